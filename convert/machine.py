@@ -1,0 +1,68 @@
+"""What this process may use of the machine."""
+
+import contextlib
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The cores of our affinity mask, cut to the tightest cgroup quota above us."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min([cores, *(math.ceil(quota) for quota in cpu_quotas())]))
+
+
+def cpu_quotas(system: Path = Path("/")) -> Iterator[float]:
+    for folder in _cgroups("cpu", system):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+                words = " ".join((folder / name).read_text() for name in files).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    yield quota / period
+
+
+def _cgroups(controller: str, system: Path) -> Iterator[Path]:
+    """Our cgroup's folder and those above it, in version 1 and 2. A limit on any of them binds."""
+    try:
+        lines = (system / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            for level in (inner, *inner.parents):
+                yield system / "sys/fs/cgroup" / controllers / level
+
+
+def soft_limit(kind: int) -> int:
+    soft, _ = resource.getrlimit(kind)
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+def spare_files(wanted: int) -> int:
+    """How many more files we may open, after raising the soft limit towards `wanted` more."""
+    used = len(os.listdir("/dev/fd"))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < used + wanted:
+        soft = used + wanted if hard == resource.RLIM_INFINITY else min(used + wanted, hard)
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft_limit(resource.RLIMIT_NOFILE) - used
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each image's memory, which then faults in anew for the next.
+
+    This lasts for the whole process, so call it only in processes that are ours.
+    """
+    import ctypes
+
+    trim_threshold, mmap_threshold = -1, -3
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_threshold, 32 << 20)

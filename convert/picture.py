@@ -1,0 +1,29 @@
+"""What a decoder hands to a format: one image as it is to be stored."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels: TypeAlias = NDArray[np.uint8]
+"""Height, width, channels: B, G, R, or gray alone."""
+
+Shape: TypeAlias = tuple[int, int, int]
+"""Channels, height, width."""
+
+
+class Picture(NamedTuple):
+    shape: Shape
+    pixels: Pixels | None
+    """Left out of an encoded record, unless the mean needs them."""
+    file: bytes | None = None
+    """The content of an encoded record."""
+
+
+def shape_of(pixels: Pixels) -> Shape:
+    height, width, channels = pixels.shape
+    return channels, height, width
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape))

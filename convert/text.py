@@ -1,0 +1,42 @@
+"""Names and quantities, as people read and type them."""
+
+import os
+import re
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def show(name: bytes | str | os.PathLike[str]) -> str:
+    """A name that is safe to print: control characters and bytes that are not UTF-8 are escaped."""
+    raw = name if isinstance(name, bytes) else os.fspath(name).encode("utf-8", "surrogateescape")
+    text = raw.decode("utf-8", "backslashreplace")
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    for unit in ("TB", "GB", "MB", "kB"):
+        if number >= (scale := _UNITS[unit[0].lower()]):
+            return f"{number / scale:,.1f} {unit}"
+    return f"{number:.0f} bytes"
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in `500MB`, `1.5G` or `2GiB`; None for anything else, a bare number too."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt]i?)b?|b)", text.strip().lower())
+    return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {whole} s"
