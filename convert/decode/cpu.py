@@ -1,0 +1,50 @@
+"""One image's way through the CPU: decode, resize, and encode again if the record wants that."""
+
+from convert.decode import geometry
+from convert.decode.encode import encode, keeps_file
+from convert.decode.header import Header, read_header
+from convert.decode.pixels import decode
+from convert.decode.resize import resize
+from convert.job import Job, stores_encoded, target_size
+from convert.meter import Meter
+from convert.picture import Picture, Pixels, shape_of
+
+
+def picture(job: Job, name: bytes, data: bytes, meter: Meter) -> Picture:
+    header = read_header(data)
+    if keeps_file(job, name, header):
+        kept = _kept(job, data, header)
+        meter.lap("decode")
+        return kept
+    size, reduction = target_size(job), 1
+    if job.resample == "fast":
+        upright = geometry.upright_size(header.size, header.orientation)
+        reduction = geometry.reduction(upright, size, job.fit)
+    pixels = decode(data, header, job.gray, reduction)
+    meter.lap("decode")
+    if size:
+        decoded = pixels.shape[1], pixels.shape[0]
+        if reduction > 1 and header.kind == "JPEG":
+            placement = geometry.within(geometry.place(upright, size, job.fit), upright, decoded)
+        else:
+            placement = geometry.place(decoded, size, job.fit)
+        pixels = resize(pixels, placement, job.resample == "antialias")
+        meter.lap("resize")
+    return finished(job, name, header, pixels)
+
+
+def finished(job: Job, name: bytes, header: Header, pixels: Pixels) -> Picture:
+    if not stores_encoded(job):
+        return Picture(shape_of(pixels), pixels)
+    file = encode(job, name, header, pixels)
+    # The mean is of what training will see, after the encoder's losses.
+    seen = None if job.mean is None else decode(file, read_header(file), job.gray)
+    return Picture(shape_of(pixels), seen, file)
+
+
+def _kept(job: Job, data: bytes, header: Header) -> Picture:
+    if job.mean is not None:
+        pixels = decode(data, header, job.gray)
+        return Picture((header.channels, *shape_of(pixels)[1:]), pixels, data)
+    decode(data, header, gray=True, reduction=8)  # The cheapest decoding that finds all damage.
+    return Picture((header.channels, header.size[1], header.size[0]), None, data)

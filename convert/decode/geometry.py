@@ -1,0 +1,73 @@
+"""Where an image's pixels land in its record. Every decoder follows this one calculation."""
+
+from typing import NamedTuple
+
+from convert.errors import BadImageError
+from convert.job import MAX_PIXELS
+
+Size = tuple[int, int]
+"""Width, height."""
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+class Placement(NamedTuple):
+    """The `source` part of the upright image is scaled into the `target` part of the canvas."""
+
+    source: Box
+    target: Box
+    canvas: Size
+
+
+def place(image: Size, size: Size | None, fit: str) -> Placement:
+    canvas = size or image
+    source, target = image, canvas
+    if fit == "crop":
+        source = _scaled(canvas, min(image[0] / canvas[0], image[1] / canvas[1]))
+    elif fit == "pad":
+        target = _scaled(image, min(canvas[0] / image[0], canvas[1] / image[1]))
+    elif fit == "shorter":
+        canvas = target = _scaled(image, max(canvas[0] / image[0], canvas[1] / image[1]))
+        check_pixels(canvas, "resized, it would have")
+    return Placement(_centred(source, image), _centred(target, canvas), canvas)
+
+
+def reduction(image: Size, size: Size | None, fit: str) -> int:
+    """How many times smaller a JPEG may be decoded without then being enlarged.
+
+    The decoder also scales by other eighths, but those are slower than a full decode.
+    """
+    source, target, _ = place(image, size, fit)
+    spare = min(source.width // target.width, source.height // target.height)
+    return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
+
+
+def within(placement: Placement, image: Size, reduced: Size) -> Placement:
+    """The same placement for a reduced copy, whose rounded sides must not change the record's."""
+    _, _, width, height = placement.source
+    size = _scaled((width, height), reduced[0] / image[0], reduced[1] / image[1])
+    return placement._replace(source=_centred(size, reduced))
+
+
+def upright_size(stored: Size, orientation: int) -> Size:
+    return (stored[1], stored[0]) if orientation >= 5 else stored
+
+
+def check_pixels(size: Size, subject: str = "it has") -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise BadImageError(
+            f"{subject} {size[0]}x{size[1]} pixels, past the limit of {MAX_PIXELS:,}"
+        )
+
+
+def _scaled(size: Size, across: float, down: float | None = None) -> Size:
+    return max(1, int(size[0] * across + 0.5)), max(1, int(size[1] * (down or across) + 0.5))
+
+
+def _centred(inner: Size, outer: Size) -> Box:
+    return Box((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, *inner)

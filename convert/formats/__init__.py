@@ -1,0 +1,1 @@
+"""What we store: each format's writer stands beside its reader."""

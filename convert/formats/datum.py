@@ -1,0 +1,107 @@
+"""Caffe's two protobuf messages, Datum and BlobProto, byte for byte as Caffe writes them.
+
+Written by hand so that the pixels go straight to their place in a record: a protobuf library
+would copy them twice.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.picture import Shape, shape_text
+
+
+class Datum(NamedTuple):
+    shape: Shape
+    """All 0 in an encoded record."""
+    data: memoryview
+    label: int
+    encoded: bool
+    floats: NDArray[np.float32] | None
+
+
+def key(number: int, name: bytes) -> bytes:
+    return b"%08d_%s" % (number, name)
+
+
+def key_name(stored: bytes) -> bytes:
+    """The file name in one of Caffe's keys, or all of any other key."""
+    return stored[9:] if stored[:8].isdigit() and stored[8:9] == b"_" else stored
+
+
+@lru_cache(maxsize=64)
+def raw_head(shape: Shape) -> bytes:
+    """What stands before the pixels, which are planes of B, G and R."""
+    channels, height, width = map(_varint, shape)
+    length = _varint(shape[0] * shape[1] * shape[2])
+    return b"\x08%b\x10%b\x18%b\x22%b" % (channels, height, width, length)
+
+
+def encoded_head(length: int) -> bytes:
+    return b"\x22" + _varint(length)
+
+
+def tail(label: int, encoded: bool) -> bytes:
+    return b"\x28%b\x38%c" % (_varint(label), encoded)
+
+
+def mean_blob(mean: NDArray[np.float64]) -> bytes:
+    """A BlobProto of the mean image, whose axes are channels, height, width."""
+    data = mean.astype("<f4").tobytes()
+    sizes = tuple(map(_varint, (*mean.shape, len(data))))
+    return b"\x08\x01\x10%b\x18%b\x20%b\x2a%b" % sizes + data
+
+
+def parse(record: bytes | memoryview) -> Datum:
+    """Raises ValueError for anything that is not a Datum with content."""
+    view = memoryview(record)
+    numbers, data, floats, at = [0] * 8, view[:0], bytearray(), 0
+    try:
+        while at < len(view):
+            tag, at = _read_varint(view, at)
+            field, wire = tag >> 3, tag & 7
+            if wire == 0:
+                value, at = _read_varint(view, at)
+                if field < 8:
+                    numbers[field] = (value + 2**31) % 2**32 - 2**31
+                continue
+            length, at = _read_varint(view, at) if wire == 2 else ({1: 8, 5: 4}[wire], at)
+            if field == 4:
+                data = view[at : at + length]
+            elif field == 6:
+                floats += view[at : at + length]
+            at += length
+    except (IndexError, KeyError):
+        raise ValueError("it is not a Datum") from None
+    if at != len(view) or not (data or floats) or len(floats) % 4:
+        raise ValueError("it is not a Datum")
+    shape, encoded = (numbers[1], numbers[2], numbers[3]), bool(numbers[7])
+    values = len(data) or len(floats) // 4
+    if not encoded and (min(shape) < 1 or shape[0] * shape[1] * shape[2] != values):
+        raise ValueError(f"it has {values:,} values for a shape of {shape_text(shape)}")
+    return Datum(shape, data, numbers[5], encoded, np.frombuffer(floats, "<f4") if floats else None)
+
+
+def _varint(value: int) -> bytes:
+    value %= 2**64  # A negative number takes all ten bytes.
+    digits = bytearray()
+    while value > 0x7F:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
+    value = view[at]
+    if value < 0x80:
+        return value, at + 1
+    value &= 0x7F
+    for step in range(1, 10):
+        byte = view[at + step]
+        value |= (byte & 0x7F) << 7 * step
+        if byte < 0x80:
+            return value, at + step + 1
+    raise IndexError

@@ -1,0 +1,35 @@
+"""The layers with which Caffe trains on shards. One Data layer reads only one store."""
+
+import os
+from pathlib import Path
+
+NAME = "data.prototxt"
+_BATCH = 64
+
+
+def data_layers(stores: list[Path], backend: str, mean: Path | None) -> bytes:
+    batch = max(1, _BATCH // len(stores))
+    transform = f"  transform_param {{ mean_file: {_quoted(mean)} }}\n" if mean else ""
+    layers = [
+        f'# Put your net after these layers. They give "data" and "label", in batches of '
+        f"{batch * len(stores)}.\n"
+    ]
+    for index, store in enumerate(stores):
+        layers.append(
+            f'layer {{\n  name: "shard{index}"\n  type: "Data"\n'
+            f'  top: "data{index}"\n  top: "label{index}"\n{transform}'
+            f"  data_param {{ source: {_quoted(store)} backend: {backend.upper()} "
+            f"batch_size: {batch} }}\n}}\n"
+        )
+    for top in ("data", "label"):
+        bottoms = "".join(f'  bottom: "{top}{index}"\n' for index in range(len(stores)))
+        layers.append(
+            f'layer {{\n  name: "{top}"\n  type: "Concat"\n{bottoms}  top: "{top}"\n'
+            "  concat_param { axis: 0 }\n}\n"
+        )
+    return "".join(layers).encode()
+
+
+def _quoted(path: Path) -> str:
+    plain = set(range(0x20, 0x7F)) - set(b'"\\')
+    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + '"'
