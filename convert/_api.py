@@ -1,0 +1,27 @@
+"""The public functions. Each imports its machinery when called, so that `--help` stays quick."""
+
+from collections.abc import Sequence
+
+from convert.job import Job, PathLike
+from convert.report.result import Result
+
+
+def convert_imageset(job: Job, *, progress: bool = False) -> Result:
+    """Carry `job` out, or raise ConvertError. Warnings also go to the `convert` logger."""
+    from convert.run.imageset import run_job
+
+    return run_job(job, progress)
+
+
+def merge(
+    inputs: Sequence[PathLike],
+    out: PathLike,
+    *,
+    to: str = "lmdb",
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Copy the records of Caffe stores, or of our shards, into one store without decoding."""
+    from convert.run.merge import merge_stores
+
+    return merge_stores(inputs, out, to, overwrite, progress)

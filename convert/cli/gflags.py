@@ -1,0 +1,105 @@
+"""Caffe's command line is gflags'. This rewrites each of its spellings as one that Click reads."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+import click
+
+from convert import text
+
+_TRUE, _FALSE = ("1", "t", "true", "y", "yes"), ("0", "f", "false", "n", "no")
+# Caffe's tools also take the flags of its logging library. They are accepted and do nothing.
+_LOG_SWITCHES = ("logtostderr", "alsologtostderr", "colorlogtostderr", "log-prefix")
+_LOG_VALUES = ("v", "vmodule", "minloglevel", "stderrthreshold", "log-dir", "logbuflevel")
+_OWN_VALUES = ("flagfile", "undefok", "fromenv", "tryfromenv")
+_MOST_NESTED = 16
+
+
+class Integer(click.ParamType[int]):
+    name = "N"
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> int:
+        word = str(value).strip()
+        if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}|[+-]?[0-9]{1,20}", word):
+            self.fail(f"{value!r} is not a whole number.", param, ctx)
+        return int(word, 16 if word[:2] in ("0x", "0X") else 10)
+
+
+def normalize(words: list[str], options: Iterable[click.Parameter]) -> list[str]:
+    switches = dict.fromkeys(_LOG_SWITCHES, False)
+    valued = dict.fromkeys(_LOG_VALUES + _OWN_VALUES, False)
+    for option in options:
+        if isinstance(option, click.Option):
+            (switches if option.is_flag else valued).update(
+                {o.lstrip("-"): True for o in option.opts}
+            )
+    flags, positionals, unknown, excused = [], [], [], set()
+    for name, value in _read(iter(words), set(valued), 0):
+        if name is None:
+            positionals.append(value or "")
+        elif name == "undefok":
+            excused |= set((value or "").replace("_", "-").split(","))
+        elif name in valued:
+            flags += [f"--{name}={value}"] if valued[name] else []
+        elif name in switches:
+            on = value is None or _truth(name, value)
+            if switches[name] and (on or name not in ("help", "h")):
+                flags.append("--help" if name == "h" else f"--{'' if on else 'no'}{name}")
+        elif name.startswith("no") and name[2:] in switches:
+            flags += [f"--{name}"] if switches[name[2:]] else []
+        else:
+            unknown.append(name)
+    flags += [f"--{name}" for name in unknown if not {name, name.removeprefix("no")} & excused]
+    return [*flags, "--", *positionals]
+
+
+def _read(
+    words: Iterator[str], valued: set[str], depth: int
+) -> Iterator[tuple[str | None, str | None]]:
+    """Each flag's name and value, or None and a positional argument."""
+    for word in words:
+        if word == "--":
+            yield from ((None, rest) for rest in words)
+        elif not word.startswith("-") or word == "-":
+            yield None, word
+        else:
+            name, equals, given = word.removeprefix("-").removeprefix("-").partition("=")
+            name, value = name.replace("_", "-"), given if equals else None
+            if name in valued and value is None and (value := next(words, None)) is None:
+                raise click.UsageError(f"--{name} needs a value.")
+            if name in ("flagfile", "fromenv", "tryfromenv"):
+                if depth >= _MOST_NESTED:
+                    raise click.UsageError(f"--{name}={text.show(value or '')} includes itself.")
+                for source in filter(None, (value or "").split(",")):
+                    more = _from_file(source) if name == "flagfile" else _from_env(source, name)
+                    yield from _read(iter(more), valued, depth + 1)
+            else:
+                yield name, value
+
+
+def _from_file(path: str) -> list[str]:
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            lines = [line.strip() for line in file]
+    except OSError as error:
+        raise click.UsageError(f"cannot read {text.show(path)}: {error.strerror}.") from None
+    for number, line in enumerate(lines, 1):
+        if line and not line.startswith(("-", "#")):
+            raise click.UsageError(f"{text.show(path)}:{number}: this is not a flag.")
+    return [line for line in lines if line.startswith("-")]
+
+
+def _from_env(name: str, how: str) -> list[str]:
+    value = os.environ.get(f"FLAGS_{name}")
+    if value is None and how == "fromenv":
+        raise click.UsageError(f"FLAGS_{name} is not in the environment.")
+    return [] if value is None else [f"--{name}={value}"]
+
+
+def _truth(name: str, value: str) -> bool:
+    if value.lower() not in _TRUE + _FALSE:
+        raise click.UsageError(f"--{name} is {value!r}. Give true or false.")
+    return value.lower() in _TRUE

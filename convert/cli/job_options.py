@@ -1,0 +1,83 @@
+"""The options that make a Job."""
+
+import logging
+import re
+from typing import Any
+
+from convert.cli.command import section, switch, value
+from convert.cli.gflags import Integer
+from convert.errors import UsageError
+
+log = logging.getLogger("convert")
+N = Integer()
+
+OPTIONS = [
+    *section(
+        "Output",
+        value("--to --backend", "FORMAT", "lmdb (the default) or leveldb."),
+        switch("--shuffle", "Store the images in a random order."),
+        value("--seed", "N", "Chooses that order. Default: 0.", type=N),
+        value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
+        value("--shards", "N", "Write N stores, each with a writer of its own.", type=N),
+        value("--shard-size", "SIZE", "Or stores of this many records (50000) or bytes (2GB)."),
+        switch("--overwrite", "Replace existing output, once the new one is complete."),
+        switch("--resume", "Go on from the last checkpoint, if there is one."),
+    ),
+    *section(
+        "Pixels",
+        value("--resize", "WxH|N", "The size of the records. Default: each image's own."),
+        value("--resize-width", "N", "With --resize-height, Caffe's way to say that.", type=N),
+        value("--resize-height", "N", "0 for both means no resizing.", type=N),
+        value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
+        value("--resample", "HOW", "linear (the default), antialias, or fast for large photos."),
+        switch("--gray", "Store one channel."),
+        switch("--encoded", "Store image files in place of raw pixels."),
+        value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
+        value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
+    ),
+    *section(
+        "Checks",
+        switch("--check-size", "Stop if the records differ in shape."),
+        value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
+        value("--max-skipped", "N", "Stop when more than N images are bad.", type=N),
+        switch("--check-space", "On by default: refuse output that will not fit."),
+        value(
+            "--image-timeout", "S", "Seconds that one image may decode. Default: 60.", type=float
+        ),
+        value("--retry-seconds", "S", "How long to retry a failing read. Default: 30.", type=float),
+    ),
+    *section(
+        "Speed",
+        value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
+        value("--checkpoint-seconds", "S", "Time between checkpoints. Default: 10.", type=float),
+        value("--report", "FILE", "Save the run's figures as JSON."),
+    ),
+]
+
+
+def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
+    """The typed options as fields of a Job."""
+    fields = dict(typed)
+    width, height = fields.pop("resize_width", 0), fields.pop("resize_height", 0)
+    if "resize" in fields:
+        if width or height:
+            raise UsageError("give either --resize, or --resize_width and --resize_height.")
+        fields["resize"] = parse_resize(fields["resize"])
+    elif width > 0 and height > 0:
+        fields["resize"] = width, height
+    elif width or height:
+        log.warning(
+            f"--resize_width is {width} and --resize_height is {height}, so, as in Caffe, nothing "
+            "is resized. Give both, or use --resize."
+        )
+        if fields.get("encoded") and max(width, height) > 0:
+            fields.setdefault("quality", 95)  # Caffe encodes the files again in this case.
+    if re.fullmatch(r"[0-9]{1,18}", fields.get("shard_size", "")):
+        fields["shard_size"] = int(fields["shard_size"])
+    return fields
+
+
+def parse_resize(word: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,10})(?:[xX]([0-9]{1,10}))?", word)):
+        raise UsageError(f"--resize is {word!r}. Give a side (256), or width x height (320x240).")
+    return int(match[1]), int(match[2] or match[1])

@@ -1,0 +1,119 @@
+"""The entry points, and the one place where errors and signals become messages and exit codes."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from convert import machine, text
+from convert.cli.command import say
+from convert.cli.imageset import imageset
+from convert.cli.merge import merge
+from convert.errors import ConvertError, UsageError
+
+FAILED, WRONG_USAGE = 1, 2
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_MAGICK = re.compile(
+    r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
+    r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
+    r"|(xc|canvas|label|logo|rose):.*"
+)
+
+
+@click.group(commands=[imageset, merge])
+@click.version_option(package_name="convert", message="convert %(version)s")
+def commands() -> None:
+    """\b
+    Turn images into training datasets. For example:
+      convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
+
+    This is not ImageMagick, whose command of the same name is also called `magick`.
+    """
+
+
+def main() -> NoReturn:
+    words = sys.argv[1:]
+    if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
+        say(
+            "convert: error: these arguments look meant for ImageMagick, but this convert makes "
+            f"training datasets. Use {_imagemagick()} for that, or see convert --help."
+        )
+        sys.exit(WRONG_USAGE)
+    _run(commands, "convert", WRONG_USAGE)
+
+
+def convert_imageset() -> NoReturn:
+    _run(imageset, "convert_imageset", FAILED, "caffe")
+
+
+def _imagemagick() -> str:
+    ours = os.path.realpath(sys.argv[0])
+    others = (shutil.which("convert", path=folder) for folder in os.get_exec_path())
+    other = next((path for path in others if path and os.path.realpath(path) != ours), None)
+    return "`magick`" + (f" or {text.show(other)}" if other and ours.endswith("convert") else "")
+
+
+class _Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which Click would swallow along with its notes."""
+
+
+class _Voice(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "convert: warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + record.getMessage()
+
+
+def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
+    caught: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        if not caught:  # A second one must not break into the checkpoint.
+            caught.append(number)
+            raise _Interrupted
+
+    try:
+        for number in _STOPS:
+            signal.signal(number, interrupt)
+        _prepare_process()
+        status = command.main(
+            prog_name=name, standalone_mode=False, obj=mode, help_option_names=["--help", "-h"]
+        )
+    except click.exceptions.NoArgsIsHelpError as error:
+        say(error.format_message())
+        status = usage_status
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        say(f"convert: error: {error.format_message()} See {path} --help.")
+        status = usage_status
+    except UsageError as error:
+        say(f"convert: error: {error}")
+        status = usage_status
+    except BaseException as error:
+        if caught:  # An interrupt inside an import can come out as any error.
+            say(f"convert: stopped by {signal.Signals(caught[0]).name}.")
+            status = 128 + caught[0]
+        elif isinstance(error, ConvertError | OSError | MemoryError):
+            say(f"convert: error: {str(error) or 'out of memory.'}")
+            status = FAILED
+        else:
+            raise
+        for note in getattr(error, "__notes__", ()):
+            say(note)
+    caught.append(0)
+    sys.exit(status or 0)
+
+
+def _prepare_process() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    machine.keep_freed_memory()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Voice())
+    log = logging.getLogger("convert")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,100 @@
+"""Warnings about a dataset that converts well but would train badly."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.entries import Entries
+from convert.job import Job
+from convert.picture import Shape, shape_text
+
+log = logging.getLogger("convert")
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[str]]:
+    """The warnings that this thread logs meanwhile."""
+    warnings: list[str] = []
+    thread = threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.thread == thread and record.levelno == logging.WARNING:
+            warnings.append(record.getMessage())
+        return True
+
+    log.addFilter(keep)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(keep)
+
+
+def before_run(job: Job, entries: Entries) -> None:
+    if job.gray and job.encoded and not (job.resize or job.encode_type or job.quality):
+        log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
+    if not entries.labelled:
+        log.warning(f"{entries.origin} has no labels, so every record gets the label 0.")
+        return
+    classes, counts = np.unique(entries.labels, return_counts=True)
+    if not job.shuffle and _is_grouped(entries.labels, counts):
+        log.warning(
+            f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
+            "batch would hold one class. For a training set, add --shuffle."
+        )
+    if classes[0] < 0:
+        first = int(np.argmax(entries.labels < 0))
+        log.warning(
+            f"{entries.origin}:{entries.lines[first]}: the label {entries.labels[first]} is "
+            f"negative ({text.count(int(counts[classes < 0].sum()), 'such label')} in all). "
+            "A loss layer needs ignore_label for those."
+            + (f" The net needs num_output: {int(classes[-1]) + 1}." if classes[-1] >= 0 else "")
+        )
+    used = classes[classes >= 0]
+    if len(used) and used[-1] >= len(used):
+        unused = int(np.argmax(used != np.arange(len(used))))
+        log.warning(
+            f"the labels have gaps: {len(used):,} are used, up to {used[-1]}, and {unused} is not. "
+            f"The net needs num_output: {int(used[-1]) + 1}."
+        )
+
+
+def _is_grouped(labels: NDArray[np.int32], counts: NDArray[np.intp]) -> bool:
+    """Whether the class changes far less often than in a shuffled list."""
+    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
+    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
+    in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
+    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)
+
+
+class ShapeWatch:
+    """Warns once of each kind of mixture, as soon as it shows."""
+
+    def __init__(self, job: Job | None) -> None:
+        self._channels_said = False
+        self._sizes_said = job is not None and job.fit == "shorter"
+
+    def check(self, shapes: dict[Shape, str]) -> None:
+        if not self._channels_said and (pair := _differing(shapes, slice(0, 1))):
+            self._channels_said = True
+            log.warning(
+                f"the records have mixed channels: {pair}. Caffe aborts on that unless its Data "
+                "layer sets force_color. Encoding again with --encode-type jpg cures it."
+            )
+        if not self._sizes_said and (pair := _differing(shapes, slice(1, 3))):
+            self._sizes_said = True
+            log.warning(
+                f"the records have mixed shapes: {pair}. Caffe aborts on that unless its crop_size "
+                "fits them all. Add --resize for one shape."
+            )
+
+
+def _differing(shapes: dict[Shape, str], axes: slice) -> str | None:
+    if len({shape[axes] for shape in shapes}) < 2:
+        return None
+    pair = (pick(shapes, key=lambda shape: shape[axes]) for pick in (min, max))
+    return ", but ".join(f"{shapes[shape]} is {shape_text(shape)}" for shape in pair)

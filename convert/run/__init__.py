@@ -1,0 +1,1 @@
+"""Carrying a job out: workers, shards, checkpoints."""

@@ -1,0 +1,71 @@
+"""The shared memory in which workers leave records for the writers.
+
+It has no name, so a killed run leaves nothing behind, and a small /dev/shm does not limit it.
+"""
+
+import mmap
+import os
+import resource
+import sys
+import tempfile
+from typing import NamedTuple
+
+from convert import machine
+
+_STATUS_BYTES = 64  # A cache line for each worker.
+
+
+class Layout(NamedTuple):
+    workers: int
+    slots: int
+    slot_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
+
+    def within_limits(self) -> "Layout":
+        """The kernel counts this memory as a file, to which `ulimit -f` applies."""
+        room = machine.soft_limit(resource.RLIMIT_FSIZE) - self.workers * _STATUS_BYTES
+        return self._replace(slot_bytes=max(0, min(self.slot_bytes, room // self.slots)))
+
+
+def create(layout: Layout) -> int:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("convert-ring")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, layout.size)
+    return descriptor
+
+
+class Ring:
+    def __init__(self, descriptor: int, layout: Layout) -> None:
+        self._layout = layout
+        self._memory = memoryview(mmap.mmap(descriptor, layout.size))
+
+    def status(self, worker: int) -> memoryview:
+        """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
+        return self._memory[worker * _STATUS_BYTES :][:16].cast("q")
+
+    def slot(self, index: int) -> memoryview:
+        start = self._layout.workers * _STATUS_BYTES + index * self._layout.slot_bytes
+        return self._memory[start : start + self._layout.slot_bytes]
+
+
+class SlotFiller:
+    """Hands out a slot piece by piece. What does not fit gets memory of its own."""
+
+    def __init__(self, slot: memoryview) -> None:
+        self._rest = slot
+        self.sizes: list[int] = []
+        self.spilled: list[memoryview] = []
+
+    def allocate(self, size: int) -> memoryview:
+        self.sizes.append(size)
+        if self.spilled or size > len(self._rest):
+            self.spilled.append(memoryview(bytearray(size)))
+            return self.spilled[-1]
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return piece

@@ -1,0 +1,121 @@
+"""Converting one shard, from its last checkpoint to its end."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from typing import BinaryIO
+
+from convert import disk
+from convert.errors import ConvertError
+from convert.formats import manifest, stores
+from convert.job import Job
+from convert.meter import Meter
+from convert.plan import Shard
+from convert.run import checkpoint
+from convert.run.pool import Converted, Converter
+from convert.run.tally import Tally
+from convert.run.totals import Totals
+from convert.sources.skipped import format_rows
+
+STORE = "store"
+
+
+def convert_shard(
+    job: Job,
+    shard: Shard,
+    folder: Path,
+    converter: Converter,
+    totals: Totals,
+    stop: threading.Event,
+) -> None:
+    """Work in `folder` until the shard is finished or `stop` is set, and leave a checkpoint."""
+    state = checkpoint.load(folder)
+    if state.finished:
+        return
+    with disk.writing(folder), contextlib.ExitStack() as stack:
+        disk.make_folder(folder / STORE)
+        skipped = stack.enter_context(open(folder / manifest.SKIPPED, "ab"))
+        skipped.truncate(state.skipped_bytes)
+        writer = stores.open_writer(job, folder / STORE, state.writer)
+        stack.callback(writer.close)
+        stream = stack.enter_context(contextlib.closing(converter.stream(shard, state.done)))
+        saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds)
+        while not stop.is_set():
+            meter = Meter()
+            try:
+                batch = next(stream)
+                tally = batch and _tally(batch, totals)
+                if batch and tally:
+                    totals.admit(tally, batch.skips)
+            except StopIteration:
+                saver.finish()
+                meter.lap("write")
+                return totals.measured(meter)
+            except ConvertError:
+                saver.save()  # The store is sound. After a failed write it is not, and is left.
+                raise
+            meter.lap("write_wait")
+            if batch and tally:
+                if not writer.has_room(batch.values):
+                    saver.save(always=True)
+                writer.append(batch.rows, batch.values)
+                if batch.skips:
+                    state.skipped_bytes += skipped.write(
+                        format_rows(batch.skips, shard.entries.labelled)
+                    )
+                state.tally.add(tally)
+                meter.add(batch.meter)
+            saver.save_if_due()
+            meter.lap("write")
+            totals.measured(meter)
+        saver.save()
+
+
+def _tally(batch: Converted, totals: Totals) -> Tally:
+    shapes = batch.shapes
+    return Tally(
+        written=len(batch.rows),
+        record_bytes=sum(map(len, batch.values)),
+        skipped_labels=Counter(row.label for row, _ in batch.skips),
+        shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
+        sums=batch.sums,
+        squares=batch.squares,
+    )
+
+
+class _Saver:
+    def __init__(
+        self,
+        folder: Path,
+        state: checkpoint.Checkpoint,
+        writer: stores.Writer,
+        skipped: BinaryIO,
+        interval: float,
+    ) -> None:
+        self._folder, self._state, self._writer = folder, state, writer
+        self._skipped, self._interval = skipped, interval
+        self._saved, self._due = state.done, time.monotonic() + interval
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self, always: bool = False) -> None:
+        if always or self._state.done > self._saved:
+            self._state.writer = self._writer.checkpoint()
+            self._record()
+
+    def finish(self) -> None:
+        self._state.writer, self._state.finished = None, self._writer.finish()
+        self._record()
+
+    def _record(self) -> None:
+        self._skipped.flush()
+        os.fsync(self._skipped.fileno())
+        for folder in (self._folder / STORE, self._folder):
+            disk.sync(folder)
+        checkpoint.save(self._folder, self._state)
+        self._saved, self._due = self._state.done, time.monotonic() + self._interval

@@ -1,0 +1,142 @@
+"""The parent's side of one worker: it feeds it, watches it, and replaces it when it dies."""
+
+import pickle
+import queue
+import signal
+import threading
+from collections import Counter, deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from convert.errors import ConvertError
+from convert.run.batch import Batch, Outcome
+from convert.run.launch import start_worker
+
+_TICK = 0.1
+# A worker may also be killed from outside, so one death proves nothing against an image.
+_CRASHES_TO_SKIP, _HANGS_TO_SKIP, _BLAMELESS_DEATHS = 3, 2, 20
+
+
+@dataclass
+class Ticket:
+    batch: Batch
+    result: Future[tuple[Outcome, list[bytes]]] = field(default_factory=Future)
+    strikes: Counter[int] = field(default_factory=Counter)
+
+
+class Tender(threading.Thread):
+    def __init__(
+        self,
+        tickets: queue.SimpleQueue[Ticket | None],
+        depth: int,
+        setup: bytes,
+        ring: int,
+        status: memoryview,
+        image_timeout: float,
+    ) -> None:
+        super().__init__(daemon=True)
+        self._tickets, self._depth, self._setup = tickets, depth, setup
+        self._ring, self._status, self._image_timeout = ring, status, image_timeout
+        self._held: deque[Ticket] = deque()
+        self._sent = self._blameless_deaths = 0
+        self._process: Any = None
+        self._connection: Any = None
+        self.closing = False
+
+    def run(self) -> None:
+        try:
+            while self._take_tickets():
+                try:
+                    self._send()
+                    self._receive()
+                except (EOFError, ConnectionError):
+                    self._bury(hung=False)
+        except Exception as error:
+            for ticket in self._held:
+                ticket.result.set_exception(error)
+            while (later := self._tickets.get()) is not None:
+                later.result.set_exception(error)
+        finally:
+            self._stop_process()
+
+    def _take_tickets(self) -> bool:
+        # Until its worker has answered, a tender takes one batch, and leaves the rest to others.
+        while len(self._held) < (self._depth if self._process else 1) and not self.closing:
+            try:
+                ticket = self._tickets.get(block=not self._held)
+            except queue.Empty:
+                break
+            if ticket is None:
+                return False
+            self._held.append(ticket)
+        return not self.closing
+
+    def _send(self) -> None:
+        if self._process is None:
+            try:
+                self._process, self._connection = start_worker(self._ring)
+            except OSError as error:
+                raise ConvertError(
+                    f"cannot start a worker: {error}. Use fewer --workers."
+                ) from None
+            self._connection.send_bytes(self._setup)
+        while self._sent < len(self._held):
+            self._connection.send_bytes(pickle.dumps(self._held[self._sent].batch))
+            self._sent += 1
+
+    def _receive(self) -> None:
+        # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
+        seen, stuck = None, 0.0
+        while not self._connection.poll(_TICK):
+            status = self._status.tolist()
+            seen, stuck = status, stuck + _TICK if status == seen and status[1] else 0
+            if self.closing:
+                return
+            if stuck >= self._image_timeout:
+                return self._bury(hung=True)
+        try:
+            outcome = pickle.loads(self._connection.recv_bytes())
+            if isinstance(outcome, Exception):
+                raise outcome
+            spilled = [self._connection.recv_bytes() for _ in outcome.sizes[outcome.in_slot :]]
+        except OSError as error:  # Killed in the middle of a message.
+            raise EOFError from error
+        self._sent, self._blameless_deaths = self._sent - 1, 0
+        self._held.popleft().result.set_result((outcome, spilled))
+
+    def _bury(self, hung: bool) -> None:
+        """Blame the image that was being decoded. The next worker gets the same batches."""
+        if not hung:
+            self._process.join(1)
+        cause = _cause(self._stop_process())
+        serial, row = self._status.tolist()
+        self._status[1] = 0
+        ticket = next((t for t in self._held if row and t.batch.serial == serial), None)
+        if ticket is None:
+            self._blameless_deaths += 1
+            if self._blameless_deaths >= _BLAMELESS_DEATHS or cause.startswith("status"):
+                raise ConvertError(f"workers keep dying ({cause}), and no image is the cause.")
+            return
+        ticket.strikes[row] += 1
+        if hung and ticket.strikes[row] >= _HANGS_TO_SKIP:
+            reason = f"it hangs the decoder (no result in {self._image_timeout:g} s)"
+            ticket.batch.condemned[row - 1] = reason
+        elif ticket.strikes[row] >= _CRASHES_TO_SKIP:
+            ticket.batch.condemned[row - 1] = f"it crashes the decoder ({cause})"
+
+    def _stop_process(self) -> int | None:
+        process, self._process, self._sent = self._process, None, 0
+        if process is None:
+            return None
+        process.kill()
+        process.join(2)  # One stuck in a read from a dead mount may never go.
+        self._connection.close()
+        code: int | None = process.exitcode
+        return code
+
+
+def _cause(code: int | None) -> str:
+    if code is None or -code == signal.SIGKILL:
+        return "SIGKILL, perhaps for lack of memory"
+    return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
