@@ -1,7 +1,9 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -12,6 +14,36 @@ MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
 _SCAN_BYTES = 8 << 20
 
 
+class Rect(NamedTuple):
+    """An annotated box, in pixels from the image's top left corner."""
+
+    label: str
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+class Annotation(NamedTuple):
+    rects: tuple[Rect, ...]
+    frame: tuple[int, int] | None
+    """The width and height that the annotation file gives for the image, if it gives them."""
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The boxes of all entries, end to end."""
+
+    offsets: NDArray[np.int64]
+    """Where each entry's boxes start, and where the last one's end."""
+    coordinates: NDArray[np.float64]
+    """Left, top, width and height of each box."""
+    labels: NDArray[np.int32]
+    """Indices into the entries' classes."""
+    frames: NDArray[np.int32]
+    """Each entry's width and height as annotated, or zeros."""
+
+
 class Row(NamedTuple):
     """One image on its way to a store."""
 
@@ -20,6 +52,11 @@ class Row(NamedTuple):
     name: bytes
     label: int
     line: int
+    values: tuple[float, ...] = ()
+    """All its labels, under --multi-label."""
+    annotation: Annotation | None = None
+    key: bytes | None = None
+    """Its key in the store that it comes from, if that is the source."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +70,15 @@ class Entries:
     labels: NDArray[np.int32]
     lines: NDArray[np.uint32]
     labelled: bool = True
+    classes: tuple[str, ...] | None = None
+    """The name of each label's class, where the source has names."""
+    values: NDArray[np.float64] | None = None
+    """Under --multi-label, a row of labels for each entry. `labels` then holds the first of each
+    if those are all integers, and otherwise zeros."""
+    boxes: Boxes | None = None
+    """For annotations. `labels` then holds each entry's rarest class, or -1, to split by."""
+    keys: "Entries | None" = None
+    """Where the source is a Caffe store: its keys, as the names of these."""
 
     @classmethod
     def pack(
@@ -56,7 +102,42 @@ class Entries:
         names = [bytes(self.names[a : b - 1]) for a, b in zip(starts, ends, strict=True)]
         numbers = range(first_number, first_number + len(names))
         labels, lines = self.labels[indices].tolist(), self.lines[indices].tolist()
-        return list(map(Row, numbers, names, labels, lines))
+        columns: list[Iterable[Any]] = [numbers, names, labels, lines]
+        if self.values is not None or self.boxes or self.keys:
+            picked = indices.tolist()
+            columns += [
+                repeat(()) if self.values is None else map(tuple, self.values[indices].tolist()),
+                map(self._annotation, picked),
+                map(self.keys.name, picked) if self.keys else repeat(None),
+            ]
+        return list(map(Row, *columns))
+
+    def _annotation(self, index: int) -> Annotation | None:
+        if not (boxes := self.boxes):
+            return None
+        own, classes = slice(*boxes.offsets[index : index + 2]), self.classes or ()
+        pairs = zip(boxes.labels[own].tolist(), boxes.coordinates[own].tolist(), strict=True)
+        width, height = boxes.frames[index].tolist()
+        rects = tuple(Rect(classes[label], *edges) for label, edges in pairs)
+        return Annotation(rects, (width, height) if width and height else None)
+
+    def take(self, indices: NDArray[np.uint32]) -> "Entries":
+        """Only these entries, in this order and in memory of their own."""
+        offsets, picked = _ragged(self.offsets, indices)
+        boxes = self.boxes
+        if boxes:
+            starts, own = _ragged(boxes.offsets, indices)
+            boxes = Boxes(starts, boxes.coordinates[own], boxes.labels[own], boxes.frames[indices])
+        return replace(
+            self,
+            names=np.frombuffer(self.names, np.uint8)[picked].tobytes(),
+            offsets=offsets,
+            labels=self.labels[indices],
+            lines=self.lines[indices],
+            values=None if self.values is None else self.values[indices],
+            boxes=boxes,
+            keys=self.keys and self.keys.take(indices),
+        )
 
     def spread(self, most: int) -> NDArray[np.uint32]:
         """Indices from all over the list, the first among them, and the same on every call."""
@@ -69,7 +150,20 @@ class Entries:
         """The same for the same names and labels, however the list was saved."""
         digest = xxhash.xxh3_64(self.names)
         digest.update(self.labels.astype("<i4", copy=False).data)
+        digest.update("\0".join(self.classes or ()).encode("utf-8", "surrogateescape"))
+        for array in (self.values, *(vars(self.boxes).values() if self.boxes else ())):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).reshape(-1).data)
         return {"images": len(self), "checksum": digest.hexdigest()}
+
+
+def _ragged(
+    offsets: NDArray[np.int64], indices: NDArray[np.uint32]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The offsets of some runs once they stand end to end, and where each element comes from."""
+    lengths = offsets[indices + 1] - offsets[indices]
+    packed = np.concatenate(([0], np.cumsum(lengths)))
+    return packed, np.repeat(offsets[indices] - packed[:-1], lengths) + np.arange(packed[-1])
 
 
 def name_offsets(names: bytes | bytearray, count: int) -> NDArray[np.int64]:

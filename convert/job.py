@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -14,7 +16,11 @@ MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 CHOICES = {
-    "to": ("lmdb", "leveldb"),
+    "to": ("lmdb", "leveldb", "sframe", "nntrainer"),
+    "box_frame": ("stored", "upright"),
+    "channel_order": ("rgb", "bgr"),
+    "device": ("auto", "cpu", "gpu", "dali-cpu"),
+    "read_order": ("auto", "list", "disk"),
     "fit": ("squash", "crop", "pad", "shorter"),
     "resample": ("linear", "antialias", "fast"),
     "on_error": ("skip", "stop"),
@@ -24,13 +30,23 @@ _WHOLE_NUMBERS = {
     "quality": (1, 100),
     "shards": (1, MAX_SHARDS),
     "workers": (1, 4096),
+    "readers": (1, 4096),
+    "only_shard": (0, MAX_SHARDS - 1),
     "max_skipped": (0, 2**63),
 }
 _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
 _SHAPE_THE_OUTPUT = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
-    *("encoded", "encode_type", "quality", "shards", "shard_size"),
+    *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
+    *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes"),
 )
+_NNTRAINER_DEFAULTS = {
+    "scale": 1,
+    "pixel_mean": None,
+    "pixel_std": None,
+    "channel_order": "rgb",
+    "num_classes": None,
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,8 @@ class Job:
     """What to convert, and how. Each field is the `convert imageset` option of the same name."""
 
     root: PathLike
-    list_file: PathLike
+    list_file: PathLike | None
+    """None if `root` has a folder for each class, or is a dataset."""
     out: PathLike
     _: KW_ONLY
     to: str = "lmdb"
@@ -49,7 +66,8 @@ class Job:
     gray: bool = False
     shuffle: bool = False
     seed: int = 0
-    encoded: bool = False
+    encoded: bool | None = None
+    """By default, only SFrames hold encoded images."""
     encode_type: str = ""
     quality: int | None = None
     check_size: bool = False
@@ -57,12 +75,30 @@ class Job:
     shards: int | None = None
     shard_size: int | str | None = None
     """Records, or bytes with a unit, such as "2GB"."""
+    split: Mapping[str, float] | None = None
+    """Each split's name and share, such as {"train": 0.9, "val": 0.1}."""
+    classes: PathLike | None = None
+    multi_label: bool = False
+    box_frame: str = "stored"
+    scale: float = 1
+    pixel_mean: Sequence[float] | None = None
+    pixel_std: Sequence[float] | None = None
+    channel_order: str = "rgb"
+    num_classes: Sequence[int] | None = None
+    """One count for each of an image's labels."""
+    device: str = "auto"
+    gpus: Sequence[int] | None = None
     workers: int | None = None
+    readers: int | None = None
+    read_order: str = "auto"
+    scratch: PathLike | None = None
+    cluster: str | None = None
+    only_shard: int | None = None
     on_error: str = "skip"
     max_skipped: int | None = None
     overwrite: bool = False
     resume: bool = False
-    report: PathLike | None = None
+    report: PathLike | Sequence[PathLike] | None = None
     check_space: bool = True
     checkpoint_seconds: float = 10
     image_timeout: float = 60
@@ -70,7 +106,9 @@ class Job:
 
     def __post_init__(self) -> None:
         _check_ranges(self)
+        _check_lists(self)
         _check_combinations(self)
+        _check_format(self)
 
 
 def flag(field: str) -> str:
@@ -94,18 +132,29 @@ def fixed_shape(job: Job) -> tuple[int, int, int] | None:
 
 
 def stores_encoded(job: Job) -> bool:
-    return job.encoded or bool(job.encode_type)
+    return bool(job.encode_type) or (job.to == "sframe" if job.encoded is None else job.encoded)
+
+
+def report_paths(job: Job) -> list[PathLike]:
+    return [job.report] if isinstance(job.report, str | os.PathLike) else list(job.report or ())
+
+
+def is_url(location: PathLike) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+]+(://|::)", os.fspath(location)))
 
 
 def settings(job: Job) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     root = os.fsdecode(job.root)
     size = target_size(job)
+    values = {name: getattr(job, name) for name in _SHAPE_THE_OUTPUT}
     return {
-        "root": root and os.path.abspath(root),
+        "root": text.without_password(root) if is_url(root) else root and os.path.abspath(root),
         "resize": size and list(size),
+        "encoded": stores_encoded(job),
         "mean": job.mean is not None,
-        **{name: getattr(job, name) for name in _SHAPE_THE_OUTPUT},
+        "split": job.split and [list(pair) for pair in job.split.items()],
+        **{name: list(v) if isinstance(v, tuple) else v for name, v in values.items()},
     }
 
 
@@ -143,7 +192,67 @@ def _check_ranges(job: Job) -> None:
         raise UsageError(f"--shard-size is {shard!r}. Give records (50000) or bytes (2GB).")
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _check_lists(job: Job) -> None:
+    channels = (1,) if job.gray else (1, 3)
+    wanted: dict[str, tuple[Callable[[Any], bool], Container[int], str]] = {
+        "gpus": (lambda v: _is_whole(v, 0, 1023), range(1, 1025), "GPU numbers, such as 0,1"),
+        "num_classes": (lambda v: _is_whole(v, 1, 10**7), range(1, 1025), "counts, such as 20,100"),
+        "pixel_mean": (_is_number, channels, "one number, or one for each channel"),
+        "pixel_std": (
+            lambda v: _is_number(v) and v > 0,
+            channels,
+            "numbers above 0, like the mean",
+        ),
+    }
+    for name, (is_valid, lengths, advice) in wanted.items():
+        if (values := getattr(job, name)) is not None and not (
+            isinstance(values, tuple | list)
+            and len(values) in lengths
+            and all(map(is_valid, values))
+        ):
+            raise UsageError(f"{flag(name)} is {values!r}. Give {advice}.")
+    if not _is_number(job.scale) or not job.scale:
+        raise UsageError(f"--scale is {job.scale!r}. Give a number other than 0.")
+    if job.split is not None and not (
+        isinstance(job.split, Mapping)
+        and all(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", str(name)) for name in job.split)
+        and all(_is_number(share) and share > 0 for share in job.split.values())
+        and math.isclose(sum(job.split.values()), 1, abs_tol=1e-6)
+    ):
+        raise UsageError(
+            f"--split is {job.split!r}. Give plain names with shares that add up to 1, "
+            "such as train=0.9,val=0.1."
+        )
+
+
+def _check_format(job: Job) -> None:
+    for name, default in _NNTRAINER_DEFAULTS.items():
+        if job.to != "nntrainer" and getattr(job, name) != default:
+            raise UsageError(f"{flag(name)} is for --to nntrainer.")
+    if job.to == "nntrainer":
+        if (job.shards or 1) > 1 or job.shard_size is not None:
+            raise UsageError("NNTrainer reads one file for each set, so it cannot have shards.")
+        if stores_encoded(job) or job.fit == "shorter":
+            raise UsageError(
+                "NNTrainer reads raw samples of one shape. Drop --encoded, --encode-type and "
+                "--fit shorter."
+            )
+    kind = job.encode_type.lower().removeprefix(".")
+    if job.to == "sframe" and kind and not kind.startswith(("jp", "png")):
+        raise UsageError(f"an SFrame cannot hold {kind} images. Use --encode-type jpg or png.")
+
+
 def _check_combinations(job: Job) -> None:
+    if job.gpus is not None and job.device not in ("auto", "gpu"):
+        raise UsageError(f"--gpus has no use with --device {job.device}.")
+    if job.read_order == "disk" and is_url(job.root):
+        raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
+    if job.only_shard is not None and (job.cluster is not None or job.overwrite):
+        raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
     for name, default in (("fit", "squash"), ("resample", "linear")):
         if job.resize is None and getattr(job, name) != default:
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")

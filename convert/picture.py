@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.entries import Rect
+
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height, width, channels: B, G, R, or gray alone."""
 
@@ -18,6 +20,8 @@ class Picture(NamedTuple):
     """Left out of an encoded record, unless the mean needs them."""
     file: bytes | None = None
     """The content of an encoded record."""
+    rects: tuple[Rect, ...] = ()
+    """Its boxes, where they lie on these pixels."""
 
 
 def shape_of(pixels: Pixels) -> Shape:

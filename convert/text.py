@@ -14,6 +14,10 @@ def show(name: bytes | str | os.PathLike[str]) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def without_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

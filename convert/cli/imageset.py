@@ -11,7 +11,7 @@ log = logging.getLogger("convert")
 
 
 @click.command(cls=Command, params=list(OPTIONS), short_help="Convert images to a dataset.")
-@click.argument("paths", nargs=-1, metavar="ROOT LIST OUT")
+@click.argument("paths", nargs=-1, metavar="ROOT [LIST] OUT")
 @click.pass_context
 def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> None:
     """\b
@@ -25,9 +25,9 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     if context.obj == "caffe" and len(paths) > 3:
         log.warning(f"as in Caffe, {text.show(' '.join(paths[3:]))} is ignored.")
         paths = paths[:3]
-    if len(paths) != 3:
+    if len(paths) != 3 and (len(paths) != 2 or context.obj == "caffe"):
         raise click.UsageError(f"give ROOT, LIST and OUT, not {text.count(len(paths), 'path')}.")
     typed = given(context)
     del typed["paths"]
-    job = Job(paths[0], paths[1], paths[2], **job_fields(typed))
+    job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **job_fields(typed))
     say(summary(convert_imageset(job, progress=True)))

@@ -2,11 +2,13 @@
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 from convert.cli.command import section, switch, value
 from convert.cli.gflags import Integer
 from convert.errors import UsageError
+from convert.job import flag
 
 log = logging.getLogger("convert")
 N = Integer()
@@ -14,12 +16,13 @@ N = Integer()
 OPTIONS = [
     *section(
         "Output",
-        value("--to --backend", "FORMAT", "lmdb (the default) or leveldb."),
+        value("--to --backend", "FORMAT", "lmdb (the default), leveldb, sframe or nntrainer."),
         switch("--shuffle", "Store the images in a random order."),
         value("--seed", "N", "Chooses that order. Default: 0.", type=N),
         value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
         value("--shards", "N", "Write N stores, each with a writer of its own.", type=N),
         value("--shard-size", "SIZE", "Or stores of this many records (50000) or bytes (2GB)."),
+        value("--split", "SHARES", "Stratified splits, such as train=0.9,val=0.1."),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
         switch("--resume", "Go on from the last checkpoint, if there is one."),
     ),
@@ -36,6 +39,20 @@ OPTIONS = [
         value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
     ),
     *section(
+        "Labels",
+        value("--classes", "FILE", "Class names, one on each line, in the order of their numbers."),
+        switch("--multi-label", "Take several labels, or fractions, for each image."),
+        value("--box-frame", "FRAME", "Boxes lie on the stored (default) or upright image."),
+    ),
+    *section(
+        "NNTrainer",
+        value("--scale", "X", "Multiply pixels by this, such as 1/255."),
+        value("--pixel-mean", "X,X,X", "Then subtract this from each channel."),
+        value("--pixel-std", "X,X,X", "Then divide each channel by this."),
+        value("--channel-order", "ORDER", "rgb (the default) or bgr."),
+        value("--num-classes", "N,N", "The length of each one-hot label."),
+    ),
+    *section(
         "Checks",
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
@@ -49,8 +66,18 @@ OPTIONS = [
     *section(
         "Speed",
         value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
+        value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
+        value("--gpus", "N,N", "The GPUs to use. Default: 0."),
+        value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
+        value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are dear."),
+        value("--scratch", "DIR", "Where disk order and archives keep buckets. Default: by OUT."),
         value("--checkpoint-seconds", "S", "Time between checkpoints. Default: 10.", type=float),
-        value("--report", "FILE", "Save the run's figures as JSON."),
+        value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
+    ),
+    *section(
+        "Many machines",
+        value("--cluster", "ADDRESS", "Run the shards on a Ray cluster: auto, or its address."),
+        value("--only-shard", "N", "Convert this shard alone, as in a job array.", type=N),
     ),
 ]
 
@@ -74,7 +101,40 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
             fields.setdefault("quality", 95)  # Caffe encodes the files again in this case.
     if re.fullmatch(r"[0-9]{1,18}", fields.get("shard_size", "")):
         fields["shard_size"] = int(fields["shard_size"])
+    for name, (parse, example) in _PARSERS.items():
+        if name in fields:
+            try:
+                fields[name] = parse(fields[name])
+            except (ValueError, ArithmeticError):
+                raise UsageError(f"{flag(name)} is {fields[name]!r}. Give {example}.") from None
     return fields
+
+
+def _number(word: str) -> float:
+    above, slash, below = word.partition("/")
+    return float(above) / float(below) if slash else float(above)
+
+
+def _shares(word: str) -> dict[str, float]:
+    pairs = [part.split("=") for part in word.split(",")]
+    shares = {name.strip(): _number(share) for name, share in pairs}
+    if len(shares) < len(pairs):
+        raise ValueError("a name stands twice")
+    return shares
+
+
+def _several(parse: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda word: tuple(map(parse, word.split(",")))
+
+
+_PARSERS: dict[str, tuple[Callable[[str], object], str]] = {
+    "split": (_shares, "different names with shares, such as train=0.9,val=0.1"),
+    "scale": (_number, "a number, such as 0.5 or 1/255"),
+    "pixel_mean": (_several(_number), "numbers, such as 0.485,0.456,0.406"),
+    "pixel_std": (_several(_number), "numbers, such as 0.229,0.224,0.225"),
+    "num_classes": (_several(int), "counts, such as 20,100"),
+    "gpus": (_several(int), "GPU numbers, such as 0,1"),
+}
 
 
 def parse_resize(word: str) -> tuple[int, int]:

@@ -5,14 +5,15 @@ from convert.decode.encode import encode, keeps_file
 from convert.decode.header import Header, read_header
 from convert.decode.pixels import decode
 from convert.decode.resize import resize
+from convert.entries import Row
 from convert.job import Job, stores_encoded, target_size
 from convert.meter import Meter
 from convert.picture import Picture, Pixels, shape_of
 
 
-def picture(job: Job, name: bytes, data: bytes, meter: Meter) -> Picture:
+def picture(job: Job, row: Row, data: bytes, meter: Meter) -> Picture:
     header = read_header(data)
-    if keeps_file(job, name, header):
+    if keeps_file(job, row.name, header):
         kept = _kept(job, data, header)
         meter.lap("decode")
         return kept
@@ -30,13 +31,14 @@ def picture(job: Job, name: bytes, data: bytes, meter: Meter) -> Picture:
             placement = geometry.place(decoded, size, job.fit)
         pixels = resize(pixels, placement, job.resample == "antialias")
         meter.lap("resize")
-    return finished(job, name, header, pixels)
+    return finished(job, row, header, pixels, meter)
 
 
-def finished(job: Job, name: bytes, header: Header, pixels: Pixels) -> Picture:
+def finished(job: Job, row: Row, header: Header, pixels: Pixels, meter: Meter) -> Picture:
+    """The last steps, for pixels that any device has decoded and resized."""
     if not stores_encoded(job):
         return Picture(shape_of(pixels), pixels)
-    file = encode(job, name, header, pixels)
+    file = encode(job, row.name, header, pixels)
     # The mean is of what training will see, after the encoder's losses.
     seen = None if job.mean is None else decode(file, read_header(file), job.gray)
     return Picture(shape_of(pixels), seen, file)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from convert.entries import Row
+from convert.entries import Entries, Row
 from convert.formats import leveldb
 from convert.formats.caffe import CaffeWriter
 from convert.job import Job, fixed_shape, stores_encoded
+from convert.plan import Shard
 
 _PAGE = 4096
 
@@ -35,7 +36,12 @@ def check_library(to: str) -> None:
         leveldb.library()
 
 
-def open_writer(job: Job, folder: Path, state: dict[str, Any] | None) -> Writer:
+def prepare(job: Job, entries: Entries) -> Job:
+    """Refuse labels that the format cannot hold, and fill in the settings that they decide."""
+    return job
+
+
+def open_writer(job: Job, shard: Shard, folder: Path, state: dict[str, Any] | None) -> Writer:
     return CaffeWriter(folder, job.to, state)
 
 

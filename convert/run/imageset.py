@@ -11,7 +11,7 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.formats.manifest import Manifest
-from convert.job import Job, settings
+from convert.job import Job, report_paths, settings
 from convert.plan import Shard, make_plan
 from convert.report import advice
 from convert.report.progress import Progress
@@ -24,8 +24,8 @@ from convert.run.pool import Pool
 from convert.run.shard import convert_shard
 from convert.run.staging import Staging
 from convert.run.totals import Totals
-from convert.sources.files import Files
-from convert.sources.load import check_root, load
+from convert.sources.load import load
+from convert.sources.root import Root
 
 
 def run_job(job: Job, show_progress: bool) -> Result:
@@ -34,14 +34,15 @@ def run_job(job: Job, show_progress: bool) -> Result:
     with advice.collected() as warnings, Staging(job.out) as staging:
         resume.check_outputs(job, staging)
         entries, files = load(job)
+        job = stores.prepare(job, entries)
         identity = {"settings": settings(job), "list": entries.fingerprint()}
         if content := _already_done(job, staging, identity):
             figures: dict[str, Any] = {"resumed": len(entries)}
         else:
             content, figures = _convert(job, entries, files, staging, identity, show_progress)
     result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
-    if job.report is not None:
-        save_report(Path(job.report), result)
+    for path in report_paths(job):
+        save_report(Path(path), result)
     return result
 
 
@@ -61,7 +62,7 @@ def _already_done(job: Job, staging: Staging, identity: dict[str, Any]) -> Manif
 def _convert(
     job: Job,
     entries: Entries,
-    files: Files,
+    files: Root,
     staging: Staging,
     identity: dict[str, Any],
     show_progress: bool,
@@ -69,7 +70,7 @@ def _convert(
     record = staging.record() if job.resume and staging.is_unfinished() else None
     if record and (changes := resume.differences(record, identity)):
         raise resume.mismatch(staging, changes)
-    check_root(entries, files)
+    files.check(entries)
     advice.before_run(job, entries)
     totals = Totals(job, entries.origin)
     with Pool(job, files, lanes.choose_workers(job)) as pool:

@@ -23,7 +23,7 @@ from convert.plan import Shard
 from convert.run import ring
 from convert.run.batch import MAX_ROWS, Batch, Outcome
 from convert.run.tender import Tender, Ticket
-from convert.sources.files import Files
+from convert.sources.root import Root
 
 _SLOT_BYTES = 4 << 20
 _SLOTS_PER_WORKER = 5  # Two at the worker, and the rest to work on while a writer syncs.
@@ -50,7 +50,7 @@ class Converter(Protocol):
 
 
 class Pool:
-    def __init__(self, job: Job, files: Files, workers: int) -> None:
+    def __init__(self, job: Job, files: Root, workers: int) -> None:
         self.workers = workers
         slot_bytes = max(_SLOT_BYTES, min(4 * (stores.record_size(job) or 0), 64 << 20))
         self._layout = ring.Layout(workers, _SLOTS_PER_WORKER * workers, slot_bytes).within_limits()

@@ -8,7 +8,7 @@ from typing import Any
 from convert import text
 from convert.errors import ConvertError
 from convert.formats import manifest
-from convert.job import Job, flag
+from convert.job import Job, flag, report_paths
 from convert.run.staging import Staging
 
 
@@ -34,7 +34,7 @@ def check_fresh(job: Job, staging: Staging) -> None:
 
 
 def inputs(job: Job) -> list[str]:
-    return [os.fspath(path) for path in (job.root, job.list_file) if path]
+    return [os.fspath(path) for path in (job.root, job.list_file, job.classes) if path]
 
 
 def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
@@ -65,9 +65,9 @@ def mismatch(staging: Staging, changes: list[str]) -> ConvertError:
 def _check_side_files(job: Job, staging: Staging) -> None:
     """A slip in these paths must not show only at the end of a day's run."""
     ours = (manifest.NAME, manifest.SKIPPED, "data.mdb", "lock.mdb")
-    taken = {Path(os.path.realpath(path)) for path in (job.list_file, job.root, job.out)}
+    taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
     taken |= {staging.out / name for name in ours}
-    for name, path in (("--mean", job.mean), ("--report", job.report)):
+    for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue
         real = Path(os.path.realpath(path))

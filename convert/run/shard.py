@@ -39,7 +39,7 @@ def convert_shard(
         disk.make_folder(folder / STORE)
         skipped = stack.enter_context(open(folder / manifest.SKIPPED, "ab"))
         skipped.truncate(state.skipped_bytes)
-        writer = stores.open_writer(job, folder / STORE, state.writer)
+        writer = stores.open_writer(job, shard, folder / STORE, state.writer)
         stack.callback(writer.close)
         stream = stack.enter_context(contextlib.closing(converter.stream(shard, state.done)))
         saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds)

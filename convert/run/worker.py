@@ -18,7 +18,7 @@ from convert.job import Job
 from convert.run.batch import Batch, Outcome
 from convert.run.ring import Ring, SlotFiller
 from convert.run.sums import BatchSums
-from convert.sources.files import Files
+from convert.sources.root import Root
 
 
 def serve(connection: Any, ring_descriptor: int) -> None:
@@ -58,7 +58,7 @@ def _listen(connection: Any, inbox: queue.SimpleQueue[Any]) -> None:
 
 
 def _convert(
-    job: Job, files: Files, batch: Batch, outcome: Outcome, filler: SlotFiller, status: memoryview
+    job: Job, files: Root, batch: Batch, outcome: Outcome, filler: SlotFiller, status: memoryview
 ) -> None:
     meter, sums = outcome.meter, BatchSums()
     status[0] = batch.serial
@@ -66,11 +66,11 @@ def _convert(
         try:
             if index in batch.condemned:
                 raise BadImageError(batch.condemned[index])
-            data = files.read(row.name)
+            data = files.read(row)
             meter.counts["bytes_read"] += len(data)
             meter.lap("read")
             status[1] = index + 1
-            picture = cpu.picture(job, row.name, data, meter)
+            picture = cpu.picture(job, row, data, meter)
         except BadImageError as error:
             outcome.skips[index] = str(error)
             meter.lap("decode" if status[1] else "read")

@@ -4,11 +4,14 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Iterator
 
 from convert import text
+from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError
 
 MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
+_PROBES = 200
 _FAULTS_OF_THE_FILE = {
     errno.ENOENT: "the file is missing",
     errno.ENOTDIR: "the file is missing",
@@ -42,8 +45,40 @@ class Files:
             self._witnesses[status.st_dev] = path
         return stat.S_ISREG(status.st_mode)
 
-    def read(self, name: bytes) -> bytes:
-        path = self.path(name)
+    def names(self) -> Iterator[bytes]:
+        def walk(folder: bytes, above: frozenset[bytes]) -> Iterator[bytes]:
+            real = os.path.realpath(self.path(folder) or b".")
+            if real not in above:  # A link back to a folder above would never end.
+                with os.scandir(real) as listing:
+                    found = [(entry.name, entry.is_dir()) for entry in listing]
+                for name, is_folder in found:
+                    if is_folder:
+                        yield from walk(folder + name + b"/", above | {real})
+                    else:
+                        yield folder + name
+
+        try:
+            yield from walk(b"", frozenset())
+        except OSError as error:
+            raise ConvertError(
+                f"cannot list {text.show(error.filename)}: {error.strerror}."
+            ) from None
+
+    def check(self, entries: Entries) -> None:
+        probes = entries.spread(_PROBES).tolist()
+        if any(self.exists(entries.name(index)) for index in probes):
+            return
+        name = entries.name(0)
+        advice = "Is ROOT right?"
+        if name.startswith(b"/") and os.path.isfile(name):
+            advice = "The names are whole paths, so give / as ROOT."
+        raise ConvertError(
+            f"{entries.origin}:{entries.lines[0]}: there is no file {text.show(self.path(name))}, "
+            f"and none was found among {text.count(len(probes), 'name')} tried. {advice}"
+        )
+
+    def read(self, row: Row) -> bytes:
+        path = self.path(row.name)
         give_up, pause, confirming = None, 0.05, False
         while True:
             try:

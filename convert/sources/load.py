@@ -6,29 +6,23 @@ from typing import BinaryIO
 
 import numpy as np
 
-from convert import text
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, UsageError
 from convert.job import Job
 from convert.sources import skipped
-from convert.sources.files import Files
 from convert.sources.lines import Exists
 from convert.sources.listfile import parse_list, too_long
+from convert.sources.root import Root, open_input, open_root, shown
 from convert.sources.spelling import respell
 from convert.sources.textfile import line_blocks
 
-_PROBES = 200
 
-
-def load(job: Job) -> tuple[Entries, Files]:
-    files = Files(os.fsdecode(job.root), job.retry_seconds)
-    origin = text.show(job.list_file)
-    try:
-        with open(job.list_file, "rb") as file:
-            entries = read_entries(file, origin, files.exists)
-    except OSError as error:
-        raise ConvertError(f"cannot read the list {origin}: {error.strerror}.") from None
-    return entries, files
+def load(job: Job) -> tuple[Entries, Root]:
+    root = open_root(job)
+    if job.list_file is None:
+        raise UsageError("give a LIST.")
+    with open_input(job.list_file) as file:
+        return read_entries(file, shown(job.list_file), root.exists), root
 
 
 def read_entries(file: BinaryIO, origin: str, exists: Exists) -> Entries:
@@ -47,21 +41,6 @@ def read_entries(file: BinaryIO, origin: str, exists: Exists) -> Entries:
             "bytes that a key holds. Move its first folders into ROOT."
         )
     return entries
-
-
-def check_root(entries: Entries, files: Files) -> None:
-    """Fail now, and not after a million skipped images, if the names are not under the root."""
-    probes = entries.spread(_PROBES).tolist()
-    if any(files.exists(entries.name(index)) for index in probes):
-        return
-    name = entries.name(0)
-    advice = "Is ROOT right?"
-    if name.startswith(b"/") and os.path.isfile(name):
-        advice = "The names are whole paths, so give / as ROOT."
-    raise ConvertError(
-        f"{entries.origin}:{entries.lines[0]}: there is no file {text.show(files.path(name))}, "
-        f"and none was found among {text.count(len(probes), 'name')} tried. {advice}"
-    )
 
 
 def _refuse_long_list(file: BinaryIO, origin: str) -> None:
