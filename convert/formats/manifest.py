@@ -11,6 +11,7 @@ NAME = "manifest.json"
 VERSION = 1
 MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
+LABELS = "labels.txt"
 
 Manifest = dict[str, Any]
 
@@ -44,6 +45,11 @@ def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
         )
 
 
+def shard_path(folder: Path, shard: dict[str, Any]) -> Path:
+    """A Caffe store's folder, or the one file of any other shard."""
+    return Path(folder, shard["path"], shard.get("file", ""))
+
+
 def locate(path: Path) -> tuple[Path, Manifest, list[dict[str, Any]]] | None:
     """The dataset that `path` is, or is a part of: its folder, its manifest, and those shards."""
     path = path.resolve()
@@ -55,6 +61,6 @@ def locate(path: Path) -> tuple[Path, Manifest, list[dict[str, Any]]] | None:
                 raise
             continue  # Some other program's, above a store that is not ours.
         if manifest:
-            shards = [s for s in manifest["shards"] if (folder / s["path"]).is_relative_to(path)]
+            shards = [s for s in manifest["shards"] if shard_path(folder, s).is_relative_to(path)]
             return (folder, manifest, shards) if shards else None
     return None

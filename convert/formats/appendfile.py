@@ -1,0 +1,69 @@
+"""A file that only grows, with its checksum, and a way back to any checkpoint."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from convert import disk, text
+from convert.errors import ConvertError
+from convert.formats import checksum
+from convert.formats.checksum import PIECE
+
+
+class AppendFile:
+    def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
+        self.path = path
+        self.size: int = state["size"] if state else 0
+        self._whole_pieces: int = state["whole_pieces"] if state else 0
+        with disk.writing(path), contextlib.ExitStack() as stack:
+            self._file = stack.enter_context(open(path, "a+b"))
+            length, start = self._file.tell(), self.size - self.size % PIECE
+            self._file.seek(start)
+            self._piece = xxhash.xxh3_64(self._file.read(self.size - start), start)
+            if state and (length < self.size or self._piece.hexdigest() != state["last_piece"]):
+                raise ConvertError(
+                    f"{text.show(path)} no longer holds what its checkpoint says. "
+                    "Start again with --overwrite."
+                )
+            self._file.truncate(self.size)
+            self._file.seek(self.size)
+            self._write_behind = disk.WriteBehind(self._file.fileno())
+            stack.callback(self._write_behind.close)
+            self._closing = stack.pop_all()
+
+    def append(self, values: Iterable[bytes | memoryview]) -> None:
+        with disk.writing(self.path):
+            for value in values:
+                self._file.write(value)
+                self._count(memoryview(value))
+            self._file.flush()
+            self._write_behind.wrote_up_to(self.size)
+
+    def checkpoint(self) -> dict[str, Any]:
+        with disk.writing(self.path):
+            self._write_behind.sync()
+        last_piece = self._piece.hexdigest()
+        return {"size": self.size, "whole_pieces": self._whole_pieces, "last_piece": last_piece}
+
+    def finish(self) -> dict[str, Any]:
+        self.checkpoint()
+        total = self._whole_pieces + (self._piece.intdigest() if self.size % PIECE else 0)
+        described = {"file": self.path.name, "file_bytes": self.size}
+        return {**described, "checksum": checksum.to_text(total)}
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Only what a failed write left, which is reported.
+            self._closing.close()
+
+    def _count(self, value: memoryview) -> None:
+        while value:
+            room = PIECE - self.size % PIECE
+            self._piece.update(value[:room])
+            self.size += min(room, len(value))
+            if not self.size % PIECE:
+                self._whole_pieces += self._piece.intdigest()
+                self._piece = xxhash.xxh3_64(seed=self.size)
+            value = value[room:]
