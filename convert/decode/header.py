@@ -2,6 +2,8 @@
 
 import io
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
@@ -48,12 +50,23 @@ def read_header(data: bytes) -> Header:
     return header
 
 
-def open_with_pillow(data: bytes) -> "Image":
-    from PIL import Image, UnidentifiedImageError  # A set of JPEGs never needs it.
+@contextmanager
+def open_with_pillow(data: bytes) -> Iterator["Image"]:
+    from PIL import Image  # A set of JPEGs never needs it.
+
+    # Our own limit is checked on the header. Pillow checks its smaller one again as it decodes.
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with _open(data) as image:
+            yield image
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def _open(data: bytes) -> "Image":
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
-    # Our own limit is checked on the header, and gives the size in its reason.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _PILLOW_FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
@@ -64,8 +77,6 @@ def open_with_pillow(data: bytes) -> "Image":
         raise
     except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
         raise BadImageError(f"the image is truncated or damaged in its header: {error}") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
 
 
 def jpeg_segments(data: bytes) -> list[tuple[int, int, int]]:

@@ -11,6 +11,8 @@ from convert.errors import BadImageError
 from convert.picture import Pixels
 
 _END = b"\xff\xd9"
+_FILLER = b"\xaa\x55" * 64
+_UNWRITTEN = bytes(64)  # How a download ends that stopped inside space set aside for it.
 _HARMLESS = ("extraneous bytes", "JFIF revision", "SOS parameters", "Adobe color", "ICC marker")
 _CORRUPT = ("Corrupt JPEG data", "Inconsistent progression")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
@@ -38,38 +40,78 @@ def is_whole_jpeg(data: bytes) -> bool:
     return bool(segments) and data.rfind(_END, segments[-1][2]) >= 0
 
 
+def is_single_scan(jpeg: bytes) -> bool:
+    """Whether the first scan holds all of the image, in 8 bits and Huffman codes."""
+    segments = jpeg_segments(jpeg)
+    frames = [jpeg[start : start + 6] for marker, start, _ in segments if marker in (0xC0, 0xC1)]
+    if len(frames) != 1 or segments[-1][0] != 0xDA:
+        return False
+    scan = segments[-1][1]
+    return frames[0][:1] == b"\x08" and frames[0][5:] == jpeg[scan : scan + 1]
+
+
 def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
     """None for the rare JPEG that TurboJPEG has no name for, such as an odd chroma layout."""
     if gray and header.mode == "CMYK":
         return None
     width, height = (-(-side // reduction) if reduction > 1 else 0 for side in header.size)
 
-    def attempt(jpeg: bytes, strict: bool) -> Pixels:
+    def attempt(jpeg: bytes) -> Pixels:
         space = "GRAY" if gray else "BGR"
-        return simplejpeg.decode_jpeg(
-            jpeg, space, min_width=width, min_height=height, strict=strict
-        )
+        return simplejpeg.decode_jpeg(jpeg, space, min_width=width, min_height=height, strict=True)
 
     # The lenient mode would also accept half an image, so go by what the strict one objects to.
     try:
-        return attempt(data, strict=True)
+        return attempt(data)
     except ValueError as error:
         complaint = str(error)
-    try:
-        if not is_whole_jpeg(data):
-            # Some cameras leave only the end marker out. A progressive file that was cut
-            # between two scans would look the same.
-            if all(marker not in (0xC2, 0xCA) for marker, _, _ in jpeg_segments(data)):
-                return attempt(data + _END, strict=True)
-        elif any(harmless in complaint for harmless in _HARMLESS):
-            return attempt(data, strict=False)
-        elif "Premature end" not in complaint:
-            if any(corrupt in complaint for corrupt in _CORRUPT):
-                raise BadImageError(f"the JPEG is damaged: {complaint}")
-            return None
-    except ValueError:
-        pass
+    mended = _without_stray_bytes(data)
+    if not (whole := is_whole_jpeg(data)):
+        # Some cameras leave only the end marker out. A file that was cut between two scans, or
+        # anywhere in arithmetic coding, would look the same.
+        if not is_single_scan(data) or data.endswith(_UNWRITTEN):
+            raise BadImageError("the JPEG is truncated")
+        mended += _END
+    if mended != data:
+        try:
+            return attempt(mended)
+        except ValueError as error:
+            complaint = str(error)
+    if any(harmless in complaint for harmless in _HARMLESS):
+        if (pixels := _despite_warnings(mended, gray, reduction)) is not None:
+            return pixels
+    elif whole and "Premature end" not in complaint:
+        if any(corrupt in complaint for corrupt in _CORRUPT):
+            raise BadImageError(f"the JPEG is damaged: {complaint}")
+        return None
     raise BadImageError("the JPEG is truncated")
+
+
+def _despite_warnings(jpeg: bytes, gray: bool, reduction: int) -> Pixels | None:
+    """Only a JPEG's first fault is told. But if its data runs out, more data changes the pixels."""
+    flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
+    scans = jpeg[: jpeg.find(_END, jpeg_segments(jpeg)[-1][2])].rstrip(b"\xff")
+    pixels, fed = (_opencv(file, flags) for file in (jpeg, scans + _FILLER + _END))
+    if pixels is None or fed is None or not np.array_equal(pixels, fed):
+        return None
+    if reduction > 1:
+        pixels = _opencv(jpeg, flags | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{reduction}"))
+    return None if pixels is None else with_channel_axis(pixels)
+
+
+def _opencv(data: bytes, flags: int) -> "cv2.typing.MatLike | None":
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error as error:
+        if error.code == cv2.Error.StsNoMem:
+            raise MemoryError from error
+        return None
+
+
+def _without_stray_bytes(jpeg: bytes) -> bytes:
+    segments = jpeg_segments(jpeg)
+    parts = [jpeg[start - 4 : end] for _, start, end in segments]
+    return b"".join([jpeg[:2], *parts, jpeg[segments[-1][2] :]]) if segments else jpeg
 
 
 def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
@@ -80,13 +122,10 @@ def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
     variants and gives no reasons, so Pillow checks those, stands in, and explains.
     """
     checked = _pillow(data, header) if header.kind in ("TIFF", "JPEG") else None
-    try:
-        flags = cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR
-        if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
-            return pixels
-    except cv2.error as error:
-        if error.code == cv2.Error.StsNoMem:
-            raise MemoryError from error
+    if (pixels := _opencv(data, cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)) is not None:
+        return pixels
+    if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
+        raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
     rgb = _pillow(data, header) if checked is None else checked
     return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
 
