@@ -1,8 +1,9 @@
 """One image's way through the CPU: decode, resize, and encode again if the record wants that."""
 
-from convert.decode import geometry
-from convert.decode.encode import encode, keeps_file
+from convert.decode import boxes, geometry
+from convert.decode.encode import encode, keeps_file, turi_decodes
 from convert.decode.header import Header, read_header
+from convert.decode.orientation import with_orientation
 from convert.decode.pixels import decode
 from convert.decode.resize import resize
 from convert.entries import Row
@@ -13,10 +14,12 @@ from convert.picture import Picture, Pixels, shape_of
 
 def picture(job: Job, row: Row, data: bytes, meter: Meter) -> Picture:
     header = read_header(data)
-    if keeps_file(job, row.name, header):
+    if job.to == "sframe":
+        header = with_orientation(data, header)
+    if keeps_file(job, row.name, header) and (job.to != "sframe" or turi_decodes(data, header)):
         kept = _kept(job, data, header)
         meter.lap("decode")
-        return kept
+        return kept._replace(rects=boxes.moved(job, row.annotation, header, meter.counts))
     size, reduction = target_size(job), 1
     if job.resample == "fast":
         upright = geometry.upright_size(header.size, header.orientation)
@@ -36,12 +39,13 @@ def picture(job: Job, row: Row, data: bytes, meter: Meter) -> Picture:
 
 def finished(job: Job, row: Row, header: Header, pixels: Pixels, meter: Meter) -> Picture:
     """The last steps, for pixels that any device has decoded and resized."""
-    if not stores_encoded(job):
-        return Picture(shape_of(pixels), pixels)
-    file = encode(job, row.name, header, pixels)
-    # The mean is of what training will see, after the encoder's losses.
-    seen = None if job.mean is None else decode(file, read_header(file), job.gray)
-    return Picture(shape_of(pixels), seen, file)
+    file = encode(job, row.name, header, pixels) if stores_encoded(job) else None
+    seen: Pixels | None = pixels
+    if file is not None:
+        # The mean is of what training will see, after the encoder's losses.
+        seen = None if job.mean is None else decode(file, read_header(file), job.gray)
+    rects = boxes.moved(job, row.annotation, header, meter.counts)
+    return Picture(shape_of(pixels), seen, file, rects)
 
 
 def _kept(job: Job, data: bytes, header: Header) -> Picture:

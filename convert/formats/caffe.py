@@ -1,15 +1,19 @@
 """Stores of Datums under Caffe's keys, in either of its back ends."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convert import text
+from convert import disk, text
 from convert.entries import Row
 from convert.errors import ConvertError
 from convert.formats import checksum, datum
 from convert.formats.leveldb import LevelDbReader, LevelDbWriter, is_leveldb
 from convert.formats.lmdb import LmdbReader, LmdbWriter, is_lmdb
+
+LABELS = "labels"
+"""The folder, inside a store's own, of the store with several labels for each of its images."""
 
 
 class CaffeWriter:
@@ -37,6 +41,51 @@ class CaffeWriter:
 
     def close(self) -> None:
         self._store.close()
+
+
+class PairWriter:
+    """A store of images and one of their labels. They share keys and checkpoints, so they stay
+    in step through any skip or resume."""
+
+    def __init__(
+        self, folder: Path, backend: str, labels: int, state: dict[str, Any] | None
+    ) -> None:
+        self._typical = datum.of_floats([0] * labels)
+        with contextlib.ExitStack() as stack:
+            self._images = CaffeWriter(folder, backend, state and state["images"])
+            stack.callback(self._images.close)
+            self._folder = folder / LABELS
+            with disk.writing(folder):
+                disk.make_folder(self._folder)
+            self._labels = CaffeWriter(self._folder, backend, state and state["labels"])
+            stack.callback(self._labels.close)
+            self._closing = stack.pop_all()
+
+    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
+        # Both are asked, as asking is how a store learns how much it must grow.
+        labels_fit = self._labels.has_room([self._typical] * len(values))
+        return self._images.has_room(values) and labels_fit
+
+    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
+        self._images.append(rows, values)
+        self._labels.append(rows, [datum.of_floats(row.values) for row in rows])
+
+    def checkpoint(self) -> dict[str, Any]:
+        state = {"images": self._images.checkpoint(), "labels": self._labels.checkpoint()}
+        self._sync_folder()
+        return state
+
+    def finish(self) -> dict[str, Any]:
+        described = self._images.finish() | {"labels_checksum": self._labels.finish()["checksum"]}
+        self._sync_folder()
+        return described
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _sync_folder(self) -> None:
+        with disk.writing(self._folder):
+            disk.sync(self._folder)
 
 
 def is_store(folder: Path) -> bool:

@@ -4,6 +4,7 @@ Written by hand so that the pixels go straight to their place in a record: a pro
 would copy them twice.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,6 +46,13 @@ def encoded_head(length: int) -> bytes:
 
 def tail(label: int, encoded: bool) -> bytes:
     return b"\x28%b\x38%c" % (_varint(label), encoded)
+
+
+def of_floats(values: Sequence[float]) -> bytes:
+    """A Datum of len(values) x 1 x 1 floats. Each has its own tag, as the field is not packed."""
+    fields = np.empty(len(values), [("tag", "u1"), ("value", "<f4")])
+    fields["tag"], fields["value"] = 0x35, values
+    return b"\x08%b\x10\x01\x18\x01%b" % (_varint(len(values)), fields.tobytes())
 
 
 def mean_blob(mean: NDArray[np.float64]) -> bytes:

@@ -1,5 +1,6 @@
 """NNTrainer's raw files: float32 samples end to end, each an image's planes and then its labels."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -12,21 +13,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import Row
-from convert.errors import ConvertError
+from convert.entries import Entries, Row
+from convert.errors import ConvertError, UsageError
 from convert.formats.appendfile import AppendFile
 from convert.formats.planes import copy_planes
-from convert.job import Job
+from convert.job import Job, fixed_shape
 from convert.picture import Pixels, Shape
 
 INI = "dataset.ini"
-SIZE_LIMIT = 2**32
-"""NNTrainer cuts a file's size to 32 bits before it counts the samples."""
+_SIZE_LIMIT = 2**32  # NNTrainer cuts a file's size to 32 bits before it counts the samples.
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}
+log = logging.getLogger("convert")
 
 
 def file_name(split: str | None) -> str:
     return f"{split or 'train'}.dat"
+
+
+def check(job: Job, entries: Entries) -> None:
+    if not np.isfinite(levels(job)).all():
+        raise UsageError("--scale, --pixel-mean and --pixel-std give more than a float32 holds.")
+    if shape := fixed_shape(job):
+        values = 0 if entries.values is None else entries.values.shape[1]
+        sample = sample_bytes(describe_sample(job, shape, values))
+        for split, share in (job.split or {"train": 1}).items():
+            warn_if_too_large(file_name(split), round(share * len(entries)), sample)
+
+
+def warn_if_too_large(name: str, samples: int, sample: int) -> None:
+    if samples * sample >= _SIZE_LIMIT:
+        log.warning(
+            f"{name} takes {text.size(samples * sample)}. NNTrainer builds since March 2024 "
+            f"silently lose samples from a file of 4 GiB or more, so only "
+            f"{(_SIZE_LIMIT - 1) // sample:,} of these {samples:,} fit. Use a smaller --resize or "
+            "fewer images, or train with NNTrainer 0.5.0."
+        )
 
 
 def serialize(job: Job, row: Row, pixels: Pixels, allocate: Callable[[int], memoryview]) -> None:
@@ -96,6 +117,10 @@ def describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
     }
 
 
+def sample_bytes(sample: dict[str, Any]) -> int:
+    return int(4 * (math.prod(sample["input_shape"]) + sum(sample["label_lengths"])))
+
+
 def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
     """The sections that a model's INI needs to train on these files."""
     lengths = " + ".join(map(str, sample["label_lengths"])) or "no"
@@ -136,7 +161,7 @@ class NNTrainerReader:
         self._path, self._sample = path, sample
         channels, height, width = sample["input_shape"]
         self.shape: Shape = channels, height, width
-        self.sample_bytes: int = 4 * (math.prod(self.shape) + sum(sample["label_lengths"]))
+        self.sample_bytes = sample_bytes(sample)
         try:
             self._count, spare = divmod(path.stat().st_size, self.sample_bytes)
         except OSError as error:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from convert.entries import Row
-from convert.formats import datum
+from convert.formats import datum, nntrainer
 from convert.formats.planes import copy_planes
+from convert.formats.sframe import writer as sframe
 from convert.job import Job
 from convert.picture import Picture
 
@@ -13,6 +14,16 @@ Allocate = Callable[[int], memoryview]
 
 def serialize(job: Job, row: Row, picture: Picture, allocate: Allocate) -> None:
     """Build the record in the memory that `allocate` gives, which the writer reads directly."""
+    if job.to == "sframe":
+        sframe.serialize(row, picture, allocate)
+    elif job.to == "nntrainer":
+        assert picture.pixels is not None
+        nntrainer.serialize(job, row, picture.pixels, allocate)
+    else:
+        _datum(row, picture, allocate)
+
+
+def _datum(row: Row, picture: Picture, allocate: Allocate) -> None:
     tail = datum.tail(row.label, encoded=picture.file is not None)
     if picture.file is not None:
         _framed(datum.encoded_head(len(picture.file)), len(picture.file), tail, allocate)[:] = (

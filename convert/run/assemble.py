@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,45 +10,98 @@ import numpy as np
 
 from convert import disk, text
 from convert.errors import ConvertError
-from convert.formats import checksum, datum, manifest, prototxt
+from convert.formats import checksum, datum, manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job
 from convert.plan import Shard
 from convert.run import checkpoint
+from convert.run.companions import write_companions
 from convert.run.shard import STORE
 from convert.run.staging import Staging
 from convert.run.tally import Tally
 from convert.sources import skipped
 
 log = logging.getLogger("convert")
+_BOX_WARNINGS = {
+    "clipped": "reached past the edge of the image or of its crop, and were clipped",
+    "dropped": "had no area inside the image or its crop, and were dropped",
+    "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
+    "misframed": "come with an image size that is not the image's, and were left as they are",
+}
 
 
 def assemble(job: Job, shards: list[Shard], staging: Staging, identity: dict[str, Any]) -> Manifest:
-    total, described = Tally(), []
-    for shard in shards:
-        state = checkpoint.load(staging.work(shard.index))
-        assert state.finished is not None
-        total.add(state.tally)
-        described.append(describe_shard(shard.path, state.tally, state.finished))
-    if not total.written:
-        raise ConvertError(f"none of the {text.count(total.skipped, 'image')} could be converted.")
-    labels, counts = np.unique(shards[0].entries.labels, return_counts=True)
-    listed = zip(labels.tolist(), counts.tolist(), strict=True)
-    classes = {label: count - total.skipped_labels[label] for label, count in listed}
-    content = describe(job.to, total, classes, described) | identity
-
+    content, first = _describe_run(job, shards, staging)
     with disk.writing(staging.draft):
-        for shard in shards:
-            _move_contents(staging.work(shard.index) / STORE, staging.draft / shard.path)
+        for shard, described in zip(shards, content["shards"], strict=True):
+            store = staging.work(shard.index) / STORE
+            _move_contents(store, staging.draft / shard.path, described.get("file"))
         _join_skipped(shards, staging)
-        if job.mean is not None and total.sums is not None:
-            disk.replace(staging.draft / manifest.MEAN, datum.mean_blob(total.sums / total.written))
+        if job.mean is not None and first.sums is not None:
+            disk.replace(staging.draft / manifest.MEAN, datum.mean_blob(first.sums / first.written))
             copy_mean(staging.draft, staging.drafted(job.mean))
-        if shards[0].path != ".":
-            _write_prototxt(job, described, staging)
+        content |= write_companions(job, shards[0].entries, content, staging) | identity
         manifest.write(staging.draft, content)
         staging.publish()
     return content
+
+
+def _describe_run(job: Job, shards: list[Shard], staging: Staging) -> tuple[Manifest, Tally]:
+    """The manifest, and the tally of the first split, from which the mean comes."""
+    total, described, entries = Tally(), [], shards[0].entries
+    tallies = {shard.split: Tally() for shard in shards}
+    classes = {name: Counter[int]() for name in tallies}
+    for shard in shards:
+        state = checkpoint.load(staging.work(shard.index))
+        assert state.finished is not None
+        total.add(state.tally, pixels=False)
+        tallies[shard.split].add(state.tally, pixels=shard.split == shards[0].split)
+        if not entries.boxes:
+            classes[shard.split] += _listed_labels(shard) - state.tally.skipped_labels
+        split = {"split": shard.split} if shard.split else {}
+        described.append(describe_shard(shard.path, state.tally, split | state.finished))
+    _check_written(tallies)
+    first = tallies[shards[0].split]
+    content = describe(job.to, total, sum(classes.values(), Counter()), described)
+    content |= first.channel_statistics()
+    if job.split:
+        content["splits"] = {
+            name: {
+                "written": tally.written,
+                "skipped": tally.skipped,
+                "class_counts": _class_counts(classes[name]),
+            }
+            for name, tally in tallies.items()
+        }
+    if entries.classes:
+        content["classes"] = list(entries.classes)
+    if entries.values is not None:
+        content["label_values"] = entries.values.shape[1]
+    if entries.boxes:
+        content["boxes"] = _report_boxes(total, entries.origin)
+    return content, first
+
+
+def _listed_labels(shard: Shard) -> Counter[int]:
+    labels, counts = np.unique(shard.entries.labels[shard.order], return_counts=True)
+    return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+
+
+def _check_written(tallies: dict[str | None, Tally]) -> None:
+    for number, (name, tally) in enumerate(tallies.items()):
+        if not tally.written:
+            images = text.count(tally.skipped, "image") + (f" of the split {name}" if name else "")
+            if not number:
+                raise ConvertError(f"none of the {images} could be converted.")
+            log.warning(f"none of the {images} could be converted, so it is empty.")
+
+
+def _report_boxes(total: Tally, origin: str) -> dict[str, int]:
+    counts = {fate: total.counts[f"boxes_{fate}"] for fate in _BOX_WARNINGS}
+    for fate, count in counts.items():
+        if count:
+            log.warning(f"{origin}: boxes that {_BOX_WARNINGS[fate]}: {count:,}.")
+    return counts
 
 
 def describe_shard(path: str, tally: Tally, finished: dict[str, Any]) -> dict[str, Any]:
@@ -64,12 +118,15 @@ def describe(
         "skipped": total.skipped,
         "record_bytes": total.record_bytes,
         "shape": total.shape_ranges(),
-        **total.channel_statistics(),
         "checksum_algorithm": checksum.ALGORITHM,
         "checksum": checksum.to_text(sum(int(shard["checksum"], 16) for shard in shards)),
         "shards": shards,
-        "class_counts": {str(label): count for label, count in sorted(classes.items()) if count},
+        "class_counts": _class_counts(classes),
     }
+
+
+def _class_counts(classes: dict[int, int]) -> dict[str, int]:
+    return {str(label): count for label, count in sorted(classes.items())}
 
 
 def copy_mean(dataset: Path, target: Path) -> None:
@@ -78,10 +135,11 @@ def copy_mean(dataset: Path, target: Path) -> None:
         disk.replace(target, (dataset / manifest.MEAN).read_bytes())
 
 
-def _move_contents(source: Path, target: Path) -> None:
+def _move_contents(source: Path, target: Path, only: str | None) -> None:
     disk.make_folder(target)
     for path in source.iterdir():
-        path.rename(target / path.name)
+        if only in (None, path.name):
+            path.rename(target / path.name)
     disk.sync(target)
 
 
@@ -92,14 +150,3 @@ def _join_skipped(shards: list[Shard], staging: Staging) -> None:
             with open(staging.work(shard.index) / manifest.SKIPPED, "rb") as part:
                 shutil.copyfileobj(part, joined)
     disk.sync(staging.draft / manifest.SKIPPED)
-
-
-def _write_prototxt(job: Job, shards: list[dict[str, Any]], staging: Staging) -> None:
-    if empty := [shard["path"] for shard in shards if not shard["written"]]:
-        log.warning(
-            f"every image of {text.count(len(empty), 'shard')} was skipped, first {empty[0]}. "
-            f"Caffe crashes on an empty store, so {prototxt.NAME} leaves those out."
-        )
-    stores = [staging.out / shard["path"] for shard in shards if shard["written"]]
-    mean = None if job.mean is None else staging.out / manifest.MEAN
-    disk.replace(staging.draft / prototxt.NAME, prototxt.data_layers(stores, job.to, mean))

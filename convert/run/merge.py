@@ -1,11 +1,12 @@
 """Copying the records of several stores into one, without decoding them."""
 
 import contextlib
+import logging
 import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from convert import disk, text
 from convert.decode.header import read_header
 from convert.entries import MAX_IMAGES
 from convert.errors import BadImageError, ConvertError, UsageError
-from convert.formats import caffe, checksum, datum, manifest, stores
+from convert.formats import caffe, checksum, datum, labels, manifest, prototxt, stores
 from convert.formats.manifest import Manifest
 from convert.job import PathLike
 from convert.picture import Shape
@@ -26,6 +27,7 @@ from convert.run.tally import Tally, extremes
 
 _BATCH_BYTES, _BATCH_RECORDS = 4 << 20, 1024
 _BACKENDS = ("lmdb", "leveldb")
+log = logging.getLogger("convert")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class _Input:
     dataset: Path | None = None
     """The folder with its manifest, if it is one of ours."""
     checksum: str | None = None
+    split: str | None = None
+    labels_checksum: str | None = None
 
 
 def merge_stores(
@@ -56,9 +60,13 @@ def merge_stores(
         staging.check_replaceable(overwrite, paths)
         staging.begin(None)
         _check_space(inputs, staging)
+        label_inputs, keep_keys = _label_stores(inputs), _keeps_keys(inputs)
         with Progress(total, 0, show_progress) as progress, disk.writing(staging.draft):
-            content = _copy(inputs, staging.draft, to, progress)
+            content = _copy(inputs, staging.draft, to, keep_keys, progress)
             content |= _carry_over(inputs, staging.draft, total)
+            content |= _class_names(inputs, staging.draft)
+            if label_inputs:
+                _copy_labels(label_inputs, staging, to, keep_keys, content)
             manifest.write(staging.draft, content | {"merged_from": [text.show(p) for p in paths]})
             staging.publish()
     figures = {"bytes_read": content["record_bytes"]}
@@ -72,15 +80,33 @@ def _find(path: Path) -> Iterator[_Input]:
             raise ConvertError(
                 f"{text.show(path)} is {content['format']}; merge joins Caffe stores."
             )
+        if len(splits := dict.fromkeys(shard.get("split") for shard in shards)) > 1:
+            raise ConvertError(
+                f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
+                f"Name one, such as {text.show(path / shards[0]['split'])}."
+            )
         for shard in shards:
-            yield _Input(folder / shard["path"], shard["written"], folder, shard["checksum"])
+            optional = shard.get("split"), shard.get("labels_checksum")
+            store = folder / shard["path"]
+            yield _Input(store, shard["written"], folder, shard["checksum"], *optional)
     else:
         with contextlib.closing(caffe.open_store(path)) as store:
             yield _Input(path, len(store))
 
 
+def _label_stores(inputs: list[_Input]) -> list[_Input]:
+    """The second store of each input, or nothing if they have only one label for each image."""
+    paired = [i for i in inputs if i.labels_checksum or caffe.is_store(i.store / caffe.LABELS)]
+    if paired and (lone := [found for found in inputs if found not in paired]):
+        raise ConvertError(
+            f"{text.show(paired[0].store)} has a store of labels and {text.show(lone[0].store)} "
+            "has none, so the merged labels would be out of step."
+        )
+    return [replace(i, store=i.store / caffe.LABELS, checksum=i.labels_checksum) for i in paired]
+
+
 def _check_space(inputs: list[_Input], staging: Staging) -> None:
-    files = [file for found in inputs for file in found.store.glob("*")]
+    files = [file for found in inputs for file in found.store.rglob("*")]
     needed, free = sum(f.stat().st_blocks * 512 for f in files), disk.free_bytes(staging.folder)
     if needed > free * 1.1:
         raise ConvertError(
@@ -90,14 +116,16 @@ def _check_space(inputs: list[_Input], staging: Staging) -> None:
 
 
 def _keeps_keys(inputs: list[_Input]) -> bool:
-    """Whether the keys already rise throughout: one store, or one dataset's shards in order."""
+    """Whether the keys already rise throughout: one store, or one split's shards in order."""
     stores = [found.store for found in inputs]
-    one_dataset = inputs[0].dataset and len({found.dataset for found in inputs}) == 1
+    one_dataset = inputs[0].dataset and len({(found.dataset, found.split) for found in inputs}) == 1
     return len(inputs) == 1 or bool(one_dataset and stores == sorted(set(stores)))
 
 
-def _copy(inputs: list[_Input], folder: Path, to: str, progress: Progress) -> Manifest:
-    keep_keys, tally, classes = _keeps_keys(inputs), Tally(), Counter[int]()
+def _copy(
+    inputs: list[_Input], folder: Path, to: str, keep_keys: bool, progress: Progress | None
+) -> Manifest:
+    tally, classes = Tally(), Counter[int]()
     with contextlib.closing(caffe.CaffeWriter(folder, to, None)) as writer:
         for found in inputs:
             for keys, values in _batches(found):
@@ -115,14 +143,29 @@ def _copy(inputs: list[_Input], folder: Path, to: str, progress: Progress) -> Ma
                 writer.put(keys, values)
                 tally.written += len(keys)
                 tally.record_bytes += sum(map(len, values))
-                progress.update(tally.written, 0, tally.record_bytes)
+                if progress:
+                    progress.update(tally.written, 0, tally.record_bytes)
         shard = describe_shard(".", tally, writer.finish())
     advice.ShapeWatch(None).check(tally.shapes)
     return describe(to, tally, classes, [shard])
 
 
+def _copy_labels(
+    inputs: list[_Input], staging: Staging, to: str, keep_keys: bool, content: Manifest
+) -> None:
+    disk.make_folder(staging.draft / caffe.LABELS)
+    copied = _copy(inputs, staging.draft / caffe.LABELS, to, keep_keys, None)
+    fewest, most = copied["shape"]["channels"]
+    if fewest != most:
+        raise ConvertError(f"some inputs have {fewest} labels for each image, and some {most}.")
+    content["label_values"], content["shards"][0]["labels_checksum"] = most, copied["checksum"]
+    mean = staging.out / manifest.MEAN if "channel_mean" in content else None
+    layers = prototxt.data_layers([staging.out], to, mean, label_stores=True)
+    disk.replace(staging.draft / prototxt.NAME, layers)
+
+
 def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:
-    total, size = 0, 0
+    total, size, count = 0, 0, 0
     keys: list[bytes] = []
     values: list[memoryview] = []
     with contextlib.closing(caffe.open_store(found.store)) as store:
@@ -132,10 +175,14 @@ def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:
                 keys, values, size = [], [], 0
             keys.append(key)
             values.append(memoryview(bytes(value)))
-            size += len(value)
+            size, count = size + len(value), count + 1
             total += checksum.of_records([key], [value])
     if found.checksum not in (None, checksum.to_text(total)):
         raise ConvertError(f"{text.show(found.store)} is damaged: its checksum has changed.")
+    if count != found.records:
+        raise ConvertError(
+            f"{text.show(found.store)} has {text.count(count, 'record')}, not {found.records:,}."
+        )
     yield keys, values
 
 
@@ -151,13 +198,35 @@ def _look_at(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
 
 
 def _carry_over(inputs: list[_Input], folder: Path, total: int) -> dict[str, Any]:
-    """All of one dataset's shards make the same dataset, with the same mean and skipped list."""
-    dataset = inputs[0].dataset
+    """All the shards of a dataset, or of a split, keep what was known of that whole."""
+    dataset, split = inputs[0].dataset, inputs[0].split
     source = manifest.read(dataset) if dataset and _keeps_keys(inputs) else None
-    if not dataset or not source or source["written"] != total:
+    if not dataset or not source:
         return {}
-    for name in (manifest.MEAN, manifest.SKIPPED):
+    if (source["splits"][split] if split else source)["written"] != total:
+        return {}
+    files: list[str] = []
+    kept: list[str] = []
+    if split == source["shards"][0].get("split"):
+        files, kept = [manifest.MEAN], ["channel_mean", "channel_std"]
+    if not split:  # One skipped list serves all the splits.
+        files, kept = [*files, manifest.SKIPPED], [*kept, "skipped"]
+    for name in files:
         if (dataset / name).exists():
             disk.sync(Path(shutil.copyfile(dataset / name, folder / name)))
-    kept = ("skipped", "channel_mean", "channel_std")
     return {name: source[name] for name in kept if name in source}
+
+
+def _class_names(inputs: list[_Input], folder: Path) -> dict[str, Any]:
+    datasets = dict.fromkeys(found.dataset for found in inputs)
+    sources = [(dataset and manifest.read(dataset)) or {} for dataset in datasets]
+    named = {tuple(source.get("classes", ())) for source in sources}
+    if len(named - {()}) > 1:
+        log.warning(
+            "the inputs number their classes differently, and merge keeps each record's number. "
+            "Convert them with the same --classes to make them agree."
+        )
+    if len(named) > 1 or not (classes := named.pop()):
+        return {}
+    disk.replace(folder / manifest.LABELS, labels.file_content(classes))
+    return {"classes": list(classes)}

@@ -20,6 +20,8 @@ class Tally:
     """The smallest and largest along each axis, each with an image that has it."""
     sums: NDArray[np.unsignedinteger[Any]] | None = None
     squares: list[int] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    """What befell boxes, such as "boxes_clipped"."""
 
     @property
     def skipped(self) -> int:
@@ -29,6 +31,7 @@ class Tally:
         self.written += other.written
         self.record_bytes += other.record_bytes
         self.skipped_labels.update(other.skipped_labels)
+        self.counts.update(other.counts)
         self.shapes = extremes(other.shapes | self.shapes)
         if other.sums is None or not pixels:
             return
@@ -62,6 +65,7 @@ class Tally:
             "shapes": list(self.shapes.items()),
             "sums_shape": None if self.sums is None else self.sums.shape,
             "squares": self.squares,
+            "counts": self.counts,
         }
         return fields, b"" if self.sums is None else self.sums.astype("<u8").tobytes()
 
@@ -74,6 +78,7 @@ class Tally:
             {tuple(shape): example for shape, example in fields["shapes"]},
             np.frombuffer(sums, "<u8").reshape(fields["sums_shape"]).copy() if sums else None,
             fields["squares"],
+            Counter(fields["counts"]),
         )
 
 

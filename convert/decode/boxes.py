@@ -1,0 +1,83 @@
+"""Moving an image's boxes as its pixels move: turned upright, then cropped, scaled and padded."""
+
+from collections import Counter
+
+from convert.decode import geometry
+from convert.decode.geometry import Placement, Size
+from convert.decode.header import Header
+from convert.entries import Annotation, Rect
+from convert.job import Job, target_size
+
+_ROUNDING = 1e-6
+
+
+def moved(
+    job: Job, annotation: Annotation | None, header: Header, counts: Counter[str]
+) -> tuple[Rect, ...]:
+    """The boxes on the stored record. `counts` gains those that could not simply follow."""
+    if not annotation:
+        return ()
+    upright = geometry.upright_size(header.size, header.orientation)
+    turns = job.box_frame == "stored" and not _made_upright(annotation.frame, header.size, upright)
+    drawn_on = header.size if turns else upright
+    placement = geometry.place(upright, target_size(job), job.fit)
+    kept = []
+    for rect in _in_pixels(annotation, drawn_on, counts):
+        turned = _turned(rect, header.orientation, upright) if turns else rect
+        if placed := _placed(turned, placement, counts):
+            kept.append(placed)
+    return tuple(kept)
+
+
+def _made_upright(frame: Size | None, stored: Size, upright: Size) -> bool:
+    if frame is None or frame == stored:
+        return False
+    return frame == upright or (_similar(frame, upright) and not _similar(frame, stored))
+
+
+def _similar(first: Size, second: Size) -> bool:
+    """Whether one is the other scaled, with the sides rounded to whole pixels."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
+
+
+def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> list[Rect]:
+    """Images are often shrunk after they were annotated. Any other mismatch has no sure cure."""
+    rects, frame = annotation
+    if frame is None or frame == image:
+        return list(rects)
+    if not _similar(frame, image):
+        counts["boxes_misframed"] += len(rects)
+        return list(rects)
+    counts["boxes_rescaled"] += len(rects)
+    x, y = image[0] / frame[0], image[1] / frame[1]
+    return [Rect(r.label, r.left * x, r.top * y, r.width * x, r.height * y) for r in rects]
+
+
+def _turned(rect: Rect, orientation: int, upright: Size) -> Rect:
+    label, left, top, width, height = rect
+    if orientation >= 5:
+        left, top, width, height = top, left, height, width
+    if orientation in (2, 3, 6, 7):
+        left = upright[0] - left - width
+    if orientation in (3, 4, 7, 8):
+        top = upright[1] - top - height
+    return Rect(label, left, top, width, height)
+
+
+def _placed(rect: Rect, placement: Placement, counts: Counter[str]) -> Rect | None:
+    source, target, _ = placement
+    left, width = _overlap(rect.left - source.left, rect.width, source.width)
+    top, height = _overlap(rect.top - source.top, rect.height, source.height)
+    if not (width > _ROUNDING and height > _ROUNDING):
+        counts["boxes_dropped"] += 1
+        return None
+    if max(rect.width - width, rect.height - height) > _ROUNDING:
+        counts["boxes_clipped"] += 1
+    x, y = target.width / source.width, target.height / source.height
+    return Rect(rect.label, target.left + left * x, target.top + top * y, width * x, height * y)
+
+
+def _overlap(start: float, length: float, side: int) -> tuple[float, float]:
+    if start >= 0 and start + length <= side:
+        return start, length
+    return max(start, 0), min(start + length, side) - max(start, 0)

@@ -1,0 +1,155 @@
+"""Writing one segment of a frame, and the index files that join a frame's segments."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import disk
+from convert.entries import Entries, Row
+from convert.formats import checksum
+from convert.formats.appendfile import AppendFile
+from convert.formats.sframe import index, pack
+from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
+from convert.picture import Picture
+from convert.plan import Shard
+
+_LOG = "rows.log"
+_LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])
+_BLOCK_ROWS = 256
+_ROWS_AT_ONCE = 256 * _BLOCK_ROWS
+
+_Block: TypeAlias = tuple[int, int, int]
+"""Where it starts, its bytes, and its values."""
+
+
+def columns(entries: Entries) -> dict[str, Type]:
+    always = {"image": Type.IMAGE, "path": Type.STR}
+    if entries.boxes:
+        return always | {"annotations": Type.LIST}
+    if entries.values is not None:
+        return always | {"label": Type.ARRAY}
+    if entries.labelled:
+        return always | {"label": Type.STR if entries.classes else Type.INT}
+    return always
+
+
+def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
+    """A record is a block of one image, and then a block of its boxes if the source has any."""
+    boxes = b"" if row.annotation is None else pack.annotations(picture.rects)
+    channels, height, width = picture.shape
+    file, pixels = picture.file, picture.pixels
+    kind = RAW if file is None else JPEG if file.startswith(b"\xff\xd8") else PNG
+    end = pack.IMAGE_START + (channels * height * width if file is None else len(file))
+    record = allocate(end + len(boxes))
+    record[: pack.IMAGE_START] = pack.image_head(picture.shape, kind, end - pack.IMAGE_START)
+    record[end:] = boxes
+    if file is not None:
+        record[pack.IMAGE_START : end] = file
+        return
+    assert pixels is not None
+    rgb = np.ndarray(pixels.shape, np.uint8, record, pack.IMAGE_START)
+    if channels == 3 and pixels.strides[1:] == (3, 1):
+        cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, rgb)
+    else:
+        rgb[...] = pixels[:, :, ::-1]
+
+
+class SegmentWriter:
+    """Appends the records as they come, and the names, the labels and the footer at the end.
+
+    Only the footer says where a block lies, so until then a log beside the segment does. Nothing
+    else is held back, which is why a checkpoint may fall on any row.
+    """
+
+    def __init__(self, folder: Path, shard: Shard, state: dict[str, Any] | None) -> None:
+        self._shard = shard
+        with contextlib.ExitStack() as stack:
+            path = folder / index.segment_name(shard.index)
+            self._segment = AppendFile(path, state and state["segment"])
+            stack.callback(self._segment.close)
+            self._log = AppendFile(folder / _LOG, state and state["log"])
+            stack.callback(self._log.close)
+            self._closing = stack.pop_all()
+
+    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
+        return True
+
+    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
+        at, logged = self._segment.size, []
+        for row, value in zip(rows, values, strict=True):
+            image = pack.image_block_size(value)
+            logged.append((row.number - self._shard.first_number, at, image, len(value) - image))
+            at += len(value)
+        self._segment.append(values)
+        self._log.append([np.array(logged, _LOG_ENTRY).tobytes()])
+
+    def checkpoint(self) -> dict[str, Any]:
+        return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
+
+    def finish(self) -> dict[str, Any]:
+        names = list(columns(self._shard.entries))
+        batched = {name: self._write_column(name) for name in ("path", "label") if name in names}
+        start, rows = self._segment.size, self._log.size // _LOG_ENTRY.itemsize
+        self._write_number(len(names))
+        for name in names:
+            if name in batched:
+                self._write_number(len(batched[name]))
+                self._write_entries(*np.array(batched[name], np.int64).reshape(-1, 3).T)
+                continue
+            self._write_number(rows)
+            for logged in self._logged():
+                skip = logged["image"] if name == "annotations" else 0
+                self._write_entries(logged["at"] + skip, logged[name], 1)
+        self._write_number(self._segment.size - start)
+        return self._segment.finish()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _write_column(self, name: str) -> list[_Block]:
+        entries, blocks = self._shard.entries, []
+        classes = [pack.utf8(title) for title in entries.classes or ()]
+        for logged in self._logged():
+            for start in range(0, len(logged), _BLOCK_ROWS):
+                picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
+                if name == "path":
+                    block = pack.strings([pack.utf8(entries.name(i)) for i in picked.tolist()])
+                elif entries.values is not None:
+                    block = pack.arrays(entries.values[picked])
+                elif classes:
+                    block = pack.strings([classes[i] for i in entries.labels[picked].tolist()])
+                else:
+                    block = pack.integers(entries.labels[picked])
+                blocks.append((self._segment.size, len(block), len(picked)))
+                self._segment.append([block])
+        return blocks
+
+    def _logged(self) -> Iterator[NDArray[np.void]]:
+        with disk.writing(self._log.path), open(self._log.path, "rb") as log:
+            while data := log.read(_ROWS_AT_ONCE * _LOG_ENTRY.itemsize):
+                yield np.frombuffer(data, _LOG_ENTRY)
+
+    def _write_number(self, number: int) -> None:
+        self._segment.append([struct.pack("<Q", number)])
+
+    def _write_entries(
+        self, at: NDArray[np.int64], size: NDArray[np.int64], values: NDArray[np.int64] | int
+    ) -> None:
+        entries = np.zeros(len(at), BLOCK_ENTRY)
+        entries["at"], entries["stored"], entries["size"] = at, size, size
+        entries["values"], entries["flags"] = values, TYPED
+        self._segment.append([entries.tobytes()])
+
+
+def write_index(folder: Path, entries: Entries, segments: Mapping[str, int]) -> dict[str, str]:
+    """Make one frame of these segments, and return the checksum of each file that does it."""
+    files = index.index_files(columns(entries), segments)
+    for name, content in files.items():
+        disk.replace(folder / name, content)
+    return {name: checksum.to_text(checksum.of_bytes(content)) for name, content in files.items()}
