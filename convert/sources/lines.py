@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from convert import text
+from convert.errors import ConvertError
 
 Exists = Callable[[bytes], bool]
 
@@ -11,14 +11,22 @@ SEPARATORS = b" \t,;"
 IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif)"
 _LAST_FIELD = re.compile(rb"(.*[^ \t,;])[ \t,;]+([^ \t,;]+)")
 _AFTER_IMAGE = re.compile(rb"(.*" + IMAGE_SUFFIX + rb'"?)[ \t,;]+(.+)', re.IGNORECASE)
-_HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
-_ENDS_AS_IMAGE = re.compile(IMAGE_SUFFIX + rb'"?$', re.IGNORECASE)
-_INTEGER = re.compile(rb"[+-]?[0-9]+")
-_NUMBER = re.compile(rb"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
+ENDS_AS_IMAGE = re.compile(IMAGE_SUFFIX + rb'"?$', re.IGNORECASE)
+INTEGER = re.compile(rb"[+-]?[0-9]+")
+NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 
 
 class LineError(Exception):
     """The cause alone: the caller knows the file and the line."""
+
+    def at(self, origin: str, place: int | str) -> ConvertError:
+        cause = str(self) if str(self).endswith((".", "?")) else f"{self}."
+        return ConvertError(f"{origin}:{place}: {cause}")
+
+
+def fields(labels: bytes) -> list[bytes]:
+    return re.findall(rb"[^ \t,;]+", labels)
 
 
 def is_comment(line: bytes, exists: Exists) -> bool:
@@ -27,42 +35,41 @@ def is_comment(line: bytes, exists: Exists) -> bool:
     return not exists(line) and not exists(split_label(line, exists)[0])
 
 
-def is_heading(line: bytes, exists: Exists) -> bool:
-    """Whether a line above the first image is a title or the columns' names."""
-    if _HAS_IMAGE.search(line):
+def is_heading(line: bytes, exists: Exists, extensions: bool) -> bool:
+    """Whether a line above the first image is a title or the columns' names. A title may end in
+    a number, which gives it away only in a list whose names have `extensions`."""
+    if HAS_IMAGE.search(line):
         return False
     name, label = split_label(line, exists)
-    return not (_INTEGER.fullmatch(label) or exists(name) or exists(line))
+    if NUMBER.fullmatch(label) and not (extensions and b" " in name and b"/" not in name):
+        return False
+    return not (exists(name) or exists(line))
+
+
+def split_labels(line: bytes, exists: Exists) -> tuple[bytes, list[bytes]]:
+    """Where several labels are expected, an extension ends the name without a look at the files."""
+    after = _AFTER_IMAGE.fullmatch(line)
+    name, labels = after.groups() if after else split_label(line, exists)
+    return name, fields(labels)
 
 
 def split_label(line: bytes, exists: Exists) -> tuple[bytes, bytes]:
     """The name, and all that follows it. Names may hold spaces, so the files settle any doubt."""
     last = _LAST_FIELD.fullmatch(line)
-    if not last or _ENDS_AS_IMAGE.search(line):
+    if not last or ENDS_AS_IMAGE.search(line):
         return line, b""
     name, label = last.groups()
-    if _ENDS_AS_IMAGE.search(name):
+    if ENDS_AS_IMAGE.search(name):
         return name, label
     if (longer := _AFTER_IMAGE.fullmatch(line)) and not exists(name):
         return longer[1], longer[2]
-    if not _NUMBER.fullmatch(label):
+    if not NUMBER.fullmatch(label):
         return (line, b"") if exists(line) else (name, label)
     shorter = name
-    while (field := _LAST_FIELD.fullmatch(shorter)) and _NUMBER.fullmatch(field[2]):
+    while (field := _LAST_FIELD.fullmatch(shorter)) and NUMBER.fullmatch(field[2]):
         if exists(shorter):
             break
         shorter = field[1]
     if shorter != name and exists(shorter):
         return shorter, line[len(shorter) :].lstrip(SEPARATORS)
     return name, label
-
-
-def integer_label(label: bytes) -> int:
-    shown = text.show(label[:60])
-    if _LAST_FIELD.fullmatch(label):
-        raise LineError(f"there are several labels ({shown}), and a record holds one")
-    if not _INTEGER.fullmatch(label):
-        raise LineError(f"the label '{shown}' is not an integer")
-    if len(label) > 60 or not -(2**31) <= int(label) < 2**31:
-        raise LineError(f"the label {shown} does not fit in 32 bits")
-    return int(label)

@@ -4,6 +4,7 @@ A loop over eight million lines takes Python most of a minute, so NumPy reads th
 meaning is plain, a block at a time. The others go through `lines`, one by one.
 """
 
+import dataclasses
 import logging
 import string
 from collections.abc import Iterable
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.entries import MAX_IMAGES, Entries
-from convert.errors import ConvertError
 from convert.sources import lines
+from convert.sources.labels import Gatherer, Rules, no_images, too_long
 from convert.sources.lines import Exists, LineError
 
 Bytes = NDArray[np.uint8]
@@ -31,8 +32,22 @@ _SPACE, _SEPARATOR = _among(b" \t"), _among(lines.SEPARATORS)
 _DIGIT, _LETTER = _among(string.digits.encode()), _among(string.ascii_letters.encode())
 
 
-def parse_list(blocks: Iterable[tuple[int, bytes]], origin: str, exists: Exists) -> Entries:
-    parser = _Parser(origin, exists)
+def parse_list(
+    blocks: Iterable[tuple[int, bytes]], origin: str, exists: Exists, rules: Rules
+) -> Entries:
+    parser = _Parser(origin, exists, rules)
+    entries = (_several_labels if rules.multi_label else _one_label)(blocks, parser)
+    for number, heading in parser.headings:
+        warn_of_heading(origin, number, heading)
+    return entries
+
+
+def warn_of_heading(origin: str, number: int, heading: bytes) -> None:
+    log.warning(f"{origin}:{number}: read as a header, not an image: {text.show(heading[:80])}")
+
+
+def _one_label(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entries:
+    origin, classes = parser.origin, parser.rules.classes
     names, labels, numbers, total = bytearray(), [], [], 0
     for first_line, block in blocks:
         packed, block_labels, block_numbers = parser.parse(block, first_line)
@@ -42,21 +57,30 @@ def parse_list(blocks: Iterable[tuple[int, bytes]], origin: str, exists: Exists)
         if (total := total + len(block_labels)) > MAX_IMAGES:
             raise too_long(origin)
     if not total:
-        raise ConvertError(f"{origin}: the list names no images.")
-    for number, heading in parser.headings:
-        log.warning(f"{origin}:{number}: read as a header, not an image: {text.show(heading[:80])}")
-    return Entries.pack(
+        raise no_images(origin)
+    entries = Entries.pack(
         origin, names, np.concatenate(labels), np.concatenate(numbers), parser.labelled
     )
+    if classes and entries.labelled:
+        return dataclasses.replace(entries, classes=classes.names)
+    return entries
 
 
-def too_long(origin: str) -> ConvertError:
-    return ConvertError(f"{origin}: the list is past the limit of {MAX_IMAGES:,} lines. Split it.")
+def _several_labels(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entries:
+    gatherer = Gatherer(parser.origin, parser.rules)
+    for first_line, block in blocks:
+        for number, line in enumerate(block.split(b"\n"), first_line):
+            line = line.lstrip(b" \t").rstrip(lines.SEPARATORS)
+            if not (parser.first_image_line or parser.begin(line, number, block)):
+                continue
+            if line and not lines.is_comment(line, parser.exists):
+                gatherer.add(*lines.split_labels(line, parser.exists), number)
+    return gatherer.entries()
 
 
 class _Parser:
-    def __init__(self, origin: str, exists: Exists) -> None:
-        self.origin, self.exists = origin, exists
+    def __init__(self, origin: str, exists: Exists, rules: Rules) -> None:
+        self.origin, self.exists, self.rules = origin, exists, rules
         self.headings: list[tuple[int, bytes]] = []
         self.first_image_line = 0
         self.labelled = True
@@ -69,16 +93,20 @@ class _Parser:
         starts = np.concatenate(([0], ends[:-1] + 1))
         ends = _back_over(_SPACE, data, ends, starts)
         keep = ends > starts
-        while (indented := np.flatnonzero(keep & _SPACE[data[starts]])).size:
+        indented = np.flatnonzero(keep)
+        while (indented := indented[_SPACE[data[starts[indented]]]]).size:
             starts[indented] += 1
 
         for index in np.flatnonzero(keep):
             if self.first_image_line:
                 break
-            keep[index] = self._begin(block[starts[index] : ends[index]], first_line + int(index))
+            line = block[starts[index] : ends[index]]
+            keep[index] = self.begin(line, first_line + int(index), block)
 
         if self.labelled:
             name_ends, labels, plain = _trailing_integers(data, starts, ends)
+            if classes := self.rules.classes:
+                plain &= (labels >= 0) & (labels < len(classes.names)) & (not classes.numerals)
         else:
             name_ends, labels, plain = ends.copy(), np.zeros(len(ends), np.int32), keep.copy()
         plain &= _plain_names(data, starts, name_ends)
@@ -91,15 +119,17 @@ class _Parser:
         numbers = (np.flatnonzero(keep) + first_line).astype(np.uint32)
         return _cut_out(data, starts[keep], name_ends[keep]), labels[keep], numbers
 
-    def _begin(self, line: bytes, number: int) -> bool:
+    def begin(self, line: bytes, number: int, block: bytes) -> bool:
         """Whether this is the first image, which settles whether the list has labels."""
         if not line.strip(lines.SEPARATORS) or lines.is_comment(line, self.exists):
             return False
-        if len(self.headings) < _MOST_HEADINGS and lines.is_heading(line, self.exists):
+        extensions = bool(lines.HAS_IMAGE.search(block, 0, 4096))
+        if len(self.headings) < _MOST_HEADINGS and lines.is_heading(line, self.exists, extensions):
             self.headings.append((number, line))
             return False
         self.first_image_line = number
-        self.labelled = bool(lines.split_label(line.rstrip(lines.SEPARATORS), self.exists)[1])
+        name, label = lines.split_label(line.rstrip(lines.SEPARATORS), self.exists)
+        self.labelled = bool(label) and (not self.exists(line) or self.exists(name))
         return True
 
     def _entry(self, line: bytes, number: int) -> tuple[bytes, int] | None:
@@ -111,12 +141,12 @@ class _Parser:
             if self.labelled:
                 if not label:
                     raise LineError(f"there is no label, but line {self.first_image_line} has one")
-                return name, lines.integer_label(label)
+                return name, self.rules.single(label)
             if label and not self.exists(line):
                 raise LineError(f"there is a label, but line {self.first_image_line} has none")
             return line, 0
         except LineError as error:
-            raise ConvertError(f"{self.origin}:{number}: {error}.") from None
+            raise error.at(self.origin, number) from None
 
 
 def _back_over(kind: NDArray[np.bool_], data: Bytes, at: Positions, limit: Positions) -> Positions:

@@ -1,15 +1,16 @@
 """skipped.tsv: the images that a run left out, and why. It can be read back as a list."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections.abc import Iterable
 
-import numpy as np
-
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
-from convert.sources.lines import LineError, integer_label
+from convert.sources.labels import Gatherer, Rules
+from convert.sources.lines import LineError, fields
+from convert.sources.textfile import decoded_lines, raw
 
 HEADER = b"name\tlabel\tline\treason\n"
 # A spreadsheet would run such a name as a formula. With "./" before it, it names the same file.
@@ -22,28 +23,39 @@ def format_rows(skips: Iterable[tuple[Row, str]], labelled: bool) -> bytes:
     for row, reason in skips:
         name = row.name.decode("utf-8", "surrogateescape")
         name = "./" + name if _FORMULA.match(name) else name
-        writer.writerow([name, row.label if labelled else "", row.line, " ".join(reason.split())])
+        label = _label_cell(row) if labelled else ""
+        writer.writerow([name, label, row.line, " ".join(reason.split())])
     return table.getvalue().encode("utf-8", "surrogateescape")
 
 
-def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str) -> Entries:
-    content = b"".join(block for _, block in blocks).decode("utf-8", "surrogateescape")
-    reader = csv.reader(io.StringIO(content), "excel-tab")
-    names, labels, numbers = bytearray(), [], []
+def _label_cell(row: Row) -> str:
+    if row.values:
+        return " ".join(repr(value).removesuffix(".0") for value in row.values)
+    return "" if row.annotation else str(row.label)
+
+
+def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules) -> Entries:
+    """Its labels are numbers already, even where the classes have numerals for names."""
+    reader = csv.reader(decoded_lines(blocks), "excel-tab")
+    gatherer, rows = Gatherer(origin, Rules(None, rules.multi_label)), 0
     try:
         for cells in reader:
             if not any(cells) or cells[:2] == ["name", "label"]:
                 continue
             name, label = (*cells, "")[:2]
             name = name.removeprefix("./") if _FORMULA.match(name) else name
-            names += name.encode("utf-8", "surrogateescape") + b"\0"
-            labels.append(integer_label(label.encode(errors="replace")) if label else None)
-            numbers.append(reader.line_num)
-            if (labels[0] is None) != (labels[-1] is None):
-                raise LineError("some rows have a label and some have none")
-    except (LineError, csv.Error) as error:
+            gatherer.add(raw(name), fields(raw(label)), reader.line_num)
+            rows += 1
+    except csv.Error as error:
         raise ConvertError(f"{origin}:{reader.line_num}: {error}.") from None
-    if not labels:
+    if not rows:
         raise ConvertError(f"{origin}: the list names no images, as none was skipped.")
-    values = np.array([label or 0 for label in labels], np.int32)
-    return Entries.pack(origin, names, values, np.array(numbers, np.uint32), labels[0] is not None)
+    entries = gatherer.entries()
+    if not (rules.classes and entries.labelled):
+        return entries
+    for index in () if rules.multi_label else (entries.labels.argmin(), entries.labels.argmax()):
+        try:
+            rules.classes.numbered(int(entries.labels[index]))
+        except LineError as error:
+            raise error.at(origin, int(entries.lines[index])) from None
+    return dataclasses.replace(entries, classes=rules.classes.names)

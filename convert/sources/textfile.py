@@ -1,13 +1,18 @@
 """A text file, however it was saved, as blocks of whole lines that end in LF."""
 
 import codecs
-from collections.abc import Iterator
-from typing import BinaryIO
+import io
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
+from convert import text
 from convert.errors import ConvertError
 
+MAX_DOCUMENT_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536
 _BLOCK_BYTES = 4 << 20
+_SHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first.
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -35,8 +40,64 @@ def line_blocks(
         if whole:
             yield line, _without_marks(whole)
             line += whole.count(b"\n")
-    if rest:
+    if rest := rest.removesuffix(b"\x1a"):  # The mark with which Windows' `copy` ends a file.
         yield line, _without_marks(rest + b"\n")
+
+
+def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
+    """For the csv module, which reads no bytes. `raw` gives them back."""
+    for _, block in blocks:
+        yield from io.StringIO(block.decode("utf-8", "surrogateescape"), newline="\n")
+
+
+def as_text(data: bytes) -> str:
+    """What is not UTF-8 most likely comes from Western Windows."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "backslashreplace")
+
+
+def raw(decoded: str) -> bytes:
+    return decoded.encode("utf-8", "surrogateescape")
+
+
+def read_document(file: BinaryIO, origin: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    """All of a JSON or XML file, whose lines may have any length. UTF-16 becomes UTF-8."""
+    too_large = ConvertError(f"{origin}: this is past the limit of {text.size(limit)}. Split it.")
+    if file.seekable():
+        if file.seek(0, os.SEEK_END) > limit:
+            raise too_large
+        file.seek(0)
+    blocks, size = [], 0
+    for block in _as_bytes(file, origin, _BLOCK_BYTES):
+        blocks.append(block)
+        if (size := size + len(block)) > limit:
+            raise too_large
+    return b"".join(blocks).removeprefix(codecs.BOM_UTF8)
+
+
+def peek(file: BinaryIO) -> tuple[str, BinaryIO]:
+    """How the text begins, and a file that still has all of it. A pipe cannot go back."""
+    head = file.read(4096)
+    if file.seekable():
+        file.seek(0)
+    else:
+        file = io.BufferedReader(_Rejoined(head, file))
+    return head.decode(_wide_encoding(head) or "utf-8", "replace").lstrip("\ufeff \t\r\n"), file
+
+
+class _Rejoined(io.RawIOBase):
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _as_bytes(file: BinaryIO, origin: str, block_bytes: int) -> Iterator[bytes]:
@@ -80,7 +141,8 @@ def _without_marks(block: bytes) -> bytes:
 def _check(block: bytes, origin: str, line: int) -> None:
     if (at := block.find(b"\0")) >= 0:
         line += block.count(b"\n", 0, at)
-        raise ConvertError(f"{origin}:{line}: this is binary data, not a line of text.")
+        advice = " If it is a spreadsheet, save it as CSV." if block.startswith(_SHEETS) else ""
+        raise ConvertError(f"{origin}:{line}: this is binary data, not a line of text.{advice}")
     start = 0
     while len(block) - start > MAX_LINE_BYTES:
         newline = block.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)
