@@ -80,7 +80,7 @@ def _find(path: Path) -> Iterator[_Input]:
             raise ConvertError(
                 f"{text.show(path)} is {content['format']}; merge joins Caffe stores."
             )
-        if len(splits := dict.fromkeys(shard.get("split") for shard in shards)) > 1:
+        if len(splits := dict.fromkeys(shard.get("split", "") for shard in shards)) > 1:
             raise ConvertError(
                 f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
                 f"Name one, such as {text.show(path / shards[0]['split'])}."
