@@ -2,7 +2,11 @@
 
 import contextlib
 import os
+import re
 import shutil
+import tempfile
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +16,9 @@ from convert import disk, text
 from convert.errors import ConvertError, require
 
 _OPEN_FILES = 64
+_opening: dict[int, threading.Lock] = {}
+_users: set[int] = set()
+_never_closed: list[Any] = []
 
 
 def library() -> ModuleType:
@@ -68,26 +75,81 @@ def is_leveldb(folder: Path) -> bool:
 
 
 class LevelDbReader:
+    """Safe to pickle and to fork. It opens the store when it needs it.
+
+    LevelDB locks a store and writes to it even to read it. So each process opens a stand-in: a
+    temporary folder with links to the store's tables, and copies of its few other files.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._plyvel = folder, library()
-        with self._reading():
-            self._db = self._plyvel.DB(os.fspath(folder), max_open_files=_OPEN_FILES)
+        library()
+        self._folder = folder
+        self._stand_ins = self._make_temporary()
+        self._opened: dict[int, Any] = {}
+        """By process. A child must neither use nor close the one that it has from its parent."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": {}}
 
     def __len__(self) -> int:
-        with self._reading():
-            return sum(1 for _ in self._db.iterator(include_value=False, fill_cache=False))
+        return sum(1 for _ in self.keys())
+
+    def keys(self) -> Iterator[bytes]:
+        with self._reading() as db:
+            yield from db.iterator(include_value=False, verify_checksums=True, fill_cache=False)
 
     def items(self) -> Iterator[tuple[bytes, memoryview]]:
-        with self._reading():
-            for key, value in self._db.iterator(verify_checksums=True, fill_cache=False):
+        with self._reading() as db:
+            for key, value in db.iterator(verify_checksums=True, fill_cache=False):
                 yield key, memoryview(value)
 
+    def get(self, key: bytes) -> memoryview:
+        with self._reading() as db:
+            return memoryview(db.get(key, b"", verify_checksums=True, fill_cache=False))
+
     def close(self) -> None:
-        self._db.close()
+        """The store closes once no thread is reading it."""
+        self._opened.pop(os.getpid(), None)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self) -> Iterator[Any]:
         try:
-            yield
-        except self._plyvel.Error as error:
-            raise ConvertError(f"cannot read {text.show(self._folder)}: {error}.") from None
+            with _opening.setdefault(os.getpid(), threading.Lock()):
+                db = self._opened.get(os.getpid()) or self._open()
+            yield db
+        except (library().Error, OSError) as error:
+            cause = error.args[0] if isinstance(error.args[0], bytes) else str(error)
+            cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", text.show(cause))
+            raise ConvertError(f"cannot read {text.show(self._folder)}: {cause}.") from None
+
+    def _open(self) -> Any:
+        if not os.path.isdir(self._stand_ins):  # This is a copy that outlived its original.
+            self._stand_ins = self._make_temporary()
+        for left in Path(self._stand_ins).iterdir():
+            try:
+                os.kill(int(left.name.partition("-")[0]), 0)
+            except OSError:  # Its process has ended, as a DataLoader's do after every epoch.
+                shutil.rmtree(left, ignore_errors=True)
+        stand_in = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=self._stand_ins))
+        for file in self._folder.absolute().iterdir():
+            if file.suffix in (".ldb", ".sst"):
+                (stand_in / file.name).symlink_to(file)
+            elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
+                shutil.copyfile(file, stand_in / file.name)
+        db = library().DB(os.fspath(stand_in), paranoid_checks=True, max_open_files=_OPEN_FILES)
+        # Closing waits for LevelDB's background thread, which a fork leaves behind.
+        _users.add(os.getpid())
+        if os.getppid() in _users:
+            _never_closed.append(db)
+        self._opened[os.getpid()] = db
+        return db
+
+    def _make_temporary(self) -> str:
+        folder = tempfile.mkdtemp(prefix="convert-leveldb-")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        return folder
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import click
+
+from convert import text
+from convert.cli.command import Command, say, value
+from convert.cli.workers import WORKERS
+from convert.errors import ConvertError
+
+_OPTIONS = [
+    value(
+        "--backend",
+        "FORMAT",
+        "Taken as in Caffe, but not needed: the files show the format.",
+        type=click.Choice(["lmdb", "leveldb"]),
+    ),
+    WORKERS,
+]
+
+
+@click.command(cls=Command, params=list(_OPTIONS), short_help="Compute a dataset's mean image.")
+@click.argument("dataset")
+@click.argument("file", required=False)
+def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> None:
+    """\b
+    Examples:
+      convert mean train_lmdb mean.binaryproto
+      compute_image_mean --backend=leveldb train_leveldb mean.binaryproto
+
+    Writes the mean as Caffe's BlobProto, and prints each channel's mean, in the order B, G, R.
+    Without FILE it only prints. Of several splits, the first is used.
+    """
+    from convert.reading.dataset import open_records
+    from convert.reading.mean import compute_mean, save
+
+    if file is not None and (os.path.isdir(file) or not Path(file).name):
+        raise ConvertError(f"{text.show(file or '.')} is a folder. Name the file for the mean.")
+    records = open_records(dataset)
+    if file is not None and records.layout.owns(Path(file)):
+        raise ConvertError(f"{text.show(file)} is part of the dataset. Name another file.")
+    result = compute_mean(records, workers, show_progress=True)
+    if file is not None:
+        save(result, Path(file))
+    # Scripts look for these lines in the log of Caffe's tool.
+    say(f"Processed {result.records} files.")
+    say(f"Number of channels: {len(result.planes)}")
+    for channel, plane in enumerate(result.planes):
+        say(f"mean_value channel [{channel}]: {plane.mean():g}")

@@ -1,0 +1,1 @@
+"""Reading datasets back: ours in every format, and those that Caffe and Turi Create wrote."""

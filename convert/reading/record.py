@@ -1,0 +1,91 @@
+"""One record, whichever format held it, and what a format's reader supplies."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.entries import Rect
+from convert.picture import Shape
+
+
+class Labels(NamedTuple):
+    """All of a record but its image."""
+
+    name: bytes
+    """Its file's name, or empty if the format keeps none."""
+    label: int | None = None
+    class_name: str | None = None
+    values: tuple[float, ...] = ()
+    """All its labels, if it has several or they are fractions."""
+    rects: tuple[Rect, ...] | None = None
+    """None unless the dataset is one of boxes."""
+
+
+class Image(NamedTuple):
+    """Either an image file, or pixels. Both may point into the dataset's own files."""
+
+    file: bytes | memoryview | None = None
+    pixels: NDArray[Any] | None = None
+    """Height, width, channels, with any strides. Three channels are R, G, B."""
+
+    def shape(self) -> Shape:
+        if self.pixels is not None:
+            height, width, channels = self.pixels.shape
+            return channels, height, width
+        from convert.decode.header import read_header
+
+        header = read_header(bytes(self.file or b""))
+        return header.channels, header.size[1], header.size[0]
+
+    def rgb(self) -> NDArray[Any]:
+        """A new array, in C order. As in Caffe and Turi Create, EXIF does not turn a JPEG."""
+        import cv2  # Here, since a mean of raw records takes less time than this import.
+
+        if (pixels := self.pixels) is not None:
+            if pixels.shape[2] != 3 or pixels.strides[1] != 1:
+                return np.array(pixels, order="C")
+            red, green, blue = pixels.transpose(2, 0, 1)
+            return cv2.merge((red, green, blue))  # NumPy's strided copy is many times slower.
+        from convert.decode.header import read_header
+        from convert.decode.pixels import decode
+
+        data = bytes(self.file or b"")
+        header = read_header(data)._replace(orientation=1)
+        decoded = decode(data, header, gray=header.channels == 1)
+        return decoded if header.channels == 1 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+
+
+class Part(Protocol):
+    """One store's records. Safe to pickle, to fork and to share between threads.
+
+    A fault of the store or of one record is a ValueError.
+    """
+
+    classes: Sequence[str] | None
+
+    def __len__(self) -> int: ...
+
+    def prepare(self) -> None:
+        """Find where the records are, so that the processes made after this need not."""
+
+    def labels(self, index: int) -> Labels: ...
+
+    def image(self, index: int) -> Image: ...
+
+    def sample(self, index: int) -> tuple[Image, Any]:
+        """The image with `target(labels)`, by the quickest way."""
+
+    def release(self) -> None:
+        """Let go of the pages that reading has mapped."""
+
+    def close(self) -> None:
+        """Close the files. The next read opens them again."""
+
+
+def target(labels: Labels) -> Any:
+    """The label as training code gets it."""
+    if labels.rects is not None:
+        return [rect._asdict() for rect in labels.rects]
+    return np.array(labels.values, np.float32) if labels.values else labels.label or 0

@@ -1,0 +1,88 @@
+"""An existing dataset as the source of another."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from convert import text
+from convert.entries import Entries, Row
+from convert.errors import BadImageError, ConvertError, UsageError
+from convert.formats import manifest
+from convert.job import Job, PathLike, is_url, stores_encoded
+from convert.reading.dataset import RecordError, Records, open_records
+from convert.reading.files import as_file
+from convert.reading.layout import format_of
+from convert.reading.listing import list_entries
+from convert.sources.root import Root
+
+log = logging.getLogger("convert")
+_PROBES, _RELEASE_EVERY = 200, 512
+
+
+def is_dataset(path: PathLike) -> bool:
+    if is_url(path):
+        return False
+    place = Path(os.fsdecode(path))
+    try:
+        return bool(format_of(place) or format_of(place / "shard-00000") or manifest.locate(place))
+    except (ConvertError, OSError, KeyError, TypeError):  # A folder of images with such a file.
+        return False
+
+
+def load_dataset(job: Job) -> tuple[Entries, Root]:
+    records = open_records(job.root).prepare()
+    entries = list_entries(records)
+    if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
+        entries = replace(entries, values=entries.labels[:, None].astype(float), classes=None)
+    if entries.values is not None and not job.multi_label:
+        raise UsageError(f"{entries.origin} has several labels, or fractions. Add --multi-label.")
+    if len(records.splits) > 1:
+        suffix = ".dat" if records.layout.format == "nntrainer" else ""
+        example = records.layout.path / (next(iter(records.splits)) + suffix)
+        log.warning(
+            f"the splits of {entries.origin} ({', '.join(records.splits)}) are joined. To keep "
+            f"them apart, convert each by its own path, such as {text.show(example)}."
+        )
+    # An encoded record keeps the file that it is given, unless something must change.
+    kept = stores_encoded(job) and job.resize is None and job.quality is None
+    return entries, _Stored(records, compressed=kept and job.encode_type[:1] in ("", "."))
+
+
+class _Stored:
+    """Names may repeat in a dataset, so a row's image is found by its position."""
+
+    def __init__(self, records: Records, compressed: bool) -> None:
+        self._records, self._compressed = records, compressed
+        self._reads = 0
+
+    def exists(self, name: bytes) -> bool:
+        return name in self.names()
+
+    def names(self) -> Iterator[bytes]:
+        return (self._records.labels(index).name for index in range(len(self._records)))
+
+    def check(self, entries: Entries) -> None:
+        failure = None
+        for index in entries.spread(_PROBES).tolist():
+            try:
+                self._file(int(entries.lines[index]) - 1)
+                return
+            except RecordError as error:
+                failure = failure or error
+        raise ConvertError(f"{failure} None of the records that were tried is an image.")
+
+    def read(self, row: Row) -> bytes:
+        self._reads += 1
+        if self._reads % _RELEASE_EVERY == 0:
+            self._records.release()
+        try:
+            return self._file(row.line - 1)
+        except RecordError as error:
+            raise BadImageError(error.cause) from None
+
+    def _file(self, index: int) -> bytes:
+        self._records.labels(index)  # If these are damaged, its entry has none that is true.
+        return self._records.read(index, partial(as_file, compressed=self._compressed))
