@@ -27,7 +27,7 @@ def settle(job: Job, entries: Entries) -> Job:
     if job.num_classes:
         _check_one_hot(entries, list(job.num_classes))
     elif entries.values is not None:
-        _check_floats(entries, entries.values)
+        _warn_of_rounding(entries, entries.values)
     return job
 
 
@@ -71,15 +71,8 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
         )
 
 
-def _check_floats(entries: Entries, values: NDArray[np.float64]) -> None:
-    with np.errstate(over="ignore"):
-        stored = values.astype(np.float32)
-    if found := _first(entries, np.isinf(stored) & np.isfinite(values)):
-        where, row, column = found
-        raise ConvertError(
-            f"{where}: the label {values[row, column]:g} is too large for the 32-bit float that "
-            "would store it. Scale the labels down."
-        )
+def _warn_of_rounding(entries: Entries, values: NDArray[np.float64]) -> None:
+    stored = values.astype(np.float32)
     if found := _first(entries, (np.abs(stored) >= 2**24) & (stored != values)):
         where, row, column = found
         log.warning(

@@ -1,0 +1,161 @@
+"""NNTrainer's files, read back by its rule: float32 samples of one size, end to end."""
+
+import configparser
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import cli, make_set, manifest, photo
+
+from convert import ConvertError, Job, convert_imageset
+from convert.entries import Entries
+from convert.formats import nntrainer, stores
+from convert.formats.manifest import locate, shard_path
+from convert.formats.nntrainer import NNTrainerReader
+
+SAMPLE = {"input_shape": [3, 2, 2], "label_lengths": [2]}
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return make_set(tmp_path_factory.mktemp("set"), 30, "png", (32, 32))
+
+
+def samples(path, floats):
+    return np.fromfile(path, "<f4").reshape(-1, floats)
+
+
+def planes(seed):
+    return photo(seed, 32, 32).transpose(2, 0, 1)
+
+
+def entries(labels, values=None, **fields):
+    names = b"".join(b"%d.png\0" % i for i in range(len(labels)))
+    lines = np.arange(len(labels), dtype=np.uint32) + 1
+    packed = Entries.pack("list.txt", names, np.array(labels, np.int32), lines)
+    return replace(packed, values=values and np.array(values, float), **fields)
+
+
+def prepare(given, to="nntrainer", **options):
+    return stores.prepare(Job("", "", "out", to=to, **options), given)
+
+
+def test_the_default_is_rgb_from_0_to_255_and_a_one_hot_label(images, tmp_path):
+    out = tmp_path / "out"
+    cli("imageset", images.root, images.list, out, "--to", "nntrainer", "--workers", 1)
+    stored = samples(out / "train.dat", 3072 + 3)
+    assert np.array_equal(stored[:, :3072], [planes(i)[::-1].ravel() for i in range(30)])
+    assert np.array_equal(stored[:, 3072:], np.eye(3)[images.labels])
+    ini = configparser.ConfigParser()
+    ini.read(out / "dataset.ini")
+    assert {name: dict(ini[name]) for name in ini.sections()} == {
+        "train_set": {"type": "file", "path": str(out / "train.dat")},
+        "input": {"type": "input", "input_shape": "3:32:32"},
+    }
+
+
+def test_coarse_and_fine_labels_with_normalized_bgr_in_three_sets(images, tmp_path):
+    lines = [f"{name} {i % 2 * 19} {99 - i}\n" for i, name in enumerate(images.names)]
+    (tmp_path / "list").write_text("".join(lines))
+    out, mean, std = tmp_path / "out", (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
+    job = Job(images.root, tmp_path / "list", out, to="nntrainer", workers=1, mean=tmp_path / "m")
+    job = replace(job, multi_label=True, num_classes=(20, 100), channel_order="bgr", shuffle=True)
+    job = replace(job, scale=1 / 255, pixel_mean=mean, pixel_std=std)
+    result = convert_imageset(replace(job, split={"train": 0.6, "test": 0.2, "val": 0.2}))
+    numbers = {}
+    for name in ("train", "test", "val"):
+        stored = samples(out / f"{name}.dat", 3072 + 20 + 100)
+        numbers[name] = (99 - stored[:, 3092:].argmax(1)).tolist()
+        folder, content, (shard,) = locate(out / f"{name}.dat")
+        reader = NNTrainerReader(shard_path(folder, shard), content["sample"])
+        assert len(reader) == shard["written"] == len(stored)
+        for index, i in enumerate(numbers[name]):
+            expected = ((photo(i, 32, 32) / 255 - mean) / std).transpose(2, 0, 1).ravel()
+            np.testing.assert_allclose(stored[index, :3072], expected, atol=1e-6)
+            assert np.flatnonzero(stored[index, 3072:]).tolist() == [i % 2 * 19, 20 + 99 - i]
+            inputs, labels = reader.sample(index)
+            assert np.array_equal(reader.pixels(inputs), photo(i, 32, 32))
+            assert reader.labels(labels) == [i % 2 * 19, 99 - i]
+    assert sorted(i for own in numbers.values() for i in own) == list(range(30))
+    assert result.channel_mean == pytest.approx(
+        np.mean([planes(i) for i in numbers["train"]], (0, 2, 3))
+    )
+    assert f"[valid_set]\ntype = file\npath = {out}/val.dat" in (out / "dataset.ini").read_text()
+
+
+def test_without_class_counts_several_labels_are_stored_as_they_are(images, tmp_path):
+    (tmp_path / "list").write_text(f"{images.names[0]} 0.5 -2\nx.png 1 1\n{images.names[1]} 3 0\n")
+    job = Job(images.root, tmp_path / "list", tmp_path / "out", to="nntrainer", workers=1)
+    convert_imageset(replace(job, multi_label=True, gray=True, resize=(3, 2)))
+    assert samples(tmp_path / "out/train.dat", 8)[:, 6:].tolist() == [[0.5, -2], [3, 0]]
+    sample = manifest(tmp_path / "out")["sample"]
+    assert (sample["input_shape"], sample["label_lengths"]) == ([1, 2, 3], [2])
+
+
+def test_mixed_shapes_stop_the_run(photos, tmp_path):
+    with pytest.raises(ConvertError, match="Add --resize"):
+        convert_imageset(Job(photos.root, photos.list, tmp_path / "o", to="nntrainer", workers=1))
+    assert not (tmp_path / "o").exists()
+
+
+def test_the_number_of_classes_comes_from_the_names_or_the_largest_label():
+    assert prepare(entries([0, 4])).num_classes == (5,)
+    assert prepare(entries([0, 1], classes=tuple("abc"))).num_classes == (3,)
+    assert prepare(entries([0, 1]), num_classes=(10,)).num_classes == (10,)
+    assert prepare(entries([0, 0], labelled=False)).num_classes is None
+
+
+@pytest.mark.parametrize(
+    ("given", "counts", "message"),
+    [
+        (entries([0, 10]), (10,), "list.txt:2: 1.png: the label 10 is not a class from 0 to 9"),
+        (entries([3, -1]), None, "list.txt:2: 1.png: the label -1 is not a class from 0 to 3"),
+        (entries([2**31 - 1]), None, "list.txt:1: 0.png: the label 2147483647 is not a class"),
+        (entries([0, 0], [[1, 99], [1, 100]]), (20, 100), "list.txt:2: .* 100 is not a class"),
+        (entries([0], [[1.5, 2]]), (20, 100), "list.txt:1: .* 1.5 is not a class"),
+        (entries([0], [[1, 2]]), (20,), "has 1 count, but list.txt gives each image 2 labels"),
+        (entries([0], labelled=False), (20,), "each image 0 labels. Drop --num-classes"),
+    ],
+)
+def test_labels_that_do_not_fit_are_refused_with_their_line(given, counts, message):
+    with pytest.raises(ConvertError, match=message):
+        prepare(given, num_classes=counts)
+
+
+def test_labels_that_may_not_be_what_was_meant_get_a_warning(caplog):
+    prepare(entries([0], [[0, 1, 1]]))
+    assert not caplog.text
+    prepare(entries([0], [[19, 99]]))
+    assert "add --num-classes" in caplog.text
+    prepare(entries([0], [[2**24 + 1]]), to="lmdb")
+    assert "16777217 becomes 16777216" in caplog.text
+
+
+def test_the_warning_comes_with_the_first_sample_past_4_gib(caplog):
+    prepare(entries([364] * 5451), resize=256)
+    prepare(entries([364] * 6000), resize=256, split={"train": 0.9, "val": 0.1})
+    assert not caplog.text
+    prepare(entries([364] * 5452), resize=256)
+    assert "only 5,451 of these 5,452 fit" in caplog.text
+
+
+def test_a_scale_that_overflows_is_refused():
+    with pytest.raises(ConvertError, match="more than a float32 holds"):
+        prepare(entries([0]), scale=1e38)
+
+
+def test_sets_with_other_names_take_the_free_sections():
+    files = [Path("/a;b", f"{name}.dat") for name in ("fit", "test", "tune", "spare")]
+    text = nntrainer.ini(SAMPLE, files).decode()
+    for section, name in (("train", "fit"), ("test", "test"), ("valid", "tune")):
+        assert f'[{section}_set]\ntype = file\npath = "/a;b/{name}.dat"\n' in text
+    assert "none is left for spare.dat" in text
+
+
+def test_a_cut_or_missing_file_is_named(tmp_path):
+    with pytest.raises(ConvertError, match=r"train\.dat: No such file"):
+        NNTrainerReader(tmp_path / "train.dat", SAMPLE)
+    (tmp_path / "train.dat").write_bytes(bytes(57))
+    with pytest.raises(ConvertError, match=r"train\.dat: it is truncated"):
+        NNTrainerReader(tmp_path / "train.dat", SAMPLE)

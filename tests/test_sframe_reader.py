@@ -1,0 +1,179 @@
+"""Reading frames that real Turi Create saved, and frames that are damaged."""
+
+import pickle
+import random
+import shutil
+import struct
+from datetime import datetime
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from turi import in_turi
+
+from convert.entries import Rect
+from convert.errors import ConvertError
+from convert.formats.sframe import pack
+from convert.formats.sframe.reader import SFrameReader, is_sframe
+from convert.formats.sframe.unpack import unpack
+from convert.formats.sframe.values import TYPED, Image, Type
+
+SAVE = """
+    import array, datetime, random
+    from turicreate.util import GMT
+    random.seed(1)
+    n = 700
+    def column(make, gaps=False):
+        return [None if gaps and i % 7 == 3 else make(i) for i in range(n)]
+    def image(i):
+        data = bytes(random.choices(range(4), k=60))
+        return tc.Image(_image_data=data, _width=5, _height=4, _channels=3, _format_enum=2,
+                        _image_data_size=60, _version=0)
+    columns = {"bits%d" % b: column(lambda i: random.getrandbits(b)) for b in (1, 2, 3, 7, 13, 30)}
+    columns.update({
+        "same": column(lambda i: 7),
+        "rising": column(lambda i: 3 * i + i % 2),
+        "wandering": column(lambda i: 10**6 + 50 * i + random.randint(-60, 60)),
+        "extremes": column(lambda i: random.choice([-2**63, 2**63 - 1, 0, -1]), True),
+        "whole floats": column(float),
+        "floats": column(lambda i: random.gauss(0, 1e9), True),
+        "few = words; [#é]": column(lambda i: random.choice(["x", "é", ""]), True),
+        "words": column(lambda i: "name %d" % i * (i % 4)),
+        "arrays": column(lambda i: array.array("d", [i / 3] * (i % 4)), True),
+        "whole arrays": column(lambda i: array.array("d", [i, 1])),
+        "lists": column(lambda i: [i, "a", None, {"b": [1.5, "c"]}][: i % 5] or ["d"], True),
+        "dicts": column(lambda i: {"a": i, "b": {"c": "d"}}, True),
+        "times": column(lambda i: datetime.datetime(
+            1950 + i % 90, 1, 2, 3, 4, 5, i, [None, GMT(2), GMT(-3.5), GMT(0)][i % 4]), True),
+        "ndarrays": column(lambda i: (np.arange(6.0).reshape(2, 3) + i / 2).T, True),
+        "images": column(image, True),
+    })
+    frame = tc.SFrame(columns)
+    frame["nothing"] = tc.SArray([None] * n, int)
+    frame.save("all")
+    frame.head(0).save("empty")
+    frame[["words", "rising", "images", "lists"]].head(60).save("small")
+    frame["same"].save("one array")
+    def plain(value):
+        if isinstance(value, tc.Image):
+            return value.pixel_data.tolist()
+        if isinstance(value, datetime.datetime):
+            return value.isoformat()
+        return value.tolist() if hasattr(value, "tolist") else value
+    for name, kind in zip(frame.column_names(), frame.column_types()):
+        result[name] = kind.__name__.upper(), [plain(value) for value in frame[name]]
+"""
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("turi")
+    return folder, in_turi(SAVE, folder)
+
+
+def plain(value):
+    if isinstance(value, Image):
+        return np.frombuffer(value.data, np.uint8).reshape(value[:3]).tolist()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def read_all(folder):
+    frame = SFrameReader(folder)
+    return [[frame.value(name, row) for row in range(len(frame))] for name in frame.columns]
+
+
+def test_every_value_is_what_turi_reads(saved):
+    folder, expected = saved
+    frame = pickle.loads(pickle.dumps(SFrameReader(folder / "all")))
+    types = [(name, kind.name) for name, kind in frame.columns.items()]
+    assert types == [(name, kind) for name, (kind, _) in expected.items()]
+    rows = random.Random(0).sample(range(len(frame)), 700)
+    for name, (_, values) in expected.items():
+        assert [plain(frame.value(name, row)) for row in rows] == [values[r] for r in rows], name
+    for row in (-1, 700):
+        with pytest.raises(IndexError):
+            frame.value("same", row)
+
+
+def test_a_frame_without_rows_keeps_its_types(saved):
+    frame = SFrameReader(saved[0] / "empty")
+    assert (len(frame), frame.columns["images"]) == (0, Type.IMAGE)
+
+
+def test_other_turi_files_are_named_for_what_they_are(saved):
+    assert is_sframe(saved[0] / "all")
+    assert not is_sframe(saved[0])
+    with pytest.raises(ConvertError, match="holds a Turi 'sarray', not an SFrame"):
+        SFrameReader(saved[0] / "one array")
+
+
+@pytest.mark.parametrize("pattern", ["*.0000", "*.sidx", "*.frame_idx", "dir_archive.ini"])
+@pytest.mark.parametrize("kept", [None, 0, 0.5])
+def test_a_missing_or_cut_file_is_named(saved, tmp_path, pattern, kept):
+    folder = shutil.copytree(saved[0] / "small", tmp_path / "frame")
+    (path,) = folder.glob(pattern)
+    data = path.read_bytes()
+    path.unlink()
+    if kept is not None:
+        path.write_bytes(data[: int(len(data) * kept)])
+    with pytest.raises(ConvertError, match=path.name):
+        read_all(folder)
+
+
+def test_any_damaged_byte_gives_values_or_a_clear_error(saved, tmp_path):
+    folder = shutil.copytree(saved[0] / "small", tmp_path / "frame")
+    chance, refused = random.Random(0), 0
+    for path in sorted(folder.glob("*[!n]")):
+        data = path.read_bytes()
+        places = [at for at in range(len(data)) if any(data[max(at - 7, 0) : at + 1])]
+        for at in chance.choices(places, k=100) + places[-100:]:
+            path.write_bytes(data[:at] + chance.randbytes(1) + data[at + 1 :])
+            try:
+                read_all(folder)
+            except ConvertError:
+                refused += 1
+        path.write_bytes(data)
+    assert refused > 100
+
+
+@given(st.integers(0, 9), st.binary(max_size=80), st.integers(0, 300), st.sampled_from([2, 6, 10]))
+def test_any_bytes_unpack_to_the_right_count_or_are_refused(kind, payload, count, flags):
+    try:
+        values = unpack(bytes([1 + count % 2, kind]) + payload, count, flags)
+    except ValueError:
+        return
+    assert len(values) == count
+
+
+def test_blocks_are_the_documented_bytes():
+    assert pack.strings(["é".encode()]).hex(" ", -5).startswith("0102001c00 0200")
+    assert unpack(bytes.fromhex("010012a10f13dcdcdc"), 5, TYPED) == [1000, 990, 1100, 1210, 1320]
+    assert pack.image_head((1, 1, 2), 2, 2) == b"\1\x08\0" + struct.pack("<5Q", 1, 2, 1, 2, 2)
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=9), st.integers(1, 40))
+def test_integers_come_back(values, times):
+    values = values * times
+    assert unpack(pack.integers(values), len(values), TYPED) == values
+
+
+@given(st.lists(st.text(), max_size=9), st.integers(1, 40))
+def test_strings_come_back(values, times):
+    values = values * times
+    assert unpack(pack.strings(list(map(pack.utf8, values))), len(values), TYPED) == values
+
+
+@given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=9), st.integers(1, 200))
+def test_arrays_come_back(row, times):
+    assert list(map(list, unpack(pack.arrays([row] * times), times, TYPED))) == [row] * times
+
+
+@given(st.lists(st.builds(Rect, st.text(), *[st.integers(0, 5000)] * 4), max_size=5))
+def test_boxes_come_back_by_their_centres(rects):
+    (boxes,) = unpack(pack.annotations(rects), 1, TYPED)
+    for box, (label, left, top, width, height) in zip(boxes, rects, strict=True):
+        place = {"x": left + width / 2, "y": top + height / 2, "width": width, "height": height}
+        assert box == {"label": label, "type": "rectangle", "coordinates": place}
