@@ -21,6 +21,10 @@ from convert.formats.appendfile import AppendFile
 from convert.formats.checksum import PIECE
 from convert.formats.manifest import shard_path
 from convert.formats.records import serialize
+from convert.formats.sframe import pack
+from convert.formats.sframe.reader import SFrameReader
+from convert.formats.sframe.values import RAW
+from convert.formats.sframe.writer import write_index
 from convert.picture import Picture
 from convert.plan import make_plan
 
@@ -93,6 +97,28 @@ def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fie
     size = sum(path.stat().st_size for path in tmp_path.rglob(pattern))
     each = stores.stored_size(job, stores.record_size(job), 21) + stores.label_size(job, entries)
     assert 2000 * each == pytest.approx(size, rel=0.05)
+
+
+def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_path):
+    numbers = np.arange(160_000, dtype=np.uint32)
+    names = b"".join(b"\xff%d\0" % i for i in range(len(numbers)))
+    entries = Entries.pack("list", names, numbers.astype(np.int32), numbers)
+    job = Job("", "", "out", to="sframe", shuffle=True, shards=2)
+    shard = make_plan(job, entries, None)[1]
+    rows = [row for row in shard.rows(0, len(shard)) if row.label % 11]
+    values = [pack.image_head((1, 1, 4), RAW, 4) + row.label.to_bytes(4) for row in rows]
+    with contextlib.closing(stores.open_writer(job, shard, tmp_path, None)) as writer:
+        writer.append(rows[:999], values[:999])
+        state = writer.checkpoint()
+        writer.finish()
+    with contextlib.closing(stores.open_writer(job, shard, tmp_path, state)) as writer:
+        writer.append(rows[999:], values[999:])
+        write_index(tmp_path, entries, {writer.finish()["file"]: len(rows)})
+    frame = SFrameReader(tmp_path)
+    for index in [*range(0, len(rows), 251), len(rows) - 1]:
+        image, path, label = (frame.value(name, index) for name in frame.columns)
+        assert int.from_bytes(image.data) == label == rows[index].label
+        assert path == f"\\xff{label}"
 
 
 @pytest.mark.parametrize("to", ["sframe", "nntrainer", "lmdb"])

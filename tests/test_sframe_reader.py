@@ -21,7 +21,8 @@ from convert.formats.sframe.values import TYPED, Image, Type
 
 SAVE = """
     import array, datetime, random
-    from turicreate.util import GMT
+    def GMT(hours):
+        return datetime.timezone(datetime.timedelta(hours=hours))
     random.seed(1)
     n = 700
     def column(make, gaps=False):
