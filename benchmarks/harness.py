@@ -1,0 +1,165 @@
+"""What the suites share: copies of the images, races between whole processes, and the table."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+TOP = Path(__file__).parent.parent
+Command = Sequence[str | Path]
+CONVERT: Command = (sys.executable, "-m", "convert")
+RESIZE = ("--resize_width=256", "--resize_height=256")
+
+
+class ImageSet(NamedTuple):
+    root: Path
+    list_file: Path
+    images: int
+
+    @property
+    def paths(self) -> tuple[str, Path]:
+        """ROOT and LIST, as Caffe needs them."""
+        return f"{self.root}/", self.list_file
+
+
+class Contender(NamedTuple):
+    command: Command
+    images: int
+
+
+class Target(NamedTuple):
+    name: str
+    measured: float
+    wanted: float
+    unit: str
+    at_most: bool
+
+    @property
+    def holds(self) -> bool:
+        return self.measured <= self.wanted if self.at_most else self.measured >= self.wanted
+
+
+@dataclass
+class Bench:
+    photos: list[Path]
+    folder: Path
+    count: int
+    repeats: int
+    targets: list[Target] = field(default_factory=list)
+
+    @property
+    def out(self) -> Path:
+        """Where contenders write. All that starts with this name is deleted after each run."""
+        return self.folder / "out"
+
+    def image_set(self, images: int | None = None) -> ImageSet:
+        """Real copies, 200 to a folder: links would share the cache and flatter every reader."""
+        images = images or self.count
+        root, list_file = self.folder / f"images-{images}", self.folder / f"list-{images}.txt"
+        if not list_file.exists():
+            lines = []
+            for number in range(images):
+                name = f"{number // 200:04d}/{number:08d}.jpg"
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.photos[number % len(self.photos)], root / name)
+                lines.append(f"{name} {number % len(self.photos)}\n")
+            list_file.write_text("".join(lines))
+        return ImageSet(root, list_file, images)
+
+    def race(
+        self, title: str, contenders: dict[str, Contender], cached: Sequence[Path] = ()
+    ) -> dict[str, float]:
+        """Each one's median images a second, whole process, taking turns.
+
+        The files under `cached` are read into the page cache before every run.
+        """
+        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(self.repeats):
+            for name, (command, images) in contenders.items():
+                self.prepare(cached)
+                rates[name].append(images / timed(command))
+        self.clear()
+        print(f"\n{title}\n\n| Contender | Images/s, median of {self.repeats} | Range |")
+        print("|---|---|---|")
+        for name, runs in rates.items():
+            spread = f"{min(runs):,.0f} to {max(runs):,.0f}"
+            print(f"| {name} | {statistics.median(runs):,.0f} | {spread} |", flush=True)
+        return {name: statistics.median(runs) for name, runs in rates.items()}
+
+    def prepare(self, cached: Sequence[Path] = ()) -> None:
+        self.clear()
+        os.sync()
+        for path in cached:
+            for file in filter(Path.is_file, (path, *path.rglob("*"))):
+                with open(file, "rb", buffering=0) as source:
+                    while source.read(1 << 20):
+                        pass
+
+    def clear(self) -> None:
+        for path in self.folder.glob("out*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def target(
+        self, name: str, measured: float, wanted: float, unit: str = "x", at_most: bool = False
+    ) -> None:
+        """With the unit %, give ratios: 0.65 for 65%."""
+        self.targets.append(Target(name, measured, wanted, unit, at_most))
+
+    def print_targets(self) -> None:
+        print("\n| Target | Wanted | Measured | Holds |\n|---|---|---|---|")
+        for target in self.targets:
+            scale = 100 if target.unit == "%" else 1
+            wanted = f"{'at most' if target.at_most else 'at least'} {target.wanted * scale:g}"
+            measured = target.measured * scale
+            print(
+                f"| {target.name} | {wanted}{target.unit} | "
+                f"{measured:.{2 if abs(measured) < 10 else 1}f}{target.unit} | "
+                f"{'yes' if target.holds else 'NO'} |"
+            )
+
+
+def peer(name: str) -> Path:
+    """The folder with the programs of real Caffe or Turi Create."""
+    folder = Path(os.environ.get("PEERS", Path.home() / ".cache/convert-peers")) / name
+    if not (folder / ".ready").exists():
+        sys.exit(f"This suite needs real {name}: run `tools/peers {name}`.")
+    return folder / "bin"
+
+
+def timed(command: Command, watch: Callable[[psutil.Process], bool] | None = None) -> float:
+    """A command's seconds. `watch` is called as it runs, and may end it by returning False."""
+    started = time.perf_counter()
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        while watch and process.poll() is None:
+            if not watch(psutil.Process(process.pid)):
+                seconds = time.perf_counter() - started
+                process.terminate()
+                return seconds
+            time.sleep(0.1)
+        if process.wait():
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
+    return time.perf_counter() - started
+
+
+def memory(process: psutil.Process) -> int:
+    """Of a process and its children, with shared pages counted once and mapped output left out."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(m.pss for m in member.memory_maps() if not m.path.endswith(".mdb"))
+    return total
