@@ -62,7 +62,8 @@ def keep_freed_memory() -> None:
     """
     import ctypes
 
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, mmap_threshold, arenas = -1, -3, -8
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, 64 << 20)
         mallopt(mmap_threshold, 32 << 20)
+        mallopt(arenas, 2)  # Or each reading thread keeps that much.

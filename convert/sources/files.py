@@ -3,15 +3,14 @@
 import errno
 import os
 import stat
-import time
 from collections.abc import Iterator
 
 from convert import text
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError
+from convert.sources.retry import Patience
 
 MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
-_PROBES = 200
 _FAULTS_OF_THE_FILE = {
     errno.ENOENT: "the file is missing",
     errno.ENOTDIR: "the file is missing",
@@ -24,6 +23,8 @@ _FAULTS_OF_THE_FILE = {
 
 
 class Files:
+    probes = 200
+
     def __init__(self, root: str, retry_seconds: float) -> None:
         # Caffe glues root and name together, so a root may also be "" or the start of a name.
         slash = os.path.isdir(root) and not root.endswith("/")
@@ -36,14 +37,10 @@ class Files:
         return self._prefix + name
 
     def exists(self, name: bytes) -> bool:
-        path = self.path(name)
         try:
-            status = os.stat(path)
+            return self._is_file(self.path(name))
         except OSError as error:
             return error.errno not in _FAULTS_OF_THE_FILE  # Reading it will retry.
-        if stat.S_ISREG(status.st_mode):
-            self._witnesses[status.st_dev] = path
-        return stat.S_ISREG(status.st_mode)
 
     def names(self) -> Iterator[bytes]:
         def walk(folder: bytes, above: frozenset[bytes]) -> Iterator[bytes]:
@@ -65,7 +62,7 @@ class Files:
             ) from None
 
     def check(self, entries: Entries) -> None:
-        probes = entries.spread(_PROBES).tolist()
+        probes = entries.spread(self.probes).tolist()
         if any(self.exists(entries.name(index)) for index in probes):
             return
         name = entries.name(0)
@@ -79,7 +76,7 @@ class Files:
 
     def read(self, row: Row) -> bytes:
         path = self.path(row.name)
-        give_up, pause, confirming = None, 0.05, False
+        patience, confirming = None, False
         while True:
             try:
                 return self._read_once(path)
@@ -92,11 +89,15 @@ class Files:
                     confirming = True  # The storage may have come back since the failure.
                     continue
                 confirming = False
-                give_up = give_up or time.monotonic() + self._retry_seconds
-                if time.monotonic() >= give_up:
+                patience = patience or Patience(self._retry_seconds)
+                if not patience.wait():
                     raise self._outage(path, error, lost or None) from None
-                time.sleep(pause)
-                pause = min(2 * pause, 1)
+
+    def _is_file(self, path: bytes) -> bool:
+        status = os.stat(path)
+        if is_file := stat.S_ISREG(status.st_mode):
+            self._witnesses[status.st_dev] = path
+        return is_file
 
     def _read_once(self, path: bytes) -> bytes:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would block.
@@ -113,13 +114,13 @@ class Files:
                 data += more
         finally:
             os.close(descriptor)
-        self._witnesses[status.st_dev] = path
+        self._witnesses.setdefault(status.st_dev, path)
         return data
 
     def _lost_witness(self) -> bytes | None:
         for witness in list(self._witnesses.values()):
             try:
-                os.stat(witness)
+                self._is_file(witness)
             except OSError:
                 return witness
         return None

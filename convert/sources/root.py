@@ -1,6 +1,7 @@
 """ROOT, whatever it is: a folder, a URL, an archive or a dataset."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from typing import BinaryIO, Protocol
@@ -8,8 +9,13 @@ from typing import BinaryIO, Protocol
 from convert import text
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
-from convert.job import Job, PathLike
+from convert.job import Job, PathLike, is_url
+from convert.sources.archive import Archive
 from convert.sources.files import Files
+from convert.sources.remote import RemoteFiles
+from convert.sources.stream import SteadyFile
+
+_RETRY_SECONDS = 10
 
 
 class Root(Protocol):
@@ -28,7 +34,10 @@ class Root(Protocol):
 
 
 def open_root(job: Job) -> Root:
-    return Files(os.fsdecode(job.root), job.retry_seconds)
+    root = os.fsdecode(job.root)
+    if archive := Archive.find(root, job.retry_seconds):
+        return archive
+    return (RemoteFiles if is_url(root) else Files)(root, job.retry_seconds)
 
 
 def shown(location: PathLike) -> str:
@@ -37,9 +46,14 @@ def shown(location: PathLike) -> str:
 
 @contextlib.contextmanager
 def open_input(location: PathLike) -> Iterator[BinaryIO]:
-    """A list or the like, from a path or a URL."""
+    """A list or the like: from a path, a URL, or inside an archive, as in lists.tar/val.txt."""
+    location = os.fsdecode(location)
     try:
-        with open(location, "rb") as file:
-            yield file
+        archive = None if os.path.exists(location) else Archive.find(location, _RETRY_SECONDS)
+        if archive and archive.inside:
+            yield io.BytesIO(archive.content())
+        else:
+            with SteadyFile(location, _RETRY_SECONDS).buffered() as file:
+                yield file
     except OSError as error:
         raise ConvertError(f"cannot read {shown(location)}: {error.strerror or error}.") from None

@@ -1,0 +1,79 @@
+"""An archive, or a folder inside one, as ROOT. Its files are read in one pass, not by name."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Self
+
+from convert.entries import Entries, Row
+from convert.errors import ConvertError
+from convert.job import is_url
+from convert.sources import members
+from convert.sources.lines import IMAGE_SUFFIX
+from convert.sources.members import Member
+from convert.sources.stream import SteadyFile
+
+_IN_URL = re.compile(r"(?i)(.+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/(.*))?")
+_IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
+
+
+class Archive:
+    def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
+        self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
+
+    @classmethod
+    def find(cls, location: str, retry_seconds: float) -> Self | None:
+        """The archive that `location` is, or leads into, as `train.tar/data_256` does."""
+        if is_url(location):
+            match = _IN_URL.fullmatch(location)
+            parts = match and (match[1], match[2] or "")
+        else:
+            path = PurePath(location)
+            file = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
+            parts = (str(file), str(path.relative_to(file))) if file and _is_archive(file) else None
+        return cls(parts[0], members.clean(os.fsencode(parts[1])), retry_seconds) if parts else None
+
+    def open(self) -> SteadyFile:
+        return SteadyFile(self.location, self._retry_seconds)
+
+    def relative(self, member: Member) -> bytes | None:
+        """Its name under ROOT, or None if it lies elsewhere in the archive."""
+        if not self.inside:
+            return member.name
+        name = member.name.removeprefix(self.inside + b"/")
+        return None if name == member.name else name
+
+    def exists(self, name: bytes) -> bool:
+        """It would take the whole pass to know, so this says whether the name is likely."""
+        return bool(_IMAGE_NAME.fullmatch(name))
+
+    def names(self) -> Iterator[bytes]:
+        with self.open() as file:
+            yield from dict.fromkeys(filter(None, map(self.relative, members.walk(file))))
+
+    def check(self, entries: Entries) -> None:
+        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+            if next(walk, None) is None:
+                raise ConvertError(f"{file.shown} holds no files.")
+
+    def read(self, row: Row) -> bytes:
+        raise TypeError("an archive's files reach the workers through buckets")
+
+    def content(self) -> bytes:
+        """Of the one file that the location names, such as a list."""
+        with self.open() as file:
+            for member in members.walk(file):
+                if member.name == self.inside and not member.link:
+                    return member.read()
+        raise FileNotFoundError(2, "the archive has no such file")
+
+
+def _is_archive(path: PurePath) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(262)
+    marks = (members.ZIP_MAGIC + b"\3\4", members.ZIP_MAGIC + b"\5\6", *members.COMPRESSIONS)
+    return start.startswith(marks) or start[257:] == b"ustar" or path.suffix.lower() == ".tar"
