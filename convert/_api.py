@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convert.job import Job, PathLike
-from convert.report.result import Result
+from convert.report.result import Forecast, Result
 
 
 def convert_imageset(job: Job, *, progress: bool = False) -> Result:
@@ -11,6 +11,13 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     from convert.run.imageset import run_job
 
     return run_job(job, progress)
+
+
+def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
+    """Try `job` on a sample for a few seconds, and predict the whole. Nothing is left behind."""
+    from convert.run.forecast import forecast
+
+    return forecast(job, price_per_hour)
 
 
 def merge(

@@ -47,11 +47,11 @@ def replace(path: Path, content: bytes) -> None:
     sync(path.parent)
 
 
-def try_lock(path: Path) -> int | None:
+def try_lock(path: Path, shared: bool = False) -> int | None:
     """An open descriptor that holds the lock on `path`, or None if another process holds it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
         return None
@@ -69,6 +69,15 @@ def try_lock(path: Path) -> int | None:
 def free_bytes(path: Path) -> int:
     """The room on the file system where `path` is, or would be."""
     return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
+def used_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 class WriteBehind:

@@ -2,15 +2,19 @@ import logging
 
 import click
 
-from convert import Job, convert_imageset, text
+import convert
+from convert import Job, text
 from convert.cli.command import Command, given, say
-from convert.cli.job_options import OPTIONS, job_fields
-from convert.report.summary import summary
+from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
+from convert.errors import UsageError
+from convert.report.summary import forecast_summary, summary
 
 log = logging.getLogger("convert")
 
 
-@click.command(cls=Command, params=list(OPTIONS), short_help="Convert images to a dataset.")
+@click.command(
+    cls=Command, params=[*OPTIONS, *DRY_RUN_OPTIONS], short_help="Convert images to a dataset."
+)
 @click.argument("paths", nargs=-1, metavar="ROOT [LIST] OUT")
 @click.pass_context
 def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> None:
@@ -29,5 +33,15 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
         raise click.UsageError(f"give ROOT, LIST and OUT, not {text.count(len(paths), 'path')}.")
     typed = given(context)
     del typed["paths"]
+    trial = typed.pop("dry_run", False), typed.pop("price_per_hour", None)
     job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **job_fields(typed))
-    say(summary(convert_imageset(job, progress=True)))
+    carry_out(job, *trial)
+
+
+def carry_out(job: Job, dry_run: bool, price_per_hour: float | None) -> None:
+    if dry_run:
+        say(forecast_summary(convert.dry_run(job, price_per_hour=price_per_hour)))
+    elif price_per_hour is not None:
+        raise UsageError("--price-per-hour is for --dry-run.")
+    else:
+        say(summary(convert.convert_imageset(job, progress=True)))

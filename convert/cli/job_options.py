@@ -81,6 +81,12 @@ OPTIONS = [
     ),
 ]
 
+DRY_RUN_OPTIONS = section(
+    "Before a long run",
+    switch("--dry-run", "Predict time, size and bottleneck from a sample, and write nothing."),
+    value("--price-per-hour", "X", "Predict the cost as well.", type=float),
+)
+
 
 def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
     """The typed options as fields of a Job."""

@@ -35,13 +35,20 @@ def collected() -> Iterator[list[str]]:
 
 
 def before_run(job: Job, entries: Entries) -> None:
-    if job.gray and job.encoded and not (job.resize or job.encode_type or job.quality):
+    if (
+        job.gray
+        and job.to != "sframe"
+        and job.encoded
+        and not (job.resize or job.encode_type or job.quality)
+    ):
         log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
+    if job.to == "sframe" or entries.values is not None:
+        return  # Turi takes any labels in any order, and several labels need not be classes.
     if not entries.labelled:
         log.warning(f"{entries.origin} has no labels, so every record gets the label 0.")
         return
     classes, counts = np.unique(entries.labels, return_counts=True)
-    if not job.shuffle and _is_grouped(entries.labels, counts):
+    if job.to != "nntrainer" and not job.shuffle and _is_grouped(entries.labels, counts):
         log.warning(
             f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
             "batch would hold one class. For a training set, add --shuffle."
@@ -75,8 +82,8 @@ class ShapeWatch:
     """Warns once of each kind of mixture, as soon as it shows."""
 
     def __init__(self, job: Job | None) -> None:
-        self._channels_said = False
-        self._sizes_said = job is not None and job.fit == "shorter"
+        self._channels_said = job is not None and job.to == "sframe"
+        self._sizes_said = self._channels_said or (job is not None and job.fit == "shorter")
 
     def check(self, shapes: dict[Shape, str]) -> None:
         if not self._channels_said and (pair := _differing(shapes, slice(0, 1))):

@@ -14,8 +14,8 @@ _RATE_SECONDS = 30
 
 
 class Progress:
-    def __init__(self, total: int, done: int, shown: bool) -> None:
-        self._total, self._shown = total, shown
+    def __init__(self, total: int, done: int, shown: bool, phase: str = "") -> None:
+        self._total, self._shown, self._phase = max(total, 1), shown, phase
         self._recent = deque([(time.monotonic(), done, 0)])
         self._next_line = time.monotonic() + _LINE_SECONDS / 5
         self._bar: Any = None
@@ -35,7 +35,7 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def update(self, done: int, skipped: int, bytes_read: int) -> None:
+    def update(self, done: int, skipped: int, bytes_read: int, limit: str | None = None) -> None:
         now = time.monotonic()
         if not self._shown or now - self._recent[-1][0] < 0.1:
             return
@@ -45,11 +45,12 @@ class Progress:
         then, done_then, bytes_then = self._recent[0]
         rate = (done - done_then) / (now - then)
         parts = [
-            f"{done:,}/{self._total:,}",
+            f"{self._phase} {done:,}/{self._total:,}".lstrip(),
             f"{rate:,.0f} images/s",
             f"{(bytes_read - bytes_then) / (now - then) / 1e6:,.1f} MB/s",
-            f"{text.duration((self._total - done) / rate)} left" if rate else "",
+            f"{text.duration(max(0, self._total - done) / rate)} left" if rate > 0 else "",
             f"{skipped:,} skipped" if skipped else "",
+            f"limit: {limit}" if limit else "",
         ]
         line = ", ".join(filter(None, parts))
         if self._bar is not None:

@@ -25,9 +25,37 @@ class Result:
     bytes_read: int = 0
     workers: int = 0
     channel_mean: list[float] | None = None
-    """With `mean`, in the order in which the channels are stored."""
+    """With `mean`, B, G, R in every format."""
     channel_std: list[float] | None = None
     warnings: list[str] = field(default_factory=list)
+    complete: bool = True
+    """False after `only_shard`, when the counts are of that shard."""
+    device: str | None = None
+    cpu_decoded: int = 0
+    """On a DALI device, the images that the CPU decoder took instead."""
+    read_order: str | None = None
+    bottleneck: str | None = None
+    """read-latency, read-bandwidth, decode or write."""
+    verdict: str | None = None
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)
+    read_latency_ms: dict[str, float] = field(default_factory=dict)
+    throughput: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a dry run predicts for the whole job on this machine."""
+
+    images: int
+    seconds: float
+    output_bytes: int
+    scratch_bytes: int
+    cost: float | None
+    device: str
+    read_order: str
+    bottleneck: str | None
+    verdict: str | None
+    warnings: list[str]
 
 
 def make_result(
@@ -37,7 +65,8 @@ def make_result(
     warnings: list[str],
     figures: Mapping[str, Any],
 ) -> Result:
-    copied = ("format", "written", "skipped", "record_bytes", "channel_mean", "channel_std")
+    copied: tuple[str, ...] = ("format", "written", "skipped", "record_bytes", "device")
+    copied += ("channel_mean", "channel_std")
     images = manifest["written"] + manifest["skipped"] - figures.get("resumed", 0)
     return Result(
         out=os.fspath(out),

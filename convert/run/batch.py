@@ -1,12 +1,24 @@
 """What passes between the parent and a worker. The records themselves go through the ring."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from convert.entries import Row
 from convert.meter import Meter
 from convert.picture import Shape
 
 MAX_ROWS = 256  # So that a batch's pixel sums fit in 16 bits.
+WHOLE_BATCH = -1
+
+
+class Extent(NamedTuple):
+    bucket: str
+    offset: int
+    size: int
+
+
+Place = Extent | bytes | str
+"""For a file that was read already: where it lies, its content, or why it is bad."""
 
 
 @dataclass
@@ -14,6 +26,10 @@ class Batch:
     serial: int
     slot: int
     rows: list[Row]
+    places: list[Place] | None = None
+    one_by_one: bool = False
+    """DALI died on this batch, so find the row that is to blame."""
+    on_cpu: set[int] = field(default_factory=set)
     condemned: dict[int, str] = field(default_factory=dict)
     """Rows that have brought workers down, by index, with the reason to skip them."""
 
@@ -31,3 +47,7 @@ class Outcome:
     sums_shape: Shape | None = None
     squares: list[int] = field(default_factory=list)
     meter: Meter = field(default_factory=Meter)
+
+    @property
+    def busy(self) -> float:
+        return sum(self.meter.seconds[stage] for stage in ("decode", "resize", "serialize"))

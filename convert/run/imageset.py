@@ -1,45 +1,48 @@
 """A whole job, from its list to its manifest."""
 
+import dataclasses
 import os
-import threading
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from convert import text
-from convert.entries import Entries
+from convert import disk, text
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths, settings
 from convert.plan import Shard, make_plan
 from convert.report import advice
-from convert.report.progress import Progress
 from convert.report.result import Result, make_result
 from convert.report.save import save_report
-from convert.run import checkpoint, lanes, resume
+from convert.run import checkpoint, decide, estimate, local, resume
 from convert.run.assemble import assemble, copy_mean
-from convert.run.estimate import SizeEstimate
-from convert.run.pool import Pool
-from convert.run.shard import convert_shard
+from convert.run.cluster import Cluster, connect
+from convert.run.local import Assignment
+from convert.run.monitor import Monitor
+from convert.run.sample import Sample
 from convert.run.staging import Staging
 from convert.run.totals import Totals
 from convert.sources.load import load
-from convert.sources.root import Root
+
+Figures = dict[str, Any]
 
 
 def run_job(job: Job, show_progress: bool) -> Result:
     started = time.monotonic()
-    stores.check_library(job.to)
-    with advice.collected() as warnings, Staging(job.out) as staging:
+    decide.check_libraries(job)
+    with advice.collected() as warnings, Staging(job.out, job.only_shard is not None) as staging:
         resume.check_outputs(job, staging)
-        entries, files = load(job)
+        entries, root = load(job)
         job = stores.prepare(job, entries)
         identity = {"settings": settings(job), "list": entries.fingerprint()}
         if content := _already_done(job, staging, identity):
-            figures: dict[str, Any] = {"resumed": len(entries)}
+            figures: Figures = {"resumed": len(entries)}
         else:
-            content, figures = _convert(job, entries, files, staging, identity, show_progress)
+            with connect(job) as cluster:
+                sample = Sample(job, entries, root)
+                content, figures = _convert(sample, staging, identity, cluster, show_progress)
     result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
     for path in report_paths(job):
         save_report(Path(path), result)
@@ -47,9 +50,11 @@ def run_job(job: Job, show_progress: bool) -> Result:
 
 
 def _already_done(job: Job, staging: Staging, identity: dict[str, Any]) -> Manifest | None:
-    if not job.resume or staging.is_unfinished() or not (content := manifest.read(staging.out)):
+    if not resume.resumes(job) or staging.is_unfinished():
         return None
-    if changes := resume.differences(content, identity):
+    if not (content := manifest.read(staging.out)):
+        return None
+    if changes := resume.differences(job, content, identity):
         if not job.overwrite:
             raise resume.mismatch(staging, changes)
         resume.check_fresh(job, staging)
@@ -60,83 +65,106 @@ def _already_done(job: Job, staging: Staging, identity: dict[str, Any]) -> Manif
 
 
 def _convert(
-    job: Job,
-    entries: Entries,
-    files: Root,
+    sample: Sample,
     staging: Staging,
     identity: dict[str, Any],
+    cluster: Cluster | None,
     show_progress: bool,
-) -> tuple[Manifest, dict[str, Any]]:
-    record = staging.record() if job.resume and staging.is_unfinished() else None
-    if record and (changes := resume.differences(record, identity)):
+) -> tuple[Manifest, Figures]:
+    job, totals = sample.job, Totals(sample.job, sample.entries.origin)
+    with staging.turn("begin", wait=True):
+        record, shards = _begin(sample, staging, identity, cluster)
+    try:
+        route = decide.route(sample, record["device"], staging.scratch(job.scratch))
+        task = Assignment(job, sample.root, route, shards, staging.shards)
+        if job.only_shard is not None:
+            task = dataclasses.replace(task, shards=[shards[job.only_shard]], remote=True)
+        with staging.turn(f"shard-{job.only_shard}", wait=False) as ours:
+            if not ours:
+                raise ConvertError(f"another run is converting shard {job.only_shard}.")
+            figures = _run(task, sample, totals, cluster, show_progress)
+        if job.only_shard is not None:
+            return _one_shard(task, totals), figures | {"complete": False}
+        for folder in {route.scratch, Path(record["scratch"] or route.scratch)}:
+            shutil.rmtree(folder, ignore_errors=True)
+        return assemble(job, shards, staging, identity | {"device": route.device}), figures
+    except BaseException as error:
+        _keep_or_clear(error, job, shards, staging, totals)
+        raise
+
+
+def _begin(
+    sample: Sample, staging: Staging, identity: dict[str, Any], cluster: Cluster | None
+) -> tuple[dict[str, Any], list[Shard]]:
+    """The record of what was decided for this output, now or by an earlier run, and its plan."""
+    job, entries = sample.job, sample.entries
+    earlier = staging.record() if resume.resumes(job) and staging.is_unfinished() else None
+    if earlier and (changes := resume.differences(job, earlier, identity)):
         raise resume.mismatch(staging, changes)
-    files.check(entries)
+    sample.root.check(entries)
+    if cluster:
+        cluster.check_nodes(sample, staging.folder)
     advice.before_run(job, entries)
-    totals = Totals(job, entries.origin)
-    with Pool(job, files, lanes.choose_workers(job)) as pool:
-        estimate = SizeEstimate(job, entries, pool)
-        per_shard = record["records_per_shard"] if record else estimate.records_per_shard()
-        shards = make_plan(job, entries, per_shard)
-        if not record:
-            staging.begin({**identity, "records_per_shard": per_shard, "overwrite": job.overwrite})
-        try:
-            pending = _restore(shards, staging, totals)
-            resumed = totals.tally.written + totals.tally.skipped
-            if job.check_space:
-                estimate.check_space(len(entries) - resumed, staging.folder)
-            with Progress(len(entries), resumed, show_progress) as progress:
-                _run_shards(job, pending, staging, pool, totals, progress)
-            content = assemble(job, shards, staging, identity)
-        except BaseException as error:
-            _keep_or_clear(error, shards, staging)
-            raise
-    counts = totals.meter.counts
-    return content, {
-        "resumed": resumed,
-        "workers": pool.workers,
-        "bytes_read": counts["bytes_read"],
-    }
+    per_shard = earlier["records_per_shard"] if earlier else estimate.records_per_shard(sample)
+    shards = make_plan(job, entries, per_shard)
+    if job.only_shard is not None and job.only_shard >= len(shards):
+        raise ConvertError(
+            f"--only-shard is {job.only_shard}, but the shards are 0 to {len(shards) - 1}."
+        )
+    if earlier:
+        return earlier, shards
+    device = cluster.decide_device(sample) if cluster else decide.device(sample, len(entries))
+    record = identity | {"records_per_shard": per_shard, "device": device}
+    scratch = job.scratch and os.fspath(staging.scratch(job.scratch))
+    record |= {"overwrite": job.overwrite, "scratch": scratch}
+    shutil.rmtree(staging.scratch(job.scratch), ignore_errors=True)
+    staging.begin(record)
+    return record, shards
 
 
-def _restore(shards: list[Shard], staging: Staging, totals: Totals) -> list[Shard]:
-    """Count the work that earlier runs did, and return the shards that still need some."""
-    pending = []
-    for shard in shards:
-        state = checkpoint.load(staging.work(shard.index))
-        totals.admit(state.tally, [])
-        if not state.finished:
-            pending.append(shard)
-    return pending
+def _run(
+    task: Assignment, sample: Sample, totals: Totals, cluster: Cluster | None, show_progress: bool
+) -> Figures:
+    pending = local.restore(task, totals)
+    images, resumed = sum(map(len, task.shards)), sum(totals.saved.values())
+    if pending and not cluster:
+        decide.check_recorded_device(task.job, task.route.device)
+    if task.job.check_space and images > resumed:
+        # Buckets are freed as the output grows, and so is what followed the last checkpoint.
+        held = 0 if task.remote else disk.used_bytes(task.work.parent)
+        reusable = max(0, held - totals.tally.record_bytes)
+        estimate.check_space(sample, images - resumed, task.work.parent, reusable)
+    with Monitor(task, images, resumed, show_progress) as monitor:
+        if cluster:
+            cluster.run_shards(task, pending, monitor.tick)
+        else:
+            local.run_shards(task, pending, totals, lambda: monitor.tick(*totals.snapshot()))
+    return monitor.figures() | {"resumed": resumed}
 
 
-def _run_shards(
-    job: Job, shards: list[Shard], staging: Staging, pool: Pool, totals: Totals, progress: Progress
+def _one_shard(task: Assignment, totals: Totals) -> Manifest:
+    counts = {name: getattr(totals.tally, name) for name in ("written", "skipped", "record_bytes")}
+    return {"format": task.job.to, "device": task.route.device, "shards": task.shards, **counts}
+
+
+def _keep_or_clear(
+    error: BaseException, job: Job, shards: list[Shard], staging: Staging, totals: Totals
 ) -> None:
-    shapes = advice.ShapeWatch(job)
-
-    def work(shard: Shard, stop: threading.Event) -> None:
-        convert_shard(job, shard, staging.work(shard.index), pool, totals, stop)
-
-    def tick() -> None:
-        tally, meter = totals.snapshot()
-        shapes.check(tally.shapes)
-        progress.update(tally.written + tally.skipped, tally.skipped, meter.counts["bytes_read"])
-
-    lanes.run_lanes(work, shards, lanes.choose_writers(pool.workers, len(shards)), tick)
-
-
-def _keep_or_clear(error: BaseException, shards: list[Shard], staging: Staging) -> None:
-    """With no record saved there is nothing to resume, and the next run needs no extra flag."""
+    """With no work saved there is nothing to resume, and the next run needs no extra flag."""
     if not staging.is_unfinished():
         return
     try:
         saved = sum(checkpoint.load(staging.work(shard.index)).tally.written for shard in shards)
     except ConvertError:
         return
-    if saved:
+    if saved or totals.in_buckets:
+        kept = text.count(saved, "record") if saved else text.count(totals.in_buckets, "file")
         error.add_note(
-            f"{text.count(saved, 'record')} saved in {text.show(staging.folder)}. "
+            f"The work so far ({kept}) is kept in {text.show(staging.folder)}. "
             "To go on, run the same command with --resume."
         )
-    else:
+    elif job.only_shard is None and job.cluster is None:
+        shutil.rmtree(staging.scratch(job.scratch), ignore_errors=True)
         staging.clear()
+    elif job.cluster is not None:
+        error.add_note("To go on, run the same command with --resume.")

@@ -12,7 +12,7 @@ from convert.job import Job
 
 _WORKERS_PER_WRITER = 4  # About as many as one LMDB writer keeps up with.
 _MOST_WRITERS = 32
-_FILES_PER_WORKER, _FILES_PER_WRITER, _FILES_SPARE = 3, 7, 12
+_FILES_PER_WORKER, _FILES_PER_WRITER, _FILES_SPARE = 3, 11, 12
 _TICK = 0.2
 T = TypeVar("T")
 log = logging.getLogger("convert")

@@ -7,13 +7,14 @@ import pickle
 import queue
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.decode.device import Device
 from convert.entries import Row
 from convert.formats import stores
 from convert.job import Job
@@ -21,14 +22,20 @@ from convert.meter import Meter
 from convert.picture import Shape
 from convert.plan import Shard
 from convert.run import ring
-from convert.run.batch import MAX_ROWS, Batch, Outcome
-from convert.run.tender import Tender, Ticket
+from convert.run.batch import MAX_ROWS, Batch, Outcome, Place
+from convert.run.tender import Tender, Ticket, Watch
 from convert.sources.root import Root
 
 _SLOT_BYTES = 4 << 20
-_SLOTS_PER_WORKER = 5  # Two at the worker, and the rest to work on while a writer syncs.
+_USUAL_RECORD = 600_000
+_FILL = 0.8
+_DEPTH = 4  # The batches that a worker holds. It reads ahead through all of them.
+_SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
 _PATIENCE = 0.1
+
+Locate = Callable[[Shard, int, int], list[Place]]
+"""For files that were read already: where those from a start to a stop in a shard are."""
 
 
 @dataclass
@@ -50,28 +57,32 @@ class Converter(Protocol):
 
 
 class Pool:
-    def __init__(self, job: Job, files: Root, workers: int) -> None:
-        self.workers = workers
-        slot_bytes = max(_SLOT_BYTES, min(4 * (stores.record_size(job) or 0), 64 << 20))
-        self._layout = ring.Layout(workers, _SLOTS_PER_WORKER * workers, slot_bytes).within_limits()
+    def __init__(
+        self, job: Job, root: Root, devices: list[Device], locate: Locate | None = None
+    ) -> None:
+        self.workers, self._locate = len(devices), locate
+        self._wanted_rows = devices[0].batch_rows
+        record = stores.record_size(job)
+        if self._wanted_rows:
+            depth, slot_bytes = 2, int((self._wanted_rows + 2) * (record or _USUAL_RECORD) / _FILL)
+        else:
+            depth, slot_bytes = _DEPTH, min(4 * (record or 0), 64 << 20)
+        slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
+        slots = (depth + _SPARE_SLOTS) * self.workers
+        self._layout = ring.Layout(self.workers, slots, slot_bytes).within_limits()
         self._descriptor = ring.create(self._layout)
         self._ring = ring.Ring(self._descriptor, self._layout)
-        self._free = list(range(self._layout.slots))
+        self._free = list(range(slots))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
-        self._batch_rows, self._window = 4, workers + 1
+        self._batch_rows, self._window = self._wanted_rows or 4, self.workers + 1
         self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
-        self._tenders = [
-            Tender(
-                self._tickets,
-                2,
-                pickle.dumps((job, files, self._layout, index)),
-                self._descriptor,
-                self._ring.status(index),
-                job.image_timeout,
-            )
-            for index in range(workers)
-        ]
+        self._tenders = []
+        for index, device in enumerate(devices):
+            readers = job.readers and max(1, (job.readers + index) // self.workers)
+            setup = pickle.dumps((job, root, device, readers, self._layout, index))
+            watch = Watch(self._ring.status(index), job.image_timeout, device.name != "cpu")
+            self._tenders.append(Tender(self._tickets, depth, setup, self._descriptor, watch))
 
     def __enter__(self) -> Self:
         for tender in self._tenders:
@@ -97,8 +108,11 @@ class Pool:
                 while start < len(shard) and (slot := self._take_slot(len(flying))) is not None:
                     # Batches shrink towards the end, so that all workers finish together.
                     fair = math.ceil((len(shard) - start) / (2 * self.workers))
-                    rows = shard.rows(start, start + min(self._batch_rows, max(fair, 4)))
-                    flying.append(self._submit(slot, rows))
+                    rows = shard.rows(
+                        start, start + min(self._batch_rows, max(fair, self._wanted_rows or 4))
+                    )
+                    places = self._locate(shard, start, start + len(rows)) if self._locate else None
+                    flying.append(self._submit(slot, rows, places))
                     start += len(rows)
                 try:
                     answer = flying[0].result.result(_PATIENCE) if flying else None
@@ -111,7 +125,8 @@ class Pool:
                 self._adapt(outcome)
                 yield self._unpack(batch, outcome, spilled)
                 if rest := batch.rows[outcome.handled :]:
-                    flying.appendleft(self._submit(batch.slot, rest))
+                    places = batch.places and batch.places[outcome.handled :]
+                    flying.appendleft(self._submit(batch.slot, rest, places))
                 else:
                     with self._lock:
                         self._free.append(batch.slot)
@@ -127,18 +142,17 @@ class Pool:
             share = max(1, self._window // self._streams)
             return self._free.pop() if self._free and held < share else None
 
-    def _submit(self, slot: int, rows: list[Row]) -> Ticket:
-        ticket = Ticket(Batch(next(self._serials), slot, rows))
+    def _submit(self, slot: int, rows: list[Row], places: list[Place] | None) -> Ticket:
+        ticket = Ticket(Batch(next(self._serials), slot, rows, places))
         self._tickets.put(ticket)
         return ticket
 
     def _adapt(self, outcome: Outcome) -> None:
         """Size batches to fit a slot and to end soon. Their size never shows in the output."""
         sizes = outcome.sizes[: len(outcome.shapes)]
-        room = 0.8 * self._layout.slot_bytes - sum(outcome.sizes[len(sizes) :])
+        room = _FILL * self._layout.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
-        busy = sum(seconds for stage, seconds in outcome.meter.seconds.items() if stage != "idle")
-        by_time = _BATCH_SECONDS * outcome.handled / max(busy, 1e-6)
+        by_time = self._wanted_rows or _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
         self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._layout.slot_bytes, _SLOT_BYTES)

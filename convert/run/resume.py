@@ -7,23 +7,27 @@ from typing import Any
 
 from convert import text
 from convert.errors import ConvertError
-from convert.formats import manifest
+from convert.formats import manifest, stores
 from convert.job import Job, flag, report_paths
 from convert.run.staging import Staging
 
 
+def resumes(job: Job) -> bool:
+    return job.resume or job.only_shard is not None
+
+
 def check_outputs(job: Job, staging: Staging) -> None:
     """Refuse, before the list is read, to touch what the job has no leave to touch."""
-    _check_side_files(job, staging)
+    check_side_files(job)
     unfinished = staging.is_unfinished()
-    if unfinished and not (job.resume or job.overwrite):
+    if unfinished and not (resumes(job) or job.overwrite):
         raise ConvertError(
             f"an earlier run left {staging.shown} unfinished, in {text.show(staging.folder)}. "
             "Add --resume to go on with it, or --overwrite to start again."
         )
-    if job.resume and unfinished:
+    if resumes(job) and unfinished:
         staging.check_replaceable(job.overwrite or staging.record()["overwrite"], inputs(job))
-    elif not (job.resume and manifest.read(staging.out)):
+    elif not (resumes(job) and manifest.read(staging.out)):
         check_fresh(job, staging)
 
 
@@ -37,7 +41,7 @@ def inputs(job: Job) -> list[str]:
     return [os.fspath(path) for path in (job.root, job.list_file, job.classes) if path]
 
 
-def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     """What has changed since the stored run, with both values."""
     before, now = stored.get("settings", {}), identity["settings"]
     changes = [
@@ -46,6 +50,8 @@ def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
         for name, value in now.items()
         if before.get(name) != value
     ]
+    if job.device not in ("auto", stored.get("device")):  # Their pixels differ a little.
+        changes.append(f"--device was {stored.get('device')} and is now {job.device}")
     if stored.get("list") != identity["list"]:
         lists = [
             f"{text.count(side['images'], 'image')} (checksum {side['checksum']})"
@@ -62,20 +68,21 @@ def mismatch(staging: Staging, changes: list[str]) -> ConvertError:
     )
 
 
-def _check_side_files(job: Job, staging: Staging) -> None:
+def check_side_files(job: Job) -> None:
     """A slip in these paths must not show only at the end of a day's run."""
-    ours = (manifest.NAME, manifest.SKIPPED, "data.mdb", "lock.mdb")
+    staging = Staging(job.out)
     taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
-    taken |= {staging.out / name for name in ours}
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue
         real = Path(os.path.realpath(path))
-        if real in taken or real.is_dir():
+        inside = staging.out in real.parents
+        ours = inside and stores.is_own_name(job, real.relative_to(staging.out))
+        if ours or real in taken or real.is_dir() or real.is_relative_to(staging.folder):
             raise ConvertError(
                 f"{name} {text.show(path)} would replace something else of this job."
             )
         taken.add(real)
         parent = next(folder for folder in real.parents if folder.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK):
+        if not parent.is_dir() or not os.access(real if real.exists() else parent, os.W_OK):
             raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")

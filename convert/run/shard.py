@@ -5,6 +5,8 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,13 +38,14 @@ def convert_shard(
     if state.finished:
         return
     with disk.writing(folder), contextlib.ExitStack() as stack:
-        disk.make_folder(folder / STORE)
+        (folder / STORE).mkdir(exist_ok=True)
         skipped = stack.enter_context(open(folder / manifest.SKIPPED, "ab"))
         skipped.truncate(state.skipped_bytes)
         writer = stores.open_writer(job, shard, folder / STORE, state.writer)
         stack.callback(writer.close)
         stream = stack.enter_context(contextlib.closing(converter.stream(shard, state.done)))
-        saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds)
+        saved = partial(totals.saved.__setitem__, shard.index)
+        saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds, saved)
         while not stop.is_set():
             meter = Meter()
             try:
@@ -58,6 +61,7 @@ def convert_shard(
                 saver.save()  # The store is sound. After a failed write it is not, and is left.
                 raise
             meter.lap("write_wait")
+            computing = time.thread_time()
             if batch and tally:
                 if not writer.has_room(batch.values):
                     saver.save(always=True)
@@ -69,6 +73,7 @@ def convert_shard(
                 state.tally.add(tally)
                 meter.add(batch.meter)
             saver.save_if_due()
+            meter.seconds["write_cpu"] = time.thread_time() - computing
             meter.lap("write")
             totals.measured(meter)
         saver.save()
@@ -83,6 +88,7 @@ def _tally(batch: Converted, totals: Totals) -> Tally:
         shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
         sums=batch.sums,
         squares=batch.squares,
+        counts=Counter({k: n for k, n in batch.meter.counts.items() if k.startswith("boxes_")}),
     )
 
 
@@ -94,9 +100,10 @@ class _Saver:
         writer: stores.Writer,
         skipped: BinaryIO,
         interval: float,
+        announce: Callable[[int], None],
     ) -> None:
         self._folder, self._state, self._writer = folder, state, writer
-        self._skipped, self._interval = skipped, interval
+        self._skipped, self._interval, self._announce = skipped, interval, announce
         self._saved, self._due = state.done, time.monotonic() + interval
 
     def save_if_due(self) -> None:
@@ -118,4 +125,5 @@ class _Saver:
         for folder in (self._folder / STORE, self._folder):
             disk.sync(folder)
         checkpoint.save(self._folder, self._state)
+        self._announce(self._state.done)
         self._saved, self._due = self._state.done, time.monotonic() + self._interval

@@ -1,9 +1,12 @@
 """OUT.partial, where a run works. OUT itself appears whole, by one rename, or not at all."""
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +14,7 @@ from convert import disk, text
 from convert.errors import ConvertError
 from convert.formats import caffe, manifest
 from convert.job import PathLike
+from convert.run import attempts
 
 VERSION = 1
 _LOCK, _RECORD = "convert.lock", "job.json"
@@ -19,7 +23,9 @@ _LOCK, _RECORD = "convert.lock", "job.json"
 class Staging:
     """Holds the output's lock. On leaving, it goes unless it holds a record of unfinished work."""
 
-    def __init__(self, out: PathLike) -> None:
+    def __init__(self, out: PathLike, shared: bool = False) -> None:
+        """Runs that each convert one shard hold the lock `shared`."""
+        self._shared = shared
         self.shown = text.show(out)
         self.out = Path(os.path.realpath(out))
         if os.path.ismount(self.out) or Path.cwd().is_relative_to(self.out):
@@ -30,6 +36,7 @@ class Staging:
         self.folder = self.out.with_name(self.out.name + ".partial")
         self.draft = self.folder / "out"
         """What will become OUT."""
+        self.shards = self.folder / "work"
 
     def __enter__(self) -> Self:
         with disk.writing(self.folder):
@@ -40,7 +47,7 @@ class Staging:
             ):
                 raise ConvertError(f"{text.show(self.folder)} is in the way, and is not ours.")
             disk.make_folder(self.folder)
-            lock = disk.try_lock(self.folder / _LOCK)
+            lock = disk.try_lock(self.folder / _LOCK, self._shared)
             if lock is None or not os.fstat(lock).st_nlink:
                 raise ConvertError(f"another run is writing {self.shown}. Wait for it, or stop it.")
         self._lock = lock
@@ -48,13 +55,29 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if not self.is_unfinished():
+            # Under a shared lock, another run may be just about to begin.
+            if leaving := not self.is_unfinished() and (not self._shared or self.has_output()):
                 self.clear()
-                (self.folder / _LOCK).unlink()
+                (self.folder / _LOCK).unlink(missing_ok=True)
         finally:
             os.close(self._lock)
-        if not any(self.folder.iterdir()):  # NFS keeps a deleted file until it is closed.
-            self.folder.rmdir()
+        if leaving:
+            with contextlib.suppress(OSError):  # The next run has already moved in.
+                self.folder.rmdir()
+
+    @contextlib.contextmanager
+    def turn(self, name: str, wait: bool) -> Iterator[bool]:
+        """Among runs that share the lock, whether this one alone may now do the thing named."""
+        if not self._shared:
+            yield True
+            return
+        while (lock := disk.try_lock(self.folder / f"{name}.lock")) is None and wait:
+            time.sleep(0.1)
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None:
+                os.close(lock)
 
     def has_output(self) -> bool:
         return self.out.exists() and _is_taken(self.out)
@@ -95,12 +118,20 @@ class Staging:
         with disk.writing(self.folder):
             self.clear()
             disk.make_folder(self.draft)
+            disk.make_folder(self.shards)
             if record is not None:
                 content = json.dumps({"format_version": VERSION, **record}, indent=1)
                 disk.replace(self.folder / _RECORD, content.encode())
 
     def work(self, shard: int) -> Path:
-        return self.folder / "work" / f"{shard:05d}"
+        return attempts.current(attempts.home(self.shards, shard))
+
+    def scratch(self, chosen: PathLike | None) -> Path:
+        """A folder for this output alone, so that runs may share the one that was chosen."""
+        if chosen is None:
+            return self.folder / "scratch"
+        own = hashlib.sha256(os.fsencode(self.out)).hexdigest()[:16]
+        return Path(chosen).absolute() / f"convert-{own}"
 
     def drafted(self, path: PathLike) -> Path:
         """Where to write a file now so that it ends up at `path`, which may lie inside OUT."""
@@ -118,7 +149,9 @@ class Staging:
         for path in self.folder.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name != _LOCK:
+            elif path.name != _LOCK and not (
+                self._shared and path.suffix == ".lock" and not self.has_output()
+            ):
                 path.unlink()
 
 

@@ -1,5 +1,6 @@
 """The parent's side of one worker: it feeds it, watches it, and replaces it when it dies."""
 
+import contextlib
 import pickle
 import queue
 import signal
@@ -7,10 +8,10 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from convert.errors import ConvertError
-from convert.run.batch import Batch, Outcome
+from convert.run.batch import WHOLE_BATCH, Batch, Outcome
 from convert.run.launch import start_worker
 
 _TICK = 0.1
@@ -25,6 +26,12 @@ class Ticket:
     strikes: Counter[int] = field(default_factory=Counter)
 
 
+class Watch(NamedTuple):
+    status: memoryview
+    image_timeout: float
+    has_dali: bool
+
+
 class Tender(threading.Thread):
     def __init__(
         self,
@@ -32,23 +39,24 @@ class Tender(threading.Thread):
         depth: int,
         setup: bytes,
         ring: int,
-        status: memoryview,
-        image_timeout: float,
+        watch: Watch,
     ) -> None:
         super().__init__(daemon=True)
         self._tickets, self._depth, self._setup = tickets, depth, setup
-        self._ring, self._status, self._image_timeout = ring, status, image_timeout
+        self._ring, (self._status, self._image_timeout, self._has_dali) = ring, watch
         self._held: deque[Ticket] = deque()
         self._sent = self._blameless_deaths = 0
         self._process: Any = None
         self._connection: Any = None
-        self.closing = False
+        self.closing = self._answered = False
 
     def run(self) -> None:
         try:
             while self._take_tickets():
                 try:
-                    self._send()
+                    # A worker that failed has said why, and that can be read though it is gone.
+                    with contextlib.suppress(ConnectionError):
+                        self._send()
                     self._receive()
                 except (EOFError, ConnectionError):
                     self._bury(hung=False)
@@ -62,7 +70,7 @@ class Tender(threading.Thread):
 
     def _take_tickets(self) -> bool:
         # Until its worker has answered, a tender takes one batch, and leaves the rest to others.
-        while len(self._held) < (self._depth if self._process else 1) and not self.closing:
+        while len(self._held) < (self._depth if self._answered else 1) and not self.closing:
             try:
                 ticket = self._tickets.get(block=not self._held)
             except queue.Empty:
@@ -102,7 +110,7 @@ class Tender(threading.Thread):
             spilled = [self._connection.recv_bytes() for _ in outcome.sizes[outcome.in_slot :]]
         except OSError as error:  # Killed in the middle of a message.
             raise EOFError from error
-        self._sent, self._blameless_deaths = self._sent - 1, 0
+        self._sent, self._blameless_deaths, self._answered = self._sent - 1, 0, True
         self._held.popleft().result.set_result((outcome, spilled))
 
     def _bury(self, hung: bool) -> None:
@@ -118,12 +126,22 @@ class Tender(threading.Thread):
             if self._blameless_deaths >= _BLAMELESS_DEATHS or cause.startswith("status"):
                 raise ConvertError(f"workers keep dying ({cause}), and no image is the cause.")
             return
+        batch = ticket.batch
+        if row == WHOLE_BATCH:
+            batch.one_by_one = True
+            return
         ticket.strikes[row] += 1
-        if hung and ticket.strikes[row] >= _HANGS_TO_SKIP:
-            reason = f"it hangs the decoder (no result in {self._image_timeout:g} s)"
-            ticket.batch.condemned[row - 1] = reason
-        elif ticket.strikes[row] >= _CRASHES_TO_SKIP:
-            ticket.batch.condemned[row - 1] = f"it crashes the decoder ({cause})"
+        if ticket.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
+            return
+        if self._has_dali and row - 1 not in batch.on_cpu:
+            batch.on_cpu.add(row - 1)
+            del ticket.strikes[row]
+        elif hung:
+            batch.condemned[row - 1] = f"it hangs the decoder for over {self._image_timeout:g} s"
+        else:
+            batch.condemned[row - 1] = f"it crashes the decoder ({cause})"
+        if len({*batch.on_cpu, *batch.condemned}) == len(batch.rows) >= 4 and not self._answered:
+            raise ConvertError(f"the decoder fails on every image ({cause}). Run convert doctor.")
 
     def _stop_process(self) -> int | None:
         process, self._process, self._sent = self._process, None, 0

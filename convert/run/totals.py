@@ -21,6 +21,13 @@ class Totals:
         self._lock = threading.Lock()
         self._shown = 0
         self.tally, self.meter = Tally(), Meter()
+        self.saved: dict[int, int] = {}
+        """For each shard, the images that its last checkpoint covers."""
+        self.in_buckets = 0
+
+    def restored(self, shard: int, tally: Tally) -> None:
+        self.admit(tally, [])
+        self.saved[shard] = tally.written + tally.skipped
 
     def admit(self, tally: Tally, skips: list[tuple[Row, str]]) -> None:
         """Count a batch before it is written, or raise if the run must stop instead."""
@@ -58,7 +65,10 @@ class Totals:
             raise ConvertError(f"more images are bad than --max-skipped {limit} allows.{last}")
 
     def _check_shapes(self, tally: Tally) -> None:
-        if not self._job.check_size and self._job.mean is None:
+        job = self._job
+        needs = {"--check-size": job.check_size, "--mean": job.mean is not None}
+        needs["NNTrainer"] = job.to == "nntrainer"
+        if not (strict := next((name for name, applies in needs.items() if applies), None)):
             return
         shapes = self.tally.shapes | {
             s: e for s, e in tally.shapes.items() if s not in self.tally.shapes
@@ -67,7 +77,5 @@ class Totals:
             (first, example), (odd, culprit), *_ = shapes.items()
             raise ConvertError(
                 f"{culprit} has the shape {shape_text(odd)}, but {example} has "
-                f"{shape_text(first)}, and "
-                f"{'--check-size' if self._job.check_size else '--mean'} needs one shape for "
-                "all. Add --resize."
+                f"{shape_text(first)}, and {strict} needs one shape for all. Add --resize."
             )

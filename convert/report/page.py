@@ -1,0 +1,171 @@
+"""The HTML report: one page with no scripts, which loads nothing else."""
+
+import base64
+import csv
+import html
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from convert import text
+from convert.formats import manifest
+from convert.report.result import Result
+
+_MOST_CLASSES, _MOST_SKIPPED = 1000, 1000
+_WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
+  color: #1c2128; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem } h2 { font-size: 1.1rem; margin-top: 2rem }
+table { border-collapse: collapse; width: 100% } th { text-align: left }
+td, th { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #e3e6ea }
+.bar { background: #2f6fba; height: .8rem; min-width: 1px } td:has(.bar) { width: 40% }
+.verdict { background: #eef4fb; padding: .8rem 1rem; border-left: 4px solid #2f6fba }
+.scroll { max-height: 22rem; overflow: auto } .row { display: flex; flex-wrap: wrap; gap: 1rem }
+figure { margin: 0; font-size: .8rem } .thumbnail { width: 128px }
+.thumbnail img { width: 128px; height: 128px; object-fit: contain; background: #f2f4f6 }
+svg { max-width: 100% } svg text { font-size: 11px; fill: #57606a }
+"""
+
+
+class Markup(str):
+    """Text that is HTML already. Any other string is escaped on its way into the page."""
+
+
+def tag(name: str, /, *content: str, **attributes: object) -> Markup:
+    pairs = "".join(f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items())
+    inner = "".join(part if isinstance(part, Markup) else html.escape(part) for part in content)
+    return Markup(f"<{name}{pairs}>" + ("" if name in ("img", "meta") else f"{inner}</{name}>"))
+
+
+def render(result: Result) -> str:
+    out, title = Path(result.out), f"Conversion to {text.show(result.out)}"
+    content = (manifest.read(out) if result.complete else None) or {}
+    headline = (
+        f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}, "
+        f"{result.format}), {result.skipped:,} skipped, in {text.duration(result.seconds)} at "
+        f"{result.images_per_second:,.0f} images/s."
+    )
+    sections = {
+        "Warnings": [tag("p", warning) for warning in result.warnings],
+        "Throughput over time": _charts(result),
+        "Stages": _stages(result),
+        "Classes": _classes(content),
+        "Sample records": _thumbnails(out) if content else [],
+        "Skipped files": _skipped(out, result.skipped) if content else [],
+    }
+    body = [tag("h1", title), tag("p", headline)]
+    body += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
+    for heading, parts in sections.items():
+        body += [tag("h2", heading), *parts] if parts else []
+    policy = {"http-equiv": "Content-Security-Policy"}
+    head = (
+        tag("meta", charset="utf-8"),
+        tag(
+            "meta", **policy, content="default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+        ),
+        tag("meta", name="viewport", content="width=device-width"),
+        tag("title", title),
+        tag("style", Markup(_STYLE)),
+    )
+    return "<!doctype html>\n" + tag("html", tag("head", *head), tag("body", *body), lang="en")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
+    lines = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    table = tag("table", tag("tr", *(tag("th", cell) for cell in header)), *lines)
+    return tag("div", table, class_="scroll")
+
+
+def _bar(share: float) -> Markup:
+    return tag("div", class_="bar", style=f"width: {share:.1%}")
+
+
+def _charts(result: Result) -> list[Markup]:
+    if not (points := result.throughput):
+        return []
+    times = [point["seconds"] for point in points]
+    written = _chart("Images/s converted", times, [p["images_per_second"] for p in points])
+    read = _chart("MB/s read", times, [p["read_bytes_per_second"] / 1e6 for p in points])
+    return [tag("div", written, read, class_="row")]
+
+
+def _chart(title: str, times: list[float], values: list[float]) -> Markup:
+    """Each value holds for the interval that ends at its time."""
+    top, end = max(values) or 1, times[-1] or 1
+    edges = [_MARGIN + t / end * (_WIDTH - _MARGIN) for t in (0, *times)]
+    heights = [_HEIGHT - value / top * (_HEIGHT - 10) for value in values]
+    steps = zip(itertools.pairwise(edges), heights, strict=True)
+    outline = " ".join(f"{left:.1f},{y:.1f} {right:.1f},{y:.1f}" for (left, right), y in steps)
+    right_aligned = {"text-anchor": "end"}
+    drawing = tag(
+        "svg",
+        tag("polygon", points=f"{_MARGIN},{_HEIGHT} {outline} {_WIDTH},{_HEIGHT}", fill="#8db4e2"),
+        tag("text", f"{top:,.{1 if top < 10 else 0}f}", x=_MARGIN - 4, y=14, **right_aligned),
+        tag("text", "0", x=_MARGIN - 4, y=_HEIGHT, **right_aligned),
+        tag("text", text.duration(end), x=_WIDTH, y=_HEIGHT + 14, **right_aligned),
+        width=_WIDTH,
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT + 18}",
+        role="img",
+    )
+    return tag("figure", tag("figcaption", title), drawing)
+
+
+def _stages(result: Result) -> list[Markup]:
+    if not result.stages:
+        return []
+    rows = [
+        (
+            name,
+            text.duration(stage["busy_seconds"]),
+            text.duration(stage["waiting_seconds"]),
+            f"{stage['share']:.0%}",
+            _bar(stage["share"]),
+        )
+        for name, stage in result.stages.items()
+    ]
+    latencies = ", ".join(f"{p} {ms:,.2f} ms" for p, ms in result.read_latency_ms.items())
+    table = _table(("Stage", "Busy", "Waiting", "Share", ""), rows)
+    return [table, tag("p", f"Read latency: {latencies}.")]
+
+
+def _classes(content: manifest.Manifest) -> list[Markup]:
+    counts: dict[str, int] = content.get("class_counts", {})
+    names = {str(label): name for label, name in enumerate(content.get("classes") or ())}
+    most = max(counts.values(), default=1)
+    rows = [
+        (label, text.show(names.get(label, "")), f"{count:,}", _bar(count / most))
+        for label, count in itertools.islice(counts.items(), _MOST_CLASSES)
+    ]
+    table = _table(("Label", "Class", "Records", ""), rows)
+    return [table, *_more(len(counts) - len(rows), manifest.NAME)] if rows else []
+
+
+def _thumbnails(out: Path) -> list[Markup]:
+    from convert.report.thumbnails import thumbnails
+
+    figures = [
+        tag(
+            "figure",
+            tag("img", src="data:image/jpeg;base64," + base64.b64encode(jpeg).decode(), alt=name),
+            tag("figcaption", tag("b", label), " ", name),
+            class_="thumbnail",
+        )
+        for jpeg, label, name in thumbnails(out)
+    ]
+    return [tag("div", *figures, class_="row")]
+
+
+def _skipped(out: Path, count: int) -> list[Markup]:
+    if not count:
+        return [tag("p", "None.")]
+    with open(
+        out / manifest.SKIPPED, encoding="utf-8", errors="surrogateescape", newline=""
+    ) as file:
+        header, *rows = itertools.islice(csv.reader(file, "excel-tab"), _MOST_SKIPPED + 1)
+    table = _table([cell.title() for cell in header], ([*map(text.show, row)] for row in rows))
+    return [table, *_more(count - len(rows), manifest.SKIPPED)]
+
+
+def _more(count: int, file: str) -> list[Markup]:
+    return [tag("p", f"{count:,} more are in {file}.")] if count > 0 else []

@@ -1,0 +1,161 @@
+"""What limits a run, from the time that each stage spent busy and waiting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from convert import text
+from convert.job import Job, stores_encoded
+from convert.meter import Meter
+from convert.sources.survey import Survey
+
+_CPU_STAGES = ("decode", "resize", "serialize")
+_LIMITING = 0.25  # A stage that costs the run less than this is not its limit.
+_LARGE_FILE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Setting:
+    job: Job
+    device: str
+    read_order: str
+    survey: Survey
+    cores: int
+
+
+class _Shares:
+    """The run's time, split by what it was spent on. The shares add up to 1."""
+
+    def __init__(self, meter: Meter) -> None:
+        seconds = meter.seconds
+        cpu = sum(seconds[stage] for stage in _CPU_STAGES)
+        writers = seconds["write"] + seconds["write_wait"]
+        self.writer_busy = seconds["write"] / writers if writers else 0
+        # Workers also idle behind a slow batch of another's, and then the writer idles too.
+        held_up = seconds["idle"] * self.writer_busy
+        workers = cpu + seconds["read"] + held_up
+        converting = writers / max(1, meter.counts["writers"])
+        gathering = seconds["gather_read"] + seconds["gather_write"]
+        self.seconds = converting + gathering
+        scale = converting / workers if workers else 0
+        parts = {stage: seconds[stage] * scale for stage in _CPU_STAGES}
+        parts["read"] = seconds["read"] * scale + seconds["gather_read"]
+        parts["write"] = held_up * scale + seconds["gather_write"]
+        total = sum(parts.values())
+        self.of = {stage: part / total if total else 0 for stage, part in parts.items()}
+        self.cpu = sum(self.of[stage] for stage in _CPU_STAGES)
+        self.reading_seconds = seconds["gather_read"] or converting
+
+
+def bottleneck(meter: Meter, setting: Setting) -> str | None:
+    shares = _Shares(meter)
+    read, write = shares.of["read"], shares.of["write"]
+    if not read + write + shares.cpu:
+        return None
+    if max(read, write) < _LIMITING:
+        return "decode"
+    if write > read:
+        return "write"
+    return "read-bandwidth" if _is_bandwidth(meter, shares, setting) else "read-latency"
+
+
+def _is_bandwidth(meter: Meter, shares: _Shares, setting: Setting) -> bool:
+    """Whether the storage spends its time moving bytes, and not finding them."""
+    survey, reads = setting.survey, meter.latencies.total()
+    if setting.read_order == "archive":
+        return True
+    if not reads:
+        return False
+    size, latency = meter.counts["bytes_read"] / reads, meter.seconds["in_flight"] / reads
+    if survey.seconds_per_byte is None:
+        pace = shares.reading_seconds / reads
+        return size >= _LARGE_FILE or (setting.read_order == "disk" and pace < survey.latency / 3)
+    moving = size * survey.seconds_per_byte
+    if moving * reads < shares.reading_seconds / 2:
+        return False
+    # Many streams at once may add up to that without the storage being full, but then none waits.
+    return (
+        setting.read_order == "disk" or moving > survey.latency / 2 or latency > 2 * survey.latency
+    )
+
+
+def figures(meter: Meter, setting: Setting) -> dict[str, Any]:
+    if not (limit := bottleneck(meter, setting)):
+        return {}
+    shares, seconds = _Shares(meter), meter.seconds
+    fed = seconds["read"] + seconds["idle"]
+    busy_and_waiting = {
+        "read": (seconds["in_flight"], max(0, shares.seconds - seconds["in_flight"])),
+        "decode": (seconds["decode"], fed),
+        "resize": (seconds["resize"], 0.0),
+        "serialize": (seconds["serialize"], 0.0),
+        "write": (seconds["write"] + seconds["gather_write"], seconds["write_wait"]),
+    }
+    return {
+        "bottleneck": limit,
+        "verdict": _sentence(limit, meter, shares, setting),
+        "stages": {
+            stage: {"share": shares.of[stage], "busy_seconds": busy, "waiting_seconds": waiting}
+            for stage, (busy, waiting) in busy_and_waiting.items()
+        },
+        "read_latency_ms": {f"p{p}": meter.latency_at(p / 100) * 1000 for p in (50, 90, 99)},
+    }
+
+
+def _sentence(limit: str, meter: Meter, shares: _Shares, setting: Setting) -> str:
+    read, write = shares.of["read"], shares.of["write"]
+    waiting = f"{read:.0%} of the time goes to waiting for reads"
+    if limit == "decode":
+        what, evidence = "Decoding", f"{shares.cpu:.0%} of the time goes to the pixels"
+        change = _faster_decoding(setting)
+        # With decoding free, the other stages and the writer's own work would remain.
+        gain = 1 / max(1 - shares.cpu, _writer_cpu(meter), 0.001)
+    elif limit == "write":
+        what, evidence = "Writing", f"{write:.0%} of the time goes to waiting for the output"
+        change, gain = _faster_writing(meter, setting), 1 / max(1 - write, 0.001)
+    else:
+        gain = 1 / max(1 - read, 0.001)
+        if limit == "read-latency":
+            what = "Read latency"
+            evidence = f"{waiting}, which take {meter.latency_at(0.5) * 1000:,.1f} ms each"
+            change = _fewer_waits(setting)
+        else:
+            what, change = "Read bandwidth", "faster storage for ROOT"
+            rate = text.size(meter.counts["bytes_read"] / max(shares.reading_seconds, 1e-6))
+            evidence = f"{waiting}, which bring {rate}/s"
+    return (
+        f"{what} limits this run: {evidence}, so {change} would help most, "
+        f"making it {gain:,.1f} times as fast at best."
+    )
+
+
+def _writer_cpu(meter: Meter) -> float:
+    return meter.seconds["write_cpu"] / (meter.seconds["write"] + meter.seconds["write_wait"] or 1)
+
+
+def _faster_decoding(setting: Setting) -> str:
+    job = setting.job
+    if job.resize and job.resample != "fast" and setting.survey.file_bytes > _LARGE_FILE:
+        return "--resample fast"
+    if job.cluster is not None:
+        return "adding nodes"
+    if job.workers is not None and job.workers < setting.cores:
+        return f"--workers {setting.cores}"
+    return "adding GPUs with --gpus" if setting.device == "gpu" else "more cores"
+
+
+def _faster_writing(meter: Meter, setting: Setting) -> str:
+    seconds, job = meter.seconds, setting.job
+    if seconds["gather_write"] > seconds["write"]:
+        return "a faster disk for --scratch"
+    if seconds["write_cpu"] > 0.6 * seconds["write"] and job.to != "nntrainer":
+        return "more --shards, each with a writer of its own,"
+    smaller = job.to != "nntrainer" and not stores_encoded(job)
+    return "a faster disk for OUT" + (", or writing less with --encoded," if smaller else "")
+
+
+def _fewer_waits(setting: Setting) -> str:
+    if setting.read_order == "list" and setting.survey.seeks_are_dear:
+        return "--read-order disk"
+    if setting.job.readers is not None:
+        return "dropping --readers"
+    return "packing the images into one tar, which is read in order,"

@@ -1,0 +1,185 @@
+"""Still-encoded files, scattered into buckets by their place in the output.
+
+Files go in as the source gives them, and come out bucket by bucket in the output's order, so a
+full shuffle needs only sequential reading and writing.
+"""
+
+import json
+import math
+import os
+import shutil
+import struct
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import disk, text
+from convert.errors import ConvertError
+from convert.run.batch import Extent, Place
+
+VERSION = 1
+_STATE = "buckets"
+_HEAD = struct.Struct("<IIB")  # Place, size, and whether the content is the reason for a skip.
+_SMALLEST, _LARGEST, _USUAL_COUNT = 32 << 20, 1 << 30, 256
+_BUFFER_BYTES, _FLUSH_BYTES = 64 << 20, 1 << 20
+
+
+class Buckets:
+    def __init__(self, folder: Path, wanted: NDArray[np.bool_], file_bytes: float, source: str):
+        """Go on from the last checkpoint in `folder`, if all that it counts on is still there."""
+        self.folder, self._wanted, self._source = folder, wanted, source
+        size = min(max(len(wanted) * file_bytes / _USUAL_COUNT, _SMALLEST), _LARGEST)
+        self._rows = max(1, min(int(size / max(file_bytes, 1)), 1 << 18))
+        self.have = np.zeros(len(wanted), np.bool_)
+        self.progress: dict[str, Any] = {}
+        """The reading pass's own notes, which each checkpoint keeps."""
+        self._lengths = [0] * math.ceil(len(wanted) / self._rows)
+        with disk.writing(folder):
+            self._restore()
+        self._buffers: dict[int, list[bytes]] = {}
+        self._buffered = [0] * len(self._lengths)
+        self._synced = list(self._lengths)
+        self._flush_at = min(_FLUSH_BYTES, _BUFFER_BYTES // len(self._lengths))
+        self._background = ThreadPoolExecutor(2)
+        self._saving: Future[None] | None = None
+        self._indexes: OrderedDict[int, Future[dict[int, Place]]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._freed: set[int] = set()
+
+    def put(self, place: int, content: bytes | str) -> None:
+        is_reason = isinstance(content, str)
+        data = content.encode() if isinstance(content, str) else content
+        bucket = place // self._rows
+        self._buffers.setdefault(bucket, []).extend((_HEAD.pack(place, len(data), is_reason), data))
+        self._buffered[bucket] += _HEAD.size + len(data)
+        self.have[place] = True
+        if self._buffered[bucket] >= self._flush_at:
+            self._flush(bucket)
+
+    def checkpoint(self) -> None:
+        """The syncs go on in the background, and only then is the state saved."""
+        for bucket in list(self._buffers):
+            self._flush(bucket)
+        self._wait()
+        state = {"format_version": VERSION, "source": self._source, "rows": self._rows}
+        state |= {"lengths": self._lengths, "progress": self.progress, "places": len(self.have)}
+        content = json.dumps(state).encode() + b"\n" + np.packbits(self.have).tobytes()
+        grown = [b for b, length in enumerate(self._lengths) if length > self._synced[b]]
+        self._synced = list(self._lengths)
+        self._saving = self._background.submit(self._save, grown, content)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def places(self, start: int, stop: int, kept: int) -> list[Place]:
+        """Where these places' files lie. Up to `kept` buckets stay indexed, for several writers."""
+        found: list[Place] = []
+        for bucket in range(start // self._rows, (stop - 1) // self._rows + 1):
+            with self._lock:
+                index = self._index(bucket)
+                if bucket + 1 < len(self._lengths):
+                    self._index(bucket + 1)
+                while len(self._indexes) > kept:
+                    self._indexes.popitem(last=False)
+            own = range(max(start, bucket * self._rows), min(stop, (bucket + 1) * self._rows))
+            files = index.result()
+            found += (files.get(place, "the file is missing") for place in own)
+        return found
+
+    def free(self, start: int, stop: int) -> None:
+        """These places are safely in the output. Delete the buckets that nothing else needs."""
+        self._wanted[start:stop] = False
+        for bucket in range(start // self._rows, math.ceil(stop / self._rows)):
+            if bucket not in self._freed and not self._is_wanted(bucket):
+                self._freed.add(bucket)
+                self._path(bucket).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        for index in self._indexes.values():
+            index.cancel()
+        self._background.shutdown()
+
+    def _path(self, bucket: int) -> Path:
+        return self.folder / f"{bucket:06d}"
+
+    def _is_wanted(self, bucket: int) -> bool:
+        return bool(self._wanted[bucket * self._rows :][: self._rows].any())
+
+    def _flush(self, bucket: int) -> None:
+        with disk.writing(self.folder), open(self._path(bucket), "ab") as file:
+            file.writelines(self._buffers.pop(bucket))
+        self._lengths[bucket] += self._buffered[bucket]
+        self._buffered[bucket] = 0
+
+    def _wait(self) -> None:
+        if self._saving:
+            self._saving.result()
+
+    def _save(self, grown: list[int], content: bytes) -> None:
+        with disk.writing(self.folder):
+            for bucket in grown:
+                try:
+                    disk.sync(self._path(bucket))
+                except FileNotFoundError:
+                    continue  # Already converted and freed.
+            disk.replace(self.folder / _STATE, content)
+
+    def _restore(self) -> None:
+        fresh = self._rows, self._lengths
+        try:
+            line, _, have = (self.folder / _STATE).read_bytes().partition(b"\n")
+            state = json.loads(line)
+            same = [state["format_version"], state["source"], state["places"]]
+            if same != [VERSION, self._source, len(self._wanted)]:
+                raise ValueError("they are of another source")
+            self._rows, self._lengths = state["rows"], state["lengths"]
+            for bucket, length in enumerate(self._lengths):
+                if not (length and self._is_wanted(bucket)):
+                    self._lengths[bucket] = 0
+                    self._path(bucket).unlink(missing_ok=True)
+                elif self._path(bucket).stat().st_size < length:
+                    raise ValueError("a bucket is short")
+                else:
+                    os.truncate(self._path(bucket), length)
+            self.have = np.unpackbits(np.frombuffer(have, np.uint8), count=len(self.have)) > 0
+            self.progress = state["progress"]
+            empty = np.repeat(np.equal(self._lengths, 0), self._rows)[: len(self.have)]
+            if (self._wanted & self.have & empty).any():
+                raise ValueError("a freed bucket is needed again")
+        except (FileNotFoundError, ValueError, KeyError):
+            # Scratch space often goes with its machine. The source still has everything.
+            (self._rows, self._lengths), self.progress = fresh, {}
+            self.have[:] = False
+            shutil.rmtree(self.folder, ignore_errors=True)
+            disk.make_folder(self.folder)
+
+    def _index(self, bucket: int) -> Future[dict[int, Place]]:
+        if bucket not in self._indexes:
+            self._indexes[bucket] = self._background.submit(self._scan, bucket)
+        self._indexes.move_to_end(bucket)
+        return self._indexes[bucket]
+
+    def _scan(self, bucket: int) -> dict[int, Place]:
+        """Reading it through, in order, also brings it into the page cache for the workers."""
+        found: dict[int, Place] = {}
+        if not self._lengths[bucket] or bucket in self._freed:
+            return found
+        path, offset = os.fspath(self._path(bucket)), 0
+        try:
+            with open(path, "rb", buffering=_FLUSH_BYTES) as file:
+                while offset < self._lengths[bucket]:
+                    place, size, is_reason = _HEAD.unpack(file.read(_HEAD.size))
+                    offset += _HEAD.size + size
+                    content = file.read(size)
+                    found[place] = (
+                        content.decode() if is_reason else Extent(path, offset - size, size)
+                    )
+        except (OSError, ValueError, struct.error) as error:
+            raise ConvertError(f"cannot read {text.show(path)}: {error}.") from None
+        return found

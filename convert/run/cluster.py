@@ -1,0 +1,267 @@
+"""Running a job's shards as Ray tasks. Ray schedules them, and tries again when a node dies."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convert import text
+from convert.errors import ConvertError
+from convert.job import Job, is_url
+from convert.meter import Meter
+from convert.plan import Shard
+from convert.run import attempts, checkpoint, choose, decide, local
+from convert.run.attempts import SupersededError
+from convert.run.local import Assignment
+from convert.run.sample import Sample
+from convert.run.tally import Tally
+from convert.run.totals import Totals
+
+_RETRIES = 8
+_PULSE, _PULSE_SECONDS = "pulse", 1
+_STOP_SECONDS = 10
+log = logging.getLogger("convert")
+
+
+@contextlib.contextmanager
+def connect(job: Job) -> Iterator["Cluster | None"]:
+    if job.cluster is None:
+        yield None
+        return
+    import ray
+
+    if ours := not ray.is_initialized():
+        with _own_signal_handlers():
+            try:
+                ray.init(job.cluster, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise ConvertError(f"cannot reach the Ray cluster {job.cluster}: {error}") from None
+    try:
+        yield Cluster(ray)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        failure = ConvertError(cause if isinstance(cause, ConvertError) else f"Ray failed: {error}")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from None
+    finally:
+        if ours:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _own_signal_handlers() -> Iterator[None]:
+    """Ray's handler for SIGTERM would exit without a word on how to resume."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+class Cluster:
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
+        self._nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
+        if not self._nodes:
+            raise ConvertError("no node of the Ray cluster offers a CPU.")
+
+    def check_nodes(self, sample: Sample, staging: Path) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        token = staging / f"seen-{uuid.uuid4().hex}"
+        token.touch()
+        few = _few(sample)
+        checks = [
+            self._ray.remote(_check_node)
+            .options(
+                num_cpus=0,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+            )
+            .remote(few, token, _folder(sample.job))
+            for node in self._nodes
+        ]
+        try:
+            for node, check in zip(self._nodes, checks, strict=True):
+                try:
+                    problem = self._ray.get(check)
+                except self._ray.exceptions.RayError as error:
+                    problem = f"it cannot run convert: {str(error).strip().splitlines()[-1]}"
+                if problem:
+                    name = (
+                        f"{node['NodeName']} ({node['NodeManagerHostname']}, {node['NodeID'][:8]})"
+                    )
+                    raise ConvertError(f"node {text.show(name)}: {problem}")
+        finally:
+            token.unlink(missing_ok=True)
+
+    def decide_device(self, sample: Sample) -> str:
+        """`auto` is settled on a node with a GPU, since this machine may have none."""
+        job = sample.job
+        if job.device != "auto" or not any(node["Resources"].get("GPU") for node in self._nodes):
+            return "cpu" if job.device == "auto" else job.device
+        needs = self._needs(job, "gpu")
+        few = dataclasses.replace(_few(sample), job=_on_node(job, needs))
+        images = len(sample.entries) // len(self._nodes)
+        choice = self._ray.remote(_choose).options(**needs).remote(few, images, _folder(job))
+        name, reason = self._ray.get(choice)
+        if reason:
+            log.info(reason)
+        return str(name)
+
+    def run_shards(
+        self,
+        task: Assignment,
+        pending: list[Shard],
+        tick: Callable[[Tally, Meter], None],
+    ) -> None:
+        if 0 < len(task.shards) < len(self._nodes):
+            log.warning(
+                f"with {text.count(len(task.shards), 'shard')}, some of the {len(self._nodes)} "
+                "nodes have nothing to do. Add --shards."
+            )
+        needs = self._needs(task.job, task.route.device)
+        remote = self._ray.remote(_convert_on_node).options(
+            max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
+        )
+        template = dataclasses.replace(task, job=_on_node(task.job, needs), remote=True)
+        slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
+        waiting, running = list(reversed(pending)), dict[Any, Shard]()
+        board = _Board(task, pending)
+        try:
+            while waiting or running:
+                # A plan's parts are made as they are needed, with enough queued for new nodes.
+                while waiting and len(running) < 4 * slots + 16:
+                    own = dataclasses.replace(template, shards=[_own_part(shard := waiting.pop())])
+                    running[remote.remote(own, _folder(task.job))] = shard
+                ended, _ = self._ray.wait(list(running), timeout=0.5)
+                for reference in ended:
+                    board.finish(running.pop(reference), *self._ray.get(reference))
+                tick(*board.read(list(running.values())))
+        finally:
+            for reference in running:
+                self._ray.cancel(reference)  # Each task leaves a checkpoint as it goes.
+            if running:
+                self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
+
+    def _needs(self, job: Job, device: str) -> dict[str, Any]:
+        """A task takes as much as the smallest node has, so that it fits on every node."""
+        offers = [node["Resources"] for node in self._nodes]
+        if device == "gpu" and not (offers := [offer for offer in offers if offer.get("GPU")]):
+            raise ConvertError("--device gpu, but no node of the Ray cluster offers a GPU.")
+        cores = [int(o["CPU"] // (o["GPU"] if device == "gpu" else 1)) or 1 for o in offers]
+        if job.workers and job.workers > max(cores):
+            raise ConvertError(
+                f"--workers is {job.workers}, but no node has more than {max(cores)}."
+            )
+        return {"num_cpus": job.workers or min(cores), "num_gpus": int(device == "gpu")}
+
+
+class _Board:
+    """Adds up what the tasks have done, from a small file that each keeps up to date."""
+
+    def __init__(self, task: Assignment, pending: list[Shard]) -> None:
+        self._task, self._origin = task, task.shards[0].entries.origin
+        self._ended = Totals(task.job, self._origin)
+        self._latest: dict[int, tuple[Tally, Meter]] = {}
+        unfinished = {shard.index for shard in pending}
+        for shard in task.shards:
+            tally = checkpoint.load(attempts.current(task.home(shard))).tally
+            if shard.index in unfinished:
+                tally.sums = None
+                self._latest[shard.index] = tally, Meter()
+                (task.home(shard) / _PULSE).unlink(missing_ok=True)
+            else:
+                self._ended.admit(tally, [])
+        self._at_once = Meter()
+
+    def finish(self, shard: Shard, tally: Tally, meter: Meter) -> None:
+        del self._latest[shard.index]
+        self._ended.admit(tally, [])
+        meter.counts["workers"] = meter.counts["writers"] = 0
+        self._ended.measured(meter)
+
+    def read(self, running: list[Shard]) -> tuple[Tally, Meter]:
+        for shard in running:
+            with contextlib.suppress(OSError, ValueError):
+                tally, meter = json.loads((self._task.home(shard) / _PULSE).read_bytes())
+                self._latest[shard.index] = Tally.decode(tally, b""), Meter.decode(meter)
+        totals = Totals(self._task.job, self._origin)  # Its limits hold for all nodes together.
+        for tally, meter in (self._ended.snapshot(), *self._latest.values()):
+            totals.admit(tally, [])
+            totals.measured(meter)
+        for name in ("workers", "writers"):
+            most = max(self._at_once.counts[name], totals.meter.counts[name])
+            self._at_once.counts[name] = totals.meter.counts[name] = most
+        return totals.tally, totals.meter
+
+
+def _own_part(shard: Shard) -> Shard:
+    order = np.arange(len(shard), dtype=np.uint32)
+    return dataclasses.replace(shard, entries=shard.entries.take(shard.order), order=order)
+
+
+def _few(sample: Sample) -> Sample:
+    return Sample(sample.job, sample.entries.take(sample.entries.spread(200)), sample.root)
+
+
+def _on_node(job: Job, needs: dict[str, Any]) -> Job:
+    return dataclasses.replace(job, workers=needs["num_cpus"], gpus=None)  # Ray shows it one GPU.
+
+
+def _folder(job: Job) -> str:
+    """Where a node must stand for ROOT to mean the same."""
+    return "/" if os.path.isabs(job.root) or is_url(job.root) else os.getcwd()
+
+
+def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
+    if not token.exists() or not os.access(token.parent, os.W_OK):
+        return f"it cannot write to {text.show(token.parent)}. OUT must be on shared storage."
+    try:
+        with contextlib.chdir(folder):
+            sample.root.check(sample.entries)
+        decide.check_libraries(
+            dataclasses.replace(sample.job, cluster=None, device="cpu", gpus=None)
+        )
+    except (ConvertError, OSError) as error:
+        return f"{error} ROOT must be on shared storage, and convert installed alike."
+    return None
+
+
+def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
+    with contextlib.chdir(folder):
+        return choose.choose_device(sample.job, images, sample.rate_on)
+
+
+def _convert_on_node(task: Assignment, folder: str) -> tuple[Tally, Meter]:
+    shard = task.shards[0]
+    totals, due = Totals(task.job, shard.entries.origin), 0.0
+
+    def pulse() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due, (tally, meter) = time.monotonic() + _PULSE_SECONDS, totals.snapshot()
+            with contextlib.suppress(OSError):  # It is only news.
+                task.home(shard).mkdir(exist_ok=True)
+                (task.home(shard) / _PULSE).write_text(
+                    json.dumps([tally.encode()[0], meter.encode()])
+                )
+
+    try:
+        with contextlib.chdir(folder):
+            choose.check_device(dataclasses.replace(task.job, device=task.route.device))
+            local.run_shards(task, local.restore(task, totals), totals, pulse)
+    except SupersededError:
+        raise
+    except ConvertError as error:
+        raise ConvertError(f"on {socket.gethostname()}: {error}") from None
+    return totals.snapshot()

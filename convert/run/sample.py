@@ -1,0 +1,102 @@
+"""A few of a job's own images, on which to try it before it starts."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from convert.entries import Entries
+from convert.errors import BadImageError
+from convert.formats import stores
+from convert.job import Job
+from convert.plan import Shard
+from convert.run import choose, lanes
+from convert.run.batch import Place
+from convert.run.pool import Converted, Locate, Pool
+from convert.sources import members
+from convert.sources.archive import Archive
+from convert.sources.root import Root
+
+_IMAGES = 200
+_MOST_BYTES = 64 << 20
+_WARM_UP, _TIMED = 0.7, 1.5
+
+
+@dataclass
+class Sample:
+    """It depends only on the job and its images, so every run learns the same sizes from it."""
+
+    job: Job
+    entries: Entries
+    root: Root
+
+    @cached_property
+    def files(self) -> list[bytes]:
+        """An archive cannot be sampled at random, so its first images stand in for the list's."""
+        if not isinstance(self.root, Archive):
+            return []
+        with self.root.open() as file:
+            return hoard(images_in(self.root, members.walk(file)), min(_IMAGES, len(self.entries)))
+
+    @cached_property
+    def record_sizes(self) -> list[int]:
+        """One for each image of the sample. A bad image's is 0."""
+        order = self.entries.spread(len(self.files) or _IMAGES)
+        sizes: list[int] = []
+        for batch in self._convert("cpu", Shard(0, "", 0, self.entries, order)):
+            sizes += [*map(len, batch.values), *[0] * len(batch.skips)]
+        return sizes
+
+    @cached_property
+    def label_bytes(self) -> float:
+        return stores.label_size(self.job, self.entries)
+
+    def rate_on(self, device: str) -> float:
+        """Images a second, once the workers are warm, with nothing written."""
+        order = np.resize(self.entries.spread(_IMAGES), 1_000_000)
+        seen, timed, started = 0, 0, 0.0
+        with contextlib.closing(self._convert(device, Shard(0, "", 0, self.entries, order))) as run:
+            for batch in run:
+                now, images = time.monotonic(), len(batch.rows) + len(batch.skips)
+                if seen < min(_IMAGES, len(self.entries)):  # The first round comes from the disk.
+                    seen, warm, started = seen + images, now + _WARM_UP, now
+                elif started < warm:
+                    started = now
+                else:
+                    timed += images
+                    if now - started >= _TIMED:
+                        break
+        return timed / max(now - started, 1e-3)
+
+    def _convert(self, device: str, shard: Shard) -> Generator[Converted]:
+        devices = choose.devices_for(self.job, device, lanes.choose_workers(self.job))
+        locate = cycled(self.files) if isinstance(self.root, Archive) else None
+        with Pool(self.job, self.root, devices, locate) as pool:
+            yield from filter(None, pool.stream(shard, 0))
+
+
+def images_in(archive: Archive, walk: Iterator[members.Member]) -> Iterator[bytes]:
+    for member in walk:
+        if archive.exists(member.name) and not member.link and b"/._" not in b"/" + member.name:
+            with contextlib.suppress(BadImageError):
+                yield member.read()
+
+
+def hoard(files: Iterator[bytes], most: int) -> list[bytes]:
+    kept: list[bytes] = []
+    size = 0
+    for data in files:
+        kept.append(data)
+        if len(kept) >= most or (size := size + len(data)) >= _MOST_BYTES:
+            break
+    return kept
+
+
+def cycled(files: list[bytes]) -> Locate:
+    def locate(shard: Shard, start: int, stop: int) -> list[Place]:
+        return [files[place % len(files)] if files else b"" for place in range(start, stop)]
+
+    return locate
