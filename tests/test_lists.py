@@ -220,7 +220,7 @@ def test_a_plain_list_is_read_in_bulk(monkeypatch, header, pattern, classes):
     monkeypatch.setattr(labels.Gatherer, "add", None)
     listed = header + "".join(pattern.format(n, n % 365) for n in range(5000))
     assert len(read(listed, classes=classes)) == 5000
-    assert len(calls) < 5
+    assert len(calls) < 8
 
 
 def test_memory_is_the_names_and_a_few_numbers_for_each_line():
@@ -270,7 +270,7 @@ def test_the_bulk_path_agrees_with_the_line_by_line_path(first, pieces):
             return str(error)
 
     for tail in ("\n", " 42\n", ".jpg -7\n"):
-        listed = first + "".join(pieces) + tail
+        listed = first + "".join(pieces) + tail + first
         bulk = outcome(listed)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(listfile, "_plain_names", lambda *_: False)

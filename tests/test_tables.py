@@ -37,6 +37,7 @@ def forms(labels):
         "label first, no header": table(row[::-1] for row in body),
         "pandas' index": table((n - 1 if n else "", *row) for n, row in enumerate(headed)),
         "notes": table([("Image Path", "Class", "Notes"), *((*r, 'one\n"two"') for r in body)]),
+        "total": table([*headed, ("Total", 17)]),
         "comments": "# from x.jpg, by hand\n" + table(headed) + "# end\n",
     }
 
@@ -63,6 +64,15 @@ def test_classes_fix_the_numbers():
 
 def test_a_numeral_among_names_is_a_name():
     assert read("a.jpg,747\nb.jpg,A300\nc.jpg,DC-3\n").classes == ("747", "A300", "DC-3")
+
+
+def test_a_total_below_plain_numbers_is_no_image():
+    assert pairs(read("file,label\na.jpg,3\nb.jpg,4\nTotal,7\n\n")) == [("a.jpg", 3), ("b.jpg", 4)]
+
+
+def test_classes_that_differ_only_in_case_get_a_warning(caplog):
+    assert read("a.jpg,cat\nb.jpg,Cat\n").classes == ("Cat", "cat")
+    assert "'Cat' and 'cat' count as two classes" in caplog.text
 
 
 def test_names_without_extensions():

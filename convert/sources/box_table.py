@@ -10,7 +10,7 @@ from convert.sources.boxes import BoxGatherer, around, between, number
 from convert.sources.classes import Classes
 from convert.sources.layout import Layout
 from convert.sources.lines import NUMBER, Exists, LineError
-from convert.sources.tables import is_comment, with_point
+from convert.sources.tables import is_aside, with_point
 
 ToEdges = Callable[[float, float, float, float], tuple[float, ...]]
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")
@@ -87,7 +87,7 @@ def parse_box_table(
         raise ConvertError(f"{origin}:{layout.header_line}: the boxes need a column named label.")
     gatherer = BoxGatherer(origin, classes)
     for line, cells in layout.rows(blocks, origin):
-        if is_comment(cells, layout.name_column, exists):
+        if is_aside(cells, layout.name_column, exists):
             continue
         cells += [b""] * (columns.label + 1 - len(cells))
         edges, frame = (

@@ -1,6 +1,7 @@
 """Class names and their numbers: from --classes, or from the sorted names that a source uses."""
 
 import difflib
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ MAX_CLASSES = 1_000_000
 _NUMBER_LAST = re.compile(r"(?P<name>.*[^\s,;])[\s,;]+(?P<number>[0-9]{1,9})")
 _NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
 _SYNSET = re.compile(r"(n[0-9]{8})\s.*")
+log = logging.getLogger("convert")
 
 
 def class_name(raw: bytes | str) -> str:
@@ -54,7 +56,17 @@ class Classes:
 
 
 def sorted_classes(names: Iterable[str], origin: str) -> Classes:
-    return Classes(sorted(set(names)), origin)
+    ordered = sorted(set(names))
+    by_letters: dict[str, str] = {}
+    for name in ordered:
+        letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(letters) > 1 and (twin := by_letters.setdefault(letters, name)) != name:
+            log.warning(
+                f"{origin}: '{text.show(twin)}' and '{text.show(name)}' count as two classes. "
+                "If they are one, spell them alike."
+            )
+            break
+    return Classes(ordered, origin)
 
 
 def read_classes(file: BinaryIO, origin: str) -> Classes:

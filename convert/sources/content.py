@@ -26,10 +26,10 @@ _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
 
 def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
     start, file = peek(file)
-    if _JSON.match(start) or (start.startswith(("[", "{")) and origin.endswith(".json")):
+    if _JSON.match(start) or ("{" in start and origin.lower().endswith(".json")):
         check_boxes_fit(origin, rules, to)
         return parse_json(read_document(file, origin), origin, rules.classes)
-    if _XML.match(start) or (start.startswith("<") and origin.endswith(".xml")):
+    if _XML.match(start) or ("<" in start and origin.lower().endswith(".xml")):
         check_boxes_fit(origin, rules, to)
         document = raw(os.path.basename(origin)), origin, read_document(file, origin, MAX_XML_BYTES)
         return parse_voc([document], origin, exists, rules.classes)

@@ -69,7 +69,7 @@ def _rows(lines: Iterable[str], separator: str, origin: str) -> Iterator[tuple[i
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
         for decoded in reader:
-            cells = [raw(cell).strip() for cell in decoded]
+            cells = [raw(cell.strip()) for cell in decoded]
             if reader.line_num > line and any(map(_swallowed_rows, decoded)):
                 raise csv.Error
             if any(cells):

@@ -35,6 +35,11 @@ def is_comment(line: bytes, exists: Exists) -> bool:
     return not exists(line) and not exists(split_label(line, exists)[0])
 
 
+def is_total(name: bytes, exists: Exists) -> bool:
+    """Whether this begins the row of sums that a spreadsheet puts below a table."""
+    return name.lower().rstrip(b":") in (b"total", b"grand total", b"sum") and not exists(name)
+
+
 def is_heading(line: bytes, exists: Exists, extensions: bool) -> bool:
     """Whether a line above the first image is a title or the columns' names. A title may end in
     a number, which gives it away only in a list whose names have `extensions`."""

@@ -110,6 +110,7 @@ class _Parser:
         else:
             name_ends, labels, plain = ends.copy(), np.zeros(len(ends), np.int32), keep.copy()
         plain &= _plain_names(data, starts, name_ends)
+        plain[np.flatnonzero(keep)[-1:]] = False  # The last line may be a total.
         for odd in np.flatnonzero(keep & ~plain).tolist():
             line = block[starts[odd] : ends[odd]]
             if entry := self._entry(line, first_line + odd):
@@ -137,6 +138,8 @@ class _Parser:
         if not line or lines.is_comment(line, self.exists):
             return None
         name, label = lines.split_label(line, self.exists)
+        if lines.is_total(name, self.exists):
+            return None
         try:
             if self.labelled:
                 if not label:

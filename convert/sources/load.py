@@ -12,7 +12,7 @@ from convert import text
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.job import Job, PathLike
-from convert.sources import content
+from convert.sources import cifar, content, dataset, devkit
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
 from convert.sources.classes import read_classes
 from convert.sources.folders import class_folders, is_litter
@@ -27,10 +27,17 @@ _NO_RULES = Rules()
 
 
 def load(job: Job) -> tuple[Entries, Root]:
-    root, rules = open_root(job), _rules(job)
+    if job.list_file is None and dataset.is_dataset(job.root):
+        return dataset.load_dataset(job)
+    rules = _rules(job)
+    if job.list_file is None and cifar.is_cifar(job):
+        return cifar.load_cifar(job, rules)
+    root = open_root(job)
     if job.list_file is None:
         packed = bool(_ARCHIVE.search(os.fsdecode(job.root))) and not os.path.isdir(job.root)
         return _checked(class_folders(root.names(), shown(job.root), rules, packed)), root
+    if devkit.is_ground_truth(job.list_file):
+        return devkit.load_ground_truth(job.list_file, rules), root
     if os.path.isdir(job.list_file):
         return _annotation_folder(job, job.list_file, root.exists, rules), root
     with open_input(job.list_file) as file:

@@ -9,7 +9,15 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.sources.labels import Gatherer, Rules
 from convert.sources.layout import Cells, Layout
-from convert.sources.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, Exists, LineError, fields
+from convert.sources.lines import (
+    ENDS_AS_IMAGE,
+    INTEGER,
+    NUMBER,
+    Exists,
+    LineError,
+    fields,
+    is_total,
+)
 
 _LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
 _OTHER_TITLE = re.compile(
@@ -43,7 +51,7 @@ def parse_table(
     columns = _label_columns(layout, rules, origin) if layout.header else None
     for line, cells in layout.rows(blocks, origin):
         name = cells[column]
-        if is_comment(cells, column, exists):
+        if is_aside(cells, column, exists):
             continue
         if not name or b"\n" in name:
             raise ConvertError(f"{origin}:{line}: column {column + 1} holds no image's name.")
@@ -58,9 +66,10 @@ def parse_table(
     return gatherer.entries(may_name=True)
 
 
-def is_comment(cells: Cells, column: int, exists: Exists) -> bool:
+def is_aside(cells: Cells, column: int, exists: Exists) -> bool:
+    """A comment, or the row of sums."""
     if not cells[0].startswith(b"#"):
-        return False
+        return is_total(cells[column] or cells[0], exists)
     return not (ENDS_AS_IMAGE.search(cells[column]) if column else exists(cells[0]))
 
 

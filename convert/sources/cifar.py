@@ -1,0 +1,94 @@
+"""CIFAR-100's binary version as a root. Its Python version is a pickle, which can run code."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from convert import disk
+from convert.entries import Entries, Row
+from convert.errors import ConvertError
+from convert.job import Job
+from convert.sources.labels import Rules
+from convert.sources.lines import LineError
+from convert.sources.root import open_input, shown
+
+_RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
+_CLASSES = (20, 100)
+_MOST_BYTES = 60_000 * _RECORD
+_PPM = b"P6 32 32 255\n"
+
+
+def is_cifar(job: Job) -> bool:
+    return os.fsdecode(job.root).endswith(".bin") and not os.path.isdir(job.root)
+
+
+class Cifar:
+    def __init__(self, path: str, count: int) -> None:
+        self._path, self._count = path, count
+
+    def exists(self, name: bytes) -> bool:
+        return name[:5].isdigit() and name[5:] == b".ppm" and int(name[:5]) < self._count
+
+    def names(self) -> Iterator[bytes]:
+        return (b"%05d.ppm" % index for index in range(self._count))
+
+    def check(self, entries: Entries) -> None:
+        """The entries came from this very file."""
+
+    def read(self, row: Row) -> bytes:
+        with open_input(self._path) as file:
+            record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
+        if len(record) < _RECORD:
+            raise ConvertError(f"{shown(self._path)} has shrunk since the run began.")
+        return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
+
+
+def load_cifar(job: Job, rules: Rules) -> tuple[Entries, Cifar]:
+    """The label is the fine one, and under --multi-label the coarse and then the fine one."""
+    origin = shown(job.root)
+    with open_input(job.root) as file:
+        content = file.read(_MOST_BYTES + 1)
+    count, spare = divmod(len(content), _RECORD)
+    if spare or not count:
+        raise ConvertError(
+            f"{origin} is not train.bin or test.bin of CIFAR-100's binary version, which hold up "
+            f"to 60,000 records of {_RECORD:,} bytes. Is it cut short?"
+        )
+    both = np.frombuffer(content, np.uint8).reshape(count, _RECORD)[:, :2].astype(np.int32)
+    if len(wrong := np.flatnonzero((both >= _CLASSES).any(axis=1))):
+        raise ConvertError(f"{origin}: record {wrong[0] + 1} has a label that CIFAR-100 has not.")
+    classes = None if rules.multi_label else rules.classes
+    try:
+        if classes:
+            classes.numbered(int(both[:, 1].max()))
+    except LineError as error:
+        raise error.at(origin, int(both[:, 1].argmax()) + 1) from None
+
+    root = Cifar(os.path.abspath(job.root), count)
+    if not os.path.isfile(job.root):  # Each worker would otherwise unpack it for itself.
+        root = _unpacked(content, job)
+    names = b"".join(name + b"\0" for name in root.names())
+    labels = both[:, 0 if rules.multi_label else 1].copy()
+    entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
+    values = both.astype(np.float64) if rules.multi_label else None
+    return dataclasses.replace(
+        entries, values=values, classes=classes.names if classes else None
+    ), root
+
+
+def _unpacked(content: bytes, job: Job) -> Cifar:
+    place = Path(job.scratch or tempfile.gettempdir())
+    with disk.writing(place):
+        disk.make_folder(place)
+        folder = tempfile.mkdtemp(prefix="convert-cifar-", dir=place)
+        path = Path(folder, "records.bin").absolute()
+        root = Cifar(os.fspath(path), len(content) // _RECORD)
+        weakref.finalize(root, shutil.rmtree, folder, ignore_errors=True)
+        path.write_bytes(content)
+    return root
