@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 from hypothesis import given
@@ -188,6 +189,16 @@ def test_wrong_annotations_are_refused_with_their_place(message):
 def test_edges_may_be_labels_to_regress():
     entries = read("image,x1,y1,x2,y2\na.jpg,1,2,3,4\n", multi_label=True)
     assert entries.values.tolist() == [[1, 2, 3, 4]]
+
+
+def test_voc_as_it_is_downloaded(tmp_path):
+    for folder in ("Annotations", "JPEGImages"):
+        (tmp_path / "VOC2012" / folder).mkdir(parents=True)
+    for name, own in TRUTH.items():
+        (tmp_path / f"VOC2012/Annotations/{name[:-4]}.xml").write_bytes(voc(name, own).encode())
+    inside = shutil.make_archive(tmp_path / "voc", "tar", tmp_path, "VOC2012") + "/VOC2012"
+    job = Job(f"{inside}/JPEGImages", f"{inside}/Annotations", "out", to="sframe")
+    assert boxes(load(job)[0]) == TRUTH
 
 
 def test_a_folder_of_voc_files(tmp_path):

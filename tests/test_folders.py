@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import unicodedata
 
 import pytest
@@ -41,6 +42,15 @@ def test_classes_are_numbered_in_sorted_order_without_litter(folder, caplog):
 def test_a_nested_class_is_named_by_its_path(folder):
     classes = ("a/airfield", "a/arena/hockey", "a/arena/rodeo", "b/field", "b/field/wild")
     assert folder([f"{name}/1.jpg" for name in classes]).classes == classes
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_the_folder_around_an_archive_names_no_class(folder, tmp_path, kind):
+    plain = folder(["cat/1.jpg", "dog/old/2.jpg", ".DS_Store"])
+    archive = shutil.make_archive(tmp_path / "packed", kind, tmp_path, "set")
+    entries, _ = load(Job(archive, None, "out"))
+    assert pairs(entries) == [("set/cat/1.jpg", 0), ("set/dog/old/2.jpg", 1)]
+    assert entries.classes == plain.classes
 
 
 def test_what_is_left_out_is_said(folder, caplog):

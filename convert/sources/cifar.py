@@ -42,8 +42,11 @@ class Cifar:
         """The entries came from this very file."""
 
     def read(self, row: Row) -> bytes:
-        with open_input(self._path) as file:
-            record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
+        except OSError as error:
+            raise ConvertError(f"cannot read {shown(self._path)}: {error.strerror}.") from None
         if len(record) < _RECORD:
             raise ConvertError(f"{shown(self._path)} has shrunk since the run began.")
         return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()

@@ -1,9 +1,7 @@
 """From a job's ROOT and LIST to its entries, and a reader for their bytes."""
 
-import dataclasses
+import io
 import os
-import re
-from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -12,9 +10,11 @@ from convert import text
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.job import Job, PathLike
-from convert.sources import cifar, content, dataset, devkit
+from convert.sources import cifar, content, dataset, devkit, members
+from convert.sources.archive import Archive
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
 from convert.sources.classes import read_classes
+from convert.sources.files import Files
 from convert.sources.folders import class_folders, is_litter
 from convert.sources.labels import Rules
 from convert.sources.lines import Exists
@@ -22,7 +22,6 @@ from convert.sources.root import Root, open_input, open_root, shown
 from convert.sources.spelling import respell
 from convert.sources.textfile import read_document
 
-_ARCHIVE = re.compile(r"(?i)\.(tar|zip|tgz|tar\.\w+)/*$")
 _NO_RULES = Rules()
 
 
@@ -34,14 +33,15 @@ def load(job: Job) -> tuple[Entries, Root]:
         return cifar.load_cifar(job, rules)
     root = open_root(job)
     if job.list_file is None:
-        packed = bool(_ARCHIVE.search(os.fsdecode(job.root))) and not os.path.isdir(job.root)
+        packed = isinstance(root, Archive) and not root.inside
         return _checked(class_folders(root.names(), shown(job.root), rules, packed)), root
     if devkit.is_ground_truth(job.list_file):
         return devkit.load_ground_truth(job.list_file, rules), root
-    if os.path.isdir(job.list_file):
-        return _annotation_folder(job, job.list_file, root.exists, rules), root
+    origin = shown(job.list_file)
+    if (documents := _xml_files(job.list_file, job.retry_seconds)) is not None:
+        return _annotation_folder(documents, origin, root.exists, rules, job.to), root
     with open_input(job.list_file) as file:
-        return read_entries(file, shown(job.list_file), root.exists, rules, job.to), root
+        return read_entries(file, origin, root.exists, rules, job.to), root
 
 
 def read_entries(
@@ -57,25 +57,43 @@ def _rules(job: Job) -> Rules:
         return Rules(read_classes(file, shown(job.classes)), job.multi_label)
 
 
-def _annotation_folder(job: Job, folder: PathLike, exists: Exists, rules: Rules) -> Entries:
-    origin = shown(folder)
-    names = open_root(dataclasses.replace(job, root=folder)).names()
-    paths = sorted(name for name in names if name[-4:].lower() == b".xml" and not is_litter(name))
-    if not paths:
+def _annotation_folder(
+    documents: dict[bytes, bytes], origin: str, exists: Exists, rules: Rules, to: str
+) -> Entries:
+    if not documents:
         raise ConvertError(
-            f"{origin} is a folder, and holds no Pascal VOC XML files. Give a file as LIST, or no "
-            "LIST if ROOT has a folder for each class."
+            f"{origin} is a folder, and holds no Pascal VOC XML files. Give a file as "
+            "LIST, or no LIST if ROOT has a folder for each class."
         )
-    content.check_boxes_fit(origin, rules, job.to)
+    content.check_boxes_fit(origin, rules, to)
+    named = (
+        (path, f"{origin.rstrip('/')}/{text.show(path)}", documents.pop(path))
+        for path in sorted(documents)
+    )
+    return _checked(respell(parse_voc(named, origin, exists, rules.classes), exists))
 
-    def documents() -> Iterator[tuple[bytes, str, bytes]]:
-        for path in paths:
-            location = os.path.join(folder, os.fsdecode(path))
-            with open_input(location) as file:
-                document = read_document(file, shown(location), MAX_XML_BYTES)
-            yield path, shown(location), document
 
-    return _checked(respell(parse_voc(documents(), origin, exists, rules.classes), exists))
+def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | None:
+    """The content of each, if LIST is a folder: on a disk, or in an archive."""
+    location, files = os.fsdecode(folder), {}
+    if os.path.isdir(location):
+        for path in filter(_is_xml, Files(location, retry_seconds).names()):
+            with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
+                files[path] = read_document(file, shown(whole), MAX_XML_BYTES)
+        return files
+    archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
+    if not archive or not archive.inside:
+        return None
+    with archive.open() as stream:
+        for member in members.walk(stream):
+            if (name := archive.relative(member)) and _is_xml(name) and not member.link:
+                origin = f"{shown(location)}/{text.show(name)}"
+                files[name] = read_document(io.BytesIO(member.read()), origin, MAX_XML_BYTES)
+    return files or None
+
+
+def _is_xml(name: bytes) -> bool:
+    return name.lower().endswith(b".xml") and not is_litter(name)
 
 
 def _checked(entries: Entries) -> Entries:
