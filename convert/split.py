@@ -46,7 +46,7 @@ def _sizes(images: int, shares: Mapping[str, float]) -> list[int]:
     return list(sizes)
 
 
-def _distinct(entries: Entries) -> tuple[NDArray[np.intp], NDArray[np.intp] | None]:
+def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | None]:
     """The first entry of each name and, if names repeat, the first with each entry's name.
 
     People repeat lines to weigh a class up, and such an image must not land in two splits.
@@ -59,6 +59,6 @@ def _distinct(entries: Entries) -> tuple[NDArray[np.intp], NDArray[np.intp] | No
             names = [named.name(index) for index in range(start, stop)]
         hashes[start:stop] = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
     if np.diff(np.sort(hashes)).all():
-        return np.arange(len(named)), None
+        return np.arange(len(named), dtype=np.uint32), None
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    return np.sort(firsts), firsts[inverse]
+    return np.sort(firsts).astype(np.uint32), firsts[inverse]
