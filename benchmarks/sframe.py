@@ -1,22 +1,14 @@
 """`--to sframe` beside Turi Create's load_images, resize and save."""
 
-from benchmarks.harness import CONVERT, Bench, Contender, ImageSet, peer
+from benchmarks.harness import CONVERT, TOP, Bench, Contender, ImageSet, peer
 
-_TURI = """
-import sys
-import turicreate as tc
-root, out, images, decode = sys.argv[1:]
-frame = tc.image_analysis.load_images(root)
-frame["image"] = tc.image_analysis.resize(frame["image"], 256, 256, 3, decode=decode == "True")
-frame.save(out)
-assert len(frame) == int(images)
-"""
+_TURI = TOP / "benchmarks/peers/turi_sframe.py"
 
 
 def run(bench: Bench) -> None:
     images = bench.image_set()
     contenders = {
-        "Turi Create, decode=True": _turi(bench, images, decode=True),
+        "Turi Create, decode=True": _turi(bench, images, "raw"),
         "convert --noencoded": _ours(bench, images, "--noencoded"),
     }
     turi, ours = bench.race("SFrame of raw 256x256 pixels", contenders, [images.root]).values()
@@ -24,7 +16,7 @@ def run(bench: Bench) -> None:
 
     images = bench.image_set(max(1, bench.count // 4))  # Turi's default is slow.
     contenders = {
-        "Turi Create, default (PNG)": _turi(bench, images, decode=False),
+        "Turi Create, default (PNG)": _turi(bench, images, "encoded"),
         "convert, default (JPEG)": _ours(bench, images),
         "convert --encode-type png": _ours(bench, images, "--encode-type", "png"),
     }
@@ -34,10 +26,10 @@ def run(bench: Bench) -> None:
     bench.target("SFrame, encoded, both as PNG, against Turi", png / turi, 3)
 
 
-def _turi(bench: Bench, images: ImageSet, decode: bool) -> Contender:
+def _turi(bench: Bench, images: ImageSet, kind: str) -> Contender:
     """With its default nearest-neighbour resize, which is cheaper than our linear one."""
-    arguments = (images.root, bench.out, str(images.images), str(decode))
-    return Contender((peer("turi") / "python", "-I", "-c", _TURI, *arguments), images.images)
+    arguments = (images.root, bench.out, str(images.images), kind)
+    return Contender((peer("turi") / "python", "-I", _TURI, *arguments), images.images)
 
 
 def _ours(bench: Bench, images: ImageSet, *options: str) -> Contender:

@@ -1,6 +1,7 @@
 """Writers of SFrames, NNTrainer files and label stores: resume, checksums and sizes."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -142,12 +143,13 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
 
     command = [*CONVERT, *words, "--checkpoint-seconds", "0.05"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as run:
-        while not any(tmp_path.glob("out.partial/work/*/checkpoint")) and run.poll() is None:
+        while not any(tmp_path.glob("out.partial/**/checkpoint")) and run.poll() is None:
             time.sleep(0.01)
         time.sleep(0.03)
         os.killpg(run.pid, signal.SIGKILL)
     assert not out.exists()
-    cli(*words, "--resume")
+    cli(*words, "--resume", "--report", tmp_path / "report.json")
+    assert 0 < json.loads((tmp_path / "report.json").read_text())["resumed"] < 2500
     resumed = contents()
     cli(*words, "--overwrite")
     assert resumed == contents()

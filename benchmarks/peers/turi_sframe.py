@@ -1,0 +1,12 @@
+"""Turi Create's own conversion, for its own Python: turi_sframe.py ROOT OUT IMAGES raw|encoded"""
+
+import sys
+
+import turicreate as tc  # type: ignore[import-not-found]
+
+root, out, images, kind = sys.argv[1:]
+frame = tc.image_analysis.load_images(root)
+frame["image"] = tc.image_analysis.resize(frame["image"], 256, 256, 3, decode=kind == "raw")
+frame.save(out)
+if len(frame) != int(images):
+    sys.exit(f"Turi converted only {len(frame)} of {images} images.")
