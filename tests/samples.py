@@ -5,16 +5,28 @@ import struct
 
 import cv2
 import numpy as np
+import pytest
 from PIL import Image
-from support import photo
+from support import needs_module, photo
 
+from convert import gpu
 from convert.decode import cpu
+from convert.decode.device import Device
 from convert.entries import Row
 from convert.job import Job
 from convert.meter import Meter
 
 END = b"\xff\xd9"
 ROW = Row(0, b"image.jpg", 0, 1)
+DALI_DEVICES = ["dali-cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def dali_device(name):
+    """The device, or a skip."""
+    if name == "gpu" and (problems := gpu.problems(gpu.driver(), gpu.dali_builds())):
+        pytest.skip(f"needs a GPU: {problems[0].cause}")
+    needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
+    return Device(name, 0 if name == "gpu" else None, 8)
 
 
 def job(**settings):

@@ -1,0 +1,82 @@
+"""Which images DALI is given, and what it is to do with each. The rest are the CPU decoder's."""
+
+import struct
+from typing import NamedTuple
+
+import simplejpeg
+
+from convert.decode import geometry
+from convert.decode.geometry import Placement, Size
+from convert.decode.header import Header, jpeg_segments, read_header
+from convert.decode.pixels import is_single_scan
+from convert.errors import BadImageError
+from convert.job import Job, target_size
+
+_MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
+_METADATA = 0xE1
+
+
+class Task(NamedTuple):
+    data: bytes
+    header: Header
+    reduction: int
+    placement: Placement
+    """Within the upright image, once that is `reduction` times smaller."""
+
+    @property
+    def upright(self) -> Size:
+        return geometry.upright_size(self.header.size, self.header.orientation)
+
+    @property
+    def pixels(self) -> int:
+        (width, height), canvas = self.header.size, self.placement.canvas
+        return max(width * height, canvas[0] * canvas[1])
+
+
+def make_task(job: Job, data: bytes) -> Task | None:
+    """None for all but baseline JPEGs.
+
+    DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
+    other rules than OpenCV's.
+    """
+    if not (data.startswith(b"\xff\xd8") and is_single_scan(data)):
+        return None
+    try:
+        header = read_header(data)
+        upright, size = geometry.upright_size(header.size, header.orientation), target_size(job)
+        placement = geometry.place(upright, size, job.fit)
+    except BadImageError:
+        return None
+    reduction = geometry.reduction(upright, size, job.fit) if job.resample == "fast" else 1
+    if reduction > 1:
+        placement = geometry.within(placement, upright, reduced(upright, reduction))
+    task = Task(_plain(data, header.orientation), header, reduction, placement)
+    return task if header.mode in ("L", "RGB") and task.pixels <= _MAX_PIXELS else None
+
+
+def is_sound(task: Task) -> bool:
+    """The cheapest decoding that reads all of the data.
+
+    DALI fills in a JPEG whose data breaks off before its end marker, and says nothing. Its pixels
+    do not always show it either, so nothing less skips the same images as the CPU path.
+    """
+    try:
+        simplejpeg.decode_jpeg(task.data, "GRAY", min_width=1, min_height=1, strict=True)
+    except ValueError:
+        return False
+    return True
+
+
+def reduced(size: Size, reduction: int) -> Size:
+    return -(-size[0] // reduction), -(-size[1] // reduction)
+
+
+def _plain(jpeg: bytes, orientation: int) -> bytes:
+    """Without stray bytes, and with an EXIF that DALI cannot read otherwise than we did."""
+    view, segments = memoryview(jpeg), jpeg_segments(jpeg)
+    *tables, scan = [view[a - 4 : b] for marker, a, b in segments if marker != _METADATA]
+    exif = b""
+    if orientation > 1:
+        content = b"Exif\0\0MM\0*" + struct.pack(">IHHHIH6x", 8, 1, 0x0112, 3, 1, orientation)
+        exif = struct.pack(">BBH", 0xFF, _METADATA, len(content) + 2) + content
+    return b"".join([view[:2], exif, *tables, scan, view[segments[-1][2] :]])
