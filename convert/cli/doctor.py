@@ -1,0 +1,22 @@
+import json
+
+import click
+
+from convert.cli.command import Command, switch
+
+
+@click.command(
+    cls=Command,
+    params=[switch("--json", "Print the findings as JSON.")],
+    short_help="Check this machine, and say how to fix what is wrong.",
+)
+@click.pass_context
+def doctor(context: click.Context, /, **options: bool) -> None:
+    """Show the usable cores and memory, the JPEG library, the driver, CUDA and DALI, and decode a
+    test image on each path. The exit status is 1 if there is a problem.
+    """
+    from convert.run.checkup import describe, examine
+
+    found = examine()
+    click.echo(json.dumps(found, indent=2) if options["json"] else describe(found))
+    context.exit(1 if found["problems"] else 0)
