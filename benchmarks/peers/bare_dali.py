@@ -1,0 +1,26 @@
+"""bare_dali.py DEVICE THREADS ROOT LIST: DALI reads, decodes and resizes, and nothing is kept."""
+
+import importlib
+import sys
+from typing import Any
+
+_BATCH = 64
+
+
+def main(device: str, threads: str, root: str, list_file: str) -> None:
+    dali: Any = importlib.import_module("nvidia.dali")
+    on_gpu = device == "gpu"
+    pipeline = dali.Pipeline(_BATCH, int(threads), 0 if on_gpu else None)
+    with pipeline:
+        files, _ = dali.fn.readers.file(file_root=root, file_list=list_file, name="files")
+        images = dali.fn.decoders.image(
+            files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True
+        )
+        pipeline.set_outputs(dali.fn.resize(images, size=[256, 256], antialias=False))
+    pipeline.build()
+    for _ in range(0, pipeline.epoch_size("files"), _BATCH):
+        pipeline.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
