@@ -18,7 +18,7 @@ from convert.errors import ConvertError, require
 _OPEN_FILES = 64
 _opening: dict[int, threading.Lock] = {}
 _users: set[int] = set()
-_never_closed: list[Any] = []
+_never_closed: list["_StandIn"] = []
 
 
 def library() -> ModuleType:
@@ -74,18 +74,33 @@ def is_leveldb(folder: Path) -> bool:
     return (folder / "CURRENT").is_file() and any(folder.glob("MANIFEST-*"))
 
 
-class LevelDbReader:
-    """Safe to pickle and to fork. It opens the store when it needs it.
+class _StandIn:
+    """LevelDB locks a store and writes to it even to read it. So each process opens a temporary
+    folder instead, with links to the store's tables and copies of its few other files."""
 
-    LevelDB locks a store and writes to it even to read it. So each process opens a stand-in: a
-    temporary folder with links to the store's tables, and copies of its few other files.
-    """
+    def __init__(self, store: Path, under: str) -> None:
+        folder = tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=under)
+        weakref.finalize(self, _remove, folder, os.getpid())
+        for file in store.iterdir():
+            if file.suffix in (".ldb", ".sst"):
+                Path(folder, file.name).symlink_to(file)
+            elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
+                shutil.copyfile(file, Path(folder, file.name))
+        self.db = library().DB(folder, paranoid_checks=True, max_open_files=_OPEN_FILES)
+        # Closing waits for LevelDB's background thread, which a fork leaves behind.
+        _users.add(os.getpid())
+        if os.getppid() in _users:
+            _never_closed.append(self)
+
+
+class LevelDbReader:
+    """Safe to pickle and to fork. It opens the store when it needs it."""
 
     def __init__(self, folder: Path) -> None:
         library()
         self._folder = folder
         self._stand_ins = self._make_temporary()
-        self._opened: dict[int, Any] = {}
+        self._opened: dict[int, _StandIn] = {}
         """By process. A child must neither use nor close the one that it has from its parent."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,14 +130,14 @@ class LevelDbReader:
     def _reading(self) -> Iterator[Any]:
         try:
             with _opening.setdefault(os.getpid(), threading.Lock()):
-                db = self._opened.get(os.getpid()) or self._open()
-            yield db
+                stand_in = self._opened.get(os.getpid()) or self._open()
+            yield stand_in.db
         except (library().Error, OSError) as error:
             cause = error.args[0] if isinstance(error.args[0], bytes) else str(error)
             cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", text.show(cause))
             raise ConvertError(f"cannot read {text.show(self._folder)}: {cause}.") from None
 
-    def _open(self) -> Any:
+    def _open(self) -> _StandIn:
         if not os.path.isdir(self._stand_ins):  # This is a copy that outlived its original.
             self._stand_ins = self._make_temporary()
         for left in Path(self._stand_ins).iterdir():
@@ -130,19 +145,8 @@ class LevelDbReader:
                 os.kill(int(left.name.partition("-")[0]), 0)
             except OSError:  # Its process has ended, as a DataLoader's do after every epoch.
                 shutil.rmtree(left, ignore_errors=True)
-        stand_in = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=self._stand_ins))
-        for file in self._folder.absolute().iterdir():
-            if file.suffix in (".ldb", ".sst"):
-                (stand_in / file.name).symlink_to(file)
-            elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
-                shutil.copyfile(file, stand_in / file.name)
-        db = library().DB(os.fspath(stand_in), paranoid_checks=True, max_open_files=_OPEN_FILES)
-        # Closing waits for LevelDB's background thread, which a fork leaves behind.
-        _users.add(os.getpid())
-        if os.getppid() in _users:
-            _never_closed.append(db)
-        self._opened[os.getpid()] = db
-        return db
+        self._opened[os.getpid()] = opened = _StandIn(self._folder.absolute(), self._stand_ins)
+        return opened
 
     def _make_temporary(self) -> str:
         folder = tempfile.mkdtemp(prefix="convert-leveldb-")

@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PAGE = struct.Struct("=Q2xHH2x")  # Its number, its kind, and the end of its table of nodes.
+_PAGE = struct.Struct("=Q2xHHH")  # Its number, its kind, and where its spare room begins and ends.
 _RUN = struct.Struct("=Q2xHI")  # A large value's first page: number, kind, pages.
 _NODE = struct.Struct("=IHH")  # The value's size or a child's page, flags, the key's size.
-_ROOT = struct.Struct("=10xH4xII8xQI44x4xHHQQ8xQQQQ")
+_ROOT = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
 _U16, _U64 = struct.Struct("=H"), struct.Struct("=Q")
-_BRANCH, _LEAF, _OVERFLOW, _META, _KINDS = 1, 2, 4, 8, 0x6F
+_BRANCH, _LEAF, _OVERFLOW, _META = 1, 2, 4, 8
+_TREE_FLAGS, _INTEGER_KEYS = 0x7E, 8
 _MAGIC, _LARGE, _DEEPEST, _NO_PAGE = 0xBEEFC0DE, 1, 32, 2**64 - 1
 
 
@@ -29,6 +30,11 @@ class Root(NamedTuple):
     version: int
     map_size: int
     page_size: int
+    free_flags: int
+    free_page: int
+    """The root of the list of free pages."""
+    key_size: int
+    """Only a tree of duplicates has one."""
     flags: int
     depth: int
     branches: int
@@ -133,10 +139,11 @@ class Tree:
             raise ValueError(f"its tree points to page {page:,}, which it does not have")
 
     def _count(self, content: bytes | memoryview, start: int, page: int, kind: int) -> int:
-        number, found, table_end = _PAGE.unpack_from(content, start)
-        if number != page or found & _KINDS != kind or not 18 <= table_end < self.root.page_size:
+        number, found, lower, upper = _PAGE.unpack_from(content, start)
+        in_bounds = _PAGE.size + 2 <= lower <= upper < self.root.page_size
+        if number != page or found != kind or not in_bounds:
             raise _damaged(page)
-        return int(table_end - _PAGE.size) // 2
+        return int(lower - _PAGE.size) // 2
 
     def _children(self, content: bytes, page: int, low: bytes) -> Iterator[tuple[int, bytes]]:
         for slot in range(self._count(content, 0, page, _BRANCH)):
@@ -158,7 +165,7 @@ class Tree:
                 (page,) = _U64.unpack_from(view, at)
                 number, kind, pages = _RUN.unpack_from(view, page * page_size)
                 at, end = page * page_size + 16, (page + pages) * page_size
-                sound = number == page and kind & _KINDS == _OVERFLOW and end <= self.size
+                sound = number == page and kind == _OVERFLOW and end <= self.size
             else:
                 end, sound = start + page_size, not flags
         except (struct.error, OverflowError):
@@ -182,7 +189,14 @@ def _newest_root(descriptor: int) -> Root:
     empty = root.page == _NO_PAGE
     if misplaced or first.page_size != second.page_size or empty != (root.depth == 0):
         raise ValueError("the root of its tree is damaged")
-    if root.depth > _DEEPEST or root.entries > root.leaves * root.page_size:
+    free_list = root.free_page == _NO_PAGE or 2 <= root.free_page <= root.last_page
+    counts = root.depth <= _DEEPEST and root.entries <= root.leaves * root.page_size
+    if (
+        root.key_size
+        or root.free_flags & _TREE_FLAGS != _INTEGER_KEYS
+        or not free_list
+        or not counts
+    ):
         raise ValueError("the root of its tree is damaged")
     if root.flags:
         raise ValueError("its keys are not plain sorted bytes, as those of Caffe's stores are")

@@ -57,7 +57,7 @@ def _from_manifest(layout: Layout, content: Manifest) -> Facts:
         if not layout.is_whole
         else content.get("skipped"),
         "encoded": content.get("settings", {}).get("encoded"),
-        "class_counts": counts or None,
+        "class_counts": None if "label_values" in content else counts or None,
         "splits": splits or None,
         **{key: content.get(key) for key in ("shape", "classes", "label_values", "sample")},
         "settings": content.get("settings"),
@@ -153,7 +153,7 @@ def _class_lines(found: Facts) -> list[str]:
     names = dict(enumerate(found["classes"] or ()))
     if found["box_counts"]:
         counts, unit = list(found["box_counts"].items()), "boxes"
-    elif found["class_counts"] and not found["label_values"]:
+    elif found["class_counts"]:
         pairs = found["class_counts"].items()
         counts, unit = [(f"{n} {names.get(int(n), '')}".strip(), c) for n, c in pairs], "records"
     else:

@@ -54,7 +54,22 @@ class Image(NamedTuple):
         data = bytes(self.file or b"")
         header = read_header(data)._replace(orientation=1)
         decoded = decode(data, header, gray=header.channels == 1)
-        return decoded if header.channels == 1 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+        # Not cvtColor, which starts a pool of threads that would not survive a fork.
+        return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])
+
+    def check(self) -> None:
+        """Raises ValueError or BadImageError if Caffe or Turi Create could not decode the file."""
+        if self.file is None:
+            return
+        self.rgb()
+        if self.file[:4] == b"\x89PNG":  # We decode one with a wrong CRC, but they do not.
+            from convert.decode.header import open_with_pillow
+
+            with open_with_pillow(bytes(self.file)) as image:
+                try:
+                    image.verify()
+                except (SyntaxError, OSError) as error:
+                    raise ValueError(f"the PNG is damaged: {error}") from None
 
 
 class Part(Protocol):

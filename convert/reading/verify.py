@@ -199,8 +199,7 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
         for index in piece:
             try:
                 records.labels(index)
-                if records.image(index).pixels is None:
-                    records.rgb(index)
+                records.read(index, lambda part, at: part.image(at).check())
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from convert import text
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError
@@ -16,7 +18,9 @@ from convert.reading.dataset import RecordError, Records, open_records
 from convert.reading.files import as_file
 from convert.reading.layout import format_of
 from convert.reading.listing import list_entries
-from convert.sources.root import Root
+from convert.sources.classes import Classes, class_name, read_classes
+from convert.sources.lines import LineError
+from convert.sources.root import Root, open_input, shown
 
 log = logging.getLogger("convert")
 _PROBES, _RELEASE_EVERY = 200, 512
@@ -35,6 +39,9 @@ def is_dataset(path: PathLike) -> bool:
 def load_dataset(job: Job) -> tuple[Entries, Root]:
     records = open_records(job.root).prepare()
     entries = list_entries(records)
+    if job.classes is not None and entries.labelled:
+        with open_input(job.classes) as file:
+            entries = _with_classes(entries, read_classes(file, shown(job.classes)))
     if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
         entries = replace(entries, values=entries.labels[:, None].astype(float), classes=None)
     if entries.values is not None and not job.multi_label:
@@ -49,6 +56,23 @@ def load_dataset(job: Job) -> tuple[Entries, Root]:
     # An encoded record keeps the file that it is given, unless something must change.
     kept = stores_encoded(job) and job.resize is None and job.quality is None
     return entries, _Stored(records, compressed=kept and job.encode_type[:1] in ("", "."))
+
+
+def _with_classes(entries: Entries, classes: Classes) -> Entries:
+    """Labels that have names take their numbers from `classes`, and plain numbers their names."""
+    boxes, labels, names = entries.boxes, entries.labels, entries.classes
+    if entries.values is None:
+        used = np.unique(boxes.labels if boxes else labels).tolist()
+        try:
+            new = [
+                classes.named(class_name(names[n])) if names else classes.numbered(n) for n in used
+            ]
+        except LineError as error:
+            raise error.at(entries.origin, " its labels") from None
+        table = np.full(len(names or classes.names) + 1, -1, np.int32)  # -1, for no box, stays.
+        table[used] = new
+        labels, boxes = table[labels], boxes and replace(boxes, labels=table[boxes.labels])
+    return replace(entries, labels=labels, boxes=boxes, classes=classes.names)
 
 
 class _Stored:
