@@ -117,7 +117,10 @@ def test_a_wrong_classes_file(saved, message):
         read_classes(io.BytesIO(saved), "C")
 
 
-def test_the_command_converts_class_folders(photos, tmp_path):
-    cli("imageset", "--workers=1", "--resize=8", photos.root, tmp_path / "out")
-    stored = [(k[9:].decode(), Datum.FromString(v).label) for k, v in records(tmp_path / "out")]
+def test_the_command_converts_class_folders_and_its_output_is_none_of_them(photos):
+    words = ["imageset", "--workers=1", "--resize=8", "--resume", ".", "out"]
+    cli(*words, cwd=photos.root)
+    assert "warning" not in cli(*words, cwd=photos.root).stderr
+    stored = [(k[9:].decode(), Datum.FromString(v).label) for k, v in records(photos.root / "out")]
     assert stored == sorted(zip(photos.names, photos.labels, strict=True))
+    assert (photos.root / "out/labels.txt").read_text() == "c0\nc1\nc2\n"

@@ -331,6 +331,14 @@ def test_names_that_are_not_utf8_survive_in_any_locale(tmp_path):
     assert (key, Datum.FromString(value).label) == (b"00000000_/" + names[2], 2)
 
 
+def test_a_run_with_several_labels_leaves_a_list_of_what_it_skipped(tmp_path):
+    made = make_set(tmp_path, 1)
+    made.list.write_text(f"{made.names[0]} 1 2\ngone.jpg -3 0.1\n")
+    cli("imageset", "--workers=1", "--multi-label", made.root, made.list, tmp_path / "out")
+    entries, _ = load(Job(made.root, tmp_path / "out/skipped.tsv", "again", multi_label=True))
+    assert [(row.name, row.values) for row in rows(entries)] == [(b"gone.jpg", (-3, 0.1))]
+
+
 def test_the_command_names_a_wrong_line_and_writes_nothing(photos, tmp_path):
     with photos.list.open("a") as file:
         file.write("c0/00000.jpg 1 2\n")

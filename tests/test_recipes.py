@@ -87,6 +87,7 @@ def places(root, packed, edition="standard"):
         put(root / name, "\n".join(f"{key} {label}" for key, label in rows.items()))
     if packed:
         pack(root / f"filelist_places365-{edition}.tar", root, *lists)
+        pack(root / "data_256/z.tar", root / "data_256", "z")  # As the development kit describes.
         pack(root / f"train_256_places365{edition}.tar", root, "data_256")
         pack(root / "val_256.tar", root, "val_256")
         pack(root / "test_256.tar", root, "test_256")
@@ -111,6 +112,7 @@ def test_places365_challenge_and_easy_format(tmp_path):
     for path in (f"{split}/{name}" for split in ("train", "val") for name in easy):
         put(tmp_path / "places365_standard" / path)
     assert listed(tmp_path, "places365") == {"train": easy, "val": easy}
+    assert listed(tmp_path / "places365_standard", "places365") == {"train": easy, "val": easy}
     pack(tmp_path / "places365standard_easyformat.tar", tmp_path, "places365_standard")
     assert listed(tmp_path, "places365") == {"train": easy, "val": easy}
 

@@ -24,7 +24,7 @@ _LITTER = re.compile(
 _NO_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
-    rb"|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
+    rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
 )
 _SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}

@@ -33,8 +33,10 @@ def load(job: Job) -> tuple[Entries, Root]:
         return cifar.load_cifar(job, rules)
     root = open_root(job)
     if job.list_file is None:
+        ours = _outputs(job)
+        names = (name for name in root.names() if not name.startswith(ours))
         packed = isinstance(root, Archive) and not root.inside
-        return _checked(class_folders(root.names(), shown(job.root), rules, packed)), root
+        return _checked(class_folders(names, shown(job.root), rules, packed)), root
     if devkit.is_ground_truth(job.list_file):
         return devkit.load_ground_truth(job.list_file, rules), root
     origin = shown(job.list_file)
@@ -55,6 +57,14 @@ def _rules(job: Job) -> Rules:
         return Rules(None, job.multi_label)
     with open_input(job.classes) as file:
         return Rules(read_classes(file, shown(job.classes)), job.multi_label)
+
+
+def _outputs(job: Job) -> tuple[bytes, ...]:
+    """As names under ROOT. In `convert imageset . out`, what the job writes is no class."""
+    root = os.path.realpath(job.root)
+    folders = (job.out, os.path.realpath(job.out) + ".partial", job.scratch or job.out)
+    inside = (os.path.relpath(os.path.realpath(folder), root) for folder in folders)
+    return tuple(os.fsencode(folder + "/") for folder in inside)
 
 
 def _annotation_folder(
