@@ -1,0 +1,91 @@
+"""Real processes, mounts and signals for the tests that break things."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import CONVERT, all_records, make_set, program, write_list
+
+
+def long_set(folder, lines, distinct=40):
+    """A list that takes some seconds, with bad images all through it."""
+    images = make_set(folder, distinct, size=(320, 240))
+    names = [images.names[i % distinct] if i % 97 != 50 else f"gone/{i}.jpg" for i in range(lines)]
+    write_list(images.list, names, [i % 3 for i in range(lines)])
+    return images._replace(names=names)
+
+
+def outcome(out):
+    """All that must not depend on what happened to the run."""
+    files = ("manifest.json", "skipped.tsv", "mean.binaryproto")
+    return all_records(out), {n: (out / n).read_bytes() for n in files if (out / n).exists()}
+
+
+@contextlib.contextmanager
+def started(*words, prefix=(), **options):
+    command = [*map(str, prefix), *CONVERT, *map(str, words)]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+def saved(out, shard="*"):
+    """How many records the checkpoints of an unfinished run hold."""
+    total = 0
+    for path in Path(f"{out}.partial").glob(f"work/{shard}/[0-9]*/checkpoint"):
+        with contextlib.suppress(OSError):
+            total += json.loads(path.read_bytes().partition(b"\n")[0])["tally"]["written"]
+    return total
+
+
+def workers(process):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] if "spawn_main" in " ".join(child.cmdline()) else []
+    return found
+
+
+def gone(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(runs, processes))
+
+
+@contextlib.contextmanager
+def own_mounts():
+    """A prefix that runs commands among private mounts, and the path from here to their root."""
+    user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
+    command = [program("unshare", "util-linux"), *user, "--mount", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip(
+                "needs mount namespaces: run as root, or allow unprivileged user namespaces"
+            )
+        user = ["--user", "--preserve-credentials"] if user else []
+        yield ["nsenter", f"--target={holder.pid}", *user, "--mount"], f"/proc/{holder.pid}/root"
+
+
+def shell(prefix, script):
+    subprocess.run([*prefix, "sh", "-ec", script], check=True)
