@@ -24,14 +24,16 @@ def run(bench: Bench) -> None:
     photos = bench.image_set()
     mixed = _with_gifs(bench, photos)
 
-    def ours(device: str, images: ImageSet) -> Contender:
-        command = (*CONVERT, "imageset", "--device", device, *RESIZE, *images.paths, bench.out)
+    def ours(device: str, images: ImageSet, *more: str) -> Contender:
+        flags = ("--device", device, *RESIZE, *more)
+        command = (*CONVERT, "imageset", *flags, *images.paths, bench.out)
         return Contender(command, images.images)
 
     contenders = {"cpu": ours("cpu", photos)}
     for device in devices:
         bare = (sys.executable, _BARE, device, str(machine.usable_cores()), *photos.paths)
         contenders[device] = ours(device, photos)
+        contenders[f"{device}, --nocheck-jpegs"] = ours(device, photos, "--nocheck-jpegs")
         contenders[f"{device}, 1% GIFs"] = ours(device, mixed)
         contenders[f"bare DALI on {device}"] = Contender(bare, photos.images)
     title = f"{photos.images:,} photos to 256x256 raw records, DALI {builds[0].version}"
@@ -40,6 +42,8 @@ def run(bench: Bench) -> None:
         of_bare = rates[device] / rates[f"bare DALI on {device}"]
         kept = rates[f"{device}, 1% GIFs"] / rates[device]
         bench.target(f"{device}, of a bare DALI pipeline", of_bare, 0.85, "%")
+        unchecked = rates[f"{device}, --nocheck-jpegs"] / rates[f"bare DALI on {device}"]
+        bench.target(f"{device} with --nocheck-jpegs, of the same", unchecked, 0.85, "%")
         bench.target(f"{device} with 1% that DALI cannot decode, of its own rate", kept, 0.7, "%")
 
 

@@ -55,8 +55,6 @@ class Row(NamedTuple):
     values: tuple[float, ...] = ()
     """All its labels, under --multi-label."""
     annotation: Annotation | None = None
-    key: bytes | None = None
-    """Its key in the store that it comes from, if that is the source."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +75,6 @@ class Entries:
     if those are all integers, and otherwise zeros."""
     boxes: Boxes | None = None
     """For annotations. `labels` then holds each entry's rarest class, or -1, to split by."""
-    keys: "Entries | None" = None
-    """Where the source is a Caffe store: its keys, as the names of these."""
 
     @classmethod
     def pack(
@@ -103,12 +99,10 @@ class Entries:
         numbers = range(first_number, first_number + len(names))
         labels, lines = self.labels[indices].tolist(), self.lines[indices].tolist()
         columns: list[Iterable[Any]] = [numbers, names, labels, lines]
-        if self.values is not None or self.boxes or self.keys:
-            picked = indices.tolist()
+        if self.values is not None or self.boxes:
             columns += [
                 repeat(()) if self.values is None else map(tuple, self.values[indices].tolist()),
-                map(self._annotation, picked),
-                map(self.keys.name, picked) if self.keys else repeat(None),
+                map(self._annotation, indices.tolist()),
             ]
         return list(map(Row, *columns))
 
@@ -136,7 +130,6 @@ class Entries:
             lines=self.lines[indices],
             values=None if self.values is None else self.values[indices],
             boxes=boxes,
-            keys=self.keys and self.keys.take(indices),
         )
 
     def spread(self, most: int) -> NDArray[np.uint32]:

@@ -38,7 +38,7 @@ _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
 _SHAPE_THE_OUTPUT = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
     *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
-    *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes"),
+    *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
 )
 _NNTRAINER_DEFAULTS = {
     "scale": 1,
@@ -100,6 +100,7 @@ class Job:
     resume: bool = False
     report: PathLike | Sequence[PathLike] | None = None
     check_space: bool = True
+    check_jpegs: bool = True
     checkpoint_seconds: float = 10
     image_timeout: float = 60
     retry_seconds: float = 30

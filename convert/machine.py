@@ -25,6 +25,15 @@ def cpu_quotas(system: Path = Path("/")) -> Iterator[float]:
                     yield quota / period
 
 
+def usable_memory(system: Path = Path("/")) -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroups("memory", system):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
 def _cgroups(controller: str, system: Path) -> Iterator[Path]:
     """Our cgroup's folder and those above it, in version 1 and 2. A limit on any of them binds."""
     try:

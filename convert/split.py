@@ -51,14 +51,15 @@ def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | 
 
     People repeat lines to weigh a class up, and such an image must not land in two splits.
     """
-    named = entries.keys or entries
-    hashes = np.empty(len(named), np.uint64)
-    for start, stop in pairwise([*range(0, len(named), _NAMES_AT_ONCE), len(named)]):
-        names = bytes(named.names[named.offsets[start] : named.offsets[stop] - 1]).split(b"\0")
+    hashes = np.empty(len(entries), np.uint64)
+    for start, stop in pairwise([*range(0, len(entries), _NAMES_AT_ONCE), len(entries)]):
+        names = bytes(entries.names[entries.offsets[start] : entries.offsets[stop] - 1]).split(
+            b"\0"
+        )
         if len(names) != stop - start:  # A store's keys may hold a NUL.
-            names = [named.name(index) for index in range(start, stop)]
+            names = [entries.name(index) for index in range(start, stop)]
         hashes[start:stop] = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
     if np.diff(np.sort(hashes)).all():
-        return np.arange(len(named), dtype=np.uint32), None
+        return np.arange(len(entries), dtype=np.uint32), None
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return np.sort(firsts).astype(np.uint32), firsts[inverse]

@@ -15,7 +15,7 @@ from support import cli, program
 from convert import gpu, machine
 from convert.errors import ConvertError
 from convert.gpu import Dali, Driver, Gpu
-from convert.run.checkup import usable_memory
+from convert.machine import usable_memory
 from convert.run.choose import choose_device, race
 
 CARD = Gpu("Card", 16 << 30)

@@ -141,3 +141,10 @@ def test_without_dali_the_rest_works_and_its_devices_give_the_command(mixed, tmp
         assert "Install it with: pip install nvidia-dali-cuda1" in done.stderr
     imageset(mixed, tmp_path / "out", "auto", **without)
     assert manifest(tmp_path / "out")["written"] == 42
+
+
+def test_without_the_check_only_damage_inside_the_data_gets_through(mixed, device, tmp_path):
+    imageset(mixed, tmp_path / "db", device, "--resize=16", "--nocheck-jpegs")
+    assert [row[0] for row in skipped_rows(tmp_path / "db")] == [
+        mixed.names[i] for i in (0, 24, 31)
+    ]

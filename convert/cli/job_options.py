@@ -68,6 +68,7 @@ OPTIONS = [
         value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
         value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
         value("--gpus", "N,N", "The GPUs to use. Default: 0."),
+        switch("--check-jpegs", "On by default: the CPU checks each JPEG's data before DALI."),
         value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
         value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are dear."),
         value("--scratch", "DIR", "Where disk order and archives keep buckets. Default: by OUT."),

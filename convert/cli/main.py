@@ -12,8 +12,14 @@ import click
 
 from convert import machine, text
 from convert.cli.command import say
+from convert.cli.doctor import doctor
+from convert.cli.export import export
 from convert.cli.imageset import imageset
+from convert.cli.inspect import inspect
+from convert.cli.mean import mean
 from convert.cli.merge import merge
+from convert.cli.run import run
+from convert.cli.verify import verify
 from convert.errors import ConvertError, UsageError
 
 FAILED, WRONG_USAGE = 1, 2
@@ -25,7 +31,7 @@ _MAGICK = re.compile(
 )
 
 
-@click.group(commands=[imageset, merge])
+@click.group(commands=[imageset, run, merge, inspect, verify, export, mean, doctor])
 @click.version_option(package_name="convert", message="convert %(version)s")
 def commands() -> None:
     """\b
@@ -49,6 +55,10 @@ def main() -> NoReturn:
 
 def convert_imageset() -> NoReturn:
     _run(imageset, "convert_imageset", FAILED, "caffe")
+
+
+def compute_image_mean() -> NoReturn:
+    _run(mean, "compute_image_mean", FAILED, "caffe")
 
 
 def _imagemagick() -> str:

@@ -9,7 +9,7 @@ import simplejpeg
 
 from convert.decode import cpu
 from convert.decode.dali_graph import Graph
-from convert.decode.dali_task import Task, is_sound, make_task
+from convert.decode.dali_task import Task, is_sound, is_whole, make_task
 from convert.decode.device import Device
 from convert.decode.encode import keeps_file
 from convert.decode.geometry import Box, Placement
@@ -39,7 +39,8 @@ class DaliDecoder:
     ) -> Iterator[Picture | BadImageError]:
         """One result for each item, in order."""
         tasks = [self._task(row, data) for row, data in items]
-        sound = self._map(lambda task: task and is_sound(task), tasks)
+        check = is_sound if self._job.check_jpegs else is_whole
+        sound = self._map(lambda task: task and check(task), tasks)
         tasks = [task if fit else None for task, fit in zip(tasks, sound, strict=True)]
         groups = _groups(filter(None, tasks), _PIXELS_AT_ONCE[self._device.name])
         results = (pixels for group in groups for pixels in self.decode(group))

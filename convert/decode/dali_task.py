@@ -8,7 +8,7 @@ import simplejpeg
 from convert.decode import geometry
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, jpeg_segments, read_header
-from convert.decode.pixels import is_single_scan
+from convert.decode.pixels import is_single_scan, is_whole_jpeg
 from convert.errors import BadImageError
 from convert.job import Job, target_size
 
@@ -65,6 +65,11 @@ def is_sound(task: Task) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_whole(task: Task) -> bool:
+    """Finds a file that was cut short, at no cost, but not damage inside its data."""
+    return is_whole_jpeg(task.data)
 
 
 def reduced(size: Size, reduction: int) -> Size:

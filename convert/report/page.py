@@ -1,17 +1,21 @@
 """The HTML report: one page with no scripts, which loads nothing else."""
 
 import base64
+import contextlib
 import csv
 import html
+import io
 import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convert import text
 from convert.formats import manifest
+from convert.reading import sheet
+from convert.reading.dataset import open_records
 from convert.report.result import Result
 
-_MOST_CLASSES, _MOST_SKIPPED = 1000, 1000
+_MOST_CLASSES, _MOST_SKIPPED, _THUMBNAILS = 1000, 1000, 18
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
@@ -142,17 +146,18 @@ def _classes(content: manifest.Manifest) -> list[Markup]:
 
 
 def _thumbnails(out: Path) -> list[Markup]:
-    from convert.report.thumbnails import thumbnails
-
-    figures = [
-        tag(
-            "figure",
-            tag("img", src="data:image/jpeg;base64," + base64.b64encode(jpeg).decode(), alt=name),
-            tag("figcaption", tag("b", label), " ", name),
-            class_="thumbnail",
-        )
-        for jpeg, label, name in thumbnails(out)
-    ]
+    figures = []
+    with contextlib.closing(open_records(out)) as records:
+        for index in sheet.spread(len(records), _THUMBNAILS):
+            labels, jpeg = records.labels(index), io.BytesIO()
+            sheet.thumbnail(records.rgb(index), labels, 128).save(jpeg, "JPEG", quality=85)
+            source = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+            caption = tag(
+                "figcaption", tag("b", sheet.caption(labels)), " ", text.show(labels.name)
+            )
+            figures.append(
+                tag("figure", tag("img", src=source, alt=""), caption, class_="thumbnail")
+            )
     return [tag("div", *figures, class_="row")]
 
 

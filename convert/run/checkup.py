@@ -44,7 +44,7 @@ def examine() -> dict[str, Any]:
         "convert": metadata.version("convert"),
         "python": platform.python_version(),
         "cores": machine.usable_cores(),
-        "memory": usable_memory(),
+        "memory": machine.usable_memory(),
         "jpeg": jpeg,
         "driver": driver and {"version": driver.version, "cuda": "{}.{}".format(*driver.cuda)},
         "gpus": [each._asdict() for each in driver.gpus] if driver else [],
@@ -116,12 +116,3 @@ def _has_nvidia_card() -> bool:
             if vendor.startswith("0x10de") and kind.startswith("0x03"):
                 return True
     return False
-
-
-def usable_memory(system: Path = Path("/")) -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for folder in machine._cgroups("memory", system):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-                limits.append(int((folder / name).read_text()))
-    return min(limits)
