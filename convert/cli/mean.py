@@ -12,7 +12,7 @@ _OPTIONS = [
     value(
         "--backend",
         "FORMAT",
-        "Taken as in Caffe, but not needed: the files show the format.",
+        "Caffe's flag. The files tell the format anyway.",
         type=click.Choice(["lmdb", "leveldb"]),
     ),
     WORKERS,

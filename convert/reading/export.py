@@ -106,13 +106,13 @@ def _write_images(
         return written
 
     names: dict[int, bytes | None] = {}
-    kinds, done = Counter[str](), 0
-    pieces = parallel.cut(len(entries), len(entries) << 20, workers)
+    kinds, done, size = Counter[str](), 0, records.layout.size()
+    pieces = parallel.cut(len(entries), 8 * size, workers)  # Encoding is slower than reading.
     with Progress(len(entries), 0, show_progress) as progress:
         for piece, written in parallel.answers(work, pieces, workers, entries.origin):
             names |= written.names
             kinds += written.kinds
-            progress.update(done := done + len(piece), 0, 0)
+            progress.update(done := done + len(piece), 0, size * done // len(entries))
     changed = {index: name for index, name in names.items() if name is not None}
     for index in sorted(names.keys() - changed.keys()):
         name, content = load(index, own := Counter[str]())

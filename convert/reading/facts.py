@@ -24,7 +24,7 @@ def gather(layout: Layout, show_progress: bool) -> Facts:
         "format": layout.format,
         "manifest": layout.manifest is not None,
         "shards": len(layout.stores),
-        "bytes": sum(file.stat().st_size for file in layout.files()),
+        "bytes": layout.size(),
         **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
         **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
     }
@@ -88,15 +88,15 @@ def _from_records(layout: Layout, show_progress: bool) -> Facts:
         records.release()
         return classes, shapes, other
 
-    workers, done = machine.usable_cores(), 0
-    pieces = parallel.cut(len(records), sum(f.stat().st_size for f in layout.files()), workers)
+    workers, done, size = machine.usable_cores(), 0, layout.size()
+    pieces = parallel.cut(len(records), size, workers)
     classes, shapes, other = Counter[Any](), set(), Counter[str]()
     with Progress(len(records), 0, show_progress) as progress:
         for piece, answer in parallel.answers(survey, pieces, workers, text.show(layout.path)):
             classes += answer[0]
             shapes |= answer[1]
             other += answer[2]
-            progress.update(done := done + len(piece), 0, 0)
+            progress.update(done := done + len(piece), 0, size * done // len(records))
     if bad := other["unreadable"]:
         log.warning(f"{text.count(bad, 'record')} cannot be read. convert verify says why.")
     boxes = any(isinstance(label, str) for label in classes)
@@ -152,17 +152,19 @@ def _shape(found: Facts) -> str:
 def _class_lines(found: Facts) -> list[str]:
     names = dict(enumerate(found["classes"] or ()))
     if found["box_counts"]:
-        counts, unit = list(found["box_counts"].items()), "boxes"
+        counts, unit, units = list(found["box_counts"].items()), "box", "boxes"
     elif found["class_counts"]:
         pairs = found["class_counts"].items()
-        counts, unit = [(f"{n} {names.get(int(n), '')}".strip(), c) for n, c in pairs], "records"
+        counts = [(f"{n} {names.get(int(n), '')}".strip(), count) for n, count in pairs]
+        unit, units = "record", "records"
     else:
         listed = ", ".join(map(text.show, list(names.values())[:_MOST_CLASSES]))
         more = ", ..." if len(names) > _MOST_CLASSES else ""
         return [f"Classes   {len(names):,}: {listed}{more}"] if names else []
     least, most = min(count for _, count in counts), max(count for _, count in counts)
     each = f"{least:,}" if least == most else f"{least:,} to {most:,}"
-    lines = [f"Classes   {len(counts):,}, with {each} {unit} each"]
+    lines = [f"Classes   {len(counts):,}, with {each} {unit if most == 1 else units} each"]
+    lines.append(f"{units:>18}  class")
     lines += [f"{count:>18,}  {text.show(name)}" for name, count in counts[:_MOST_CLASSES]]
     if len(counts) > _MOST_CLASSES:
         lines.append(f"{'':10}and {len(counts) - _MOST_CLASSES:,} more, which --json lists")

@@ -63,6 +63,9 @@ class Layout:
         files = (file for place in places for file in [*place.glob("*")] or [place])
         return [file for file in files if file.is_file() and not _is_side_file(file)]
 
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files())
+
     def owns(self, path: Path) -> bool:
         """Whether writing there would damage the dataset."""
         indexes = (self.manifest or {}).get("index_files", ())

@@ -183,6 +183,7 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
 
     faults: list[str] = []
     tasks: list[tuple[Records, range]] = []
+    current: list[Records] = []
     for store in layout.stores:
         try:
             records = alone(store).prepare()
@@ -190,11 +191,14 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
             faults.append(str(error))
             continue
         records.close()
-        size = sum(file.stat().st_size for file in records.layout.files())
+        size = records.layout.size()
         tasks += [(records, piece) for piece in parallel.cut(len(records), 8 * size, workers)]
 
     def work(task: tuple[Records, range], beat: Beat) -> list[tuple[int, str]]:
         records, piece = task
+        if current and current[0] is not records:  # Opening a LevelDB is too dear for each piece.
+            current[0].close()
+        current[:] = [records]
         found = []
         for index in piece:
             try:
@@ -203,10 +207,10 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()
-        records.close()
+        records.release()
         return found
 
-    total, done = sum(len(piece) for _, piece in tasks), 0
+    total, done, size = sum(len(piece) for _, piece in tasks), 0, layout.size()
     bad: dict[Path, list[tuple[int, str]]] = {store.path: [] for store in layout.stores}
     with Progress(total, 0, show_progress) as progress:
         for (records, piece), answer in parallel.run(work, tasks, workers):
@@ -215,7 +219,7 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
                 where = f"{text.show(path)}: records {piece[0]:,} to {piece[-1]:,}"
                 answer = [(piece[0], f"{where}: {answer.cause}.")]
             bad[path] += answer
-            progress.update(done := done + len(piece), 0, 0)
+            progress.update(done := done + len(piece), 0, size * done // total)
     for path, found in bad.items():
         faults += list(dict.fromkeys(line for _, line in sorted(found)[:_MOST_NAMED]))
         if len(found) > _MOST_NAMED:
