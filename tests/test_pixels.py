@@ -240,3 +240,10 @@ def test_pillows_own_smaller_limit_does_not_apply(monkeypatch):
 def test_a_sliver_that_would_grow_past_the_limit_is_refused():
     with pytest.raises(BadImageError, match="resized, it would have"):
         on_cpu(by_pillow("PNG", photo(0, 9000, 1)), resize=256, fit="shorter")
+
+
+@pytest.mark.parametrize("at", [-14, -40, 60])
+def test_a_png_whose_checksum_fails_is_refused(at):
+    data = bytearray(cv2.imencode(".png", photo(0))[1])
+    data[at] ^= 1
+    assert pixels_or_none(bytes(data)) is None

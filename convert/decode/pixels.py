@@ -135,6 +135,9 @@ def _pillow(data: bytes, header: Header) -> Pixels:
 
     with open_with_pillow(data) as image:
         try:
+            if header.kind == "PNG":  # Decoding alone would not look at the checksums.
+                with open_with_pillow(data) as copy:
+                    copy.verify()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
                 high_bytes = (np.asarray(image) >> 8).astype(np.uint8)

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from convert import disk, text
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
+from convert.progress import Progress
 from convert.reading import lists, parallel
 from convert.reading.dataset import Records
 from convert.reading.files import as_file
 from convert.reading.listing import list_entries
-from convert.report.progress import Progress
 
 log = logging.getLogger("convert")
 # Names that would lead out of the folder, name no file, or not survive a line of a list.

@@ -7,9 +7,9 @@ from typing import Any
 from convert import machine, text
 from convert.errors import ConvertError
 from convert.formats.manifest import Manifest
+from convert.progress import Progress
 from convert.reading import parallel
 from convert.reading.layout import Layout
-from convert.report.progress import Progress
 
 log = logging.getLogger("convert")
 Facts = dict[str, Any]

@@ -11,10 +11,10 @@ from convert import disk, text
 from convert.errors import ConvertError
 from convert.formats import datum
 from convert.picture import Shape, shape_text
+from convert.progress import Progress
 from convert.reading import parallel
 from convert.reading.dataset import Records
 from convert.reading.record import Part
-from convert.report.progress import Progress
 
 log = logging.getLogger("convert")
 _NARROW = 256  # So many bytes add up within 16 bits, where adding is quickest.

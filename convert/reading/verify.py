@@ -17,10 +17,10 @@ from convert.errors import ConvertError
 from convert.formats import checksum
 from convert.formats.leveldb import LevelDbReader, library
 from convert.formats.lmdb_tree import Leaf, Tree
+from convert.progress import Progress
 from convert.reading import parallel
 from convert.reading.layout import Layout, Store, explain
 from convert.reading.parallel import Beat, Failure
-from convert.report.progress import Progress
 
 _MOST_NAMED = 10
 _BATCH = 32

@@ -109,6 +109,8 @@ def _sentence(limit: str, meter: Meter, shares: _Shares, setting: Setting) -> st
         change = _faster_decoding(setting)
         # With decoding free, the other stages and the writer's own work would remain.
         gain = 1 / max(1 - shares.cpu, _writer_cpu(meter), 0.001)
+        if change.startswith("--workers"):
+            gain = min(gain, setting.cores / (setting.job.workers or 1))
     elif limit == "write":
         what, evidence = "Writing", f"{write:.0%} of the time goes to waiting for the output"
         change, gain = _faster_writing(meter, setting), 1 / max(1 - write, 0.001)

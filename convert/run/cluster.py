@@ -78,6 +78,7 @@ class Cluster:
     def check_nodes(self, sample: Sample, staging: Path) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+        errors = self._ray.exceptions
         token = staging / f"seen-{uuid.uuid4().hex}"
         token.touch()
         few = _few(sample)
@@ -94,7 +95,9 @@ class Cluster:
             for node, check in zip(self._nodes, checks, strict=True):
                 try:
                     problem = self._ray.get(check)
-                except self._ray.exceptions.RayError as error:
+                except (errors.TaskUnschedulableError, errors.NodeDiedError):
+                    continue  # It has just died, and Ray will give it no work.
+                except errors.RayError as error:
                     problem = f"it cannot run convert: {str(error).strip().splitlines()[-1]}"
                 if problem:
                     name = (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import statistics
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def check_libraries(job: Job) -> None:
     if job.cluster is None:
         choose.check_device(job)
     else:
+        # Under `uv run`, Ray would upload the current folder, images and all, to every node.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         require("ray", "--cluster", "ray")
 
 

@@ -18,8 +18,8 @@ from convert.formats import caffe, checksum, datum, labels, manifest, prototxt, 
 from convert.formats.manifest import Manifest
 from convert.job import PathLike
 from convert.picture import Shape
+from convert.progress import Progress
 from convert.report import advice
-from convert.report.progress import Progress
 from convert.report.result import Result, make_result
 from convert.run.assemble import describe, describe_shard
 from convert.run.staging import Staging

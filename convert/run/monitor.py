@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from convert import machine
 from convert.meter import Meter
+from convert.progress import Progress
 from convert.report import advice, verdict
-from convert.report.progress import Progress
 from convert.run.local import Assignment
 from convert.run.tally import Tally
 
