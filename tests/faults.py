@@ -10,7 +10,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import CONVERT, all_records, make_set, program, write_list
+from support import CONVERT, TOP, all_records, make_set, program, write_list
+
+from benchmarks import local_ray
 
 
 def long_set(folder, lines, distinct=40):
@@ -74,17 +76,30 @@ def gone(processes):
 
 
 @contextlib.contextmanager
+def _or_skip(namespace):
+    try:
+        with namespace as entered:
+            yield entered
+    except local_ray.NoNamespacesError as error:
+        pytest.skip(str(error))
+
+
+@contextlib.contextmanager
 def own_mounts():
     """A prefix that runs commands among private mounts, and the path from here to their root."""
-    user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
-    command = [program("unshare", "util-linux"), *user, "--mount", "sh", "-c", "echo; exec cat"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip(
-                "needs mount namespaces: run as root, or allow unprivileged user namespaces"
-            )
-        user = ["--user", "--preserve-credentials"] if user else []
-        yield ["nsenter", f"--target={holder.pid}", *user, "--mount"], f"/proc/{holder.pid}/root"
+    with _or_skip(local_ray.namespace("mount")) as (prefix, holder):
+        yield prefix, f"/proc/{holder}/root"
+
+
+@contextlib.contextmanager
+def own_network():
+    with _or_skip(local_ray.loopback_only()) as (prefix, _):
+        yield prefix
+
+
+def slowdisk(kind, folder):
+    program("cc", "gcc")
+    return [TOP / "tools/slowdisk", kind, folder]
 
 
 def shell(prefix, script):
