@@ -23,8 +23,14 @@ Folder = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--count", default=10_000, show_default=True, help="Repeat them to this many.")
 @click.option("--repeats", default=3, show_default=True, help="Runs of each contender.")
 @click.option("--work", type=Folder, help="Where to put copies and output. Default: temporary.")
+@click.option("--baseline", type=Folder, help="Another checkout, for the suite `regression`.")
 def main(
-    suites: tuple[str, ...], images: Path, count: int, repeats: int, work: Path | None
+    suites: tuple[str, ...],
+    images: Path,
+    count: int,
+    repeats: int,
+    work: Path | None,
+    baseline: Path | None,
 ) -> None:
     """Run convert beside its peers, and print the ratios. The default suite is imageset."""
     photos = sorted(p for p in images.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
@@ -32,7 +38,7 @@ def main(
         raise click.UsageError(f"{images} has no JPEG files.")
     print(f"{_processor()}, {machine.usable_cores()} cores, Python {platform.python_version()}")
     with tempfile.TemporaryDirectory(prefix="convert-benchmarks-", dir=work) as folder:
-        bench = Bench(photos, Path(folder).resolve(), count, repeats)
+        bench = Bench(photos, Path(folder).resolve(), count, repeats, baseline)
         for suite in SUITES if "all" in suites else suites or ["imageset"]:
             importlib.import_module(f"benchmarks.{suite}").run(bench)
     bench.print_targets()

@@ -1,14 +1,13 @@
 """Each DALI device beside a bare DALI pipeline on the same device, and beside the CPU path."""
 
 import sys
-from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.harness import CONVERT, RESIZE, Bench, Contender, ImageSet
+from benchmarks.harness import CONVERT, PEERS, RESIZE, Bench, Contender, ImageSet
 from convert import gpu, machine
 
-_BARE = Path(__file__).parent / "peers/bare_dali.py"
+_BARE = PEERS / "bare_dali.py"
 
 
 def run(bench: Bench) -> None:

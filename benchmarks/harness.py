@@ -1,7 +1,9 @@
 """What the suites share: copies of the images, races between whole processes, and the table."""
 
 import contextlib
+import itertools
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -18,6 +20,7 @@ import psutil
 TOP = Path(__file__).parent.parent
 Command = Sequence[str | Path]
 CONVERT: Command = (sys.executable, "-m", "convert")
+PEERS = TOP / "benchmarks/peers"
 RESIZE = ("--resize_width=256", "--resize_height=256")
 
 
@@ -55,6 +58,7 @@ class Bench:
     folder: Path
     count: int
     repeats: int
+    baseline: Path | None = None
     targets: list[Target] = field(default_factory=list)
 
     @property
@@ -75,6 +79,31 @@ class Bench:
                 lines.append(f"{name} {number % len(self.photos)}\n")
             list_file.write_text("".join(lines))
         return ImageSet(root, list_file, images)
+
+    def relisted(self, images: ImageSet, lines: int) -> ImageSet:
+        """The same files in a shorter list, drawn from all over, or a longer one that repeats."""
+        listed = images.list_file.read_text().splitlines(keepends=True)
+        random.Random(0).shuffle(listed)
+        path = self.folder / f"relisted-{images.images}-{lines}.txt"
+        path.write_text("".join(itertools.islice(itertools.cycle(listed), lines)))
+        return ImageSet(images.root, path, lines)
+
+    def ours(self, images: ImageSet, *flags: str | Path, prefix: Command = ()) -> Contender:
+        """The main job on the CPU: shuffled 256x256 raw records in an LMDB."""
+        words = ("imageset", "--device=cpu", *RESIZE, "--shuffle", *flags, *images.paths, self.out)
+        return Contender((*prefix, *CONVERT, *words), images.images)
+
+    def caffe(self, images: ImageSet, prefix: Command = ()) -> Contender:
+        program = peer("caffe") / "convert_imageset"
+        words = (*RESIZE, "--shuffle", *images.paths, self.out)
+        return Contender((*prefix, program, *words), images.images)
+
+    def minute_long(self) -> ImageSet:
+        """A list of the usual images that takes the main job a little over a minute."""
+        images = self.image_set()
+        self.prepare([images.root])
+        rate = images.images / timed(self.ours(images).command)
+        return self.relisted(images, round(rate * 63))
 
     def race(
         self, title: str, contenders: dict[str, Contender], cached: Sequence[Path] = ()
@@ -153,6 +182,18 @@ def timed(command: Command, watch: Callable[[psutil.Process], bool] | None = Non
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
     return time.perf_counter() - started
+
+
+def peak_memory(command: Command) -> float:
+    """In MB."""
+    seen = [0]
+
+    def watch(process: psutil.Process) -> bool:
+        seen.append(memory(process))
+        return True
+
+    timed(command, watch)
+    return max(seen) / 1e6
 
 
 def memory(process: psutil.Process) -> int:

@@ -1,0 +1,40 @@
+"""What a run says of itself: a dry run's accuracy, and the cost of measuring."""
+
+import json
+import pickle
+import timeit
+
+from benchmarks.harness import Bench, timed
+from convert import disk, machine
+from convert.meter import Meter
+
+
+def run(bench: Bench) -> None:
+    images, report = bench.minute_long(), bench.folder / "forecast.json"
+    for name, flags in (("raw", ()), ("JPEG", ("--encode_type=jpg",))):
+        bench.prepare([images.root])
+        timed(bench.ours(images, *flags, "--dry-run", f"--report={report}").command)
+        said = json.loads(report.read_text())
+        seconds, size = timed(bench.ours(images, *flags).command), disk.used_bytes(bench.out)
+        print(
+            f"\nA run to {name} records took {seconds:.0f} s; {said['seconds']:.0f} s was predicted"
+        )
+        errors = abs(said["seconds"] / seconds - 1), abs(said["output_bytes"] / size - 1)
+        bench.target(f"A dry run's error in time, {name} records", errors[0], 0.25, "%", True)
+        bench.target(f"A dry run's error in size, {name} records", errors[1], 0.05, "%", True)
+    bench.clear()
+    each = seconds * machine.usable_cores() / images.images
+    metering = timeit.timeit(_meter_a_batch, number=1000) / 1000 / 16
+    bench.target("The meters' calls, of an image's time", metering / each, 0.02, "%", at_most=True)
+
+
+def _meter_a_batch() -> None:
+    """The calls that 16 images cause. They cannot be switched off, so they are timed alone."""
+    meter, total = Meter(), Meter()
+    for _ in range(16):
+        for stage in ("read", "decode", "resize", "serialize"):
+            meter.lap(stage)
+        meter.counts["bytes_decoded"] += 1
+        meter.source_read(100_000, 1e-4)
+    for _ in range(2):
+        total.add(pickle.loads(pickle.dumps(meter)))

@@ -1,0 +1,50 @@
+"""writers_only.py WRITERS RECORDS OUT: the real shard function, fed records that are ready made."""
+
+import os
+import sys
+import threading
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+
+from convert import Job, machine
+from convert.entries import Entries
+from convert.meter import Meter
+from convert.plan import Shard, make_plan
+from convert.run import lanes
+from convert.run.pool import Converted
+from convert.run.shard import convert_shard
+from convert.run.totals import Totals
+
+_BATCH, _RECORD = 16, 196_624
+
+
+class ReadyMade:
+    def __init__(self) -> None:
+        self._values = [memoryview(os.urandom(_RECORD)) for _ in range(_BATCH)]
+
+    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+        for first in range(start, len(shard), _BATCH):
+            rows = shard.rows(first, first + _BATCH)
+            shapes = [(3, 256, 256)] * len(rows)
+            yield Converted(rows, self._values[: len(rows)], shapes, [], None, [], Meter())
+
+
+def main(writers: int, records: int, out: Path) -> None:
+    machine.keep_freed_memory()
+    job = Job("", "list", out)
+    zeros = np.zeros(records, np.int32)
+    entries = Entries.pack("list", b"image.jpg\0" * records, zeros, zeros.astype(np.uint32))
+    source, totals = ReadyMade(), Totals(job, "list")
+
+    def work(shard: Shard, stop: threading.Event) -> None:
+        (folder := out / str(shard.index)).mkdir(parents=True)
+        convert_shard(job, shard, folder, source, totals, stop)
+        (folder / "store/data.mdb").unlink()  # Or memory would have to hold all of the output.
+
+    lanes.run_lanes(work, make_plan(job, entries, 1000), writers, lambda: None)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

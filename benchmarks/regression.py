@@ -1,0 +1,28 @@
+"""The main job beside the same job from another checkout, given with --baseline."""
+
+import sys
+
+from benchmarks.harness import TOP, Bench, Contender
+
+
+def run(bench: Bench) -> None:
+    if bench.baseline is None:
+        print("\nThe suite `regression` needs --baseline.")
+        return
+    images = bench.image_set()
+    words = (
+        "-P",
+        "-m",
+        "convert",
+        "imageset",
+        "--resize=256",
+        "--shuffle",
+        *images.paths,
+        bench.out,
+    )
+    contenders = {
+        name: Contender(("env", f"PYTHONPATH={top}", sys.executable, *words), images.images)
+        for name, top in (("This checkout", TOP), ("The baseline", bench.baseline.resolve()))
+    }
+    ours, before = bench.race("The main job", contenders, [images.root]).values()
+    bench.target("The main job, of the baseline's rate", ours / before, 0.97, "%")

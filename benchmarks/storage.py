@@ -1,0 +1,36 @@
+"""Slow storage, simulated by tools/slowdisk, and archives."""
+
+import tarfile
+
+from benchmarks.harness import TOP, Bench
+
+
+def run(bench: Bench) -> None:
+    images = bench.image_set()
+    # The slow contenders get fewer of the same files. Their rate does not depend on how many.
+    tenth, fifth = (bench.relisted(images, images.images // part) for part in (10, 5))
+    tar = bench.folder / "images.tar"
+    with tarfile.open(tar, "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(images.root, ".")
+    network, spinning = (
+        (TOP / "tools/slowdisk", kind, images.root) for kind in ("network", "spinning")
+    )
+    contenders = {
+        "Fast disk: convert": bench.ours(images),
+        "Fast disk: convert from a tar": bench.ours(images._replace(root=tar)),
+        "Network (simulated): convert": bench.ours(images, prefix=network),
+        "Network (simulated): Caffe": bench.caffe(tenth, network),
+        "Spinning (simulated): convert": bench.ours(images, prefix=spinning),
+        "Spinning (simulated): --read-order list": bench.ours(
+            fifth, "--read-order=list", prefix=spinning
+        ),
+        "Spinning (simulated): Caffe": bench.caffe(tenth, spinning),
+    }
+    rates = bench.race("Storage, shuffled", contenders, [images.root, tar])
+    fast, packed, far, far_caffe, spun, listed, spun_caffe = rates.values()
+    tar.unlink()
+    bench.target("Network (simulated), beside Caffe", far / far_caffe, 12)
+    bench.target("Network (simulated), of our rate on a fast disk", far / fast, 0.8, "%")
+    bench.target("Spinning (simulated), beside Caffe", spun / spun_caffe, 5)
+    bench.target("Spinning (simulated), beside --read-order list", spun / listed, 3)
+    bench.target("A tar, of our rate from the unpacked tree", packed / fast, 0.8, "%")
