@@ -1,8 +1,8 @@
 """`--to sframe` beside Turi Create's load_images, resize and save."""
 
-from benchmarks.harness import CONVERT, TOP, Bench, Contender, ImageSet, peer
+from benchmarks.harness import CONVERT, PEERS, Bench, Contender, ImageSet, peer
 
-_TURI = TOP / "benchmarks/peers/turi_sframe.py"
+_TURI = PEERS / "turi_sframe.py"
 
 
 def run(bench: Bench) -> None:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+GC_THRESHOLD = 50_000  # At the default of 700, collecting slows the imports down.
+
 
 def usable_cores() -> int:
     """The cores of our affinity mask, cut to the tightest cgroup quota above us."""

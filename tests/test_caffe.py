@@ -113,6 +113,9 @@ def test_caffe_computes_our_mean_and_trains(photos, tmp_path, backend):
     caffe("compute_image_mean", f"--backend={backend}", "db", "theirs.binaryproto", cwd=tmp_path)
     ours, theirs = ((tmp_path / f"{who}.binaryproto").read_bytes() for who in ("ours", "theirs"))
     assert ours == theirs
+    again = ["-backend", backend, "db", "again"]
+    cli(*again, program=[Path(OURS[0]).with_name("compute_image_mean")], cwd=tmp_path)
+    assert (tmp_path / "again").read_bytes() == theirs
     assert Blob.FromString(ours).height == 32
     log = train(
         tmp_path,

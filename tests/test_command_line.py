@@ -148,6 +148,13 @@ print(convert_imageset(Job('images', 'list.txt', 'db')).written)"""
     assert len(records(tmp_path / "db")) == 12
 
 
+def test_python_files_in_the_current_folder_are_not_imported(photos, tmp_path):
+    for name in ("random", "signal", "cv2"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    cli("images", "list.txt", "db", program=CAFFE, cwd=tmp_path)
+    assert len(records(tmp_path / "db")) == 12
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "quotas"),
     [

@@ -1,11 +1,13 @@
 """The entry points, and the one place where errors and signals become messages and exit codes."""
 
+import gc
 import logging
 import os
 import re
 import shutil
 import signal
 import sys
+import time
 from typing import NoReturn
 
 import click
@@ -24,6 +26,7 @@ from convert.errors import ConvertError, UsageError
 
 FAILED, WRONG_USAGE = 1, 2
 _STOPS = (signal.SIGINT, signal.SIGTERM)
+_INSISTING_SECONDS = 3
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
     r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
@@ -79,12 +82,15 @@ class _Voice(logging.Formatter):
 
 
 def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
-    caught: list[int] = []
+    caught: list[tuple[int, float]] = []
 
     def interrupt(number: int, _: object) -> None:
-        if not caught:  # A second one must not break into the checkpoint.
-            caught.append(number)
+        if not caught:
+            caught.append((number, time.monotonic()))
             raise _Interrupted
+        # A double press must not break into the checkpoint. A later one means that it is stuck.
+        if time.monotonic() - caught[0][1] > _INSISTING_SECONDS:
+            os._exit(128 + number)
 
     try:
         for number in _STOPS:
@@ -105,8 +111,8 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         status = usage_status
     except BaseException as error:
         if caught:  # An interrupt inside an import can come out as any error.
-            say(f"convert: stopped by {signal.Signals(caught[0]).name}.")
-            status = 128 + caught[0]
+            say(f"convert: stopped by {signal.Signals(caught[0][0]).name}.")
+            status = 128 + caught[0][0]
         elif isinstance(error, ConvertError | OSError | MemoryError):
             say(f"convert: error: {str(error) or 'out of memory.'}")
             status = FAILED
@@ -114,13 +120,15 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
             raise
         for note in getattr(error, "__notes__", ()):
             say(note)
-    caught.append(0)
+    caught.append((0, time.monotonic()))
+    gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
 
 
 def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     machine.keep_freed_memory()
+    gc.set_threshold(machine.GC_THRESHOLD)
     handler = logging.StreamHandler()
     handler.setFormatter(_Voice())
     log = logging.getLogger("convert")
