@@ -3,6 +3,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import cv2
@@ -215,19 +216,19 @@ np.savez(sys.argv[1], **results)
 def test_a_pytorch_loader_with_workers_under_fork_and_spawn(made, tmp_path):
     needs_module("torch", "pip install torch")
     paths = [made.dataset(kind) for kind in ("lmdb", "shards", "leveldb", "sframe", "nntrainer")]
-    (temporary := tmp_path / "temporary").mkdir()
     command = [sys.executable, "-c", LOADER, tmp_path / "out.npz", *paths]
-    subprocess.run(command, check=True, env=os.environ | {"TMPDIR": str(temporary)})
+    with tempfile.TemporaryDirectory() as temporary:  # Short enough for PyTorch's sockets.
+        subprocess.run(command, check=True, env=os.environ | {"TMPDIR": temporary})
+        assert not list(Path(temporary).glob("convert-*"))
     results = np.load(tmp_path / "out.npz")
     assert same(results["own"][: 4 * COUNT], np.stack(made.rgb * 4))
     for method in ("fork", "spawn"):
         assert same(results[method], results["own"])
         assert same(results[f"{method}_labels"], results["own_labels"])
-    assert not list(temporary.glob("convert-*"))
 
 
 def test_the_manuals_dali_example_reads_our_shards(made, tmp_path):
-    needs_module("nvidia.dali", "install convert[cuda12] or convert[cuda13]")
+    needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
 
     convert_imageset(Job(*made.images[:2], tmp_path / "train", shards=3, workers=1))
     blocks = Path(TOP, "docs/reading.md").read_text().split("```python\n")[1:]
