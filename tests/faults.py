@@ -63,7 +63,8 @@ def workers(process):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            found += [child] if "spawn_main" in " ".join(child.cmdline()) else []
+            forked = child.cmdline() == child.parent().cmdline() and "imageset" in child.cmdline()
+            found += [child] if forked or "spawn_main" in " ".join(child.cmdline()) else []
     return found
 
 

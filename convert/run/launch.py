@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -34,23 +35,29 @@ def _detach(duplicate: Any) -> Any:
     return duplicate.detach()
 
 
-def start_worker(ring: int) -> tuple[Any, Any]:
-    """A new process and the connection to it.
+def may_fork() -> bool:
+    """A fork saves each worker its imports, but is safe only while no other thread runs."""
+    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
 
-    It is spawned, since a replacement starts while writer threads run, and CUDA forbids a fork.
-    """
-    context = multiprocess.get_context("spawn")
+
+def start_worker(ring: int, fork: bool) -> tuple[Any, Any]:
+    """A new process and the connection to it."""
+    context = multiprocess.get_context("fork" if fork else "spawn")
     with _starting, _apart_from_the_script():
         ours, theirs = context.Pipe()
-        process = context.Process(target=_boot, args=(theirs, _Inherited(ring)), daemon=True)
-        resource_tracker.ensure_running()  # Starting it would undo the mask below.
+        if fork:
+            importlib.import_module("convert.run.worker")
+            process = context.Process(target=_after_fork, args=(theirs, ring), daemon=True)
+        else:
+            process = context.Process(target=_boot, args=(theirs, _Inherited(ring)), daemon=True)
+            resource_tracker.ensure_running()  # Starting it would undo the mask below.
         # Ctrl-C reaches the whole process group, and only the parent is to act on it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         try:
             process.start()
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process, ours
 
 
@@ -66,6 +73,17 @@ def _apart_from_the_script() -> Iterator[None]:
         sys.modules["__main__"] = script
         if unset:
             del os.environ["PYTHONSAFEPATH"]
+
+
+def _after_fork(connection: Any, ring: int) -> None:
+    """Only the parent may hold the output's locks, and the ends that close when it dies."""
+    gc.freeze()
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, connection.fileno()}:
+        with contextlib.suppress(OSError):
+            target = os.readlink(f"/proc/self/fd/{descriptor}")
+            if target.startswith("socket:") or target.endswith(".lock"):
+                os.close(descriptor)
+    _boot(connection, ring)
 
 
 def _boot(connection: Any, ring: int) -> None:

@@ -21,7 +21,7 @@ from convert.job import Job
 from convert.meter import Meter
 from convert.picture import Shape
 from convert.plan import Shard
-from convert.run import ring
+from convert.run import launch, ring
 from convert.run.batch import MAX_ROWS, Batch, Outcome, Place
 from convert.run.tender import Tender, Ticket, Watch
 from convert.sources.root import Root
@@ -61,6 +61,7 @@ class Pool:
         self, job: Job, root: Root, devices: list[Device], locate: Locate | None = None
     ) -> None:
         self.workers, self._locate = len(devices), locate
+        self._on_cpu = devices[0].name == "cpu"
         self._wanted_rows = devices[0].batch_rows
         record = stores.record_size(job)
         if self._wanted_rows:
@@ -85,6 +86,9 @@ class Pool:
             self._tenders.append(Tender(self._tickets, depth, setup, self._descriptor, watch))
 
     def __enter__(self) -> Self:
+        if self._on_cpu and launch.may_fork():  # Otherwise each is spawned for its first batch.
+            for tender in self._tenders:
+                tender.launch(fork=True)
         for tender in self._tenders:
             tender.start()
         return self

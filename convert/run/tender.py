@@ -48,7 +48,7 @@ class Tender(threading.Thread):
         self._sent = self._blameless_deaths = 0
         self._process: Any = None
         self._connection: Any = None
-        self.closing = self._answered = False
+        self.closing = self._answered = self._unsent_setup = False
 
     def run(self) -> None:
         try:
@@ -80,14 +80,18 @@ class Tender(threading.Thread):
             self._held.append(ticket)
         return not self.closing
 
+    def launch(self, fork: bool) -> None:
+        try:
+            self._process, self._connection = start_worker(self._ring, fork)
+        except OSError as error:
+            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
+        self._unsent_setup = True
+
     def _send(self) -> None:
         if self._process is None:
-            try:
-                self._process, self._connection = start_worker(self._ring)
-            except OSError as error:
-                raise ConvertError(
-                    f"cannot start a worker: {error}. Use fewer --workers."
-                ) from None
+            self.launch(fork=False)
+        if self._unsent_setup:
+            self._unsent_setup = False
             self._connection.send_bytes(self._setup)
         while self._sent < len(self._held):
             self._connection.send_bytes(pickle.dumps(self._held[self._sent].batch))

@@ -39,6 +39,8 @@ def serve(connection: Any, ring_descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crashing image is a result, not a dump.
     try:
         _Worker(Setup(*pickle.loads(connection.recv_bytes())), connection, ring_descriptor).run()
+    except EOFError:  # The parent went before it had any work for us.
+        os._exit(0)
     except ConvertError as error:
         failure = error
     except MemoryError:
