@@ -92,7 +92,7 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(
 
 
 def test_a_signal_while_workers_start_prints_no_traceback(images, tmp_path):
-    with started(*words(images, tmp_path / "db")) as run:
+    with started(*words(images, tmp_path / "db", "--workers=24")) as run:
         until(lambda: workers(run))
         os.killpg(run.pid, signal.SIGINT)
         said = run.communicate(timeout=30)[1]

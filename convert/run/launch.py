@@ -1,5 +1,6 @@
 """Starting a worker process. The child imports this first, so it imports nothing heavy."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -18,6 +19,7 @@ from multiprocess import reduction, resource_tracker
 from convert import machine
 
 _STOPS = {signal.SIGINT, signal.SIGTERM}
+_NAME = "convert-worker"
 _starting = threading.Lock()
 
 
@@ -33,6 +35,17 @@ class _Inherited:
 
 def _detach(duplicate: Any) -> Any:
     return duplicate.detach()
+
+
+@atexit.register
+def _kill_strays() -> None:
+    """An interrupt can strand a worker. multiprocess would send it SIGTERM, and wait for ever.
+
+    This runs before multiprocess's own handler, which importing `resource_tracker` registered.
+    """
+    for process in multiprocess.active_children():
+        if process.name == _NAME:
+            process.kill()
 
 
 def may_fork() -> bool:
@@ -51,6 +64,7 @@ def start_worker(ring: int, fork: bool) -> tuple[Any, Any]:
         else:
             process = context.Process(target=_boot, args=(theirs, _Inherited(ring)), daemon=True)
             resource_tracker.ensure_running()  # Starting it would undo the mask below.
+        process.name = _NAME
         # Ctrl-C reaches the whole process group, and only the parent is to act on it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         try:
