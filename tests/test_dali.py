@@ -130,7 +130,7 @@ def test_a_file_that_is_stored_as_it_is_stays_the_same(device):
     assert [result.file for result in results] == TURNED
 
 
-def test_damaged_files_are_skipped_exactly_as_on_the_cpu(device):
+def damaged():
     chance = random.Random(0)
     files = [b"", b"<html>"]
     for data in [*JPEGS, FILES["jpeg-restarts"], FILES["jpeg-progressive"]] * 4:
@@ -142,9 +142,28 @@ def test_damaged_files_are_skipped_exactly_as_on_the_cpu(device):
             data[:at] + bytes(50) + data[at + 50 :],
             data[:early] + chance.randbytes(1) + data[early + 1 :],
         ]
-    results, _ = through(device, files, resize=32)
+    return files
+
+
+def test_damaged_files_are_skipped_exactly_as_on_the_cpu(device):
+    results, _ = through(device, files := damaged(), resize=32)
     assert 100 < sum(isinstance(result, BadImageError) for result in results) < len(files)
     assert_as_on_cpu(files, results, resize=32)
+
+
+def test_heeding_warnings_gives_what_checking_every_file_gives():
+    """Each file goes alone, so that no other's warning can stand in for its own."""
+    checking = dali_device("dali-cpu")
+    files = [*damaged(), *FILES.values()]
+    expected, by_cpu = through(checking, files, resize=32)
+    meter, heeding = Meter(), DaliDecoder(job(resize=32), checking._replace(warns=True))
+    for data, wanted in zip(files, expected, strict=True):
+        (result,) = heeding.pictures([(ROW, data)], meter)
+        if isinstance(wanted, BadImageError):
+            assert repr(result) == repr(wanted)
+        else:
+            assert np.array_equal(result.pixels, wanted.pixels)
+    assert meter.counts["cpu_decoded"] == by_cpu
 
 
 def test_pixels_do_not_depend_on_the_batch(device):
@@ -216,6 +235,7 @@ decoder = DaliDecoder(job(resize=8), dali_device("dali-cpu")._replace(batch_rows
 leave(250 << 20)
 assert [pixels.mean() for pixels in decoder.decode(tasks)] == list(shades)
 assert decoder.rows < 16
+leave(250 << 20)
 huge = tasks[0].placement._replace(target=(0, 0, 20000, 20000))
 try:
     decoder.decode([tasks[0]._replace(placement=huge)])

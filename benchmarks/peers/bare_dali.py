@@ -1,4 +1,4 @@
-"""bare_dali.py DEVICE THREADS ROOT LIST: DALI reads, decodes and resizes, and nothing is kept."""
+"""bare_dali.py DEVICE THREADS ROOT LIST: DALI makes the records' pixels, and nothing is kept."""
 
 import importlib
 import sys
@@ -16,7 +16,12 @@ def main(device: str, threads: str, root: str, list_file: str) -> None:
         images = dali.fn.decoders.image(
             files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True
         )
-        pipeline.set_outputs(dali.fn.resize(images, size=[256, 256], antialias=False))
+        images = dali.fn.resize(images, size=[256, 256], antialias=False)
+        # The quickest way that we know to BGR planes. Asking the decoder for BGR is far slower.
+        images = dali.fn.color_space_conversion(
+            images, image_type=dali.types.RGB, output_type=dali.types.BGR
+        )
+        pipeline.set_outputs(dali.fn.crop_mirror_normalize(images, dtype=dali.types.UINT8))
     pipeline.build()
     for _ in range(0, pipeline.epoch_size("files"), _BATCH):
         pipeline.run()

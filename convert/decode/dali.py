@@ -8,8 +8,9 @@ import numpy as np
 import simplejpeg
 
 from convert.decode import cpu
+from convert.decode.complaints import overheard
 from convert.decode.dali_graph import Graph
-from convert.decode.dali_task import Task, is_sound, is_whole, make_task
+from convert.decode.dali_task import Task, is_sound, make_task
 from convert.decode.device import Device
 from convert.decode.encode import keeps_file
 from convert.decode.geometry import Box, Placement
@@ -39,11 +40,10 @@ class DaliDecoder:
     ) -> Iterator[Picture | BadImageError]:
         """One result for each item, in order."""
         tasks = [self._task(row, data) for row, data in items]
-        check = is_sound if self._job.check_jpegs else is_whole
-        sound = self._map(lambda task: task and check(task), tasks)
-        tasks = [task if fit else None for task, fit in zip(tasks, sound, strict=True)]
+        if self._job.check_jpegs and not self._device.warns:
+            tasks = list(self._map(lambda task: task if task and is_sound(task) else None, tasks))
         groups = _groups(filter(None, tasks), _PIXELS_AT_ONCE[self._device.name])
-        results = (pixels for group in groups for pixels in self.decode(group))
+        results = (pixels for group in groups for pixels in self._heeding(group))
         for (row, data), task in zip(items, tasks, strict=True):
             pixels = next(results) if task else None
             meter.lap("decode")
@@ -62,6 +62,15 @@ class DaliDecoder:
     def _task(self, row: Row, data: bytes) -> Task | None:
         task = make_task(self._job, data)
         return None if task and keeps_file(self._job, row.name, task.header) else task
+
+    def _heeding(self, tasks: list[Task]) -> list[Pixels | None]:
+        """A warning names no image, so after one, all are checked."""
+        if not (self._job.check_jpegs and self._device.warns):
+            return self.decode(tasks)
+        with overheard() as warnings:
+            decoded = self.decode(tasks)
+        pairs = zip(tasks, decoded, strict=True)
+        return [None if warnings and not is_sound(task) else pixels for task, pixels in pairs]
 
     def decode(self, tasks: list[Task]) -> list[Pixels | None]:
         """None for an image that DALI refuses. It fails the whole batch, whose rest is redone."""

@@ -55,8 +55,9 @@ class Graph:
     def _define(self, job: Job, decoder: dict[str, Any]) -> Any:
         fn, types = self._dali.fn, self._dali.types
         files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
-        colour = types.GRAY if job.gray else types.RGB if self._rgb else types.BGR
-        images = fn.decoders.image(files, output_type=colour, **decoder)
+        images = fn.decoders.image(
+            files, output_type=types.GRAY if job.gray else types.RGB, **decoder
+        )
         if job.resample == "fast":
             for step in (2, 4, 8):
                 images = self._halve(images, step)
@@ -78,7 +79,11 @@ class Graph:
                 lambda task: (-task.placement.target.left, -task.placement.target.top),
                 lambda task: task.placement.canvas,
             )
-        return fn.transpose(images, perm=[2, 0, 1]) if self._planar else images
+        if not (job.gray or self._rgb):  # The decoder could, but it would turn every source pixel.
+            images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
+        if self._planar:  # With no other argument this only transposes, faster than `transpose`.
+            images = fn.crop_mirror_normalize(images, dtype=types.UINT8, output_layout="CHW")
+        return images
 
     def _halve(self, images: Any, step: int) -> Any:
         """Average 2x2 pixels of the images that are reduced this far, as scaled decoding does."""

@@ -7,7 +7,7 @@ import simplejpeg
 
 from convert.decode import geometry
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import Header, jpeg_segments, read_header
+from convert.decode.header import Header, Segments, jpeg_segments, read_header
 from convert.decode.pixels import is_single_scan, is_whole_jpeg
 from convert.errors import BadImageError
 from convert.job import Job, target_size
@@ -34,12 +34,13 @@ class Task(NamedTuple):
 
 
 def make_task(job: Job, data: bytes) -> Task | None:
-    """None for all but baseline JPEGs.
+    """None for all but baseline JPEGs that are not cut short.
 
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
     other rules than OpenCV's.
     """
-    if not (data.startswith(b"\xff\xd8") and is_single_scan(data)):
+    segments = jpeg_segments(data) if data.startswith(b"\xff\xd8") else []
+    if not (is_single_scan(data, segments) and is_whole_jpeg(data, segments)):
         return None
     try:
         header = read_header(data)
@@ -50,14 +51,14 @@ def make_task(job: Job, data: bytes) -> Task | None:
     reduction = geometry.reduction(upright, size, job.fit) if job.resample == "fast" else 1
     if reduction > 1:
         placement = geometry.within(placement, upright, reduced(upright, reduction))
-    task = Task(_plain(data, header.orientation), header, reduction, placement)
+    task = Task(_plain(data, segments, header.orientation), header, reduction, placement)
     return task if header.mode in ("L", "RGB") and task.pixels <= _MAX_PIXELS else None
 
 
 def is_sound(task: Task) -> bool:
     """The cheapest decoding that reads all of the data.
 
-    DALI fills in a JPEG whose data breaks off before its end marker, and says nothing. Its pixels
+    DALI fills in a JPEG whose data breaks off before its end marker, and raises no error. Its pixels
     do not always show it either, so nothing less skips the same images as the CPU path.
     """
     try:
@@ -67,18 +68,13 @@ def is_sound(task: Task) -> bool:
     return True
 
 
-def is_whole(task: Task) -> bool:
-    """Finds a file that was cut short, at no cost, but not damage inside its data."""
-    return is_whole_jpeg(task.data)
-
-
 def reduced(size: Size, reduction: int) -> Size:
     return -(-size[0] // reduction), -(-size[1] // reduction)
 
 
-def _plain(jpeg: bytes, orientation: int) -> bytes:
+def _plain(jpeg: bytes, segments: Segments, orientation: int) -> bytes:
     """Without stray bytes, and with an EXIF that DALI cannot read otherwise than we did."""
-    view, segments = memoryview(jpeg), jpeg_segments(jpeg)
+    view = memoryview(jpeg)
     *tables, scan = [view[a - 4 : b] for marker, a, b in segments if marker != _METADATA]
     exif = b""
     if orientation > 1:

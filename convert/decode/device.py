@@ -9,3 +9,5 @@ class Device(NamedTuple):
     batch_rows: int | None = None
     """The batch that it works best with, if it cares."""
     threads: int = 1
+    warns: bool = False
+    """Whether its decoder tells of every damaged JPEG, so that only then is a check needed."""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # Pillow knows more, but some start outside programs, as EPS does.
 _PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "JPEG2000", "AVIF")
 _ORIENTATION_TAG = 0x0112
+Segments = list[tuple[int, int, int]]
+"""Marker, start and end of the content of a JPEG's segments, through the first scan header."""
 
 
 class Header(NamedTuple):
@@ -79,8 +81,7 @@ def _open(data: bytes) -> "Image":
         raise BadImageError(f"the image is truncated or damaged in its header: {error}") from None
 
 
-def jpeg_segments(data: bytes) -> list[tuple[int, int, int]]:
-    """Marker, start and end of each segment's content, through the first scan header."""
+def jpeg_segments(data: bytes) -> Segments:
     segments, at = [], 2
     while 0 <= (at := data.find(b"\xff", at)) < len(data) - 3:
         marker = data[at + 1]

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from convert.decode.header import Header, jpeg_segments, open_with_pillow
+from convert.decode.header import Header, Segments, jpeg_segments, open_with_pillow
 from convert.errors import BadImageError
 from convert.picture import Pixels
 
@@ -34,15 +34,13 @@ def with_channel_axis(image: "cv2.typing.MatLike") -> Pixels:
     return cast(Pixels, image if image.ndim == 3 else image[:, :, None])
 
 
-def is_whole_jpeg(data: bytes) -> bool:
+def is_whole_jpeg(data: bytes, segments: Segments) -> bool:
     """Whether an end marker follows the first scan. Those before it belong to thumbnails."""
-    segments = jpeg_segments(data)
     return bool(segments) and data.rfind(_END, segments[-1][2]) >= 0
 
 
-def is_single_scan(jpeg: bytes) -> bool:
+def is_single_scan(jpeg: bytes, segments: Segments) -> bool:
     """Whether the first scan holds all of the image, in 8 bits and Huffman codes."""
-    segments = jpeg_segments(jpeg)
     frames = [jpeg[start : start + 6] for marker, start, _ in segments if marker in (0xC0, 0xC1)]
     if len(frames) != 1 or segments[-1][0] != 0xDA:
         return False
@@ -65,11 +63,11 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
         return attempt(data)
     except ValueError as error:
         complaint = str(error)
-    mended = _without_stray_bytes(data)
-    if not (whole := is_whole_jpeg(data)):
+    mended = _without_stray_bytes(data, segments := jpeg_segments(data))
+    if not (whole := is_whole_jpeg(data, segments)):
         # Some cameras leave only the end marker out. A file that was cut between two scans, or
         # anywhere in arithmetic coding, would look the same.
-        if not is_single_scan(data) or data.endswith(_UNWRITTEN):
+        if not is_single_scan(data, segments) or data.endswith(_UNWRITTEN):
             raise BadImageError("the JPEG is truncated")
         mended += _END
     if mended != data:
@@ -108,8 +106,7 @@ def _opencv(data: bytes, flags: int) -> "cv2.typing.MatLike | None":
         return None
 
 
-def _without_stray_bytes(jpeg: bytes) -> bytes:
-    segments = jpeg_segments(jpeg)
+def _without_stray_bytes(jpeg: bytes, segments: Segments) -> bytes:
     parts = [jpeg[start - 4 : end] for _, start, end in segments]
     return b"".join([jpeg[:2], *parts, jpeg[segments[-1][2] :]]) if segments else jpeg
 

@@ -11,7 +11,7 @@ from convert.job import Job
 # A shorter job cannot win back the time that starting DALI and timing it takes.
 _FEWEST_IMAGES = 2000
 _SHORTEST_SECONDS = 60
-_BATCH_ROWS = {"gpu": 64, "dali-cpu": 32}
+_BATCH_ROWS = {"gpu": 64, "dali-cpu": 16}
 # Workers overlap one another's reading and serializing, but each needs a CUDA context.
 _WORKERS_PER_GPU = 4
 _MEMORY_PER_WORKER = 2 << 30
@@ -66,7 +66,7 @@ def devices_for(job: Job, name: str, workers: int) -> list[Device]:
     if name == "cpu":
         return [Device(name)] * workers
     if name == "dali-cpu":
-        return [Device(name, None, _BATCH_ROWS[name])] * workers
+        return [Device(name, None, _BATCH_ROWS[name], warns=True)] * workers
     check_device(replace(job, device=name))  # A resume may be on another machine.
     found = gpu.driver()
     assert found

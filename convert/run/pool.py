@@ -61,7 +61,7 @@ class Pool:
         self, job: Job, root: Root, devices: list[Device], locate: Locate | None = None
     ) -> None:
         self.workers, self._locate = len(devices), locate
-        self._on_cpu = devices[0].name == "cpu"
+        self._on_cpu = devices[0].gpu is None
         self._wanted_rows = devices[0].batch_rows
         record = stores.record_size(job)
         if self._wanted_rows:
