@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import resource
 import shutil
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from convert import machine, text
 from convert.errors import ConvertError
 
 _NEARLY_FULL = 16 << 20
+_MOST_PIECES = 1024  # What writev takes on Linux and macOS.
 
 
 def sync(path: Path) -> None:
@@ -45,6 +48,20 @@ def replace(path: Path, content: bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def write_all(descriptor: int, pieces: Iterable[bytes | memoryview]) -> int:
+    """Write the pieces in as few calls as may be, without joining them. Return their bytes."""
+    left, total = deque(memoryview(piece) for piece in pieces if len(piece)), 0
+    while left:
+        written = os.writev(descriptor, list(itertools.islice(left, _MOST_PIECES)))
+        total += written
+        while written:
+            piece = left.popleft()
+            if written < len(piece):
+                left.appendleft(piece[written:])
+            written -= min(written, len(piece))
+    return total
 
 
 def try_lock(path: Path, shared: bool = False) -> int | None:

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path, PurePath
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CONVERT, cli, make_set, manifest, records, write_list
 
-from convert import ConvertError, Job
+from convert import ConvertError, Job, disk
 from convert.entries import Entries
 from convert.formats import checksum, stores
 from convert.formats.appendfile import AppendFile
@@ -156,3 +157,23 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     job = Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2})
     assert all(stores.is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
     assert not any(stores.is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
+
+
+@given(st.lists(st.binary(max_size=9), max_size=40), st.integers(1, 30))
+def test_pieces_are_written_whole_however_little_the_system_takes(pieces, most):
+    out = bytearray()
+
+    def stingy(_, offered):
+        out.extend(taken := b"".join(offered)[:most])
+        return len(taken)
+
+    with mock.patch("os.writev", stingy):
+        assert disk.write_all(-1, pieces) == len(out)
+    assert out == b"".join(pieces)
+
+
+def test_more_pieces_than_one_system_call_takes(tmp_path):
+    pieces = [b"%d," % number for number in range(5000)]
+    with open(tmp_path / "file", "wb") as file:
+        disk.write_all(file.fileno(), pieces)
+    assert (tmp_path / "file").read_bytes() == b"".join(pieces)

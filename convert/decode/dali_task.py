@@ -58,8 +58,8 @@ def make_task(job: Job, data: bytes) -> Task | None:
 def is_sound(task: Task) -> bool:
     """The cheapest decoding that reads all of the data.
 
-    DALI fills in a JPEG whose data breaks off before its end marker, and raises no error. Its pixels
-    do not always show it either, so nothing less skips the same images as the CPU path.
+    DALI fills in a JPEG whose data breaks off before its end marker, and raises no error. Its
+    pixels do not always show it either, so nothing less skips the same images as the CPU path.
     """
     try:
         simplejpeg.decode_jpeg(task.data, "GRAY", min_width=1, min_height=1, strict=True)

@@ -36,10 +36,10 @@ class AppendFile:
 
     def append(self, values: Iterable[bytes | memoryview]) -> None:
         with disk.writing(self.path):
-            for value in values:
-                self._file.write(value)
-                self._count(memoryview(value))
-            self._file.flush()
+            views = [memoryview(value) for value in values]
+            disk.write_all(self._file.fileno(), views)
+            for view in views:
+                self._count(view)
             self._write_behind.wrote_up_to(self.size)
 
     def checkpoint(self) -> dict[str, Any]:
@@ -55,8 +55,7 @@ class AppendFile:
         return {**described, "checksum": checksum.to_text(total)}
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Only what a failed write left, which is reported.
-            self._closing.close()
+        self._closing.close()
 
     def _count(self, value: memoryview) -> None:
         while value:

@@ -10,7 +10,7 @@ import os
 import shutil
 import struct
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ _STATE = "buckets"
 _HEAD = struct.Struct("<IIB")  # Place, size, and whether the content is the reason for a skip.
 _SMALLEST, _LARGEST, _USUAL_COUNT = 32 << 20, 1 << 30, 256
 _BUFFER_BYTES, _FLUSH_BYTES = 64 << 20, 1 << 20
+_QUEUED_BYTES = 16 << 20
 
 
 class Buckets:
@@ -45,7 +46,9 @@ class Buckets:
         self._buffered = [0] * len(self._lengths)
         self._synced = list(self._lengths)
         self._flush_at = min(_FLUSH_BYTES, _BUFFER_BYTES // len(self._lengths))
-        self._background = ThreadPoolExecutor(2)
+        self._writer, self._background = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._writes: deque[Future[int]] = deque()
+        self._queued = 0
         self._saving: Future[None] | None = None
         self._indexes: OrderedDict[int, Future[dict[int, Place]]] = OrderedDict()
         self._lock = threading.Lock()
@@ -65,6 +68,7 @@ class Buckets:
         """The syncs go on in the background, and only then is the state saved."""
         for bucket in list(self._buffers):
             self._flush(bucket)
+        self._drain(0)
         self._wait()
         state = {"format_version": VERSION, "source": self._source, "rows": self._rows}
         state |= {"lengths": self._lengths, "progress": self.progress, "places": len(self.have)}
@@ -103,6 +107,7 @@ class Buckets:
     def close(self) -> None:
         for index in self._indexes.values():
             index.cancel()
+        self._writer.shutdown(cancel_futures=True)
         self._background.shutdown()
 
     def _path(self, bucket: int) -> Path:
@@ -112,10 +117,22 @@ class Buckets:
         return bool(self._wanted[bucket * self._rows :][: self._rows].any())
 
     def _flush(self, bucket: int) -> None:
-        with disk.writing(self.folder), open(self._path(bucket), "ab") as file:
-            file.writelines(self._buffers.pop(bucket))
+        """A thread writes, in order, so that the source is read meanwhile."""
+        self._writes.append(self._writer.submit(self._append, bucket, self._buffers.pop(bucket)))
+        self._queued += self._buffered[bucket]
         self._lengths[bucket] += self._buffered[bucket]
         self._buffered[bucket] = 0
+        self._drain(_QUEUED_BYTES)
+
+    def _append(self, bucket: int, pieces: list[bytes]) -> int:
+        with disk.writing(self.folder), open(self._path(bucket), "ab", buffering=0) as file:
+            return disk.write_all(file.fileno(), pieces)
+
+    def _drain(self, most: int) -> None:
+        """A failed write stays first in line, so that no later checkpoint can count on it."""
+        while self._queued > most:
+            self._queued -= self._writes[0].result()
+            self._writes.popleft()
 
     def _wait(self) -> None:
         if self._saving:
