@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 from faults import long_set, outcome, own_network, saved, started, until, workers
-from support import cli, needs_module
+from support import cli, make_set, needs_module
 
 from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
+from convert.run.lanes import cores_per_task
 
 FLAGS = ["imageset", "--resize=48", "--shuffle", "--shards=3", "--checkpoint-seconds=0.05"]
 ON_RAY = f"--cluster={ADDRESS}"
@@ -55,6 +57,40 @@ def test_the_result_and_the_figures_add_up_across_nodes(ray, images, local, tmp_
         2,
         "decode",
     )
+
+
+@pytest.mark.parametrize(
+    ("packed", "flags"),
+    [
+        (False, ["--to=sframe", "--shards=2", "--device=dali-cpu"]),
+        (True, ["--to=nntrainer", "--split=train=0.7,val=0.3"]),
+    ],
+    ids=["sframe-dali", "nntrainer-tar-split"],
+)
+def test_other_formats_sources_and_devices_give_the_local_files(ray, tmp_path, packed, flags):
+    needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
+    root = make_set(tmp_path, 30).root
+    source = shutil.make_archive(tmp_path / "all", "tar", root) if packed else root
+    job = ["imageset", "--resize=16", "--shuffle", *flags, source, out := tmp_path / "out"]
+
+    def taken():
+        files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+        shutil.rmtree(out)
+        return files
+
+    cli(*job)
+    expected = taken()
+    cli(*job, ON_RAY, prefix=ray.prefix)
+    assert len(expected) > 4
+    assert taken() == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "shards", "each"),
+    [(1, 9, 1), (7, 9, 7), (10, 9, 5), (64, 0, 64), (64, 2, 32), (64, 500, 4)],
+)
+def test_a_large_node_is_split_between_tasks_but_never_left_idle(cores, shards, each):
+    assert cores_per_task(cores, shards) == each
 
 
 def test_limits_hold_for_all_nodes_together(ray, images, tmp_path):

@@ -21,7 +21,7 @@ from convert.errors import ConvertError
 from convert.job import Job, is_url
 from convert.meter import Meter
 from convert.plan import Shard
-from convert.run import attempts, checkpoint, choose, decide, local
+from convert.run import attempts, checkpoint, choose, decide, lanes, local
 from convert.run.attempts import SupersededError
 from convert.run.local import Assignment
 from convert.run.sample import Sample
@@ -112,7 +112,7 @@ class Cluster:
         job = sample.job
         if job.device != "auto" or not any(node["Resources"].get("GPU") for node in self._nodes):
             return "cpu" if job.device == "auto" else job.device
-        needs = self._needs(job, "gpu")
+        needs = self._needs(job, "gpu", 1)
         few = dataclasses.replace(_few(sample), job=_on_node(job, needs))
         images = len(sample.entries) // len(self._nodes)
         choice = self._ray.remote(_choose).options(**needs).remote(few, images, _folder(job))
@@ -132,7 +132,7 @@ class Cluster:
                 f"with {text.count(len(task.shards), 'shard')}, some of the {len(self._nodes)} "
                 "nodes have nothing to do. Add --shards."
             )
-        needs = self._needs(task.job, task.route.device)
+        needs = self._needs(task.job, task.route.device, len(pending))
         remote = self._ray.remote(_convert_on_node).options(
             max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
         )
@@ -156,8 +156,8 @@ class Cluster:
             if running:
                 self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
 
-    def _needs(self, job: Job, device: str) -> dict[str, Any]:
-        """A task takes as much as the smallest node has, so that it fits on every node."""
+    def _needs(self, job: Job, device: str, shards: int) -> dict[str, Any]:
+        """A task takes no more than the smallest node has, so that it fits on every node."""
         offers = [node["Resources"] for node in self._nodes]
         if device == "gpu" and not (offers := [offer for offer in offers if offer.get("GPU")]):
             raise ConvertError("--device gpu, but no node of the Ray cluster offers a GPU.")
@@ -166,7 +166,9 @@ class Cluster:
             raise ConvertError(
                 f"--workers is {job.workers}, but no node has more than {max(cores)}."
             )
-        return {"num_cpus": job.workers or min(cores), "num_gpus": int(device == "gpu")}
+        side_by_side = 1 if device == "gpu" else shards // len(offers)
+        share = job.workers or lanes.cores_per_task(min(cores), side_by_side)
+        return {"num_cpus": share, "num_gpus": int(device == "gpu")}
 
 
 class _Board:

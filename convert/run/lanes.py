@@ -34,6 +34,11 @@ def choose_writers(workers: int, shards: int) -> int:
     return max(1, min(shards, _writers_for(workers)))
 
 
+def cores_per_task(cores: int, shards_per_node: int) -> int:
+    """A task has one writer, so a large node runs several, if there are shards enough."""
+    return cores // max(1, min(shards_per_node, cores // _WORKERS_PER_WRITER))
+
+
 def _writers_for(workers: int) -> int:
     return min(workers, _MOST_WRITERS, max(2, math.ceil(workers / _WORKERS_PER_WRITER)))
 
