@@ -146,7 +146,7 @@ def test_fixed_readers_are_exactly_that_many():
         running.pop()
         return b"x"
 
-    ahead = ReadAhead(5, 100)
+    ahead = ReadAhead(5)
     assert [ahead.take(read) for read in ahead.add([fetch] * 20)] == [b"x"] * 20
     ahead.close()
     assert max(seen) == 5

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from convert import machine, text
+from convert import machine, signals, text
 from convert.cli.command import say
 from convert.cli.doctor import doctor
 from convert.cli.export import export
@@ -25,7 +25,6 @@ from convert.cli.verify import verify
 from convert.errors import ConvertError, UsageError
 
 FAILED, WRONG_USAGE = 1, 2
-_STOPS = (signal.SIGINT, signal.SIGTERM)
 _INSISTING_SECONDS = 3
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
@@ -93,7 +92,7 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
             os._exit(128 + number)
 
     try:
-        for number in _STOPS:
+        for number in signals.STOPS:
             signal.signal(number, interrupt)
         _prepare_process()
         status = command.main(

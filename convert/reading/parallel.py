@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, NoReturn, TypeVar
 
+from convert import signals
 from convert.errors import ConvertError
 
 Task = TypeVar("Task")
@@ -25,7 +26,6 @@ Beat = Callable[[], None]
 """Work calls this for each record, to show that it is not stuck."""
 
 PATIENCE = 60.0
-_STOPS = {signal.SIGINT, signal.SIGTERM}
 _PIECE_BYTES = 256 << 20
 
 
@@ -116,15 +116,11 @@ def _start(
     work: Callable[[Task, Beat], Any], tasks: Sequence[Task], others: list[_Worker]
 ) -> _Worker:
     (take, give), (hear, tell), pulse = os.pipe(), os.pipe(), mmap.mmap(-1, 1)
-    # Ctrl-C reaches the whole process group, and only the parent is to act on it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    try:
+    with signals.held_back():
         if not (pid := os.fork()):
             # Once the parent alone holds these, its death ends the worker.
             theirs = [end for other in others for end in (other.orders, other.answers.fileno())]
             _serve(work, tasks, take, tell, pulse, [give, hear, *theirs])
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.close(take)
     os.close(tell)
     return _Worker(pid, give, os.fdopen(hear, "rb"), pulse)

@@ -138,7 +138,7 @@ def _time_gathering(sample: Sample, meter: Meter) -> tuple[Locate, float]:
     everything, own = np.arange(len(entries), dtype=np.uint32), Meter()
     order = _scattered(everything[disk_order(root, entries, everything)], 128)
     own.lap("gather_read")
-    found = gather.read_in_turn(sample.job, root, entries, order, np.arange(len(order)), own)
+    found = gather.from_files(sample.job, root, entries, order, np.arange(len(order)), own)
     with contextlib.closing(found):
         kept, sizes, seconds = _read_a_while(d if isinstance(d, bytes) else b"" for _, d in found)
     scale = len(entries) / len(sizes)

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import machine, text
+from convert import text
 from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
 from convert.job import Job
@@ -20,7 +20,6 @@ from convert.run.buckets import Buckets
 from convert.sources import members
 from convert.sources.archive import Archive
 from convert.sources.files import Files
-from convert.sources.inodes import disk_order
 from convert.sources.lookup import Lookup
 from convert.sources.members import Member
 from convert.sources.readahead import Read, ReadAhead
@@ -76,20 +75,7 @@ def fill(
         report()
 
 
-def from_disk(
-    job: Job,
-    files: Files,
-    entries: Entries,
-    order: NDArray[np.uint32],
-    places: NDArray[np.intp],
-    meter: Meter,
-    stop: threading.Event,
-) -> Found:
-    places = places[disk_order(files, entries, order[places], stop.is_set)]
-    yield from read_in_turn(job, files, entries, order, places, meter)
-
-
-def read_in_turn(
+def from_files(
     job: Job,
     files: Files,
     entries: Entries,
@@ -98,7 +84,7 @@ def read_in_turn(
     meter: Meter,
 ) -> Found:
     readers = job.readers or _READERS
-    ahead = ReadAhead(readers, max(1, min(readers, machine.spare_files(readers + 8) - 8)))
+    ahead = ReadAhead(readers)
     flying: deque[tuple[int, Read]] = deque()
     try:
         start = 0

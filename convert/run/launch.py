@@ -5,7 +5,6 @@ import contextlib
 import gc
 import importlib
 import os
-import signal
 import sys
 import threading
 import types
@@ -16,9 +15,8 @@ from typing import Any
 import multiprocess
 from multiprocess import reduction, resource_tracker
 
-from convert import machine
+from convert import machine, signals
 
-_STOPS = {signal.SIGINT, signal.SIGTERM}
 _NAME = "convert-worker"
 _starting = threading.Lock()
 
@@ -65,13 +63,8 @@ def start_worker(ring: int, fork: bool) -> tuple[Any, Any]:
             process = context.Process(target=_boot, args=(theirs, _Inherited(ring)), daemon=True)
             resource_tracker.ensure_running()  # Starting it would undo the mask below.
         process.name = _NAME
-        # Ctrl-C reaches the whole process group, and only the parent is to act on it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-        try:
+        with signals.held_back(), theirs:
             process.start()
-        finally:
-            theirs.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process, ours
 
 

@@ -28,6 +28,7 @@ from convert.run.shard import convert_shard
 from convert.run.totals import Totals
 from convert.sources.archive import Archive
 from convert.sources.files import Files
+from convert.sources.inodes import disk_order
 from convert.sources.root import Root
 
 _SCRATCH_DOUBT = 1.3  # The size of a file is known only from a handful.
@@ -120,9 +121,9 @@ def _gathered(
             found = gather.from_archive(root, entries, order, wanted, buckets, meter)
         else:
             assert isinstance(root, Files)
-            found = gather.from_disk(
-                job, root, entries, order, np.flatnonzero(missing), meter, stop
-            )
+            places = np.flatnonzero(missing)
+            places = places[disk_order(root, entries, order[places], stop.is_set)]
+            found = gather.from_files(job, root, entries, order, places, meter)
         with contextlib.closing(found):
             gather.fill(found, buckets, meter, job.checkpoint_seconds, totals.measured, stop)
 

@@ -28,7 +28,6 @@ from convert.run.sums import BatchSums
 from convert.sources.readahead import Read, ReadAhead
 from convert.sources.root import Root
 
-_MOST_READERS = 128
 Inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]
 Result = Picture | BadImageError
 
@@ -65,8 +64,7 @@ class _Worker:
         self._job, self._root, self._connection = setup.job, setup.root, connection
         self._ring = Ring(ring_descriptor, setup.layout)
         self._status = self._ring.status(setup.worker)
-        most = setup.readers or _MOST_READERS
-        self._reads = ReadAhead(setup.readers, max(1, min(most, machine.spare_files(most + 8) - 8)))
+        self._reads = ReadAhead(setup.readers)
         self._inbox: Inbox = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         self._dali: Any = None

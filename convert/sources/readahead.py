@@ -6,7 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from time import perf_counter
 
+from convert import machine
+
 _BUFFER_BYTES = 64 << 20
+_MOST_READERS, _SPARE_FILES = 128, 8
 _TOO_QUICK_FOR_THREADS = 250e-6
 
 
@@ -33,9 +36,11 @@ class ReadAhead:
     It starts with no threads: from the page cache, reading in line is the cheapest.
     """
 
-    def __init__(self, fixed: int | None, most: int) -> None:
-        self._fixed, self._most = fixed, most
-        self._limit = min(fixed or 0, most)
+    def __init__(self, fixed: int | None) -> None:
+        wanted = fixed or _MOST_READERS
+        allowed = machine.spare_files(wanted + _SPARE_FILES) - _SPARE_FILES
+        self._fixed, self._most = fixed, max(1, min(wanted, allowed))
+        self._limit = self._most if fixed else 0
         self._waiting: deque[Read] = deque()
         self._lock = threading.Lock()
         self._work, self._arrival = threading.Condition(self._lock), threading.Condition(self._lock)
