@@ -10,10 +10,12 @@ import pytest
 from faults import slowdisk, started, until
 from hypothesis import given
 from hypothesis import strategies as st
+from listing import pairs
 from support import all_records, cli, make_set, records, skipped_rows, write_list
 
 from convert import ConvertError, Job, convert_imageset
 from convert.sources import members
+from convert.sources.load import load
 from convert.sources.stream import SteadyFile
 
 FIELDS = {"resize": 16, "shuffle": True, "workers": 1}
@@ -74,6 +76,43 @@ def test_records_equal_the_unpacked_trees(tree, tmp_path, root, pack):
     assert all_records(tmp_path / "db") == records(expected)
     assert skipped_rows(tmp_path / "db") == skipped_rows(expected)
     assert result.bytes_read == sum(map(len, files.values()))
+
+
+VOC = "<annotation><filename>a</filename><object><name>cat</name><bndbox><xmin>1</xmin>"
+VOC += "<ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></object></annotation>"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "wanted"),
+    [
+        *(
+            ("L", f"7{gap}a.jpg\n3{gap}b.jpg\n", [("a.jpg", 7), ("b.jpg", 3)])
+            for gap in (",", ", ", ";", "\t", "|")
+        ),
+        ("L", "dog,a.jpg\ncat,b.jpg\n", [("a.jpg", 1), ("b.jpg", 0)]),
+        ("L", "7,a.jpg\n3,b.jpg\n", [("7,a.jpg", 0), ("3,b.jpg", 0)]),
+        ("L", "#a.jpg 1\n#b.jpg 2\nc.jpg 3\n", [("#b.jpg", 2), ("c.jpg", 3)]),
+        ("L", "url,file,label\nhttp://host/1.jpg,a.jpg,4\n", [("a.jpg", 4)]),
+        ("L", "id,kind\nx1,dog\nx2,cat\n", [("x1", 1), ("x2", 0)]),
+        ("L", "œuf.jpg 2\n", [("œuf.jpg", 2)]),
+        ("L.xml", VOC, [("JPEGImages/a.png", 0)]),
+        ("L/a.xml", VOC, [("JPEGImages/a.png", 0)]),
+    ],
+)
+def test_a_list_in_doubt_is_settled_by_the_archives_files(tmp_path, name, saved, wanted):
+    (tmp_path / "a.tar").write_bytes(tar_of({file: b"" for file, _ in wanted}))
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(saved.encode("cp1252"))
+    job = Job(tmp_path / "a.tar", tmp_path / name.split("/")[0], "out", to="sframe")
+    assert pairs(load(job)[0]) == wanted
+
+
+@pytest.mark.parametrize("saved", ["a.jpg 1\n", "Export\nfile,label\na.jpg,1\nTotal,1\n"])
+def test_an_ordinary_list_costs_no_pass_over_the_archive(tmp_path, saved):
+    """A pass would come upon the cut."""
+    (tmp_path / "a.tar").write_bytes(tar_of({"a.jpg": b"", "b.jpg": bytes(5000)})[:3000])
+    (tmp_path / "L").write_text(saved)
+    assert pairs(load(Job(tmp_path / "a.tar", tmp_path / "L", "out"))[0]) == [("a.jpg", 1)]
 
 
 def test_links_and_names_that_lead_outside(tree, tmp_path):

@@ -16,6 +16,7 @@ from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
 from convert.sources.classes import read_classes
 from convert.sources.files import Files
 from convert.sources.folders import class_folders, is_litter
+from convert.sources.inventory import Inventory
 from convert.sources.labels import Rules
 from convert.sources.lines import Exists
 from convert.sources.root import Root, open_input, open_root, shown
@@ -40,10 +41,16 @@ def load(job: Job) -> tuple[Entries, Root]:
     if devkit.is_ground_truth(job.list_file):
         return devkit.load_ground_truth(job.list_file, rules), root
     origin = shown(job.list_file)
-    if (documents := _xml_files(job.list_file, job.retry_seconds)) is not None:
-        return _annotation_folder(documents, origin, root.exists, rules, job.to), root
+    documents = _xml_files(job.list_file, job.retry_seconds)
+    exists = root.exists
+    if isinstance(root, Archive):
+        # For VOC, one likely name after another is tried, so a guess would take the first.
+        voc = documents is not None or origin.lower().endswith(".xml")
+        exists = Inventory(root).holds if voc else Inventory(root).seems_to_hold
+    if documents is not None:
+        return _annotation_folder(documents, origin, exists, rules, job.to), root
     with open_input(job.list_file) as file:
-        return read_entries(file, origin, root.exists, rules, job.to), root
+        return read_entries(file, origin, exists, rules, job.to), root
 
 
 def read_entries(

@@ -1,0 +1,49 @@
+"""Whether an archive has a file, asked while its list is read.
+
+Knowing may take a pass over the whole archive. So a name that can be read in one way only is
+taken at its word, and the pass is made, once, for the first name that is in doubt.
+"""
+
+import contextlib
+import logging
+import re
+from functools import cached_property
+from itertools import islice
+
+from convert.sources import members
+from convert.sources.archive import Archive
+from convert.sources.lines import HAS_IMAGE
+
+_FIRST_FILES = 200
+# A commented line, several cells of a row, or a URL.
+_DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
+log = logging.getLogger("convert")
+
+
+class Inventory:
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+
+    def holds(self, name: bytes) -> bool:
+        return members.clean(name) in self._names
+
+    def seems_to_hold(self, name: bytes) -> bool:
+        if not HAS_IMAGE.search(name):
+            return not self._has_extensions and self.holds(name)
+        if not self._archive.exists(name):
+            return False
+        return self.holds(name) if _DOUBTFUL.search(name) or not _is_utf8(name) else True
+
+    @cached_property
+    def _names(self) -> frozenset[bytes]:
+        log.info("Listing the archive, as only its files can settle which ones LIST names.")
+        return frozenset(self._archive.names())
+
+    @cached_property
+    def _has_extensions(self) -> bool:
+        with self._archive.open() as file, contextlib.closing(members.walk(file)) as walk:
+            return any(HAS_IMAGE.search(member.name) for member in islice(walk, _FIRST_FILES))
+
+
+def _is_utf8(name: bytes) -> bool:
+    return name.decode(errors="ignore").encode() == name
