@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 import tarfile
 import zipfile
 
@@ -10,11 +11,11 @@ import cv2
 import numpy as np
 import pytest
 from listing import pairs
-from support import TOP, Datum, cli, peer, photo, pixels, program, records
+from support import TOP, Datum, all_records, cli, peer, photo, pixels, program, records
 
 from convert import Job
 from convert.cli.job_options import OPTIONS
-from convert.errors import ConvertError
+from convert.errors import ConvertError, UsageError
 from convert.recipes import read_recipe
 from convert.sources.load import load
 
@@ -183,6 +184,34 @@ def test_cifar100(tmp_path, packed):
         assert np.array_equal(samples, wanted)
         assert f"[{split}_set]" in (out / split / "dataset.ini").read_text()
     assert not list(tmp_path.glob("scratch/*"))
+
+
+def packed_cifar(folder):
+    rows = np.random.RandomState(0).randint(0, 20, (4, 3074)).astype(np.uint8)
+    put(folder / "bins/test.bin", rows.tobytes())
+    pack(folder / "cifar.tar.gz", folder, "bins")
+    return folder / "cifar.tar.gz/bins/test.bin", rows
+
+
+def test_packed_cifar100_leaves_nothing_behind_when_killed(tmp_path):
+    root, _ = packed_cifar(tmp_path)
+    script = "import os, sys, convert, convert.sources.load as sources\n"
+    script += "kept = sources.load(convert.Job(sys.argv[1], None, 'out', scratch=sys.argv[2]))\n"
+    script += "os.kill(os.getpid(), 9)"
+    done = subprocess.run([sys.executable, "-c", script, root, tmp_path / "scratch"])
+    assert done.returncode == -9
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_packed_cifar100_goes_shard_by_shard_but_not_to_a_cluster(tmp_path):
+    (root, rows), out = packed_cifar(tmp_path), tmp_path / "out"
+    for step in ("--only-shard=1", "--only-shard=0", "--resume"):
+        cli("imageset", "--shards=2", "--workers=1", step, root, out)
+    datums = [Datum.FromString(value) for _, value in all_records(out)]
+    assert [datum.label for datum in datums] == rows[:, 1].tolist()
+    assert [datum.data for datum in datums] == [r[2:].reshape(3, -1)[::-1].tobytes() for r in rows]
+    with pytest.raises(UsageError, match=r"nodes of --cluster cannot see a copy of it\. Unpack"):
+        load(Job(root, None, out, cluster="auto"))
 
 
 def test_cifar100_alone_has_its_fine_labels_and_is_checked(tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import numpy as np
 
 from convert import disk
 from convert.entries import Entries, Row
-from convert.errors import ConvertError
+from convert.errors import ConvertError, UsageError
 from convert.job import Job
 from convert.sources.labels import Rules
 from convert.sources.lines import LineError
@@ -21,6 +20,7 @@ from convert.sources.root import open_input, shown
 _RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
 _CLASSES = (20, 100)
 _MOST_BYTES = 60_000 * _RECORD
+_OWN_FILES = "/proc/self/fd"
 _PPM = b"P6 32 32 255\n"
 
 
@@ -28,7 +28,7 @@ def is_cifar(job: Job) -> bool:
     return os.fsdecode(job.root).endswith(".bin") and not os.path.isdir(job.root)
 
 
-class Cifar:
+class _Cifar:
     def __init__(self, path: str, count: int) -> None:
         self._path, self._count = path, count
 
@@ -52,9 +52,15 @@ class Cifar:
         return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
 
 
-def load_cifar(job: Job, rules: Rules) -> tuple[Entries, Cifar]:
+def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     """The label is the fine one, and under --multi-label the coarse and then the fine one."""
-    origin = shown(job.root)
+    origin, packed = shown(job.root), not os.path.isfile(job.root)
+    if packed and (job.cluster is not None or not os.path.isdir(_OWN_FILES)):
+        readers = "workers on this system" if job.cluster is None else "the nodes of --cluster"
+        raise UsageError(
+            f"{origin} is not a plain file, and {readers} cannot see a copy of it. Unpack or "
+            "download it to where they can, and give that path."
+        )
     with open_input(job.root) as file:
         content = file.read(_MOST_BYTES + 1)
     count, spare = divmod(len(content), _RECORD)
@@ -73,9 +79,7 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, Cifar]:
     except LineError as error:
         raise error.at(origin, int(both[:, 1].argmax()) + 1) from None
 
-    root = Cifar(os.path.abspath(job.root), count)
-    if not os.path.isfile(job.root):  # Each worker would otherwise unpack it for itself.
-        root = _unpacked(content, job)
+    root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root), count)
     names = b"".join(name + b"\0" for name in root.names())
     labels = both[:, 0 if rules.multi_label else 1].copy()
     entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
@@ -85,13 +89,15 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, Cifar]:
     ), root
 
 
-def _unpacked(content: bytes, job: Job) -> Cifar:
+def _unpacked(content: bytes, job: Job) -> _Cifar:
+    """One copy for all workers. It has no name, so it goes with this process however that ends."""
     place = Path(job.scratch or tempfile.gettempdir())
     with disk.writing(place):
         disk.make_folder(place)
-        folder = tempfile.mkdtemp(prefix="convert-cifar-", dir=place)
-        path = Path(folder, "records.bin").absolute()
-        root = Cifar(os.fspath(path), len(content) // _RECORD)
-        weakref.finalize(root, shutil.rmtree, folder, ignore_errors=True)
-        path.write_bytes(content)
+        with tempfile.TemporaryFile(dir=place) as file:
+            file.write(content)
+            file.flush()
+            descriptor = os.dup(file.fileno())
+    root = _Cifar(f"{os.path.realpath(_OWN_FILES)}/{descriptor}", len(content) // _RECORD)
+    weakref.finalize(root, os.close, descriptor)
     return root
