@@ -11,17 +11,21 @@ from convert.meter import Meter
 
 def run(bench: Bench) -> None:
     images, report = bench.minute_long(), bench.folder / "forecast.json"
-    for name, flags in (("raw", ()), ("JPEG", ("--encode_type=jpg",))):
-        bench.prepare([images.root])
-        timed(bench.ours(images, *flags, "--dry-run", f"--report={report}").command)
+    tar = bench.tar(images)
+    jobs = {
+        "raw records from a tar": (images._replace(root=tar), ()),
+        "raw records": (images, ()),
+        "JPEG records": (images, ("--encode_type=jpg",)),
+    }
+    for name, (source, flags) in jobs.items():
+        bench.prepare([source.root])
+        timed(bench.ours(source, *flags, "--dry-run", f"--report={report}").command)
         said = json.loads(report.read_text())
-        seconds, size = timed(bench.ours(images, *flags).command), disk.used_bytes(bench.out)
-        print(
-            f"\nA run to {name} records took {seconds:.0f} s; {said['seconds']:.0f} s was predicted"
-        )
+        seconds, size = timed(bench.ours(source, *flags).command), disk.used_bytes(bench.out)
+        print(f"\nA run to {name} took {seconds:.0f} s; {said['seconds']:.0f} s was predicted")
         errors = abs(said["seconds"] / seconds - 1), abs(said["output_bytes"] / size - 1)
-        bench.target(f"A dry run's error in time, {name} records", errors[0], 0.25, "%", True)
-        bench.target(f"A dry run's error in size, {name} records", errors[1], 0.05, "%", True)
+        bench.target(f"A dry run's error in time, {name}", errors[0], 0.25, "%", True)
+        bench.target(f"A dry run's error in size, {name}", errors[1], 0.05, "%", True)
     bench.clear()
     each = seconds * machine.usable_cores() / images.images
     metering = timeit.timeit(_meter_a_batch, number=1000) / 1000 / 16

@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -79,6 +80,12 @@ class Bench:
                 lines.append(f"{name} {number % len(self.photos)}\n")
             list_file.write_text("".join(lines))
         return ImageSet(root, list_file, images)
+
+    def tar(self, images: ImageSet) -> Path:
+        if not (path := images.root.with_suffix(".tar")).exists():
+            with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
+                archive.add(images.root, ".")
+        return path
 
     def relisted(self, images: ImageSet, lines: int) -> ImageSet:
         """The same files in a shorter list, drawn from all over, or a longer one that repeats."""

@@ -1,7 +1,5 @@
 """Slow storage, simulated by tools/slowdisk, and archives."""
 
-import tarfile
-
 from benchmarks.harness import TOP, Bench
 
 
@@ -9,9 +7,7 @@ def run(bench: Bench) -> None:
     images = bench.image_set()
     # The slow contenders get fewer of the same files. Their rate does not depend on how many.
     tenth, fifth = (bench.relisted(images, images.images // part) for part in (10, 5))
-    tar = bench.folder / "images.tar"
-    with tarfile.open(tar, "w", format=tarfile.GNU_FORMAT) as archive:
-        archive.add(images.root, ".")
+    tar = bench.tar(images)
     network, spinning = (
         (TOP / "tools/slowdisk", kind, images.root) for kind in ("network", "spinning")
     )
@@ -28,7 +24,6 @@ def run(bench: Bench) -> None:
     }
     rates = bench.race("Storage, shuffled", contenders, [images.root, tar])
     fast, packed, far, far_caffe, spun, listed, spun_caffe = rates.values()
-    tar.unlink()
     bench.target("Network (simulated), beside Caffe", far / far_caffe, 12)
     bench.target("Network (simulated), of our rate on a fast disk", far / fast, 0.8, "%")
     bench.target("Spinning (simulated), beside Caffe", spun / spun_caffe, 5)

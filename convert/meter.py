@@ -49,6 +49,13 @@ class Meter:
             change.seconds[stage] = max(0, seconds - earlier.seconds.get(stage, 0))
         return change
 
+    def scaled(self, scale: float) -> "Meter":
+        """The time and reads of `scale` times as many images."""
+        whole = Meter(counts=Counter(bytes_read=round(self.counts["bytes_read"] * scale)))
+        whole.seconds.update({stage: seconds * scale for stage, seconds in self.seconds.items()})
+        whole.latencies.update({step: round(n * scale) for step, n in self.latencies.items()})
+        return whole
+
     def encode(self) -> list[Any]:
         return [self.seconds, self.counts, list(self.latencies.items())]
 

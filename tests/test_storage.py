@@ -186,10 +186,22 @@ def test_verdict_decode(tmp_path):
     assert np.dot(np.diff(ends), rates) == pytest.approx(90, rel=0.1)
 
 
+def slow_writes(seconds):
+    watch = [program("strace", "strace"), "-f", "--seccomp-bpf", "-o", os.devnull]
+    return [*watch, "-e", "trace=writev", "-e", f"inject=writev:delay_enter={seconds * 1e6:.0f}"]
+
+
+@pytest.mark.parametrize("kind", [[], ["--dry-run"]], ids=["run", "dry-run"])
+def test_verdict_slow_scratch_space(heavy, tmp_path, kind):
+    flags = "--read-order=disk", f"--scratch={tmp_path}/new/scratch", *kind
+    report, said = reported(heavy, tmp_path, *flags, prefix=slow_writes(0.1))
+    assert (report["bottleneck"], "a faster disk for --scratch" in said) == ("write", True)
+    assert report["seconds"] > 60 * 0.1 * 0.7  # Each of its files is one write.
+    assert not kind or os.listdir(tmp_path) == ["r.json"]
+
+
 def test_verdict_write(images, tmp_path):
-    slow_writes = [program("strace", "strace"), "-f", "--seccomp-bpf", "-o", os.devnull]
-    slow_writes += ["-e", "trace=writev", "-e", "inject=writev:delay_enter=200000"]
-    report, said = reported(images, tmp_path, "--resize=128", prefix=slow_writes)
+    report, said = reported(images, tmp_path, "--resize=128", prefix=slow_writes(0.2))
     assert report["bottleneck"] == "write"
     assert "a faster disk for OUT" in said
 
@@ -208,6 +220,15 @@ def test_a_dry_run_leaves_nothing_and_predicts_the_size(images, tmp_path, fields
     convert.convert_imageset(job)
     size = sum(path.stat().st_size for path in tmp_path.glob("new/db/*"))
     assert forecast.output_bytes == pytest.approx(size, rel=0.05)
+
+
+@pytest.mark.parametrize("packing", ["tar", "gztar", "zip"])
+def test_a_dry_run_of_an_archive_predicts_its_scratch_space(images, tmp_path, packing):
+    archive = shutil.make_archive(tmp_path / "all", packing, images.root)
+    forecast = convert.dry_run(convert.Job(archive, images.list, tmp_path / "db", resize=8))
+    sources = sum(path.stat().st_size for path in images.root.rglob("*.jpg"))
+    assert forecast.scratch_bytes == pytest.approx(sources, rel=0.05)
+    assert os.listdir(tmp_path) == [os.path.basename(archive)]
 
 
 def test_the_page_keeps_names_as_text_and_loads_nothing(photos, tmp_path):

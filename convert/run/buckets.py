@@ -64,11 +64,14 @@ class Buckets:
         if self._buffered[bucket] >= self._flush_at:
             self._flush(bucket)
 
-    def checkpoint(self) -> None:
-        """The syncs go on in the background, and only then is the state saved."""
+    def flush(self) -> None:
         for bucket in list(self._buffers):
             self._flush(bucket)
         self._drain(0)
+
+    def checkpoint(self) -> None:
+        """The syncs go on in the background, and only then is the state saved."""
+        self.flush()
         self._wait()
         state = {"format_version": VERSION, "source": self._source, "rows": self._rows}
         state |= {"lengths": self._lengths, "progress": self.progress, "places": len(self.have)}

@@ -41,13 +41,16 @@ class Monitor:
         self._meter, self._last = meter, (now - self._started, done, counts["bytes_read"])
         self._shapes.check(tally.shapes)
         self._add_point()
+        reading = counts["gathering"] > 0 and done == self._resumed
+        if self._phase == "reading" and not reading:  # Its limit says nothing of the next phase's.
+            self._recent = deque([(now, meter)])
         self._recent.append((now, meter))
         while now - self._recent[1][0] > _RECENT_SECONDS:
             self._recent.popleft()
         recent = meter.since(self._recent[0][1])
         recent.counts["writers"] = counts["writers"]
         limit = verdict.bottleneck(recent, self._setting)
-        if counts["gathering"] > 0 and done == self._resumed:
+        if reading:
             progress = self._show("reading", counts["to_gather"], 0)
             progress.update(counts["gathered"], 0, counts["bytes_read"], limit)
         else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convert.entries import Entries
 from convert.errors import BadImageError
@@ -20,7 +21,7 @@ from convert.sources import members
 from convert.sources.archive import Archive
 from convert.sources.root import Root
 
-_IMAGES = 200
+_IMAGES, _MOST_ROWS = 200, 200_000
 _MOST_BYTES = 64 << 20
 _WARM_UP, _TIMED = 0.7, 1.5
 
@@ -76,6 +77,14 @@ class Sample:
         locate = cycled(self.files) if isinstance(self.root, Archive) else None
         with Pool(self.job, self.root, devices, locate) as pool:
             yield from filter(None, pool.stream(shard, 0))
+
+
+def scattered(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
+    """Runs of neighbours in a random order, so that any start of it is a fair sample."""
+    starts = np.random.default_rng().permutation(np.arange(0, len(order), run))
+    places = (starts[: _MOST_ROWS // run, None] + np.arange(run)).ravel()
+    chosen: NDArray[np.uint32] = order[places[places < len(order)]]
+    return chosen
 
 
 def images_in(archive: Archive, walk: Iterator[members.Member]) -> Iterator[bytes]:
