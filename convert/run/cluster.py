@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 import signal
 import socket
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,15 +19,15 @@ from convert.errors import ConvertError
 from convert.job import Job, is_url
 from convert.meter import Meter
 from convert.plan import Shard
-from convert.run import attempts, checkpoint, choose, decide, lanes, local
+from convert.run import choose, decide, lanes, local
 from convert.run.attempts import SupersededError
+from convert.run.board import Board, pulse
 from convert.run.local import Assignment
 from convert.run.sample import Sample
 from convert.run.tally import Tally
 from convert.run.totals import Totals
 
 _RETRIES = 8
-_PULSE, _PULSE_SECONDS = "pulse", 1
 _STOP_SECONDS = 10
 log = logging.getLogger("convert")
 
@@ -139,7 +137,7 @@ class Cluster:
         template = dataclasses.replace(task, job=_on_node(task.job, needs), remote=True)
         slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
         waiting, running = list(reversed(pending)), dict[Any, Shard]()
-        board = _Board(task, pending)
+        board = Board(task, pending)
         try:
             while waiting or running:
                 # A plan's parts are made as they are needed, with enough queued for new nodes.
@@ -169,45 +167,6 @@ class Cluster:
         side_by_side = 1 if device == "gpu" else shards // len(offers)
         share = job.workers or lanes.cores_per_task(min(cores), side_by_side)
         return {"num_cpus": share, "num_gpus": int(device == "gpu")}
-
-
-class _Board:
-    """Adds up what the tasks have done, from a small file that each keeps up to date."""
-
-    def __init__(self, task: Assignment, pending: list[Shard]) -> None:
-        self._task, self._origin = task, task.shards[0].entries.origin
-        self._ended = Totals(task.job, self._origin)
-        self._latest: dict[int, tuple[Tally, Meter]] = {}
-        unfinished = {shard.index for shard in pending}
-        for shard in task.shards:
-            tally = checkpoint.load(attempts.current(task.home(shard))).tally
-            if shard.index in unfinished:
-                tally.sums = None
-                self._latest[shard.index] = tally, Meter()
-                (task.home(shard) / _PULSE).unlink(missing_ok=True)
-            else:
-                self._ended.admit(tally, [])
-        self._at_once = Meter()
-
-    def finish(self, shard: Shard, tally: Tally, meter: Meter) -> None:
-        del self._latest[shard.index]
-        self._ended.admit(tally, [])
-        meter.counts["workers"] = meter.counts["writers"] = 0
-        self._ended.measured(meter)
-
-    def read(self, running: list[Shard]) -> tuple[Tally, Meter]:
-        for shard in running:
-            with contextlib.suppress(OSError, ValueError):
-                tally, meter = json.loads((self._task.home(shard) / _PULSE).read_bytes())
-                self._latest[shard.index] = Tally.decode(tally, b""), Meter.decode(meter)
-        totals = Totals(self._task.job, self._origin)  # Its limits hold for all nodes together.
-        for tally, meter in (self._ended.snapshot(), *self._latest.values()):
-            totals.admit(tally, [])
-            totals.measured(meter)
-        for name in ("workers", "writers"):
-            most = max(self._at_once.counts[name], totals.meter.counts[name])
-            self._at_once.counts[name] = totals.meter.counts[name] = most
-        return totals.tally, totals.meter
 
 
 def _own_part(shard: Shard) -> Shard:
@@ -249,22 +208,13 @@ def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
 
 def _convert_on_node(task: Assignment, folder: str) -> tuple[Tally, Meter]:
     shard = task.shards[0]
-    totals, due = Totals(task.job, shard.entries.origin), 0.0
-
-    def pulse() -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due, (tally, meter) = time.monotonic() + _PULSE_SECONDS, totals.snapshot()
-            with contextlib.suppress(OSError):  # It is only news.
-                task.home(shard).mkdir(exist_ok=True)
-                (task.home(shard) / _PULSE).write_text(
-                    json.dumps([tally.encode()[0], meter.encode()])
-                )
-
+    totals = Totals(task.job, shard.entries.origin)
     try:
         with contextlib.chdir(folder):
             choose.check_device(dataclasses.replace(task.job, device=task.route.device))
-            local.run_shards(task, local.restore(task, totals), totals, pulse)
+            local.run_shards(
+                task, local.restore(task, totals), totals, pulse(task.home(shard), totals)
+            )
     except SupersededError:
         raise
     except ConvertError as error:
