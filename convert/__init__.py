@@ -30,3 +30,6 @@ else:
         from convert.reading import dataset
 
         return getattr(dataset, name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, TypeAlias
 
 from convert import text
@@ -34,6 +34,10 @@ _WHOLE_NUMBERS = {
     "only_shard": (0, MAX_SHARDS - 1),
     "max_skipped": (0, 2**63),
 }
+_SWITCHES = (
+    *("gray", "shuffle", "encoded", "check_size", "multi_label"),
+    *("overwrite", "resume", "check_space", "check_jpegs"),
+)
 _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
 _SHAPE_THE_OUTPUT = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
@@ -106,6 +110,10 @@ class Job:
     retry_seconds: float = 30
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
+        _check_paths(self)
+        _check_types(self)
         _check_ranges(self)
         _check_lists(self)
         _check_combinations(self)
@@ -144,6 +152,16 @@ def is_url(location: PathLike) -> bool:
     return bool(re.match(r"[a-z][a-z0-9+]+(://|::)", os.fspath(location)))
 
 
+def check_local(name: str, path: PathLike) -> None:
+    """For all that is written, or read by position. A URL would make a folder called `s3:`."""
+    _check_path(name, path)
+    if not os.fspath(path):
+        raise UsageError(f"{name} is empty. Give a path.")
+    if is_url(path):
+        shown = text.show(text.without_password(os.fspath(path)))
+        raise UsageError(f"{name} is the URL {shown}. Give a path on a disk or a mount.")
+
+
 def settings(job: Job) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     root = os.fsdecode(job.root)
@@ -163,9 +181,41 @@ def _is_whole(value: object, low: int, high: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, which a manifest can hold."""
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_path(name: str, path: object) -> None:
+    spelled = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(spelled, str) or "\0" in spelled:
+        raise UsageError(f"{name} is {path!r}. Give a path.")
+
+
+def _check_paths(job: Job) -> None:
+    _check_path("ROOT", job.root)
+    check_local("OUT", job.out)
+    for name, path in (("LIST", job.list_file), ("--classes", job.classes)):
+        if path is not None:
+            _check_path(name, path)
+    reports: Sequence[Any] = job.report if isinstance(job.report, tuple | list) else [job.report]
+    written = [("--mean", job.mean), ("--scratch", job.scratch)]
+    for name, place in (*written, *(("--report", report) for report in reports)):
+        if place is not None:
+            check_local(name, place)
+
+
+def _check_types(job: Job) -> None:
+    for name in _SWITCHES:
+        if (value := getattr(job, name)) not in (True, False, None):
+            raise UsageError(f"{flag(name)} is {value!r}. Give True or False.")
+    if not isinstance(job.cluster, str | None):
+        raise UsageError(f"--cluster is {job.cluster!r}. Give auto, or an address.")
+
+
 def _check_ranges(job: Job) -> None:
-    if not os.fspath(job.out):
-        raise UsageError("OUT is empty. Name the folder to create.")
     for name, choices in CHOICES.items():
         if (value := getattr(job, name)) not in choices:
             raise UsageError(f"{flag(name)} is {value!r}. Choose from {', '.join(choices)}.")
@@ -182,7 +232,7 @@ def _check_ranges(job: Job) -> None:
             raise UsageError(f"--resize is {job.resize!r}. Give one or two sizes above 0.")
         if math.prod(sides) > MAX_PIXELS:
             raise UsageError(f"--resize is past the limit of {MAX_PIXELS:,} pixels.")
-    if job.encode_type and job.encode_type.lower().removeprefix(".") not in ENCODE_TYPES:
+    if job.encode_type != "" and str(job.encode_type).lower().removeprefix(".") not in ENCODE_TYPES:
         raise UsageError(
             f"--encode-type is {job.encode_type!r}. Choose from {', '.join(ENCODE_TYPES)}."
         )

@@ -1,5 +1,6 @@
 """What all commands share: gflags' spellings, and help that has its options in groups."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,11 +44,9 @@ def given(context: click.Context) -> dict[str, Any]:
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            words = normalize(args, self.get_params(ctx))
+            return super().parse_args(ctx, normalize(args, self.get_params(ctx)))
         except click.UsageError as error:
-            error.ctx = ctx
-            raise
-        return super().parse_args(ctx, words)
+            raise click.UsageError(_in_our_voice(error), ctx) from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -58,6 +57,14 @@ class Command(click.Command):
         for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=24)
+
+
+def _in_our_voice(error: click.UsageError) -> str:
+    """Click begins its own messages with a capital, and does not always end them."""
+    message = re.sub(
+        r"^(Got|Invalid|Missing|No|Option) ", lambda word: word[0].lower(), error.format_message()
+    )
+    return message if message.endswith((".", "?", "?)")) else message + "."
 
 
 def say(message: str) -> None:

@@ -12,7 +12,12 @@ from convert.cli.command import Command, switch
 )
 @click.pass_context
 def doctor(context: click.Context, /, **options: bool) -> None:
-    """Show the usable cores and memory, the JPEG library, the driver, CUDA and DALI, and decode a
+    """\b
+    Examples:
+      convert doctor
+      convert doctor --json
+
+    Shows the usable cores and memory, the JPEG library, the driver, CUDA and DALI, and decodes a
     test image on each path. The exit status is 1 if there is a problem.
     """
     from convert.run.checkup import describe, examine

@@ -5,6 +5,7 @@ import click
 from convert import text
 from convert.cli.command import Command, say, switch
 from convert.cli.workers import WORKERS
+from convert.job import check_local
 
 _OPTIONS = [
     switch("--fix-extensions", "Add the right extension to names without it. Keys then change."),
@@ -17,8 +18,9 @@ _OPTIONS = [
 @click.argument("folder", metavar="DIR")
 def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> None:
     """\b
-    Example:
+    Examples:
       convert export train_lmdb train_files
+      convert export --fix-extensions photos.sframe/val val_files
 
     Writes DIR/images and a list, and prints the command that converts them back to the same
     records. Encoded records are written untouched, and raw ones as PNG under their own names.
@@ -26,6 +28,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
     from convert.reading.dataset import open_records
     from convert.reading.export import export_dataset
 
+    check_local("DIR", folder)
     records = open_records(dataset)
     commands = export_dataset(records, Path(folder), fix_extensions, workers, show_progress=True)
     say(f"Wrote {text.count(len(records), 'record')} to {text.show(folder)}. To convert them back:")

@@ -22,15 +22,22 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     Examples:
       convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
       convert imageset --resize 256 --shards 16 --resume images/ train.txt train
+      convert imageset --to sframe --split train=0.9,val=0.1 photos/ photos.sframe
+      convert imageset --to nntrainer --resize 32 --scale 1/255 photos/ samples
 
-    Each line of LIST has the path of an image under ROOT, and an integer label. Flags may be
-    spelled as Caffe's are: -gray, --nogray, --gray=true, --resize_width 256, --flagfile=FILE.
+    ROOT is a folder, an archive or a URL. Each line of LIST has the path of an image under ROOT,
+    and its label; LIST may also be a CSV, or annotations of boxes. Without LIST, ROOT has a folder
+    for each class, or is a dataset to convert again.
+
+    Flags may be spelled as Caffe's are: -gray, --nogray, --gray=true, --resize_width 256,
+    --flagfile=FILE.
     """
     if context.obj == "caffe" and len(paths) > 3:
         log.warning(f"as in Caffe, {text.show(' '.join(paths[3:]))} is ignored.")
         paths = paths[:3]
     if len(paths) != 3 and (len(paths) != 2 or context.obj == "caffe"):
-        raise click.UsageError(f"give ROOT, LIST and OUT, not {text.count(len(paths), 'path')}.")
+        wanted = "ROOT LIST OUT" + ("" if context.obj == "caffe" else " or ROOT OUT")
+        raise click.UsageError(f"give {wanted}, not {text.count(len(paths), 'path')}.")
     typed = given(context)
     del typed["paths"]
     trial = typed.pop("dry_run", False), typed.pop("price_per_hour", None)

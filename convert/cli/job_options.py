@@ -18,7 +18,7 @@ OPTIONS = [
         "Output",
         value("--to --backend", "FORMAT", "lmdb (the default), leveldb, sframe or nntrainer."),
         switch("--shuffle", "Store the images in a random order."),
-        value("--seed", "N", "Chooses that order. Default: 0.", type=N),
+        value("--seed", "N", "Chooses that order, and the splits. Default: 0.", type=N),
         value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
         value("--shards", "N", "Write N stores, each with a writer of its own.", type=N),
         value("--shard-size", "SIZE", "Or stores of this many records (50000) or bytes (2GB)."),
@@ -34,7 +34,7 @@ OPTIONS = [
         value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
         value("--resample", "HOW", "linear (the default), antialias, or fast for large photos."),
         switch("--gray", "Store one channel."),
-        switch("--encoded", "Store image files in place of raw pixels."),
+        switch("--encoded", "Store image files, as SFrames do unless given --noencoded."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
         value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
     ),
@@ -57,7 +57,7 @@ OPTIONS = [
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
         value("--max-skipped", "N", "Stop when more than N images are bad.", type=N),
-        switch("--check-space", "On by default: refuse output that will not fit."),
+        switch("--check-space", "Refuse output that will not fit, unless --nocheck-space."),
         value(
             "--image-timeout", "S", "Seconds that one image may decode. Default: 60.", type=float
         ),
@@ -68,7 +68,7 @@ OPTIONS = [
         value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
         value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
         value("--gpus", "N,N", "The GPUs to use. Default: 0."),
-        switch("--check-jpegs", "On by default: the CPU checks each JPEG's data before DALI."),
+        switch("--check-jpegs", "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs."),
         value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
         value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are dear."),
         value("--scratch", "DIR", "Where disk order and archives keep buckets. Default: by OUT."),
@@ -96,7 +96,7 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
     if "resize" in fields:
         if width or height:
             raise UsageError("give either --resize, or --resize_width and --resize_height.")
-        fields["resize"] = parse_resize(fields["resize"])
+        fields["resize"] = _parse_resize(fields["resize"])
     elif width > 0 and height > 0:
         fields["resize"] = width, height
     elif width or height:
@@ -144,7 +144,7 @@ _PARSERS: dict[str, tuple[Callable[[str], object], str]] = {
 }
 
 
-def parse_resize(word: str) -> tuple[int, int]:
+def _parse_resize(word: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([0-9]{1,10})(?:[xX]([0-9]{1,10}))?", word)):
         raise UsageError(f"--resize is {word!r}. Give a side (256), or width x height (320x240).")
     return int(match[1]), int(match[2] or match[1])

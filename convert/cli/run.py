@@ -10,7 +10,7 @@ from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import carry_out
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
-from convert.job import is_url
+from convert.job import check_local, is_url
 
 if TYPE_CHECKING:
     from convert.recipes import Split
@@ -50,8 +50,7 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     typed = {name: word for name, word in given(context).items() if name in _BY_NAME}
     if is_url(root) or not os.path.isdir(root):
         raise ConvertError(f"--root {text.show(root)} is not a folder. {splits[0].source}".strip())
-    if not out:
-        raise UsageError("--out is empty. Name the folder to create.")
+    check_local("--out", out)
     # A fault in the last split must not show only after a day's work on the first.
     with_mean = next((split for split in splits if "mean" in split.options), splits[0])
     jobs = {
