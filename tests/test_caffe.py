@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,16 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from readback import flip
+from readback import made as made
 from support import (
     Blob,
     Datum,
+    all_records,
     cli,
     difference,
     make_set,
+    manifest,
     needs_module,
     peer,
     photo,
@@ -167,3 +172,40 @@ def test_merge_takes_caffes_stores(pngs, photos, tmp_path):
     renumbered = [(b"%08d" % n + key[8:], value) for n, (key, value) in enumerate(before)]
     assert records(tmp_path / "both") == renumbered
     assert "Processed 22 files" in caffe("compute_image_mean", tmp_path / "both", tmp_path / "m")
+
+
+@pytest.fixture
+def shards(made, tmp_path):
+    return shutil.copytree(made.dataset("shards"), tmp_path / "shards")
+
+
+def test_merge_of_shards_that_lost_their_manifest(shards, tmp_path):
+    expected = all_records(shards)
+    (shards / "manifest.json").unlink()
+    convert.merge([shards], tmp_path / "all")
+    assert records(tmp_path / "all") == expected
+
+
+def test_merge_takes_an_iterator(shards, tmp_path):
+    paths = sorted(shards.glob("shard-*"))
+    convert.merge(iter(paths), tmp_path / "all")
+    assert manifest(tmp_path / "all")["merged_from"] == list(map(str, paths))
+
+
+def test_merge_cannot_replace_a_shard_of_the_input(shards):
+    before = all_records(shards)
+    with pytest.raises(convert.ConvertError, match="would delete the input"):
+        convert.merge([shards], shards / "shard-00001", overwrite=True)
+    assert all_records(shards) == before
+
+
+def test_merge_of_a_damaged_tree_is_an_error_and_not_a_crash(shards, tmp_path):
+    flip(shards / "shard-00001/data.mdb", 2 * 4096 + 17, 0xF0)  # Where the first record lies.
+    told = cli("merge", shards, tmp_path / "all", status=1).stderr
+    assert "shard-00001: page 2 of its tree is damaged" in told
+    assert not list(tmp_path.glob("all*"))
+
+
+def test_merge_refuses_other_formats(made, tmp_path):
+    with pytest.raises(convert.ConvertError, match="has the format sframe, and merge joins LMDBs"):
+        convert.merge([made.dataset("sframe")], tmp_path / "all")

@@ -1,18 +1,22 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
+import numpy as np
 import pytest
-from support import CONVERT, cli, make_set, records
+from support import CONVERT, TOP, cli, make_set, records
 
+import convert
 from convert import ConvertError, Job, machine
 from convert.cli.command import given
 from convert.cli.imageset import imageset
 from convert.cli.job_options import job_fields
+from convert.cli.main import commands
 
 CAFFE = [str(Path(sys.executable).parent / "convert_imageset")]
 
@@ -84,11 +88,58 @@ def test_what_gflags_refuses(line):
         ({"resize": 8, "fit": "shorter", "mean": "m"}, "one shape"),
         ({"split": {"train": 0.5}}, "add up to 1"),
         ({"split": {"../up": 1}}, "plain names"),
+        ({"gray": "false"}, "--gray is 'false'. Give True or False"),
+        ({"mean": True}, "--mean is True. Give a path"),
+        ({"mean": ""}, "--mean is empty"),
+        ({"classes": ["cat", "dog"]}, "--classes is .* Give a path"),
+        ({"report": ["a.json", "s3://bucket/a.html"]}, "--report is the URL"),
+        ({"encode_type": None}, "--encode-type is None"),
+        ({"cluster": True}, "--cluster is True"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused(fields, message):
     with pytest.raises(ConvertError, match=message):
         Job("root", "list", "out", **fields)
+
+
+def test_a_job_takes_numpys_numbers():
+    numbers = {"pixel_mean": np.array([1.0, 2, 3]), "num_classes": (np.int32(5),)}
+    job = Job("root", None, "out", to="nntrainer", resize=np.int64(8), **numbers)
+    assert json.dumps([job.resize, job.pixel_mean, job.num_classes]) == "[8, [1.0, 2.0, 3.0], [5]]"
+
+
+def test_the_public_names_are_the_documented_ones():
+    table = (TOP / "docs/python.md").read_text().partition("| Name |")[2].partition("\n\n")[0]
+    cells = [row.split(" | ")[0] for row in table.splitlines()[2:]]
+    assert sorted(re.findall(r"`(\w+)", " ".join(cells))) == dir(convert) == convert.__all__
+    assert [getattr(convert, name).__name__ for name in convert.__all__] == convert.__all__
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_every_help_opens_with_examples(name):
+    assert (
+        cli(name, "--help").stdout.split("\n\n")[1].startswith(f"  Examples:\n    convert {name}")
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("verify a b", "got unexpected extra argument (b). See convert verify --help."),
+        ("inspect", "missing argument 'DATASET'. See convert inspect --help."),
+        ("imageset a", "give ROOT LIST OUT or ROOT OUT, not 1 path."),
+        ("imageset a s3://bucket/b", "OUT is the URL s3://bucket/b. Give a path"),
+        ("merge a s3://bucket/b", "OUT is the URL"),
+        ("export a s3://bucket/b", "DIR is the URL"),
+        ("mean a s3://bucket/b", "FILE is the URL"),
+        ("run coco --root . --out s3://bucket/b", "--out is the URL"),
+        ("inspect ftp://me:secret@localhost/b", "the dataset is the URL ftp://me@localhost/b."),
+    ],
+)
+def test_wrong_arguments_are_told_in_one_voice(tmp_path, line, message):
+    told = cli(*line.split(), status=2, cwd=tmp_path).stderr
+    assert told.startswith(f"convert: error: {message}")
+    assert not list(tmp_path.iterdir())
 
 
 def test_exit_status_for_wrong_usage():
@@ -125,7 +176,8 @@ def test_one_resize_flag_warns_and_the_report_has_the_figures(photos, tmp_path):
 def test_a_terminal_gets_a_bar(tmp_path):
     images = make_set(tmp_path, 60)
     ours, theirs = pty.openpty()
-    words = ["imageset", "--resize=400", images.root, images.list, tmp_path / "db"]
+    slow = ["--resize=800", "--encode-type=png", "--workers=1"]  # A short run draws no figures.
+    words = ["imageset", *slow, images.root, images.list, tmp_path / "db"]
     termios = pytest.importorskip("termios")
     termios.tcsetwinsize(theirs, (24, 120))
     with subprocess.Popen([*CONVERT, *words], stderr=theirs):

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 
 import numpy as np
@@ -70,4 +71,14 @@ def test_what_has_no_mean_is_refused(tmp_path):
     told = cli("mean", tmp_path, tmp_path / "mean", status=1).stderr
     assert "record 1: it is 3x6x4, but the first is 3x4x6" in told
     assert not (tmp_path / "mean").exists()
-    assert "part of the dataset" in cli("mean", tmp_path, tmp_path / "data.mdb", status=1).stderr
+
+
+def test_only_a_mean_is_written_over(made, tmp_path):
+    dataset = shutil.copytree(made.dataset("shards"), tmp_path / "copy")
+    for name in ("shard-00001/data.mdb", "labels.txt", "manifest.json"):
+        told = cli("mean", dataset / "shard-00000", dataset / name, status=1).stderr
+        assert f"{name} already exists, and is not a mean" in told
+        assert (dataset / name).read_bytes() == (made.dataset("shards") / name).read_bytes()
+    for source, channels in ((made.dataset("gray"), 1), (dataset, 3)):
+        cli("mean", source, tmp_path / "mean")
+        assert Blob.FromString((tmp_path / "mean").read_bytes()).channels == channels

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import shutil
 import struct
 from datetime import datetime
@@ -15,7 +16,7 @@ from turi import in_turi
 from convert.entries import Rect
 from convert.errors import ConvertError
 from convert.formats.sframe import pack
-from convert.formats.sframe.reader import SFrameReader, is_sframe
+from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.unpack import unpack
 from convert.formats.sframe.values import TYPED, Image, Type
 
@@ -105,10 +106,17 @@ def test_a_frame_without_rows_keeps_its_types(saved):
 
 
 def test_other_turi_files_are_named_for_what_they_are(saved):
-    assert is_sframe(saved[0] / "all")
-    assert not is_sframe(saved[0])
     with pytest.raises(ConvertError, match="holds a Turi 'sarray', not an SFrame"):
         SFrameReader(saved[0] / "one array")
+
+
+@pytest.mark.parametrize("pattern", ["dir_archive.ini", "*.frame_idx", "*.sidx"])
+def test_a_newer_version_is_refused(saved, tmp_path, pattern):
+    folder = shutil.copytree(saved[0] / "small", tmp_path / "frame")
+    (path,) = folder.glob(pattern)
+    path.write_text(re.sub(r"(version\W+)[0-9]", r"\g<1>7", path.read_text()))
+    with pytest.raises(ConvertError, match=f"{path.name} has version 7"):
+        SFrameReader(folder)
 
 
 @pytest.mark.parametrize("pattern", ["*.0000", "*.sidx", "*.frame_idx", "dir_archive.ini"])

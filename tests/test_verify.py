@@ -168,3 +168,45 @@ def test_a_crash_or_a_hang_costs_one_task_and_slow_work_none():
     assert found.pop("crash").cause == "the process reading it died of SIGKILL"
     assert found.pop("hang").cause == "reading it hung for 1 s"
     assert found == {"slow": "SLOW", "a": "A", "b": "B"}
+
+
+def changed(dataset, copy, change):
+    file = shutil.copytree(dataset, copy) / "manifest.json"
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda content: content.pop("sample"), "'sample' is missing"),
+        (lambda content: content.pop("splits"), "a shard belongs to none of its splits"),
+        (lambda content: content.update(shape=3), "'shape' cannot be 3"),
+        (lambda content: content.update(classes=[1]), "'classes' cannot be [1]"),
+        (lambda content: content.update(settings=None), "'settings' cannot be None"),
+        (lambda content: content.update(class_counts={"a": 1}), "'class_counts' cannot be"),
+        (lambda content: content["sample"].update(input_shape=[0, 1, 1]), "'input_shape' cannot"),
+        (lambda content: content["shards"][1].pop("path"), "'path' is missing"),
+    ],
+)
+def test_the_damaged_field_of_a_manifest_is_named(made, tmp_path, change, cause):
+    copy = changed(made.dataset("nntrainer"), tmp_path / "copy", change)
+    with pytest.raises(ConvertError) as raised:
+        find(copy)
+    assert f"the manifest of {copy} is damaged: {cause}" in str(raised.value)
+
+
+@pytest.mark.parametrize("part", [".", "shard-00001"])
+def test_a_newer_manifest_is_refused_for_a_part_too(made, tmp_path, part):
+    copy = changed(made.dataset("shards"), tmp_path / "copy", lambda m: m.update(format_version=2))
+    with pytest.raises(ConvertError, match=r"format version 2, .* Upgrade convert"):
+        find(copy / part)
+
+
+def test_paths_that_are_no_folder(made, tmp_path):
+    assert len(find(made.dataset("shards") / "manifest.json").stores) == 3
+    assert "but a file. Name" in cli("verify", made.images.list, status=1).stderr
+    (tmp_path / "loop").symlink_to("loop")
+    assert "symbolic links" in cli("verify", tmp_path / "loop", status=1).stderr

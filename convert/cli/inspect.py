@@ -5,6 +5,7 @@ import click
 
 from convert.cli.command import Command, switch, value
 from convert.errors import UsageError
+from convert.job import check_local
 
 _OPTIONS = [
     switch("--json", "Print the same as JSON, with every class."),
@@ -25,9 +26,11 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
     from convert.reading import facts
     from convert.reading.layout import find
 
-    if sheet is not None and not sheet.lower().endswith(".png"):
-        raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
-    layout = find(Path(dataset))
+    if sheet is not None:
+        check_local("--sheet", sheet)
+        if not sheet.lower().endswith(".png"):
+            raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
+    layout = find(dataset)
     found = facts.gather(layout, show_progress=True)
     click.echo(json.dumps(found, indent=1) if options["json"] else facts.as_text(found))
     if sheet is not None:

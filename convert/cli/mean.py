@@ -1,18 +1,16 @@
-import os
 from pathlib import Path
 
 import click
 
-from convert import text
 from convert.cli.command import Command, say, value
 from convert.cli.workers import WORKERS
-from convert.errors import ConvertError
+from convert.job import check_local
 
 _OPTIONS = [
     value(
         "--backend",
         "FORMAT",
-        "Caffe's flag. The files tell the format anyway.",
+        "Caffe's flag: lmdb or leveldb. The files tell the format anyway.",
         type=click.Choice(["lmdb", "leveldb"]),
     ),
     WORKERS,
@@ -32,14 +30,12 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
     Without FILE it only prints. Of several splits, the first is used.
     """
     from convert.reading.dataset import open_records
-    from convert.reading.mean import compute_mean, save
+    from convert.reading.mean import check_replaceable, compute_mean, save
 
-    if file is not None and (os.path.isdir(file) or not Path(file).name):
-        raise ConvertError(f"{text.show(file or '.')} is a folder. Name the file for the mean.")
-    records = open_records(dataset)
-    if file is not None and records.layout.owns(Path(file)):
-        raise ConvertError(f"{text.show(file)} is part of the dataset. Name another file.")
-    result = compute_mean(records, workers, show_progress=True)
+    if file is not None:
+        check_local("FILE", file)
+        check_replaceable(Path(file))
+    result = compute_mean(open_records(dataset), workers, show_progress=True)
     if file is not None:
         save(result, Path(file))
     # Scripts look for these lines in the log of Caffe's tool.

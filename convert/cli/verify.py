@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import click
 
 from convert import text
@@ -24,7 +22,7 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     from convert.reading.layout import find
     from convert.reading.verify import verify_dataset
 
-    layout = find(Path(dataset))
+    layout = find(dataset)
     verdict = verify_dataset(layout, decode, workers, show_progress=True)
     for fault in verdict.faults:
         say(fault)

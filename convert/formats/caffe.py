@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convert import disk, text
+from convert import disk
 from convert.entries import Row
-from convert.errors import ConvertError
 from convert.formats import checksum, datum
-from convert.formats.leveldb import LevelDbReader, LevelDbWriter, is_leveldb
-from convert.formats.lmdb import LmdbReader, LmdbWriter, is_lmdb
+from convert.formats.leveldb import LevelDbWriter, is_leveldb
+from convert.formats.lmdb import LmdbWriter
+from convert.formats.lmdb_tree import is_lmdb
 
 LABELS = "labels"
 """The folder, inside a store's own, of the store with several labels for each of its images."""
@@ -90,12 +90,3 @@ class PairWriter:
 
 def is_store(folder: Path) -> bool:
     return is_lmdb(folder) or is_leveldb(folder)
-
-
-def open_store(folder: Path) -> LmdbReader | LevelDbReader:
-    if is_lmdb(folder):
-        return LmdbReader(folder)
-    if is_leveldb(folder):
-        return LevelDbReader(folder)
-    cause = "holds no LMDB or LevelDB" if folder.exists() else "is missing"
-    raise ConvertError(f"{text.show(folder)} {cause}.")

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 from convert.picture import Shape, shape_text
 
+MEAN_START = b"\x08\x01\x10"
+"""A BlobProto of one image: its num, and the tag of its channels."""
+
 
 class Datum(NamedTuple):
     shape: Shape
@@ -59,7 +62,7 @@ def mean_blob(mean: NDArray[np.float64]) -> bytes:
     """A BlobProto of the mean image, whose axes are channels, height, width."""
     data = mean.astype("<f4").tobytes()
     sizes = tuple(map(_varint, (*mean.shape, len(data))))
-    return b"\x08\x01\x10%b\x18%b\x20%b\x2a%b" % sizes + data
+    return MEAN_START + b"%b\x18%b\x20%b\x2a%b" % sizes + data
 
 
 def parse(record: bytes | memoryview) -> Datum:

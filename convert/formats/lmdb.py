@@ -3,7 +3,7 @@
 import contextlib
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,40 +114,3 @@ class LmdbWriter:
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return disk.writing(self._folder, lmdb.Error)
-
-
-def is_lmdb(folder: Path) -> bool:
-    return (folder / "data.mdb").is_file()
-
-
-class LmdbReader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        with self._reading():
-            # With the smallest map size, LMDB maps what the data needs and not what is stored.
-            self._env = lmdb.open(os.fspath(folder), 1, readonly=True, lock=False)
-            needed = (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
-        if (size := (folder / "data.mdb").stat().st_size) < needed:  # Reading on would crash.
-            self.close()
-            raise ConvertError(
-                f"{text.show(folder)} is truncated: data.mdb has {size:,} of {needed:,} bytes."
-            )
-
-    def __len__(self) -> int:
-        return self._env.stat()["entries"]
-
-    def items(self) -> Iterator[tuple[bytes, memoryview]]:
-        """The values point into the file, and last until it is closed."""
-        with self._reading(), self._env.begin(buffers=True) as transaction:
-            for key, value in transaction.cursor():
-                yield bytes(key), value
-
-    def close(self) -> None:
-        self._env.close()
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except lmdb.Error as error:
-            raise ConvertError(f"cannot read {text.show(self._folder)}: {error}.") from None

@@ -22,6 +22,7 @@ _U16, _U64 = struct.Struct("=H"), struct.Struct("=Q")
 _BRANCH, _LEAF, _OVERFLOW, _META = 1, 2, 4, 8
 _TREE_FLAGS, _INTEGER_KEYS = 0x7E, 8
 _MAGIC, _LARGE, _DEEPEST, _NO_PAGE = 0xBEEFC0DE, 1, 32, 2**64 - 1
+_LEAVES_MAPPED = 16
 
 
 class Root(NamedTuple):
@@ -50,6 +51,10 @@ class Leaf(NamedTuple):
     low: bytes
     """Looking a key up leads here if it is at least this, and below `high`."""
     high: bytes | None
+
+
+def is_lmdb(folder: Path) -> bool:
+    return (folder / "data.mdb").is_file()
 
 
 class Tree:
@@ -111,6 +116,12 @@ class Tree:
             self._check_number(page)
         highs = [*(low for _, low in level[1:]), None]
         return [Leaf(page, low, high) for (page, low), high in zip(level, highs, strict=False)]
+
+    def items(self) -> Iterator[tuple[bytes, memoryview]]:
+        for number, leaf in enumerate(self.leaves(), 1):
+            yield from self.items_of(leaf)
+            if number % _LEAVES_MAPPED == 0:
+                self.release()
 
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""

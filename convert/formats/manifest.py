@@ -1,11 +1,13 @@
 """manifest.json: what a finished dataset holds, and how it was made."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from convert import disk, text
 from convert.errors import ConvertError
+from convert.formats import manifest_fields
 
 NAME = "manifest.json"
 VERSION = 1
@@ -23,17 +25,21 @@ def write(folder: Path, content: Manifest) -> None:
 
 def read(folder: Path) -> Manifest | None:
     """None if the folder has no manifest of ours."""
-    path = folder / NAME
+    if content := _load(folder / NAME):
+        check_version(folder / NAME, content, VERSION)
+    return content
+
+
+def _load(path: Path) -> Manifest | None:
     try:
         content = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError) as error:
-        raise ConvertError(f"cannot read {text.show(path)}: {error}.") from None
-    if not isinstance(content, dict) or content.get("made_by") != "convert":
-        return None
-    check_version(path, content, VERSION)
-    return content
+    except OSError as error:
+        raise ConvertError(f"cannot read {text.show(path)}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConvertError(f"{text.show(path)} is damaged: {error}.") from None
+    return content if isinstance(content, dict) and content.get("made_by") == "convert" else None
 
 
 def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
@@ -52,15 +58,21 @@ def shard_path(folder: Path, shard: dict[str, Any]) -> Path:
 
 def locate(path: Path) -> tuple[Path, Manifest, list[dict[str, Any]]] | None:
     """The dataset that `path` is, or is a part of: its folder, its manifest, and those shards."""
-    path = path.resolve()
-    for folder in (path, *path.parents[:2]):
+    place = Path(os.path.realpath(path))
+    for folder in (place, *place.parents[:2]):
         try:
-            manifest = read(folder)
+            content = _load(folder / NAME)
         except ConvertError:
-            if folder == path:
+            if folder == place:
                 raise
             continue  # Some other program's, above a store that is not ours.
-        if manifest:
-            shards = [s for s in manifest["shards"] if shard_path(folder, s).is_relative_to(path)]
-            return (folder, manifest, shards) if shards else None
+        if content:
+            check_version(folder / NAME, content, VERSION)
+            try:
+                manifest_fields.check(content)
+            except ValueError as error:
+                cause = f"the manifest of {text.show(folder)} is damaged: {error}."
+                raise ConvertError(cause) from None
+            shards = [s for s in content["shards"] if shard_path(folder, s).is_relative_to(place)]
+            return (folder, content, shards) if shards else None
     return None

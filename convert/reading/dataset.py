@@ -194,7 +194,7 @@ def open_dataset(
 
 
 def open_records(path: PathLike) -> Records:
-    return Records(find(Path(path)))
+    return Records(find(path))
 
 
 def unreadable(store: Store, error: Exception) -> ConvertError:

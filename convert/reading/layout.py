@@ -12,8 +12,9 @@ from convert import text
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.leveldb import is_leveldb
+from convert.formats.lmdb_tree import is_lmdb
 from convert.formats.manifest import Manifest
-from convert.job import CHOICES
+from convert.job import PathLike, check_local
 
 CAFFE = ("lmdb", "leveldb")
 _LABEL_STORE = "labels"
@@ -66,31 +67,22 @@ class Layout:
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files())
 
-    def owns(self, path: Path) -> bool:
-        """Whether writing there would damage the dataset."""
-        indexes = (self.manifest or {}).get("index_files", ())
-        needed = [*self.files(), *(self.folder / name for name in (manifest.NAME, *indexes))]
-        return path.exists() and any(file.exists() and path.samefile(file) for file in needed)
-
 
 def format_of(folder: Path) -> str | None:
-    if (folder / "data.mdb").is_file():
+    if is_lmdb(folder):
         return "lmdb"
     if (folder / "dir_archive.ini").is_file():
         return "sframe"
     return "leveldb" if is_leveldb(folder) else None
 
 
-def find(path: Path) -> Layout:
-    place = path.resolve()
-    if place.name == "data.mdb":
+def find(given: PathLike) -> Layout:
+    check_local("the dataset", given)
+    path, place = Path(given), Path(os.path.realpath(given))
+    if place.name in ("data.mdb", manifest.NAME):
         place = place.parent
-    try:
-        if located := manifest.locate(place):
-            return _ours(path, *located)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ConvertError(f"the manifest of {text.show(path)} is damaged: {cause}.") from None
+    if located := manifest.locate(place):
+        return _ours(path, *located)
     folders = [place] if format_of(place) else _shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
         labelled = kind in CAFFE and any(format_of(f / _LABEL_STORE) == kind for f in folders)
@@ -107,22 +99,13 @@ def explain(error: Exception) -> str:
 
 
 def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, Any]]) -> Layout:
-    if content["format"] not in CHOICES["to"]:
-        raise ValueError(f"its format is {content['format']!r}")
     stores, rows, wanted = [], Counter[str](), set(map(id, chosen))
     for shard in content["shards"]:
-        if not isinstance(shard["written"], int) or shard["written"] < 0:
-            raise ValueError(f"a shard has {shard['written']!r} records")
         if id(shard) in wanted:
             place = manifest.shard_path(folder, shard)
             labels = place / _LABEL_STORE if "labels_checksum" in shard else None
             stores.append(Store(place, labels, shard, rows[shard["path"]]))
         rows[shard["path"]] += shard["written"]
-    if rows.total() != content["written"]:
-        raise ValueError("its shards' records do not add up to its total")
-    total = sum(int(shard["checksum"], 16) for shard in content["shards"])
-    if total % 2**64 != int(content["checksum"], 16):
-        raise ValueError("its shards' checksums do not add up to its own")
     return Layout(path, folder, content["format"], stores, content)
 
 
@@ -144,6 +127,8 @@ def _what_else(path: Path) -> str:
         return "is missing."
     if path.suffix == ".dat" or any(path.glob("*.dat")):
         return f"has no {manifest.NAME}, and NNTrainer's files do not say what shape they hold."
+    if not path.is_dir():
+        return "is not a dataset, but a file. Name a dataset's folder."
     if inner := next((f for f in sorted(path.glob("*"))[:100] if format_of(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
     return f"is not a dataset: it holds no {manifest.NAME}, LMDB, LevelDB or SFrame."

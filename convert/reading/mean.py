@@ -54,6 +54,19 @@ def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
     return Mean(total / len(chosen), len(chosen))
 
 
+def check_replaceable(path: Path) -> None:
+    """Only an earlier mean may be written over. Anything else there is a slip of the hand."""
+    with disk.writing(path):
+        if not path.exists():
+            return
+        if path.is_file():
+            with open(path, "rb") as file:
+                head = file.read(len(datum.MEAN_START))
+            if head in (b"", datum.MEAN_START) or path.suffix == ".binaryproto":
+                return
+    raise ConvertError(f"{text.show(path)} already exists, and is not a mean. Name another file.")
+
+
 def save(mean: Mean, path: Path) -> None:
     with disk.writing(path):
         disk.make_folder(path.absolute().parent)

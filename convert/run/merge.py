@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import time
 from collections import Counter
@@ -11,14 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from convert import disk, text
-from convert.decode.header import read_header
 from convert.entries import MAX_IMAGES
 from convert.errors import BadImageError, ConvertError, UsageError
 from convert.formats import caffe, checksum, datum, labels, manifest, prototxt, stores
+from convert.formats.leveldb import LevelDbReader
+from convert.formats.lmdb_tree import Tree
 from convert.formats.manifest import Manifest
-from convert.job import PathLike
+from convert.job import PathLike, check_local
 from convert.picture import Shape
 from convert.progress import Progress
+from convert.reading.layout import CAFFE, explain, find
+from convert.reading.record import Image
 from convert.report import advice
 from convert.report.result import Result, make_result
 from convert.run.assemble import describe, describe_shard
@@ -26,18 +30,19 @@ from convert.run.staging import Staging
 from convert.run.tally import Tally, extremes
 
 _BATCH_BYTES, _BATCH_RECORDS = 4 << 20, 1024
-_BACKENDS = ("lmdb", "leveldb")
 log = logging.getLogger("convert")
 
 
 @dataclass(frozen=True)
 class _Input:
     store: Path
+    backend: str
     records: int
     dataset: Path | None = None
     """The folder with its manifest, if it is one of ours."""
     checksum: str | None = None
     split: str | None = None
+    labels: Path | None = None
     labels_checksum: str | None = None
 
 
@@ -45,19 +50,20 @@ def merge_stores(
     paths: Sequence[PathLike], out: PathLike, to: str, overwrite: bool, show_progress: bool
 ) -> Result:
     started = time.monotonic()
-    if to not in _BACKENDS:
-        raise UsageError(f"--to is {to!r}. Choose from {', '.join(_BACKENDS)}.")
-    if isinstance(paths, str | Path) or not paths:
+    if to not in CAFFE:
+        raise UsageError(f"--to is {to!r}. Choose from {', '.join(CAFFE)}.")
+    if isinstance(paths, str | os.PathLike) or not (paths := list(paths)):
         raise UsageError("merge needs a list of one or more inputs.")
+    check_local("OUT", out)
     stores.check_library(to)
-    inputs = [found for path in paths for found in _find(Path(path))]
+    inputs = [found for path in paths for found in _find(path)]
     total = sum(found.records for found in inputs)
     if not 0 < total <= MAX_IMAGES:
         raise ConvertError(f"the inputs hold {total:,} records; a store holds 1 to {MAX_IMAGES:,}.")
     with advice.collected() as warnings, Staging(out) as staging:
         if staging.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {staging.shown} unfinished. --overwrite discards it.")
-        staging.check_replaceable(overwrite, paths)
+        staging.check_replaceable(overwrite, [*paths, *(found.store for found in inputs)])
         staging.begin(None)
         _check_space(inputs, staging)
         label_inputs, keep_keys = _label_stores(inputs), _keeps_keys(inputs)
@@ -73,36 +79,54 @@ def merge_stores(
     return make_result(out, content, time.monotonic() - started, warnings, figures)
 
 
-def _find(path: Path) -> Iterator[_Input]:
-    if located := manifest.locate(path):
-        folder, content, shards = located
-        if content["format"] not in _BACKENDS:
-            raise ConvertError(
-                f"{text.show(path)} is {content['format']}; merge joins Caffe stores."
-            )
-        if len(splits := dict.fromkeys(shard.get("split", "") for shard in shards)) > 1:
-            raise ConvertError(
-                f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
-                f"Name one, such as {text.show(path / shards[0]['split'])}."
-            )
-        for shard in shards:
-            optional = shard.get("split"), shard.get("labels_checksum")
-            store = folder / shard["path"]
-            yield _Input(store, shard["written"], folder, shard["checksum"], *optional)
-    else:
-        with contextlib.closing(caffe.open_store(path)) as store:
-            yield _Input(path, len(store))
+def _find(path: PathLike) -> Iterator[_Input]:
+    layout = find(path)
+    if layout.format not in CAFFE:
+        raise ConvertError(
+            f"{text.show(path)} has the format {layout.format}, and merge joins LMDBs and "
+            "LevelDBs. convert imageset can make one of it."
+        )
+    if len(splits := list(dict.fromkeys(store.split or "" for store in layout.stores))) > 1:
+        raise ConvertError(
+            f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
+            f"Name one, such as {text.show(layout.path / splits[0])}."
+        )
+    for store in layout.stores:
+        if (records := store.written) is None:
+            with _reading(store.path, layout.format) as reader:
+                records = len(reader)
+        shard = store.shard or {}
+        yield _Input(
+            store.path,
+            layout.format,
+            records,
+            dataset=layout.folder if layout.manifest else None,
+            checksum=shard.get("checksum"),
+            split=store.split,
+            labels=store.labels,
+            labels_checksum=shard.get("labels_checksum"),
+        )
+
+
+@contextlib.contextmanager
+def _reading(store: Path, backend: str) -> Iterator[Tree | LevelDbReader]:
+    try:
+        reader = Tree(store) if backend == "lmdb" else LevelDbReader(store)
+        with contextlib.closing(reader):
+            yield reader
+    except (ValueError, OSError) as error:
+        raise ConvertError(f"cannot read {text.show(store)}: {explain(error)}.") from None
 
 
 def _label_stores(inputs: list[_Input]) -> list[_Input]:
     """The second store of each input, or nothing if they have only one label for each image."""
-    paired = [i for i in inputs if i.labels_checksum or caffe.is_store(i.store / caffe.LABELS)]
-    if paired and (lone := [found for found in inputs if found not in paired]):
+    paired = [found for found in inputs if found.labels]
+    if paired and (lone := [found for found in inputs if not found.labels]):
         raise ConvertError(
             f"{text.show(paired[0].store)} has a store of labels and {text.show(lone[0].store)} "
             "has none, so the merged labels would be out of step."
         )
-    return [replace(i, store=i.store / caffe.LABELS, checksum=i.labels_checksum) for i in paired]
+    return [replace(i, store=i.labels, checksum=i.labels_checksum) for i in inputs if i.labels]
 
 
 def _check_space(inputs: list[_Input], staging: Staging) -> None:
@@ -168,7 +192,7 @@ def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:
     total, size, count = 0, 0, 0
     keys: list[bytes] = []
     values: list[memoryview] = []
-    with contextlib.closing(caffe.open_store(found.store)) as store:
+    with _reading(found.store, found.backend) as store:
         for key, value in store.items():
             if size >= _BATCH_BYTES or len(keys) >= _BATCH_RECORDS:
                 yield keys, values
@@ -189,10 +213,7 @@ def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:
 def _look_at(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
     try:
         record = datum.parse(value)
-        if not record.encoded:
-            return record.label, record.shape
-        header = read_header(bytes(record.data))
-        return record.label, (header.channels, header.size[1], header.size[0])
+        return record.label, Image(record.data).shape() if record.encoded else record.shape
     except (ValueError, BadImageError) as error:
         raise ConvertError(f"{text.show(store)}: record {text.show(key)}: {error}.") from None
 

@@ -13,6 +13,7 @@ from convert.formats.sframe.values import Type
 
 ENTRY = "dir_archive.ini"
 _PREFIX = "data"
+_ARCHIVE_VERSION, _FRAME_VERSION, _ARRAY_VERSION = 1, 0, 2
 _LARGEST_INDEX = 256 << 20
 
 
@@ -38,7 +39,7 @@ def index_files(columns: Mapping[str, Type], segments: Mapping[str, int]) -> dic
     """Names and contents, for segments with these numbers of rows."""
     sizes = _numbered([str(rows) for rows in segments.values()])
     layout = {
-        "sarray": {"version": 2, "num_segments": len(segments)},
+        "sarray": {"version": _ARRAY_VERSION, "num_segments": len(segments)},
         "segment_files": _numbered(list(segments)),
         "columns": [
             {"content_type": "", "metadata": {"__type__": str(kind.value)}, "segment_sizes": sizes}
@@ -50,12 +51,12 @@ def index_files(columns: Mapping[str, Type], segments: Mapping[str, int]) -> dic
         "objects.bin": b"",
         f"{_PREFIX}.sidx": json.dumps(layout, indent=1).encode(),
         f"{_PREFIX}.frame_idx": _ini(
-            sframe={"version": 0, **counts},
+            sframe={"version": _FRAME_VERSION, **counts},
             column_names=_numbered(list(columns)),
             column_files=_numbered([f"{_PREFIX}.sidx:{n}" for n in range(len(columns))]),
         ),
         ENTRY: _ini(
-            archive={"version": 1, "num_prefixes": 3},
+            archive={"version": _ARCHIVE_VERSION, "num_prefixes": 3},
             metadata={"contents": "sframe"},
             prefixes=_numbered([ENTRY, "objects.bin", _PREFIX]),
         ),
@@ -66,12 +67,14 @@ def read_index(folder: Path) -> tuple[int, dict[str, Column]]:
     """The number of rows, and where each column's values lie."""
     with reading(folder / ENTRY):
         archive = _read_ini(folder / ENTRY)
+        _check_version(folder / ENTRY, archive["archive"], _ARCHIVE_VERSION)
         if (contents := archive["metadata"]["contents"]) != "sframe":
             raise ConvertError(f"{text.show(folder)} holds a Turi {contents!r}, not an SFrame.")
         path = folder / f"{_listed(archive['prefixes'])[2]}.frame_idx"
     layouts: dict[Path, Any] = {}
     with reading(path):
         frame = _read_ini(path)
+        _check_version(path, frame["sframe"], _FRAME_VERSION)
         rows = int(frame["sframe"]["nrows"])
         names, files = (_listed(frame.get(part, {})) for part in ("column_names", "column_files"))
         if not len(set(names)) == len(files) == int(frame["sframe"]["num_columns"]) or rows < 0:
@@ -96,13 +99,20 @@ def reading(path: Path) -> Iterator[None]:
         raise ConvertError(f"{text.show(path)} is damaged: {error}.") from None
 
 
+def _check_version(path: Path, section: Mapping[str, Any], known: int) -> None:
+    if (version := int(section["version"])) != known:
+        raise ConvertError(
+            f"{text.show(path)} has version {version}, and convert reads version {known}, which "
+            "Turi Create 6.4.1 saves."
+        )
+
+
 def _column(path: Path, number: int, layouts: dict[Path, Any]) -> Column:
     with reading(path):
         if path not in layouts:
             layouts[path] = json.loads(_read_text(path))
         layout = layouts[path]
-        if (version := int(layout["sarray"]["version"])) != 2:
-            raise ConvertError(f"{text.show(path)} has version {version}; convert reads version 2.")
+        _check_version(path, layout["sarray"], _ARRAY_VERSION)
         column = layout["columns"][number]
         sizes = [int(size) for size in _listed(column["segment_sizes"])]
         files = _listed(layout["segment_files"])

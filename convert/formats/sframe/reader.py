@@ -31,10 +31,6 @@ class _Cached(NamedTuple):
     values: list[Any]
 
 
-def is_sframe(folder: Path) -> bool:
-    return (folder / index.ENTRY).is_file()
-
-
 class SFrameReader:
     """Holds no file open, so it may be pickled, forked, and shared between threads.
 
