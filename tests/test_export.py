@@ -1,4 +1,6 @@
+import json
 import shlex
+import shutil
 
 import cv2
 import numpy as np
@@ -106,3 +108,11 @@ def test_nothing_is_written_over_and_a_failure_leaves_nothing(tmp_path):
     with pytest.raises(ConvertError, match="record 1: it is not a Datum"):
         export(store, tmp_path / "files")
     assert not list(tmp_path.glob("files/*"))
+
+
+def test_class_names_that_look_like_syntax_come_back(made, tmp_path):
+    store = shutil.copytree(made.dataset("shards"), tmp_path / "db")
+    content = manifest(store) | {"classes": ["two\nlines", '"b"', "c;"]}
+    (store / "manifest.json").write_text(json.dumps(content))
+    (command,) = export(store, tmp_path / "files")
+    assert manifest(convert_back(command))["classes"] == ["two lines", '"b"', "c;"]

@@ -30,6 +30,9 @@ def test_json_and_text(made):
     told = cli("inspect", made.dataset("shards")).stdout
     for words in ("lmdb, in 3 shards", "3 x 14 x 20", "4  1 dog 1", "shards=3"):
         assert words in told
+    told = facts.as_text(gather(made.dataset("nntrainer")))
+    assert "split=train=0.75,val=0.25, " in told
+    assert "box_frame" not in facts.as_text(gather(made.dataset("several")))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -125,19 +125,26 @@ def as_text(found: Facts) -> str:
         "Size": text.size(found["bytes"]),
         "Labels": found["label_values"] and f"{found['label_values']:,} values for each image",
         "Settings": ", ".join(
-            f"{name}={value}"
+            f"{name}={_as_typed(name, value)}"
             for name, value in (found["settings"] or {}).items()
-            if value not in (None, "") and value is not False and _applies(name, found)
+            if value not in (None, "") and value is not False and _applies(name, value, found)
         ),
     }
     lines = [f"{title:<9} {text.show(value)}" for title, value in rows.items() if value]
     return "\n".join(lines + _class_lines(found))
 
 
-def _applies(setting: str, found: Facts) -> bool:
+def _applies(setting: str, value: object, found: Facts) -> bool:
     if setting in ("scale", "channel_order"):
         return bool(found["format"] == "nntrainer")
-    return setting != "to" and (setting != "box_frame" or not found["class_counts"])
+    return setting != "to" and (setting, value) != ("box_frame", "stored")
+
+
+def _as_typed(setting: str, value: object, joint: str = ",") -> str:
+    """As the command line takes it: 320x240, or train=0.9,val=0.1."""
+    if not isinstance(value, list):
+        return str(value)
+    return ("x" if setting == "resize" else joint).join(_as_typed("", v, "=") for v in value)
 
 
 def _shape(found: Facts) -> str:

@@ -28,7 +28,8 @@ def write(
     flags = _flags(records, entries, kinds)
     if entries.classes:
         # With its number beside it, a name such as "class 1" cannot be taken for something else.
-        lines = "".join(f"{title} {number}\n" for number, title in enumerate(entries.classes))
+        titles = (_quoted(_one_line(title)) for title in entries.classes)
+        lines = "".join(f"{title} {number}\n" for number, title in enumerate(titles))
         disk.replace(folder / manifest.LABELS, lines.encode("utf-8", "surrogateescape"))
         if entries.values is None or not _has_numerals(entries):
             flags.append(f"--classes={base / manifest.LABELS}")
@@ -45,7 +46,7 @@ def write(
 
 
 def _lines(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
-    classes, by_name = entries.classes or (), _has_numerals(entries)
+    classes, by_name = list(map(_one_line, entries.classes or ())), _has_numerals(entries)
     for index in chosen:
         if entries.values is not None:
             labels = [_number(value) for value in entries.values[index].tolist()]
@@ -54,6 +55,16 @@ def _lines(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
         else:
             labels = []
         yield name(index) + " ".join(["", *labels]).encode("utf-8", "surrogateescape") + b"\n"
+
+
+def _one_line(title: str) -> str:
+    """As a conversion would spell it. Only another program's SFrame can have such a name."""
+    return " ".join(title.splitlines())
+
+
+def _quoted(title: str) -> str:
+    """--classes would take these ends for a spreadsheet's quotes or separators."""
+    return '"' + title.replace('"', '""') + '"' if title.endswith(('"', ",", ";")) else title
 
 
 def _has_numerals(entries: Entries) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import logging
+import random
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,8 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def spread(length: int, most: int) -> list[int]:
-    """One position from each stretch, and none in step with a period that the labels may have."""
-    most = min(most, length)
-    stretches = [range(length * i // most, length * (i + 1) // most) for i in range(most)]
-    return [run[int(i * 0.6180339887 % 1 * len(run))] for i, run in enumerate(stretches)]
+    """Positions from all over a dataset, and the same on every call."""
+    return sorted(random.Random(0).sample(range(length), min(most, length)))
 
 
 def caption(labels: Labels) -> str:
