@@ -34,7 +34,10 @@ def sync(path: Path) -> None:
 def make_folder(path: Path) -> None:
     if not path.is_dir():
         make_folder(path.parent)
-        path.mkdir(exist_ok=True)
+        try:
+            path.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(errno.ENOTDIR, f"{text.show(path)} is not a folder") from None
         sync(path.parent)
 
 

@@ -279,3 +279,20 @@ def test_resume_with_nothing_begun_and_with_nothing_left(photos, tmp_path):
     assert (again.resumed, again.written, (tmp_path / "m").exists()) == (12, 12, True)
     with pytest.raises(ConvertError, match=r"--resize was \[8, 8\] and is now \[9, 9\]"):
         convert_imageset(dataclasses.replace(job, resize=9))
+
+
+@pytest.mark.parametrize("part", ["val", "train/shard-00001", "train/shard-00000/labels"])
+def test_overwriting_never_takes_a_part_out_of_a_dataset(photos, tmp_path, part):
+    whole = tmp_path / "whole"
+    run(photos, whole, resize=8, split={"train": 0.5, "val": 0.5}, shards=2, multi_label=True)
+    cause = "is a part of the dataset"
+    with pytest.raises(ConvertError, match=cause):
+        run(photos, whole / part, overwrite=True)
+    with pytest.raises(ConvertError, match=f"{cause}|would delete the input"):
+        merge([whole / "train/shard-00000"], whole / part, overwrite=True)
+    cli("verify", whole)
+
+
+def test_a_file_in_the_place_of_a_folder_is_named(photos):
+    with pytest.raises(ConvertError, match=f"{photos.list} is not a folder"):
+        run(photos, photos.list / "sets/db")

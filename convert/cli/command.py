@@ -1,6 +1,5 @@
 """What all commands share: gflags' spellings, and help that has its options in groups."""
 
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -46,7 +45,8 @@ class Command(click.Command):
         try:
             return super().parse_args(ctx, normalize(args, self.get_params(ctx)))
         except click.UsageError as error:
-            raise click.UsageError(_in_our_voice(error), ctx) from None
+            error.ctx = ctx
+            raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -57,14 +57,6 @@ class Command(click.Command):
         for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=24)
-
-
-def _in_our_voice(error: click.UsageError) -> str:
-    """Click begins its own messages with a capital, and does not always end them."""
-    message = re.sub(
-        r"^(Got|Invalid|Missing|No|Option) ", lambda word: word[0].lower(), error.format_message()
-    )
-    return message if message.endswith((".", "?", "?)")) else message + "."
 
 
 def say(message: str) -> None:

@@ -40,6 +40,9 @@ def commands() -> None:
     Turn images into training datasets. For example:
       convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
 
+    The exit status is 0 when done, 1 after a failure, 2 for a wrong command line, and 130 or 143
+    when stopped by a signal.
+
     This is not ImageMagick, whose command of the same name is also called `magick`.
     """
 
@@ -103,7 +106,7 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         status = usage_status
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
-        say(f"convert: error: {error.format_message()} See {path} --help.")
+        say(f"convert: error: {_in_our_voice(error)} See {path} --help.")
         status = usage_status
     except UsageError as error:
         say(f"convert: error: {error}")
@@ -122,6 +125,14 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
     caught.append((0, time.monotonic()))
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
+
+
+def _in_our_voice(error: click.UsageError) -> str:
+    """Click begins its own messages with a capital, and does not always end them."""
+    message = re.sub(
+        r"^(Got|Invalid|Missing|No|Option) ", lambda word: word[0].lower(), error.format_message()
+    )
+    return message if message.endswith((".", "?", "?)")) else message + "."
 
 
 def _prepare_process() -> None:

@@ -93,11 +93,26 @@ class Staging:
                     f"replacing {self.shown} would delete the input {text.show(source)}. "
                     "Choose another output."
                 )
+        if whole := self._dataset_around():
+            raise ConvertError(
+                f"{self.shown} is a part of the dataset {text.show(whole)}, which replacing it "
+                "would damage. Choose another output."
+            )
         if not (caffe.is_store(self.out) or manifest.read(self.out)):
             raise ConvertError(
                 f"{self.shown} is not a dataset, so --overwrite will not delete it. "
                 "Remove it yourself, or choose another output."
             )
+
+    def _dataset_around(self) -> Path | None:
+        """The dataset of which OUT is a split, a shard, or the store of labels."""
+        part = self.out
+        if part.name == caffe.LABELS and caffe.is_store(part.parent):
+            return part.parent
+        if (part / manifest.NAME).exists():
+            return None
+        located = manifest.locate(part)
+        return located[0] if located else None
 
     def is_unfinished(self) -> bool:
         return (self.folder / _RECORD).exists() and self.draft.exists()
