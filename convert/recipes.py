@@ -13,7 +13,7 @@ from convert import text
 from convert.errors import ConvertError, UsageError
 from convert.sources.textfile import as_text, read_document
 
-VERSION = 1
+_VERSION = 1
 _MAX_BYTES = 1_000_000
 _PATHS = ("root", "list", "classes")
 _WHAT = {"root": "images", "list": "labels", "classes": "class names"}
@@ -77,7 +77,7 @@ class Split:
         return all(layout.find("root", folder) is None for layout in self.layouts)
 
 
-def shipped() -> dict[str, Path]:
+def _shipped() -> dict[str, Path]:
     """A wheel has them inside the package, and a checkout beside it."""
     package = Path(__file__).parent
     folder = package / "pipelines"
@@ -87,18 +87,18 @@ def shipped() -> dict[str, Path]:
 
 def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
     """`recipe` is a shipped one's name, or a path. `options` are the keys that it may set."""
-    path = shipped().get(recipe, Path(recipe))
+    path = _shipped().get(recipe, Path(recipe))
     if not path.exists() or path.is_dir():
         raise UsageError(
-            f"there is no recipe {text.show(recipe)}.{nearest(recipe, shipped())} "
-            f"Give a TOML file, or one of {', '.join(shipped())}."
+            f"there is no recipe {text.show(recipe)}.{_nearest(recipe, _shipped())} "
+            f"Give a TOML file, or one of {', '.join(_shipped())}."
         )
     with open(path, "rb") as file:
         content = as_text(read_document(file, text.show(path), _MAX_BYTES))
     return _Reader(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
 
 
-def nearest(word: str, known: Collection[str]) -> str:
+def _nearest(word: str, known: Collection[str]) -> str:
     def likeness(other: str) -> float:
         matcher = difflib.SequenceMatcher(None, word[:100].lower(), other)
         return matcher.ratio() + matcher.quick_ratio()  # The second forgives swapped letters.
@@ -117,9 +117,9 @@ class _Reader:
             top = tomllib.loads(self._content)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{self._origin}: this is not valid TOML: {error}.") from None
-        if (version := top.get("format_version", VERSION)) != VERSION:
+        if (version := top.get("format_version", _VERSION)) != _VERSION:
             raise self._wrong(
-                "format_version", f"is {version!r}, and this convert reads version {VERSION}."
+                "format_version", f"is {version!r}, and this convert reads version {_VERSION}."
             )
         top = self._table(top, "", ["format_version", "source", "options", "splits"])
         shared = self._table(top.get("options", {}), "options", self._options)
@@ -167,7 +167,7 @@ class _Reader:
             if key.replace("-", "_") not in keys:
                 if not name and key.replace("-", "_") in self._options:
                     raise self._wrong(key, "belongs under [options].")
-                raise self._wrong(key, f"is not a key here.{nearest(key, keys)}")
+                raise self._wrong(key, f"is not a key here.{_nearest(key, keys)}")
         return {key.replace("-", "_"): value for key, value in table.items()}
 
     def _string(self, table: dict[str, Any], key: str) -> str:

@@ -6,7 +6,8 @@ from support import Datum, cli, manifest, photo, records, skipped_rows
 
 from convert import ConvertError, Job, convert_imageset
 from convert.reading.dataset import open_dataset
-from convert.sources.dataset import is_dataset, load_dataset
+from convert.sources.dataset import is_dataset
+from convert.sources.load import load
 
 
 def convert(source, out, **settings):
@@ -52,12 +53,12 @@ def test_boxes_follow_a_resize(made, tmp_path):
 def test_classes_renumber_named_labels_and_name_plain_ones(made, tmp_path):
     (tmp_path / "names").write_text("\n".join(["new", *CLASSES[::-1]]), encoding="utf-8")
     for kind, labels in (("sframe", [3, 2, 1]), ("lmdb", [0, 1, 2])):
-        entries, _ = load_dataset(Job(made.dataset(kind), None, "out", classes=tmp_path / "names"))
+        entries, _ = load(Job(made.dataset(kind), None, "out", classes=tmp_path / "names"))
         assert (entries.labels.tolist(), entries.classes) == (labels * 4, ("new", *CLASSES[::-1]))
     (tmp_path / "names").write_text("cat\ndog")
     for kind, words in (("sframe", "'dog 1' is not in"), ("lmdb", "label 2 is out of range")):
         with pytest.raises(ConvertError, match=words):
-            load_dataset(Job(made.dataset(kind), None, "out", classes=tmp_path / "names"))
+            load(Job(made.dataset(kind), None, "out", classes=tmp_path / "names"))
 
 
 def test_a_bad_record_is_skipped_with_its_reason(tmp_path):

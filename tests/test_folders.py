@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import shutil
@@ -7,9 +8,9 @@ import pytest
 from listing import pairs
 from support import Datum, cli, records
 
-from convert import Job
+from convert import Job, convert_imageset
 from convert.errors import ConvertError
-from convert.sources.classes import read_classes
+from convert.sources.class_file import read_classes
 from convert.sources.load import load
 
 LITTER = [
@@ -103,6 +104,13 @@ def test_a_folder_name_that_is_not_utf8(folder):
         (b"grade 1\ngrade 0\n", ("grade 1", "grade 0")),
         (b"other\ngrade 0\nlevel 2\n", ("other", "grade 0", "level 2")),
         (b"10\n2\n", ("10", "2")),
+        (b"tench, Tinca tinca\nBoeing, 747\n", ("tench, Tinca tinca", "Boeing, 747")),
+        (b"0,tench, Tinca tinca\n1,cat\n", ("tench, Tinca tinca", "cat")),
+        (b"# pets\ndog\ncat\n", ("dog", "cat")),
+        (b"dog;;\ncat;;\n", ("dog", "cat")),
+        (b'"id","name"\n"1","cat"\n"0","dog"\n', ("dog", "cat")),
+        (b"sep=;\nPets;\n\nname;id;\ndog;0.0;\ncat;1.0;\n", ("dog", "cat")),
+        (b"id,colour,class name\n0,red,dog\n1,blue,cat\n", ("dog", "cat")),
     ],
 )
 def test_the_forms_of_a_classes_file(saved, names):
@@ -110,11 +118,41 @@ def test_the_forms_of_a_classes_file(saved, names):
 
 
 @pytest.mark.parametrize(
-    ("saved", "message"), [(b"\n", "C: it names no"), (b"a\nb\na\n", "C:3: .*'a' is on line 1 too")]
+    ("saved", "message"),
+    [
+        (b"\n", "C: it names no"),
+        (b"a\nb\na\n", "C:3: .*'a' is on line 1 too"),
+        (b"id,name\n1,cat\n2,dog\n", "C: no class has the number 0"),
+        (b"cat\t0\ndog\t2\n", "C: no class has the number 1"),
+    ],
 )
 def test_a_wrong_classes_file(saved, message):
     with pytest.raises(ConvertError, match=message):
         read_classes(io.BytesIO(saved), "C")
+
+
+@pytest.mark.parametrize("names", [("class_name", "cat"), ("1 cat", "2 dog")])
+def test_a_first_class_that_may_be_none_gets_a_warning(caplog, names):
+    assert read_classes(io.BytesIO("\n".join(names).encode()), "C").names == names
+    assert f"C:1: '{names[0]}' is read as the name of class 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("root", "listed", "message"),
+    [
+        (".", b"id,label\na,cat\n", r"L:2: there is no file a\. .*extension, as in a\.png"),
+        (".", b"3 a.png\n", "L:1: .*Put each label after its name"),
+        (".", gzip.compress(b"a.png 3\n"), "L:1: .*unpack it first"),
+        ("a.png", b"b.png 3\n", "ROOT must be a folder, a tar or a zip"),
+        ("a.png", b"", "ROOT must be a folder, a tar or a zip"),
+    ],
+    ids=["bare names", "label first", "compressed", "a file with a list", "a file alone"],
+)
+def test_a_common_slip_is_refused_with_its_cause(tmp_path, root, listed, message):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "L").write_bytes(listed)
+    with pytest.raises(ConvertError, match=message):
+        convert_imageset(Job(tmp_path / root, tmp_path / "L" if listed else None, tmp_path / "db"))
 
 
 def test_the_command_converts_class_folders_and_its_output_is_none_of_them(photos):

@@ -126,6 +126,39 @@ def test_a_comma_that_may_be_a_decimal_one_is_refused():
     assert "L:1: 1,5 may be one label or two" in refusal("a.jpg\t1,5\n", multi_label=True)
 
 
+@pytest.mark.parametrize(
+    ("saved", "value"),
+    [
+        ("a.jpg,1.200,7\n", 1.2),
+        ("a.jpg;1,200;7\n", 1.2),
+        ('a.jpg,"1,200","0,5"\n', 1.2),
+    ],
+)
+def test_three_decimals_are_read_where_the_table_bears_them_out(saved, value):
+    assert read(saved, multi_label=True).values[0, 0] == value
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        'file,a,b\na.jpg,"1,200",7\n',
+        "file;a;b\na.jpg;1.200;7\nb.jpg;3;0,5\n",
+        "file;a;b\na.jpg;1,200;0.5\n",
+        "file;a;b\na.jpg;1.200;7\n",
+        'file,label,x1,y1,x2,y2\na.jpg,cat,1,2,"1,200",30\n',
+    ],
+)
+def test_a_mark_that_may_separate_thousands_is_refused(saved):
+    message = refusal(saved, multi_label="x1" not in saved, to="sframe")
+    assert re.match("L:2: 1.200 may be a fraction or have a thousands separator", message)
+
+
+def test_a_column_that_is_not_read_as_a_label_is_named(caplog):
+    entries = read("file,price,score\na.jpg,1 200,0.5\n", multi_label=True)
+    assert entries.values.tolist() == [[0.5]]
+    assert "L:1: columns that hold no plain numbers are not read: price." in caplog.text
+
+
 WORD = st.from_regex(r"[a-zé]([a-z,;\"' \t]{0,6}[a-z])?", fullmatch=True)
 
 

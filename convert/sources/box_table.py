@@ -8,9 +8,10 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.sources.boxes import BoxGatherer, around, between, number
 from convert.sources.classes import Classes
+from convert.sources.decimals import Marks, with_point
 from convert.sources.layout import Layout
 from convert.sources.lines import NUMBER, Exists, LineError
-from convert.sources.tables import is_aside, with_point
+from convert.sources.tables import is_aside
 
 ToEdges = Callable[[float, float, float, float], tuple[float, ...]]
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")
@@ -85,11 +86,12 @@ def parse_box_table(
         )
     if columns.label is None:
         raise ConvertError(f"{origin}:{layout.header_line}: the boxes need a column named label.")
-    gatherer = BoxGatherer(origin, classes)
+    gatherer, marks = BoxGatherer(origin, classes), Marks(layout.separator)
     for line, cells in layout.rows(blocks, origin):
         if is_aside(cells, layout.name_column, exists):
             continue
         cells += [b""] * (columns.label + 1 - len(cells))
+        marks.note([cells[at] for at in columns.edges + columns.frame], line)
         edges, frame = (
             [with_point(cells[at]).decode(errors="replace") for at in group]
             for group in (columns.edges, columns.frame if len(columns.frame) == 2 else [])
@@ -102,4 +104,5 @@ def parse_box_table(
                 gatherer.box(image, cells[columns.label], columns.to_edges(*numbers))
         except LineError as error:
             raise error.at(origin, line) from None
+    marks.check(origin)
     return gatherer.entries()

@@ -11,11 +11,10 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.sources.boxes import BoxGatherer, between, number
 from convert.sources.classes import Classes
-from convert.sources.lines import ENDS_AS_IMAGE, Exists, LineError
+from convert.sources.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, Exists, LineError
 
 MAX_XML_BYTES = 200_000_000
 _DECLARED = re.compile(rb"\s*<\?xml[^>]*?encoding=[\"']([\w.-]+)")
-_EXTENSIONS = (b".jpg", b".JPEG", b".png", b".jpeg", b".JPG")
 
 
 def parse_voc(
@@ -62,8 +61,8 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
     if ENDS_AS_IMAGE.search(given):
         names = [given, posixpath.basename(given), stem + posixpath.splitext(given)[1]]
     else:
-        names = [given + extension for extension in (b"", *_EXTENSIONS) if given]
-    names += [stem + extension for extension in _EXTENSIONS if stem]
+        names = [given + extension for extension in (b"", *USUAL_SUFFIXES) if given]
+    names += [stem + extension for extension in USUAL_SUFFIXES if stem]
     if not names:
         raise LineError("<filename> is missing")
     places = (beside, b"", folder, b"JPEGImages")

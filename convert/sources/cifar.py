@@ -4,7 +4,6 @@ import dataclasses
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,14 +28,8 @@ def is_cifar(job: Job) -> bool:
 
 
 class _Cifar:
-    def __init__(self, path: str, count: int) -> None:
-        self._path, self._count = path, count
-
-    def exists(self, name: bytes) -> bool:
-        return name[:5].isdigit() and name[5:] == b".ppm" and int(name[:5]) < self._count
-
-    def names(self) -> Iterator[bytes]:
-        return (b"%05d.ppm" % index for index in range(self._count))
+    def __init__(self, path: str) -> None:
+        self._path = path
 
     def check(self, entries: Entries) -> None:
         """The entries came from this very file."""
@@ -79,8 +72,8 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     except LineError as error:
         raise error.at(origin, int(both[:, 1].argmax()) + 1) from None
 
-    root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root), count)
-    names = b"".join(name + b"\0" for name in root.names())
+    root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root))
+    names = b"".join(b"%05d.ppm\0" % index for index in range(count))
     labels = both[:, 0 if rules.multi_label else 1].copy()
     entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
     values = both.astype(np.float64) if rules.multi_label else None
@@ -98,6 +91,6 @@ def _unpacked(content: bytes, job: Job) -> _Cifar:
             file.write(content)
             file.flush()
             descriptor = os.dup(file.fileno())
-    root = _Cifar(f"{os.path.realpath(_OWN_FILES)}/{descriptor}", len(content) // _RECORD)
+    root = _Cifar(f"{os.path.realpath(_OWN_FILES)}/{descriptor}")
     weakref.finalize(root, os.close, descriptor)
     return root

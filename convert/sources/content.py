@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from convert import text
 from convert.entries import MAX_IMAGES, Entries
 from convert.errors import ConvertError
 from convert.sources import skipped, tables
@@ -16,7 +17,7 @@ from convert.sources.box_table import box_columns, parse_box_table
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
 from convert.sources.labels import Rules, too_long
 from convert.sources.layout import Layout, find_layout
-from convert.sources.lines import Exists
+from convert.sources.lines import HAS_IMAGE, USUAL_SUFFIXES, Exists, fields
 from convert.sources.listfile import parse_list, warn_of_heading
 from convert.sources.textfile import line_blocks, peek, raw, read_document
 
@@ -41,6 +42,7 @@ def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) ->
     if first[1].startswith(skipped.HEADER):
         return skipped.parse_skipped(blocks, origin, rules)
     if not (layout := find_layout(first[1], exists)):
+        _refuse_bare_names(first[1], origin, exists)
         return parse_list(blocks, origin, exists, rules)
     for line, cells in layout.ignored:
         warn_of_heading(origin, line, layout.separator.encode().join(filter(None, cells)))
@@ -68,6 +70,21 @@ def _below_header(
     line = layout.sample[0][0]
     yield line, next(blocks)[1].split(b"\n", line - 1)[-1]
     yield from blocks
+
+
+def _refuse_bare_names(block: bytes, origin: str, exists: Exists) -> None:
+    """Many tables have an id for each image. Its rows would pass for titles, or fail on labels."""
+    start = block[:4096]
+    rows = [(at, fields(line)) for at, line in enumerate(start.split(b"\n")[:-1][:8], 1)]
+    rows = [(at, cells) for at, cells in rows if cells]
+    if HAS_IMAGE.search(start) or len(rows) < 2:
+        return
+    line, name = rows[-1][0], rows[-1][1][0].strip(b'"')
+    if not exists(name) and (end := next((s for s in USUAL_SUFFIXES if exists(name + s)), None)):
+        raise ConvertError(
+            f"{origin}:{line}: there is no file {text.show(name)}. Each name needs its extension, "
+            f"as in {text.show(name + end)}."
+        )
 
 
 def _refuse_long_list(file: BinaryIO, origin: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +17,9 @@ from convert.reading.dataset import RecordError, Records, open_records
 from convert.reading.files import as_file
 from convert.reading.layout import format_of
 from convert.reading.listing import list_entries
-from convert.sources.classes import Classes, class_name, read_classes
+from convert.sources.classes import Classes, class_name
 from convert.sources.lines import LineError
-from convert.sources.root import Root, open_input, shown
+from convert.sources.root import Root
 
 log = logging.getLogger("convert")
 _PROBES, _RELEASE_EVERY = 200, 512
@@ -36,12 +35,11 @@ def is_dataset(path: PathLike) -> bool:
         return False
 
 
-def load_dataset(job: Job) -> tuple[Entries, Root]:
+def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     records = open_records(job.root).prepare()
     entries = list_entries(records)
-    if job.classes is not None and entries.labelled:
-        with open_input(job.classes) as file:
-            entries = _with_classes(entries, read_classes(file, shown(job.classes)))
+    if classes and entries.labelled:
+        entries = _with_classes(entries, classes)
     if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
         entries = replace(entries, values=entries.labels[:, None].astype(float), classes=None)
     if entries.values is not None and not job.multi_label:
@@ -81,12 +79,6 @@ class _Stored:
     def __init__(self, records: Records, compressed: bool) -> None:
         self._records, self._compressed = records, compressed
         self._reads = 0
-
-    def exists(self, name: bytes) -> bool:
-        return name in self.names()
-
-    def names(self) -> Iterator[bytes]:
-        return (self._records.labels(index).name for index in range(len(self._records)))
 
     def check(self, entries: Entries) -> None:
         failure = None

@@ -10,7 +10,8 @@ from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError
 from convert.sources.retry import Patience
 
-MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
+_MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
+_NO_ROOT = "ROOT must be a folder, a tar or a zip."
 _FAULTS_OF_THE_FILE = {
     errno.ENOENT: "the file is missing",
     errno.ENOTDIR: "the file is missing",
@@ -57,22 +58,28 @@ class Files:
         try:
             yield from walk(b"", frozenset())
         except OSError as error:
+            advice = f" {_NO_ROOT}" if os.path.isfile(self._prefix) else ""
             raise ConvertError(
-                f"cannot list {text.show(error.filename)}: {error.strerror}."
+                f"cannot list {text.show(error.filename)}: {error.strerror}.{advice}"
             ) from None
 
     def check(self, entries: Entries) -> None:
         probes = entries.spread(self.probes).tolist()
         if any(self.exists(entries.name(index)) for index in probes):
             return
-        name = entries.name(0)
-        advice = "Is ROOT right?"
-        if name.startswith(b"/") and os.path.isfile(name):
-            advice = "The names are whole paths, so give / as ROOT."
+        name, tried = entries.name(0), text.count(len(probes), "name")
         raise ConvertError(
             f"{entries.origin}:{entries.lines[0]}: there is no file {text.show(self.path(name))}, "
-            f"and none was found among {text.count(len(probes), 'name')} tried. {advice}"
+            f"and none was found among {tried} tried. {self._advice(name)}"
         )
+
+    def _advice(self, name: bytes) -> str:
+        if name.startswith(b"/") and os.path.isfile(name):
+            return "The names are whole paths, so give / as ROOT."
+        label, _, rest = name.partition(b" ")
+        if label.isdigit() and self.exists(rest.lstrip()):
+            return "Put each label after its name, or a comma between them."
+        return _NO_ROOT if os.path.isfile(self._prefix) else "Is ROOT right?"
 
     def read(self, row: Row) -> bytes:
         path = self.path(row.name)
@@ -139,7 +146,7 @@ class Files:
 
 
 def check_file_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
+    if size > _MAX_FILE_BYTES:
         raise BadImageError(
-            f"the file has {text.size(size)}, past the limit of {text.size(MAX_FILE_BYTES)}"
+            f"the file has {text.size(size)}, past the limit of {text.size(_MAX_FILE_BYTES)}"
         )

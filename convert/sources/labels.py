@@ -28,12 +28,12 @@ class Rules:
     def single(self, label: bytes) -> int:
         classes = self.classes
         if not classes:
-            return integer_label(label)
+            return _integer_label(label)
         name = class_name(label)
         if (found := classes.find(name)) is not None:
             return found
         if _NUMBERS.fullmatch(label) and classes.numerals < len(classes.names):
-            return classes.numbered(integer_label(label))
+            return classes.numbered(_integer_label(label))
         return classes.named(name)
 
     def value(self, label: bytes) -> float:
@@ -46,7 +46,7 @@ class Rules:
         return value
 
 
-def integer_label(label: bytes) -> int:
+def _integer_label(label: bytes) -> int:
     shown = text.show(label[:60])
     if INTEGER.fullmatch(label):
         if len(label) > 60 or not -(2**31) <= int(label) < 2**31:
@@ -55,11 +55,11 @@ def integer_label(label: bytes) -> int:
     if NUMBER.fullmatch(label):
         raise LineError(f"the label '{shown}' is not an integer. For fractions, add --multi-label")
     if all(map(NUMBER.fullmatch, fields(label))):
-        raise several_labels(label)
+        raise _several_labels(label)
     raise _not_a_number(label, "an integer")
 
 
-def several_labels(labels: bytes) -> LineError:
+def _several_labels(labels: bytes) -> LineError:
     return LineError(
         f"there are several labels ({text.show(labels[:60])}), and a record holds one. "
         "To keep them all, add --multi-label"
@@ -107,7 +107,7 @@ class Gatherer:
 
     def _check_count(self, labels: list[bytes]) -> None:
         if len(labels) > 1 and not self._rules.multi_label:
-            raise several_labels(b" ".join(labels))
+            raise _several_labels(b" ".join(labels))
         if not self._lines:
             self._width = len(labels)
         elif len(labels) != self._width:

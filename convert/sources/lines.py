@@ -9,6 +9,7 @@ Exists = Callable[[bytes], bool]
 
 SEPARATORS = b" \t,;"
 IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif)"
+USUAL_SUFFIXES = (b".jpg", b".JPEG", b".png", b".jpeg", b".JPG")
 _LAST_FIELD = re.compile(rb"(.*[^ \t,;])[ \t,;]+([^ \t,;]+)")
 _AFTER_IMAGE = re.compile(rb"(.*" + IMAGE_SUFFIX + rb'"?)[ \t,;]+(.+)', re.IGNORECASE)
 HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)

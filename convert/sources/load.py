@@ -13,7 +13,7 @@ from convert.job import Job, PathLike
 from convert.sources import cifar, content, dataset, devkit, members
 from convert.sources.archive import Archive
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
-from convert.sources.classes import read_classes
+from convert.sources.class_file import read_classes
 from convert.sources.files import Files
 from convert.sources.folders import class_folders, is_litter
 from convert.sources.inventory import Inventory
@@ -23,13 +23,11 @@ from convert.sources.root import Root, open_input, open_root, shown
 from convert.sources.spelling import respell
 from convert.sources.textfile import read_document
 
-_NO_RULES = Rules()
-
 
 def load(job: Job) -> tuple[Entries, Root]:
-    if job.list_file is None and dataset.is_dataset(job.root):
-        return dataset.load_dataset(job)
     rules = _rules(job)
+    if job.list_file is None and dataset.is_dataset(job.root):
+        return dataset.load_dataset(job, rules.classes)
     if job.list_file is None and cifar.is_cifar(job):
         return cifar.load_cifar(job, rules)
     root = open_root(job)
@@ -53,9 +51,7 @@ def load(job: Job) -> tuple[Entries, Root]:
         return read_entries(file, origin, exists, rules, job.to), root
 
 
-def read_entries(
-    file: BinaryIO, origin: str, exists: Exists, rules: Rules = _NO_RULES, to: str = "lmdb"
-) -> Entries:
+def read_entries(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
     return _checked(respell(content.parse(file, origin, exists, rules, to), exists))
 
 

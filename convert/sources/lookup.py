@@ -10,7 +10,7 @@ from convert.entries import Entries
 from convert.sources.members import clean
 
 
-def canonical(name: bytes) -> bytes:
+def _canonical(name: bytes) -> bytes:
     """One spelling for all the ways in which a list or an archive may write a path."""
     if not name.isascii():
         try:
@@ -25,19 +25,19 @@ def canonical(name: bytes) -> bytes:
 class Lookup:
     def __init__(self, entries: Entries, order: NDArray[np.uint32]) -> None:
         self._entries, self._order = entries, order
-        names = (canonical(entries.name(index)) for index in order.data)
+        names = (_canonical(entries.name(index)) for index in order.data)
         hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
         self._places = np.argsort(hashes).astype(np.uint32)
         self._hashes = hashes[self._places]
 
     def places(self, name: bytes) -> list[int]:
         """Where in the order this file stands. A list may name it more than once."""
-        name, found = canonical(name), []
+        name, found = _canonical(name), []
         wanted = np.uint64(xxh3_64_intdigest(name))
         at = int(self._hashes.searchsorted(wanted))
         while at < len(self._hashes) and self._hashes[at] == wanted:
             place = int(self._places[at])
-            if canonical(self._entries.name(self._order[place])) == name:
+            if _canonical(self._entries.name(self._order[place])) == name:
                 found.append(place)
             at += 1
         return found

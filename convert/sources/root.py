@@ -21,11 +21,6 @@ _RETRY_SECONDS = 10
 class Root(Protocol):
     """It is pickled and sent to the workers, which call `read` from several threads."""
 
-    def exists(self, name: bytes) -> bool: ...
-
-    def names(self) -> Iterator[bytes]:
-        """The relative path of every file, in no order."""
-
     def check(self, entries: Entries) -> None:
         """Fail now, and not after a million skipped images, if the entries are not here."""
 
@@ -33,7 +28,7 @@ class Root(Protocol):
         """Raises BadImageError for a fault of the file, and ConvertError for one of the storage."""
 
 
-def open_root(job: Job) -> Root:
+def open_root(job: Job) -> Archive | Files:
     root = os.fsdecode(job.root)
     if archive := Archive.find(root, job.retry_seconds):
         return archive

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
+from convert.sources.decimals import DECIMAL_COMMA, Marks, with_point
 from convert.sources.labels import Gatherer, Rules
 from convert.sources.layout import Cells, Layout
 from convert.sources.lines import (
@@ -24,7 +25,6 @@ _OTHER_TITLE = re.compile(
     r"|unnamed[0-9]*|(image|img|file)?(id|width|height|size|url)|index|idx|no|row|line"
     r"|notes?|comments?|reason|date|split|set|fold|source|license"
 )
-_DECIMAL_COMMA = re.compile(rb"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
 log = logging.getLogger("convert")
 
@@ -49,6 +49,7 @@ def parse_table(
 ) -> Entries:
     gatherer, column = Gatherer(origin, rules), layout.name_column
     columns = _label_columns(layout, rules, origin) if layout.header else None
+    marks = Marks(layout.separator)
     for line, cells in layout.rows(blocks, origin):
         name = cells[column]
         if is_aside(cells, column, exists):
@@ -59,10 +60,13 @@ def parse_table(
             labels = [cell for at, cell in enumerate(cells) if cell and at != column]
         else:
             labels = [cells[at] for at in columns if cells[at]]
+        if rules.multi_label:
+            marks.note(labels, line)
         try:
             gatherer.add(name, _spelled_plainly(labels, layout.separator, rules), line)
         except LineError as error:
             raise error.at(origin, line) from None
+    marks.check(origin)
     return gatherer.entries(may_name=True)
 
 
@@ -73,10 +77,6 @@ def is_aside(cells: Cells, column: int, exists: Exists) -> bool:
     return not (ENDS_AS_IMAGE.search(cells[column]) if column else exists(cells[0]))
 
 
-def with_point(cell: bytes) -> bytes:
-    return cell.replace(b",", b".") if _DECIMAL_COMMA.fullmatch(cell) else cell
-
-
 def _spelled_plainly(labels: Cells, separator: str, rules: Rules) -> Cells:
     if not rules.multi_label:
         if rules.classes and rules.classes.numerals:
@@ -84,7 +84,7 @@ def _spelled_plainly(labels: Cells, separator: str, rules: Rules) -> Cells:
         return [whole[1] if (whole := _WHOLE.fullmatch(label)) else label for label in labels]
     if len(labels) != 1 or separator == ";":
         labels = [with_point(label) for label in labels]
-    elif _DECIMAL_COMMA.fullmatch(labels[0]):
+    elif DECIMAL_COMMA.fullmatch(labels[0]):
         raise LineError(
             f"{labels[0][:60].decode()} may be one label or two. Write a point or a space in it"
         )
@@ -98,10 +98,16 @@ def _label_columns(layout: Layout, rules: Rules, origin: str) -> list[int]:
     columns = [at for at, title in others.items() if _LABEL_TITLE.fullmatch(title)]
     useful = [at for at, title in others.items() if not _OTHER_TITLE.fullmatch(title)]
     if rules.multi_label:
-        return [at for at in useful if at in columns or _is_numeric(layout, at)] or useful
+        kept = [at for at in useful if at in columns or _is_numeric(layout, at)] or useful
+        if passed := [at for at in useful if at not in kept]:
+            log.warning(
+                f"{origin}:{layout.header_line}: columns that hold no plain numbers are not read: "
+                f"{_shown(layout, passed)}."
+            )
+        return kept
     if len(columns := columns or useful) > 1:
         exact = [at for at in columns if others[at] == "label"]
-        shown = ", ".join(text.show(layout.header[at][:40]) for at in columns[:8])
+        shown = _shown(layout, columns)
         if len(exact) != 1:
             raise ConvertError(
                 f"{origin}:{layout.header_line}: several columns may hold the label ({shown}). "
@@ -112,6 +118,10 @@ def _label_columns(layout: Layout, rules: Rules, origin: str) -> list[int]:
     if not columns and len(others) == 1 and not any(others.values()):
         return list(others)
     return columns
+
+
+def _shown(layout: Layout, columns: list[int]) -> str:
+    return ", ".join(text.show(layout.header[at][:40]) for at in columns[:8])
 
 
 def _is_numeric(layout: Layout, column: int) -> bool:

@@ -9,10 +9,13 @@ from typing import Any, BinaryIO
 from convert import text
 from convert.errors import ConvertError
 
-MAX_DOCUMENT_BYTES = 2_000_000_000
+_MAX_DOCUMENT_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536
 _BLOCK_BYTES = 4 << 20
-_SHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ADVICE = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): " If it is a spreadsheet, save it as CSV.",
+    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ"): " It is compressed, so unpack it first.",
+}
 _MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first.
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -62,7 +65,7 @@ def raw(decoded: str) -> bytes:
     return decoded.encode("utf-8", "surrogateescape")
 
 
-def read_document(file: BinaryIO, origin: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+def read_document(file: BinaryIO, origin: str, limit: int = _MAX_DOCUMENT_BYTES) -> bytes:
     """All of a JSON or XML file, whose lines may have any length. UTF-16 becomes UTF-8."""
     too_large = ConvertError(f"{origin}: this is past the limit of {text.size(limit)}. Split it.")
     if file.seekable():
@@ -141,7 +144,7 @@ def _without_marks(block: bytes) -> bytes:
 def _check(block: bytes, origin: str, line: int) -> None:
     if (at := block.find(b"\0")) >= 0:
         line += block.count(b"\n", 0, at)
-        advice = " If it is a spreadsheet, save it as CSV." if block.startswith(_SHEETS) else ""
+        advice = next((said for starts, said in _ADVICE.items() if block.startswith(starts)), "")
         raise ConvertError(f"{origin}:{line}: this is binary data, not a line of text.{advice}")
     start = 0
     while len(block) - start > MAX_LINE_BYTES:
