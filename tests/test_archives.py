@@ -182,3 +182,10 @@ def test_a_killed_pass_goes_on_from_where_it_was(tree, tmp_path):
     cli(*words, cwd=tmp_path)
     assert records(tmp_path / "db") == records(expected)
     assert json.loads((tmp_path / "r.json").read_text())["bytes_read"] < 29 * 6_000_000
+
+
+def test_an_archive_with_no_sound_image_leaves_nothing_to_resume(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_of({"cat/1.jpg": b"no", "dog/1.jpg": b"nor this"}))
+    said = cli("imageset", tmp_path / "a.tar", tmp_path / "db", status=1).stderr
+    assert ("none of the 2 images" in said, "--resume" in said) == (True, False)
+    assert os.listdir(tmp_path) == ["a.tar"]

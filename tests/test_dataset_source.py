@@ -75,3 +75,12 @@ def test_a_folder_of_images_is_no_dataset_whatever_its_manifest(made, tmp_path):
     for content in ("[1, 2]", "not JSON"):
         (tmp_path / "manifest.json").write_text(content)
         assert not is_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["", "train.dat"])
+def test_a_newer_dataset_is_not_taken_for_a_folder_of_images(photos, tmp_path, part):
+    convert(photos.root, tmp_path / "old", to="nntrainer", resize=4)
+    path = tmp_path / "old/manifest.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(ConvertError, match="Upgrade convert"):
+        convert(tmp_path / "old" / part, tmp_path / "new")

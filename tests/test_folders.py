@@ -162,3 +162,22 @@ def test_the_command_converts_class_folders_and_its_output_is_none_of_them(photo
     stored = [(k[9:].decode(), Datum.FromString(v).label) for k, v in records(photos.root / "out")]
     assert stored == sorted(zip(photos.names, photos.labels, strict=True))
     assert (photos.root / "out/labels.txt").read_text() == "c0\nc1\nc2\n"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("0 cat", "1 dog"), ("cat 1", "dog 0"), ('"q"', "# x"), ("class", "n01440764 tench")],
+    ids=str,
+)
+def test_an_outputs_own_labels_number_the_next_set_alike(photos, tmp_path, caplog, names):
+    for split, some in (("train", names), ("val", names[1:])):
+        for name in some:
+            shutil.copytree(photos.root / "c0", tmp_path / split / name)
+    convert_imageset(Job(tmp_path / "train", None, tmp_path / "db", resize=4, shuffle=True))
+    caplog.clear()
+    classes = tmp_path / "db/labels.txt"
+    entries, _ = load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))
+    assert (entries.classes, set(entries.labels), caplog.messages) == (names, {1}, [])
+    classes.write_text(f"edited\nin\n{names[1]}.\n")
+    with pytest.raises(ConvertError, match="is not in"):
+        load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))

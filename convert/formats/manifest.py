@@ -30,6 +30,14 @@ def read(folder: Path) -> Manifest | None:
     return content
 
 
+def is_ours(folder: Path) -> bool:
+    """Whether the folder has a manifest of ours, of any version."""
+    try:
+        return bool(_load(folder / NAME))
+    except ConvertError:
+        return False
+
+
 def _load(path: Path) -> Manifest | None:
     try:
         content = json.loads(path.read_bytes())

@@ -83,6 +83,7 @@ def run_shards(task: Assignment, pending: list[Shard], totals: Totals, tick: Tic
 
         convert(task, pending, totals, free_and_tick, locate)
     shutil.rmtree(buckets.folder, ignore_errors=True)
+    totals.in_buckets = 0
 
 
 def convert(

@@ -12,6 +12,7 @@ from convert import text
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError
 from convert.formats import manifest
+from convert.formats.labels import file_content
 from convert.job import Job, PathLike, is_url, stores_encoded
 from convert.reading.dataset import RecordError, Records, open_records
 from convert.reading.files import as_file
@@ -31,8 +32,20 @@ def is_dataset(path: PathLike) -> bool:
     place = Path(os.fsdecode(path))
     try:
         return bool(format_of(place) or format_of(place / "shard-00000") or manifest.locate(place))
-    except (ConvertError, OSError, KeyError, TypeError):  # A folder of images with such a file.
-        return False
+    except (ConvertError, OSError):  # Ours will say why. A folder of images may have another's.
+        return manifest.is_ours(place.parent if place.suffix == ".dat" else place)
+
+
+def own_classes(path: PathLike) -> Classes | None:
+    """Those of a dataset's unedited labels.txt. From its text, `0 cat` could be class 0, `cat`."""
+    file = Path(path)
+    if is_url(path) or file.name != manifest.LABELS or not manifest.is_ours(file.parent):
+        return None
+    located = manifest.locate(file.parent)
+    names = tuple(located[1].get("classes", ())) if located else ()
+    if names and file.is_file() and file.read_bytes() == file_content(names):
+        return Classes(names, text.show(path))
+    return None
 
 
 def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:

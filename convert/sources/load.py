@@ -58,6 +58,8 @@ def read_entries(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: 
 def _rules(job: Job) -> Rules:
     if job.classes is None:
         return Rules(None, job.multi_label)
+    if own := dataset.own_classes(job.classes):
+        return Rules(own, job.multi_label)
     with open_input(job.classes) as file:
         return Rules(read_classes(file, shown(job.classes)), job.multi_label)
 
