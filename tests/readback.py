@@ -9,7 +9,7 @@ import cv2
 import lmdb
 import numpy as np
 import pytest
-from support import Datum, make_set, peer
+from support import Datum, make_set, needs_leveldb, peer
 
 from convert import Job, convert_imageset
 
@@ -72,6 +72,8 @@ def _make(folder):
 
     @cache
     def dataset(kind):
+        if kind == "leveldb":
+            needs_leveldb()
         settings = dict(KINDS[kind])
         listed = folder / settings.pop("list", "list.txt")
         if "classes" in settings:
@@ -111,6 +113,8 @@ def flip(path, at, bits=1):
 
 
 def caffe_converts(images, out, *flags):
+    if "--backend=leveldb" in flags:
+        needs_leveldb()
     command = [peer("caffe") / "convert_imageset", *flags, f"{images.root}/", images.list, out]
     subprocess.run(command, check=True, capture_output=True)
     return out

@@ -133,6 +133,10 @@ def program(name, package):
     return shutil.which(name) or pytest.skip(f"needs {name}: install the package {package}")
 
 
+def needs_leveldb():
+    needs_module("plyvel", "pip install plyvel")
+
+
 def needs_module(name, how):
     if importlib.util.find_spec(name.partition(".")[0]) is None or not importlib.util.find_spec(
         name

@@ -20,7 +20,7 @@ from support import (
     difference,
     make_set,
     manifest,
-    needs_module,
+    needs_leveldb,
     peer,
     photo,
     pixels,
@@ -112,7 +112,7 @@ def test_reencoded_pngs_hold_caffes_pixels(pngs, tmp_path):
 @pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
 def test_caffe_computes_our_mean_and_trains(photos, tmp_path, backend):
     if backend == "leveldb":
-        needs_module("plyvel", "pip install plyvel")
+        needs_leveldb()
     flags = ["--resize=32", "--shuffle", "--mean=ours.binaryproto", f"--backend={backend}"]
     cli("imageset", *flags, photos.root, photos.list, "db", cwd=tmp_path)
     caffe("compute_image_mean", f"--backend={backend}", "db", "theirs.binaryproto", cwd=tmp_path)

@@ -13,7 +13,7 @@ import subprocess
 
 import pytest
 from samples import dali_device
-from support import difference, make_set, needs_module
+from support import difference, make_set, needs_leveldb
 
 import convert
 from convert import ConvertError, Job
@@ -81,7 +81,7 @@ def sources(tmp_path_factory):
 def test_combination(sources, tmp_path, monkeypatch, combination):
     source, to, device, layout, history = combination
     if to == "leveldb":
-        needs_module("plyvel", "pip install plyvel")
+        needs_leveldb()
     if device != "cpu":
         dali_device(device)
     fields = {"to": to, "device": device, "resize": 12, "encoded": False, **LAYOUTS[layout]}

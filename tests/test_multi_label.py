@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Datum, cli, manifest, needs_module, peer, records
+from support import Datum, cli, manifest, needs_leveldb, peer, records
 
 import convert
 from convert import ConvertError, Job
@@ -90,7 +90,7 @@ def test_caffe_learns_the_labels_from_the_images(folder, tmp_path, to):
     """The loss can only fall to nothing if every image comes with its own labels."""
     caffe, out = peer("caffe") / "caffe", folder / "out"
     if to == "leveldb":
-        needs_module("plyvel", "pip install plyvel")
+        needs_leveldb()
         job = Job(folder, folder / "list", out := tmp_path / "out", to=to, multi_label=True)
         convert.convert_imageset(replace(job, shuffle=True, workers=1))
     (tmp_path / "net.prototxt").write_text((out / "data.prototxt").read_text() + NET)

@@ -10,7 +10,7 @@ import lmdb
 import psutil
 import pytest
 from faults import gone, long_set, outcome, saved, started, until, workers
-from support import cli, needs_module, records, write_list
+from support import cli, needs_leveldb, records, write_list
 
 from convert.formats.lmdb import LmdbWriter
 
@@ -135,7 +135,7 @@ def test_a_second_run_is_refused(images, unbroken, tmp_path):
 
 
 def test_leveldb_resumes(images, unbroken, tmp_path):
-    needs_module("plyvel", "pip install plyvel")
+    needs_leveldb()
     out = tmp_path / "db"
     with started(*words(images, out, "--to=leveldb")):
         until(lambda: saved(out) > 300)

@@ -186,6 +186,12 @@ def test_verdict_decode(tmp_path):
     assert np.dot(np.diff(ends), rates) == pytest.approx(90, rel=0.1)
 
 
+def repeated(images, lines):
+    """Four files over and over, so that a busy disk cannot make reading the limit."""
+    path = images.list.with_name("repeated.txt")
+    return images._replace(list=write_list(path, images.names[:4] * (lines // 4), [0] * lines))
+
+
 def slow_writes(seconds):
     watch = [program("strace", "strace"), "-f", "--seccomp-bpf", "-o", os.devnull]
     return [*watch, "-e", "trace=writev", "-e", f"inject=writev:delay_enter={seconds * 1e6:.0f}"]
@@ -194,14 +200,16 @@ def slow_writes(seconds):
 @pytest.mark.parametrize("kind", [[], ["--dry-run"]], ids=["run", "dry-run"])
 def test_verdict_slow_scratch_space(heavy, tmp_path, kind):
     flags = "--read-order=disk", f"--scratch={tmp_path}/new/scratch", *kind
-    report, said = reported(heavy, tmp_path, *flags, prefix=slow_writes(0.1))
+    report, said = reported(repeated(heavy, 60), tmp_path, *flags, prefix=slow_writes(0.1))
     assert (report["bottleneck"], "a faster disk for --scratch" in said) == ("write", True)
     assert report["seconds"] > 60 * 0.1 * 0.7  # Each of its files is one write.
     assert not kind or os.listdir(tmp_path) == ["r.json"]
 
 
 def test_verdict_write(images, tmp_path):
-    report, said = reported(images, tmp_path, "--resize=128", prefix=slow_writes(0.2))
+    report, said = reported(
+        repeated(images, 900), tmp_path, "--resize=128", prefix=slow_writes(0.2)
+    )
     assert report["bottleneck"] == "write"
     assert "a faster disk for OUT" in said
 

@@ -78,8 +78,9 @@ def test_a_missing_shard(victim):
 
 
 def test_a_leveldbs_tables(made, tmp_path):
-    plyvel = pytest.importorskip("plyvel")
     dataset = shutil.copytree(made.dataset("leveldb"), tmp_path / "copy")
+    import plyvel
+
     plyvel.DB(str(dataset / "shard-00000"), compression=None).close()  # Its log becomes a table.
     assert faults(dataset) == []
     table = next(dataset.glob("shard-00000/*.ldb"))

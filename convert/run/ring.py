@@ -3,16 +3,17 @@
 It has no name, so a killed run leaves nothing behind, and a small /dev/shm does not limit it.
 """
 
+import ctypes
 import mmap
 import os
 import resource
-import sys
 import tempfile
 from typing import NamedTuple
 
 from convert import machine
 
 _STATUS_BYTES = 64  # A cache line for each worker.
+_CLOSE_ON_EXEC = 1
 
 
 class Layout(NamedTuple):
@@ -31,13 +32,13 @@ class Layout(NamedTuple):
 
 
 def create(layout: Layout) -> int:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("convert-ring")
-    else:
+    # From the C library, as conda's builds of Python lack os.memfd_create.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if not memfd_create or (descriptor := memfd_create(b"convert-ring", _CLOSE_ON_EXEC)) < 0:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, layout.size)
-    return descriptor
+    return int(descriptor)
 
 
 class Ring:
