@@ -9,10 +9,13 @@ def run(bench: Bench) -> None:
     images = bench.image_set()
     contenders = {
         "Turi Create, decode=True": _turi(bench, images, "raw"),
+        "The same with our filter, bilinear": _turi(bench, images, "raw", "bilinear"),
         "convert --noencoded": _ours(bench, images, "--noencoded"),
     }
-    turi, ours = bench.race("SFrame of raw 256x256 pixels", contenders, [images.root]).values()
-    bench.target("SFrame, raw, against Turi", ours / turi, 3)
+    title = "SFrame of raw 256x256 pixels"
+    nearest, bilinear, ours = bench.race(title, contenders, [images.root]).values()
+    bench.target("SFrame, raw, against Turi", ours / nearest, 3)
+    bench.target("SFrame, raw, both bilinear, against Turi", ours / bilinear, 3)
 
     images = bench.image_set(max(1, bench.count // 4))  # Turi's default is slow.
     contenders = {
@@ -26,9 +29,9 @@ def run(bench: Bench) -> None:
     bench.target("SFrame, encoded, both as PNG, against Turi", png / turi, 3)
 
 
-def _turi(bench: Bench, images: ImageSet, kind: str) -> Contender:
-    """With its default nearest-neighbour resize, which is cheaper than our linear one."""
-    arguments = (images.root, bench.out, str(images.images), kind)
+def _turi(bench: Bench, images: ImageSet, kind: str, resample: str = "nearest") -> Contender:
+    """Its default resize is by nearest neighbour, which is cheaper than our linear one."""
+    arguments = (images.root, bench.out, str(images.images), kind, resample)
     return Contender((peer("turi") / "python", "-I", _TURI, *arguments), images.images)
 
 
