@@ -106,11 +106,11 @@ class Bench:
         return Contender((*prefix, program, *words), images.images)
 
     def minute_long(self) -> ImageSet:
-        """A list of the usual images that takes the main job a little over a minute."""
+        """A list that takes the main job over a minute, even if its rate varies."""
         images = self.image_set()
         self.prepare([images.root])
         rate = images.images / timed(self.ours(images).command)
-        return self.relisted(images, round(rate * 63))
+        return self.relisted(images, round(rate * 78))
 
     def race(
         self, title: str, contenders: dict[str, Contender], cached: Sequence[Path] = ()
