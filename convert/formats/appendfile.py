@@ -29,7 +29,6 @@ class AppendFile:
                     "Start again with --overwrite."
                 )
             self._file.truncate(self.size)
-            self._file.seek(self.size)
             self._write_behind = disk.WriteBehind(self._file.fileno())
             stack.callback(self._write_behind.close)
             self._closing = stack.pop_all()
