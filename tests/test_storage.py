@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import threading
 from html.parser import HTMLParser
 
@@ -12,7 +13,7 @@ import pytest
 from faults import outcome, own_mounts, saved, shell, slowdisk, started, until
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, make_set, photo, program, write_list
+from support import TOP, cli, make_set, photo, program, write_list
 
 import convert
 from convert.run.batch import Extent
@@ -192,13 +193,19 @@ def repeated(images, lines):
     return images._replace(list=write_list(path, images.names[:4] * (lines // 4), [0] * lines))
 
 
-def slow_writes(seconds):
-    watch = [program("strace", "strace"), "-f", "--seccomp-bpf", "-o", os.devnull]
-    return [*watch, "-e", "trace=writev", "-e", f"inject=writev:delay_enter={seconds * 1e6:.0f}"]
+@pytest.fixture
+def slow_writes(tmp_path_factory):
+    def prefix(seconds):
+        library = tmp_path_factory.mktemp("preload") / "slow_writes.so"
+        flags = "-shared", "-fPIC", f"-DDELAY_MICROSECONDS={seconds * 1e6:.0f}", "-o", library
+        subprocess.run([program("cc", "gcc"), *flags, TOP / "tests/slow_writes.c"], check=True)
+        return ["env", f"LD_PRELOAD={library}"]
+
+    return prefix
 
 
 @pytest.mark.parametrize("kind", [[], ["--dry-run"]], ids=["run", "dry-run"])
-def test_verdict_slow_scratch_space(heavy, tmp_path, kind):
+def test_verdict_slow_scratch_space(heavy, tmp_path, slow_writes, kind):
     flags = "--read-order=disk", f"--scratch={tmp_path}/new/scratch", *kind
     report, said = reported(repeated(heavy, 60), tmp_path, *flags, prefix=slow_writes(0.1))
     assert (report["bottleneck"], "a faster disk for --scratch" in said) == ("write", True)
@@ -206,7 +213,7 @@ def test_verdict_slow_scratch_space(heavy, tmp_path, kind):
     assert not kind or os.listdir(tmp_path) == ["r.json"]
 
 
-def test_verdict_write(images, tmp_path):
+def test_verdict_write(images, tmp_path, slow_writes):
     report, said = reported(
         repeated(images, 900), tmp_path, "--resize=128", prefix=slow_writes(0.2)
     )
