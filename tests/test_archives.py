@@ -4,6 +4,7 @@ import io
 import json
 import os
 import tarfile
+import unicodedata
 import zipfile
 
 import pytest
@@ -107,12 +108,34 @@ def test_a_list_in_doubt_is_settled_by_the_archives_files(tmp_path, name, saved,
     assert pairs(load(job)[0]) == wanted
 
 
-@pytest.mark.parametrize("saved", ["a.jpg 1\n", "Export\nfile,label\na.jpg,1\nTotal,1\n"])
-def test_an_ordinary_list_costs_no_pass_over_the_archive(tmp_path, saved):
+FORMS = "NFC NFC", "NFD NFD", "NFC NFD", "NFD NFC"
+
+
+@pytest.mark.parametrize(
+    ("listed", "stored"), [(a, b) for a in FORMS for b in FORMS if b in (a, *FORMS[:2])]
+)
+def test_accents_are_spelled_as_over_the_unpacked_tree(tmp_path, listed, stored):
+    def spelled(forms):
+        return ["a.jpg", *map(unicodedata.normalize, forms.split(), ["bär.jpg", "été.jpg"])]
+
+    (tmp_path / "a.tar").write_bytes(tar_of(dict.fromkeys(spelled(stored), b"")))
+    (tmp_path / "tree").mkdir()
+    for name in spelled(stored):
+        (tmp_path / "tree" / name).touch()
+    write_list(tmp_path / "L", spelled(listed), range(3))
+    packed, unpacked = (
+        pairs(load(Job(tmp_path / root, tmp_path / "L", "out"))[0]) for root in ("a.tar", "tree")
+    )
+    assert packed == unpacked
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "b\u00e4r.jpg", "ba\u0308r.jpg", "猫.jpg"])
+@pytest.mark.parametrize("saved", ["{} 1\n", "Export\nfile,label\n{},1\nTotal,1\n"])
+def test_an_ordinary_list_costs_no_pass_over_the_archive(tmp_path, saved, name):
     """A pass would come upon the cut."""
-    (tmp_path / "a.tar").write_bytes(tar_of({"a.jpg": b"", "b.jpg": bytes(5000)})[:3000])
-    (tmp_path / "L").write_text(saved)
-    assert pairs(load(Job(tmp_path / "a.tar", tmp_path / "L", "out"))[0]) == [("a.jpg", 1)]
+    (tmp_path / "a.tar").write_bytes(tar_of({name: b"", "b.jpg": bytes(9000)})[:5000])
+    (tmp_path / "L").write_text(saved.format(name))
+    assert pairs(load(Job(tmp_path / "a.tar", tmp_path / "L", "out"))[0]) == [(name, 1)]
 
 
 def test_links_and_names_that_lead_outside(tree, tmp_path):

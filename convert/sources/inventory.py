@@ -7,6 +7,7 @@ taken at its word, and the pass is made, once, for the first name that is in dou
 import contextlib
 import logging
 import re
+import unicodedata
 from functools import cached_property
 from itertools import islice
 
@@ -32,7 +33,18 @@ class Inventory:
             return not self._has_extensions and self.holds(name)
         if not self._archive.exists(name):
             return False
-        return self.holds(name) if _DOUBTFUL.search(name) or not _is_utf8(name) else True
+        in_doubt = _DOUBTFUL.search(name) or not _is_utf8(name) or self._accents_differ(name)
+        return self.holds(name) if in_doubt else True
+
+    def _accents_differ(self, name: bytes) -> bool:
+        """macOS writes an accent apart from its letter, and most other systems as one with it."""
+        return bool(form := _accent_form(name)) and form != self._first_accent_form
+
+    @cached_property
+    def _first_accent_form(self) -> str | None:
+        with self._archive.open() as file, contextlib.closing(members.walk(file)) as walk:
+            names = filter(None, map(self._archive.relative, walk))
+            return next(filter(None, map(_accent_form, names)), None)
 
     @cached_property
     def _names(self) -> frozenset[bytes]:
@@ -47,3 +59,10 @@ class Inventory:
 
 def _is_utf8(name: bytes) -> bool:
     return name.decode(errors="ignore").encode() == name
+
+
+def _accent_form(name: bytes) -> str | None:
+    """None for a name that is the same in both forms."""
+    decoded = name.decode(errors="ignore")
+    forms = [form for form in ("NFC", "NFD") if unicodedata.is_normalized(form, decoded)]
+    return None if len(forms) == 2 else "".join(forms) or "mixed"

@@ -63,7 +63,8 @@ def _having(characters: bytes, entries: Entries) -> list[bytes]:
 
 
 def _is_found(name: bytes, step: int, exists: Exists) -> bool:
-    spellings = {name}
+    """The name as it stands goes first, since asking an archive for another can cost a pass."""
+    spellings = [name]
     for _, respelling in _RESPELLINGS[step:]:
-        spellings |= {respelling(spelling) for spelling in spellings}
-    return any(map(exists, spellings))
+        spellings += [respelling(spelling) for spelling in spellings]
+    return any(map(exists, dict.fromkeys(spellings)))
