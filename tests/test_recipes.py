@@ -214,6 +214,14 @@ def test_packed_cifar100_goes_shard_by_shard_but_not_to_a_cluster(tmp_path):
         load(Job(root, None, out, cluster="auto"))
 
 
+@pytest.mark.parametrize("root", ["cifar.tar.gz", "bins"])
+def test_the_cifar100_download_as_a_folder_points_to_its_recipe(tmp_path, root):
+    packed_cifar(tmp_path)
+    put(tmp_path / "bins/train.bin", bytes(3074))
+    with pytest.raises(UsageError, match="convert run cifar100"):
+        load(Job(tmp_path / root, None, "out"))
+
+
 def test_cifar100_alone_has_its_fine_labels_and_is_checked(tmp_path):
     job = Job(put(tmp_path / "test.bin", bytes([3, 70] + [0] * 3072)), None, "out")
     assert pairs(load(job)[0]) == [("00000.ppm", 70)]

@@ -27,6 +27,16 @@ def is_cifar(job: Job) -> bool:
     return os.fsdecode(job.root).endswith(".bin") and not os.path.isdir(job.root)
 
 
+def refuse_download(entries: Entries) -> None:
+    """The whole download, given as a folder of classes, would only be two damaged images."""
+    names = {os.path.basename(entries.name(index)) for index in range(min(len(entries), 3))}
+    if len(entries) <= 2 and names <= {b"train.bin", b"test.bin"}:
+        raise UsageError(
+            f"{entries.origin} holds CIFAR-100's files, and no images. Use the recipe, convert run "
+            "cifar100, or give train.bin or test.bin itself as ROOT."
+        )
+
+
 class _Cifar:
     def __init__(self, path: str) -> None:
         self._path = path

@@ -35,7 +35,9 @@ def load(job: Job) -> tuple[Entries, Root]:
         ours = _outputs(job)
         names = (name for name in root.names() if not name.startswith(ours))
         packed = isinstance(root, Archive) and not root.inside
-        return _checked(class_folders(names, shown(job.root), rules, packed)), root
+        entries = class_folders(names, shown(job.root), rules, packed)
+        cifar.refuse_download(entries)
+        return _checked(entries), root
     if devkit.is_ground_truth(job.list_file):
         return devkit.load_ground_truth(job.list_file, rules), root
     origin = shown(job.list_file)
