@@ -52,6 +52,7 @@ class LocalRay:
         (folder / ".ray/auth_token").write_text(secrets.token_hex(32))
         self.prefix = [*network, "env", f"HOME={folder}", f"RAY_TMPDIR={folder}"]
         self.prefix += ["RAY_USAGE_STATS_ENABLED=0"]
+        self.prefix += ["RAY_worker_niceness=0"]  # At Ray's 15, a test alongside starves them.
         self._folder, self._nodes = folder, list[psutil.Process]()
 
     def start_node(self, cpus: int, wrapper: Sequence[str] = ()) -> psutil.Process:
