@@ -153,6 +153,20 @@ def test_sets_with_other_names_take_the_free_sections():
     assert "none is left for spare.dat" in text
 
 
+@pytest.mark.parametrize("folder", [*(f"a{sign}b" for sign in ' \t\n[]=|"\\'), "long/" * 200])
+def test_a_path_that_nntrainer_would_misread_gives_way_to_the_bare_name(folder, caplog):
+    text = nntrainer.ini(SAMPLE, [Path("/", folder, "train.dat")]).decode()
+    assert "[train_set]\ntype = file\npath = train.dat\n" in text
+    assert "train from that folder" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["é猫", "it's,a:b", "long/" * 190])
+def test_other_paths_stay_whole(folder, caplog):
+    path = Path("/", folder, "train.dat")
+    assert f"path = {path}\n" in nntrainer.ini(SAMPLE, [path]).decode()
+    assert not caplog.text
+
+
 def test_a_cut_or_missing_file_is_named(tmp_path):
     with pytest.raises(ConvertError, match=r"train\.dat: No such file"):
         NNTrainerReader(tmp_path / "train.dat", SAMPLE)

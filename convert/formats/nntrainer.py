@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +24,9 @@ from convert.picture import Pixels, Shape
 INI = "dataset.ini"
 _SIZE_LIMIT = 2**32  # NNTrainer cuts a file's size to 32 bits before it counts the samples.
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}
+# NNTrainer drops spaces and brackets from a value and cuts it at = and |. Its INI parser has no
+# escapes, and takes lines of up to 1,023 bytes.
+_USABLE_PATH = re.compile(rb'[^\s\[\]=|"\\]{1,1000}')
 log = logging.getLogger("convert")
 
 
@@ -126,6 +130,13 @@ def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
     lengths = " + ".join(map(str, sample["label_lengths"])) or "no"
     shape = ":".join(map(str, sample["input_shape"]))
     lines = [f"# Add these sections to your model. Each sample ends in {lengths} label values."]
+    if not all(_USABLE_PATH.fullmatch(bytes(file)) for file in files):
+        log.warning(
+            f"NNTrainer cannot take the path {text.show(files[0].parent)}, for its length or for "
+            f'a space or one of [ ] = | " \\ in it. {INI} has bare names: train from that folder.'
+        )
+        lines.append("# NNTrainer cannot take this folder's path, so start it in this folder.")
+        files = [Path(file.name) for file in files]
     sections = _sections(files)
     for file in files:
         if section := sections.get(file):
@@ -147,10 +158,7 @@ def _sections(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _ini_value(path: Path) -> str:
-    """A path that no INI can hold gives way to the bare name, which works from its folder."""
     name = os.fspath(path)
-    if set(name) & set('"\\\r\n'):
-        return path.name
     return f'"{name}"' if set(name) & set(";#") else name
 
 
