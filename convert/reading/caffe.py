@@ -99,7 +99,7 @@ class CaffePart:
         if 0 < len(value) - end < 16 and value[: len(head)] == head:
             label = tails.get(bytes(value[end:]))
             if label is not None:
-                return _raw(np.ndarray(shape, np.uint8, value, len(head))), label
+                return _raw(shape, value, len(head)), label
         record = datum.parse(value)
         if record.encoded:
             return Image(record.data), record.label
@@ -118,8 +118,13 @@ class CaffePart:
         plain = value[: len(head)] == head and datum.tail(record.label, False).startswith(tail)
         if plain and len(tails) < _MOST_TAILS:
             tails[tail] = record.label
-        return _raw(np.ndarray(record.shape, np.uint8, record.data)), record.label
+        return _raw(record.shape, record.data, 0), record.label
 
 
-def _raw(planes: NDArray[np.uint8]) -> Image:
-    return Image(None, (planes[::-1] if len(planes) == 3 else planes).transpose(1, 2, 0))
+def _raw(shape: Shape, memory: memoryview, start: int) -> Image:
+    """A view of the planes as pixels. Three are B, G, R, so it steps through them backwards."""
+    channels, height, width = shape
+    step = height * width
+    if channels == 3:
+        start, step = start + 2 * step, -step
+    return Image(None, np.ndarray((height, width, channels), "u1", memory, start, (width, 1, step)))

@@ -46,8 +46,8 @@ class Image(NamedTuple):
         if (pixels := self.pixels) is not None:
             if pixels.shape[2] != 3 or pixels.strides[1] != 1:
                 return np.array(pixels, order="C")
-            red, green, blue = pixels.transpose(2, 0, 1)
-            return cv2.merge((red, green, blue))  # NumPy's strided copy is many times slower.
+            planes = pixels[..., 0], pixels[..., 1], pixels[..., 2]
+            return cv2.merge(planes)  # NumPy's strided copy is many times slower.
         from convert.decode.header import read_header
         from convert.decode.pixels import decode
 
