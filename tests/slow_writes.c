@@ -1,6 +1,6 @@
 // Preloaded, it makes each writev wait DELAY_MICROSECONDS, and touches nothing else.
 //
-// strace can delay a call too, but it also stops a new thread at every other call, so reads slow down.
+// strace can delay a call too, but it stops a new thread at every call, which slows the reads.
 #define _GNU_SOURCE
 #include <sys/syscall.h>
 #include <sys/uio.h>
