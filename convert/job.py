@@ -34,10 +34,6 @@ _WHOLE_NUMBERS = {
     "only_shard": (0, MAX_SHARDS - 1),
     "max_skipped": (0, 2**63),
 }
-_SWITCHES = (
-    *("gray", "shuffle", "encoded", "check_size", "multi_label"),
-    *("overwrite", "resume", "check_space", "check_jpegs"),
-)
 _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
 _SHAPE_THE_OUTPUT = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
@@ -208,7 +204,7 @@ def _check_paths(job: Job) -> None:
 
 
 def _check_types(job: Job) -> None:
-    for name in _SWITCHES:
+    for name in (field.name for field in fields(job) if field.type in (bool, bool | None)):
         if (value := getattr(job, name)) not in (True, False, None):
             raise UsageError(f"{flag(name)} is {value!r}. Give True or False.")
     if not isinstance(job.cluster, str | None):
