@@ -93,7 +93,7 @@ class Records:
         except (ValueError, BadImageError) as error:
             raise self.fault(index, str(error)) from None
         except OSError as error:
-            raise unreadable(self.layout.stores[number], error) from None
+            raise unreadable(self.layout.stores[number].path, error) from None
 
     def fault(self, index: int, cause: str) -> RecordError:
         number = bisect_right(self._starts, index) - 1
@@ -111,7 +111,7 @@ class Records:
                 if store.written not in (None, len(part)):
                     raise ValueError(f"it holds {len(part):,} of {store.written:,} records")
             except (ValueError, OSError) as error:
-                raise unreadable(store, error) from None
+                raise unreadable(store.path, error) from None
             self._parts[number] = part
         if number not in self._open:
             self._open[number] = part
@@ -197,8 +197,8 @@ def open_records(path: PathLike) -> Records:
     return Records(find(path))
 
 
-def unreadable(store: Store, error: Exception) -> ConvertError:
-    return ConvertError(f"cannot read {text.show(store.path)}: {explain(error)}.")
+def unreadable(store: Path, error: Exception) -> ConvertError:
+    return ConvertError(f"cannot read {text.show(store)}: {explain(error)}.")
 
 
 def _decoded(part: Part, index: int) -> tuple[NDArray[Any], Any]:

@@ -21,7 +21,8 @@ from convert.formats.manifest import Manifest
 from convert.job import PathLike, check_local
 from convert.picture import Shape
 from convert.progress import Progress
-from convert.reading.layout import CAFFE, explain, find
+from convert.reading.dataset import unreadable
+from convert.reading.layout import CAFFE, find
 from convert.reading.record import Image
 from convert.report import advice
 from convert.report.result import Result, make_result
@@ -115,7 +116,7 @@ def _reading(store: Path, backend: str) -> Iterator[Tree | LevelDbReader]:
         with contextlib.closing(reader):
             yield reader
     except (ValueError, OSError) as error:
-        raise ConvertError(f"cannot read {text.show(store)}: {explain(error)}.") from None
+        raise unreadable(store, error) from None
 
 
 def _label_stores(inputs: list[_Input]) -> list[_Input]:
