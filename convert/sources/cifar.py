@@ -29,8 +29,8 @@ def is_cifar(job: Job) -> bool:
 
 def refuse_download(entries: Entries) -> None:
     """The whole download, given as a folder of classes, would only be two damaged images."""
-    names = {os.path.basename(entries.name(index)) for index in range(min(len(entries), 3))}
-    if len(entries) <= 2 and names <= {b"train.bin", b"test.bin"}:
+    names = (os.path.basename(entries.name(index)) for index in range(len(entries)))
+    if len(entries) <= 2 and set(names) <= {b"train.bin", b"test.bin"}:
         raise UsageError(
             f"{entries.origin} holds CIFAR-100's files, and no images. Use the recipe, convert run "
             "cifar100, or give train.bin or test.bin itself as ROOT."
