@@ -39,8 +39,8 @@ class Sample:
         """An archive cannot be sampled at random, so its first images stand in for the list's."""
         if not isinstance(self.root, Archive):
             return []
-        with self.root.open() as file:
-            return hoard(images_in(self.root, members.walk(file)), min(_IMAGES, len(self.entries)))
+        with self.root.walk() as walk:
+            return hoard(images_in(self.root, walk), min(_IMAGES, len(self.entries)))
 
     @cached_property
     def record_sizes(self) -> list[int]:

@@ -38,6 +38,11 @@ class Archive:
     def open(self) -> SteadyFile:
         return SteadyFile(self.location, self._retry_seconds)
 
+    @contextlib.contextmanager
+    def walk(self) -> Iterator[Iterator[Member]]:
+        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+            yield walk
+
     def relative(self, member: Member) -> bytes | None:
         """Its name under ROOT, or None if it lies elsewhere in the archive."""
         if not self.inside:
@@ -50,8 +55,8 @@ class Archive:
         return bool(_IMAGE_NAME.fullmatch(name))
 
     def names(self) -> Iterator[bytes]:
-        with self.open() as file:
-            yield from dict.fromkeys(filter(None, map(self.relative, members.walk(file))))
+        with self.walk() as walk:
+            yield from dict.fromkeys(filter(None, map(self.relative, walk)))
 
     def check(self, entries: Entries) -> None:
         with self.open() as file, contextlib.closing(members.walk(file)) as walk:
@@ -63,8 +68,8 @@ class Archive:
 
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
-        with self.open() as file:
-            for member in members.walk(file):
+        with self.walk() as walk:
+            for member in walk:
                 if member.name == self.inside and not member.link:
                     return member.read()
         raise FileNotFoundError(2, "the archive has no such file")

@@ -4,7 +4,6 @@ Knowing may take a pass over the whole archive. So a name that can be read in on
 taken at its word, and the pass is made, once, for the first name that is in doubt.
 """
 
-import contextlib
 import logging
 import re
 import unicodedata
@@ -41,8 +40,8 @@ class Inventory:
         return bool(form := _accent_form(name)) and form != self._first_accent_form
 
     @cached_property
-    def _first_accent_form(self) -> str | None:
-        with self._archive.open() as file, contextlib.closing(members.walk(file)) as walk:
+    def _first_accent_form(self) -> frozenset[str] | None:
+        with self._archive.walk() as walk:
             names = filter(None, map(self._archive.relative, walk))
             return next(filter(None, map(_accent_form, names)), None)
 
@@ -53,7 +52,7 @@ class Inventory:
 
     @cached_property
     def _has_extensions(self) -> bool:
-        with self._archive.open() as file, contextlib.closing(members.walk(file)) as walk:
+        with self._archive.walk() as walk:
             return any(HAS_IMAGE.search(member.name) for member in islice(walk, _FIRST_FILES))
 
 
@@ -61,8 +60,7 @@ def _is_utf8(name: bytes) -> bool:
     return name.decode(errors="ignore").encode() == name
 
 
-def _accent_form(name: bytes) -> str | None:
-    """None for a name that is the same in both forms."""
+def _accent_form(name: bytes) -> frozenset[str]:
+    """The normal forms that would change it: none, if it has no accents."""
     decoded = name.decode(errors="ignore")
-    forms = [form for form in ("NFC", "NFD") if unicodedata.is_normalized(form, decoded)]
-    return None if len(forms) == 2 else "".join(forms) or "mixed"
+    return frozenset(f for f in ("NFC", "NFD") if not unicodedata.is_normalized(f, decoded))

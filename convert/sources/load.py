@@ -10,7 +10,7 @@ from convert import text
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.job import Job, PathLike
-from convert.sources import cifar, content, dataset, devkit, members
+from convert.sources import cifar, content, dataset, devkit
 from convert.sources.archive import Archive
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
 from convert.sources.class_file import read_classes
@@ -101,8 +101,8 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
     archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
     if not archive or not archive.inside:
         return None
-    with archive.open() as stream:
-        for member in members.walk(stream):
+    with archive.walk() as walk:
+        for member in walk:
             if (name := archive.relative(member)) and _is_xml(name) and not member.link:
                 origin = f"{shown(location)}/{text.show(name)}"
                 files[name] = read_document(io.BytesIO(member.read()), origin, MAX_XML_BYTES)
