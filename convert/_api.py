@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from convert.errors import explained
 from convert.job import Job, PathLike
 from convert.report.result import Forecast, Result
 
 
+@explained()
 def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     """Carry `job` out, or raise ConvertError. Warnings also go to the `convert` logger."""
     from convert.run.imageset import run_job
@@ -13,6 +15,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     return run_job(job, progress)
 
 
+@explained()
 def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     """Try `job` on a sample for a few seconds, and predict the whole. Nothing is left behind."""
     from convert.run.forecast import forecast
@@ -20,6 +23,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     return forecast(job, price_per_hour)
 
 
+@explained()
 def merge(
     inputs: Sequence[PathLike],
     out: PathLike,

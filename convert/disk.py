@@ -7,13 +7,15 @@ import itertools
 import os
 import resource
 import shutil
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from convert import machine, text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, explain
 
 _NEARLY_FULL = 16 << 20
 _MOST_PIECES = 1024  # What writev takes on Linux and macOS.
@@ -32,13 +34,22 @@ def sync(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    if not path.is_dir():
-        make_folder(path.parent)
+    missing = itertools.takewhile(lambda folder: not folder.is_dir(), (path, *path.parents))
+    for folder in reversed(list(missing)):
         try:
-            path.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
         except FileExistsError:
-            raise NotADirectoryError(errno.ENOTDIR, f"{text.show(path)} is not a folder") from None
-        sync(path.parent)
+            raise OSError(errno.ENOTDIR, f"{text.show(folder)} is not a folder") from None
+        sync(folder.parent)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step. False where the file system cannot, as NFS cannot."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+    return bool(renameat2 and renameat2(here, bytes(first), here, bytes(second), swap) == 0)
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -88,7 +99,11 @@ def try_lock(path: Path, shared: bool = False) -> int | None:
 
 def free_bytes(path: Path) -> int:
     """The room on the file system where `path` is, or would be."""
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
 
 
 def used_bytes(folder: Path) -> int:
@@ -139,19 +154,60 @@ class WriteBehind:
 
 @contextlib.contextmanager
 def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
-    """Turn a failed write into an error with its real cause: LMDB calls a full disk "I/O error"."""
+    """Turn a failed write into an error with its real cause and path."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
     except failures as error:
-        raise ConvertError(f"cannot write {text.show(path)}: {_cause(path, error)}.") from error
+        named = getattr(error, "filename", None)
+        where = named if isinstance(named, str) and Path(named).is_relative_to(path) else path
+        raise ConvertError(f"cannot write {text.show(where)}: {_cause(path, error)}.") from error
 
 
 def _cause(path: Path, error: BaseException) -> str:
-    limit = machine.soft_limit(resource.RLIMIT_FSIZE)
+    """LMDB calls every short write "I/O error", so then the disk itself must tell."""
+    said, limit = explain(error), machine.soft_limit(resource.RLIMIT_FSIZE)
+    vague = os.strerror(errno.EIO) in said and not isinstance(error, OSError)
     with contextlib.suppress(OSError):
-        if any(file.stat().st_size >= limit for file in (path, *path.glob("*")) if file.is_file()):
-            return f"it reached the file size limit of {text.size(limit)} (ulimit -f)"
-        if (free := free_bytes(path)) < _NEARLY_FULL:
-            return f"the disk is full ({text.size(free)} free)"
-    return getattr(error, "strerror", None) or str(error)
+        sizes = (file.stat().st_size for file in path.glob("*"))
+        if os.strerror(errno.EFBIG) in said or (vague and max(sizes, default=0) >= limit):
+            if limit < sys.maxsize:
+                return f"it reached the file size limit of {text.size(limit)} (ulimit -f)"
+        elif os.strerror(errno.ENOSPC) in said or vague:
+            room = os.statvfs(nearest_existing(path))
+            if room.f_files and not room.f_favail:
+                return "the disk has no inodes left for new files"
+            if (free := free_bytes(path)) < _NEARLY_FULL:
+                return f"the disk is full ({text.size(free)} free)"
+    return said
+
+
+class PinnedFile:
+    """A file that is opened by its path again and again, and must stay the one that it was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, status = path, path.stat()
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+
+    def check(self, descriptor: int | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self.path if descriptor is None else descriptor)
+            if (status.st_size, status.st_mtime_ns) == (self.size, self._modified):
+                return
+        raise replaced(self.path.parent)
+
+    @contextlib.contextmanager
+    def open(self, buffering: int = -1) -> Iterator[Any]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise replaced(self.path.parent) from None
+        with open(descriptor, "rb", buffering) as file:
+            self.check(descriptor)
+            yield file
+
+
+def replaced(dataset: Path) -> ConvertError:
+    return ConvertError(
+        f"{text.show(dataset)} was replaced, changed or removed after it was opened. Open it again."
+    )

@@ -150,6 +150,13 @@ class Entries:
         return {"images": len(self), "checksum": digest.hexdigest()}
 
 
+def first_labels(values: NDArray[np.float64]) -> NDArray[np.int32]:
+    """What a format with one label holds of several: the first if those are all integers."""
+    first = values[:, 0]
+    whole = (first == np.trunc(first)).all() and np.abs(first).max() < 2**31
+    return first.astype(np.int32) if whole else np.zeros(len(first), np.int32)
+
+
 def _ragged(
     offsets: NDArray[np.int64], indices: NDArray[np.uint32]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -1,19 +1,66 @@
 """What can go wrong. A bad image is a result; everything else ends the run."""
 
+import contextlib
+import errno
 import importlib
+import os
+import sys
+from collections.abc import Iterator
 from types import ModuleType
+
+from convert import machine, text
 
 
 class ConvertError(Exception):
     """A failure whose message tells the user its cause and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(text.without_secrets(message))
 
 
 class UsageError(ConvertError, ValueError):
     """Settings that cannot work, found before anything is read."""
 
 
+class DamageError(ConvertError):
+    """Stored data is missing, or is not what was written."""
+
+
 class BadImageError(Exception):
     """One image cannot be converted. The message is the reason, as skipped.tsv gives it."""
+
+
+def explain(error: BaseException) -> str:
+    """A library's or the system's failure in words, without a full stop."""
+    first = error.args[0] if error.args else ""
+    said = getattr(error, "strerror", None) or (
+        text.show(first) if isinstance(first, bytes) else str(error)
+    )
+    lacks_memory = os.strerror(errno.ENOMEM) in said or "can't start new thread" in said
+    if isinstance(error, MemoryError) or lacks_memory:
+        return (f"{said}: " if lacks_memory else "") + f"out of memory{memory_limit()}"
+    return said.removesuffix(".")
+
+
+def memory_limit() -> str:
+    """Words to follow "out of memory", where a limit of this process may be the cause."""
+    limit = machine.address_space()
+    return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn the system's failures that nothing nearer has explained into a ConvertError."""
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "can't start new thread" not in str(error):
+            raise
+        path = getattr(error, "filename", None)
+        where = f"{text.show(path)}: " if isinstance(path, str | bytes | os.PathLike) else ""
+        failure = ConvertError(f"{where}{explain(error)}.")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from error
 
 
 def require(module: str, purpose: str, packages: str) -> ModuleType:

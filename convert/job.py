@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from convert import text
@@ -109,6 +110,8 @@ class Job:
         for field in fields(self):
             object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
         _check_paths(self)
+        for name in ("root", "list_file", "out", "classes", "mean", "scratch", "report"):
+            object.__setattr__(self, name, expand_home(getattr(self, name)))
         _check_types(self)
         _check_ranges(self)
         _check_lists(self)
@@ -148,14 +151,26 @@ def is_url(location: PathLike) -> bool:
     return bool(re.match(r"[a-z][a-z0-9+]+(://|::)", os.fspath(location)))
 
 
-def check_local(name: str, path: PathLike) -> None:
+def expand_home(path: Any) -> Any:
+    """As a shell would, unless a folder that is really called `~` has it."""
+    if isinstance(path, tuple | list):
+        return type(path)(map(expand_home, path))
+    if not isinstance(path, str | os.PathLike) or os.path.lexists(path):
+        return path
+    if (expanded := os.path.expanduser(path)) == os.fspath(path):
+        return path
+    return expanded if isinstance(path, str) else Path(expanded)
+
+
+def local_path(name: str, path: PathLike) -> PathLike:
     """For all that is written, or read by position. A URL would make a folder called `s3:`."""
     _check_path(name, path)
     if not os.fspath(path):
         raise UsageError(f"{name} is empty. Give a path.")
     if is_url(path):
-        shown = text.show(text.without_password(os.fspath(path)))
-        raise UsageError(f"{name} is the URL {shown}. Give a path on a disk or a mount.")
+        raise UsageError(f"{name} is the URL {text.show(path)}. Give a path on a disk or a mount.")
+    expanded: PathLike = expand_home(path)
+    return expanded
 
 
 def settings(job: Job) -> dict[str, Any]:
@@ -164,7 +179,7 @@ def settings(job: Job) -> dict[str, Any]:
     size = target_size(job)
     values = {name: getattr(job, name) for name in _SHAPE_THE_OUTPUT}
     return {
-        "root": text.without_password(root) if is_url(root) else root and os.path.abspath(root),
+        "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
         "resize": size and list(size),
         "encoded": stores_encoded(job),
         "mean": job.mean is not None,
@@ -192,7 +207,7 @@ def _check_path(name: str, path: object) -> None:
 
 def _check_paths(job: Job) -> None:
     _check_path("ROOT", job.root)
-    check_local("OUT", job.out)
+    local_path("OUT", job.out)
     for name, path in (("LIST", job.list_file), ("--classes", job.classes)):
         if path is not None:
             _check_path(name, path)
@@ -200,7 +215,7 @@ def _check_paths(job: Job) -> None:
     written = [("--mean", job.mean), ("--scratch", job.scratch)]
     for name, place in (*written, *(("--report", report) for report in reports)):
         if place is not None:
-            check_local(name, place)
+            local_path(name, place)
 
 
 def _check_types(job: Job) -> None:

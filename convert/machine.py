@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,13 +47,36 @@ def _cgroups(controller: str, system: Path) -> Iterator[Path]:
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             inner = Path(group.lstrip("/"))
-            for level in (inner, *inner.parents):
-                yield system / "sys/fs/cgroup" / controllers / level
+            # Some hosts list `cpuacct,cpu` here, and mount it as `cpu,cpuacct`.
+            for mount in {controllers, ",".join(sorted(controllers.split(",")))}:
+                for level in (inner, *inner.parents):
+                    yield system / "sys/fs/cgroup" / mount / level
 
 
 def soft_limit(kind: int) -> int:
     soft, _ = resource.getrlimit(kind)
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+def address_space() -> int:
+    """The most memory that a process may map, whether it touches it or not."""
+    return min(soft_limit(resource.RLIMIT_AS), soft_limit(resource.RLIMIT_DATA))
+
+
+def activity(pid: int) -> tuple[str, float]:
+    """The state of a process's main thread, such as S for asleep, and its seconds on a core."""
+    try:
+        fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return "S", 0
+    return fields[0], (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def fill_standard_descriptors() -> None:
+    """With standard error closed, a store would get its number, and libraries' complaints too."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def spare_files(wanted: int) -> int:
@@ -66,13 +90,14 @@ def spare_files(wanted: int) -> int:
     return soft_limit(resource.RLIMIT_NOFILE) - used
 
 
-def keep_freed_memory() -> None:
+def tune_memory() -> None:
     """Stop glibc from returning each image's memory, which then faults in anew for the next.
 
     This lasts for the whole process, so call it only in processes that are ours.
     """
     import ctypes
 
+    threading.stack_size(2 << 20)  # At the usual 8 MB, 128 readers would map a gigabyte.
     trim_threshold, mmap_threshold, arenas = -1, -3, -8
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, 64 << 20)

@@ -15,7 +15,7 @@ _RATE_SECONDS = 30
 
 class Progress:
     def __init__(self, total: int, done: int, shown: bool, phase: str = "") -> None:
-        self._total, self._shown, self._phase = max(total, 1), shown, phase
+        self._total, self._shown, self._phase = max(total, 1), shown and bool(sys.stderr), phase
         self._recent = deque([(time.monotonic(), done, 0)])
         self._next_line = time.monotonic() + _LINE_SECONDS / 5
         self._bar: Any = None

@@ -2,20 +2,34 @@
 
 import os
 import re
+from urllib.parse import unquote
 
+# Up to the last @ before the path. People leave / ? and # in a password, so that goes on past them.
+_USER_PART = re.compile(
+    r"://((?:[^/:@\s[]*:(?!\d*(?:[/?#\s]|[:'.,]+\s|\W?$))[^@\n]*@)?(?:[^/\s]*@)?)"
+)
+_QUERY = re.compile(r"(://[^?\n]*\S)\?(?!\.\.\.)((?:\S+ +(?=\S*[=&]))*\S*[^\s'\".,:;)])")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def show(name: bytes | str | os.PathLike[str]) -> str:
-    """A name that is safe to print: control characters and bytes that are not UTF-8 are escaped."""
+    """A name that is safe to print: without a URL's secrets, and with control characters and
+    bytes that are not UTF-8 escaped."""
     raw = name if isinstance(name, bytes) else os.fspath(name).encode("utf-8", "surrogateescape")
-    text = raw.decode("utf-8", "backslashreplace")
+    text = without_secrets(raw.decode("utf-8", "backslashreplace"))
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def without_password(url: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+def without_secrets(words: str) -> str:
+    """Any URL in them loses its user part and its query."""
+    return _QUERY.sub(r"\1?...", _USER_PART.sub("://", words)) if "://" in words else words
+
+
+def secrets_of(url: str) -> list[str]:
+    """What `without_secrets` drops, piece by piece, since a client may quote one alone."""
+    dropped = [*_USER_PART.findall(url), *(query for _, query in _QUERY.findall(url))]
+    return re.findall(r"[^/:@&=?#]{4,}", "/".join([*dropped, *map(unquote, dropped)]))
 
 
 def count(number: int, noun: str) -> str:

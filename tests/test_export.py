@@ -12,8 +12,8 @@ from readback import made as made
 from support import cli, manifest, photo, pixels, records
 
 from convert import ConvertError, Job
+from convert.commands.export import export_dataset
 from convert.reading.dataset import open_records
-from convert.reading.export import export_dataset
 from convert.sources.load import load
 
 

@@ -4,7 +4,7 @@ import ast
 
 from support import TOP
 
-LAYERS = ["formats", "decode", "reading", "sources", "report", "run", "recipes", "_api"]
+LAYERS = ["formats", "decode", "reading", "sources", "report", "run", "commands", "recipes", "_api"]
 LAYERS += ["__init__", "cli", "__main__"]
 
 

@@ -32,7 +32,7 @@ class ReadyMade:
 
 
 def main(writers: int, records: int, out: Path) -> None:
-    machine.keep_freed_memory()
+    machine.tune_memory()
     job = Job("", "list", out)
     zeros = np.zeros(records, np.int32)
     entries = Entries.pack("list", b"image.jpg\0" * records, zeros, zeros.astype(np.uint32))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from convert import text
 from convert.cli.gflags import normalize
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,4 +62,4 @@ class Command(click.Command):
 
 def say(message: str) -> None:
     """Like Caffe's tools, we tell of a run on standard error."""
-    click.echo(message, err=True)
+    click.echo(text.without_secrets(message), err=True)

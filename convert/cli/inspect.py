@@ -1,11 +1,12 @@
 import json
+import os
 from pathlib import Path
 
 import click
 
 from convert.cli.command import Command, switch, value
 from convert.errors import UsageError
-from convert.job import check_local
+from convert.job import local_path
 
 _OPTIONS = [
     switch("--json", "Print the same as JSON, with every class."),
@@ -27,7 +28,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
     from convert.reading.layout import find
 
     if sheet is not None:
-        check_local("--sheet", sheet)
+        sheet = os.fspath(local_path("--sheet", sheet))
         if not sheet.lower().endswith(".png"):
             raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
     layout = find(dataset)

@@ -13,6 +13,7 @@ from typing import NoReturn
 import click
 
 from convert import machine, signals, text
+from convert.cli import streams
 from convert.cli.command import say
 from convert.cli.doctor import doctor
 from convert.cli.export import export
@@ -22,7 +23,7 @@ from convert.cli.mean import mean
 from convert.cli.merge import merge
 from convert.cli.run import run
 from convert.cli.verify import verify
-from convert.errors import ConvertError, UsageError
+from convert.errors import ConvertError, UsageError, explained
 
 FAILED, WRONG_USAGE = 1, 2
 _INSISTING_SECONDS = 3
@@ -48,6 +49,7 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
+    streams.make_harmless()
     words = sys.argv[1:]
     if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
         say(
@@ -59,10 +61,12 @@ def main() -> NoReturn:
 
 
 def convert_imageset() -> NoReturn:
+    streams.make_harmless()
     _run(imageset, "convert_imageset", FAILED, "caffe")
 
 
 def compute_image_mean() -> NoReturn:
+    streams.make_harmless()
     _run(mean, "compute_image_mean", FAILED, "caffe")
 
 
@@ -80,7 +84,7 @@ class _Interrupted(BaseException):
 class _Voice(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "convert: warning: " if record.levelno >= logging.WARNING else ""
-        return prefix + record.getMessage()
+        return prefix + text.without_secrets(record.getMessage())
 
 
 def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
@@ -98,9 +102,10 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         for number in signals.STOPS:
             signal.signal(number, interrupt)
         _prepare_process()
-        status = command.main(
-            prog_name=name, standalone_mode=False, obj=mode, help_option_names=["--help", "-h"]
-        )
+        with explained():
+            status = command.main(
+                prog_name=name, standalone_mode=False, obj=mode, help_option_names=["--help", "-h"]
+            )
     except click.exceptions.NoArgsIsHelpError as error:
         say(error.format_message())
         status = usage_status
@@ -115,8 +120,8 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         if caught:  # An interrupt inside an import can come out as any error.
             say(f"convert: stopped by {signal.Signals(caught[0][0]).name}.")
             status = 128 + caught[0][0]
-        elif isinstance(error, ConvertError | OSError | MemoryError):
-            say(f"convert: error: {str(error) or 'out of memory.'}")
+        elif isinstance(error, ConvertError):
+            say(f"convert: error: {error}")
             status = FAILED
         else:
             raise
@@ -137,7 +142,7 @@ def _in_our_voice(error: click.UsageError) -> str:
 
 def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    machine.keep_freed_memory()
+    machine.tune_memory()
     gc.set_threshold(machine.GC_THRESHOLD)
     handler = logging.StreamHandler()
     handler.setFormatter(_Voice())

@@ -4,7 +4,7 @@ import click
 
 from convert.cli.command import Command, say, value
 from convert.cli.workers import WORKERS
-from convert.job import check_local
+from convert.job import local_path
 
 _OPTIONS = [
     value(
@@ -32,12 +32,12 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
     from convert.reading.dataset import open_records
     from convert.reading.mean import check_replaceable, compute_mean, save
 
-    if file is not None:
-        check_local("FILE", file)
-        check_replaceable(Path(file))
+    path = None if file is None else Path(local_path("FILE", file))
+    if path:
+        check_replaceable(path)
     result = compute_mean(open_records(dataset), workers, show_progress=True)
-    if file is not None:
-        save(result, Path(file))
+    if path:
+        save(result, path)
     # Scripts look for these lines in the log of Caffe's tool.
     say(f"Processed {result.records} files.")
     say(f"Number of channels: {len(result.planes)}")

@@ -10,7 +10,7 @@ from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import carry_out
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
-from convert.job import check_local, is_url
+from convert.job import expand_home, is_url, local_path
 
 if TYPE_CHECKING:
     from convert.recipes import Split
@@ -46,11 +46,11 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     """
     from convert.recipes import read_recipe
 
-    splits = read_recipe(recipe, _BY_NAME)
+    splits, root = read_recipe(expand_home(recipe), _BY_NAME), expand_home(root)
     typed = {name: word for name, word in given(context).items() if name in _BY_NAME}
     if is_url(root) or not os.path.isdir(root):
         raise ConvertError(f"--root {text.show(root)} is not a folder. {splits[0].source}".strip())
-    check_local("--out", out)
+    out = os.fspath(local_path("--out", out))
     # A fault in the last split must not show only after a day's work on the first.
     with_mean = next((split for split in splits if "mean" in split.options), splits[0])
     jobs = {

@@ -2,6 +2,7 @@
 
 import cv2
 
+from convert.decode import memory
 from convert.decode.header import Header, jpeg_segments
 from convert.errors import BadImageError
 from convert.job import ENCODE_TYPES, Job, stores_encoded, target_size
@@ -61,6 +62,7 @@ def encode(job: Job, name: bytes, header: Header, pixels: Pixels) -> bytes:
         encoded = False
     if not encoded:
         height, width, _ = pixels.shape
+        memory.check_room((width, height))
         raise BadImageError(f"its {width}x{height} pixels cannot be encoded as {kind}")
     return data.tobytes()
 

@@ -71,14 +71,19 @@ def _open(data: bytes) -> "Image":
     Image.init()
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _PILLOW_FORMATS if f in Image.OPEN])
-    except UnidentifiedImageError:
-        if data.startswith((b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")):
-            raise BadImageError("the image is truncated or damaged in its header") from None
-        raise BadImageError(f"it is not an image: it begins with {data[:16]!r}") from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
-        raise BadImageError(f"the image is truncated or damaged in its header: {error}") from None
+        from convert.decode import memory
+
+        memory.check_room(memory.canvas_of_webp(data))
+        if not isinstance(error, UnidentifiedImageError):
+            raise BadImageError(
+                f"the image is truncated or damaged in its header: {error}"
+            ) from None
+    if data.startswith((b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")):
+        raise BadImageError("the image is truncated or damaged in its header")
+    raise BadImageError(f"it is not an image: it begins with {data[:16]!r}")
 
 
 def jpeg_segments(data: bytes) -> Segments:

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from convert.decode import memory
 from convert.decode.header import Header, Segments, jpeg_segments, open_with_pillow
 from convert.errors import BadImageError
 from convert.picture import Pixels
@@ -56,7 +57,14 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
 
     def attempt(jpeg: bytes) -> Pixels:
         space = "GRAY" if gray else "BGR"
-        return simplejpeg.decode_jpeg(jpeg, space, min_width=width, min_height=height, strict=True)
+        try:
+            return simplejpeg.decode_jpeg(
+                jpeg, space, min_width=width, min_height=height, strict=True
+            )
+        except ValueError as error:
+            if "memory" in str(error).lower():
+                raise MemoryError from error
+            raise
 
     # The lenient mode would also accept half an image, so go by what the strict one objects to.
     try:
@@ -76,7 +84,7 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
         except ValueError as error:
             complaint = str(error)
     if any(harmless in complaint for harmless in _HARMLESS):
-        if (pixels := _despite_warnings(mended, gray, reduction)) is not None:
+        if (pixels := _despite_warnings(mended, header, gray, reduction)) is not None:
             return pixels
     elif whole and "Premature end" not in complaint:
         if any(corrupt in complaint for corrupt in _CORRUPT):
@@ -85,25 +93,30 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
     raise BadImageError("the JPEG is truncated")
 
 
-def _despite_warnings(jpeg: bytes, gray: bool, reduction: int) -> Pixels | None:
+def _despite_warnings(jpeg: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
     """Only a JPEG's first fault is told. But if its data runs out, more data changes the pixels."""
     flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
     scans = jpeg[: jpeg.find(_END, jpeg_segments(jpeg)[-1][2])].rstrip(b"\xff")
-    pixels, fed = (_opencv(file, flags) for file in (jpeg, scans + _FILLER + _END))
+    pixels, fed = (_opencv(file, header, flags) for file in (jpeg, scans + _FILLER + _END))
     if pixels is None or fed is None or not np.array_equal(pixels, fed):
         return None
     if reduction > 1:
-        pixels = _opencv(jpeg, flags | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{reduction}"))
+        pixels = _opencv(
+            jpeg, header, flags | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{reduction}")
+        )
     return None if pixels is None else with_channel_axis(pixels)
 
 
-def _opencv(data: bytes, flags: int) -> "cv2.typing.MatLike | None":
+def _opencv(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike | None":
     try:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error as error:
-        if error.code == cv2.Error.StsNoMem:
+        if memory.ran_out(error):
             raise MemoryError from error
-        return None
+        pixels = None
+    if pixels is None:
+        memory.check_room(header.size)
+    return pixels
 
 
 def _without_stray_bytes(jpeg: bytes, segments: Segments) -> bytes:
@@ -119,7 +132,9 @@ def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
     variants and gives no reasons, so Pillow checks those, stands in, and explains.
     """
     checked = _pillow(data, header) if header.kind in ("TIFF", "JPEG") else None
-    if (pixels := _opencv(data, cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)) is not None:
+    if (
+        pixels := _opencv(data, header, cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
+    ) is not None:
         return pixels
     if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
         raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
@@ -143,4 +158,5 @@ def _pillow(data: bytes, header: Header) -> Pixels:
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise all kinds on damaged input.
+            memory.check_room(header.size)
             raise BadImageError(f"the {header.kind} is truncated or damaged: {error}") from None

@@ -13,6 +13,16 @@ from convert.formats import checksum
 from convert.formats.checksum import PIECE
 
 
+def check(path: Path, state: dict[str, Any]) -> None:
+    """Raises ValueError unless the file begins with all that the checkpoint covers."""
+    size = state["size"]
+    if not 0 <= size <= path.stat().st_size:
+        raise ValueError(f"{path.name} is shorter than its checkpoint says")
+    expected = state["whole_pieces"] + (int(state["last_piece"], 16) if size % PIECE else 0)
+    if checksum.of_file(path, 0, size) != expected:
+        raise ValueError(f"{path.name} has changed since its checkpoint")
+
+
 class AppendFile:
     def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
         self.path = path

@@ -7,7 +7,7 @@ from typing import Any
 
 from convert import disk
 from convert.entries import Row
-from convert.formats import checksum, datum
+from convert.formats import checksum, datum, leveldb, lmdb
 from convert.formats.leveldb import LevelDbWriter, is_leveldb
 from convert.formats.lmdb import LmdbWriter
 from convert.formats.lmdb_tree import is_lmdb
@@ -86,6 +86,16 @@ class PairWriter:
     def _sync_folder(self) -> None:
         with disk.writing(self._folder):
             disk.sync(self._folder)
+
+
+def check_unfinished(folder: Path, backend: str, state: dict[str, Any]) -> None:
+    """Raises ValueError unless the store holds all the records that the checkpoint covers."""
+    if "images" in state:
+        check_unfinished(folder, backend, state["images"])
+        return check_unfinished(folder / LABELS, backend, state["labels"])
+    items = (lmdb if backend == "lmdb" else leveldb).checkpointed_items(folder, state["store"])
+    if sum(checksum.of_records([key], [value]) for key, value in items) != state["checksum"]:
+        raise ValueError("its records have changed since its checkpoint")
 
 
 def is_store(folder: Path) -> bool:

@@ -32,7 +32,7 @@ def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
     try:
         with open(path, "rb") as file:
             file.seek(start)
-            while (stop is None or start < stop) and (piece := file.read(PIECE)):
+            while piece := file.read(PIECE if stop is None else min(PIECE, stop - start)):
                 total += of_bytes(piece, start)
                 start += len(piece)
     except OSError as error:

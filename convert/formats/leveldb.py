@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from convert import disk, text
-from convert.errors import ConvertError, require
+from convert.errors import ConvertError, DamageError, explain, require
 
 _OPEN_FILES = 64
 _opening: dict[int, threading.Lock] = {}
@@ -35,7 +35,7 @@ class LevelDbWriter:
             if not state:
                 shutil.rmtree(folder)
             self._db = self._plyvel.DB(
-                os.fspath(folder),
+                bytes(folder),
                 create_if_missing=not state,
                 compression=None,  # Pixels hardly compress, and not every Caffe has Snappy.
                 write_buffer_size=32 << 20,
@@ -70,6 +70,13 @@ class LevelDbWriter:
         return disk.writing(self._folder, self._plyvel.Error)
 
 
+def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
+    (folder / "CURRENT").stat()
+    last_key = bytes.fromhex(state["last_key"])
+    with contextlib.closing(LevelDbReader(folder)) as reader:
+        yield from (item for item in reader.items() if item[0] <= last_key)
+
+
 def is_leveldb(folder: Path) -> bool:
     return (folder / "CURRENT").is_file() and any(folder.glob("MANIFEST-*"))
 
@@ -86,7 +93,9 @@ class _StandIn:
                 Path(folder, file.name).symlink_to(file)
             elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
                 shutil.copyfile(file, Path(folder, file.name))
-        self.db = library().DB(folder, paranoid_checks=True, max_open_files=_OPEN_FILES)
+        self.db = library().DB(
+            os.fsencode(folder), paranoid_checks=True, max_open_files=_OPEN_FILES
+        )
         # Closing waits for LevelDB's background thread, which a fork leaves behind.
         _users.add(os.getpid())
         if os.getppid() in _users:
@@ -99,6 +108,8 @@ class LevelDbReader:
     def __init__(self, folder: Path) -> None:
         library()
         self._folder = folder
+        # Opening a store rewrites most of its files, but not the one that it locks.
+        self._pin = disk.PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
         self._stand_ins = self._make_temporary()
         self._opened: dict[int, _StandIn] = {}
         """By process. A child must neither use nor close the one that it has from its parent."""
@@ -133,9 +144,12 @@ class LevelDbReader:
                 stand_in = self._opened.get(os.getpid()) or self._open()
             yield stand_in.db
         except (library().Error, OSError) as error:
-            cause = error.args[0] if isinstance(error.args[0], bytes) else str(error)
-            cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", text.show(cause))
-            raise ConvertError(f"cannot read {text.show(self._folder)}: {cause}.") from None
+            self._pin.check()
+            cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", explain(error))
+            is_damage = cause.startswith(("Corruption", "NotFound")) or "No such file" in cause
+            failure = DamageError if is_damage else ConvertError
+            raise failure(f"cannot read {text.show(self._folder)}: {cause}.") from None
+        self._pin.check()
 
     def _open(self) -> _StandIn:
         if not os.path.isdir(self._stand_ins):  # This is a copy that outlived its original.

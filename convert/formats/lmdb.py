@@ -3,19 +3,29 @@
 import contextlib
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lmdb
 
-from convert import disk, text
+from convert import disk, machine, text
 from convert.errors import ConvertError
+from convert.formats.lmdb_tree import Tree
 
 _COMMIT_BYTES = 4 << 20  # LMDB copies a transaction into memory; small ones stay in the CPU cache.
 _HEADROOM = 1 << 30
 # The first two pages each begin with a root: the map size, and where the tree and free list are.
 _ROOT_BYTES, _MAP_SIZE_AT = 152, 32
+
+
+def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
+    tree = Tree(folder, list(map(bytes.fromhex, state["roots"])))
+    if (tree.size, tree.root.page_size) != (state["size"], state["page_size"]):
+        raise ValueError("its checkpoint does not describe it")
+    if "edge" in state and tree.checksum_of_edge() != state["edge"]:
+        raise ValueError("its tree has changed since its checkpoint")
+    return tree.items()
 
 
 class LmdbWriter:
@@ -27,16 +37,16 @@ class LmdbWriter:
     """
 
     def __init__(self, folder: Path, state: dict[str, Any] | None, headroom: int = _HEADROOM):
-        self._folder, self._headroom = folder, headroom
+        self._folder, self._headroom = folder, min(headroom, machine.address_space() // 256)
         self._transaction: lmdb.Transaction[bytes] | None = None
         self._uncommitted = 0
         with self._writing(), contextlib.ExitStack() as stack:
             self._file = os.open(folder / "data.mdb", os.O_RDWR | os.O_CREAT, 0o666)
             stack.callback(os.close, self._file)
             self._size = self._roll_back(state)
-            self._map_size = self._size + max(headroom, self._size)
+            self._map_size = self._size + 2 * self._headroom
             self._env = lmdb.open(
-                os.fspath(folder), self._map_size, sync=False, mode=0o777, lib_version=0
+                bytes(folder), self._map_size, sync=False, mode=0o777, lib_version=0
             )
             stack.callback(self._env.close)
             self._page_size = self._env.stat()["psize"]
@@ -70,11 +80,12 @@ class LmdbWriter:
             self._write_behind.sync()
             self._reader.abort()
             if self._map_size < self._size + self._headroom:
-                self._map_size = 2 * (self._size + self._headroom)
+                self._map_size = self._size + 2 * self._headroom
                 self._env.set_mapsize(self._map_size)
             self._reader = self._env.begin()
             roots = [os.pread(self._file, _ROOT_BYTES, at).hex() for at in (0, self._page_size)]
-        return {"size": self._size, "page_size": self._page_size, "roots": roots}
+            edge = Tree(self._folder).checksum_of_edge()
+        return {"size": self._size, "page_size": self._page_size, "roots": roots, "edge": edge}
 
     def finish(self) -> None:
         """LMDB stores the largest map size that it ever had, and readers reserve that much."""
@@ -108,8 +119,10 @@ class LmdbWriter:
             )
         os.ftruncate(self._file, size)
         if state:
-            for page, root in enumerate(state["roots"]):
-                os.pwrite(self._file, bytes.fromhex(root), page * state["page_size"])
+            pages = (
+                bytes.fromhex(root).ljust(state["page_size"], b"\0") for root in state["roots"]
+            )
+            os.pwrite(self._file, b"".join(pages), 0)
         return size
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:

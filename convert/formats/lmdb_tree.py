@@ -10,9 +10,13 @@ import os
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import xxhash
+
+from convert.disk import PinnedFile
 
 _PAGE = struct.Struct("=Q2xHHH")  # Its number, its kind, and where its spare room begins and ends.
 _RUN = struct.Struct("=Q2xHI")  # A large value's first page: number, kind, pages.
@@ -60,15 +64,17 @@ def is_lmdb(folder: Path) -> bool:
 class Tree:
     """Safe to pickle, to fork and to share between threads. It opens the file when it needs it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "data.mdb"
+    def __init__(self, folder: Path, roots: Sequence[bytes] = ()) -> None:
+        """With `roots`, the tree as it was when the file's first two pages began with those."""
+        self._file = PinnedFile(folder / "data.mdb")
         self._view: memoryview | None = None
         self._index: tuple[array[int], array[int]] | None = None
-        with open(self._path, "rb", buffering=0) as file:
-            self.root = _newest_root(file.fileno())
-            size = os.fstat(file.fileno()).st_size
+        with self._file.open(0) as file:
+            first = _parse_root(roots[0] if roots else file.read(_ROOT.size))
+            file.seek(first.page_size)
+            self.root = _newest(first, _parse_root(roots[1] if roots else file.read(_ROOT.size)))
         self.size = (self.root.last_page + 1) * self.root.page_size
-        if size < self.size:
+        if (size := self._file.size) < self.size:
             raise ValueError(f"data.mdb is truncated: it has {size:,} of {self.size:,} bytes")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,7 +94,7 @@ class Tree:
         """Each leaf's page, and the position of its first record."""
         if self._index is None:
             pages, starts = array("Q", (leaf.page for leaf in self.leaves())), array("Q", [0])
-            with open(self._path, "rb", buffering=0) as file:  # The map would read far ahead.
+            with self._file.open(0) as file:  # The map would read far ahead.
                 for page in pages:
                     head = os.pread(file.fileno(), _PAGE.size, page * self.root.page_size)
                     starts.append(starts[-1] + self._count(head, 0, page, _LEAF))
@@ -100,7 +106,7 @@ class Tree:
     def leaves(self) -> list[Leaf]:
         root, branches = self.root, 0
         level = [(root.page, b"")] if root.depth else []
-        with open(self._path, "rb", buffering=0) as file:
+        with self._file.open(0) as file:
             for _ in range(root.depth - 1):
                 branches += len(level)
                 parents, level = level, []
@@ -134,6 +140,36 @@ class Tree:
             low = key + b"\0"
             yield key, value
 
+    def checksum_of_edge(self) -> str:
+        """Of the pages that LMDB trusts when it appends, and that reading the records does not
+        check: the tree's last at each level, and all of the list of free pages."""
+        size, digest = self.root.page_size, xxhash.xxh3_64()
+        waiting = [(self.root.page, False), (self.root.free_page, True)]
+        with self._file.open(0) as file:
+            for page, is_free_list in waiting:
+                if page == _NO_PAGE:
+                    continue
+                self._check_number(page if len(waiting) < self.root.last_page + 9 else 0)
+                content = os.pread(file.fileno(), size, page * size)
+                _, kind, pages = _RUN.unpack_from(content)
+                digest.update(content)
+                if kind == _BRANCH:
+                    children = [
+                        (child, is_free_list) for child, _ in self._children(content, page, b"")
+                    ]
+                    waiting += children if is_free_list else children[-1:]
+                elif kind == _OVERFLOW:
+                    self._check_number(page + pages - 1)
+                    digest.update(os.pread(file.fileno(), pages * size, page * size))
+                elif is_free_list:
+                    for slot in range(self._count(content, 0, page, _LEAF)):
+                        (at,) = _U16.unpack_from(content, _PAGE.size + 2 * slot)
+                        if content[at + 4 : at + 6] == _U16.pack(_LARGE):  # Its key has 8 bytes.
+                            waiting.append(
+                                (int.from_bytes(content[at + 16 : at + 24], "little"), True)
+                            )
+        return digest.hexdigest()
+
     def release(self) -> None:
         """The map goes when the last value that points into it does."""
         self._view = None
@@ -141,7 +177,7 @@ class Tree:
     close = release
 
     def _map(self) -> memoryview:
-        with open(self._path, "rb", buffering=0) as file:
+        with self._file.open(0) as file:
             self._view = view = memoryview(mmap.mmap(file.fileno(), self.size, prot=mmap.PROT_READ))
         return view
 
@@ -190,10 +226,8 @@ def _damaged(page: int) -> ValueError:
     return ValueError(f"page {page:,} of its tree is damaged")
 
 
-def _newest_root(descriptor: int) -> Root:
+def _newest(first: Root, second: Root) -> Root:
     """The first two pages each hold a root, and commits write them in turn."""
-    first = _read_root(descriptor, 0)
-    second = _read_root(descriptor, first.page_size)
     root = second if second.transaction > first.transaction else first
     # With a lock file, LMDB finds the root by this parity.
     misplaced = root.transaction % 2 != (root is second)
@@ -214,11 +248,10 @@ def _newest_root(descriptor: int) -> Root:
     return root
 
 
-def _read_root(descriptor: int, at: int) -> Root:
-    content = os.pread(descriptor, _ROOT.size, at)
+def _parse_root(content: bytes) -> Root:
     if len(content) < _ROOT.size:
         raise ValueError("data.mdb is truncated: it ends inside its header")
-    root = Root(*_ROOT.unpack(content))
+    root = Root(*_ROOT.unpack_from(content))
     known = root.kind & _META and (root.magic, root.version) == (_MAGIC, 1)
     if not known or root.page_size not in (1 << bits for bits in range(9, 17)):
         raise ValueError("data.mdb does not begin as a 64-bit LMDB 0.9 does")

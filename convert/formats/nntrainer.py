@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
+from convert.disk import PinnedFile
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError
 from convert.formats.appendfile import AppendFile
@@ -171,9 +172,10 @@ class NNTrainerReader:
         self.shape: Shape = channels, height, width
         self.sample_bytes = sample_bytes(sample)
         try:
-            self._count, spare = divmod(path.stat().st_size, self.sample_bytes)
+            self._file = PinnedFile(path)
         except OSError as error:
             raise self._unreadable(error.strerror) from None
+        self._count, spare = divmod(self._file.size, self.sample_bytes)
         if spare:
             raise self._unreadable(f"it is truncated, {spare:,} bytes into a sample")
 
@@ -186,7 +188,7 @@ class NNTrainerReader:
             raise IndexError(f"sample {index} of {self._count}")
         floats = np.empty(self.sample_bytes // 4, "<f4")
         try:
-            with open(self._path, "rb") as file:
+            with self._file.open() as file:
                 file.seek(index * self.sample_bytes)
                 if file.readinto(floats.data) != self.sample_bytes:
                     raise self._unreadable("it is truncated")

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from convert.entries import Entries, Row
-from convert.formats import datum, labels, leveldb, manifest, nntrainer, prototxt
+from convert.formats import appendfile, caffe, datum, labels, leveldb, manifest, nntrainer, prototxt
 from convert.formats.caffe import LABELS, CaffeWriter, PairWriter
 from convert.formats.sframe import index, pack
+from convert.formats.sframe import writer as sframe
 from convert.formats.sframe.values import BLOCK_ENTRY
 from convert.formats.sframe.writer import SegmentWriter
 from convert.job import Job, fixed_shape, stores_encoded
@@ -58,6 +59,16 @@ def open_writer(job: Job, shard: Shard, folder: Path, state: dict[str, Any] | No
     if shard.entries.values is not None:
         return PairWriter(folder, job.to, shard.entries.values.shape[1], state)
     return CaffeWriter(folder, job.to, state)
+
+
+def check_unfinished(job: Job, shard: Shard, folder: Path, state: dict[str, Any]) -> None:
+    """Raises ValueError unless a writer can go on from `state`. It changes nothing."""
+    if job.to == "sframe":
+        sframe.check_unfinished(folder, shard, state)
+    elif job.to == "nntrainer":
+        appendfile.check(folder / nntrainer.file_name(shard.split), state)
+    else:
+        caffe.check_unfinished(folder, job.to, state)
 
 
 def is_own_name(job: Job, path: PurePath) -> bool:

@@ -11,12 +11,13 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
-from convert.errors import BadImageError, ConvertError
+from convert import disk, text
+from convert.errors import BadImageError, ConvertError, explained
+from convert.formats import manifest
 from convert.formats.sframe.reader import SFrameReader
 from convert.job import PathLike
 from convert.reading.caffe import CaffePart
-from convert.reading.layout import CAFFE, Layout, Store, explain, find
+from convert.reading.layout import CAFFE, Layout, Store, find, unreadable
 from convert.reading.record import Image, Labels, Part
 from convert.reading.sframe import SFramePart
 
@@ -64,6 +65,8 @@ class Records:
     def prepare(self) -> "Records":
         for number in range(len(self.layout.stores)):
             self._part(number)
+        if self.layout.manifest and manifest.read(self.layout.folder) != self.layout.manifest:
+            raise disk.replaced(self.layout.path)
         return self
 
     def release(self) -> None:
@@ -179,6 +182,7 @@ class Dataset:
         return f"<Dataset {text.show(layout.path)}: {text.count(len(self), 'record')}>"
 
 
+@explained()
 def open_dataset(
     path: PathLike,
     *,
@@ -195,10 +199,6 @@ def open_dataset(
 
 def open_records(path: PathLike) -> Records:
     return Records(find(path))
-
-
-def unreadable(store: Path, error: Exception) -> ConvertError:
-    return ConvertError(f"cannot read {text.show(store)}: {explain(error)}.")
 
 
 def _decoded(part: Part, index: int) -> tuple[NDArray[Any], Any]:

@@ -48,7 +48,9 @@ def _from_manifest(layout: Layout, content: Manifest) -> Facts:
         for name, split in (content.get("splits") or {}).items()
         if chosen[name] == every[name]
     }
-    counts = content.get("class_counts")
+    counts, settings = content.get("class_counts"), content.get("settings")
+    if settings and "root" in settings:  # The first release kept a URL's user name.
+        settings = settings | {"root": text.without_secrets(str(settings["root"]))}
     if not layout.is_whole:  # The manifest counts the classes of splits, but not of shards.
         counts = next((split["class_counts"] for split in splits.values()), None)
     return {
@@ -60,7 +62,7 @@ def _from_manifest(layout: Layout, content: Manifest) -> Facts:
         "class_counts": None if "label_values" in content else counts or None,
         "splits": splits or None,
         **{key: content.get(key) for key in ("shape", "classes", "label_values", "sample")},
-        "settings": content.get("settings"),
+        "settings": settings,
     }
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convert import text
+from convert import errors, text
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.leveldb import is_leveldb
 from convert.formats.lmdb_tree import is_lmdb
 from convert.formats.manifest import Manifest
-from convert.job import PathLike, check_local
+from convert.job import PathLike, local_path
 
 CAFFE = ("lmdb", "leveldb")
 _LABEL_STORE = "labels"
@@ -77,8 +77,8 @@ def format_of(folder: Path) -> str | None:
 
 
 def find(given: PathLike) -> Layout:
-    check_local("the dataset", given)
-    path, place = Path(given), Path(os.path.realpath(given))
+    path = Path(local_path("the dataset", given))
+    place = Path(os.path.realpath(path))
     if place.name in ("data.mdb", manifest.NAME):
         place = place.parent
     if located := manifest.locate(place):
@@ -95,7 +95,11 @@ def explain(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         file = Path(error.filename)
         return f"{text.show(file.name)} is missing" if file.parent.exists() else "it is missing"
-    return getattr(error, "strerror", None) or str(error).removesuffix(".")
+    return errors.explain(error)
+
+
+def unreadable(store: Path, error: Exception) -> ConvertError:
+    return ConvertError(f"cannot read {text.show(store)}: {explain(error)}.")
 
 
 def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, Any]]) -> Layout:

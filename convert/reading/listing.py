@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries
+from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries, first_labels
 from convert.errors import ConvertError
 from convert.reading.dataset import RecordError, Records
+from convert.reading.layout import CAFFE
 from convert.reading.record import Labels
 
 log = logging.getLogger("convert")
@@ -57,8 +58,8 @@ def list_entries(records: Records) -> Entries:
         boxes = Boxes(offsets, np.array(edges).reshape(-1, 4), kinds, frames)
         wide = _rarest(boxes)
     elif values is not None:
-        whole = (values == values.round()).all() and np.abs(values[:, 0]).max() < 2**31
-        wide = values[:, 0] if whole else np.zeros(count)
+        # A Datum has a label of its own, which the 32-bit floats may have rounded.
+        wide = wide if records.layout.format in CAFFE else first_labels(values)
     elif numbers and (missing := wide < 0).any():
         log.warning(f"{origin}: {missing.sum():,} records have no label, so they get 'unlabelled'.")
         wide[missing] = numbers.setdefault("unlabelled", len(numbers))

@@ -68,6 +68,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def save(mean: Mean, path: Path) -> None:
+    check_replaceable(path)
     with disk.writing(path):
         disk.make_folder(path.absolute().parent)
         disk.replace(path, datum.mean_blob(mean.planes))

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, NoReturn, TypeVar
 
 from convert import signals
-from convert.errors import ConvertError
+from convert.errors import ConvertError, explained
 
 Task = TypeVar("Task")
 Answer = TypeVar("Answer")
@@ -144,9 +144,10 @@ def _serve(
         out = os.fdopen(answers, "wb")
         while order := os.read(orders, 8):
             try:
-                answer = work(tasks[int.from_bytes(order)], beat)
-            except (ConvertError, OSError, MemoryError) as error:
-                answer = ConvertError(str(error) or "out of memory. Use fewer --workers.")
+                with explained():
+                    answer = work(tasks[int.from_bytes(order)], beat)
+            except ConvertError as error:
+                answer = ConvertError(str(error))
             except Exception:
                 answer = ConvertError(f"a worker failed, which is a bug:\n{traceback.format_exc()}")
             beat()

@@ -4,6 +4,7 @@ Checksums need neither NumPy nor OpenCV, whose import would take as long as chec
 """
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convert import text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, DamageError
 from convert.formats import checksum
 from convert.formats.leveldb import LevelDbReader, library
 from convert.formats.lmdb_tree import Leaf, Tree
 from convert.progress import Progress
 from convert.reading import parallel
-from convert.reading.layout import Layout, Store, explain
+from convert.reading.layout import Layout, Store, explain, unreadable
 from convert.reading.parallel import Beat, Failure
 
 _MOST_NAMED = 10
@@ -66,13 +67,38 @@ def verify_dataset(layout: Layout, decode: bool, workers: int, show_progress: bo
     return _decode_all(layout, workers, show_progress)
 
 
+def check_store(kind: str, store: Store, read_all: bool) -> None:
+    """Raises DamageError, in this process. Unless told to read all, it goes by sizes and counts."""
+    for subject in _subjects_of(store):
+        try:
+            works = _PLANS.get(kind, _plan_file)(subject, 1)
+            subject.found = [work(lambda: None) for work in works] if read_all else []
+            fault = read_all and _judge(subject)
+        except (ValueError, FileNotFoundError) as error:
+            fault = explain(error)
+        if fault:
+            raise DamageError(f"{text.show(subject.path)} is damaged: {fault}.")
+
+
+def check_present(layout: Layout) -> None:
+    """Raises DamageError if a file of the dataset is gone or has the wrong size."""
+    for store in layout.stores:
+        check_store(layout.format, store, read_all=False)
+    for name in (layout.manifest or {}).get("index_files", ()):
+        if not (layout.folder / name).exists():
+            raise DamageError(f"{text.show(layout.folder / name)} is missing.")
+
+
+def _subjects_of(store: Store) -> Iterator[_Subject]:
+    shard = store.shard or {}
+    yield _Subject(store.path, shard.get("checksum"), store.written, shard.get("file_bytes"))
+    if store.labels:
+        yield _Subject(store.labels, shard.get("labels_checksum"), store.written)
+
+
 def _subjects(layout: Layout) -> Iterator[_Subject]:
     for store in layout.stores:
-        shard = store.shard or {}
-        size = shard.get("file_bytes")
-        yield _Subject(store.path, shard.get("checksum"), store.written, size)
-        if store.labels:
-            yield _Subject(store.labels, shard.get("labels_checksum"), store.written)
+        yield from _subjects_of(store)
     frames = {store.path.parent for store in layout.stores}
     for name, expected in (layout.manifest or {}).get("index_files", {}).items():
         if layout.is_whole or (layout.folder / name).parent in frames:
@@ -80,7 +106,7 @@ def _subjects(layout: Layout) -> Iterator[_Subject]:
 
 
 def _add_up(layout: Layout, subjects: list[_Subject], workers: int, show_progress: bool) -> None:
-    plan = {"lmdb": _plan_lmdb, "leveldb": _plan_leveldb}.get(layout.format, _plan_file)
+    plan = _PLANS.get(layout.format, _plan_file)
     tasks: list[tuple[_Subject, Work]] = []
     for subject in subjects:
         try:
@@ -92,6 +118,8 @@ def _add_up(layout: Layout, subjects: list[_Subject], workers: int, show_progres
         try:
             return task[1](beat)
         except (ValueError, OSError, ConvertError) as error:
+            if getattr(error, "errno", None) == errno.ENOMEM:
+                raise unreadable(task[0].path, error) from None
             return Failure(explain(error).removeprefix(f"cannot read {text.show(task[0].path)}: "))
 
     total, done, size = sum(subject.records or 0 for subject in subjects), 0, 0
@@ -162,6 +190,9 @@ def _plan_file(subject: _Subject, workers: int) -> list[Work]:
         return _Sum(share, total, len(piece) * checksum.PIECE)
 
     return [partial(work, piece) for piece in parallel.cut(blocks, size, workers)]
+
+
+_PLANS = {"lmdb": _plan_lmdb, "leveldb": _plan_leveldb}
 
 
 def _sum_records(items: Iterator[tuple[bytes, memoryview]], beat: Beat, hashed: bool) -> _Sum:

@@ -1,23 +1,21 @@
 """Putting finished shards together as a dataset. Every step can be done again after a crash."""
 
 import logging
-import shutil
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from convert import disk, text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, DamageError
 from convert.formats import checksum, datum, manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job
 from convert.plan import Shard
-from convert.run import checkpoint
+from convert.run import checkpoint, integrity, resume
 from convert.run.companions import write_companions
-from convert.run.shard import STORE
-from convert.run.staging import Staging
+from convert.run.local import Assignment
+from convert.run.staging import Staging, put_file
 from convert.run.tally import Tally
 from convert.sources import skipped
 
@@ -30,19 +28,27 @@ _BOX_WARNINGS = {
 }
 
 
-def assemble(job: Job, shards: list[Shard], staging: Staging, identity: dict[str, Any]) -> Manifest:
-    content, first = _describe_run(job, shards, staging)
-    with disk.writing(staging.draft):
-        for shard, described in zip(shards, content["shards"], strict=True):
-            store = staging.work(shard.index) / STORE
-            _move_contents(store, staging.draft / shard.path, described.get("file"))
+def assemble(
+    task: Assignment, staging: Staging, identity: dict[str, Any], overwrite: bool
+) -> Manifest:
+    job, shards, mean = task.job, task.shards, None
+    with disk.writing(staging.folder):
+        for shard in shards:
+            saved = checkpoint.load(folder := staging.work(shard.index))
+            if not saved.finished:
+                raise DamageError(f"{text.show(folder / checkpoint.NAME)} has gone.")
+            integrity.check(job, shard, saved, folder, staging.draft)
+            integrity.collect(shard, saved, folder, staging.draft)
+        content, first = _describe_run(job, shards, staging)
         _join_skipped(shards, staging)
         if job.mean is not None and first.sums is not None:
-            disk.replace(staging.draft / manifest.MEAN, datum.mean_blob(first.sums / first.written))
-            copy_mean(staging.draft, staging.drafted(job.mean))
+            mean = staging.drafted(job.mean), datum.mean_blob(first.sums / first.written)
+            disk.replace(staging.draft / manifest.MEAN, mean[1])
+            if mean[0].is_relative_to(staging.draft):
+                put_file(*mean, overwrite=True)
         content |= write_companions(job, shards[0].entries, content, staging) | identity
         manifest.write(staging.draft, content)
-        staging.publish()
+        staging.publish(overwrite, resume.inputs(job), mean)
     return content
 
 
@@ -129,24 +135,10 @@ def _class_counts(classes: dict[int, int]) -> dict[str, int]:
     return {str(label): count for label, count in sorted(classes.items())}
 
 
-def copy_mean(dataset: Path, target: Path) -> None:
-    with disk.writing(target):
-        disk.make_folder(target.parent)
-        disk.replace(target, (dataset / manifest.MEAN).read_bytes())
-
-
-def _move_contents(source: Path, target: Path, only: str | None) -> None:
-    disk.make_folder(target)
-    for path in source.iterdir():
-        if only in (None, path.name):
-            path.rename(target / path.name)
-    disk.sync(target)
-
-
 def _join_skipped(shards: list[Shard], staging: Staging) -> None:
     with open(staging.draft / manifest.SKIPPED, "wb") as joined:
         joined.write(skipped.HEADER)
         for shard in shards:
-            with open(staging.work(shard.index) / manifest.SKIPPED, "rb") as part:
-                shutil.copyfileobj(part, joined)
+            with open((folder := staging.work(shard.index)) / manifest.SKIPPED, "rb") as part:
+                joined.write(part.read(checkpoint.load(folder).skipped_bytes))
     disk.sync(staging.draft / manifest.SKIPPED)

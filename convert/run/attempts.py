@@ -18,6 +18,7 @@ from convert.run import checkpoint
 
 _AWAY = "held-elsewhere"
 _FENCED = ".fenced"
+_PIECE, _SMALL_FILE = 1 << 20, 16 << 20
 
 
 class SupersededError(ConvertError):
@@ -34,17 +35,24 @@ def current(home: Path) -> Path:
     return home / max(attempts, key=lambda name: (_number(name), name), default="0")
 
 
+def fenced(home: Path) -> Path:
+    """The shard's folder, out of the reach of any task that still has it."""
+    folder = current(home)
+    if (folder.suffix == _FENCED or (folder / _AWAY).exists()) and not checkpoint.load(
+        folder
+    ).finished:
+        with disk.writing(home):
+            return _take_over(folder)
+    return folder
+
+
 @contextlib.contextmanager
 def claimed(home: Path, remote: bool) -> Iterator[Path]:
     """The folder to work in. A `remote` task is one that the run's own lock does not cover."""
     with disk.writing(home):
-        folder = current(home)
-        if not checkpoint.load(folder).finished:
-            if folder.suffix == _FENCED or (folder / _AWAY).exists():
-                folder = _take_over(folder)
-            disk.make_folder(folder)
-            if remote:
-                _mark(folder)
+        disk.make_folder(folder := current(home))
+        if remote and not checkpoint.load(folder).finished:
+            _mark(folder)
     try:
         yield folder
     except ConvertError as error:
@@ -67,9 +75,10 @@ def _take_over(old: Path) -> Path:
     fenced, copy = home / f"{number}{_FENCED}", home / f"copy-{uuid.uuid4().hex}"
     try:
         old.rename(fenced)
-        if (fenced / checkpoint.NAME).exists():
-            shutil.copytree(fenced, copy, ignore=shutil.ignore_patterns(_AWAY, ".*"))
-        copy.mkdir(exist_ok=True)
+        copy.mkdir()
+        for path in list(fenced.rglob("[!.]*")) if (fenced / checkpoint.NAME).exists() else ():
+            if path.is_file() and path.name != _AWAY:
+                _move_content(path, copy / path.relative_to(fenced))
         for path in (*copy.rglob("*"), copy):
             disk.sync(path)
         folder = copy.rename(home / str(number + 1))
@@ -83,6 +92,22 @@ def _take_over(old: Path) -> Path:
         if path.name.startswith("copy-") or path == fenced:
             shutil.rmtree(path, ignore_errors=True)
     return folder
+
+
+def _move_content(source: Path, target: Path) -> None:
+    """Copy from the end backwards, cutting the source short, so that it never needs twice its room.
+
+    A small file is left whole where there is room, so that its task can still say why it fails.
+    """
+    disk.make_folder(target.parent)
+    with open(source, "r+b", buffering=0) as old, open(target, "xb") as new:
+        size = old.seek(0, os.SEEK_END)
+        shrink = size > _SMALL_FILE or disk.free_bytes(target) < 4 * size
+        for start in reversed(range(0, size, _PIECE)):
+            new.seek(start)
+            new.write(os.pread(old.fileno(), _PIECE, start))
+            if shrink:
+                old.truncate(start)
 
 
 def _number(name: str) -> int:

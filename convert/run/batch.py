@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from convert.entries import Row
+from convert.errors import DamageError
 from convert.meter import Meter
 from convert.picture import Shape
 
@@ -15,10 +16,15 @@ class Extent(NamedTuple):
     bucket: str
     offset: int
     size: int
+    checksum: int
 
 
-Place = Extent | bytes | str
+Place = Extent | bytes | str | None
 """For a file that was read already: where it lies, its content, or why it is bad."""
+
+
+class BucketError(DamageError):
+    """A bucket does not hold what was put in it."""
 
 
 @dataclass

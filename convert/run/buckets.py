@@ -4,7 +4,7 @@ Files go in as the source gives them, and come out bucket by bucket in the outpu
 full shuffle needs only sequential reading and writing.
 """
 
-import json
+import copy
 import math
 import os
 import shutil
@@ -17,31 +17,39 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from convert import disk, text
-from convert.errors import ConvertError
-from convert.run.batch import Extent, Place
+from convert.errors import ConvertError, explain
+from convert.plan import Shard
+from convert.run import state
+from convert.run.batch import BucketError, Extent, Place
 
-VERSION = 1
 _STATE = "buckets"
-_HEAD = struct.Struct("<IIB")  # Place, size, and whether the content is the reason for a skip.
+# Place, size, whether the content is the reason for a skip, and a checksum of all that.
+_HEAD = struct.Struct("<IIBQ")
 _SMALLEST, _LARGEST, _USUAL_COUNT = 32 << 20, 1 << 30, 256
 _BUFFER_BYTES, _FLUSH_BYTES = 64 << 20, 1 << 20
 _QUEUED_BYTES = 16 << 20
+
+
+def bucket_bytes(total: float) -> float:
+    return min(max(total / _USUAL_COUNT, _SMALLEST), _LARGEST)
 
 
 class Buckets:
     def __init__(self, folder: Path, wanted: NDArray[np.bool_], file_bytes: float, source: str):
         """Go on from the last checkpoint in `folder`, if all that it counts on is still there."""
         self.folder, self._wanted, self._source = folder, wanted, source
-        size = min(max(len(wanted) * file_bytes / _USUAL_COUNT, _SMALLEST), _LARGEST)
-        self._rows = max(1, min(int(size / max(file_bytes, 1)), 1 << 18))
+        size = bucket_bytes(len(wanted) * file_bytes)
+        self.rows = max(1, min(int(size / max(file_bytes, 1)), 1 << 18))
         self.have = np.zeros(len(wanted), np.bool_)
         self.progress: dict[str, Any] = {}
         """The reading pass's own notes, which each checkpoint keeps."""
-        self._lengths = [0] * math.ceil(len(wanted) / self._rows)
+        self._lengths = [0] * math.ceil(len(wanted) / self.rows)
         with disk.writing(folder):
             self._restore()
+        self.is_resumed = bool(self.have.any())
         self._buffers: dict[int, list[bytes]] = {}
         self._buffered = [0] * len(self._lengths)
         self._synced = list(self._lengths)
@@ -57,8 +65,11 @@ class Buckets:
     def put(self, place: int, content: bytes | str) -> None:
         is_reason = isinstance(content, str)
         data = content.encode() if isinstance(content, str) else content
-        bucket = place // self._rows
-        self._buffers.setdefault(bucket, []).extend((_HEAD.pack(place, len(data), is_reason), data))
+        bucket = place // self.rows
+        head = _HEAD.pack(
+            place, len(data), is_reason, xxh3_64_intdigest(data) ^ 2 * place ^ is_reason
+        )
+        self._buffers.setdefault(bucket, []).extend((head, data))
         self._buffered[bucket] += _HEAD.size + len(data)
         self.have[place] = True
         if self._buffered[bucket] >= self._flush_at:
@@ -73,12 +84,13 @@ class Buckets:
         """The syncs go on in the background, and only then is the state saved."""
         self.flush()
         self._wait()
-        state = {"format_version": VERSION, "source": self._source, "rows": self._rows}
-        state |= {"lengths": self._lengths, "progress": self.progress, "places": len(self.have)}
-        content = json.dumps(state).encode() + b"\n" + np.packbits(self.have).tobytes()
+        fields = {"source": self._source, "rows": self.rows, "places": len(self.have)}
+        fields |= copy.deepcopy({"lengths": self._lengths, "progress": self.progress})
         grown = [b for b, length in enumerate(self._lengths) if length > self._synced[b]]
         self._synced = list(self._lengths)
-        self._saving = self._background.submit(self._save, grown, content)
+        self._saving = self._background.submit(
+            self._save, grown, fields, np.packbits([self.have, self._wanted]).tobytes()
+        )
 
     @property
     def is_saving(self) -> bool:
@@ -87,14 +99,14 @@ class Buckets:
     def places(self, start: int, stop: int, kept: int) -> list[Place]:
         """Where these places' files lie. Up to `kept` buckets stay indexed, for several writers."""
         found: list[Place] = []
-        for bucket in range(start // self._rows, (stop - 1) // self._rows + 1):
+        for bucket in range(start // self.rows, (stop - 1) // self.rows + 1):
             with self._lock:
                 index = self._index(bucket)
                 if bucket + 1 < len(self._lengths):
                     self._index(bucket + 1)
                 while len(self._indexes) > kept:
                     self._indexes.popitem(last=False)
-            own = range(max(start, bucket * self._rows), min(stop, (bucket + 1) * self._rows))
+            own = range(max(start, bucket * self.rows), min(stop, (bucket + 1) * self.rows))
             files = index.result()
             found += (files.get(place, "the file is missing") for place in own)
         return found
@@ -102,7 +114,7 @@ class Buckets:
     def free(self, start: int, stop: int) -> None:
         """These places are safely in the output. Delete the buckets that nothing else needs."""
         self._wanted[start:stop] = False
-        for bucket in range(start // self._rows, math.ceil(stop / self._rows)):
+        for bucket in range(start // self.rows, math.ceil(stop / self.rows)):
             if bucket not in self._freed and not self._is_wanted(bucket):
                 self._freed.add(bucket)
                 self._path(bucket).unlink(missing_ok=True)
@@ -117,7 +129,7 @@ class Buckets:
         return self.folder / f"{bucket:06d}"
 
     def _is_wanted(self, bucket: int) -> bool:
-        return bool(self._wanted[bucket * self._rows :][: self._rows].any())
+        return bool(self._wanted[bucket * self.rows :][: self.rows].any())
 
     def _flush(self, bucket: int) -> None:
         """A thread writes, in order, so that the source is read meanwhile."""
@@ -141,24 +153,23 @@ class Buckets:
         if self._saving:
             self._saving.result()
 
-    def _save(self, grown: list[int], content: bytes) -> None:
+    def _save(self, grown: list[int], fields: dict[str, Any], bits: bytes) -> None:
         with disk.writing(self.folder):
             for bucket in grown:
                 try:
                     disk.sync(self._path(bucket))
                 except FileNotFoundError:
                     continue  # Already converted and freed.
-            disk.replace(self.folder / _STATE, content)
+            state.save(self.folder / _STATE, fields, bits)
 
     def _restore(self) -> None:
-        fresh = self._rows, self._lengths
+        fresh = self.rows, self._lengths
         try:
-            line, _, have = (self.folder / _STATE).read_bytes().partition(b"\n")
-            state = json.loads(line)
-            same = [state["format_version"], state["source"], state["places"]]
-            if same != [VERSION, self._source, len(self._wanted)]:
-                raise ValueError("they are of another source")
-            self._rows, self._lengths = state["rows"], state["lengths"]
+            saved, bits = state.load(self.folder / _STATE, bool, "")
+            same = [saved["format_version"], saved["source"], saved["places"]]
+            if same != [state.VERSION, self._source, len(self._wanted)]:
+                raise ValueError("they are of another source, or have no checksums")
+            self.rows, self._lengths = saved["rows"], saved["lengths"]
             for bucket, length in enumerate(self._lengths):
                 if not (length and self._is_wanted(bucket)):
                     self._lengths[bucket] = 0
@@ -167,14 +178,16 @@ class Buckets:
                     raise ValueError("a bucket is short")
                 else:
                     os.truncate(self._path(bucket), length)
-            self.have = np.unpackbits(np.frombuffer(have, np.uint8), count=len(self.have)) > 0
-            self.progress = state["progress"]
-            empty = np.repeat(np.equal(self._lengths, 0), self._rows)[: len(self.have)]
-            if (self._wanted & self.have & empty).any():
+            flags = np.unpackbits(np.frombuffer(bits, np.uint8), count=2 * len(self.have)) > 0
+            self.have, sought = np.split(flags, 2)
+            self.progress = saved["progress"]
+            empty = np.repeat(np.equal(self._lengths, 0), self.rows)[: len(self.have)]
+            # A shard that is converted again needs files that were freed, or never read.
+            if (self._wanted & (~sought | (self.have & empty))).any():
                 raise ValueError("a freed bucket is needed again")
-        except (FileNotFoundError, ValueError, KeyError):
+        except (OSError, ValueError, KeyError, ConvertError):
             # Scratch space often goes with its machine. The source still has everything.
-            (self._rows, self._lengths), self.progress = fresh, {}
+            (self.rows, self._lengths), self.progress = fresh, {}
             self.have[:] = False
             shutil.rmtree(self.folder, ignore_errors=True)
             disk.make_folder(self.folder)
@@ -194,12 +207,36 @@ class Buckets:
         try:
             with open(path, "rb", buffering=_FLUSH_BYTES) as file:
                 while offset < self._lengths[bucket]:
-                    place, size, is_reason = _HEAD.unpack(file.read(_HEAD.size))
-                    offset += _HEAD.size + size
-                    content = file.read(size)
-                    found[place] = (
-                        content.decode() if is_reason else Extent(path, offset - size, size)
-                    )
+                    place, size, is_reason, checksum = _HEAD.unpack(file.read(_HEAD.size))
+                    if (offset := offset + _HEAD.size + size) > self._lengths[bucket]:
+                        raise ValueError("a file reaches past its end")
+                    content, checksum = file.read(size), checksum ^ 2 * place ^ is_reason
+                    if xxh3_64_intdigest(content) != checksum:
+                        raise ValueError("a checksum is wrong")
+                    extent = Extent(path, offset - size, size, checksum)
+                    found[place] = content.decode() if is_reason else extent
         except (OSError, ValueError, struct.error) as error:
-            raise ConvertError(f"cannot read {text.show(path)}: {error}.") from None
+            raise BucketError(f"{text.show(path)} is damaged: {explain(error)}.") from None
         return found
+
+
+class ShardBuckets:
+    """The buckets of some shards, whose places run on from one shard to the next."""
+
+    def __init__(self, buckets: Buckets, bases: dict[int, int], writers: int) -> None:
+        self._buckets, self._bases, self._kept = buckets, bases, 2 * writers + 2
+        self._freed = dict.fromkeys(bases, 0)
+
+    def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
+        base = self._bases[shard.index]
+        return self._buckets.places(base + start, base + stop, self._kept)
+
+    def would_free(self, shard: Shard, done: int) -> bool:
+        """Whether a checkpoint now would make room, as the check before the run counts on."""
+        base, rows = self._bases[shard.index], self._buckets.rows
+        return (base + done) // rows > (base + self._freed[shard.index]) // rows
+
+    def free(self, shard: Shard, done: int) -> None:
+        base = self._bases[shard.index]
+        self._buckets.free(base + self._freed[shard.index], base + done)
+        self._freed[shard.index] = done

@@ -1,17 +1,27 @@
 """How far a shard has come. It is saved only after the data that it describes is on the disk."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from convert import disk, text
-from convert.errors import ConvertError
-from convert.formats.manifest import check_version
-from convert.run.tally import Tally
+from convert.formats import schema
+from convert.run import state
+from convert.run.tally import TALLY, Tally
 
-VERSION = 1
 NAME = "checkpoint"
+ADVICE = "Delete it to convert that shard again."
+_FINISHED = schema.fields(
+    {"checksum": schema.checksum},
+    {"file": schema.name, "file_bytes": schema.count, "labels_checksum": schema.checksum},
+)
+_SHAPE = schema.fields(
+    {
+        "tally": TALLY,
+        "writer": schema.or_none(schema.of_type(dict)),
+        "skipped_bytes": schema.count,
+        "finished": schema.or_none(_FINISHED),
+    }
+)
 
 
 @dataclass
@@ -22,6 +32,11 @@ class Checkpoint:
     skipped_bytes: int = 0
     finished: dict[str, Any] | None = None
     """What the manifest says of the store, once that is complete."""
+    owner: str | None = None
+    """The run and the shard that it is of. Version 1 lacks this and the two below."""
+    skipped_checksum: str | None = None
+    files: dict[str, list[int]] | None = None
+    """The size and the time of change of each file of the complete store."""
 
     @property
     def done(self) -> int:
@@ -29,23 +44,33 @@ class Checkpoint:
 
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
-    """One line of JSON, then the pixel sums."""
     tally, sums = checkpoint.tally.encode()
-    content = {**vars(checkpoint), "format_version": VERSION, "tally": tally}
-    disk.replace(folder / NAME, json.dumps(content).encode() + b"\n" + sums)
+    fields = {
+        "tally": tally,
+        "writer": checkpoint.writer,
+        "skipped_bytes": checkpoint.skipped_bytes,
+        "finished": checkpoint.finished,
+        "owner": checkpoint.owner,
+        "skipped_checksum": checkpoint.skipped_checksum,
+        "files": checkpoint.files,
+    }
+    state.save(folder / NAME, fields, sums)
 
 
 def load(folder: Path) -> Checkpoint:
-    path = folder / NAME
     try:
-        line, _, sums = path.read_bytes().partition(b"\n")
-        content = json.loads(line)
-        check_version(path, content, VERSION)
-        tally = Tally.decode(content["tally"], sums)
-        return Checkpoint(tally, content["writer"], content["skipped_bytes"], content["finished"])
+        fields, sums = state.load(folder / NAME, _SHAPE, ADVICE)
+        tally = Tally.decode(fields["tally"], sums)
     except FileNotFoundError:
         return Checkpoint()
-    except (ValueError, KeyError) as error:
-        raise ConvertError(
-            f"{text.show(path)} is damaged ({error}). Delete it to convert that shard again."
-        ) from None
+    except (ValueError, TypeError) as error:
+        raise state.damaged(folder / NAME, error, ADVICE) from None
+    return Checkpoint(
+        tally,
+        fields["writer"],
+        fields["skipped_bytes"],
+        fields["finished"],
+        fields.get("owner"),
+        fields.get("skipped_checksum"),
+        fields.get("files"),
+    )

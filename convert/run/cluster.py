@@ -49,7 +49,8 @@ def connect(job: Job) -> Iterator["Cluster | None"]:
         yield Cluster(ray)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
-        failure = ConvertError(cause if isinstance(cause, ConvertError) else f"Ray failed: {error}")
+        said = str(cause) if isinstance(cause, ConvertError) else f"Ray failed: {error}"
+        failure = ConvertError(said)
         failure.__notes__ = getattr(error, "__notes__", [])
         raise failure from None
     finally:

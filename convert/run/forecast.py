@@ -16,7 +16,7 @@ from convert import disk, text
 from convert.errors import UsageError
 from convert.formats import stores
 from convert.job import Job, report_paths
-from convert.machine import usable_cores
+from convert.machine import fill_standard_descriptors, usable_cores
 from convert.meter import Meter
 from convert.plan import make_plan
 from convert.report import advice, verdict
@@ -41,6 +41,7 @@ class _EnoughError(Exception):
 
 def forecast(job: Job, price_per_hour: float | None) -> Forecast:
     started = time.monotonic()
+    fill_standard_descriptors()
     _check(job, price_per_hour)
     decide.check_libraries(job)
     beside = _nearest_folder(Path(os.path.realpath(job.out)).parent)

@@ -174,9 +174,8 @@ class _RootHint:
         parts = member.name.split(b"/")
         for depth in range(len(parts)):
             if self._lookup.places(b"/".join(parts[depth:])):
-                root = os.path.join(os.fsencode(self._archive.location), *parts[:depth])
-                shown = text.show(text.without_password(os.fsdecode(root)))
-                self._advice = f"The list's names fit if ROOT is {shown}."
+                root = os.path.join(os.fsencode(self._archive.place), *parts[:depth])
+                self._advice = f"The list's names fit if ROOT is {text.show(root)}."
                 self._near_misses += 1
                 if self._near_misses == _NEAR_MISSES_TO_WARN:
                     log.warning(f"none of the list's files has been found so far. {self._advice}")

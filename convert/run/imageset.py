@@ -1,67 +1,88 @@
 """A whole job, from its list to its manifest."""
 
 import dataclasses
+import logging
 import os
 import shutil
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
-from convert import disk, text
+from convert import disk, machine, text
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths, settings
 from convert.plan import Shard, make_plan
+from convert.reading.layout import find
+from convert.reading.verify import check_present
 from convert.report import advice
 from convert.report.result import Result, make_result
 from convert.report.save import save_report
 from convert.run import checkpoint, decide, estimate, local, resume
-from convert.run.assemble import assemble, copy_mean
+from convert.run.assemble import assemble
 from convert.run.cluster import Cluster, connect
 from convert.run.local import Assignment
 from convert.run.monitor import Monitor
 from convert.run.sample import Sample
-from convert.run.staging import Staging
+from convert.run.staging import Staging, TakenError, put_file
 from convert.run.totals import Totals
 from convert.sources.load import load
 
 Figures = dict[str, Any]
+log = logging.getLogger("convert")
 
 
 def run_job(job: Job, show_progress: bool) -> Result:
     started = time.monotonic()
+    machine.fill_standard_descriptors()
     decide.check_libraries(job)
-    with advice.collected() as warnings, Staging(job.out, job.only_shard is not None) as staging:
-        resume.check_outputs(job, staging)
-        entries, root = load(job)
-        job = stores.prepare(job, entries)
-        identity = {"settings": settings(job), "list": entries.fingerprint()}
-        if content := _already_done(job, staging, identity):
-            figures: Figures = {"resumed": len(entries)}
-        else:
-            with connect(job) as cluster:
-                sample = Sample(job, entries, root)
-                content, figures = _convert(sample, staging, identity, cluster, show_progress)
-    result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
-    for path in report_paths(job):
-        save_report(Path(path), result)
+    with advice.collected() as warnings:
+        with Staging(job.out, job.only_shard is not None) as staging:
+            if job.scratch and staging.drafted(job.scratch).is_relative_to(staging.folder):
+                job = dataclasses.replace(job, scratch=None)  # Inside OUT, it would take its place.
+            resume.check_outputs(job, staging)
+            entries, root = load(job)
+            job = stores.prepare(job, entries)
+            identity = {"settings": settings(job), "list": entries.fingerprint()}
+            if content := _already_done(job, staging, identity):
+                figures: Figures = {"resumed": len(entries)}
+            else:
+                with connect(job) as cluster:
+                    sample = Sample(job, entries, root)
+                    content, figures = _convert(sample, staging, identity, cluster, show_progress)
+        result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
+        for path in map(Path, report_paths(job)):
+            try:
+                inside = not result.complete and staging.drafted(path).is_relative_to(staging.draft)
+                save_report(staging.drafted(path) if inside else path, result)
+            except ConvertError as error:  # The status tells whether the dataset was made.
+                log.warning(f"the report is not saved: {error}")
     return result
 
 
 def _already_done(job: Job, staging: Staging, identity: dict[str, Any]) -> Manifest | None:
-    if not resume.resumes(job) or staging.is_unfinished():
+    if not resume.resumes(job) or staging.is_unfinished() or not manifest.is_ours(staging.out):
         return None
-    if not (content := manifest.read(staging.out)):
-        return None
-    if changes := resume.differences(job, content, identity):
-        if not job.overwrite:
+    layout = find(staging.out)
+    assert layout.manifest
+    try:
+        if changes := resume.differences(job, layout.manifest, identity):
             raise resume.mismatch(staging, changes)
+        check_present(layout)
+    except ConvertError:
+        if not job.overwrite:
+            raise
         resume.check_fresh(job, staging)
         return None
-    if job.mean is not None and not os.path.exists(job.mean):
-        copy_mean(staging.out, Path(job.mean))
-    return content
+    if job.mean is not None:
+        mean = (staging.out / manifest.MEAN).read_bytes()
+        if not put_file(Path(os.path.realpath(job.mean)), mean, job.overwrite):
+            raise ConvertError(
+                f"{text.show(job.mean)} is another mean. Add --overwrite to replace it."
+            )
+    return layout.manifest
 
 
 def _convert(
@@ -76,7 +97,9 @@ def _convert(
         record, shards = _begin(sample, staging, identity, cluster)
     try:
         route = decide.route(sample, record["device"], staging.scratch(job.scratch))
-        task = Assignment(job, sample.root, route, shards, staging.shards)
+        task = Assignment(
+            job, sample.root, route, shards, staging.shards, run_id=record.get("id", "")
+        )
         if job.only_shard is not None:
             task = dataclasses.replace(task, shards=[shards[job.only_shard]], remote=True)
         with staging.turn(f"shard-{job.only_shard}", wait=False) as ours:
@@ -85,9 +108,10 @@ def _convert(
             figures = _run(task, sample, totals, cluster, show_progress)
         if job.only_shard is not None:
             return _one_shard(task, totals), figures | {"complete": False}
-        for folder in {route.scratch, Path(record["scratch"] or route.scratch)}:
-            shutil.rmtree(folder, ignore_errors=True)
-        return assemble(job, shards, staging, identity | {"device": route.device}), figures
+        for chosen in (job.scratch, record["scratch"] and os.path.dirname(record["scratch"])):
+            shutil.rmtree(staging.scratch(chosen), ignore_errors=True)
+        identity = identity | {"device": route.device}
+        return assemble(task, staging, identity, job.overwrite or record["overwrite"]), figures
     except BaseException as error:
         _keep_or_clear(error, job, shards, staging, totals)
         raise
@@ -112,11 +136,13 @@ def _begin(
             f"--only-shard is {job.only_shard}, but the shards are 0 to {len(shards) - 1}."
         )
     if earlier:
+        for folder in (staging.draft, staging.shards):
+            disk.make_folder(folder)
         return earlier, shards
     device = cluster.decide_device(sample) if cluster else decide.device(sample, len(entries))
     record = identity | {"records_per_shard": per_shard, "device": device}
     scratch = job.scratch and os.fspath(staging.scratch(job.scratch))
-    record |= {"overwrite": job.overwrite, "scratch": scratch}
+    record |= {"overwrite": job.overwrite, "scratch": scratch, "id": uuid.uuid4().hex}
     shutil.rmtree(staging.scratch(job.scratch), ignore_errors=True)
     staging.begin(record)
     return record, shards
@@ -125,15 +151,17 @@ def _begin(
 def _run(
     task: Assignment, sample: Sample, totals: Totals, cluster: Cluster | None, show_progress: bool
 ) -> Figures:
-    pending = local.restore(task, totals)
+    pending = local.restore(task, totals, converts=not cluster)
     images, resumed = sum(map(len, task.shards)), sum(totals.saved.values())
     if pending and not cluster:
         decide.check_recorded_device(task.job, task.route.device)
+    if not cluster:
+        estimate.check_address_space(sample, pending)
     if task.job.check_space and images > resumed:
         # Buckets are freed as the output grows, and so is what followed the last checkpoint.
-        held = 0 if task.remote else disk.used_bytes(task.work.parent)
+        held = disk.used_bytes(task.home(task.shards[0]) if task.remote else task.work.parent)
         reusable = max(0, held - totals.tally.record_bytes)
-        estimate.check_space(sample, images - resumed, task.work.parent, reusable)
+        estimate.check_space(sample, task, pending, images - resumed, reusable, bool(cluster))
     with Monitor(task, images, resumed, show_progress) as monitor:
         if cluster:
             cluster.run_shards(task, pending, monitor.tick)
@@ -151,7 +179,7 @@ def _keep_or_clear(
     error: BaseException, job: Job, shards: list[Shard], staging: Staging, totals: Totals
 ) -> None:
     """With no work saved there is nothing to resume, and the next run needs no extra flag."""
-    if not staging.is_unfinished():
+    if isinstance(error, TakenError) or not staging.is_unfinished():
         return
     try:
         saved = sum(checkpoint.load(staging.work(shard.index)).tally.written for shard in shards)

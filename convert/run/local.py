@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import os
+import logging
 import shutil
 import threading
 import uuid
@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import disk, text
-from convert.errors import ConvertError
-from convert.job import Job, is_url
+from convert.errors import ConvertError, DamageError
+from convert.job import Job
 from convert.meter import Meter
 from convert.plan import Shard
-from convert.run import attempts, checkpoint, choose, gather, lanes
-from convert.run.batch import Place
-from convert.run.buckets import Buckets
+from convert.run import attempts, checkpoint, choose, gather, integrity, lanes
+from convert.run.batch import BucketError
+from convert.run.buckets import Buckets, ShardBuckets
 from convert.run.pool import Locate, Pool
 from convert.run.route import Route
 from convert.run.shard import convert_shard
@@ -33,6 +33,7 @@ from convert.sources.root import Root
 
 _SCRATCH_DOUBT = 1.3  # The size of a file is known only from a handful.
 Tick = Callable[[], None]
+log = logging.getLogger("convert")
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,36 @@ class Assignment:
     shards: list[Shard]
     work: Path
     remote: bool = False
+    run_id: str = ""
+    """Tells this job's checkpoints and buckets from those of any other."""
 
     def home(self, shard: Shard) -> Path:
         return attempts.home(self.work, shard.index)
 
+    def owner(self, shard: Shard) -> str:
+        return f"{self.run_id}/{shard.index}"
 
-def restore(task: Assignment, totals: Totals) -> list[Shard]:
-    """Count the work that earlier runs did, and return the shards that still need some."""
+
+def restore(task: Assignment, totals: Totals, converts: bool = True) -> list[Shard]:
+    """Count the sound work of earlier runs, and return the shards that still need some.
+
+    An unfinished shard is checked only by the machine that `converts` it.
+    """
     pending = []
     for shard in task.shards:
-        state = checkpoint.load(attempts.current(task.home(shard)))
-        totals.restored(shard.index, state.tally)
-        if not state.finished:
+        folder = (attempts.fenced if converts else attempts.current)(task.home(shard))
+        saved = checkpoint.load(folder)
+        try:
+            if saved.owner not in (None, task.owner(shard)):
+                raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
+            if saved.finished or (converts and (saved.writer or saved.done)):
+                integrity.check(task.job, shard, saved, folder, task.work.with_name("out"))
+        except DamageError as error:
+            log.warning(f"{error} That shard is converted again.")
+            integrity.discard(folder)
+            saved = checkpoint.Checkpoint()
+        totals.restored(shard.index, saved.tally)
+        if not saved.finished:
             pending.append(shard)
     return pending
 
@@ -64,40 +83,51 @@ def restore(task: Assignment, totals: Totals) -> list[Shard]:
 def run_shards(task: Assignment, pending: list[Shard], totals: Totals, tick: Tick) -> None:
     if task.route.read_order == "list" or not pending:
         return convert(task, pending, totals, tick, None)
-    lengths = map(len, task.shards)
-    bases = dict(
-        zip((s.index for s in task.shards), itertools.accumulate(lengths, initial=0), strict=False)
-    )
+    try:
+        _run_through_buckets(task, pending, totals, tick)
+    except BucketError as error:
+        log.warning(f"{error} The files that are still needed are read again.")
+        _run_through_buckets(task, pending, totals, tick)
+
+
+def _run_through_buckets(
+    task: Assignment, pending: list[Shard], totals: Totals, tick: Tick
+) -> None:
+    starts = itertools.accumulate(map(len, task.shards), initial=0)
+    bases = dict(zip((shard.index for shard in task.shards), starts, strict=False))
+    writers = lanes.choose_writers(lanes.choose_workers(task.job), len(pending))
     with _gathered(task, bases, totals, tick) as buckets:
-        freed = dict(totals.saved)
-        kept = 2 * lanes.choose_writers(lanes.choose_workers(task.job), len(pending)) + 2
-
-        def locate(shard: Shard, start: int, stop: int) -> list[Place]:
-            return buckets.places(bases[shard.index] + start, bases[shard.index] + stop, kept)
-
-        def free_and_tick() -> None:
-            for index, done in totals.saved.copy().items() - freed.items():
-                buckets.free(bases[index] + freed.get(index, 0), bases[index] + done)
-                freed[index] = done
-            tick()
-
-        convert(task, pending, totals, free_and_tick, locate)
+        own = ShardBuckets(buckets, bases, writers)
+        # A file may have been repaired since. A repaired archive has new buckets anyway.
+        reread = buckets.is_resumed and not isinstance(task.root, Archive)
+        try:
+            convert(task, pending, totals, tick, own.places, own, reread)
+        except BucketError:
+            buckets.close()
+            shutil.rmtree(buckets.folder, ignore_errors=True)
+            raise
     shutil.rmtree(buckets.folder, ignore_errors=True)
     totals.in_buckets = 0
 
 
 def convert(
-    task: Assignment, shards: list[Shard], totals: Totals, tick: Tick, locate: Locate | None
+    task: Assignment,
+    shards: list[Shard],
+    totals: Totals,
+    tick: Tick,
+    locate: Locate | None,
+    buckets: ShardBuckets | None = None,
+    reread: bool = False,
 ) -> None:
     job = task.job
     devices = choose.devices_for(job, task.route.device, workers := lanes.choose_workers(job))
     writers = lanes.choose_writers(workers, len(shards))
-    totals.measured(Meter(counts=Counter(workers=len(devices), writers=writers)))
-    with Pool(job, task.root, devices, locate) as pool:
+    totals.meter.counts["workers"], totals.meter.counts["writers"] = len(devices), writers
+    with Pool(job, task.root, devices, locate, reread) as pool:
 
         def work(shard: Shard, stop: threading.Event) -> None:
             with attempts.claimed(task.home(shard), task.remote) as folder:
-                convert_shard(job, shard, folder, pool, totals, stop)
+                convert_shard(job, shard, folder, pool, totals, stop, task.owner(shard), buckets)
 
         lanes.run_lanes(work, shards, writers, tick)
 
@@ -114,7 +144,9 @@ def _gathered(
     folder = task.route.scratch / "buckets"
     if task.remote:  # A task that was given up for dead may still be writing to its own.
         folder = _inherited(task.route.scratch, task.shards[0].index)
-    buckets = Buckets(folder, wanted, task.route.survey.file_bytes, _signature(root))
+    version = root.version() if isinstance(root, Archive) else ""
+    source = f"{task.owner(task.shards[0])} {version}"
+    buckets = Buckets(folder, wanted, task.route.survey.file_bytes, source)
 
     def fill(_: object, stop: threading.Event) -> None:
         meter = Meter()
@@ -149,14 +181,6 @@ def _inherited(scratch: Path, index: int) -> Path:
         with contextlib.suppress(OSError):
             old.rename(folder)
     return folder
-
-
-def _signature(root: Root) -> str:
-    """Buckets from an archive that has since been replaced, perhaps to repair it, are no use."""
-    if not isinstance(root, Archive):
-        return "files"
-    with root.open() as file:
-        return f"{file.size} {0 if is_url(root.location) else os.stat(root.location).st_mtime_ns}"
 
 
 def _check_scratch(task: Assignment, folder: Path, missing: NDArray[np.bool_]) -> None:

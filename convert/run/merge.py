@@ -11,18 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from convert import disk, text
+from convert import disk, machine, text
 from convert.entries import MAX_IMAGES
 from convert.errors import BadImageError, ConvertError, UsageError
 from convert.formats import caffe, checksum, datum, labels, manifest, prototxt, stores
 from convert.formats.leveldb import LevelDbReader
 from convert.formats.lmdb_tree import Tree
 from convert.formats.manifest import Manifest
-from convert.job import PathLike, check_local
+from convert.job import PathLike, expand_home, local_path
 from convert.picture import Shape
 from convert.progress import Progress
-from convert.reading.dataset import unreadable
-from convert.reading.layout import CAFFE, find
+from convert.reading.layout import CAFFE, find, unreadable
 from convert.reading.record import Image
 from convert.report import advice
 from convert.report.result import Result, make_result
@@ -55,7 +54,8 @@ def merge_stores(
         raise UsageError(f"--to is {to!r}. Choose from {', '.join(CAFFE)}.")
     if isinstance(paths, str | os.PathLike) or not (paths := list(paths)):
         raise UsageError("merge needs a list of one or more inputs.")
-    check_local("OUT", out)
+    machine.fill_standard_descriptors()
+    out = local_path("OUT", out)
     stores.check_library(to)
     inputs = [found for path in paths for found in _find(path)]
     total = sum(found.records for found in inputs)
@@ -64,7 +64,8 @@ def merge_stores(
     with advice.collected() as warnings, Staging(out) as staging:
         if staging.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {staging.shown} unfinished. --overwrite discards it.")
-        staging.check_replaceable(overwrite, [*paths, *(found.store for found in inputs)])
+        sources = [*expand_home(paths), *(found.store for found in inputs)]
+        staging.check_replaceable(overwrite, sources)
         staging.begin(None)
         _check_space(inputs, staging)
         label_inputs, keep_keys = _label_stores(inputs), _keeps_keys(inputs)
@@ -75,7 +76,7 @@ def merge_stores(
             if label_inputs:
                 _copy_labels(label_inputs, staging, to, keep_keys, content)
             manifest.write(staging.draft, content | {"merged_from": [text.show(p) for p in paths]})
-            staging.publish()
+            staging.publish(overwrite, sources)
     figures = {"bytes_read": content["record_bytes"]}
     return make_result(out, content, time.monotonic() - started, warnings, figures)
 

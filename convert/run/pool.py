@@ -58,9 +58,15 @@ class Converter(Protocol):
 
 class Pool:
     def __init__(
-        self, job: Job, root: Root, devices: list[Device], locate: Locate | None = None
+        self,
+        job: Job,
+        root: Root,
+        devices: list[Device],
+        locate: Locate | None = None,
+        reread: bool = False,
     ) -> None:
-        self.workers, self._locate = len(devices), locate
+        """With `reread`, a located file that is bad gets a second try from the root."""
+        self.workers, self._locate, self._reread = len(devices), locate, reread
         self._on_cpu = devices[0].gpu is None
         self._wanted_rows = devices[0].batch_rows
         record = stores.record_size(job)
@@ -127,6 +133,16 @@ class Pool:
                     continue
                 batch, (outcome, spilled) = flying.popleft().batch, answer
                 self._adapt(outcome)
+                if (
+                    self._reread
+                    and batch.places
+                    and any(batch.places[at] is not None for at in outcome.skips)
+                ):
+                    places = [
+                        None if at in outcome.skips else p for at, p in enumerate(batch.places)
+                    ]
+                    flying.appendleft(self._submit(batch.slot, batch.rows, places))
+                    continue
                 yield self._unpack(batch, outcome, spilled)
                 if rest := batch.rows[outcome.handled :]:
                     places = batch.places and batch.places[outcome.handled :]

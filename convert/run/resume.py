@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from convert import text
+from convert import disk, text
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.job import Job, flag, report_paths
@@ -27,7 +27,7 @@ def check_outputs(job: Job, staging: Staging) -> None:
         )
     if resumes(job) and unfinished:
         staging.check_replaceable(job.overwrite or staging.record()["overwrite"], inputs(job))
-    elif not (resumes(job) and manifest.read(staging.out)):
+    elif not (resumes(job) and manifest.is_ours(staging.out)):
         check_fresh(job, staging)
 
 
@@ -44,6 +44,7 @@ def inputs(job: Job) -> list[str]:
 def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     """What has changed since the stored run, with both values."""
     before, now = stored.get("settings", {}), identity["settings"]
+    before = before | {"root": text.without_secrets(str(before.get("root")))}
     changes = [
         f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
         f"and is now {json.dumps(value)}"
@@ -83,6 +84,8 @@ def check_side_files(job: Job) -> None:
                 f"{name} {text.show(path)} would replace something else of this job."
             )
         taken.add(real)
-        parent = next(folder for folder in real.parents if folder.exists())
-        if not parent.is_dir() or not os.access(real if real.exists() else parent, os.W_OK):
+        parent = disk.nearest_existing(real.parent)
+        # A report is written in place, and the mean by a rename.
+        written = real if real.exists() and name == "--report" else parent
+        if not parent.is_dir() or not os.access(written, os.W_OK):
             raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")

@@ -26,8 +26,9 @@ class Layout(NamedTuple):
         return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
 
     def within_limits(self) -> "Layout":
-        """The kernel counts this memory as a file, to which `ulimit -f` applies."""
-        room = machine.soft_limit(resource.RLIMIT_FSIZE) - self.workers * _STATUS_BYTES
+        """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
+        room = min(machine.soft_limit(resource.RLIMIT_FSIZE), machine.address_space() // 8)
+        room -= self.workers * _STATUS_BYTES
         return self._replace(slot_bytes=max(0, min(self.slot_bytes, room // self.slots)))
 
 

@@ -1,6 +1,7 @@
 """A few of a job's own images, on which to try it before it starts."""
 
 import contextlib
+import math
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -42,14 +43,25 @@ class Sample:
         with self.root.walk() as walk:
             return hoard(images_in(self.root, walk), min(_IMAGES, len(self.entries)))
 
-    @cached_property
+    @property
     def record_sizes(self) -> list[int]:
         """One for each image of the sample. A bad image's is 0."""
+        return self._converted[0]
+
+    @property
+    def pixels(self) -> int:
+        """The values in the sample's largest image."""
+        return self._converted[1]
+
+    @cached_property
+    def _converted(self) -> tuple[list[int], int]:
+        pixels = 0
         order = self.entries.spread(len(self.files) or _IMAGES)
         sizes: list[int] = []
         for batch in self._convert("cpu", Shard(0, "", 0, self.entries, order)):
             sizes += [*map(len, batch.values), *[0] * len(batch.skips)]
-        return sizes
+            pixels = max([pixels, *map(math.prod, batch.shapes)])
+        return sizes, pixels
 
     @cached_property
     def label_bytes(self) -> float:

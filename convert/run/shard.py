@@ -6,9 +6,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
+
+import xxhash
 
 from convert import disk
 from convert.errors import ConvertError
@@ -16,13 +17,13 @@ from convert.formats import manifest, stores
 from convert.job import Job
 from convert.meter import Meter
 from convert.plan import Shard
-from convert.run import checkpoint
+from convert.run import checkpoint, integrity
+from convert.run.buckets import ShardBuckets
+from convert.run.integrity import STORE
 from convert.run.pool import Converted, Converter
 from convert.run.tally import Tally
 from convert.run.totals import Totals
 from convert.sources.skipped import format_rows
-
-STORE = "store"
 
 
 def convert_shard(
@@ -32,19 +33,32 @@ def convert_shard(
     converter: Converter,
     totals: Totals,
     stop: threading.Event,
+    owner: str = "",
+    buckets: ShardBuckets | None = None,
 ) -> None:
     """Work in `folder` until the shard is finished or `stop` is set, and leave a checkpoint."""
     state = checkpoint.load(folder)
     if state.finished:
         return
+    state.owner = owner
     with disk.writing(folder), contextlib.ExitStack() as stack:
+        if not state.writer:
+            integrity.discard(folder)
         (folder / STORE).mkdir(exist_ok=True)
-        skipped = stack.enter_context(open(folder / manifest.SKIPPED, "ab"))
+        skipped = stack.enter_context(open(folder / manifest.SKIPPED, "a+b"))
         skipped.truncate(state.skipped_bytes)
+        skipped.seek(0)
+        listed = xxhash.xxh3_64(skipped.read())
+        state.skipped_checksum = listed.hexdigest()
         writer = stores.open_writer(job, shard, folder / STORE, state.writer)
         stack.callback(writer.close)
         stream = stack.enter_context(contextlib.closing(converter.stream(shard, state.done)))
-        saved = partial(totals.saved.__setitem__, shard.index)
+
+        def saved(done: int) -> None:
+            totals.saved[shard.index] = done
+            if buckets:
+                buckets.free(shard, done)
+
         saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds, saved)
         while not stop.is_set():
             meter = Meter()
@@ -67,11 +81,13 @@ def convert_shard(
                     saver.save(always=True)
                 writer.append(batch.rows, batch.values)
                 if batch.skips:
-                    state.skipped_bytes += skipped.write(
-                        format_rows(batch.skips, shard.entries.labelled)
-                    )
+                    listed.update(rows := format_rows(batch.skips, shard.entries.labelled))
+                    state.skipped_bytes += skipped.write(rows)
+                    state.skipped_checksum = listed.hexdigest()
                 state.tally.add(tally)
                 meter.add(batch.meter)
+            if buckets and buckets.would_free(shard, state.done):
+                saver.save()
             saver.save_if_due()
             meter.seconds["write_cpu"] = time.thread_time() - computing
             meter.lap("write")
@@ -117,6 +133,9 @@ class _Saver:
 
     def finish(self) -> None:
         self._state.writer, self._state.finished = None, self._writer.finish()
+        self._writer.close()
+        store = self._folder / STORE
+        self._state.files = integrity.stamps(store, integrity.own_files(store, self._state))
         self._record()
 
     def _record(self) -> None:

@@ -1,5 +1,6 @@
 """What some records add up to. Tallies of batches, shards and machines add in any order."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,35 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.formats.schema import (
+    count,
+    fields,
+    list_of,
+    map_of,
+    of_type,
+    or_none,
+    positive,
+    string,
+)
 from convert.picture import Shape
+
+_SHAPE = list_of(positive, 3)
+TALLY = fields(
+    {
+        "written": count,
+        "record_bytes": count,
+        "skipped_labels": list_of(lambda pair: list_of(of_type(int), 2)(pair) and pair[1] > 0),
+        "shapes": list_of(lambda pair: list_of(bool, 2)(pair) and _SHAPE(pair[0])),
+        "sums_shape": or_none(_SHAPE),
+        "squares": list_of(of_type(int)),
+        "counts": map_of(string, count),
+    }
+)
+
+
+def sums_type(images: int) -> np.dtype[Any]:
+    """The narrowest that holds the pixel sums of so many images."""
+    return np.min_scalar_type(255 * images).newbyteorder("<")
 
 
 @dataclass
@@ -67,16 +96,23 @@ class Tally:
             "squares": self.squares,
             "counts": self.counts,
         }
-        return fields, b"" if self.sums is None else self.sums.astype("<u8").tobytes()
+        return fields, b"" if self.sums is None else self.sums.astype(
+            sums_type(self.written)
+        ).tobytes()
 
     @classmethod
     def decode(cls, fields: dict[str, Any], sums: bytes) -> Self:
+        """Raises ValueError or TypeError if the sums do not fit their shape."""
+        pixels = None
+        if shape := fields["sums_shape"]:
+            width = len(sums) // math.prod(shape)
+            pixels = np.frombuffer(sums, f"<u{width}").reshape(shape).astype(np.uint64)
         return cls(
             fields["written"],
             fields["record_bytes"],
             Counter(dict(fields["skipped_labels"])),
             {tuple(shape): example for shape, example in fields["shapes"]},
-            np.frombuffer(sums, "<u8").reshape(fields["sums_shape"]).copy() if sums else None,
+            pixels,
             fields["squares"],
             Counter(fields["counts"]),
         )

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from convert.errors import ConvertError
+from convert import machine, text
+from convert.errors import ConvertError, memory_limit
 from convert.run.batch import WHOLE_BATCH, Batch, Outcome
 from convert.run.launch import start_worker
 
@@ -99,10 +100,12 @@ class Tender(threading.Thread):
 
     def _receive(self) -> None:
         # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
-        seen, stuck = None, 0.0
+        seen, stuck, computed = None, 0.0, 0.0
         while not self._connection.poll(_TICK):
-            status = self._status.tolist()
-            seen, stuck = status, stuck + _TICK if status == seen and status[1] else 0
+            status, (state, now) = self._status.tolist(), machine.activity(self._process.pid)
+            # A worker that is stopped, swapping, or waiting for a core is not hung.
+            spent, computed = _TICK if state == "S" else now - computed, now
+            seen, stuck = status, stuck + spent if status == seen and status[1] else 0
             if self.closing:
                 return
             if stuck >= self._image_timeout:
@@ -121,7 +124,7 @@ class Tender(threading.Thread):
         """Blame the image that was being decoded. The next worker gets the same batches."""
         if not hung:
             self._process.join(1)
-        cause = _cause(self._stop_process())
+        cause = _cause(code := self._stop_process())
         serial, row = self._status.tolist()
         self._status[1] = 0
         ticket = next((t for t in self._held if row and t.batch.serial == serial), None)
@@ -140,6 +143,11 @@ class Tender(threading.Thread):
         if self._has_dali and row - 1 not in batch.on_cpu:
             batch.on_cpu.add(row - 1)
             del ticket.strikes[row]
+        elif not hung and not _is_crash(code):
+            raise ConvertError(
+                f"workers keep dying at {text.show(batch.rows[row - 1].name)} ({cause}"
+                f"{memory_limit()}). Give the run more memory, or use fewer --workers."
+            )
         elif hung:
             batch.condemned[row - 1] = f"it hangs the decoder for over {self._image_timeout:g} s"
         else:
@@ -156,6 +164,13 @@ class Tender(threading.Thread):
         self._connection.close()
         code: int | None = process.exitcode
         return code
+
+
+def _is_crash(code: int | None) -> bool:
+    """Whether the decoder itself failed. Libraries also abort when they are refused memory."""
+    if code is None or (-code == signal.SIGABRT and memory_limit()):
+        return False
+    return code >= 0 or -code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
 def _cause(code: int | None) -> str:

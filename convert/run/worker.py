@@ -12,17 +12,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
+from xxhash import xxh3_64_intdigest
 
 from convert import machine, text
-from convert.decode import cpu
+from convert.decode import cpu, memory
 from convert.decode.device import Device
 from convert.entries import Row
-from convert.errors import BadImageError, ConvertError
+from convert.errors import BadImageError, ConvertError, explain, explained, memory_limit
 from convert.formats.records import serialize
 from convert.job import Job
 from convert.meter import Meter
 from convert.picture import Picture
-from convert.run.batch import WHOLE_BATCH, Batch, Extent, Outcome, Place
+from convert.run.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome
 from convert.run.ring import Layout, Ring, SlotFiller
 from convert.run.sums import BatchSums
 from convert.sources.readahead import Read, ReadAhead
@@ -34,16 +35,16 @@ Result = Picture | BadImageError
 
 def serve(connection: Any, ring_descriptor: int) -> None:
     cv2.setNumThreads(1)
-    machine.keep_freed_memory()
+    machine.tune_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crashing image is a result, not a dump.
     try:
-        _Worker(Setup(*pickle.loads(connection.recv_bytes())), connection, ring_descriptor).run()
+        setup = Setup(*pickle.loads(connection.recv_bytes()))
+        with explained():
+            _Worker(setup, connection, ring_descriptor).run()
     except EOFError:  # The parent went before it had any work for us.
         os._exit(0)
     except ConvertError as error:
         failure = error
-    except MemoryError:
-        failure = ConvertError("a worker ran out of memory. Use fewer --workers.")
     except Exception:
         failure = ConvertError(f"a worker failed, which is a bug:\n{traceback.format_exc()}")
     connection.send_bytes(pickle.dumps(failure))
@@ -79,7 +80,16 @@ class _Worker:
             batch, reads = self._inbox.get()
             outcome.meter.lap("idle")
             filler = SlotFiller(self._ring.slot(batch.slot))
-            self._convert(batch, reads, outcome, filler)
+            try:
+                self._convert(batch, reads, outcome, filler)
+            except (MemoryError, cv2.error) as error:
+                if isinstance(error, cv2.error) and not memory.ran_out(error):
+                    raise
+                name = text.show(batch.rows[min(outcome.handled, len(batch.rows) - 1)].name)
+                advice = "Raise it." if memory_limit() else "Use fewer --workers."
+                raise ConvertError(
+                    f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
+                ) from None
             self._connection.send_bytes(pickle.dumps(outcome))
             for piece in filler.spilled:
                 self._connection.send_bytes(piece)
@@ -169,7 +179,7 @@ def _on_cpu(job: Job, row: Row, data: bytes, meter: Meter) -> Result:
         return error.with_traceback(None)  # Which would keep the image's memory.
 
 
-def _fetch(place: Place) -> bytes:
+def _fetch(place: Extent | bytes | str) -> bytes:
     if isinstance(place, str):
         raise BadImageError(place)
     return _from_bucket(place) if isinstance(place, Extent) else place
@@ -185,8 +195,11 @@ def _from_bucket(extent: Extent) -> bytes:
             open(extent.bucket, "rb", buffering=0) as file,
             mmap.mmap(
                 file.fileno(), skew + extent.size, prot=mmap.PROT_READ, offset=extent.offset - skew
-            ) as memory,
+            ) as mapped,
         ):
-            return memory[skew:]
+            data = mapped[skew:]
+        if xxh3_64_intdigest(data) != extent.checksum:
+            raise ValueError("a checksum is wrong")
     except (OSError, ValueError) as error:
-        raise ConvertError(f"cannot read {text.show(extent.bucket)}: {error}.") from None
+        raise BucketError(f"{text.show(extent.bucket)} is damaged: {explain(error)}.") from None
+    return data

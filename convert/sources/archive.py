@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Self
 
+from convert import text
 from convert.entries import Entries, Row
-from convert.errors import ConvertError
+from convert.errors import BadImageError, ConvertError
 from convert.job import is_url
-from convert.sources import members
+from convert.sources import members, remote
 from convert.sources.lines import IMAGE_SUFFIX
 from convert.sources.members import Member
 from convert.sources.stream import SteadyFile
 
-_IN_URL = re.compile(r"(?i)(.+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/(.*))?")
+_IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
 
 
@@ -28,12 +29,24 @@ class Archive:
         """The archive that `location` is, or leads into, as `train.tar/data_256` does."""
         if is_url(location):
             match = _IN_URL.fullmatch(location)
-            parts = match and (match[1], match[2] or "")
+            parts = match and (match[1] + (match[3] or ""), match[2] or "")
         else:
             path = PurePath(location)
             file = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
             parts = (str(file), str(path.relative_to(file))) if file and _is_archive(file) else None
         return cls(parts[0], members.clean(os.fsencode(parts[1])), retry_seconds) if parts else None
+
+    @property
+    def place(self) -> str:
+        """The location, to which a folder inside may be added for a message."""
+        return self.location.partition("?")[0] if is_url(self.location) else self.location
+
+    def version(self) -> str:
+        """Changes when the archive is replaced, perhaps to repair a file in it."""
+        if is_url(self.location):
+            return remote.version(self.location)
+        status = os.stat(self.location)
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def open(self) -> SteadyFile:
         return SteadyFile(self.location, self._retry_seconds)
@@ -71,8 +84,16 @@ class Archive:
         with self.walk() as walk:
             for member in walk:
                 if member.name == self.inside and not member.link:
-                    return member.read()
+                    return self.document(member)
         raise FileNotFoundError(2, "the archive has no such file")
+
+    def document(self, member: Member) -> bytes:
+        """The content of a member that is no image, so that it cannot be skipped."""
+        try:
+            return member.read()
+        except BadImageError as error:
+            where = f"{text.show(self.place)}/{text.show(member.name)}"
+            raise ConvertError(f"cannot read {where}: {error}.") from None
 
 
 def _is_archive(path: PurePath) -> bool:
@@ -80,5 +101,5 @@ def _is_archive(path: PurePath) -> bool:
         return False
     with open(path, "rb") as file:
         start = file.read(262)
-    marks = (members.ZIP_MAGIC + b"\3\4", members.ZIP_MAGIC + b"\5\6", *members.COMPRESSIONS)
+    marks = (*members.ZIP_STARTS, *members.COMPRESSIONS)
     return start.startswith(marks) or start[257:] == b"ustar" or path.suffix.lower() == ".tar"

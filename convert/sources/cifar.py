@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from convert import disk
+from convert import disk, text
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError
 from convert.job import Job
 from convert.sources.labels import Rules
 from convert.sources.lines import LineError
-from convert.sources.root import open_input, shown
+from convert.sources.root import open_input
 
 _RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
 _CLASSES = (20, 100)
@@ -49,15 +49,15 @@ class _Cifar:
             with open(self._path, "rb", buffering=0) as file:
                 record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
         except OSError as error:
-            raise ConvertError(f"cannot read {shown(self._path)}: {error.strerror}.") from None
+            raise ConvertError(f"cannot read {text.show(self._path)}: {error.strerror}.") from None
         if len(record) < _RECORD:
-            raise ConvertError(f"{shown(self._path)} has shrunk since the run began.")
+            raise ConvertError(f"{text.show(self._path)} has shrunk since the run began.")
         return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
 
 
 def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     """The label is the fine one, and under --multi-label the coarse and then the fine one."""
-    origin, packed = shown(job.root), not os.path.isfile(job.root)
+    origin, packed = text.show(job.root), not os.path.isfile(job.root)
     if packed and (job.cluster is not None or not os.path.isdir(_OWN_FILES)):
         readers = "workers on this system" if job.cluster is None else "the nodes of --cluster"
         raise UsageError(

@@ -1,14 +1,16 @@
 """The file that --classes names: a name on each line, or each name beside its number."""
 
 import csv
+import json
 import logging
 import re
 from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
+from convert.formats import schema
 from convert.sources.classes import Classes, class_name
-from convert.sources.textfile import as_text, line_blocks
+from convert.sources.textfile import as_text, line_blocks, read_document
 
 _MAX_CLASSES = 1_000_000
 _MOST_ABOVE = 12
@@ -21,6 +23,8 @@ log = logging.getLogger("convert")
 
 
 def read_classes(file: BinaryIO, origin: str) -> Classes:
+    if origin.lower().endswith(".json"):
+        return Classes(_from_json(file, origin), origin)
     lines = _lines(file, origin)
     if numbered := _table(list(lines.values())):
         if sorted(numbered) != list(range(len(numbered))):
@@ -42,6 +46,17 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
             f"If it is not, {advice}."
         )
     return Classes(_in_line_order(lines, origin), origin)
+
+
+def _from_json(file: BinaryIO, origin: str) -> list[str]:
+    """An array of names, which are taken exactly as they stand."""
+    try:
+        names = json.loads(read_document(file, origin))
+    except (ValueError, RecursionError) as error:
+        raise ConvertError(f"{origin}: this is not valid JSON: {error}.") from None
+    if not schema.list_of(schema.string)(names) or not 0 < len(names) == len(set(names)):
+        raise ConvertError(f'{origin}: give an array of different names, such as ["cat", "dog"].')
+    return list(names)
 
 
 def _lines(file: BinaryIO, origin: str) -> dict[int, str]:

@@ -29,6 +29,10 @@ class Classes:
         self.numerals = sum(bool(INTEGER.fullmatch(name.encode())) for name in self.names)
         """How many of the names could be taken for numbers."""
 
+    def __contains__(self, name: str) -> bool:
+        number = self._numbers.get(name)
+        return number is not None and self.names[number] == name
+
     def find(self, name: str) -> int | None:
         return self._numbers.get(name, self._numbers.get(_key(name)))
 
@@ -52,8 +56,9 @@ def sorted_classes(names: Iterable[str], origin: str) -> Classes:
     ordered = sorted(set(names))
     by_letters: dict[str, str] = {}
     for name in ordered:
-        letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if len(letters) > 1 and (twin := by_letters.setdefault(letters, name)) != name:
+        letters = unicodedata.normalize("NFKC", name).strip()
+        letters = letters.casefold().rstrip(".") if len(letters) > 1 else letters
+        if (twin := by_letters.setdefault(letters, name)) != name:
             log.warning(
                 f"{origin}: '{text.show(twin)}' and '{text.show(name)}' count as two classes. "
                 "If they are one, spell them alike."

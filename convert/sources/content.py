@@ -35,6 +35,8 @@ def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) ->
         document = raw(os.path.basename(origin)), origin, read_document(file, origin, MAX_XML_BYTES)
         return parse_voc([document], origin, exists, rules.classes)
     _refuse_long_list(file, origin)
+    if start.startswith(skipped.HEADER.decode()) and "\0" not in start:
+        return skipped.parse_skipped(skipped.as_written(read_document(file, origin)), origin, rules)
     rest = line_blocks(file, origin)
     # A last line without a newline is a block of its own, and the layout may hang on it.
     first = 1, b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"

@@ -76,7 +76,10 @@ def _with_classes(entries: Entries, classes: Classes) -> Entries:
         used = np.unique(boxes.labels if boxes else labels).tolist()
         try:
             new = [
-                classes.named(class_name(names[n])) if names else classes.numbered(n) for n in used
+                classes.named(names[n] if names[n] in classes else class_name(names[n]))
+                if names
+                else classes.numbered(n)
+                for n in used
             ]
         except LineError as error:
             raise error.at(entries.origin, " its labels") from None

@@ -5,12 +5,13 @@ import os
 import struct
 import zlib
 
+from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.job import PathLike
 from convert.sources.classes import sorted_classes
 from convert.sources.labels import Gatherer, Rules
-from convert.sources.root import open_input, shown
+from convert.sources.root import open_input
 from convert.sources.textfile import line_blocks
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -25,22 +26,24 @@ def is_ground_truth(location: PathLike) -> bool:
 
 def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
     """Line N has the class of image N. Classes are numbered by sorted synset, as in Caffe."""
-    origin, meta = shown(location), os.fspath(location).removesuffix(_GROUND_TRUTH) + "meta.mat"
+    origin, meta = text.show(location), os.fspath(location).removesuffix(_GROUND_TRUTH) + "meta.mat"
     with open_input(meta) as file:
         content = file.read(_MOST_BYTES)
     try:
         synsets = _synsets(content)
     except (ValueError, LookupError, OverflowError, struct.error, zlib.error):
         raise ConvertError(
-            f"{shown(meta)} is damaged, or is not from ILSVRC2012_devkit_t12.tar.gz."
+            f"{text.show(meta)} is damaged, or is not from ILSVRC2012_devkit_t12.tar.gz."
         ) from None
-    classes = rules.classes or sorted_classes(synsets.values(), shown(meta))
+    classes = rules.classes or sorted_classes(synsets.values(), text.show(meta))
     gatherer = Gatherer(origin, Rules(classes, rules.multi_label))
     with open_input(location) as file:
         lines = b"".join(block for _, block in line_blocks(file, origin)).rstrip().splitlines()
     for number, line in enumerate(lines, 1):
         if not (synset := synsets.get(line.strip())):
-            raise ConvertError(f"{origin}:{number}: this is no class's number in {shown(meta)}.")
+            raise ConvertError(
+                f"{origin}:{number}: this is no class's number in {text.show(meta)}."
+            )
         gatherer.add(b"ILSVRC2012_val_%08d.JPEG" % number, [synset.encode()], number)
     return gatherer.entries()
 

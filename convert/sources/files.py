@@ -2,29 +2,34 @@
 
 import errno
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import ClassVar
 
 from convert import text
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError
+from convert.formats import manifest
 from convert.sources.retry import Patience
 
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
-_FAULTS_OF_THE_FILE = {
-    errno.ENOENT: "the file is missing",
-    errno.ENOTDIR: "the file is missing",
-    errno.ENAMETOOLONG: "the name is too long for the file system",
-    errno.ELOOP: "it is a loop of links",
-    errno.EACCES: "permission denied",
-    errno.EPERM: "permission denied",
-    errno.ENXIO: "it is a socket or a device, not a file",
-}
 
 
 class Files:
     probes = 200
+    faults: ClassVar = {
+        errno.ENOENT: "the file is missing",
+        errno.ENOTDIR: "the file is missing",
+        errno.ENAMETOOLONG: "the name is too long for the file system",
+        errno.ELOOP: "it is a loop of links",
+        errno.EACCES: "permission denied",
+        errno.EPERM: "permission denied",
+        errno.ENXIO: "it is a socket or a device, not a file",
+    }
+    """The errors that are a fault of the file, and so a reason to skip it."""
 
     def __init__(self, root: str, retry_seconds: float) -> None:
         # Caffe glues root and name together, so a root may also be "" or the start of a name.
@@ -41,22 +46,26 @@ class Files:
         try:
             return self._is_file(self.path(name))
         except OSError as error:
-            return error.errno not in _FAULTS_OF_THE_FILE  # Reading it will retry.
+            return error.errno not in self.faults  # Reading it will retry.
 
     def names(self) -> Iterator[bytes]:
-        def walk(folder: bytes, above: frozenset[bytes]) -> Iterator[bytes]:
-            real = os.path.realpath(self.path(folder) or b".")
-            if real not in above:  # A link back to a folder above would never end.
-                with os.scandir(real) as listing:
-                    found = [(entry.name, entry.is_dir()) for entry in listing]
-                for name, is_folder in found:
+        """Of all files, but for those in folders that convert itself wrote."""
+        waiting = [(b"", frozenset[tuple[int, int]]())]
+        try:
+            while waiting:
+                folder, above = waiting.pop()
+                status = os.stat(path := self.path(folder) or b".")
+                if (identity := (status.st_dev, status.st_ino)) in above:
+                    continue  # A link back to a folder above would never end.
+                with os.scandir(path) as listing:
+                    found = {entry.name: entry.is_dir() for entry in listing}
+                if folder and _is_our_output(Path(os.fsdecode(path)), found):
+                    continue
+                for name, is_folder in found.items():
                     if is_folder:
-                        yield from walk(folder + name + b"/", above | {real})
+                        waiting.append((folder + name + b"/", above | {identity}))
                     else:
                         yield folder + name
-
-        try:
-            yield from walk(b"", frozenset())
         except OSError as error:
             advice = f" {_NO_ROOT}" if os.path.isfile(self._prefix) else ""
             raise ConvertError(
@@ -88,7 +97,7 @@ class Files:
             try:
                 return self._read_once(path)
             except OSError as error:
-                reason = _FAULTS_OF_THE_FILE.get(error.errno or 0)
+                reason = self.faults.get(error.errno or 0)
                 lost = reason and self._lost_witness()
                 if reason and not lost:
                     if confirming:
@@ -143,6 +152,13 @@ class Files:
             f"{failure}: {error.strerror}. Check the storage. If this file alone is damaged, "
             "move it away, and it will be skipped."
         )
+
+
+def _is_our_output(folder: Path, names: Container[bytes]) -> bool:
+    """A dataset, unfinished work, or scratch files."""
+    if b"convert.lock" in names or re.fullmatch("convert-[0-9a-f]{16}", folder.name):
+        return True
+    return manifest.NAME.encode() in names and manifest.is_ours(folder)
 
 
 def check_file_size(size: int) -> None:

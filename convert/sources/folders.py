@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -42,7 +42,7 @@ def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: boo
     top = _wrapper(files) if packed else b""
     if len(files) > 1 and (loose := files.pop(top, None)):
         _warn_of(loose.split(b"\0")[:-1], origin, "in no class's folder")
-    named = {folder: class_name(folder[len(top) : -1]) for folder in files}
+    named = _class_names(files, top, rules.classes)
     labelled = top not in files
     classes = rules.classes or sorted_classes(named.values(), origin)
     numbers = {f: _number(f, named[f], classes, origin) if labelled else 0 for f in files}
@@ -64,6 +64,16 @@ def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: boo
         classes=classes.names if labelled else None,
         values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
     )
+
+
+def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
+    """Two folders are two classes. Where tidying would make their names equal, it is left out."""
+    spelled = {f: f[len(top) : -1].decode("utf-8", "surrogateescape") for f in folders}
+    tidy = {folder: class_name(folder[len(top) : -1]) for folder in spelled}
+    if listed:
+        return {f: spelled[f] if spelled[f] in listed else tidy[f] for f in spelled}
+    uses = Counter(tidy.values())
+    return {f: spelled[f] if uses[tidy[f]] > 1 or not tidy[f] else tidy[f] for f in spelled}
 
 
 def _by_folder(names: Iterable[bytes], origin: str) -> dict[bytes, bytearray]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import MAX_IMAGES, Entries
+from convert.entries import MAX_IMAGES, Entries, first_labels
 from convert.errors import ConvertError
 from convert.sources.classes import Classes, class_name, sorted_classes
 from convert.sources.lines import INTEGER, NUMBER, LineError, fields
@@ -124,9 +124,7 @@ class Gatherer:
         labels, values, classes = np.zeros(len(lines), np.int32), None, self._rules.classes
         if self._values:
             values = np.array(self._values).reshape(len(lines), self._width)
-            first = values[:, 0]
-            if (first == np.trunc(first)).all() and np.abs(first).max() < 2**31:
-                labels = first.astype(np.int32)
+            labels = first_labels(values)
         elif self._width:
             labels, classes = self._single_labels(may_name)
         return dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from convert import text
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.job import Job, PathLike
+from convert.job import Job, PathLike, report_paths
 from convert.sources import cifar, content, dataset, devkit
 from convert.sources.archive import Archive
 from convert.sources.box_xml import MAX_XML_BYTES, parse_voc
@@ -19,7 +20,7 @@ from convert.sources.folders import class_folders, is_litter
 from convert.sources.inventory import Inventory
 from convert.sources.labels import Rules
 from convert.sources.lines import Exists
-from convert.sources.root import Root, open_input, open_root, shown
+from convert.sources.root import Root, open_input, open_root
 from convert.sources.spelling import respell
 from convert.sources.textfile import read_document
 
@@ -32,15 +33,14 @@ def load(job: Job) -> tuple[Entries, Root]:
         return cifar.load_cifar(job, rules)
     root = open_root(job)
     if job.list_file is None:
-        ours = _outputs(job)
-        names = (name for name in root.names() if not name.startswith(ours))
+        names = _without_outputs(root.names(), job)
         packed = isinstance(root, Archive) and not root.inside
-        entries = class_folders(names, shown(job.root), rules, packed)
+        entries = class_folders(names, text.show(job.root), rules, packed)
         cifar.refuse_download(entries)
         return _checked(entries), root
     if devkit.is_ground_truth(job.list_file):
         return devkit.load_ground_truth(job.list_file, rules), root
-    origin = shown(job.list_file)
+    origin = text.show(job.list_file)
     documents = _xml_files(job.list_file, job.retry_seconds)
     exists = root.exists
     if isinstance(root, Archive):
@@ -63,15 +63,17 @@ def _rules(job: Job) -> Rules:
     if own := dataset.own_classes(job.classes):
         return Rules(own, job.multi_label)
     with open_input(job.classes) as file:
-        return Rules(read_classes(file, shown(job.classes)), job.multi_label)
+        return Rules(read_classes(file, text.show(job.classes)), job.multi_label)
 
 
-def _outputs(job: Job) -> tuple[bytes, ...]:
-    """As names under ROOT. In `convert imageset . out`, what the job writes is no class."""
+def _without_outputs(names: Iterator[bytes], job: Job) -> Iterator[bytes]:
+    """In `convert imageset . out`, what the job writes is no image."""
     root = os.path.realpath(job.root)
-    folders = (job.out, os.path.realpath(job.out) + ".partial", job.scratch or job.out)
-    inside = (os.path.relpath(os.path.realpath(folder), root) for folder in folders)
-    return tuple(os.fsencode(folder + "/") for folder in inside)
+    out, *files = (
+        os.fsencode(os.path.relpath(os.path.realpath(path), root))
+        for path in (job.out, *report_paths(job), job.mean or job.out)
+    )
+    return (name for name in names if not name.startswith(out + b"/") and name not in files)
 
 
 def _annotation_folder(
@@ -96,7 +98,7 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
     if os.path.isdir(location):
         for path in filter(_is_xml, Files(location, retry_seconds).names()):
             with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
-                files[path] = read_document(file, shown(whole), MAX_XML_BYTES)
+                files[path] = read_document(file, text.show(whole), MAX_XML_BYTES)
         return files
     archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
     if not archive or not archive.inside:
@@ -104,8 +106,10 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
     with archive.walk() as walk:
         for member in walk:
             if (name := archive.relative(member)) and _is_xml(name) and not member.link:
-                origin = f"{shown(location)}/{text.show(name)}"
-                files[name] = read_document(io.BytesIO(member.read()), origin, MAX_XML_BYTES)
+                origin = f"{text.show(location)}/{text.show(name)}"
+                files[name] = read_document(
+                    io.BytesIO(archive.document(member)), origin, MAX_XML_BYTES
+                )
     return files or None
 
 

@@ -4,10 +4,10 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, ClassVar, cast
 
 from convert import text
-from convert.errors import BadImageError, ConvertError, require
+from convert.errors import BadImageError, ConvertError, explain, require
 from convert.sources.files import Files, check_file_size
 from convert.sources.retry import Patience
 
@@ -26,42 +26,60 @@ def connect(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
-        raise ConvertError(
-            f"cannot open {text.show(text.without_password(url))}: {error}."
-        ) from None
+        raise ConvertError(f"cannot open {text.show(url)}: {_hidden(error, url)}.") from None
     return system, path
 
 
 @contextlib.contextmanager
-def as_os_errors() -> Iterator[None]:
+def as_os_errors(url: str) -> Iterator[None]:
     """Each client has errors of its own. All but the plain ones may pass, as EIO may."""
     try:
         yield
     except (BadImageError, ConvertError, MemoryError):
         raise
-    except FileNotFoundError as error:
-        raise OSError(errno.ENOENT, "No such file") from error
+    except FileNotFoundError:
+        raise OSError(errno.ENOENT, "No such file") from None
     except PermissionError as error:
-        raise OSError(errno.EACCES, error.strerror or str(error)) from error
+        raise OSError(errno.EACCES, _hidden(error, url)) from None
     except IsADirectoryError:
         raise BadImageError("it is a folder, not a file") from None
     except Exception as error:
-        raise OSError(errno.EIO, str(error) or type(error).__name__) from error
+        raise OSError(errno.EIO, _hidden(error, url)) from None
+
+
+def _hidden(error: Exception, url: str) -> str:
+    """What a client said, without the URL's secrets."""
+    said = text.without_secrets(explain(error) or type(error).__name__)
+    for secret in text.secrets_of(url):
+        said = said.replace(secret, "...")
+    return said
+
+
+def version(url: str) -> str:
+    """Changes when the object is replaced, as far as its server tells."""
+    system, path = connect(url)
+    with as_os_errors(url):
+        info = system.info(path)
+    return str(
+        [info.get(key) for key in ("size", "ETag", "LastModified", "Last-Modified", "mtime")]
+    )
 
 
 def open_url(url: str) -> BinaryIO:
     system, path = connect(url)
-    with as_os_errors():
+    with as_os_errors(url):
         return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
 
 
 class RemoteFiles(Files):
     probes = 40
+    # A refusal may come from the credentials or the storage class, and not from the file.
+    faults: ClassVar = {errno.ENOENT: Files.faults[errno.ENOENT]}
 
     def __init__(self, url: str, retry_seconds: float) -> None:
         super().__init__("", retry_seconds)
         self._url = url
-        self._prefix = os.fsencode(text.without_password(url).rstrip("/") + "/")
+        self._prefix = os.fsencode(text.without_secrets(url).removesuffix("?...").rstrip("/") + "/")
         self._connection: tuple[Any, str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,7 +105,7 @@ class RemoteFiles(Files):
     def names(self) -> Iterator[bytes]:
         system, folder = self._locate(self._prefix)
         try:
-            with as_os_errors():
+            with as_os_errors(self._url):
                 found = system.find(folder)
         except OSError as error:
             raise ConvertError(
@@ -97,14 +115,14 @@ class RemoteFiles(Files):
 
     def _is_file(self, path: bytes) -> bool:
         system, key = self._locate(path)
-        with as_os_errors():
+        with as_os_errors(self._url):
             if is_file := bool(system.info(key)["type"] == "file"):
                 self._witnesses[0] = path
         return is_file
 
     def _read_once(self, path: bytes) -> bytes:
         system, key = self._locate(path)
-        with as_os_errors():
+        with as_os_errors(self._url):
             data: bytes = system.cat_file(key)
         check_file_size(len(data))
         return data
@@ -112,7 +130,9 @@ class RemoteFiles(Files):
     def _locate(self, path: bytes) -> tuple[Any, str]:
         self._connection = self._connection or connect(self._url)
         system, folder = self._connection
+        # Over HTTP the path is the whole URL, whose query must stay at its end.
+        folder, mark, query = folder.partition("?") if "://" in folder else (folder, "", "")
         try:
-            return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}"
+            return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}{mark}{query}"
         except UnicodeDecodeError:
             raise OSError(errno.ENOENT, "No such file") from None  # Objects have UTF-8 names.

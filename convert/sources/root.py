@@ -35,10 +35,6 @@ def open_root(job: Job) -> Archive | Files:
     return (RemoteFiles if is_url(root) else Files)(root, job.retry_seconds)
 
 
-def shown(location: PathLike) -> str:
-    return text.show(text.without_password(os.fspath(location)))
-
-
 @contextlib.contextmanager
 def open_input(location: PathLike) -> Iterator[BinaryIO]:
     """A list or the like: from a path, a URL, or inside an archive, as in lists.tar/val.txt."""
@@ -51,4 +47,6 @@ def open_input(location: PathLike) -> Iterator[BinaryIO]:
             with SteadyFile(location, _RETRY_SECONDS).buffered() as file:
                 yield file
     except OSError as error:
-        raise ConvertError(f"cannot read {shown(location)}: {error.strerror or error}.") from None
+        raise ConvertError(
+            f"cannot read {text.show(location)}: {error.strerror or error}."
+        ) from None

@@ -2,10 +2,10 @@
 
 import csv
 import dataclasses
-import io
 import re
 from collections.abc import Iterable
 
+from convert import text
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.sources.labels import Gatherer, Rules
@@ -18,14 +18,23 @@ _FORMULA = re.compile(r"(\./)*[=+\-@\t\r]")
 
 
 def format_rows(skips: Iterable[tuple[Row, str]], labelled: bool) -> bytes:
-    table = io.StringIO()
-    writer = csv.writer(table, "excel-tab", lineterminator="\n")
+    lines = []
     for row, reason in skips:
-        name = row.name.decode("utf-8", "surrogateescape")
+        name = text.without_secrets(row.name.decode("utf-8", "surrogateescape"))
         name = "./" + name if _FORMULA.match(name) else name
-        label = _label_cell(row) if labelled else ""
-        writer.writerow([name, label, row.line, " ".join(reason.split())])
-    return table.getvalue().encode("utf-8", "surrogateescape")
+        cells = name, _label_cell(row) if labelled else "", str(row.line), " ".join(reason.split())
+        lines.append("\t".join(map(_quoted, cells)) + "\n")
+    return raw("".join(lines))
+
+
+def _quoted(cell: str) -> str:
+    """Before Python 3.13, the csv module leaves a carriage return bare."""
+    return '"' + cell.replace('"', '""') + '"' if re.search('[\t\n\r"\ufeff]', cell) else cell
+
+
+def as_written(content: bytes) -> list[tuple[int, bytes]]:
+    """A file that still ends its lines in LF. A CR in it belongs to a name, and passes as NUL."""
+    return [(1, content.replace(b"\r", b"\0"))]
 
 
 def _label_cell(row: Row) -> str:
@@ -40,6 +49,9 @@ def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules
     gatherer, rows = Gatherer(origin, Rules(None, rules.multi_label)), 0
     try:
         for cells in reader:
+            if cells:
+                cells[-1] = cells[-1].removesuffix("\0")
+            cells = [cell.replace("\0", "\r") for cell in cells]
             if not any(cells) or cells[:2] == ["name", "label"]:
                 continue
             name, label = (*cells, "")[:2]

@@ -22,7 +22,7 @@ class SteadyFile(io.RawIOBase):
 
     def __init__(self, location: str, retry_seconds: float) -> None:
         self._location, self._retry_seconds = location, retry_seconds
-        self.shown = text.show(text.without_password(location))
+        self.shown = text.show(location)
         self.position = 0
         self._file: BinaryIO | None = None
         patience = Patience(retry_seconds)
@@ -52,7 +52,7 @@ class SteadyFile(io.RawIOBase):
         patience = Patience(self._retry_seconds if self.seekable() else 0)
         while True:
             try:
-                with remote.as_os_errors():
+                with remote.as_os_errors(self._location):
                     self._file = self._file or self._open()
                     if self.seekable():
                         self._file.seek(self.position)

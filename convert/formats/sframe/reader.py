@@ -1,15 +1,17 @@
 """Reading any value of an SFrame, ours or one that Turi Create saved."""
 
+import contextlib
 import os
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import lz4.block
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.disk import PinnedFile
 from convert.formats.sframe import index
 from convert.formats.sframe.index import Part
 from convert.formats.sframe.unpack import unpack
@@ -44,6 +46,10 @@ class SFrameReader:
             name: [0, *accumulate(part.rows for part in column.parts)]
             for name, column in self._columns.items()
         }
+        self._files: dict[Path, PinnedFile] = {}
+        for path in {part.file for column in self._columns.values() for part in column.parts}:
+            with contextlib.suppress(OSError):  # The other segments may be all that is needed.
+                self._files[path] = PinnedFile(path)
         self._footers: dict[Path, list[_Blocks]] = {}
         self._cache: dict[str, tuple[_Cached, ...]] = {}
 
@@ -65,19 +71,21 @@ class SFrameReader:
         starts = self._starts[column]
         number = bisect_right(starts, row) - 1
         part = self._columns[column].parts[number]
-        with index.reading(part.file):
-            entries, ends = self._blocks(part)
+        with (
+            index.reading(part.file),
+            (self._files.get(part.file) or PinnedFile(part.file)).open() as file,
+        ):
+            entries, ends = self._blocks(part, file)
             block = int(ends.searchsorted(row - starts[number], "right"))
             at, stored, size, count, flags, _ = entries[block].item()
-            with open(part.file, "rb") as file:
-                file.seek(at)
-                data = file.read(stored)
+            file.seek(at)
+            data = file.read(stored)
             values = unpack(_decompress(data, size) if flags & LZ4 else data, count, flags)
         return _Cached(starts[number] + int(ends[block]) - count, values)
 
-    def _blocks(self, part: Part) -> _Blocks:
+    def _blocks(self, part: Part, file: BinaryIO) -> _Blocks:
         if part.file not in self._footers:
-            self._footers[part.file] = _read_footer(part.file)
+            self._footers[part.file] = _read_footer(file)
         footer = self._footers[part.file]
         ends = footer[part.column].ends if part.column < len(footer) else np.zeros(0)
         if (held := int(ends[-1]) if len(ends) else 0) != part.rows:
@@ -85,29 +93,28 @@ class SFrameReader:
         return footer[part.column]
 
 
-def _read_footer(path: Path) -> list[_Blocks]:
+def _read_footer(file: BinaryIO) -> list[_Blocks]:
     broken = ValueError("it is truncated, or its footer is broken")
-    with open(path, "rb") as file:
 
-        def number() -> int:
-            return int.from_bytes(file.read(8), "little")
+    def number() -> int:
+        return int.from_bytes(file.read(8), "little")
 
-        end = file.seek(0, os.SEEK_END) - 8
-        file.seek(max(end, 0))
-        if not 0 <= (start := end - number()) <= end - 8:
+    end = file.seek(0, os.SEEK_END) - 8
+    file.seek(max(end, 0))
+    if not 0 <= (start := end - number()) <= end - 8:
+        raise broken
+    file.seek(start)
+    columns = []
+    for _ in range(number()):
+        if (size := number() * BLOCK_ENTRY.itemsize) > end - file.tell():
             raise broken
-        file.seek(start)
-        columns = []
-        for _ in range(number()):
-            if (size := number() * BLOCK_ENTRY.itemsize) > end - file.tell():
-                raise broken
-            entries = np.frombuffer(file.read(size), BLOCK_ENTRY)
-            outside = (entries["at"] > start) | (entries["stored"] > start - entries["at"])
-            if outside.any() or (entries["values"] > _MOST_VALUES).any():
-                raise broken
-            columns.append(_Blocks(entries, np.cumsum(entries["values"], dtype=np.int64)))
-        if file.tell() != end:
+        entries = np.frombuffer(file.read(size), BLOCK_ENTRY)
+        outside = (entries["at"] > start) | (entries["stored"] > start - entries["at"])
+        if outside.any() or (entries["values"] > _MOST_VALUES).any():
             raise broken
+        columns.append(_Blocks(entries, np.cumsum(entries["values"], dtype=np.int64)))
+    if file.tell() != end:
+        raise broken
     return columns
 
 

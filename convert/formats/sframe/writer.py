@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convert import disk
 from convert.entries import Entries, Row
-from convert.formats import checksum
+from convert.formats import appendfile, checksum
 from convert.formats.appendfile import AppendFile
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
@@ -58,6 +58,11 @@ def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview])
         cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, rgb)
     else:
         rgb[...] = pixels[:, :, ::-1]
+
+
+def check_unfinished(folder: Path, shard: Shard, state: dict[str, Any]) -> None:
+    appendfile.check(folder / index.segment_name(shard.index), state["segment"])
+    appendfile.check(folder / _LOG, state["log"])
 
 
 class SegmentWriter:

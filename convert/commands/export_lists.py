@@ -1,17 +1,28 @@
 """The lists that go with exported images, and the commands that convert them back."""
 
+import contextlib
+import io
 import json
 import logging
 import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from convert import disk
+import numpy as np
+
 from convert.entries import Entries
+from convert.errors import ConvertError
 from convert.formats import manifest
+from convert.job import Job
 from convert.reading.dataset import Records
+from convert.sources import skipped
+from convert.sources.class_file import read_classes
+from convert.sources.classes import class_name
+from convert.sources.load import load
+from convert.sources.textfile import raw
 
 log = logging.getLogger("convert")
 IMAGES = "images"
@@ -21,32 +32,76 @@ Name = Callable[[int], bytes]
 def write(
     records: Records, entries: Entries, changed: dict[int, bytes], kinds: Counter[str], folder: Path
 ) -> list[str]:
+    """Each file has its usual form if that reads back the same, and otherwise an exact one."""
+
     def name(index: int) -> bytes:
         return changed.get(index) or entries.name(index)
 
-    base = folder.resolve()
+    base, classes = folder.resolve(), None
     flags = _flags(records, entries, kinds)
     if entries.classes:
-        # With its number beside it, a name such as "class 1" cannot be taken for something else.
-        titles = (_quoted(_one_line(title)) for title in entries.classes)
-        lines = "".join(f"{title} {number}\n" for number, title in enumerate(titles))
-        disk.replace(folder / manifest.LABELS, lines.encode("utf-8", "surrogateescape"))
-        if entries.values is None or not _has_numerals(entries):
-            flags.append(f"--classes={base / manifest.LABELS}")
+        titles = map(class_name if entries.boxes else _one_line, entries.classes)
+        entries = replace(entries, classes=tuple(titles))
+        classes = _write_classes(entries.classes or (), base)
+        flags.append(f"--classes={classes}")
     commands = []
     for split, chosen in (records.splits or {"": range(len(entries))}).items():
         stem, suffix = ("annotations", ".json") if entries.boxes else ("list", ".txt")
         listed = base / (f"{stem}-{split}{suffix}" if split else stem + suffix)
+        out = base.with_name("-".join(filter(None, (base.name, split, records.layout.format))))
         with open(listed, "xb") as file:
             file.writelines((_coco if entries.boxes else _lines)(entries, chosen, name))
-        out = base.with_name("-".join(filter(None, (base.name, split, records.layout.format))))
+        job = Job(
+            base / IMAGES, listed, out, classes=classes, multi_label=entries.values is not None
+        )
+        if chosen and not entries.boxes and not _reads_back(job, entries, chosen, name):
+            rows = entries.rows(np.array(chosen, np.uint32), chosen.start)
+            table = ((row._replace(name=name(row.number)), "") for row in rows)
+            listed.write_bytes(skipped.HEADER + skipped.format_rows(table, entries.labelled))
         words = ["convert", "imageset", *flags, *map(os.fspath, (base / IMAGES, listed, out))]
         commands += [shlex.join(words)] if chosen else []
     return commands
 
 
+def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
+    # With its number beside it, a name such as "class 1" cannot be taken for something else.
+    content = raw("".join(f"{_quoted(name)} {number}\n" for number, name in enumerate(names)))
+    path, read = folder / manifest.LABELS, None
+    with _on_trial():
+        read = read_classes(io.BytesIO(content), path.name).names
+    if read != names:
+        path, content = path.with_suffix(".json"), json.dumps(names).encode()
+    with open(path, "xb") as file:
+        file.write(content)
+    return path
+
+
+def _reads_back(job: Job, entries: Entries, chosen: range, name: Name) -> bool:
+    with _on_trial():
+        read, own = load(job)[0], slice(chosen.start, chosen.stop)
+        if entries.values is not None:
+            same = read.values is not None and np.array_equal(read.values, entries.values[own])
+        else:
+            same = read.labelled == entries.labelled and np.array_equal(
+                read.labels, entries.labels[own]
+            )
+        return same and read.names == b"".join(name(index) + b"\0" for index in chosen)
+    return False
+
+
+@contextlib.contextmanager
+def _on_trial() -> Iterator[None]:
+    """The readers' warnings and errors are then only an answer to us."""
+    log.disabled, before = True, log.disabled
+    try:
+        with contextlib.suppress(ConvertError):
+            yield
+    finally:
+        log.disabled = before
+
+
 def _lines(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
-    classes, by_name = list(map(_one_line, entries.classes or ())), _has_numerals(entries)
+    classes, by_name = entries.classes or (), _has_numerals(entries)
     for index in chosen:
         if entries.values is not None:
             labels = [_number(value) for value in entries.values[index].tolist()]

@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import shutil
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +13,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from convert import disk, text
+from convert.commands import export_lists as lists
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.progress import Progress
-from convert.reading import lists, parallel
+from convert.reading import parallel
 from convert.reading.dataset import Records
 from convert.reading.files import as_file
 from convert.reading.listing import list_entries
+from convert.run.staging import Staging
 
 log = logging.getLogger("convert")
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
@@ -51,18 +52,13 @@ def export_dataset(
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
     entries, images = list_entries(records.prepare()), folder / lists.IMAGES
-    with disk.writing(folder):
-        disk.make_folder(folder)
-        images.mkdir()  # It is new, so no link inside it can lead elsewhere.
-    try:
+    with Staging(images) as staging, disk.writing(folder):
+        staging.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         changed, kinds = _write_images(
-            records, entries, images, fix_extensions, workers, show_progress
+            records, entries, staging.draft, fix_extensions, workers, show_progress
         )
-        with disk.writing(folder):
-            commands = lists.write(records, entries, changed, kinds, folder)
-    except BaseException:
-        shutil.rmtree(images, ignore_errors=True)
-        raise
+        staging.publish(overwrite=False, inputs=())
+        commands = lists.write(records, entries, changed, kinds, folder)
     if kinds["misnamed"]:
         log.warning(
             f"{text.count(kinds['misnamed'], 'file')} kept a name whose extension is not that of "
