@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import CONVERT, TOP, all_records, make_set, program, write_list
+from support import CONVERT, TOP, all_records, cli, make_set, program, write_list
 
 from benchmarks import local_ray
 
@@ -105,3 +105,33 @@ def slowdisk(kind, folder):
 
 def shell(prefix, script):
     subprocess.run([*prefix, "sh", "-ec", script], check=True)
+
+
+def injecting(*faults, path=None, threads=False):
+    """A prefix with which strace injects each fault, such as `rename:signal=KILL:when=2`."""
+    words = [program("strace", "strace"), "-o", "/dev/null", *(["-f"] if threads else [])]
+    words += ["-P", path] if path else []
+    return [*words, *(f"--inject={fault}" for fault in faults)]
+
+
+def status_of(*words, prefix=(), **options):
+    """The exit status and the messages of a command that may end in any way but a traceback."""
+    command = [*map(str, prefix), *CONVERT, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, done.stderr
+
+
+def content(out):
+    """The same as `outcome`, for any format. It also proves the checksums."""
+    cli("verify", "--workers=1", out)
+    files = ("manifest.json", "skipped.tsv", "mean.binaryproto")
+    return {name: (out / name).read_bytes() for name in files if (out / name).exists()}
+
+
+def with_site(folder, code):
+    """An environment in which every Python process first runs `code`."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(code)
+    path = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path}

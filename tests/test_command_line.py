@@ -220,6 +220,11 @@ def test_python_files_in_the_current_folder_are_not_imported(photos, tmp_path):
             },
             [0.5],
         ),
+        (
+            "3:cpuacct,cpu:/j",
+            {"cpu,cpuacct/j/cpu.cfs_quota_us": "200", "cpu,cpuacct/j/cpu.cfs_period_us": "100"},
+            [2],
+        ),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
     ],
 )

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -83,7 +83,9 @@ def check_store(kind: str, store: Store, read_all: bool) -> None:
 def check_present(layout: Layout) -> None:
     """Raises DamageError if a file of the dataset is gone or has the wrong size."""
     for store in layout.stores:
-        check_store(layout.format, store, read_all=False)
+        # LevelDB's files change with use, so only their total can raise a doubt.
+        size = replace(layout, stores=[store]).size()
+        check_store(layout.format, store, size < (store.shard or {}).get("record_bytes", 0))
     for name in (layout.manifest or {}).get("index_files", ()):
         if not (layout.folder / name).exists():
             raise DamageError(f"{text.show(layout.folder / name)} is missing.")

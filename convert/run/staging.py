@@ -43,7 +43,7 @@ class Staging:
 
     def __init__(self, out: PathLike, shared: bool = False) -> None:
         """Runs that each convert one shard hold the lock `shared`."""
-        self._shared, self._published = shared, False
+        self._shared, self._has_begun, self._published = shared, False, False
         self.shown = text.show(out)
         self.out = Path(os.path.realpath(out))
         if os.path.ismount(self.out) or Path.cwd().is_relative_to(self.out):
@@ -79,7 +79,8 @@ class Staging:
             # Under a shared lock, another run may be just about to begin.
             needed = self.is_unfinished() or self._is_finished()
             if not needed and (not self._shared or self.has_output()):
-                self.clear()
+                if self._has_begun or not error:
+                    self.clear()
                 if os.listdir(self.folder) == [_LOCK]:
                     (self.folder / _LOCK).unlink()
                     self.folder.rmdir()
@@ -168,6 +169,7 @@ class Staging:
 
     def begin(self, record: dict[str, Any] | None) -> None:
         """Start afresh. Only with a record can the work be resumed."""
+        self._has_begun = True
         with disk.writing(self.folder):
             self.clear()
             disk.make_folder(self.draft)

@@ -1,0 +1,304 @@
+"""All that is read back from OUT.partial or scratch is checked, and redone or refused by name."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import tarfile
+
+import pytest
+from faults import content, injecting, long_set, saved, started, status_of, until
+from readback import flip
+from support import TOP, cli, make_set, needs_leveldb, records
+
+import convert
+from convert import ConvertError, Job
+
+FORMATS = ["lmdb", "leveldb", "sframe", "nntrainer"]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    images = make_set(tmp_path_factory.mktemp("state"), 90)
+    (images.root / images.names[3]).unlink()
+    (images.root / images.names[50]).write_text("no image")
+    return images
+
+
+def job(images, out, to="lmdb", **options):
+    if to == "leveldb":
+        needs_leveldb()
+    options = {"resize": 24, "workers": 1, "split": {"train": 0.6, "val": 0.4}, **options}
+    return Job(images.root, images.list, out, to=to, mean=out / "mean", resume=True, **options)
+
+
+def words(job):
+    flags = [f"--to={job.to}", "--resize=24", "--split=train=0.6,val=0.4", f"--mean={job.mean}"]
+    flags += [f"--read-order={job.read_order}", f"--multi-label={job.multi_label}"]
+    often = ["--workers=1", "--checkpoint-seconds=0.000001"]
+    return ["imageset", *flags, *often, job.root, job.list_file, job.out]
+
+
+def killed(job, when, threads=True):
+    """At a checkpoint, or without `threads` at one of the main thread's renames."""
+    prefix = injecting(f"rename:signal=KILL:when={when}", threads=threads)
+    status_of(*words(job), prefix=prefix)
+    return job.out.with_suffix(".partial")
+
+
+def with_one_shard_done(job):
+    work = job.out.with_suffix(".partial") / "work"
+    path = work / "00001/0/.checkpoint.draft"
+    status_of(*words(job), prefix=injecting("rename:signal=KILL:when=2", path=path, threads=True))
+    assert (work / "00001/0/checkpoint").exists()
+    return work.parent
+
+
+def damage(path, chance):
+    size, how = (
+        path.stat().st_size,
+        chance.choice(["remove", "cut", "flip", "flip", "zero", "grow"]),
+    )
+    if how == "remove" or not size:
+        path.unlink()
+    elif how == "flip":
+        data = path.read_bytes()
+        used = [at for at, byte in enumerate(data) if byte] or [0]
+        flip(path, chance.choice(used), 1 << chance.randrange(8))
+    else:
+        data, at = path.read_bytes(), chance.randrange(size)
+        endings = {"cut": b"", "zero": bytes(size - at), "grow": data[at:] + b"more"}
+        path.write_bytes(data[:at] + endings[how])
+    return how
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp_path, to):
+    chance, rounds = random.Random(to), int(os.environ.get("CONVERT_TESTS_ROUNDS", 4))
+    refused = tried = 0
+    for number in range(rounds):
+        folder = tmp_path / str(number)
+        options = {"read_order": chance.choice(["list", "disk"]), "multi_label": number % 2 == 1}
+        convert.convert_imageset(job(images, folder / "unbroken", to, **options))
+        expected, task = content(folder / "unbroken"), job(images, folder / "out", to, **options)
+        assembling = number % 4 == 3
+        stopped = killed(task, chance.randint(2, 6 if assembling else 9), threads=not assembling)
+        kept = shutil.copytree(stopped, folder / "kept")
+        files = sorted(path.relative_to(kept) for path in kept.rglob("*") if path.is_file())
+        for name in chance.sample(files, min(6, len(files))):
+            for made in (stopped, task.out):
+                shutil.rmtree(made, ignore_errors=True)
+            shutil.copytree(kept, stopped)
+            how, tried = damage(stopped / name, chance), tried + 1
+            try:
+                convert.convert_imageset(task)
+            except ConvertError as error:
+                refused += 1
+                assert str(stopped) in str(error), (name, how)  # noqa: PT017
+                assert not task.out.exists()
+            else:
+                assert content(task.out) == expected, (name, how)
+    assert refused < tried / 2
+
+
+@pytest.mark.parametrize("how", ["removed", "cut", "changed"])
+@pytest.mark.parametrize("shard", ["00000", "00001"], ids=["finished", "unfinished"])
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
+    convert.convert_imageset(job(images, tmp_path / "unbroken", to))
+    work = with_one_shard_done(task := job(images, tmp_path / "out", to)) / "work"
+    files = (work / shard / "0/store").iterdir()
+    path = max(files, key=lambda file: file.stat().st_size)
+    if how == "removed":
+        path.unlink()
+    elif how == "cut":
+        os.truncate(path, 1000)
+    else:
+        flip(path, 1000 if to != "lmdb" else path.read_bytes().index(b"\x08\x03\x10\x18") + 50)
+    (warning,) = [w for w in convert.convert_imageset(task).warnings if "converted again" in w]
+    assert f"{work}/{shard}" in warning
+    assert content(task.out) == content(tmp_path / "unbroken")
+
+
+def test_an_untouched_finished_shard_is_not_read(images, tmp_path):
+    stopped = with_one_shard_done(task := job(images, tmp_path / "out", "nntrainer"))
+    unreadable = injecting("read:error=EIO", path=stopped / "work/00000/0/store/train.dat")
+    assert "going on after" in cli(*words(task), "--resume", prefix=unreadable).stderr
+
+
+def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_path):
+    stopped = with_one_shard_done(task := job(images, tmp_path / "out", "nntrainer"))
+    unreadable = injecting("read:error=EIO", path=stopped / "work/00001/0/store/val.dat")
+    before = saved(task.out)
+    assert (
+        "val.dat: Input/output" in cli(*words(task), "--resume", prefix=unreadable, status=1).stderr
+    )
+    assert saved(task.out) == before
+
+
+def test_no_byte_of_an_unfinished_lmdbs_tree_can_spoil_what_follows(images, tmp_path):
+    """Reading the records does not look at the free list or at a page's spare room."""
+    convert.convert_imageset(job(images, tmp_path / "unbroken"))
+    kept = shutil.copytree(killed(task := job(images, tmp_path / "out"), 5), tmp_path / "kept")
+    store = "work/00000/0/store/data.mdb"
+    data = (kept / store).read_bytes()
+    leaves = [at for at in range(8192, len(data), 4096) if data[at + 10] == 2]
+    assert len(leaves) > 3
+    for at in [page + offset for page in leaves[-6:] for offset in (15, 4088)]:
+        for made in (task.out, tmp_path / "out.partial"):
+            shutil.rmtree(made, ignore_errors=True)
+        flip(shutil.copytree(kept, tmp_path / "out.partial") / store, at, 4)
+        convert.convert_imageset(task)
+        assert records(task.out / "train") == records(tmp_path / "unbroken/train")
+
+
+def test_a_shards_work_in_another_shards_place_is_not_taken(images, tmp_path):
+    halves = {"split": None, "shards": 2}
+    convert.convert_imageset(job(images, tmp_path / "unbroken", **halves))
+    convert.convert_imageset(job(images, tmp_path / "out", only_shard=0, **halves))
+    shutil.copytree(tmp_path / "out.partial/work/00000", tmp_path / "out.partial/work/00001")
+    convert.convert_imageset(job(images, tmp_path / "out", **halves))
+    assert content(tmp_path / "out") == content(tmp_path / "unbroken")
+
+
+def test_purged_empty_folders_cost_nothing(images, tmp_path):
+    stopped = with_one_shard_done(task := job(images, tmp_path / "out"))
+    (stopped / "out").rmdir()
+    assert convert.convert_imageset(task).resumed > 54
+
+
+@pytest.mark.parametrize("name", ["job.json", "work/00000/0/checkpoint"])
+def test_state_of_any_wrong_shape_is_refused_by_name(tmp_path, monkeypatch, name):
+    """On the first release's files, which have no checksum to refuse them by."""
+    with tarfile.open(TOP / "tests/release/050e7b5.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    monkeypatch.chdir(tmp_path)
+    source = tmp_path / "unfinished/nntrainer-labels.partial"
+    fields = json.loads((source / name).read_bytes())
+    wrong = [None, [], "x", {"format_version": 1}]
+    for inner in (
+        fields,
+        fields.get("tally", {}),
+        fields.get("writer", {}),
+        fields.get("list", {}),
+    ):
+        for key, right in list(inner.items()):
+            for value in (None, -1, "x", [[]], {"x": []}):
+                inner[key] = value
+                wrong.append(json.loads(json.dumps(fields)))
+            inner[key] = right
+    task = Job("", "scores.txt", "out", to="nntrainer", resize=8, multi_label=True, resume=True)
+    for content_of_state in wrong:
+        for made in ("out", "out.partial"):
+            shutil.rmtree(made, ignore_errors=True)
+        (shutil.copytree(source, tmp_path / "out.partial") / name).write_text(
+            json.dumps(content_of_state)
+        )
+        try:
+            convert.convert_imageset(task)
+        except ConvertError as error:
+            assert name in str(error) or "cannot resume out" in str(error)  # noqa: PT017
+        else:
+            released = tmp_path / "finished/nntrainer-labels/train.dat"
+            assert (tmp_path / "out/train.dat").read_bytes() == released.read_bytes()
+
+
+def test_the_scratch_folder_named_in_stored_state_is_not_trusted(tmp_path, monkeypatch):
+    with tarfile.open(TOP / "tests/release/050e7b5.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    monkeypatch.chdir(tmp_path)
+    record = (
+        shutil.copytree(tmp_path / "unfinished/lmdb.partial", tmp_path / "out.partial") / "job.json"
+    )
+    record.write_text(
+        json.dumps(json.loads(record.read_text()) | {"scratch": f"{tmp_path}/images"})
+    )
+    convert.convert_imageset(
+        Job("", "list.txt", "out", resize=16, shuffle=True, mean="m", resume=True)
+    )
+    assert len(list(tmp_path.glob("images/*/*"))) == 18
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_complete_dataset_that_lost_a_file_is_not_called_complete(images, tmp_path, to):
+    convert.convert_imageset(task := job(images, tmp_path / "out", to))
+    expected = content(task.out)
+    max((f for f in task.out.rglob("*") if "val" in str(f)), key=os.path.getsize).unlink()
+    with pytest.raises(ConvertError, match="val"):
+        convert.convert_imageset(task)
+    convert.convert_imageset(job(images, task.out, to, overwrite=True))
+    assert content(task.out) == expected
+
+
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    images = long_set(tmp_path_factory.mktemp("long"), 1500)
+    shutil.make_archive(images.root, "tar", images.root)
+    flags = ["imageset", "--resize=32", "--shards=2", "--workers=1", "--checkpoint-seconds=0.02"]
+    command = [*flags, f"{images.root}.tar", images.list]
+    cli(*command, images.list.parent / "unbroken")
+    return command, content(images.list.parent / "unbroken")
+
+
+@pytest.mark.parametrize("how", ["changed", "removed"])
+def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(long, tmp_path, how):
+    with started(*long[0], out := tmp_path / "out") as run:
+        until(lambda: saved(out))
+        os.killpg(run.pid, signal.SIGSTOP)
+        bucket = max(tmp_path.glob("out.partial/scratch/buckets/0*"))
+        flip(bucket, bucket.stat().st_size - 100) if how == "changed" else bucket.unlink()
+        os.killpg(run.pid, signal.SIGCONT)
+        assert f"{bucket} is damaged" in run.communicate()[1]
+    assert (run.returncode, content(out)) == (0, long[1])
+
+
+def test_a_shard_that_is_lost_while_the_run_works_is_not_published(long, tmp_path):
+    with started(*long[0], out := tmp_path / "out") as run:
+        until(lambda: saved(out, "00001"))
+        os.killpg(run.pid, signal.SIGSTOP)
+        (tmp_path / "out.partial/work/00000/0/store/data.mdb").unlink()
+        os.killpg(run.pid, signal.SIGCONT)
+        assert "data.mdb is missing" in run.communicate()[1]
+    assert (run.returncode, out.exists()) == (1, False)
+    cli(*long[0], out, "--resume")
+    assert content(out) == long[1]
+
+
+def test_buckets_filled_while_a_shard_was_done_do_not_call_its_files_missing(long, tmp_path):
+    cli(*long[0], out := tmp_path / "out", "--only-shard=0")
+    with started(*long[0], out, "--resume"):
+        until(lambda: saved(out, "00001"))
+    shutil.rmtree(tmp_path / "out.partial/work/00000")
+    cli(*long[0], out, "--resume")
+    assert content(out) == long[1]
+
+
+def test_another_runs_buckets_in_the_same_scratch_folder_are_not_taken(long, tmp_path):
+    out, scratch = tmp_path / "out", f"--scratch={tmp_path}/scratch"
+    for flags in ([scratch, "--shuffle"], ["--overwrite"]):
+        shutil.rmtree(tmp_path / "out.partial", ignore_errors=True)
+        with started(*long[0], out, *flags):
+            until(lambda: saved(out))
+    cli(*long[0], out, scratch, "--resume")
+    assert content(out) == long[1]
+
+
+@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("read_before", [False, True])
+def test_an_open_dataset_keeps_its_data_or_says_that_it_was_replaced(
+    images, tmp_path, to, read_before
+):
+    convert.convert_imageset(job(images, out := tmp_path / "out", to))
+    old = [(image.tolist(), label) for image, label in convert.open_dataset(out)]
+    dataset = convert.open_dataset(out)
+    if read_before:
+        dataset[0]
+    convert.convert_imageset(job(images, out, to, shuffle=True, overwrite=True))
+    for index, expected in enumerate(old):
+        try:
+            image, label = dataset[index]
+        except ConvertError as error:
+            assert "was replaced" in str(error)  # noqa: PT017
+        else:
+            assert (image.tolist(), label) == expected
