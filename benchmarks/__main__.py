@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks.harness import Bench
-from convert import machine
+from convert.system import resources
 
 _HERE = Path(__file__).parent
 SUITES = sorted(p.stem for p in _HERE.glob("[a-z]*.py") if "\ndef run(bench" in p.read_text())
@@ -36,7 +36,7 @@ def main(
     photos = sorted(p for p in images.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     if not photos:
         raise click.UsageError(f"{images} has no JPEG files.")
-    print(f"{_processor()}, {machine.usable_cores()} cores, Python {platform.python_version()}")
+    print(f"{_processor()}, {resources.usable_cores()} cores, Python {platform.python_version()}")
     with tempfile.TemporaryDirectory(prefix="convert-benchmarks-", dir=work) as folder:
         bench = Bench(photos, Path(folder).resolve(), count, repeats, baseline)
         for suite in SUITES if "all" in suites else suites or ["imageset"]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 from benchmarks.local_ray import ADDRESS, LocalRay, loopback_only
-from convert import machine
+from convert.system import resources
 
 
 def run(bench: Bench) -> None:
-    images, cores = bench.minute_long(), machine.usable_cores()
+    images, cores = bench.minute_long(), resources.usable_cores()
     with (
         loopback_only() as (network, _),
         tempfile.TemporaryDirectory() as folder,

@@ -5,7 +5,7 @@ import sys
 from PIL import Image
 
 from benchmarks.harness import CONVERT, PEERS, RESIZE, Bench, Contender, ImageSet
-from convert import gpu, machine
+from convert.system import gpu, resources
 
 _BARE = PEERS / "bare_dali.py"
 
@@ -30,7 +30,7 @@ def run(bench: Bench) -> None:
 
     contenders = {"cpu": ours("cpu", photos)}
     for device in devices:
-        bare = (sys.executable, _BARE, device, str(machine.usable_cores()), *photos.paths)
+        bare = (sys.executable, _BARE, device, str(resources.usable_cores()), *photos.paths)
         contenders[device] = ours(device, photos)
         contenders[f"{device}, --nocheck-jpegs"] = ours(device, photos, "--nocheck-jpegs")
         contenders[f"{device}, 1% GIFs"] = ours(device, mixed)

@@ -5,8 +5,8 @@ import pickle
 import timeit
 
 from benchmarks.harness import Bench, timed
-from convert import disk, machine
-from convert.meter import Meter
+from convert.stats import Meter
+from convert.system import disk, resources
 
 
 def run(bench: Bench) -> None:
@@ -27,7 +27,7 @@ def run(bench: Bench) -> None:
         bench.target(f"A dry run's error in time, {name}", errors[0], 0.25, "%", True)
         bench.target(f"A dry run's error in size, {name}", errors[1], 0.05, "%", True)
     bench.clear()
-    each = seconds * machine.usable_cores() / images.images
+    each = seconds * resources.usable_cores() / images.images
     metering = timeit.timeit(_meter_a_batch, number=1000) / 1000 / 16
     bench.target("The meters' calls, of an image's time", metering / each, 0.02, "%", at_most=True)
 

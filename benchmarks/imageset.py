@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 from benchmarks.harness import CONVERT, PEERS, Bench, Contender, ImageSet, peak_memory, timed
-from convert import machine
+from convert.system import resources
 
 
 def run(bench: Bench) -> None:
-    images, cores = bench.image_set(), str(machine.usable_cores())
+    images, cores = bench.image_set(), str(resources.usable_cores())
     script = (sys.executable, PEERS / "opencv_pool.py", cores, *images.paths, bench.out)
     limit = (sys.executable, PEERS / "decode_only.py", cores, *images.paths)
     rivals = {

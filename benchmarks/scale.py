@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import CONVERT, PEERS, Bench, Contender, memory, timed
-from convert import machine
+from convert.system import resources
 
 _PLACES2, _TINY = 8_097_967, 1_000_000
 _OFTEN = 20
@@ -90,7 +90,7 @@ def _checkpoints(bench: Bench) -> None:
 
 def _writers(bench: Bench) -> None:
     """Into memory, since a disk would be the limit, and then nothing is learned of the writers."""
-    records, most = 2 * bench.count, min(machine.usable_cores(), 8)
+    records, most = 2 * bench.count, min(resources.usable_cores(), 8)
     with tempfile.TemporaryDirectory(
         dir="/dev/shm" if os.path.isdir("/dev/shm") else None
     ) as place:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from convert import dataset
 from convert._api import convert_imageset, dry_run, merge
 from convert.errors import ConvertError
 from convert.job import Job
@@ -20,16 +21,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from convert.reading.dataset import Dataset, open_dataset
+    from convert.dataset.records import Dataset, open_dataset
 else:
 
     def __getattr__(name: str) -> object:
         """These bring NumPy with them, which `--help` has no time for."""
         if name not in ("Dataset", "open_dataset"):
             raise AttributeError(f"module 'convert' has no attribute {name!r}")
-        from convert.reading import dataset
+        from convert.dataset import records
 
-        return getattr(dataset, name)
+        return getattr(records, name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -18,7 +18,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
 @explained()
 def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     """Try `job` on a sample for a few seconds, and predict the whole. Nothing is left behind."""
-    from convert.run.forecast import forecast
+    from convert.commands.dry_run import forecast
 
     return forecast(job, price_per_hour)
 
@@ -33,6 +33,6 @@ def merge(
     progress: bool = False,
 ) -> Result:
     """Copy the records of Caffe stores, or of our shards, into one store without decoding."""
-    from convert.run.merge import merge_stores
+    from convert.commands.merge import merge_stores
 
     return merge_stores(inputs, out, to, overwrite, progress)

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from convert import machine, text
+from convert import text
+from convert.system import resources
 
 
 class ConvertError(Exception):
@@ -44,7 +45,7 @@ def explain(error: BaseException) -> str:
 
 def memory_limit() -> str:
     """Words to follow "out of memory", where a limit of this process may be the cause."""
-    limit = machine.address_space()
+    limit = resources.address_space()
     return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
 
 

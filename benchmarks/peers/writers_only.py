@@ -8,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from convert import Job, machine
+from convert import Job
 from convert.entries import Entries
-from convert.meter import Meter
 from convert.plan import Shard, make_plan
 from convert.run import lanes
-from convert.run.pool import Converted
 from convert.run.shard import convert_shard
 from convert.run.totals import Totals
+from convert.stats import Meter
+from convert.system import resources
+from convert.workers.pool import Converted
 
 _BATCH, _RECORD = 16, 196_624
 
@@ -32,7 +33,7 @@ class ReadyMade:
 
 
 def main(writers: int, records: int, out: Path) -> None:
-    machine.tune_memory()
+    resources.tune_memory()
     job = Job("", "list", out)
     zeros = np.zeros(records, np.int32)
     entries = Entries.pack("list", b"image.jpg\0" * records, zeros, zeros.astype(np.uint32))

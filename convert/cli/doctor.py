@@ -20,7 +20,7 @@ def doctor(context: click.Context, /, **options: bool) -> None:
     Shows the usable cores and memory, the JPEG library, the driver, CUDA and DALI, and decodes a
     test image on each path. The exit status is 1 if there is a problem.
     """
-    from convert.run.checkup import describe, examine
+    from convert.commands.doctor import describe, examine
 
     found = examine()
     click.echo(json.dumps(found, indent=2) if options["json"] else describe(found))

@@ -26,7 +26,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
     records. Encoded records are written untouched, and raw ones as PNG under their own names.
     """
     from convert.commands.export import export_dataset
-    from convert.reading.dataset import open_records
+    from convert.dataset.records import open_records
 
     path = Path(local_path("DIR", folder))
     records = open_records(dataset)

@@ -24,18 +24,18 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
 
     With a manifest the answer comes at once. Without one, every record's label and shape is read.
     """
-    from convert.reading import facts
-    from convert.reading.layout import find
+    from convert.commands import inspect
+    from convert.dataset.find import find
 
     if sheet is not None:
         sheet = os.fspath(local_path("--sheet", sheet))
         if not sheet.lower().endswith(".png"):
             raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
     layout = find(dataset)
-    found = facts.gather(layout, show_progress=True)
-    click.echo(json.dumps(found, indent=1) if options["json"] else facts.as_text(found))
+    found = inspect.gather(layout, show_progress=True)
+    click.echo(json.dumps(found, indent=1) if options["json"] else inspect.as_text(found))
     if sheet is not None:
-        from convert.reading.dataset import Records
-        from convert.reading.sheet import draw_sheet
+        from convert.dataset.records import Records
+        from convert.report.sheet import draw_sheet
 
         draw_sheet(Records(layout), Path(sheet))

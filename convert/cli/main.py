@@ -12,8 +12,7 @@ from typing import NoReturn
 
 import click
 
-from convert import machine, signals, text
-from convert.cli import streams
+from convert import text
 from convert.cli.command import say
 from convert.cli.doctor import doctor
 from convert.cli.export import export
@@ -24,6 +23,7 @@ from convert.cli.merge import merge
 from convert.cli.run import run
 from convert.cli.verify import verify
 from convert.errors import ConvertError, UsageError, explained
+from convert.system import resources, signals, streams
 
 FAILED, WRONG_USAGE = 1, 2
 _INSISTING_SECONDS = 3
@@ -142,8 +142,8 @@ def _in_our_voice(error: click.UsageError) -> str:
 
 def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    machine.tune_memory()
-    gc.set_threshold(machine.GC_THRESHOLD)
+    resources.tune_memory()
+    gc.set_threshold(resources.GC_THRESHOLD)
     handler = logging.StreamHandler()
     handler.setFormatter(_Voice())
     log = logging.getLogger("convert")

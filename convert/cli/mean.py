@@ -29,8 +29,8 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
     Writes the mean as Caffe's BlobProto, and prints each channel's mean, in the order B, G, R.
     Without FILE it only prints. Of several splits, the first is used.
     """
-    from convert.reading.dataset import open_records
-    from convert.reading.mean import check_replaceable, compute_mean, save
+    from convert.commands.mean import check_replaceable, compute_mean, save
+    from convert.dataset.records import open_records
 
     path = None if file is None else Path(local_path("FILE", file))
     if path:

@@ -13,7 +13,7 @@ from convert.errors import ConvertError, UsageError
 from convert.job import expand_home, is_url, local_path
 
 if TYPE_CHECKING:
-    from convert.recipes import Split
+    from convert.commands.recipes import Split
 
 Fields = dict[str, Any]
 _OWN = section(
@@ -44,7 +44,7 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     RECIPE is cifar100, coco, imagenet, places365, or a TOML file of your own. Flags override its
     options. Nothing is downloaded.
     """
-    from convert.recipes import read_recipe
+    from convert.commands.recipes import read_recipe
 
     splits, root = read_recipe(expand_home(recipe), _BY_NAME), expand_home(root)
     typed = {name: word for name, word in given(context).items() if name in _BY_NAME}

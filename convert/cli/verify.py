@@ -19,8 +19,8 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     Reads everything and checks it against the manifest's checksums. Without a manifest, checks
     that every record parses and decodes. Names each damaged shard, and then exits with 1.
     """
-    from convert.reading.layout import find
-    from convert.reading.verify import verify_dataset
+    from convert.commands.verify import verify_dataset
+    from convert.dataset.find import find
 
     layout = find(dataset)
     verdict = verify_dataset(layout, decode, workers, show_progress=True)

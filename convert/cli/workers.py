@@ -2,13 +2,13 @@
 
 import click
 
-from convert import machine
 from convert.cli.command import value
+from convert.system import resources
 
 WORKERS = value(
     "--workers",
     "N",
     "Reading processes. Default: the usable cores.",
     type=click.IntRange(1, 4096),
-    default=machine.usable_cores,
+    default=resources.usable_cores,
 )

@@ -12,16 +12,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from convert import disk, text
+from convert import text
 from convert.commands import export_lists as lists
+from convert.commands import parallel
+from convert.dataset.files import as_file
+from convert.dataset.listing import list_entries
+from convert.dataset.records import Records
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.progress import Progress
-from convert.reading import parallel
-from convert.reading.dataset import Records
-from convert.reading.files import as_file
-from convert.reading.listing import list_entries
-from convert.run.staging import Staging
+from convert.output.workspace import Staging
+from convert.report.progress import Progress
+from convert.system import disk
 
 log = logging.getLogger("convert")
 # Names that would lead out of the folder, name no file, or not survive a line of a list.

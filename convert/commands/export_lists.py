@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
+from convert.dataset.records import Records
 from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.job import Job
-from convert.reading.dataset import Records
-from convert.sources import skipped
-from convert.sources.class_file import read_classes
-from convert.sources.classes import class_name
-from convert.sources.load import load
-from convert.sources.textfile import raw
+from convert.labels import skipped
+from convert.labels.class_file import read_classes
+from convert.labels.classes import class_name
+from convert.labels.textfile import raw
+from convert.run.source import load
 
 log = logging.getLogger("convert")
 IMAGES = "images"

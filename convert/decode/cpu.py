@@ -8,8 +8,8 @@ from convert.decode.pixels import decode
 from convert.decode.resize import resize
 from convert.entries import Row
 from convert.job import Job, stores_encoded, target_size
-from convert.meter import Meter
 from convert.picture import Picture, Pixels, shape_of
+from convert.stats import Meter
 
 
 def picture(job: Job, row: Row, data: bytes, meter: Meter) -> Picture:

@@ -7,10 +7,11 @@ from typing import Any
 
 import xxhash
 
-from convert import disk, text
+from convert import text
 from convert.errors import ConvertError
 from convert.formats import checksum
 from convert.formats.checksum import PIECE
+from convert.system import disk
 
 
 def check(path: Path, state: dict[str, Any]) -> None:

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from convert import disk, text
+from convert import text
 from convert.errors import ConvertError
 from convert.formats import manifest_fields
+from convert.system import disk
 
 NAME = "manifest.json"
 VERSION = 1

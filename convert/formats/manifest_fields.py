@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from convert.formats.schema import (
+from convert.job import CHOICES
+from convert.schema import (
     Test,
     checksum,
     count,
@@ -16,7 +17,6 @@ from convert.formats.schema import (
     string,
     switch,
 )
-from convert.job import CHOICES
 
 _FORMAT = matching("|".join(CHOICES["to"]))
 _CLASS_COUNTS = map_of(matching("-?[0-9]{1,10}"), count)

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.disk import PinnedFile
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError
 from convert.formats.appendfile import AppendFile
 from convert.formats.planes import copy_planes
 from convert.job import Job, fixed_shape
 from convert.picture import Pixels, Shape
+from convert.system.disk import PinnedFile
 
 INI = "dataset.ini"
 _SIZE_LIMIT = 2**32  # NNTrainer cuts a file's size to 32 bits before it counts the samples.

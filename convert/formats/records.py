@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from convert.entries import Row
-from convert.formats import datum, nntrainer
+from convert.formats import nntrainer
+from convert.formats.caffe import datum
 from convert.formats.planes import copy_planes
 from convert.formats.sframe import writer as sframe
 from convert.job import Job

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from convert.entries import Entries, Row
-from convert.formats import appendfile, caffe, datum, labels, leveldb, manifest, nntrainer, prototxt
-from convert.formats.caffe import LABELS, CaffeWriter, PairWriter
+from convert.formats import appendfile, labels, manifest, nntrainer
+from convert.formats.caffe import datum, leveldb, prototxt, writer
+from convert.formats.caffe.writer import LABELS, CaffeWriter, PairWriter
 from convert.formats.sframe import index, pack
 from convert.formats.sframe import writer as sframe
 from convert.formats.sframe.values import BLOCK_ENTRY
@@ -68,7 +69,7 @@ def check_unfinished(job: Job, shard: Shard, folder: Path, state: dict[str, Any]
     elif job.to == "nntrainer":
         appendfile.check(folder / nntrainer.file_name(shard.split), state)
     else:
-        caffe.check_unfinished(folder, job.to, state)
+        writer.check_unfinished(folder, job.to, state)
 
 
 def is_own_name(job: Job, path: PurePath) -> bool:

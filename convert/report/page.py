@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convert import text
+from convert.dataset.records import open_records
 from convert.formats import manifest
-from convert.reading import sheet
-from convert.reading.dataset import open_records
+from convert.report import sheet
 from convert.report.result import Result
 
 _MOST_CLASSES, _MOST_SKIPPED, _THUMBNAILS = 1000, 1000, 18

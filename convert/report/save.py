@@ -5,9 +5,9 @@ import json
 import os
 from pathlib import Path
 
-from convert import disk
 from convert.job import PathLike
 from convert.report.result import Forecast, Result
+from convert.system import disk
 
 VERSION = 1
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from convert import text
 from convert.job import Job, stores_encoded
-from convert.meter import Meter
-from convert.sources.survey import Survey
+from convert.stats import Meter
+from convert.storage.profile import Survey
 
 _CPU_STAGES = ("decode", "resize", "serialize")
 _LIMITING = 0.25  # A stage that costs the run less than this is not its limit.

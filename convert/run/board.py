@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from convert.meter import Meter
+from convert.output import attempts, checkpoint
 from convert.plan import Shard
-from convert.run import attempts, checkpoint
-from convert.run.local import Assignment
+from convert.run.machine import Assignment
 from convert.run.tally import Tally
 from convert.run.totals import Totals
+from convert.stats import Meter
 
 _PULSE, _PULSE_SECONDS = "pulse", 1
 

@@ -19,11 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from convert import disk, text
+from convert import text
 from convert.errors import ConvertError, explain
+from convert.output import state
 from convert.plan import Shard
-from convert.run import state
-from convert.run.batch import BucketError, Extent, Place
+from convert.system import disk
+from convert.workers.batch import BucketError, Extent, Place
 
 _STATE = "buckets"
 # Place, size, whether the content is the reason for a skip, and a checksum of all that.

@@ -17,15 +17,15 @@ import numpy as np
 from convert import text
 from convert.errors import ConvertError
 from convert.job import Job, is_url
-from convert.meter import Meter
+from convert.output.attempts import SupersededError
 from convert.plan import Shard
-from convert.run import choose, decide, lanes, local
-from convert.run.attempts import SupersededError
+from convert.run import devices, lanes, machine, strategy
 from convert.run.board import Board, pulse
-from convert.run.local import Assignment
+from convert.run.machine import Assignment
 from convert.run.sample import Sample
 from convert.run.tally import Tally
 from convert.run.totals import Totals
+from convert.stats import Meter
 
 _RETRIES = 8
 _STOP_SECONDS = 10
@@ -194,7 +194,7 @@ def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
     try:
         with contextlib.chdir(folder):
             sample.root.check(sample.entries)
-        decide.check_libraries(
+        strategy.check_libraries(
             dataclasses.replace(sample.job, cluster=None, device="cpu", gpus=None)
         )
     except (ConvertError, OSError) as error:
@@ -204,7 +204,7 @@ def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
 
 def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
     with contextlib.chdir(folder):
-        return choose.choose_device(sample.job, images, sample.rate_on)
+        return devices.choose_device(sample.job, images, sample.rate_on)
 
 
 def _convert_on_node(task: Assignment, folder: str) -> tuple[Tally, Meter]:
@@ -212,9 +212,9 @@ def _convert_on_node(task: Assignment, folder: str) -> tuple[Tally, Meter]:
     totals = Totals(task.job, shard.entries.origin)
     try:
         with contextlib.chdir(folder):
-            choose.check_device(dataclasses.replace(task.job, device=task.route.device))
-            local.run_shards(
-                task, local.restore(task, totals), totals, pulse(task.home(shard), totals)
+            devices.check_device(dataclasses.replace(task.job, device=task.route.device))
+            machine.run_shards(
+                task, machine.restore(task, totals), totals, pulse(task.home(shard), totals)
             )
     except SupersededError:
         raise

@@ -5,13 +5,15 @@ import os
 from pathlib import PurePath
 from typing import Any
 
-from convert import disk, text
+from convert import text
 from convert.entries import Entries
-from convert.formats import labels, manifest, nntrainer, prototxt
+from convert.formats import labels, manifest, nntrainer
+from convert.formats.caffe import prototxt
 from convert.formats.manifest import Manifest
 from convert.formats.sframe.writer import write_index
 from convert.job import Job, fixed_shape
-from convert.run.staging import Staging
+from convert.output.workspace import Staging
+from convert.system import disk
 
 log = logging.getLogger("convert")
 

@@ -9,26 +9,28 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from convert import disk, machine, text
+from convert import text
+from convert.commands.verify import check_present
+from convert.dataset.find import find
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths, settings
+from convert.output import checkpoint, resume
+from convert.output.workspace import Staging, TakenError, put_file
 from convert.plan import Shard, make_plan
-from convert.reading.layout import find
-from convert.reading.verify import check_present
 from convert.report import advice
+from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result
 from convert.report.save import save_report
-from convert.run import checkpoint, decide, estimate, local, resume
-from convert.run.assemble import assemble
+from convert.run import machine, space, strategy
 from convert.run.cluster import Cluster, connect
-from convert.run.local import Assignment
-from convert.run.monitor import Monitor
+from convert.run.finish import assemble
+from convert.run.machine import Assignment
 from convert.run.sample import Sample
-from convert.run.staging import Staging, TakenError, put_file
+from convert.run.source import load
 from convert.run.totals import Totals
-from convert.sources.load import load
+from convert.system import disk, resources
 
 Figures = dict[str, Any]
 log = logging.getLogger("convert")
@@ -36,8 +38,8 @@ log = logging.getLogger("convert")
 
 def run_job(job: Job, show_progress: bool) -> Result:
     started = time.monotonic()
-    machine.fill_standard_descriptors()
-    decide.check_libraries(job)
+    resources.fill_standard_descriptors()
+    strategy.check_libraries(job)
     with advice.collected() as warnings:
         with Staging(job.out, job.only_shard is not None) as staging:
             if job.scratch and staging.drafted(job.scratch).is_relative_to(staging.folder):
@@ -96,7 +98,7 @@ def _convert(
     with staging.turn("begin", wait=True):
         record, shards = _begin(sample, staging, identity, cluster)
     try:
-        route = decide.route(sample, record["device"], staging.scratch(job.scratch))
+        route = strategy.route(sample, record["device"], staging.scratch(job.scratch))
         task = Assignment(
             job, sample.root, route, shards, staging.shards, run_id=record.get("id", "")
         )
@@ -129,7 +131,7 @@ def _begin(
     if cluster:
         cluster.check_nodes(sample, staging.folder)
     advice.before_run(job, entries)
-    per_shard = earlier["records_per_shard"] if earlier else estimate.records_per_shard(sample)
+    per_shard = earlier["records_per_shard"] if earlier else space.records_per_shard(sample)
     shards = make_plan(job, entries, per_shard)
     if job.only_shard is not None and job.only_shard >= len(shards):
         raise ConvertError(
@@ -139,7 +141,7 @@ def _begin(
         for folder in (staging.draft, staging.shards):
             disk.make_folder(folder)
         return earlier, shards
-    device = cluster.decide_device(sample) if cluster else decide.device(sample, len(entries))
+    device = cluster.decide_device(sample) if cluster else strategy.device(sample, len(entries))
     record = identity | {"records_per_shard": per_shard, "device": device}
     scratch = job.scratch and os.fspath(staging.scratch(job.scratch))
     record |= {"overwrite": job.overwrite, "scratch": scratch, "id": uuid.uuid4().hex}
@@ -151,22 +153,22 @@ def _begin(
 def _run(
     task: Assignment, sample: Sample, totals: Totals, cluster: Cluster | None, show_progress: bool
 ) -> Figures:
-    pending = local.restore(task, totals, converts=not cluster)
+    pending = machine.restore(task, totals, converts=not cluster)
     images, resumed = sum(map(len, task.shards)), sum(totals.saved.values())
     if pending and not cluster:
-        decide.check_recorded_device(task.job, task.route.device)
+        strategy.check_recorded_device(task.job, task.route.device)
     if not cluster:
-        estimate.check_address_space(sample, pending)
+        space.check_address_space(sample, pending)
     if task.job.check_space and images > resumed:
         # Buckets are freed as the output grows, and so is what followed the last checkpoint.
         held = disk.used_bytes(task.home(task.shards[0]) if task.remote else task.work.parent)
         reusable = max(0, held - totals.tally.record_bytes)
-        estimate.check_space(sample, task, pending, images - resumed, reusable, bool(cluster))
+        space.check_space(sample, task, pending, images - resumed, reusable, bool(cluster))
     with Monitor(task, images, resumed, show_progress) as monitor:
         if cluster:
             cluster.run_shards(task, pending, monitor.tick)
         else:
-            local.run_shards(task, pending, totals, lambda: monitor.tick(*totals.snapshot()))
+            machine.run_shards(task, pending, totals, lambda: monitor.tick(*totals.snapshot()))
     return monitor.figures() | {"resumed": resumed}
 
 

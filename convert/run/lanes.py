@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from convert import machine
 from convert.job import Job
+from convert.system import resources
 
 _WORKERS_PER_WRITER = 4  # About as many as one LMDB writer keeps up with.
 _MOST_WRITERS = 32
@@ -19,9 +19,9 @@ log = logging.getLogger("convert")
 
 
 def choose_workers(job: Job) -> int:
-    wanted = job.workers or machine.usable_cores()
+    wanted = job.workers or resources.usable_cores()
     needed = wanted * _FILES_PER_WORKER + _writers_for(wanted) * _FILES_PER_WRITER + _FILES_SPARE
-    spare = machine.spare_files(needed + 4096)
+    spare = resources.spare_files(needed + 4096)
     if spare >= needed:
         return wanted
     workers = max(1, (spare - _FILES_SPARE - 2 * _FILES_PER_WRITER) // (_FILES_PER_WORKER + 2))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert.sources.survey import Survey
+from convert.storage.profile import Survey
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from convert.errors import BadImageError
 from convert.formats import stores
 from convert.job import Job
 from convert.plan import Shard
-from convert.run import choose, lanes
-from convert.run.batch import Place
-from convert.run.pool import Converted, Locate, Pool
-from convert.sources import members
-from convert.sources.archive import Archive
-from convert.sources.root import Root
+from convert.run import lanes
+from convert.run.devices import devices_for
+from convert.storage import members
+from convert.storage.archive import Archive
+from convert.storage.root import Root
+from convert.workers.batch import Place
+from convert.workers.pool import Converted, Locate, Pool
 
 _IMAGES, _MOST_ROWS = 200, 200_000
 _MOST_BYTES = 64 << 20
@@ -85,7 +86,7 @@ class Sample:
         return timed / max(now - started, 1e-3)
 
     def _convert(self, device: str, shard: Shard) -> Generator[Converted]:
-        devices = choose.devices_for(self.job, device, lanes.choose_workers(self.job))
+        devices = devices_for(self.job, device, lanes.choose_workers(self.job))
         locate = cycled(self.files) if isinstance(self.root, Archive) else None
         with Pool(self.job, self.root, devices, locate) as pool:
             yield from filter(None, pool.stream(shard, 0))

@@ -11,19 +11,19 @@ from typing import BinaryIO
 
 import xxhash
 
-from convert import disk
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.job import Job
-from convert.meter import Meter
+from convert.labels.skipped import format_rows
+from convert.output import checkpoint, integrity
+from convert.output.integrity import STORE
 from convert.plan import Shard
-from convert.run import checkpoint, integrity
 from convert.run.buckets import ShardBuckets
-from convert.run.integrity import STORE
-from convert.run.pool import Converted, Converter
 from convert.run.tally import Tally
 from convert.run.totals import Totals
-from convert.sources.skipped import format_rows
+from convert.stats import Meter
+from convert.system import disk
+from convert.workers.pool import Converted, Converter
 
 
 def convert_shard(

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.formats.schema import (
+from convert.picture import Shape
+from convert.schema import (
     count,
     fields,
     list_of,
@@ -19,7 +20,6 @@ from convert.formats.schema import (
     positive,
     string,
 )
-from convert.picture import Shape
 
 _SHAPE = list_of(positive, 3)
 TALLY = fields(

@@ -7,9 +7,9 @@ from convert import text
 from convert.entries import Row
 from convert.errors import ConvertError
 from convert.job import Job
-from convert.meter import Meter
 from convert.picture import shape_text
 from convert.run.tally import Tally
+from convert.stats import Meter
 
 _SKIPS_SHOWN = 10
 log = logging.getLogger("convert")

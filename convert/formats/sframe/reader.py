@@ -11,11 +11,11 @@ import lz4.block
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.disk import PinnedFile
 from convert.formats.sframe import index
 from convert.formats.sframe.index import Part
 from convert.formats.sframe.unpack import unpack
 from convert.formats.sframe.values import BLOCK_ENTRY, LZ4
+from convert.system.disk import PinnedFile
 
 _CACHED_BLOCKS = 4
 _LZ4_BEST_RATIO = 255

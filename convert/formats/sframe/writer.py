@@ -10,7 +10,6 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import disk
 from convert.entries import Entries, Row
 from convert.formats import appendfile, checksum
 from convert.formats.appendfile import AppendFile
@@ -18,6 +17,7 @@ from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
 from convert.picture import Picture
 from convert.plan import Shard
+from convert.system import disk
 
 _LOG = "rows.log"
 _LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])

@@ -1,0 +1,119 @@
+"""What `convert doctor` finds out about this machine, and how it is shown."""
+
+import contextlib
+import os
+import platform
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from convert import text
+from convert.commands.trial import try_device
+from convert.system import gpu, resources
+from convert.system.gpu import Problem
+
+_VERSION = 1
+_REINSTALL = "Reinstall it with: pip install --force-reinstall"
+_GET_DECODERS = f"{_REINSTALL} --only-binary :all: simplejpeg opencv-python-headless"
+
+
+def examine() -> dict[str, Any]:
+    """A machine without a GPU has no problem for lacking the driver or DALI."""
+    driver, builds, jpeg = gpu.driver(), gpu.dali_builds(), _jpeg_library()
+    obstacles = gpu.problems(driver, builds)
+    has_gpu = bool(driver and (driver.gpus or driver.error)) or _has_nvidia_card()
+    dali_problem = gpu.dali_problem(driver, builds)
+    problems = list(obstacles) if has_gpu else [dali_problem] if builds and dali_problem else []
+    if os.environ.get("JSIMD_FORCENONE") == "1":
+        problems.append(Problem("SIMD is switched off", "Undo that with: unset JSIMD_FORCENONE"))
+    elif jpeg["version"] and not jpeg["simd"]:
+        problems.append(Problem("the JPEG library was built without SIMD", _GET_DECODERS))
+
+    paths: list[tuple[str, int | None]] = [("cpu", None)]
+    if not dali_problem:
+        paths.append(("dali-cpu", None))
+    if driver and not obstacles:
+        paths += [("gpu", number) for number in range(len(driver.gpus))]
+    with ThreadPoolExecutor(resources.usable_cores()) as executor:
+        trials = list(executor.map(lambda path: try_device(*path), paths))
+    problems += [_failed(trial, builds) for trial in trials if not trial["works"]]
+    return {
+        "version": _VERSION,
+        "convert": metadata.version("convert"),
+        "python": platform.python_version(),
+        "cores": resources.usable_cores(),
+        "memory": resources.usable_memory(),
+        "jpeg": jpeg,
+        "driver": driver and {"version": driver.version, "cuda": "{}.{}".format(*driver.cuda)},
+        "gpus": [each._asdict() for each in driver.gpus] if driver else [],
+        "dali": builds[0]._asdict() if builds else None,
+        "compatible": not obstacles if driver and driver.gpus and builds else None,
+        "decodes": trials,
+        "problems": [problem._asdict() for problem in problems],
+    }
+
+
+def describe(found: dict[str, Any]) -> str:
+    lines = [f"{title:<10}{content}" for title, content in _rows(found)]
+    problems = [f"Problem: {p['cause']}.\n  {p['fix']}" for p in found["problems"]]
+    return "\n".join([*lines, "", *(problems or ["No problems found."])])
+
+
+def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    jpeg, driver, dali = found["jpeg"], found["driver"], found["dali"]
+    yield "convert", f"{found['convert']}, on Python {found['python']}"
+    yield "Usable", f"{text.count(found['cores'], 'core')}, {text.size(found['memory'])} of memory"
+    simd = "with SIMD" if jpeg["simd"] else "without SIMD"
+    yield "JPEG", f"libjpeg-turbo {jpeg['version']}, {simd}" if jpeg["version"] else "not known"
+    if driver:
+        yield "Driver", f"{driver['version'] or 'found'}, for CUDA up to {driver['cuda']}"
+    else:
+        yield "Driver", "no NVIDIA driver, so jobs run on the CPU"
+    for number, each in enumerate(found["gpus"]):
+        yield f"GPU {number}", f"{each['name']}, {text.size(each['memory'])}"
+    if dali:
+        fit = {None: "", True: ", which fits the driver", False: ", which cannot use the GPU"}
+        yield "DALI", f"{dali['version']} for CUDA {dali['cuda']}{fit[found['compatible']]}"
+    else:
+        yield "DALI", "not installed; only a GPU needs it"
+    for trial in found["decodes"]:
+        verdict = f"works, {trial['difference']} levels from OpenCV" if trial["works"] else "FAILS"
+        yield "Decode", f"{_name(trial)}: {verdict}"
+
+
+def _name(trial: dict[str, Any]) -> str:
+    return str(trial["device"]) if trial["gpu"] is None else f"gpu {trial['gpu']}"
+
+
+def _failed(trial: dict[str, Any], builds: list[gpu.Dali]) -> Problem:
+    fix = _GET_DECODERS if trial["device"] == "cpu" else f"{_REINSTALL} {builds[0].package}"
+    if trial["gpu"] is not None:
+        fix = (
+            f"See that the GPU is free and sound with nvidia-smi. If so, the fault is DALI's. {fix}"
+        )
+    return Problem(f"the test decode on {_name(trial)} failed: {trial['error']}", fix)
+
+
+def _jpeg_library() -> dict[str, Any]:
+    """simplejpeg does not tell of the library that it carries, but the library's strings do."""
+    try:
+        from simplejpeg import _jpeg
+
+        code = Path(_jpeg.__file__).read_bytes()
+    except (ImportError, OSError):
+        code = b""
+    version = re.search(rb"libjpeg-turbo version ([\d.]+)", code)
+    simd = b"JSIMD_FORCE" in code and os.environ.get("JSIMD_FORCENONE") != "1"
+    return {"version": version[1].decode() if version else None, "simd": simd}
+
+
+def _has_nvidia_card() -> bool:
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith("0x10de") and kind.startswith("0x03"):
+                return True
+    return False

@@ -1,0 +1,181 @@
+"""What a dataset holds: from its manifest, or else from its records."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from convert import text
+from convert.commands import parallel
+from convert.dataset.find import Layout
+from convert.errors import ConvertError
+from convert.formats.manifest import Manifest
+from convert.report.progress import Progress
+from convert.system import resources
+
+log = logging.getLogger("convert")
+Facts = dict[str, Any]
+_AXES = ("channels", "height", "width")
+_MOST_CLASSES = 20
+_Survey = tuple[Counter[Any], set[tuple[int, int, int]], Counter[str]]
+
+
+def gather(layout: Layout, show_progress: bool) -> Facts:
+    """Every field is always there, and is None where it is not known or does not apply."""
+    found: Facts = {
+        "format": layout.format,
+        "manifest": layout.manifest is not None,
+        "shards": len(layout.stores),
+        "bytes": layout.size(),
+        **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
+        **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
+    }
+    if not layout.manifest:
+        return found | _from_records(layout, show_progress)
+    if missing := [store.path for store in layout.stores if not store.path.exists()]:
+        log.warning(f"{text.count(len(missing), 'shard')} missing, first {text.show(missing[0])}.")
+    return found | _from_manifest(layout, layout.manifest)
+
+
+def _from_manifest(layout: Layout, content: Manifest) -> Facts:
+    shards = [store.shard or {} for store in layout.stores]
+    chosen = Counter(store.split for store in layout.stores)
+    every = Counter(shard.get("split") for shard in content["shards"])
+    splits = {
+        name: {
+            "records": split["written"],
+            "skipped": split["skipped"],
+            "class_counts": split["class_counts"],
+        }
+        for name, split in (content.get("splits") or {}).items()
+        if chosen[name] == every[name]
+    }
+    counts, settings = content.get("class_counts"), content.get("settings")
+    if settings and "root" in settings:  # The first release kept a URL's user name.
+        settings = settings | {"root": text.without_secrets(str(settings["root"]))}
+    if not layout.is_whole:  # The manifest counts the classes of splits, but not of shards.
+        counts = next((split["class_counts"] for split in splits.values()), None)
+    return {
+        "records": sum(shard["written"] for shard in shards),
+        "skipped": sum(shard.get("skipped", 0) for shard in shards)
+        if not layout.is_whole
+        else content.get("skipped"),
+        "encoded": content.get("settings", {}).get("encoded"),
+        "class_counts": None if "label_values" in content else counts or None,
+        "splits": splits or None,
+        **{key: content.get(key) for key in ("shape", "classes", "label_values", "sample")},
+        "settings": settings,
+    }
+
+
+def _from_records(layout: Layout, show_progress: bool) -> Facts:
+    from convert.dataset.records import Records
+
+    records = Records(layout).prepare()
+
+    def survey(piece: range, beat: parallel.Beat) -> _Survey:
+        classes, shapes, other = Counter[Any](), set(), Counter[str]()
+        for index in piece:
+            try:
+                labels = records.labels(index)
+                shapes.add(records.read(index, lambda part, at: part.image(at).shape()))
+            except ConvertError:
+                other["unreadable"] += 1
+                continue
+            other["encoded"] += records.image(index).pixels is None
+            other[f"values {len(labels.values)}"] += 1
+            if labels.rects is not None:
+                classes.update(rect.label for rect in labels.rects)
+            elif labels.label is not None and not labels.values:
+                classes[labels.label] += 1
+            beat()
+        records.release()
+        return classes, shapes, other
+
+    workers, done, size = resources.usable_cores(), 0, layout.size()
+    pieces = parallel.cut(len(records), size, workers)
+    classes, shapes, other = Counter[Any](), set(), Counter[str]()
+    with Progress(len(records), 0, show_progress) as progress:
+        for piece, answer in parallel.answers(survey, pieces, workers, text.show(layout.path)):
+            classes += answer[0]
+            shapes |= answer[1]
+            other += answer[2]
+            progress.update(done := done + len(piece), 0, size * done // len(records))
+    if bad := other["unreadable"]:
+        log.warning(f"{text.count(bad, 'record')} cannot be read. convert verify says why.")
+    boxes = any(isinstance(label, str) for label in classes)
+    lengths = [int(key.split()[1]) for key in other if key.startswith("values")]
+    ranges = zip(_AXES, zip(*shapes, strict=True), strict=False)
+    return {
+        "records": len(records),
+        "shape": {axis: [min(sides), max(sides)] for axis, sides in ranges} or None,
+        "encoded": other["encoded"] > 0,
+        "classes": records.classes and list(records.classes),
+        "box_counts" if boxes else "class_counts": {str(k): n for k, n in sorted(classes.items())}
+        or None,
+        "label_values": max(lengths, default=0) or None,
+    }
+
+
+def as_text(found: Facts) -> str:
+    skipped = f", and {found['skipped']:,} skipped" if found["skipped"] else ""
+    shards = f", in {found['shards']:,} shards" if found["shards"] > 1 else ""
+    splits = found["splits"] or {}
+    rows = {
+        "Format": found["format"] + shards + ("" if found["manifest"] else ", without a manifest"),
+        "Records": f"{found['records']:,}{skipped}",
+        "Splits": ", ".join(f"{name} {split['records']:,}" for name, split in splits.items()),
+        "Shape": _shape(found),
+        "Size": text.size(found["bytes"]),
+        "Labels": found["label_values"] and f"{found['label_values']:,} values for each image",
+        "Settings": ", ".join(
+            f"{name}={_as_typed(name, value)}"
+            for name, value in (found["settings"] or {}).items()
+            if value not in (None, "") and value is not False and _applies(name, value, found)
+        ),
+    }
+    lines = [f"{title:<9} {text.show(value)}" for title, value in rows.items() if value]
+    return "\n".join(lines + _class_lines(found))
+
+
+def _applies(setting: str, value: object, found: Facts) -> bool:
+    if setting in ("scale", "channel_order"):
+        return bool(found["format"] == "nntrainer")
+    return setting != "to" and (setting, value) != ("box_frame", "stored")
+
+
+def _as_typed(setting: str, value: object, joint: str = ",") -> str:
+    """As the command line takes it: 320x240, or train=0.9,val=0.1."""
+    if not isinstance(value, list):
+        return str(value)
+    return ("x" if setting == "resize" else joint).join(_as_typed("", v, "=") for v in value)
+
+
+def _shape(found: Facts) -> str:
+    if not found["shape"]:
+        return ""
+    ranges = (found["shape"][axis] for axis in _AXES)
+    sides = " x ".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
+    storage = {True: ", encoded", False: ", raw", None: ""}[found["encoded"]]
+    return f"{sides} (channels x height x width){storage}"
+
+
+def _class_lines(found: Facts) -> list[str]:
+    names = dict(enumerate(found["classes"] or ()))
+    if found["box_counts"]:
+        counts, unit, units = list(found["box_counts"].items()), "box", "boxes"
+    elif found["class_counts"]:
+        pairs = found["class_counts"].items()
+        counts = [(f"{n} {names.get(int(n), '')}".strip(), count) for n, count in pairs]
+        unit, units = "record", "records"
+    else:
+        listed = ", ".join(map(text.show, list(names.values())[:_MOST_CLASSES]))
+        more = ", ..." if len(names) > _MOST_CLASSES else ""
+        return [f"Classes   {len(names):,}: {listed}{more}"] if names else []
+    least, most = min(count for _, count in counts), max(count for _, count in counts)
+    each = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+    lines = [f"Classes   {len(counts):,}, with {each} {unit if most == 1 else units} each"]
+    lines.append(f"{units:>18}  class")
+    lines += [f"{count:>18,}  {text.show(name)}" for name, count in counts[:_MOST_CLASSES]]
+    if len(counts) > _MOST_CLASSES:
+        lines.append(f"{'':10}and {len(counts) - _MOST_CLASSES:,} more, which --json lists")
+    return lines

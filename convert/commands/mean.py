@@ -1,0 +1,113 @@
+"""The mean image of a dataset, summed exactly."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.commands import parallel
+from convert.dataset.records import Records
+from convert.errors import ConvertError
+from convert.formats.base import Part
+from convert.formats.caffe import datum
+from convert.picture import Shape, shape_text
+from convert.report.progress import Progress
+from convert.system import disk
+
+log = logging.getLogger("convert")
+_NARROW = 256  # So many bytes add up within 16 bits, where adding is quickest.
+
+
+class Mean(NamedTuple):
+    planes: NDArray[np.float64]
+    """Channels, height, width. Three channels are B, G, R, as Caffe has them."""
+    records: int
+
+
+def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
+    name, chosen = next(iter(records.splits.items()), ("", range(len(records))))
+    if len(records.splits) > 1:
+        log.info(f"The mean is of the first split, {name}.")
+    shown = text.show(records.layout.path)
+    if not chosen:
+        raise ConvertError(f"{shown} holds no records.")
+    first = records.prepare().read(0, _planes)
+
+    def work(piece: range, beat: parallel.Beat) -> NDArray[Any]:
+        return _sum(records, piece, first, beat)
+
+    pieces = parallel.cut(len(chosen), len(chosen) * first.nbytes, workers)
+    sums: dict[int, NDArray[Any]] = {}
+    total: Any = 0
+    added = done = 0
+    with Progress(len(chosen), 0, show_progress) as progress:
+        for piece, piece_sum in parallel.answers(work, pieces, workers, shown):
+            sums[piece.start] = piece_sum
+            while added < len(pieces) and pieces[added].start in sums:
+                # In order, since a sum of floats depends on it.
+                total = total + sums.pop(pieces[added].start).astype(np.float64)
+                added += 1
+            done += len(piece)
+            progress.update(done, 0, done * first.nbytes)
+    return Mean(total / len(chosen), len(chosen))
+
+
+def check_replaceable(path: Path) -> None:
+    """Only an earlier mean may be written over. Anything else there is a slip of the hand."""
+    with disk.writing(path):
+        if not path.exists():
+            return
+        if path.is_file():
+            with open(path, "rb") as file:
+                head = file.read(len(datum.MEAN_START))
+            if head in (b"", datum.MEAN_START) or path.suffix == ".binaryproto":
+                return
+    raise ConvertError(f"{text.show(path)} already exists, and is not a mean. Name another file.")
+
+
+def save(mean: Mean, path: Path) -> None:
+    check_replaceable(path)
+    with disk.writing(path):
+        disk.make_folder(path.absolute().parent)
+        disk.replace(path, datum.mean_blob(mean.planes))
+
+
+def _planes(part: Part, index: int) -> NDArray[Any]:
+    image = part.image(index)
+    planes = (image.rgb() if image.pixels is None else image.pixels).transpose(2, 0, 1)
+    return planes[::-1] if len(planes) == 3 and planes.dtype == np.uint8 else planes
+
+
+def _sum(records: Records, piece: range, first: NDArray[Any], beat: parallel.Beat) -> NDArray[Any]:
+    """Gray images among colour ones count in every channel."""
+    whole = first.dtype == np.uint8
+    total: Any = 0
+    for start in range(piece.start, piece.stop, _NARROW):
+        sums: dict[Shape, NDArray[Any]] = {}
+        for index in range(start, min(start + _NARROW, piece.stop)):
+            planes = records.read(index, _planes)
+            if planes.shape not in sums or planes.dtype != first.dtype:
+                _check(records, index, planes, first)
+                # Laid out as the record is, so that adding runs straight through both.
+                sums[planes.shape] = np.zeros_like(planes, np.uint16 if whole else np.float64)
+            sums[planes.shape] += planes
+            beat()
+        for part in sums.values():
+            total = total + part.astype(np.uint32 if whole and len(piece) < 2**24 else np.float64)
+    records.release()
+    return np.asarray(total)
+
+
+def _check(records: Records, index: int, planes: NDArray[Any], first: NDArray[Any]) -> None:
+    if planes.dtype != first.dtype:
+        raise records.fault(index, "some records hold bytes and some hold floats")
+    channels = {len(planes), len(first)}
+    if planes.shape[1:] != first.shape[1:] or (len(channels) > 1 and channels != {1, 3}):
+        raise records.fault(
+            index,
+            f"it is {shape_text(planes.shape)}, but the first is {shape_text(first.shape)}. "
+            "A mean needs one shape: convert the dataset with --resize first",
+        )

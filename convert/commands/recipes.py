@@ -1,0 +1,183 @@
+"""Recipes: TOML files that say where a known dataset keeps its splits, and how to convert them."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convert import text
+from convert.errors import ConvertError, UsageError
+from convert.labels.textfile import as_text, read_document
+
+_VERSION = 1
+_MAX_BYTES = 1_000_000
+_PATHS = ("root", "list", "classes")
+_WHAT = {"root": "images", "list": "labels", "classes": "class names"}
+_ARCHIVE = re.compile(r"(?i).*?\.(tar|zip|tgz|tar\.\w+)(?=/)")
+
+
+class Inputs(NamedTuple):
+    root: str
+    list_file: str | None
+    classes: str | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way in which the dataset may lie under --root."""
+
+    paths: dict[str, list[str]]
+    """For root, list and classes, the paths to try. An empty one stands for none."""
+    holds: str
+    """A pattern that something in the root must match."""
+
+    def find(self, part: str, folder: Path) -> str | None:
+        for path in self.paths.get(part, [""]):
+            if not path:
+                return ""
+            archive = _ARCHIVE.match(path)
+            packed = archive and (folder / archive[0]).is_file()
+            if packed or ((folder / path).exists() and self._has_enough(part, folder / path)):
+                return os.fspath(folder / path)
+        return None
+
+    def _has_enough(self, part: str, path: Path) -> bool:
+        return part != "root" or not self.holds or path.is_file() or any(path.glob(self.holds))
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    layouts: list[Layout]
+    options: dict[str, Any]
+    optional: bool
+    source: str
+    """Where its files come from."""
+
+    def locate(self, folder: Path) -> Inputs:
+        """The first layout that is complete. The error tells of those that came nearest."""
+        gaps: dict[str, list[str]] = {}
+        for layout in self.layouts:
+            found = {part: layout.find(part, folder) for part in _PATHS}
+            if not (gap := next((part for part in _PATHS if found[part] is None), None)):
+                return Inputs(found["root"] or "", found["list"] or None, found["classes"] or None)
+            gaps.setdefault(gap, []).extend(layout.paths[gap])
+        gap = max(gaps, key=_PATHS.index)
+        tried = ", ".join(map(text.show, dict.fromkeys(gaps[gap])))
+        raise ConvertError(
+            f"the {_WHAT[gap]} of {self.name} are not in {text.show(folder)}. Looked for: {tried}. "
+            f"{self.source}".strip()
+        )
+
+    def is_absent(self, folder: Path) -> bool:
+        return all(layout.find("root", folder) is None for layout in self.layouts)
+
+
+def _shipped() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "pipelines"
+    folder = folder if folder.is_dir() else package.parent / "pipelines"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
+    """`recipe` is a shipped one's name, or a path. `options` are the keys that it may set."""
+    path = _shipped().get(recipe, Path(recipe))
+    if not path.exists() or path.is_dir():
+        raise UsageError(
+            f"there is no recipe {text.show(recipe)}.{_nearest(recipe, _shipped())} "
+            f"Give a TOML file, or one of {', '.join(_shipped())}."
+        )
+    with open(path, "rb") as file:
+        content = as_text(read_document(file, text.show(path), _MAX_BYTES))
+    return _Reader(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
+
+
+def _nearest(word: str, known: Collection[str]) -> str:
+    def likeness(other: str) -> float:
+        matcher = difflib.SequenceMatcher(None, word[:100].lower(), other)
+        return matcher.ratio() + matcher.quick_ratio()  # The second forgives swapped letters.
+
+    near = max(known, key=likeness, default="")
+    return f" Did you mean {near}?" if likeness(near) > 0.8 else ""
+
+
+class _Reader:
+    def __init__(self, origin: str, content: str, options: Collection[str]) -> None:
+        self._origin, self._content = origin, content
+        self._options = [option for option in options if option not in _PATHS]
+
+    def splits(self) -> list[Split]:
+        try:
+            top = tomllib.loads(self._content)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{self._origin}: this is not valid TOML: {error}.") from None
+        if (version := top.get("format_version", _VERSION)) != _VERSION:
+            raise self._wrong(
+                "format_version", f"is {version!r}, and this convert reads version {_VERSION}."
+            )
+        top = self._table(top, "", ["format_version", "source", "options", "splits"])
+        shared = self._table(top.get("options", {}), "options", self._options)
+        source = self._string(top, "source")
+        if not isinstance(splits := top.get("splits"), dict) or not splits:
+            raise self._wrong("splits", "needs a table for each split, such as [splits.train].")
+        return [self._split(name, table, shared, source) for name, table in splits.items()]
+
+    def _split(self, name: str, given: object, shared: dict[str, Any], source: str) -> Split:
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", name):
+            raise self._wrong(name, "cannot name a split. Use letters, digits, _ and -.")
+        own = [*_PATHS, "holds", "layouts", "optional", "source"]
+        table = self._table(given, name, [*own, *self._options])
+        if not isinstance(layouts := table.get("layouts", [{}]), list) or not layouts:
+            raise self._wrong("layouts", f"must be tables, each under [[splits.{name}.layouts]].")
+        if not isinstance(optional := table.get("optional", False), bool):
+            raise self._wrong("optional", "must be true or false.")
+        layouts = [table | self._table(one, "layouts", [*_PATHS, "holds"]) for one in layouts]
+        return Split(
+            name,
+            [self._layout(name, layout) for layout in layouts],
+            shared | {key: value for key, value in table.items() if key not in own},
+            optional,
+            f"{source} {self._string(table, 'source')}".strip(),
+        )
+
+    def _layout(self, name: str, table: dict[str, Any]) -> Layout:
+        paths = {part: table[part] for part in _PATHS if part in table}
+        paths = {
+            part: given if isinstance(given, list) else [given] for part, given in paths.items()
+        }
+        for part, given in paths.items():
+            if not given or not all(isinstance(path, str) and "\0" not in path for path in given):
+                raise self._wrong(part, "must be a path, or an array of paths to try.")
+        if not all(paths.get("root", [""])):
+            raise self._wrong(name, 'needs a root. For --root itself, write root = ".".')
+        if (holds := self._string(table, "holds")).startswith("/") or "**" in holds:
+            raise self._wrong("holds", 'must be a pattern inside the root, such as "*/*.jpg".')
+        return Layout(paths, holds)
+
+    def _table(self, table: object, name: str, keys: list[str]) -> dict[str, Any]:
+        if not isinstance(table, dict):
+            raise self._wrong(name, "must be a table.")
+        for key in table:
+            if key.replace("-", "_") not in keys:
+                if not name and key.replace("-", "_") in self._options:
+                    raise self._wrong(key, "belongs under [options].")
+                raise self._wrong(key, f"is not a key here.{_nearest(key, keys)}")
+        return {key.replace("-", "_"): value for key, value in table.items()}
+
+    def _string(self, table: dict[str, Any], key: str) -> str:
+        if not isinstance(value := table.get(key, ""), str):
+            raise self._wrong(key, "must be a string.")
+        return " ".join(value.split())
+
+    def _wrong(self, key: str, cause: str) -> UsageError:
+        """tomllib keeps no places, so the line is given where the key stands only once."""
+        pattern = rf"(?m)^[^#\n]*?(?<![\w-]){re.escape(key)}\"?[ \t]*[=\].]"
+        found = [match.start() for match in re.finditer(pattern, self._content)]
+        line = f":{self._content.count(chr(10), 0, found[0]) + 1}" if len(found) == 1 else ""
+        return UsageError(f"{self._origin}{line}: {text.show(key)} {cause}")

@@ -1,0 +1,1 @@
+"""Decoding through NVIDIA DALI, on a GPU or on its CPU operators."""

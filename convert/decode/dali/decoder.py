@@ -1,0 +1,152 @@
+"""Batches through DALI. An image that it cannot or should not take goes to the CPU decoder."""
+
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import simplejpeg
+
+from convert.decode import cpu
+from convert.decode.base import Device
+from convert.decode.dali.complaints import overheard
+from convert.decode.dali.graph import Graph
+from convert.decode.dali.request import Task, is_sound, make_task
+from convert.decode.encode import keeps_file
+from convert.decode.geometry import Box, Placement
+from convert.decode.header import read_header
+from convert.entries import Row
+from convert.errors import BadImageError, ConvertError
+from convert.job import Job
+from convert.picture import Picture, Pixels
+from convert.stats import Meter
+
+_PIXELS_AT_ONCE = {"gpu": 128_000_000, "dali-cpu": 8_000_000}
+_OUT_OF_MEMORY = re.compile(
+    r"(?i)can't allocate|cannot allocate|allocation failed|bad_alloc|out.of.memory|ALLOCATOR_FAIL"
+)
+
+
+class DaliDecoder:
+    def __init__(self, job: Job, device: Device) -> None:
+        self._job, self._device = job, device
+        self._map = ThreadPoolExecutor(device.threads).map if device.threads > 1 else map
+        self.rows = device.batch_rows or 1
+        """How many images DALI is given at once. It halves whenever memory runs out."""
+        self._graph = self._start()
+
+    def pictures(
+        self, items: list[tuple[Row, bytes]], meter: Meter
+    ) -> Iterator[Picture | BadImageError]:
+        """One result for each item, in order."""
+        tasks = [self._task(row, data) for row, data in items]
+        if self._job.check_jpegs and not self._device.warns:
+            tasks = list(self._map(lambda task: task if task and is_sound(task) else None, tasks))
+        groups = _groups(filter(None, tasks), _PIXELS_AT_ONCE[self._device.name])
+        results = (pixels for group in groups for pixels in self._heeding(group))
+        for (row, data), task in zip(items, tasks, strict=True):
+            pixels = next(results) if task else None
+            meter.lap("decode")
+            try:
+                if task and pixels is not None:
+                    picture = cpu.finished(self._job, row, task.header, pixels, meter)
+                else:
+                    picture = cpu.picture(self._job, row, data, meter)
+                    meter.counts["cpu_decoded"] += 1
+            except BadImageError as error:
+                meter.lap("decode")
+                yield error.with_traceback(None)  # Which would keep the batch's memory.
+            else:
+                yield picture
+
+    def _task(self, row: Row, data: bytes) -> Task | None:
+        task = make_task(self._job, data)
+        return None if task and keeps_file(self._job, row.name, task.header) else task
+
+    def _heeding(self, tasks: list[Task]) -> list[Pixels | None]:
+        """A warning names no image, so after one, all are checked."""
+        if not (self._job.check_jpegs and self._device.warns):
+            return self.decode(tasks)
+        with overheard() as warnings:
+            decoded = self.decode(tasks)
+        pairs = zip(tasks, decoded, strict=True)
+        return [None if warnings and not is_sound(task) else pixels for task, pixels in pairs]
+
+    def decode(self, tasks: list[Task]) -> list[Pixels | None]:
+        """None for an image that DALI refuses. It fails the whole batch, whose rest is redone."""
+        if not tasks:
+            return []
+        if len(tasks) > (rows := self.rows):
+            return self.decode(tasks[:rows]) + self.decode(tasks[rows:])
+        try:
+            return list(self._graph.run(tasks))
+        except (RuntimeError, MemoryError) as error:
+            complaint = _complaint(error)
+        del self._graph  # Its memory must be free before the next one takes any.
+        if _OUT_OF_MEMORY.search(complaint):
+            self._shrink(len(tasks), complaint)
+            self._graph = self._start()
+            return self.decode(tasks)
+        self._graph = self._start()  # If this works, the fault was an image's and not the device's.
+        if len(tasks) == 1:
+            return [None]
+        named = re.search(r"sample #(\d+)", complaint)
+        if named and (index := int(named[1])) < len(tasks):
+            rest = self.decode(tasks[:index] + tasks[index + 1 :])
+            return [*rest[:index], None, *rest[index:]]
+        return self.decode(tasks[: len(tasks) // 2]) + self.decode(tasks[len(tasks) // 2 :])
+
+    def _start(self) -> Graph:
+        while True:
+            try:
+                return self._tested_graph()
+            except (RuntimeError, MemoryError) as error:
+                complaint = _complaint(error)
+            if not _OUT_OF_MEMORY.search(complaint):
+                raise ConvertError(
+                    f"DALI does not work on {self._place}: {complaint}. See convert doctor."
+                )
+            self._shrink(self.rows, complaint)
+
+    def _tested_graph(self) -> Graph:
+        graph = Graph(self._job, self._device.gpu, self.rows, self._device.threads)
+        # A full batch, since the first one sets the hardware decoder's share for good.
+        graph.run([_blank()] * self.rows)
+        return graph
+
+    def _shrink(self, rows: int, complaint: str) -> None:
+        if rows == 1:
+            raise ConvertError(
+                f"{self._place} has no memory for even one image: {complaint}. "
+                "Free some, or use fewer --workers."
+            )
+        self.rows = rows // 2
+
+    @property
+    def _place(self) -> str:
+        return "the CPU" if self._device.gpu is None else f"GPU {self._device.gpu}"
+
+
+def _groups(tasks: Iterable[Task], most_pixels: int) -> Iterator[list[Task]]:
+    group: list[Task] = []
+    pixels = 0
+    for task in tasks:
+        if (pixels := pixels + task.pixels) > most_pixels:
+            yield group
+            group, pixels = [], task.pixels
+        group.append(task)
+    yield group
+
+
+def _blank() -> Task:
+    data = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8), colorsubsampling="420")
+    box = Box(0, 0, 32, 32)
+    return Task(data, read_header(data), 1, Placement(box, box, (32, 32)))
+
+
+def _complaint(error: Exception) -> str:
+    """DALI's message on one line, without the traceback and the phrases that it wraps it in."""
+    message = str(error).rpartition("encountered:")[2]
+    message = re.sub(r"Critical error in pipeline:|Current pipeline object is .*", "", message)
+    message = " ".join(message.split()).rstrip(". ")
+    return f"out of memory ({message})" if isinstance(error, MemoryError) else message

@@ -1,0 +1,1 @@
+"""Caffe's stores of Datums, in LMDB or LevelDB."""

@@ -1,0 +1,174 @@
+"""LevelDB stores, Caffe's other back end."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from convert import text
+from convert.errors import ConvertError, DamageError, explain, require
+from convert.system import disk
+
+_OPEN_FILES = 64
+_opening: dict[int, threading.Lock] = {}
+_users: set[int] = set()
+_never_closed: list["_StandIn"] = []
+
+
+def library() -> ModuleType:
+    return require("plyvel", "LevelDB", "plyvel")
+
+
+class LevelDbWriter:
+    """Syncs every write, as one sync at a checkpoint would miss the log files before the last."""
+
+    def __init__(self, folder: Path, state: dict[str, Any] | None) -> None:
+        self._folder, self._plyvel = folder, library()
+        self._last_key = bytes.fromhex(state["last_key"]) if state else b""
+        with self._writing():
+            if not state:
+                shutil.rmtree(folder)
+            self._db = self._plyvel.DB(
+                bytes(folder),
+                create_if_missing=not state,
+                compression=None,  # Pixels hardly compress, and not every Caffe has Snappy.
+                write_buffer_size=32 << 20,
+                max_file_size=64 << 20,
+                max_open_files=_OPEN_FILES,
+            )
+            with self._db.write_batch(sync=True) as batch:
+                for key in self._db.iterator(start=self._last_key + b"\0", include_value=False):
+                    batch.delete(key)
+
+    def has_room(self, size: int, records: int) -> bool:
+        return True
+
+    def put(self, keys: Sequence[bytes], values: Sequence[bytes | memoryview]) -> None:
+        with self._writing(), self._db.write_batch(sync=True) as batch:
+            for key, value in zip(keys, values, strict=True):
+                batch.put(key, bytes(value))
+                self._last_key = key
+
+    def checkpoint(self) -> dict[str, Any]:
+        with self._writing():
+            disk.sync(self._folder)
+        return {"last_key": self._last_key.hex()}
+
+    def finish(self) -> None:
+        self.checkpoint()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return disk.writing(self._folder, self._plyvel.Error)
+
+
+def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
+    (folder / "CURRENT").stat()
+    last_key = bytes.fromhex(state["last_key"])
+    with contextlib.closing(LevelDbReader(folder)) as reader:
+        yield from (item for item in reader.items() if item[0] <= last_key)
+
+
+def is_leveldb(folder: Path) -> bool:
+    return (folder / "CURRENT").is_file() and any(folder.glob("MANIFEST-*"))
+
+
+class _StandIn:
+    """LevelDB locks a store and writes to it even to read it. So each process opens a temporary
+    folder instead, with links to the store's tables and copies of its few other files."""
+
+    def __init__(self, store: Path, under: str) -> None:
+        folder = tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=under)
+        weakref.finalize(self, _remove, folder, os.getpid())
+        for file in store.iterdir():
+            if file.suffix in (".ldb", ".sst"):
+                Path(folder, file.name).symlink_to(file)
+            elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
+                shutil.copyfile(file, Path(folder, file.name))
+        self.db = library().DB(
+            os.fsencode(folder), paranoid_checks=True, max_open_files=_OPEN_FILES
+        )
+        # Closing waits for LevelDB's background thread, which a fork leaves behind.
+        _users.add(os.getpid())
+        if os.getppid() in _users:
+            _never_closed.append(self)
+
+
+class LevelDbReader:
+    """Safe to pickle and to fork. It opens the store when it needs it."""
+
+    def __init__(self, folder: Path) -> None:
+        library()
+        self._folder = folder
+        # Opening a store rewrites most of its files, but not the one that it locks.
+        self._pin = disk.PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
+        self._stand_ins = self._make_temporary()
+        self._opened: dict[int, _StandIn] = {}
+        """By process. A child must neither use nor close the one that it has from its parent."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": {}}
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self.keys())
+
+    def keys(self) -> Iterator[bytes]:
+        with self._reading() as db:
+            yield from db.iterator(include_value=False, verify_checksums=True, fill_cache=False)
+
+    def items(self) -> Iterator[tuple[bytes, memoryview]]:
+        with self._reading() as db:
+            for key, value in db.iterator(verify_checksums=True, fill_cache=False):
+                yield key, memoryview(value)
+
+    def get(self, key: bytes) -> memoryview:
+        with self._reading() as db:
+            return memoryview(db.get(key, b"", verify_checksums=True, fill_cache=False))
+
+    def close(self) -> None:
+        """The store closes once no thread is reading it."""
+        self._opened.pop(os.getpid(), None)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Any]:
+        try:
+            with _opening.setdefault(os.getpid(), threading.Lock()):
+                stand_in = self._opened.get(os.getpid()) or self._open()
+            yield stand_in.db
+        except (library().Error, OSError) as error:
+            self._pin.check()
+            cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", explain(error))
+            is_damage = cause.startswith(("Corruption", "NotFound")) or "No such file" in cause
+            failure = DamageError if is_damage else ConvertError
+            raise failure(f"cannot read {text.show(self._folder)}: {cause}.") from None
+        self._pin.check()
+
+    def _open(self) -> _StandIn:
+        if not os.path.isdir(self._stand_ins):  # This is a copy that outlived its original.
+            self._stand_ins = self._make_temporary()
+        for left in Path(self._stand_ins).iterdir():
+            try:
+                os.kill(int(left.name.partition("-")[0]), 0)
+            except OSError:  # Its process has ended, as a DataLoader's do after every epoch.
+                shutil.rmtree(left, ignore_errors=True)
+        self._opened[os.getpid()] = opened = _StandIn(self._folder.absolute(), self._stand_ins)
+        return opened
+
+    def _make_temporary(self) -> str:
+        folder = tempfile.mkdtemp(prefix="convert-leveldb-")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        return folder
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

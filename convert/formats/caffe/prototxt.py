@@ -1,0 +1,51 @@
+"""The layers with which Caffe trains on shards. One Data layer reads only one store."""
+
+import os
+from pathlib import Path
+
+from convert.formats.caffe.writer import LABELS
+
+NAME = "data.prototxt"
+_BATCH = 64
+
+
+def data_layers(
+    stores: list[Path], backend: str, mean: Path | None, label_stores: bool = False
+) -> bytes:
+    batch = max(1, _BATCH // len(stores))
+    transform = f"  transform_param {{ mean_file: {_quoted(mean)} }}\n" if mean else ""
+    layers = [
+        f'# Put your net after these layers. They give "data" and "label", in batches of '
+        f"{batch * len(stores)}.\n"
+    ]
+    for index, store in enumerate(stores):
+        data, label = f"data{index}", f"label{index}"
+        tops = [data] if label_stores else [data, label]
+        layers.append(_data_layer(f"shard{index}", tops, transform, store, backend, batch))
+        if label_stores:
+            layers.append(
+                _data_layer(f"labels{index}", [label], "", store / LABELS, backend, batch)
+            )
+    for top in ("data", "label"):
+        bottoms = "".join(f'  bottom: "{top}{index}"\n' for index in range(len(stores)))
+        layers.append(
+            f'layer {{\n  name: "{top}"\n  type: "Concat"\n{bottoms}  top: "{top}"\n'
+            "  concat_param { axis: 0 }\n}\n"
+        )
+    return "".join(layers).encode()
+
+
+def _data_layer(
+    name: str, tops: list[str], transform: str, store: Path, backend: str, batch: int
+) -> str:
+    outputs = "".join(f'  top: "{top}"\n' for top in tops)
+    return (
+        f'layer {{\n  name: "{name}"\n  type: "Data"\n{outputs}{transform}'
+        f"  data_param {{ source: {_quoted(store)} backend: {backend.upper()} "
+        f"batch_size: {batch} }}\n}}\n"
+    )
+
+
+def _quoted(path: Path) -> str:
+    plain = set(range(0x20, 0x7F)) - set(b'"\\')
+    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + '"'

@@ -1,0 +1,130 @@
+"""The records of an LMDB or a LevelDB of Datums."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.formats.base import Image, Labels
+from convert.formats.caffe import datum
+from convert.formats.caffe.leveldb import LevelDbReader
+from convert.formats.caffe.lmdb_tree import Tree
+from convert.picture import Shape
+
+_MOST_TAILS = 1 << 16
+
+
+class _KeyedLevelDb:
+    """LevelDB finds records by key alone, and the keys lie among the values: it reads them all."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = LevelDbReader(folder)
+        self._keys: list[bytes] | None = None
+
+    def __len__(self) -> int:
+        return len(self.index())
+
+    def index(self) -> list[bytes]:
+        if self._keys is None:
+            self._keys = list(self._reader.keys())
+        return self._keys
+
+    def item(self, position: int) -> tuple[bytes, memoryview]:
+        key = self.index()[position]
+        return key, self._reader.get(key)
+
+    def release(self) -> None:
+        """LevelDB bounds its own maps, and opening it again would replay its log."""
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class CaffePart:
+    def __init__(
+        self, folder: Path, backend: str, classes: Sequence[str] | None, labels: Path | None
+    ) -> None:
+        self.classes = classes
+        store = Tree if backend == "lmdb" else _KeyedLevelDb
+        self._store = store(folder)
+        self._values = store(labels) if labels else None
+        self._layout: tuple[bytes, Shape, int, dict[bytes, int]] = (b"", (0, 0, 0), 0, {})
+        """Of the last raw record: its head, its shape, where its pixels end, and tails seen."""
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def prepare(self) -> None:
+        self._store.index()
+        if self._values is not None and len(self._values) != len(self):
+            raise ValueError(f"it has {len(self):,} images but {len(self._values):,} labels")
+        if self._values is not None:
+            self._values.index()
+
+    def labels(self, index: int) -> Labels:
+        key, value = self._store.item(index)
+        label, classes = self._parse(value)[1], self.classes or ()
+        class_name = classes[label] if 0 <= label < len(classes) else None
+        values = () if self._values is None else tuple(self._floats(index).tolist())
+        return Labels(datum.key_name(key), label, class_name, values)
+
+    def image(self, index: int) -> Image:
+        return self._parse(self._store.item(index)[1])[0]
+
+    def sample(self, index: int) -> tuple[Image, Any]:
+        image, label = self._parse(self._store.item(index)[1])
+        return image, label if self._values is None else self._floats(index).copy()
+
+    def release(self) -> None:
+        self._store.release()
+        if self._values is not None:
+            self._values.release()
+
+    def close(self) -> None:
+        self._store.close()
+        if self._values is not None:
+            self._values.close()
+
+    def _floats(self, index: int) -> NDArray[np.float32]:
+        assert self._values is not None
+        if (floats := datum.parse(self._values.item(index)[1]).floats) is None:
+            raise ValueError("its labels are not floats")
+        return floats
+
+    def _parse(self, value: memoryview) -> tuple[Image, int]:
+        """Most records differ from one already parsed in their pixels alone."""
+        head, shape, end, tails = self._layout
+        if 0 < len(value) - end < 16 and value[: len(head)] == head:
+            label = tails.get(bytes(value[end:]))
+            if label is not None:
+                return _raw(shape, value, len(head)), label
+        record = datum.parse(value)
+        if record.encoded:
+            return Image(record.data), record.label
+        if not record.data:
+            assert record.floats is not None
+            return Image(None, record.floats.reshape(record.shape).transpose(1, 2, 0)), record.label
+        if record.shape != shape:
+            head = datum.raw_head(record.shape)
+            self._layout = head, shape, end, tails = (
+                head,
+                record.shape,
+                len(head) + len(record.data),
+                {},
+            )
+        tail = bytes(value[end : end + 16])
+        plain = value[: len(head)] == head and datum.tail(record.label, False).startswith(tail)
+        if plain and len(tails) < _MOST_TAILS:
+            tails[tail] = record.label
+        return _raw(record.shape, record.data, 0), record.label
+
+
+def _raw(shape: Shape, memory: memoryview, start: int) -> Image:
+    """A view of the planes as pixels. Three are B, G, R, so it steps through them backwards."""
+    channels, height, width = shape
+    step = height * width
+    if channels == 3:
+        start, step = start + 2 * step, -step
+    return Image(None, np.ndarray((height, width, channels), "u1", memory, start, (width, 1, step)))

@@ -1,0 +1,1 @@
+"""Annotations of boxes, in each tool's format."""

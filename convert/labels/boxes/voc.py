@@ -1,0 +1,108 @@
+"""Boxes in Pascal VOC's XML: a file for each image, or one file with many <annotation>s."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from convert import text
+from convert.entries import Entries
+from convert.errors import ConvertError
+from convert.labels.boxes.builder import BoxGatherer, between, number
+from convert.labels.classes import Classes
+from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, Exists, LineError
+
+MAX_XML_BYTES = 200_000_000
+_DECLARED = re.compile(rb"\s*<\?xml[^>]*?encoding=[\"']([\w.-]+)")
+
+
+def parse_voc(
+    documents: Iterable[tuple[bytes, str, bytes]],
+    origin: str,
+    exists: Exists,
+    classes: Classes | None,
+) -> Entries:
+    """Each document is its path inside LIST, its name for messages, and its content."""
+    gatherer, place = BoxGatherer(origin, classes), 0
+    for path, shown, content in documents:
+        top = _tree(content, shown)
+        annotations = [top] if top.tag == "annotation" else top.findall("annotation")
+        if not annotations:
+            raise ConvertError(f"{shown}: this is not Pascal VOC XML, which has <annotation>.")
+        for annotation in annotations:
+            at, place = annotation, place + 1
+            try:
+                name = _image_name(annotation, path if annotation is top else b"", exists)
+                if name in gatherer:
+                    raise LineError(
+                        f"{text.show(name)} has an earlier <annotation>. Is <filename> right?"
+                    )
+                frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
+                image = gatherer.image(name, place, *frame)
+                for at in annotation.findall("object"):
+                    tags = ("xmin", "ymin", "xmax", "ymax")
+                    edges = (number(_text(at, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
+                    gatherer.box(image, _text(at, "name"), between(*edges))
+            except LineError as error:
+                raise error.at(shown, at.attrib["line"]) from None
+    return gatherer.entries()
+
+
+def _text(element: Element, path: str) -> str:
+    return (element.findtext(path) or "").strip()
+
+
+def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
+    """<filename> often lacks its folder or extension, or dates from before a renaming."""
+    given, folder = (_text(annotation, tag).encode() for tag in ("filename", "folder"))
+    given = given.replace(b"\\", b"/")
+    beside, stem = posixpath.dirname(path), posixpath.splitext(posixpath.basename(path))[0]
+    if ENDS_AS_IMAGE.search(given):
+        names = [given, posixpath.basename(given), stem + posixpath.splitext(given)[1]]
+    else:
+        names = [given + extension for extension in (b"", *USUAL_SUFFIXES) if given]
+    names += [stem + extension for extension in USUAL_SUFFIXES if stem]
+    if not names:
+        raise LineError("<filename> is missing")
+    places = (beside, b"", folder, b"JPEGImages")
+    tried = dict.fromkeys(posixpath.join(place, name) for name in names for place in places)
+    return next(filter(exists, tried), next(iter(tried)))
+
+
+def _tree(content: bytes, shown: str) -> Element:
+    decoded = _decoded(content)
+    document = decoded.lstrip()  # Expat wants the declaration at the very start.
+    above = decoded.count("\n", 0, len(decoded) - len(document))
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+
+    def start(tag: str, _: object) -> None:
+        builder.start(tag, {"line": str(above + parser.CurrentLineNumber)})
+
+    def refuse(*_: object) -> None:
+        raise ConvertError(
+            f"{shown}:{above + parser.CurrentLineNumber}: this declares an entity, which can swell "
+            "without limit. Annotations need none: remove the DOCTYPE."
+        )
+
+    parser.StartElementHandler, parser.EndElementHandler = start, builder.end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse
+    try:
+        parser.Parse(document, True)
+    except expat.ExpatError as error:
+        raise ConvertError(
+            f"{shown}:{above + error.lineno}: this is not valid XML: "
+            f"{expat.ErrorString(error.code)}."
+        ) from None
+    return builder.close()
+
+
+def _decoded(content: bytes) -> str:
+    """Editors change a file's encoding and leave its declaration, so UTF-8 is tried first."""
+    declared = _DECLARED.match(content[:200])
+    for encoding in ("utf-8", declared[1].decode() if declared else "cp1252"):
+        try:
+            return content.decode(encoding).encode().decode()
+        except (UnicodeError, LookupError):
+            continue
+    return content.decode("cp1252", "replace")

@@ -1,0 +1,107 @@
+"""CIFAR-100's binary version as a root. Its Python version is a pickle, which can run code."""
+
+import dataclasses
+import os
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from convert import text
+from convert.entries import Entries, Row
+from convert.errors import ConvertError, UsageError
+from convert.job import Job
+from convert.labels.lines import LineError
+from convert.labels.rules import Rules
+from convert.storage.root import open_input
+from convert.system import disk
+
+_RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
+_CLASSES = (20, 100)
+_MOST_BYTES = 60_000 * _RECORD
+_OWN_FILES = "/proc/self/fd"
+_PPM = b"P6 32 32 255\n"
+
+
+def is_cifar(job: Job) -> bool:
+    return os.fsdecode(job.root).endswith(".bin") and not os.path.isdir(job.root)
+
+
+def refuse_download(entries: Entries) -> None:
+    """The whole download, given as a folder of classes, would only be two damaged images."""
+    names = (os.path.basename(entries.name(index)) for index in range(len(entries)))
+    if len(entries) <= 2 and set(names) <= {b"train.bin", b"test.bin"}:
+        raise UsageError(
+            f"{entries.origin} holds CIFAR-100's files, and no images. Use the recipe, convert run "
+            "cifar100, or give train.bin or test.bin itself as ROOT."
+        )
+
+
+class _Cifar:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def check(self, entries: Entries) -> None:
+        """The entries came from this very file."""
+
+    def read(self, row: Row) -> bytes:
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
+        except OSError as error:
+            raise ConvertError(f"cannot read {text.show(self._path)}: {error.strerror}.") from None
+        if len(record) < _RECORD:
+            raise ConvertError(f"{text.show(self._path)} has shrunk since the run began.")
+        return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
+
+
+def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
+    """The label is the fine one, and under --multi-label the coarse and then the fine one."""
+    origin, packed = text.show(job.root), not os.path.isfile(job.root)
+    if packed and (job.cluster is not None or not os.path.isdir(_OWN_FILES)):
+        readers = "workers on this system" if job.cluster is None else "the nodes of --cluster"
+        raise UsageError(
+            f"{origin} is not a plain file, and {readers} cannot see a copy of it. Unpack or "
+            "download it to where they can, and give that path."
+        )
+    with open_input(job.root) as file:
+        content = file.read(_MOST_BYTES + 1)
+    count, spare = divmod(len(content), _RECORD)
+    if spare or not count:
+        raise ConvertError(
+            f"{origin} is not train.bin or test.bin of CIFAR-100's binary version, which hold up "
+            f"to 60,000 records of {_RECORD:,} bytes. Is it cut short?"
+        )
+    both = np.frombuffer(content, np.uint8).reshape(count, _RECORD)[:, :2].astype(np.int32)
+    if len(wrong := np.flatnonzero((both >= _CLASSES).any(axis=1))):
+        raise ConvertError(f"{origin}: record {wrong[0] + 1} has a label that CIFAR-100 has not.")
+    classes = None if rules.multi_label else rules.classes
+    try:
+        if classes:
+            classes.numbered(int(both[:, 1].max()))
+    except LineError as error:
+        raise error.at(origin, int(both[:, 1].argmax()) + 1) from None
+
+    root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root))
+    names = b"".join(b"%05d.ppm\0" % index for index in range(count))
+    labels = both[:, 0 if rules.multi_label else 1].copy()
+    entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
+    values = both.astype(np.float64) if rules.multi_label else None
+    return dataclasses.replace(
+        entries, values=values, classes=classes.names if classes else None
+    ), root
+
+
+def _unpacked(content: bytes, job: Job) -> _Cifar:
+    """One copy for all workers. It has no name, so it goes with this process however that ends."""
+    place = Path(job.scratch or tempfile.gettempdir())
+    with disk.writing(place):
+        disk.make_folder(place)
+        with tempfile.TemporaryFile(dir=place) as file:
+            file.write(content)
+            file.flush()
+            descriptor = os.dup(file.fileno())
+    root = _Cifar(f"{os.path.realpath(_OWN_FILES)}/{descriptor}")
+    weakref.finalize(root, os.close, descriptor)
+    return root

@@ -1,0 +1,122 @@
+"""A root with a folder for each class, and no list."""
+
+import dataclasses
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from convert import text
+from convert.entries import MAX_IMAGES, Entries
+from convert.errors import ConvertError
+from convert.labels.classes import Classes, class_name, sorted_classes
+from convert.labels.lines import LineError
+from convert.labels.rules import Rules
+
+_LITTER = re.compile(
+    rb"(?:^|/)(?:\.(?!\.?/)|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)/"
+    rb"|(?:(?:eh)?thumbs\.db|desktop\.ini|Icon\r)$)|:Zone\.Identifier$",
+    re.IGNORECASE,
+)
+# Content decides what is an image, so a file is passed over only for a name that rules it out.
+_NO_IMAGE = re.compile(
+    rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
+    rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
+    rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
+    re.IGNORECASE,
+)
+_SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
+log = logging.getLogger("convert")
+
+
+def is_litter(name: bytes) -> bool:
+    """Hidden files, and what file managers leave behind."""
+    return bool(_LITTER.search(name))
+
+
+def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: bool) -> Entries:
+    """Where the root is `packed` in an archive, one folder around everything names no class."""
+    files = _by_folder(names, origin)
+    top = _wrapper(files) if packed else b""
+    if len(files) > 1 and (loose := files.pop(top, None)):
+        _warn_of(loose.split(b"\0")[:-1], origin, "in no class's folder")
+    named = _class_names(files, top, rules.classes)
+    labelled = top not in files
+    classes = rules.classes or sorted_classes(named.values(), origin)
+    numbers = {f: _number(f, named[f], classes, origin) if labelled else 0 for f in files}
+    if len(tops := {f[len(top) :].partition(b"/")[0] for f in files}) > 1 and tops <= _SPLITS:
+        log.warning(
+            f"the folders of {origin} look like splits, not classes. Convert each of them alone."
+        )
+
+    joined, counts = bytearray(), []
+    folders = sorted(files, key=lambda folder: (numbers[folder], folder))
+    for folder in folders:
+        own = sorted(bytes(files.pop(folder)).split(b"\0")[:-1])
+        joined += b"".join(folder + name + b"\0" for name in own)
+        counts.append(len(own))
+    labels = np.repeat(np.array([numbers[folder] for folder in folders], np.int32), counts)
+    places = np.arange(1, len(labels) + 1, dtype=np.uint32)
+    return dataclasses.replace(
+        Entries.pack(origin, joined, labels, places, labelled),
+        classes=classes.names if labelled else None,
+        values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
+    )
+
+
+def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
+    """Two folders are two classes. Where tidying would make their names equal, it is left out."""
+    spelled = {f: f[len(top) : -1].decode("utf-8", "surrogateescape") for f in folders}
+    tidy = {folder: class_name(folder[len(top) : -1]) for folder in spelled}
+    if listed:
+        return {f: spelled[f] if spelled[f] in listed else tidy[f] for f in spelled}
+    uses = Counter(tidy.values())
+    return {f: spelled[f] if uses[tidy[f]] > 1 or not tidy[f] else tidy[f] for f in spelled}
+
+
+def _by_folder(names: Iterable[bytes], origin: str) -> dict[bytes, bytearray]:
+    """Each folder, with its slash, and its files end to end: there may be millions."""
+    files: dict[bytes, bytearray] = defaultdict(bytearray)
+    others, total = [], 0
+    for name in names:
+        if is_litter(name):
+            continue
+        if _NO_IMAGE.search(name):
+            others.append(name)
+            continue
+        cut = name.rfind(b"/") + 1
+        files[name[:cut]] += name[cut:] + b"\0"
+        if (total := total + 1) > MAX_IMAGES:
+            raise ConvertError(f"{origin} is past the limit of {MAX_IMAGES:,} images. Split it.")
+    if not files:
+        raise ConvertError(
+            f"{origin} holds no images. Without a LIST, ROOT needs a folder of them for each class."
+        )
+    if others:
+        _warn_of(others, origin, "named as no image is")
+    return files
+
+
+def _warn_of(names: list[bytes] | list[bytearray], origin: str, why: str) -> None:
+    example = text.show(bytes(min(names)))
+    log.warning(f"{origin}: left out {text.count(len(names), 'file')} {why}, such as {example}.")
+
+
+def _wrapper(files: dict[bytes, bytearray]) -> bytes:
+    tops = {b"".join(folder.partition(b"/")[:2]) for folder in files}
+    return tops.pop() if len(tops) == 1 else b""
+
+
+def _number(folder: bytes, name: str, classes: Classes, origin: str) -> int:
+    """Folders below a listed class belong to it."""
+    for candidate in (name, class_name(folder[:-1])):
+        while candidate:
+            if (number := classes.find(candidate)) is not None:
+                return number
+            candidate = candidate.rpartition("/")[0]
+    try:
+        return classes.named(name)
+    except LineError as error:
+        raise ConvertError(f"{origin.rstrip('/')}/{text.show(folder)}: {error}") from None

@@ -1,0 +1,73 @@
+"""skipped.tsv: the images that a run left out, and why. It can be read back as a list."""
+
+import csv
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from convert import text
+from convert.entries import Entries, Row
+from convert.errors import ConvertError
+from convert.labels.lines import LineError, fields
+from convert.labels.rules import Gatherer, Rules
+from convert.labels.textfile import decoded_lines, raw
+
+HEADER = b"name\tlabel\tline\treason\n"
+# A spreadsheet would run such a name as a formula. With "./" before it, it names the same file.
+_FORMULA = re.compile(r"(\./)*[=+\-@\t\r]")
+
+
+def format_rows(skips: Iterable[tuple[Row, str]], labelled: bool) -> bytes:
+    lines = []
+    for row, reason in skips:
+        name = text.without_secrets(row.name.decode("utf-8", "surrogateescape"))
+        name = "./" + name if _FORMULA.match(name) else name
+        cells = name, _label_cell(row) if labelled else "", str(row.line), " ".join(reason.split())
+        lines.append("\t".join(map(_quoted, cells)) + "\n")
+    return raw("".join(lines))
+
+
+def _quoted(cell: str) -> str:
+    """Before Python 3.13, the csv module leaves a carriage return bare."""
+    return '"' + cell.replace('"', '""') + '"' if re.search('[\t\n\r"\ufeff]', cell) else cell
+
+
+def as_written(content: bytes) -> list[tuple[int, bytes]]:
+    """A file that still ends its lines in LF. A CR in it belongs to a name, and passes as NUL."""
+    return [(1, content.replace(b"\r", b"\0"))]
+
+
+def _label_cell(row: Row) -> str:
+    if row.values:
+        return " ".join(repr(value).removesuffix(".0") for value in row.values)
+    return "" if row.annotation else str(row.label)
+
+
+def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules) -> Entries:
+    """Its labels are numbers already, even where the classes have numerals for names."""
+    reader = csv.reader(decoded_lines(blocks), "excel-tab")
+    gatherer, rows = Gatherer(origin, Rules(None, rules.multi_label)), 0
+    try:
+        for cells in reader:
+            if cells:
+                cells[-1] = cells[-1].removesuffix("\0")
+            cells = [cell.replace("\0", "\r") for cell in cells]
+            if not any(cells) or cells[:2] == ["name", "label"]:
+                continue
+            name, label = (*cells, "")[:2]
+            name = name.removeprefix("./") if _FORMULA.match(name) else name
+            gatherer.add(raw(name), fields(raw(label)), reader.line_num)
+            rows += 1
+    except csv.Error as error:
+        raise ConvertError(f"{origin}:{reader.line_num}: {error}.") from None
+    if not rows:
+        raise ConvertError(f"{origin}: the list names no images, as none was skipped.")
+    entries = gatherer.entries()
+    if not (rules.classes and entries.labelled):
+        return entries
+    for index in () if rules.multi_label else (entries.labels.argmin(), entries.labels.argmax()):
+        try:
+            rules.classes.numbered(int(entries.labels[index]))
+        except LineError as error:
+            raise error.at(origin, int(entries.lines[index])) from None
+    return dataclasses.replace(entries, classes=rules.classes.names)

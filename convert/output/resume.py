@@ -1,0 +1,92 @@
+"""Whether a job starts afresh, goes on from unfinished output, or is already done."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from convert import text
+from convert.errors import ConvertError
+from convert.formats import manifest, stores
+from convert.job import Job, flag, report_paths
+from convert.output.workspace import Staging
+from convert.system import disk
+
+
+def resumes(job: Job) -> bool:
+    return job.resume or job.only_shard is not None
+
+
+def check_outputs(job: Job, staging: Staging) -> None:
+    """Refuse, before the list is read, to touch what the job has no leave to touch."""
+    check_side_files(job)
+    unfinished = staging.is_unfinished()
+    if unfinished and not (resumes(job) or job.overwrite):
+        raise ConvertError(
+            f"an earlier run left {staging.shown} unfinished, in {text.show(staging.folder)}. "
+            "Add --resume to go on with it, or --overwrite to start again."
+        )
+    if resumes(job) and unfinished:
+        staging.check_replaceable(job.overwrite or staging.record()["overwrite"], inputs(job))
+    elif not (resumes(job) and manifest.is_ours(staging.out)):
+        check_fresh(job, staging)
+
+
+def check_fresh(job: Job, staging: Staging) -> None:
+    staging.check_replaceable(job.overwrite, inputs(job))
+    if job.mean is not None and os.path.exists(job.mean) and not job.overwrite:
+        raise ConvertError(f"{text.show(job.mean)} already exists. Add --overwrite to replace it.")
+
+
+def inputs(job: Job) -> list[str]:
+    return [os.fspath(path) for path in (job.root, job.list_file, job.classes) if path]
+
+
+def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """What has changed since the stored run, with both values."""
+    before, now = stored.get("settings", {}), identity["settings"]
+    before = before | {"root": text.without_secrets(str(before.get("root")))}
+    changes = [
+        f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
+        f"and is now {json.dumps(value)}"
+        for name, value in now.items()
+        if before.get(name) != value
+    ]
+    if job.device not in ("auto", stored.get("device")):  # Their pixels differ a little.
+        changes.append(f"--device was {stored.get('device')} and is now {job.device}")
+    if stored.get("list") != identity["list"]:
+        lists = [
+            f"{text.count(side['images'], 'image')} (checksum {side['checksum']})"
+            for side in (stored.get("list", {"images": 0, "checksum": None}), identity["list"])
+        ]
+        changes.append(f"the list had {lists[0]} and now has {lists[1]}")
+    return changes
+
+
+def mismatch(staging: Staging, changes: list[str]) -> ConvertError:
+    return ConvertError(
+        f"cannot resume {staging.shown}: {'; '.join(changes)}. Change that back, or start again "
+        "with --overwrite in place of --resume."
+    )
+
+
+def check_side_files(job: Job) -> None:
+    """A slip in these paths must not show only at the end of a day's run."""
+    staging = Staging(job.out)
+    taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
+    for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
+        if path is None:
+            continue
+        real = Path(os.path.realpath(path))
+        inside = staging.out in real.parents
+        ours = inside and stores.is_own_name(job, real.relative_to(staging.out))
+        if ours or real in taken or real.is_dir() or real.is_relative_to(staging.folder):
+            raise ConvertError(
+                f"{name} {text.show(path)} would replace something else of this job."
+            )
+        taken.add(real)
+        parent = disk.nearest_existing(real.parent)
+        # A report is written in place, and the mean by a rename.
+        written = real if real.exists() and name == "--report" else parent
+        if not parent.is_dir() or not os.access(written, os.W_OK):
+            raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")

@@ -1,0 +1,50 @@
+"""The small files from which a run goes on: JSON with a version and a checksum, perhaps with a
+binary tail. Version 1 has no checksum, so only its shape can be checked."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from convert import text
+from convert.errors import DamageError
+from convert.formats.manifest import check_version
+from convert.schema import Test
+from convert.system import disk
+
+VERSION = 2
+
+
+def save(path: Path, fields: dict[str, Any], tail: bytes = b"") -> None:
+    fields = {"format_version": VERSION, **fields}
+    line = json.dumps(fields | {"checksum": _checksum(fields, tail)})
+    disk.replace(path, line.encode() + b"\n" + tail)
+
+
+def load(path: Path, shape: Test, advice: str) -> tuple[dict[str, Any], bytes]:
+    """The fields and the tail. Raises DamageError with the `advice`."""
+    content = path.read_bytes()
+    # Version 1 of job.json spreads over many lines.
+    line, _, tail = (content, b"", b"") if content[:2] == b"{\n" else content.partition(b"\n")
+    try:
+        fields = json.loads(line)
+        if not isinstance(fields, dict) or "format_version" not in fields:
+            raise ValueError("it is not what convert writes")
+        check_version(path, fields, VERSION)
+        if fields["format_version"] > 1 or "checksum" in fields:
+            stored = fields.pop("checksum", None)
+            if stored != _checksum(fields, tail):
+                raise ValueError("its checksum is wrong")
+        shape(fields)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error, advice) from None
+    return fields, tail
+
+
+def damaged(path: Path, cause: object, advice: str) -> DamageError:
+    return DamageError(f"{text.show(path)} is damaged ({cause}). {advice}")
+
+
+def _checksum(fields: dict[str, Any], tail: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(tail, xxhash.xxh3_64_intdigest(json.dumps(fields).encode()))

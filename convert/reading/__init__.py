@@ -1,1 +1,0 @@
-"""Reading datasets back: ours in every format, and those that Caffe and Turi Create wrote."""

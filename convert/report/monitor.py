@@ -1,0 +1,95 @@
+"""Watching a run: its progress line, its early warnings, and the figures for its report."""
+
+import time
+from collections import deque
+from typing import Any, Self
+
+from convert.report import advice, verdict
+from convert.report.progress import Progress
+from convert.run.machine import Assignment
+from convert.run.tally import Tally
+from convert.stats import Meter
+from convert.system import resources
+
+_RECENT_SECONDS = 10
+_MOST_POINTS = 500
+
+
+class Monitor:
+    def __init__(self, task: Assignment, images: int, resumed: int, shown: bool) -> None:
+        route = task.route
+        self._setting = verdict.Setting(
+            task.job, route.device, route.read_order, route.survey, resources.usable_cores()
+        )
+        self._images, self._resumed, self._shown = images, resumed, shown
+        self._shapes = advice.ShapeWatch(task.job)
+        self._started = time.monotonic()
+        self._recent = deque([(self._started, Meter())])
+        self._meter = Meter()
+        self._phase, self._progress = "", Progress(images, resumed, False)
+        self._points, self._spacing = [(0.0, resumed, 0)], 0.5
+        self._last = self._points[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.__exit__()
+
+    def tick(self, tally: Tally, meter: Meter) -> None:
+        now, counts, done = time.monotonic(), meter.counts, tally.written + tally.skipped
+        self._meter, self._last = meter, (now - self._started, done, counts["bytes_read"])
+        self._shapes.check(tally.shapes)
+        self._add_point()
+        reading = counts["gathering"] > 0 and done == self._resumed
+        if self._phase == "reading" and not reading:  # Its limit says nothing of the next phase's.
+            self._recent = deque([(now, meter)])
+        self._recent.append((now, meter))
+        while now - self._recent[1][0] > _RECENT_SECONDS:
+            self._recent.popleft()
+        recent = meter.since(self._recent[0][1])
+        recent.counts["writers"] = counts["writers"]
+        limit = verdict.bottleneck(recent, self._setting)
+        if reading:
+            progress = self._show("reading", counts["to_gather"], 0)
+            progress.update(counts["gathered"], 0, counts["bytes_read"], limit)
+        else:
+            progress = self._show("converting", self._images, self._resumed)
+            progress.update(done, tally.skipped, counts["bytes_decoded"], limit)
+
+    def figures(self) -> dict[str, Any]:
+        if self._points[-1] != self._last:
+            self._points.append(self._last)
+        points = zip(self._points, self._points[1:], strict=False)
+        throughput = [
+            {
+                "seconds": round(end, 2),
+                "images_per_second": round(max(0, done - before) / (end - start), 1),
+                "read_bytes_per_second": round(max(0, read - read_before) / (end - start)),
+            }
+            for (start, before, read_before), (end, done, read) in points
+        ]
+        return {
+            "workers": self._meter.counts["workers"],
+            "bytes_read": self._meter.counts["bytes_read"],
+            "cpu_decoded": self._meter.counts["cpu_decoded"],
+            "read_order": self._setting.read_order,
+            "throughput": throughput,
+            **verdict.figures(self._meter, self._setting),
+        }
+
+    def _show(self, phase: str, total: int, done: int) -> Progress:
+        if phase != self._phase:
+            self._progress.__exit__()
+            named = phase if self._setting.read_order != "list" else ""
+            self._phase, self._progress = (
+                phase,
+                Progress(total, done, self._shown, named).__enter__(),
+            )
+        return self._progress
+
+    def _add_point(self) -> None:
+        if self._last[0] - self._points[-1][0] >= self._spacing:
+            self._points.append(self._last)
+        if len(self._points) > _MOST_POINTS:
+            self._points, self._spacing = self._points[::2], 2 * self._spacing

@@ -1,0 +1,100 @@
+"""A contact sheet: images from all over a dataset, with their labels and boxes."""
+
+import contextlib
+import functools
+import io
+import logging
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from convert import text
+from convert.dataset.records import RecordError, Records
+from convert.errors import ConvertError
+from convert.formats.base import Labels
+from convert.system import disk
+
+log = logging.getLogger("convert")
+IMAGES, COLUMNS, SIDE, CAPTION, GAP = 48, 8, 160, 18, 6
+_PAPER, _INK, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+def spread(length: int, most: int) -> list[int]:
+    """Positions from all over a dataset, and the same on every call."""
+    return sorted(random.Random(0).sample(range(length), min(most, length)))
+
+
+def caption(labels: Labels) -> str:
+    if labels.rects is not None:
+        return f"{len(labels.rects)} box{'' if len(labels.rects) == 1 else 'es'}"
+    if labels.values:
+        return " ".join(f"{value:g}" for value in labels.values[:20])
+    if labels.class_name is not None:
+        return text.show(labels.class_name)
+    return text.show(labels.name.rpartition(b"/")[2]) if labels.label is None else str(labels.label)
+
+
+def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
+    """The image with its boxes drawn, its longer edge `side` pixels long."""
+    if pixels.dtype != np.uint8:  # Floats have no fixed range, so theirs is stretched.
+        finite = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+        pixels = ((finite - finite.min()) * (255 / (np.ptp(finite) or 1))).round().astype(np.uint8)
+    height, width, channels = pixels.shape
+    image = Image.fromarray(pixels[:, :, :3] if channels >= 3 else pixels[:, :, 0]).convert("RGB")
+    scale = side / max(width, height)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    image = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
+    pen, font = ImageDraw.Draw(image), _font(11)
+    for rect in labels.rects or ():
+        edges = np.nan_to_num([rect.left, rect.top, rect.left + rect.width, rect.top + rect.height])
+        left, top, right, bottom = np.clip(edges * scale, 0, [size[0] - 1, size[1] - 1] * 2)
+        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=_BOX, width=2)
+        title = _fitted(text.show(rect.label), font, side)
+        at = left + 2, max(0, top - 13)
+        pen.text(at, title, _BOX, font, stroke_width=1, stroke_fill=_PAPER)
+    return image
+
+
+def draw_sheet(records: Records, path: Path) -> None:
+    if not (chosen := spread(len(records), IMAGES)):
+        raise ConvertError(f"{text.show(records.layout.path)} holds no records to draw.")
+    across, down = SIDE + GAP, SIDE + CAPTION + GAP
+    columns, rows = min(COLUMNS, len(chosen)), -(-len(chosen) // COLUMNS)
+    sheet = Image.new("RGB", (GAP + columns * across, GAP + rows * down), _PAPER)
+    pen, font = ImageDraw.Draw(sheet), _font(13)
+    for cell, index in enumerate(chosen):
+        left, top = GAP + cell % COLUMNS * across, GAP + cell // COLUMNS * down
+        try:
+            labels = records.labels(index)
+            image, title = thumbnail(records.rgb(index), labels, SIDE), caption(labels)
+            sheet.paste(image, (left + (SIDE - image.width) // 2, top + (SIDE - image.height) // 2))
+        except RecordError as error:
+            log.warning(error)
+            title = "cannot be read"
+        pen.text((left, top + SIDE + 2), _fitted(title, font, SIDE), _INK, font)
+    content = io.BytesIO()
+    sheet.save(content, "PNG", compress_level=3)
+    with disk.writing(path):
+        disk.make_folder(path.absolute().parent)
+        disk.replace(path, content.getvalue())
+
+
+def _fitted(title: str, font: Font, width: int) -> str:
+    kept = title[:80]
+    while font.getlength(kept if kept == title else kept + "...") > width:
+        kept = kept[:-1]
+    return kept if kept == title else kept + "..."
+
+
+@functools.cache
+def _font(size: int) -> Font:
+    """Pillow's own font has little beyond ASCII, so the system's come first."""
+    for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
+        with contextlib.suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)

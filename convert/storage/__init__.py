@@ -1,0 +1,1 @@
+"""Where bytes come from: a folder, an archive or a URL."""

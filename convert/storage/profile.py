@@ -1,0 +1,92 @@
+"""A short measurement of the storage: what one read costs, and whether seeks are the cost."""
+
+import random
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
+
+import numpy as np
+
+from convert.entries import Entries, Row
+from convert.errors import BadImageError
+from convert.storage.folder import Files
+from convert.storage.inodes import listing
+from convert.storage.root import Root
+
+_ALONE, _TOGETHER, _NEIGHBOURS, _THREADS = 16, 32, 32, 16
+_SLOW_READ = 1.5e-3
+_FEWEST_TO_REORDER = 200
+_ENOUGH_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Survey:
+    file_bytes: float = 0
+    latency: float = 0
+    """Of a read with no other in flight."""
+    seconds_per_byte: float | None = None
+    """The part of that which grows with the file. Unknown if the files are all of a size."""
+    random_rate: float = 0
+    disk_rate: float = 0
+    """Files a second in each order, where the storage is slow enough for that to matter."""
+
+    @property
+    def seeks_are_dear(self) -> bool:
+        # Buckets cost a second pass, which a drive with thousands of reads a second never repays.
+        return self.disk_rate > 2 * self.random_rate and self.random_rate < 1000
+
+
+def survey(root: Root, entries: Entries) -> Survey:
+    # Other files each time, since those that an earlier run or dry run read are still cached.
+    indices = random.SystemRandom().sample(
+        range(len(entries)), min(len(entries), _ALONE + _TOGETHER)
+    )
+    rows = entries.rows(np.array(indices, np.uint32), 0)
+    reads, started = [], perf_counter()
+    for row in rows[:_ALONE]:
+        reads.append(_timed(root, row))
+        if len(reads) >= 4 and perf_counter() - started > _ENOUGH_SECONDS:
+            break
+    if not (reads := [read for read in reads if read[0]]):
+        return Survey()
+    sizes, times = zip(*reads, strict=True)
+    alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
+    slow = statistics.median(times) > _SLOW_READ + statistics.median(sizes) * 1e-9
+    if not slow or type(root) is not Files or len(entries) < _FEWEST_TO_REORDER:
+        return Survey(*alone)
+    started = perf_counter()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        together = list(threads.map(lambda row: _timed(root, row), rows[_ALONE:]))
+    random_rate = len(together) / (perf_counter() - started)
+    return Survey(*alone, random_rate, _disk_rate(root, rows))
+
+
+def _timed(root: Root, row: Row) -> tuple[int, float]:
+    started = perf_counter()
+    try:
+        size = len(root.read(row))
+    except BadImageError:
+        size = 0
+    return size, perf_counter() - started
+
+
+def _slope(reads: list[tuple[int, float]]) -> float | None:
+    """The median over all pairs, so that one cached or delayed read does not sway it."""
+    slopes = [(t - u) / (s - r) for s, t in reads for r, u in reads if s > 1.2 * r]
+    return max(0, statistics.median(slopes)) if len(slopes) >= len(reads) else None
+
+
+def _disk_rate(files: Files, measured: list[Row]) -> float:
+    seen = {row.name for row in measured}
+    near: list[tuple[bytes, int]] = []
+    for folder in dict.fromkeys(row.name[: row.name.rfind(b"/") + 1] for row in measured):
+        fresh = [item for item in islice(listing(files, folder), 200_000) if item[0] not in seen]
+        fresh.sort(key=lambda item: item[1])
+        start = random.SystemRandom().randint(0, max(0, len(fresh) - _NEIGHBOURS))
+        near += fresh[start : start + _NEIGHBOURS - len(near)]
+        if len(near) >= _NEIGHBOURS:
+            break
+    times = [t for size, t in (_timed(files, Row(0, name, 0, 0)) for name, _ in near) if size]
+    return 1 / statistics.median(times) if len(times) >= 8 else 0

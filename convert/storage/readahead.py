@@ -1,0 +1,131 @@
+"""Keeping reads in flight ahead of their use, as many as it takes to hide their latency."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from time import perf_counter
+
+from convert.system import resources
+
+_BUFFER_BYTES = 64 << 20
+_MOST_READERS, _SPARE_FILES = 128, 8
+_TOO_QUICK_FOR_THREADS = 250e-6
+
+
+class Read:
+    __slots__ = ("data", "done", "dropped", "error", "fetch", "seconds")
+
+    def __init__(self, fetch: Callable[[], bytes]) -> None:
+        self.fetch, self.data, self.seconds = fetch, b"", 0.0
+        self.error: Exception | None = None
+        self.done = self.dropped = False
+
+    def run(self) -> None:
+        started = perf_counter()
+        try:
+            self.data = self.fetch()
+        except Exception as error:  # Raised again for the one who takes it.
+            self.error = error
+        self.seconds = perf_counter() - started
+
+
+class ReadAhead:
+    """Reads are taken, or dropped, in the order in which they were added.
+
+    It starts with no threads: from the page cache, reading in line is the cheapest.
+    """
+
+    def __init__(self, fixed: int | None) -> None:
+        wanted = fixed or _MOST_READERS
+        allowed = resources.spare_files(wanted + _SPARE_FILES) - _SPARE_FILES
+        self._fixed, self._most = fixed, max(1, min(wanted, allowed))
+        self._limit = self._most if fixed else 0
+        self._waiting: deque[Read] = deque()
+        self._lock = threading.Lock()
+        self._work, self._arrival = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._threads = self._running = self._buffered = 0
+        self._latency = 0.0
+        self._closed = False
+
+    def add(self, fetches: Iterable[Callable[[], bytes]]) -> list[Read]:
+        reads = list(map(Read, fetches))
+        with self._lock:
+            self._waiting.extend(reads)
+            self._wake()
+        return reads
+
+    def take(self, read: Read) -> bytes:
+        with self._lock:
+            in_line = not self._limit and bool(self._waiting) and self._waiting[0] is read
+            if in_line:
+                self._waiting.popleft()
+            else:
+                while not read.done:
+                    self._arrival.wait()
+                self._release(read)
+        if in_line:
+            read.run()
+        data, read.data = read.data, b""
+        if read.error:
+            raise read.error
+        return data
+
+    def drop(self, reads: Iterable[Read]) -> None:
+        with self._lock:
+            for read in reads:
+                read.dropped = True
+                if read.done:
+                    self._release(read)
+                elif self._waiting and self._waiting[0] is read:
+                    self._waiting.popleft()
+
+    def tune(self, latency: float, work: float) -> None:
+        """From the mean seconds that a read took, and that its image then kept us busy."""
+        if self._fixed:
+            return
+        self._latency = (self._latency + latency) / 2 if self._latency else latency
+        # Little's law gives the reads that must overlap. Twice that absorbs the slow ones.
+        wanted = math.ceil(2 * self._latency / max(work, 1e-5)) + 1
+        quick = self._latency < max(_TOO_QUICK_FOR_THREADS, 0.15 * work)
+        with self._lock:
+            self._limit = 0 if quick else min(wanted, self._most)
+            self._wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._work.notify_all()
+
+    def _release(self, read: Read) -> None:
+        was_full = self._buffered >= _BUFFER_BYTES
+        self._buffered -= len(read.data)
+        if was_full:
+            self._wake()
+
+    def _wake(self) -> None:
+        while self._threads < min(self._limit, self._running + len(self._waiting)):
+            threading.Thread(target=self._serve, daemon=True).start()
+            self._threads += 1
+        self._work.notify(max(0, self._limit - self._running))
+
+    def _may_start(self) -> bool:
+        return (
+            bool(self._waiting) and self._running < self._limit and self._buffered < _BUFFER_BYTES
+        )
+
+    def _serve(self) -> None:
+        with self._lock:
+            while not self._closed:
+                if not self._may_start():
+                    self._work.wait()
+                    continue
+                read = self._waiting.popleft()
+                self._running += 1
+                self._lock.release()
+                read.run()
+                self._lock.acquire()
+                self._running -= 1
+                self._buffered += 0 if read.dropped else len(read.data)
+                read.done = True
+                self._arrival.notify()

@@ -1,0 +1,80 @@
+"""One large file, read from start to end through faults of its storage."""
+
+import errno
+import io
+import os
+from typing import TYPE_CHECKING, BinaryIO
+
+from convert import text
+from convert.errors import ConvertError
+from convert.job import is_url
+from convert.storage import url
+from convert.storage.retry import Patience
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_BUFFER_BYTES = 1 << 20
+
+
+class SteadyFile(io.RawIOBase):
+    """After a failed read it opens the file again, and goes on from the same byte."""
+
+    def __init__(self, location: str, retry_seconds: float) -> None:
+        self._location, self._retry_seconds = location, retry_seconds
+        self.shown = text.show(location)
+        self.position = 0
+        self._file: BinaryIO | None = None
+        patience = Patience(retry_seconds)
+        while True:
+            try:
+                self._file = self._open()
+                self.size = self._file.seek(0, os.SEEK_END) if self._file.seekable() else 0
+                return
+            except OSError as error:
+                if error.errno not in (errno.EIO, errno.ESTALE) or not patience.wait():
+                    raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
+
+    def buffered(self) -> BinaryIO:
+        return io.BufferedReader(self, _BUFFER_BYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.size > 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, self.size)[whence])
+        return self.position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        patience = Patience(self._retry_seconds if self.seekable() else 0)
+        while True:
+            try:
+                with url.as_os_errors(self._location):
+                    self._file = self._file or self._open()
+                    if self.seekable():
+                        self._file.seek(self.position)
+                    count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
+                self.position += count
+                return count
+            except OSError as error:
+                self._drop()
+                if not patience.wait():
+                    raise ConvertError(
+                        f"reading {self.shown} at byte {self.position:,} failed for "
+                        f"{patience.seconds:g} s: {error.strerror}. Check the storage."
+                    ) from None
+
+    def close(self) -> None:
+        self._drop()
+        super().close()
+
+    def _open(self) -> BinaryIO:
+        return url.open_url(self._location) if is_url(self._location) else io.FileIO(self._location)
+
+    def _drop(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()

@@ -1,0 +1,138 @@
+"""Files behind an fsspec URL, such as s3://bucket/images."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO, ClassVar, cast
+
+from convert import text
+from convert.errors import BadImageError, ConvertError, explain, require
+from convert.storage.folder import Files, check_file_size
+from convert.storage.retry import Patience
+
+_BLOCK_BYTES = 16 << 20
+
+
+def connect(url: str) -> tuple[Any, str]:
+    """The file system, which fsspec makes once in a process, and the path on it."""
+    package = "s3fs" if url.startswith("s3") else "fsspec"
+    fsspec = require("fsspec", "a URL", package)
+    options: dict[str, Any] = {"use_listings_cache": False} if package == "s3fs" else {}
+    if package == "s3fs":
+        require("s3fs", "an s3:// URL", package)
+        options["config_kwargs"] = {"max_pool_connections": 128}
+        options["max_concurrency"] = 1  # Otherwise every read first asks for the size.
+    try:
+        system, path = fsspec.core.url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        raise ConvertError(f"cannot open {text.show(url)}: {_hidden(error, url)}.") from None
+    return system, path
+
+
+@contextlib.contextmanager
+def as_os_errors(url: str) -> Iterator[None]:
+    """Each client has errors of its own. All but the plain ones may pass, as EIO may."""
+    try:
+        yield
+    except (BadImageError, ConvertError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise OSError(errno.ENOENT, "No such file") from None
+    except PermissionError as error:
+        raise OSError(errno.EACCES, _hidden(error, url)) from None
+    except IsADirectoryError:
+        raise BadImageError("it is a folder, not a file") from None
+    except Exception as error:
+        raise OSError(errno.EIO, _hidden(error, url)) from None
+
+
+def _hidden(error: Exception, url: str) -> str:
+    """What a client said, without the URL's secrets."""
+    said = text.without_secrets(explain(error) or type(error).__name__)
+    for secret in text.secrets_of(url):
+        said = said.replace(secret, "...")
+    return said
+
+
+def version(url: str) -> str:
+    """Changes when the object is replaced, as far as its server tells."""
+    system, path = connect(url)
+    with as_os_errors(url):
+        info = system.info(path)
+    return str(
+        [info.get(key) for key in ("size", "ETag", "LastModified", "Last-Modified", "mtime")]
+    )
+
+
+def open_url(url: str) -> BinaryIO:
+    system, path = connect(url)
+    with as_os_errors(url):
+        return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
+
+
+class RemoteFiles(Files):
+    probes = 40
+    # A refusal may come from the credentials or the storage class, and not from the file.
+    faults: ClassVar = {errno.ENOENT: Files.faults[errno.ENOENT]}
+
+    def __init__(self, url: str, retry_seconds: float) -> None:
+        super().__init__("", retry_seconds)
+        self._url = url
+        self._prefix = os.fsencode(text.without_secrets(url).removesuffix("?...").rstrip("/") + "/")
+        self._connection: tuple[Any, str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_connection": None}
+
+    def path(self, name: bytes) -> bytes:
+        # An object's name is taken as it stands, so drop what a file system would overlook.
+        return self._prefix + os.path.normpath(b"/" + name).lstrip(b"/")
+
+    def exists(self, name: bytes) -> bool:
+        patience = Patience(min(self._retry_seconds, 3))
+        while True:
+            try:
+                return self._is_file(self.path(name))
+            except OSError as error:
+                if error.errno == errno.ENOENT:
+                    return False
+                if error.errno == errno.EACCES or not patience.wait():
+                    raise ConvertError(
+                        f"cannot reach {text.show(self.path(name))}: {error.strerror}."
+                    ) from None
+
+    def names(self) -> Iterator[bytes]:
+        system, folder = self._locate(self._prefix)
+        try:
+            with as_os_errors(self._url):
+                found = system.find(folder)
+        except OSError as error:
+            raise ConvertError(
+                f"cannot list {text.show(self._prefix)}: {error.strerror}."
+            ) from None
+        return (os.fsencode(path[len(folder) :]) for path in found if not path.endswith("/"))
+
+    def _is_file(self, path: bytes) -> bool:
+        system, key = self._locate(path)
+        with as_os_errors(self._url):
+            if is_file := bool(system.info(key)["type"] == "file"):
+                self._witnesses[0] = path
+        return is_file
+
+    def _read_once(self, path: bytes) -> bytes:
+        system, key = self._locate(path)
+        with as_os_errors(self._url):
+            data: bytes = system.cat_file(key)
+        check_file_size(len(data))
+        return data
+
+    def _locate(self, path: bytes) -> tuple[Any, str]:
+        self._connection = self._connection or connect(self._url)
+        system, folder = self._connection
+        # Over HTTP the path is the whole URL, whose query must stay at its end.
+        folder, mark, query = folder.partition("?") if "://" in folder else (folder, "", "")
+        try:
+            return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}{mark}{query}"
+        except UnicodeDecodeError:
+            raise OSError(errno.ENOENT, "No such file") from None  # Objects have UTF-8 names.

@@ -1,0 +1,1 @@
+"""The machine: disks, cores and memory, GPUs, signals and child processes."""

@@ -1,0 +1,214 @@
+"""Writing files so that a power cut cannot undo them, and explaining a write that failed."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import resource
+import shutil
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from convert import text
+from convert.errors import ConvertError, explain
+from convert.system import resources
+
+_NEARLY_FULL = 16 << 20
+_MOST_PIECES = 1024  # What writev takes on Linux and macOS.
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the device."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync folders.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    missing = itertools.takewhile(lambda folder: not folder.is_dir(), (path, *path.parents))
+    for folder in reversed(list(missing)):
+        try:
+            folder.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise OSError(errno.ENOTDIR, f"{text.show(folder)} is not a folder") from None
+        sync(folder.parent)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step. False where the file system cannot, as NFS cannot."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+    return bool(renameat2 and renameat2(here, bytes(first), here, bytes(second), swap) == 0)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Afterwards `path` holds all of `content`; after a crash, all of the old or of the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_all(descriptor: int, pieces: Iterable[bytes | memoryview]) -> int:
+    """Write the pieces in as few calls as may be, without joining them. Return their bytes."""
+    left, total = deque(memoryview(piece) for piece in pieces if len(piece)), 0
+    while left:
+        written = os.writev(descriptor, list(itertools.islice(left, _MOST_PIECES)))
+        total += written
+        while written:
+            piece = left.popleft()
+            if written < len(piece):
+                left.appendleft(piece[written:])
+            written -= min(written, len(piece))
+    return total
+
+
+def try_lock(path: Path, shared: bool = False) -> int | None:
+    """An open descriptor that holds the lock on `path`, or None if another process holds it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError as error:
+        if error.errno not in (
+            errno.ENOSYS,
+            errno.ENOLCK,
+            errno.ENOTSUP,
+        ):  # No locks on this mount.
+            os.close(descriptor)
+            raise
+    return descriptor
+
+
+def free_bytes(path: Path) -> int:
+    """The room on the file system where `path` is, or would be."""
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def used_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
+
+
+class WriteBehind:
+    """Syncs a growing file in the background, then drops what is synced from the page cache.
+
+    A checkpoint then has little left to wait for, and terabytes of output do not push everything
+    else out of memory. Close it before the descriptor.
+    """
+
+    _STEP = 32 << 20
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._flushed = descriptor, 0
+        self._thread = ThreadPoolExecutor(1)
+        self._flush: Future[None] | None = None
+
+    def wrote_up_to(self, size: int) -> None:
+        if size - self._flushed >= self._STEP and (self._flush is None or self._flush.done()):
+            self._wait()
+            self._flush = self._thread.submit(self._flush_range, self._flushed, size)
+            self._flushed = size
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+        self._wait()  # The system tells of a lost write only once, perhaps to that thread.
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _wait(self) -> None:
+        if self._flush:
+            self._flush.result()
+
+    def _flush_range(self, start: int, end: int) -> None:
+        os.fsync(self._descriptor)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Turn a failed write into an error with its real cause and path."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
+    try:
+        yield
+    except failures as error:
+        named = getattr(error, "filename", None)
+        where = named if isinstance(named, str) and Path(named).is_relative_to(path) else path
+        raise ConvertError(f"cannot write {text.show(where)}: {_cause(path, error)}.") from error
+
+
+def _cause(path: Path, error: BaseException) -> str:
+    """LMDB calls every short write "I/O error", so then the disk itself must tell."""
+    said, limit = explain(error), resources.soft_limit(resource.RLIMIT_FSIZE)
+    vague = os.strerror(errno.EIO) in said and not isinstance(error, OSError)
+    with contextlib.suppress(OSError):
+        sizes = (file.stat().st_size for file in path.glob("*"))
+        if os.strerror(errno.EFBIG) in said or (vague and max(sizes, default=0) >= limit):
+            if limit < sys.maxsize:
+                return f"it reached the file size limit of {text.size(limit)} (ulimit -f)"
+        elif os.strerror(errno.ENOSPC) in said or vague:
+            room = os.statvfs(nearest_existing(path))
+            if room.f_files and not room.f_favail:
+                return "the disk has no inodes left for new files"
+            if (free := free_bytes(path)) < _NEARLY_FULL:
+                return f"the disk is full ({text.size(free)} free)"
+    return said
+
+
+class PinnedFile:
+    """A file that is opened by its path again and again, and must stay the one that it was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, status = path, path.stat()
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+
+    def check(self, descriptor: int | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self.path if descriptor is None else descriptor)
+            if (status.st_size, status.st_mtime_ns) == (self.size, self._modified):
+                return
+        raise replaced(self.path.parent)
+
+    @contextlib.contextmanager
+    def open(self, buffering: int = -1) -> Iterator[Any]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise replaced(self.path.parent) from None
+        with open(descriptor, "rb", buffering) as file:
+            self.check(descriptor)
+            yield file
+
+
+def replaced(dataset: Path) -> ConvertError:
+    return ConvertError(
+        f"{text.show(dataset)} was replaced, changed or removed after it was opened. Open it again."
+    )

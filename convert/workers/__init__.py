@@ -1,0 +1,1 @@
+"""The processes that read, decode and serialize, and the memory that they share with us."""

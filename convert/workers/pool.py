@@ -1,0 +1,192 @@
+"""The workers of one machine, shared by its writers. It turns a shard into a stream of records."""
+
+import itertools
+import math
+import os
+import pickle
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.decode.base import Device
+from convert.entries import Row
+from convert.formats import stores
+from convert.job import Job
+from convert.picture import Shape
+from convert.plan import Shard
+from convert.stats import Meter
+from convert.storage.root import Root
+from convert.system import process
+from convert.workers import ring
+from convert.workers.batch import MAX_ROWS, Batch, Outcome, Place
+from convert.workers.supervisor import Tender, Ticket, Watch
+
+_SLOT_BYTES = 4 << 20
+_USUAL_RECORD = 600_000
+_FILL = 0.8
+_DEPTH = 4  # The batches that a worker holds. It reads ahead through all of them.
+_SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
+_BATCH_SECONDS = 0.25
+_PATIENCE = 0.1
+
+Locate = Callable[[Shard, int, int], list[Place]]
+"""For files that were read already: where those from a start to a stop in a shard are."""
+
+
+@dataclass
+class Converted:
+    """A batch as its writer gets it. The memory is lent only until it asks for the next."""
+
+    rows: list[Row]
+    values: list[memoryview]
+    shapes: list[Shape]
+    skips: list[tuple[Row, str]]
+    sums: NDArray[np.uint16] | None
+    squares: list[int]
+    meter: Meter
+
+
+class Converter(Protocol):
+    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+        """The shard's batches in order, with None between them whenever one keeps us waiting."""
+
+
+class Pool:
+    def __init__(
+        self,
+        job: Job,
+        root: Root,
+        devices: list[Device],
+        locate: Locate | None = None,
+        reread: bool = False,
+    ) -> None:
+        """With `reread`, a located file that is bad gets a second try from the root."""
+        self.workers, self._locate, self._reread = len(devices), locate, reread
+        self._on_cpu = devices[0].gpu is None
+        self._wanted_rows = devices[0].batch_rows
+        record = stores.record_size(job)
+        if self._wanted_rows:
+            depth, slot_bytes = 2, int((self._wanted_rows + 2) * (record or _USUAL_RECORD) / _FILL)
+        else:
+            depth, slot_bytes = _DEPTH, min(4 * (record or 0), 64 << 20)
+        slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
+        slots = (depth + _SPARE_SLOTS) * self.workers
+        self._layout = ring.Layout(self.workers, slots, slot_bytes).within_limits()
+        self._descriptor = ring.create(self._layout)
+        self._ring = ring.Ring(self._descriptor, self._layout)
+        self._free = list(range(slots))
+        self._lock = threading.Condition()
+        self._streams, self._serials = 0, itertools.count(1)
+        self._batch_rows, self._window = self._wanted_rows or 4, self.workers + 1
+        self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._tenders = []
+        for index, device in enumerate(devices):
+            readers = job.readers and max(1, (job.readers + index) // self.workers)
+            setup = pickle.dumps((job, root, device, readers, self._layout, index))
+            watch = Watch(self._ring.status(index), job.image_timeout, device.name != "cpu")
+            self._tenders.append(Tender(self._tickets, depth, setup, self._descriptor, watch))
+
+    def __enter__(self) -> Self:
+        if self._on_cpu and process.may_fork():  # Otherwise each is spawned for its first batch.
+            for tender in self._tenders:
+                tender.launch(fork=True)
+        for tender in self._tenders:
+            tender.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tender in self._tenders:
+            tender.closing = True
+        for _tender in self._tenders:
+            self._tickets.put(None)
+        for tender in self._tenders:
+            tender.join()
+        os.close(self._descriptor)
+
+    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+        """A stream that is left unfinished keeps its slots, so the pool must then be closed."""
+        flying: deque[Ticket] = deque()
+        with self._lock:
+            self._streams += 1
+        try:
+            while flying or start < len(shard):
+                while start < len(shard) and (slot := self._take_slot(len(flying))) is not None:
+                    # Batches shrink towards the end, so that all workers finish together.
+                    fair = math.ceil((len(shard) - start) / (2 * self.workers))
+                    rows = shard.rows(
+                        start, start + min(self._batch_rows, max(fair, self._wanted_rows or 4))
+                    )
+                    places = self._locate(shard, start, start + len(rows)) if self._locate else None
+                    flying.append(self._submit(slot, rows, places))
+                    start += len(rows)
+                try:
+                    answer = flying[0].result.result(_PATIENCE) if flying else None
+                except TimeoutError:
+                    answer = None
+                if answer is None:
+                    yield None
+                    continue
+                batch, (outcome, spilled) = flying.popleft().batch, answer
+                self._adapt(outcome)
+                if (
+                    self._reread
+                    and batch.places
+                    and any(batch.places[at] is not None for at in outcome.skips)
+                ):
+                    places = [
+                        None if at in outcome.skips else p for at, p in enumerate(batch.places)
+                    ]
+                    flying.appendleft(self._submit(batch.slot, batch.rows, places))
+                    continue
+                yield self._unpack(batch, outcome, spilled)
+                if rest := batch.rows[outcome.handled :]:
+                    places = batch.places and batch.places[outcome.handled :]
+                    flying.appendleft(self._submit(batch.slot, rest, places))
+                else:
+                    with self._lock:
+                        self._free.append(batch.slot)
+                        self._lock.notify()
+        finally:
+            with self._lock:
+                self._streams -= 1
+
+    def _take_slot(self, held: int) -> int | None:
+        with self._lock:
+            if not held and not self._free:
+                self._lock.wait(_PATIENCE)
+            share = max(1, self._window // self._streams)
+            return self._free.pop() if self._free and held < share else None
+
+    def _submit(self, slot: int, rows: list[Row], places: list[Place] | None) -> Ticket:
+        ticket = Ticket(Batch(next(self._serials), slot, rows, places))
+        self._tickets.put(ticket)
+        return ticket
+
+    def _adapt(self, outcome: Outcome) -> None:
+        """Size batches to fit a slot and to end soon. Their size never shows in the output."""
+        sizes = outcome.sizes[: len(outcome.shapes)]
+        room = _FILL * self._layout.slot_bytes - sum(outcome.sizes[len(sizes) :])
+        by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
+        by_time = self._wanted_rows or _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
+        self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
+        # A record too large for a slot waits in the parent's memory, so keep few in flight.
+        oversized = max(sizes, default=0) > max(self._layout.slot_bytes, _SLOT_BYTES)
+        self._window = self.workers + 1 if oversized else self._layout.slots
+
+    def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> Converted:
+        slot, edges = self._ring.slot(batch.slot), [0, *outcome.sizes[: outcome.in_slot]]
+        values = [slot[a:b] for a, b in itertools.pairwise(itertools.accumulate(edges))]
+        values += map(memoryview, spilled)
+        sums = None
+        if outcome.sums_shape:
+            sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)
+        handled = batch.rows[: outcome.handled]
+        rows = [row for index, row in enumerate(handled) if index not in outcome.skips]
+        skips = [(handled[index], reason) for index, reason in outcome.skips.items()]
+        return Converted(rows, values, outcome.shapes, skips, sums, outcome.squares, outcome.meter)

@@ -1,0 +1,73 @@
+"""The shared memory in which workers leave records for the writers.
+
+It has no name, so a killed run leaves nothing behind, and a small /dev/shm does not limit it.
+"""
+
+import ctypes
+import mmap
+import os
+import resource
+import tempfile
+from typing import NamedTuple
+
+from convert.system import resources
+
+_STATUS_BYTES = 64  # A cache line for each worker.
+_CLOSE_ON_EXEC = 1
+
+
+class Layout(NamedTuple):
+    workers: int
+    slots: int
+    slot_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
+
+    def within_limits(self) -> "Layout":
+        """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
+        room = min(resources.soft_limit(resource.RLIMIT_FSIZE), resources.address_space() // 8)
+        room -= self.workers * _STATUS_BYTES
+        return self._replace(slot_bytes=max(0, min(self.slot_bytes, room // self.slots)))
+
+
+def create(layout: Layout) -> int:
+    # From the C library, as conda's builds of Python lack os.memfd_create.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if not memfd_create or (descriptor := memfd_create(b"convert-ring", _CLOSE_ON_EXEC)) < 0:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, layout.size)
+    return int(descriptor)
+
+
+class Ring:
+    def __init__(self, descriptor: int, layout: Layout) -> None:
+        self._layout = layout
+        self._memory = memoryview(mmap.mmap(descriptor, layout.size))
+
+    def status(self, worker: int) -> memoryview:
+        """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
+        return self._memory[worker * _STATUS_BYTES :][:16].cast("q")
+
+    def slot(self, index: int) -> memoryview:
+        start = self._layout.workers * _STATUS_BYTES + index * self._layout.slot_bytes
+        return self._memory[start : start + self._layout.slot_bytes]
+
+
+class SlotFiller:
+    """Hands out a slot piece by piece. What does not fit gets memory of its own."""
+
+    def __init__(self, slot: memoryview) -> None:
+        self._rest = slot
+        self.sizes: list[int] = []
+        self.spilled: list[memoryview] = []
+
+    def allocate(self, size: int) -> memoryview:
+        self.sizes.append(size)
+        if self.spilled or size > len(self._rest):
+            self.spilled.append(memoryview(bytearray(size)))
+            return self.spilled[-1]
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return piece

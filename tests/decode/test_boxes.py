@@ -1,0 +1,117 @@
+"""Boxes must land where the rectangles that were drawn under them land."""
+
+import io
+from collections import Counter
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from convert import Job
+from convert.decode import boxes, cpu
+from convert.decode.header import Header
+from convert.entries import Annotation, Rect, Row
+from convert.stats import Meter
+
+SIZE = 320, 200
+DRAWN = {
+    "blue": Rect("blue", 120, 16, 48, 32),
+    "green": Rect("green", 32, 96, 80, 64),
+    "red": Rect("red", 272, 152, 32, 40),
+}
+GEOMETRY = [
+    {},
+    {"resize": (100, 130)},
+    {"resize": 90, "fit": "crop"},
+    {"resize": (150, 110), "fit": "pad", "resample": "antialias"},
+    {"resize": 75, "fit": "shorter"},
+    {"resize": 70, "fit": "crop", "resample": "fast", "encoded": False},
+]
+
+
+def drawing(kind, orientation):
+    pixels = np.zeros((SIZE[1], SIZE[0], 3), np.uint8)
+    for channel, (_, left, top, width, height) in enumerate(DRAWN.values()):
+        pixels[top : top + height, left : left + width, channel] = 255
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}
+    Image.fromarray(pixels[..., ::-1]).save(file, kind, exif=exif, **options.get(kind, {}))
+    return file.getvalue()
+
+
+def found_in(bgr):
+    planes = zip(DRAWN, cv2.split(bgr), strict=True)
+    rects = [Rect(name, *cv2.boundingRect((plane > 127).astype("u1"))) for name, plane in planes]
+    return tuple(rect for rect in rects if rect.width)
+
+
+def edges(rects):
+    return np.array([(left, top, left + w, top + h) for _, left, top, w, h in rects])
+
+
+def check(data, annotation, **options):
+    job, meter = Job("", "", "out", to="sframe", **options), Meter()
+    picture = cpu.picture(job, Row(0, b"a", 0, 1, annotation=annotation), data, meter)
+    pixels = picture.pixels
+    if picture.file:  # Turi does not look at EXIF.
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+        pixels = cv2.imdecode(np.frombuffer(picture.file, np.uint8), flags)
+    seen = found_in(pixels)
+    assert [rect.label for rect in picture.rects] == [rect.label for rect in seen]
+    assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.resize else 0)
+    return meter.counts
+
+
+@pytest.mark.parametrize("options", GEOMETRY, ids=str)
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_boxes_follow_every_turn_and_fit(orientation, options):
+    counts = check(drawing("JPEG", orientation), Annotation(tuple(DRAWN.values()), SIZE), **options)
+    cropped = {"boxes_clipped": 1, "boxes_dropped": 1}
+    assert counts == (cropped if options.get("fit") == "crop" else {})
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_other_formats_turn_too(orientation, kind):
+    for options in GEOMETRY[:2]:
+        check(drawing(kind, orientation), Annotation(tuple(DRAWN.values()), None), **options)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_boxes_drawn_on_the_upright_image_are_not_turned(orientation):
+    data = drawing("JPEG", orientation)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    rects = found_in(np.asarray(upright)[..., ::-1])
+    check(data, Annotation(rects, None), box_frame="upright", resize=100, fit="pad")
+    if orientation >= 5:  # Its size shows on which of the two they were drawn.
+        check(data, Annotation(rects, upright.size), resize=100, fit="pad")
+
+
+def test_boxes_of_a_larger_copy_are_scaled_and_reported():
+    rects = tuple(Rect(name, *(3 * side for side in rect[1:])) for name, rect in DRAWN.items())
+    assert check(drawing("PNG", 6), Annotation(rects, (960, 600))) == {"boxes_rescaled": 3}
+
+
+def test_a_size_of_other_proportions_is_reported_and_not_believed():
+    annotation = Annotation(tuple(DRAWN.values()), (500, 500))
+    assert check(drawing("PNG", 1), annotation) == {"boxes_misframed": 3}
+
+
+@given(
+    st.lists(st.builds(Rect, st.just("a"), *[st.floats(-500, 500)] * 4), max_size=6),
+    st.integers(1, 8),
+    st.sampled_from(GEOMETRY[1:4]),
+)
+def test_every_box_is_inside_the_record_or_counted_as_dropped(rects, orientation, options):
+    job, counts = Job("", "", "out", to="sframe", **options), Counter()
+    header = Header("JPEG", SIZE, "RGB", orientation)
+    kept = boxes.moved(job, Annotation(tuple(rects), None), header, counts)
+    assert len(kept) + counts["boxes_dropped"] == len(rects)
+    width, height = np.broadcast_to(options["resize"], 2) + 1e-9
+    for left, top, right, bottom in edges(kept):
+        assert 0 <= left < right <= width
+        assert 0 <= top < bottom <= height

@@ -1,0 +1,180 @@
+"""Writers of SFrames, NNTrainer files and label stores: resume, checksums and sizes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path, PurePath
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import CONVERT, cli, make_set, manifest, records, write_list
+
+from convert import ConvertError, Job
+from convert.entries import Entries
+from convert.formats import checksum, stores
+from convert.formats.appendfile import AppendFile
+from convert.formats.checksum import PIECE
+from convert.formats.manifest import shard_path
+from convert.formats.records import serialize
+from convert.formats.sframe import pack
+from convert.formats.sframe.reader import SFrameReader
+from convert.formats.sframe.values import RAW
+from convert.formats.sframe.writer import write_index
+from convert.picture import Picture
+from convert.plan import make_plan
+from convert.system import disk
+
+SIZES = st.lists(st.sampled_from([0, 1, 999, PIECE - 1, PIECE, 2 * PIECE + 1]), max_size=3)
+DATA = np.random.RandomState(0).bytes(2 * PIECE + 1)
+
+
+@settings(max_examples=25)
+@given(SIZES, SIZES, SIZES)
+def test_the_running_checksum_survives_a_return_to_a_checkpoint(before, lost, after):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "file")
+        with contextlib.closing(AppendFile(path, None)) as file:
+            file.append(DATA[:size] for size in before)
+            state = file.checkpoint()
+            file.append(bytes(size) for size in lost)
+        with contextlib.closing(AppendFile(path, state)) as file:
+            file.append(DATA[:size] for size in after)
+            described = file.finish()
+        assert path.read_bytes() == b"".join(DATA[:size] for size in before + after)
+        in_parts = checksum.of_file(path, 0, PIECE) + checksum.of_file(path, PIECE)
+        assert described["checksum"] == checksum.to_text(in_parts)
+        assert described["file_bytes"] == sum(before + after)
+
+
+def test_the_checksum_notices_swapped_pieces_and_a_changed_last_byte():
+    swapped = DATA[PIECE : 2 * PIECE] + DATA[:PIECE] + DATA[-1:]
+    variants = [DATA, swapped, DATA[:-1] + bytes([DATA[-1] ^ 1]), DATA[:-1], DATA + b"\0"]
+    assert len({checksum.to_text(checksum.of_bytes(data)) for data in variants}) == 5
+
+
+@pytest.mark.parametrize("left", [b"abc", b"abcdeX"])
+def test_a_file_that_changed_since_its_checkpoint_is_refused(tmp_path, left):
+    with contextlib.closing(AppendFile(tmp_path / "file", None)) as file:
+        file.append([b"abcdef"])
+        state = file.checkpoint()
+    (tmp_path / "file").write_bytes(left)
+    with pytest.raises(ConvertError, match="no longer holds what its checkpoint says"):
+        AppendFile(tmp_path / "file", state)
+
+
+@pytest.mark.parametrize(
+    ("to", "fields"),
+    [
+        ("nntrainer", {}),
+        ("sframe", {}),
+        ("sframe", {"classes": ("a", "quite a long name for a class")}),
+        ("sframe", {"values": np.ones((2000, 30))}),
+        ("lmdb", {"values": np.ones((2000, 30))}),
+    ],
+)
+def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fields):
+    names = b"".join(b"some/folder/%05d.jpg\0" % i for i in range(2000))
+    numbers = np.arange(2000, dtype=np.uint32)
+    entries = Entries.pack("list", names, numbers.astype(np.int32) % 2, numbers)
+    entries = Entries(**vars(entries) | fields)
+    job = stores.prepare(Job("", "", "out", to=to, resize=8, encoded=False), entries)
+    (shard,) = make_plan(job, entries, None)
+    rows, values = shard.rows(0, 2000), []
+
+    def allocate(size):
+        values.append(memoryview(bytearray(size)))
+        return values[-1]
+
+    for row in rows:
+        serialize(job, row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate)
+    with contextlib.closing(stores.open_writer(job, shard, tmp_path, None)) as writer:
+        writer.append(rows, values)
+        pattern = writer.finish().get("file", "data.mdb")
+    size = sum(path.stat().st_size for path in tmp_path.rglob(pattern))
+    each = stores.stored_size(job, stores.record_size(job), 21) + stores.label_size(job, entries)
+    assert 2000 * each == pytest.approx(size, rel=0.05)
+
+
+def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_path):
+    numbers = np.arange(160_000, dtype=np.uint32)
+    names = b"".join(b"\xff%d\0" % i for i in range(len(numbers)))
+    entries = Entries.pack("list", names, numbers.astype(np.int32), numbers)
+    job = Job("", "", "out", to="sframe", shuffle=True, shards=2)
+    shard = make_plan(job, entries, None)[1]
+    rows = [row for row in shard.rows(0, len(shard)) if row.label % 11]
+    values = [pack.image_head((1, 1, 4), RAW, 4) + row.label.to_bytes(4) for row in rows]
+    with contextlib.closing(stores.open_writer(job, shard, tmp_path, None)) as writer:
+        writer.append(rows[:999], values[:999])
+        state = writer.checkpoint()
+        writer.finish()
+    with contextlib.closing(stores.open_writer(job, shard, tmp_path, state)) as writer:
+        writer.append(rows[999:], values[999:])
+        write_index(tmp_path, entries, {writer.finish()["file"]: len(rows)})
+    frame = SFrameReader(tmp_path)
+    for index in [*range(0, len(rows), 251), len(rows) - 1]:
+        image, path, label = (frame.value(name, index) for name in frame.columns)
+        assert int.from_bytes(image.data) == label == rows[index].label
+        assert path == f"\\xff{label}"
+
+
+@pytest.mark.parametrize("to", ["sframe", "nntrainer", "lmdb"])
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
+    images = make_set(tmp_path, 9, size=(200, 200))
+    labels = [f"{i % 3} {i % 7}" for i in range(2500)]
+    write_list(images.list, [*images.names, "missing.jpg"] * 250, labels)
+    words = ["imageset", images.root, images.list, out := tmp_path / "out", "--to", to]
+    words += ["--resize", "16", "--shuffle", "--multi-label", "--workers", "1"]
+    words += ["--split", "train=0.8,val=0.2"]
+
+    def contents():
+        shards = manifest(out)["shards"]
+        paths = [shard_path(out, shard) for shard in shards]
+        if to == "lmdb":
+            return shards, [records(path, path / "labels") for path in paths]
+        sums = [checksum.to_text(checksum.of_file(path)) for path in paths]
+        assert sums == [shard["checksum"] for shard in shards]
+        files = [path for path in out.rglob("*.*") if path.name != "manifest.json"]
+        return shards, {path: path.read_bytes() for path in files}
+
+    command = [*CONVERT, *words, "--checkpoint-seconds", "0.05"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as run:
+        while not any(tmp_path.glob("out.partial/**/checkpoint")) and run.poll() is None:
+            time.sleep(0.01)
+        time.sleep(0.03)
+        os.killpg(run.pid, signal.SIGKILL)
+    assert not out.exists()
+    cli(*words, "--resume", "--report", tmp_path / "report.json")
+    assert 0 < json.loads((tmp_path / "report.json").read_text())["resumed"] < 2500
+    resumed = contents()
+    cli(*words, "--overwrite")
+    assert resumed == contents()
+    job = Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2})
+    assert all(stores.is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
+    assert not any(stores.is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
+
+
+@given(st.lists(st.binary(max_size=9), max_size=40), st.integers(1, 30))
+def test_pieces_are_written_whole_however_little_the_system_takes(pieces, most):
+    out = bytearray()
+
+    def stingy(_, offered):
+        out.extend(taken := b"".join(offered)[:most])
+        return len(taken)
+
+    with mock.patch("os.writev", stingy):
+        assert disk.write_all(-1, pieces) == len(out)
+    assert out == b"".join(pieces)
+
+
+def test_more_pieces_than_one_system_call_takes(tmp_path):
+    pieces = [b"%d," % number for number in range(5000)]
+    with open(tmp_path / "file", "wb") as file:
+        disk.write_all(file.fileno(), pieces)
+    assert (tmp_path / "file").read_bytes() == b"".join(pieces)

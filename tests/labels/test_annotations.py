@@ -1,0 +1,219 @@
+import json
+import re
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from listing import read, refusal, rows
+
+from convert import Job
+from convert.errors import ConvertError
+from convert.run.source import load
+
+# Label, left, top, width and height.
+TRUTH = {
+    "a.jpg": [("dog", 10, 20, 30, 40), ("bär", 1.5, 2, 5, 6)],
+    "empty.jpg": [],
+    "b c.png": [("dog", 0, 0, 8, 9)],
+}
+
+
+def coco(truth=TRUTH):
+    kinds = {"dog": 18, "bär": 90}
+    return {
+        "images": [
+            {"id": 7 * n, "file_name": name, "width": 64, "height": 80}
+            for n, name in enumerate(truth)
+        ],
+        "categories": [{"id": number, "name": name} for name, number in kinds.items()],
+        "annotations": [
+            {"image_id": 7 * n, "category_id": kinds[label], "bbox": edges, "segmentation": [[1]]}
+            for n, boxes in reversed(list(enumerate(truth.values())))
+            for label, *edges in boxes
+        ],
+    }
+
+
+def create_ml(truth=TRUTH):
+    def box(label, x, y, w, h):
+        centred = {"x": x + w / 2, "y": y + h / 2, "width": w, "height": h}
+        return {"label": label, "coordinates": centred}
+
+    return [{"image": n, "annotations": [box(*b) for b in boxes]} for n, boxes in truth.items()]
+
+
+def voc(name, boxes):
+    def corners(x, y, w, h):
+        edges = f"<xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax><ymax> {y + h} </ymax>"
+        return f"<bndbox>{edges}</bndbox>"
+
+    part = f"<part><name>head</name>{corners(1, 1, 2, 2)}</part>"
+    objects = "".join(
+        f"<object>{part}<name>{b[0]}</name>{corners(*b[1:])}</object>\n" for b in boxes
+    )
+    size = "<size><width>64</width><height>80</height></size>"
+    return f"<annotation>\n<filename>{name}</filename>{size}\n{objects}</annotation>\n"
+
+
+def table(header, row, empty, truth=TRUTH):
+    lines = [header] if header else []
+    for name, boxes in truth.items():
+        lines += [row(name, *box) for box in boxes] or [empty.format(name)]
+    return "\n".join(lines)
+
+
+def tensorflow(truth=TRUTH):
+    return table(
+        "filename,width,height,class,xmin,ymin,xmax,ymax",
+        lambda n, c, x, y, w, h: f"{n},64,80,{c},{x},{y},{x + w},{y + h}",
+        "{},64,80,,,,,",
+        truth,
+    )
+
+
+def all_voc(truth=TRUTH):
+    return f"<annotations>{''.join(voc(*pair) for pair in truth.items())}</annotations>"
+
+
+FORMS = {
+    "coco": json.dumps(coco()),
+    "coco in utf-16": json.dumps(coco(), indent=1, ensure_ascii=False).encode("utf-16"),
+    "coco on a long line": json.dumps({"info": "x" * 100_000, **coco()}).encode("utf-8-sig"),
+    "create ml": json.dumps(create_ml(), indent=2),
+    "create ml's app": json.dumps(create_ml())
+    .replace('"image"', '"imagefilename"')
+    .replace('"annotations"', '"annotation"'),
+    "voc": all_voc(),
+    "voc in latin-1": f'\n<?xml version="1.0" encoding="latin-1"?>{all_voc()}'.encode("latin-1"),
+    "voc in utf-16": f'<?xml version="1.0" encoding="UTF-16"?>{all_voc()}'.encode("utf-16"),
+    "tensorflow": tensorflow(),
+    "decimal commas": re.sub(r"\.(?=5)", ",", "Boxes\n\n" + tensorflow().replace(",", ";")),
+    "turi's example": table(
+        "image,id,name,xMin,xMax,yMin,yMax",
+        lambda n, c, x, y, w, h: f'"{n}",0,"{c}",{x + w},{x},{y},{y + h}',
+        "{}",
+    ),
+    "makesense": table(
+        "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height",
+        lambda n, c, x, y, w, h: f"{c},{x},{y},{w},{h},{n},64,80",
+        ",,,,,{},64,80",
+    ),
+    "centres": table(
+        "path\tlabel\tcx\tcy\tw\th",
+        lambda n, c, x, y, w, h: f"{n}\t{c}\t{x + w / 2}\t{y + h / 2}\t{w}\t{h}",
+        "{}",
+    ),
+    "retinanet": table("", lambda n, c, x, y, w, h: f"{n},{x},{y},{x + w},{y + h},{c}", "{},,,,,"),
+}
+
+
+def boxes(entries):
+    return {row.name.decode(): list(row.annotation.rects) for row in rows(entries)}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_boxes(form):
+    entries = read(FORMS[form], TRUTH, to="sframe")
+    assert list(boxes(entries).items()) == list(TRUTH.items())
+    assert entries.classes == ("bär", "dog")
+    assert entries.labels.tolist() == [0, -1, 1]
+    framed = form.startswith(("coco", "voc", "tensorflow", "decimal", "makesense"))
+    assert {row.annotation.frame for row in rows(entries)} == {(64, 80) if framed else None}
+
+
+@pytest.mark.parametrize("form", ["coco", "create ml", "voc", "tensorflow"])
+def test_boxes_are_for_sframes_and_follow_classes(form):
+    assert "no place for boxes. Use --to sframe" in refusal(FORMS[form])
+    entries = read(FORMS[form], classes=["dog", "ant", "bär"], to="sframe")
+    assert (boxes(entries), entries.boxes.labels.tolist()) == (TRUTH, [0, 2, 0])
+    assert "'bär' is not in classes.txt" in refusal(FORMS[form], classes=["dog"], to="sframe")
+
+
+SIDE = st.integers(4, 4000).map(lambda quarters: quarters / 4)
+BOX = st.tuples(st.sampled_from(["dog", "bär"]), SIDE, SIDE, SIDE, SIDE)
+
+
+@given(st.lists(st.lists(BOX, max_size=3), min_size=1, max_size=4))
+def test_any_boxes_read_back(listed):
+    truth = {f"{n}.jpg": own for n, own in enumerate(listed)}
+    documents = json.dumps(coco(truth)), json.dumps(create_ml(truth))
+    for saved in (*documents, all_voc(truth), tensorflow(truth)):
+        assert boxes(read(saved, to="sframe")) == truth
+
+
+def test_crowd_regions_are_left_out_and_counted(caplog):
+    document = coco()
+    document["annotations"][0]["iscrowd"] = 1
+    assert boxes(read(json.dumps(document), to="sframe")) == TRUTH | {"b c.png": []}
+    assert "left out 1 crowd region" in caplog.text
+
+
+def changed(part, index, **values):
+    document = coco()
+    document[part][index].update(values)
+    return json.dumps(document)
+
+
+BOMB = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
+WRONG = {
+    r"L:3: this is not valid JSON": '{\n"images": [\n{"id" 1}]}',
+    r"L: this JSON is nested too deeply": '{"images":' + "[" * 200_000,
+    r"L: this is neither COCO": '{"shapes": []}',
+    r"L: the list names no images": "[]",
+    r"L: annotation 2: no image has the id 5": changed("annotations", 1, image_id=5),
+    r"L: annotation 1: no category has the id 5": changed("annotations", 0, category_id=5),
+    r'L: annotation 3: "bbox" is not four': changed("annotations", 2, bbox=[1, 2]),
+    r"L: annotation 1: .*'nan', not a number": changed("annotations", 0, bbox=[1, 2, 3, "nan"]),
+    r"L: image 2: another image has the id 0": changed("images", 1, id=0),
+    r'L: image 3: "file_name" is missing': changed("images", 2, file_name=None),
+    r'L: item 1: "coordinates" is missing': '[{"image": "a.jpg", "annotations": [{"label": "x"}]}]',
+    r"L:2: this is not valid XML: mismatched tag": "<annotation>\n<a></b>",
+    r"L:4: <xmin> is 'x', not a number": voc("a.jpg", TRUTH["a.jpg"]).replace("1.5", "x"),
+    r"L:3: the box has no label": voc("a.jpg", [("", 1, 2, 3, 4)]),
+    r"L:4: a.jpg has an earlier": f"<all>{voc('a.jpg', []) * 2}</all>",
+    r"L: this is not Pascal VOC": '<?xml version="1.0"?><svg/>',
+    r"L:1: this declares an entity": f'<!DOCTYPE a [<!ENTITY e0 "x">{BOMB}]><a>&e12;</a>',
+    r"L:1: x and y may be a box's centre or its": "image,label,x,y,w,h\na.jpg,dog,1,2,3,4\n",
+    r"L:1: the boxes need a column named label": "image,x1,y1,x2,y2\na.jpg,1,2,3,4\n",
+    r"L:2: column 5 is missing": "image,label,x1,y1,x2,y2\na.jpg,dog,1,2,,4\n",
+    r"L: .*fractions of the image": "image,label,x1,y1,x2,y2\na.jpg,dog,.1,.2,.5,1\n",
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_wrong_annotations_are_refused_with_their_place(message):
+    assert re.match(message, refusal(WRONG[message], to="sframe"))
+
+
+def test_edges_may_be_labels_to_regress():
+    entries = read("image,x1,y1,x2,y2\na.jpg,1,2,3,4\n", multi_label=True)
+    assert entries.values.tolist() == [[1, 2, 3, 4]]
+
+
+def test_voc_as_it_is_downloaded(tmp_path):
+    for folder in ("Annotations", "JPEGImages"):
+        (tmp_path / "VOC2012" / folder).mkdir(parents=True)
+    for name, own in TRUTH.items():
+        (tmp_path / f"VOC2012/Annotations/{name[:-4]}.xml").write_bytes(voc(name, own).encode())
+    inside = shutil.make_archive(tmp_path / "voc", "tar", tmp_path, "VOC2012") + "/VOC2012"
+    job = Job(f"{inside}/JPEGImages", f"{inside}/Annotations", "out", to="sframe")
+    assert boxes(load(job)[0]) == TRUTH
+
+
+def test_a_folder_of_voc_files(tmp_path):
+    images, notes = tmp_path / "images", tmp_path / "notes"
+    for name in (images / "a.jpg", images / "new.png", images / "n1/c.JPEG", notes / "n1/._c.xml"):
+        name.parent.mkdir(parents=True, exist_ok=True)
+        name.touch()
+    (notes / "1.xml").write_text(voc("C:\\photos\\a.jpg", TRUTH["a.jpg"]))
+    (notes / "new.XML").write_text(voc("before renaming.png", []))
+    (notes / "n1/c.xml").write_text(voc("c", TRUTH["b c.png"]))
+    job = Job(images, notes, "out", to="sframe")
+    found = {"a.jpg": TRUTH["a.jpg"], "n1/c.JPEG": TRUTH["b c.png"], "new.png": []}
+    assert boxes(load(job)[0]) == found
+    with pytest.raises(ConvertError, match="Use --to sframe"):
+        load(Job(images, notes, "out"))
+    (notes / "z.xml").write_text("<annotation>\n")
+    with pytest.raises(ConvertError, match=r"notes/z\.xml:2: this is not valid XML"):
+        load(job)

@@ -1,0 +1,181 @@
+"""However a run is stopped, resuming it gives the unbroken run's result."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import lmdb
+import psutil
+import pytest
+from faults import gone, long_set, outcome, saved, started, until, workers
+from support import cli, needs_leveldb, records, write_list
+
+from convert.formats.caffe.lmdb import LmdbWriter
+
+FLAGS = ["imageset", "--resize=48", "--shuffle", "--checkpoint-seconds=0.05"]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return long_set(tmp_path_factory.mktemp("long"), 2000)
+
+
+def words(images, out, *more):
+    return [*FLAGS, "--shards=3", f"--mean={out}.mean", *more, images.root, images.list, out]
+
+
+@pytest.fixture(scope="module")
+def unbroken(images):
+    cli(*words(images, out := images.list.parent / "unbroken"))
+    return outcome(out)
+
+
+def finish(images, out, unbroken, *more):
+    done = cli(*words(images, out, "--resume", *more))
+    assert outcome(out) == unbroken
+    assert Path(f"{out}.mean").read_bytes() == unbroken[1]["mean.binaryproto"]
+    assert not Path(f"{out}.partial").exists()
+    return done
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_kill_9_at_seeded_moments(images, unbroken, tmp_path, seed):
+    """Six kills for each seed: two in start-up, three under way, and one while finishing."""
+    out, chance = tmp_path / "db", random.Random(seed)
+    partial = Path(f"{out}.partial")
+    counts = sorted(chance.sample(range(1, 1700), 3))
+    ends = [
+        partial / "out/shard-00000",
+        partial / "out/skipped.tsv",
+        partial / "out/manifest.json",
+        out,
+    ]
+    moments = [
+        (partial.exists, 0.1),
+        ((partial / "job.json").exists, 0.5),
+        *((lambda count=count: saved(out) >= count, 0.05) for count in counts),
+        (ends[seed].exists, 0),
+    ]
+    for condition, spread in moments:
+        flags = ["--resume", f"--workers={chance.randint(1, 3)}"]
+        with started(*words(images, out, *flags)) as run:
+            until(lambda: condition() or run.poll() is not None)  # noqa: B023
+            time.sleep(chance.uniform(0, spread))
+        assert not out.exists() or outcome(out) == unbroken
+    finish(images, out, unbroken)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(
+    images, unbroken, tmp_path, number, status
+):
+    out = tmp_path / "db"
+    with started(*words(images, out, "--checkpoint-seconds=999", "--workers=1")) as run:
+        until(Path(f"{out}.partial/work/00001/0/store/data.mdb").exists)
+        os.killpg(run.pid, number)
+        os.killpg(run.pid, number)
+        said = run.communicate(timeout=30)[1]
+    assert (run.returncode, "--resume" in said, "Traceback" in said) == (status, True, False)
+    assert not out.exists()
+    assert "Add --resume" in cli(*words(images, out), status=1).stderr
+    assert (
+        "--seed was 0 and is now 5"
+        in cli(*words(images, out, "--resume", "--seed=5"), status=1).stderr
+    )
+    shorter = write_list(tmp_path / "shorter.txt", images.names[:9], range(9))
+    refusal = cli(*words(images._replace(list=shorter), out, "--resume"), status=1).stderr
+    assert "had 2,000 images" in refusal
+    assert "now has 9 images" in refusal
+    assert "going on after" in finish(images, out, unbroken).stderr
+
+
+def test_a_signal_while_workers_start_prints_no_traceback(images, tmp_path):
+    with started(*words(images, tmp_path / "db", "--workers=24")) as run:
+        until(lambda: workers(run))
+        os.killpg(run.pid, signal.SIGINT)
+        said = run.communicate(timeout=30)[1]
+    assert (run.returncode, "Traceback" in said) == (130, False)
+
+
+def test_workers_follow_a_killed_parent_and_leave_no_shared_memory(images, unbroken, tmp_path):
+    with started(*words(images, tmp_path / "db")) as run:
+        until(lambda: saved(tmp_path / "db"))
+        children = psutil.Process(run.pid).children(recursive=True)
+        mapped = {region.path for child in children for region in child.memory_maps()}
+        run.kill()
+        until(lambda: gone(children), 10)
+    assert any("memfd:convert-ring" in path for path in mapped)
+    assert not any(path.startswith("/dev/shm") for path in mapped)
+    finish(images, tmp_path / "db", unbroken)
+
+
+def test_killed_workers_are_replaced(images, unbroken, tmp_path):
+    out = tmp_path / "db"
+    with started(*words(images, out, "--workers=2")) as run:
+        until(lambda: workers(run))[0].kill()
+        for count in (100, 500, 900):
+            until(lambda: saved(out) >= count)  # noqa: B023
+            until(lambda: workers(run))[0].kill()
+        assert run.wait() == 0
+    assert outcome(out) == unbroken
+
+
+def test_a_second_run_is_refused(images, unbroken, tmp_path):
+    out = tmp_path / "db"
+    with started(*words(images, out)) as run:
+        until(lambda: saved(out))
+        run.send_signal(signal.SIGSTOP)
+        for flag in ("--resume", "--overwrite", "--only-shard=1"):
+            assert "another run" in cli(*words(images, out, flag), status=1).stderr
+        run.send_signal(signal.SIGCONT)
+        assert run.wait() == 0
+    assert outcome(out) == unbroken
+
+
+def test_leveldb_resumes(images, unbroken, tmp_path):
+    needs_leveldb()
+    out = tmp_path / "db"
+    with started(*words(images, out, "--to=leveldb")):
+        until(lambda: saved(out) > 300)
+    cli(*words(images, out, "--to=leveldb", "--resume"))
+    cli("merge", out, tmp_path / "lmdb")
+    assert records(tmp_path / "lmdb") == unbroken[0]
+
+
+@pytest.mark.parametrize("size", [30, 9000])
+def test_an_lmdb_checkpoint_outlives_garbage_in_every_page_written_since(tmp_path, size):
+    """The worst that a power cut can do. The small headroom also makes the map grow."""
+    chance = random.Random(size)
+    pairs = [(b"%08d" % i, chance.randbytes(size)) for i in range(24_000_000 // (size + 200))]
+
+    def put(writer, some):
+        for start in range(0, len(some), 200):
+            keys, values = zip(*some[start : start + 200], strict=True)
+            if not writer.has_room(sum(map(len, values)), len(values)):
+                writer.checkpoint()
+            writer.put(keys, values)
+
+    half, path = len(pairs) // 4, tmp_path / "data.mdb"
+    writer = LmdbWriter(tmp_path, None, headroom=1 << 20)
+    put(writer, pairs[:half])
+    state = writer.checkpoint()
+    writer.close()
+    writer, synced = LmdbWriter(tmp_path, state), path.read_bytes()
+    for start in range(half, len(pairs), 1000):
+        put(writer, pairs[start : start + 1000])
+        writer._commit()
+    writer.close()
+    content = bytearray(path.read_bytes())
+    for at in range(0, len(content), 4096):
+        if content[at : at + 4096] != synced[at : at + 4096]:
+            content[at : at + 4096] = chance.randbytes(4096)
+    path.write_bytes(content)
+    with pytest.raises(lmdb.Error):
+        records(tmp_path)
+    writer = LmdbWriter(tmp_path, state)
+    put(writer, pairs[half:])
+    writer.finish()
+    writer.close()
+    assert records(tmp_path) == pairs
