@@ -5,7 +5,7 @@ import pickle
 import timeit
 
 from benchmarks.harness import Bench, timed
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.system import disk, resources
 
 
@@ -34,11 +34,11 @@ def run(bench: Bench) -> None:
 
 def _meter_a_batch() -> None:
     """The calls that 16 images cause. They cannot be switched off, so they are timed alone."""
-    meter, total = Meter(), Meter()
+    metrics, total = Metrics(), Metrics()
     for _ in range(16):
         for stage in ("read", "decode", "resize", "serialize"):
-            meter.lap(stage)
-        meter.counts["bytes_decoded"] += 1
-        meter.source_read(100_000, 1e-4)
+            metrics.lap(stage)
+        metrics.counts["bytes_decoded"] += 1
+        metrics.source_read(100_000, 1e-4)
     for _ in range(2):
-        total.add(pickle.loads(pickle.dumps(meter)))
+        total.add(pickle.loads(pickle.dumps(metrics)))

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from convert import dataset
 from convert._api import convert_imageset, dry_run, merge
 from convert.errors import ConvertError
 from convert.job import Job

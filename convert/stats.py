@@ -10,7 +10,7 @@ _STEPS_PER_DOUBLING = 8
 
 
 @dataclass
-class Meter:
+class Metrics:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: Counter[str] = field(default_factory=Counter)
     latencies: Counter[int] = field(default_factory=Counter)
@@ -36,22 +36,22 @@ class Meter:
                 return float(2 ** (step / _STEPS_PER_DOUBLING))
         return 0
 
-    def add(self, other: "Meter") -> None:
+    def add(self, other: "Metrics") -> None:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
         self.counts.update(other.counts)
         self.latencies.update(other.latencies)
 
-    def since(self, earlier: "Meter") -> "Meter":
-        change = Meter(counts=self.counts - earlier.counts)
+    def since(self, earlier: "Metrics") -> "Metrics":
+        change = Metrics(counts=self.counts - earlier.counts)
         change.latencies = self.latencies - earlier.latencies
         for stage, seconds in self.seconds.items():
             change.seconds[stage] = max(0, seconds - earlier.seconds.get(stage, 0))
         return change
 
-    def scaled(self, scale: float) -> "Meter":
+    def scaled(self, scale: float) -> "Metrics":
         """The time and reads of `scale` times as many images."""
-        whole = Meter(counts=Counter(bytes_read=round(self.counts["bytes_read"] * scale)))
+        whole = Metrics(counts=Counter(bytes_read=round(self.counts["bytes_read"] * scale)))
         whole.seconds.update({stage: seconds * scale for stage, seconds in self.seconds.items()})
         whole.latencies.update({step: round(n * scale) for step, n in self.latencies.items()})
         return whole

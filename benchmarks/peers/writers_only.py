@@ -13,10 +13,10 @@ from convert.entries import Entries
 from convert.plan import Shard, make_plan
 from convert.run import lanes
 from convert.run.shard import convert_shard
-from convert.run.totals import Totals
-from convert.stats import Meter
+from convert.run.totals import RunTotals
+from convert.stats import Metrics
 from convert.system import resources
-from convert.workers.pool import Converted
+from convert.workers.pool import RecordBatch
 
 _BATCH, _RECORD = 16, 196_624
 
@@ -25,11 +25,11 @@ class ReadyMade:
     def __init__(self) -> None:
         self._values = [memoryview(os.urandom(_RECORD)) for _ in range(_BATCH)]
 
-    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+    def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
         for first in range(start, len(shard), _BATCH):
             rows = shard.rows(first, first + _BATCH)
             shapes = [(3, 256, 256)] * len(rows)
-            yield Converted(rows, self._values[: len(rows)], shapes, [], None, [], Meter())
+            yield RecordBatch(rows, self._values[: len(rows)], shapes, [], None, [], Metrics())
 
 
 def main(writers: int, records: int, out: Path) -> None:
@@ -37,7 +37,7 @@ def main(writers: int, records: int, out: Path) -> None:
     job = Job("", "list", out)
     zeros = np.zeros(records, np.int32)
     entries = Entries.pack("list", b"image.jpg\0" * records, zeros, zeros.astype(np.uint32))
-    source, totals = ReadyMade(), Totals(job, "list")
+    source, totals = ReadyMade(), RunTotals(job, "list")
 
     def work(shard: Shard, stop: threading.Event) -> None:
         (folder := out / str(shard.index)).mkdir(parents=True)

@@ -31,11 +31,11 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
         sheet = os.fspath(local_path("--sheet", sheet))
         if not sheet.lower().endswith(".png"):
             raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
-    layout = find(dataset)
-    found = inspect.gather(layout, show_progress=True)
+    info = find(dataset)
+    found = inspect.gather(info, show_progress=True)
     click.echo(json.dumps(found, indent=1) if options["json"] else inspect.as_text(found))
     if sheet is not None:
         from convert.dataset.records import Records
         from convert.report.sheet import draw_sheet
 
-        draw_sheet(Records(layout), Path(sheet))
+        draw_sheet(Records(info), Path(sheet))

@@ -22,13 +22,13 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     from convert.commands.verify import verify_dataset
     from convert.dataset.find import find
 
-    layout = find(dataset)
-    verdict = verify_dataset(layout, decode, workers, show_progress=True)
+    info = find(dataset)
+    verdict = verify_dataset(info, decode, workers, show_progress=True)
     for fault in verdict.faults:
         say(fault)
     if verdict.faults:
         raise ConvertError(f"{text.show(dataset)} is damaged.")
-    checks = ["the checksums match"] if layout.manifest else []
-    checks += ["every record decodes"] if decode or not layout.manifest else []
+    checks = ["the checksums match"] if info.manifest else []
+    checks += ["every record decodes"] if decode or not info.manifest else []
     records = text.count(verdict.records, "record")
     click.echo(f"{text.show(dataset)} is sound: {records}, and {' and '.join(checks)}.")

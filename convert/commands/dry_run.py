@@ -22,13 +22,14 @@ from convert.plan import make_plan
 from convert.report import advice, verdict
 from convert.report.result import Forecast
 from convert.report.save import is_page, save_report
-from convert.run import lanes, machine, space, strategy
-from convert.run.machine import Assignment
-from convert.run.route import Route
+from convert.run import lanes, machine, space
+from convert.run.machine import Task
+from convert.run.route import Strategy
 from convert.run.sample import Sample, scattered
 from convert.run.source import load
-from convert.run.totals import Totals
-from convert.stats import Meter
+from convert.run.strategy import check_libraries, choose_strategy, decide_device
+from convert.run.totals import RunTotals
+from convert.stats import Metrics
 from convert.system import disk
 from convert.system.resources import fill_standard_descriptors, usable_cores
 from convert.workers.pool import Locate
@@ -45,7 +46,7 @@ def forecast(job: Job, price_per_hour: float | None) -> Forecast:
     started = time.monotonic()
     fill_standard_descriptors()
     _check(job, price_per_hour)
-    strategy.check_libraries(job)
+    check_libraries(job)
     beside = _nearest_folder(Path(os.path.realpath(job.out)).parent)
     aside = _nearest_folder(Path(job.scratch).absolute()) if job.scratch else beside
     with advice.collected() as warnings, disk.writing(beside):
@@ -56,15 +57,15 @@ def forecast(job: Job, price_per_hour: float | None) -> Forecast:
         sample = Sample(job, entries, root)
         # On the job's own disks, since they may be the limit.
         with _temporary(beside) as folder:
-            route = strategy.route(sample, strategy.device(sample, len(entries)), folder)
-            trial = _trial(sample, route, folder)
+            strategy = choose_strategy(sample, decide_device(sample, len(entries)), folder)
+            trial = _trial(sample, strategy, folder)
             seconds = time.monotonic() - started
-            meter, locate, file_bytes = Meter(), None, 0.0
-            if route.read_order != "list":
+            metrics, locate, file_bytes = Metrics(), None, 0.0
+            if strategy.read_order != "list":
                 with _temporary(aside) as buckets:
-                    locate, file_bytes = time_gathering(sample, buckets, route.survey, meter)
-            seconds += meter.seconds["gather_read"] + meter.seconds["gather_write"]
-            converting, record_bytes = _time_converting(trial, sample, locate, meter)
+                    locate, file_bytes = time_gathering(sample, buckets, strategy.profile, metrics)
+            seconds += metrics.seconds["gather_read"] + metrics.seconds["gather_write"]
+            converting, record_bytes = _time_converting(trial, sample, locate, metrics)
         seconds += converting
         output, scratch = round(record_bytes * len(entries)), round(file_bytes * len(entries))
         for name, size, place in (("output", output, beside), ("buckets", scratch, aside)):
@@ -72,16 +73,18 @@ def forecast(job: Job, price_per_hour: float | None) -> Forecast:
                 log.warning(
                     f"the {name} will not fit: {text.size(size)}, with {text.size(free)} free."
                 )
-    setting = verdict.Setting(job, route.device, route.read_order, route.survey, usable_cores())
-    figures = verdict.figures(meter, setting)
+    setting = verdict.Circumstances(
+        job, strategy.device, strategy.read_order, strategy.profile, usable_cores()
+    )
+    figures = verdict.figures(metrics, setting)
     result = Forecast(
         images=len(entries),
         seconds=seconds,
         output_bytes=output,
         scratch_bytes=scratch,
         cost=None if price_per_hour is None else price_per_hour * seconds / 3600,
-        device=route.device,
-        read_order=route.read_order,
+        device=strategy.device,
+        read_order=strategy.read_order,
         bottleneck=figures.get("bottleneck"),
         verdict=figures.get("verdict"),
         warnings=warnings,
@@ -113,7 +116,7 @@ def _check(job: Job, price_per_hour: float | None) -> None:
     resume.check_side_files(job)
 
 
-def _trial(sample: Sample, route: Route, folder: Path) -> Assignment:
+def _trial(sample: Sample, strategy: Strategy, folder: Path) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
     job = sample.job
     shards = make_plan(job, sample.entries, space.records_per_shard(sample))
@@ -121,36 +124,36 @@ def _trial(sample: Sample, route: Route, folder: Path) -> Assignment:
     parts = np.array_split(order, lanes.choose_writers(lanes.choose_workers(job), len(shards)))
     shards = [dataclasses.replace(s, order=part) for s, part in zip(shards, parts, strict=False)]
     lenient = dataclasses.replace(job, on_error="skip", max_skipped=None)
-    return Assignment(lenient, sample.root, route, shards, folder / "work")
+    return Task(lenient, sample.root, strategy, shards, folder / "work")
 
 
 def _time_converting(
-    trial: Assignment, sample: Sample, locate: Locate | None, meter: Meter
+    trial: Task, sample: Sample, locate: Locate | None, metrics: Metrics
 ) -> tuple[float, float]:
     """The seconds that all images would take, and the disk bytes that each would."""
-    totals, started = Totals(trial.job, sample.entries.origin), time.monotonic()
+    totals, started = RunTotals(trial.job, sample.entries.origin), time.monotonic()
     shapes, images = advice.ShapeWatch(trial.job), len(sample.entries)
-    marks: list[tuple[float, int, Meter]] = []
+    marks: list[tuple[float, int, Metrics]] = []
 
     def tick() -> None:
-        tally, measured = totals.snapshot()
-        shapes.check(tally.shapes)
-        if (done := tally.written + tally.skipped) > (marks[-1][1] if marks else 0):
+        stats, measured = totals.snapshot()
+        shapes.check(stats.shapes)
+        if (done := stats.written + stats.skipped) > (marks[-1][1] if marks else 0):
             marks.append((time.monotonic(), done, measured))
             if marks[-1][0] - marks[0][0] > _WARM_UP + _CONVERT_SECONDS:
                 raise _EnoughError
 
     with contextlib.suppress(_EnoughError):
         machine.convert(trial, trial.shards, totals, tick, locate)
-    elapsed, tally = time.monotonic() - started, totals.tally
-    done = tally.written + tally.skipped
+    elapsed, stats = time.monotonic() - started, totals.stats
+    done = stats.written + stats.skipped
     end, last, final = marks[-1]
     start, first, before = next(
-        (m for m in marks[:-1] if m[0] >= marks[0][0] + _WARM_UP), (started, 0, Meter())
+        (m for m in marks[:-1] if m[0] >= marks[0][0] + _WARM_UP), (started, 0, Metrics())
     )
-    meter.add(final.since(before).scaled(images / (last - first)))
-    meter.counts["writers"] = len(trial.shards)
+    metrics.add(final.since(before).scaled(images / (last - first)))
+    metrics.counts["writers"] = len(trial.shards)
     seconds = elapsed + (images - done) * (end - start) / (last - first)
     if known := stores.record_size(trial.job):
-        return seconds, space.stored(sample, known) * tally.written / done
+        return seconds, space.stored(sample, known) * stats.written / done
     return seconds, disk.used_bytes(trial.work) / done

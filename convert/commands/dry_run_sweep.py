@@ -11,12 +11,12 @@ import numpy as np
 from convert.run import sweep
 from convert.run.buckets import Buckets
 from convert.run.sample import Sample, cycled, images_in, scattered
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.storage import members
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
+from convert.storage.folder import Folder
 from convert.storage.inodes import disk_order
-from convert.storage.profile import Survey
+from convert.storage.profile import StorageProfile
 from convert.system import disk, resources
 from convert.workers.pool import Locate
 
@@ -35,40 +35,40 @@ class _Spell(NamedTuple):
 
 
 def time_gathering(
-    sample: Sample, folder: Path, survey: Survey, meter: Meter
+    sample: Sample, folder: Path, profile: StorageProfile, metrics: Metrics
 ) -> tuple[Locate, float]:
-    """Put the whole pass's time in the meter. Return some of the files, and their mean size."""
+    """Put the whole pass's time in the metrics. Return some of the files, and their mean size."""
     root, images = sample.root, len(sample.entries)
     wanted = np.ones(images, np.bool_)
-    with contextlib.closing(Buckets(folder, wanted, survey.file_bytes, "")) as buckets:
+    with contextlib.closing(Buckets(folder, wanted, profile.file_bytes, "")) as buckets:
         if isinstance(root, Archive):
-            spell, file_bytes = _from_archive(root, images, buckets, meter)
+            spell, file_bytes = _from_archive(root, images, buckets, metrics)
         else:
-            assert isinstance(root, Files)
-            spell, file_bytes = _from_files(root, sample, buckets, meter)
+            assert isinstance(root, Folder)
+            spell, file_bytes = _from_files(root, sample, buckets, metrics)
     writing = spell.writing
     if file_bytes * images > _CACHED_SHARE * resources.usable_memory():
         writing = max(writing, _seconds_to_sync(folder) - spell.reading)
-    meter.seconds["gather_write"] = writing * file_bytes * images / max(1, spell.size)
+    metrics.seconds["gather_write"] = writing * file_bytes * images / max(1, spell.size)
     return cycled(spell.kept), file_bytes
 
 
 def _from_archive(
-    root: Archive, images: int, buckets: Buckets, meter: Meter
+    root: Archive, images: int, buckets: Buckets, metrics: Metrics
 ) -> tuple[_Spell, float]:
     with root.open() as file:
         spell = _fill(images_in(root, members.walk(file)), buckets)
         scale = file.size / max(1, file.position)
-    meter.seconds["gather_read"], meter.counts["bytes_read"] = spell.reading * scale, file.size
+    metrics.seconds["gather_read"], metrics.counts["bytes_read"] = spell.reading * scale, file.size
     # The first images may be unlike the rest, but the archive's size says what all weigh.
     is_all_listed = 0.5 < spell.files * scale / images < 2
     return spell, spell.size * scale / images if is_all_listed else spell.size / max(1, spell.files)
 
 
 def _from_files(
-    root: Files, sample: Sample, buckets: Buckets, meter: Meter
+    root: Folder, sample: Sample, buckets: Buckets, metrics: Metrics
 ) -> tuple[_Spell, float]:
-    entries, own = sample.entries, Meter()
+    entries, own = sample.entries, Metrics()
     everything = np.arange(len(entries), dtype=np.uint32)
     order = scattered(everything[disk_order(root, entries, everything)], 128)
     own.lap("gather_read")
@@ -76,26 +76,26 @@ def _from_files(
     with contextlib.closing(found):
         spell = _fill((data if isinstance(data, bytes) else b"" for _, data in found), buckets)
     scale = len(entries) / spell.files
-    meter.add(own.scaled(scale))
-    meter.seconds["gather_read"] = own.seconds["gather_read"] + spell.reading * scale
+    metrics.add(own.scaled(scale))
+    metrics.seconds["gather_read"] = own.seconds["gather_read"] + spell.reading * scale
     return spell, spell.size / spell.files
 
 
 def _fill(files: Iterator[bytes], buckets: Buckets) -> _Spell:
-    meter, kept, count, size = Meter(), list[bytes](), 0, 0
+    metrics, kept, count, size = Metrics(), list[bytes](), 0, 0
     chance = np.random.default_rng()
     for data in files:
         count, size = count + 1, size + len(data)
         if size <= _KEPT_BYTES or not kept:
             kept.append(data)
-        meter.lap("read")
+        metrics.lap("read")
         buckets.put(int(chance.integers(len(buckets.have))), data)
-        meter.lap("write")
-        if sum(meter.seconds.values()) > _SECONDS:
+        metrics.lap("write")
+        if sum(metrics.seconds.values()) > _SECONDS:
             break
     buckets.flush()
-    meter.lap("write")
-    return _Spell(kept, count, size, meter.seconds["read"], meter.seconds["write"])
+    metrics.lap("write")
+    return _Spell(kept, count, size, metrics.seconds["read"], metrics.seconds["write"])
 
 
 def _seconds_to_sync(folder: Path) -> float:

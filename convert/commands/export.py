@@ -20,7 +20,7 @@ from convert.dataset.listing import list_entries
 from convert.dataset.records import Records
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.output.workspace import Staging
+from convert.output.workspace import Workspace
 from convert.report.progress import Progress
 from convert.system import disk
 
@@ -53,12 +53,12 @@ def export_dataset(
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
     entries, images = list_entries(records.prepare()), folder / lists.IMAGES
-    with Staging(images) as staging, disk.writing(folder):
-        staging.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
+    with Workspace(images) as workspace, disk.writing(folder):
+        workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         changed, kinds = _write_images(
-            records, entries, staging.draft, fix_extensions, workers, show_progress
+            records, entries, workspace.draft, fix_extensions, workers, show_progress
         )
-        staging.publish(overwrite=False, inputs=())
+        workspace.publish(overwrite=False, inputs=())
         commands = lists.write(records, entries, changed, kinds, folder)
     if kinds["misnamed"]:
         log.warning(
@@ -103,7 +103,7 @@ def _write_images(
         return written
 
     names: dict[int, bytes | None] = {}
-    kinds, done, size = Counter[str](), 0, records.layout.size()
+    kinds, done, size = Counter[str](), 0, records.info.size()
     pieces = parallel.cut(len(entries), 8 * size, workers)  # Encoding is slower than reading.
     with Progress(len(entries), 0, show_progress) as progress:
         for piece, written in parallel.answers(work, pieces, workers, entries.origin):

@@ -48,7 +48,7 @@ def write(
     for split, chosen in (records.splits or {"": range(len(entries))}).items():
         stem, suffix = ("annotations", ".json") if entries.boxes else ("list", ".txt")
         listed = base / (f"{stem}-{split}{suffix}" if split else stem + suffix)
-        out = base.with_name("-".join(filter(None, (base.name, split, records.layout.format))))
+        out = base.with_name("-".join(filter(None, (base.name, split, records.info.format))))
         with open(listed, "xb") as file:
             file.writelines((_coco if entries.boxes else _lines)(entries, chosen, name))
         job = Job(
@@ -151,8 +151,8 @@ def _coco(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
 
 
 def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]:
-    layout = records.layout
-    flags = [f"--to={layout.format}"]
+    info = records.info
+    flags = [f"--to={info.format}"]
     present = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
     if len(present) > 1:
         log.warning(
@@ -161,11 +161,11 @@ def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]
         )
     if present[0] == "encoded":
         flags.append("--encoded")
-    elif layout.format == "sframe":
+    elif info.format == "sframe":
         flags.append("--noencoded")
     flags += ["--gray"] if present == ["gray"] else []
     flags += ["--multi-label"] if entries.values is not None else []
-    if sample := (layout.manifest or {}).get("sample"):
+    if sample := (info.manifest or {}).get("sample"):
         flags += [f"--channel-order={sample['channel_order']}", f"--scale={sample['scale']!r}"]
         flags += [
             f"--pixel-{part}={','.join(map(_number, sample[f'pixel_{part}']))}"

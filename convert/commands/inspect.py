@@ -6,7 +6,7 @@ from typing import Any
 
 from convert import text
 from convert.commands import parallel
-from convert.dataset.find import Layout
+from convert.dataset.find import DatasetInfo
 from convert.errors import ConvertError
 from convert.formats.manifest import Manifest
 from convert.report.progress import Progress
@@ -19,26 +19,26 @@ _MOST_CLASSES = 20
 _Survey = tuple[Counter[Any], set[tuple[int, int, int]], Counter[str]]
 
 
-def gather(layout: Layout, show_progress: bool) -> Facts:
+def gather(info: DatasetInfo, show_progress: bool) -> Facts:
     """Every field is always there, and is None where it is not known or does not apply."""
     found: Facts = {
-        "format": layout.format,
-        "manifest": layout.manifest is not None,
-        "shards": len(layout.stores),
-        "bytes": layout.size(),
+        "format": info.format,
+        "manifest": info.manifest is not None,
+        "shards": len(info.stores),
+        "bytes": info.size(),
         **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
         **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
     }
-    if not layout.manifest:
-        return found | _from_records(layout, show_progress)
-    if missing := [store.path for store in layout.stores if not store.path.exists()]:
+    if not info.manifest:
+        return found | _from_records(info, show_progress)
+    if missing := [store.path for store in info.stores if not store.path.exists()]:
         log.warning(f"{text.count(len(missing), 'shard')} missing, first {text.show(missing[0])}.")
-    return found | _from_manifest(layout, layout.manifest)
+    return found | _from_manifest(info, info.manifest)
 
 
-def _from_manifest(layout: Layout, content: Manifest) -> Facts:
-    shards = [store.shard or {} for store in layout.stores]
-    chosen = Counter(store.split for store in layout.stores)
+def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
+    shards = [store.shard or {} for store in info.stores]
+    chosen = Counter(store.split for store in info.stores)
     every = Counter(shard.get("split") for shard in content["shards"])
     splits = {
         name: {
@@ -52,12 +52,12 @@ def _from_manifest(layout: Layout, content: Manifest) -> Facts:
     counts, settings = content.get("class_counts"), content.get("settings")
     if settings and "root" in settings:  # The first release kept a URL's user name.
         settings = settings | {"root": text.without_secrets(str(settings["root"]))}
-    if not layout.is_whole:  # The manifest counts the classes of splits, but not of shards.
+    if not info.is_whole:  # The manifest counts the classes of splits, but not of shards.
         counts = next((split["class_counts"] for split in splits.values()), None)
     return {
         "records": sum(shard["written"] for shard in shards),
         "skipped": sum(shard.get("skipped", 0) for shard in shards)
-        if not layout.is_whole
+        if not info.is_whole
         else content.get("skipped"),
         "encoded": content.get("settings", {}).get("encoded"),
         "class_counts": None if "label_values" in content else counts or None,
@@ -67,10 +67,10 @@ def _from_manifest(layout: Layout, content: Manifest) -> Facts:
     }
 
 
-def _from_records(layout: Layout, show_progress: bool) -> Facts:
+def _from_records(info: DatasetInfo, show_progress: bool) -> Facts:
     from convert.dataset.records import Records
 
-    records = Records(layout).prepare()
+    records = Records(info).prepare()
 
     def survey(piece: range, beat: parallel.Beat) -> _Survey:
         classes, shapes, other = Counter[Any](), set(), Counter[str]()
@@ -91,11 +91,11 @@ def _from_records(layout: Layout, show_progress: bool) -> Facts:
         records.release()
         return classes, shapes, other
 
-    workers, done, size = resources.usable_cores(), 0, layout.size()
+    workers, done, size = resources.usable_cores(), 0, info.size()
     pieces = parallel.cut(len(records), size, workers)
     classes, shapes, other = Counter[Any](), set(), Counter[str]()
     with Progress(len(records), 0, show_progress) as progress:
-        for piece, answer in parallel.answers(survey, pieces, workers, text.show(layout.path)):
+        for piece, answer in parallel.answers(survey, pieces, workers, text.show(info.path)):
             classes += answer[0]
             shapes |= answer[1]
             other += answer[2]

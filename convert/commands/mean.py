@@ -11,7 +11,7 @@ from convert import text
 from convert.commands import parallel
 from convert.dataset.records import Records
 from convert.errors import ConvertError
-from convert.formats.base import Part
+from convert.formats.base import Reader
 from convert.formats.caffe import datum
 from convert.picture import Shape, shape_text
 from convert.report.progress import Progress
@@ -31,7 +31,7 @@ def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
     name, chosen = next(iter(records.splits.items()), ("", range(len(records))))
     if len(records.splits) > 1:
         log.info(f"The mean is of the first split, {name}.")
-    shown = text.show(records.layout.path)
+    shown = text.show(records.info.path)
     if not chosen:
         raise ConvertError(f"{shown} holds no records.")
     first = records.prepare().read(0, _planes)
@@ -75,7 +75,7 @@ def save(mean: Mean, path: Path) -> None:
         disk.replace(path, datum.mean_blob(mean.planes))
 
 
-def _planes(part: Part, index: int) -> NDArray[Any]:
+def _planes(part: Reader, index: int) -> NDArray[Any]:
     image = part.image(index)
     planes = (image.rgb() if image.pixels is None else image.pixels).transpose(2, 0, 1)
     return planes[::-1] if len(planes) == 3 and planes.dtype == np.uint8 else planes

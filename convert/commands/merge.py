@@ -23,13 +23,13 @@ from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import LABELS, CaffeWriter
 from convert.formats.manifest import Manifest
 from convert.job import PathLike, expand_home, local_path
-from convert.output.workspace import Staging
+from convert.output.workspace import Workspace
 from convert.picture import Shape
 from convert.report import advice
 from convert.report.progress import Progress
 from convert.report.result import Result, make_result
 from convert.run.finish import describe, describe_shard
-from convert.run.tally import Tally, extremes
+from convert.run.tally import RecordStats, extremes
 from convert.system import disk, resources
 
 _BATCH_BYTES, _BATCH_RECORDS = 4 << 20, 1024
@@ -64,48 +64,50 @@ def merge_stores(
     total = sum(found.records for found in inputs)
     if not 0 < total <= MAX_IMAGES:
         raise ConvertError(f"the inputs hold {total:,} records; a store holds 1 to {MAX_IMAGES:,}.")
-    with advice.collected() as warnings, Staging(out) as staging:
-        if staging.is_unfinished() and not overwrite:
-            raise ConvertError(f"a run left {staging.shown} unfinished. --overwrite discards it.")
+    with advice.collected() as warnings, Workspace(out) as workspace:
+        if workspace.is_unfinished() and not overwrite:
+            raise ConvertError(f"a run left {workspace.shown} unfinished. --overwrite discards it.")
         sources = [*expand_home(paths), *(found.store for found in inputs)]
-        staging.check_replaceable(overwrite, sources)
-        staging.begin(None)
-        _check_space(inputs, staging)
+        workspace.check_replaceable(overwrite, sources)
+        workspace.begin(None)
+        _check_space(inputs, workspace)
         label_inputs, keep_keys = _label_stores(inputs), _keeps_keys(inputs)
-        with Progress(total, 0, show_progress) as progress, disk.writing(staging.draft):
-            content = _copy(inputs, staging.draft, to, keep_keys, progress)
-            content |= _carry_over(inputs, staging.draft, total)
-            content |= _class_names(inputs, staging.draft)
+        with Progress(total, 0, show_progress) as progress, disk.writing(workspace.draft):
+            content = _copy(inputs, workspace.draft, to, keep_keys, progress)
+            content |= _carry_over(inputs, workspace.draft, total)
+            content |= _class_names(inputs, workspace.draft)
             if label_inputs:
-                _copy_labels(label_inputs, staging, to, keep_keys, content)
-            manifest.write(staging.draft, content | {"merged_from": [text.show(p) for p in paths]})
-            staging.publish(overwrite, sources)
+                _copy_labels(label_inputs, workspace, to, keep_keys, content)
+            manifest.write(
+                workspace.draft, content | {"merged_from": [text.show(p) for p in paths]}
+            )
+            workspace.publish(overwrite, sources)
     figures = {"bytes_read": content["record_bytes"]}
     return make_result(out, content, time.monotonic() - started, warnings, figures)
 
 
 def _find(path: PathLike) -> Iterator[_Input]:
-    layout = find(path)
-    if layout.format not in CAFFE:
+    info = find(path)
+    if info.format not in CAFFE:
         raise ConvertError(
-            f"{text.show(path)} has the format {layout.format}, and merge joins LMDBs and "
+            f"{text.show(path)} has the format {info.format}, and merge joins LMDBs and "
             "LevelDBs. convert imageset can make one of it."
         )
-    if len(splits := list(dict.fromkeys(store.split or "" for store in layout.stores))) > 1:
+    if len(splits := list(dict.fromkeys(store.split or "" for store in info.stores))) > 1:
         raise ConvertError(
             f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
-            f"Name one, such as {text.show(layout.path / splits[0])}."
+            f"Name one, such as {text.show(info.path / splits[0])}."
         )
-    for store in layout.stores:
+    for store in info.stores:
         if (records := store.written) is None:
-            with _reading(store.path, layout.format) as reader:
+            with _reading(store.path, info.format) as reader:
                 records = len(reader)
         shard = store.shard or {}
         yield _Input(
             store.path,
-            layout.format,
+            info.format,
             records,
-            dataset=layout.folder if layout.manifest else None,
+            dataset=info.folder if info.manifest else None,
             checksum=shard.get("checksum"),
             split=store.split,
             labels=store.labels,
@@ -134,12 +136,12 @@ def _label_stores(inputs: list[_Input]) -> list[_Input]:
     return [replace(i, store=i.labels, checksum=i.labels_checksum) for i in inputs if i.labels]
 
 
-def _check_space(inputs: list[_Input], staging: Staging) -> None:
+def _check_space(inputs: list[_Input], workspace: Workspace) -> None:
     files = [file for found in inputs for file in found.store.rglob("*")]
-    needed, free = sum(f.stat().st_blocks * 512 for f in files), disk.free_bytes(staging.folder)
+    needed, free = sum(f.stat().st_blocks * 512 for f in files), disk.free_bytes(workspace.folder)
     if needed > free * 1.1:
         raise ConvertError(
-            f"the output needs about {text.size(needed)}, but {text.show(staging.out.parent)} "
+            f"the output needs about {text.size(needed)}, but {text.show(workspace.out.parent)} "
             f"has {text.size(free)} free."
         )
 
@@ -154,43 +156,43 @@ def _keeps_keys(inputs: list[_Input]) -> bool:
 def _copy(
     inputs: list[_Input], folder: Path, to: str, keep_keys: bool, progress: Progress | None
 ) -> Manifest:
-    tally, classes = Tally(), Counter[int]()
+    stats, classes = RecordStats(), Counter[int]()
     with contextlib.closing(CaffeWriter(folder, to, None)) as writer:
         for found in inputs:
             for keys, values in _batches(found):
                 for key, value in zip(keys, values, strict=True):
                     label, shape = _look_at(found.store, key, value)
                     classes[label] += 1
-                    if shape not in tally.shapes:
+                    if shape not in stats.shapes:
                         where = f"{text.show(found.store)}: {text.show(key)}"
-                        tally.shapes = extremes(tally.shapes | {shape: where})
+                        stats.shapes = extremes(stats.shapes | {shape: where})
                 if not keep_keys:
-                    names = enumerate(map(datum.key_name, keys), tally.written)
+                    names = enumerate(map(datum.key_name, keys), stats.written)
                     keys = [datum.key(number, name)[:511] for number, name in names]
                 if not writer.has_room(values):
                     writer.checkpoint()
                 writer.put(keys, values)
-                tally.written += len(keys)
-                tally.record_bytes += sum(map(len, values))
+                stats.written += len(keys)
+                stats.record_bytes += sum(map(len, values))
                 if progress:
-                    progress.update(tally.written, 0, tally.record_bytes)
-        shard = describe_shard(".", tally, writer.finish())
-    advice.ShapeWatch(None).check(tally.shapes)
-    return describe(to, tally, classes, [shard])
+                    progress.update(stats.written, 0, stats.record_bytes)
+        shard = describe_shard(".", stats, writer.finish())
+    advice.ShapeWatch(None).check(stats.shapes)
+    return describe(to, stats, classes, [shard])
 
 
 def _copy_labels(
-    inputs: list[_Input], staging: Staging, to: str, keep_keys: bool, content: Manifest
+    inputs: list[_Input], workspace: Workspace, to: str, keep_keys: bool, content: Manifest
 ) -> None:
-    disk.make_folder(staging.draft / LABELS)
-    copied = _copy(inputs, staging.draft / LABELS, to, keep_keys, None)
+    disk.make_folder(workspace.draft / LABELS)
+    copied = _copy(inputs, workspace.draft / LABELS, to, keep_keys, None)
     fewest, most = copied["shape"]["channels"]
     if fewest != most:
         raise ConvertError(f"some inputs have {fewest} labels for each image, and some {most}.")
     content["label_values"], content["shards"][0]["labels_checksum"] = most, copied["checksum"]
-    mean = staging.out / manifest.MEAN if "channel_mean" in content else None
-    layers = prototxt.data_layers([staging.out], to, mean, label_stores=True)
-    disk.replace(staging.draft / prototxt.NAME, layers)
+    mean = workspace.out / manifest.MEAN if "channel_mean" in content else None
+    layers = prototxt.data_layers([workspace.out], to, mean, label_stores=True)
+    disk.replace(workspace.draft / prototxt.NAME, layers)
 
 
 def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:

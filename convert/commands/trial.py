@@ -45,17 +45,17 @@ def _decode(name: str, gpu: int | None) -> dict[str, Any]:
     from convert.entries import Row
     from convert.job import Job
     from convert.picture import Picture
-    from convert.stats import Meter
+    from convert.stats import Metrics
 
     colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
     file = cv2.imencode(".jpg", cv2.resize(colours, (500, 375)))[1]
-    job, row, meter = Job("", None, "unused", resize=256), Row(0, b"test.jpg", 0, 1), Meter()
+    job, row, metrics = Job("", None, "unused", resize=256), Row(0, b"test.jpg", 0, 1), Metrics()
     if name == "cpu":
-        picture = cpu.picture(job, row, file.tobytes(), meter)
+        picture = cpu.picture(job, row, file.tobytes(), metrics)
     else:
         decoder = DaliDecoder(job, Device(name, gpu, 2))
-        (answer,) = decoder.pictures([(row, file.tobytes())], meter)
-        if meter.counts["cpu_decoded"] or not isinstance(answer, Picture):
+        (answer,) = decoder.pictures([(row, file.tobytes())], metrics)
+        if metrics.counts["cpu_decoded"] or not isinstance(answer, Picture):
             raise ConvertError("DALI refused a sound JPEG")
         picture = answer
     reference = cv2.imdecode(file, cv2.IMREAD_COLOR)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from convert import text
 from convert.commands import parallel
 from convert.commands.parallel import Beat, Failure
-from convert.dataset.find import Layout, Store, explain, unreadable
+from convert.dataset.find import DatasetInfo, Store, explain, unreadable
 from convert.errors import ConvertError, DamageError
 from convert.formats import checksum
 from convert.formats.caffe.leveldb import LevelDbReader, library
@@ -27,7 +27,7 @@ _MOST_NAMED = 10
 _BATCH = 32
 
 
-class Verdict(NamedTuple):
+class Findings(NamedTuple):
     records: int
     faults: list[str]
     """A line for each, which begins with its shard."""
@@ -54,17 +54,17 @@ class _Subject:
     fault: str | None = None
 
 
-def verify_dataset(layout: Layout, decode: bool, workers: int, show_progress: bool) -> Verdict:
-    if layout.format == "leveldb":
+def verify_dataset(info: DatasetInfo, decode: bool, workers: int, show_progress: bool) -> Findings:
+    if info.format == "leveldb":
         library()
     faults = []
-    if layout.manifest or layout.format == "lmdb":  # Decoding alone would not search the tree.
-        subjects = list(_subjects(layout))
-        _add_up(layout, subjects, workers, show_progress)
+    if info.manifest or info.format == "lmdb":  # Decoding alone would not search the tree.
+        subjects = list(_subjects(info))
+        _add_up(info, subjects, workers, show_progress)
         faults = [f"{text.show(s.path)}: {fault}." for s in subjects if (fault := _judge(s))]
-    if faults or (layout.manifest and not decode):
-        return Verdict(sum(store.written or 0 for store in layout.stores), faults)
-    return _decode_all(layout, workers, show_progress)
+    if faults or (info.manifest and not decode):
+        return Findings(sum(store.written or 0 for store in info.stores), faults)
+    return _decode_all(info, workers, show_progress)
 
 
 def check_store(kind: str, store: Store, read_all: bool) -> None:
@@ -80,15 +80,15 @@ def check_store(kind: str, store: Store, read_all: bool) -> None:
             raise DamageError(f"{text.show(subject.path)} is damaged: {fault}.")
 
 
-def check_present(layout: Layout) -> None:
+def check_present(info: DatasetInfo) -> None:
     """Raises DamageError if a file of the dataset is gone or has the wrong size."""
-    for store in layout.stores:
+    for store in info.stores:
         # LevelDB's files change with use, so only their total can raise a doubt.
-        size = replace(layout, stores=[store]).size()
-        check_store(layout.format, store, size < (store.shard or {}).get("record_bytes", 0))
-    for name in (layout.manifest or {}).get("index_files", ()):
-        if not (layout.folder / name).exists():
-            raise DamageError(f"{text.show(layout.folder / name)} is missing.")
+        size = replace(info, stores=[store]).size()
+        check_store(info.format, store, size < (store.shard or {}).get("record_bytes", 0))
+    for name in (info.manifest or {}).get("index_files", ()):
+        if not (info.folder / name).exists():
+            raise DamageError(f"{text.show(info.folder / name)} is missing.")
 
 
 def _subjects_of(store: Store) -> Iterator[_Subject]:
@@ -98,17 +98,17 @@ def _subjects_of(store: Store) -> Iterator[_Subject]:
         yield _Subject(store.labels, shard.get("labels_checksum"), store.written)
 
 
-def _subjects(layout: Layout) -> Iterator[_Subject]:
-    for store in layout.stores:
+def _subjects(info: DatasetInfo) -> Iterator[_Subject]:
+    for store in info.stores:
         yield from _subjects_of(store)
-    frames = {store.path.parent for store in layout.stores}
-    for name, expected in (layout.manifest or {}).get("index_files", {}).items():
-        if layout.is_whole or (layout.folder / name).parent in frames:
-            yield _Subject(layout.folder / name, expected)
+    frames = {store.path.parent for store in info.stores}
+    for name, expected in (info.manifest or {}).get("index_files", {}).items():
+        if info.is_whole or (info.folder / name).parent in frames:
+            yield _Subject(info.folder / name, expected)
 
 
-def _add_up(layout: Layout, subjects: list[_Subject], workers: int, show_progress: bool) -> None:
-    plan = _PLANS.get(layout.format, _plan_file)
+def _add_up(info: DatasetInfo, subjects: list[_Subject], workers: int, show_progress: bool) -> None:
+    plan = _PLANS.get(info.format, _plan_file)
     tasks: list[tuple[_Subject, Work]] = []
     for subject in subjects:
         try:
@@ -207,24 +207,24 @@ def _sum_records(items: Iterator[tuple[bytes, memoryview]], beat: Beat, hashed: 
     return _Sum(records, total, size)
 
 
-def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
+def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Findings:
     from convert.dataset.records import Records
     from convert.decode import pixels  # noqa: F401  Once, for all the workers.
 
     def alone(store: Store) -> Records:
-        return Records(Layout(layout.path, layout.folder, layout.format, [store], layout.manifest))
+        return Records(DatasetInfo(info.path, info.folder, info.format, [store], info.manifest))
 
     faults: list[str] = []
     tasks: list[tuple[Records, range]] = []
     current: list[Records] = []
-    for store in layout.stores:
+    for store in info.stores:
         try:
             records = alone(store).prepare()
         except ConvertError as error:
             faults.append(str(error))
             continue
         records.close()
-        size = records.layout.size()
+        size = records.info.size()
         tasks += [(records, piece) for piece in parallel.cut(len(records), 8 * size, workers)]
 
     def work(task: tuple[Records, range], beat: Beat) -> list[tuple[int, str]]:
@@ -243,11 +243,11 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
         records.release()
         return found
 
-    total, done, size = sum(len(piece) for _, piece in tasks), 0, layout.size()
-    bad: dict[Path, list[tuple[int, str]]] = {store.path: [] for store in layout.stores}
+    total, done, size = sum(len(piece) for _, piece in tasks), 0, info.size()
+    bad: dict[Path, list[tuple[int, str]]] = {store.path: [] for store in info.stores}
     with Progress(total, 0, show_progress) as progress:
         for (records, piece), answer in parallel.run(work, tasks, workers):
-            path = records.layout.stores[0].path
+            path = records.info.stores[0].path
             if isinstance(answer, Failure):
                 where = f"{text.show(path)}: records {piece[0]:,} to {piece[-1]:,}"
                 answer = [(piece[0], f"{where}: {answer.cause}.")]
@@ -257,4 +257,4 @@ def _decode_all(layout: Layout, workers: int, show_progress: bool) -> Verdict:
         faults += list(dict.fromkeys(line for _, line in sorted(found)[:_MOST_NAMED]))
         if len(found) > _MOST_NAMED:
             faults.append(f"{text.show(path)}: {len(found):,} records are damaged in all.")
-    return Verdict(total, faults)
+    return Findings(total, faults)

@@ -3,12 +3,12 @@
 import cv2
 import numpy as np
 
-from convert.formats.base import Part
+from convert.formats.base import Reader
 
 
-def as_file(part: Part, index: int, compressed: bool) -> bytes:
+def as_file(reader: Reader, index: int, compressed: bool) -> bytes:
     """An encoded record's own file. Raw pixels become a PNG, or the far quicker PPM or PGM."""
-    image = part.image(index)
+    image = reader.image(index)
     if image.pixels is None:
         return bytes(image.file or b"")
     height, width, channels = image.pixels.shape

@@ -42,7 +42,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatasetInfo:
     path: Path
     """As the user gave it."""
     folder: Path
@@ -76,7 +76,7 @@ def format_of(folder: Path) -> str | None:
     return "leveldb" if is_leveldb(folder) else None
 
 
-def find(given: PathLike) -> Layout:
+def find(given: PathLike) -> DatasetInfo:
     path = Path(local_path("the dataset", given))
     place = Path(os.path.realpath(path))
     if place.name in ("data.mdb", manifest.NAME):
@@ -87,7 +87,7 @@ def find(given: PathLike) -> Layout:
     if kind := next(filter(None, map(format_of, folders)), None):
         labelled = kind in CAFFE and any(format_of(f / _LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / _LABEL_STORE if labelled else None) for f in folders]
-        return Layout(path, place, kind, stores)
+        return DatasetInfo(path, place, kind, stores)
     raise ConvertError(f"{text.show(path)} {_what_else(place)}")
 
 
@@ -102,7 +102,7 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
     return ConvertError(f"cannot read {text.show(store)}: {explain(error)}.")
 
 
-def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, Any]]) -> Layout:
+def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, Any]]) -> DatasetInfo:
     stores, rows, wanted = [], Counter[str](), set(map(id, chosen))
     for shard in content["shards"]:
         if id(shard) in wanted:
@@ -110,7 +110,7 @@ def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, An
             labels = place / _LABEL_STORE if "labels_checksum" in shard else None
             stores.append(Store(place, labels, shard, rows[shard["path"]]))
         rows[shard["path"]] += shard["written"]
-    return Layout(path, folder, content["format"], stores, content)
+    return DatasetInfo(path, folder, content["format"], stores, content)
 
 
 def _shard_folders(folder: Path) -> list[Path]:

@@ -20,7 +20,7 @@ _RELEASE_EVERY = 4096
 
 def list_entries(records: Records) -> Entries:
     """An entry's line is its position plus 1. One that cannot be read fails when its image is."""
-    origin, count = text.show(records.layout.path), len(records)
+    origin, count = text.show(records.info.path), len(records)
     if not 0 < count <= MAX_IMAGES:
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
     numbers = {name: number for number, name in enumerate(records.classes or ())}
@@ -59,7 +59,7 @@ def list_entries(records: Records) -> Entries:
         wide = _rarest(boxes)
     elif values is not None:
         # A Datum has a label of its own, which the 32-bit floats may have rounded.
-        wide = wide if records.layout.format in CAFFE else first_labels(values)
+        wide = wide if records.info.format in CAFFE else first_labels(values)
     elif numbers and (missing := wide < 0).any():
         log.warning(f"{origin}: {missing.sum():,} records have no label, so they get 'unlabelled'.")
         wide[missing] = numbers.setdefault("unlabelled", len(numbers))

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.dataset.find import CAFFE, Layout, Store, find, unreadable
+from convert.dataset.find import CAFFE, DatasetInfo, Store, find, unreadable
 from convert.errors import BadImageError, ConvertError, explained
 from convert.formats import manifest
-from convert.formats.base import Image, Labels, Part
-from convert.formats.caffe.reader import CaffePart
+from convert.formats.base import Image, Labels, Reader
+from convert.formats.caffe.reader import CaffeReader
 from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.records import SFramePart
+from convert.formats.sframe.records import SFrameRecords
 from convert.job import PathLike
 from convert.system import disk
 
@@ -35,15 +35,15 @@ class RecordError(ConvertError):
 class Records:
     """Every record by its position, as it is stored. Stores are opened as they are needed."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._parts: dict[int, Part] = {}
+    def __init__(self, info: DatasetInfo) -> None:
+        self.info = info
+        self._readers: dict[int, Reader] = {}
         self._frames: dict[Path, SFrameReader] = {}
-        self._open: dict[int, Part] = {}
+        self._open: dict[int, Reader] = {}
         self._opened: deque[int] = deque()
         counts = [
-            len(self._part(number)) if store.written is None else store.written
-            for number, store in enumerate(layout.stores)
+            len(self._reader(number)) if store.written is None else store.written
+            for number, store in enumerate(info.stores)
         ]
         self._starts = [0, *accumulate(counts)]
 
@@ -52,93 +52,93 @@ class Records:
 
     @property
     def classes(self) -> Sequence[str] | None:
-        return self.layout.classes if self.layout.manifest else self._part(0).classes
+        return self.info.classes if self.info.manifest else self._reader(0).classes
 
     @property
     def splits(self) -> dict[str, range]:
         found: dict[str, range] = {}
-        for number, store in enumerate(self.layout.stores):
+        for number, store in enumerate(self.info.stores):
             if store.split:
                 start = found[store.split].start if store.split in found else self._starts[number]
                 found[store.split] = range(start, self._starts[number + 1])
         return found
 
     def prepare(self) -> "Records":
-        for number in range(len(self.layout.stores)):
-            self._part(number)
-        if self.layout.manifest and manifest.read(self.layout.folder) != self.layout.manifest:
-            raise disk.replaced(self.layout.path)
+        for number in range(len(self.info.stores)):
+            self._reader(number)
+        if self.info.manifest and manifest.read(self.info.folder) != self.info.manifest:
+            raise disk.replaced(self.info.path)
         return self
 
     def release(self) -> None:
         """Let go of the mapped pages, whose tables alone would take gigabytes in a large set."""
-        for part in list(self._open.values()):
-            part.release()
+        for reader in list(self._open.values()):
+            reader.release()
 
     def close(self) -> None:
-        for part in list(self._open.values()):
-            part.close()
+        for reader in list(self._open.values()):
+            reader.close()
 
     def labels(self, index: int) -> Labels:
-        return self.read(index, lambda part, at: part.labels(at))
+        return self.read(index, lambda reader, at: reader.labels(at))
 
     def image(self, index: int) -> Image:
-        return self.read(index, lambda part, at: part.image(at))
+        return self.read(index, lambda reader, at: reader.image(at))
 
     def rgb(self, index: int) -> NDArray[Any]:
-        return self.read(index, lambda part, at: part.image(at).rgb())
+        return self.read(index, lambda reader, at: reader.image(at).rgb())
 
-    def read(self, index: int, how: Callable[[Part, int], T]) -> T:
+    def read(self, index: int, how: Callable[[Reader, int], T]) -> T:
         number = bisect_right(self._starts, index) - 1
-        if (part := self._open.get(number)) is None:
-            part = self._part(number)
+        if (reader := self._open.get(number)) is None:
+            reader = self._reader(number)
         try:
-            return how(part, index - self._starts[number])
+            return how(reader, index - self._starts[number])
         except (ValueError, BadImageError) as error:
             raise self.fault(index, str(error)) from None
         except OSError as error:
-            raise unreadable(self.layout.stores[number].path, error) from None
+            raise unreadable(self.info.stores[number].path, error) from None
 
     def fault(self, index: int, cause: str) -> RecordError:
         number = bisect_right(self._starts, index) - 1
-        where = text.show(self.layout.stores[number].path)
+        where = text.show(self.info.stores[number].path)
         error = RecordError(f"{where}: record {index - self._starts[number]:,}: {cause}.")
         error.cause = cause
         return error
 
-    def _part(self, number: int) -> Part:
-        if (part := self._parts.get(number)) is None:
-            store = self.layout.stores[number]
+    def _reader(self, number: int) -> Reader:
+        if (reader := self._readers.get(number)) is None:
+            store = self.info.stores[number]
             try:
-                part = self._make_part(store)
-                part.prepare()
-                if store.written not in (None, len(part)):
-                    raise ValueError(f"it holds {len(part):,} of {store.written:,} records")
+                reader = self._make_reader(store)
+                reader.prepare()
+                if store.written not in (None, len(reader)):
+                    raise ValueError(f"it holds {len(reader):,} of {store.written:,} records")
             except (ValueError, OSError) as error:
                 raise unreadable(store.path, error) from None
-            self._parts[number] = part
+            self._readers[number] = reader
         if number not in self._open:
-            self._open[number] = part
+            self._open[number] = reader
             self._opened.append(number)
             if len(self._opened) > _MOST_OPEN:
                 oldest = self._opened.popleft()
                 self._open.pop(oldest, None)
-                self._parts[oldest].close()
-        return part
+                self._readers[oldest].close()
+        return reader
 
-    def _make_part(self, store: Store) -> Part:
-        layout = self.layout
-        if layout.format in CAFFE:
-            return CaffePart(store.path, layout.format, layout.classes, store.labels)
-        if layout.format == "nntrainer":
+    def _make_reader(self, store: Store) -> Reader:
+        info = self.info
+        if info.format in CAFFE:
+            return CaffeReader(store.path, info.format, info.classes, store.labels)
+        if info.format == "nntrainer":
             from convert.formats.nntrainer_reader import NNTrainerPart  # It brings OpenCV with it.
 
-            return NNTrainerPart(store.path, layout.manifest or {})
+            return NNTrainerPart(store.path, info.manifest or {})
         folder = store.path.parent if store.shard else store.path
         if (frame := self._frames.get(folder)) is None:
             frame = self._frames[folder] = SFrameReader(folder)
         count = len(frame) if store.written is None else store.written
-        return SFramePart(frame, range(store.first_row, store.first_row + count), layout.classes)
+        return SFrameRecords(frame, range(store.first_row, store.first_row + count), info.classes)
 
 
 class Dataset:
@@ -179,8 +179,8 @@ class Dataset:
         return map(self.__getitem__, range(self._length))
 
     def __repr__(self) -> str:
-        layout = self._records.layout
-        return f"<Dataset {text.show(layout.path)}: {text.count(len(self), 'record')}>"
+        info = self._records.info
+        return f"<Dataset {text.show(info.path)}: {text.count(len(self), 'record')}>"
 
 
 @explained()
@@ -202,6 +202,6 @@ def open_records(path: PathLike) -> Records:
     return Records(find(path))
 
 
-def _decoded(part: Part, index: int) -> tuple[NDArray[Any], Any]:
-    image, label = part.sample(index)
+def _decoded(reader: Reader, index: int) -> tuple[NDArray[Any], Any]:
+    image, label = reader.sample(index)
     return image.rgb(), label

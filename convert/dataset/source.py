@@ -58,8 +58,8 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     if entries.values is not None and not job.multi_label:
         raise UsageError(f"{entries.origin} has several labels, or fractions. Add --multi-label.")
     if len(records.splits) > 1:
-        suffix = ".dat" if records.layout.format == "nntrainer" else ""
-        example = records.layout.path / (next(iter(records.splits)) + suffix)
+        suffix = ".dat" if records.info.format == "nntrainer" else ""
+        example = records.info.path / (next(iter(records.splits)) + suffix)
         log.warning(
             f"the splits of {entries.origin} ({', '.join(records.splits)}) are joined. To keep "
             f"them apart, convert each by its own path, such as {text.show(example)}."

@@ -9,7 +9,7 @@ Size = tuple[int, int]
 """Width, height."""
 
 
-class Box(NamedTuple):
+class Region(NamedTuple):
     left: int
     top: int
     width: int
@@ -19,8 +19,8 @@ class Box(NamedTuple):
 class Placement(NamedTuple):
     """The `source` part of the upright image is scaled into the `target` part of the canvas."""
 
-    source: Box
-    target: Box
+    source: Region
+    target: Region
     canvas: Size
 
 
@@ -69,5 +69,5 @@ def _scaled(size: Size, across: float, down: float | None = None) -> Size:
     return max(1, int(size[0] * across + 0.5)), max(1, int(size[1] * (down or across) + 0.5))
 
 
-def _centred(inner: Size, outer: Size) -> Box:
-    return Box((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, *inner)
+def _centred(inner: Size, outer: Size) -> Region:
+    return Region((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, *inner)

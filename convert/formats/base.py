@@ -72,7 +72,7 @@ class Image(NamedTuple):
                     raise ValueError(f"the PNG is damaged: {error}") from None
 
 
-class Part(Protocol):
+class Reader(Protocol):
     """One store's records. Safe to pickle, to fork and to share between threads.
 
     A fault of the store or of one record is a ValueError.

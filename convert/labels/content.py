@@ -15,7 +15,7 @@ from convert.labels import skipped, tables
 from convert.labels.boxes.coco import parse_json
 from convert.labels.boxes.table import box_columns, parse_box_table
 from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
-from convert.labels.layout import Layout, find_layout
+from convert.labels.layout import Table, find_table
 from convert.labels.lines import HAS_IMAGE, USUAL_SUFFIXES, Exists, fields
 from convert.labels.listfile import parse_list, warn_of_heading
 from convert.labels.rules import Rules, too_long
@@ -38,22 +38,22 @@ def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) ->
     if start.startswith(skipped.HEADER.decode()) and "\0" not in start:
         return skipped.parse_skipped(skipped.as_written(read_document(file, origin)), origin, rules)
     rest = line_blocks(file, origin)
-    # A last line without a newline is a block of its own, and the layout may hang on it.
+    # A last line without a newline is a block of its own, and telling a table may hang on it.
     first = 1, b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
     blocks = itertools.chain([first], rest)
     if first[1].startswith(skipped.HEADER):
         return skipped.parse_skipped(blocks, origin, rules)
-    if not (layout := find_layout(first[1], exists)):
+    if not (table := find_table(first[1], exists)):
         _refuse_bare_names(first[1], origin, exists)
         return parse_list(blocks, origin, exists, rules)
-    for line, cells in layout.ignored:
-        warn_of_heading(origin, line, layout.separator.encode().join(filter(None, cells)))
-    if not rules.multi_label and (columns := box_columns(layout)):
+    for line, cells in table.ignored:
+        warn_of_heading(origin, line, table.separator.encode().join(filter(None, cells)))
+    if not rules.multi_label and (columns := box_columns(table)):
         check_boxes_fit(origin, rules, to, " To take their edges as labels, add --multi-label.")
-        return parse_box_table(blocks, layout, columns, origin, exists, rules.classes)
-    if b'"' not in first[1] and tables.is_plain_list(layout, rules):
-        return parse_list(_below_header(blocks, layout), origin, exists, rules)
-    return tables.parse_table(blocks, layout, origin, exists, rules)
+        return parse_box_table(blocks, table, columns, origin, exists, rules.classes)
+    if b'"' not in first[1] and tables.is_plain_list(table, rules):
+        return parse_list(_below_header(blocks, table), origin, exists, rules)
+    return tables.parse_table(blocks, table, origin, exists, rules)
 
 
 def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
@@ -66,10 +66,8 @@ def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> Non
         raise ConvertError(f"{origin} is read as object annotations. Drop --multi-label.")
 
 
-def _below_header(
-    blocks: Iterator[tuple[int, bytes]], layout: Layout
-) -> Iterator[tuple[int, bytes]]:
-    line = layout.sample[0][0]
+def _below_header(blocks: Iterator[tuple[int, bytes]], table: Table) -> Iterator[tuple[int, bytes]]:
+    line = table.sample[0][0]
     yield line, next(blocks)[1].split(b"\n", line - 1)[-1]
     yield from blocks
 

@@ -10,7 +10,7 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.job import PathLike
 from convert.labels.classes import sorted_classes
-from convert.labels.rules import Gatherer, Rules
+from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import line_blocks
 from convert.storage.root import open_input
 
@@ -36,7 +36,7 @@ def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
             f"{text.show(meta)} is damaged, or is not from ILSVRC2012_devkit_t12.tar.gz."
         ) from None
     classes = rules.classes or sorted_classes(synsets.values(), text.show(meta))
-    gatherer = Gatherer(origin, Rules(classes, rules.multi_label))
+    builder = EntriesBuilder(origin, Rules(classes, rules.multi_label))
     with open_input(location) as file:
         lines = b"".join(block for _, block in line_blocks(file, origin)).rstrip().splitlines()
     for number, line in enumerate(lines, 1):
@@ -44,8 +44,8 @@ def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
             raise ConvertError(
                 f"{origin}:{number}: this is no class's number in {text.show(meta)}."
             )
-        gatherer.add(b"ILSVRC2012_val_%08d.JPEG" % number, [synset.encode()], number)
-    return gatherer.entries()
+        builder.add(b"ILSVRC2012_val_%08d.JPEG" % number, [synset.encode()], number)
+    return builder.entries()
 
 
 def _synsets(content: bytes) -> dict[bytes, str]:

@@ -15,7 +15,7 @@ from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
 
-_LITTER = re.compile(
+_JUNK = re.compile(
     rb"(?:^|/)(?:\.(?!\.?/)|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)/"
     rb"|(?:(?:eh)?thumbs\.db|desktop\.ini|Icon\r)$)|:Zone\.Identifier$",
     re.IGNORECASE,
@@ -31,9 +31,9 @@ _SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"te
 log = logging.getLogger("convert")
 
 
-def is_litter(name: bytes) -> bool:
+def is_junk(name: bytes) -> bool:
     """Hidden files, and what file managers leave behind."""
-    return bool(_LITTER.search(name))
+    return bool(_JUNK.search(name))
 
 
 def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: bool) -> Entries:
@@ -81,7 +81,7 @@ def _by_folder(names: Iterable[bytes], origin: str) -> dict[bytes, bytearray]:
     files: dict[bytes, bytearray] = defaultdict(bytearray)
     others, total = [], 0
     for name in names:
-        if is_litter(name):
+        if is_junk(name):
             continue
         if _NO_IMAGE.search(name):
             others.append(name)

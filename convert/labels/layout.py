@@ -18,7 +18,7 @@ _IMAGE_THEN_MORE = re.compile(rb"\w" + IMAGE_SUFFIX + rb"[\s,;]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Table:
     separator: str
     name_column: int
     header: Cells
@@ -50,7 +50,7 @@ def title(cell: bytes) -> str:
     return re.sub(r"[\W_]", "", cell.decode(errors="replace").lower())
 
 
-def find_layout(first_block: bytes, exists: Exists) -> Layout | None:
+def find_table(first_block: bytes, exists: Exists) -> Table | None:
     start = first_block[: 1 << 20].rpartition(b"\n")[0].decode("utf-8", "surrogateescape")
     layouts = []
     for separator in "\t,;|":
@@ -60,9 +60,9 @@ def find_layout(first_block: bytes, exists: Exists) -> Layout | None:
                 rows.append(row)
         except ConvertError:
             pass  # Reading the table will say so, with the file's name.
-        if layout := _layout(rows, separator, exists):
-            layouts.append(layout)
-    return max(layouts, key=lambda layout: (bool(layout.header), _images(layout)), default=None)
+        if table := _layout(rows, separator, exists):
+            layouts.append(table)
+    return max(layouts, key=lambda table: (bool(table.header), _images(table)), default=None)
 
 
 def _rows(lines: Iterable[str], separator: str, origin: str) -> Iterator[tuple[int, Cells]]:
@@ -83,13 +83,13 @@ def _swallowed_rows(cell: str) -> bool:
     return bool(_IMAGE_THEN_MORE.search(raw(cell.partition("\n")[2])))
 
 
-def _images(layout: Layout) -> int:
-    column = layout.name_column
-    cells = (row[column] for _, row in layout.sample if len(row) > max(column, 1))
+def _images(table: Table) -> int:
+    column = table.name_column
+    cells = (row[column] for _, row in table.sample if len(row) > max(column, 1))
     return sum(bool(ENDS_AS_IMAGE.search(cell)) for cell in cells)
 
 
-def _layout(rows: Sequence[tuple[int, Cells]], separator: str, exists: Exists) -> Layout | None:
+def _layout(rows: Sequence[tuple[int, Cells]], separator: str, exists: Exists) -> Table | None:
     rows = [row for row in rows if not _is_remark(row[1])]
     if not (found := _first_image(rows, exists)):
         return None
@@ -108,7 +108,7 @@ def _layout(rows: Sequence[tuple[int, Cells]], separator: str, exists: Exists) -
         while first and sum(map(bool, rows[first - 1][1])) > 1:
             first -= 1
     ignored = [row for row in rows[: first - known] if not row[1][0].lower().startswith(b"sep=")]
-    return Layout(separator, column, header, header_line, ignored, rows[first:])
+    return Table(separator, column, header, header_line, ignored, rows[first:])
 
 
 def _is_remark(cells: Cells) -> bool:

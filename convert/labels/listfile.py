@@ -16,7 +16,7 @@ from convert import text
 from convert.entries import MAX_IMAGES, Entries
 from convert.labels import lines
 from convert.labels.lines import Exists, LineError
-from convert.labels.rules import Gatherer, Rules, no_images, too_long
+from convert.labels.rules import EntriesBuilder, Rules, no_images, too_long
 
 Bytes = NDArray[np.uint8]
 Positions = NDArray[np.int64]
@@ -67,15 +67,15 @@ def _one_label(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entrie
 
 
 def _several_labels(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entries:
-    gatherer = Gatherer(parser.origin, parser.rules)
+    builder = EntriesBuilder(parser.origin, parser.rules)
     for first_line, block in blocks:
         for number, line in enumerate(block.split(b"\n"), first_line):
             line = line.lstrip(b" \t").rstrip(lines.SEPARATORS)
             if not (parser.first_image_line or parser.begin(line, number, block)):
                 continue
             if line and not lines.is_comment(line, parser.exists):
-                gatherer.add(*lines.split_labels(line, parser.exists), number)
-    return gatherer.entries()
+                builder.add(*lines.split_labels(line, parser.exists), number)
+    return builder.entries()
 
 
 class _Parser:

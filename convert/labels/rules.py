@@ -81,7 +81,7 @@ def too_long(origin: str) -> ConvertError:
     return ConvertError(f"{origin}: the list is past the limit of {MAX_IMAGES:,} lines. Split it.")
 
 
-class Gatherer:
+class EntriesBuilder:
     """A single label is judged at the end, when it is known whether the source uses names."""
 
     def __init__(self, origin: str, rules: Rules) -> None:

@@ -9,7 +9,7 @@ from convert import text
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.labels.lines import LineError, fields
-from convert.labels.rules import Gatherer, Rules
+from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import decoded_lines, raw
 
 HEADER = b"name\tlabel\tline\treason\n"
@@ -46,7 +46,7 @@ def _label_cell(row: Row) -> str:
 def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules) -> Entries:
     """Its labels are numbers already, even where the classes have numerals for names."""
     reader = csv.reader(decoded_lines(blocks), "excel-tab")
-    gatherer, rows = Gatherer(origin, Rules(None, rules.multi_label)), 0
+    builder, rows = EntriesBuilder(origin, Rules(None, rules.multi_label)), 0
     try:
         for cells in reader:
             if cells:
@@ -56,13 +56,13 @@ def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules
                 continue
             name, label = (*cells, "")[:2]
             name = name.removeprefix("./") if _FORMULA.match(name) else name
-            gatherer.add(raw(name), fields(raw(label)), reader.line_num)
+            builder.add(raw(name), fields(raw(label)), reader.line_num)
             rows += 1
     except csv.Error as error:
         raise ConvertError(f"{origin}:{reader.line_num}: {error}.") from None
     if not rows:
         raise ConvertError(f"{origin}: the list names no images, as none was skipped.")
-    entries = gatherer.entries()
+    entries = builder.entries()
     if not (rules.classes and entries.labelled):
         return entries
     for index in () if rules.multi_label else (entries.labels.argmin(), entries.labels.argmax()):

@@ -8,7 +8,7 @@ from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.labels.decimals import DECIMAL_COMMA, Marks, with_point
-from convert.labels.layout import Cells, Layout
+from convert.labels.layout import Cells, Table
 from convert.labels.lines import (
     ENDS_AS_IMAGE,
     INTEGER,
@@ -18,7 +18,7 @@ from convert.labels.lines import (
     fields,
     is_total,
 )
-from convert.labels.rules import Gatherer, Rules
+from convert.labels.rules import EntriesBuilder, Rules
 
 _LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
 _OTHER_TITLE = re.compile(
@@ -29,13 +29,13 @@ _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
 log = logging.getLogger("convert")
 
 
-def is_plain_list(layout: Layout, rules: Rules) -> bool:
+def is_plain_list(table: Table, rules: Rules) -> bool:
     """Whether it has only names and integers, which the list's reader takes far faster."""
-    if layout.name_column or layout.separator == "|" or rules.multi_label:
+    if table.name_column or table.separator == "|" or rules.multi_label:
         return False
-    if layout.header and (len(layout.header) > 2 or not _label_columns(layout, rules, "")):
+    if table.header and (len(table.header) > 2 or not _label_columns(table, rules, "")):
         return False
-    labels = [b" ".join(cells[_past_name(cells) :]).strip() for _, cells in layout.sample]
+    labels = [b" ".join(cells[_past_name(cells) :]).strip() for _, cells in table.sample]
     return all(INTEGER.fullmatch(label) for label in labels if label) and any(labels)
 
 
@@ -45,12 +45,12 @@ def _past_name(cells: Cells) -> int:
 
 
 def parse_table(
-    blocks: Iterable[tuple[int, bytes]], layout: Layout, origin: str, exists: Exists, rules: Rules
+    blocks: Iterable[tuple[int, bytes]], table: Table, origin: str, exists: Exists, rules: Rules
 ) -> Entries:
-    gatherer, column = Gatherer(origin, rules), layout.name_column
-    columns = _label_columns(layout, rules, origin) if layout.header else None
-    marks = Marks(layout.separator)
-    for line, cells in layout.rows(blocks, origin):
+    builder, column = EntriesBuilder(origin, rules), table.name_column
+    columns = _label_columns(table, rules, origin) if table.header else None
+    marks = Marks(table.separator)
+    for line, cells in table.rows(blocks, origin):
         name = cells[column]
         if is_aside(cells, column, exists):
             continue
@@ -63,11 +63,11 @@ def parse_table(
         if rules.multi_label:
             marks.note(labels, line)
         try:
-            gatherer.add(name, _spelled_plainly(labels, layout.separator, rules), line)
+            builder.add(name, _spelled_plainly(labels, table.separator, rules), line)
         except LineError as error:
             raise error.at(origin, line) from None
     marks.check(origin)
-    return gatherer.entries(may_name=True)
+    return builder.entries(may_name=True)
 
 
 def is_aside(cells: Cells, column: int, exists: Exists) -> bool:
@@ -93,37 +93,37 @@ def _spelled_plainly(labels: Cells, separator: str, rules: Rules) -> Cells:
     return labels
 
 
-def _label_columns(layout: Layout, rules: Rules, origin: str) -> list[int]:
-    others = {at: title for at, title in enumerate(layout.titles) if at != layout.name_column}
+def _label_columns(table: Table, rules: Rules, origin: str) -> list[int]:
+    others = {at: title for at, title in enumerate(table.titles) if at != table.name_column}
     columns = [at for at, title in others.items() if _LABEL_TITLE.fullmatch(title)]
     useful = [at for at, title in others.items() if not _OTHER_TITLE.fullmatch(title)]
     if rules.multi_label:
-        kept = [at for at in useful if at in columns or _is_numeric(layout, at)] or useful
+        kept = [at for at in useful if at in columns or _is_numeric(table, at)] or useful
         if passed := [at for at in useful if at not in kept]:
             log.warning(
-                f"{origin}:{layout.header_line}: columns that hold no plain numbers are not read: "
-                f"{_shown(layout, passed)}."
+                f"{origin}:{table.header_line}: columns that hold no plain numbers are not read: "
+                f"{_shown(table, passed)}."
             )
         return kept
     if len(columns := columns or useful) > 1:
         exact = [at for at in columns if others[at] == "label"]
-        shown = _shown(layout, columns)
+        shown = _shown(table, columns)
         if len(exact) != 1:
             raise ConvertError(
-                f"{origin}:{layout.header_line}: several columns may hold the label ({shown}). "
+                f"{origin}:{table.header_line}: several columns may hold the label ({shown}). "
                 "Name one of them 'label', or add --multi-label to keep them all."
             )
-        log.warning(f"{origin}:{layout.header_line}: of the columns {shown}, only label is read.")
+        log.warning(f"{origin}:{table.header_line}: of the columns {shown}, only label is read.")
         return exact
     if not columns and len(others) == 1 and not any(others.values()):
         return list(others)
     return columns
 
 
-def _shown(layout: Layout, columns: list[int]) -> str:
-    return ", ".join(text.show(layout.header[at][:40]) for at in columns[:8])
+def _shown(table: Table, columns: list[int]) -> str:
+    return ", ".join(text.show(table.header[at][:40]) for at in columns[:8])
 
 
-def _is_numeric(layout: Layout, column: int) -> bool:
-    cells = (row[column] for _, row in layout.sample if len(row) > column)
+def _is_numeric(table: Table, column: int) -> bool:
+    cells = (row[column] for _, row in table.sample if len(row) > column)
     return any(NUMBER.fullmatch(with_point(cell)) for cell in cells)

@@ -6,7 +6,7 @@ from typing import Any
 
 from convert import schema
 from convert.output import state
-from convert.run.tally import TALLY, Tally
+from convert.run.tally import STATS_SHAPE, RecordStats
 
 NAME = "checkpoint"
 ADVICE = "Delete it to convert that shard again."
@@ -16,7 +16,7 @@ _FINISHED = schema.fields(
 )
 _SHAPE = schema.fields(
     {
-        "tally": TALLY,
+        "tally": STATS_SHAPE,
         "writer": schema.or_none(schema.of_type(dict)),
         "skipped_bytes": schema.count,
         "finished": schema.or_none(_FINISHED),
@@ -26,7 +26,7 @@ _SHAPE = schema.fields(
 
 @dataclass
 class Checkpoint:
-    tally: Tally = field(default_factory=Tally)
+    stats: RecordStats = field(default_factory=RecordStats)
     writer: dict[str, Any] | None = None
     """The state from which the writer goes on."""
     skipped_bytes: int = 0
@@ -40,13 +40,13 @@ class Checkpoint:
 
     @property
     def done(self) -> int:
-        return self.tally.written + self.tally.skipped
+        return self.stats.written + self.stats.skipped
 
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
-    tally, sums = checkpoint.tally.encode()
+    stats, sums = checkpoint.stats.encode()
     fields = {
-        "tally": tally,
+        "tally": stats,
         "writer": checkpoint.writer,
         "skipped_bytes": checkpoint.skipped_bytes,
         "finished": checkpoint.finished,
@@ -60,13 +60,13 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
 def load(folder: Path) -> Checkpoint:
     try:
         fields, sums = state.load(folder / NAME, _SHAPE, ADVICE)
-        tally = Tally.decode(fields["tally"], sums)
+        stats = RecordStats.decode(fields["tally"], sums)
     except FileNotFoundError:
         return Checkpoint()
     except (ValueError, TypeError) as error:
         raise state.damaged(folder / NAME, error, ADVICE) from None
     return Checkpoint(
-        tally,
+        stats,
         fields["writer"],
         fields["skipped_bytes"],
         fields["finished"],

@@ -43,7 +43,7 @@ def check(job: Job, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) 
     place = collect(shard, saved, folder, draft) if any(draft.iterdir()) else folder / STORE
     if touched := not saved.files or stamps(place, list(saved.files)) != saved.files:
         _announce(shard, saved)
-    described = saved.finished | {"written": saved.tally.written}
+    described = saved.finished | {"written": saved.stats.written}
     labels = place / writer.LABELS if "labels_checksum" in described else None
     check_store(job.to, Store(place / saved.finished.get("file", ""), labels, described), touched)
     if touched:
@@ -84,7 +84,7 @@ def discard(folder: Path) -> None:
 
 
 def _announce(shard: Shard, saved: Checkpoint) -> None:
-    if (size := saved.tally.record_bytes) > _LONG_READ:
+    if (size := saved.stats.record_bytes) > _LONG_READ:
         log.info(f"Checking the {text.size(size)} that shard {shard.index} holds so far.")
 
 

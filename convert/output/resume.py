@@ -9,7 +9,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.formats import manifest, stores
 from convert.job import Job, flag, report_paths
-from convert.output.workspace import Staging
+from convert.output.workspace import Workspace
 from convert.system import disk
 
 
@@ -17,23 +17,23 @@ def resumes(job: Job) -> bool:
     return job.resume or job.only_shard is not None
 
 
-def check_outputs(job: Job, staging: Staging) -> None:
+def check_outputs(job: Job, workspace: Workspace) -> None:
     """Refuse, before the list is read, to touch what the job has no leave to touch."""
     check_side_files(job)
-    unfinished = staging.is_unfinished()
+    unfinished = workspace.is_unfinished()
     if unfinished and not (resumes(job) or job.overwrite):
         raise ConvertError(
-            f"an earlier run left {staging.shown} unfinished, in {text.show(staging.folder)}. "
+            f"an earlier run left {workspace.shown} unfinished, in {text.show(workspace.folder)}. "
             "Add --resume to go on with it, or --overwrite to start again."
         )
     if resumes(job) and unfinished:
-        staging.check_replaceable(job.overwrite or staging.record()["overwrite"], inputs(job))
-    elif not (resumes(job) and manifest.is_ours(staging.out)):
-        check_fresh(job, staging)
+        workspace.check_replaceable(job.overwrite or workspace.record()["overwrite"], inputs(job))
+    elif not (resumes(job) and manifest.is_ours(workspace.out)):
+        check_fresh(job, workspace)
 
 
-def check_fresh(job: Job, staging: Staging) -> None:
-    staging.check_replaceable(job.overwrite, inputs(job))
+def check_fresh(job: Job, workspace: Workspace) -> None:
+    workspace.check_replaceable(job.overwrite, inputs(job))
     if job.mean is not None and os.path.exists(job.mean) and not job.overwrite:
         raise ConvertError(f"{text.show(job.mean)} already exists. Add --overwrite to replace it.")
 
@@ -63,24 +63,24 @@ def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> l
     return changes
 
 
-def mismatch(staging: Staging, changes: list[str]) -> ConvertError:
+def mismatch(workspace: Workspace, changes: list[str]) -> ConvertError:
     return ConvertError(
-        f"cannot resume {staging.shown}: {'; '.join(changes)}. Change that back, or start again "
+        f"cannot resume {workspace.shown}: {'; '.join(changes)}. Change that back, or start again "
         "with --overwrite in place of --resume."
     )
 
 
 def check_side_files(job: Job) -> None:
     """A slip in these paths must not show only at the end of a day's run."""
-    staging = Staging(job.out)
+    workspace = Workspace(job.out)
     taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue
         real = Path(os.path.realpath(path))
-        inside = staging.out in real.parents
-        ours = inside and stores.is_own_name(job, real.relative_to(staging.out))
-        if ours or real in taken or real.is_dir() or real.is_relative_to(staging.folder):
+        inside = workspace.out in real.parents
+        ours = inside and stores.is_own_name(job, real.relative_to(workspace.out))
+        if ours or real in taken or real.is_dir() or real.is_relative_to(workspace.folder):
             raise ConvertError(
                 f"{name} {text.show(path)} would replace something else of this job."
             )

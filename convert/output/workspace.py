@@ -40,7 +40,7 @@ class TakenError(ConvertError):
     """The work is finished and kept, but something else has its place."""
 
 
-class Staging:
+class Workspace:
     """Holds the output's lock. On leaving, it goes unless it holds a record of unfinished work."""
 
     def __init__(self, out: PathLike, shared: bool = False) -> None:

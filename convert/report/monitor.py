@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from convert.report import advice, verdict
 from convert.report.progress import Progress
-from convert.run.machine import Assignment
-from convert.run.tally import Tally
-from convert.stats import Meter
+from convert.run.machine import Task
+from convert.run.tally import RecordStats
+from convert.stats import Metrics
 from convert.system import resources
 
 _RECENT_SECONDS = 10
@@ -16,16 +16,20 @@ _MOST_POINTS = 500
 
 
 class Monitor:
-    def __init__(self, task: Assignment, images: int, resumed: int, shown: bool) -> None:
-        route = task.route
-        self._setting = verdict.Setting(
-            task.job, route.device, route.read_order, route.survey, resources.usable_cores()
+    def __init__(self, task: Task, images: int, resumed: int, shown: bool) -> None:
+        strategy = task.strategy
+        self._setting = verdict.Circumstances(
+            task.job,
+            strategy.device,
+            strategy.read_order,
+            strategy.profile,
+            resources.usable_cores(),
         )
         self._images, self._resumed, self._shown = images, resumed, shown
         self._shapes = advice.ShapeWatch(task.job)
         self._started = time.monotonic()
-        self._recent = deque([(self._started, Meter())])
-        self._meter = Meter()
+        self._recent = deque([(self._started, Metrics())])
+        self._metrics = Metrics()
         self._phase, self._progress = "", Progress(images, resumed, False)
         self._points, self._spacing = [(0.0, resumed, 0)], 0.5
         self._last = self._points[0]
@@ -36,18 +40,18 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self._progress.__exit__()
 
-    def tick(self, tally: Tally, meter: Meter) -> None:
-        now, counts, done = time.monotonic(), meter.counts, tally.written + tally.skipped
-        self._meter, self._last = meter, (now - self._started, done, counts["bytes_read"])
-        self._shapes.check(tally.shapes)
+    def tick(self, stats: RecordStats, metrics: Metrics) -> None:
+        now, counts, done = time.monotonic(), metrics.counts, stats.written + stats.skipped
+        self._metrics, self._last = metrics, (now - self._started, done, counts["bytes_read"])
+        self._shapes.check(stats.shapes)
         self._add_point()
         reading = counts["gathering"] > 0 and done == self._resumed
         if self._phase == "reading" and not reading:  # Its limit says nothing of the next phase's.
-            self._recent = deque([(now, meter)])
-        self._recent.append((now, meter))
+            self._recent = deque([(now, metrics)])
+        self._recent.append((now, metrics))
         while now - self._recent[1][0] > _RECENT_SECONDS:
             self._recent.popleft()
-        recent = meter.since(self._recent[0][1])
+        recent = metrics.since(self._recent[0][1])
         recent.counts["writers"] = counts["writers"]
         limit = verdict.bottleneck(recent, self._setting)
         if reading:
@@ -55,7 +59,7 @@ class Monitor:
             progress.update(counts["gathered"], 0, counts["bytes_read"], limit)
         else:
             progress = self._show("converting", self._images, self._resumed)
-            progress.update(done, tally.skipped, counts["bytes_decoded"], limit)
+            progress.update(done, stats.skipped, counts["bytes_decoded"], limit)
 
     def figures(self) -> dict[str, Any]:
         if self._points[-1] != self._last:
@@ -70,12 +74,12 @@ class Monitor:
             for (start, before, read_before), (end, done, read) in points
         ]
         return {
-            "workers": self._meter.counts["workers"],
-            "bytes_read": self._meter.counts["bytes_read"],
-            "cpu_decoded": self._meter.counts["cpu_decoded"],
+            "workers": self._metrics.counts["workers"],
+            "bytes_read": self._metrics.counts["bytes_read"],
+            "cpu_decoded": self._metrics.counts["cpu_decoded"],
             "read_order": self._setting.read_order,
             "throughput": throughput,
-            **verdict.figures(self._meter, self._setting),
+            **verdict.figures(self._metrics, self._setting),
         }
 
     def _show(self, phase: str, total: int, done: int) -> Progress:

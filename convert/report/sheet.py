@@ -62,7 +62,7 @@ def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
 
 def draw_sheet(records: Records, path: Path) -> None:
     if not (chosen := spread(len(records), IMAGES)):
-        raise ConvertError(f"{text.show(records.layout.path)} holds no records to draw.")
+        raise ConvertError(f"{text.show(records.info.path)} holds no records to draw.")
     across, down = SIDE + GAP, SIDE + CAPTION + GAP
     columns, rows = min(COLUMNS, len(chosen)), -(-len(chosen) // COLUMNS)
     sheet = Image.new("RGB", (GAP + columns * across, GAP + rows * down), _PAPER)

@@ -5,8 +5,8 @@ from typing import Any
 
 from convert import text
 from convert.job import Job, stores_encoded
-from convert.stats import Meter
-from convert.storage.profile import Survey
+from convert.stats import Metrics
+from convert.storage.profile import StorageProfile
 
 _CPU_STAGES = ("decode", "resize", "serialize")
 _LIMITING = 0.25  # A stage that costs the run less than this is not its limit.
@@ -14,26 +14,26 @@ _LARGE_FILE = 1_000_000
 
 
 @dataclass(frozen=True)
-class Setting:
+class Circumstances:
     job: Job
     device: str
     read_order: str
-    survey: Survey
+    profile: StorageProfile
     cores: int
 
 
 class _Shares:
     """The run's time, split by what it was spent on. The shares add up to 1."""
 
-    def __init__(self, meter: Meter) -> None:
-        seconds = meter.seconds
+    def __init__(self, metrics: Metrics) -> None:
+        seconds = metrics.seconds
         cpu = sum(seconds[stage] for stage in _CPU_STAGES)
         writers = seconds["write"] + seconds["write_wait"]
         self.writer_busy = seconds["write"] / writers if writers else 0
         # Workers also idle behind a slow batch of another's, and then the writer idles too.
         held_up = seconds["idle"] * self.writer_busy
         workers = cpu + seconds["read"] + held_up
-        converting = writers / max(1, meter.counts["writers"])
+        converting = writers / max(1, metrics.counts["writers"])
         gathering = seconds["gather_read"] + seconds["gather_write"]
         self.seconds = converting + gathering
         scale = converting / workers if workers else 0
@@ -46,8 +46,8 @@ class _Shares:
         self.reading_seconds = seconds["gather_read"] or converting
 
 
-def bottleneck(meter: Meter, setting: Setting) -> str | None:
-    shares = _Shares(meter)
+def bottleneck(metrics: Metrics, setting: Circumstances) -> str | None:
+    shares = _Shares(metrics)
     read, write = shares.of["read"], shares.of["write"]
     if not read + write + shares.cpu:
         return None
@@ -55,33 +55,35 @@ def bottleneck(meter: Meter, setting: Setting) -> str | None:
         return "decode"
     if write > read:
         return "write"
-    return "read-bandwidth" if _is_bandwidth(meter, shares, setting) else "read-latency"
+    return "read-bandwidth" if _is_bandwidth(metrics, shares, setting) else "read-latency"
 
 
-def _is_bandwidth(meter: Meter, shares: _Shares, setting: Setting) -> bool:
+def _is_bandwidth(metrics: Metrics, shares: _Shares, setting: Circumstances) -> bool:
     """Whether the storage spends its time moving bytes, and not finding them."""
-    survey, reads = setting.survey, meter.latencies.total()
+    profile, reads = setting.profile, metrics.latencies.total()
     if setting.read_order == "archive":
         return True
     if not reads:
         return False
-    size, latency = meter.counts["bytes_read"] / reads, meter.seconds["in_flight"] / reads
-    if survey.seconds_per_byte is None:
+    size, latency = metrics.counts["bytes_read"] / reads, metrics.seconds["in_flight"] / reads
+    if profile.seconds_per_byte is None:
         pace = shares.reading_seconds / reads
-        return size >= _LARGE_FILE or (setting.read_order == "disk" and pace < survey.latency / 3)
-    moving = size * survey.seconds_per_byte
+        return size >= _LARGE_FILE or (setting.read_order == "disk" and pace < profile.latency / 3)
+    moving = size * profile.seconds_per_byte
     if moving * reads < shares.reading_seconds / 2:
         return False
     # Many streams at once may add up to that without the storage being full, but then none waits.
     return (
-        setting.read_order == "disk" or moving > survey.latency / 2 or latency > 2 * survey.latency
+        setting.read_order == "disk"
+        or moving > profile.latency / 2
+        or latency > 2 * profile.latency
     )
 
 
-def figures(meter: Meter, setting: Setting) -> dict[str, Any]:
-    if not (limit := bottleneck(meter, setting)):
+def figures(metrics: Metrics, setting: Circumstances) -> dict[str, Any]:
+    if not (limit := bottleneck(metrics, setting)):
         return {}
-    shares, seconds = _Shares(meter), meter.seconds
+    shares, seconds = _Shares(metrics), metrics.seconds
     fed = seconds["read"] + seconds["idle"]
     busy_and_waiting = {
         "read": (seconds["in_flight"], max(0, shares.seconds - seconds["in_flight"])),
@@ -92,37 +94,37 @@ def figures(meter: Meter, setting: Setting) -> dict[str, Any]:
     }
     return {
         "bottleneck": limit,
-        "verdict": _sentence(limit, meter, shares, setting),
+        "verdict": _sentence(limit, metrics, shares, setting),
         "stages": {
             stage: {"share": shares.of[stage], "busy_seconds": busy, "waiting_seconds": waiting}
             for stage, (busy, waiting) in busy_and_waiting.items()
         },
-        "read_latency_ms": {f"p{p}": meter.latency_at(p / 100) * 1000 for p in (50, 90, 99)},
+        "read_latency_ms": {f"p{p}": metrics.latency_at(p / 100) * 1000 for p in (50, 90, 99)},
     }
 
 
-def _sentence(limit: str, meter: Meter, shares: _Shares, setting: Setting) -> str:
+def _sentence(limit: str, metrics: Metrics, shares: _Shares, setting: Circumstances) -> str:
     read, write = shares.of["read"], shares.of["write"]
     waiting = f"{read:.0%} of the time goes to waiting for reads"
     if limit == "decode":
         what, evidence = "Decoding", f"{shares.cpu:.0%} of the time goes to the pixels"
         change = _faster_decoding(setting)
         # With decoding free, the other stages and the writer's own work would remain.
-        gain = 1 / max(1 - shares.cpu, _writer_cpu(meter), 0.001)
+        gain = 1 / max(1 - shares.cpu, _writer_cpu(metrics), 0.001)
         if change.startswith("--workers"):
             gain = min(gain, setting.cores / (setting.job.workers or 1))
     elif limit == "write":
         what, evidence = "Writing", f"{write:.0%} of the time goes to waiting for the output"
-        change, gain = _faster_writing(meter, setting), 1 / max(1 - write, 0.001)
+        change, gain = _faster_writing(metrics, setting), 1 / max(1 - write, 0.001)
     else:
         gain = 1 / max(1 - read, 0.001)
         if limit == "read-latency":
             what = "Read latency"
-            evidence = f"{waiting}, which take {meter.latency_at(0.5) * 1000:,.1f} ms each"
+            evidence = f"{waiting}, which take {metrics.latency_at(0.5) * 1000:,.1f} ms each"
             change = _fewer_waits(setting)
         else:
             what, change = "Read bandwidth", "faster storage for ROOT"
-            rate = text.size(meter.counts["bytes_read"] / max(shares.reading_seconds, 1e-6))
+            rate = text.size(metrics.counts["bytes_read"] / max(shares.reading_seconds, 1e-6))
             evidence = f"{waiting}, which bring {rate}/s"
     return (
         f"{what} limits this run: {evidence}, so {change} would help most, "
@@ -130,13 +132,15 @@ def _sentence(limit: str, meter: Meter, shares: _Shares, setting: Setting) -> st
     )
 
 
-def _writer_cpu(meter: Meter) -> float:
-    return meter.seconds["write_cpu"] / (meter.seconds["write"] + meter.seconds["write_wait"] or 1)
+def _writer_cpu(metrics: Metrics) -> float:
+    return metrics.seconds["write_cpu"] / (
+        metrics.seconds["write"] + metrics.seconds["write_wait"] or 1
+    )
 
 
-def _faster_decoding(setting: Setting) -> str:
+def _faster_decoding(setting: Circumstances) -> str:
     job = setting.job
-    if job.resize and job.resample != "fast" and setting.survey.file_bytes > _LARGE_FILE:
+    if job.resize and job.resample != "fast" and setting.profile.file_bytes > _LARGE_FILE:
         return "--resample fast"
     if job.cluster is not None:
         return "adding nodes"
@@ -145,8 +149,8 @@ def _faster_decoding(setting: Setting) -> str:
     return "adding GPUs with --gpus" if setting.device == "gpu" else "more cores"
 
 
-def _faster_writing(meter: Meter, setting: Setting) -> str:
-    seconds, job = meter.seconds, setting.job
+def _faster_writing(metrics: Metrics, setting: Circumstances) -> str:
+    seconds, job = metrics.seconds, setting.job
     if seconds["gather_write"] > seconds["write"]:
         return "a faster disk for --scratch"
     if seconds["write_cpu"] > 0.6 * seconds["write"] and job.to != "nntrainer":
@@ -155,8 +159,8 @@ def _faster_writing(meter: Meter, setting: Setting) -> str:
     return "a faster disk for OUT" + (", or writing less with --encoded," if smaller else "")
 
 
-def _fewer_waits(setting: Setting) -> str:
-    if setting.read_order == "list" and setting.survey.seeks_are_dear:
+def _fewer_waits(setting: Circumstances) -> str:
+    if setting.read_order == "list" and setting.profile.has_slow_seeks:
         return "--read-order disk"
     if setting.job.readers is not None:
         return "dropping --readers"

@@ -1,6 +1,6 @@
 """Still-encoded files, scattered into buckets by their place in the output.
 
-Files go in as the source gives them, and come out bucket by bucket in the output's order, so a
+Folder go in as the source gives them, and come out bucket by bucket in the output's order, so a
 full shuffle needs only sequential reading and writing.
 """
 

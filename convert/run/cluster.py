@@ -21,11 +21,11 @@ from convert.output.attempts import SupersededError
 from convert.plan import Shard
 from convert.run import devices, lanes, machine, strategy
 from convert.run.board import Board, pulse
-from convert.run.machine import Assignment
+from convert.run.machine import Task
 from convert.run.sample import Sample
-from convert.run.tally import Tally
-from convert.run.totals import Totals
-from convert.stats import Meter
+from convert.run.tally import RecordStats
+from convert.run.totals import RunTotals
+from convert.stats import Metrics
 
 _RETRIES = 8
 _STOP_SECONDS = 10
@@ -74,11 +74,11 @@ class Cluster:
         if not self._nodes:
             raise ConvertError("no node of the Ray cluster offers a CPU.")
 
-    def check_nodes(self, sample: Sample, staging: Path) -> None:
+    def check_nodes(self, sample: Sample, workspace: Path) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         errors = self._ray.exceptions
-        token = staging / f"seen-{uuid.uuid4().hex}"
+        token = workspace / f"seen-{uuid.uuid4().hex}"
         token.touch()
         few = _few(sample)
         checks = [
@@ -122,16 +122,16 @@ class Cluster:
 
     def run_shards(
         self,
-        task: Assignment,
+        task: Task,
         pending: list[Shard],
-        tick: Callable[[Tally, Meter], None],
+        tick: Callable[[RecordStats, Metrics], None],
     ) -> None:
         if 0 < len(task.shards) < len(self._nodes):
             log.warning(
                 f"with {text.count(len(task.shards), 'shard')}, some of the {len(self._nodes)} "
                 "nodes have nothing to do. Add --shards."
             )
-        needs = self._needs(task.job, task.route.device, len(pending))
+        needs = self._needs(task.job, task.strategy.device, len(pending))
         remote = self._ray.remote(_convert_on_node).options(
             max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
         )
@@ -207,12 +207,12 @@ def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
         return devices.choose_device(sample.job, images, sample.rate_on)
 
 
-def _convert_on_node(task: Assignment, folder: str) -> tuple[Tally, Meter]:
+def _convert_on_node(task: Task, folder: str) -> tuple[RecordStats, Metrics]:
     shard = task.shards[0]
-    totals = Totals(task.job, shard.entries.origin)
+    totals = RunTotals(task.job, shard.entries.origin)
     try:
         with contextlib.chdir(folder):
-            devices.check_device(dataclasses.replace(task.job, device=task.route.device))
+            devices.check_device(dataclasses.replace(task.job, device=task.strategy.device))
             machine.run_shards(
                 task, machine.restore(task, totals), totals, pulse(task.home(shard), totals)
             )

@@ -12,18 +12,20 @@ from convert.formats.caffe import prototxt
 from convert.formats.manifest import Manifest
 from convert.formats.sframe.writer import write_index
 from convert.job import Job, fixed_shape
-from convert.output.workspace import Staging
+from convert.output.workspace import Workspace
 from convert.system import disk
 
 log = logging.getLogger("convert")
 
 
-def write_companions(job: Job, entries: Entries, content: Manifest, staging: Staging) -> Manifest:
+def write_companions(
+    job: Job, entries: Entries, content: Manifest, workspace: Workspace
+) -> Manifest:
     """Returns what they add to the manifest."""
     if entries.classes:
-        disk.replace(staging.draft / manifest.LABELS, labels.file_content(entries.classes))
+        disk.replace(workspace.draft / manifest.LABELS, labels.file_content(entries.classes))
     if job.to == "nntrainer":
-        return {"sample": _write_ini(job, content, staging)}
+        return {"sample": _write_ini(job, content, workspace)}
     splits: dict[str, list[dict[str, Any]]] = {}
     for shard in content["shards"]:
         splits.setdefault(shard.get("split", "."), []).append(shard)
@@ -31,21 +33,21 @@ def write_companions(job: Job, entries: Entries, content: Manifest, staging: Sta
         checksums = {}
         for folder, shards in splits.items():
             segments = {shard["file"]: shard["written"] for shard in shards}
-            for name, checksum in write_index(staging.draft / folder, entries, segments).items():
+            for name, checksum in write_index(workspace.draft / folder, entries, segments).items():
                 checksums[os.fspath(PurePath(folder, name))] = checksum
         return {"index_files": checksums}
     for folder, shards in splits.items():
         if shards[0]["path"] != folder or "label_values" in content:
-            _write_prototxt(job, folder, shards, staging)
+            _write_prototxt(job, folder, shards, workspace)
     return {}
 
 
-def _write_ini(job: Job, content: Manifest, staging: Staging) -> dict[str, Any]:
+def _write_ini(job: Job, content: Manifest, workspace: Workspace) -> dict[str, Any]:
     channels, height, width = (least for least, _ in content["shape"].values())
     values = content.get("label_values", 0)
     sample = nntrainer.describe_sample(job, (channels, height, width), values)
-    files = [staging.out / shard["file"] for shard in content["shards"]]
-    disk.replace(staging.draft / nntrainer.INI, nntrainer.ini(sample, files))
+    files = [workspace.out / shard["file"] for shard in content["shards"]]
+    disk.replace(workspace.draft / nntrainer.INI, nntrainer.ini(sample, files))
     if fixed_shape(job) is None:  # Otherwise the size was known, and judged, before the run.
         for shard in content["shards"]:
             size = nntrainer.sample_bytes(sample)
@@ -53,14 +55,16 @@ def _write_ini(job: Job, content: Manifest, staging: Staging) -> dict[str, Any]:
     return sample
 
 
-def _write_prototxt(job: Job, folder: str, shards: list[dict[str, Any]], staging: Staging) -> None:
-    if not (stores := [staging.out / shard["path"] for shard in shards if shard["written"]]):
+def _write_prototxt(
+    job: Job, folder: str, shards: list[dict[str, Any]], workspace: Workspace
+) -> None:
+    if not (stores := [workspace.out / shard["path"] for shard in shards if shard["written"]]):
         return
     if empty := [shard["path"] for shard in shards if not shard["written"]]:
         log.warning(
             f"every image of {text.count(len(empty), 'shard')} was skipped, first {empty[0]}. "
             f"Caffe crashes on an empty store, so {prototxt.NAME} leaves those out."
         )
-    mean = None if job.mean is None else staging.out / manifest.MEAN
+    mean = None if job.mean is None else workspace.out / manifest.MEAN
     layers = prototxt.data_layers(stores, job.to, mean, "labels_checksum" in shards[0])
-    disk.replace(staging.draft / folder / prototxt.NAME, layers)
+    disk.replace(workspace.draft / folder / prototxt.NAME, layers)

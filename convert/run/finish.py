@@ -14,11 +14,11 @@ from convert.formats.manifest import Manifest
 from convert.job import Job
 from convert.labels import skipped
 from convert.output import checkpoint, integrity, resume
-from convert.output.workspace import Staging, put_file
+from convert.output.workspace import Workspace, put_file
 from convert.plan import Shard
 from convert.run.companions import write_companions
-from convert.run.machine import Assignment
-from convert.run.tally import Tally
+from convert.run.machine import Task
+from convert.run.tally import RecordStats
 from convert.system import disk
 
 log = logging.getLogger("convert")
@@ -31,55 +31,57 @@ _BOX_WARNINGS = {
 
 
 def assemble(
-    task: Assignment, staging: Staging, identity: dict[str, Any], overwrite: bool
+    task: Task, workspace: Workspace, identity: dict[str, Any], overwrite: bool
 ) -> Manifest:
     job, shards, mean = task.job, task.shards, None
-    with disk.writing(staging.folder):
+    with disk.writing(workspace.folder):
         for shard in shards:
-            saved = checkpoint.load(folder := staging.work(shard.index))
+            saved = checkpoint.load(folder := workspace.work(shard.index))
             if not saved.finished:
                 raise DamageError(f"{text.show(folder / checkpoint.NAME)} has gone.")
-            integrity.check(job, shard, saved, folder, staging.draft)
-            integrity.collect(shard, saved, folder, staging.draft)
-        content, first = _describe_run(job, shards, staging)
-        _join_skipped(shards, staging)
+            integrity.check(job, shard, saved, folder, workspace.draft)
+            integrity.collect(shard, saved, folder, workspace.draft)
+        content, first = _describe_run(job, shards, workspace)
+        _join_skipped(shards, workspace)
         if job.mean is not None and first.sums is not None:
-            mean = staging.drafted(job.mean), datum.mean_blob(first.sums / first.written)
-            disk.replace(staging.draft / manifest.MEAN, mean[1])
-            if mean[0].is_relative_to(staging.draft):
+            mean = workspace.drafted(job.mean), datum.mean_blob(first.sums / first.written)
+            disk.replace(workspace.draft / manifest.MEAN, mean[1])
+            if mean[0].is_relative_to(workspace.draft):
                 put_file(*mean, overwrite=True)
-        content |= write_companions(job, shards[0].entries, content, staging) | identity
-        manifest.write(staging.draft, content)
-        staging.publish(overwrite, resume.inputs(job), mean)
+        content |= write_companions(job, shards[0].entries, content, workspace) | identity
+        manifest.write(workspace.draft, content)
+        workspace.publish(overwrite, resume.inputs(job), mean)
     return content
 
 
-def _describe_run(job: Job, shards: list[Shard], staging: Staging) -> tuple[Manifest, Tally]:
-    """The manifest, and the tally of the first split, from which the mean comes."""
-    total, described, entries = Tally(), [], shards[0].entries
-    tallies = {shard.split: Tally() for shard in shards}
-    classes = {name: Counter[int]() for name in tallies}
+def _describe_run(
+    job: Job, shards: list[Shard], workspace: Workspace
+) -> tuple[Manifest, RecordStats]:
+    """The manifest, and the stats of the first split, from which the mean comes."""
+    total, described, entries = RecordStats(), [], shards[0].entries
+    by_split = {shard.split: RecordStats() for shard in shards}
+    classes = {name: Counter[int]() for name in by_split}
     for shard in shards:
-        state = checkpoint.load(staging.work(shard.index))
+        state = checkpoint.load(workspace.work(shard.index))
         assert state.finished is not None
-        total.add(state.tally, pixels=False)
-        tallies[shard.split].add(state.tally, pixels=shard.split == shards[0].split)
+        total.add(state.stats, pixels=False)
+        by_split[shard.split].add(state.stats, pixels=shard.split == shards[0].split)
         if not entries.boxes:
-            classes[shard.split] += _listed_labels(shard) - state.tally.skipped_labels
+            classes[shard.split] += _listed_labels(shard) - state.stats.skipped_labels
         split = {"split": shard.split} if shard.split else {}
-        described.append(describe_shard(shard.path, state.tally, split | state.finished))
-    _check_written(tallies)
-    first = tallies[shards[0].split]
+        described.append(describe_shard(shard.path, state.stats, split | state.finished))
+    _check_written(by_split)
+    first = by_split[shards[0].split]
     content = describe(job.to, total, sum(classes.values(), Counter()), described)
     content |= first.channel_statistics()
     if job.split:
         content["splits"] = {
             name: {
-                "written": tally.written,
-                "skipped": tally.skipped,
+                "written": stats.written,
+                "skipped": stats.skipped,
                 "class_counts": _class_counts(classes[name]),
             }
-            for name, tally in tallies.items()
+            for name, stats in by_split.items()
         }
     if entries.classes:
         content["classes"] = list(entries.classes)
@@ -95,16 +97,16 @@ def _listed_labels(shard: Shard) -> Counter[int]:
     return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 
 
-def _check_written(tallies: dict[str | None, Tally]) -> None:
-    for number, (name, tally) in enumerate(tallies.items()):
-        if not tally.written:
-            images = text.count(tally.skipped, "image") + (f" of the split {name}" if name else "")
+def _check_written(by_split: dict[str | None, RecordStats]) -> None:
+    for number, (name, stats) in enumerate(by_split.items()):
+        if not stats.written:
+            images = text.count(stats.skipped, "image") + (f" of the split {name}" if name else "")
             if not number:
                 raise ConvertError(f"none of the {images} could be converted.")
             log.warning(f"none of the {images} could be converted, so it is empty.")
 
 
-def _report_boxes(total: Tally, origin: str) -> dict[str, int]:
+def _report_boxes(total: RecordStats, origin: str) -> dict[str, int]:
     counts = {fate: total.counts[f"boxes_{fate}"] for fate in _BOX_WARNINGS}
     for fate, count in counts.items():
         if count:
@@ -112,13 +114,13 @@ def _report_boxes(total: Tally, origin: str) -> dict[str, int]:
     return counts
 
 
-def describe_shard(path: str, tally: Tally, finished: dict[str, Any]) -> dict[str, Any]:
-    counts = {"written": tally.written, "skipped": tally.skipped}
-    return {"path": path, **counts, "record_bytes": tally.record_bytes, **finished}
+def describe_shard(path: str, stats: RecordStats, finished: dict[str, Any]) -> dict[str, Any]:
+    counts = {"written": stats.written, "skipped": stats.skipped}
+    return {"path": path, **counts, "record_bytes": stats.record_bytes, **finished}
 
 
 def describe(
-    to: str, total: Tally, classes: dict[int, int], shards: list[dict[str, Any]]
+    to: str, total: RecordStats, classes: dict[int, int], shards: list[dict[str, Any]]
 ) -> Manifest:
     return {
         "format": to,
@@ -137,10 +139,10 @@ def _class_counts(classes: dict[int, int]) -> dict[str, int]:
     return {str(label): count for label, count in sorted(classes.items())}
 
 
-def _join_skipped(shards: list[Shard], staging: Staging) -> None:
-    with open(staging.draft / manifest.SKIPPED, "wb") as joined:
+def _join_skipped(shards: list[Shard], workspace: Workspace) -> None:
+    with open(workspace.draft / manifest.SKIPPED, "wb") as joined:
         joined.write(skipped.HEADER)
         for shard in shards:
-            with open((folder := staging.work(shard.index)) / manifest.SKIPPED, "rb") as part:
+            with open((folder := workspace.work(shard.index)) / manifest.SKIPPED, "rb") as part:
                 joined.write(part.read(checkpoint.load(folder).skipped_bytes))
-    disk.sync(staging.draft / manifest.SKIPPED)
+    disk.sync(workspace.draft / manifest.SKIPPED)

@@ -22,12 +22,12 @@ from convert.plan import Shard
 from convert.run import lanes, sweep
 from convert.run.buckets import Buckets, ShardBuckets
 from convert.run.devices import devices_for
-from convert.run.route import Route
+from convert.run.route import Strategy
 from convert.run.shard import convert_shard
-from convert.run.totals import Totals
-from convert.stats import Meter
+from convert.run.totals import RunTotals
+from convert.stats import Metrics
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
+from convert.storage.folder import Folder
 from convert.storage.inodes import disk_order
 from convert.storage.root import Root
 from convert.system import disk
@@ -40,12 +40,12 @@ log = logging.getLogger("convert")
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Task:
     """All that a machine needs to convert some shards."""
 
     job: Job
     root: Root
-    route: Route
+    strategy: Strategy
     shards: list[Shard]
     work: Path
     remote: bool = False
@@ -59,7 +59,7 @@ class Assignment:
         return f"{self.run_id}/{shard.index}"
 
 
-def restore(task: Assignment, totals: Totals, converts: bool = True) -> list[Shard]:
+def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]:
     """Count the sound work of earlier runs, and return the shards that still need some.
 
     An unfinished shard is checked only by the machine that `converts` it.
@@ -77,14 +77,14 @@ def restore(task: Assignment, totals: Totals, converts: bool = True) -> list[Sha
             log.warning(f"{error} That shard is converted again.")
             integrity.discard(folder)
             saved = checkpoint.Checkpoint()
-        totals.restored(shard.index, saved.tally)
+        totals.restored(shard.index, saved.stats)
         if not saved.finished:
             pending.append(shard)
     return pending
 
 
-def run_shards(task: Assignment, pending: list[Shard], totals: Totals, tick: Tick) -> None:
-    if task.route.read_order == "list" or not pending:
+def run_shards(task: Task, pending: list[Shard], totals: RunTotals, tick: Tick) -> None:
+    if task.strategy.read_order == "list" or not pending:
         return convert(task, pending, totals, tick, None)
     try:
         _run_through_buckets(task, pending, totals, tick)
@@ -93,9 +93,7 @@ def run_shards(task: Assignment, pending: list[Shard], totals: Totals, tick: Tic
         _run_through_buckets(task, pending, totals, tick)
 
 
-def _run_through_buckets(
-    task: Assignment, pending: list[Shard], totals: Totals, tick: Tick
-) -> None:
+def _run_through_buckets(task: Task, pending: list[Shard], totals: RunTotals, tick: Tick) -> None:
     starts = itertools.accumulate(map(len, task.shards), initial=0)
     bases = dict(zip((shard.index for shard in task.shards), starts, strict=False))
     writers = lanes.choose_writers(lanes.choose_workers(task.job), len(pending))
@@ -114,18 +112,18 @@ def _run_through_buckets(
 
 
 def convert(
-    task: Assignment,
+    task: Task,
     shards: list[Shard],
-    totals: Totals,
+    totals: RunTotals,
     tick: Tick,
     locate: Locate | None,
     buckets: ShardBuckets | None = None,
     reread: bool = False,
 ) -> None:
     job = task.job
-    devices = devices_for(job, task.route.device, workers := lanes.choose_workers(job))
+    devices = devices_for(job, task.strategy.device, workers := lanes.choose_workers(job))
     writers = lanes.choose_writers(workers, len(shards))
-    totals.meter.counts["workers"], totals.meter.counts["writers"] = len(devices), writers
+    totals.metrics.counts["workers"], totals.metrics.counts["writers"] = len(devices), writers
     with Pool(job, task.root, devices, locate, reread) as pool:
 
         def work(shard: Shard, stop: threading.Event) -> None:
@@ -137,42 +135,42 @@ def convert(
 
 @contextlib.contextmanager
 def _gathered(
-    task: Assignment, bases: dict[int, int], totals: Totals, tick: Tick
+    task: Task, bases: dict[int, int], totals: RunTotals, tick: Tick
 ) -> Iterator[Buckets]:
     job, root, entries = task.job, task.root, task.shards[0].entries
     order = np.concatenate([shard.order for shard in task.shards])
     wanted = np.ones(len(order), np.bool_)
     for index, done in totals.saved.items():
         wanted[bases[index] : bases[index] + done] = False
-    folder = task.route.scratch / "buckets"
+    folder = task.strategy.scratch / "buckets"
     if task.remote:  # A task that was given up for dead may still be writing to its own.
-        folder = _inherited(task.route.scratch, task.shards[0].index)
+        folder = _inherited(task.strategy.scratch, task.shards[0].index)
     version = root.version() if isinstance(root, Archive) else ""
     source = f"{task.owner(task.shards[0])} {version}"
-    buckets = Buckets(folder, wanted, task.route.survey.file_bytes, source)
+    buckets = Buckets(folder, wanted, task.strategy.profile.file_bytes, source)
 
     def fill(_: object, stop: threading.Event) -> None:
-        meter = Meter()
+        metrics = Metrics()
         if isinstance(root, Archive):
-            found = sweep.from_archive(root, entries, order, wanted, buckets, meter)
+            found = sweep.from_archive(root, entries, order, wanted, buckets, metrics)
         else:
-            assert isinstance(root, Files)
+            assert isinstance(root, Folder)
             places = np.flatnonzero(missing)
             places = places[disk_order(root, entries, order[places], stop.is_set)]
-            found = sweep.from_files(job, root, entries, order, places, meter)
+            found = sweep.from_files(job, root, entries, order, places, metrics)
         with contextlib.closing(found):
-            sweep.fill(found, buckets, meter, job.checkpoint_seconds, totals.measured, stop)
+            sweep.fill(found, buckets, metrics, job.checkpoint_seconds, totals.measured, stop)
 
     with contextlib.closing(buckets):
         if not buckets.progress.get("complete"):
             missing = wanted & ~buckets.have
             _check_scratch(task, folder, missing)
-            totals.measured(Meter(counts=Counter(to_gather=int(missing.sum()), gathering=1)))
+            totals.measured(Metrics(counts=Counter(to_gather=int(missing.sum()), gathering=1)))
             try:
                 lanes.run_lanes(fill, [None], 1, tick)
             finally:
                 totals.in_buckets = int(buckets.have.sum())
-            totals.measured(Meter(counts=Counter(gathering=-1)))
+            totals.measured(Metrics(counts=Counter(gathering=-1)))
         yield buckets
 
 
@@ -186,8 +184,8 @@ def _inherited(scratch: Path, index: int) -> Path:
     return folder
 
 
-def _check_scratch(task: Assignment, folder: Path, missing: NDArray[np.bool_]) -> None:
-    needed, free = task.route.survey.file_bytes * missing.sum(), disk.free_bytes(folder)
+def _check_scratch(task: Task, folder: Path, missing: NDArray[np.bool_]) -> None:
+    needed, free = task.strategy.profile.file_bytes * missing.sum(), disk.free_bytes(folder)
     if task.job.check_space and needed > free * _SCRATCH_DOUBT:
         raise ConvertError(
             f"the buckets need about {text.size(needed)}, but {text.show(folder.parents[1])} has "

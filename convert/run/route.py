@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert.storage.profile import Survey
+from convert.storage.profile import StorageProfile
 
 
 @dataclass(frozen=True)
-class Route:
+class Strategy:
     device: str
     read_order: str
     """list, disk, or archive for one pass through it."""
-    survey: Survey
+    profile: StorageProfile
     scratch: Path
     """The folder for this run's buckets."""

@@ -21,7 +21,7 @@ from convert.storage import members
 from convert.storage.archive import Archive
 from convert.storage.root import Root
 from convert.workers.batch import Place
-from convert.workers.pool import Converted, Locate, Pool
+from convert.workers.pool import Locate, Pool, RecordBatch
 
 _IMAGES, _MOST_ROWS = 200, 200_000
 _MOST_BYTES = 64 << 20
@@ -42,7 +42,7 @@ class Sample:
         if not isinstance(self.root, Archive):
             return []
         with self.root.walk() as walk:
-            return hoard(images_in(self.root, walk), min(_IMAGES, len(self.entries)))
+            return first_files(images_in(self.root, walk), min(_IMAGES, len(self.entries)))
 
     @property
     def record_sizes(self) -> list[int]:
@@ -85,7 +85,7 @@ class Sample:
                         break
         return timed / max(now - started, 1e-3)
 
-    def _convert(self, device: str, shard: Shard) -> Generator[Converted]:
+    def _convert(self, device: str, shard: Shard) -> Generator[RecordBatch]:
         devices = devices_for(self.job, device, lanes.choose_workers(self.job))
         locate = cycled(self.files) if isinstance(self.root, Archive) else None
         with Pool(self.job, self.root, devices, locate) as pool:
@@ -107,7 +107,7 @@ def images_in(archive: Archive, walk: Iterator[members.Member]) -> Iterator[byte
                 yield member.read()
 
 
-def hoard(files: Iterator[bytes], most: int) -> list[bytes]:
+def first_files(files: Iterator[bytes], most: int) -> list[bytes]:
     kept: list[bytes] = []
     size = 0
     for data in files:

@@ -19,11 +19,11 @@ from convert.output import checkpoint, integrity
 from convert.output.integrity import STORE
 from convert.plan import Shard
 from convert.run.buckets import ShardBuckets
-from convert.run.tally import Tally
-from convert.run.totals import Totals
-from convert.stats import Meter
+from convert.run.tally import RecordStats
+from convert.run.totals import RunTotals
+from convert.stats import Metrics
 from convert.system import disk
-from convert.workers.pool import Converted, Converter
+from convert.workers.pool import Converter, RecordBatch
 
 
 def convert_shard(
@@ -31,7 +31,7 @@ def convert_shard(
     shard: Shard,
     folder: Path,
     converter: Converter,
-    totals: Totals,
+    totals: RunTotals,
     stop: threading.Event,
     owner: str = "",
     buckets: ShardBuckets | None = None,
@@ -61,22 +61,22 @@ def convert_shard(
 
         saver = _Saver(folder, state, writer, skipped, job.checkpoint_seconds, saved)
         while not stop.is_set():
-            meter = Meter()
+            metrics = Metrics()
             try:
                 batch = next(stream)
-                tally = batch and _tally(batch, totals)
-                if batch and tally:
-                    totals.admit(tally, batch.skips)
+                stats = batch and _tally(batch, totals)
+                if batch and stats:
+                    totals.admit(stats, batch.skips)
             except StopIteration:
                 saver.finish()
-                meter.lap("write")
-                return totals.measured(meter)
+                metrics.lap("write")
+                return totals.measured(metrics)
             except ConvertError:
                 saver.save()  # The store is sound. After a failed write it is not, and is left.
                 raise
-            meter.lap("write_wait")
+            metrics.lap("write_wait")
             computing = time.thread_time()
-            if batch and tally:
+            if batch and stats:
                 if not writer.has_room(batch.values):
                     saver.save(always=True)
                 writer.append(batch.rows, batch.values)
@@ -84,27 +84,27 @@ def convert_shard(
                     listed.update(rows := format_rows(batch.skips, shard.entries.labelled))
                     state.skipped_bytes += skipped.write(rows)
                     state.skipped_checksum = listed.hexdigest()
-                state.tally.add(tally)
-                meter.add(batch.meter)
+                state.stats.add(stats)
+                metrics.add(batch.metrics)
             if buckets and buckets.would_free(shard, state.done):
                 saver.save()
             saver.save_if_due()
-            meter.seconds["write_cpu"] = time.thread_time() - computing
-            meter.lap("write")
-            totals.measured(meter)
+            metrics.seconds["write_cpu"] = time.thread_time() - computing
+            metrics.lap("write")
+            totals.measured(metrics)
         saver.save()
 
 
-def _tally(batch: Converted, totals: Totals) -> Tally:
+def _tally(batch: RecordBatch, totals: RunTotals) -> RecordStats:
     shapes = batch.shapes
-    return Tally(
+    return RecordStats(
         written=len(batch.rows),
         record_bytes=sum(map(len, batch.values)),
         skipped_labels=Counter(row.label for row, _ in batch.skips),
         shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
         sums=batch.sums,
         squares=batch.squares,
-        counts=Counter({k: n for k, n in batch.meter.counts.items() if k.startswith("boxes_")}),
+        counts=Counter({k: n for k, n in batch.metrics.counts.items() if k.startswith("boxes_")}),
     )
 
 

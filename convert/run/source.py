@@ -15,14 +15,14 @@ from convert.job import Job, PathLike, report_paths
 from convert.labels import cifar, content, devkit
 from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
 from convert.labels.class_file import read_classes
-from convert.labels.folders import class_folders, is_litter
+from convert.labels.folders import class_folders, is_junk
 from convert.labels.lines import Exists
 from convert.labels.rules import Rules
 from convert.labels.spelling import respell
 from convert.labels.textfile import read_document
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
-from convert.storage.inventory import Inventory
+from convert.storage.folder import Folder
+from convert.storage.inventory import ArchiveNames
 from convert.storage.root import Root, open_input, open_root
 
 
@@ -47,7 +47,7 @@ def load(job: Job) -> tuple[Entries, Root]:
     if isinstance(root, Archive):
         # For VOC, one likely name after another is tried, so a guess would take the first.
         voc = documents is not None or origin.lower().endswith(".xml")
-        exists = Inventory(root).holds if voc else Inventory(root).seems_to_hold
+        exists = ArchiveNames(root).holds if voc else ArchiveNames(root).seems_to_hold
     if documents is not None:
         return _annotation_folder(documents, origin, exists, rules, job.to), root
     with open_input(job.list_file) as file:
@@ -97,7 +97,7 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
     """The content of each, if LIST is a folder: on a disk, or in an archive."""
     location, files = os.fsdecode(folder), {}
     if os.path.isdir(location):
-        for path in filter(_is_xml, Files(location, retry_seconds).names()):
+        for path in filter(_is_xml, Folder(location, retry_seconds).names()):
             with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
                 files[path] = read_document(file, text.show(whole), MAX_XML_BYTES)
         return files
@@ -115,7 +115,7 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
 
 
 def _is_xml(name: bytes) -> bool:
-    return name.lower().endswith(b".xml") and not is_litter(name)
+    return name.lower().endswith(b".xml") and not is_junk(name)
 
 
 def _checked(entries: Entries) -> Entries:

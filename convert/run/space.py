@@ -12,7 +12,7 @@ from convert.job import fixed_shape
 from convert.plan import Shard
 from convert.run import lanes
 from convert.run.buckets import bucket_bytes
-from convert.run.machine import Assignment
+from convert.run.machine import Task
 from convert.run.sample import Sample
 from convert.run.tally import sums_type
 from convert.system import disk
@@ -47,7 +47,7 @@ def records_per_shard(sample: Sample) -> int | None:
 
 def check_space(
     sample: Sample,
-    task: Assignment,
+    task: Task,
     shards: list[Shard],
     images: int,
     reusable: int,
@@ -63,13 +63,13 @@ def check_space(
         sums = [sums_type(len(shard)).itemsize for shard in shards]
         besides += pixels * (sum(sums) + max(sums, default=0) + 2 * 4)  # The mean stands twice.
     buckets = 0.0
-    scratch = disk.nearest_existing(task.route.scratch)
+    scratch = disk.nearest_existing(task.strategy.scratch)
     if (
-        task.route.read_order != "list"
+        task.strategy.read_order != "list"
         and not on_cluster
         and scratch.stat().st_dev == folder.stat().st_dev
     ):
-        buckets = task.route.survey.file_bytes * images
+        buckets = task.strategy.profile.file_bytes * images
     # Each writer frees a bucket only once it is past it.
     writers = lanes.choose_writers(job.workers or usable_cores(), len(shards))
     lag = min(buckets, writers * bucket_bytes(buckets))

@@ -10,11 +10,11 @@ from convert.errors import UsageError, require
 from convert.formats import stores
 from convert.job import Job
 from convert.run import devices
-from convert.run.route import Route
+from convert.run.route import Strategy
 from convert.run.sample import Sample
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
-from convert.storage.profile import Survey, survey
+from convert.storage.folder import Folder
+from convert.storage.profile import StorageProfile, profile_storage
 
 log = logging.getLogger("convert")
 
@@ -34,29 +34,29 @@ def check_recorded_device(job: Job, device: str) -> None:
         devices.check_device(dataclasses.replace(job, device=device))
 
 
-def device(sample: Sample, images: int) -> str:
+def decide_device(sample: Sample, images: int) -> str:
     name, reason = devices.choose_device(sample.job, images, sample.rate_on)
     if reason:
         log.info(reason)
     return name
 
 
-def route(sample: Sample, device: str, scratch: Path) -> Route:
+def choose_strategy(sample: Sample, device: str, scratch: Path) -> Strategy:
     job, root = sample.job, sample.root
     if isinstance(root, Archive):
         if job.read_order == "list":
             raise UsageError("an archive is read as it lies. Drop --read-order list.")
         size = statistics.fmean(map(len, sample.files)) if sample.files else 0
-        return Route(device, "archive", Survey(size), scratch)
-    if job.read_order == "disk" and type(root) is not Files:
+        return Strategy(device, "archive", StorageProfile(size), scratch)
+    if job.read_order == "disk" and type(root) is not Folder:
         raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")
-    found = survey(root, sample.entries)
+    found = profile_storage(root, sample.entries)
     order = job.read_order
     if order == "auto":
-        order = "disk" if found.seeks_are_dear else "list"
-        if found.seeks_are_dear:
+        order = "disk" if found.has_slow_seeks else "list"
+        if found.has_slow_seeks:
             log.info(
                 f"Reading in disk order: it gives {found.disk_rate:,.0f} files/s here, against "
                 f"{found.random_rate:,.0f} at random."
             )
-    return Route(device, order, found, scratch)
+    return Strategy(device, order, found, scratch)

@@ -16,10 +16,10 @@ from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
 from convert.job import Job
 from convert.run.buckets import Buckets
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.storage import members
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
+from convert.storage.folder import Folder
 from convert.storage.lookup import Lookup
 from convert.storage.members import Member
 from convert.storage.readahead import Read, ReadAhead
@@ -36,15 +36,15 @@ log = logging.getLogger("convert")
 def fill(
     found: Found,
     buckets: Buckets,
-    meter: Meter,
+    metrics: Metrics,
     interval: float,
-    measured: Callable[[Meter], None],
+    measured: Callable[[Metrics], None],
     stop: threading.Event,
 ) -> None:
-    due, reported = time.monotonic() + interval, Meter()
+    due, reported = time.monotonic() + interval, Metrics()
 
     def report() -> None:
-        change = meter.since(reported)
+        change = metrics.since(reported)
         reported.add(change)
         measured(change)
 
@@ -59,14 +59,14 @@ def fill(
             except ConvertError:
                 buckets.checkpoint()  # The source failed, and the buckets are sound.
                 raise
-            meter.lap("gather_read")
+            metrics.lap("gather_read")
             for place in places:
                 buckets.put(place, content)
-            meter.counts["gathered"] += len(places)
+            metrics.counts["gathered"] += len(places)
             if (now := time.monotonic()) >= due and not buckets.is_saving:
                 buckets.checkpoint()
                 due = now + interval
-            meter.lap("gather_write")
+            metrics.lap("gather_write")
             if now >= next_report:
                 report()
                 next_report = now + 0.1
@@ -77,11 +77,11 @@ def fill(
 
 def from_files(
     job: Job,
-    files: Files,
+    files: Folder,
     entries: Entries,
     order: NDArray[np.uint32],
     places: NDArray[np.intp],
-    meter: Meter,
+    metrics: Metrics,
 ) -> Found:
     readers = job.readers or _READERS
     ahead = ReadAhead(readers)
@@ -96,7 +96,7 @@ def from_files(
             place, read = flying.popleft()
             content = _content(partial(ahead.take, read))
             if isinstance(content, bytes):
-                meter.source_read(len(content), read.seconds)
+                metrics.source_read(len(content), read.seconds)
             yield [place], content
     finally:
         ahead.close()
@@ -108,7 +108,7 @@ def from_archive(
     order: NDArray[np.uint32],
     wanted: NDArray[np.bool_],
     buckets: Buckets,
-    meter: Meter,
+    metrics: Metrics,
 ) -> Found:
     lookup, notes = Lookup(entries, order), buckets.progress
     links: dict[str, list[int]] = notes.setdefault("links", {})
@@ -122,7 +122,7 @@ def from_archive(
                 notes["matched"] = True
             elif not notes.get("matched"):
                 hint.consider(member)
-            yield _follow(member, [place for place in places if wanted[place]], links, meter)
+            yield _follow(member, [place for place in places if wanted[place]], links, metrics)
     if not notes.get("matched") and not buckets.have.any():
         raise hint.error(file.shown, int(order[0]))
     # A link's content went by before anything had asked for it, so links cost one more pass.
@@ -137,13 +137,13 @@ def from_archive(
         known = len(links)
         with archive.open() as file:
             for member in members.walk(file):
-                yield _follow(member, open_links.get(member.name, []), links, meter)
+                yield _follow(member, open_links.get(member.name, []), links, metrics)
         if len(links) == known:
             break
 
 
 def _follow(
-    member: Member, places: list[int], links: dict[str, list[int]], meter: Meter
+    member: Member, places: list[int], links: dict[str, list[int]], metrics: Metrics
 ) -> tuple[list[int], bytes | str]:
     if places and member.link:
         links.setdefault(os.fsdecode(member.link), []).extend(places)
@@ -151,7 +151,7 @@ def _follow(
         return [], b""
     started = time.perf_counter()
     content = _content(member.read)
-    meter.source_read(len(content), time.perf_counter() - started)
+    metrics.source_read(len(content), time.perf_counter() - started)
     return places, content
 
 

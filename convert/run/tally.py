@@ -22,7 +22,7 @@ from convert.schema import (
 )
 
 _SHAPE = list_of(positive, 3)
-TALLY = fields(
+STATS_SHAPE = fields(
     {
         "written": count,
         "record_bytes": count,
@@ -41,7 +41,7 @@ def sums_type(images: int) -> np.dtype[Any]:
 
 
 @dataclass
-class Tally:
+class RecordStats:
     written: int = 0
     record_bytes: int = 0
     skipped_labels: Counter[int] = field(default_factory=Counter)
@@ -56,7 +56,7 @@ class Tally:
     def skipped(self) -> int:
         return self.skipped_labels.total()
 
-    def add(self, other: "Tally", pixels: bool = True) -> None:
+    def add(self, other: "RecordStats", pixels: bool = True) -> None:
         self.written += other.written
         self.record_bytes += other.record_bytes
         self.skipped_labels.update(other.skipped_labels)

@@ -14,7 +14,7 @@ from convert.job import is_url
 from convert.labels.lines import IMAGE_SUFFIX
 from convert.storage import members, url
 from convert.storage.members import Member
-from convert.storage.stream import SteadyFile
+from convert.storage.stream import RetryingFile
 
 _IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
@@ -48,8 +48,8 @@ class Archive:
         status = os.stat(self.location)
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
-    def open(self) -> SteadyFile:
-        return SteadyFile(self.location, self._retry_seconds)
+    def open(self) -> RetryingFile:
+        return RetryingFile(self.location, self._retry_seconds)
 
     @contextlib.contextmanager
     def walk(self) -> Iterator[Iterator[Member]]:

@@ -12,13 +12,13 @@ from convert import text
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError
 from convert.formats import manifest
-from convert.storage.retry import Patience
+from convert.storage.retry import Backoff
 
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
 
-class Files:
+class Folder:
     probes = 200
     faults: ClassVar = {
         errno.ENOENT: "the file is missing",
@@ -92,7 +92,7 @@ class Files:
 
     def read(self, row: Row) -> bytes:
         path = self.path(row.name)
-        patience, confirming = None, False
+        backoff, confirming = None, False
         while True:
             try:
                 return self._read_once(path)
@@ -105,8 +105,8 @@ class Files:
                     confirming = True  # The storage may have come back since the failure.
                     continue
                 confirming = False
-                patience = patience or Patience(self._retry_seconds)
-                if not patience.wait():
+                backoff = backoff or Backoff(self._retry_seconds)
+                if not backoff.wait():
                     raise self._outage(path, error, lost or None) from None
 
     def _is_file(self, path: bytes) -> bool:

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Entries
-from convert.storage.folder import Files
+from convert.storage.folder import Folder
 
 
 def disk_order(
-    files: Files,
+    files: Folder,
     entries: Entries,
     indices: NDArray[np.uint32],
     stopped: Callable[[], bool] = lambda: False,
@@ -43,7 +43,7 @@ def disk_order(
     return np.argsort(places, kind="stable")
 
 
-def listing(files: Files, folder: bytes) -> Iterator[tuple[bytes, int]]:
+def listing(files: Folder, folder: bytes) -> Iterator[tuple[bytes, int]]:
     """The names in a folder, given with its last slash, and their inode numbers."""
     with contextlib.suppress(OSError), os.scandir(files.path(folder) or b".") as found:
         for entry in found:

@@ -20,7 +20,7 @@ _DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
 log = logging.getLogger("convert")
 
 
-class Inventory:
+class ArchiveNames:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
 

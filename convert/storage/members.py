@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple, cast
 from convert import text
 from convert.errors import BadImageError, ConvertError, explain
 from convert.storage.folder import check_file_size
-from convert.storage.stream import SteadyFile
+from convert.storage.stream import RetryingFile
 
 ZIP_STARTS = (b"PK\3\4", b"PK\5\6", b"PK\7\x08", b"PK00")
 COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
@@ -49,7 +49,7 @@ def clean(name: bytes) -> bytes:
     return posixpath.normpath(b"/" + name.partition(b"\0")[0]).lstrip(b"/")
 
 
-def walk(file: SteadyFile, cursor: int = 0) -> Generator[Member]:
+def walk(file: RetryingFile, cursor: int = 0) -> Generator[Member]:
     source = file.buffered()
     magic = source.read(tarfile.BLOCKSIZE)
     source.seek(0)
@@ -83,7 +83,7 @@ class _LastBlock:
 
 
 class _TarWalk:
-    def __init__(self, file: SteadyFile) -> None:
+    def __init__(self, file: RetryingFile) -> None:
         self._file, self._place = file, "its start"
 
     def members(self, source: IO[bytes], cursor: int, compressed: bool) -> Iterator[Member]:
@@ -150,7 +150,7 @@ class _TarWalk:
             ) from None
 
 
-def _walk_zip(file: SteadyFile, source: IO[bytes], cursor: int) -> Iterator[Member]:
+def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Member]:
     try:
         archive = zipfile.ZipFile(source)
     except (NotImplementedError, *_DAMAGE) as error:
@@ -205,5 +205,5 @@ def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     return data
 
 
-def _too_large(file: SteadyFile, name: str, error: MemoryError) -> ConvertError:
+def _too_large(file: RetryingFile, name: str, error: MemoryError) -> ConvertError:
     return ConvertError(f"cannot read {name} in {file.shown}: {explain(error)}.")

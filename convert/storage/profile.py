@@ -11,7 +11,7 @@ import numpy as np
 
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.storage.folder import Files
+from convert.storage.folder import Folder
 from convert.storage.inodes import listing
 from convert.storage.root import Root
 
@@ -22,7 +22,7 @@ _ENOUGH_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Survey:
+class StorageProfile:
     file_bytes: float = 0
     latency: float = 0
     """Of a read with no other in flight."""
@@ -33,12 +33,12 @@ class Survey:
     """Files a second in each order, where the storage is slow enough for that to matter."""
 
     @property
-    def seeks_are_dear(self) -> bool:
+    def has_slow_seeks(self) -> bool:
         # Buckets cost a second pass, which a drive with thousands of reads a second never repays.
         return self.disk_rate > 2 * self.random_rate and self.random_rate < 1000
 
 
-def survey(root: Root, entries: Entries) -> Survey:
+def profile_storage(root: Root, entries: Entries) -> StorageProfile:
     # Other files each time, since those that an earlier run or dry run read are still cached.
     indices = random.SystemRandom().sample(
         range(len(entries)), min(len(entries), _ALONE + _TOGETHER)
@@ -50,17 +50,17 @@ def survey(root: Root, entries: Entries) -> Survey:
         if len(reads) >= 4 and perf_counter() - started > _ENOUGH_SECONDS:
             break
     if not (reads := [read for read in reads if read[0]]):
-        return Survey()
+        return StorageProfile()
     sizes, times = zip(*reads, strict=True)
     alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
     slow = statistics.median(times) > _SLOW_READ + statistics.median(sizes) * 1e-9
-    if not slow or type(root) is not Files or len(entries) < _FEWEST_TO_REORDER:
-        return Survey(*alone)
+    if not slow or type(root) is not Folder or len(entries) < _FEWEST_TO_REORDER:
+        return StorageProfile(*alone)
     started = perf_counter()
     with ThreadPoolExecutor(_THREADS) as threads:
         together = list(threads.map(lambda row: _timed(root, row), rows[_ALONE:]))
     random_rate = len(together) / (perf_counter() - started)
-    return Survey(*alone, random_rate, _disk_rate(root, rows))
+    return StorageProfile(*alone, random_rate, _disk_rate(root, rows))
 
 
 def _timed(root: Root, row: Row) -> tuple[int, float]:
@@ -78,7 +78,7 @@ def _slope(reads: list[tuple[int, float]]) -> float | None:
     return max(0, statistics.median(slopes)) if len(slopes) >= len(reads) else None
 
 
-def _disk_rate(files: Files, measured: list[Row]) -> float:
+def _disk_rate(files: Folder, measured: list[Row]) -> float:
     seen = {row.name for row in measured}
     near: list[tuple[bytes, int]] = []
     for folder in dict.fromkeys(row.name[: row.name.rfind(b"/") + 1] for row in measured):

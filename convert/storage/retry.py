@@ -1,7 +1,7 @@
 import time
 
 
-class Patience:
+class Backoff:
     """Pauses between the tries of a failing read, growing longer, until its time is spent."""
 
     def __init__(self, seconds: float) -> None:

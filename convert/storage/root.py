@@ -11,9 +11,9 @@ from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.job import Job, PathLike, is_url
 from convert.storage.archive import Archive
-from convert.storage.folder import Files
-from convert.storage.stream import SteadyFile
-from convert.storage.url import RemoteFiles
+from convert.storage.folder import Folder
+from convert.storage.stream import RetryingFile
+from convert.storage.url import UrlFolder
 
 _RETRY_SECONDS = 10
 
@@ -28,11 +28,11 @@ class Root(Protocol):
         """Raises BadImageError for a fault of the file, and ConvertError for one of the storage."""
 
 
-def open_root(job: Job) -> Archive | Files:
+def open_root(job: Job) -> Archive | Folder:
     root = os.fsdecode(job.root)
     if archive := Archive.find(root, job.retry_seconds):
         return archive
-    return (RemoteFiles if is_url(root) else Files)(root, job.retry_seconds)
+    return (UrlFolder if is_url(root) else Folder)(root, job.retry_seconds)
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def open_input(location: PathLike) -> Iterator[BinaryIO]:
         if archive and archive.inside:
             yield io.BytesIO(archive.content())
         else:
-            with SteadyFile(location, _RETRY_SECONDS).buffered() as file:
+            with RetryingFile(location, _RETRY_SECONDS).buffered() as file:
                 yield file
     except OSError as error:
         raise ConvertError(

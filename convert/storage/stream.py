@@ -9,7 +9,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.job import is_url
 from convert.storage import url
-from convert.storage.retry import Patience
+from convert.storage.retry import Backoff
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _BUFFER_BYTES = 1 << 20
 
 
-class SteadyFile(io.RawIOBase):
+class RetryingFile(io.RawIOBase):
     """After a failed read it opens the file again, and goes on from the same byte."""
 
     def __init__(self, location: str, retry_seconds: float) -> None:
@@ -25,14 +25,14 @@ class SteadyFile(io.RawIOBase):
         self.shown = text.show(location)
         self.position = 0
         self._file: BinaryIO | None = None
-        patience = Patience(retry_seconds)
+        backoff = Backoff(retry_seconds)
         while True:
             try:
                 self._file = self._open()
                 self.size = self._file.seek(0, os.SEEK_END) if self._file.seekable() else 0
                 return
             except OSError as error:
-                if error.errno not in (errno.EIO, errno.ESTALE) or not patience.wait():
+                if error.errno not in (errno.EIO, errno.ESTALE) or not backoff.wait():
                     raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
 
     def buffered(self) -> BinaryIO:
@@ -49,7 +49,7 @@ class SteadyFile(io.RawIOBase):
         return self.position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        patience = Patience(self._retry_seconds if self.seekable() else 0)
+        backoff = Backoff(self._retry_seconds if self.seekable() else 0)
         while True:
             try:
                 with url.as_os_errors(self._location):
@@ -61,10 +61,10 @@ class SteadyFile(io.RawIOBase):
                 return count
             except OSError as error:
                 self._drop()
-                if not patience.wait():
+                if not backoff.wait():
                     raise ConvertError(
                         f"reading {self.shown} at byte {self.position:,} failed for "
-                        f"{patience.seconds:g} s: {error.strerror}. Check the storage."
+                        f"{backoff.seconds:g} s: {error.strerror}. Check the storage."
                     ) from None
 
     def close(self) -> None:

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, ClassVar, cast
 
 from convert import text
 from convert.errors import BadImageError, ConvertError, explain, require
-from convert.storage.folder import Files, check_file_size
-from convert.storage.retry import Patience
+from convert.storage.folder import Folder, check_file_size
+from convert.storage.retry import Backoff
 
 _BLOCK_BYTES = 16 << 20
 
@@ -71,10 +71,10 @@ def open_url(url: str) -> BinaryIO:
         return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
 
 
-class RemoteFiles(Files):
+class UrlFolder(Folder):
     probes = 40
     # A refusal may come from the credentials or the storage class, and not from the file.
-    faults: ClassVar = {errno.ENOENT: Files.faults[errno.ENOENT]}
+    faults: ClassVar = {errno.ENOENT: Folder.faults[errno.ENOENT]}
 
     def __init__(self, url: str, retry_seconds: float) -> None:
         super().__init__("", retry_seconds)
@@ -90,14 +90,14 @@ class RemoteFiles(Files):
         return self._prefix + os.path.normpath(b"/" + name).lstrip(b"/")
 
     def exists(self, name: bytes) -> bool:
-        patience = Patience(min(self._retry_seconds, 3))
+        backoff = Backoff(min(self._retry_seconds, 3))
         while True:
             try:
                 return self._is_file(self.path(name))
             except OSError as error:
                 if error.errno == errno.ENOENT:
                     return False
-                if error.errno == errno.EACCES or not patience.wait():
+                if error.errno == errno.EACCES or not backoff.wait():
                     raise ConvertError(
                         f"cannot reach {text.show(self.path(name))}: {error.strerror}."
                     ) from None

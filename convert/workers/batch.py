@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convert.entries import Row
 from convert.errors import DamageError
 from convert.picture import Shape
-from convert.stats import Meter
+from convert.stats import Metrics
 
 MAX_ROWS = 256  # So that a batch's pixel sums fit in 16 bits.
 WHOLE_BATCH = -1
@@ -36,7 +36,7 @@ class Batch:
     one_by_one: bool = False
     """DALI died on this batch, so find the row that is to blame."""
     on_cpu: set[int] = field(default_factory=set)
-    condemned: dict[int, str] = field(default_factory=dict)
+    given_up: dict[int, str] = field(default_factory=dict)
     """Rows that have brought workers down, by index, with the reason to skip them."""
 
 
@@ -52,8 +52,8 @@ class Outcome:
     """How many of those lie in the slot. The others follow this message through the pipe."""
     sums_shape: Shape | None = None
     squares: list[int] = field(default_factory=list)
-    meter: Meter = field(default_factory=Meter)
+    metrics: Metrics = field(default_factory=Metrics)
 
     @property
     def busy(self) -> float:
-        return sum(self.meter.seconds[stage] for stage in ("decode", "resize", "serialize"))
+        return sum(self.metrics.seconds[stage] for stage in ("decode", "resize", "serialize"))

@@ -20,12 +20,12 @@ from convert.formats import stores
 from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.storage.root import Root
 from convert.system import process
 from convert.workers import ring
 from convert.workers.batch import MAX_ROWS, Batch, Outcome, Place
-from convert.workers.supervisor import Tender, Ticket, Watch
+from convert.workers.supervisor import Pending, Supervisor, Watch
 
 _SLOT_BYTES = 4 << 20
 _USUAL_RECORD = 600_000
@@ -40,7 +40,7 @@ Locate = Callable[[Shard, int, int], list[Place]]
 
 
 @dataclass
-class Converted:
+class RecordBatch:
     """A batch as its writer gets it. The memory is lent only until it asks for the next."""
 
     rows: list[Row]
@@ -49,11 +49,11 @@ class Converted:
     skips: list[tuple[Row, str]]
     sums: NDArray[np.uint16] | None
     squares: list[int]
-    meter: Meter
+    metrics: Metrics
 
 
 class Converter(Protocol):
-    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+    def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
         """The shard's batches in order, with None between them whenever one keeps us waiting."""
 
 
@@ -77,41 +77,41 @@ class Pool:
             depth, slot_bytes = _DEPTH, min(4 * (record or 0), 64 << 20)
         slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
         slots = (depth + _SPARE_SLOTS) * self.workers
-        self._layout = ring.Layout(self.workers, slots, slot_bytes).within_limits()
-        self._descriptor = ring.create(self._layout)
-        self._ring = ring.Ring(self._descriptor, self._layout)
+        self._size = ring.RingSize(self.workers, slots, slot_bytes).within_limits()
+        self._descriptor = ring.create(self._size)
+        self._ring = ring.Ring(self._descriptor, self._size)
         self._free = list(range(slots))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
         self._batch_rows, self._window = self._wanted_rows or 4, self.workers + 1
-        self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
-        self._tenders = []
+        self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
+        self._supervisors = []
         for index, device in enumerate(devices):
             readers = job.readers and max(1, (job.readers + index) // self.workers)
-            setup = pickle.dumps((job, root, device, readers, self._layout, index))
+            setup = pickle.dumps((job, root, device, readers, self._size, index))
             watch = Watch(self._ring.status(index), job.image_timeout, device.name != "cpu")
-            self._tenders.append(Tender(self._tickets, depth, setup, self._descriptor, watch))
+            self._supervisors.append(Supervisor(self._queue, depth, setup, self._descriptor, watch))
 
     def __enter__(self) -> Self:
         if self._on_cpu and process.may_fork():  # Otherwise each is spawned for its first batch.
-            for tender in self._tenders:
-                tender.launch(fork=True)
-        for tender in self._tenders:
-            tender.start()
+            for supervisor in self._supervisors:
+                supervisor.launch(fork=True)
+        for supervisor in self._supervisors:
+            supervisor.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for tender in self._tenders:
-            tender.closing = True
-        for _tender in self._tenders:
-            self._tickets.put(None)
-        for tender in self._tenders:
-            tender.join()
+        for supervisor in self._supervisors:
+            supervisor.closing = True
+        for _supervisor in self._supervisors:
+            self._queue.put(None)
+        for supervisor in self._supervisors:
+            supervisor.join()
         os.close(self._descriptor)
 
-    def stream(self, shard: Shard, start: int) -> Generator[Converted | None]:
+    def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
         """A stream that is left unfinished keeps its slots, so the pool must then be closed."""
-        flying: deque[Ticket] = deque()
+        flying: deque[Pending] = deque()
         with self._lock:
             self._streams += 1
         try:
@@ -163,23 +163,23 @@ class Pool:
             share = max(1, self._window // self._streams)
             return self._free.pop() if self._free and held < share else None
 
-    def _submit(self, slot: int, rows: list[Row], places: list[Place] | None) -> Ticket:
-        ticket = Ticket(Batch(next(self._serials), slot, rows, places))
-        self._tickets.put(ticket)
-        return ticket
+    def _submit(self, slot: int, rows: list[Row], places: list[Place] | None) -> Pending:
+        pending = Pending(Batch(next(self._serials), slot, rows, places))
+        self._queue.put(pending)
+        return pending
 
     def _adapt(self, outcome: Outcome) -> None:
         """Size batches to fit a slot and to end soon. Their size never shows in the output."""
         sizes = outcome.sizes[: len(outcome.shapes)]
-        room = _FILL * self._layout.slot_bytes - sum(outcome.sizes[len(sizes) :])
+        room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
         by_time = self._wanted_rows or _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
         self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
-        oversized = max(sizes, default=0) > max(self._layout.slot_bytes, _SLOT_BYTES)
-        self._window = self.workers + 1 if oversized else self._layout.slots
+        oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
+        self._window = self.workers + 1 if oversized else self._size.slots
 
-    def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> Converted:
+    def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
         slot, edges = self._ring.slot(batch.slot), [0, *outcome.sizes[: outcome.in_slot]]
         values = [slot[a:b] for a, b in itertools.pairwise(itertools.accumulate(edges))]
         values += map(memoryview, spilled)
@@ -189,4 +189,6 @@ class Pool:
         handled = batch.rows[: outcome.handled]
         rows = [row for index, row in enumerate(handled) if index not in outcome.skips]
         skips = [(handled[index], reason) for index, reason in outcome.skips.items()]
-        return Converted(rows, values, outcome.shapes, skips, sums, outcome.squares, outcome.meter)
+        return RecordBatch(
+            rows, values, outcome.shapes, skips, sums, outcome.squares, outcome.metrics
+        )

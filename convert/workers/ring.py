@@ -16,7 +16,7 @@ _STATUS_BYTES = 64  # A cache line for each worker.
 _CLOSE_ON_EXEC = 1
 
 
-class Layout(NamedTuple):
+class RingSize(NamedTuple):
     workers: int
     slots: int
     slot_bytes: int
@@ -25,35 +25,35 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
 
-    def within_limits(self) -> "Layout":
+    def within_limits(self) -> "RingSize":
         """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
         room = min(resources.soft_limit(resource.RLIMIT_FSIZE), resources.address_space() // 8)
         room -= self.workers * _STATUS_BYTES
         return self._replace(slot_bytes=max(0, min(self.slot_bytes, room // self.slots)))
 
 
-def create(layout: Layout) -> int:
+def create(size: RingSize) -> int:
     # From the C library, as conda's builds of Python lack os.memfd_create.
     memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
     if not memfd_create or (descriptor := memfd_create(b"convert-ring", _CLOSE_ON_EXEC)) < 0:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, layout.size)
+    os.ftruncate(descriptor, size.size)
     return int(descriptor)
 
 
 class Ring:
-    def __init__(self, descriptor: int, layout: Layout) -> None:
-        self._layout = layout
-        self._memory = memoryview(mmap.mmap(descriptor, layout.size))
+    def __init__(self, descriptor: int, size: RingSize) -> None:
+        self._size = size
+        self._memory = memoryview(mmap.mmap(descriptor, size.size))
 
     def status(self, worker: int) -> memoryview:
         """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
         return self._memory[worker * _STATUS_BYTES :][:16].cast("q")
 
     def slot(self, index: int) -> memoryview:
-        start = self._layout.workers * _STATUS_BYTES + index * self._layout.slot_bytes
-        return self._memory[start : start + self._layout.slot_bytes]
+        start = self._size.workers * _STATUS_BYTES + index * self._size.slot_bytes
+        return self._memory[start : start + self._size.slot_bytes]
 
 
 class SlotFiller:

@@ -10,7 +10,7 @@ from convert.formats.planes import copy_planes
 from convert.picture import Pixels, Shape, shape_of
 
 
-class BatchSums:
+class PixelSums:
     """For at most `batch.MAX_ROWS` images."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _CRASHES_TO_SKIP, _HANGS_TO_SKIP, _BLAMELESS_DEATHS = 3, 2, 20
 
 
 @dataclass
-class Ticket:
+class Pending:
     batch: Batch
     result: Future[tuple[Outcome, list[bytes]]] = field(default_factory=Future)
     strikes: Counter[int] = field(default_factory=Counter)
@@ -34,19 +34,19 @@ class Watch(NamedTuple):
     has_dali: bool
 
 
-class Tender(threading.Thread):
+class Supervisor(threading.Thread):
     def __init__(
         self,
-        tickets: queue.SimpleQueue[Ticket | None],
+        queue_: queue.SimpleQueue[Pending | None],
         depth: int,
         setup: bytes,
         ring: int,
         watch: Watch,
     ) -> None:
         super().__init__(daemon=True)
-        self._tickets, self._depth, self._setup = tickets, depth, setup
+        self._queue, self._depth, self._setup = queue_, depth, setup
         self._ring, (self._status, self._image_timeout, self._has_dali) = ring, watch
-        self._held: deque[Ticket] = deque()
+        self._held: deque[Pending] = deque()
         self._sent = self._blameless_deaths = 0
         self._process: Any = None
         self._connection: Any = None
@@ -54,32 +54,32 @@ class Tender(threading.Thread):
 
     def run(self) -> None:
         try:
-            while self._take_tickets():
+            while self._take_batches():
                 try:
                     # A worker that failed has said why, and that can be read though it is gone.
                     with contextlib.suppress(ConnectionError):
                         self._send()
                     self._receive()
                 except (EOFError, ConnectionError):
-                    self._bury(hung=False)
+                    self._blame(hung=False)
         except Exception as error:
-            for ticket in self._held:
-                ticket.result.set_exception(error)
-            while (later := self._tickets.get()) is not None:
+            for pending in self._held:
+                pending.result.set_exception(error)
+            while (later := self._queue.get()) is not None:
                 later.result.set_exception(error)
         finally:
             self._stop_process()
 
-    def _take_tickets(self) -> bool:
-        # Until its worker has answered, a tender takes one batch, and leaves the rest to others.
+    def _take_batches(self) -> bool:
+        # Until its worker has answered, it takes one batch, and leaves the rest to others.
         while len(self._held) < (self._depth if self._answered else 1) and not self.closing:
             try:
-                ticket = self._tickets.get(block=not self._held)
+                pending = self._queue.get(block=not self._held)
             except queue.Empty:
                 break
-            if ticket is None:
+            if pending is None:
                 return False
-            self._held.append(ticket)
+            self._held.append(pending)
         return not self.closing
 
     def launch(self, fork: bool) -> None:
@@ -110,7 +110,7 @@ class Tender(threading.Thread):
             if self.closing:
                 return
             if stuck >= self._image_timeout:
-                return self._bury(hung=True)
+                return self._blame(hung=True)
         try:
             outcome = pickle.loads(self._connection.recv_bytes())
             if isinstance(outcome, Exception):
@@ -121,39 +121,39 @@ class Tender(threading.Thread):
         self._sent, self._blameless_deaths, self._answered = self._sent - 1, 0, True
         self._held.popleft().result.set_result((outcome, spilled))
 
-    def _bury(self, hung: bool) -> None:
+    def _blame(self, hung: bool) -> None:
         """Blame the image that was being decoded. The next worker gets the same batches."""
         if not hung:
             self._process.join(1)
         cause = _cause(code := self._stop_process())
         serial, row = self._status.tolist()
         self._status[1] = 0
-        ticket = next((t for t in self._held if row and t.batch.serial == serial), None)
-        if ticket is None:
+        pending = next((t for t in self._held if row and t.batch.serial == serial), None)
+        if pending is None:
             self._blameless_deaths += 1
             if self._blameless_deaths >= _BLAMELESS_DEATHS or cause.startswith("status"):
                 raise ConvertError(f"workers keep dying ({cause}), and no image is the cause.")
             return
-        batch = ticket.batch
+        batch = pending.batch
         if row == WHOLE_BATCH:
             batch.one_by_one = True
             return
-        ticket.strikes[row] += 1
-        if ticket.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
+        pending.strikes[row] += 1
+        if pending.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
             return
         if self._has_dali and row - 1 not in batch.on_cpu:
             batch.on_cpu.add(row - 1)
-            del ticket.strikes[row]
+            del pending.strikes[row]
         elif not hung and not _is_crash(code):
             raise ConvertError(
                 f"workers keep dying at {text.show(batch.rows[row - 1].name)} ({cause}"
                 f"{memory_limit()}). Give the run more memory, or use fewer --workers."
             )
         elif hung:
-            batch.condemned[row - 1] = f"it hangs the decoder for over {self._image_timeout:g} s"
+            batch.given_up[row - 1] = f"it hangs the decoder for over {self._image_timeout:g} s"
         else:
-            batch.condemned[row - 1] = f"it crashes the decoder ({cause})"
-        if len({*batch.on_cpu, *batch.condemned}) == len(batch.rows) >= 4 and not self._answered:
+            batch.given_up[row - 1] = f"it crashes the decoder ({cause})"
+        if len({*batch.on_cpu, *batch.given_up}) == len(batch.rows) >= 4 and not self._answered:
             raise ConvertError(f"the decoder fails on every image ({cause}). Run convert doctor.")
 
     def _stop_process(self) -> int | None:

@@ -22,13 +22,13 @@ from convert.errors import BadImageError, ConvertError, explain, explained, memo
 from convert.formats.records import serialize
 from convert.job import Job
 from convert.picture import Picture
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.storage.readahead import Read, ReadAhead
 from convert.storage.root import Root
 from convert.system import resources
 from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome
-from convert.workers.ring import Layout, Ring, SlotFiller
-from convert.workers.sums import BatchSums
+from convert.workers.ring import Ring, RingSize, SlotFiller
+from convert.workers.sums import PixelSums
 
 Inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]
 Result = Picture | BadImageError
@@ -57,7 +57,7 @@ class Setup(NamedTuple):
     root: Root
     device: Device
     readers: int | None
-    layout: Layout
+    layout: RingSize
     worker: int
 
 
@@ -79,7 +79,7 @@ class _Worker:
         while True:
             outcome = Outcome()
             batch, reads = self._inbox.get()
-            outcome.meter.lap("idle")
+            outcome.metrics.lap("idle")
             filler = SlotFiller(self._ring.slot(batch.slot))
             try:
                 self._convert(batch, reads, outcome, filler)
@@ -106,27 +106,27 @@ class _Worker:
 
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
-            place = batch.condemned.get(index) or (batch.places[index] if batch.places else None)
+            place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
             yield partial(self._root.read, row) if place is None else partial(_fetch, place)
 
     def _convert(
         self, batch: Batch, reads: list[Read], outcome: Outcome, filler: SlotFiller
     ) -> None:
-        job, meter, sums = self._job, outcome.meter, BatchSums()
+        job, metrics, sums = self._job, outcome.metrics, PixelSums()
         self._status[0] = batch.serial
         untaken = iter(reads)
-        files = (self._take(read, meter, batch.places is None) for read in untaken)
+        files = (self._take(read, metrics, batch.places is None) for read in untaken)
         decode = self._together if self._dali and not batch.one_by_one else self._one_by_one
-        for index, result in enumerate(decode(batch, files, meter)):
+        for index, result in enumerate(decode(batch, files, metrics)):
             if isinstance(result, BadImageError):
                 outcome.skips[index] = str(result)
-                meter.lap("decode")
+                metrics.lap("decode")
             else:
                 serialize(job, batch.rows[index], result, filler.allocate)
                 outcome.shapes.append(result.shape)
                 if job.mean is not None and result.pixels is not None:
                     sums.add(result.pixels)
-                meter.lap("serialize")
+                metrics.lap("serialize")
             outcome.handled += 1
             if filler.spilled:
                 break
@@ -137,45 +137,45 @@ class _Worker:
         latency = sum(read.seconds for read in reads[: outcome.handled])
         self._reads.tune(latency / outcome.handled, outcome.busy / outcome.handled)
 
-    def _take(self, read: Read, meter: Meter, from_source: bool) -> bytes | BadImageError:
+    def _take(self, read: Read, metrics: Metrics, from_source: bool) -> bytes | BadImageError:
         self._status[1] = 0
         try:
             data = self._reads.take(read)
         except BadImageError as error:
             return error
         finally:
-            meter.lap("read")
-        meter.counts["bytes_decoded"] += len(data)
+            metrics.lap("read")
+        metrics.counts["bytes_decoded"] += len(data)
         if from_source:
-            meter.source_read(len(data), read.seconds)
+            metrics.source_read(len(data), read.seconds)
         return data
 
     def _one_by_one(
-        self, batch: Batch, files: Iterator[bytes | BadImageError], meter: Meter
+        self, batch: Batch, files: Iterator[bytes | BadImageError], metrics: Metrics
     ) -> Iterator[Result]:
         for index, (row, data) in enumerate(zip(batch.rows, files, strict=True)):
             self._status[1] = index + 1
             if isinstance(data, BadImageError):
                 yield data
             elif self._dali and index not in batch.on_cpu:
-                yield from self._dali.pictures([(row, data)], meter)
+                yield from self._dali.pictures([(row, data)], metrics)
             else:
-                yield _on_cpu(self._job, row, data, meter)
+                yield _on_cpu(self._job, row, data, metrics)
 
     def _together(
-        self, batch: Batch, files: Iterator[bytes | BadImageError], meter: Meter
+        self, batch: Batch, files: Iterator[bytes | BadImageError], metrics: Metrics
     ) -> Iterator[Result]:
         items = list(zip(batch.rows, files, strict=True))
         self._status[1] = WHOLE_BATCH
         readable = [(row, data) for row, data in items if isinstance(data, bytes)]
-        pictures = iter(self._dali.pictures(readable, meter))
+        pictures = iter(self._dali.pictures(readable, metrics))
         for _, data in items:
             yield data if isinstance(data, BadImageError) else next(pictures)
 
 
-def _on_cpu(job: Job, row: Row, data: bytes, meter: Meter) -> Result:
+def _on_cpu(job: Job, row: Row, data: bytes, metrics: Metrics) -> Result:
     try:
-        return cpu.picture(job, row, data, meter)
+        return cpu.picture(job, row, data, metrics)
     except BadImageError as error:
         return error.with_traceback(None)  # Which would keep the image's memory.
 

@@ -14,7 +14,7 @@ from convert import Job
 from convert.decode import boxes, cpu
 from convert.decode.header import Header
 from convert.entries import Annotation, Rect, Row
-from convert.stats import Meter
+from convert.stats import Metrics
 
 SIZE = 320, 200
 DRAWN = {
@@ -54,8 +54,8 @@ def edges(rects):
 
 
 def check(data, annotation, **options):
-    job, meter = Job("", "", "out", to="sframe", **options), Meter()
-    picture = cpu.picture(job, Row(0, b"a", 0, 1, annotation=annotation), data, meter)
+    job, metrics = Job("", "", "out", to="sframe", **options), Metrics()
+    picture = cpu.picture(job, Row(0, b"a", 0, 1, annotation=annotation), data, metrics)
     pixels = picture.pixels
     if picture.file:  # Turi does not look at EXIF.
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
@@ -63,7 +63,7 @@ def check(data, annotation, **options):
     seen = found_in(pixels)
     assert [rect.label for rect in picture.rects] == [rect.label for rect in seen]
     assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.resize else 0)
-    return meter.counts
+    return metrics.counts
 
 
 @pytest.mark.parametrize("options", GEOMETRY, ids=str)

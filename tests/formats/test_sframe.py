@@ -19,7 +19,7 @@ from convert.formats import checksum
 from convert.formats.records import serialize
 from convert.formats.sframe.reader import SFrameReader
 from convert.picture import Picture
-from convert.stats import Meter
+from convert.stats import Metrics
 
 CLASSES = ["c0", "c1", "é 猫"]
 BOX = {"x": 20.0, "y": 13.0, "width": 20.0, "height": 10.0}
@@ -261,7 +261,7 @@ def test_the_checksums_cover_every_file_of_the_frames(made):
 )
 def test_a_file_is_kept_only_if_it_is_what_was_asked_for(name, options, untouched):
     data, job = odd_files()[0][name], Job("", "", "out", to="sframe", **options)
-    picture = cpu.picture(job, Row(0, name.encode(), 0, 1), data, Meter())
+    picture = cpu.picture(job, Row(0, name.encode(), 0, 1), data, Metrics())
     assert (picture.file == data) == untouched
     assert picture.shape[0] == (1 if job.gray else 3)
 

@@ -13,7 +13,7 @@ from convert.decode import cpu
 from convert.decode.base import Device
 from convert.entries import Row
 from convert.job import Job
-from convert.stats import Meter
+from convert.stats import Metrics
 from convert.system import gpu
 
 END = b"\xff\xd9"
@@ -34,7 +34,7 @@ def job(**settings):
 
 
 def on_cpu(data, **settings):
-    return cpu.picture(job(**settings), ROW, data, Meter())
+    return cpu.picture(job(**settings), ROW, data, Metrics())
 
 
 def by_opencv(extension, pixels, *options):

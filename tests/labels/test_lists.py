@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from listing import pairs, read, refusal, rows
 from support import Datum, cli, make_set, records, skipped_rows
 
-from convert import Job, labels
+from convert import Job
 from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
 from convert.labels import content, lines, listfile, rules, skipped
@@ -198,7 +198,7 @@ def test_an_endless_line_is_refused_from_its_start():
 
 @pytest.mark.parametrize("line", ["a.jpg 1\n", "a.jpg 1\r", "a.jpg,cat\n"])
 def test_the_limit_on_the_list(monkeypatch, line):
-    for module in (content, labels, listfile):
+    for module in (content, rules, listfile):
         monkeypatch.setattr(module, "MAX_IMAGES", 10)
     assert len(read(line * 10)) == 10
     assert "past the limit of 10 lines" in refusal(line * 11)
@@ -217,7 +217,7 @@ def test_the_limit_on_the_list(monkeypatch, line):
 def test_a_plain_list_is_read_in_bulk(monkeypatch, header, pattern, classes):
     calls, split = [], lines.split_label
     monkeypatch.setattr(lines, "split_label", lambda *words: calls.append(1) or split(*words))
-    monkeypatch.setattr(rules.Gatherer, "add", None)
+    monkeypatch.setattr(rules.EntriesBuilder, "add", None)
     listed = header + "".join(pattern.format(n, n % 365) for n in range(5000))
     assert len(read(listed, classes=classes)) == 5000
     assert len(calls) < 8

@@ -94,7 +94,9 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
     job = Job(*arguments, **fields, shuffle=True, workers=1, checkpoint_seconds=1e-6)
     if history == "resumed":
         with monkeypatch.context() as patch, pytest.raises(ConvertError, match="outage"):  # noqa: PT012
-            patch.setattr(imageset.Totals, "admit", failing_after_a_batch(imageset.Totals.admit))
+            patch.setattr(
+                imageset.RunTotals, "admit", failing_after_a_batch(imageset.RunTotals.admit)
+            )
             convert.convert_imageset(job)
     result = convert.convert_imageset(dataclasses.replace(job, resume=True))
     assert (result.written, 0 < result.resumed < 48) == (48, history == "resumed")
@@ -108,7 +110,7 @@ def failing_after_a_batch(admit):
     """Real kills have their own tests. This stops a run of 48 images at a known point."""
 
     def failing(totals, *arguments):
-        if totals.tally.written:
+        if totals.stats.written:
             raise ConvertError("an outage")
         admit(totals, *arguments)
 

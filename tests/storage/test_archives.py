@@ -17,7 +17,7 @@ from support import all_records, cli, make_set, records, skipped_rows, write_lis
 from convert import ConvertError, Job, convert_imageset
 from convert.run.source import load
 from convert.storage import members
-from convert.storage.stream import SteadyFile
+from convert.storage.stream import RetryingFile
 
 FIELDS = {"resize": 16, "shuffle": True, "workers": 1}
 
@@ -174,7 +174,7 @@ def test_an_archive_cut_anywhere_is_an_error_that_says_where(tree, share, kind, 
     size = max(512, size - size % 512) if at_block else size
     (path := tree[0].parent / "cut").write_bytes(whole[:size])
     with (
-        SteadyFile(str(path), 1) as file,
+        RetryingFile(str(path), 1) as file,
         pytest.raises(ConvertError, match=f"truncated.*{size:,}"),
     ):
         [member.read() for member in members.walk(file)]

@@ -11,15 +11,15 @@ from convert.decode import cpu
 from convert.decode.base import Device
 from convert.decode.dali.complaints import overheard
 from convert.decode.dali.graph import Graph
-from convert.decode.dali.request import Task, is_sound, make_task
+from convert.decode.dali.request import Request, is_sound, make_request
 from convert.decode.encode import keeps_file
-from convert.decode.geometry import Box, Placement
+from convert.decode.geometry import Placement, Region
 from convert.decode.header import read_header
 from convert.entries import Row
 from convert.errors import BadImageError, ConvertError
 from convert.job import Job
 from convert.picture import Picture, Pixels
-from convert.stats import Meter
+from convert.stats import Metrics
 
 _PIXELS_AT_ONCE = {"gpu": 128_000_000, "dali-cpu": 8_000_000}
 _OUT_OF_MEMORY = re.compile(
@@ -36,65 +36,71 @@ class DaliDecoder:
         self._graph = self._start()
 
     def pictures(
-        self, items: list[tuple[Row, bytes]], meter: Meter
+        self, items: list[tuple[Row, bytes]], metrics: Metrics
     ) -> Iterator[Picture | BadImageError]:
         """One result for each item, in order."""
-        tasks = [self._task(row, data) for row, data in items]
+        requests = [self._request(row, data) for row, data in items]
         if self._job.check_jpegs and not self._device.warns:
-            tasks = list(self._map(lambda task: task if task and is_sound(task) else None, tasks))
-        groups = _groups(filter(None, tasks), _PIXELS_AT_ONCE[self._device.name])
+            requests = list(
+                self._map(
+                    lambda request: request if request and is_sound(request) else None, requests
+                )
+            )
+        groups = _groups(filter(None, requests), _PIXELS_AT_ONCE[self._device.name])
         results = (pixels for group in groups for pixels in self._heeding(group))
-        for (row, data), task in zip(items, tasks, strict=True):
-            pixels = next(results) if task else None
-            meter.lap("decode")
+        for (row, data), request in zip(items, requests, strict=True):
+            pixels = next(results) if request else None
+            metrics.lap("decode")
             try:
-                if task and pixels is not None:
-                    picture = cpu.finished(self._job, row, task.header, pixels, meter)
+                if request and pixels is not None:
+                    picture = cpu.finished(self._job, row, request.header, pixels, metrics)
                 else:
-                    picture = cpu.picture(self._job, row, data, meter)
-                    meter.counts["cpu_decoded"] += 1
+                    picture = cpu.picture(self._job, row, data, metrics)
+                    metrics.counts["cpu_decoded"] += 1
             except BadImageError as error:
-                meter.lap("decode")
+                metrics.lap("decode")
                 yield error.with_traceback(None)  # Which would keep the batch's memory.
             else:
                 yield picture
 
-    def _task(self, row: Row, data: bytes) -> Task | None:
-        task = make_task(self._job, data)
-        return None if task and keeps_file(self._job, row.name, task.header) else task
+    def _request(self, row: Row, data: bytes) -> Request | None:
+        request = make_request(self._job, data)
+        return None if request and keeps_file(self._job, row.name, request.header) else request
 
-    def _heeding(self, tasks: list[Task]) -> list[Pixels | None]:
+    def _heeding(self, requests: list[Request]) -> list[Pixels | None]:
         """A warning names no image, so after one, all are checked."""
         if not (self._job.check_jpegs and self._device.warns):
-            return self.decode(tasks)
+            return self.decode(requests)
         with overheard() as warnings:
-            decoded = self.decode(tasks)
-        pairs = zip(tasks, decoded, strict=True)
-        return [None if warnings and not is_sound(task) else pixels for task, pixels in pairs]
+            decoded = self.decode(requests)
+        pairs = zip(requests, decoded, strict=True)
+        return [None if warnings and not is_sound(request) else pixels for request, pixels in pairs]
 
-    def decode(self, tasks: list[Task]) -> list[Pixels | None]:
+    def decode(self, requests: list[Request]) -> list[Pixels | None]:
         """None for an image that DALI refuses. It fails the whole batch, whose rest is redone."""
-        if not tasks:
+        if not requests:
             return []
-        if len(tasks) > (rows := self.rows):
-            return self.decode(tasks[:rows]) + self.decode(tasks[rows:])
+        if len(requests) > (rows := self.rows):
+            return self.decode(requests[:rows]) + self.decode(requests[rows:])
         try:
-            return list(self._graph.run(tasks))
+            return list(self._graph.run(requests))
         except (RuntimeError, MemoryError) as error:
             complaint = _complaint(error)
         del self._graph  # Its memory must be free before the next one takes any.
         if _OUT_OF_MEMORY.search(complaint):
-            self._shrink(len(tasks), complaint)
+            self._shrink(len(requests), complaint)
             self._graph = self._start()
-            return self.decode(tasks)
+            return self.decode(requests)
         self._graph = self._start()  # If this works, the fault was an image's and not the device's.
-        if len(tasks) == 1:
+        if len(requests) == 1:
             return [None]
         named = re.search(r"sample #(\d+)", complaint)
-        if named and (index := int(named[1])) < len(tasks):
-            rest = self.decode(tasks[:index] + tasks[index + 1 :])
+        if named and (index := int(named[1])) < len(requests):
+            rest = self.decode(requests[:index] + requests[index + 1 :])
             return [*rest[:index], None, *rest[index:]]
-        return self.decode(tasks[: len(tasks) // 2]) + self.decode(tasks[len(tasks) // 2 :])
+        return self.decode(requests[: len(requests) // 2]) + self.decode(
+            requests[len(requests) // 2 :]
+        )
 
     def _start(self) -> Graph:
         while True:
@@ -127,21 +133,21 @@ class DaliDecoder:
         return "the CPU" if self._device.gpu is None else f"GPU {self._device.gpu}"
 
 
-def _groups(tasks: Iterable[Task], most_pixels: int) -> Iterator[list[Task]]:
-    group: list[Task] = []
+def _groups(requests: Iterable[Request], most_pixels: int) -> Iterator[list[Request]]:
+    group: list[Request] = []
     pixels = 0
-    for task in tasks:
-        if (pixels := pixels + task.pixels) > most_pixels:
+    for request in requests:
+        if (pixels := pixels + request.pixels) > most_pixels:
             yield group
-            group, pixels = [], task.pixels
-        group.append(task)
+            group, pixels = [], request.pixels
+        group.append(request)
     yield group
 
 
-def _blank() -> Task:
+def _blank() -> Request:
     data = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8), colorsubsampling="420")
-    box = Box(0, 0, 32, 32)
-    return Task(data, read_header(data), 1, Placement(box, box, (32, 32)))
+    box = Region(0, 0, 32, 32)
+    return Request(data, read_header(data), 1, Placement(box, box, (32, 32)))
 
 
 def _complaint(error: Exception) -> str:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from convert.decode.dali.request import Task, reduced
+from convert.decode.dali.request import Request, reduced
 from convert.errors import require
 from convert.job import Job, stores_encoded
 from convert.picture import Pixels
 from convert.system.gpu import dali_package
 
-_Pair = Callable[[Task], Sequence[int]]
+_Pair = Callable[[Request], Sequence[int]]
 _MIRRORED, _UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 _ON_GPU = {
     "device": "mixed",
@@ -38,14 +38,14 @@ class Graph:
             self._pipeline.set_outputs(self._define(job, {} if gpu is None else _ON_GPU))
         self._pipeline.build()
 
-    def run(self, tasks: Sequence[Task]) -> list[Pixels]:
+    def run(self, requests: Sequence[Request]) -> list[Pixels]:
         inputs: dict[str, Any] = {
-            name: np.array([pair(task)[::-1] for task in tasks], kind)
+            name: np.array([pair(request)[::-1] for request in requests], kind)
             for name, (pair, kind) in self._arguments.items()
         }
-        files = [np.frombuffer(task.data, np.uint8) for task in tasks]
+        files = [np.frombuffer(request.data, np.uint8) for request in requests]
         images = self._pipeline.run(files=files, **inputs)[0].as_cpu()
-        return [self._as_bgr(np.asarray(images[index])) for index in range(len(tasks))]
+        return [self._as_bgr(np.asarray(images[index])) for index in range(len(requests))]
 
     def _as_bgr(self, pixels: Pixels) -> Pixels:
         """A view: the memory stays in the order that the format stores."""
@@ -69,15 +69,15 @@ class Graph:
         if job.resize is not None:
             images = fn.resize(
                 images,
-                size=self._argument(lambda task: task.placement.target[2:], np.float32),
+                size=self._argument(lambda request: request.placement.target[2:], np.float32),
                 interp_type=types.INTERP_LINEAR,
                 antialias=job.resample == "antialias",
             )
         if job.fit == "pad":
             images = self._window(
                 images,
-                lambda task: (-task.placement.target.left, -task.placement.target.top),
-                lambda task: task.placement.canvas,
+                lambda request: (-request.placement.target.left, -request.placement.target.top),
+                lambda request: request.placement.canvas,
             )
         if not (job.gray or self._rgb):  # The decoder could, but it would turn every source pixel.
             images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
@@ -88,20 +88,22 @@ class Graph:
     def _halve(self, images: Any, step: int) -> Any:
         """Average 2x2 pixels of the images that are reduced this far, as scaled decoding does."""
 
-        def size(task: Task) -> Sequence[int]:
-            return reduced(task.upright, min(step, task.reduction))
+        def size(request: Request) -> Sequence[int]:
+            return reduced(request.upright, min(step, request.reduction))
 
-        def start(task: Task) -> Sequence[int]:
+        def start(request: Request) -> Sequence[int]:
             """An odd side has half a pair at the stored image's end, wherever EXIF turns that."""
-            if step > task.reduction:
+            if step > request.reduction:
                 return 0, 0
-            width, height = reduced(task.upright, step // 2)
-            turn = task.header.orientation
+            width, height = reduced(request.upright, step // 2)
+            turn = request.header.orientation
             return -(width % 2) * (turn in _MIRRORED), -(height % 2) * (turn in _UPSIDE_DOWN)
 
-        def end(task: Task) -> Sequence[int]:
-            scale = 2 if step <= task.reduction else 1
-            return [at + scale * side for at, side in zip(start(task), size(task), strict=True)]
+        def end(request: Request) -> Sequence[int]:
+            scale = 2 if step <= request.reduction else 1
+            return [
+                at + scale * side for at, side in zip(start(request), size(request), strict=True)
+            ]
 
         return self._dali.fn.resize(
             images,

@@ -16,7 +16,7 @@ _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run
 _METADATA = 0xE1
 
 
-class Task(NamedTuple):
+class Request(NamedTuple):
     data: bytes
     header: Header
     reduction: int
@@ -33,7 +33,7 @@ class Task(NamedTuple):
         return max(width * height, canvas[0] * canvas[1])
 
 
-def make_task(job: Job, data: bytes) -> Task | None:
+def make_request(job: Job, data: bytes) -> Request | None:
     """None for all but baseline JPEGs that are not cut short.
 
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
@@ -51,18 +51,18 @@ def make_task(job: Job, data: bytes) -> Task | None:
     reduction = geometry.reduction(upright, size, job.fit) if job.resample == "fast" else 1
     if reduction > 1:
         placement = geometry.within(placement, upright, reduced(upright, reduction))
-    task = Task(_plain(data, segments, header.orientation), header, reduction, placement)
-    return task if header.mode in ("L", "RGB") and task.pixels <= _MAX_PIXELS else None
+    request = Request(_plain(data, segments, header.orientation), header, reduction, placement)
+    return request if header.mode in ("L", "RGB") and request.pixels <= _MAX_PIXELS else None
 
 
-def is_sound(task: Task) -> bool:
+def is_sound(request: Request) -> bool:
     """The cheapest decoding that reads all of the data.
 
     DALI fills in a JPEG whose data breaks off before its end marker, and raises no error. Its
     pixels do not always show it either, so nothing less skips the same images as the CPU path.
     """
     try:
-        simplejpeg.decode_jpeg(task.data, "GRAY", min_width=1, min_height=1, strict=True)
+        simplejpeg.decode_jpeg(request.data, "GRAY", min_width=1, min_height=1, strict=True)
     except ValueError:
         return False
     return True

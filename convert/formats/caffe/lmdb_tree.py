@@ -29,7 +29,7 @@ _MAGIC, _LARGE, _DEEPEST, _NO_PAGE = 0xBEEFC0DE, 1, 32, 2**64 - 1
 _LEAVES_MAPPED = 16
 
 
-class Root(NamedTuple):
+class Meta(NamedTuple):
     kind: int
     magic: int
     version: int
@@ -226,7 +226,7 @@ def _damaged(page: int) -> ValueError:
     return ValueError(f"page {page:,} of its tree is damaged")
 
 
-def _newest(first: Root, second: Root) -> Root:
+def _newest(first: Meta, second: Meta) -> Meta:
     """The first two pages each hold a root, and commits write them in turn."""
     root = second if second.transaction > first.transaction else first
     # With a lock file, LMDB finds the root by this parity.
@@ -248,10 +248,10 @@ def _newest(first: Root, second: Root) -> Root:
     return root
 
 
-def _parse_root(content: bytes) -> Root:
+def _parse_root(content: bytes) -> Meta:
     if len(content) < _ROOT.size:
         raise ValueError("data.mdb is truncated: it ends inside its header")
-    root = Root(*_ROOT.unpack_from(content))
+    root = Meta(*_ROOT.unpack_from(content))
     known = root.kind & _META and (root.magic, root.version) == (_MAGIC, 1)
     if not known or root.page_size not in (1 << bits for bits in range(9, 17)):
         raise ValueError("data.mdb does not begin as a 64-bit LMDB 0.9 does")

@@ -42,7 +42,7 @@ class _KeyedLevelDb:
         self._reader.close()
 
 
-class CaffePart:
+class CaffeReader:
     def __init__(
         self, folder: Path, backend: str, classes: Sequence[str] | None, labels: Path | None
     ) -> None:

@@ -15,7 +15,7 @@ _LABEL_TYPES = (Type.STR, Type.INT, Type.FLOAT, Type.ARRAY)
 _LABEL_NAMES = ("label", "labels", "class", "target", "category")
 
 
-class SFramePart:
+class SFrameRecords:
     def __init__(self, frame: SFrameReader, rows: range, classes: Sequence[str] | None) -> None:
         if rows.stop > len(frame):
             raise ValueError(f"its frame has only {len(frame):,} rows")

@@ -38,7 +38,7 @@ def around(x: float, y: float, width: float, height: float) -> tuple[float, floa
     return x - width / 2, y - height / 2, width, height
 
 
-class BoxGatherer:
+class BoxesBuilder:
     def __init__(self, origin: str, classes: Classes | None) -> None:
         self._origin, self._classes = origin, classes
         self._images: dict[bytes, int] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.labels.boxes.builder import BoxGatherer, around, number
+from convert.labels.boxes.builder import BoxesBuilder, around, number
 from convert.labels.classes import Classes
 from convert.labels.lines import LineError
 from convert.labels.textfile import as_text
@@ -19,17 +19,17 @@ log = logging.getLogger("convert")
 
 
 def parse_json(content: bytes, origin: str, classes: Classes | None) -> Entries:
-    document, gatherer = _load(content, origin), BoxGatherer(origin, classes)
+    document, builder = _load(content, origin), BoxesBuilder(origin, classes)
     if isinstance(document, list):
-        _each(document, "item ", origin, lambda item, at: _create_ml(item, at, gatherer))
+        _each(document, "item ", origin, lambda item, at: _create_ml(item, at, builder))
     elif isinstance(document, dict) and "images" in document:
-        _coco(document, origin, gatherer)
+        _coco(document, origin, builder)
     else:
         raise ConvertError(
             f'{origin}: this is neither COCO JSON, which has "images", nor Create ML JSON, which '
             "is an array."
         )
-    return gatherer.entries()
+    return builder.entries()
 
 
 def _load(content: bytes, origin: str) -> Any:
@@ -82,7 +82,7 @@ def _identity(item: Item, key: str) -> str:
     return ascii(value).strip("'").removesuffix(".0")
 
 
-def _coco(document: Item, origin: str, gatherer: BoxGatherer) -> None:
+def _coco(document: Item, origin: str, builder: BoxesBuilder) -> None:
     images: dict[str, int] = {}
     categories: dict[str, object] = {}
     crowds = []
@@ -91,7 +91,7 @@ def _coco(document: Item, origin: str, gatherer: BoxGatherer) -> None:
         if (identity := _identity(item, "id")) in images:
             raise LineError(f"another image has the id {identity} too")
         name = _name(item.get("file_name"), "file_name")
-        images[identity] = gatherer.image(name, place, item.get("width"), item.get("height"))
+        images[identity] = builder.image(name, place, item.get("width"), item.get("height"))
 
     def category(item: Item, _: int) -> None:
         identity = _identity(item, "id")
@@ -110,7 +110,7 @@ def _coco(document: Item, origin: str, gatherer: BoxGatherer) -> None:
             crowds.append(place)
         else:
             edges = tuple(number(edge, 'a value of "bbox"') for edge in box)
-            gatherer.box(images[owner], categories[kind], edges)
+            builder.box(images[owner], categories[kind], edges)
 
     _each(document["images"], "image ", origin, image)
     _each(document.get("categories") or [], "category ", origin, category)
@@ -122,13 +122,13 @@ def _coco(document: Item, origin: str, gatherer: BoxGatherer) -> None:
         )
 
 
-def _create_ml(item: Item, place: int, gatherer: BoxGatherer) -> None:
+def _create_ml(item: Item, place: int, builder: BoxesBuilder) -> None:
     key = next((key for key in _CREATE_ML_NAMES if key in item), "image")
-    image = gatherer.image(_name(item.get(key), key), place)
+    image = builder.image(_name(item.get(key), key), place)
     if "annotations" not in item and "annotation" not in item and "label" in item:
         raise LineError('it has a "label" but no "annotations". Give class labels as a CSV')
     boxes = item.get("annotations", item.get("annotation")) or []
     for box in boxes if isinstance(boxes, list) else [boxes]:
         where = _object(_object(box, "a box").get("coordinates"), '"coordinates"')
         edges = (number(where.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
-        gatherer.box(image, box.get("label"), around(*edges))
+        builder.box(image, box.get("label"), around(*edges))

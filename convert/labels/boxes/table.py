@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.labels.boxes.builder import BoxGatherer, around, between, number
+from convert.labels.boxes.builder import BoxesBuilder, around, between, number
 from convert.labels.classes import Classes
 from convert.labels.decimals import Marks, with_point
-from convert.labels.layout import Layout
+from convert.labels.layout import Table
 from convert.labels.lines import NUMBER, Exists, LineError
 from convert.labels.tables import is_aside
 
@@ -43,10 +43,10 @@ class Columns(NamedTuple):
     frame: list[int]
 
 
-def box_columns(layout: Layout) -> Columns | None:
-    if not layout.header:
-        return _RETINANET if _is_retinanet(layout) else None
-    titles = {at: title for at, title in enumerate(layout.titles) if at != layout.name_column}
+def box_columns(table: Table) -> Columns | None:
+    if not table.header:
+        return _RETINANET if _is_retinanet(table) else None
+    titles = {at: title for at, title in enumerate(table.titles) if at != table.name_column}
 
     def find(*patterns: str) -> list[int]:
         """Of each pattern that matches, the column with the fullest title."""
@@ -64,16 +64,16 @@ def box_columns(layout: Layout) -> Columns | None:
 _RETINANET = Columns([1, 2, 3, 4], between, 5, [])
 
 
-def _is_retinanet(layout: Layout) -> bool:
+def _is_retinanet(table: Table) -> bool:
     """keras-retinanet's rows have no header: path, x1, y1, x2, y2, class name."""
-    cells = next((cells for _, cells in layout.sample if any(cells[1:])), [])
+    cells = next((cells for _, cells in table.sample if any(cells[1:])), [])
     numeric = [bool(NUMBER.fullmatch(cell)) for cell in cells[1:] if cell]
-    return layout.name_column == 0 and numeric == [True, True, True, True, False]
+    return table.name_column == 0 and numeric == [True, True, True, True, False]
 
 
 def parse_box_table(
     blocks: Iterable[tuple[int, bytes]],
-    layout: Layout,
+    table: Table,
     columns: Columns,
     origin: str,
     exists: Exists,
@@ -81,14 +81,14 @@ def parse_box_table(
 ) -> Entries:
     if columns.to_edges is None:
         raise ConvertError(
-            f"{origin}:{layout.header_line}: x and y may be a box's centre or its corner. "
+            f"{origin}:{table.header_line}: x and y may be a box's centre or its corner. "
             "Name these columns cx and cy, or left and top."
         )
     if columns.label is None:
-        raise ConvertError(f"{origin}:{layout.header_line}: the boxes need a column named label.")
-    gatherer, marks = BoxGatherer(origin, classes), Marks(layout.separator)
-    for line, cells in layout.rows(blocks, origin):
-        if is_aside(cells, layout.name_column, exists):
+        raise ConvertError(f"{origin}:{table.header_line}: the boxes need a column named label.")
+    builder, marks = BoxesBuilder(origin, classes), Marks(table.separator)
+    for line, cells in table.rows(blocks, origin):
+        if is_aside(cells, table.name_column, exists):
             continue
         cells += [b""] * (columns.label + 1 - len(cells))
         marks.note([cells[at] for at in columns.edges + columns.frame], line)
@@ -97,12 +97,12 @@ def parse_box_table(
             for group in (columns.edges, columns.frame if len(columns.frame) == 2 else [])
         )
         try:
-            image = gatherer.image(cells[layout.name_column], line, *frame)
+            image = builder.image(cells[table.name_column], line, *frame)
             if any(edges):
                 pairs = zip(edges, columns.edges, strict=True)
                 numbers = (number(edge, f"column {at + 1}") for edge, at in pairs)
-                gatherer.box(image, cells[columns.label], columns.to_edges(*numbers))
+                builder.box(image, cells[columns.label], columns.to_edges(*numbers))
         except LineError as error:
             raise error.at(origin, line) from None
     marks.check(origin)
-    return gatherer.entries()
+    return builder.entries()

@@ -9,7 +9,7 @@ from xml.parsers import expat
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.labels.boxes.builder import BoxGatherer, between, number
+from convert.labels.boxes.builder import BoxesBuilder, between, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, Exists, LineError
 
@@ -24,7 +24,7 @@ def parse_voc(
     classes: Classes | None,
 ) -> Entries:
     """Each document is its path inside LIST, its name for messages, and its content."""
-    gatherer, place = BoxGatherer(origin, classes), 0
+    builder, place = BoxesBuilder(origin, classes), 0
     for path, shown, content in documents:
         top = _tree(content, shown)
         annotations = [top] if top.tag == "annotation" else top.findall("annotation")
@@ -34,19 +34,19 @@ def parse_voc(
             at, place = annotation, place + 1
             try:
                 name = _image_name(annotation, path if annotation is top else b"", exists)
-                if name in gatherer:
+                if name in builder:
                     raise LineError(
                         f"{text.show(name)} has an earlier <annotation>. Is <filename> right?"
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
-                image = gatherer.image(name, place, *frame)
+                image = builder.image(name, place, *frame)
                 for at in annotation.findall("object"):
                     tags = ("xmin", "ymin", "xmax", "ymax")
                     edges = (number(_text(at, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
-                    gatherer.box(image, _text(at, "name"), between(*edges))
+                    builder.box(image, _text(at, "name"), between(*edges))
             except LineError as error:
                 raise error.at(shown, at.attrib["line"]) from None
-    return gatherer.entries()
+    return builder.entries()
 
 
 def _text(element: Element, path: str) -> str:
@@ -74,10 +74,10 @@ def _tree(content: bytes, shown: str) -> Element:
     decoded = _decoded(content)
     document = decoded.lstrip()  # Expat wants the declaration at the very start.
     above = decoded.count("\n", 0, len(decoded) - len(document))
-    builder, parser = TreeBuilder(), expat.ParserCreate()
+    tree, parser = TreeBuilder(), expat.ParserCreate()
 
     def start(tag: str, _: object) -> None:
-        builder.start(tag, {"line": str(above + parser.CurrentLineNumber)})
+        tree.start(tag, {"line": str(above + parser.CurrentLineNumber)})
 
     def refuse(*_: object) -> None:
         raise ConvertError(
@@ -85,8 +85,8 @@ def _tree(content: bytes, shown: str) -> Element:
             "without limit. Annotations need none: remove the DOCTYPE."
         )
 
-    parser.StartElementHandler, parser.EndElementHandler = start, builder.end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse
+    parser.StartElementHandler, parser.EndElementHandler = start, tree.end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = tree.data, refuse
     try:
         parser.Parse(document, True)
     except expat.ExpatError as error:
@@ -94,7 +94,7 @@ def _tree(content: bytes, shown: str) -> Element:
             f"{shown}:{above + error.lineno}: this is not valid XML: "
             f"{expat.ErrorString(error.code)}."
         ) from None
-    return builder.close()
+    return tree.close()
 
 
 def _decoded(content: bytes) -> str:
