@@ -1,8 +1,8 @@
 """Turn images into training datasets. Only the names in `__all__` are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from convert._api import convert_imageset, dry_run, merge
 from convert.errors import ConvertError
 from convert.job import Job
 from convert.report.result import Forecast, Result
@@ -18,18 +18,25 @@ __all__ = [
     "merge",
     "open_dataset",
 ]
+# These bring NumPy with them, which `--help` has no time for, so they are imported when used.
+_MODULES = {
+    "convert_imageset": "run.imageset",
+    "dry_run": "commands.dry_run",
+    "merge": "commands.merge",
+    **dict.fromkeys(("Dataset", "open_dataset"), "dataset.records"),
+}
 
 if TYPE_CHECKING:
+    from convert.commands.dry_run import dry_run
+    from convert.commands.merge import merge
     from convert.dataset.records import Dataset, open_dataset
+    from convert.run.imageset import convert_imageset
 else:
 
     def __getattr__(name: str) -> object:
-        """These bring NumPy with them, which `--help` has no time for."""
-        if name not in ("Dataset", "open_dataset"):
+        if name not in _MODULES:
             raise AttributeError(f"module 'convert' has no attribute {name!r}")
-        from convert.dataset import records
-
-        return getattr(records, name)
+        return getattr(import_module(f"convert.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,3 +1,5 @@
+"""`python -m convert`."""
+
 from convert.cli.main import main
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
 MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
+IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif)"
+HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
 _SCAN_BYTES = 8 << 20
 
 
@@ -25,6 +28,8 @@ class Rect(NamedTuple):
 
 
 class Annotation(NamedTuple):
+    """One image's boxes."""
+
     rects: tuple[Rect, ...]
     frame: tuple[int, int] | None
     """The width and height that the annotation file gives for the image, if it gives them."""
@@ -43,6 +48,15 @@ class Boxes:
     frames: NDArray[np.int32]
     """Each entry's width and height as annotated, or zeros."""
 
+    def rarest_classes(self) -> NDArray[np.int32]:
+        """Of each entry, or -1 if it has no box."""
+        rarest = np.full(len(self.frames), -1, np.int32)
+        if len(self.labels):
+            by_rank = np.argsort(np.bincount(self.labels), kind="stable")
+            ranks, some = np.argsort(by_rank)[self.labels], np.diff(self.offsets) > 0
+            rarest[some] = by_rank[np.minimum.reduceat(ranks, self.offsets[:-1][some])]
+        return rarest
+
 
 class Row(NamedTuple):
     """One image on its way to a store."""
@@ -59,6 +73,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Entries:
+    """A source's names and labels, in its own order."""
+
     origin: str
     """The list's name, for messages."""
     names: bytes | bytearray
@@ -89,6 +105,16 @@ class Entries:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def name_bytes(self) -> float:
+        """The mean length of a name."""
+        return len(self.names) / len(self) - 1
+
+    @property
+    def label_values(self) -> int:
+        """How many labels each entry has under --multi-label, and otherwise 0."""
+        return 0 if self.values is None else int(self.values.shape[1])
 
     def name(self, index: int) -> bytes:
         return bytes(self.names[self.offsets[index] : self.offsets[index + 1] - 1])
@@ -144,10 +170,19 @@ class Entries:
         digest = xxhash.xxh3_64(self.names)
         digest.update(self.labels.astype("<i4", copy=False).data)
         digest.update("\0".join(self.classes or ()).encode("utf-8", "surrogateescape"))
-        for array in (self.values, *(vars(self.boxes).values() if self.boxes else ())):
+        b = self.boxes
+        for array in (self.values, *((b.offsets, b.coordinates, b.labels, b.frames) if b else ())):
             if array is not None:
                 digest.update(np.ascontiguousarray(array).reshape(-1).data)
         return {"images": len(self), "checksum": digest.hexdigest()}
+
+
+def scattered(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
+    """Runs of neighbours in a random order, so that any start of it is a fair sample."""
+    starts = np.random.default_rng().permutation(np.arange(0, len(order), run))
+    places = (starts[: 200_000 // run, None] + np.arange(run)).ravel()
+    chosen: NDArray[np.uint32] = order[places[places < len(order)]]
+    return chosen
 
 
 def first_labels(values: NDArray[np.float64]) -> NDArray[np.int32]:

@@ -1,8 +1,9 @@
-"""What can go wrong. A bad image is a result; everything else ends the run."""
+"""What can go wrong. A bad image is a result, a warning goes to `log`, and the rest is fatal."""
 
 import contextlib
 import errno
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from types import ModuleType
 
 from convert import text
 from convert.system import resources
+
+log = logging.getLogger("convert")
 
 
 class ConvertError(Exception):

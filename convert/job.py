@@ -8,7 +8,8 @@ from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from convert import text
+from convert import catalog, text
+from convert.catalog import FORMATS
 from convert.errors import UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -17,7 +18,7 @@ MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 CHOICES = {
-    "to": ("lmdb", "leveldb", "sframe", "nntrainer"),
+    "to": tuple(FORMATS),
     "box_frame": ("stored", "upright"),
     "channel_order": ("rgb", "bgr"),
     "device": ("auto", "cpu", "gpu", "dali-cpu"),
@@ -41,13 +42,6 @@ _SHAPE_THE_OUTPUT = (
     *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
     *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
 )
-_NNTRAINER_DEFAULTS = {
-    "scale": 1,
-    "pixel_mean": None,
-    "pixel_std": None,
-    "channel_order": "rgb",
-    "num_classes": None,
-}
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ class Job:
     """None if `root` has a folder for each class, or is a dataset."""
     out: PathLike
     _: KW_ONLY
-    to: str = "lmdb"
+    to: str = catalog.DEFAULT
     resize: int | tuple[int, int] | None = None
     """One side of a square, or (width, height)."""
     fit: str = "squash"
@@ -140,7 +134,8 @@ def fixed_shape(job: Job) -> tuple[int, int, int] | None:
 
 
 def stores_encoded(job: Job) -> bool:
-    return bool(job.encode_type) or (job.to == "sframe" if job.encoded is None else job.encoded)
+    default = FORMATS[job.to].encoded_by_default
+    return bool(job.encode_type) or (default if job.encoded is None else job.encoded)
 
 
 def report_paths(job: Job) -> list[PathLike]:
@@ -292,20 +287,19 @@ def _check_lists(job: Job) -> None:
 
 
 def _check_format(job: Job) -> None:
-    for name, default in _NNTRAINER_DEFAULTS.items():
-        if job.to != "nntrainer" and getattr(job, name) != default:
-            raise UsageError(f"{flag(name)} is for --to nntrainer.")
-    if job.to == "nntrainer":
-        if (job.shards or 1) > 1 or job.shard_size is not None:
-            raise UsageError("NNTrainer reads one file for each set, so it cannot have shards.")
-        if stores_encoded(job) or job.fit == "shorter":
-            raise UsageError(
-                "NNTrainer reads raw samples of one shape. Drop --encoded, --encode-type and "
-                "--fit shorter."
-            )
-    kind = job.encode_type.lower().removeprefix(".")
-    if job.to == "sframe" and kind and not kind.startswith(("jp", "png")):
-        raise UsageError(f"an SFrame cannot hold {kind} images. Use --encode-type jpg or png.")
+    info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
+    for name, owner in catalog.foreign_options(job.to).items():
+        if getattr(job, name) != getattr(Job, name):
+            raise UsageError(f"{flag(name)} is for --to {owner}.")
+    if info.shard_is == "split" and ((job.shards or 1) > 1 or job.shard_size is not None):
+        raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
+    if info.one_shape and (stores_encoded(job) or job.fit == "shorter"):
+        raise UsageError(
+            f"{info.title} reads raw samples of one shape. Drop --encoded, --encode-type and "
+            "--fit shorter."
+        )
+    if kind and info.encodings is not None and kind not in info.encodings:
+        raise UsageError(f"{info.title}s cannot hold {kind} images. Use --encode-type jpg or png.")
 
 
 def _check_combinations(job: Job) -> None:
@@ -315,8 +309,8 @@ def _check_combinations(job: Job) -> None:
         raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
     if job.only_shard is not None and (job.cluster is not None or job.overwrite):
         raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
-    for name, default in (("fit", "squash"), ("resample", "linear")):
-        if job.resize is None and getattr(job, name) != default:
+    for name in ("fit", "resample"):
+        if job.resize is None and getattr(job, name) != getattr(Job, name):
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
     if job.mean is not None and job.fit == "shorter":
         raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")

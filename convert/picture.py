@@ -15,6 +15,8 @@ Shape: TypeAlias = tuple[int, int, int]
 
 
 class Picture(NamedTuple):
+    """Decoded pixels, or an image file, with the boxes on them."""
+
     shape: Shape
     pixels: Pixels | None
     """Left out of an encoded record, unless the mean needs them."""
@@ -31,3 +33,15 @@ def shape_of(pixels: Pixels) -> Shape:
 
 def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape))
+
+
+def copy_planes(pixels: Pixels, into: memoryview) -> None:
+    """One channel after another."""
+    import cv2  # Here, as some commands take less time than this import.
+
+    height, width, channels = pixels.shape
+    planes = np.ndarray((channels, height, width), np.uint8, into)
+    if channels == 3 and pixels.strides[1:] == (3, 1):
+        cv2.split(pixels, list(planes))  # Six times as fast as NumPy's strided copy.
+    else:
+        planes[...] = pixels.transpose(2, 0, 1)

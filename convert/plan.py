@@ -1,16 +1,21 @@
-"""Every record's place and shard, fixed from the job and its seed before any image is read."""
+"""Every record's split, shard and place, fixed from the job's seed before any image is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import PurePosixPath
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from convert import split
+from convert import text
+from convert.catalog import FORMATS
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.job import MAX_SHARDS, Job
+
+_NAMES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,62 @@ def _splits(
 ) -> dict[str | None, NDArray[np.uint32]]:
     if not job.split:
         return {None: order}
-    assigned = split.assign(entries, job.split, job.seed)[order]
+    assigned = _assign_splits(entries, job.split, job.seed)[order]
     return {name: order[assigned == number] for number, name in enumerate(job.split)}
 
 
 def _folder(job: Job, split_name: str | None, number: int | None) -> str:
-    if job.to == "nntrainer":
-        return "."
-    own = "" if job.to == "sframe" or number is None else f"shard-{number:05d}"
-    return str(PurePosixPath(split_name or "", own))
+    kind = FORMATS[job.to].shard_is
+    own = f"shard-{number:05d}" if kind == "folder" and number is not None else ""
+    return "." if kind == "split" else str(PurePosixPath(split_name or "", own))
+
+
+def _assign_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
+    """Each entry's split, by its place in `shares`.
+
+    The images stand in a row, class by class and at random within a class. Each split in turn
+    takes evenly spaced ones of those left, which gives it its share of each class and of the whole.
+    """
+    firsts, copies = _distinct(entries)
+    np.random.RandomState([seed, 1]).shuffle(firsts)  # A stream apart from that of --shuffle.
+    # Several times quicker than a stable argsort.
+    keyed = entries.labels[firsts].astype(np.uint64) << 32 | np.arange(len(firsts), dtype=np.uint64)
+    keyed.sort()
+    left = firsts[keyed.astype(np.uint32)]
+    splits = np.zeros(len(entries), np.uint16)
+    for number, size in enumerate(_sizes(len(firsts), shares)):
+        taken = (2 * np.arange(size) + 1) * len(left) // (2 * size)
+        splits[left[taken]] = number
+        left = np.delete(left, taken)
+    return splits if copies is None else splits[copies]
+
+
+def _sizes(images: int, shares: Mapping[str, float]) -> list[int]:
+    ends = np.cumsum([0, *shares.values()])
+    sizes = np.diff(np.round(ends / ends[-1] * images)).astype(int).tolist()
+    for (name, share), size in zip(shares.items(), sizes, strict=True):
+        if not size:
+            raise ConvertError(
+                f"--split {name}={share:g} would get none of the {text.count(images, 'image')}. "
+                "Give it a larger share."
+            )
+    return list(sizes)
+
+
+def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | None]:
+    """The first entry of each name and, if names repeat, the first with each entry's name.
+
+    People repeat lines to weigh a class up, and such an image must not land in two splits.
+    """
+    hashes = np.empty(len(entries), np.uint64)
+    for start, stop in pairwise([*range(0, len(entries), _NAMES_AT_ONCE), len(entries)]):
+        names = bytes(entries.names[entries.offsets[start] : entries.offsets[stop] - 1]).split(
+            b"\0"
+        )
+        if len(names) != stop - start:  # A store's keys may hold a NUL.
+            names = [entries.name(index) for index in range(start, stop)]
+        hashes[start:stop] = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
+    if np.diff(np.sort(hashes)).all():
+        return np.arange(len(entries), dtype=np.uint32), None
+    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    return np.sort(firsts).astype(np.uint32), firsts[inverse]

@@ -1,26 +1,96 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""The structure that docs/architecture.md describes."""
 
 import ast
 
+import pytest
 from support import TOP
 
-LAYERS = ["formats", "decode", "reading", "sources", "report", "run", "commands", "recipes", "_api"]
-LAYERS += ["__init__", "cli", "__main__"]
+from convert.catalog import FORMATS
+
+# Each row imports only from itself and from the rows below it.
+LAYERS = [
+    {"__main__", "cli"},
+    {"__init__"},
+    {"commands"},
+    {"run"},
+    {"workers", "output", "report"},
+    {"dataset"},
+    {"labels", "formats"},
+    {"storage", "decode"},
+    {"plan", "job", "entries", "picture", "stats"},
+    {"catalog", "system", "errors", "schema", "text"},
+]
+MODULES = {
+    ".".join(path.relative_to(TOP).with_suffix("").parts): ast.parse(path.read_text())
+    for path in TOP.glob("convert/**/*.py")
+}
 
 
-def layer(module):
-    name = (*module.split("."), "__init__")[1]
-    return LAYERS.index(name) if name in LAYERS else -1
+def depth(module):
+    package = (*module.split("."), "")[1]
+    is_module = any(name.split(".")[1] == package for name in MODULES)
+    return next(
+        at for at, row in enumerate(LAYERS) if (package if is_module else "__init__") in row
+    )
+
+
+def imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (prefix + alias.name for alias in node.names)
+            yield from (name for name in names if name.split(".")[0] == "convert")
+
+
+def upward(module, tree):
+    return [(module, target) for target in imported(tree) if depth(target) < depth(module)]
 
 
 def test_no_module_imports_from_above():
-    upward, seen = [], 0
-    for path in TOP.glob("convert/**/*.py"):
-        module = ".".join(path.relative_to(TOP).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("convert"):
-                targets = [f"{node.module}.{alias.name}" for alias in node.names]
-                upward += [(module, target) for target in targets if layer(target) > layer(module)]
-                seen += 1
-    assert seen > 100
-    assert not upward
+    assert not [found for module, tree in MODULES.items() for found in upward(module, tree)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import convert.run.machine",
+        "from convert import run",
+        "import convert",
+        "from convert import Job",
+    ],
+)
+def test_each_way_of_importing_is_seen(line):
+    assert upward("convert.formats.base", ast.parse(f"def f():\n    {line}"))
+
+
+def test_only_the_formats_and_their_catalog_spell_a_formats_name():
+    spelled = [
+        (module, node.lineno)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and node.value in FORMATS
+    ]
+    assert {module for module, _ in spelled if not module.startswith("convert.formats.")} == {
+        "convert.catalog"
+    }
+
+
+def test_nothing_tests_the_type_of_a_root_a_decoder_or_a_destination():
+    kinds = {"Archive", "Folder", "UrlFolder", "CpuDecoder", "DaliDecoder", "LocalFolder"}
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            is_call = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
+            if is_call or isinstance(node, ast.Compare):
+                named = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+                assert not named & kinds, (module, node.lineno)
+
+
+def test_every_module_and_public_class_says_what_it_is_for():
+    silent = [module for module, tree in MODULES.items() if not ast.get_docstring(tree)]
+    for module, tree in MODULES.items():
+        classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
+        silent += [
+            (module, c.name) for c in classes if c.name[0] != "_" and not ast.get_docstring(c)
+        ]
+    assert not silent

@@ -1,6 +1,7 @@
 """writers_only.py WRITERS RECORDS OUT: the real shard function, fed records that are ready made."""
 
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Generator
@@ -11,19 +12,23 @@ import numpy as np
 from convert import Job
 from convert.entries import Entries
 from convert.plan import Shard, make_plan
-from convert.run import lanes
-from convert.run.shard import convert_shard
+from convert.run.machine import Task, in_threads, write_shards
+from convert.run.strategy import Strategy
 from convert.run.totals import RunTotals
 from convert.stats import Metrics
+from convert.storage.folder import Folder
+from convert.storage.profile import StorageProfile
 from convert.system import resources
-from convert.workers.pool import RecordBatch
+from convert.workers.batch import Locator
+from convert.workers.pool import Pool, RecordBatch
 
 _BATCH, _RECORD = 16, 196_624
 
 
-class ReadyMade:
+class ReadyMade(Pool):
     def __init__(self) -> None:
         self._values = [memoryview(os.urandom(_RECORD)) for _ in range(_BATCH)]
+        self.locator = Locator()
 
     def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
         for first in range(start, len(shard), _BATCH):
@@ -37,14 +42,17 @@ def main(writers: int, records: int, out: Path) -> None:
     job = Job("", "list", out)
     zeros = np.zeros(records, np.int32)
     entries = Entries.pack("list", b"image.jpg\0" * records, zeros, zeros.astype(np.uint32))
-    source, totals = ReadyMade(), RunTotals(job, "list")
+    totals, plan = RunTotals(job, "list"), make_plan(job, entries, 1000)
+    task = Task(job, Folder("", 0), Strategy("cpu", "list", StorageProfile(), out), plan, out)
+    shards, source = iter(plan), ReadyMade()
 
-    def work(shard: Shard, stop: threading.Event) -> None:
-        (folder := out / str(shard.index)).mkdir(parents=True)
-        convert_shard(job, shard, folder, source, totals, stop)
-        (folder / "store/data.mdb").unlink()  # Or memory would have to hold all of the output.
+    def work(stop: threading.Event) -> None:
+        for shard in shards:
+            write_shards(task, iter([shard]), source, totals, stop)
+            shutil.rmtree(task.home(shard))  # Or memory would have to hold all of the output.
 
-    lanes.run_lanes(work, make_plan(job, entries, 1000), writers, lambda: None)
+    for _ in in_threads(work, writers, totals):
+        pass
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Option(click.Option):
+    """An option that stands under a heading in the help."""
+
     def __init__(self, *arguments: Any, section: str = "Options", **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.section = section
@@ -42,6 +44,8 @@ def given(context: click.Context) -> dict[str, Any]:
 
 
 class Command(click.Command):
+    """A command that takes gflags' spellings."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, normalize(args, self.get_params(ctx)))

@@ -1,3 +1,5 @@
+"""`convert doctor`."""
+
 import json
 
 import click

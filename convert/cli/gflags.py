@@ -17,6 +17,8 @@ _MOST_NESTED = 16
 
 
 class Integer(click.ParamType[int]):
+    """A whole number as gflags reads it, in hexadecimal too."""
+
     name = "N"
 
     def convert(

@@ -1,4 +1,4 @@
-import logging
+"""`convert imageset`, which is also Caffe's `convert_imageset`."""
 
 import click
 
@@ -6,10 +6,8 @@ import convert
 from convert import Job, text
 from convert.cli.command import Command, given, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
-from convert.errors import UsageError
+from convert.errors import UsageError, log
 from convert.report.summary import forecast_summary, summary
-
-log = logging.getLogger("convert")
 
 
 @click.command(

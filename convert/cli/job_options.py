@@ -1,22 +1,24 @@
 """The options that make a Job."""
 
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
 
+from convert.catalog import FORMATS
 from convert.cli.command import section, switch, value
 from convert.cli.gflags import Integer
-from convert.errors import UsageError
+from convert.errors import UsageError, log
 from convert.job import flag
 
-log = logging.getLogger("convert")
 N = Integer()
+_FIRST, *_OTHERS, _LAST = FORMATS
 
 OPTIONS = [
     *section(
         "Output",
-        value("--to --backend", "FORMAT", "lmdb (the default), leveldb, sframe or nntrainer."),
+        value(
+            "--to --backend", "FORMAT", f"{_FIRST} (the default), {', '.join(_OTHERS)} or {_LAST}."
+        ),
         switch("--shuffle", "Store the images in a random order."),
         value("--seed", "N", "Chooses that order, and the splits. Default: 0.", type=N),
         value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),

@@ -14,15 +14,11 @@ import click
 
 from convert import text
 from convert.cli.command import say
+from convert.cli.datasets import export, inspect, mean, merge, verify
 from convert.cli.doctor import doctor
-from convert.cli.export import export
 from convert.cli.imageset import imageset
-from convert.cli.inspect import inspect
-from convert.cli.mean import mean
-from convert.cli.merge import merge
 from convert.cli.run import run
-from convert.cli.verify import verify
-from convert.errors import ConvertError, UsageError, explained
+from convert.errors import ConvertError, UsageError, explained, log
 from convert.system import resources, signals, streams
 
 FAILED, WRONG_USAGE = 1, 2
@@ -146,7 +142,6 @@ def _prepare_process() -> None:
     gc.set_threshold(resources.GC_THRESHOLD)
     handler = logging.StreamHandler()
     handler.setFormatter(_Voice())
-    log = logging.getLogger("convert")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -1,3 +1,5 @@
+"""`convert run`: a recipe's options and the typed ones, as a job for each split."""
+
 import dataclasses
 import os
 from pathlib import Path
@@ -5,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from convert import Job, text
+from convert import Job, catalog, text
+from convert.catalog import FORMATS
 from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import carry_out
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
@@ -25,7 +28,6 @@ _OWN = section(
 _BY_NAME = {option.name or "": option for option in OPTIONS}
 # A flag also overrides the recipe's other way of saying the same.
 _RIVALS = ({"resize", "resize_width", "resize_height"}, {"shards", "shard_size"})
-_NNTRAINER = {option.name for option in OPTIONS if option.section == "NNTrainer"}
 
 
 @click.command(
@@ -78,8 +80,8 @@ def _chosen(splits: list["Split"], only: str | None, root: Path) -> list["Split"
 
 def _job(split: "Split", recipe: str, root: Path, out: Path, typed: Fields, mean: bool) -> Job:
     overridden = set(typed).union(*(names for names in _RIVALS if names & set(typed)))
-    if typed.get("to", "nntrainer") != "nntrainer":
-        overridden |= _NNTRAINER
+    if "to" in typed:
+        overridden |= set(catalog.foreign_options(typed["to"]))
     try:
         own = {k: _as_typed(k, v) for k, v in split.options.items() if k not in overridden}
         fields = job_fields(own)
@@ -91,7 +93,8 @@ def _job(split: "Split", recipe: str, root: Path, out: Path, typed: Fields, mean
     fields |= job_fields({k: v for k, v in typed.items() if k != "mean" or mean})
     fields["mean"] = fields.get("mean") or None
     fields["report"] = [_for_split(Path(path), split.name) for path in fields["report"]] or None
-    if fields.get("to") == "nntrainer" and split.name != "train":
+    kind = FORMATS.get(fields.get("to", ""))
+    if kind and kind.shard_is == "split" and split.name != "train":
         fields.setdefault("split", {split.name: 1})  # That names its file, and its INI section.
     job = Job(root, None, out / split.name, **fields)
     inputs = split.locate(root)

@@ -6,18 +6,21 @@ import platform
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from convert import text
-from convert.commands.trial import try_device
+from convert.errors import ConvertError
 from convert.system import gpu, resources
-from convert.system.gpu import Problem
+from convert.system.gpu import Device, Problem
+from convert.system.process import Child, reply
 
 _VERSION = 1
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
 _GET_DECODERS = f"{_REINSTALL} --only-binary :all: simplejpeg opencv-python-headless"
+_TIMEOUT, _TOLERANCE = 120, 1.0
 
 
 def examine() -> dict[str, Any]:
@@ -38,7 +41,7 @@ def examine() -> dict[str, Any]:
     if driver and not obstacles:
         paths += [("gpu", number) for number in range(len(driver.gpus))]
     with ThreadPoolExecutor(resources.usable_cores()) as executor:
-        trials = list(executor.map(lambda path: try_device(*path), paths))
+        trials = list(executor.map(lambda path: _try_device(*path), paths))
     problems += [_failed(trial, builds) for trial in trials if not trial["works"]]
     return {
         "version": _VERSION,
@@ -117,3 +120,52 @@ def _has_nvidia_card() -> bool:
             if vendor.startswith("0x10de") and kind.startswith("0x03"):
                 return True
     return False
+
+
+def _try_device(name: str, number: int | None) -> dict[str, Any]:
+    """A test decode, in a process of its own, which a bad driver may bring down."""
+    child = Child(partial(_test_decode, Device(name, number, 2)), fork=False)
+    difference, error = None, None
+    try:
+        if not child.connection.poll(_TIMEOUT):
+            raise ConvertError(f"it gave no answer in {_TIMEOUT} s")
+        if (difference := child.receive()) >= _TOLERANCE:
+            raise ConvertError(f"its pixels are {difference:.1f} levels from OpenCV's")
+    except EOFError:
+        error = f"it crashed ({child.stop(has_died=True)})"
+    except ConvertError as failure:
+        error = (
+            str(failure)
+            .strip()
+            .rpartition("\n")[2]
+            .removesuffix(" See convert doctor.")
+            .rstrip(".")
+        )
+    child.stop()
+    return {
+        "device": name,
+        "gpu": number,
+        "difference": difference,
+        "error": error,
+        "works": not error,
+    }
+
+
+def _test_decode(device: Device, connection: Any) -> None:
+    """Replies with the mean difference from OpenCV. These imports may be what is broken."""
+    import cv2
+    import numpy as np
+
+    from convert.decode.base import ImagePolicy
+    from convert.entries import Row
+    from convert.stats import Metrics
+    from convert.workers.worker import open_decoder
+
+    colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    file, metrics = cv2.imencode(".jpg", cv2.resize(colours, (500, 375)))[1], Metrics()
+    decoder = open_decoder(ImagePolicy(size=(256, 256)), device)
+    (picture,) = decoder.pictures([(Row(0, b"test.jpg", 0, 1), file.tobytes())], metrics)
+    if metrics.counts["cpu_decoded"] or isinstance(picture, Exception) or picture.pixels is None:
+        raise ConvertError("it refused a sound JPEG")
+    reference = cv2.resize(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), (256, 256))
+    reply(connection, round(float(cv2.absdiff(picture.pixels, reference).mean()), 2))

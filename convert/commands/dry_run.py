@@ -1,90 +1,78 @@
 """A dry run: the real pipeline on a sample for a few seconds, scaled up to the whole job."""
 
 import contextlib
-import dataclasses
-import logging
 import math
 import os
+import random
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from convert import text
-from convert.commands.dry_run_sweep import time_gathering
-from convert.errors import UsageError
-from convert.formats import stores
+from convert.entries import scattered
+from convert.errors import UsageError, explained, log
 from convert.job import Job, report_paths
 from convert.output import resume
-from convert.plan import make_plan
 from convert.report import advice, verdict
-from convert.report.result import Forecast
-from convert.report.save import is_page, save_report
-from convert.run import lanes, machine, space
-from convert.run.machine import Task
-from convert.run.route import Strategy
-from convert.run.sample import Sample, scattered
-from convert.run.source import load
-from convert.run.strategy import check_libraries, choose_strategy, decide_device
+from convert.report.result import Forecast, is_page, save_report
+from convert.report.verdict import Circumstances
+from convert.run.buckets import Buckets
+from convert.run.imageset import check_machine
+from convert.run.machine import Task, convert_shards
+from convert.run.sample import InMemory, Sample
+from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
 from convert.stats import Metrics
-from convert.system import disk
-from convert.system.resources import fill_standard_descriptors, usable_cores
-from convert.workers.pool import Locate
+from convert.storage.root import Found
+from convert.system import disk, resources
+from convert.workers.batch import Locator
 
-_WARM_UP, _CONVERT_SECONDS = 0.7, 5
-log = logging.getLogger("convert")
-
-
-class _EnoughError(Exception):
-    pass
+_WARM_UP, _CONVERT_SECONDS, _SWEEP_SECONDS = 0.7, 5, 2.5
+_KEPT_BYTES = 192 << 20
+_CACHED_SHARE = 0.1  # Of the memory. Linux makes a writer wait for the disk beyond about that.
 
 
-def forecast(job: Job, price_per_hour: float | None) -> Forecast:
+@explained()
+def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
+    """Try `job` on a sample for a few seconds, and predict the whole. Nothing is left behind."""
     started = time.monotonic()
-    fill_standard_descriptors()
     _check(job, price_per_hour)
-    check_libraries(job)
-    beside = _nearest_folder(Path(os.path.realpath(job.out)).parent)
-    aside = _nearest_folder(Path(job.scratch).absolute()) if job.scratch else beside
+    check_machine(job)
+    # It works on the job's own disks, since they may be the limit.
+    beside = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
+    aside = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else beside
     with advice.collected() as warnings, disk.writing(beside):
-        entries, root = load(job)
-        job = stores.prepare(job, entries)
-        root.check(entries)
-        advice.before_run(job, entries)
-        sample = Sample(job, entries, root)
-        # On the job's own disks, since they may be the limit.
+        sample = Sample.open(job)
+        images, metrics, locator, scratch = len(sample.entries), Metrics(), Locator(), 0
+        sample.root.check(sample.entries)
+        advice.before_run(sample.job, sample.entries)
         with _temporary(beside) as folder:
-            strategy = choose_strategy(sample, decide_device(sample, len(entries)), folder)
-            trial = _trial(sample, strategy, folder)
+            trial = _trial(sample, sample.choose_strategy(sample.choose_device(images), folder))
             seconds = time.monotonic() - started
-            metrics, locate, file_bytes = Metrics(), None, 0.0
-            if strategy.read_order != "list":
+            if trial.strategy.read_order != "list":
                 with _temporary(aside) as buckets:
-                    locate, file_bytes = time_gathering(sample, buckets, strategy.profile, metrics)
-            seconds += metrics.seconds["gather_read"] + metrics.seconds["gather_write"]
-            converting, record_bytes = _time_converting(trial, sample, locate, metrics)
-        seconds += converting
-        output, scratch = round(record_bytes * len(entries)), round(file_bytes * len(entries))
-        for name, size, place in (("output", output, beside), ("buckets", scratch, aside)):
-            if size > (free := disk.free_bytes(place)):
-                log.warning(
-                    f"the {name} will not fit: {text.size(size)}, with {text.size(free)} free."
-                )
-    setting = verdict.Circumstances(
-        job, strategy.device, strategy.read_order, strategy.profile, usable_cores()
-    )
-    figures = verdict.figures(metrics, setting)
+                    locator, scratch = _time_sweep(sample, trial.strategy, buckets, metrics)
+            seconds += metrics.seconds["sweep_read"] + metrics.seconds["sweep_write"]
+            converting, output = _time_converting(trial, sample, locator, metrics)
+        for what, size, place in (
+            ("the output needs", output, beside),
+            ("the buckets need", scratch, aside),
+        ):
+            if lack := disk.lack_of_room(place, what, size):
+                log.warning(lack)
+    figures = verdict.figures(metrics, len(trial.shards), Circumstances(job, *trial.strategy[:3]))
     result = Forecast(
-        images=len(entries),
-        seconds=seconds,
+        images=images,
+        seconds=seconds + converting,
         output_bytes=output,
         scratch_bytes=scratch,
-        cost=None if price_per_hour is None else price_per_hour * seconds / 3600,
-        device=strategy.device,
-        read_order=strategy.read_order,
+        cost=None if price_per_hour is None else price_per_hour * (seconds + converting) / 3600,
+        device=trial.strategy.device,
+        read_order=trial.strategy.read_order,
         bottleneck=figures.get("bottleneck"),
         verdict=figures.get("verdict"),
         warnings=warnings,
@@ -92,10 +80,6 @@ def forecast(job: Job, price_per_hour: float | None) -> Forecast:
     for path in report_paths(job):
         save_report(Path(path), result)
     return result
-
-
-def _nearest_folder(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 @contextlib.contextmanager
@@ -116,44 +100,75 @@ def _check(job: Job, price_per_hour: float | None) -> None:
     resume.check_side_files(job)
 
 
-def _trial(sample: Sample, strategy: Strategy, folder: Path) -> Task:
+def _trial(sample: Sample, strategy: Strategy) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
-    job = sample.job
-    shards = make_plan(job, sample.entries, space.records_per_shard(sample))
+    shards = sample.plan()[0]
     order = scattered(np.concatenate([shard.order for shard in shards]), 4)
-    parts = np.array_split(order, lanes.choose_writers(lanes.choose_workers(job), len(shards)))
-    shards = [dataclasses.replace(s, order=part) for s, part in zip(shards, parts, strict=False)]
-    lenient = dataclasses.replace(job, on_error="skip", max_skipped=None)
-    return Task(lenient, sample.root, strategy, shards, folder / "work")
+    parts = np.array_split(order, choose_writers(choose_workers(sample.job.workers), len(shards)))
+    shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
+    lenient = replace(sample.job, on_error="skip", max_skipped=None)
+    return Task(lenient, sample.root, strategy, shards, strategy.scratch / "work")
+
+
+def _time_sweep(
+    sample: Sample, strategy: Strategy, folder: Path, whole: Metrics
+) -> tuple[Locator, int]:
+    """Put the whole sweep's time in the metrics. Return some of the files, and the size of all."""
+    images, own, kept, size, share = len(sample.entries), Metrics(), list[bytes](), 0, 1.0
+
+    def at_random_places() -> Found:
+        nonlocal size, share
+        with contextlib.closing(
+            sample.root.sweep_sample(sample.entries, sample.job.readers, own)
+        ) as files:
+            for data, share in files:  # noqa: B007
+                if (size := size + len(data)) <= _KEPT_BYTES or not kept:
+                    kept.append(data)
+                yield [random.randrange(images)], data
+                if own.seconds["sweep_read"] + own.seconds["sweep_write"] > _SWEEP_SECONDS:
+                    return
+
+    wanted = np.ones(images, np.bool_)
+    with contextlib.closing(
+        Buckets(folder, wanted, strategy.profile.file_bytes, "", {})
+    ) as buckets:
+        deque(buckets.fill(at_random_places(), own, math.inf), maxlen=0)
+        own.lap("sweep_write")
+    own.lap("sync")  # Closing waits for the last checkpoint.
+    # An archive's first images may be unlike the rest, but its size says what all weigh.
+    files = max(1, own.counts["swept"])
+    total = size / share if 0.5 < files / share / images < 2 else size / files * images
+    reading, writing = own.seconds["sweep_read"], own.seconds["sweep_write"]
+    if total > _CACHED_SHARE * resources.usable_memory():
+        writing = max(writing, own.seconds["sync"] - reading)
+    whole.add(own.scaled(1 / share))
+    whole.counts["bytes_read"] = round(size / share)
+    whole.seconds["sweep_read"] += own.seconds["listing"]
+    whole.seconds["sweep_write"] = writing * total / max(1, size)
+    return InMemory(kept), round(total)
 
 
 def _time_converting(
-    trial: Task, sample: Sample, locate: Locate | None, metrics: Metrics
-) -> tuple[float, float]:
-    """The seconds that all images would take, and the disk bytes that each would."""
+    trial: Task, sample: Sample, locator: Locator, whole: Metrics
+) -> tuple[float, int]:
+    """The seconds and the disk bytes that all images would take."""
     totals, started = RunTotals(trial.job, sample.entries.origin), time.monotonic()
     shapes, images = advice.ShapeWatch(trial.job), len(sample.entries)
     marks: list[tuple[float, int, Metrics]] = []
-
-    def tick() -> None:
-        stats, measured = totals.snapshot()
-        shapes.check(stats.shapes)
-        if (done := stats.written + stats.skipped) > (marks[-1][1] if marks else 0):
-            marks.append((time.monotonic(), done, measured))
-            if marks[-1][0] - marks[0][0] > _WARM_UP + _CONVERT_SECONDS:
-                raise _EnoughError
-
-    with contextlib.suppress(_EnoughError):
-        machine.convert(trial, trial.shards, totals, tick, locate)
+    with contextlib.closing(convert_shards(trial, trial.shards, totals, locator)) as run:
+        for status in run:
+            shapes.check(status.stats.shapes)
+            if status.stats.done > (marks[-1][1] if marks else 0):
+                marks.append((time.monotonic(), status.stats.done, status.metrics))
+                if marks[-1][0] - marks[0][0] > _WARM_UP + _CONVERT_SECONDS:
+                    break
     elapsed, stats = time.monotonic() - started, totals.stats
-    done = stats.written + stats.skipped
     end, last, final = marks[-1]
     start, first, before = next(
         (m for m in marks[:-1] if m[0] >= marks[0][0] + _WARM_UP), (started, 0, Metrics())
     )
-    metrics.add(final.since(before).scaled(images / (last - first)))
-    metrics.counts["writers"] = len(trial.shards)
-    seconds = elapsed + (images - done) * (end - start) / (last - first)
-    if known := stores.record_size(trial.job):
-        return seconds, space.stored(sample, known) * stats.written / done
-    return seconds, disk.used_bytes(trial.work) / done
+    whole.add(final.since(before).scaled(images / (last - first)))
+    size = sample.bytes_each * stats.written if sample.known_size else disk.used_bytes(trial.work)
+    return elapsed + (images - stats.done) * (end - start) / (last - first), round(
+        size / stats.done * images
+    )

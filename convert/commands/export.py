@@ -1,10 +1,10 @@
 """A dataset as image files and a list, from which the same records can be made again."""
 
 import errno
-import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,16 +15,14 @@ from numpy.typing import NDArray
 from convert import text
 from convert.commands import export_lists as lists
 from convert.commands import parallel
-from convert.dataset.files import as_file
-from convert.dataset.listing import list_entries
 from convert.dataset.records import Records
+from convert.dataset.source import as_file, list_entries
 from convert.entries import MAX_NAME_BYTES, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
+from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
-from convert.report.progress import Progress
 from convert.system import disk
 
-log = logging.getLogger("convert")
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
 _UNFIT = re.compile(rb'(^|/)\.\.(/|$)|(^|/)\.?$|[\x00-\x1f]|^[ "]|^\xef\xbb\xbf|[ ,;]$')
 _MOST_ATTEMPTS = 200
@@ -58,7 +56,7 @@ def export_dataset(
         changed, kinds = _write_images(
             records, entries, workspace.draft, fix_extensions, workers, show_progress
         )
-        workspace.publish(overwrite=False, inputs=())
+        LocalFolder(workspace, overwrite=False).publish()
         commands = lists.write(records, entries, changed, kinds, folder)
     if kinds["misnamed"]:
         log.warning(
@@ -78,7 +76,7 @@ def _write_images(
     def load(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
         records.labels(index)  # If these are damaged, its entry has none that is true.
         name, image = entries.name(index), records.image(index)
-        content = records.read(index, lambda part, at: as_file(part, at, compressed=True))
+        content = records.read(index, lambda part, at: as_file(part.image(at), compressed=True))
         kind = "encoded" if image.pixels is None else "gray" if image.shape()[0] == 1 else "colour"
         kinds[kind] += 1
         if (endings := _endings(content)) and not name.lower().endswith(endings):
@@ -86,7 +84,7 @@ def _write_images(
             kinds["misnamed"] += not fix
         return name, content
 
-    def work(piece: range, beat: parallel.Beat) -> _Written:
+    def work(piece: Iterator[int]) -> _Written:
         written = _Written({}, Counter())
         for index in piece:
             if not firsts[index]:
@@ -98,18 +96,13 @@ def _write_images(
                 written.names.update({index: name} if name != entries.name(index) else {})
             else:
                 written.names[index] = None
-            beat()
-        records.release()
         return written
 
     names: dict[int, bytes | None] = {}
-    kinds, done, size = Counter[str](), 0, records.info.size()
-    pieces = parallel.cut(len(entries), 8 * size, workers)  # Encoding is slower than reading.
-    with Progress(len(entries), 0, show_progress) as progress:
-        for piece, written in parallel.answers(work, pieces, workers, entries.origin):
-            names |= written.names
-            kinds += written.kinds
-            progress.update(done := done + len(piece), 0, size * done // len(entries))
+    kinds, size = Counter[str](), 8 * records.info.size()  # Encoding is slower than reading.
+    for written in parallel.over_records(records, work, len(entries), size, workers, show_progress):
+        names |= written.names
+        kinds += written.kinds
     changed = {index: name for index, name in names.items() if name is not None}
     for index in sorted(names.keys() - changed.keys()):
         name, content = load(index, own := Counter[str]())

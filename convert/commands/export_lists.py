@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import logging
 import os
 import shlex
 from collections import Counter
@@ -13,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from convert import formats
 from convert.dataset.records import Records
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.job import Job
 from convert.labels import skipped
@@ -24,7 +24,6 @@ from convert.labels.classes import class_name
 from convert.labels.textfile import raw
 from convert.run.source import load
 
-log = logging.getLogger("convert")
 IMAGES = "images"
 Name = Callable[[int], bytes]
 
@@ -48,7 +47,7 @@ def write(
     for split, chosen in (records.splits or {"": range(len(entries))}).items():
         stem, suffix = ("annotations", ".json") if entries.boxes else ("list", ".txt")
         listed = base / (f"{stem}-{split}{suffix}" if split else stem + suffix)
-        out = base.with_name("-".join(filter(None, (base.name, split, records.info.format))))
+        out = base.with_name("-".join(filter(None, (base.name, split, records.info.format.name))))
         with open(listed, "xb") as file:
             file.writelines((_coco if entries.boxes else _lines)(entries, chosen, name))
         job = Job(
@@ -152,7 +151,7 @@ def _coco(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
 
 def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]:
     info = records.info
-    flags = [f"--to={info.format}"]
+    flags = [f"--to={info.format.name}"]
     present = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
     if len(present) > 1:
         log.warning(
@@ -161,19 +160,11 @@ def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]
         )
     if present[0] == "encoded":
         flags.append("--encoded")
-    elif info.format == "sframe":
+    elif info.format.encoded_by_default:
         flags.append("--noencoded")
     flags += ["--gray"] if present == ["gray"] else []
     flags += ["--multi-label"] if entries.values is not None else []
-    if sample := (info.manifest or {}).get("sample"):
-        flags += [f"--channel-order={sample['channel_order']}", f"--scale={sample['scale']!r}"]
-        flags += [
-            f"--pixel-{part}={','.join(map(_number, sample[f'pixel_{part}']))}"
-            for part in ("mean", "std")
-        ]
-        if sample["one_hot"]:
-            flags.append(f"--num-classes={','.join(map(str, sample['label_lengths']))}")
-    return flags
+    return flags + formats.get(info.format.name).flags_to_remake(info.manifest)
 
 
 def _number(value: float) -> str:

@@ -1,18 +1,16 @@
 """What a dataset holds: from its manifest, or else from its records."""
 
-import logging
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from convert import text
+from convert import catalog, text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest
-from convert.report.progress import Progress
 from convert.system import resources
 
-log = logging.getLogger("convert")
 Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
 _MOST_CLASSES = 20
@@ -22,7 +20,7 @@ _Survey = tuple[Counter[Any], set[tuple[int, int, int]], Counter[str]]
 def gather(info: DatasetInfo, show_progress: bool) -> Facts:
     """Every field is always there, and is None where it is not known or does not apply."""
     found: Facts = {
-        "format": info.format,
+        "format": info.format.name,
         "manifest": info.manifest is not None,
         "shards": len(info.stores),
         "bytes": info.size(),
@@ -37,32 +35,30 @@ def gather(info: DatasetInfo, show_progress: bool) -> Facts:
 
 
 def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
-    shards = [store.shard or {} for store in info.stores]
+    shards = [store.shard for store in info.stores if store.shard]
     chosen = Counter(store.split for store in info.stores)
-    every = Counter(shard.get("split") for shard in content["shards"])
+    every = Counter(shard.split for shard in content.shards)
     splits = {
         name: {
             "records": split["written"],
             "skipped": split["skipped"],
             "class_counts": split["class_counts"],
         }
-        for name, split in (content.get("splits") or {}).items()
+        for name, split in (content.splits or {}).items()
         if chosen[name] == every[name]
     }
-    counts, settings = content.get("class_counts"), content.get("settings")
+    counts, settings = content.class_counts, content.settings
     if settings and "root" in settings:  # The first release kept a URL's user name.
         settings = settings | {"root": text.without_secrets(str(settings["root"]))}
     if not info.is_whole:  # The manifest counts the classes of splits, but not of shards.
         counts = next((split["class_counts"] for split in splits.values()), None)
     return {
-        "records": sum(shard["written"] for shard in shards),
-        "skipped": sum(shard.get("skipped", 0) for shard in shards)
-        if not info.is_whole
-        else content.get("skipped"),
-        "encoded": content.get("settings", {}).get("encoded"),
-        "class_counts": None if "label_values" in content else counts or None,
+        "records": sum(shard.written for shard in shards),
+        "skipped": sum(shard.skipped for shard in shards) if not info.is_whole else content.skipped,
+        "encoded": (settings or {}).get("encoded"),
+        "class_counts": None if content.label_values else counts or None,
         "splits": splits or None,
-        **{key: content.get(key) for key in ("shape", "classes", "label_values", "sample")},
+        **{key: getattr(content, key) for key in ("shape", "classes", "label_values", "sample")},
         "settings": settings,
     }
 
@@ -72,7 +68,7 @@ def _from_records(info: DatasetInfo, show_progress: bool) -> Facts:
 
     records = Records(info).prepare()
 
-    def survey(piece: range, beat: parallel.Beat) -> _Survey:
+    def survey(piece: Iterator[int]) -> _Survey:
         classes, shapes, other = Counter[Any](), set(), Counter[str]()
         for index in piece:
             try:
@@ -87,19 +83,12 @@ def _from_records(info: DatasetInfo, show_progress: bool) -> Facts:
                 classes.update(rect.label for rect in labels.rects)
             elif labels.label is not None and not labels.values:
                 classes[labels.label] += 1
-            beat()
-        records.release()
         return classes, shapes, other
 
-    workers, done, size = resources.usable_cores(), 0, info.size()
-    pieces = parallel.cut(len(records), size, workers)
-    classes, shapes, other = Counter[Any](), set(), Counter[str]()
-    with Progress(len(records), 0, show_progress) as progress:
-        for piece, answer in parallel.answers(survey, pieces, workers, text.show(info.path)):
-            classes += answer[0]
-            shapes |= answer[1]
-            other += answer[2]
-            progress.update(done := done + len(piece), 0, size * done // len(records))
+    classes, shapes, other = Counter[Any](), set[Any](), Counter[str]()
+    work = len(records), info.size(), resources.usable_cores(), show_progress
+    for answer in parallel.over_records(records, survey, *work):
+        classes, shapes, other = classes + answer[0], shapes | answer[1], other + answer[2]
     if bad := other["unreadable"]:
         log.warning(f"{text.count(bad, 'record')} cannot be read. convert verify says why.")
     boxes = any(isinstance(label, str) for label in classes)
@@ -138,9 +127,10 @@ def as_text(found: Facts) -> str:
 
 
 def _applies(setting: str, value: object, found: Facts) -> bool:
-    if setting in ("scale", "channel_order"):
-        return bool(found["format"] == "nntrainer")
-    return setting != "to" and (setting, value) != ("box_frame", "stored")
+    return setting not in ("to", *catalog.foreign_options(found["format"])) and (
+        setting,
+        value,
+    ) != ("box_frame", "stored")
 
 
 def _as_typed(setting: str, value: object, joint: str = ",") -> str:

@@ -1,6 +1,8 @@
 """The mean image of a dataset, summed exactly."""
 
-import logging
+import itertools
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,18 +12,18 @@ from numpy.typing import NDArray
 from convert import text
 from convert.commands import parallel
 from convert.dataset.records import Records
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.formats.base import Reader
 from convert.formats.caffe import datum
 from convert.picture import Shape, shape_text
-from convert.report.progress import Progress
 from convert.system import disk
 
-log = logging.getLogger("convert")
 _NARROW = 256  # So many bytes add up within 16 bits, where adding is quickest.
 
 
 class Mean(NamedTuple):
+    """The mean image, and how many records it is of."""
+
     planes: NDArray[np.float64]
     """Channels, height, width. Three channels are B, G, R, as Caffe has them."""
     records: int
@@ -36,22 +38,9 @@ def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
         raise ConvertError(f"{shown} holds no records.")
     first = records.prepare().read(0, _planes)
 
-    def work(piece: range, beat: parallel.Beat) -> NDArray[Any]:
-        return _sum(records, piece, first, beat)
-
-    pieces = parallel.cut(len(chosen), len(chosen) * first.nbytes, workers)
-    sums: dict[int, NDArray[Any]] = {}
-    total: Any = 0
-    added = done = 0
-    with Progress(len(chosen), 0, show_progress) as progress:
-        for piece, piece_sum in parallel.answers(work, pieces, workers, shown):
-            sums[piece.start] = piece_sum
-            while added < len(pieces) and pieces[added].start in sums:
-                # In order, since a sum of floats depends on it.
-                total = total + sums.pop(pieces[added].start).astype(np.float64)
-                added += 1
-            done += len(piece)
-            progress.update(done, 0, done * first.nbytes)
+    work, size = partial(_sum, records, first), len(chosen) * first.nbytes
+    sums = parallel.over_records(records, work, len(chosen), size, workers, show_progress)
+    total: Any = sum(part.astype(np.float64) for part in sums)  # In order, which floats need.
     return Mean(total / len(chosen), len(chosen))
 
 
@@ -81,23 +70,21 @@ def _planes(part: Reader, index: int) -> NDArray[Any]:
     return planes[::-1] if len(planes) == 3 and planes.dtype == np.uint8 else planes
 
 
-def _sum(records: Records, piece: range, first: NDArray[Any], beat: parallel.Beat) -> NDArray[Any]:
+def _sum(records: Records, first: NDArray[Any], indices: Iterator[int]) -> NDArray[Any]:
     """Gray images among colour ones count in every channel."""
     whole = first.dtype == np.uint8
     total: Any = 0
-    for start in range(piece.start, piece.stop, _NARROW):
+    for _, run in itertools.groupby(indices, lambda index: index // _NARROW):
         sums: dict[Shape, NDArray[Any]] = {}
-        for index in range(start, min(start + _NARROW, piece.stop)):
+        for index in run:
             planes = records.read(index, _planes)
             if planes.shape not in sums or planes.dtype != first.dtype:
                 _check(records, index, planes, first)
                 # Laid out as the record is, so that adding runs straight through both.
                 sums[planes.shape] = np.zeros_like(planes, np.uint16 if whole else np.float64)
             sums[planes.shape] += planes
-            beat()
         for part in sums.values():
-            total = total + part.astype(np.uint32 if whole and len(piece) < 2**24 else np.float64)
-    records.release()
+            total = total + part.astype(np.uint32 if whole and len(records) < 2**24 else np.float64)
     return np.asarray(total)
 
 

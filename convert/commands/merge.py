@@ -1,96 +1,99 @@
-"""Copying the records of several stores into one, without decoding them."""
+"""Copying the records of several Caffe stores into one, without decoding them."""
 
 import contextlib
-import logging
 import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
-from convert import text
-from convert.dataset.find import CAFFE, find, unreadable
+from convert import catalog, formats, text
+from convert.dataset.checks import expectations, mismatch
+from convert.dataset.find import DatasetInfo, find, unreadable
 from convert.entries import MAX_IMAGES
-from convert.errors import BadImageError, ConvertError, UsageError
-from convert.formats import checksum, labels, manifest, stores
-from convert.formats.base import Image
+from convert.errors import BadImageError, ConvertError, UsageError, explained, log
+from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
+from convert.formats.caffe.format import Caffe
 from convert.formats.caffe.leveldb import LevelDbReader
 from convert.formats.caffe.lmdb_tree import Tree
-from convert.formats.caffe.writer import LABELS, CaffeWriter
-from convert.formats.manifest import Manifest
-from convert.job import PathLike, expand_home, local_path
+from convert.formats.caffe.writer import CaffeWriter
+from convert.formats.checksum import Expected, Sum, of_records
+from convert.formats.manifest import Manifest, ShardEntry, Store
+from convert.formats.record import Image
+from convert.job import PathLike, local_path
+from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
 from convert.picture import Shape
 from convert.report import advice
 from convert.report.progress import Progress
 from convert.report.result import Result, make_result
-from convert.run.finish import describe, describe_shard
-from convert.run.tally import RecordStats, extremes
+from convert.stats import RecordStats, extremes
 from convert.system import disk, resources
 
 _BATCH_BYTES, _BATCH_RECORDS = 4 << 20, 1024
-log = logging.getLogger("convert")
 
 
-@dataclass(frozen=True)
-class _Input:
-    store: Path
-    backend: str
+class _Input(NamedTuple):
+    dataset: DatasetInfo
+    store: Store
     records: int
-    dataset: Path | None = None
-    """The folder with its manifest, if it is one of ours."""
-    checksum: str | None = None
-    split: str | None = None
-    labels: Path | None = None
-    labels_checksum: str | None = None
 
 
-def merge_stores(
-    paths: Sequence[PathLike], out: PathLike, to: str, overwrite: bool, show_progress: bool
+@explained()
+def merge(
+    inputs: Sequence[PathLike],
+    out: PathLike,
+    *,
+    to: str = catalog.DEFAULT,
+    overwrite: bool = False,
+    progress: bool = False,
 ) -> Result:
+    """Copy the records of Caffe stores, or of our shards, into one store without decoding."""
     started = time.monotonic()
-    if to not in CAFFE:
-        raise UsageError(f"--to is {to!r}. Choose from {', '.join(CAFFE)}.")
-    if isinstance(paths, str | os.PathLike) or not (paths := list(paths)):
-        raise UsageError("merge needs a list of one or more inputs.")
     resources.fill_standard_descriptors()
-    out = local_path("OUT", out)
-    stores.check_library(to)
-    inputs = [found for path in paths for found in _find(path)]
-    total = sum(found.records for found in inputs)
-    if not 0 < total <= MAX_IMAGES:
+    if to not in catalog.MERGEABLE:
+        raise UsageError(f"--to is {to!r}. Choose from {', '.join(catalog.MERGEABLE)}.")
+    if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
+        raise UsageError("merge needs a list of one or more inputs.")
+    out, kind = local_path("OUT", out), _format(to)
+    found = [one for path in paths for one in _find(path)]
+    if not 0 < (total := sum(one.records for one in found)) <= MAX_IMAGES:
         raise ConvertError(f"the inputs hold {total:,} records; a store holds 1 to {MAX_IMAGES:,}.")
     with advice.collected() as warnings, Workspace(out) as workspace:
         if workspace.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {workspace.shown} unfinished. --overwrite discards it.")
-        sources = [*expand_home(paths), *(found.store for found in inputs)]
-        workspace.check_replaceable(overwrite, sources)
+        sources = [path for one in found for path in (one.dataset.path, one.store.path)]
+        (destination := LocalFolder(workspace, overwrite, sources)).check()
         workspace.begin(None)
-        _check_space(inputs, workspace)
-        label_inputs, keep_keys = _label_stores(inputs), _keeps_keys(inputs)
-        with Progress(total, 0, show_progress) as progress, disk.writing(workspace.draft):
-            content = _copy(inputs, workspace.draft, to, keep_keys, progress)
-            content |= _carry_over(inputs, workspace.draft, total)
-            content |= _class_names(inputs, workspace.draft)
-            if label_inputs:
-                _copy_labels(label_inputs, workspace, to, keep_keys, content)
-            manifest.write(
-                workspace.draft, content | {"merged_from": [text.show(p) for p in paths]}
-            )
-            workspace.publish(overwrite, sources)
-    figures = {"bytes_read": content["record_bytes"]}
+        size = sum(
+            file.stat().st_blocks * 512 for one in found for file in one.store.path.rglob("*")
+        )
+        if lack := disk.lack_of_room(workspace.out.parent, "the output needs", size, doubt=1.1):
+            raise ConvertError(lack)
+        has_labels = _have_label_stores(found)
+        with Progress(total, 0, progress) as shown, disk.writing(workspace.draft):
+            content = _copy(found, 0, workspace.draft, kind, shown)
+            if has_labels:
+                _copy_labels(found, workspace.draft / manifest.LABEL_STORE, kind, content)
+            files = _carry_over(found, content)
+            content.classes, content.merged_from = _class_names(found), list(map(text.show, paths))
+            files |= prototxt.files(content, workspace.out)
+            destination.commit(content, {name: [data] for name, data in files.items()})
+    figures = {"bytes_read": content.record_bytes}
     return make_result(out, content, time.monotonic() - started, warnings, figures)
+
+
+def _format(name: str) -> Caffe:
+    return cast(Caffe, formats.get(name))
 
 
 def _find(path: PathLike) -> Iterator[_Input]:
     info = find(path)
-    if info.format not in CAFFE:
+    if not info.format.mergeable:
         raise ConvertError(
-            f"{text.show(path)} has the format {info.format}, and merge joins LMDBs and "
+            f"{text.show(path)} has the format {info.format.name}, and merge joins LMDBs and "
             "LevelDBs. convert imageset can make one of it."
         )
     if len(splits := list(dict.fromkeys(store.split or "" for store in info.stores))) > 1:
@@ -100,120 +103,91 @@ def _find(path: PathLike) -> Iterator[_Input]:
         )
     for store in info.stores:
         if (records := store.written) is None:
-            with _reading(store.path, info.format) as reader:
+            with _reading(info, store.path) as reader:
                 records = len(reader)
-        shard = store.shard or {}
-        yield _Input(
-            store.path,
-            info.format,
-            records,
-            dataset=info.folder if info.manifest else None,
-            checksum=shard.get("checksum"),
-            split=store.split,
-            labels=store.labels,
-            labels_checksum=shard.get("labels_checksum"),
-        )
+        yield _Input(info, store, records)
 
 
 @contextlib.contextmanager
-def _reading(store: Path, backend: str) -> Iterator[Tree | LevelDbReader]:
+def _reading(dataset: DatasetInfo, store: Path) -> Iterator[Tree | LevelDbReader]:
     try:
-        reader = Tree(store) if backend == "lmdb" else LevelDbReader(store)
-        with contextlib.closing(reader):
+        with contextlib.closing(_format(dataset.format.name).open_store(store)) as reader:
             yield reader
     except (ValueError, OSError) as error:
         raise unreadable(store, error) from None
 
 
-def _label_stores(inputs: list[_Input]) -> list[_Input]:
-    """The second store of each input, or nothing if they have only one label for each image."""
-    paired = [found for found in inputs if found.labels]
-    if paired and (lone := [found for found in inputs if not found.labels]):
+def _have_label_stores(inputs: list[_Input]) -> bool:
+    paired = [one.store.path for one in inputs if one.store.labels]
+    if paired and (lone := [one.store.path for one in inputs if not one.store.labels]):
         raise ConvertError(
-            f"{text.show(paired[0].store)} has a store of labels and {text.show(lone[0].store)} "
+            f"{text.show(paired[0])} has a store of labels and {text.show(lone[0])} "
             "has none, so the merged labels would be out of step."
         )
-    return [replace(i, store=i.labels, checksum=i.labels_checksum) for i in inputs if i.labels]
-
-
-def _check_space(inputs: list[_Input], workspace: Workspace) -> None:
-    files = [file for found in inputs for file in found.store.rglob("*")]
-    needed, free = sum(f.stat().st_blocks * 512 for f in files), disk.free_bytes(workspace.folder)
-    if needed > free * 1.1:
-        raise ConvertError(
-            f"the output needs about {text.size(needed)}, but {text.show(workspace.out.parent)} "
-            f"has {text.size(free)} free."
-        )
+    return bool(paired)
 
 
 def _keeps_keys(inputs: list[_Input]) -> bool:
     """Whether the keys already rise throughout: one store, or one split's shards in order."""
-    stores = [found.store for found in inputs]
-    one_dataset = inputs[0].dataset and len({(found.dataset, found.split) for found in inputs}) == 1
-    return len(inputs) == 1 or bool(one_dataset and stores == sorted(set(stores)))
+    stores = [one.store.path for one in inputs]
+    one_split = len({(one.dataset.folder, one.store.split) for one in inputs}) == 1
+    return len(inputs) == 1 or bool(
+        inputs[0].dataset.manifest and one_split and stores == sorted(set(stores))
+    )
 
 
 def _copy(
-    inputs: list[_Input], folder: Path, to: str, keep_keys: bool, progress: Progress | None
+    inputs: list[_Input], which: int, folder: Path, kind: Caffe, progress: Progress
 ) -> Manifest:
-    stats, classes = RecordStats(), Counter[int]()
-    with contextlib.closing(CaffeWriter(folder, to, None)) as writer:
-        for found in inputs:
-            for keys, values in _batches(found):
+    """The stores of images if `which` is 0, and those of labels if it is 1."""
+    stats, classes, keeps_keys = RecordStats(), Counter[int](), _keeps_keys(inputs)
+    with contextlib.closing(CaffeWriter(folder, kind.backend, None)) as writer:
+        for one in inputs:
+            expected = list(expectations(one.store))[which]._replace(records=one.records)
+            for keys, values in _batches(one.dataset, expected):
                 for key, value in zip(keys, values, strict=True):
-                    label, shape = _look_at(found.store, key, value)
+                    label, shape = _look_at(expected.path, key, value)
                     classes[label] += 1
                     if shape not in stats.shapes:
-                        where = f"{text.show(found.store)}: {text.show(key)}"
+                        where = f"{text.show(expected.path)}: {text.show(key)}"
                         stats.shapes = extremes(stats.shapes | {shape: where})
-                if not keep_keys:
+                if not keeps_keys:
                     names = enumerate(map(datum.key_name, keys), stats.written)
                     keys = [datum.key(number, name)[:511] for number, name in names]
                 if not writer.has_room(values):
                     writer.checkpoint()
                 writer.put(keys, values)
-                stats.written += len(keys)
-                stats.record_bytes += sum(map(len, values))
-                if progress:
-                    progress.update(stats.written, 0, stats.record_bytes)
-        shard = describe_shard(".", stats, writer.finish())
+                stats.add(RecordStats(len(keys), sum(map(len, values))))
+                progress.update(stats.written, 0, stats.record_bytes)
+        shard = ShardEntry.of(".", None, stats, writer.finish())
     advice.ShapeWatch(None).check(stats.shapes)
-    return describe(to, stats, classes, [shard])
+    return Manifest.of(kind.info.name, stats, classes, [shard])
 
 
-def _copy_labels(
-    inputs: list[_Input], workspace: Workspace, to: str, keep_keys: bool, content: Manifest
-) -> None:
-    disk.make_folder(workspace.draft / LABELS)
-    copied = _copy(inputs, workspace.draft / LABELS, to, keep_keys, None)
-    fewest, most = copied["shape"]["channels"]
+def _copy_labels(inputs: list[_Input], folder: Path, kind: Caffe, content: Manifest) -> None:
+    disk.make_folder(folder)
+    copied = _copy(inputs, 1, folder, kind, Progress(0, 0, False))
+    fewest, most = copied.shape["channels"]
     if fewest != most:
         raise ConvertError(f"some inputs have {fewest} labels for each image, and some {most}.")
-    content["label_values"], content["shards"][0]["labels_checksum"] = most, copied["checksum"]
-    mean = workspace.out / manifest.MEAN if "channel_mean" in content else None
-    layers = prototxt.data_layers([workspace.out], to, mean, label_stores=True)
-    disk.replace(workspace.draft / prototxt.NAME, layers)
+    content.label_values, content.shards[0].labels_checksum = most, copied.checksum
 
 
-def _batches(found: _Input) -> Iterator[tuple[list[bytes], list[memoryview]]]:
-    total, size, count = 0, 0, 0
-    keys: list[bytes] = []
-    values: list[memoryview] = []
-    with _reading(found.store, found.backend) as store:
+def _batches(
+    dataset: DatasetInfo, expected: Expected
+) -> Iterator[tuple[list[bytes], list[memoryview]]]:
+    keys, values, size, sums = list[bytes](), list[memoryview](), 0, []
+    with _reading(dataset, expected.path) as store:
         for key, value in store.items():
             if size >= _BATCH_BYTES or len(keys) >= _BATCH_RECORDS:
+                sums.append(Sum(len(keys), of_records(keys, values), size))
                 yield keys, values
                 keys, values, size = [], [], 0
             keys.append(key)
             values.append(memoryview(bytes(value)))
-            size, count = size + len(value), count + 1
-            total += checksum.of_records([key], [value])
-    if found.checksum not in (None, checksum.to_text(total)):
-        raise ConvertError(f"{text.show(found.store)} is damaged: its checksum has changed.")
-    if count != found.records:
-        raise ConvertError(
-            f"{text.show(found.store)} has {text.count(count, 'record')}, not {found.records:,}."
-        )
+            size += len(value)
+    if fault := mismatch(expected, [*sums, Sum(len(keys), of_records(keys, values), size)]):
+        raise ConvertError(f"{text.show(expected.path)} is damaged: {fault}.")
     yield keys, values
 
 
@@ -225,36 +199,32 @@ def _look_at(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
         raise ConvertError(f"{text.show(store)}: record {text.show(key)}: {error}.") from None
 
 
-def _carry_over(inputs: list[_Input], folder: Path, total: int) -> dict[str, Any]:
+def _carry_over(inputs: list[_Input], content: Manifest) -> dict[str, bytes]:
     """All the shards of a dataset, or of a split, keep what was known of that whole."""
-    dataset, split = inputs[0].dataset, inputs[0].split
-    source = manifest.read(dataset) if dataset and _keeps_keys(inputs) else None
-    if not dataset or not source:
+    folder, source, split = (
+        inputs[0].dataset.folder,
+        inputs[0].dataset.manifest,
+        inputs[0].store.split,
+    )
+    if not (source and _keeps_keys(inputs)):
         return {}
-    if (source["splits"][split] if split else source)["written"] != total:
+    if sum(shard.written for shard in source.by_folder()[split or "."]) != content.written:
         return {}
-    files: list[str] = []
-    kept: list[str] = []
-    if split == source["shards"][0].get("split"):
-        files, kept = [manifest.MEAN], ["channel_mean", "channel_std"]
+    names = []
+    if split == source.shards[0].split:
+        names.append(manifest.MEAN)
+        content.channel_mean, content.channel_std = source.channel_mean, source.channel_std
     if not split:  # One skipped list serves all the splits.
-        files, kept = [*files, manifest.SKIPPED], [*kept, "skipped"]
-    for name in files:
-        if (dataset / name).exists():
-            disk.sync(Path(shutil.copyfile(dataset / name, folder / name)))
-    return {name: source[name] for name in kept if name in source}
+        names.append(manifest.SKIPPED)
+        content.skipped = source.skipped
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
 
 
-def _class_names(inputs: list[_Input], folder: Path) -> dict[str, Any]:
-    datasets = dict.fromkeys(found.dataset for found in inputs)
-    sources = [(dataset and manifest.read(dataset)) or {} for dataset in datasets]
-    named = {tuple(source.get("classes", ())) for source in sources}
+def _class_names(inputs: list[_Input]) -> list[str] | None:
+    named = {tuple(one.dataset.classes or ()) for one in inputs}
     if len(named - {()}) > 1:
         log.warning(
             "the inputs number their classes differently, and merge keeps each record's number. "
             "Convert them with the same --classes to make them agree."
         )
-    if len(named) > 1 or not (classes := named.pop()):
-        return {}
-    disk.replace(folder / manifest.LABELS, labels.file_content(classes))
-    return {"classes": list(classes)}
+    return (list(named.pop()) or None) if len(named) == 1 else None

@@ -21,6 +21,8 @@ _ARCHIVE = re.compile(r"(?i).*?\.(tar|zip|tgz|tar\.\w+)(?=/)")
 
 
 class Inputs(NamedTuple):
+    """A split's paths, as they were found."""
+
     root: str
     list_file: str | None
     classes: str | None
@@ -51,6 +53,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Split:
+    """One table under [splits]."""
+
     name: str
     layouts: list[Layout]
     options: dict[str, Any]

@@ -2,61 +2,38 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from convert import errors, text
+from convert.catalog import FORMATS, FormatInfo
 from convert.errors import ConvertError
 from convert.formats import manifest
-from convert.formats.caffe.leveldb import is_leveldb
-from convert.formats.caffe.lmdb_tree import is_lmdb
-from convert.formats.manifest import Manifest
+from convert.formats.manifest import Manifest, Store
 from convert.job import PathLike, local_path
 
-CAFFE = ("lmdb", "leveldb")
-_LABEL_STORE = "labels"
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
 
 @dataclass(frozen=True)
-class Store:
-    path: Path
-    """A folder, or the one file of an SFrame's segment or of NNTrainer's samples."""
-    labels: Path | None = None
-    """The second Caffe store, if there are several labels for an image."""
-    shard: dict[str, Any] | None = None
-    """What the manifest says of it."""
-    first_row: int = 0
-    """Where a segment begins in its frame."""
-
-    @property
-    def written(self) -> int | None:
-        return self.shard["written"] if self.shard else None
-
-    @property
-    def split(self) -> str | None:
-        return self.shard.get("split") if self.shard else None
-
-
-@dataclass(frozen=True)
 class DatasetInfo:
+    """The stores that a path stands for."""
+
     path: Path
     """As the user gave it."""
     folder: Path
-    format: str
+    format: FormatInfo
     stores: list[Store]
     manifest: Manifest | None = None
 
     @property
     def classes(self) -> Sequence[str] | None:
-        return self.manifest.get("classes") if self.manifest else None
+        return self.manifest.classes if self.manifest else None
 
     @property
     def is_whole(self) -> bool:
-        return not self.manifest or len(self.stores) == len(self.manifest["shards"])
+        return not self.manifest or len(self.stores) == len(self.manifest.shards)
 
     def files(self) -> list[Path]:
         """Those that hold the records."""
@@ -68,12 +45,12 @@ class DatasetInfo:
         return sum(file.stat().st_size for file in self.files())
 
 
-def format_of(folder: Path) -> str | None:
-    if is_lmdb(folder):
-        return "lmdb"
-    if (folder / "dir_archive.ini").is_file():
-        return "sframe"
-    return "leveldb" if is_leveldb(folder) else None
+def format_of(folder: Path) -> FormatInfo | None:
+    """By its files alone."""
+    for kind in FORMATS.values():
+        if kind.markers and all(any(map(Path.is_file, folder.glob(m))) for m in kind.markers):
+            return kind
+    return None
 
 
 def find(given: PathLike) -> DatasetInfo:
@@ -82,16 +59,17 @@ def find(given: PathLike) -> DatasetInfo:
     if place.name in ("data.mdb", manifest.NAME):
         place = place.parent
     if located := manifest.locate(place):
-        return _ours(path, *located)
+        folder, content, stores = located
+        return DatasetInfo(path, folder, FORMATS[content.format], stores, content)
     folders = [place] if format_of(place) else _shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
-        labelled = kind in CAFFE and any(format_of(f / _LABEL_STORE) == kind for f in folders)
-        stores = [Store(f, f / _LABEL_STORE if labelled else None) for f in folders]
+        labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
+        stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
     raise ConvertError(f"{text.show(path)} {_what_else(place)}")
 
 
-def explain(error: Exception) -> str:
+def describe_fault(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         file = Path(error.filename)
         return f"{text.show(file.name)} is missing" if file.parent.exists() else "it is missing"
@@ -99,18 +77,7 @@ def explain(error: Exception) -> str:
 
 
 def unreadable(store: Path, error: Exception) -> ConvertError:
-    return ConvertError(f"cannot read {text.show(store)}: {explain(error)}.")
-
-
-def _ours(path: Path, folder: Path, content: Manifest, chosen: list[dict[str, Any]]) -> DatasetInfo:
-    stores, rows, wanted = [], Counter[str](), set(map(id, chosen))
-    for shard in content["shards"]:
-        if id(shard) in wanted:
-            place = manifest.shard_path(folder, shard)
-            labels = place / _LABEL_STORE if "labels_checksum" in shard else None
-            stores.append(Store(place, labels, shard, rows[shard["path"]]))
-        rows[shard["path"]] += shard["written"]
-    return DatasetInfo(path, folder, content["format"], stores, content)
+    return ConvertError(f"cannot read {text.show(store)}: {describe_fault(error)}.")
 
 
 def _shard_folders(folder: Path) -> list[Path]:
@@ -129,10 +96,14 @@ def _what_else(path: Path) -> str:
         return "is unfinished. Run its conversion again with --resume."
     if not path.exists():
         return "is missing."
-    if path.suffix == ".dat" or any(path.glob("*.dat")):
-        return f"has no {manifest.NAME}, and NNTrainer's files do not say what shape they hold."
+    for kind in FORMATS.values():
+        if kind.suffix and (path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}"))):
+            return (
+                f"has no {manifest.NAME}, and {kind.title}'s files do not say what shape they hold."
+            )
     if not path.is_dir():
         return "is not a dataset, but a file. Name a dataset's folder."
     if inner := next((f for f in sorted(path.glob("*"))[:100] if format_of(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
-    return f"is not a dataset: it holds no {manifest.NAME}, LMDB, LevelDB or SFrame."
+    *titles, last = (kind.title for kind in FORMATS.values() if kind.markers)
+    return f"is not a dataset: it holds no {manifest.NAME}, {', '.join(titles)} or {last}."

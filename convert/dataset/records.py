@@ -5,20 +5,17 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
-from convert.dataset.find import CAFFE, DatasetInfo, Store, find, unreadable
+from convert import formats, text
+from convert.dataset.find import DatasetInfo, find, unreadable
 from convert.errors import BadImageError, ConvertError, explained
 from convert.formats import manifest
-from convert.formats.base import Image, Labels, Reader
-from convert.formats.caffe.reader import CaffeReader
-from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.records import SFrameRecords
+from convert.formats.base import Reader
+from convert.formats.record import Image, Labels
 from convert.job import PathLike
 from convert.system import disk
 
@@ -38,7 +35,7 @@ class Records:
     def __init__(self, info: DatasetInfo) -> None:
         self.info = info
         self._readers: dict[int, Reader] = {}
-        self._frames: dict[Path, SFrameReader] = {}
+        self._format = formats.get(info.format.name)
         self._open: dict[int, Reader] = {}
         self._opened: deque[int] = deque()
         counts = [
@@ -77,7 +74,7 @@ class Records:
 
     def close(self) -> None:
         for reader in list(self._open.values()):
-            reader.close()
+            reader.release(close=True)
 
     def labels(self, index: int) -> Labels:
         return self.read(index, lambda reader, at: reader.labels(at))
@@ -110,8 +107,7 @@ class Records:
         if (reader := self._readers.get(number)) is None:
             store = self.info.stores[number]
             try:
-                reader = self._make_reader(store)
-                reader.prepare()
+                reader = self._format.open_reader(store, self.info.manifest)
                 if store.written not in (None, len(reader)):
                     raise ValueError(f"it holds {len(reader):,} of {store.written:,} records")
             except (ValueError, OSError) as error:
@@ -123,22 +119,8 @@ class Records:
             if len(self._opened) > _MOST_OPEN:
                 oldest = self._opened.popleft()
                 self._open.pop(oldest, None)
-                self._readers[oldest].close()
+                self._readers[oldest].release(close=True)
         return reader
-
-    def _make_reader(self, store: Store) -> Reader:
-        info = self.info
-        if info.format in CAFFE:
-            return CaffeReader(store.path, info.format, info.classes, store.labels)
-        if info.format == "nntrainer":
-            from convert.formats.nntrainer_reader import NNTrainerPart  # It brings OpenCV with it.
-
-            return NNTrainerPart(store.path, info.manifest or {})
-        folder = store.path.parent if store.shard else store.path
-        if (frame := self._frames.get(folder)) is None:
-            frame = self._frames[folder] = SFrameReader(folder)
-        count = len(frame) if store.written is None else store.written
-        return SFrameRecords(frame, range(store.first_row, store.first_row + count), info.classes)
 
 
 class Dataset:

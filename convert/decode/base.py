@@ -1,13 +1,51 @@
-from typing import NamedTuple
+"""What every decoder is told, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from convert.decode.header import Header
+from convert.entries import Row
+from convert.errors import BadImageError
+from convert.picture import Picture
+from convert.stats import Metrics
 
 
-class Device(NamedTuple):
-    """What one worker process decodes on."""
+class ImagePolicy(NamedTuple):
+    """What is to become of each image: the job's settings, as its format reads them."""
 
-    name: str = "cpu"
-    gpu: int | None = None
-    batch_rows: int | None = None
-    """The batch that it works best with, if it cares."""
-    threads: int = 1
-    warns: bool = False
-    """Whether its decoder tells of every damaged JPEG, so that only then is a check needed."""
+    size: tuple[int, int] | None = None
+    fit: str = "squash"
+    resample: str = "linear"
+    gray: bool = False
+    box_frame: str = "stored"
+    check_jpegs: bool = True
+    for_mean: bool = False
+    """The pixels are needed even where a file is stored."""
+    encoded: bool = False
+    encode_type: str = ""
+    quality: int | None = None
+    type_from_name: bool = False
+    """Without an `encode_type`, a file's extension tells, and not its content."""
+    exif_in_any_format: bool = False
+    """The orientation must be known outside JPEG too, as boxes or kept files depend on it."""
+    planar: bool = True
+    rgb: bool = False
+    """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
+    keeps: "Callable[[ImagePolicy, bytes, bytes, Header], bool] | None" = None
+    """Whether a file with this name, content and header may be stored as it is."""
+
+    def keeps_file(self, name: bytes, data: bytes, header: Header) -> bool:
+        may_keep = self.encoded and self.quality is None
+        return may_keep and self.keeps is not None and self.keeps(self, name, data, header)
+
+
+class Decoder(Protocol):
+    """Turns files into pictures, under an image policy."""
+
+    takes_batches: bool
+    """If not, it is given one image at a time, so that a crash is pinned on that one."""
+
+    def pictures(
+        self, items: list[tuple[Row, bytes]], metrics: Metrics
+    ) -> Iterator[Picture | BadImageError]:
+        """One result for each item, in order."""

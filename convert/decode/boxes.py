@@ -3,24 +3,26 @@
 from collections import Counter
 
 from convert.decode import geometry
+from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header
 from convert.entries import Annotation, Rect
-from convert.job import Job, target_size
 
 _ROUNDING = 1e-6
 
 
 def moved(
-    job: Job, annotation: Annotation | None, header: Header, counts: Counter[str]
+    policy: ImagePolicy, annotation: Annotation | None, header: Header, counts: Counter[str]
 ) -> tuple[Rect, ...]:
     """The boxes on the stored record. `counts` gains those that could not simply follow."""
     if not annotation:
         return ()
     upright = geometry.upright_size(header.size, header.orientation)
-    turns = job.box_frame == "stored" and not _made_upright(annotation.frame, header.size, upright)
+    turns = policy.box_frame == "stored" and not _made_upright(
+        annotation.frame, header.size, upright
+    )
     drawn_on = header.size if turns else upright
-    placement = geometry.place(upright, target_size(job), job.fit)
+    placement = geometry.place(upright, policy.size, policy.fit)
     kept = []
     for rect in _in_pixels(annotation, drawn_on, counts):
         turned = _turned(rect, header.orientation, upright) if turns else rect

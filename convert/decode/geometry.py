@@ -10,6 +10,8 @@ Size = tuple[int, int]
 
 
 class Region(NamedTuple):
+    """A rectangle of whole pixels."""
+
     left: int
     top: int
     width: int

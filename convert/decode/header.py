@@ -1,4 +1,4 @@
-"""What an image is, judged by its first bytes and without decoding it."""
+"""What an image is, judged by its first bytes and its EXIF, without decoding it."""
 
 import io
 import struct
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
 
-from convert.decode.geometry import Size, check_pixels
+from convert.decode.geometry import Size, check_pixels, upright_size
 from convert.errors import BadImageError
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ Segments = list[tuple[int, int, int]]
 
 
 class Header(NamedTuple):
+    """An image's format, size and layout."""
+
     kind: str
     """Pillow's name for the format, such as JPEG or PNG."""
     size: Size
@@ -127,3 +129,27 @@ def _orientation(jpeg: bytes) -> int:
                 pass  # Broken EXIF does not spoil the pixels.
             break
     return 1
+
+
+def with_orientation(data: bytes, header: Header) -> Header:
+    """Outside JPEG, OpenCV applies the orientation as it decodes, but does not tell of it."""
+    if header.kind not in ("TIFF", "WEBP") and not (header.kind == "PNG" and b"eXIf" in data):
+        return header
+    from PIL import Image
+
+    with open_with_pillow(data) as image:
+        try:
+            exif = image.getexif()  # For a PNG, this also finds EXIF that follows the pixels.
+            if header.kind != "TIFF":  # Pillow adds what XMP says, and OpenCV does not.
+                exif = Image.Exif()
+                exif.load(image.info.get("exif", b""))
+            orientation = exif.get(_ORIENTATION_TAG)
+        except MemoryError:
+            raise
+        except Exception:  # Broken EXIF does not spoil the pixels, and decoding judges those.
+            return header
+    if not isinstance(orientation, int) or not 1 <= orientation <= 8:
+        return header
+    # Pillow gives a TIFF's size as it is once upright.
+    size = upright_size(header.size, orientation) if header.kind == "TIFF" else header.size
+    return header._replace(size=size, orientation=orientation)

@@ -1,16 +1,20 @@
 """A file that only grows, with its checksum, and a way back to any checkpoint."""
 
 import contextlib
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from convert import text
+from convert.entries import Row
 from convert.errors import ConvertError
 from convert.formats import checksum
+from convert.formats.base import Format, State, Writer
 from convert.formats.checksum import PIECE
+from convert.plan import Shard
 from convert.system import disk
 
 
@@ -24,7 +28,22 @@ def check(path: Path, state: dict[str, Any]) -> None:
         raise ValueError(f"{path.name} has changed since its checkpoint")
 
 
-class AppendFile:
+class AppendFormat(Format):
+    """The base of the formats whose shard is one file, with the records end to end."""
+
+    @abstractmethod
+    def file_name(self, shard: Shard) -> str: ...
+
+    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+        return AppendFile(folder / self.file_name(shard), state)
+
+    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
+        check(folder / self.file_name(shard), state)
+
+
+class AppendFile(Writer):
+    """Writes at the end, and hashes what it writes."""
+
     def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
         self.path = path
         self.size: int = state["size"] if state else 0
@@ -44,7 +63,10 @@ class AppendFile:
             stack.callback(self._write_behind.close)
             self._closing = stack.pop_all()
 
-    def append(self, values: Iterable[bytes | memoryview]) -> None:
+    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
+        self.write(values)
+
+    def write(self, values: Iterable[bytes | memoryview]) -> None:
         with disk.writing(self.path):
             views = [memoryview(value) for value in values]
             disk.write_all(self._file.fileno(), views)

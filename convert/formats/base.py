@@ -1,106 +1,161 @@
-"""One record, whichever format held it, and what a format's reader supplies."""
+"""What the rest of the program asks of a format: its plans, a writer, and a reader."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.entries import Rect
-from convert.picture import Shape
+from convert import catalog, text
+from convert.catalog import FormatInfo
+from convert.decode.base import ImagePolicy
+from convert.entries import Entries, Row
+from convert.errors import ConvertError, log
+from convert.formats.manifest import Manifest, Store
+from convert.formats.record import Image, Labels, target
+from convert.job import Job, fixed_shape, stores_encoded, target_size
+from convert.picture import Picture, Shape
+from convert.plan import Shard
+
+Allocate = Callable[[int], memoryview]
+Serializer = Callable[[Row, Picture, Allocate], None]
+"""Builds one record in the memory that it allocates. It is pickled, and runs in the workers."""
+State = dict[str, Any]
 
 
-class Labels(NamedTuple):
-    """All of a record but its image."""
+class Writer(ABC):
+    """Made from nothing, or from a checkpoint's state, dropping all that was written after it."""
 
-    name: bytes
-    """Its file's name, or empty if the format keeps none."""
-    label: int | None = None
-    class_name: str | None = None
-    values: tuple[float, ...] = ()
-    """All its labels, if it has several or they are fractions."""
-    rects: tuple[Rect, ...] | None = None
-    """None unless the dataset is one of boxes."""
+    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
+        """False if a checkpoint must come before these values."""
+        return True
 
+    @abstractmethod
+    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None: ...
 
-class Image(NamedTuple):
-    """Either an image file, or pixels. Both may point into the dataset's own files."""
+    @abstractmethod
+    def checkpoint(self) -> State:
+        """Make everything so far durable, and return the state from which to go on."""
 
-    file: bytes | memoryview | None = None
-    pixels: NDArray[Any] | None = None
-    """Height, width, channels, with any strides. Three channels are R, G, B."""
+    @abstractmethod
+    def finish(self) -> State:
+        """Complete the store durably, and return its fields of a `ShardEntry`."""
 
-    def shape(self) -> Shape:
-        if self.pixels is not None:
-            height, width, channels = self.pixels.shape
-            return channels, height, width
-        from convert.decode.header import read_header
-
-        header = read_header(bytes(self.file or b""))
-        return header.channels, header.size[1], header.size[0]
-
-    def rgb(self) -> NDArray[Any]:
-        """A new array, in C order. As in Caffe and Turi Create, EXIF does not turn a JPEG."""
-        import cv2  # Here, since a mean of raw records takes less time than this import.
-
-        if (pixels := self.pixels) is not None:
-            if pixels.shape[2] != 3 or pixels.strides[1] != 1:
-                return np.array(pixels, order="C")
-            planes = pixels[..., 0], pixels[..., 1], pixels[..., 2]
-            return cv2.merge(planes)  # NumPy's strided copy is many times slower.
-        from convert.decode.header import read_header
-        from convert.decode.pixels import decode
-
-        data = bytes(self.file or b"")
-        header = read_header(data)._replace(orientation=1)
-        decoded = decode(data, header, gray=header.channels == 1)
-        # Not cvtColor, which starts a pool of threads that would not survive a fork.
-        return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])
-
-    def check(self) -> None:
-        """Raises ValueError or BadImageError if Caffe or Turi Create could not decode the file."""
-        if self.file is None:
-            return
-        self.rgb()
-        if self.file[:4] == b"\x89PNG":  # We decode one with a wrong CRC, but they do not.
-            from convert.decode.header import open_with_pillow
-
-            with open_with_pillow(bytes(self.file)) as image:
-                try:
-                    image.verify()
-                except (SyntaxError, OSError) as error:
-                    raise ValueError(f"the PNG is damaged: {error}") from None
+    @abstractmethod
+    def close(self) -> None: ...
 
 
-class Reader(Protocol):
+class Reader(ABC):
     """One store's records. Safe to pickle, to fork and to share between threads.
 
     A fault of the store or of one record is a ValueError.
     """
 
-    classes: Sequence[str] | None
+    classes: Sequence[str] | None = None
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
-    def prepare(self) -> None:
-        """Find where the records are, so that the processes made after this need not."""
-
+    @abstractmethod
     def labels(self, index: int) -> Labels: ...
 
+    @abstractmethod
     def image(self, index: int) -> Image: ...
 
     def sample(self, index: int) -> tuple[Image, Any]:
-        """The image with `target(labels)`, by the quickest way."""
+        """The image, and the label as training code gets it."""
+        return self.image(index), target(self.labels(index))
 
-    def release(self) -> None:
-        """Let go of the pages that reading has mapped."""
-
-    def close(self) -> None:
-        """Close the files. The next read opens them again."""
+    def release(self, close: bool = False) -> None:  # noqa: B027
+        """Let go of mapped pages, and perhaps close the files. The next read opens them again."""
 
 
-def target(labels: Labels) -> Any:
-    """The label as training code gets it."""
-    if labels.rects is not None:
-        return [rect._asdict() for rect in labels.rects]
-    return np.array(labels.values, np.float32) if labels.values else labels.label or 0
+class Format(ABC):
+    """All of a format that its row in the catalog does not say."""
+
+    def __init__(self, info: FormatInfo) -> None:
+        self.info = info
+
+    def prepare(self, job: Job, entries: Entries) -> Job:
+        """Refuse labels that the format cannot hold, and fill in the settings that they decide."""
+        if entries.boxes and not self.info.boxes:
+            raise ConvertError(
+                f"{entries.origin} holds boxes, which --to {job.to} cannot store. "
+                f"Use --to {catalog.FOR_BOXES}."
+            )
+        return job
+
+    def advise(self, job: Job, entries: Entries) -> None:  # noqa: B027
+        """Warn of what converts well, but would train badly in this format's consumer."""
+
+    def image_policy(self, job: Job) -> ImagePolicy:
+        pixels = target_size(job), job.fit, job.resample, job.gray, job.box_frame, job.check_jpegs
+        encoding = stores_encoded(job), job.encode_type, job.quality
+        return ImagePolicy(*pixels, job.mean is not None, *encoding)
+
+    def known_size(self, job: Job) -> int | None:
+        """Of every record, where the settings alone decide it."""
+        shape = fixed_shape(job)
+        return None if shape is None or stores_encoded(job) else self.record_size(job, shape)
+
+    @abstractmethod
+    def record_size(self, job: Job, shape: Shape) -> int | None:
+        """Of a raw record, to within a few bytes, if the settings decide it."""
+
+    @abstractmethod
+    def stored_size(self, entries: Entries, record: int) -> float:
+        """The disk space that a record of this size takes, with its name."""
+
+    def label_size(self, entries: Entries) -> float:
+        """The disk space that an image's labels take beyond that, on average."""
+        return 0
+
+    @abstractmethod
+    def is_own_name(self, path: PurePath) -> bool:
+        """Whether the format may write at this path inside a split's folder."""
+
+    @abstractmethod
+    def serializer(self, job: Job) -> Serializer: ...
+
+    @abstractmethod
+    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer: ...
+
+    @abstractmethod
+    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
+        """Raise ValueError unless a writer can go on from `state`. This changes nothing."""
+
+    @abstractmethod
+    def side_files(
+        self, job: Job, entries: Entries, manifest: Manifest, out: Path
+    ) -> dict[str, bytes]:
+        """The files by which the consumer finds and reads the records. May add to the manifest."""
+
+    @abstractmethod
+    def open_reader(self, store: Store, manifest: Manifest | None) -> Reader: ...
+
+    def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
+        """The format's own flags with which exported images give the same records."""
+        return []
+
+
+def first_wrong(entries: Entries, wrong: NDArray[np.bool_]) -> tuple[str, int, int] | None:
+    """Of a table with a row for each entry: the first wrong cell's line, row and column."""
+    if not wrong.any():
+        return None
+    row, column = divmod(int(wrong.argmax()), wrong.shape[1])
+    return f"{entries.origin}:{entries.lines[row]}: {text.show(entries.name(row))}", row, column
+
+
+def warn_of_rounding(entries: Entries) -> None:
+    """For a format that stores several labels as 32-bit floats."""
+    if (values := entries.values) is None:
+        return
+    stored = values.astype(np.float32)
+    if found := first_wrong(entries, (np.abs(stored) >= 2**24) & (stored != values)):
+        where, row, column = found
+        log.warning(
+            f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} becomes "
+            f"{stored[row, column]:.15g}."
+        )

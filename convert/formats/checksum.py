@@ -3,13 +3,17 @@
 A sum can be carried through a checkpoint, added up over shards, and checked in parallel.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from convert import text
 from convert.errors import ConvertError
+from convert.system import resources
 
 ALGORITHM = "xxh3-64-sum"
 PIECE = 1 << 20
@@ -42,3 +46,54 @@ def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
 
 def to_text(total: int) -> str:
     return f"{total % 2**64:016x}"
+
+
+class Expected(NamedTuple):
+    """A store or a file, and what the manifest says of it, if there is one."""
+
+    path: Path
+    checksum: str | None
+    records: int | None = None
+    size: int | None = None
+
+
+class Sum(NamedTuple):
+    """What a piece of a store holds."""
+
+    records: int
+    checksum: int
+    size: int
+
+
+Piece = Callable[[Callable[[], None]], Sum]
+"""Reads a part of a store, and calls its argument now and then to show that it is not stuck."""
+
+
+def sum_records(items: Iterator[tuple[bytes, memoryview]], beat: Callable[[], None]) -> Sum:
+    records = total = size = 0
+    while batch := list(islice(items, 32)):
+        keys, values = zip(*batch, strict=True)
+        total += of_records(keys, values)
+        records, size = records + len(keys), size + sum(map(len, values))
+        beat()
+    return Sum(records, total, size)
+
+
+def file_pieces(expected: Expected, workers: int) -> list[Piece]:
+    """The checker of a store that is one file. A checker raises ValueError for what it can see
+    without reading the records."""
+    size = expected.path.stat().st_size
+    if expected.size is not None and size != expected.size:
+        change = "is truncated" if size < expected.size else "has grown"
+        raise ValueError(f"it {change}: it has {size:,} bytes in place of {expected.size:,}")
+    blocks, records = -(-size // PIECE), expected.records or 0
+
+    def read(run: range, beat: Callable[[], None]) -> Sum:
+        total = 0
+        for block in run:
+            total += of_file(expected.path, block * PIECE, (block + 1) * PIECE)
+            beat()
+        share = records * run.stop // blocks - records * run.start // blocks
+        return Sum(share, total, len(run) * PIECE)
+
+    return [partial(read, run) for run in resources.cut_work(blocks, size, workers)]

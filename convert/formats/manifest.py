@@ -1,34 +1,205 @@
-"""manifest.json: what a finished dataset holds, and how it was made."""
+"""manifest.json: what a finished dataset holds, how it was made, and where its stores are."""
 
+import dataclasses
 import json
 import os
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from convert import text
+from convert import schema, text
+from convert.catalog import FORMATS
 from convert.errors import ConvertError
-from convert.formats import manifest_fields
-from convert.system import disk
+from convert.formats.checksum import ALGORITHM, to_text
+from convert.schema import count, fields, list_of, map_of, name, number, positive
+
+if TYPE_CHECKING:
+    from convert.stats import RecordStats
 
 NAME = "manifest.json"
 VERSION = 1
 MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
 LABELS = "labels.txt"
+LABEL_STORE = "labels"
+"""The folder, inside a store's own, of the store with several labels for each of its images."""
 
-Manifest = dict[str, Any]
+_CLASS_COUNTS = map_of(schema.matching("-?[0-9]{1,10}"), count)
+_SPLIT = fields({"class_counts": _CLASS_COUNTS, "written": count, "skipped": count})
+_SHAPE = fields(dict.fromkeys(("channels", "height", "width"), list_of(count, 2)))
+_SAMPLE = fields(
+    {
+        "input_shape": list_of(positive, 3),
+        "label_lengths": list_of(positive),
+        "one_hot": schema.switch,
+        "channel_order": schema.matching("rgb|bgr"),
+        "scale": lambda value: number(value) and value,
+        "pixel_mean": list_of(number, 1, 3),
+        "pixel_std": list_of(number, 1, 3),
+    }
+)
 
 
-def write(folder: Path, content: Manifest) -> None:
-    versioned = {"made_by": "convert", "format_version": VERSION, **content}
-    disk.replace(folder / NAME, json.dumps(versioned, indent=1).encode() + b"\n")
+def _key(key: str, test: schema.Test = lambda _: True, required: bool = False) -> Any:
+    """A field with its key in the JSON, which must never change, and the test of its value."""
+    return dataclasses.field(
+        default=None, metadata={"key": key, "test": test, "required": required}
+    )
+
+
+class _Stored:
+    """A dataclass of `_key` fields. One that is None is left out of the JSON."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def to_json(self) -> dict[str, Any]:
+        values = ((f.metadata["key"], getattr(self, f.name)) for f in dataclasses.fields(self))
+        return {key: value for key, value in values if value is not None}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        """Raises ValueError, with the field that is wrong."""
+        keys = {field.name: field.metadata for field in dataclasses.fields(cls)}
+        tests = {spec["key"]: spec["test"] for spec in keys.values()}
+        fields({s["key"]: s["test"] for s in keys.values() if s["required"]}, tests)(content)
+        return cls(**{field: content.get(spec["key"]) for field, spec in keys.items()})
+
+
+@dataclasses.dataclass(kw_only=True)
+class ShardEntry(_Stored):
+    """What the manifest says of one shard. docs/formats.md describes the fields."""
+
+    path: str = _key("path", name, required=True)
+    written: int = _key("written", count, required=True)
+    skipped: int = _key("skipped", count, required=True)
+    record_bytes: int | None = _key("record_bytes", count)
+    split: str | None = _key("split", name)
+    file: str | None = _key("file", name)
+    file_bytes: int | None = _key("file_bytes", count)
+    checksum: str = _key("checksum", schema.checksum, required=True)
+    labels_checksum: str | None = _key("labels_checksum", schema.checksum)
+
+    @classmethod
+    def of(cls, path: str, split: str | None, stats: "RecordStats", store: dict[str, Any]) -> Self:
+        counts = {"written": stats.written, "skipped": stats.skipped}
+        entry = cls.from_json({"path": path, **counts, **store})
+        return dataclasses.replace(entry, record_bytes=stats.record_bytes, split=split)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Manifest(_Stored):
+    """The whole of manifest.json. docs/formats.md describes the fields."""
+
+    format: str = _key("format", name, required=True)
+    written: int = _key("written", count, required=True)
+    skipped: int = _key("skipped", count, required=True)
+    record_bytes: int = _key("record_bytes", count)
+    shape: dict[str, list[int]] = _key("shape", _SHAPE)
+    checksum_algorithm: str = _key("checksum_algorithm")
+    checksum: str = _key("checksum", schema.checksum, required=True)
+    shards: list[ShardEntry] = _key("shards", list_of(schema.of_type(dict)), required=True)
+    class_counts: dict[str, int] | None = _key("class_counts", _CLASS_COUNTS)
+    channel_mean: list[float] | None = _key("channel_mean", list_of(number))
+    channel_std: list[float] | None = _key("channel_std", list_of(number))
+    splits: dict[str, dict[str, Any]] | None = _key("splits", map_of(name, _SPLIT))
+    classes: list[str] | None = _key("classes", list_of(schema.string))
+    label_values: int | None = _key("label_values", count)
+    boxes: dict[str, int] | None = _key("boxes")
+    sample: dict[str, Any] | None = _key("sample", _SAMPLE)
+    index_files: dict[str, str] | None = _key("index_files", map_of(name, schema.checksum))
+    settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": schema.switch}))
+    source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
+    device: str | None = _key("device")
+    merged_from: list[str] | None = _key("merged_from")
+
+    @classmethod
+    def of(
+        cls, to: str, stats: "RecordStats", labels: Counter[int], shards: list[ShardEntry]
+    ) -> Self:
+        return cls(
+            format=to,
+            written=stats.written,
+            skipped=stats.skipped,
+            record_bytes=stats.record_bytes,
+            shape=stats.shape_ranges(),
+            checksum_algorithm=ALGORITHM,
+            checksum=_sum_of(shards),
+            shards=shards,
+            class_counts=class_counts(labels),
+        )
+
+    def by_folder(self) -> dict[str, list[ShardEntry]]:
+        """The shards of each split, or all of them under ".", in order."""
+        groups: dict[str, list[ShardEntry]] = {}
+        for shard in self.shards:
+            groups.setdefault(shard.split or ".", []).append(shard)
+        return groups
+
+    def encode(self) -> bytes:
+        content = self.to_json() | {"shards": [shard.to_json() for shard in self.shards]}
+        versioned = {"made_by": "convert", "format_version": VERSION, **content}
+        return json.dumps(versioned, indent=1).encode() + b"\n"
+
+
+class Store(NamedTuple):
+    """Where one shard's records lie."""
+
+    path: Path
+    """A folder, or the one file of a format that appends."""
+    labels: Path | None = None
+    shard: ShardEntry | None = None
+    first_row: int = 0
+    """The records before it, in the files that share its folder."""
+
+    @classmethod
+    def of(cls, folder: Path, shard: ShardEntry, first_row: int = 0) -> "Store":
+        labels = folder / LABEL_STORE if shard.labels_checksum else None
+        return cls(folder / (shard.file or ""), labels, shard, first_row)
+
+    @property
+    def written(self) -> int | None:
+        return self.shard.written if self.shard else None
+
+    @property
+    def split(self) -> str | None:
+        return self.shard.split if self.shard else None
+
+
+def class_counts(labels: Counter[int]) -> dict[str, int]:
+    return {str(label): records for label, records in sorted(labels.items())}
+
+
+def labels_file(classes: Sequence[str]) -> bytes:
+    """The name of class N stands on line N + 1, so a name must keep to one line."""
+    lines = (title.replace("\n", "\\n").replace("\r", "\\r") + "\n" for title in classes)
+    return "".join(lines).encode("utf-8", "surrogateescape")
 
 
 def read(folder: Path) -> Manifest | None:
     """None if the folder has no manifest of ours."""
-    if content := _load(folder / NAME):
-        check_version(folder / NAME, content, VERSION)
-    return content
+    if not (content := _load(folder / NAME)):
+        return None
+    check_version(folder / NAME, content, VERSION)
+    try:
+        found = Manifest.from_json(content)
+        shards = found.shards = list(map(ShardEntry.from_json, content["shards"]))
+        if found.format not in FORMATS:
+            raise ConvertError(
+                f"{text.show(folder)} has the format {found.format!r:.40}, which this release does "
+                "not know. Upgrade convert."
+            )
+        if FORMATS[found.format].shard_is == "split" and not found.sample:
+            raise ValueError("'sample' is missing")
+        if {shard.split for shard in shards} - {None, *(found.splits or ())}:
+            raise ValueError("a shard belongs to none of its splits")
+        if sum(shard.written for shard in shards) != found.written:
+            raise ValueError("its shards' records do not add up to its total")
+        if _sum_of(shards) != found.checksum:
+            raise ValueError("its shards' checksums do not add up to its own")
+    except ValueError as error:
+        raise ConvertError(f"the manifest of {text.show(folder)} is damaged: {error}.") from None
+    return found
 
 
 def is_ours(folder: Path) -> bool:
@@ -37,18 +208,6 @@ def is_ours(folder: Path) -> bool:
         return bool(_load(folder / NAME))
     except ConvertError:
         return False
-
-
-def _load(path: Path) -> Manifest | None:
-    try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise ConvertError(f"cannot read {text.show(path)}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise ConvertError(f"{text.show(path)} is damaged: {error}.") from None
-    return content if isinstance(content, dict) and content.get("made_by") == "convert" else None
 
 
 def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
@@ -60,28 +219,32 @@ def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
         )
 
 
-def shard_path(folder: Path, shard: dict[str, Any]) -> Path:
-    """A Caffe store's folder, or the one file of any other shard."""
-    return Path(folder, shard["path"], shard.get("file", ""))
-
-
-def locate(path: Path) -> tuple[Path, Manifest, list[dict[str, Any]]] | None:
-    """The dataset that `path` is, or is a part of: its folder, its manifest, and those shards."""
+def locate(path: Path) -> tuple[Path, Manifest, list[Store]] | None:
+    """The dataset that `path` is, or is a part of: its folder, its manifest, and those stores."""
     place = Path(os.path.realpath(path))
     for folder in (place, *place.parents[:2]):
-        try:
-            content = _load(folder / NAME)
-        except ConvertError:
-            if folder == place:
-                raise
-            continue  # Some other program's, above a store that is not ours.
-        if content:
-            check_version(folder / NAME, content, VERSION)
-            try:
-                manifest_fields.check(content)
-            except ValueError as error:
-                cause = f"the manifest of {text.show(folder)} is damaged: {error}."
-                raise ConvertError(cause) from None
-            shards = [s for s in content["shards"] if shard_path(folder, s).is_relative_to(place)]
-            return (folder, content, shards) if shards else None
+        # Above a store, a broken manifest may be some other program's.
+        if (folder == place or is_ours(folder)) and (found := read(folder)):
+            stores, rows = [], Counter[str]()
+            for shard in found.shards:
+                stores.append(Store.of(folder / shard.path, shard, rows[shard.path]))
+                rows[shard.path] += shard.written
+            chosen = [store for store in stores if store.path.is_relative_to(place)]
+            return (folder, found, chosen) if chosen else None
     return None
+
+
+def _load(path: Path) -> dict[str, Any] | None:
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConvertError(f"cannot read {text.show(path)}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConvertError(f"{text.show(path)} is damaged: {error}.") from None
+    return content if isinstance(content, dict) and content.get("made_by") == "convert" else None
+
+
+def _sum_of(shards: list[ShardEntry]) -> str:
+    return to_text(sum(int(shard.checksum, 16) for shard in shards))

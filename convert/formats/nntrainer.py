@@ -1,12 +1,12 @@
 """NNTrainer's raw files: float32 samples end to end, each an image's planes and then its labels."""
 
-import logging
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any
 
 import cv2
@@ -14,12 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
+from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
-from convert.errors import ConvertError, UsageError
-from convert.formats.appendfile import AppendFile
-from convert.formats.planes import copy_planes
-from convert.job import Job, fixed_shape
-from convert.picture import Pixels, Shape
+from convert.errors import ConvertError, UsageError, log
+from convert.formats.appendfile import AppendFormat
+from convert.formats.base import Allocate, Reader, Serializer, first_wrong, warn_of_rounding
+from convert.formats.manifest import Manifest, Store
+from convert.formats.record import Image, Labels
+from convert.job import Job, fixed_shape, flag
+from convert.picture import Picture, Shape, copy_planes
+from convert.plan import Shard
 from convert.system.disk import PinnedFile
 
 INI = "dataset.ini"
@@ -28,21 +32,174 @@ _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": (
 # NNTrainer drops spaces and brackets from a value and cuts it at = and |. Its INI parser has no
 # escapes, and takes lines of up to 1,023 bytes.
 _USABLE_PATH = re.compile(rb'[^\s\[\]=|"\\]{1,1000}')
-log = logging.getLogger("convert")
+_MOST_CLASSES = 10**7
 
 
-def file_name(split: str | None) -> str:
-    return f"{split or 'train'}.dat"
+class NNTrainer(AppendFormat):
+    """One file for each split. Only the manifest's "sample" says how to read it."""
+
+    def prepare(self, job: Job, entries: Entries) -> Job:
+        job = _with_class_counts(super().prepare(job, entries), entries)
+        if job.num_classes:
+            _check_one_hot(entries, list(job.num_classes))
+        else:
+            warn_of_rounding(entries)
+        if not np.isfinite(_levels(job)).all():
+            raise UsageError(
+                "--scale, --pixel-mean and --pixel-std give more than a float32 holds."
+            )
+        if shape := fixed_shape(job):
+            size = sample_bytes(describe_sample(job, shape, entries.label_values))
+            for split, share in (job.split or {"train": 1}).items():
+                warn_if_too_large(f"{split}.dat", round(share * len(entries)), size)
+        return job
+
+    def image_policy(self, job: Job) -> ImagePolicy:
+        return super().image_policy(job)._replace(rgb=job.channel_order == "rgb")
+
+    def record_size(self, job: Job, shape: Shape) -> int | None:
+        unknown = job.multi_label and not job.num_classes
+        return None if unknown else 4 * (math.prod(shape) + sum(job.num_classes or ()))
+
+    def stored_size(self, entries: Entries, record: int) -> float:
+        return record
+
+    def is_own_name(self, path: PurePath) -> bool:
+        return path.parts[0] == INI
+
+    def file_name(self, shard: Shard) -> str:
+        return f"{shard.split or 'train'}.dat"
+
+    def serializer(self, job: Job) -> Serializer:
+        return partial(_serialize, _levels(job), job.channel_order == "rgb", job.num_classes)
+
+    def side_files(
+        self, job: Job, entries: Entries, manifest: Manifest, out: Path
+    ) -> dict[str, bytes]:
+        channels, height, width = (least for least, _ in manifest.shape.values())
+        manifest.sample = describe_sample(job, (channels, height, width), entries.label_values)
+        files = {INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
+        if fixed_shape(job) is None:  # Otherwise the size was known, and judged, before the run.
+            for shard in manifest.shards:
+                warn_if_too_large(str(shard.file), shard.written, sample_bytes(manifest.sample))
+        return files
+
+    def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
+        assert manifest
+        return NNTrainerReader(store.path, manifest)
+
+    def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
+        sample = (manifest and manifest.sample) or {}
+        options = {name: sample[name] for name in self.info.options if name in sample}
+        options |= {"num_classes": sample["label_lengths"]} if sample["one_hot"] else {}
+        return [f"{flag(name)}={','.join(map(str, np.ravel(v)))}" for name, v in options.items()]
 
 
-def check(job: Job, entries: Entries) -> None:
-    if not np.isfinite(levels(job)).all():
-        raise UsageError("--scale, --pixel-mean and --pixel-std give more than a float32 holds.")
-    if shape := fixed_shape(job):
-        values = 0 if entries.values is None else entries.values.shape[1]
-        sample = sample_bytes(describe_sample(job, shape, values))
-        for split, share in (job.split or {"train": 1}).items():
-            warn_if_too_large(file_name(split), round(share * len(entries)), sample)
+class NNTrainerReader(Reader):
+    """One file's samples, turned back into the pixels and labels that they came from."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self._file, self._sample = PinnedFile(path), manifest.sample or {}
+        self.classes, self._several = manifest.classes, bool(manifest.label_values)
+        self._count, spare = divmod(self._file.size, sample_bytes(self._sample))
+        if spare:
+            raise ValueError(f"it is truncated, {spare:,} bytes into a sample")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def labels(self, index: int) -> Labels:
+        lengths = self._sample["label_lengths"]
+        floats = self._floats(index, math.prod(self._sample["input_shape"]), sum(lengths))
+        if self._sample["one_hot"]:
+            floats = np.array([part.argmax() for part in np.split(floats, np.cumsum(lengths)[:-1])])
+        if self._several or not lengths:
+            return Labels(b"", values=tuple(map(float, floats)))
+        label, classes = int(floats[0]), self.classes or ()
+        return Labels(b"", label, classes[label] if 0 <= label < len(classes) else None)
+
+    def image(self, index: int) -> Image:
+        sample = self._sample
+        planes = self._floats(index, 0, math.prod(sample["input_shape"])).reshape(
+            sample["input_shape"]
+        )
+        scaled = planes.transpose(1, 2, 0) * sample["pixel_std"] + sample["pixel_mean"]
+        pixels = np.nan_to_num(scaled / sample["scale"]).round().clip(0, 255).astype("u1")
+        return Image(None, pixels if sample["channel_order"] == "rgb" else pixels[..., ::-1])
+
+    def _floats(self, index: int, start: int, count: int) -> NDArray[np.float32]:
+        with self._file.open(0) as file:
+            at = index * sample_bytes(self._sample) + 4 * start
+            return np.frombuffer(os.pread(file.fileno(), 4 * count, at), "<f4", count)
+
+
+def _serialize(
+    levels: NDArray[np.float32],
+    rgb: bool,
+    class_counts: Sequence[int] | None,
+    row: Row,
+    picture: Picture,
+    allocate: Allocate,
+) -> None:
+    assert picture.pixels is not None
+    size = picture.pixels.size
+    sample = np.frombuffer(
+        allocate(4 * (size + (sum(class_counts or ()) or len(row.values)))), "<f4"
+    )
+    planes = np.empty(picture.shape, np.uint8)
+    copy_planes(picture.pixels, planes.reshape(-1).data)
+    inputs, labels = sample[:size].reshape(planes.shape), sample[size:]
+    for plane, table, into in zip(planes[::-1] if rgb else planes, levels, inputs, strict=True):
+        cv2.LUT(plane, table, into)
+    if not class_counts:
+        labels[:] = row.values
+        return
+    labels[:] = start = 0
+    for label, classes in zip(row.values or (row.label,), class_counts, strict=True):
+        labels[start + int(label)] = 1
+        start += classes
+
+
+def _levels(job: Job) -> NDArray[np.float32]:
+    """For each stored channel, the float that each of the 256 levels becomes."""
+    scaled = np.tile(np.arange(256.0) * job.scale, (1 if job.gray else 3, 1)).T
+    with np.errstate(over="ignore"):
+        levels = (scaled - (job.pixel_mean or 0)) / (job.pixel_std or 1)
+        return np.ascontiguousarray(levels.T, np.float32)
+
+
+def _with_class_counts(job: Job, entries: Entries) -> Job:
+    if job.num_classes:
+        return job
+    if entries.values is not None:
+        if entries.values.max() > 1 and not (entries.values % 1).any():
+            log.warning(
+                f"the labels of {entries.origin} are stored as plain numbers. If they are classes, "
+                "NNTrainer wants them one-hot: add --num-classes with a count for each label."
+            )
+        return job
+    if not entries.labelled:
+        return job
+    count = len(entries.classes) if entries.classes else int(entries.labels.max()) + 1
+    return replace(job, num_classes=(min(max(count, 1), _MOST_CLASSES),))
+
+
+def _check_one_hot(entries: Entries, counts: list[int]) -> None:
+    table = entries.labels[:, None] if entries.values is None else entries.values
+    held = table.shape[1] if entries.labelled else 0
+    if held != len(counts):
+        advice = "Give one count for each label." if held else "Drop --num-classes."
+        raise ConvertError(
+            f"--num-classes has {text.count(len(counts), 'count')}, but {entries.origin} gives "
+            f"each image {text.count(held, 'label')}. {advice}"
+        )
+    if found := first_wrong(entries, ~((table >= 0) & (table < counts) & (table % 1 == 0))):
+        where, row, column = found
+        label = table[row, column]
+        raise ConvertError(
+            f"{where}: the label {label:.15g} is not a class from 0 to {counts[column] - 1:,}. "
+            f"Correct it{', or raise --num-classes' if label >= counts[column] else ''}."
+        )
 
 
 def warn_if_too_large(name: str, samples: int, sample: int) -> None:
@@ -53,60 +210,6 @@ def warn_if_too_large(name: str, samples: int, sample: int) -> None:
             f"{(_SIZE_LIMIT - 1) // sample:,} of these {samples:,} fit. Use a smaller --resize or "
             "fewer images, or train with NNTrainer 0.5.0."
         )
-
-
-def serialize(job: Job, row: Row, pixels: Pixels, allocate: Callable[[int], memoryview]) -> None:
-    height, width, channels = pixels.shape
-    floats = pixels.size + (sum(job.num_classes) if job.num_classes else len(row.values))
-    sample = np.frombuffer(allocate(4 * floats), "<f4")
-    planes = np.empty((channels, height, width), np.uint8)
-    copy_planes(pixels, planes.reshape(-1).data)
-    inputs, labels = sample[: pixels.size].reshape(planes.shape), sample[pixels.size :]
-    ordered = planes[::-1] if job.channel_order == "rgb" else planes
-    for plane, table, into in zip(ordered, levels(job), inputs, strict=True):
-        cv2.LUT(plane, table, into)
-    if not job.num_classes:
-        labels[:] = row.values
-        return
-    labels[:] = start = 0
-    for label, classes in zip(row.values or (row.label,), job.num_classes, strict=True):
-        labels[start + int(label)] = 1
-        start += classes
-
-
-def levels(job: Job) -> NDArray[np.float32]:
-    """For each stored channel, the float that each of the 256 levels becomes."""
-    mean, std = tuple(job.pixel_mean or (0,)), tuple(job.pixel_std or (1,))
-    return _levels(1 if job.gray else 3, job.scale, mean, std)
-
-
-@lru_cache(maxsize=4)
-def _levels(
-    channels: int, scale: float, mean: tuple[float, ...], std: tuple[float, ...]
-) -> NDArray[np.float32]:
-    scaled = np.tile(np.arange(256.0) * scale, (channels, 1))
-    with np.errstate(over="ignore"):
-        return np.ascontiguousarray(((scaled.T - mean) / std).T, np.float32)
-
-
-class NNTrainerWriter:
-    def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
-        self._file = AppendFile(path, state)
-
-    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
-        return True
-
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
-        self._file.append(values)
-
-    def checkpoint(self) -> dict[str, Any]:
-        return self._file.checkpoint()
-
-    def finish(self) -> dict[str, Any]:
-        return self._file.finish()
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
@@ -161,55 +264,3 @@ def _sections(files: Sequence[Path]) -> dict[Path, str]:
 def _ini_value(path: Path) -> str:
     name = os.fspath(path)
     return f'"{name}"' if set(name) & set(";#") else name
-
-
-class NNTrainerReader:
-    """One file, read as the manifest's "sample" says. It holds nothing open."""
-
-    def __init__(self, path: Path, sample: dict[str, Any]) -> None:
-        self._path, self._sample = path, sample
-        channels, height, width = sample["input_shape"]
-        self.shape: Shape = channels, height, width
-        self.sample_bytes = sample_bytes(sample)
-        try:
-            self._file = PinnedFile(path)
-        except OSError as error:
-            raise self._unreadable(error.strerror) from None
-        self._count, spare = divmod(self._file.size, self.sample_bytes)
-        if spare:
-            raise self._unreadable(f"it is truncated, {spare:,} bytes into a sample")
-
-    def __len__(self) -> int:
-        return self._count
-
-    def sample(self, index: int) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]]:
-        """The input as it is stored, channels first, and each label's vector."""
-        if not 0 <= index < self._count:
-            raise IndexError(f"sample {index} of {self._count}")
-        floats = np.empty(self.sample_bytes // 4, "<f4")
-        try:
-            with self._file.open() as file:
-                file.seek(index * self.sample_bytes)
-                if file.readinto(floats.data) != self.sample_bytes:
-                    raise self._unreadable("it is truncated")
-        except OSError as error:
-            raise self._unreadable(error.strerror) from None
-        ends = np.cumsum([math.prod(self.shape), *self._sample["label_lengths"]])
-        inputs, *labels = np.split(floats, ends[:-1])
-        return inputs.reshape(self.shape), labels
-
-    def pixels(self, inputs: NDArray[np.float32]) -> Pixels:
-        """The B, G, R image that an input was made from."""
-        sample = self._sample
-        scaled = inputs.transpose(1, 2, 0) * sample["pixel_std"] + sample["pixel_mean"]
-        image: Pixels = np.nan_to_num(scaled / sample["scale"]).round().clip(0, 255).astype("u1")
-        return np.ascontiguousarray(image[..., ::-1] if sample["channel_order"] == "rgb" else image)
-
-    def labels(self, vectors: list[NDArray[np.float32]]) -> list[int] | list[float]:
-        """The class that each one-hot vector names, or else the values as they are."""
-        if self._sample["one_hot"]:
-            return [int(vector.argmax()) for vector in vectors]
-        return [float(value) for vector in vectors for value in vector]
-
-    def _unreadable(self, cause: str | None) -> ConvertError:
-        return ConvertError(f"cannot read {text.show(self._path)}: {cause}.")

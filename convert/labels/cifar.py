@@ -14,7 +14,8 @@ from convert.errors import ConvertError, UsageError
 from convert.job import Job
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
-from convert.storage.root import open_input
+from convert.storage.locations import open_input
+from convert.storage.root import Root
 from convert.system import disk
 
 _RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
@@ -38,12 +39,9 @@ def refuse_download(entries: Entries) -> None:
         )
 
 
-class _Cifar:
+class _Cifar(Root):
     def __init__(self, path: str) -> None:
         self._path = path
-
-    def check(self, entries: Entries) -> None:
-        """The entries came from this very file."""
 
     def read(self, row: Row) -> bytes:
         try:

@@ -2,12 +2,11 @@
 
 import csv
 import json
-import logging
 import re
 from typing import BinaryIO
 
 from convert import schema, text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.classes import Classes, class_name
 from convert.labels.textfile import as_text, line_blocks, read_document
 
@@ -18,7 +17,6 @@ _NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
 _WHOLE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
 _SYNSET = re.compile(r"(n[0-9]{8})\s.*")
 _TITLE = re.compile(r"(?i)(?:class(?:es)?|labels?|categor(?:y|ies))?[ _]?(?:names?)?")
-log = logging.getLogger("convert")
 
 
 def read_classes(file: BinaryIO, origin: str) -> Classes:

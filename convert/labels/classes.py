@@ -1,15 +1,13 @@
 """Class names and their numbers: from --classes, or from the sorted names that a source uses."""
 
 import difflib
-import logging
 import unicodedata
 from collections.abc import Iterable
 
 from convert import text
+from convert.errors import log
 from convert.labels.lines import INTEGER, LineError
 from convert.labels.textfile import as_text
-
-log = logging.getLogger("convert")
 
 
 def class_name(raw: bytes | str) -> str:

@@ -1,5 +1,6 @@
 """A LIST's content tells which reader it needs."""
 
+import io
 import itertools
 import os
 import re
@@ -8,21 +9,99 @@ from typing import BinaryIO
 
 import numpy as np
 
-from convert import text
-from convert.entries import MAX_IMAGES, Entries
+from convert import catalog, text
+from convert.catalog import FORMATS
+from convert.entries import HAS_IMAGE, MAX_IMAGES, MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.labels import skipped, tables
+from convert.job import PathLike
+from convert.labels import devkit, skipped, tables
 from convert.labels.boxes.coco import parse_json
 from convert.labels.boxes.table import box_columns, parse_box_table
 from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
+from convert.labels.folders import is_junk
 from convert.labels.layout import Table, find_table
-from convert.labels.lines import HAS_IMAGE, USUAL_SUFFIXES, Exists, fields
+from convert.labels.lines import USUAL_SUFFIXES, fields
 from convert.labels.listfile import parse_list, warn_of_heading
 from convert.labels.rules import Rules, too_long
+from convert.labels.spelling import respell
 from convert.labels.textfile import line_blocks, peek, raw, read_document
+from convert.storage.archive import Archive
+from convert.storage.folder import Folder
+from convert.storage.locations import open_input
+from convert.storage.root import Exists, FileRoot
 
 _JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
 _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
+
+
+def read_list(
+    location: PathLike, root: FileRoot, rules: Rules, to: str, retry_seconds: float
+) -> Entries:
+    if devkit.is_ground_truth(location):
+        return devkit.load_ground_truth(location, rules)
+    origin, documents = text.show(location), _xml_files(location, retry_seconds)
+    # For VOC, one likely name after another is tried, so a guess would take the first.
+    exists = root.finder(exact=documents is not None or origin.lower().endswith(".xml"))
+    if documents is not None:
+        return _annotation_folder(documents, origin, exists, rules, to)
+    with open_input(location) as file:
+        return read_entries(file, origin, exists, rules, to)
+
+
+def read_entries(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
+    return checked(respell(parse(file, origin, exists, rules, to), exists))
+
+
+def _annotation_folder(
+    documents: dict[bytes, bytes], origin: str, exists: Exists, rules: Rules, to: str
+) -> Entries:
+    if not documents:
+        raise ConvertError(
+            f"{origin} is a folder, and holds no Pascal VOC XML files. Give a file as "
+            "LIST, or no LIST if ROOT has a folder for each class."
+        )
+    check_boxes_fit(origin, rules, to)
+    named = (
+        (path, f"{origin.rstrip('/')}/{text.show(path)}", documents.pop(path))
+        for path in sorted(documents)
+    )
+    return checked(respell(parse_voc(named, origin, exists, rules.classes), exists))
+
+
+def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | None:
+    """The content of each, if LIST is a folder: on a disk, or in an archive."""
+    location, files = os.fsdecode(folder), {}
+    if os.path.isdir(location):
+        for path in filter(_is_xml, Folder(location, retry_seconds).names()):
+            with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
+                files[path] = read_document(file, text.show(whole), MAX_XML_BYTES)
+        return files
+    archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
+    if not archive or not archive.inside:
+        return None
+    with archive.walk() as walk:
+        for member in walk:
+            if (name := archive.relative(member)) and _is_xml(name) and not member.link:
+                origin = f"{text.show(location)}/{text.show(name)}"
+                files[name] = read_document(
+                    io.BytesIO(archive.document(member)), origin, MAX_XML_BYTES
+                )
+    return files or None
+
+
+def _is_xml(name: bytes) -> bool:
+    return name.lower().endswith(b".xml") and not is_junk(name)
+
+
+def checked(entries: Entries) -> Entries:
+    lengths = np.diff(entries.offsets)
+    if lengths[longest := int(lengths.argmax())] - 1 > MAX_NAME_BYTES:
+        raise ConvertError(
+            f"{entries.origin}:{entries.lines[longest]}: the name "
+            f"{text.show(entries.name(longest)[:60])}... is past the limit of {MAX_NAME_BYTES} "
+            "bytes that a key holds. Move its first folders into ROOT."
+        )
+    return entries
 
 
 def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
@@ -57,10 +136,10 @@ def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) ->
 
 
 def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
-    if to != "sframe":
+    if not FORMATS[to].boxes:
         raise ConvertError(
             f"{origin} is read as object annotations, and {to} records have no place for boxes. "
-            f"Use --to sframe.{advice}"
+            f"Use --to {catalog.FOR_BOXES}.{advice}"
         )
     if rules.multi_label:
         raise ConvertError(f"{origin} is read as object annotations. Drop --multi-label.")

@@ -12,7 +12,7 @@ from convert.job import PathLike
 from convert.labels.classes import sorted_classes
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import line_blocks
-from convert.storage.root import open_input
+from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 _MOST_BYTES = 50_000_000

@@ -1,7 +1,6 @@
 """A root with a folder for each class, and no list."""
 
 import dataclasses
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ import numpy as np
 
 from convert import text
 from convert.entries import MAX_IMAGES, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
@@ -28,7 +27,6 @@ _NO_IMAGE = re.compile(
     re.IGNORECASE,
 )
 _SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
-log = logging.getLogger("convert")
 
 
 def is_junk(name: bytes) -> bool:

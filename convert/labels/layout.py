@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
-from convert.labels.lines import ENDS_AS_IMAGE, IMAGE_SUFFIX, NUMBER, Exists
+from convert.labels.lines import ENDS_AS_IMAGE, NUMBER
 from convert.labels.textfile import decoded_lines, raw
+from convert.storage.root import Exists
 
 Cells = list[bytes]
 _SAMPLE_ROWS, _MOST_ABOVE = 1000, 12

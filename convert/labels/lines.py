@@ -1,18 +1,15 @@
 """What one line of an image list means. `listfile` reads the plain lines in bulk instead."""
 
 import re
-from collections.abc import Callable
 
+from convert.entries import HAS_IMAGE, IMAGE_SUFFIX
 from convert.errors import ConvertError
-
-Exists = Callable[[bytes], bool]
+from convert.storage.root import Exists
 
 SEPARATORS = b" \t,;"
-IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif)"
 USUAL_SUFFIXES = (b".jpg", b".JPEG", b".png", b".jpeg", b".JPG")
 _LAST_FIELD = re.compile(rb"(.*[^ \t,;])[ \t,;]+([^ \t,;]+)")
 _AFTER_IMAGE = re.compile(rb"(.*" + IMAGE_SUFFIX + rb'"?)[ \t,;]+(.+)', re.IGNORECASE)
-HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
 ENDS_AS_IMAGE = re.compile(IMAGE_SUFFIX + rb'"?$', re.IGNORECASE)
 INTEGER = re.compile(rb"[+-]?[0-9]+")
 NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")

@@ -5,7 +5,6 @@ meaning is plain, a block at a time. The others go through `lines`, one by one.
 """
 
 import dataclasses
-import logging
 import string
 from collections.abc import Iterable
 
@@ -13,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import MAX_IMAGES, Entries
+from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
+from convert.errors import log
 from convert.labels import lines
-from convert.labels.lines import Exists, LineError
+from convert.labels.lines import LineError
 from convert.labels.rules import EntriesBuilder, Rules, no_images, too_long
+from convert.storage.root import Exists
 
 Bytes = NDArray[np.uint8]
 Positions = NDArray[np.int64]
 _MOST_HEADINGS = 5
-log = logging.getLogger("convert")
 
 
 def _among(characters: bytes) -> NDArray[np.bool_]:
@@ -124,7 +124,7 @@ class _Parser:
         """Whether this is the first image, which settles whether the list has labels."""
         if not line.strip(lines.SEPARATORS) or lines.is_comment(line, self.exists):
             return False
-        extensions = bool(lines.HAS_IMAGE.search(block, 0, 4096))
+        extensions = bool(HAS_IMAGE.search(block, 0, 4096))
         if len(self.headings) < _MOST_HEADINGS and lines.is_heading(line, self.exists, extensions):
             self.headings.append((number, line))
             return False

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from convert.entries import Entries, name_offsets
-from convert.labels.lines import Exists
+from convert.storage.root import Exists
 
 Respelling = Callable[[bytes], bytes]
 _WITNESSES = 8

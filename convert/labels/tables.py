@@ -1,24 +1,16 @@
 """CSV and TSV files of names and labels, as spreadsheets save them."""
 
-import logging
 import re
 from collections.abc import Iterable
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.decimals import DECIMAL_COMMA, Marks, with_point
 from convert.labels.layout import Cells, Table
-from convert.labels.lines import (
-    ENDS_AS_IMAGE,
-    INTEGER,
-    NUMBER,
-    Exists,
-    LineError,
-    fields,
-    is_total,
-)
+from convert.labels.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, LineError, fields, is_total
 from convert.labels.rules import EntriesBuilder, Rules
+from convert.storage.root import Exists
 
 _LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
 _OTHER_TITLE = re.compile(
@@ -26,7 +18,6 @@ _OTHER_TITLE = re.compile(
     r"|notes?|comments?|reason|date|split|set|fold|source|license"
 )
 _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
-log = logging.getLogger("convert")
 
 
 def is_plain_list(table: Table, rules: Rules) -> bool:

@@ -26,10 +26,6 @@ class SupersededError(ConvertError):
     """Another task has taken this one's shard over."""
 
 
-def home(work: Path, shard: int) -> Path:
-    return work / f"{shard:05d}"
-
-
 def current(home: Path) -> Path:
     names = os.listdir(home) if home.is_dir() else []
     attempts = [name for name in names if re.fullmatch(rf"\d+({re.escape(_FENCED)})?", name)]

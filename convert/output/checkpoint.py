@@ -1,22 +1,39 @@
 """How far a shard has come. It is saved only after the data that it describes is on the disk."""
 
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from convert import schema
 from convert.output import state
-from convert.run.tally import STATS_SHAPE, RecordStats
+from convert.stats import RecordStats
+from convert.system import disk
 
-NAME = "checkpoint"
+NAME, STORE = "checkpoint", "store"
 ADVICE = "Delete it to convert that shard again."
+_PIXELS = schema.list_of(schema.positive, 3)
+_STATS = schema.fields(
+    {
+        "written": schema.count,
+        "record_bytes": schema.count,
+        "skipped_labels": schema.list_of(
+            lambda pair: schema.list_of(schema.of_type(int), 2)(pair) and pair[1] > 0
+        ),
+        "shapes": schema.list_of(lambda pair: schema.list_of(bool, 2)(pair) and _PIXELS(pair[0])),
+        "sums_shape": schema.or_none(_PIXELS),
+        "squares": schema.list_of(schema.of_type(int)),
+        "counts": schema.map_of(schema.string, schema.count),
+    }
+)
 _FINISHED = schema.fields(
     {"checksum": schema.checksum},
     {"file": schema.name, "file_bytes": schema.count, "labels_checksum": schema.checksum},
 )
 _SHAPE = schema.fields(
     {
-        "tally": STATS_SHAPE,
+        "tally": _STATS,
         "writer": schema.or_none(schema.of_type(dict)),
         "skipped_bytes": schema.count,
         "finished": schema.or_none(_FINISHED),
@@ -26,6 +43,8 @@ _SHAPE = schema.fields(
 
 @dataclass
 class Checkpoint:
+    """All that a shard needs to go on, or to enter the manifest."""
+
     stats: RecordStats = field(default_factory=RecordStats)
     writer: dict[str, Any] | None = None
     """The state from which the writer goes on."""
@@ -38,9 +57,26 @@ class Checkpoint:
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
 
-    @property
-    def done(self) -> int:
-        return self.stats.written + self.stats.skipped
+    def own_files(self, place: Path) -> list[str]:
+        """A complete store is one file, or else all that its folder holds."""
+        only = (self.finished or {}).get("file")
+        found = [place / only] if only else sorted(place.rglob("*"))
+        return [str(path.relative_to(place)) for path in found if path.is_file()]
+
+    def stamps(self, place: Path, names: Iterable[str] = ()) -> dict[str, list[int]]:
+        paths = {name: place / name for name in names or self.own_files(place)}
+        found = {name: path.stat() for name, path in paths.items() if path.is_file()}
+        return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
+
+    def collect(self, folder: Path, target: Path) -> None:
+        """Move the complete store to its place in the draft, or finish moving it."""
+        if self.files and "file" not in (self.finished or {}):
+            for stale in set(self.own_files(target)) - set(self.files):
+                (target / stale).unlink()  # An earlier try's tables would spoil a LevelDB.
+        for name in self.own_files(folder / STORE):
+            disk.make_folder((target / name).parent)
+            (folder / STORE / name).rename(target / name)
+            disk.sync((target / name).parent)
 
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
@@ -74,3 +110,8 @@ def load(folder: Path) -> Checkpoint:
         fields.get("skipped_checksum"),
         fields.get("files"),
     )
+
+
+def discard(folder: Path) -> None:
+    (folder / NAME).unlink(missing_ok=True)
+    shutil.rmtree(folder / STORE, ignore_errors=True)

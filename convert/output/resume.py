@@ -2,13 +2,14 @@
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from convert import text
+from convert import formats, text
 from convert.errors import ConvertError
-from convert.formats import manifest, stores
-from convert.job import Job, flag, report_paths
+from convert.formats import manifest
+from convert.job import Job, flag, report_paths, settings
+from convert.output.destination import Destination, LocalFolder
 from convert.output.workspace import Workspace
 from convert.system import disk
 
@@ -27,15 +28,20 @@ def check_outputs(job: Job, workspace: Workspace) -> None:
             "Add --resume to go on with it, or --overwrite to start again."
         )
     if resumes(job) and unfinished:
-        workspace.check_replaceable(job.overwrite or workspace.record()["overwrite"], inputs(job))
+        destination(job, workspace).check()
     elif not (resumes(job) and manifest.is_ours(workspace.out)):
         check_fresh(job, workspace)
 
 
 def check_fresh(job: Job, workspace: Workspace) -> None:
-    workspace.check_replaceable(job.overwrite, inputs(job))
+    LocalFolder(workspace, job.overwrite, inputs(job)).check()
     if job.mean is not None and os.path.exists(job.mean) and not job.overwrite:
         raise ConvertError(f"{text.show(job.mean)} already exists. Add --overwrite to replace it.")
+
+
+def destination(job: Job, workspace: Workspace) -> Destination:
+    """Of work that has begun. The run that began it may have had leave to overwrite."""
+    return LocalFolder(workspace, job.overwrite or workspace.record()["overwrite"], inputs(job))
 
 
 def inputs(job: Job) -> list[str]:
@@ -45,7 +51,12 @@ def inputs(job: Job) -> list[str]:
 def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     """What has changed since the stored run, with both values."""
     before, now = stored.get("settings", {}), identity["settings"]
-    before = before | {"root": text.without_secrets(str(before.get("root")))}
+    # A setting that is newer than the stored run had its default there.
+    before = (
+        settings(Job("", None, "unused"))
+        | before
+        | {"root": text.without_secrets(str(before.get("root")))}
+    )
     changes = [
         f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
         f"and is now {json.dumps(value)}"
@@ -79,7 +90,7 @@ def check_side_files(job: Job) -> None:
             continue
         real = Path(os.path.realpath(path))
         inside = workspace.out in real.parents
-        ours = inside and stores.is_own_name(job, real.relative_to(workspace.out))
+        ours = inside and _is_own_name(job, real.relative_to(workspace.out))
         if ours or real in taken or real.is_dir() or real.is_relative_to(workspace.folder):
             raise ConvertError(
                 f"{name} {text.show(path)} would replace something else of this job."
@@ -90,3 +101,16 @@ def check_side_files(job: Job) -> None:
         written = real if real.exists() and name == "--report" else parent
         if not parent.is_dir() or not os.access(written, os.W_OK):
             raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")
+
+
+def _is_own_name(job: Job, path: PurePath) -> bool:
+    """Whether the job may itself write at this path inside OUT, or needs it for a folder."""
+    kind, (first, *rest) = formats.get(job.to), path.parts
+    if first in (manifest.NAME, manifest.SKIPPED, manifest.LABELS):
+        return True
+    if kind.info.shard_is == "split":
+        files = [name + kind.info.suffix for name in job.split or ["train"]]
+        return first in files or kind.is_own_name(path)
+    if not job.split:
+        return kind.is_own_name(path)
+    return first in job.split and (not rest or kind.is_own_name(PurePath(*rest)))

@@ -6,14 +6,13 @@ import threading
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from convert import text
+from convert import formats, text
+from convert.catalog import FORMATS
 from convert.entries import Entries
+from convert.errors import log
 from convert.job import Job
 from convert.picture import Shape, shape_text
-
-log = logging.getLogger("convert")
 
 
 @contextlib.contextmanager
@@ -35,24 +34,13 @@ def collected() -> Iterator[list[str]]:
 
 
 def before_run(job: Job, entries: Entries) -> None:
-    if (
-        job.gray
-        and job.to != "sframe"
-        and job.encoded
-        and not (job.resize or job.encode_type or job.quality)
-    ):
-        log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
-    if job.to == "sframe" or entries.values is not None:
-        return  # Turi takes any labels in any order, and several labels need not be classes.
+    formats.get(job.to).advise(job, entries)
+    if FORMATS[job.to].forgiving or entries.values is not None:
+        return  # Several labels need not be classes.
     if not entries.labelled:
         log.warning(f"{entries.origin} has no labels, so every record gets the label 0.")
         return
     classes, counts = np.unique(entries.labels, return_counts=True)
-    if job.to != "nntrainer" and not job.shuffle and _is_grouped(entries.labels, counts):
-        log.warning(
-            f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
-            "batch would hold one class. For a training set, add --shuffle."
-        )
     if classes[0] < 0:
         first = int(np.argmax(entries.labels < 0))
         log.warning(
@@ -70,19 +58,11 @@ def before_run(job: Job, entries: Entries) -> None:
         )
 
 
-def _is_grouped(labels: NDArray[np.int32], counts: NDArray[np.intp]) -> bool:
-    """Whether the class changes far less often than in a shuffled list."""
-    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
-    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
-    in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
-    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)
-
-
 class ShapeWatch:
     """Warns once of each kind of mixture, as soon as it shows."""
 
     def __init__(self, job: Job | None) -> None:
-        self._channels_said = job is not None and job.to == "sframe"
+        self._channels_said = job is not None and FORMATS[job.to].forgiving
         self._sizes_said = self._channels_said or (job is not None and job.fit == "shorter")
 
     def check(self, shapes: dict[Shape, str]) -> None:

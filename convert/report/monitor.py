@@ -2,61 +2,53 @@
 
 import time
 from collections import deque
-from typing import Any, Self
+from typing import Any
 
 from convert.report import advice, verdict
 from convert.report.progress import Progress
-from convert.run.machine import Task
-from convert.run.tally import RecordStats
-from convert.stats import Metrics
-from convert.system import resources
+from convert.report.verdict import Circumstances
+from convert.stats import Metrics, Status
 
 _RECENT_SECONDS = 10
 _MOST_POINTS = 500
 
 
 class Monitor:
-    def __init__(self, task: Task, images: int, resumed: int, shown: bool) -> None:
-        strategy = task.strategy
-        self._setting = verdict.Circumstances(
-            task.job,
-            strategy.device,
-            strategy.read_order,
-            strategy.profile,
-            resources.usable_cores(),
-        )
+    """Is given the status several times a second."""
+
+    def __init__(
+        self, circumstances: Circumstances, images: int, resumed: int, shown: bool
+    ) -> None:
+        self._setting = circumstances
         self._images, self._resumed, self._shown = images, resumed, shown
-        self._shapes = advice.ShapeWatch(task.job)
+        self._shapes = advice.ShapeWatch(circumstances.job)
         self._started = time.monotonic()
         self._recent = deque([(self._started, Metrics())])
-        self._metrics = Metrics()
+        self._status = Status()
         self._phase, self._progress = "", Progress(images, resumed, False)
         self._points, self._spacing = [(0.0, resumed, 0)], 0.5
         self._last = self._points[0]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._progress.__exit__()
 
-    def tick(self, stats: RecordStats, metrics: Metrics) -> None:
-        now, counts, done = time.monotonic(), metrics.counts, stats.written + stats.skipped
-        self._metrics, self._last = metrics, (now - self._started, done, counts["bytes_read"])
+    def update(self, status: Status) -> None:
+        now, stats, metrics = time.monotonic(), status.stats, status.metrics
+        counts, done = metrics.counts, stats.done
+        self._status, self._last = status, (now - self._started, done, counts["bytes_read"])
         self._shapes.check(stats.shapes)
         self._add_point()
-        reading = counts["gathering"] > 0 and done == self._resumed
+        reading = status.to_sweep > 0 and done == self._resumed
         if self._phase == "reading" and not reading:  # Its limit says nothing of the next phase's.
             self._recent = deque([(now, metrics)])
         self._recent.append((now, metrics))
         while now - self._recent[1][0] > _RECENT_SECONDS:
             self._recent.popleft()
         recent = metrics.since(self._recent[0][1])
-        recent.counts["writers"] = counts["writers"]
-        limit = verdict.bottleneck(recent, self._setting)
+        limit = verdict.bottleneck(recent, status.writers, self._setting)
         if reading:
-            progress = self._show("reading", counts["to_gather"], 0)
-            progress.update(counts["gathered"], 0, counts["bytes_read"], limit)
+            progress = self._show("reading", status.to_sweep, 0)
+            progress.update(counts["swept"], 0, counts["bytes_read"], limit)
         else:
             progress = self._show("converting", self._images, self._resumed)
             progress.update(done, stats.skipped, counts["bytes_decoded"], limit)
@@ -74,12 +66,12 @@ class Monitor:
             for (start, before, read_before), (end, done, read) in points
         ]
         return {
-            "workers": self._metrics.counts["workers"],
-            "bytes_read": self._metrics.counts["bytes_read"],
-            "cpu_decoded": self._metrics.counts["cpu_decoded"],
+            "workers": self._status.workers,
+            "bytes_read": self._status.metrics.counts["bytes_read"],
+            "cpu_decoded": self._status.metrics.counts["cpu_decoded"],
             "read_order": self._setting.read_order,
             "throughput": throughput,
-            **verdict.figures(self._metrics, self._setting),
+            **verdict.figures(self._status.metrics, self._status.writers, self._setting),
         }
 
     def _show(self, phase: str, total: int, done: int) -> Progress:

@@ -44,7 +44,7 @@ def tag(name: str, /, *content: str, **attributes: object) -> Markup:
 
 def render(result: Result) -> str:
     out, title = Path(result.out), f"Conversion to {text.show(result.out)}"
-    content = (manifest.read(out) if result.complete else None) or {}
+    content = manifest.read(out) if result.complete else None
     headline = (
         f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}, "
         f"{result.format}), {result.skipped:,} skipped, in {text.duration(result.seconds)} at "
@@ -54,7 +54,7 @@ def render(result: Result) -> str:
         "Warnings": [tag("p", warning) for warning in result.warnings],
         "Throughput over time": _charts(result),
         "Stages": _stages(result),
-        "Classes": _classes(content),
+        "Classes": _classes(content) if content else [],
         "Sample records": _thumbnails(out) if content else [],
         "Skipped files": _skipped(out, result.skipped) if content else [],
     }
@@ -134,8 +134,8 @@ def _stages(result: Result) -> list[Markup]:
 
 
 def _classes(content: manifest.Manifest) -> list[Markup]:
-    counts: dict[str, int] = content.get("class_counts", {})
-    names = {str(label): name for label, name in enumerate(content.get("classes") or ())}
+    counts = content.class_counts or {}
+    names = {str(label): name for label, name in enumerate(content.classes or ())}
     most = max(counts.values(), default=1)
     rows = [
         (label, text.show(names.get(label, "")), f"{count:,}", _bar(count / most))

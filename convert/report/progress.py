@@ -1,19 +1,21 @@
 """A bar on a terminal, and a plain line now and then in a log."""
 
 import contextlib
-import logging
 import sys
 import time
 from collections import deque
 from typing import Any, Self
 
 from convert import text
+from convert.errors import log
 
 _LINE_SECONDS = 10
 _RATE_SECONDS = 30
 
 
 class Progress:
+    """Of one phase. It shows nothing unless `shown`."""
+
     def __init__(self, total: int, done: int, shown: bool, phase: str = "") -> None:
         self._total, self._shown, self._phase = max(total, 1), shown and bool(sys.stderr), phase
         self._recent = deque([(time.monotonic(), done, 0)])
@@ -29,7 +31,7 @@ class Progress:
             layout = "{percentage:3.0f}% |{bar}| {desc}"
             bar = tqdm(total=self._total, bar_format=layout, dynamic_ncols=True, leave=False)
             self._bar = self._stack.enter_context(bar)
-            self._stack.enter_context(logging_redirect_tqdm([logging.getLogger("convert")]))
+            self._stack.enter_context(logging_redirect_tqdm([log]))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,11 +1,20 @@
-"""What a finished run returns, which is also what `--report` saves."""
+"""What a finished run returns, and `--report`, which saves it."""
 
+import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from convert.job import PathLike
+from convert.system import disk
+
+if TYPE_CHECKING:
+    from convert.formats.manifest import Manifest
+
+VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,20 +69,35 @@ class Forecast:
 
 def make_result(
     out: PathLike,
-    manifest: Mapping[str, Any],
+    content: "Manifest",
     seconds: float,
     warnings: list[str],
     figures: Mapping[str, Any],
 ) -> Result:
-    copied: tuple[str, ...] = ("format", "written", "skipped", "record_bytes", "device")
-    copied += ("channel_mean", "channel_std")
-    images = manifest["written"] + manifest["skipped"] - figures.get("resumed", 0)
+    copied = "format", "written", "skipped", "record_bytes", "device", "channel_mean", "channel_std"
     return Result(
         out=os.fspath(out),
-        shards=len(manifest["shards"]),
+        shards=len(content.shards),
         seconds=seconds,
-        images_per_second=images / seconds,
+        images_per_second=(content.written + content.skipped - figures.get("resumed", 0)) / seconds,
         warnings=warnings,
-        **{name: manifest[name] for name in copied if name in manifest},
+        **{name: getattr(content, name) for name in copied},
         **figures,
     )
+
+
+def is_page(path: PathLike) -> bool:
+    return os.fspath(path).lower().endswith((".html", ".htm"))
+
+
+def save_report(path: Path, result: Result | Forecast) -> None:
+    if is_page(path) and isinstance(result, Result):
+        from convert.report.page import render
+
+        content = render(result)
+    else:
+        fields = {"format_version": VERSION, **dataclasses.asdict(result)}
+        content = json.dumps(fields, indent=1) + "\n"
+    with disk.writing(path):
+        disk.make_folder(path.parent)
+        path.write_text(content, "utf-8")  # In place, as it may be a link or /dev/stdout.

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import logging
 import random
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from convert import text
 from convert.dataset.records import RecordError, Records
-from convert.errors import ConvertError
-from convert.formats.base import Labels
+from convert.errors import ConvertError, log
+from convert.formats.record import Labels
 from convert.system import disk
 
-log = logging.getLogger("convert")
 IMAGES, COLUMNS, SIDE, CAPTION, GAP = 48, 8, 160, 18, 6
 _PAPER, _INK, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont

@@ -1,12 +1,14 @@
 """What limits a run, from the time that each stage spent busy and waiting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from convert import text
+from convert.catalog import FORMATS
 from convert.job import Job, stores_encoded
 from convert.stats import Metrics
 from convert.storage.profile import StorageProfile
+from convert.system import resources
 
 _CPU_STAGES = ("decode", "resize", "serialize")
 _LIMITING = 0.25  # A stage that costs the run less than this is not its limit.
@@ -15,17 +17,19 @@ _LARGE_FILE = 1_000_000
 
 @dataclass(frozen=True)
 class Circumstances:
+    """What the advice must take into account."""
+
     job: Job
     device: str
     read_order: str
     profile: StorageProfile
-    cores: int
+    cores: int = field(default_factory=resources.usable_cores)
 
 
 class _Shares:
     """The run's time, split by what it was spent on. The shares add up to 1."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, threads: int) -> None:
         seconds = metrics.seconds
         cpu = sum(seconds[stage] for stage in _CPU_STAGES)
         writers = seconds["write"] + seconds["write_wait"]
@@ -33,21 +37,21 @@ class _Shares:
         # Workers also idle behind a slow batch of another's, and then the writer idles too.
         held_up = seconds["idle"] * self.writer_busy
         workers = cpu + seconds["read"] + held_up
-        converting = writers / max(1, metrics.counts["writers"])
-        gathering = seconds["gather_read"] + seconds["gather_write"]
-        self.seconds = converting + gathering
+        converting = writers / max(1, threads)
+        sweeping = seconds["sweep_read"] + seconds["sweep_write"]
+        self.seconds = converting + sweeping
         scale = converting / workers if workers else 0
         parts = {stage: seconds[stage] * scale for stage in _CPU_STAGES}
-        parts["read"] = seconds["read"] * scale + seconds["gather_read"]
-        parts["write"] = held_up * scale + seconds["gather_write"]
+        parts["read"] = seconds["read"] * scale + seconds["sweep_read"]
+        parts["write"] = held_up * scale + seconds["sweep_write"]
         total = sum(parts.values())
         self.of = {stage: part / total if total else 0 for stage, part in parts.items()}
         self.cpu = sum(self.of[stage] for stage in _CPU_STAGES)
-        self.reading_seconds = seconds["gather_read"] or converting
+        self.reading_seconds = seconds["sweep_read"] or converting
 
 
-def bottleneck(metrics: Metrics, setting: Circumstances) -> str | None:
-    shares = _Shares(metrics)
+def bottleneck(metrics: Metrics, writers: int, setting: Circumstances) -> str | None:
+    shares = _Shares(metrics, writers)
     read, write = shares.of["read"], shares.of["write"]
     if not read + write + shares.cpu:
         return None
@@ -80,17 +84,17 @@ def _is_bandwidth(metrics: Metrics, shares: _Shares, setting: Circumstances) -> 
     )
 
 
-def figures(metrics: Metrics, setting: Circumstances) -> dict[str, Any]:
-    if not (limit := bottleneck(metrics, setting)):
+def figures(metrics: Metrics, writers: int, setting: Circumstances) -> dict[str, Any]:
+    if not (limit := bottleneck(metrics, writers, setting)):
         return {}
-    shares, seconds = _Shares(metrics), metrics.seconds
+    shares, seconds = _Shares(metrics, writers), metrics.seconds
     fed = seconds["read"] + seconds["idle"]
     busy_and_waiting = {
         "read": (seconds["in_flight"], max(0, shares.seconds - seconds["in_flight"])),
         "decode": (seconds["decode"], fed),
         "resize": (seconds["resize"], 0.0),
         "serialize": (seconds["serialize"], 0.0),
-        "write": (seconds["write"] + seconds["gather_write"], seconds["write_wait"]),
+        "write": (seconds["write"] + seconds["sweep_write"], seconds["write_wait"]),
     }
     return {
         "bottleneck": limit,
@@ -151,11 +155,11 @@ def _faster_decoding(setting: Circumstances) -> str:
 
 def _faster_writing(metrics: Metrics, setting: Circumstances) -> str:
     seconds, job = metrics.seconds, setting.job
-    if seconds["gather_write"] > seconds["write"]:
+    if seconds["sweep_write"] > seconds["write"]:
         return "a faster disk for --scratch"
-    if seconds["write_cpu"] > 0.6 * seconds["write"] and job.to != "nntrainer":
+    if seconds["write_cpu"] > 0.6 * seconds["write"] and FORMATS[job.to].shard_is != "split":
         return "more --shards, each with a writer of its own,"
-    smaller = job.to != "nntrainer" and not stores_encoded(job)
+    smaller = FORMATS[job.to].encodings != () and not stores_encoded(job)
     return "a faster disk for OUT" + (", or writing less with --encoded," if smaller else "")
 
 

@@ -1,6 +1,6 @@
 """Still-encoded files, scattered into buckets by their place in the output.
 
-Folder go in as the source gives them, and come out bucket by bucket in the output's order, so a
+Files go in as the source gives them, and come out bucket by bucket in the output's order, so a
 full shuffle needs only sequential reading and writing.
 """
 
@@ -10,7 +10,9 @@ import os
 import shutil
 import struct
 import threading
+import time
 from collections import OrderedDict, deque
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,8 +25,10 @@ from convert import text
 from convert.errors import ConvertError, explain
 from convert.output import state
 from convert.plan import Shard
+from convert.stats import Metrics
+from convert.storage.root import Found
 from convert.system import disk
-from convert.workers.batch import BucketError, Extent, Place
+from convert.workers.batch import BucketError, Extent, Locator, Place
 
 _STATE = "buckets"
 # Place, size, whether the content is the reason for a skip, and a checksum of all that.
@@ -38,10 +42,22 @@ def bucket_bytes(total: float) -> float:
     return min(max(total / _USUAL_COUNT, _SMALLEST), _LARGEST)
 
 
-class Buckets:
-    def __init__(self, folder: Path, wanted: NDArray[np.bool_], file_bytes: float, source: str):
+class Buckets(Locator):
+    """Places run on from one shard to the next, and `starts` has each shard's first."""
+
+    def __init__(
+        self,
+        folder: Path,
+        wanted: NDArray[np.bool_],
+        file_bytes: float,
+        source: str,
+        starts: dict[int, int],
+    ) -> None:
         """Go on from the last checkpoint in `folder`, if all that it counts on is still there."""
-        self.folder, self._wanted, self._source = folder, wanted, source
+        self.folder, self._wanted, self._source, self._starts = folder, wanted, source, starts
+        self._done = dict.fromkeys(starts, 0)
+        self.indexed = 4
+        """How many buckets stay indexed. Each writer needs two."""
         size = bucket_bytes(len(wanted) * file_bytes)
         self.rows = max(1, min(int(size / max(file_bytes, 1)), 1 << 18))
         self.have = np.zeros(len(wanted), np.bool_)
@@ -50,7 +66,6 @@ class Buckets:
         self._lengths = [0] * math.ceil(len(wanted) / self.rows)
         with disk.writing(folder):
             self._restore()
-        self.is_resumed = bool(self.have.any())
         self._buffers: dict[int, list[bytes]] = {}
         self._buffered = [0] * len(self._lengths)
         self._synced = list(self._lengths)
@@ -93,27 +108,48 @@ class Buckets:
             self._save, grown, fields, np.packbits([self.have, self._wanted]).tobytes()
         )
 
-    @property
-    def is_saving(self) -> bool:
-        return self._saving is not None and not self._saving.done()
+    def fill(self, found: Found, metrics: Metrics, interval: float) -> Generator[None]:
+        """Take in a sweep, with a checkpoint every `interval`. Yields after each file."""
+        due = time.monotonic() + interval
+        try:
+            for places, content in found:
+                metrics.lap("sweep_read")
+                for place in places:
+                    self.put(place, content)
+                metrics.counts["swept"] += len(places)
+                if time.monotonic() >= due and (self._saving is None or self._saving.done()):
+                    self.checkpoint()
+                    due = time.monotonic() + interval
+                metrics.lap("sweep_write")
+                yield
+            self.progress["complete"] = True
+        finally:
+            found.close()
+            self.checkpoint()  # If a write has failed, this raises that again and saves nothing.
 
-    def places(self, start: int, stop: int, kept: int) -> list[Place]:
-        """Where these places' files lie. Up to `kept` buckets stay indexed, for several writers."""
+    def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
+        start, stop = self._starts[shard.index] + start, self._starts[shard.index] + stop
         found: list[Place] = []
         for bucket in range(start // self.rows, (stop - 1) // self.rows + 1):
             with self._lock:
                 index = self._index(bucket)
                 if bucket + 1 < len(self._lengths):
                     self._index(bucket + 1)
-                while len(self._indexes) > kept:
+                while len(self._indexes) > self.indexed:
                     self._indexes.popitem(last=False)
             own = range(max(start, bucket * self.rows), min(stop, (bucket + 1) * self.rows))
             files = index.result()
             found += (files.get(place, "the file is missing") for place in own)
         return found
 
-    def free(self, start: int, stop: int) -> None:
-        """These places are safely in the output. Delete the buckets that nothing else needs."""
+    def would_free(self, shard: Shard, done: int) -> bool:
+        first = self._starts[shard.index]
+        return (first + done) // self.rows > (first + self._done[shard.index]) // self.rows
+
+    def free(self, shard: Shard, done: int) -> None:
+        """Delete the buckets that nothing else needs."""
+        start, stop = (self._starts[shard.index] + at for at in (self._done[shard.index], done))
+        self._done[shard.index] = done
         self._wanted[start:stop] = False
         for bucket in range(start // self.rows, math.ceil(stop / self.rows)):
             if bucket not in self._freed and not self._is_wanted(bucket):
@@ -219,25 +255,3 @@ class Buckets:
         except (OSError, ValueError, struct.error) as error:
             raise BucketError(f"{text.show(path)} is damaged: {explain(error)}.") from None
         return found
-
-
-class ShardBuckets:
-    """The buckets of some shards, whose places run on from one shard to the next."""
-
-    def __init__(self, buckets: Buckets, bases: dict[int, int], writers: int) -> None:
-        self._buckets, self._bases, self._kept = buckets, bases, 2 * writers + 2
-        self._freed = dict.fromkeys(bases, 0)
-
-    def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
-        base = self._bases[shard.index]
-        return self._buckets.places(base + start, base + stop, self._kept)
-
-    def would_free(self, shard: Shard, done: int) -> bool:
-        """Whether a checkpoint now would make room, as the check before the run counts on."""
-        base, rows = self._bases[shard.index], self._buckets.rows
-        return (base + done) // rows > (base + self._freed[shard.index]) // rows
-
-    def free(self, shard: Shard, done: int) -> None:
-        base = self._bases[shard.index]
-        self._buckets.free(base + self._freed[shard.index], base + done)
-        self._freed[shard.index] = done

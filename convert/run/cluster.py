@@ -2,39 +2,42 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import signal
 import socket
 import threading
+import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convert import text
-from convert.errors import ConvertError
+from convert import formats, text
+from convert.errors import ConvertError, log
 from convert.job import Job, is_url
+from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
 from convert.plan import Shard
-from convert.run import devices, lanes, machine, strategy
-from convert.run.board import Board, pulse
+from convert.run import machine
+from convert.run.devices import check_device, choose_device
 from convert.run.machine import Task
 from convert.run.sample import Sample
-from convert.run.tally import RecordStats
+from convert.run.strategy import cores_per_task
 from convert.run.totals import RunTotals
-from convert.stats import Metrics
+from convert.stats import RecordStats, Status
 
 _RETRIES = 8
 _STOP_SECONDS = 10
-log = logging.getLogger("convert")
+_STATUS, _STATUS_SECONDS = "status", 1
 
 
 @contextlib.contextmanager
-def connect(job: Job) -> Iterator["Cluster | None"]:
-    if job.cluster is None:
+def connect(address: str | None) -> Iterator["Cluster | None"]:
+    if address is None:
         yield None
         return
     import ray
@@ -42,9 +45,9 @@ def connect(job: Job) -> Iterator["Cluster | None"]:
     if ours := not ray.is_initialized():
         with _own_signal_handlers():
             try:
-                ray.init(job.cluster, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, ValueError, RuntimeError) as error:
-                raise ConvertError(f"cannot reach the Ray cluster {job.cluster}: {error}") from None
+                raise ConvertError(f"cannot reach the Ray cluster {address}: {error}") from None
     try:
         yield Cluster(ray)
     except ray.exceptions.RayError as error:
@@ -68,6 +71,8 @@ def _own_signal_handlers() -> Iterator[None]:
 
 
 class Cluster:
+    """The living nodes of a Ray cluster."""
+
     def __init__(self, ray: Any) -> None:
         self._ray = ray
         self._nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
@@ -106,7 +111,7 @@ class Cluster:
         finally:
             token.unlink(missing_ok=True)
 
-    def decide_device(self, sample: Sample) -> str:
+    def choose_device(self, sample: Sample) -> str:
         """`auto` is settled on a node with a GPU, since this machine may have none."""
         job = sample.job
         if job.device != "auto" or not any(node["Resources"].get("GPU") for node in self._nodes):
@@ -120,12 +125,7 @@ class Cluster:
             log.info(reason)
         return str(name)
 
-    def run_shards(
-        self,
-        task: Task,
-        pending: list[Shard],
-        tick: Callable[[RecordStats, Metrics], None],
-    ) -> None:
+    def run_shards(self, task: Task, pending: list[Shard]) -> Generator[Status]:
         if 0 < len(task.shards) < len(self._nodes):
             log.warning(
                 f"with {text.count(len(task.shards), 'shard')}, some of the {len(self._nodes)} "
@@ -138,7 +138,7 @@ class Cluster:
         template = dataclasses.replace(task, job=_on_node(task.job, needs), remote=True)
         slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
         waiting, running = list(reversed(pending)), dict[Any, Shard]()
-        board = Board(task, pending)
+        statuses = _Statuses(task, pending)
         try:
             while waiting or running:
                 # A plan's parts are made as they are needed, with enough queued for new nodes.
@@ -147,8 +147,8 @@ class Cluster:
                     running[remote.remote(own, _folder(task.job))] = shard
                 ended, _ = self._ray.wait(list(running), timeout=0.5)
                 for reference in ended:
-                    board.finish(running.pop(reference), *self._ray.get(reference))
-                tick(*board.read(list(running.values())))
+                    statuses.finish(running.pop(reference), self._ray.get(reference))
+                yield statuses.total(running.values())
         finally:
             for reference in running:
                 self._ray.cancel(reference)  # Each task leaves a checkpoint as it goes.
@@ -166,8 +166,44 @@ class Cluster:
                 f"--workers is {job.workers}, but no node has more than {max(cores)}."
             )
         side_by_side = 1 if device == "gpu" else shards // len(offers)
-        share = job.workers or lanes.cores_per_task(min(cores), side_by_side)
+        share = job.workers or cores_per_task(min(cores), side_by_side)
         return {"num_cpus": share, "num_gpus": int(device == "gpu")}
+
+
+class _Statuses:
+    """Adds up what the tasks have done, from a small file that each keeps up to date."""
+
+    def __init__(self, task: Task, pending: list[Shard]) -> None:
+        self._task, self._ended, self._latest = task, Status(), dict[int, Status]()
+        self._most = 0, 0
+        unfinished = {shard.index for shard in pending}
+        for shard in task.shards:
+            saved = Status(checkpoint.load(attempts.current(task.home(shard))).stats)
+            own = (
+                self._latest.setdefault(shard.index, Status())
+                if shard.index in unfinished
+                else self._ended
+            )
+            own.add(saved)
+            (task.home(shard) / _STATUS).unlink(missing_ok=True)
+
+    def finish(self, shard: Shard, status: Status) -> None:
+        del self._latest[shard.index]
+        self._ended.add(dataclasses.replace(status, workers=0, writers=0))
+
+    def total(self, running: Iterable[Shard]) -> Status:
+        for shard in running:
+            with contextlib.suppress(OSError, ValueError):
+                news = json.loads((self._task.home(shard) / _STATUS).read_bytes())
+                self._latest[shard.index] = Status.decode(*news)
+        # Its limits hold for all nodes together.
+        totals = RunTotals(self._task.job, self._task.shards[0].entries.origin)
+        for status in (self._ended, *self._latest.values()):
+            totals.admit(status.stats, [])
+            totals.status.add(dataclasses.replace(status, stats=RecordStats()))
+        total = totals.status
+        self._most = total.workers, total.writers = max(self._most, (total.workers, total.writers))
+        return total
 
 
 def _own_part(shard: Shard) -> Shard:
@@ -194,9 +230,7 @@ def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
     try:
         with contextlib.chdir(folder):
             sample.root.check(sample.entries)
-        strategy.check_libraries(
-            dataclasses.replace(sample.job, cluster=None, device="cpu", gpus=None)
-        )
+        formats.get(sample.job.to)
     except (ConvertError, OSError) as error:
         return f"{error} ROOT must be on shared storage, and convert installed alike."
     return None
@@ -204,18 +238,23 @@ def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
 
 def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
     with contextlib.chdir(folder):
-        return devices.choose_device(sample.job, images, sample.rate_on)
+        return choose_device(sample.job, images, sample.rate_on)
 
 
-def _convert_on_node(task: Task, folder: str) -> tuple[RecordStats, Metrics]:
-    shard = task.shards[0]
-    totals = RunTotals(task.job, shard.entries.origin)
+def _convert_on_node(task: Task, folder: str) -> Status:
+    home, due = task.home(task.shards[0]), 0.0
+    totals = RunTotals(task.job, task.shards[0].entries.origin)
     try:
         with contextlib.chdir(folder):
-            devices.check_device(dataclasses.replace(task.job, device=task.strategy.device))
-            machine.run_shards(
-                task, machine.restore(task, totals), totals, pulse(task.home(shard), totals)
-            )
+            check_device(task.strategy.device)
+            pending = machine.restore(task, totals)
+            with contextlib.closing(machine.run_shards(task, pending, totals)) as run:
+                for status in run:
+                    if time.monotonic() >= due:
+                        due = time.monotonic() + _STATUS_SECONDS
+                        with contextlib.suppress(OSError):  # It is only news.
+                            home.mkdir(exist_ok=True)
+                            (home / _STATUS).write_text(json.dumps(status.encode()))
     except SupersededError:
         raise
     except ConvertError as error:

@@ -1,13 +1,12 @@
 """Which device decodes a job's images, and how the workers share it."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 from convert import text
-from convert.decode.base import Device
 from convert.errors import ConvertError
 from convert.job import Job
 from convert.system import gpu, resources
+from convert.system.gpu import Device
 
 # A shorter job cannot win back the time that starting DALI and timing it takes.
 _FEWEST_IMAGES = 2000
@@ -18,14 +17,14 @@ _WORKERS_PER_GPU = 4
 _MEMORY_PER_WORKER = 2 << 30
 
 
-def check_device(job: Job) -> None:
+def check_device(device: str, gpus: Sequence[int] | None = None) -> None:
     """A device that was asked for works, or the job fails: nothing else stands in for it."""
-    if job.device == "dali-cpu":
+    if device == "dali-cpu":
         if problem := gpu.dali_problem(gpu.driver(), gpu.dali_builds()):
             raise ConvertError(f"--device dali-cpu cannot work: {problem}")
-    elif job.device == "gpu" or job.gpus is not None:
-        asked = "--device gpu" if job.device == "gpu" else "--gpus"
-        if problems := gpu.problems(gpu.driver(), gpu.dali_builds(), job.gpus):
+    elif device == "gpu" or gpus is not None:
+        asked = "--device gpu" if device == "gpu" else "--gpus"
+        if problems := gpu.problems(gpu.driver(), gpu.dali_builds(), gpus):
             raise ConvertError(f"{asked} cannot work: " + "\nAlso, ".join(map(str, problems)))
 
 
@@ -68,7 +67,7 @@ def devices_for(job: Job, name: str, workers: int) -> list[Device]:
         return [Device(name)] * workers
     if name == "dali-cpu":
         return [Device(name, None, _BATCH_ROWS[name], warns=True)] * workers
-    check_device(replace(job, device=name))  # A resume may be on another machine.
+    check_device(name, job.gpus)
     found = gpu.driver()
     assert found
     numbers = list(dict.fromkeys(job.gpus or (0,)))

@@ -1,42 +1,45 @@
-"""Converting shards on this machine: all of a local run's, or one task's of a cluster."""
+"""Converting shards on this machine: all of a local run's, or one task's of a cluster.
+
+The functions that take long are generators. The work goes on in threads, while the calling thread
+gets the status five times a second, so an interrupt lands there and never inside a write. Close
+the generator to stop the work at a checkpoint.
+"""
 
 import contextlib
 import itertools
-import logging
 import shutil
 import threading
+import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
-from convert.errors import ConvertError, DamageError
+from convert import formats, text
+from convert.errors import ConvertError, DamageError, log
 from convert.job import Job
-from convert.output import attempts, checkpoint, integrity
+from convert.output import attempts, checkpoint
+from convert.output.checkpoint import Checkpoint
+from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
-from convert.run import lanes, sweep
-from convert.run.buckets import Buckets, ShardBuckets
+from convert.run.buckets import Buckets
 from convert.run.devices import devices_for
-from convert.run.route import Strategy
-from convert.run.shard import convert_shard
+from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
-from convert.stats import Metrics
-from convert.storage.archive import Archive
-from convert.storage.folder import Folder
-from convert.storage.inodes import disk_order
-from convert.storage.root import Root
-from convert.system import disk
-from convert.workers.batch import BucketError
-from convert.workers.pool import Locate, Pool
+from convert.stats import Metrics, RecordStats, Status
+from convert.storage.root import Root, Sweep
+from convert.system import disk, resources
+from convert.workers.batch import BucketError, Locator, Setup
+from convert.workers.pool import Pool, RecordBatch
 
 _SCRATCH_DOUBT = 1.3  # The size of a file is known only from a handful.
-Tick = Callable[[], None]
-log = logging.getLogger("convert")
+_TICK = 0.2
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,20 @@ class Task:
     shards: list[Shard]
     work: Path
     remote: bool = False
+    """Whether it runs where the lock on OUT does not reach."""
     run_id: str = ""
     """Tells this job's checkpoints and buckets from those of any other."""
 
     def home(self, shard: Shard) -> Path:
-        return attempts.home(self.work, shard.index)
+        return self.work / f"{shard.index:05d}"
 
     def owner(self, shard: Shard) -> str:
         return f"{self.run_id}/{shard.index}"
+
+    def check(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+        if saved.owner not in (None, self.owner(shard)):
+            raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
+        check_shard(formats.get(self.job.to), shard, saved, folder, self.work.with_name("out"))
 
 
 def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]:
@@ -69,125 +78,202 @@ def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]
         folder = (attempts.fenced if converts else attempts.current)(task.home(shard))
         saved = checkpoint.load(folder)
         try:
-            if saved.owner not in (None, task.owner(shard)):
-                raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
-            if saved.finished or (converts and (saved.writer or saved.done)):
-                integrity.check(task.job, shard, saved, folder, task.work.with_name("out"))
+            if saved.finished or (converts and (saved.writer or saved.stats.done)):
+                task.check(shard, saved, folder)
         except DamageError as error:
             log.warning(f"{error} That shard is converted again.")
-            integrity.discard(folder)
-            saved = checkpoint.Checkpoint()
-        totals.restored(shard.index, saved.stats)
-        if not saved.finished:
-            pending.append(shard)
+            checkpoint.discard(folder)
+            saved = Checkpoint()
+        totals.admit(saved.stats, [])
+        totals.saved[shard.index] = saved.stats.done
+        pending += [] if saved.finished else [shard]
     return pending
 
 
-def run_shards(task: Task, pending: list[Shard], totals: RunTotals, tick: Tick) -> None:
+def run_shards(task: Task, pending: list[Shard], totals: RunTotals) -> Generator[Status]:
     if task.strategy.read_order == "list" or not pending:
-        return convert(task, pending, totals, tick, None)
+        yield from convert_shards(task, pending, totals, Locator())
+        return
     try:
-        _run_through_buckets(task, pending, totals, tick)
+        yield from _through_buckets(task, pending, totals)
     except BucketError as error:
         log.warning(f"{error} The files that are still needed are read again.")
-        _run_through_buckets(task, pending, totals, tick)
+        yield from _through_buckets(task, pending, totals)
 
 
-def _run_through_buckets(task: Task, pending: list[Shard], totals: RunTotals, tick: Tick) -> None:
-    starts = itertools.accumulate(map(len, task.shards), initial=0)
-    bases = dict(zip((shard.index for shard in task.shards), starts, strict=False))
-    writers = lanes.choose_writers(lanes.choose_workers(task.job), len(pending))
-    with _gathered(task, bases, totals, tick) as buckets:
-        own = ShardBuckets(buckets, bases, writers)
-        # A file may have been repaired since. A repaired archive has new buckets anyway.
-        reread = buckets.is_resumed and not isinstance(task.root, Archive)
+def convert_shards(
+    task: Task, shards: list[Shard], totals: RunTotals, locator: Locator
+) -> Generator[Status]:
+    """Each writer is a thread that takes one shard after another. All share the workers."""
+    workers = choose_workers(task.job.workers)
+    devices, writers = (
+        devices_for(task.job, task.strategy.device, workers),
+        choose_writers(workers, len(shards)),
+    )
+    totals.status.workers, totals.status.writers = len(devices), writers
+    with Pool(Setup.of(task.job, task.root), devices, locator) as pool:
+        yield from in_threads(
+            partial(write_shards, task, iter(shards), pool, totals), writers, totals
+        )
+
+
+def write_shards(
+    task: Task, shards: Iterator[Shard], pool: Pool, totals: RunTotals, stop: threading.Event
+) -> None:
+    for shard in itertools.takewhile(lambda _: not stop.is_set(), shards):
+        with attempts.claimed(task.home(shard), task.remote) as folder, disk.writing(folder):
+            saved = replace(checkpoint.load(folder), owner=task.owner(shard))
+            if not saved.finished:
+                with contextlib.closing(
+                    ShardWriter(formats.get(task.job.to), shard, folder, saved)
+                ) as writer:
+                    _write(shard, writer, pool, totals, task.job.checkpoint_seconds, stop)
+
+
+def _write(
+    shard: Shard,
+    writer: ShardWriter,
+    pool: Pool,
+    totals: RunTotals,
+    interval: float,
+    stop: threading.Event,
+) -> None:
+    """Append the pool's batches until the shard ends or `stop` is set, and leave a checkpoint."""
+    due, ended = time.monotonic() + interval, False
+    with contextlib.closing(pool.stream(shard, writer.saved)) as batches:
+        while not (ended or stop.is_set()):
+            metrics = Metrics()
+            try:
+                if batch := next(batches):
+                    totals.admit(stats := _stats_of(batch, totals), batch.skips)
+            except StopIteration:
+                batch, ended = None, True
+            except ConvertError:
+                writer.save()  # The store is sound. After a failed write it is not, and is left.
+                raise
+            metrics.lap("write_wait")
+            computing = time.thread_time()
+            if batch:
+                writer.append(batch.rows, batch.values, batch.skips, stats)
+                metrics.add(batch.metrics)
+            if ended:
+                writer.finish()
+            elif time.monotonic() >= due or pool.locator.would_free(shard, writer.stats.done):
+                writer.save()
+                due = time.monotonic() + interval
+            if writer.saved != totals.saved.get(shard.index):
+                totals.saved[shard.index] = writer.saved
+                pool.locator.free(shard, writer.saved)
+            metrics.seconds["write_cpu"] = time.thread_time() - computing
+            metrics.lap("write")
+            totals.measured(metrics)
+        writer.save()
+
+
+def _stats_of(batch: RecordBatch, totals: RunTotals) -> RecordStats:
+    shapes = batch.shapes
+    return RecordStats(
+        written=len(batch.rows),
+        record_bytes=sum(map(len, batch.values)),
+        skipped_labels=Counter(row.label for row, _ in batch.skips),
+        shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
+        sums=batch.sums,
+        squares=batch.squares,
+        counts=Counter({k: n for k, n in batch.metrics.counts.items() if k.startswith("boxes_")}),
+    )
+
+
+def in_threads(
+    work: Callable[[threading.Event], None], threads: int, totals: RunTotals
+) -> Generator[Status]:
+    """After an interrupt or one thread's failure, the others are told to stop, and waited for."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(threads) as executor:
         try:
-            convert(task, pending, totals, tick, own.places, own, reread)
-        except BucketError:
-            buckets.close()
-            shutil.rmtree(buckets.folder, ignore_errors=True)
-            raise
-    shutil.rmtree(buckets.folder, ignore_errors=True)
+            running = {executor.submit(work, stop) for _ in range(threads)}
+            while running:
+                ended, running = wait(running, _TICK, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                yield totals.snapshot()
+        finally:
+            stop.set()
+
+
+def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Generator[Status]:
+    """Two phases: sweep the root into buckets, then convert from those."""
+    order = np.concatenate([shard.order for shard in task.shards])
+    wanted, starts, start = np.ones(len(order), np.bool_), {}, 0
+    for shard in task.shards:
+        wanted[start : start + totals.saved[shard.index]] = False
+        starts[shard.index], start = start, start + len(shard)
+    folder, file_bytes = _bucket_folder(task), task.strategy.profile.file_bytes
+    source = f"{task.owner(task.shards[0])} {task.root.version()}"
+    try:
+        with contextlib.closing(Buckets(folder, wanted, file_bytes, source, starts)) as buckets:
+            # A repaired archive has another version, and so new buckets.
+            buckets.may_be_stale = bool(buckets.have.any()) and "list" in task.root.orders
+            buckets.indexed = (
+                2 * choose_writers(task.job.workers or resources.usable_cores(), len(pending)) + 2
+            )
+            if not buckets.progress.get("complete"):
+                totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())
+                lack = disk.lack_of_room(
+                    folder.parents[1], "the buckets need", file_bytes * missing, 0, _SCRATCH_DOUBT
+                )
+                if lack and task.job.check_space:
+                    raise ConvertError(f"{lack} Give --scratch a folder with more room.")
+                yield from in_threads(
+                    partial(_sweep, task, order, wanted, buckets, totals), 1, totals
+                )
+                totals.status.to_sweep = 0
+            yield from convert_shards(task, pending, totals, buckets)
+    except BucketError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
     totals.in_buckets = 0
 
 
-def convert(
+def _sweep(
     task: Task,
-    shards: list[Shard],
+    order: NDArray[np.uint32],
+    wanted: NDArray[np.bool_],
+    buckets: Buckets,
     totals: RunTotals,
-    tick: Tick,
-    locate: Locate | None,
-    buckets: ShardBuckets | None = None,
-    reread: bool = False,
+    stop: threading.Event,
 ) -> None:
-    job = task.job
-    devices = devices_for(job, task.strategy.device, workers := lanes.choose_workers(job))
-    writers = lanes.choose_writers(workers, len(shards))
-    totals.metrics.counts["workers"], totals.metrics.counts["writers"] = len(devices), writers
-    with Pool(job, task.root, devices, locate, reread) as pool:
-
-        def work(shard: Shard, stop: threading.Event) -> None:
-            with attempts.claimed(task.home(shard), task.remote) as folder:
-                convert_shard(job, shard, folder, pool, totals, stop, task.owner(shard), buckets)
-
-        lanes.run_lanes(work, shards, writers, tick)
-
-
-@contextlib.contextmanager
-def _gathered(
-    task: Task, bases: dict[int, int], totals: RunTotals, tick: Tick
-) -> Iterator[Buckets]:
-    job, root, entries = task.job, task.root, task.shards[0].entries
-    order = np.concatenate([shard.order for shard in task.shards])
-    wanted = np.ones(len(order), np.bool_)
-    for index, done in totals.saved.items():
-        wanted[bases[index] : bases[index] + done] = False
-    folder = task.strategy.scratch / "buckets"
-    if task.remote:  # A task that was given up for dead may still be writing to its own.
-        folder = _inherited(task.strategy.scratch, task.shards[0].index)
-    version = root.version() if isinstance(root, Archive) else ""
-    source = f"{task.owner(task.shards[0])} {version}"
-    buckets = Buckets(folder, wanted, task.strategy.profile.file_bytes, source)
-
-    def fill(_: object, stop: threading.Event) -> None:
-        metrics = Metrics()
-        if isinstance(root, Archive):
-            found = sweep.from_archive(root, entries, order, wanted, buckets, metrics)
-        else:
-            assert isinstance(root, Folder)
-            places = np.flatnonzero(missing)
-            places = places[disk_order(root, entries, order[places], stop.is_set)]
-            found = sweep.from_files(job, root, entries, order, places, metrics)
-        with contextlib.closing(found):
-            sweep.fill(found, buckets, metrics, job.checkpoint_seconds, totals.measured, stop)
-
-    with contextlib.closing(buckets):
-        if not buckets.progress.get("complete"):
-            missing = wanted & ~buckets.have
-            _check_scratch(task, folder, missing)
-            totals.measured(Metrics(counts=Counter(to_gather=int(missing.sum()), gathering=1)))
-            try:
-                lanes.run_lanes(fill, [None], 1, tick)
-            finally:
-                totals.in_buckets = int(buckets.have.sum())
-            totals.measured(Metrics(counts=Counter(gathering=-1)))
-        yield buckets
+    metrics, due = Metrics(), 0.0
+    sweep = Sweep(
+        task.shards[0].entries,
+        order,
+        wanted,
+        buckets.have,
+        buckets.progress,
+        task.job.readers,
+        stop,
+    )
+    try:
+        with contextlib.closing(
+            buckets.fill(task.root.sweep(sweep, metrics), metrics, task.job.checkpoint_seconds)
+        ) as filling:
+            for _ in itertools.takewhile(lambda _: not stop.is_set(), filling):
+                if time.monotonic() >= due:
+                    totals.measured(metrics.take())
+                    due = time.monotonic() + _TICK / 2
+    finally:
+        totals.measured(metrics)
+        totals.in_buckets = int(buckets.have.sum())
 
 
-def _inherited(scratch: Path, index: int) -> Path:
-    """A folder for this task alone, with what its shard's last task gathered."""
-    folder = scratch / f"{index:05d}-{uuid.uuid4().hex}"
-    for old in scratch.glob(f"{index:05d}-*"):
+def _bucket_folder(task: Task) -> Path:
+    """A remote task moves what its shard's last task swept, as that one may still write."""
+    scratch, prefix = task.strategy.scratch, f"{task.shards[0].index:05d}-"
+    if not task.remote:
+        return scratch / "buckets"
+    folder = scratch / (prefix + uuid.uuid4().hex)
+    for old in scratch.glob(prefix + "*"):
         shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             old.rename(folder)
     return folder
-
-
-def _check_scratch(task: Task, folder: Path, missing: NDArray[np.bool_]) -> None:
-    needed, free = task.strategy.profile.file_bytes * missing.sum(), disk.free_bytes(folder)
-    if task.job.check_space and needed > free * _SCRATCH_DOUBT:
-        raise ConvertError(
-            f"the buckets need about {text.size(needed)}, but {text.show(folder.parents[1])} has "
-            f"{text.size(free)} free. Give --scratch a folder with more room."
-        )

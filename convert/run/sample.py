@@ -1,31 +1,47 @@
-"""A few of a job's own images, on which to try it before it starts."""
+"""A job with its source open, and what a few of its own images tell before it starts."""
 
 import contextlib
 import math
+import statistics
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convert import formats, text
 from convert.entries import Entries
-from convert.errors import BadImageError
-from convert.formats import stores
+from convert.errors import log
+from convert.formats.base import Format
 from convert.job import Job
-from convert.plan import Shard
-from convert.run import lanes
-from convert.run.devices import devices_for
-from convert.storage import members
-from convert.storage.archive import Archive
+from convert.plan import Shard, make_plan
+from convert.run.devices import choose_device, devices_for
+from convert.run.source import load
+from convert.run.strategy import Strategy, choose_read_order, choose_workers
+from convert.stats import Metrics
+from convert.storage.profile import StorageProfile, profile_storage
 from convert.storage.root import Root
-from convert.workers.batch import Place
-from convert.workers.pool import Locate, Pool, RecordBatch
+from convert.workers.batch import Locator, Place, Setup
+from convert.workers.pool import Pool, RecordBatch
 
-_IMAGES, _MOST_ROWS = 200, 200_000
-_MOST_BYTES = 64 << 20
+_IMAGES, _MOST_BYTES = 200, 64 << 20
 _WARM_UP, _TIMED = 0.7, 1.5
+
+
+class InMemory(Locator):
+    """Some files, which stand in for all of the list's."""
+
+    def __init__(self, files: list[bytes]) -> None:
+        self.files = files
+
+    def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
+        return [
+            self.files[at % len(self.files)] if self.files else b"" for at in range(start, stop)
+        ]
 
 
 @dataclass
@@ -36,43 +52,62 @@ class Sample:
     entries: Entries
     root: Root
 
-    @cached_property
-    def files(self) -> list[bytes]:
-        """An archive cannot be sampled at random, so its first images stand in for the list's."""
-        if not isinstance(self.root, Archive):
-            return []
-        with self.root.walk() as walk:
-            return first_files(images_in(self.root, walk), min(_IMAGES, len(self.entries)))
+    @classmethod
+    def open(cls, job: Job) -> "Sample":
+        """Read the source, and complete the job with what its labels decide."""
+        entries, root = load(job)
+        return cls(formats.get(job.to).prepare(job, entries), entries, root)
+
+    def choose_device(self, images: int) -> str:
+        name, reason = choose_device(self.job, images, self.rate_on)
+        if reason:
+            log.info(reason)
+        return name
+
+    def choose_strategy(self, device: str, scratch: Path) -> Strategy:
+        if self._stand_ins:
+            profile = StorageProfile(statistics.fmean(map(len, self._stand_ins.files or [b""])))
+        else:
+            profile = profile_storage(self.root, self.entries)
+        return Strategy(device, choose_read_order(self.job, self.root, profile), profile, scratch)
+
+    def plan(self, per_shard: int | None = None) -> tuple[list[Shard], int | None]:
+        """The shards, and the records for each, which an earlier run may have settled."""
+        wanted = per_shard or self.job.shard_size
+        if isinstance(wanted, str):
+            wanted = max(1, int((text.parse_size(wanted) or 0) / (self.bytes_each or 1)))
+        return make_plan(self.job, self.entries, wanted), wanted
+
+    def stored(self, record: int) -> float:
+        """The disk space that a record of this size takes."""
+        return record and self._format.stored_size(self.entries, record) + self._label_bytes
 
     @property
-    def record_sizes(self) -> list[int]:
-        """One for each image of the sample. A bad image's is 0."""
-        return self._converted[0]
+    def known_size(self) -> int | None:
+        return self._format.known_size(self.job)
 
     @property
-    def pixels(self) -> int:
-        """The values in the sample's largest image."""
-        return self._converted[1]
+    def bytes_each(self) -> float:
+        """Disk bytes for each line of the list, from the settings if they tell."""
+        return self.stored(self.known_size or 0) or self.converted[0]
 
     @cached_property
-    def _converted(self) -> tuple[list[int], int]:
-        pixels = 0
-        order = self.entries.spread(len(self.files) or _IMAGES)
-        sizes: list[int] = []
-        for batch in self._convert("cpu", Shard(0, "", 0, self.entries, order)):
-            sizes += [*map(len, batch.values), *[0] * len(batch.skips)]
+    def converted(self) -> tuple[float, int]:
+        """The sample's disk bytes for each line, and the values in its largest image."""
+        order = self.entries.spread(
+            len(self._stand_ins.files if self._stand_ins else ()) or _IMAGES
+        )
+        total, pixels = 0.0, 0
+        for batch in self._convert("cpu", order):
+            total += sum(self.stored(len(value)) for value in batch.values)
             pixels = max([pixels, *map(math.prod, batch.shapes)])
-        return sizes, pixels
-
-    @cached_property
-    def label_bytes(self) -> float:
-        return stores.label_size(self.job, self.entries)
+        return total / len(order), pixels
 
     def rate_on(self, device: str) -> float:
         """Images a second, once the workers are warm, with nothing written."""
         order = np.resize(self.entries.spread(_IMAGES), 1_000_000)
         seen, timed, started = 0, 0, 0.0
-        with contextlib.closing(self._convert(device, Shard(0, "", 0, self.entries, order))) as run:
+        with contextlib.closing(self._convert(device, order)) as run:
             for batch in run:
                 now, images = time.monotonic(), len(batch.rows) + len(batch.skips)
                 if seen < min(_IMAGES, len(self.entries)):  # The first round comes from the disk.
@@ -85,40 +120,28 @@ class Sample:
                         break
         return timed / max(now - started, 1e-3)
 
-    def _convert(self, device: str, shard: Shard) -> Generator[RecordBatch]:
-        devices = devices_for(self.job, device, lanes.choose_workers(self.job))
-        locate = cycled(self.files) if isinstance(self.root, Archive) else None
-        with Pool(self.job, self.root, devices, locate) as pool:
-            yield from filter(None, pool.stream(shard, 0))
+    @cached_property
+    def _format(self) -> Format:
+        return formats.get(self.job.to)
 
+    @cached_property
+    def _label_bytes(self) -> float:
+        return self._format.label_size(self.entries)
 
-def scattered(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
-    """Runs of neighbours in a random order, so that any start of it is a fair sample."""
-    starts = np.random.default_rng().permutation(np.arange(0, len(order), run))
-    places = (starts[: _MOST_ROWS // run, None] + np.arange(run)).ravel()
-    chosen: NDArray[np.uint32] = order[places[places < len(order)]]
-    return chosen
+    @cached_property
+    def _stand_ins(self) -> InMemory | None:
+        """The first images of a root that cannot be sampled at random."""
+        if "list" in self.root.orders:
+            return None
+        files, size = list[bytes](), 0
+        with contextlib.closing(self.root.sweep_sample(self.entries, None, Metrics())) as first:
+            for data, _ in islice(first, min(_IMAGES, len(self.entries))):
+                files.append(data)
+                if (size := size + len(data)) >= _MOST_BYTES:
+                    break
+        return InMemory(files)
 
-
-def images_in(archive: Archive, walk: Iterator[members.Member]) -> Iterator[bytes]:
-    for member in walk:
-        if archive.exists(member.name) and not member.link and b"/._" not in b"/" + member.name:
-            with contextlib.suppress(BadImageError):
-                yield member.read()
-
-
-def first_files(files: Iterator[bytes], most: int) -> list[bytes]:
-    kept: list[bytes] = []
-    size = 0
-    for data in files:
-        kept.append(data)
-        if len(kept) >= most or (size := size + len(data)) >= _MOST_BYTES:
-            break
-    return kept
-
-
-def cycled(files: list[bytes]) -> Locate:
-    def locate(shard: Shard, start: int, stop: int) -> list[Place]:
-        return [files[place % len(files)] if files else b"" for place in range(start, stop)]
-
-    return locate
+    def _convert(self, device: str, order: NDArray[np.uint32]) -> Generator[RecordBatch]:
+        devices = devices_for(self.job, device, choose_workers(self.job.workers))
+        with Pool(Setup.of(self.job, self.root), devices, self._stand_ins or Locator()) as pool:
+            yield from filter(None, pool.stream(Shard(0, "", 0, self.entries, order), 0))

@@ -1,109 +1,75 @@
-"""How large the output will be: from the settings where they tell, or else from a sample."""
+"""The checks, before the work starts, that it will fit on the disks and in the address space."""
 
 import math
 import resource
-import statistics
 import sys
 
 from convert import text
+from convert.catalog import FORMATS
 from convert.errors import ConvertError
-from convert.formats import stores
-from convert.job import fixed_shape
+from convert.job import Job, fixed_shape
 from convert.plan import Shard
-from convert.run import lanes
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
 from convert.run.sample import Sample
-from convert.run.tally import sums_type
-from convert.system import disk
-from convert.system.resources import soft_limit, usable_cores
+from convert.run.strategy import choose_writers
+from convert.stats import RecordStats, sums_type
+from convert.system import disk, resources
 
-DOUBT = 1.1  # A sample may be this far off, so refuse only past it.
+_DOUBT = 1.1  # A sample may be this far off, so refuse only past it.
 _SHARD_BYTES = 32 << 10  # A store's first pages and its lock, a checkpoint, and their folders.
 _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth its time.
 
 
-def _name_bytes(sample: Sample) -> float:
-    return len(sample.entries.names) / len(sample.entries) - 1
-
-
-def stored(sample: Sample, record: int) -> float:
-    job = sample.job
-    return record and stores.stored_size(job, record, _name_bytes(sample)) + sample.label_bytes
-
-
-def sampled(sample: Sample) -> float:
-    """Disk bytes for each line of the list."""
-    return statistics.fmean(stored(sample, size) for size in sample.record_sizes)
-
-
-def records_per_shard(sample: Sample) -> int | None:
-    wanted = sample.job.shard_size
-    if not isinstance(wanted, str):
-        return wanted
-    each = stored(sample, stores.record_size(sample.job) or 0) or sampled(sample) or 1
-    return max(1, int((text.parse_size(wanted) or 0) / each))
-
-
-def check_space(
-    sample: Sample,
-    task: Task,
-    shards: list[Shard],
-    images: int,
-    reusable: int,
-    on_cluster: bool,
-) -> None:
-    """For these shards' remaining images, with all else that the run keeps on OUT's disk."""
-    job, folder = sample.job, task.work.parent
-    free, shape = disk.free_bytes(folder) + reusable, fixed_shape(job)
-    known = stores.record_size(job)
-    besides = len(shards) * _SHARD_BYTES
-    if job.mean is not None:
-        pixels = math.prod(shape) if shape else sample.pixels
-        sums = [sums_type(len(shard)).itemsize for shard in shards]
-        besides += pixels * (sum(sums) + max(sums, default=0) + 2 * 4)  # The mean stands twice.
-    buckets = 0.0
-    scratch = disk.nearest_existing(task.strategy.scratch)
-    if (
-        task.strategy.read_order != "list"
-        and not on_cluster
-        and scratch.stat().st_dev == folder.stat().st_dev
-    ):
-        buckets = task.strategy.profile.file_bytes * images
-    # Each writer frees a bucket only once it is past it.
-    writers = lanes.choose_writers(job.workers or usable_cores(), len(shards))
-    lag = min(buckets, writers * bucket_bytes(buckets))
-
-    def peak(output: float) -> float:
-        return besides + (
-            max(output + lag, buckets + output * lag / buckets) if buckets else output
-        )
-
-    if (
-        peak(stored(sample, known or (2 * math.prod(shape) + 1024 if shape else _AMPLE)) * images)
-        <= free
-    ):
+def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStats) -> None:
+    """For what is left of these shards, with all else that the run keeps on OUT's disk."""
+    job, folder, shape = sample.job, task.work.parent, fixed_shape(sample.job)
+    if not (job.check_space and (images := sum(map(len, task.shards)) - done.done)):
         return
-    if (needed := peak(sampled(sample) * images)) > free * (1 if known and not buckets else DOUBT):
-        what, advice = "the output needs", "store less with --resize or --encoded"
-        if buckets:
-            what, advice = "the output and its scratch files need", "give --scratch another disk"
+    # Buckets are freed as the output grows, and so is what followed the last checkpoint.
+    held = disk.used_bytes(task.home(task.shards[0]) if task.remote else folder)
+    reusable = max(0, held - done.record_bytes)
+    besides, buckets = len(shards) * _SHARD_BYTES, 0.0
+    if job.mean is not None:
+        sums = [sums_type(len(shard)).itemsize for shard in shards]
+        pixels = math.prod(shape) if shape else sample.converted[1]
+        besides += pixels * (sum(sums) + max(sums, default=0) + 2 * 4)  # The mean stands twice.
+    same_disk = disk.nearest_existing(task.strategy.scratch).stat().st_dev == folder.stat().st_dev
+    if task.strategy.read_order != "list" and job.cluster is None and same_disk:
+        buckets = task.strategy.profile.file_bytes * images
+    lag = min(
+        buckets, _writers(job, shards) * bucket_bytes(buckets)
+    )  # Each frees one once past it.
+    what, advice = "the output needs", "store less with --resize or --encoded"
+    if buckets:
+        what, advice = "the output and its scratch files need", "give --scratch another disk"
+
+    def lack(each: float, doubt: float) -> str:
+        output = each * images
+        peak = max(output + lag, buckets + output * lag / buckets) if buckets else output
+        return disk.lack_of_room(folder.parent, what, besides + peak, reusable, doubt)
+
+    at_most = sample.known_size or (2 * math.prod(shape) + 1024 if shape else _AMPLE)
+    doubt = 1 if sample.known_size and not buckets else _DOUBT
+    if lack(sample.stored(at_most), 1) and (cause := lack(sample.converted[0], doubt)):
         raise ConvertError(
-            f"{what} about {text.size(needed)}, but {text.show(folder.parent)} has "
-            f"{text.size(free)} free. Make room, or {advice}. "
+            f"{cause} Make room, or {advice}. "
             "On a file system that compresses, add --nocheck-space."
         )
 
 
 def check_address_space(sample: Sample, shards: list[Shard]) -> None:
-    """LMDB maps each store that it is writing, whole."""
-    job, limit = sample.job, soft_limit(resource.RLIMIT_AS)
-    if job.to != "lmdb" or limit == sys.maxsize or not shards:
+    info, limit = FORMATS[sample.job.to], resources.soft_limit(resource.RLIMIT_AS)
+    if not (info.mapped and limit < sys.maxsize and shards) or sample.job.cluster is not None:
         return
-    writers = lanes.choose_writers(job.workers or usable_cores(), len(shards))
-    each = stored(sample, stores.record_size(job) or 0) or sampled(sample)
-    if (needed := writers * each * max(map(len, shards))) > limit:
+    writers = _writers(sample.job, shards)
+    if (needed := writers * sample.bytes_each * max(map(len, shards))) > limit:
         raise ConvertError(
-            f"writing these LMDBs maps {text.size(needed)}, past the limit of {text.size(limit)} "
-            f"(ulimit -v). Raise it, or add --shard-size {max(1, limit // writers // 4 >> 20)}MB."
+            f"writing these {info.title}s maps {text.size(needed)}, past the limit of "
+            f"{text.size(limit)} (ulimit -v). Raise it, or add "
+            f"--shard-size {max(1, limit // writers // 4 >> 20)}MB."
         )
+
+
+def _writers(job: Job, shards: list[Shard]) -> int:
+    return choose_writers(job.workers or resources.usable_cores(), len(shards))

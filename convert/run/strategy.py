@@ -1,62 +1,68 @@
-"""What is settled before the work starts: that it can run, on which device, and in which order."""
+"""How a job will run: on which device, in which read order, and with how many workers."""
 
-import dataclasses
-import logging
-import os
-import statistics
+import math
 from pathlib import Path
+from typing import NamedTuple
 
-from convert.errors import UsageError, require
-from convert.formats import stores
+from convert.errors import UsageError, log
 from convert.job import Job
-from convert.run import devices
-from convert.run.route import Strategy
-from convert.run.sample import Sample
-from convert.storage.archive import Archive
-from convert.storage.folder import Folder
-from convert.storage.profile import StorageProfile, profile_storage
+from convert.storage.profile import StorageProfile
+from convert.storage.root import Root
+from convert.system import resources
 
-log = logging.getLogger("convert")
-
-
-def check_libraries(job: Job) -> None:
-    stores.check_library(job.to)
-    if job.cluster is None:
-        devices.check_device(job)
-    else:
-        # Under `uv run`, Ray would upload the current folder, images and all, to every node.
-        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        require("ray", "--cluster", "ray")
+_WORKERS_PER_WRITER = 4  # About as many as one LMDB writer keeps up with.
+_MOST_WRITERS = 32
+_FILES_PER_WORKER, _FILES_PER_WRITER, _FILES_SPARE = 3, 11, 12
 
 
-def check_recorded_device(job: Job, device: str) -> None:
-    if job.device == "auto" and device != "cpu":
-        devices.check_device(dataclasses.replace(job, device=device))
+class Strategy(NamedTuple):
+    """The way that a job's images take: how they are read, and what decodes them."""
+
+    device: str
+    read_order: str
+    """list, disk, or archive for one pass through it."""
+    profile: StorageProfile
+    scratch: Path
+    """The folder for this run's buckets."""
 
 
-def decide_device(sample: Sample, images: int) -> str:
-    name, reason = devices.choose_device(sample.job, images, sample.rate_on)
-    if reason:
-        log.info(reason)
-    return name
-
-
-def choose_strategy(sample: Sample, device: str, scratch: Path) -> Strategy:
-    job, root = sample.job, sample.root
-    if isinstance(root, Archive):
+def choose_read_order(job: Job, root: Root, profile: StorageProfile) -> str:
+    if "list" not in root.orders:
         if job.read_order == "list":
             raise UsageError("an archive is read as it lies. Drop --read-order list.")
-        size = statistics.fmean(map(len, sample.files)) if sample.files else 0
-        return Strategy(device, "archive", StorageProfile(size), scratch)
-    if job.read_order == "disk" and type(root) is not Folder:
+        return root.orders[0]
+    if job.read_order == "disk" and "disk" not in root.orders:
         raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")
-    found = profile_storage(root, sample.entries)
-    order = job.read_order
-    if order == "auto":
-        order = "disk" if found.has_slow_seeks else "list"
-        if found.has_slow_seeks:
-            log.info(
-                f"Reading in disk order: it gives {found.disk_rate:,.0f} files/s here, against "
-                f"{found.random_rate:,.0f} at random."
-            )
-    return Strategy(device, order, found, scratch)
+    if job.read_order != "auto":
+        return job.read_order
+    if profile.has_slow_seeks:
+        log.info(
+            f"Reading in disk order: it gives {profile.disk_rate:,.0f} files/s here, against "
+            f"{profile.random_rate:,.0f} at random."
+        )
+    return "disk" if profile.has_slow_seeks else "list"
+
+
+def choose_workers(asked: int | None) -> int:
+    wanted = asked or resources.usable_cores()
+    needed = wanted * _FILES_PER_WORKER + _writers_for(wanted) * _FILES_PER_WRITER + _FILES_SPARE
+    spare = resources.spare_files(needed + 4096)
+    if spare >= needed:
+        return wanted
+    workers = max(1, (spare - _FILES_SPARE - 2 * _FILES_PER_WRITER) // (_FILES_PER_WORKER + 2))
+    if workers < wanted:
+        log.warning(f"the open-file limit (ulimit -n) allows {workers} of {wanted} workers.")
+    return min(workers, wanted)
+
+
+def choose_writers(workers: int, shards: int) -> int:
+    return max(1, min(shards, _writers_for(workers)))
+
+
+def cores_per_task(cores: int, shards_per_node: int) -> int:
+    """A task has one writer, so a large node runs several, if there are shards enough."""
+    return cores // max(1, min(shards_per_node, cores // _WORKERS_PER_WRITER))
+
+
+def _writers_for(workers: int) -> int:
+    return min(workers, _MOST_WRITERS, max(2, math.ceil(workers / _WORKERS_PER_WRITER)))

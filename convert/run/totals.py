@@ -1,33 +1,40 @@
 """The running totals of all shards, and the one place that decides whether a run may go on."""
 
-import logging
 import threading
 
 from convert import text
+from convert.catalog import FORMATS
 from convert.entries import Row
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.job import Job
 from convert.picture import shape_text
-from convert.run.tally import RecordStats
-from convert.stats import Metrics
+from convert.stats import Metrics, RecordStats, Status
 
 _SKIPS_SHOWN = 10
-log = logging.getLogger("convert")
 
 
 class RunTotals:
+    """Shared by the writers' threads."""
+
     def __init__(self, job: Job, origin: str) -> None:
-        self._job, self._origin = job, origin
-        self._lock = threading.Lock()
-        self._shown = 0
-        self.stats, self.metrics = RecordStats(), Metrics()
+        self._origin, self._stops, self._max_skipped = (
+            origin,
+            job.on_error == "stop",
+            job.max_skipped,
+        )
+        info = FORMATS[job.to]
+        needs = {
+            "--check-size": job.check_size,
+            "--mean": job.mean is not None,
+            info.title: info.one_shape,
+        }
+        self._needs_one_shape = next((name for name, applies in needs.items() if applies), None)
+        self._lock, self._shown = threading.Lock(), 0
+        self.status = Status()
+        self.stats = self.status.stats
         self.saved: dict[int, int] = {}
         """For each shard, the images that its last checkpoint covers."""
         self.in_buckets = 0
-
-    def restored(self, shard: int, stats: RecordStats) -> None:
-        self.admit(stats, [])
-        self.saved[shard] = stats.written + stats.skipped
 
     def admit(self, stats: RecordStats, skips: list[tuple[Row, str]]) -> None:
         """Count a batch before it is written, or raise if the run must stop instead."""
@@ -41,23 +48,22 @@ class RunTotals:
 
     def measured(self, metrics: Metrics) -> None:
         with self._lock:
-            self.metrics.add(metrics)
+            self.status.metrics.add(metrics)
 
-    def snapshot(self) -> tuple[RecordStats, Metrics]:
-        stats, metrics = RecordStats(), Metrics()
+    def snapshot(self) -> Status:
+        copy = Status()
         with self._lock:
-            stats.add(self.stats)
-            metrics.add(self.metrics)
-        return stats, metrics
+            copy.add(self.status)
+        return copy
 
     def where(self, row: Row) -> str:
         return f"{self._origin}:{row.line}: {text.show(row.name)}"
 
     def _check_skips(self, skips: list[tuple[Row, str]]) -> None:
-        if skips and self._job.on_error == "stop":
+        if skips and self._stops:
             row, reason = skips[0]
             raise ConvertError(f"{self.where(row)}: {reason}. Repair it, or drop --on-error stop.")
-        limit = self._job.max_skipped
+        limit = self._max_skipped
         if limit is not None and (excess := self.stats.skipped + len(skips) - limit) > 0:
             last = ""
             if excess <= len(skips):
@@ -65,10 +71,7 @@ class RunTotals:
             raise ConvertError(f"more images are bad than --max-skipped {limit} allows.{last}")
 
     def _check_shapes(self, stats: RecordStats) -> None:
-        job = self._job
-        needs = {"--check-size": job.check_size, "--mean": job.mean is not None}
-        needs["NNTrainer"] = job.to == "nntrainer"
-        if not (strict := next((name for name, applies in needs.items() if applies), None)):
+        if not (strict := self._needs_one_shape):
             return
         shapes = self.stats.shapes | {
             s: e for s, e in stats.shapes.items() if s not in self.stats.shapes

@@ -3,26 +3,44 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+import time
+import unicodedata
+from collections.abc import Generator, Iterator
+from functools import cached_property
+from itertools import islice
 from pathlib import PurePath
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
 from convert import text
-from convert.entries import Entries, Row
-from convert.errors import BadImageError, ConvertError
+from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, Entries, Row
+from convert.errors import BadImageError, ConvertError, log
 from convert.job import is_url
-from convert.labels.lines import IMAGE_SUFFIX
+from convert.stats import Metrics
 from convert.storage import members, url
-from convert.storage.members import Member
+from convert.storage.members import Member, clean
+from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
 from convert.storage.stream import RetryingFile
 
+_NEAR_MISSES_TO_WARN, _MOST_LINK_HOPS = 100, 4
 _IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
+_FIRST_FILES = 200
+# A commented line, several cells of a row, or a URL.
+_DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
 
 
-class Archive:
+class Archive(FileRoot):
+    """A tar or a zip, on a disk or behind a URL."""
+
+    orders = ("archive",)
+
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
+        self.is_packed = not inside
 
     @classmethod
     def find(cls, location: str, retry_seconds: float) -> Self | None:
@@ -52,8 +70,8 @@ class Archive:
         return RetryingFile(self.location, self._retry_seconds)
 
     @contextlib.contextmanager
-    def walk(self) -> Iterator[Iterator[Member]]:
-        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+    def walk(self, cursor: int = 0) -> Iterator[Iterator[Member]]:
+        with self.open() as file, contextlib.closing(members.walk(file, cursor)) as walk:
             yield walk
 
     def relative(self, member: Member) -> bytes | None:
@@ -63,18 +81,56 @@ class Archive:
         name = member.name.removeprefix(self.inside + b"/")
         return None if name == member.name else name
 
-    def exists(self, name: bytes) -> bool:
-        """It would take the whole pass to know, so this says whether the name is likely."""
-        return bool(_IMAGE_NAME.fullmatch(name))
+    def finder(self, exact: bool) -> Exists:
+        names = _Names(self)
+        return names.holds if exact else names.seems_to_hold
 
-    def names(self) -> Iterator[bytes]:
+    def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
+        lookup, notes = _Lookup(sweep.entries, sweep.order), sweep.notes
+        links: dict[str, list[int]] = notes.setdefault("links", {})
+        hint = _RootHint(self, sweep.entries, lookup)
+        with self.walk(notes.get("cursor", 0)) as walk:
+            for member in walk:
+                notes["cursor"], name = member.cursor, self.relative(member)
+                if places := [] if name is None else lookup.places(name):
+                    notes["matched"] = True
+                elif not notes.get("matched"):
+                    hint.consider(member)
+                yield _follow(member, [p for p in places if sweep.wanted[p]], links, metrics)
+        if not notes.get("matched") and not sweep.have.any():
+            raise hint.error(text.show(self.location), int(sweep.order[0]))
+        # A link's content went by before anything had asked for it, so links cost one more pass.
+        for _ in range(_MOST_LINK_HOPS):
+            known = len(links)
+            unread = {os.fsencode(t): p for t, p in links.items() if not sweep.have[p].all()}
+            if unread:
+                with self.walk() as walk:
+                    yield from (_follow(m, unread.get(m.name, []), links, metrics) for m in walk)
+            if len(links) == known:
+                break
+
+    def sweep_sample(
+        self, entries: Entries, readers: int | None, metrics: Metrics
+    ) -> Generator[tuple[bytes, float]]:
+        """Its first images, as it cannot be sampled at random."""
+        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+            for member in walk:
+                if (
+                    _IMAGE_NAME.fullmatch(member.name)
+                    and not member.link
+                    and b"/._" not in b"/" + member.name
+                ):
+                    with contextlib.suppress(BadImageError):
+                        yield member.read(), file.position / file.size
+
+    def names(self, skip: object = None) -> Iterator[bytes]:
         with self.walk() as walk:
             yield from dict.fromkeys(filter(None, map(self.relative, walk)))
 
     def check(self, entries: Entries) -> None:
-        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+        with self.walk() as walk:
             if next(walk, None) is None:
-                raise ConvertError(f"{file.shown} holds no files.")
+                raise ConvertError(f"{text.show(self.location)} holds no files.")
 
     def read(self, row: Row) -> bytes:
         raise TypeError("an archive's files reach the workers through buckets")
@@ -96,6 +152,46 @@ class Archive:
             raise ConvertError(f"cannot read {where}: {error}.") from None
 
 
+def _follow(
+    member: Member, places: list[int], links: dict[str, list[int]], metrics: Metrics
+) -> tuple[list[int], bytes | str]:
+    if places and member.link:
+        links.setdefault(os.fsdecode(member.link), []).extend(places)
+    if not places or member.link:
+        return [], b""
+    started = time.perf_counter()
+    content = content_or_reason(member.read)
+    metrics.source_read(len(content), time.perf_counter() - started)
+    return places, content
+
+
+class _RootHint:
+    """Notices that the list's files are in the archive, but under a folder that ROOT leaves out."""
+
+    def __init__(self, archive: Archive, entries: Entries, lookup: "_Lookup") -> None:
+        self._archive, self._entries, self._lookup = archive, entries, lookup
+        self._advice, self._near_misses = "", 0
+
+    def consider(self, member: Member) -> None:
+        self._advice = self._advice or f"Its first file is {text.show(member.name)}."
+        parts = member.name.split(b"/")
+        for depth in range(len(parts)):
+            if self._lookup.places(b"/".join(parts[depth:])):
+                root = os.path.join(os.fsencode(self._archive.place), *parts[:depth])
+                self._advice = f"The list's names fit if ROOT is {text.show(root)}."
+                self._near_misses += 1
+                if self._near_misses == _NEAR_MISSES_TO_WARN:
+                    log.warning(f"none of the list's files has been found so far. {self._advice}")
+                return
+
+    def error(self, shown: str, index: int) -> ConvertError:
+        name = os.path.join(self._archive.inside, self._entries.name(index).lstrip(b"/"))
+        return ConvertError(
+            f"{self._entries.origin}:{self._entries.lines[index]}: {shown} has no file "
+            f"{text.show(name)}, nor any other of the list's. {self._advice}"
+        )
+
+
 def _is_archive(path: PurePath) -> bool:
     if not os.path.isfile(path):
         return False
@@ -103,3 +199,90 @@ def _is_archive(path: PurePath) -> bool:
         start = file.read(262)
     marks = (*members.ZIP_STARTS, *members.COMPRESSIONS)
     return start.startswith(marks) or start[257:] == b"ustar" or path.suffix.lower() == ".tar"
+
+
+class _Names:
+    """Whether an archive has a file, asked while its list is read.
+
+    Knowing may take a pass over the whole archive. So a name that can be read in one way only is
+    taken at its word, and the pass is made, once, for the first name that is in doubt.
+    """
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+
+    def holds(self, name: bytes) -> bool:
+        return members.clean(name) in self._names
+
+    def seems_to_hold(self, name: bytes) -> bool:
+        if not HAS_IMAGE.search(name):
+            return not self._has_extensions and self.holds(name)
+        if not _IMAGE_NAME.fullmatch(name):
+            return False
+        in_doubt = _DOUBTFUL.search(name) or not _is_utf8(name) or self._accents_differ(name)
+        return self.holds(name) if in_doubt else True
+
+    def _accents_differ(self, name: bytes) -> bool:
+        """macOS writes an accent apart from its letter, and most other systems as one with it."""
+        return bool(form := _accent_form(name)) and form != self._first_accent_form
+
+    @cached_property
+    def _first_accent_form(self) -> frozenset[str] | None:
+        with self._archive.walk() as walk:
+            names = filter(None, map(self._archive.relative, walk))
+            return next(filter(None, map(_accent_form, names)), None)
+
+    @cached_property
+    def _names(self) -> frozenset[bytes]:
+        log.info("Listing the archive, as only its files can settle which ones LIST names.")
+        return frozenset(self._archive.names())
+
+    @cached_property
+    def _has_extensions(self) -> bool:
+        with self._archive.walk() as walk:
+            return any(HAS_IMAGE.search(member.name) for member in islice(walk, _FIRST_FILES))
+
+
+def _is_utf8(name: bytes) -> bool:
+    return name.decode(errors="ignore").encode() == name
+
+
+def _accent_form(name: bytes) -> frozenset[str]:
+    """The normal forms that would change it: none, if it has no accents."""
+    decoded = name.decode(errors="ignore")
+    return frozenset(f for f in ("NFC", "NFD") if not unicodedata.is_normalized(f, decoded))
+
+
+def _canonical(name: bytes) -> bytes:
+    """One spelling for all the ways in which a list or an archive may write a path."""
+    if not name.isascii():
+        try:
+            name = unicodedata.normalize("NFC", name.decode()).encode()
+        except UnicodeDecodeError:
+            name = name.decode("latin-1").encode()
+    if b"\\" in name or b"//" in name or b"./" in name:
+        return clean(name.replace(b"\\", b"/"))
+    return name.lstrip(b"/")
+
+
+class _Lookup:
+    """Finds entries by the name of a file, without a dictionary of eight million strings."""
+
+    def __init__(self, entries: Entries, order: NDArray[np.uint32]) -> None:
+        self._entries, self._order = entries, order
+        names = (_canonical(entries.name(index)) for index in order.data)
+        hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
+        self._places = np.argsort(hashes).astype(np.uint32)
+        self._hashes = hashes[self._places]
+
+    def places(self, name: bytes) -> list[int]:
+        """Where in the order this file stands. A list may name it more than once."""
+        name, found = _canonical(name), []
+        wanted = np.uint64(xxh3_64_intdigest(name))
+        at = int(self._hashes.searchsorted(wanted))
+        while at < len(self._hashes) and self._hashes[at] == wanted:
+            place = int(self._places[at])
+            if _canonical(self._entries.name(self._order[place])) == name:
+                found.append(place)
+            at += 1
+        return found

@@ -1,24 +1,41 @@
 """Image files under a root folder. It tells a file that is missing from storage that is away."""
 
+import contextlib
 import errno
+import itertools
 import os
-import re
+import random
 import stat
-from collections.abc import Container, Iterator
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable, Container, Generator, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
-from convert import text
-from convert.entries import Entries, Row
-from convert.errors import BadImageError, ConvertError
-from convert.formats import manifest
-from convert.storage.retry import Backoff
+import numpy as np
+from numpy.typing import NDArray
 
+from convert import text
+from convert.entries import Entries, Row, scattered
+from convert.errors import BadImageError, ConvertError
+from convert.stats import Metrics
+from convert.storage.readahead import Read, ReadAhead
+from convert.storage.retry import Backoff
+from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
+
+_READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
+_AHEAD = 256
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
 
-class Folder:
+class Folder(FileRoot):
+    """Files on a disk or a mount."""
+
+    orders: tuple[str, ...] = ("list", "disk")
     probes = 200
     faults: ClassVar = {
         errno.ENOENT: "the file is missing",
@@ -48,8 +65,12 @@ class Folder:
         except OSError as error:
             return error.errno not in self.faults  # Reading it will retry.
 
-    def names(self) -> Iterator[bytes]:
-        """Of all files, but for those in folders that convert itself wrote."""
+    def finder(self, exact: bool) -> Exists:
+        return self.exists
+
+    def names(
+        self, skip: Callable[[Path, Container[bytes]], bool] | None = None
+    ) -> Iterator[bytes]:
         waiting = [(b"", frozenset[tuple[int, int]]())]
         try:
             while waiting:
@@ -59,7 +80,7 @@ class Folder:
                     continue  # A link back to a folder above would never end.
                 with os.scandir(path) as listing:
                     found = {entry.name: entry.is_dir() for entry in listing}
-                if folder and _is_our_output(Path(os.fsdecode(path)), found):
+                if folder and skip and skip(Path(os.fsdecode(path)), found):
                     continue
                 for name, is_folder in found.items():
                     if is_folder:
@@ -109,6 +130,74 @@ class Folder:
                 if not backoff.wait():
                     raise self._outage(path, error, lost or None) from None
 
+    def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
+        places = np.flatnonzero(sweep.wanted & ~sweep.have)
+        places = places[self._disk_order(sweep.entries, sweep.order[places], sweep.stop)]
+        files = self._read_in_turn(sweep.entries, sweep.order[places], sweep.readers, metrics)
+        with contextlib.closing(files):
+            yield from (([int(place)], file) for place, file in zip(places, files, strict=True))
+
+    def sweep_sample(
+        self, entries: Entries, readers: int | None, metrics: Metrics
+    ) -> Generator[tuple[bytes, float]]:
+        everything = np.arange(len(entries), dtype=np.uint32)
+        order = scattered(everything[self._disk_order(entries, everything, threading.Event())], 128)
+        metrics.lap("listing")
+        with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
+            for number, file in enumerate(files, 1):
+                yield file if isinstance(file, bytes) else b"", number / len(entries)
+
+    def neighbours(self, rows: list[Row], count: int) -> list[bytes]:
+        seen, near = {row.name for row in rows}, list[bytes]()
+        for folder in dict.fromkeys(row.name[: row.name.rfind(b"/") + 1] for row in rows):
+            listed = sorted(islice(self._inodes(folder), 200_000))
+            fresh = [name for _, name in listed if name not in seen]
+            start = random.SystemRandom().randint(0, max(0, len(fresh) - count))
+            if len(near := near + fresh[start : start + count - len(near)]) >= count:
+                break
+        return near
+
+    def _disk_order(
+        self, entries: Entries, indices: NDArray[np.uint32], stop: threading.Event
+    ) -> NDArray[np.intp]:
+        """The permutation that sorts `indices` by place. A file that is not found comes first.
+
+        File systems give out inodes and blocks side by side, and a folder's listing has the inode
+        numbers, so the order costs no seek to any file.
+        """
+        folders, wanted = set(), array("q")
+        for name in map(entries.name, indices.data):
+            folders.add(name[: name.rfind(b"/") + 1])
+            wanted.append(hash(name))
+        hashes, inodes = array("q", [0]), array("Q", [0])
+        for folder in itertools.takewhile(lambda _: not stop.is_set(), sorted(folders)):
+            for inode, name in self._inodes(folder):
+                hashes.append(hash(name))
+                inodes.append(inode)
+        by_hash = np.argsort(hashes)
+        found = by_hash[np.searchsorted(hashes, wanted, sorter=by_hash).clip(max=len(hashes) - 1)]
+        places = np.where(np.asarray(hashes)[found] == wanted, np.asarray(inodes)[found], 0)
+        return np.argsort(places, kind="stable")
+
+    def _inodes(self, folder: bytes) -> Iterator[tuple[int, bytes]]:
+        """With the names, in a folder that is given with its last slash."""
+        with contextlib.suppress(OSError), os.scandir(self.path(folder) or b".") as found:
+            yield from ((entry.inode(), folder + entry.name) for entry in found)
+
+    def _read_in_turn(
+        self, entries: Entries, indices: NDArray[np.uint32], readers: int | None, metrics: Metrics
+    ) -> Generator[bytes | str]:
+        flying, start = deque[Read](), 0
+        with contextlib.closing(ReadAhead(readers or _READERS)) as ahead:
+            while flying or start < len(indices):
+                if len(flying) < max(_AHEAD, readers or 0):
+                    rows, start = entries.rows(indices[start : start + _AHEAD], 0), start + _AHEAD
+                    flying += ahead.add(partial(self.read, row) for row in rows)
+                read = flying.popleft()
+                if isinstance(content := content_or_reason(partial(ahead.take, read)), bytes):
+                    metrics.source_read(len(content), read.seconds)
+                yield content
+
     def _is_file(self, path: bytes) -> bool:
         status = os.stat(path)
         if is_file := stat.S_ISREG(status.st_mode):
@@ -152,13 +241,6 @@ class Folder:
             f"{failure}: {error.strerror}. Check the storage. If this file alone is damaged, "
             "move it away, and it will be skipped."
         )
-
-
-def _is_our_output(folder: Path, names: Container[bytes]) -> bool:
-    """A dataset, unfinished work, or scratch files."""
-    if b"convert.lock" in names or re.fullmatch("convert-[0-9a-f]{16}", folder.name):
-        return True
-    return manifest.NAME.encode() in names and manifest.is_ours(folder)
 
 
 def check_file_size(size: int) -> None:

@@ -36,6 +36,8 @@ _LARGEST_HEADER = 16 << 20
 
 
 class Member(NamedTuple):
+    """One file of an archive."""
+
     name: bytes
     read: Callable[[], bytes]
     """Valid only until the next member. Raises BadImageError if this one alone is bad."""

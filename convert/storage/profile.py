@@ -4,15 +4,12 @@ import random
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 from time import perf_counter
 
 import numpy as np
 
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.storage.folder import Folder
-from convert.storage.inodes import listing
 from convert.storage.root import Root
 
 _ALONE, _TOGETHER, _NEIGHBOURS, _THREADS = 16, 32, 32, 16
@@ -23,6 +20,8 @@ _ENOUGH_SECONDS = 1
 
 @dataclass(frozen=True)
 class StorageProfile:
+    """The means of a few reads."""
+
     file_bytes: float = 0
     latency: float = 0
     """Of a read with no other in flight."""
@@ -54,13 +53,16 @@ def profile_storage(root: Root, entries: Entries) -> StorageProfile:
     sizes, times = zip(*reads, strict=True)
     alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
     slow = statistics.median(times) > _SLOW_READ + statistics.median(sizes) * 1e-9
-    if not slow or type(root) is not Folder or len(entries) < _FEWEST_TO_REORDER:
+    if not slow or "disk" not in root.orders or len(entries) < _FEWEST_TO_REORDER:
         return StorageProfile(*alone)
     started = perf_counter()
     with ThreadPoolExecutor(_THREADS) as threads:
         together = list(threads.map(lambda row: _timed(root, row), rows[_ALONE:]))
     random_rate = len(together) / (perf_counter() - started)
-    return StorageProfile(*alone, random_rate, _disk_rate(root, rows))
+    near = (_timed(root, Row(0, name, 0, 0)) for name in root.neighbours(rows, _NEIGHBOURS))
+    in_order = [seconds for size, seconds in near if size]
+    disk_rate = 1 / statistics.median(in_order) if len(in_order) >= 8 else 0
+    return StorageProfile(*alone, random_rate, disk_rate)
 
 
 def _timed(root: Root, row: Row) -> tuple[int, float]:
@@ -76,17 +78,3 @@ def _slope(reads: list[tuple[int, float]]) -> float | None:
     """The median over all pairs, so that one cached or delayed read does not sway it."""
     slopes = [(t - u) / (s - r) for s, t in reads for r, u in reads if s > 1.2 * r]
     return max(0, statistics.median(slopes)) if len(slopes) >= len(reads) else None
-
-
-def _disk_rate(files: Folder, measured: list[Row]) -> float:
-    seen = {row.name for row in measured}
-    near: list[tuple[bytes, int]] = []
-    for folder in dict.fromkeys(row.name[: row.name.rfind(b"/") + 1] for row in measured):
-        fresh = [item for item in islice(listing(files, folder), 200_000) if item[0] not in seen]
-        fresh.sort(key=lambda item: item[1])
-        start = random.SystemRandom().randint(0, max(0, len(fresh) - _NEIGHBOURS))
-        near += fresh[start : start + _NEIGHBOURS - len(near)]
-        if len(near) >= _NEIGHBOURS:
-            break
-    times = [t for size, t in (_timed(files, Row(0, name, 0, 0)) for name, _ in near) if size]
-    return 1 / statistics.median(times) if len(times) >= 8 else 0

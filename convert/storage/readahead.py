@@ -14,6 +14,8 @@ _TOO_QUICK_FOR_THREADS = 250e-6
 
 
 class Read:
+    """One read, and its result once it is done."""
+
     __slots__ = ("data", "done", "dropped", "error", "fetch", "seconds")
 
     def __init__(self, fetch: Callable[[], bytes]) -> None:

@@ -1,3 +1,5 @@
+"""Trying a failed read again."""
+
 import time
 
 

@@ -1,52 +1,88 @@
 """ROOT, whatever it is: a folder, a URL, an archive or a dataset."""
 
-import contextlib
-import io
-import os
-from collections.abc import Iterator
-from typing import BinaryIO, Protocol
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Generator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from convert import text
+import numpy as np
+from numpy.typing import NDArray
+
 from convert.entries import Entries, Row
-from convert.errors import ConvertError
-from convert.job import Job, PathLike, is_url
-from convert.storage.archive import Archive
-from convert.storage.folder import Folder
-from convert.storage.stream import RetryingFile
-from convert.storage.url import UrlFolder
+from convert.errors import BadImageError
+from convert.stats import Metrics
 
-_RETRY_SECONDS = 10
+Exists = Callable[[bytes], bool]
+Found = Generator[tuple[list[int], bytes | str]]
+"""Places, and the content that they share or the reason that there is none."""
 
 
-class Root(Protocol):
+class Sweep(NamedTuple):
+    """What one pass over the storage is to bring. A place is a position in `order`."""
+
+    entries: Entries
+    order: NDArray[np.uint32]
+    wanted: NDArray[np.bool_]
+    have: NDArray[np.bool_]
+    """Grows as the pass goes on."""
+    notes: dict[str, Any]
+    """The root's own, as JSON values. It gets them back on a resume."""
+    readers: int | None
+    stop: threading.Event
+
+
+class Root(ABC):
     """It is pickled and sent to the workers, which call `read` from several threads."""
 
-    def check(self, entries: Entries) -> None:
+    orders: tuple[str, ...] = ("list",)
+    """The orders in which it can be read. Any but `list` is a sweep."""
+
+    def check(self, entries: Entries) -> None:  # noqa: B027
         """Fail now, and not after a million skipped images, if the entries are not here."""
 
+    @abstractmethod
     def read(self, row: Row) -> bytes:
         """Raises BadImageError for a fault of the file, and ConvertError for one of the storage."""
 
+    def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
+        """The wanted files, in the order in which they lie."""
+        raise NotImplementedError
 
-def open_root(job: Job) -> Archive | Folder:
-    root = os.fsdecode(job.root)
-    if archive := Archive.find(root, job.retry_seconds):
-        return archive
-    return (UrlFolder if is_url(root) else Folder)(root, job.retry_seconds)
+    def sweep_sample(
+        self, entries: Entries, readers: int | None, metrics: Metrics
+    ) -> Generator[tuple[bytes, float]]:
+        """Files as fast as a sweep brings them, each with the share of a whole one done so far."""
+        raise NotImplementedError
+
+    def neighbours(self, rows: list[Row], count: int) -> list[bytes]:
+        """For a disk: the names of other files than these, which lie side by side."""
+        return []
+
+    def version(self) -> str:
+        """Changes when files that a sweep has brought may be out of date."""
+        return ""
 
 
-@contextlib.contextmanager
-def open_input(location: PathLike) -> Iterator[BinaryIO]:
-    """A list or the like: from a path, a URL, or inside an archive, as in lists.tar/val.txt."""
-    location = os.fsdecode(location)
+class FileRoot(Root):
+    """A root whose images have names, which a LIST can give."""
+
+    is_packed = False
+    """One folder around everything is then no class."""
+
+    @abstractmethod
+    def names(
+        self, skip: Callable[[Path, Container[bytes]], bool] | None = None
+    ) -> Iterator[bytes]:
+        """Of all its files. On a disk, `skip` is asked about each folder, with what it holds."""
+
+    @abstractmethod
+    def finder(self, exact: bool) -> Exists:
+        """A test of whether a name is there. Unless `exact`, it may take a likely one on trust."""
+
+
+def content_or_reason(read: Callable[[], bytes]) -> bytes | str:
     try:
-        archive = None if os.path.exists(location) else Archive.find(location, _RETRY_SECONDS)
-        if archive and archive.inside:
-            yield io.BytesIO(archive.content())
-        else:
-            with RetryingFile(location, _RETRY_SECONDS).buffered() as file:
-                yield file
-    except OSError as error:
-        raise ConvertError(
-            f"cannot read {text.show(location)}: {error.strerror or error}."
-        ) from None
+        return read()
+    except BadImageError as error:
+        return str(error)

@@ -72,6 +72,9 @@ def open_url(url: str) -> BinaryIO:
 
 
 class UrlFolder(Folder):
+    """Objects under a prefix."""
+
+    orders = ("list",)
     probes = 40
     # A refusal may come from the credentials or the storage class, and not from the file.
     faults: ClassVar = {errno.ENOENT: Folder.faults[errno.ENOENT]}
@@ -102,7 +105,7 @@ class UrlFolder(Folder):
                         f"cannot reach {text.show(self.path(name))}: {error.strerror}."
                     ) from None
 
-    def names(self) -> Iterator[bytes]:
+    def names(self, skip: object = None) -> Iterator[bytes]:
         system, folder = self._locate(self._prefix)
         try:
             with as_os_errors(self._url):

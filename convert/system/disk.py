@@ -53,11 +53,12 @@ def exchange(first: Path, second: Path) -> bool:
     return bool(renameat2 and renameat2(here, bytes(first), here, bytes(second), swap) == 0)
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Afterwards `path` holds all of `content`; after a crash, all of the old or of the new."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_bytes(content)
+        with open(draft, "wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         sync(draft)
         draft.replace(path)
     finally:
@@ -101,6 +102,13 @@ def try_lock(path: Path, shared: bool = False) -> int | None:
 def free_bytes(path: Path) -> int:
     """The room on the file system where `path` is, or would be."""
     return shutil.disk_usage(nearest_existing(path)).free
+
+
+def lack_of_room(place: Path, what: str, needed: float, reusable: int = 0, doubt: float = 1) -> str:
+    """Why `what` will not fit at `place`. Empty if it may, within the estimate's `doubt`."""
+    if needed <= (free := free_bytes(place) + reusable) * doubt:
+        return ""
+    return f"{what} about {text.size(needed)}, but {text.show(place)} has {text.size(free)} free."
 
 
 def nearest_existing(path: Path) -> Path:

@@ -15,12 +15,32 @@ _NO_DEVICE = 100
 _GET_DRIVER = "Install the driver (Ubuntu: sudo ubuntu-drivers install), and reboot"
 
 
+class Device(NamedTuple):
+    """What one worker process decodes on."""
+
+    name: str = "cpu"
+    gpu: int | None = None
+    batch_rows: int | None = None
+    """The batch that it works best with, if it cares."""
+    threads: int = 1
+    warns: bool = False
+    """Whether its decoder tells of every damaged JPEG, so that only then is a check needed."""
+
+    @property
+    def uses_dali(self) -> bool:
+        return self.name != "cpu"
+
+
 class Gpu(NamedTuple):
+    """One card."""
+
     name: str
     memory: int
 
 
 class Driver(NamedTuple):
+    """NVIDIA's driver, and the cards that it shows."""
+
     version: str | None
     cuda: tuple[int, int]
     """The newest CUDA that it runs."""
@@ -30,12 +50,16 @@ class Driver(NamedTuple):
 
 
 class Dali(NamedTuple):
+    """An installed build of DALI."""
+
     package: str
     version: str
     cuda: int
 
 
 class Problem(NamedTuple):
+    """Something wrong with the machine, and how to mend it."""
+
     cause: str
     fix: str
 

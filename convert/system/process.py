@@ -1,24 +1,102 @@
-"""Starting a worker process. The child imports this first, so it imports nothing heavy."""
+"""Starting a child process and watching it. A child imports this first, so it is light."""
 
 import atexit
 import contextlib
 import gc
-import importlib
 import os
+import pickle
+import resource
+import signal
 import sys
 import threading
+import traceback
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import multiprocess
 from multiprocess import reduction, resource_tracker
 
+from convert.errors import ConvertError, explained
 from convert.system import resources, signals
 
 _NAME = "convert-worker"
 _starting = threading.Lock()
+
+
+class Child:
+    """Runs `serve(connection, *descriptors)`, and ends when its parent does.
+
+    A fork saves the child its imports, and `serve` may then be any closure. A spawned child gets
+    it by pickle, and imports its module only once the environment is set.
+    """
+
+    def __init__(self, serve: Callable[..., None], *descriptors: int, fork: bool) -> None:
+        context = multiprocess.get_context("fork" if fork else "spawn")
+        with _starting, _apart_from_the_script():
+            self.connection, theirs = context.Pipe()
+            given = (
+                (serve, *descriptors)
+                if fork
+                else (pickle.dumps(serve), *map(_Inherited, descriptors))
+            )
+            self._process = context.Process(
+                target=_boot, name=_NAME, args=(theirs, *given), daemon=True
+            )
+            if not fork:
+                resource_tracker.ensure_running()  # Starting it would undo the mask below.
+            with signals.held_back(), theirs:
+                self._process.start()
+        self._progress: object = None
+        self._stuck = self._computed = 0.0
+
+    def send(self, message: object) -> None:
+        """A child that has failed has said why, and `receive` tells that though it is gone."""
+        with contextlib.suppress(ConnectionError):
+            self.connection.send_bytes(pickle.dumps(message))
+
+    def receive(self) -> Any:
+        """Raises the child's ConvertError, or EOFError if it has died."""
+        if isinstance(message := pickle.loads(self.receive_bytes()), ConvertError):
+            raise message
+        return message
+
+    def receive_bytes(self) -> bytes:
+        try:
+            return bytes(self.connection.recv_bytes())
+        except OSError as error:  # Killed in the middle of a message.
+            raise EOFError from error
+
+    def stuck_for(self, progress: object, waited: float) -> float:
+        """The seconds for which `progress` has stood still, of those that the caller has waited.
+
+        Time in which the child was stopped, swapping or waiting for a core does not count.
+        """
+        state, computed = resources.activity(self._process.pid)
+        spent = waited if state == "S" else computed - self._computed
+        self._stuck = self._stuck + spent if progress == self._progress else 0
+        self._progress, self._computed = progress, computed
+        return self._stuck
+
+    def stop(self, has_died: bool = False) -> str:
+        """Kill it, and say how it ended: by a signal's name, or as "status 1"."""
+        self._process.join(1 if has_died else 0)
+        self._process.kill()
+        self._process.join(2)  # One stuck in a read from a dead mount may never go.
+        self.connection.close()
+        code = -signal.SIGKILL if self._process.exitcode is None else self._process.exitcode
+        return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
+
+
+def reply(connection: Any, message: object) -> None:
+    """In the child."""
+    connection.send_bytes(pickle.dumps(message))
+
+
+def may_fork() -> bool:
+    """A fork is safe only while no other thread runs."""
+    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
 
 
 class _Inherited:
@@ -46,28 +124,6 @@ def _kill_strays() -> None:
             process.kill()
 
 
-def may_fork() -> bool:
-    """A fork saves each worker its imports, but is safe only while no other thread runs."""
-    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
-
-
-def start_worker(ring: int, fork: bool) -> tuple[Any, Any]:
-    """A new process and the connection to it."""
-    context = multiprocess.get_context("fork" if fork else "spawn")
-    with _starting, _apart_from_the_script():
-        ours, theirs = context.Pipe()
-        if fork:
-            importlib.import_module("convert.workers.worker")
-            process = context.Process(target=_after_fork, args=(theirs, ring), daemon=True)
-        else:
-            process = context.Process(target=_boot, args=(theirs, _Inherited(ring)), daemon=True)
-            resource_tracker.ensure_running()  # Starting it would undo the mask below.
-        process.name = _NAME
-        with signals.held_back(), theirs:
-            process.start()
-    return process, ours
-
-
 @contextlib.contextmanager
 def _apart_from_the_script() -> Iterator[None]:
     """A child would run its parent's script again, and import a random.py in the folder."""
@@ -82,23 +138,36 @@ def _apart_from_the_script() -> Iterator[None]:
             del os.environ["PYTHONSAFEPATH"]
 
 
-def _after_fork(connection: Any, ring: int) -> None:
+def _boot(connection: Any, serve: Callable[..., None] | bytes, *descriptors: int) -> None:
+    if callable(serve):
+        gc.freeze()
+        _close_inherited(connection.fileno())
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each child starts a thread for every core.
+    gc.set_threshold(resources.GC_THRESHOLD)
+    warnings.simplefilter("ignore")
+    resources.tune_memory()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crashing image is a result, not a dump.
+    # Image libraries print complaints that name no file. Reasons and errors go through the pipe.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    try:
+        with explained():
+            (serve if callable(serve) else pickle.loads(serve))(connection, *descriptors)
+    except EOFError:
+        pass  # The parent has gone.
+    except ConvertError as error:
+        reply(connection, error)
+    except Exception:
+        reply(
+            connection, ConvertError(f"a worker failed, which is a bug:\n{traceback.format_exc()}")
+        )
+    finally:
+        os._exit(0)
+
+
+def _close_inherited(kept: int) -> None:
     """Only the parent may hold the output's locks, and the ends that close when it dies."""
-    gc.freeze()
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, connection.fileno()}:
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, kept}:
         with contextlib.suppress(OSError):
             target = os.readlink(f"/proc/self/fd/{descriptor}")
             if target.startswith("socket:") or target.endswith(".lock"):
                 os.close(descriptor)
-    _boot(connection, ring)
-
-
-def _boot(connection: Any, ring: int) -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each worker starts a thread for every core.
-    gc.set_threshold(resources.GC_THRESHOLD)
-    warnings.simplefilter("ignore")
-    from convert.workers.worker import serve
-
-    # Image libraries print complaints that name no file. Reasons and errors go through the pipe.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    serve(connection, ring)

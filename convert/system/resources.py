@@ -18,6 +18,12 @@ def usable_cores() -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in cpu_quotas())]))
 
 
+def cut_work(items: int, size: int, workers: int) -> list[range]:
+    """Runs of items with `size` bytes in all: enough to keep the workers level, and none long."""
+    pieces = min(items, max(8 * workers, size // (256 << 20)))
+    return [range(items * i // pieces, items * (i + 1) // pieces) for i in range(pieces)]
+
+
 def cpu_quotas(system: Path = Path("/")) -> Iterator[float]:
     for folder in _cgroups("cpu", system):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):

@@ -3,16 +3,24 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from convert import formats
+from convert.decode.base import ImagePolicy
 from convert.entries import Row
 from convert.errors import DamageError
+from convert.formats.base import Serializer
+from convert.job import Job
 from convert.picture import Shape
+from convert.plan import Shard
 from convert.stats import Metrics
+from convert.storage.root import Root
 
 MAX_ROWS = 256  # So that a batch's pixel sums fit in 16 bits.
 WHOLE_BATCH = -1
 
 
 class Extent(NamedTuple):
+    """Where a file lies in a bucket."""
+
     bucket: str
     offset: int
     size: int
@@ -27,8 +35,44 @@ class BucketError(DamageError):
     """A bucket does not hold what was put in it."""
 
 
+class Locator:
+    """Says where a shard's files are. This one leaves them to be read from the root."""
+
+    may_be_stale = False
+    """A file that is bad here may have been repaired in the root since."""
+
+    def places(self, shard: Shard, start: int, stop: int) -> list[Place] | None:
+        return None
+
+    def would_free(self, shard: Shard, done: int) -> bool:
+        """Whether a checkpoint now would make room on the disk."""
+        return False
+
+    def free(self, shard: Shard, done: int) -> None:
+        """So many of the shard's images are safely in the output."""
+
+
+class Setup(NamedTuple):
+    """All that a worker knows of the job."""
+
+    root: Root
+    policy: ImagePolicy
+    serialize: Serializer
+    record_size: int | None
+    readers: int | None
+    image_timeout: float
+
+    @classmethod
+    def of(cls, job: Job, root: Root) -> "Setup":
+        kind = formats.get(job.to)
+        policy, serialize = kind.image_policy(job), kind.serializer(job)
+        return cls(root, policy, serialize, kind.known_size(job), job.readers, job.image_timeout)
+
+
 @dataclass
 class Batch:
+    """A run of a shard's rows, for one worker."""
+
     serial: int
     slot: int
     rows: list[Row]
@@ -42,6 +86,8 @@ class Batch:
 
 @dataclass
 class Outcome:
+    """A worker's answer to a batch."""
+
     handled: int = 0
     """How many of the rows. Fewer than all when their records filled the slot."""
     skips: dict[int, str] = field(default_factory=dict)

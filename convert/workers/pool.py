@@ -3,29 +3,25 @@
 import itertools
 import math
 import os
-import pickle
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode.base import Device
 from convert.entries import Row
-from convert.formats import stores
-from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
 from convert.stats import Metrics
-from convert.storage.root import Root
 from convert.system import process
+from convert.system.gpu import Device
 from convert.workers import ring
-from convert.workers.batch import MAX_ROWS, Batch, Outcome, Place
-from convert.workers.supervisor import Pending, Supervisor, Watch
+from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
+from convert.workers.supervisor import Pending, Supervisor
 
 _SLOT_BYTES = 4 << 20
 _USUAL_RECORD = 600_000
@@ -34,9 +30,6 @@ _DEPTH = 4  # The batches that a worker holds. It reads ahead through all of the
 _SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
 _PATIENCE = 0.1
-
-Locate = Callable[[Shard, int, int], list[Place]]
-"""For files that were read already: where those from a start to a stop in a shard are."""
 
 
 @dataclass
@@ -52,25 +45,13 @@ class RecordBatch:
     metrics: Metrics
 
 
-class Converter(Protocol):
-    def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
-        """The shard's batches in order, with None between them whenever one keeps us waiting."""
-
-
 class Pool:
-    def __init__(
-        self,
-        job: Job,
-        root: Root,
-        devices: list[Device],
-        locate: Locate | None = None,
-        reread: bool = False,
-    ) -> None:
-        """With `reread`, a located file that is bad gets a second try from the root."""
-        self.workers, self._locate, self._reread = len(devices), locate, reread
-        self._on_cpu = devices[0].gpu is None
-        self._wanted_rows = devices[0].batch_rows
-        record = stores.record_size(job)
+    """A supervised worker for each device, and the ring in which they leave their records."""
+
+    def __init__(self, setup: Setup, devices: list[Device], locator: Locator) -> None:
+        self.workers, self.locator = len(devices), locator
+        self._on_cpu, self._wanted_rows = devices[0].gpu is None, devices[0].batch_rows
+        record = setup.record_size
         if self._wanted_rows:
             depth, slot_bytes = 2, int((self._wanted_rows + 2) * (record or _USUAL_RECORD) / _FILL)
         else:
@@ -78,8 +59,7 @@ class Pool:
         slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
         slots = (depth + _SPARE_SLOTS) * self.workers
         self._size = ring.RingSize(self.workers, slots, slot_bytes).within_limits()
-        self._descriptor = ring.create(self._size)
-        self._ring = ring.Ring(self._descriptor, self._size)
+        self._ring = ring.Ring(ring.create(self._size), self._size)
         self._free = list(range(slots))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
@@ -87,10 +67,9 @@ class Pool:
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
         for index, device in enumerate(devices):
-            readers = job.readers and max(1, (job.readers + index) // self.workers)
-            setup = pickle.dumps((job, root, device, readers, self._size, index))
-            watch = Watch(self._ring.status(index), job.image_timeout, device.name != "cpu")
-            self._supervisors.append(Supervisor(self._queue, depth, setup, self._descriptor, watch))
+            readers = setup.readers and max(1, (setup.readers + index) // self.workers)
+            own = setup._replace(readers=readers)
+            self._supervisors.append(Supervisor(self._queue, depth, own, device, self._ring, index))
 
     def __enter__(self) -> Self:
         if self._on_cpu and process.may_fork():  # Otherwise each is spawned for its first batch.
@@ -107,7 +86,7 @@ class Pool:
             self._queue.put(None)
         for supervisor in self._supervisors:
             supervisor.join()
-        os.close(self._descriptor)
+        os.close(self._ring.descriptor)
 
     def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
         """A stream that is left unfinished keeps its slots, so the pool must then be closed."""
@@ -122,7 +101,7 @@ class Pool:
                     rows = shard.rows(
                         start, start + min(self._batch_rows, max(fair, self._wanted_rows or 4))
                     )
-                    places = self._locate(shard, start, start + len(rows)) if self._locate else None
+                    places = self.locator.places(shard, start, start + len(rows))
                     flying.append(self._submit(slot, rows, places))
                     start += len(rows)
                 try:
@@ -135,7 +114,7 @@ class Pool:
                 batch, (outcome, spilled) = flying.popleft().batch, answer
                 self._adapt(outcome)
                 if (
-                    self._reread
+                    self.locator.may_be_stale
                     and batch.places
                     and any(batch.places[at] is not None for at in outcome.skips)
                 ):

@@ -17,12 +17,14 @@ _CLOSE_ON_EXEC = 1
 
 
 class RingSize(NamedTuple):
+    """A status for each worker, and then the slots."""
+
     workers: int
     slots: int
     slot_bytes: int
 
     @property
-    def size(self) -> int:
+    def total(self) -> int:
         return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
 
     def within_limits(self) -> "RingSize":
@@ -38,22 +40,24 @@ def create(size: RingSize) -> int:
     if not memfd_create or (descriptor := memfd_create(b"convert-ring", _CLOSE_ON_EXEC)) < 0:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size.size)
+    os.ftruncate(descriptor, size.total)
     return int(descriptor)
 
 
 class Ring:
+    """One process's map of the ring."""
+
     def __init__(self, descriptor: int, size: RingSize) -> None:
-        self._size = size
-        self._memory = memoryview(mmap.mmap(descriptor, size.size))
+        self.descriptor, self.size = descriptor, size
+        self._memory = memoryview(mmap.mmap(descriptor, size.total))
 
     def status(self, worker: int) -> memoryview:
         """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
         return self._memory[worker * _STATUS_BYTES :][:16].cast("q")
 
     def slot(self, index: int) -> memoryview:
-        start = self._size.workers * _STATUS_BYTES + index * self._size.slot_bytes
-        return self._memory[start : start + self._size.slot_bytes]
+        start = self.size.workers * _STATUS_BYTES + index * self.size.slot_bytes
+        return self._memory[start : start + self.size.slot_bytes]
 
 
 class SlotFiller:

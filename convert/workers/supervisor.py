@@ -1,20 +1,19 @@
 """The parent's side of one worker: it feeds it, watches it, and replaces it when it dies."""
 
-import contextlib
-import pickle
 import queue
-import signal
 import threading
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import chain, islice
 
 from convert import text
 from convert.errors import ConvertError, memory_limit
-from convert.system import resources
-from convert.system.process import start_worker
-from convert.workers.batch import WHOLE_BATCH, Batch, Outcome
+from convert.system.gpu import Device
+from convert.system.process import Child
+from convert.workers import worker
+from convert.workers.batch import WHOLE_BATCH, Batch, Outcome, Setup
+from convert.workers.ring import Ring
 
 _TICK = 0.1
 # A worker may also be killed from outside, so one death proves nothing against an image.
@@ -23,52 +22,56 @@ _CRASHES_TO_SKIP, _HANGS_TO_SKIP, _BLAMELESS_DEATHS = 3, 2, 20
 
 @dataclass
 class Pending:
+    """A batch that has been submitted, and the deaths that each of its rows has caused."""
+
     batch: Batch
     result: Future[tuple[Outcome, list[bytes]]] = field(default_factory=Future)
     strikes: Counter[int] = field(default_factory=Counter)
 
 
-class Watch(NamedTuple):
-    status: memoryview
-    image_timeout: float
-    has_dali: bool
-
-
 class Supervisor(threading.Thread):
+    """Takes up to `depth` batches from the queue that all share, until it finds None there."""
+
     def __init__(
         self,
-        queue_: queue.SimpleQueue[Pending | None],
+        shared: queue.SimpleQueue[Pending | None],
         depth: int,
-        setup: bytes,
-        ring: int,
-        watch: Watch,
+        setup: Setup,
+        device: Device,
+        ring: Ring,
+        index: int,
     ) -> None:
         super().__init__(daemon=True)
-        self._queue, self._depth, self._setup = queue_, depth, setup
-        self._ring, (self._status, self._image_timeout, self._has_dali) = ring, watch
+        self._queue, self._depth, self._ring = shared, depth, ring
+        self._setup, self._device, self._index = setup, device, index
+        self._status = ring.status(index)
         self._held: deque[Pending] = deque()
         self._sent = self._blameless_deaths = 0
-        self._process: Any = None
-        self._connection: Any = None
-        self.closing = self._answered = self._unsent_setup = False
+        self._child: Child | None = None
+        self.closing = self._answered = self._has_setup = False
+
+    def launch(self, fork: bool) -> Child:
+        try:
+            self._child = Child(worker.serve, self._ring.descriptor, fork=fork)
+        except OSError as error:
+            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
+        self._sent, self._has_setup = 0, False
+        return self._child
 
     def run(self) -> None:
         try:
             while self._take_batches():
+                child = self._child or self.launch(fork=False)
                 try:
-                    # A worker that failed has said why, and that can be read though it is gone.
-                    with contextlib.suppress(ConnectionError):
-                        self._send()
-                    self._receive()
-                except (EOFError, ConnectionError):
-                    self._blame(hung=False)
+                    self._exchange(child)
+                except EOFError:
+                    self._blame(child, hung=False)
         except Exception as error:
-            for pending in self._held:
+            for pending in chain(self._held, iter(self._queue.get, None)):
                 pending.result.set_exception(error)
-            while (later := self._queue.get()) is not None:
-                later.result.set_exception(error)
         finally:
-            self._stop_process()
+            if self._child:
+                self._child.stop()
 
     def _take_batches(self) -> bool:
         # Until its worker has answered, it takes one batch, and leaves the rest to others.
@@ -82,56 +85,36 @@ class Supervisor(threading.Thread):
             self._held.append(pending)
         return not self.closing
 
-    def launch(self, fork: bool) -> None:
-        try:
-            self._process, self._connection = start_worker(self._ring, fork)
-        except OSError as error:
-            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
-        self._unsent_setup = True
-
-    def _send(self) -> None:
-        if self._process is None:
-            self.launch(fork=False)
-        if self._unsent_setup:
-            self._unsent_setup = False
-            self._connection.send_bytes(self._setup)
-        while self._sent < len(self._held):
-            self._connection.send_bytes(pickle.dumps(self._held[self._sent].batch))
-            self._sent += 1
-
-    def _receive(self) -> None:
+    def _exchange(self, child: Child) -> None:
+        """Send the batches that the worker lacks, and wait for the answer to the first."""
+        if not self._has_setup:
+            self._has_setup = True
+            child.send((self._setup, self._device, self._ring.size, self._index))
+        for pending in islice(self._held, self._sent, None):
+            child.send(pending.batch)
+        self._sent = len(self._held)
         # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
-        seen, stuck, computed = None, 0.0, 0.0
-        while not self._connection.poll(_TICK):
-            status, (state, now) = self._status.tolist(), resources.activity(self._process.pid)
-            # A worker that is stopped, swapping, or waiting for a core is not hung.
-            spent, computed = _TICK if state == "S" else now - computed, now
-            seen, stuck = status, stuck + spent if status == seen and status[1] else 0
+        while not child.connection.poll(_TICK):
             if self.closing:
                 return
-            if stuck >= self._image_timeout:
-                return self._blame(hung=True)
-        try:
-            outcome = pickle.loads(self._connection.recv_bytes())
-            if isinstance(outcome, Exception):
-                raise outcome
-            spilled = [self._connection.recv_bytes() for _ in outcome.sizes[outcome.in_slot :]]
-        except OSError as error:  # Killed in the middle of a message.
-            raise EOFError from error
+            status = self._status.tolist()
+            if child.stuck_for(status, _TICK) >= self._setup.image_timeout and status[1]:
+                return self._blame(child, hung=True)
+        outcome: Outcome = child.receive()
+        spilled = [child.receive_bytes() for _ in outcome.sizes[outcome.in_slot :]]
         self._sent, self._blameless_deaths, self._answered = self._sent - 1, 0, True
         self._held.popleft().result.set_result((outcome, spilled))
 
-    def _blame(self, hung: bool) -> None:
+    def _blame(self, child: Child, hung: bool) -> None:
         """Blame the image that was being decoded. The next worker gets the same batches."""
-        if not hung:
-            self._process.join(1)
-        cause = _cause(code := self._stop_process())
+        end, self._child = child.stop(has_died=not hung), None
+        cause = f"{end}, perhaps for lack of memory" if end == "SIGKILL" else end
         serial, row = self._status.tolist()
         self._status[1] = 0
-        pending = next((t for t in self._held if row and t.batch.serial == serial), None)
+        pending = next((held for held in self._held if row and held.batch.serial == serial), None)
         if pending is None:
             self._blameless_deaths += 1
-            if self._blameless_deaths >= _BLAMELESS_DEATHS or cause.startswith("status"):
+            if self._blameless_deaths >= _BLAMELESS_DEATHS or end.startswith("status"):
                 raise ConvertError(f"workers keep dying ({cause}), and no image is the cause.")
             return
         batch = pending.batch
@@ -141,40 +124,26 @@ class Supervisor(threading.Thread):
         pending.strikes[row] += 1
         if pending.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
             return
-        if self._has_dali and row - 1 not in batch.on_cpu:
+        if self._device.uses_dali and row - 1 not in batch.on_cpu:
             batch.on_cpu.add(row - 1)
             del pending.strikes[row]
-        elif not hung and not _is_crash(code):
+        elif hung:
+            batch.given_up[row - 1] = (
+                f"it hangs the decoder for over {self._setup.image_timeout:g} s"
+            )
+        elif _is_crash(end):
+            batch.given_up[row - 1] = f"it crashes the decoder ({cause})"
+        else:
             raise ConvertError(
                 f"workers keep dying at {text.show(batch.rows[row - 1].name)} ({cause}"
                 f"{memory_limit()}). Give the run more memory, or use fewer --workers."
             )
-        elif hung:
-            batch.given_up[row - 1] = f"it hangs the decoder for over {self._image_timeout:g} s"
-        else:
-            batch.given_up[row - 1] = f"it crashes the decoder ({cause})"
         if len({*batch.on_cpu, *batch.given_up}) == len(batch.rows) >= 4 and not self._answered:
             raise ConvertError(f"the decoder fails on every image ({cause}). Run convert doctor.")
 
-    def _stop_process(self) -> int | None:
-        process, self._process, self._sent = self._process, None, 0
-        if process is None:
-            return None
-        process.kill()
-        process.join(2)  # One stuck in a read from a dead mount may never go.
-        self._connection.close()
-        code: int | None = process.exitcode
-        return code
 
-
-def _is_crash(code: int | None) -> bool:
+def _is_crash(end: str) -> bool:
     """Whether the decoder itself failed. Libraries also abort when they are refused memory."""
-    if code is None or (-code == signal.SIGABRT and memory_limit()):
-        return False
-    return code >= 0 or -code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
-
-
-def _cause(code: int | None) -> str:
-    if code is None or -code == signal.SIGKILL:
-        return "SIGKILL, perhaps for lack of memory"
-    return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
+    if end == "SIGABRT":
+        return not memory_limit()
+    return end.startswith(("status", "SIGSEGV", "SIGFPE", "SIGILL"))

@@ -4,76 +4,54 @@ import mmap
 import os
 import pickle
 import queue
-import resource
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import cv2
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from convert import text
-from convert.decode import cpu, memory
-from convert.decode.base import Device
-from convert.entries import Row
-from convert.errors import BadImageError, ConvertError, explain, explained, memory_limit
-from convert.formats.records import serialize
-from convert.job import Job
-from convert.picture import Picture
+from convert.decode import memory
+from convert.decode.base import Decoder, ImagePolicy
+from convert.decode.cpu import CpuDecoder
+from convert.errors import BadImageError, ConvertError, explain, memory_limit
+from convert.picture import Picture, Pixels, Shape, copy_planes, shape_of
 from convert.stats import Metrics
 from convert.storage.readahead import Read, ReadAhead
-from convert.storage.root import Root
-from convert.system import resources
-from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome
-from convert.workers.ring import Ring, RingSize, SlotFiller
-from convert.workers.sums import PixelSums
-
-Inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]
-Result = Picture | BadImageError
+from convert.system.gpu import Device
+from convert.system.process import reply
+from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
+from convert.workers.ring import Ring, SlotFiller
 
 
-def serve(connection: Any, ring_descriptor: int) -> None:
+def serve(connection: Any, descriptor: int) -> None:
     cv2.setNumThreads(1)
-    resources.tune_memory()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crashing image is a result, not a dump.
-    try:
-        setup = Setup(*pickle.loads(connection.recv_bytes()))
-        with explained():
-            _Worker(setup, connection, ring_descriptor).run()
-    except EOFError:  # The parent went before it had any work for us.
-        os._exit(0)
-    except ConvertError as error:
-        failure = error
-    except Exception:
-        failure = ConvertError(f"a worker failed, which is a bug:\n{traceback.format_exc()}")
-    connection.send_bytes(pickle.dumps(failure))
-    os._exit(1)
+    setup, device, ring, index = pickle.loads(connection.recv_bytes())
+    _Worker(setup, device, Ring(descriptor, ring), index, connection).run()
 
 
-class Setup(NamedTuple):
-    job: Job
-    root: Root
-    device: Device
-    readers: int | None
-    layout: RingSize
-    worker: int
+def open_decoder(policy: ImagePolicy, device: Device) -> Decoder:
+    if not device.uses_dali:
+        return CpuDecoder(policy)
+    from convert.decode.dali.decoder import DaliDecoder
+
+    return DaliDecoder(policy, device)
 
 
 class _Worker:
-    def __init__(self, setup: Setup, connection: Any, ring_descriptor: int) -> None:
-        self._job, self._root, self._connection = setup.job, setup.root, connection
-        self._ring = Ring(ring_descriptor, setup.layout)
-        self._status = self._ring.status(setup.worker)
-        self._reads = ReadAhead(setup.readers)
-        self._inbox: Inbox = queue.SimpleQueue()
+    def __init__(
+        self, setup: Setup, device: Device, ring: Ring, index: int, connection: Any
+    ) -> None:
+        self._setup, self._ring, self._connection = setup, ring, connection
+        self._status, self._reads = ring.status(index), ReadAhead(setup.readers)
+        self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]()
         threading.Thread(target=self._listen, daemon=True).start()
-        self._dali: Any = None
-        if setup.device.name != "cpu":
-            from convert.decode.dali.decoder import DaliDecoder
-
-            self._dali = DaliDecoder(setup.job, setup.device)
+        self._decoder, self._fallback = open_decoder(setup.policy, device), CpuDecoder(setup.policy)
 
     def run(self) -> None:
         while True:
@@ -91,7 +69,7 @@ class _Worker:
                 raise ConvertError(
                     f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
                 ) from None
-            self._connection.send_bytes(pickle.dumps(outcome))
+            reply(self._connection, outcome)
             for piece in filler.spilled:
                 self._connection.send_bytes(piece)
 
@@ -107,24 +85,21 @@ class _Worker:
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
             place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
-            yield partial(self._root.read, row) if place is None else partial(_fetch, place)
+            yield partial(self._setup.root.read, row) if place is None else partial(_fetch, place)
 
     def _convert(
         self, batch: Batch, reads: list[Read], outcome: Outcome, filler: SlotFiller
     ) -> None:
-        job, metrics, sums = self._job, outcome.metrics, PixelSums()
+        metrics, sums, untaken = outcome.metrics, _PixelSums(), iter(reads)
         self._status[0] = batch.serial
-        untaken = iter(reads)
-        files = (self._take(read, metrics, batch.places is None) for read in untaken)
-        decode = self._together if self._dali and not batch.one_by_one else self._one_by_one
-        for index, result in enumerate(decode(batch, files, metrics)):
+        for index, result in enumerate(self._pictures(batch, untaken, metrics)):
             if isinstance(result, BadImageError):
                 outcome.skips[index] = str(result)
                 metrics.lap("decode")
             else:
-                serialize(job, batch.rows[index], result, filler.allocate)
+                self._setup.serialize(batch.rows[index], result, filler.allocate)
                 outcome.shapes.append(result.shape)
-                if job.mean is not None and result.pixels is not None:
+                if self._setup.policy.for_mean and result.pixels is not None:
                     sums.add(result.pixels)
                 metrics.lap("serialize")
             outcome.handled += 1
@@ -137,8 +112,24 @@ class _Worker:
         latency = sum(read.seconds for read in reads[: outcome.handled])
         self._reads.tune(latency / outcome.handled, outcome.busy / outcome.handled)
 
+    def _pictures(
+        self, batch: Batch, reads: Iterator[Read], metrics: Metrics
+    ) -> Iterator[Picture | BadImageError]:
+        """The status says what is being decoded, so that the parent knows what to blame."""
+        together = self._decoder.takes_batches and not batch.one_by_one
+        step = len(batch.rows) if together else 1
+        for start in range(0, len(batch.rows), step):
+            self._status[1] = 0
+            files = [
+                self._take(read, metrics, batch.places is None) for read in islice(reads, step)
+            ]
+            self._status[1] = WHOLE_BATCH if together else start + 1
+            pairs = zip(batch.rows[start : start + step], files, strict=True)
+            decoder = self._fallback if start in batch.on_cpu else self._decoder
+            pictures = decoder.pictures([(r, f) for r, f in pairs if isinstance(f, bytes)], metrics)
+            yield from (next(pictures) if isinstance(file, bytes) else file for file in files)
+
     def _take(self, read: Read, metrics: Metrics, from_source: bool) -> bytes | BadImageError:
-        self._status[1] = 0
         try:
             data = self._reads.take(read)
         except BadImageError as error:
@@ -150,34 +141,32 @@ class _Worker:
             metrics.source_read(len(data), read.seconds)
         return data
 
-    def _one_by_one(
-        self, batch: Batch, files: Iterator[bytes | BadImageError], metrics: Metrics
-    ) -> Iterator[Result]:
-        for index, (row, data) in enumerate(zip(batch.rows, files, strict=True)):
-            self._status[1] = index + 1
-            if isinstance(data, BadImageError):
-                yield data
-            elif self._dali and index not in batch.on_cpu:
-                yield from self._dali.pictures([(row, data)], metrics)
-            else:
-                yield _on_cpu(self._job, row, data, metrics)
 
-    def _together(
-        self, batch: Batch, files: Iterator[bytes | BadImageError], metrics: Metrics
-    ) -> Iterator[Result]:
-        items = list(zip(batch.rows, files, strict=True))
-        self._status[1] = WHOLE_BATCH
-        readable = [(row, data) for row, data in items if isinstance(data, bytes)]
-        pictures = iter(self._dali.pictures(readable, metrics))
-        for _, data in items:
-            yield data if isinstance(data, BadImageError) else next(pictures)
+class _PixelSums:
+    """A batch's share of the mean image, in integers, so that any batching gives the same mean."""
 
+    def __init__(self) -> None:
+        self._sums: NDArray[np.uint16] | None = None
+        self.squares: list[int] = []
 
-def _on_cpu(job: Job, row: Row, data: bytes, metrics: Metrics) -> Result:
-    try:
-        return cpu.picture(job, row, data, metrics)
-    except BadImageError as error:
-        return error.with_traceback(None)  # Which would keep the image's memory.
+    def add(self, pixels: Pixels) -> None:
+        shape = shape_of(pixels)
+        if self._sums is None:
+            self._sums, self.squares = np.zeros(shape, np.uint16), [0] * shape[0]
+        if shape != self._sums.shape:
+            return  # The parent sees the shapes too, and stops the run.
+        planes = np.empty(shape, np.uint8)
+        copy_planes(pixels, planes.reshape(-1).data)
+        self._sums += planes
+        for channel, plane in enumerate(planes):
+            self.squares[channel] += round(cv2.norm(plane, cv2.NORM_L2SQR))
+
+    def store(self, allocate: Callable[[int], memoryview]) -> Shape | None:
+        if self._sums is None:
+            return None
+        allocate(self._sums.nbytes)[:] = self._sums.data.cast("B")
+        channels, height, width = self._sums.shape
+        return channels, height, width
 
 
 def _fetch(place: Extent | bytes | str) -> bytes:

@@ -165,7 +165,7 @@ def test_a_crash_or_a_hang_costs_one_task_and_slow_work_none():
                 beat()
         return task.upper()
 
-    found = dict(parallel.run(work, ["crash", "hang", "slow", "a", "b"], 2, patience=1))
+    found = dict(parallel.run(work, ["crash", "hang", "slow", "a", "b"], 2, timeout=1))
     assert found.pop("crash").cause == "the process reading it died of SIGKILL"
     assert found.pop("hang").cause == "reading it hung for 1 s"
     assert found == {"slow": "SLOW", "a": "A", "b": "B"}

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from convert import Job
 from convert.decode import boxes, cpu
 from convert.decode.header import Header
 from convert.entries import Annotation, Rect, Row
@@ -54,7 +53,7 @@ def edges(rects):
 
 
 def check(data, annotation, **options):
-    job, metrics = Job("", "", "out", to="sframe", **options), Metrics()
+    job, metrics = policy(to="sframe", **options), Metrics()
     picture = cpu.picture(job, Row(0, b"a", 0, 1, annotation=annotation), data, metrics)
     pixels = picture.pixels
     if picture.file:  # Turi does not look at EXIF.
@@ -107,7 +106,7 @@ def test_a_size_of_other_proportions_is_reported_and_not_believed():
     st.sampled_from(GEOMETRY[1:4]),
 )
 def test_every_box_is_inside_the_record_or_counted_as_dropped(rects, orientation, options):
-    job, counts = Job("", "", "out", to="sframe", **options), Counter()
+    job, counts = policy(to="sframe", **options), Counter()
     header = Header("JPEG", SIZE, "RGB", orientation)
     kept = boxes.moved(job, Annotation(tuple(rects), None), header, counts)
     assert len(kept) + counts["boxes_dropped"] == len(rects)

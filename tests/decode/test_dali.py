@@ -14,20 +14,20 @@ from samples import (
     ROW,
     by_opencv,
     dali_device,
-    job,
     on_cpu,
+    policy,
     segment,
     turned,
     variants,
 )
 from support import TOP, difference, photo
 
-from convert.decode.base import Device
 from convert.decode.dali.decoder import DaliDecoder
 from convert.decode.dali.request import make_request
 from convert.errors import BadImageError, ConvertError
 from convert.stats import Metrics
 from convert.system import gpu
+from convert.system.gpu import Device
 
 FILES = variants()
 JPEGS = [by_opencv(".jpg", photo(seed, 90 + 13 * seed, 140 - 9 * seed)) for seed in range(9)]
@@ -41,7 +41,7 @@ def device(request):
 
 def through(device, files, **options):
     """The results, and how many of the pictures the CPU decoder made."""
-    metrics, decoder = Metrics(), DaliDecoder(job(**options), device)
+    metrics, decoder = Metrics(), DaliDecoder(policy(**options), device)
     results = list(decoder.pictures([(ROW, data) for data in files], metrics))
     return results, metrics.counts["cpu_decoded"]
 
@@ -156,7 +156,7 @@ def test_heeding_warnings_gives_what_checking_every_file_gives():
     checking = dali_device("dali-cpu")
     files = [*damaged(), *FILES.values()]
     expected, by_cpu = through(checking, files, resize=32)
-    metrics, heeding = Metrics(), DaliDecoder(job(resize=32), checking._replace(warns=True))
+    metrics, heeding = Metrics(), DaliDecoder(policy(resize=32), checking._replace(warns=True))
     for data, wanted in zip(files, expected, strict=True):
         (result,) = heeding.pictures([(ROW, data)], metrics)
         if isinstance(wanted, BadImageError):
@@ -192,8 +192,8 @@ def undecodable(task):
 
 @pytest.mark.parametrize("spoil", [unparsable, undecodable])
 def test_the_rest_of_a_batch_that_dali_fails_is_kept(device, spoil):
-    decoder = DaliDecoder(job(resize=32), device)
-    tasks = [make_request(job(resize=32), data) for data in JPEGS]
+    decoder = DaliDecoder(policy(resize=32), device)
+    tasks = [make_request(policy(resize=32), data) for data in JPEGS]
     expected = decoder.decode(tasks)
     bad = {0, 4, 5, 8}
     found = decoder.decode([spoil(task) if n in bad else task for n, task in enumerate(tasks)])
@@ -202,10 +202,10 @@ def test_the_rest_of_a_batch_that_dali_fails_is_kept(device, spoil):
 
 
 def test_a_device_that_stops_working_ends_the_run_and_blames_no_image():
-    decoder = DaliDecoder(job(), dali_device("dali-cpu"))
+    decoder = DaliDecoder(policy(), dali_device("dali-cpu"))
     decoder._device = Device("gpu", 1000, 8)
     with pytest.raises(ConvertError, match=r"^DALI does not work on GPU 1000: .*doctor\.$"):
-        decoder.decode([unparsable(make_request(job(), JPEGS[0]))])
+        decoder.decode([unparsable(make_request(policy(), JPEGS[0]))])
 
 
 @pytest.mark.gpu
@@ -230,8 +230,8 @@ def leave(room):
 
 shades = range(0, 160, 10)
 files = [by_opencv(".jpg", np.full((3000, 3000, 3), shade, np.uint8)) for shade in shades]
-tasks = [make_request(job(resize=8), data) for data in files]
-decoder = DaliDecoder(job(resize=8), dali_device("dali-cpu")._replace(batch_rows=16))
+tasks = [make_request(policy(resize=8), data) for data in files]
+decoder = DaliDecoder(policy(resize=8), dali_device("dali-cpu")._replace(batch_rows=16))
 leave(250 << 20)
 assert [pixels.mean() for pixels in decoder.decode(tasks)] == list(shades)
 assert decoder.rows < 16

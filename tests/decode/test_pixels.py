@@ -181,15 +181,19 @@ def test_a_file_cut_anywhere_is_refused_or_whole(name, draws):
 
 @pytest.mark.parametrize("name", FILES)
 def test_corruption_gives_a_record_or_a_reason(name):
-    chance = random.Random(name)
-    for _ in range(40):
-        data = bytearray(FILES[name])
+    chance, converted = random.Random(name), 0
+    for number in range(40):
+        # Every eighth file is only followed by noise, which spoils no pixel.
+        data = bytearray(FILES[name] + b"\n" * 400 * (number % 8 == 0))
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(chance.choice([40, 300, len(data)])) % len(data)
+            at = len(data) - 99 if number % 8 == 0 else at
             data[at : at + chance.choice([0, 1, 1, 1, 9])] = chance.randbytes(1)
         gray, resample = chance.random() < 0.5, chance.choice(["linear", "fast"])
         found = pixels_or_none(bytes(data), resize=(9, 7), gray=gray, resample=resample)
         assert found is None or found.shape == (7, 9, 1 if gray else 3)
+        converted += found is not None
+    assert 5 <= converted < 40
 
 
 @pytest.mark.parametrize(

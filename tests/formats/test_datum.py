@@ -1,12 +1,10 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Blob, Datum
 
-from convert import Job
 from convert.entries import Row
 from convert.formats.caffe import datum
-from convert.formats.records import serialize
 from convert.picture import Picture
 from convert.workers.ring import SlotFiller
 
@@ -16,7 +14,7 @@ shapes = st.tuples(st.sampled_from([1, 3]), st.integers(1, 140), st.integers(1, 
 
 def record(picture, label):
     filler = SlotFiller(memoryview(b""))
-    serialize(Job("", "list", "out"), Row(0, b"a", label, 1), picture, filler.allocate)
+    datum.serialize(Row(0, b"a", label, 1), picture, filler.allocate)
     return bytes(filler.spilled[0])
 
 
@@ -37,17 +35,21 @@ def test_encoded_records_are_protobufs_bytes(file, label):
     assert ours == Datum(data=file, label=label, encoded=True).SerializeToString()
 
 
-@given(st.binary(max_size=40))
+TAGS = [bytes([field << 3 | wire]) for field in (0, 4, 5, 6, 9) for wire in (0, 1, 2, 3, 5)]
+NOISE = st.sampled_from([*TAGS, b"\1", b"\4", b"four", b"\x80" * 4, b"\x7f"]) | st.binary(
+    max_size=2
+)
+
+
+@settings(max_examples=2000)
+@given(st.lists(NOISE, max_size=6).map(b"".join))
 def test_noise_is_refused_or_read_as_protobuf_reads_it(noise):
     whole = Datum(data=b"file", encoded=True).SerializeToString() + noise
     try:
         ours = datum.parse(whole)
     except ValueError:
         return
-    try:
-        theirs = Datum.FromString(whole)
-    except Exception:
-        return
+    theirs = Datum.FromString(whole)  # Which raises, if we took what protobuf rejects.
     assert (bytes(ours.data), ours.label) == (theirs.data, theirs.label)
 
 

@@ -16,17 +16,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CONVERT, cli, make_set, manifest, records, write_list
 
-from convert import ConvertError, Job
+from convert import ConvertError, Job, formats
 from convert.entries import Entries
-from convert.formats import checksum, stores
+from convert.formats import checksum
 from convert.formats.appendfile import AppendFile
 from convert.formats.checksum import PIECE
-from convert.formats.manifest import shard_path
-from convert.formats.records import serialize
 from convert.formats.sframe import pack
+from convert.formats.sframe.index import index_files
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.values import RAW
-from convert.formats.sframe.writer import write_index
+from convert.formats.sframe.writer import SegmentWriter, columns
+from convert.output import resume
 from convert.picture import Picture
 from convert.plan import make_plan
 from convert.system import disk
@@ -41,11 +41,11 @@ def test_the_running_checksum_survives_a_return_to_a_checkpoint(before, lost, af
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
         with contextlib.closing(AppendFile(path, None)) as file:
-            file.append(DATA[:size] for size in before)
+            file.write(DATA[:size] for size in before)
             state = file.checkpoint()
-            file.append(bytes(size) for size in lost)
+            file.write(bytes(size) for size in lost)
         with contextlib.closing(AppendFile(path, state)) as file:
-            file.append(DATA[:size] for size in after)
+            file.write(DATA[:size] for size in after)
             described = file.finish()
         assert path.read_bytes() == b"".join(DATA[:size] for size in before + after)
         in_parts = checksum.of_file(path, 0, PIECE) + checksum.of_file(path, PIECE)
@@ -62,7 +62,7 @@ def test_the_checksum_notices_swapped_pieces_and_a_changed_last_byte():
 @pytest.mark.parametrize("left", [b"abc", b"abcdeX"])
 def test_a_file_that_changed_since_its_checkpoint_is_refused(tmp_path, left):
     with contextlib.closing(AppendFile(tmp_path / "file", None)) as file:
-        file.append([b"abcdef"])
+        file.write([b"abcdef"])
         state = file.checkpoint()
     (tmp_path / "file").write_bytes(left)
     with pytest.raises(ConvertError, match="no longer holds what its checkpoint says"):
@@ -84,7 +84,8 @@ def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fie
     numbers = np.arange(2000, dtype=np.uint32)
     entries = Entries.pack("list", names, numbers.astype(np.int32) % 2, numbers)
     entries = Entries(**vars(entries) | fields)
-    job = stores.prepare(Job("", "", "out", to=to, resize=8, encoded=False), entries)
+    kind = formats.get(to)
+    job = kind.prepare(Job("", "", "out", to=to, resize=8, encoded=False), entries)
     (shard,) = make_plan(job, entries, None)
     rows, values = shard.rows(0, 2000), []
 
@@ -93,12 +94,12 @@ def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fie
         return values[-1]
 
     for row in rows:
-        serialize(job, row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate)
-    with contextlib.closing(stores.open_writer(job, shard, tmp_path, None)) as writer:
+        kind.serializer(job)(row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate)
+    with contextlib.closing(kind.open_writer(shard, tmp_path, None)) as writer:
         writer.append(rows, values)
         pattern = writer.finish().get("file", "data.mdb")
     size = sum(path.stat().st_size for path in tmp_path.rglob(pattern))
-    each = stores.stored_size(job, stores.record_size(job), 21) + stores.label_size(job, entries)
+    each = kind.stored_size(entries, kind.known_size(job)) + kind.label_size(entries)
     assert 2000 * each == pytest.approx(size, rel=0.05)
 
 
@@ -110,13 +111,15 @@ def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_
     shard = make_plan(job, entries, None)[1]
     rows = [row for row in shard.rows(0, len(shard)) if row.label % 11]
     values = [pack.image_head((1, 1, 4), RAW, 4) + row.label.to_bytes(4) for row in rows]
-    with contextlib.closing(stores.open_writer(job, shard, tmp_path, None)) as writer:
+    with contextlib.closing(SegmentWriter(tmp_path, shard, None)) as writer:
         writer.append(rows[:999], values[:999])
         state = writer.checkpoint()
         writer.finish()
-    with contextlib.closing(stores.open_writer(job, shard, tmp_path, state)) as writer:
+    with contextlib.closing(SegmentWriter(tmp_path, shard, state)) as writer:
         writer.append(rows[999:], values[999:])
-        write_index(tmp_path, entries, {writer.finish()["file"]: len(rows)})
+        segments = {writer.finish()["file"]: len(rows)}
+    for name, content in index_files(columns(entries), segments).items():
+        (tmp_path / name).write_bytes(content)
     frame = SFrameReader(tmp_path)
     for index in [*range(0, len(rows), 251), len(rows) - 1]:
         image, path, label = (frame.value(name, index) for name in frame.columns)
@@ -135,7 +138,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
 
     def contents():
         shards = manifest(out)["shards"]
-        paths = [shard_path(out, shard) for shard in shards]
+        paths = [out / shard["path"] / shard.get("file", "") for shard in shards]
         if to == "lmdb":
             return shards, [records(path, path / "labels") for path in paths]
         sums = [checksum.to_text(checksum.of_file(path)) for path in paths]
@@ -156,8 +159,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     cli(*words, "--overwrite")
     assert resumed == contents()
     job = Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2})
-    assert all(stores.is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
-    assert not any(stores.is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
+    assert all(resume._is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
+    assert not any(resume._is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
 
 
 @given(st.lists(st.binary(max_size=9), max_size=40), st.integers(1, 30))

@@ -1,6 +1,7 @@
 """NNTrainer's files, read back by its rule: float32 samples of one size, end to end."""
 
 import configparser
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 from support import cli, make_set, manifest, photo
 
-from convert import ConvertError, Job, convert_imageset
+from convert import ConvertError, Job, convert_imageset, formats
+from convert.dataset.records import open_dataset
 from convert.entries import Entries
-from convert.formats import nntrainer, stores
-from convert.formats.manifest import locate, shard_path
+from convert.formats import nntrainer
+from convert.formats.manifest import locate
 from convert.formats.nntrainer import NNTrainerReader
 
 SAMPLE = {"input_shape": [3, 2, 2], "label_lengths": [2]}
@@ -38,7 +40,7 @@ def entries(labels, values=None, **fields):
 
 
 def prepare(given, to="nntrainer", **options):
-    return stores.prepare(Job("", "", "out", to=to, **options), given)
+    return formats.get(to).prepare(Job("", "", "out", to=to, **options), given)
 
 
 def test_the_default_is_rgb_from_0_to_255_and_a_one_hot_label(images, tmp_path):
@@ -67,16 +69,15 @@ def test_coarse_and_fine_labels_with_normalized_bgr_in_three_sets(images, tmp_pa
     for name in ("train", "test", "val"):
         stored = samples(out / f"{name}.dat", 3072 + 20 + 100)
         numbers[name] = (99 - stored[:, 3092:].argmax(1)).tolist()
-        folder, content, (shard,) = locate(out / f"{name}.dat")
-        reader = NNTrainerReader(shard_path(folder, shard), content["sample"])
-        assert len(reader) == shard["written"] == len(stored)
+        _, content, (store,) = locate(out / f"{name}.dat")
+        reader = NNTrainerReader(store.path, content)
+        assert len(reader) == store.written == len(stored)
         for index, i in enumerate(numbers[name]):
             expected = ((photo(i, 32, 32) / 255 - mean) / std).transpose(2, 0, 1).ravel()
             np.testing.assert_allclose(stored[index, :3072], expected, atol=1e-6)
             assert np.flatnonzero(stored[index, 3072:]).tolist() == [i % 2 * 19, 20 + 99 - i]
-            inputs, labels = reader.sample(index)
-            assert np.array_equal(reader.pixels(inputs), photo(i, 32, 32))
-            assert reader.labels(labels) == [i % 2 * 19, 99 - i]
+            assert np.array_equal(reader.image(index).pixels, photo(i, 32, 32)[..., ::-1])
+            assert reader.labels(index).values == (i % 2 * 19, 99 - i)
     assert sorted(i for own in numbers.values() for i in own) == list(range(30))
     assert result.channel_mean == pytest.approx(
         np.mean([planes(i) for i in numbers["train"]], (0, 2, 3))
@@ -167,9 +168,11 @@ def test_other_paths_stay_whole(folder, caplog):
     assert not caplog.text
 
 
-def test_a_cut_or_missing_file_is_named(tmp_path):
-    with pytest.raises(ConvertError, match=r"train\.dat: No such file"):
-        NNTrainerReader(tmp_path / "train.dat", SAMPLE)
-    (tmp_path / "train.dat").write_bytes(bytes(57))
-    with pytest.raises(ConvertError, match=r"train\.dat: it is truncated"):
-        NNTrainerReader(tmp_path / "train.dat", SAMPLE)
+def test_a_missing_or_cut_file_is_named(images, tmp_path):
+    convert_imageset(Job(images.root, images.list, tmp_path / "out", to="nntrainer", workers=1))
+    os.truncate(tmp_path / "out/train.dat", 100)
+    with pytest.raises(ConvertError, match=r"train\.dat: it is truncated, 100 bytes into a sample"):
+        open_dataset(tmp_path / "out")
+    (tmp_path / "out/train.dat").unlink()
+    with pytest.raises(ConvertError, match=r"train\.dat is missing"):
+        open_dataset(tmp_path / "out")

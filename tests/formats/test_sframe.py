@@ -9,14 +9,14 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from samples import policy
 from support import cli, difference, make_set, manifest, photo, write_list
 from turi import in_turi
 
-from convert import Job, convert_imageset
+from convert import Job, convert_imageset, formats
 from convert.decode import cpu
 from convert.entries import Row
 from convert.formats import checksum
-from convert.formats.records import serialize
 from convert.formats.sframe.reader import SFrameReader
 from convert.picture import Picture
 from convert.stats import Metrics
@@ -260,7 +260,7 @@ def test_the_checksums_cover_every_file_of_the_frames(made):
     ],
 )
 def test_a_file_is_kept_only_if_it_is_what_was_asked_for(name, options, untouched):
-    data, job = odd_files()[0][name], Job("", "", "out", to="sframe", **options)
+    data, job = odd_files()[0][name], policy(to="sframe", **options)
     picture = cpu.picture(job, Row(0, name.encode(), 0, 1), data, Metrics())
     assert (picture.file == data) == untouched
     assert picture.shape[0] == (1 if job.gray else 3)
@@ -276,7 +276,7 @@ def test_pixels_may_lie_in_memory_in_any_order(to):
             return memoryview(memory)
 
         job = Job("", "", "out", to=to, encoded=False)
-        serialize(job, Row(0, b"a", 0, 1), Picture((3, 48, 64), pixels), allocate)
+        formats.get(to).serializer(job)(Row(0, b"a", 0, 1), Picture((3, 48, 64), pixels), allocate)
         return memory
 
     bgr = photo(0)

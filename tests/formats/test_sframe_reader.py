@@ -1,5 +1,6 @@
 """Reading frames that real Turi Create saved, and frames that are damaged."""
 
+import contextlib
 import pickle
 import random
 import re
@@ -18,7 +19,7 @@ from convert.errors import ConvertError
 from convert.formats.sframe import pack
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.unpack import unpack
-from convert.formats.sframe.values import TYPED, Image, Type
+from convert.formats.sframe.values import TYPED, TuriImage, Type
 
 SAVE = """
     import array, datetime, random
@@ -30,7 +31,7 @@ SAVE = """
         return [None if gaps and i % 7 == 3 else make(i) for i in range(n)]
     def image(i):
         data = bytes(random.choices(range(4), k=60))
-        return tc.Image(_image_data=data, _width=5, _height=4, _channels=3, _format_enum=2,
+        return tc.TuriImage(_image_data=data, _width=5, _height=4, _channels=3, _format_enum=2,
                         _image_data_size=60, _version=0)
     columns = {"bits%d" % b: column(lambda i: random.getrandbits(b)) for b in (1, 2, 3, 7, 13, 30)}
     columns.update({
@@ -58,7 +59,7 @@ SAVE = """
     frame[["words", "rising", "images", "lists"]].head(60).save("small")
     frame["same"].save("one array")
     def plain(value):
-        if isinstance(value, tc.Image):
+        if isinstance(value, tc.TuriImage):
             return value.pixel_data.tolist()
         if isinstance(value, datetime.datetime):
             return value.isoformat()
@@ -75,7 +76,7 @@ def saved(tmp_path_factory):
 
 
 def plain(value):
-    if isinstance(value, Image):
+    if isinstance(value, TuriImage):
         return np.frombuffer(value.data, np.uint8).reshape(value[:3]).tolist()
     if isinstance(value, datetime):
         return value.isoformat()
@@ -149,12 +150,26 @@ def test_any_damaged_byte_gives_values_or_a_clear_error(saved, tmp_path):
 
 
 @given(st.integers(0, 9), st.binary(max_size=80), st.integers(0, 300), st.sampled_from([2, 6, 10]))
-def test_any_bytes_unpack_to_the_right_count_or_are_refused(kind, payload, count, flags):
-    try:
-        values = unpack(bytes([1 + count % 2, kind]) + payload, count, flags)
-    except ValueError:
-        return
-    assert len(values) == count
+def test_any_bytes_raise_nothing_but_the_error_that_readers_catch(kind, payload, count, flags):
+    with contextlib.suppress(ValueError):
+        unpack(bytes([1 + count % 2, kind]) + payload, count, flags)
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=300), st.data())
+def test_a_block_gives_its_values_and_any_start_of_it_is_refused(numbers, draws):
+    words = [str(number) for number in numbers]
+    for block, values in (
+        (pack.integers(numbers), numbers),
+        (pack.strings([w.encode() for w in words]), words),
+    ):
+        assert unpack(block, len(values), TYPED) == values
+        with pytest.raises(ValueError, match="ends in the middle"):
+            unpack(block[: draws.draw(st.integers(0, len(block) - 1))], len(values), TYPED)
+
+
+def test_a_block_with_another_count_than_the_footers_is_refused():
+    with pytest.raises(ValueError, match="has 0 values in place of 3"):
+        unpack(b"\0", 3, TYPED)
 
 
 def test_blocks_are_the_documented_bytes():

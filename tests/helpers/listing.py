@@ -6,8 +6,8 @@ import pytest
 
 from convert.errors import ConvertError
 from convert.labels.classes import Classes
+from convert.labels.content import read_entries
 from convert.labels.rules import Rules
-from convert.run.source import read_entries
 
 
 def read(content, files=(), classes=None, multi_label=False, to="lmdb"):

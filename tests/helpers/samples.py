@@ -9,12 +9,13 @@ import pytest
 from PIL import Image
 from support import needs_module, photo
 
+from convert import formats
 from convert.decode import cpu
-from convert.decode.base import Device
 from convert.entries import Row
 from convert.job import Job
 from convert.stats import Metrics
 from convert.system import gpu
+from convert.system.gpu import Device
 
 END = b"\xff\xd9"
 ROW = Row(0, b"image.jpg", 0, 1)
@@ -29,12 +30,13 @@ def dali_device(name):
     return Device(name, 0 if name == "gpu" else None, 8)
 
 
-def job(**settings):
-    return Job("root", "list.txt", "out", **settings)
+def policy(**settings):
+    job = Job("root", "list.txt", "out", **settings)
+    return formats.get(job.to).image_policy(job)
 
 
 def on_cpu(data, **settings):
-    return cpu.picture(job(**settings), ROW, data, Metrics())
+    return cpu.picture(policy(**settings), ROW, data, Metrics())
 
 
 def by_opencv(extension, pixels, *options):

@@ -14,8 +14,7 @@ from support import TOP, cli, make_set, needs_leveldb, records
 
 import convert
 from convert import ConvertError, Job
-
-FORMATS = ["lmdb", "leveldb", "sframe", "nntrainer"]
+from convert.catalog import FORMATS
 
 
 @pytest.fixture(scope="module")

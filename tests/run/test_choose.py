@@ -124,7 +124,7 @@ def test_auto_says_why_it_cannot_use_a_gpu_that_is_there(stub_driver):
 
 
 def test_without_a_gpu_auto_times_nothing_and_imports_nothing_heavy():
-    choice = "(check_device(job()), choose_device(job(), 10**6, None), list(sys.modules))"
+    choice = "(check_device('auto'), choose_device(job(), 10**6, None), list(sys.modules))"
     _, chosen, modules = evaluate(choice, no_gpu())
     assert chosen == ("cpu", "")
     assert not {"nvidia", "cv2", "numpy"} & set(modules)

@@ -12,7 +12,7 @@ from faults import long_set, outcome, own_network, saved, started, until, worker
 from support import cli, make_set, needs_module
 
 from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
-from convert.run.lanes import cores_per_task
+from convert.run.strategy import cores_per_task
 
 FLAGS = ["imageset", "--resize=48", "--shuffle", "--shards=3", "--checkpoint-seconds=0.05"]
 ON_RAY = f"--cluster={ADDRESS}"

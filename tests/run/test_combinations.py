@@ -17,11 +17,12 @@ from support import difference, make_set, needs_leveldb
 
 import convert
 from convert import ConvertError, Job
+from convert.catalog import FORMATS
 from convert.run import imageset
 
 CHOICES = [
     ["list", "table", "folder", "tar", "zip-folder", "boxes", "dataset"],
-    ["lmdb", "leveldb", "sframe", "nntrainer"],
+    list(FORMATS),
     ["cpu", "dali-cpu"],
     ["one", "shards", "split"],
     ["unbroken", "resumed"],

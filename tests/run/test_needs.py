@@ -11,6 +11,7 @@ from faults import content, own_mounts, saved, shell, started, until
 from support import cli, make_set, needs_leveldb, skipped_rows, write_list
 
 import convert
+from convert.catalog import FORMATS
 
 ONE_GB = ["prlimit", "--as=1000000000"]
 
@@ -22,7 +23,7 @@ def repeated(tmp_path):
     return images.root, images.list
 
 
-@pytest.mark.parametrize("to", ["lmdb", "leveldb", "sframe", "nntrainer"])
+@pytest.mark.parametrize("to", list(FORMATS))
 def test_a_small_job_fits_a_small_address_space(repeated, tmp_path, to):
     if to == "leveldb":
         needs_leveldb()

@@ -13,6 +13,7 @@ from support import cli, make_set, manifest, needs_leveldb, write_list
 
 import convert
 from convert import Job
+from convert.catalog import FORMATS
 
 PIECES = [*' \t\r\n"#,;|=-./\\[{<01', "\ufeff", "\x1a", "é", "\udcff", "a", "name", "Total", ".jpg"]
 NAME = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join)
@@ -27,7 +28,7 @@ def labels(dataset):
     return [label for _, label in convert.open_dataset(dataset)]
 
 
-@pytest.mark.parametrize("first", ["lmdb", "leveldb", "sframe", "nntrainer"])
+@pytest.mark.parametrize("first", list(FORMATS))
 def test_the_first_of_several_labels_stays_the_datums(photos, tmp_path, first):
     if first == "leveldb":
         needs_leveldb()

@@ -18,6 +18,7 @@ from support import CONVERT, cli, manifest, needs_leveldb, records
 
 import convert
 from convert import ConvertError, Job
+from convert.catalog import FORMATS
 
 RECIPE = '[splits.train]\nroot="images"\n[splits.val]\nroot="images"\n'
 
@@ -79,7 +80,7 @@ def test_a_failed_write_has_the_systems_own_cause(photos, tmp_path, error, cause
     assert (cause in said, "data.0000" in said) == (True, True)
 
 
-@pytest.mark.parametrize("to", ["lmdb", "leveldb", "sframe", "nntrainer"])
+@pytest.mark.parametrize("to", list(FORMATS))
 def test_an_output_whose_name_is_not_utf8(photos, tmp_path, to):
     if to == "leveldb":
         needs_leveldb()

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import TOP, cli, make_set, photo, program, write_list
 
 import convert
+from convert.plan import Shard
 from convert.run.buckets import Buckets
 from convert.storage.readahead import ReadAhead
 from convert.workers.batch import Extent
@@ -107,7 +108,7 @@ def test_scratch_space_is_checked_first(heavy, tmp_path):
 @given(st.permutations(range(12)), st.integers(0, 12), st.integers(0, 12))
 def test_buckets_keep_their_checkpoint_and_are_freed_when_done(tmp_path_factory, order, kept, done):
     def opened():
-        return Buckets(folder, np.ones(12, bool), 10 << 20, "source")  # Three to a bucket.
+        return Buckets(folder, np.ones(12, bool), 10 << 20, "source", {0: 0})  # Three to a bucket.
 
     def content(place):
         return "a reason" if place == 5 else bytes([place]) * place
@@ -118,7 +119,7 @@ def test_buckets_keep_their_checkpoint_and_are_freed_when_done(tmp_path_factory,
         with open(place.bucket, "rb") as file:
             return os.pread(file.fileno(), place.size, place.offset)
 
-    folder = tmp_path_factory.mktemp("buckets")
+    folder, shard = tmp_path_factory.mktemp("buckets"), Shard(0, "", 0, None, None)
     buckets = opened()
     for place in order[:kept]:
         buckets.put(place, content(place))
@@ -130,8 +131,8 @@ def test_buckets_keep_their_checkpoint_and_are_freed_when_done(tmp_path_factory,
     for place in order[kept:]:
         buckets.put(place, content(place))
     buckets.checkpoint()
-    assert list(map(fetch, buckets.places(0, 12, 2))) == list(map(content, range(12)))
-    buckets.free(0, done)
+    assert list(map(fetch, buckets.places(shard, 0, 12))) == list(map(content, range(12)))
+    buckets.free(shard, done)
     buckets.close()
     assert len(list(folder.glob("0*"))) == 4 - done // 3
 

@@ -1,5 +1,7 @@
 """Batches through DALI. An image that it cannot or should not take goes to the CPU decoder."""
 
+import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,18 +10,16 @@ import numpy as np
 import simplejpeg
 
 from convert.decode import cpu
-from convert.decode.base import Device
-from convert.decode.dali.complaints import overheard
+from convert.decode.base import ImagePolicy
 from convert.decode.dali.graph import Graph
 from convert.decode.dali.request import Request, is_sound, make_request
-from convert.decode.encode import keeps_file
 from convert.decode.geometry import Placement, Region
 from convert.decode.header import read_header
 from convert.entries import Row
 from convert.errors import BadImageError, ConvertError
-from convert.job import Job
 from convert.picture import Picture, Pixels
 from convert.stats import Metrics
+from convert.system.gpu import Device
 
 _PIXELS_AT_ONCE = {"gpu": 128_000_000, "dali-cpu": 8_000_000}
 _OUT_OF_MEMORY = re.compile(
@@ -28,8 +28,12 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class DaliDecoder:
-    def __init__(self, job: Job, device: Device) -> None:
-        self._job, self._device = job, device
+    """Runs the graph, and finds the image to blame when a batch fails."""
+
+    takes_batches = True
+
+    def __init__(self, policy: ImagePolicy, device: Device) -> None:
+        self._policy, self._device = policy, device
         self._map = ThreadPoolExecutor(device.threads).map if device.threads > 1 else map
         self.rows = device.batch_rows or 1
         """How many images DALI is given at once. It halves whenever memory runs out."""
@@ -38,9 +42,8 @@ class DaliDecoder:
     def pictures(
         self, items: list[tuple[Row, bytes]], metrics: Metrics
     ) -> Iterator[Picture | BadImageError]:
-        """One result for each item, in order."""
         requests = [self._request(row, data) for row, data in items]
-        if self._job.check_jpegs and not self._device.warns:
+        if self._policy.check_jpegs and not self._device.warns:
             requests = list(
                 self._map(
                     lambda request: request if request and is_sound(request) else None, requests
@@ -53,9 +56,9 @@ class DaliDecoder:
             metrics.lap("decode")
             try:
                 if request and pixels is not None:
-                    picture = cpu.finished(self._job, row, request.header, pixels, metrics)
+                    picture = cpu.finished(self._policy, row, request.header, pixels, metrics)
                 else:
-                    picture = cpu.picture(self._job, row, data, metrics)
+                    picture = cpu.picture(self._policy, row, data, metrics)
                     metrics.counts["cpu_decoded"] += 1
             except BadImageError as error:
                 metrics.lap("decode")
@@ -64,14 +67,16 @@ class DaliDecoder:
                 yield picture
 
     def _request(self, row: Row, data: bytes) -> Request | None:
-        request = make_request(self._job, data)
-        return None if request and keeps_file(self._job, row.name, request.header) else request
+        request = make_request(self._policy, data)
+        return (
+            None if request and self._policy.keeps_file(row.name, data, request.header) else request
+        )
 
     def _heeding(self, requests: list[Request]) -> list[Pixels | None]:
         """A warning names no image, so after one, all are checked."""
-        if not (self._job.check_jpegs and self._device.warns):
+        if not (self._policy.check_jpegs and self._device.warns):
             return self.decode(requests)
-        with overheard() as warnings:
+        with _captured_stderr() as warnings:
             decoded = self.decode(requests)
         pairs = zip(requests, decoded, strict=True)
         return [None if warnings and not is_sound(request) else pixels for request, pixels in pairs]
@@ -115,7 +120,7 @@ class DaliDecoder:
             self._shrink(self.rows, complaint)
 
     def _tested_graph(self) -> Graph:
-        graph = Graph(self._job, self._device.gpu, self.rows, self._device.threads)
+        graph = Graph(self._policy, self._device.gpu, self.rows, self._device.threads)
         # A full batch, since the first one sets the hardware decoder's share for good.
         graph.run([_blank()] * self.rows)
         return graph
@@ -156,3 +161,22 @@ def _complaint(error: Exception) -> str:
     message = re.sub(r"Critical error in pipeline:|Current pipeline object is .*", "", message)
     message = " ".join(message.split()).rstrip(". ")
     return f"out of memory ({message})" if isinstance(error, MemoryError) else message
+
+
+@contextlib.contextmanager
+def _captured_stderr() -> Iterator[bytearray]:
+    """Afterwards, all that any thread of this process wrote to descriptor 2 meanwhile."""
+    said = bytearray()
+    ours, theirs = os.pipe()
+    for end in (ours, theirs):
+        os.set_blocking(end, False)  # What does not fit in the pipe is dropped.
+    before = os.dup(2)
+    try:
+        os.dup2(theirs, 2)
+        yield said
+        with contextlib.suppress(BlockingIOError):
+            said += os.read(ours, 1 << 16)
+    finally:
+        os.dup2(before, 2)
+        for descriptor in (before, ours, theirs):
+            os.close(descriptor)

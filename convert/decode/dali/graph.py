@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from convert.decode.base import ImagePolicy
 from convert.decode.dali.request import Request, reduced
 from convert.errors import require
-from convert.job import Job, stores_encoded
 from convert.picture import Pixels
 from convert.system.gpu import dali_package
 
@@ -25,17 +25,15 @@ _ON_GPU = {
 class Graph:
     """DALI raises RuntimeError or MemoryError, and after either a graph must not be used again."""
 
-    def __init__(self, job: Job, gpu: int | None, rows: int, threads: int) -> None:
+    def __init__(self, policy: ImagePolicy, gpu: int | None, rows: int, threads: int) -> None:
         self._dali: Any = require("nvidia.dali", "the DALI path", dali_package(None))
         self._arguments: dict[str, tuple[_Pair, type]] = {}
-        raw = not stores_encoded(job)
-        self._planar = raw and job.to != "sframe"
-        self._rgb = raw and (
-            job.to == "sframe" or (job.to == "nntrainer" and job.channel_order == "rgb")
+        self._planar, self._rgb = (
+            (policy.planar, policy.rgb) if not policy.encoded else (False, False)
         )
         self._pipeline = self._dali.Pipeline(rows, threads, gpu, prefetch_queue_depth=1)
         with self._pipeline:
-            self._pipeline.set_outputs(self._define(job, {} if gpu is None else _ON_GPU))
+            self._pipeline.set_outputs(self._define(policy, {} if gpu is None else _ON_GPU))
         self._pipeline.build()
 
     def run(self, requests: Sequence[Request]) -> list[Pixels]:
@@ -52,34 +50,36 @@ class Graph:
         pixels = pixels.transpose(1, 2, 0) if self._planar else pixels
         return pixels[..., ::-1] if self._rgb and pixels.shape[-1] == 3 else pixels
 
-    def _define(self, job: Job, decoder: dict[str, Any]) -> Any:
+    def _define(self, policy: ImagePolicy, decoder: dict[str, Any]) -> Any:
         fn, types = self._dali.fn, self._dali.types
         files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
         images = fn.decoders.image(
-            files, output_type=types.GRAY if job.gray else types.RGB, **decoder
+            files, output_type=types.GRAY if policy.gray else types.RGB, **decoder
         )
-        if job.resample == "fast":
+        if policy.resample == "fast":
             for step in (2, 4, 8):
                 images = self._halve(images, step)
-        if job.fit == "crop":
+        if policy.fit == "crop":
             # Resizing a region would blend in the pixels around it, which OpenCV never sees.
             images = self._window(
                 images, lambda t: t.placement.source[:2], lambda t: t.placement.source[2:]
             )
-        if job.resize is not None:
+        if policy.size:
             images = fn.resize(
                 images,
                 size=self._argument(lambda request: request.placement.target[2:], np.float32),
                 interp_type=types.INTERP_LINEAR,
-                antialias=job.resample == "antialias",
+                antialias=policy.resample == "antialias",
             )
-        if job.fit == "pad":
+        if policy.fit == "pad":
             images = self._window(
                 images,
                 lambda request: (-request.placement.target.left, -request.placement.target.top),
                 lambda request: request.placement.canvas,
             )
-        if not (job.gray or self._rgb):  # The decoder could, but it would turn every source pixel.
+        if not (
+            policy.gray or self._rgb
+        ):  # The decoder could, but it would turn every source pixel.
             images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
         if self._planar:  # With no other argument this only transposes, faster than `transpose`.
             images = fn.crop_mirror_normalize(images, dtype=types.UINT8, output_layout="CHW")

@@ -6,17 +6,19 @@ from typing import NamedTuple
 import simplejpeg
 
 from convert.decode import geometry
+from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, Segments, jpeg_segments, read_header
 from convert.decode.pixels import is_single_scan, is_whole_jpeg
 from convert.errors import BadImageError
-from convert.job import Job, target_size
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
 _METADATA = 0xE1
 
 
 class Request(NamedTuple):
+    """One JPEG for DALI, and where its pixels go."""
+
     data: bytes
     header: Header
     reduction: int
@@ -33,7 +35,7 @@ class Request(NamedTuple):
         return max(width * height, canvas[0] * canvas[1])
 
 
-def make_request(job: Job, data: bytes) -> Request | None:
+def make_request(policy: ImagePolicy, data: bytes) -> Request | None:
     """None for all but baseline JPEGs that are not cut short.
 
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
@@ -44,11 +46,11 @@ def make_request(job: Job, data: bytes) -> Request | None:
         return None
     try:
         header = read_header(data)
-        upright, size = geometry.upright_size(header.size, header.orientation), target_size(job)
-        placement = geometry.place(upright, size, job.fit)
+        upright, size = geometry.upright_size(header.size, header.orientation), policy.size
+        placement = geometry.place(upright, size, policy.fit)
     except BadImageError:
         return None
-    reduction = geometry.reduction(upright, size, job.fit) if job.resample == "fast" else 1
+    reduction = geometry.reduction(upright, size, policy.fit) if policy.resample == "fast" else 1
     if reduction > 1:
         placement = geometry.within(placement, upright, reduced(upright, reduction))
     request = Request(_plain(data, segments, header.orientation), header, reduction, placement)

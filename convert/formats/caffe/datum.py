@@ -4,20 +4,24 @@ Written by hand so that the pixels go straight to their place in a record: a pro
 would copy them twice.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.picture import Shape, shape_text
+from convert.entries import Row
+from convert.picture import Picture, Shape, copy_planes, shape_text
 
 MEAN_START = b"\x08\x01\x10"
 """A BlobProto of one image: its num, and the tag of its channels."""
 
 
 class Datum(NamedTuple):
+    """A parsed record."""
+
     shape: Shape
     """All 0 in an encoded record."""
     data: memoryview
@@ -43,12 +47,21 @@ def raw_head(shape: Shape) -> bytes:
     return b"\x08%b\x10%b\x18%b\x22%b" % (channels, height, width, length)
 
 
-def encoded_head(length: int) -> bytes:
-    return b"\x22" + _varint(length)
-
-
 def tail(label: int, encoded: bool) -> bytes:
     return b"\x28%b\x38%c" % (_varint(label), encoded)
+
+
+def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
+    file, pixels = picture.file, picture.pixels
+    head = raw_head(picture.shape) if file is None else b"\x22" + _varint(len(file))
+    end = len(head) + (math.prod(picture.shape) if file is None else len(file))
+    ending = tail(row.label, encoded=file is not None)
+    record = allocate(end + len(ending))
+    record[: len(head)], record[end:] = head, ending
+    if file is not None:
+        record[len(head) : end] = file
+    elif pixels is not None:
+        copy_planes(pixels, record[len(head) : end])
 
 
 def of_floats(values: Sequence[float]) -> bytes:
@@ -73,15 +86,17 @@ def parse(record: bytes | memoryview) -> Datum:
         while at < len(view):
             tag, at = _read_varint(view, at)
             field, wire = tag >> 3, tag & 7
+            if not 0 < field < 2**29:
+                raise KeyError(field)
             if wire == 0:
                 value, at = _read_varint(view, at)
                 if field < 8:
                     numbers[field] = (value + 2**31) % 2**32 - 2**31
                 continue
             length, at = _read_varint(view, at) if wire == 2 else ({1: 8, 5: 4}[wire], at)
-            if field == 4:
+            if tag == 0x22:
                 data = view[at : at + length]
-            elif field == 6:
+            elif tag in (0x32, 0x35):
                 floats += view[at : at + length]
             at += length
     except (IndexError, KeyError):

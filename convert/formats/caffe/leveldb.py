@@ -7,13 +7,14 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from convert import text
 from convert.errors import ConvertError, DamageError, explain, require
+from convert.formats.checksum import Expected, Piece, Sum, sum_records
 from convert.system import disk
 
 _OPEN_FILES = 64
@@ -72,14 +73,19 @@ class LevelDbWriter:
 
 
 def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
-    (folder / "CURRENT").stat()
     last_key = bytes.fromhex(state["last_key"])
     with contextlib.closing(LevelDbReader(folder)) as reader:
         yield from (item for item in reader.items() if item[0] <= last_key)
 
 
-def is_leveldb(folder: Path) -> bool:
-    return (folder / "CURRENT").is_file() and any(folder.glob("MANIFEST-*"))
+def pieces(expected: Expected, workers: int) -> list[Piece]:
+    reader = LevelDbReader(expected.path)
+
+    def read(beat: Callable[[], None]) -> Sum:
+        with contextlib.closing(reader):
+            return sum_records(reader.items(), beat)
+
+    return [read]
 
 
 class _StandIn:
@@ -108,10 +114,12 @@ class LevelDbReader:
 
     def __init__(self, folder: Path) -> None:
         library()
+        (folder / "CURRENT").stat()
         self._folder = folder
         # Opening a store rewrites most of its files, but not the one that it locks.
         self._pin = disk.PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
         self._stand_ins = self._make_temporary()
+        self._keys: list[bytes] | None = None
         self._opened: dict[int, _StandIn] = {}
         """By process. A child must neither use nor close the one that it has from its parent."""
 
@@ -119,20 +127,27 @@ class LevelDbReader:
         return self.__dict__ | {"_opened": {}}
 
     def __len__(self) -> int:
-        return sum(1 for _ in self.keys())
+        return len(self._keys) if self._keys else sum(1 for _ in self._iterate(include_value=False))
 
-    def keys(self) -> Iterator[bytes]:
-        with self._reading() as db:
-            yield from db.iterator(include_value=False, verify_checksums=True, fill_cache=False)
+    def index(self) -> list[bytes]:
+        """LevelDB finds records by key alone, and the keys lie among the values: it reads all."""
+        if self._keys is None:
+            self._keys = list(self._iterate(include_value=False))
+        return self._keys
 
     def items(self) -> Iterator[tuple[bytes, memoryview]]:
-        with self._reading() as db:
-            for key, value in db.iterator(verify_checksums=True, fill_cache=False):
-                yield key, memoryview(value)
+        return ((key, memoryview(value)) for key, value in self._iterate(include_value=True))
 
-    def get(self, key: bytes) -> memoryview:
+    def item(self, position: int) -> tuple[bytes, memoryview]:
+        key = self.index()[position]
         with self._reading() as db:
-            return memoryview(db.get(key, b"", verify_checksums=True, fill_cache=False))
+            return key, memoryview(db.get(key, b"", verify_checksums=True, fill_cache=False))
+
+    def _iterate(self, include_value: bool) -> Iterator[Any]:
+        with self._reading() as db:
+            yield from db.iterator(
+                include_value=include_value, verify_checksums=True, fill_cache=False
+            )
 
     def close(self) -> None:
         """The store closes once no thread is reading it."""

@@ -5,17 +5,22 @@ pages, so a damaged one crashes it. This finds them by position, and checks each
 Faults are raised as ValueError.
 """
 
+import contextlib
 import mmap
 import os
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
+from convert.formats.checksum import Expected, Piece, Sum, sum_records
+from convert.system import resources
 from convert.system.disk import PinnedFile
 
 _PAGE = struct.Struct("=Q2xHHH")  # Its number, its kind, and where its spare room begins and ends.
@@ -30,6 +35,8 @@ _LEAVES_MAPPED = 16
 
 
 class Meta(NamedTuple):
+    """The head of one of the first two pages, which holds the tree's root."""
+
     kind: int
     magic: int
     version: int
@@ -51,14 +58,12 @@ class Meta(NamedTuple):
 
 
 class Leaf(NamedTuple):
+    """A page of records, and the keys that may lie in it."""
+
     page: int
     low: bytes
     """Looking a key up leads here if it is at least this, and below `high`."""
     high: bytes | None
-
-
-def is_lmdb(folder: Path) -> bool:
-    return (folder / "data.mdb").is_file()
 
 
 class Tree:
@@ -127,7 +132,7 @@ class Tree:
         for number, leaf in enumerate(self.leaves(), 1):
             yield from self.items_of(leaf)
             if number % _LEAVES_MAPPED == 0:
-                self.release()
+                self.close()
 
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""
@@ -170,11 +175,9 @@ class Tree:
                             )
         return digest.hexdigest()
 
-    def release(self) -> None:
+    def close(self) -> None:
         """The map goes when the last value that points into it does."""
         self._view = None
-
-    close = release
 
     def _map(self) -> memoryview:
         with self._file.open(0) as file:
@@ -220,6 +223,22 @@ class Tree:
         if not sound or at + size > end:
             raise _damaged(start // page_size)
         return bytes(view[key_at:key_end]), view[at : at + size]
+
+
+def pieces(expected: Expected, workers: int) -> list[Piece]:
+    tree = Tree(expected.path)
+    if expected.records not in (None, len(tree)):
+        raise ValueError(f"it holds {len(tree):,} of {expected.records:,} records")
+    if expected.checksum and tree.root.map_size != tree.size:  # Readers reserve that much.
+        raise ValueError("the map size in its header has changed")
+    leaves = tree.leaves()
+
+    def read(run: range, beat: Callable[[], None]) -> Sum:
+        with contextlib.closing(tree):
+            items = map(tree.items_of, leaves[run.start : run.stop])
+            return sum_records(chain.from_iterable(items), beat)
+
+    return [partial(read, run) for run in resources.cut_work(len(leaves), tree.size, workers)]
 
 
 def _damaged(page: int) -> ValueError:

@@ -3,15 +3,34 @@
 import os
 from pathlib import Path
 
-from convert.formats.caffe.writer import LABELS
+from convert import text
+from convert.errors import log
+from convert.formats import manifest
+from convert.formats.manifest import Manifest
 
 NAME = "data.prototxt"
 _BATCH = 64
 
 
-def data_layers(
-    stores: list[Path], backend: str, mean: Path | None, label_stores: bool = False
-) -> bytes:
+def files(content: Manifest, out: Path) -> dict[str, bytes]:
+    """For each split that has shards, or labels in stores of their own."""
+    found, mean = {}, out / manifest.MEAN if content.channel_mean else None
+    for folder, shards in content.by_folder().items():
+        stores = [out / shard.path for shard in shards if shard.written]
+        if not stores or (shards[0].path == folder and not content.label_values):
+            continue
+        if empty := [shard.path for shard in shards if not shard.written]:
+            log.warning(
+                f"every image of {text.count(len(empty), 'shard')} was skipped, first {empty[0]}. "
+                f"Caffe crashes on an empty store, so {NAME} leaves those out."
+            )
+        found[f"{folder}/{NAME}"] = _layers(
+            stores, content.format, mean, bool(content.label_values)
+        )
+    return found
+
+
+def _layers(stores: list[Path], backend: str, mean: Path | None, label_stores: bool) -> bytes:
     batch = max(1, _BATCH // len(stores))
     transform = f"  transform_param {{ mean_file: {_quoted(mean)} }}\n" if mean else ""
     layers = [
@@ -24,7 +43,9 @@ def data_layers(
         layers.append(_data_layer(f"shard{index}", tops, transform, store, backend, batch))
         if label_stores:
             layers.append(
-                _data_layer(f"labels{index}", [label], "", store / LABELS, backend, batch)
+                _data_layer(
+                    f"labels{index}", [label], "", store / manifest.LABEL_STORE, backend, batch
+                )
             )
     for top in ("data", "label"):
         bottoms = "".join(f'  bottom: "{top}{index}"\n' for index in range(len(stores)))

@@ -1,67 +1,36 @@
 """The records of an LMDB or a LevelDB of Datums."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.formats.base import Image, Labels
+from convert.formats.base import Reader
 from convert.formats.caffe import datum
 from convert.formats.caffe.leveldb import LevelDbReader
 from convert.formats.caffe.lmdb_tree import Tree
+from convert.formats.record import Image, Labels
 from convert.picture import Shape
 
 _MOST_TAILS = 1 << 16
 
 
-class _KeyedLevelDb:
-    """LevelDB finds records by key alone, and the keys lie among the values: it reads them all."""
+class CaffeReader(Reader):
+    """A store of images, and perhaps one of their labels."""
 
-    def __init__(self, folder: Path) -> None:
-        self._reader = LevelDbReader(folder)
-        self._keys: list[bytes] | None = None
-
-    def __len__(self) -> int:
-        return len(self.index())
-
-    def index(self) -> list[bytes]:
-        if self._keys is None:
-            self._keys = list(self._reader.keys())
-        return self._keys
-
-    def item(self, position: int) -> tuple[bytes, memoryview]:
-        key = self.index()[position]
-        return key, self._reader.get(key)
-
-    def release(self) -> None:
-        """LevelDB bounds its own maps, and opening it again would replay its log."""
-
-    def close(self) -> None:
-        self._reader.close()
-
-
-class CaffeReader:
-    def __init__(
-        self, folder: Path, backend: str, classes: Sequence[str] | None, labels: Path | None
-    ) -> None:
-        self.classes = classes
-        store = Tree if backend == "lmdb" else _KeyedLevelDb
-        self._store = store(folder)
-        self._values = store(labels) if labels else None
+    def __init__(self, stores: list[Tree | LevelDbReader], classes: Sequence[str] | None) -> None:
+        self.classes, self._stores = classes, stores
+        self._store, self._values = stores[0], stores[1] if stores[1:] else None
+        for store in stores:
+            store.index()  # Now, so that the processes made after this need not.
+        if self._values is not None and len(self._values) != len(self):
+            raise ValueError(f"it has {len(self):,} images but {len(self._values):,} labels")
         self._layout: tuple[bytes, Shape, int, dict[bytes, int]] = (b"", (0, 0, 0), 0, {})
         """Of the last raw record: its head, its shape, where its pixels end, and tails seen."""
 
     def __len__(self) -> int:
         return len(self._store)
-
-    def prepare(self) -> None:
-        self._store.index()
-        if self._values is not None and len(self._values) != len(self):
-            raise ValueError(f"it has {len(self):,} images but {len(self._values):,} labels")
-        if self._values is not None:
-            self._values.index()
 
     def labels(self, index: int) -> Labels:
         key, value = self._store.item(index)
@@ -77,15 +46,11 @@ class CaffeReader:
         image, label = self._parse(self._store.item(index)[1])
         return image, label if self._values is None else self._floats(index).copy()
 
-    def release(self) -> None:
-        self._store.release()
-        if self._values is not None:
-            self._values.release()
-
-    def close(self) -> None:
-        self._store.close()
-        if self._values is not None:
-            self._values.close()
+    def release(self, close: bool = False) -> None:
+        for store in self._stores:
+            # LevelDB bounds its own maps, and opening it again would replay its log.
+            if close or isinstance(store, Tree):
+                store.close()
 
     def _floats(self, index: int) -> NDArray[np.float32]:
         assert self._values is not None

@@ -27,6 +27,8 @@ class Part(NamedTuple):
 
 
 class Column(NamedTuple):
+    """Its type, and where its values lie."""
+
     type: Type
     parts: list[Part]
 

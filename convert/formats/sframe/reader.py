@@ -36,7 +36,7 @@ class _Cached(NamedTuple):
 class SFrameReader:
     """Holds no file open, so it may be pickled, forked, and shared between threads.
 
-    Values are int, float, str, list, dict, datetime, None, `values.Image`, or NumPy arrays.
+    Values are int, float, str, list, dict, datetime, None, `values.TuriImage`, or NumPy arrays.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from convert.entries import Rect
-from convert.formats.base import Image, Labels, target
+from convert.formats.base import Reader
+from convert.formats.record import Image, Labels
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.values import Type
 
@@ -15,7 +16,9 @@ _LABEL_TYPES = (Type.STR, Type.INT, Type.FLOAT, Type.ARRAY)
 _LABEL_NAMES = ("label", "labels", "class", "target", "category")
 
 
-class SFrameRecords:
+class SFrameRecords(Reader):
+    """Some rows of a frame, as images and labels."""
+
     def __init__(self, frame: SFrameReader, rows: range, classes: Sequence[str] | None) -> None:
         if rows.stop > len(frame):
             raise ValueError(f"its frame has only {len(frame):,} rows")
@@ -38,9 +41,6 @@ class SFrameRecords:
 
     def __len__(self) -> int:
         return len(self._rows)
-
-    def prepare(self) -> None:
-        """The reader finds a segment's blocks in one read."""
 
     def labels(self, index: int) -> Labels:
         row = self._rows[index]
@@ -71,14 +71,6 @@ class SFrameRecords:
         if image.channels not in (1, 3, 4) or not 0 < len(image.data) == math.prod(shape):
             raise ValueError(f"it has {len(image.data):,} values for a shape of {shape}")
         return Image(None, np.frombuffer(image.data, np.uint8).reshape(shape)[:, :, :3])
-
-    def sample(self, index: int) -> tuple[Image, Any]:
-        return self.image(index), target(self.labels(index))
-
-    def release(self) -> None:
-        """The reader holds nothing open."""
-
-    close = release
 
     def _find_classes(self) -> list[str] | None:
         if self._boxes:

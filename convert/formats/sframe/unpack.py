@@ -14,7 +14,7 @@ from convert.formats.sframe.values import (
     MIXED,
     RAW,
     TAGGED,
-    Image,
+    TuriImage,
     Type,
 )
 
@@ -177,11 +177,11 @@ def _text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def _image(cursor: _Cursor) -> Image:
+def _image(cursor: _Cursor) -> TuriImage:
     height, width, channels, kind, size = IMAGE_HEAD.unpack(cursor.take(IMAGE_HEAD.size))
     if kind == RAW and size != height * width * channels:
         raise ValueError(f"an image has {size:,} bytes for {channels}x{height}x{width} pixels")
-    return Image(height, width, channels, kind, cursor.take(size))
+    return TuriImage(height, width, channels, kind, cursor.take(size))
 
 
 def _datetime(cursor: _Cursor) -> datetime:

@@ -8,6 +8,8 @@ import numpy as np
 
 
 class Type(IntEnum):
+    """Of a column or a value, by Turi's numbers."""
+
     INT = 0
     FLOAT = 1
     STR = 2
@@ -35,7 +37,9 @@ BLOCK_ENTRY = np.dtype(
 LZ4, TYPED, MIXED, EXTENDED = 1, 2, 4, 8
 
 
-class Image(NamedTuple):
+class TuriImage(NamedTuple):
+    """A value of an image column."""
+
     height: int
     width: int
     channels: int

@@ -1,8 +1,8 @@
-"""Writing one segment of a frame, and the index files that join a frame's segments."""
+"""Writing one segment of a frame."""
 
 import contextlib
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Entries, Row
-from convert.formats import appendfile, checksum
 from convert.formats.appendfile import AppendFile
+from convert.formats.base import Writer
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
 from convert.picture import Picture
 from convert.plan import Shard
 from convert.system import disk
 
-_LOG = "rows.log"
+LOG = "rows.log"
 _LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])
 _BLOCK_ROWS = 256
 _ROWS_AT_ONCE = 256 * _BLOCK_ROWS
@@ -60,12 +60,7 @@ def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview])
         rgb[...] = pixels[:, :, ::-1]
 
 
-def check_unfinished(folder: Path, shard: Shard, state: dict[str, Any]) -> None:
-    appendfile.check(folder / index.segment_name(shard.index), state["segment"])
-    appendfile.check(folder / _LOG, state["log"])
-
-
-class SegmentWriter:
+class SegmentWriter(Writer):
     """Appends the records as they come, and the names, the labels and the footer at the end.
 
     Only the footer says where a block lies, so until then a log beside the segment does. Nothing
@@ -78,12 +73,9 @@ class SegmentWriter:
             path = folder / index.segment_name(shard.index)
             self._segment = AppendFile(path, state and state["segment"])
             stack.callback(self._segment.close)
-            self._log = AppendFile(folder / _LOG, state and state["log"])
+            self._log = AppendFile(folder / LOG, state and state["log"])
             stack.callback(self._log.close)
             self._closing = stack.pop_all()
-
-    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
-        return True
 
     def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
         at, logged = self._segment.size, []
@@ -91,8 +83,8 @@ class SegmentWriter:
             image = pack.image_block_size(value)
             logged.append((row.number - self._shard.first_number, at, image, len(value) - image))
             at += len(value)
-        self._segment.append(values)
-        self._log.append([np.array(logged, _LOG_ENTRY).tobytes()])
+        self._segment.write(values)
+        self._log.write([np.array(logged, _LOG_ENTRY).tobytes()])
 
     def checkpoint(self) -> dict[str, Any]:
         return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
@@ -132,7 +124,7 @@ class SegmentWriter:
                 else:
                     block = pack.integers(entries.labels[picked])
                 blocks.append((self._segment.size, len(block), len(picked)))
-                self._segment.append([block])
+                self._segment.write([block])
         return blocks
 
     def _logged(self) -> Iterator[NDArray[np.void]]:
@@ -141,7 +133,7 @@ class SegmentWriter:
                 yield np.frombuffer(data, _LOG_ENTRY)
 
     def _write_number(self, number: int) -> None:
-        self._segment.append([struct.pack("<Q", number)])
+        self._segment.write([struct.pack("<Q", number)])
 
     def _write_entries(
         self, at: NDArray[np.int64], size: NDArray[np.int64], values: NDArray[np.int64] | int
@@ -149,12 +141,4 @@ class SegmentWriter:
         entries = np.zeros(len(at), BLOCK_ENTRY)
         entries["at"], entries["stored"], entries["size"] = at, size, size
         entries["values"], entries["flags"] = values, TYPED
-        self._segment.append([entries.tobytes()])
-
-
-def write_index(folder: Path, entries: Entries, segments: Mapping[str, int]) -> dict[str, str]:
-    """Make one frame of these segments, and return the checksum of each file that does it."""
-    files = index.index_files(columns(entries), segments)
-    for name, content in files.items():
-        disk.replace(folder / name, content)
-    return {name: checksum.to_text(checksum.of_bytes(content)) for name, content in files.items()}
+        self._segment.write([entries.tobytes()])

@@ -4,7 +4,6 @@ import dataclasses
 from array import array
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convert import text
 from convert.entries import Boxes, Entries
@@ -87,7 +86,7 @@ class BoxesBuilder:
         self._refuse_fractions(boxes)
         names = b"".join(name + b"\0" for name in self._images)
         places = np.array(self._places, np.uint32)
-        entries = Entries.pack(self._origin, names, _rarest(boxes), places)
+        entries = Entries.pack(self._origin, names, boxes.rarest_classes(), places)
         return dataclasses.replace(entries, classes=classes.names, boxes=boxes)
 
     def _refuse_fractions(self, boxes: Boxes) -> None:
@@ -97,13 +96,3 @@ class BoxesBuilder:
                 f"{self._origin}: no coordinate is above 1, so they look like fractions of the "
                 "image. Give them in pixels."
             )
-
-
-def _rarest(boxes: Boxes) -> NDArray[np.int32]:
-    rarest = np.full(len(boxes.frames), -1, np.int32)
-    if len(boxes.labels):
-        by_rank = np.argsort(np.bincount(boxes.labels), kind="stable")
-        ranks = np.argsort(by_rank)[boxes.labels]
-        some = np.diff(boxes.offsets) > 0
-        rarest[some] = by_rank[np.minimum.reduceat(ranks, boxes.offsets[:-1][some])]
-    return rarest

@@ -1,13 +1,12 @@
 """Boxes in JSON: COCO's, and Create ML's."""
 
 import json
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import BoxesBuilder, around, number
 from convert.labels.classes import Classes
 from convert.labels.lines import LineError
@@ -15,7 +14,6 @@ from convert.labels.textfile import as_text
 
 Item = dict[str, Any]
 _CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
-log = logging.getLogger("convert")
 
 
 def parse_json(content: bytes, origin: str, classes: Classes | None) -> Entries:

@@ -10,8 +10,9 @@ from convert.labels.boxes.builder import BoxesBuilder, around, between, number
 from convert.labels.classes import Classes
 from convert.labels.decimals import Marks, with_point
 from convert.labels.layout import Table
-from convert.labels.lines import NUMBER, Exists, LineError
+from convert.labels.lines import NUMBER, LineError
 from convert.labels.tables import is_aside
+from convert.storage.root import Exists
 
 ToEdges = Callable[[float, float, float, float], tuple[float, ...]]
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")

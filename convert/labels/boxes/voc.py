@@ -11,7 +11,8 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.labels.boxes.builder import BoxesBuilder, between, number
 from convert.labels.classes import Classes
-from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, Exists, LineError
+from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
+from convert.storage.root import Exists
 
 MAX_XML_BYTES = 200_000_000
 _DECLARED = re.compile(rb"\s*<\?xml[^>]*?encoding=[\"']([\w.-]+)")

@@ -1,0 +1,183 @@
+"""The commands that take finished datasets."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+import convert
+from convert import catalog, text
+from convert.cli.command import Command, say, switch, value
+from convert.errors import ConvertError, UsageError
+from convert.job import local_path
+from convert.report.summary import summary
+from convert.system import resources
+
+WORKERS = value(
+    "--workers",
+    "N",
+    "Reading processes. Default: the usable cores.",
+    type=click.IntRange(1, 4096),
+    default=resources.usable_cores,
+)
+
+
+@click.command(
+    cls=Command,
+    params=[
+        value(
+            "--to --backend", "FORMAT", "lmdb (the default) or leveldb.", default=catalog.DEFAULT
+        ),
+        switch("--overwrite", "Replace existing output, once the new one is complete."),
+    ],
+    short_help="Join shards or stores into one.",
+)
+@click.argument("inputs", nargs=-1, required=True, metavar="IN...")
+@click.argument("out")
+def merge(inputs: tuple[str, ...], out: str, to: str, overwrite: bool) -> None:
+    """\b
+    Examples:
+      convert merge train_shards train_lmdb
+      convert merge train_lmdb more_lmdb all_lmdb
+
+    Records are copied without decoding. One dataset's shards keep their keys; the keys of several
+    stores, which may be Caffe's, are numbered anew.
+    """
+    say(summary(convert.merge(inputs, out, to=to, overwrite=overwrite, progress=True)))
+
+
+@click.command(
+    cls=Command,
+    params=[
+        switch("--json", "Print the same as JSON, with every class."),
+        value("--sheet", "FILE.png", "Also draw a contact sheet, with labels and boxes."),
+    ],
+    short_help="Show what a dataset holds.",
+)
+@click.argument("dataset")
+def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
+    """\b
+    Examples:
+      convert inspect train_lmdb
+      convert inspect --sheet look.png photos.sframe
+
+    With a manifest the answer comes at once. Without one, every record's label and shape is read.
+    """
+    from convert.commands.inspect import as_text, gather
+    from convert.dataset.find import find
+
+    if sheet is not None:
+        sheet = os.fspath(local_path("--sheet", sheet))
+        if not sheet.lower().endswith(".png"):
+            raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
+    info = find(dataset)
+    found = gather(info, show_progress=True)
+    click.echo(json.dumps(found, indent=1) if options["json"] else as_text(found))
+    if sheet is not None:
+        from convert.dataset.records import Records
+        from convert.report.sheet import draw_sheet
+
+        draw_sheet(Records(info), Path(sheet))
+
+
+@click.command(
+    cls=Command,
+    params=[switch("--decode", "Decode every record even where there are checksums."), WORKERS],
+    short_help="Check a dataset for damage.",
+)
+@click.argument("dataset")
+def verify(dataset: str, decode: bool, workers: int) -> None:
+    """\b
+    Examples:
+      convert verify train_lmdb
+      convert verify train/shard-00003
+
+    Reads everything and checks it against the manifest's checksums. Without a manifest, checks
+    that every record parses and decodes. Names each damaged shard, and then exits with 1.
+    """
+    from convert.commands.verify import verify_dataset
+    from convert.dataset.find import find
+
+    info = find(dataset)
+    verdict = verify_dataset(info, decode, workers, show_progress=True)
+    for fault in verdict.faults:
+        say(fault)
+    if verdict.faults:
+        raise ConvertError(f"{text.show(dataset)} is damaged.")
+    checks = ["the checksums match"] if info.manifest else []
+    checks += ["every record decodes"] if decode or not info.manifest else []
+    records = text.count(verdict.records, "record")
+    click.echo(f"{text.show(dataset)} is sound: {records}, and {' and '.join(checks)}.")
+
+
+@click.command(
+    cls=Command,
+    params=[
+        switch(
+            "--fix-extensions", "Add the right extension to names without it. Keys then change."
+        ),
+        WORKERS,
+    ],
+    short_help="Write a dataset's images as files.",
+)
+@click.argument("dataset")
+@click.argument("folder", metavar="DIR")
+def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> None:
+    """\b
+    Examples:
+      convert export train_lmdb train_files
+      convert export --fix-extensions photos.sframe/val val_files
+
+    Writes DIR/images and a list, and prints the command that converts them back to the same
+    records. Encoded records are written untouched, and raw ones as PNG under their own names.
+    """
+    from convert.commands.export import export_dataset
+    from convert.dataset.records import open_records
+
+    path = Path(local_path("DIR", folder))
+    records = open_records(dataset)
+    commands = export_dataset(records, path, fix_extensions, workers, show_progress=True)
+    say(f"Wrote {text.count(len(records), 'record')} to {text.show(folder)}. To convert them back:")
+    for command in commands:
+        click.echo(command.encode("utf-8", "surrogateescape"))
+
+
+@click.command(
+    cls=Command,
+    params=[
+        value(
+            "--backend",
+            "FORMAT",
+            "Caffe's flag: lmdb or leveldb. The files tell the format anyway.",
+            type=click.Choice(catalog.MERGEABLE),
+        ),
+        WORKERS,
+    ],
+    short_help="Compute a dataset's mean image.",
+)
+@click.argument("dataset")
+@click.argument("file", required=False)
+def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> None:
+    """\b
+    Examples:
+      convert mean train_lmdb mean.binaryproto
+      compute_image_mean --backend=leveldb train_leveldb mean.binaryproto
+
+    Writes the mean as Caffe's BlobProto, and prints each channel's mean, in the order B, G, R.
+    Without FILE it only prints. Of several splits, the first is used.
+    """
+    from convert.commands.mean import check_replaceable, compute_mean, save
+    from convert.dataset.records import open_records
+
+    path = None if file is None else Path(local_path("FILE", file))
+    if path:
+        check_replaceable(path)
+    result = compute_mean(open_records(dataset), workers, show_progress=True)
+    if path:
+        save(result, path)
+    # Scripts look for these lines in the log of Caffe's tool.
+    say(f"Processed {result.records} files.")
+    say(f"Number of channels: {len(result.planes)}")
+    for channel, plane in enumerate(result.planes):
+        say(f"mean_value channel [{channel}]: {plane.mean():g}")

@@ -1,0 +1,60 @@
+"""Whether stores hold what the manifest says. This needs neither NumPy nor OpenCV, whose import
+would take as long as checking a gigabyte."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pkgutil import resolve_name
+
+from convert import text
+from convert.catalog import FormatInfo
+from convert.dataset.find import DatasetInfo, describe_fault
+from convert.errors import DamageError
+from convert.formats.checksum import Expected, Piece, Sum, to_text
+from convert.formats.manifest import Manifest, Store
+
+
+def expectations(store: Store) -> Iterator[Expected]:
+    shard = store.shard
+    yield (
+        Expected(store.path, shard.checksum, shard.written, shard.file_bytes)
+        if shard
+        else Expected(store.path, None)
+    )
+    if store.labels:
+        yield Expected(store.labels, shard.labels_checksum if shard else None, store.written)
+
+
+def pieces(kind: FormatInfo, expected: Expected, workers: int) -> list[Piece]:
+    found: list[Piece] = resolve_name(kind.checker)(expected, workers)
+    return found
+
+
+def mismatch(expected: Expected, sums: list[Sum]) -> str | None:
+    if expected.records not in (None, records := sum(found.records for found in sums)):
+        return f"it holds {records:,} of {expected.records:,} records"
+    if expected.checksum not in (None, total := to_text(sum(found.checksum for found in sums))):
+        return f"its checksum is {total}, but the manifest has {expected.checksum}"
+    return None
+
+
+def check_store(kind: FormatInfo, store: Store, read_all: bool) -> None:
+    """Raises DamageError, in this process. Unless told to read all, it goes by sizes and counts."""
+    for expected in expectations(store):
+        try:
+            parts = pieces(kind, expected, 1)
+            fault = read_all and mismatch(expected, [read(lambda: None) for read in parts])
+        except (ValueError, FileNotFoundError) as error:
+            fault = describe_fault(error)
+        if fault:
+            raise DamageError(f"{text.show(expected.path)} is damaged: {fault}.")
+
+
+def check_present(info: DatasetInfo, content: Manifest) -> None:
+    """Raises DamageError if a file of the dataset is gone or has the wrong size."""
+    for store, shard in zip(info.stores, content.shards, strict=True):
+        # LevelDB's files change with use, so only their total can raise a doubt.
+        is_small = replace(info, stores=[store]).size() < (shard.record_bytes or 0)
+        check_store(info.format, store, read_all=is_small)
+    for name in content.index_files or ():
+        if not (info.folder / name).exists():
+            raise DamageError(f"{text.show(info.folder / name)} is missing.")

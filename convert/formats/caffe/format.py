@@ -1,0 +1,134 @@
+"""LMDB and LevelDB as formats. They hold the same records, and differ only in the store."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.decode.base import ImagePolicy
+from convert.decode.encode import extension
+from convert.decode.header import Header
+from convert.entries import Entries
+from convert.errors import log
+from convert.formats.base import Format, Reader, Serializer, State, Writer, warn_of_rounding
+from convert.formats.caffe import datum, leveldb, lmdb, prototxt
+from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
+from convert.formats.caffe.lmdb import LmdbWriter
+from convert.formats.caffe.lmdb_tree import Tree
+from convert.formats.caffe.reader import CaffeReader
+from convert.formats.caffe.writer import Backend, CaffeWriter, PairWriter
+from convert.formats.checksum import sum_records
+from convert.formats.manifest import LABEL_STORE, Manifest, Store
+from convert.job import Job
+from convert.picture import Shape
+from convert.plan import Shard
+
+_PAGE = 4096
+_DECODES = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
+_OWN_NAMES = re.compile(r"data\.mdb|lock\.mdb|CURRENT|LOCK|LOG|MANIFEST-\d+|\d+\.(ldb|log)")
+
+
+class Caffe(Format):
+    """Datums under Caffe's keys."""
+
+    backend: Backend
+    open_store: Callable[[Path], Tree | LevelDbReader]
+    checkpointed_items: Callable[[Path, State], Iterator[tuple[bytes, memoryview]]]
+
+    def prepare(self, job: Job, entries: Entries) -> Job:
+        warn_of_rounding(entries)
+        return super().prepare(job, entries)
+
+    def advise(self, job: Job, entries: Entries) -> None:
+        if job.gray and job.encoded and not (job.resize or job.encode_type or job.quality):
+            log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
+        if entries.values is None and not job.shuffle and _is_grouped(entries.labels):
+            log.warning(
+                f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
+                "batch would hold one class. For a training set, add --shuffle."
+            )
+
+    def image_policy(self, job: Job) -> ImagePolicy:
+        return super().image_policy(job)._replace(type_from_name=True, keeps=_keeps)
+
+    def record_size(self, job: Job, shape: Shape) -> int:
+        return math.prod(shape) + 16
+
+    def stored_size(self, entries: Entries, record: int) -> float:
+        return record + self._node_size(entries)
+
+    def label_size(self, entries: Entries) -> float:
+        count = entries.label_values
+        return count and self.stored_size(entries, len(datum.of_floats([0] * count)))
+
+    def _node_size(self, entries: Entries) -> float:
+        """Of a key, and what the store keeps beside it."""
+        return 9 + entries.name_bytes + 10
+
+    def is_own_name(self, path: PurePath) -> bool:
+        name = re.sub(r"^shard-\d{5}(/|$)", "", str(path)).partition("/")[0]
+        return name in ("", LABEL_STORE, prototxt.NAME) or bool(_OWN_NAMES.fullmatch(name))
+
+    def serializer(self, job: Job) -> Serializer:
+        return datum.serialize
+
+    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+        if labels := shard.entries.label_values:
+            return PairWriter(folder, self.backend, labels, state)
+        return CaffeWriter(folder, self.backend, state)
+
+    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
+        stores = {folder: state}
+        if shard.entries.label_values:
+            stores = {folder: state["images"], folder / LABEL_STORE: state["labels"]}
+        for path, own in stores.items():
+            items = self.checkpointed_items(path, own["store"])
+            if sum_records(items, lambda: None).checksum != own["checksum"]:
+                raise ValueError("its records have changed since its checkpoint")
+
+    def side_files(
+        self, job: Job, entries: Entries, manifest: Manifest, out: Path
+    ) -> dict[str, bytes]:
+        return prototxt.files(manifest, out)
+
+    def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
+        stores = [self.open_store(path) for path in (store.path, store.labels) if path]
+        return CaffeReader(stores, manifest.classes if manifest else None)
+
+
+class Lmdb(Caffe):
+    """Caffe's default store: a B+tree in one file."""
+
+    backend, open_store = LmdbWriter, Tree
+    checkpointed_items = staticmethod(lmdb.checkpointed_items)
+
+    def stored_size(self, entries: Entries, record: int) -> float:
+        if record + (node := self._node_size(entries)) < _PAGE / 2 - 8:
+            return _PAGE / ((_PAGE - 16) // (record + node))
+        return math.ceil((record + 16) / _PAGE) * _PAGE + node + 8  # Pages of its own.
+
+
+class LevelDb(Caffe):
+    """Caffe's other store: sorted tables and a log."""
+
+    backend, open_store = LevelDbWriter, LevelDbReader
+    checkpointed_items = staticmethod(leveldb.checkpointed_items)
+
+
+def _keeps(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+    """Caffe 1.0's rule: a type with its dot keeps the files of that extension, and one without
+    encodes them all again."""
+    as_named = policy.encode_type.lower() in ("", "." + extension(name))
+    return policy.size is None and header.kind in _DECODES and as_named
+
+
+def _is_grouped(labels: NDArray[np.int32]) -> bool:
+    """Whether the class changes far less often than in a shuffled list."""
+    counts = np.unique(labels, return_counts=True)[1]
+    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
+    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
+    in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
+    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)

@@ -1,0 +1,78 @@
+"""One record, whichever format held it, as it is read back."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.entries import Rect
+from convert.picture import Shape
+
+
+class Labels(NamedTuple):
+    """All of a record but its image."""
+
+    name: bytes
+    """Its file's name, or empty if the format keeps none."""
+    label: int | None = None
+    class_name: str | None = None
+    values: tuple[float, ...] = ()
+    """All its labels, if it has several or they are fractions."""
+    rects: tuple[Rect, ...] | None = None
+    """None unless the dataset is one of boxes."""
+
+
+class Image(NamedTuple):
+    """Either an image file, or pixels. Both may point into the dataset's own files."""
+
+    file: bytes | memoryview | None = None
+    pixels: NDArray[Any] | None = None
+    """Height, width, channels, with any strides. Three channels are R, G, B."""
+
+    def shape(self) -> Shape:
+        if self.pixels is not None:
+            height, width, channels = self.pixels.shape
+            return channels, height, width
+        from convert.decode.header import read_header
+
+        header = read_header(bytes(self.file or b""))
+        return header.channels, header.size[1], header.size[0]
+
+    def rgb(self) -> NDArray[Any]:
+        """A new array, in C order. As in Caffe and Turi Create, EXIF does not turn a JPEG."""
+        import cv2  # Here, since a mean of raw records takes less time than this import.
+
+        if (pixels := self.pixels) is not None:
+            if pixels.shape[2] != 3 or pixels.strides[1] != 1:
+                return np.array(pixels, order="C")
+            planes = pixels[..., 0], pixels[..., 1], pixels[..., 2]
+            return cv2.merge(planes)  # NumPy's strided copy is many times slower.
+        from convert.decode.header import read_header
+        from convert.decode.pixels import decode
+
+        data = bytes(self.file or b"")
+        header = read_header(data)._replace(orientation=1)
+        decoded = decode(data, header, gray=header.channels == 1)
+        # Not cvtColor, which starts a pool of threads that would not survive a fork.
+        return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])
+
+    def check(self) -> None:
+        """Raises ValueError or BadImageError if Caffe or Turi Create could not decode the file."""
+        if self.file is None:
+            return
+        self.rgb()
+        if self.file[:4] == b"\x89PNG":  # We decode one with a wrong CRC, but they do not.
+            from convert.decode.header import open_with_pillow
+
+            with open_with_pillow(bytes(self.file)) as image:
+                try:
+                    image.verify()
+                except (SyntaxError, OSError) as error:
+                    raise ValueError(f"the PNG is damaged: {error}") from None
+
+
+def target(labels: Labels) -> Any:
+    """The label as training code gets it."""
+    if labels.rects is not None:
+        return [rect._asdict() for rect in labels.rects]
+    return np.array(labels.values, np.float32) if labels.values else labels.label or 0

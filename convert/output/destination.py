@@ -1,0 +1,156 @@
+"""Where a finished dataset goes, and what it may replace there."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from convert import text
+from convert.dataset.find import format_of
+from convert.errors import ConvertError
+from convert.formats import manifest
+from convert.formats.manifest import Manifest
+from convert.job import PathLike
+from convert.output.checkpoint import Checkpoint
+from convert.output.workspace import LOCK, Workspace
+from convert.plan import Shard
+from convert.system import disk, signals
+
+
+class TakenError(ConvertError):
+    """The work is finished and kept, but something else has its place."""
+
+
+class Destination(Protocol):
+    """Takes each finished shard, and then commits the whole."""
+
+    def check(self) -> None:
+        """Before any work, refuse if the dataset could not be put here."""
+
+    def add(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+        """Take the complete store in a shard's working folder. This may be done twice."""
+
+    def commit(
+        self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
+    ) -> None:
+        """Write the side files and the manifest, and a copy of the mean. The dataset appears."""
+
+
+class LocalFolder:
+    """OUT on a disk. The dataset is put together in the workspace, and appears by one rename."""
+
+    def __init__(self, work: Workspace, overwrite: bool, inputs: Sequence[PathLike] = ()) -> None:
+        self._work, self._overwrite, self._inputs = work, overwrite, inputs
+        self.out, self.shown = work.out, work.shown
+
+    def check(self) -> None:
+        """Before any work. `publish` decides again."""
+        for source in self._inputs:
+            if Path(os.path.realpath(source)).is_relative_to(self._work.folder):
+                raise ConvertError(
+                    f"{text.show(source)} lies in the folder where {self.shown} is made, which "
+                    "would delete it. Move it, or choose another output."
+                )
+        if self._work.is_finished() and not (self._overwrite or self._work.is_unfinished()):
+            raise ConvertError(
+                f"an earlier run finished {self.shown}, but could not publish it. "
+                f"{self._how_to_publish(self.shown)} Or add --overwrite to discard it."
+            )
+        if obstacle := self._obstacle():
+            raise ConvertError(" ".join(obstacle))
+
+    def add(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+        saved.collect(folder, self._work.draft / shard.path)
+
+    def commit(
+        self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
+    ) -> None:
+        draft, files = self._work.draft, dict(files)
+        if content.classes:
+            files[manifest.LABELS] = [manifest.labels_file(content.classes)]
+        for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
+            disk.replace(draft / name, pieces)
+        copy = (
+            None
+            if mean is None
+            else (self._work.drafted(mean), (draft / manifest.MEAN).read_bytes())
+        )
+        self.publish(copy)
+
+    def publish(self, beside: tuple[Path, bytes] | None = None) -> None:
+        """Make the draft OUT, if what is there now may go, and write a file `beside` it.
+
+        Raises TakenError and keeps the work if either place is taken.
+        """
+        self._work.mark_finished()
+        if obstacle := self._obstacle():
+            raise TakenError(f"{obstacle[0]} {self._how_to_publish(self.shown)}")
+        if beside and not put_file(
+            *beside, self._overwrite or beside[0].is_relative_to(self._work.draft)
+        ):
+            shown = text.show(beside[0])
+            raise TakenError(f"{shown} already exists. {self._how_to_publish(shown)}")
+        try:
+            with signals.held_back():
+                self._work.rename_draft(swap=self._overwrite and self._work.has_output())
+        except OSError as error:
+            cause = f"cannot rename the new dataset to {self.shown}: {error.strerror}."
+            raise TakenError(f"{cause} {self._how_to_publish(self.shown)}") from None
+
+    def _obstacle(self) -> tuple[str, str] | None:
+        """Why what is at OUT must stay, and what the user can do."""
+        if not self._work.has_output():
+            return None
+        if not self._overwrite:
+            return f"{self.shown} already exists.", "Add --overwrite to replace it."
+        elsewhere = "Choose another output."
+        for source in self._inputs:
+            if Path(os.path.realpath(source)).is_relative_to(self.out):
+                cause = f"replacing {self.shown} would delete the input {text.show(source)}."
+                return cause, elsewhere
+        if whole := self._dataset_around():
+            cause = f"{self.shown} is a part of the dataset {text.show(whole)}"
+            return f"{cause}, which replacing it would damage.", elsewhere
+        if not (_is_store(self.out) or manifest.is_ours(self.out)):
+            cause = f"{self.shown} is not a dataset, so --overwrite will not delete it."
+            return cause, "Remove it yourself, or choose another output."
+        for inner in (*self.out.glob("*/"), *self.out.glob("*/*/")):
+            is_other = manifest.is_ours(inner) or (inner / LOCK).exists() or inner.is_mount()
+            if is_other and inner.resolve() == inner:
+                cause = f"replacing {self.shown} would delete {text.show(inner)}, inside it."
+                return cause, "Move that away, or choose another output."
+        return None
+
+    def _dataset_around(self) -> Path | None:
+        """The dataset of which OUT is a split, a shard, or the store of labels."""
+        part = self.out
+        if part.name == manifest.LABEL_STORE and _is_store(part.parent):
+            return part.parent
+        if (part / manifest.NAME).exists():
+            return None
+        located = manifest.locate(part)
+        return located[0] if located else None
+
+    def _how_to_publish(self, obstacle: str) -> str:
+        command = ": " + text.show(shlex.join(["mv", "-T", str(self._work.draft), str(self.out)]))
+        if self._work.is_unfinished():
+            command = " the same command with --resume."
+        return (
+            f"The finished dataset is kept in {text.show(self._work.draft)}. To publish it, "
+            f"move {obstacle} away and run{command}"
+        )
+
+
+def put_file(path: Path, content: bytes, overwrite: bool) -> bool:
+    """False if another file is there, and must stay."""
+    with disk.writing(path):
+        if path.exists() and not overwrite:
+            return path.stat().st_size == len(content) and path.read_bytes() == content
+        disk.make_folder(path.parent)
+        disk.replace(path, content)
+    return True
+
+
+def _is_store(folder: Path) -> bool:
+    return bool((kind := format_of(folder)) and kind.shard_is == "folder")

@@ -1,0 +1,124 @@
+"""One shard's working folder: writing it with checkpoints, and checking it against the last."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from convert import text
+from convert.dataset.checks import check_store
+from convert.dataset.find import describe_fault
+from convert.entries import Row
+from convert.errors import DamageError, log
+from convert.formats import manifest
+from convert.formats.base import Format, State
+from convert.formats.manifest import ShardEntry, Store
+from convert.labels.skipped import format_rows
+from convert.output import checkpoint
+from convert.output.checkpoint import STORE, Checkpoint
+from convert.plan import Shard
+from convert.stats import RecordStats
+from convert.system import disk
+
+_LONG_READ = 1 << 30
+
+
+class ShardWriter:
+    """Goes on from the checkpoint in `folder`, with the store and the list of skipped images."""
+
+    def __init__(self, kind: Format, shard: Shard, folder: Path, saved: Checkpoint) -> None:
+        self._folder, self._labelled, self._state = folder, shard.entries.labelled, saved
+        self.stats, self.saved = saved.stats, saved.stats.done
+        """What has been written, and how many images the last checkpoint covers."""
+        if not saved.writer:
+            checkpoint.discard(folder)
+        (folder / STORE).mkdir(exist_ok=True)
+        with open(folder / manifest.SKIPPED, "a+b") as file:
+            file.truncate(saved.skipped_bytes)
+            file.seek(0)
+            self._skipped = xxhash.xxh3_64(file.read())
+        self._unsaved_skips = bytearray()
+        self._writer = kind.open_writer(shard, folder / STORE, saved.writer)
+
+    def append(
+        self,
+        rows: list[Row],
+        values: list[memoryview],
+        skips: list[tuple[Row, str]],
+        stats: RecordStats,
+    ) -> None:
+        if not self._writer.has_room(values):
+            self._record(self._writer.checkpoint())
+        self._writer.append(rows, values)
+        self._unsaved_skips += format_rows(skips, self._labelled)
+        self.stats.add(stats)
+
+    def save(self) -> None:
+        if self.stats.done > self.saved:
+            self._record(self._writer.checkpoint())
+
+    def finish(self) -> None:
+        self._state.finished = self._writer.finish()
+        self.close()
+        self._state.files = self._state.stamps(self._folder / STORE)
+        self._record(None)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _record(self, writer: State | None) -> None:
+        with open(self._folder / manifest.SKIPPED, "ab") as file:
+            self._state.skipped_bytes += file.write(self._unsaved_skips)
+        self._skipped.update(self._unsaved_skips)
+        self._unsaved_skips.clear()
+        for path in (self._folder / manifest.SKIPPED, self._folder / STORE, self._folder):
+            disk.sync(path)
+        self._state.writer, self._state.skipped_checksum = writer, self._skipped.hexdigest()
+        checkpoint.save(self._folder, self._state)
+        self.saved = self.stats.done
+
+
+def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
+    """Raises DamageError. All is read, but for complete stores whose files look untouched."""
+    place, done = folder / STORE, saved.stats.done
+    with _as_damage(folder / manifest.SKIPPED):
+        listed = skipped_rows(folder, saved)
+        changed = saved.skipped_checksum not in (None, xxhash.xxh3_64_hexdigest(listed))
+        if changed or len(listed) < saved.skipped_bytes:
+            raise ValueError("it has changed")
+    with _as_damage(place):
+        if done > len(shard) or (saved.finished and done < len(shard)):
+            raise ValueError(f"its checkpoint counts {done:,} of {len(shard):,} images")
+        if not saved.finished:
+            _announce(shard, saved)
+            return kind.check_unfinished(shard, place, saved.writer or {})
+    if any(draft.iterdir()):  # Once one store has moved there, this one may be on its way too.
+        saved.collect(folder, place := draft / shard.path)
+    if touched := not saved.files or saved.stamps(place, saved.files) != saved.files:
+        _announce(shard, saved)
+    entry = ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished)
+    check_store(kind.info, Store.of(place, entry), read_all=touched)
+    if touched:
+        saved.files = saved.stamps(place)
+        checkpoint.save(folder, saved)
+
+
+def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:
+    with open(folder / manifest.SKIPPED, "rb") as file:
+        return file.read(saved.skipped_bytes)
+
+
+def _announce(shard: Shard, saved: Checkpoint) -> None:
+    if (size := saved.stats.record_bytes) > _LONG_READ:
+        log.info(f"Checking the {text.size(size)} that shard {shard.index} holds so far.")
+
+
+@contextlib.contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        raise DamageError(f"{text.show(path)} is damaged: {describe_fault(error)}.") from None
+    except (LookupError, TypeError):
+        raise DamageError(f"the checkpoint of {text.show(path)} does not describe it.") from None
