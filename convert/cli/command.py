@@ -1,15 +1,12 @@
 """What all commands share: gflags' spellings, and help that has its options in groups."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from convert import text
 from convert.cli.gflags import normalize
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Option(click.Option):

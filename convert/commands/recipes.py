@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from convert import text
 from convert.errors import ConvertError, UsageError
-from convert.labels.textfile import as_text, read_document
+from convert.labels.textfile import TextFile, as_text
 
 _VERSION = 1
 _MAX_BYTES = 1_000_000
@@ -98,7 +98,7 @@ def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
             f"Give a TOML file, or one of {', '.join(_shipped())}."
         )
     with open(path, "rb") as file:
-        content = as_text(read_document(file, text.show(path), _MAX_BYTES))
+        content = as_text(TextFile(file, text.show(path)).whole(_MAX_BYTES))
     return _Reader(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
 
 

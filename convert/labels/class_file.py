@@ -8,7 +8,7 @@ from typing import BinaryIO
 from convert import schema, text
 from convert.errors import ConvertError, log
 from convert.labels.classes import Classes, class_name
-from convert.labels.textfile import as_text, line_blocks, read_document
+from convert.labels.textfile import TextFile, as_text
 
 _MAX_CLASSES = 1_000_000
 _MOST_ABOVE = 12
@@ -48,7 +48,7 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
 def _from_json(file: BinaryIO, origin: str) -> list[str]:
     """An array of names, which are taken exactly as they stand."""
     try:
-        names = json.loads(read_document(file, origin))
+        names = json.loads(TextFile(file, origin).whole())
     except (ValueError, RecursionError) as error:
         raise ConvertError(f"{origin}: this is not valid JSON: {error}.") from None
     if not schema.list_of(schema.string)(names) or not 0 < len(names) == len(set(names)):
@@ -58,7 +58,7 @@ def _from_json(file: BinaryIO, origin: str) -> list[str]:
 
 def _lines(file: BinaryIO, origin: str) -> dict[int, str]:
     lines: dict[int, str] = {}
-    for first, block in line_blocks(file, origin):
+    for first, block in TextFile(file, origin).lines():
         for number, line in enumerate(block.split(b"\n"), first):
             if line.strip(b" \t,;") and not line.startswith(b"# "):
                 lines[number] = as_text(line)

@@ -24,7 +24,7 @@ from convert.labels.lines import USUAL_SUFFIXES, fields
 from convert.labels.listfile import parse_list, warn_of_heading
 from convert.labels.rules import Rules, too_long
 from convert.labels.spelling import respell
-from convert.labels.textfile import line_blocks, peek, raw, read_document
+from convert.labels.textfile import TextFile, raw
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
 from convert.storage.locations import open_input
@@ -74,7 +74,7 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
     if os.path.isdir(location):
         for path in filter(_is_xml, Folder(location, retry_seconds).names()):
             with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
-                files[path] = read_document(file, text.show(whole), MAX_XML_BYTES)
+                files[path] = TextFile(file, text.show(whole)).whole(MAX_XML_BYTES)
         return files
     archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
     if not archive or not archive.inside:
@@ -83,8 +83,8 @@ def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | N
         for member in walk:
             if (name := archive.relative(member)) and _is_xml(name) and not member.link:
                 origin = f"{text.show(location)}/{text.show(name)}"
-                files[name] = read_document(
-                    io.BytesIO(archive.document(member)), origin, MAX_XML_BYTES
+                files[name] = TextFile(io.BytesIO(archive.document(member)), origin).whole(
+                    MAX_XML_BYTES
                 )
     return files or None
 
@@ -105,18 +105,19 @@ def checked(entries: Entries) -> Entries:
 
 
 def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
-    start, file = peek(file)
+    content = TextFile(file, origin)
+    start = content.start
     if _JSON.match(start) or ("{" in start and origin.lower().endswith(".json")):
         check_boxes_fit(origin, rules, to)
-        return parse_json(read_document(file, origin), origin, rules.classes)
+        return parse_json(content.whole(), origin, rules.classes)
     if _XML.match(start) or ("<" in start and origin.lower().endswith(".xml")):
         check_boxes_fit(origin, rules, to)
-        document = raw(os.path.basename(origin)), origin, read_document(file, origin, MAX_XML_BYTES)
+        document = raw(os.path.basename(origin)), origin, content.whole(MAX_XML_BYTES)
         return parse_voc([document], origin, exists, rules.classes)
     _refuse_long_list(file, origin)
     if start.startswith(skipped.HEADER.decode()) and "\0" not in start:
-        return skipped.parse_skipped(skipped.as_written(read_document(file, origin)), origin, rules)
-    rest = line_blocks(file, origin)
+        return skipped.parse_skipped(skipped.as_written(content.whole()), origin, rules)
+    rest = content.lines()
     # A last line without a newline is a block of its own, and telling a table may hang on it.
     first = 1, b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
     blocks = itertools.chain([first], rest)
@@ -170,6 +171,7 @@ def _refuse_long_list(file: BinaryIO, origin: str) -> None:
     """Counting lines is some twenty times quicker than parsing them, and needs no memory."""
     if not file.seekable():
         return
+    position = file.tell()
     if file.seek(0, os.SEEK_END) > 2 * MAX_IMAGES:
         file.seek(0)
         lines = 0
@@ -177,4 +179,4 @@ def _refuse_long_list(file: BinaryIO, origin: str) -> None:
             lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             if lines > MAX_IMAGES:
                 raise too_long(origin)
-    file.seek(0)
+    file.seek(position)

@@ -11,7 +11,7 @@ from convert.errors import ConvertError
 from convert.job import PathLike
 from convert.labels.classes import sorted_classes
 from convert.labels.rules import EntriesBuilder, Rules
-from convert.labels.textfile import line_blocks
+from convert.labels.textfile import TextFile
 from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -38,7 +38,7 @@ def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
     classes = rules.classes or sorted_classes(synsets.values(), text.show(meta))
     builder = EntriesBuilder(origin, Rules(classes, rules.multi_label))
     with open_input(location) as file:
-        lines = b"".join(block for _, block in line_blocks(file, origin)).rstrip().splitlines()
+        lines = b"".join(block for _, block in TextFile(file, origin).lines()).rstrip().splitlines()
     for number, line in enumerate(lines, 1):
         if not (synset := synsets.get(line.strip())):
             raise ConvertError(

@@ -1,10 +1,13 @@
-"""A text file, however it was saved, as blocks of whole lines that end in LF."""
+"""A text file, however it was saved: the one place where the user's bytes become text."""
 
 import codecs
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from functools import partial
+from itertools import chain
+from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
@@ -16,35 +19,70 @@ _ADVICE = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): " If it is a spreadsheet, save it as CSV.",
     (b"\x1f\x8b", b"BZh", b"\xfd7zXZ"): " It is compressed, so unpack it first.",
 }
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 
-def line_blocks(
-    file: BinaryIO, origin: str, block_bytes: int = _BLOCK_BYTES
-) -> Iterator[tuple[int, bytes]]:
-    """Each block with the number of its first line. UTF-16 becomes UTF-8; other bytes are kept."""
-    line, rest, after_cr = 1, b"", False
-    for block in _as_bytes(file, origin, block_bytes):
-        if not block:
-            continue
-        skip_lf, after_cr = after_cr, block.endswith(b"\r")
-        if skip_lf:
-            block = block.removeprefix(b"\n")
-        if b"\r" in block:
-            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        whole, newline, rest = (rest + block).rpartition(b"\n")
-        whole += newline
-        _check(whole + rest, origin, line)
-        if whole:
-            yield line, _without_marks(whole)
-            line += whole.count(b"\n")
-    if rest := rest.removesuffix(b"\x1a"):  # The mark with which Windows' `copy` ends a file.
-        yield line, _without_marks(rest + b"\n")
+class TextFile:
+    """A file's text as UTF-8, to be read once. Bytes that are not UTF-8 are kept as they are."""
+
+    def __init__(self, file: BinaryIO, origin: str, block_bytes: int = _BLOCK_BYTES) -> None:
+        self._origin, self._size = origin, file.seek(0, os.SEEK_END) if file.seekable() else 0
+        if self._size:
+            file.seek(0)
+        head = file.read(max(block_bytes, 64))
+        blocks = self._decode(chain([head], iter(partial(file.read, block_bytes), b"")), head)
+        first = next(blocks, b"")
+        self._blocks = chain([first], blocks)
+        self.start = first[:4096].decode(errors="replace").lstrip("\ufeff \t\r\n")
+
+    def _decode(self, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+        line = 1
+        try:
+            for decoded in codecs.iterdecode(blocks, json.detect_encoding(head), "surrogateescape"):
+                yield raw(decoded)
+                line += decoded.count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            raise ConvertError(
+                f"{self._origin}:{line}: this is not valid {error.encoding} text ({error.reason})."
+            ) from None
+
+    def whole(self, limit: int = _MAX_DOCUMENT_BYTES) -> bytes:
+        """For JSON or XML, whose lines may have any length."""
+        blocks, size = [], 0
+        for block in self._blocks:
+            blocks.append(block)
+            if max(size := size + len(block), self._size) > limit:
+                raise ConvertError(
+                    f"{self._origin}: this is past the limit of {text.size(limit)}. Split it."
+                )
+        return b"".join(blocks).removeprefix(codecs.BOM_UTF8)
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """Blocks of whole lines that end in LF, each with the number of its first."""
+        line, rest, after_cr = 1, b"", False
+        for block in self._blocks:
+            skip_lf, after_cr = after_cr, block.endswith(b"\r")
+            if skip_lf:
+                block = block.removeprefix(b"\n")
+            if b"\r" in block:
+                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            whole, newline, rest = (rest + block).rpartition(b"\n")
+            whole += newline
+            _check(whole + rest, self._origin, line)
+            if whole:
+                yield line, _without_marks(whole)
+                line += whole.count(b"\n")
+        if rest := rest.removesuffix(b"\x1a"):  # The mark with which Windows' `copy` ends a file.
+            yield line, _without_marks(rest + b"\n")
+
+
+def as_text(data: bytes) -> str:
+    """For what is shown or parsed, and names no file. What is not UTF-8, and not XML that declares
+    its encoding, most likely comes from Western Windows."""
+    from bs4.dammit import EncodingDetector, UnicodeDammit
+
+    declared = EncodingDetector.find_declared_encoding(data) or "cp1252"
+    return UnicodeDammit(data, ["utf-8", declared, "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
@@ -53,85 +91,8 @@ def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
         yield from io.StringIO(block.decode("utf-8", "surrogateescape"), newline="\n")
 
 
-def as_text(data: bytes) -> str:
-    """What is not UTF-8 most likely comes from Western Windows."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "backslashreplace")
-
-
 def raw(decoded: str) -> bytes:
     return decoded.encode("utf-8", "surrogateescape")
-
-
-def read_document(file: BinaryIO, origin: str, limit: int = _MAX_DOCUMENT_BYTES) -> bytes:
-    """All of a JSON or XML file, whose lines may have any length. UTF-16 becomes UTF-8."""
-    too_large = ConvertError(f"{origin}: this is past the limit of {text.size(limit)}. Split it.")
-    if file.seekable():
-        if file.seek(0, os.SEEK_END) > limit:
-            raise too_large
-        file.seek(0)
-    blocks, size = [], 0
-    for block in _as_bytes(file, origin, _BLOCK_BYTES):
-        blocks.append(block)
-        if (size := size + len(block)) > limit:
-            raise too_large
-    return b"".join(blocks).removeprefix(codecs.BOM_UTF8)
-
-
-def peek(file: BinaryIO) -> tuple[str, BinaryIO]:
-    """How the text begins, and a file that still has all of it. A pipe cannot go back."""
-    head = file.read(4096)
-    if file.seekable():
-        file.seek(0)
-    else:
-        file = io.BufferedReader(_Rejoined(head, file))
-    return head.decode(_wide_encoding(head) or "utf-8", "replace").lstrip("\ufeff \t\r\n"), file
-
-
-class _Rejoined(io.RawIOBase):
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _as_bytes(file: BinaryIO, origin: str, block_bytes: int) -> Iterator[bytes]:
-    block = file.read(max(block_bytes, 64))
-    encoding = _wide_encoding(block)
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    line = 1
-    while True:
-        try:
-            converted = decoder.decode(block, final=not block).encode() if decoder else block
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding).count("\n")
-            raise ConvertError(
-                f"{origin}:{line}: this is not valid {error.encoding} text ({error.reason})."
-            ) from None
-        yield converted
-        if not block:
-            return
-        line += converted.count(b"\n") if decoder else 0
-        block = file.read(block_bytes)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:256:2], start[1:256:2]
-    for low, high, encoding in ((even, odd, "utf-16-le"), (odd, even, "utf-16-be")):
-        if high.count(0) > max(len(high) / 4, 4 * low.count(0)):
-            return encoding
-    return None
 
 
 def _without_marks(block: bytes) -> bytes:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from samples import policy
 
 from convert.decode import boxes, cpu
 from convert.decode.header import Header

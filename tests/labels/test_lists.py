@@ -16,7 +16,7 @@ from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
 from convert.labels import content, lines, listfile, rules, skipped
 from convert.labels.rules import Rules
-from convert.labels.textfile import MAX_LINE_BYTES, line_blocks
+from convert.labels.textfile import MAX_LINE_BYTES, TextFile
 from convert.run.source import load
 
 CLEAN = [("a/x.jpg", 0), ("b/two words.png", 12), ("b/café 7.JPEG", -1), ("c/bare", 3)]
@@ -192,7 +192,7 @@ def test_the_limit_on_lines():
 def test_an_endless_line_is_refused_from_its_start():
     file = io.BytesIO(b"x" * 20_000_000)
     with pytest.raises(ConvertError, match="L:1: this line is past the limit"):
-        list(line_blocks(file, "L"))
+        list(TextFile(file, "L").lines())
     assert file.tell() < 5_000_000
 
 
@@ -250,7 +250,7 @@ LISTED = st.lists(st.tuples(NAME, st.integers(-(2**31), 2**31 - 1)), min_size=1,
 def test_any_list_reads_back_in_blocks_of_any_size(listed, gap, end, encoding, size):
     saved = end.join(f"{name}{gap}{label}" for name, label in listed).encode(encoding)
     there = {name.encode() for name, _ in listed}
-    blocks = line_blocks(io.BytesIO(saved), "L", size)
+    blocks = TextFile(io.BytesIO(saved), "L", size).lines()
     entries = listfile.parse_list(blocks, "L", there.__contains__, Rules())
     assert pairs(entries) == listed
     assert entries.lines.tolist() == [1 + (2 if " " in end else 1) * n for n in range(len(listed))]

@@ -1,7 +1,6 @@
 """Boxes in Pascal VOC's XML: a file for each image, or one file with many <annotation>s."""
 
 import posixpath
-import re
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -12,10 +11,10 @@ from convert.errors import ConvertError
 from convert.labels.boxes.builder import BoxesBuilder, between, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
+from convert.labels.textfile import as_text
 from convert.storage.root import Exists
 
 MAX_XML_BYTES = 200_000_000
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*?encoding=[\"']([\w.-]+)")
 
 
 def parse_voc(
@@ -72,7 +71,7 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
 
 
 def _tree(content: bytes, shown: str) -> Element:
-    decoded = _decoded(content)
+    decoded = as_text(content)
     document = decoded.lstrip()  # Expat wants the declaration at the very start.
     above = decoded.count("\n", 0, len(decoded) - len(document))
     tree, parser = TreeBuilder(), expat.ParserCreate()
@@ -96,14 +95,3 @@ def _tree(content: bytes, shown: str) -> Element:
             f"{expat.ErrorString(error.code)}."
         ) from None
     return tree.close()
-
-
-def _decoded(content: bytes) -> str:
-    """Editors change a file's encoding and leave its declaration, so UTF-8 is tried first."""
-    declared = _DECLARED.match(content[:200])
-    for encoding in ("utf-8", declared[1].decode() if declared else "cp1252"):
-        try:
-            return content.decode(encoding).encode().decode()
-        except (UnicodeError, LookupError):
-            continue
-    return content.decode("cp1252", "replace")
