@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from convert import catalog, formats, text
-from convert.dataset.checks import expectations, mismatch
+from convert.dataset.checks import expectations
 from convert.dataset.find import DatasetInfo, find, unreadable
 from convert.entries import MAX_IMAGES
 from convert.errors import BadImageError, ConvertError, UsageError, explained, log
@@ -19,7 +19,7 @@ from convert.formats.caffe.format import Caffe
 from convert.formats.caffe.leveldb import LevelDbReader
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import CaffeWriter
-from convert.formats.checksum import Expected, Sum, of_records
+from convert.formats.checksum import Expected, of_records, to_text
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image
 from convert.job import PathLike, local_path
@@ -176,18 +176,20 @@ def _copy_labels(inputs: list[_Input], folder: Path, kind: Caffe, content: Manif
 def _batches(
     dataset: DatasetInfo, expected: Expected
 ) -> Iterator[tuple[list[bytes], list[memoryview]]]:
-    keys, values, size, sums = list[bytes](), list[memoryview](), 0, []
+    keys, values, size, count, total = list[bytes](), list[memoryview](), 0, 0, 0
     with _reading(dataset, expected.path) as store:
         for key, value in store.items():
             if size >= _BATCH_BYTES or len(keys) >= _BATCH_RECORDS:
-                sums.append(Sum(len(keys), of_records(keys, values), size))
                 yield keys, values
                 keys, values, size = [], [], 0
             keys.append(key)
             values.append(memoryview(bytes(value)))
-            size += len(value)
-    if fault := mismatch(expected, [*sums, Sum(len(keys), of_records(keys, values), size)]):
-        raise ConvertError(f"{text.show(expected.path)} is damaged: {fault}.")
+            size, count, total = size + len(value), count + 1, total + of_records([key], [value])
+    shown = text.show(expected.path)
+    if expected.checksum not in (None, to_text(total)):
+        raise ConvertError(f"{shown} is damaged: its checksum has changed.")
+    if count != expected.records:
+        raise ConvertError(f"{shown} has {text.count(count, 'record')}, not {expected.records:,}.")
     yield keys, values
 
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
-from convert.decode import boxes, geometry
+import cv2
+import numpy as np
+
+from convert.decode import boxes, geometry, memory
 from convert.decode.base import ImagePolicy
-from convert.decode.encode import encode
+from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, read_header, with_orientation
-from convert.decode.pixels import decode
-from convert.decode.resize import resize
+from convert.decode.pixels import decode, with_channel_axis
 from convert.entries import Row
 from convert.errors import BadImageError
+from convert.job import ENCODE_TYPES
 from convert.picture import Picture, Pixels, shape_of
 from convert.stats import Metrics
+
+DEFAULT_QUALITY = 95
 
 
 class CpuDecoder:
@@ -78,3 +83,64 @@ def _kept(policy: ImagePolicy, data: bytes, header: Header) -> Picture:
         return Picture((header.channels, *shape_of(pixels)[1:]), pixels, data)
     decode(data, header, gray=True, reduction=8)  # The cheapest decoding that finds all damage.
     return Picture((header.channels, header.size[1], header.size[0]), None, data)
+
+
+def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
+    source, target, canvas = placement
+    pixels = pixels[source.top :, source.left :][: source.height, : source.width]
+    size = target.width, target.height
+    if size != (source.width, source.height):
+        if antialias:
+            pixels = _antialiased(pixels, size)
+        else:
+            pixels = with_channel_axis(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR))
+    if size == canvas:
+        return pixels
+    padded = np.zeros((canvas[1], canvas[0], pixels.shape[2]), np.uint8)
+    padded[target.top :, target.left :][: target.height, : target.width] = pixels
+    return padded
+
+
+def _antialiased(pixels: Pixels, size: Size) -> Pixels:
+    """A triangle filter as wide as the reduction: Pillow's bilinear, which is slower."""
+    height, width, channels = pixels.shape
+    try:
+        import cykooz_resizer as fast
+    except ImportError:
+        from PIL import Image
+
+        image = Image.fromarray(pixels if channels == 3 else pixels[:, :, 0])
+        return with_channel_axis(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
+    kind = fast.PixelType.U8x3 if channels == 3 else fast.PixelType.U8
+    result = fast.ImageData(*size, kind)
+    options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType.bilinear))
+    fast.Resizer().resize(fast.ImageData(width, height, kind, pixels.tobytes()), result, options)
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], channels)
+
+
+def encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
+    kind = policy.encode_type.lower().removeprefix(".")
+    if not kind and policy.type_from_name:
+        kind = extension(name)
+    if kind not in ENCODE_TYPES:
+        kind = "jpg" if header.kind == "JPEG" else "png"
+    if kind in ("ppm", "pgm"):
+        kind = "pnm"  # The same files, with the variant chosen by the channels.
+    options = []
+    if kind.startswith("jp"):
+        options = [cv2.IMWRITE_JPEG_QUALITY, policy.quality or DEFAULT_QUALITY]
+    elif kind == "webp" and policy.quality:
+        options = [cv2.IMWRITE_WEBP_QUALITY, policy.quality]
+    try:
+        encoded, data = cv2.imencode("." + kind, pixels, options)
+    except cv2.error:
+        encoded = False
+    if not encoded:
+        height, width, _ = pixels.shape
+        memory.check_room((width, height))
+        raise BadImageError(f"its {width}x{height} pixels cannot be encoded as {kind}")
+    return data.tobytes()
+
+
+def extension(name: bytes) -> str:
+    return name.rpartition(b".")[2].lower().decode("latin-1") if b"." in name else ""

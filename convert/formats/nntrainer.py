@@ -17,7 +17,7 @@ from convert import text
 from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
-from convert.formats.appendfile import AppendFormat
+from convert.formats.append import AppendFormat
 from convert.formats.base import Allocate, Reader, Serializer, first_wrong, warn_of_rounding
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels

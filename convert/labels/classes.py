@@ -1,13 +1,25 @@
-"""Class names and their numbers: from --classes, or from the sorted names that a source uses."""
+"""Class names and their numbers: from the file that --classes names, or from a source's names."""
 
+import csv
 import difflib
+import json
+import re
 import unicodedata
 from collections.abc import Iterable
+from typing import BinaryIO
 
-from convert import text
-from convert.errors import log
+from convert import schema, text
+from convert.errors import ConvertError, log
 from convert.labels.lines import INTEGER, LineError
-from convert.labels.textfile import as_text
+from convert.labels.textfile import TextFile, as_text
+
+_MAX_CLASSES = 1_000_000
+_MOST_ABOVE = 12
+_NUMBER_LAST = re.compile(r"(?P<name>.*[^\s,;])[\s,;]+(?P<number>[0-9]{1,9})")
+_NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
+_WHOLE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
+_SYNSET = re.compile(r"(n[0-9]{8})\s.*")
+_TITLE = re.compile(r"(?i)(?:class(?:es)?|labels?|categor(?:y|ies))?[ _]?(?:names?)?")
 
 
 def class_name(raw: bytes | str) -> str:
@@ -20,6 +32,8 @@ def class_name(raw: bytes | str) -> str:
 
 
 class Classes:
+    """Names in the order of their numbers."""
+
     def __init__(self, names: Iterable[str], origin: str) -> None:
         self.names, self.origin = tuple(names), origin
         self._numbers = {_key(name): number for number, name in enumerate(self.names)}
@@ -67,3 +81,118 @@ def sorted_classes(names: Iterable[str], origin: str) -> Classes:
 
 def _key(name: str) -> str:
     return name.replace("\\", "/").strip("/")
+
+
+def read_classes(file: BinaryIO, origin: str) -> Classes:
+    if origin.lower().endswith(".json"):
+        return Classes(_from_json(file, origin), origin)
+    lines = _lines(file, origin)
+    if numbered := _table(list(lines.values())):
+        if sorted(numbered) != list(range(len(numbered))):
+            gap = next(number for number in range(len(numbered)) if number not in numbered)
+            raise ConvertError(
+                f"{origin}: no class has the number {gap}. Number them from 0 on without a gap, "
+                "or give the names alone."
+            )
+    else:
+        lines = _single_column(lines)
+        numbered = _beside_numbers(list(lines.values()))
+    if 0 in numbered:
+        return Classes((numbered[number] for number in range(len(numbered))), origin)
+    line, first = next(iter(lines.items()))
+    if numbered or _TITLE.fullmatch(first):
+        advice = "number the classes from 0" if numbered else "remove the line if it is a header"
+        log.warning(
+            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. "
+            f"If it is not, {advice}."
+        )
+    return Classes(_in_line_order(lines, origin), origin)
+
+
+def _from_json(file: BinaryIO, origin: str) -> list[str]:
+    """An array of names, which are taken exactly as they stand."""
+    try:
+        names = json.loads(TextFile(file, origin).whole())
+    except (ValueError, RecursionError) as error:
+        raise ConvertError(f"{origin}: this is not valid JSON: {error}.") from None
+    if not schema.list_of(schema.string)(names) or not 0 < len(names) == len(set(names)):
+        raise ConvertError(f'{origin}: give an array of different names, such as ["cat", "dog"].')
+    return list(names)
+
+
+def _lines(file: BinaryIO, origin: str) -> dict[int, str]:
+    lines: dict[int, str] = {}
+    for first, block in TextFile(file, origin).lines():
+        for number, line in enumerate(block.split(b"\n"), first):
+            if line.strip(b" \t,;") and not line.startswith(b"# "):
+                lines[number] = as_text(line)
+        if len(lines) > _MAX_CLASSES:
+            raise ConvertError(f"{origin}: this is past the limit of {_MAX_CLASSES:,} classes.")
+    if not lines:
+        raise ConvertError(f"{origin}: it names no classes. Put one name on each line.")
+    return lines
+
+
+def _single_column(lines: dict[int, str]) -> dict[int, str]:
+    """A spreadsheet quotes a name, and ends every line with its empty columns."""
+    padding = ",;" if all(line.endswith((",", ";")) for line in lines.values()) else ""
+    return {at: _unquoted(class_name(line.rstrip(padding))) for at, line in lines.items()}
+
+
+def _in_line_order(lines: dict[int, str], origin: str) -> list[str]:
+    seen: dict[str, int] = {}
+    for number, name in lines.items():
+        name = synset[1] if (synset := _SYNSET.fullmatch(name)) else name
+        if seen.setdefault(name, number) != number:
+            raise ConvertError(
+                f"{origin}:{number}: the class '{text.show(name)}' is on line {seen[name]} too. "
+                "Give each class a name of its own."
+            )
+    return list(seen)
+
+
+def _table(lines: list[str]) -> dict[int, str]:
+    """Each number's name, if the lines are a table with a column of each."""
+    for separator in "\t,;":
+        if separator not in lines[-1]:
+            continue
+        rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
+        for column, cell in enumerate(rows[-1]):
+            if _WHOLE.fullmatch(cell.strip()) and (found := _numbered_by(column, rows)):
+                return found
+    return {}
+
+
+def _numbered_by(column: int, rows: list[list[str]]) -> dict[int, str]:
+    numbers = [_WHOLE.fullmatch("".join(row[column : column + 1]).strip()) for row in rows]
+    above = max((at + 1 for at, number in enumerate(numbers) if not number), default=0)
+    header, body = rows[above - 1] if above else [], rows[above:]
+    if above > _MOST_ABOVE or len(body) < 2 or len(header) == 1:
+        return {}
+    filled = {at for row in body for at, cell in enumerate(row) if cell.strip()} - {column}
+    if len(filled) > 1:  # Without a title to tell, they are one name that holds the separator.
+        filled &= {at for at, cell in enumerate(header) if cell and _TITLE.fullmatch(cell.strip())}
+    if len(filled) != 1:
+        return {}
+    at = filled.pop()
+    names = [class_name("".join(row[at : at + 1])).lstrip("/") for row in body]
+    found = dict(zip((int(number[1]) for number in numbers[above:] if number), names, strict=True))
+    return found if all(names) and len(set(found.values())) == len(body) else {}
+
+
+def _beside_numbers(lines: list[str]) -> dict[int, str]:
+    """Each number's name, if they count from 0 or 1, as in categories_places365.txt."""
+    for pattern in (_NUMBER_LAST, _NUMBER_FIRST):
+        matches = [pattern.fullmatch(line) for line in lines]
+        if not matches[0] and len(matches) > 2:  # A header.
+            del matches[0]
+        names = {int(m["number"]): _unquoted(m["name"]).lstrip("/") for m in matches if m}
+        count = max(names, default=-1) + (0 in names)
+        if len(set(names.values())) == len(matches) == count:
+            return names
+    return {}
+
+
+def _unquoted(name: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")+)"', name)
+    return quoted[1].replace('""', '"') if quoted else name

@@ -92,7 +92,7 @@ def is_page(path: PathLike) -> bool:
 
 def save_report(path: Path, result: Result | Forecast) -> None:
     if is_page(path) and isinstance(result, Result):
-        from convert.report.page import render
+        from convert.report.html_page import render
 
         content = render(result)
     else:

@@ -11,9 +11,9 @@ from convert.entries import Entries
 from convert.formats import manifest
 from convert.job import Job, report_paths
 from convert.labels import cifar
-from convert.labels.class_file import read_classes
-from convert.labels.content import checked, read_list
+from convert.labels.classes import read_classes
 from convert.labels.folders import class_folders
+from convert.labels.load import checked, read_list
 from convert.labels.rules import Rules
 from convert.output import workspace
 from convert.storage.locations import open_input, open_root

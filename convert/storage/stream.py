@@ -1,4 +1,4 @@
-"""One large file, read from start to end through faults of its storage."""
+"""Reading through faults of the storage: one large file, from start to end."""
 
 import errno
 import io

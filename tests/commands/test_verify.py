@@ -112,7 +112,7 @@ def test_checksums_need_no_heavy_imports(made):
 
 @pytest.mark.parametrize(
     "change",
-    [{"written": 13}, {"checksum": "0"}, {"shards": [{}]}, {"shards": 3}, {"format": "lmdc"}],
+    [{"written": 13}, {"checksum": "0"}, {"shards": [{}]}, {"shards": 3}, {"format": 3}],
 )
 def test_a_damaged_manifest(made, tmp_path, change):
     file = shutil.copytree(made.dataset("lmdb"), tmp_path / "copy") / "manifest.json"

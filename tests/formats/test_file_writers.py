@@ -19,7 +19,7 @@ from support import CONVERT, cli, make_set, manifest, records, write_list
 from convert import ConvertError, Job, formats
 from convert.entries import Entries
 from convert.formats import checksum
-from convert.formats.appendfile import AppendFile
+from convert.formats.append import AppendFile
 from convert.formats.checksum import PIECE
 from convert.formats.sframe import pack
 from convert.formats.sframe.index import index_files

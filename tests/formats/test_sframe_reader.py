@@ -31,7 +31,7 @@ SAVE = """
         return [None if gaps and i % 7 == 3 else make(i) for i in range(n)]
     def image(i):
         data = bytes(random.choices(range(4), k=60))
-        return tc.TuriImage(_image_data=data, _width=5, _height=4, _channels=3, _format_enum=2,
+        return tc.Image(_image_data=data, _width=5, _height=4, _channels=3, _format_enum=2,
                         _image_data_size=60, _version=0)
     columns = {"bits%d" % b: column(lambda i: random.getrandbits(b)) for b in (1, 2, 3, 7, 13, 30)}
     columns.update({
@@ -59,7 +59,7 @@ SAVE = """
     frame[["words", "rising", "images", "lists"]].head(60).save("small")
     frame["same"].save("one array")
     def plain(value):
-        if isinstance(value, tc.TuriImage):
+        if isinstance(value, tc.Image):
             return value.pixel_data.tolist()
         if isinstance(value, datetime.datetime):
             return value.isoformat()

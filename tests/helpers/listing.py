@@ -6,7 +6,7 @@ import pytest
 
 from convert.errors import ConvertError
 from convert.labels.classes import Classes
-from convert.labels.content import read_entries
+from convert.labels.load import read_entries
 from convert.labels.rules import Rules
 
 

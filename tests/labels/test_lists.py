@@ -14,7 +14,8 @@ from support import Datum, cli, make_set, records, skipped_rows
 from convert import Job
 from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
-from convert.labels import content, lines, listfile, rules, skipped
+from convert.labels import lines, listfile, rules, skipped
+from convert.labels import load as load_module
 from convert.labels.rules import Rules
 from convert.labels.textfile import MAX_LINE_BYTES, TextFile
 from convert.run.source import load
@@ -198,7 +199,7 @@ def test_an_endless_line_is_refused_from_its_start():
 
 @pytest.mark.parametrize("line", ["a.jpg 1\n", "a.jpg 1\r", "a.jpg,cat\n"])
 def test_the_limit_on_the_list(monkeypatch, line):
-    for module in (content, rules, listfile):
+    for module in (load_module, rules, listfile):
         monkeypatch.setattr(module, "MAX_IMAGES", 10)
     assert len(read(line * 10)) == 10
     assert "past the limit of 10 lines" in refusal(line * 11)

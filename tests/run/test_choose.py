@@ -9,10 +9,11 @@ import subprocess
 import sys
 
 import pytest
-from samples import dali_device, job
+from samples import dali_device
 from support import cli, program
 
 from convert.errors import ConvertError
+from convert.job import Job
 from convert.run.devices import choose_device, race
 from convert.system import gpu, resources
 from convert.system.gpu import Dali, Driver, Gpu
@@ -38,6 +39,10 @@ from convert.job import Job
 from convert.run.devices import *
 job = lambda **settings: Job("root", "list", "out", **settings)
 """
+
+
+def job(**settings):
+    return Job("root", "list", "out", **settings)
 
 
 @pytest.fixture(scope="module")

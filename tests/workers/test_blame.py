@@ -42,14 +42,18 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, name):
     side = 3000 if name.endswith(("jp2", "avif")) else 5500
     Image.fromarray(np.full((side, side, 3), 99, np.uint8)).save(photos.root / name, **LARGE[name])
     write_list(photos.list, [photos.names[0], name], [0, 1])
-    words, refusals = [*FLAGS, photos.root, photos.list, tmp_path / "out"], 0
-    for megabytes in range(480, 1600, 60):
-        status, said = status_of(*words, "--resume", prefix=["prlimit", f"--as={megabytes}000000"])
+    words = [*FLAGS, "--overwrite", photos.root, photos.list, tmp_path / "out"]
+    too_little, enough, refusal = 450, 1474, ""
+    while enough - too_little > 16:  # A wrong skip would lie between the two.
+        limit = (too_little + enough) // 2
+        status, said = status_of(*words, prefix=["prlimit", f"--as={limit}000000"])
         if status == 0:
-            break
-        assert "ulimit -v" in said
-        refusals += name in said
-    assert (refusals > 0, manifest(tmp_path / "out")["written"]) == (True, 2)
+            assert manifest(tmp_path / "out")["written"] == 2
+            enough = limit
+        else:
+            too_little, refusal = limit, said
+    assert enough < 1474
+    assert f"a worker ran out of memory at {name}, under a limit of" in refusal
 
 
 def test_a_damaged_image_is_still_skipped_under_a_limit(photos, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.decode.base import ImagePolicy
-from convert.decode.encode import extension
+from convert.decode.cpu import extension
 from convert.decode.header import Header
 from convert.entries import Entries
 from convert.errors import log

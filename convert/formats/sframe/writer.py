@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Entries, Row
-from convert.formats.appendfile import AppendFile
+from convert.formats.append import AppendFile
 from convert.formats.base import Writer
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type

@@ -38,6 +38,8 @@ def around(x: float, y: float, width: float, height: float) -> tuple[float, floa
 
 
 class BoxesBuilder:
+    """Takes images and boxes in any order."""
+
     def __init__(self, origin: str, classes: Classes | None) -> None:
         self._origin, self._classes = origin, classes
         self._images: dict[bytes, int] = {}

@@ -8,10 +8,8 @@ from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.labels.boxes.builder import BoxesBuilder, around, between, number
 from convert.labels.classes import Classes
-from convert.labels.decimals import Marks, with_point
-from convert.labels.layout import Table
 from convert.labels.lines import NUMBER, LineError
-from convert.labels.tables import is_aside
+from convert.labels.tables import DecimalMarks, Table, is_aside, with_point
 from convert.storage.root import Exists
 
 ToEdges = Callable[[float, float, float, float], tuple[float, ...]]
@@ -37,6 +35,8 @@ _LABELS = (
 
 
 class Columns(NamedTuple):
+    """Where a table has each part of a box."""
+
     edges: list[int]
     to_edges: ToEdges | None
     """None where x and y may be the centre or a corner."""
@@ -87,7 +87,7 @@ def parse_box_table(
         )
     if columns.label is None:
         raise ConvertError(f"{origin}:{table.header_line}: the boxes need a column named label.")
-    builder, marks = BoxesBuilder(origin, classes), Marks(table.separator)
+    builder, marks = BoxesBuilder(origin, classes), DecimalMarks(table.separator)
     for line, cells in table.rows(blocks, origin):
         if is_aside(cells, table.name_column, exists):
             continue

@@ -19,11 +19,11 @@ from convert.labels.boxes.coco import parse_json
 from convert.labels.boxes.table import box_columns, parse_box_table
 from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
 from convert.labels.folders import is_junk
-from convert.labels.layout import Table, find_table
 from convert.labels.lines import USUAL_SUFFIXES, fields
 from convert.labels.listfile import parse_list, warn_of_heading
 from convert.labels.rules import Rules, too_long
 from convert.labels.spelling import respell
+from convert.labels.tables import Table, find_table
 from convert.labels.textfile import TextFile, raw
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
