@@ -62,7 +62,7 @@ def check(data, annotation, **options):
         pixels = cv2.imdecode(np.frombuffer(picture.file, np.uint8), flags)
     seen = found_in(pixels)
     assert [rect.label for rect in picture.rects] == [rect.label for rect in seen]
-    assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.resize else 0)
+    assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.size else 0)
     return metrics.counts
 
 

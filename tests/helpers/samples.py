@@ -2,6 +2,8 @@
 
 import io
 import struct
+import zipfile
+import zlib
 
 import cv2
 import numpy as np
@@ -120,3 +122,13 @@ def variants(width=61, height=45):
         "gif": by_pillow("GIF", bgr, "P"),
         "gif-animated": by_pillow("GIF", bgr, "P", **more),
     }
+
+
+def zip_with_unicode_path():
+    """As 7-Zip writes it on a Russian Windows."""
+    raw, unicode = "a/кот.jpg".encode("cp866"), "a/кот.jpg".encode()
+    info = zipfile.ZipInfo("a/xxx.jpg")
+    info.extra = struct.pack("<HHBI", 0x7075, 5 + len(unicode), 1, zlib.crc32(raw)) + unicode
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(info, by_opencv(".jpg", photo(0)))
+    return file.getvalue().replace(b"a/xxx.jpg", raw)

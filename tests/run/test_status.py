@@ -1,19 +1,16 @@
 """The status tells whether the dataset was made, and an error names the real cause and path."""
 
 import contextlib
-import io
 import os
 import random
 import shutil
-import struct
 import subprocess
 import sys
 import tarfile
-import zipfile
-import zlib
 
 import pytest
 from faults import injecting, own_mounts, shell
+from samples import zip_with_unicode_path
 from support import CONVERT, cli, manifest, needs_leveldb, records
 
 import convert
@@ -167,12 +164,8 @@ def test_a_tar_whose_first_name_looks_like_another_formats_mark(photos, tmp_path
     assert convert.convert_imageset(Job(tmp_path / "all.tar", None, tmp_path / "db")).written == 12
 
 
-def test_a_zip_with_a_unicode_path_field_gives_the_same_names_on_every_python(photos, tmp_path):
-    raw, unicode = "a/кот.jpg".encode("cp866"), "a/кот.jpg".encode()
-    info = zipfile.ZipInfo("a/xxx.jpg")
-    info.extra = struct.pack("<HHBI", 0x7075, 5 + len(unicode), 1, zlib.crc32(raw)) + unicode
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr(info, (photos.root / photos.names[0]).read_bytes())
-    (tmp_path / "a.zip").write_bytes(file.getvalue().replace(b"a/xxx.jpg", raw))
+def test_a_zip_with_a_unicode_path_field_keeps_its_raw_names(tmp_path):
+    """`.ci/installs` converts the same zip on the newest Python, whose zipfile reads that field."""
+    (tmp_path / "a.zip").write_bytes(zip_with_unicode_path())
     cli("imageset", tmp_path / "a.zip", tmp_path / "db")
-    assert [key for key, _ in records(tmp_path / "db")] == [b"00000000_" + raw]
+    assert [key for key, _ in records(tmp_path / "db")] == ["00000000_a/кот.jpg".encode("cp866")]
