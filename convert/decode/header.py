@@ -49,7 +49,7 @@ def read_header(data: bytes) -> Header:
         with open_with_pillow(data) as image:
             kind = "JPEG" if image.format == "MPO" else image.format or ""
             mode = "PA" if image.mode == "P" and "transparency" in image.info else image.mode
-            header = Header(kind, image.size, mode, _orientation(data) if kind == "JPEG" else 1)
+            header = Header(kind, image.size, mode, jpeg_orientation(data) if kind == "JPEG" else 1)
     check_pixels(header.size)
     return header
 
@@ -109,10 +109,10 @@ def _jpeg_header(data: bytes) -> Header | None:
         return None
     mode = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
     size = int(width), int(height)
-    return Header("JPEG", size, mode, _orientation(data)) if min(size) > 0 else None
+    return Header("JPEG", size, mode, jpeg_orientation(data)) if min(size) > 0 else None
 
 
-def _orientation(jpeg: bytes) -> int:
+def jpeg_orientation(jpeg: bytes) -> int:
     """Read by hand, as Pillow's EXIF parser would add a tenth to a small photo's decoding."""
     for marker, start, end in jpeg_segments(jpeg):
         if marker == 0xE1 and jpeg.startswith(b"Exif\0\0", start):

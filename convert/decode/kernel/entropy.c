@@ -1,0 +1,299 @@
+#include "entropy.h"
+
+#include <immintrin.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum {
+    STEPS_PER_REFILL = 3,
+    LONGEST_STEP = 56 / STEPS_PER_REFILL,
+    /* A table with no entries, which sends a lane to the slow path to stop there. */
+    END_MARK = LANES * HUFFMAN_TABLES << LOOKUP_BITS,
+    /* Added to each DC difference. A run past a block's end leaves the next block without it, so
+     * the steps need not check for that. */
+    DC_MARK = 0x4000,
+    /* A damaged chunk may read so far past its data before that is noticed. */
+    PADDING = CHUNK_BLOCKS * 64 * 4 + 64,
+};
+
+const uint8_t NATURAL_ORDER[64] = {
+    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
+    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
+    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
+};
+
+typedef struct {
+    bool valid;
+    uint8_t value_bits, skip, advance;
+    uint16_t mark;
+} Meaning;
+
+INLINE Meaning meaning_of(int symbol, bool is_dc)
+{
+    uint8_t run = (uint8_t)(symbol >> 4), bits = symbol & 15;
+    if (is_dc)
+        return (Meaning){symbol <= 11, bits, 0, 1, DC_MARK};
+    if (symbol == 0)
+        return (Meaning){true, 0, 63, 0, 0};
+    return (Meaning){bits ? bits <= 10 : run == 15, bits, 0, (uint8_t)(run + 1), 0};
+}
+
+/* A lane's first block starts after one that is never used, so that the slot before it is a last. */
+static size_t slot_before(int lane, int block) { return (size_t)(lane * LANE_SLOTS + block * 64 + 63); }
+
+Entropy *entropy_create(void)
+{
+    Entropy *e = aligned_alloc(_Alignof(Entropy), sizeof *e);
+    if (!e)
+        return NULL;
+    memset(e->lanes, 0, sizeof e->lanes);
+    memset(e->length + END_MARK, 0, 1 << LOOKUP_BITS);
+    for (int lane = 0; lane < LANES; lane++)
+        for (int block = 0; block <= CHUNK_BLOCKS; block++)
+            for (size_t k = 0; k < 64; k++)
+                e->slots[slot_before(lane, block) + 1 + k].coefficient =
+                    (uint16_t)(lane * LANE_SLOTS + block_start(block) + NATURAL_ORDER[k] / 8 * 16 +
+                               NATURAL_ORDER[k] % 8);
+    return e;
+}
+
+void entropy_destroy(Entropy *e)
+{
+    for (int lane = 0; lane < LANES; lane++)
+        free(e->lanes[lane].bytes);
+    free(e);
+}
+
+static void fill_lookup(Entropy *e, int table, int code, int length, Meaning m)
+{
+    int signs = m.value_bits ? 2 : 1, known = length + signs - 1;
+    if (!m.valid || known > LOOKUP_BITS || length + m.value_bits > LONGEST_STEP)
+        return;
+    size_t count = (size_t)1 << (LOOKUP_BITS - known);
+    for (int sign = 0; sign < signs; sign++) {
+        size_t at = ((size_t)table << LOOKUP_BITS) + (size_t)(code * signs + sign) * count;
+        /* A value whose first bit is 0 is negative. */
+        int bias = m.mark - (code << m.value_bits) - (sign ? 0 : (1 << m.value_bits) - 1);
+        memset(e->length + at, length + m.value_bits, count);
+        memset(e->skip + at, m.skip, count);
+        memset(e->advance + at, m.advance, count);
+        for (size_t i = 0; i < count; i++)
+            e->bias[at + i] = (uint16_t)bias;
+    }
+}
+
+static bool build_table(Entropy *e, int table, const uint8_t *counts)
+{
+    Codes *codes = &e->codes[table];
+    bool is_dc = table % HUFFMAN_TABLES < FIRST_AC_TABLE;
+    int code = 0, place = 0;
+    codes->symbols = counts + 16;
+    memset(e->length + (table << LOOKUP_BITS), 0, 1 << LOOKUP_BITS);
+    for (int length = 1; length <= 16; length++, code *= 2) {
+        if (code + counts[length - 1] >= 1 << length) /* No code may be all ones. */
+            return false;
+        codes->offset[length - 1] = place - code;
+        for (int n = 0; n < counts[length - 1]; n++, code++, place++) {
+            if (is_dc && codes->symbols[place] > 15)
+                return false;
+            fill_lookup(e, table, code, length, meaning_of(codes->symbols[place], is_dc));
+        }
+        codes->limit[length - 1] = (uint16_t)(code << (16 - length));
+    }
+    return true;
+}
+
+bool entropy_start_scan(Entropy *e, int lane, const Header *h)
+{
+    Lane *own = &e->lanes[lane];
+    int first_table = lane * HUFFMAN_TABLES;
+    for (int table = 0; table < HUFFMAN_TABLES; table++) {
+        bool used = false;
+        for (int c = 0; c < h->components; c++)
+            used |= h->component[c].dc == table || h->component[c].ac == table;
+        if (used && !build_table(e, first_table + table, h->huffman[table]))
+            return false;
+    }
+    for (int block = 0; block <= CHUNK_BLOCKS; block++) {
+        const Component *c = &h->component[component_of(h, block % mcu_blocks(h))];
+        for (size_t k = 0; k < 64; k++)
+            e->slots[slot_before(lane, block) + k].next_table =
+                (uint16_t)((first_table + (k ? c->ac : c->dc)) << LOOKUP_BITS);
+    }
+    memset(e->coefficients + lane * LANE_SLOTS, 0, LANE_SLOTS * sizeof *e->coefficients);
+    size_t room = (size_t)(h->end - h->scan) + PADDING;
+    if (own->room < room) {
+        free(own->bytes);
+        own->bytes = malloc(room);
+        own->room = own->bytes ? room : 0;
+    }
+    own->next = h->scan;
+    own->end = h->end;
+    own->restarts = 0;
+    return own->bytes;
+}
+
+/* Copies the data up to the next marker, without the zero that follows each 0xFF. */
+bool entropy_start_interval(Entropy *e, int lane, bool is_last)
+{
+    Lane *own = &e->lanes[lane];
+    const uint8_t *from = own->next, *end = own->end;
+    uint8_t *to = own->bytes;
+    for (;; from += 2) {
+        uint32_t plain = 32;
+        while (plain == 32 && end - from >= 32) {
+            __m256i bytes = _mm256_loadu_si256((const __m256i *)from);
+            _mm256_storeu_si256((__m256i *)to, bytes);
+            plain = _tzcnt_u32((uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1))));
+            from += plain;
+            to += plain;
+        }
+        while (from < end && *from != 0xFF)
+            *to++ = *from++;
+        if (end - from < 2)
+            return false;
+        if (from[1])
+            break;
+        *to++ = 0xFF;
+    }
+    memset(to, 0, 8);
+    memset(own->prediction, 0, sizeof own->prediction);
+    own->next = from + 2;
+    own->position = (uintptr_t)own->bytes * 8;
+    own->end_position = (uintptr_t)to * 8;
+    return from[1] == (is_last ? 0xD9 : 0xD0 + own->restarts++ % 8);
+}
+
+bool entropy_interval_is_used_up(const Entropy *e, int lane)
+{
+    return e->lanes[lane].end_position - e->lanes[lane].position < 8;
+}
+
+void entropy_start_chunk(Entropy *e, int lane, int blocks)
+{
+    Lane *own = &e->lanes[lane];
+    own->slot = slot_before(lane, 0);
+    own->last_slot = slot_before(lane, blocks);
+    for (size_t k = 0; k < 17; k++) { /* As far as a run of zeros can jump. */
+        own->hidden_tables[k] = e->slots[own->last_slot + k].next_table;
+        e->slots[own->last_slot + k].next_table = END_MARK;
+    }
+}
+
+/* At least 56 bits. A one below them is shifted along, and so counts the bits that were used. */
+INLINE uint64_t refill(uint64_t position)
+{
+    uint64_t word;
+    memcpy(&word, (const void *)(uintptr_t)(position / 8), 8);
+    return (__builtin_bswap64(word) | 1) << position % 8;
+}
+
+INLINE uint64_t position_after(uint64_t position, uint64_t bits)
+{
+    return (position & ~7ull) + _tzcnt_u64(bits);
+}
+
+/* One symbol of any length. False at the end mark, and for an invalid symbol. */
+INLINE bool slow_step(Entropy *e, uint64_t *position, size_t *slot)
+{
+    unsigned table = e->slots[*slot].next_table;
+    if (table == END_MARK)
+        return false;
+    const Codes *codes = &e->codes[table >>= LOOKUP_BITS];
+    uint64_t bits = refill(*position);
+    __m256i start = _mm256_set1_epi16((short)(bits >> 48));
+    __m256i limits = _mm256_loadu_si256((const __m256i *)codes->limit);
+    __m256i passed = _mm256_cmpeq_epi16(_mm256_max_epu16(start, limits), start);
+    int shorter = __builtin_popcount((unsigned)_mm256_movemask_epi8(passed)) / 2;
+    if (shorter == 16)
+        return false;
+    int symbol = codes->symbols[(int)(bits >> (63 - shorter)) + codes->offset[shorter]];
+    Meaning m = meaning_of(symbol, table % HUFFMAN_TABLES < FIRST_AC_TABLE);
+    if (!m.valid)
+        return false;
+    bits <<= shorter + 1;
+    int value = (int)(bits >> 1 >> (63 - m.value_bits));
+    value -= (int)(~bits >> 63) * ((1 << m.value_bits) - 1);
+    *slot = (*slot | m.skip) + m.advance;
+    e->coefficients[e->slots[*slot].coefficient] = (int16_t)(value + m.mark);
+    *position += (unsigned)(shorter + 1 + m.value_bits);
+    return true;
+}
+
+/* `count` is a constant in each copy, so that the loops unroll and the state stays in registers. */
+INLINE int run(Entropy *e, const int *lanes, const int count)
+{
+    uint64_t bits[LANES], position[LANES];
+    size_t slot[LANES];
+    int stopped;
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++) {
+        bits[i] = refill(position[i] = e->lanes[lanes[i]].position);
+        slot[i] = e->lanes[lanes[i]].slot;
+    }
+    for (;;) {
+#pragma GCC unroll 32
+        for (int step = 0; step < STEPS_PER_REFILL * count; step++) {
+            const int i = step % count;
+            size_t entry = e->slots[slot[i]].next_table + (bits[i] >> (64 - LOOKUP_BITS));
+            unsigned length = e->length[entry];
+            if (__builtin_expect(length, 1)) {
+                uint64_t value = (bits[i] >> (-length & 63)) + e->bias[entry];
+                bits[i] <<= length;
+                slot[i] = (slot[i] | e->skip[entry]) + e->advance[entry];
+                e->coefficients[e->slots[slot[i]].coefficient] = (int16_t)value;
+                continue;
+            }
+            position[i] = position_after(position[i], bits[i]);
+            bool stepped = slow_step(e, &position[i], &slot[i]);
+            bits[i] = refill(position[i]);
+            if (!stepped) {
+                stopped = lanes[i];
+                goto stop;
+            }
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < count; i++)
+            bits[i] = refill(position[i] = position_after(position[i], bits[i]));
+    }
+stop:
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++) {
+        e->lanes[lanes[i]].position = position_after(position[i], bits[i]);
+        e->lanes[lanes[i]].slot = slot[i];
+    }
+    return stopped;
+}
+
+int entropy_run(Entropy *e, const int *lanes, int count)
+{
+    switch (count) {
+    case 1:
+        return run(e, lanes, 1);
+    case 2:
+        return run(e, lanes, 2);
+    case 3:
+        return run(e, lanes, 3);
+    default:
+        return run(e, lanes, LANES);
+    }
+}
+
+int16_t *entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
+{
+    Lane *own = &e->lanes[lane];
+    int16_t *coefficients = e->coefficients + lane * LANE_SLOTS;
+    bool valid = own->slot == own->last_slot && own->position <= own->end_position;
+    for (size_t k = 0; k < 17; k++)
+        e->slots[own->last_slot + k].next_table = own->hidden_tables[k];
+    for (int block = 0, in_mcu = 0; block < blocks; block++) {
+        int16_t *dc = &coefficients[block_start(block)];
+        int value = own->prediction[component_of(h, in_mcu)] += *dc - DC_MARK;
+        valid &= *dc > DC_MARK / 2 && abs(value) < DC_MARK / 2;
+        *dc = (int16_t)value;
+        in_mcu = in_mcu + 1 < mcu_blocks(h) ? in_mcu + 1 : 0;
+    }
+    return valid ? coefficients : NULL;
+}
