@@ -23,7 +23,7 @@ Folder = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--count", default=10_000, show_default=True, help="Repeat them to this many.")
 @click.option("--repeats", default=3, show_default=True, help="Runs of each contender.")
 @click.option("--work", type=Folder, help="Where to put copies and output. Default: temporary.")
-@click.option("--baseline", type=Folder, help="Another checkout, for the suite `regression`.")
+@click.option("--baseline", type=Folder, help="Another checkout, for `regression` and `kernel`.")
 def main(
     suites: tuple[str, ...],
     images: Path,

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
+import numpy as np
 import psutil
 
 TOP = Path(__file__).parent.parent
@@ -81,6 +83,19 @@ class Bench:
             list_file.write_text("".join(lines))
         return ImageSet(root, list_file, images)
 
+    def large_photos(self, count: int) -> ImageSet:
+        """Mosaics of the photos, enlarged twice, for about a phone camera's bytes per pixel."""
+        root, list_file = self.folder / f"large-{count}", self.folder / f"large-{count}.txt"
+        root.mkdir()
+        decoded = (cv2.imread(str(path)) for path in self.photos[:200])
+        tiles = [cv2.resize(image, (1000, 750)) for image in decoded if image is not None]
+        for number in range(count):
+            picks = [tiles[(number * 7 + place) % len(tiles)] for place in range(16)]
+            mosaic = np.vstack([np.hstack(picks[row : row + 4]) for row in range(0, 16, 4)])
+            cv2.imwrite(str(root / f"{number}.jpg"), mosaic, [cv2.IMWRITE_JPEG_QUALITY, 92])
+        list_file.write_text("".join(f"{number}.jpg 0\n" for number in range(count)))
+        return ImageSet(root, list_file, count)
+
     def tar(self, images: ImageSet) -> Path:
         if not (path := images.root.with_suffix(".tar")).exists():
             with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
@@ -99,6 +114,13 @@ class Bench:
         """The main job on the CPU: shuffled 256x256 raw records in an LMDB."""
         words = ("imageset", "--device=cpu", *RESIZE, "--shuffle", *flags, *images.paths, self.out)
         return Contender((*prefix, *CONVERT, *words), images.images)
+
+    def checkout(self, checkout: Path, images: ImageSet, flag: str) -> Contender:
+        """A shuffled LMDB, by the code in that folder."""
+        python = "env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "convert"
+        return Contender(
+            (*python, "imageset", flag, "--shuffle", *images.paths, self.out), images.images
+        )
 
     def caffe(self, images: ImageSet, prefix: Command = ()) -> Contender:
         program = peer("caffe") / "convert_imageset"

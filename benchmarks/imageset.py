@@ -3,10 +3,7 @@
 import statistics
 import sys
 
-import cv2
-import numpy as np
-
-from benchmarks.harness import CONVERT, PEERS, Bench, Contender, ImageSet, peak_memory, timed
+from benchmarks.harness import CONVERT, PEERS, Bench, Contender, peak_memory, timed
 from convert.system import resources
 
 
@@ -26,7 +23,7 @@ def run(bench: Bench) -> None:
     for name, (_, wanted) in rivals.items():
         bench.target(f"Beside {name}", rates["convert"] / rates[name], wanted, "x%"[wanted < 1])
 
-    large = _large_photos(bench, max(4, bench.count // 80))
+    large = bench.large_photos(max(4, bench.count // 80))
     contenders = {
         "convert --resample fast": bench.ours(large, "--resample=fast"),
         "Caffe's convert_imageset": bench.caffe(large),
@@ -46,17 +43,3 @@ def run(bench: Bench) -> None:
     )
     answer = statistics.median(timed((*CONVERT, "--help")) for _ in range(9))
     bench.target("--help", answer, 0.3, " s", at_most=True)
-
-
-def _large_photos(bench: Bench, count: int) -> ImageSet:
-    """Mosaics of the photos, enlarged twice, which gives about a phone camera's bytes per pixel."""
-    root, list_file = bench.folder / "large", bench.folder / "large.txt"
-    root.mkdir()
-    decoded = (cv2.imread(str(path)) for path in bench.photos[:200])
-    tiles = [cv2.resize(image, (1000, 750)) for image in decoded if image is not None]
-    for number in range(count):
-        picks = [tiles[(number * 7 + place) % len(tiles)] for place in range(16)]
-        mosaic = np.vstack([np.hstack(picks[row : row + 4]) for row in range(0, 16, 4)])
-        cv2.imwrite(str(root / f"{number}.jpg"), mosaic, [cv2.IMWRITE_JPEG_QUALITY, 92])
-    list_file.write_text("".join(f"{number}.jpg 0\n" for number in range(count)))
-    return ImageSet(root, list_file, count)

@@ -1,8 +1,6 @@
 """The main job beside the same job from another checkout, given with --baseline."""
 
-import sys
-
-from benchmarks.harness import TOP, Bench, Contender
+from benchmarks.harness import TOP, Bench
 
 
 def run(bench: Bench) -> None:
@@ -10,18 +8,8 @@ def run(bench: Bench) -> None:
         print("\nThe suite `regression` needs --baseline.")
         return
     images = bench.image_set()
-    words = (
-        "-P",
-        "-m",
-        "convert",
-        "imageset",
-        "--resize=256",
-        "--shuffle",
-        *images.paths,
-        bench.out,
-    )
     contenders = {
-        name: Contender(("env", f"PYTHONPATH={top}", sys.executable, *words), images.images)
+        name: bench.checkout(top, images, "--resize=256")
         for name, top in (("This checkout", TOP), ("The baseline", bench.baseline.resolve()))
     }
     ours, before = bench.race("The main job", contenders, [images.root]).values()

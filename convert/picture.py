@@ -24,6 +24,8 @@ class Picture(NamedTuple):
     """The content of an encoded record."""
     rects: tuple[Rect, ...] = ()
     """Its boxes, where they lie on these pixels."""
+    in_place: bool = False
+    """The pixels already lie in their record."""
 
 
 def shape_of(pixels: Pixels) -> Shape:

@@ -65,7 +65,7 @@ class Metrics:
 
     def scaled(self, scale: float) -> "Metrics":
         """The time and reads of `scale` times as many images."""
-        whole = Metrics(counts=Counter(bytes_read=round(self.counts["bytes_read"] * scale)))
+        whole = Metrics(counts=Counter({name: round(n * scale) for name, n in self.counts.items()}))
         whole.seconds.update({stage: seconds * scale for stage, seconds in self.seconds.items()})
         whole.latencies.update({step: round(n * scale) for step, n in self.latencies.items()})
         return whole

@@ -50,6 +50,7 @@ def examine() -> dict[str, Any]:
         "cores": resources.usable_cores(),
         "memory": resources.usable_memory(),
         "jpeg": jpeg,
+        "kernel": _kernel(),
         "driver": driver and {"version": driver.version, "cuda": "{}.{}".format(*driver.cuda)},
         "gpus": [each._asdict() for each in driver.gpus] if driver else [],
         "dali": builds[0]._asdict() if builds else None,
@@ -71,6 +72,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Usable", f"{text.count(found['cores'], 'core')}, {text.size(found['memory'])} of memory"
     simd = "with SIMD" if jpeg["simd"] else "without SIMD"
     yield "JPEG", f"libjpeg-turbo {jpeg['version']}, {simd}" if jpeg["version"] else "not known"
+    kernel = found["kernel"]
+    absent = ". ".join(filter(None, [f"not in use, as {kernel['reason']}", kernel["fix"]]))
+    yield "Kernel", "in use for baseline JPEGs, with AVX2" if kernel["in_use"] else absent
     if driver:
         yield "Driver", f"{driver['version'] or 'found'}, for CUDA up to {driver['cuda']}"
     else:
@@ -98,6 +102,16 @@ def _failed(trial: dict[str, Any], builds: list[gpu.Dali]) -> Problem:
             f"See that the GPU is free and sound with nvidia-smi. If so, the fault is DALI's. {fix}"
         )
     return Problem(f"the test decode on {_name(trial)} failed: {trial['error']}", fix)
+
+
+def _kernel() -> dict[str, Any]:
+    try:
+        from convert.decode.kernel.library import why_not
+
+        reason, fix = why_not() or (None, None)
+    except ImportError:  # The test decode will say more.
+        reason, fix = "the image libraries do not load", None
+    return {"in_use": not reason, "reason": reason, "fix": fix}
 
 
 def _jpeg_library() -> dict[str, Any]:

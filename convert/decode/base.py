@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from convert.decode.header import Header
 from convert.entries import Row
 from convert.errors import BadImageError
-from convert.picture import Picture
+from convert.picture import Picture, Pixels, Shape
 from convert.stats import Metrics
 
 
@@ -39,13 +39,17 @@ class ImagePolicy(NamedTuple):
         return may_keep and self.keeps is not None and self.keeps(self, name, data, header)
 
 
+Room = Callable[[Row, Shape], Pixels | None]
+"""Gives the place of a row's raw pixels inside its record, while the ring's slot has room."""
+
+
 class Decoder(Protocol):
     """Turns files into pictures, under an image policy."""
 
-    takes_batches: bool
-    """If not, it is given one image at a time, so that a crash is pinned on that one."""
+    bytes_at_once: int
+    """It is given files up to this size together. With 0, one at a time."""
 
     def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics
+        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
     ) -> Iterator[Picture | BadImageError]:
         """One result for each item, in order."""

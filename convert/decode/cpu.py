@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from convert.decode import boxes, geometry, memory
-from convert.decode.base import ImagePolicy
+from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, read_header, with_orientation
 from convert.decode.pixels import decode, with_channel_axis
@@ -22,13 +22,13 @@ DEFAULT_QUALITY = 95
 class CpuDecoder:
     """The decoder that takes every kind of file, and has the last word on skipping one."""
 
-    takes_batches = False
+    bytes_at_once = 0
 
     def __init__(self, policy: ImagePolicy) -> None:
         self._policy = policy
 
     def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics
+        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
     ) -> Iterator[Picture | BadImageError]:
         for row, data in items:
             result: Picture | BadImageError
@@ -44,9 +44,10 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
     if policy.exif_in_any_format:
         header = with_orientation(data, header)
     if policy.keeps_file(row.name, data, header):
-        kept = _kept(policy, data, header)
+        # Without a mean, the cheapest decoding that finds all damage.
+        pixels = decode(data, header, *((policy.gray, 1) if policy.for_mean else (True, 8)))
         metrics.lap("decode")
-        return kept._replace(rects=boxes.moved(policy, row.annotation, header, metrics.counts))
+        return kept(policy, row, header, data, pixels if policy.for_mean else None, metrics)
     size, reduction = policy.size, 1
     if policy.resample == "fast":
         upright = geometry.upright_size(header.size, header.orientation)
@@ -64,6 +65,20 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
     return finished(policy, row, header, pixels, metrics)
 
 
+def kept(
+    policy: ImagePolicy,
+    row: Row,
+    header: Header,
+    data: bytes,
+    pixels: Pixels | None,
+    metrics: Metrics,
+) -> Picture:
+    """A file that is stored as it is, with its pixels if the mean needs them."""
+    sides = header.size[::-1] if pixels is None else shape_of(pixels)[1:]
+    rects = boxes.moved(policy, row.annotation, header, metrics.counts)
+    return Picture((header.channels, *sides), pixels, data, rects)
+
+
 def finished(
     policy: ImagePolicy, row: Row, header: Header, pixels: Pixels, metrics: Metrics
 ) -> Picture:
@@ -75,14 +90,6 @@ def finished(
         seen = decode(file, read_header(file), policy.gray) if policy.for_mean else None
     rects = boxes.moved(policy, row.annotation, header, metrics.counts)
     return Picture(shape_of(pixels), seen, file, rects)
-
-
-def _kept(policy: ImagePolicy, data: bytes, header: Header) -> Picture:
-    if policy.for_mean:
-        pixels = decode(data, header, policy.gray)
-        return Picture((header.channels, *shape_of(pixels)[1:]), pixels, data)
-    decode(data, header, gray=True, reduction=8)  # The cheapest decoding that finds all damage.
-    return Picture((header.channels, header.size[1], header.size[0]), None, data)
 
 
 def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:

@@ -24,6 +24,10 @@ def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixel
     pixels = _turbo(data, header, gray, reduction) if header.kind == "JPEG" else None
     if pixels is None:
         return with_channel_axis(_other(data, header, gray))
+    return upright(pixels, header)
+
+
+def upright(pixels: Pixels, header: Header) -> Pixels:
     if header.orientation >= 5:
         pixels = with_channel_axis(cv2.transpose(pixels))
     if header.orientation in _FLIPS:

@@ -16,12 +16,14 @@ from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
 from convert.job import Job, fixed_shape, stores_encoded, target_size
-from convert.picture import Picture, Shape
+from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 
 Allocate = Callable[[int], memoryview]
 Serializer = Callable[[Row, Picture, Allocate], None]
 """Builds one record in the memory that it allocates. It is pickled, and runs in the workers."""
+Framer = Callable[[Row, Shape, Allocate], Pixels]
+"""Builds a raw record but for its pixels, and returns a view of their place as B, G, R."""
 State = dict[str, Any]
 
 
@@ -118,6 +120,10 @@ class Format(ABC):
 
     @abstractmethod
     def serializer(self, job: Job) -> Serializer: ...
+
+    def framer(self, job: Job) -> Framer | None:
+        """If a decoder may write an image without boxes straight into its raw record."""
+        return None
 
     @abstractmethod
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer: ...

@@ -69,6 +69,7 @@ class Monitor:
             "workers": self._status.workers,
             "bytes_read": self._status.metrics.counts["bytes_read"],
             "cpu_decoded": self._status.metrics.counts["cpu_decoded"],
+            "kernel_decoded": self._status.metrics.counts["kernel_decoded"],
             "read_order": self._setting.read_order,
             "throughput": throughput,
             **verdict.figures(self._status.metrics, self._status.writers, self._setting),

@@ -42,6 +42,8 @@ class Result:
     device: str | None = None
     cpu_decoded: int = 0
     """On a DALI device, the images that the CPU decoder took instead."""
+    kernel_decoded: int = 0
+    """The images that the JPEG kernel decoded or checked."""
     read_order: str | None = None
     bottleneck: str | None = None
     """read-latency, read-bandwidth, decode or write."""

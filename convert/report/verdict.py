@@ -5,6 +5,7 @@ from typing import Any
 
 from convert import text
 from convert.catalog import FORMATS
+from convert.decode.kernel import library
 from convert.job import Job, stores_encoded
 from convert.stats import Metrics
 from convert.storage.profile import StorageProfile
@@ -133,6 +134,18 @@ def _sentence(limit: str, metrics: Metrics, shares: _Shares, setting: Circumstan
     return (
         f"{what} limits this run: {evidence}, so {change} would help most, "
         f"making it {gain:,.1f} times as fast at best."
+    ) + (_kernel_hint(metrics, setting) if limit == "decode" else "")
+
+
+def _kernel_hint(metrics: Metrics, setting: Circumstances) -> str:
+    if setting.device != "cpu" or setting.job.cluster is not None:
+        return ""  # This machine's kernel says nothing of the nodes'.
+    if metrics.counts["kernel_decoded"]:
+        return " The JPEG kernel is in use."
+    if not (missing := library.why_not()):
+        return ""
+    return f" The faster JPEG kernel is not in use, as {missing[0]}." + (
+        f" {missing[1]}." if missing[1] else ""
     )
 
 

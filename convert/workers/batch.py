@@ -7,7 +7,7 @@ from convert import formats
 from convert.decode.base import ImagePolicy
 from convert.entries import Row
 from convert.errors import DamageError
-from convert.formats.base import Serializer
+from convert.formats.base import Framer, Serializer
 from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
@@ -58,6 +58,7 @@ class Setup(NamedTuple):
     root: Root
     policy: ImagePolicy
     serialize: Serializer
+    frame: Framer | None
     record_size: int | None
     readers: int | None
     image_timeout: float
@@ -66,7 +67,10 @@ class Setup(NamedTuple):
     def of(cls, job: Job, root: Root) -> "Setup":
         kind = formats.get(job.to)
         policy, serialize = kind.image_policy(job), kind.serializer(job)
-        return cls(root, policy, serialize, kind.known_size(job), job.readers, job.image_timeout)
+        frame = None if policy.encoded else kind.framer(job)
+        return cls(
+            root, policy, serialize, frame, kind.known_size(job), job.readers, job.image_timeout
+        )
 
 
 @dataclass
@@ -78,7 +82,7 @@ class Batch:
     rows: list[Row]
     places: list[Place] | None = None
     one_by_one: bool = False
-    """DALI died on this batch, so find the row that is to blame."""
+    """A worker died on this batch, so find the row that is to blame."""
     on_cpu: set[int] = field(default_factory=set)
     given_up: dict[int, str] = field(default_factory=dict)
     """Rows that have brought workers down, by index, with the reason to skip them."""
@@ -94,8 +98,8 @@ class Outcome:
     shapes: list[Shape] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """Of the records, and then of the pixel sums if there are any."""
-    in_slot: int = 0
-    """How many of those lie in the slot. The others follow this message through the pipe."""
+    offsets: list[int] = field(default_factory=list)
+    """Of those that lie in the slot. The others follow this message through the pipe."""
     sums_shape: Shape | None = None
     squares: list[int] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)

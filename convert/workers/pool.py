@@ -23,12 +23,13 @@ from convert.workers import ring
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
 from convert.workers.supervisor import Pending, Supervisor
 
-_SLOT_BYTES = 4 << 20
+_SLOT_BYTES = 8 << 20
 _USUAL_RECORD = 600_000
 _FILL = 0.8
 _DEPTH = 4  # The batches that a worker holds. It reads ahead through all of them.
 _SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
+_LANES = 4  # The kernel decodes so many images at once.
 _PATIENCE = 0.1
 
 
@@ -152,15 +153,19 @@ class Pool:
         sizes = outcome.sizes[: len(outcome.shapes)]
         room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
-        by_time = self._wanted_rows or _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
+        by_time = _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
+        by_time = self._wanted_rows or max(_LANES, by_time // _LANES * _LANES)
         self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
         self._window = self.workers + 1 if oversized else self._size.slots
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
-        slot, edges = self._ring.slot(batch.slot), [0, *outcome.sizes[: outcome.in_slot]]
-        values = [slot[a:b] for a, b in itertools.pairwise(itertools.accumulate(edges))]
+        slot, in_slot = (
+            self._ring.slot(batch.slot),
+            zip(outcome.offsets, outcome.sizes, strict=False),
+        )
+        values = [slot[offset : offset + size] for offset, size in in_slot]
         values += map(memoryview, spilled)
         sums = None
         if outcome.sums_shape:

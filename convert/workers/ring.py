@@ -64,14 +64,32 @@ class SlotFiller:
     """Hands out a slot piece by piece. What does not fit gets memory of its own."""
 
     def __init__(self, slot: memoryview) -> None:
-        self._rest = slot
+        self._slot, self._used = slot, 0
+        self._reserved: dict[int, tuple[int, int]] = {}
         self.sizes: list[int] = []
+        self.offsets: list[int] = []
         self.spilled: list[memoryview] = []
 
+    def fits(self, size: int) -> bool:
+        return not self.spilled and self._used + size <= len(self._slot)
+
     def allocate(self, size: int) -> memoryview:
+        """For the next record."""
+        if self.fits(size):
+            piece = self.reserve(-1, size)
+            self.keep(-1)
+            return piece
         self.sizes.append(size)
-        if self.spilled or size > len(self._rest):
-            self.spilled.append(memoryview(bytearray(size)))
-            return self.spilled[-1]
-        piece, self._rest = self._rest[:size], self._rest[size:]
-        return piece
+        self.spilled.append(memoryview(bytearray(size)))
+        return self.spilled[-1]
+
+    def reserve(self, key: int, size: int) -> memoryview:
+        """For a later record, which must fit. It counts only if it is kept."""
+        self._reserved[key] = self._used, size
+        self._used += size
+        return self._slot[self._used - size : self._used]
+
+    def keep(self, key: int) -> None:
+        offset, size = self._reserved.pop(key)
+        self.offsets.append(offset)
+        self.sizes.append(size)

@@ -101,7 +101,7 @@ class Supervisor(threading.Thread):
             if child.stuck_for(status, _TICK) >= self._setup.image_timeout and status[1]:
                 return self._blame(child, hung=True)
         outcome: Outcome = child.receive()
-        spilled = [child.receive_bytes() for _ in outcome.sizes[outcome.in_slot :]]
+        spilled = [child.receive_bytes() for _ in outcome.sizes[len(outcome.offsets) :]]
         self._sent, self._blameless_deaths, self._answered = self._sent - 1, 0, True
         self._held.popleft().result.set_result((outcome, spilled))
 

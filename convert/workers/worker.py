@@ -1,5 +1,6 @@
 """A worker process: it reads, decodes and serializes the batches that it is sent, in order."""
 
+import math
 import mmap
 import os
 import pickle
@@ -7,7 +8,6 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import cv2
@@ -19,6 +19,9 @@ from convert import text
 from convert.decode import memory
 from convert.decode.base import Decoder, ImagePolicy
 from convert.decode.cpu import CpuDecoder
+from convert.decode.kernel import library
+from convert.decode.kernel.decoder import KernelDecoder
+from convert.entries import Row
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_of
 from convert.stats import Metrics
@@ -27,6 +30,8 @@ from convert.system.gpu import Device
 from convert.system.process import reply
 from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.ring import Ring, SlotFiller
+
+_FRAME_BYTES = 256  # More than any format puts around a raw record's pixels.
 
 
 def serve(connection: Any, descriptor: int) -> None:
@@ -37,7 +42,7 @@ def serve(connection: Any, descriptor: int) -> None:
 
 def open_decoder(policy: ImagePolicy, device: Device) -> Decoder:
     if not device.uses_dali:
-        return CpuDecoder(policy)
+        return KernelDecoder(policy, kernel) if (kernel := library.load()) else CpuDecoder(policy)
     from convert.decode.dali.decoder import DaliDecoder
 
     return DaliDecoder(policy, device)
@@ -52,6 +57,7 @@ class _Worker:
         self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]()
         threading.Thread(target=self._listen, daemon=True).start()
         self._decoder, self._fallback = open_decoder(setup.policy, device), CpuDecoder(setup.policy)
+        self._uses_dali = device.uses_dali
 
     def run(self) -> None:
         while True:
@@ -92,12 +98,15 @@ class _Worker:
     ) -> None:
         metrics, sums, untaken = outcome.metrics, _PixelSums(), iter(reads)
         self._status[0] = batch.serial
-        for index, result in enumerate(self._pictures(batch, untaken, metrics)):
+        for index, result in enumerate(self._pictures(batch, untaken, metrics, filler)):
             if isinstance(result, BadImageError):
                 outcome.skips[index] = str(result)
                 metrics.lap("decode")
             else:
-                self._setup.serialize(batch.rows[index], result, filler.allocate)
+                if result.in_place:
+                    filler.keep(batch.rows[index].number)
+                else:
+                    self._setup.serialize(batch.rows[index], result, filler.allocate)
                 outcome.shapes.append(result.shape)
                 if self._setup.policy.for_mean and result.pixels is not None:
                     sums.add(result.pixels)
@@ -108,26 +117,41 @@ class _Worker:
         self._status[1] = 0
         self._reads.drop(untaken)
         outcome.sums_shape, outcome.squares = sums.store(filler.allocate), sums.squares
-        outcome.sizes, outcome.in_slot = filler.sizes, len(filler.sizes) - len(filler.spilled)
+        outcome.sizes, outcome.offsets = filler.sizes, filler.offsets
         latency = sum(read.seconds for read in reads[: outcome.handled])
         self._reads.tune(latency / outcome.handled, outcome.busy / outcome.handled)
 
     def _pictures(
-        self, batch: Batch, reads: Iterator[Read], metrics: Metrics
+        self, batch: Batch, reads: Iterator[Read], metrics: Metrics, filler: SlotFiller
     ) -> Iterator[Picture | BadImageError]:
         """The status says what is being decoded, so that the parent knows what to blame."""
-        together = self._decoder.takes_batches and not batch.one_by_one
-        step = len(batch.rows) if together else 1
-        for start in range(0, len(batch.rows), step):
-            self._status[1] = 0
-            files = [
-                self._take(read, metrics, batch.places is None) for read in islice(reads, step)
-            ]
-            self._status[1] = WHOLE_BATCH if together else start + 1
-            pairs = zip(batch.rows[start : start + step], files, strict=True)
-            decoder = self._fallback if start in batch.on_cpu else self._decoder
-            pictures = decoder.pictures([(r, f) for r, f in pairs if isinstance(f, bytes)], metrics)
+        start, at_once = 0, 0 if batch.one_by_one else self._decoder.bytes_at_once
+        while start < len(batch.rows):
+            self._status[1], files, size = 0, list[bytes | BadImageError](), 0
+            for read in reads:
+                files.append(file := self._take(read, metrics, batch.places is None))
+                if (size := size + (len(file) if isinstance(file, bytes) else 0)) >= at_once:
+                    break
+            self._status[1] = WHOLE_BATCH if at_once else start + 1
+            # Only DALI's pixels differ from the CPU decoder's, so only it gets a second try.
+            gives_way = start in batch.on_cpu or (batch.one_by_one and not self._uses_dali)
+            pairs = zip(batch.rows[start:], files, strict=False)
+            pictures = (self._fallback if gives_way else self._decoder).pictures(
+                [(row, file) for row, file in pairs if isinstance(file, bytes)],
+                metrics,
+                partial(self._room, filler),
+            )
             yield from (next(pictures) if isinstance(file, bytes) else file for file in files)
+            start += len(files)
+
+    def _room(self, filler: SlotFiller, row: Row, shape: Shape) -> Pixels | None:
+        if (
+            self._setup.frame
+            and not row.annotation
+            and filler.fits(math.prod(shape) + _FRAME_BYTES)
+        ):
+            return self._setup.frame(row, shape, partial(filler.reserve, row.number))
+        return None
 
     def _take(self, read: Read, metrics: Metrics, from_source: bool) -> bytes | BadImageError:
         try:

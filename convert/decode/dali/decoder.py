@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import numpy as np
 import simplejpeg
 
 from convert.decode import cpu
-from convert.decode.base import ImagePolicy
+from convert.decode.base import ImagePolicy, Room
 from convert.decode.dali.graph import Graph
 from convert.decode.dali.request import Request, is_sound, make_request
 from convert.decode.geometry import Placement, Region
@@ -30,7 +31,7 @@ _OUT_OF_MEMORY = re.compile(
 class DaliDecoder:
     """Runs the graph, and finds the image to blame when a batch fails."""
 
-    takes_batches = True
+    bytes_at_once = sys.maxsize
 
     def __init__(self, policy: ImagePolicy, device: Device) -> None:
         self._policy, self._device = policy, device
@@ -40,7 +41,7 @@ class DaliDecoder:
         self._graph = self._start()
 
     def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics
+        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
     ) -> Iterator[Picture | BadImageError]:
         requests = [self._request(row, data) for row, data in items]
         if self._policy.check_jpegs and not self._device.warns:

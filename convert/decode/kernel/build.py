@@ -1,6 +1,6 @@
 """Compiles the kernel. It needs only the standard library, as the package's build runs it too.
 
-    python convert/decode/kernel/build.py [LIBRARY [FLAG...]]
+python convert/decode/kernel/build.py [LIBRARY [FLAG...]]
 """
 
 import hashlib

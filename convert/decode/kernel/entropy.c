@@ -10,7 +10,7 @@ enum {
     STEPS_PER_REFILL = 3,
     LONGEST_STEP = 56 / STEPS_PER_REFILL,
     /* A table with no entries, which sends a lane to the slow path to stop there. */
-    END_MARK = LANES * HUFFMAN_TABLES << LOOKUP_BITS,
+    END_MARK = LANES * LANE_TABLES << LOOKUP_BITS,
     /* Added to each DC difference. A run past a block's end leaves the next block without it, so
      * the steps need not check for that. */
     DC_MARK = 0x4000,
@@ -43,19 +43,22 @@ INLINE Meaning meaning_of(int symbol, bool is_dc)
 /* A lane's first block starts after one that is never used, so that the slot before it is a last. */
 static size_t slot_before(int lane, int block) { return (size_t)(lane * LANE_SLOTS + block * 64 + 63); }
 
-Entropy *entropy_create(void)
+Entropy *entropy_create(bool only_checks)
 {
     Entropy *e = aligned_alloc(_Alignof(Entropy), sizeof *e);
     if (!e)
         return NULL;
     memset(e->lanes, 0, sizeof e->lanes);
-    memset(e->length + END_MARK, 0, 1 << LOOKUP_BITS);
-    for (int lane = 0; lane < LANES; lane++)
+    memset(e->lookup + END_MARK, 0, sizeof(Entry) << LOOKUP_BITS);
+    e->only_checks = only_checks;
+    for (int lane = 0; lane < LANES && !only_checks; lane++) {
+        e->slots[slot_before(lane, 0)].coefficient = (uint16_t)((lane + 1) * LANE_SLOTS - 1);
         for (int block = 0; block <= CHUNK_BLOCKS; block++)
             for (size_t k = 0; k < 64; k++)
                 e->slots[slot_before(lane, block) + 1 + k].coefficient =
                     (uint16_t)(lane * LANE_SLOTS + block_start(block) + NATURAL_ORDER[k] / 8 * 16 +
                                NATURAL_ORDER[k] % 8);
+    }
     return e;
 }
 
@@ -68,7 +71,7 @@ void entropy_destroy(Entropy *e)
 
 static void fill_lookup(Entropy *e, int table, int code, int length, Meaning m)
 {
-    int signs = m.value_bits ? 2 : 1, known = length + signs - 1;
+    int signs = m.value_bits && !e->only_checks ? 2 : 1, known = length + signs - 1;
     if (!m.valid || known > LOOKUP_BITS || length + m.value_bits > LONGEST_STEP)
         return;
     size_t count = (size_t)1 << (LOOKUP_BITS - known);
@@ -76,21 +79,22 @@ static void fill_lookup(Entropy *e, int table, int code, int length, Meaning m)
         size_t at = ((size_t)table << LOOKUP_BITS) + (size_t)(code * signs + sign) * count;
         /* A value whose first bit is 0 is negative. */
         int bias = m.mark - (code << m.value_bits) - (sign ? 0 : (1 << m.value_bits) - 1);
-        memset(e->length + at, length + m.value_bits, count);
-        memset(e->skip + at, m.skip, count);
-        memset(e->advance + at, m.advance, count);
+        uint8_t total = (uint8_t)(length + m.value_bits);
+        Entry entry = {total, 64 - total, m.skip, m.advance, (uint16_t)bias};
+        if (e->only_checks)
+            entry = (Entry){total, (uint8_t)length, m.skip, m.advance, m.mark != 0};
         for (size_t i = 0; i < count; i++)
-            e->bias[at + i] = (uint16_t)bias;
+            memcpy(&e->lookup[at + i], &entry, sizeof entry);
     }
 }
 
 static bool build_table(Entropy *e, int table, const uint8_t *counts)
 {
     Codes *codes = &e->codes[table];
-    bool is_dc = table % HUFFMAN_TABLES < FIRST_AC_TABLE;
+    bool is_dc = table % LANE_TABLES < FIRST_AC_TABLE;
     int code = 0, place = 0;
     codes->symbols = counts + 16;
-    memset(e->length + (table << LOOKUP_BITS), 0, 1 << LOOKUP_BITS);
+    memset(e->lookup + (table << LOOKUP_BITS), 0, sizeof(Entry) << LOOKUP_BITS);
     for (int length = 1; length <= 16; length++, code *= 2) {
         if (code + counts[length - 1] >= 1 << length) /* No code may be all ones. */
             return false;
@@ -105,24 +109,45 @@ static bool build_table(Entropy *e, int table, const uint8_t *counts)
     return true;
 }
 
+/* A check needs no values, so an entry can also cover the next symbol, if its code is in sight. */
+static void build_twin(Entropy *e, int table, int twin)
+{
+    const Entry *single = e->lookup + (table << LOOKUP_BITS);
+    e->codes[twin] = e->codes[table];
+    for (unsigned bits = 0; bits < 1 << LOOKUP_BITS; bits++) {
+        Entry first = single[bits], second = single[(bits << first.length) % (1 << LOOKUP_BITS)];
+        if (first.length && !first.skip && first.advance <= LONGEST_FIRST_ADVANCE && second.length &&
+            first.length + second.rest <= LOOKUP_BITS && first.length + second.length <= LONGEST_STEP) {
+            first.length += second.length;
+            first.skip = second.skip;
+            first.advance = second.skip ? 0 : first.advance + second.advance;
+        }
+        e->lookup[((unsigned)twin << LOOKUP_BITS) + bits] = first;
+    }
+}
+
 bool entropy_start_scan(Entropy *e, int lane, const Header *h)
 {
     Lane *own = &e->lanes[lane];
-    int first_table = lane * HUFFMAN_TABLES;
+    int first_table = lane * LANE_TABLES, to_twin = LANE_TABLES - HUFFMAN_TABLES;
     for (int table = 0; table < HUFFMAN_TABLES; table++) {
         bool used = false;
         for (int c = 0; c < h->components; c++)
             used |= h->component[c].dc == table || h->component[c].ac == table;
         if (used && !build_table(e, first_table + table, h->huffman[table]))
             return false;
+        if (used && e->only_checks && table >= FIRST_AC_TABLE)
+            build_twin(e, first_table + table, first_table + table + to_twin);
     }
     for (int block = 0; block <= CHUNK_BLOCKS; block++) {
         const Component *c = &h->component[component_of(h, block % mcu_blocks(h))];
-        for (size_t k = 0; k < 64; k++)
-            e->slots[slot_before(lane, block) + k].next_table =
-                (uint16_t)((first_table + (k ? c->ac : c->dc)) << LOOKUP_BITS);
+        for (int k = 0; k < 64; k++) {
+            int twin = e->only_checks && k < 64 - LONGEST_FIRST_ADVANCE ? to_twin : 0;
+            e->slots[slot_before(lane, block) + (size_t)k].next_table =
+                (uint16_t)((first_table + (k ? c->ac + twin : c->dc)) << LOOKUP_BITS);
+        }
     }
-    memset(e->coefficients + lane * LANE_SLOTS, 0, LANE_SLOTS * sizeof *e->coefficients);
+    memset(entropy_coefficients(e, lane), 0, LANE_SLOTS * sizeof *e->coefficients);
     size_t room = (size_t)(h->end - h->scan) + PADDING;
     if (own->room < room) {
         free(own->bytes);
@@ -174,9 +199,10 @@ bool entropy_interval_is_used_up(const Entropy *e, int lane)
 void entropy_start_chunk(Entropy *e, int lane, int blocks)
 {
     Lane *own = &e->lanes[lane];
+    own->value = 0;
     own->slot = slot_before(lane, 0);
     own->last_slot = slot_before(lane, blocks);
-    for (size_t k = 0; k < 17; k++) { /* As far as a run of zeros can jump. */
+    for (size_t k = 0; k < LONGEST_ADVANCE + 1; k++) {
         own->hidden_tables[k] = e->slots[own->last_slot + k].next_table;
         e->slots[own->last_slot + k].next_table = END_MARK;
     }
@@ -196,7 +222,7 @@ INLINE uint64_t position_after(uint64_t position, uint64_t bits)
 }
 
 /* One symbol of any length. False at the end mark, and for an invalid symbol. */
-INLINE bool slow_step(Entropy *e, uint64_t *position, size_t *slot)
+INLINE bool slow_step(Entropy *e, uint64_t *position, size_t *slot, uint16_t *result)
 {
     unsigned table = e->slots[*slot].next_table;
     if (table == END_MARK)
@@ -210,47 +236,54 @@ INLINE bool slow_step(Entropy *e, uint64_t *position, size_t *slot)
     if (shorter == 16)
         return false;
     int symbol = codes->symbols[(int)(bits >> (63 - shorter)) + codes->offset[shorter]];
-    Meaning m = meaning_of(symbol, table % HUFFMAN_TABLES < FIRST_AC_TABLE);
+    Meaning m = meaning_of(symbol, table % LANE_TABLES < FIRST_AC_TABLE);
     if (!m.valid)
         return false;
     bits <<= shorter + 1;
     int value = (int)(bits >> 1 >> (63 - m.value_bits));
     value -= (int)(~bits >> 63) * ((1 << m.value_bits) - 1);
     *slot = (*slot | m.skip) + m.advance;
-    e->coefficients[e->slots[*slot].coefficient] = (int16_t)(value + m.mark);
+    *result = (uint16_t)(e->only_checks ? *result + (m.mark != 0) : value + m.mark);
     *position += (unsigned)(shorter + 1 + m.value_bits);
     return true;
 }
 
-/* `count` is a constant in each copy, so that the loops unroll and the state stays in registers. */
-INLINE int run(Entropy *e, const int *lanes, const int count)
+/* The last two arguments are constants in each copy, so that the loops unroll and the lanes' state
+ * stays in registers. */
+INLINE int run(Entropy *e, const int *lanes, const int count, const bool only_checks)
 {
-    uint64_t bits[LANES], position[LANES];
+    uint64_t bits[LANES];
+    volatile uint64_t position[LANES]; /* It is seldom needed, so it must not take a register. */
     size_t slot[LANES];
+    uint16_t value[LANES];
     int stopped;
 #pragma GCC unroll 8
     for (int i = 0; i < count; i++) {
-        bits[i] = refill(position[i] = e->lanes[lanes[i]].position);
-        slot[i] = e->lanes[lanes[i]].slot;
+        const Lane *own = &e->lanes[lanes[i]];
+        bits[i] = refill(position[i] = own->position);
+        slot[i] = own->slot;
+        value[i] = own->value;
     }
     for (;;) {
 #pragma GCC unroll 32
         for (int step = 0; step < STEPS_PER_REFILL * count; step++) {
             const int i = step % count;
-            size_t entry = e->slots[slot[i]].next_table + (bits[i] >> (64 - LOOKUP_BITS));
-            unsigned length = e->length[entry];
-            if (__builtin_expect(length, 1)) {
-                uint64_t value = (bits[i] >> (-length & 63)) + e->bias[entry];
-                bits[i] <<= length;
-                slot[i] = (slot[i] | e->skip[entry]) + e->advance[entry];
-                e->coefficients[e->slots[slot[i]].coefficient] = (int16_t)value;
+            /* A step late, as the other lanes' loads would wait until its address is known. */
+            if (!only_checks)
+                e->coefficients[e->slots[slot[i]].coefficient] = (int16_t)value[i];
+            size_t at = e->slots[slot[i]].next_table + (bits[i] >> (64 - LOOKUP_BITS));
+            const Entry *entry = &e->lookup[at];
+            if (__builtin_expect(entry->length, 1)) {
+                value[i] = (uint16_t)((only_checks ? value[i] : bits[i] >> entry->rest) + entry->bias);
+                bits[i] <<= entry->length;
+                slot[i] = (slot[i] | entry->skip) + entry->advance;
                 continue;
             }
-            position[i] = position_after(position[i], bits[i]);
-            bool stepped = slow_step(e, &position[i], &slot[i]);
-            bits[i] = refill(position[i]);
+            uint64_t here = position_after(position[i], bits[i]);
+            bool stepped = slow_step(e, &here, &slot[i], &value[i]);
+            bits[i] = refill(position[i] = here);
             if (!stepped) {
-                stopped = lanes[i];
+                stopped = i;
                 goto stop;
             }
         }
@@ -261,39 +294,48 @@ INLINE int run(Entropy *e, const int *lanes, const int count)
 stop:
 #pragma GCC unroll 8
     for (int i = 0; i < count; i++) {
-        e->lanes[lanes[i]].position = position_after(position[i], bits[i]);
-        e->lanes[lanes[i]].slot = slot[i];
+        Lane *own = &e->lanes[lanes[i]];
+        own->position = position_after(position[i], bits[i]);
+        own->slot = slot[i];
+        own->value = value[i];
     }
-    return stopped;
+    return lanes[stopped];
 }
 
 int entropy_run(Entropy *e, const int *lanes, int count)
 {
     switch (count) {
     case 1:
-        return run(e, lanes, 1);
+        return e->only_checks ? run(e, lanes, 1, true) : run(e, lanes, 1, false);
     case 2:
-        return run(e, lanes, 2);
+        return e->only_checks ? run(e, lanes, 2, true) : run(e, lanes, 2, false);
     case 3:
-        return run(e, lanes, 3);
+        return e->only_checks ? run(e, lanes, 3, true) : run(e, lanes, 3, false);
     default:
-        return run(e, lanes, LANES);
+        return e->only_checks ? run(e, lanes, LANES, true) : run(e, lanes, LANES, false);
     }
 }
 
-int16_t *entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
+bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
 {
     Lane *own = &e->lanes[lane];
-    int16_t *coefficients = e->coefficients + lane * LANE_SLOTS;
     bool valid = own->slot == own->last_slot && own->position <= own->end_position;
-    for (size_t k = 0; k < 17; k++)
+    for (size_t k = 0; k < LONGEST_ADVANCE + 1; k++)
         e->slots[own->last_slot + k].next_table = own->hidden_tables[k];
-    for (int block = 0, in_mcu = 0; block < blocks; block++) {
-        int16_t *dc = &coefficients[block_start(block)];
-        int value = own->prediction[component_of(h, in_mcu)] += *dc - DC_MARK;
-        valid &= *dc > DC_MARK / 2 && abs(value) < DC_MARK / 2;
-        *dc = (int16_t)value;
-        in_mcu = in_mcu + 1 < mcu_blocks(h) ? in_mcu + 1 : 0;
+    if (e->only_checks)
+        return valid && own->value == blocks;
+    for (int first = 0, step = mcu_blocks(h), luma = h->across * h->down, c = 0; c < h->components; c++) {
+        int prediction = own->prediction[c], count = c ? 1 : luma;
+        for (int mcu = first; mcu < blocks; mcu += step) {
+            for (int block = mcu; block < mcu + count; block++) {
+                int16_t *dc = entropy_coefficients(e, lane) + block_start(block);
+                prediction += *dc - DC_MARK;
+                valid &= (*dc > DC_MARK / 2) & (abs(prediction) < DC_MARK / 2);
+                *dc = (int16_t)prediction;
+            }
+        }
+        own->prediction[c] = prediction;
+        first += count;
     }
-    return valid ? coefficients : NULL;
+    return valid;
 }

@@ -12,8 +12,12 @@ enum {
     LANES = 4,
     CHUNK_BLOCKS = 48, /* What a lane decodes at a time: whole MCUs of any kind. */
     LOOKUP_BITS = 10,
+    /* Two symbols share an entry only where the first cannot end the block. */
+    LONGEST_FIRST_ADVANCE = 6,
+    LONGEST_ADVANCE = LONGEST_FIRST_ADVANCE + 16,
     LANE_SLOTS = (CHUNK_BLOCKS + 2) * 64,
-    LOOKUP_ENTRIES = (LANES * HUFFMAN_TABLES + 1) << LOOKUP_BITS,
+    LANE_TABLES = HUFFMAN_TABLES + 4, /* In a check, each AC table has a twin for two symbols. */
+    LOOKUP_ENTRIES = (LANES * LANE_TABLES + 1) << LOOKUP_BITS,
 };
 
 /* A whole table, for the codes that the lookup does not hold. */
@@ -28,33 +32,39 @@ typedef struct {
     uint8_t *bytes;            /* A restart interval without its stuffed zeros, and padding. */
     size_t room;
     uint64_t position, end_position; /* In bits: eight times an address, and the bit. */
-    size_t slot;                     /* Of the last coefficient written. */
+    size_t slot;                     /* Of the last coefficient decoded. */
     size_t last_slot;
-    uint16_t hidden_tables[17]; /* Those that the chunk's end mark covers. */
+    uint16_t value; /* That coefficient. In a check, the number of DC symbols in the chunk. */
+    uint16_t hidden_tables[LONGEST_ADVANCE + 1]; /* Those that the chunk's end mark covers. */
     int prediction[3], restarts;
 } Lane;
 
+/* What a code and the first bit of its value tell. */
 typedef struct {
-    /* The lookup. It is indexed by a table's start plus the next bits, which hold a code and the
-     * first bit of its value. */
-    uint8_t length[LOOKUP_ENTRIES];  /* Of the code and the value. 0 if they are too long. */
-    uint8_t skip[LOOKUP_ENTRIES];    /* 63 for the end of a block, to OR into the slot. */
-    uint8_t advance[LOOKUP_ENTRIES]; /* The run of zeros, and one. */
-    uint16_t bias[LOOKUP_ENTRIES];   /* Added to all those bits, it gives the coefficient. */
+    uint8_t length;   /* Of the code and the value. 0 if they are too long for the lookup. */
+    uint8_t rest;     /* 64 less that. In a check, the bits that the entry depends on. */
+    uint16_t skip;    /* 63 for the end of a block, to OR into the slot. */
+    uint16_t advance; /* The run of zeros, and one. */
+    uint16_t bias;    /* Added to the code and the value, it gives the coefficient. In a check, 1 for DC. */
+} Entry;
+
+typedef struct {
     /* A slot is 64 times a block, plus a place in zigzag order. */
     struct {
         uint16_t next_table, coefficient;
     } slots[LANES * LANE_SLOTS];
+    Entry lookup[LOOKUP_ENTRIES]; /* By a table's start plus the next bits. */
     /* Blocks go in pairs: row 0 of both, then row 1 of both. They must be zeroed after use. */
     int16_t coefficients[LANES * LANE_SLOTS] __attribute__((aligned(32)));
-    Codes codes[LANES * HUFFMAN_TABLES];
+    Codes codes[LANES * LANE_TABLES];
     Lane lanes[LANES];
+    bool only_checks;
 } Entropy;
 
 /* For each place in zigzag order, its place in the block's rows. */
 extern const uint8_t NATURAL_ORDER[64];
 
-Entropy *entropy_create(void);
+Entropy *entropy_create(bool only_checks);
 void entropy_destroy(Entropy *e);
 
 /* Each of these returns false if the lane's file is not plainly valid. */
@@ -65,8 +75,10 @@ bool entropy_interval_is_used_up(const Entropy *e, int lane);
 void entropy_start_chunk(Entropy *e, int lane, int blocks);
 /* Decodes in all these lanes until one has ended its chunk or failed. Returns that lane. */
 int entropy_run(Entropy *e, const int *lanes, int count);
-/* Turns the DC differences into values. NULL if the chunk is not valid. */
-int16_t *entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks);
+/* Turns the DC differences into values. False if the chunk is not valid. */
+bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks);
+
+static inline int16_t *entropy_coefficients(Entropy *e, int lane) { return e->coefficients + lane * LANE_SLOTS; }
 
 /* Where a chunk's nth block begins among its coefficients. Its rows are 16 apart. */
-static inline int block_start(int block) { return block / 2 * 128 + block % 2 * 8; }
+static inline int block_start(int block) { return (block >> 1) * 128 + (block & 1) * 8; }

@@ -49,15 +49,17 @@ static bool start_image(Entropy *e, int lane, Image *image, Request *request)
     if (!read_header(request->data, request->size, &image->header) ||
         !entropy_start_scan(e, lane, &image->header) || !start_chunk(e, lane, image))
         return false;
-    return !request->pixels || (image->strips = strips_create(&image->header, request));
+    if (e->only_checks) /* Past this size, unchecked DC differences could overflow an int. */
+        return (int64_t)image->header.width * image->header.height < 64000000;
+    return (image->strips = strips_create(&image->header, request));
 }
 
 /* False when the image has ended, well or badly. */
 static bool next_chunk(Entropy *e, int lane, Image *image)
 {
     const Header *h = &image->header;
-    int16_t *coefficients = entropy_end_chunk(e, lane, h, image->chunk * mcu_blocks(h));
-    if (!coefficients)
+    int16_t *coefficients = entropy_coefficients(e, lane);
+    if (!entropy_end_chunk(e, lane, h, image->chunk * mcu_blocks(h)))
         return false;
     if (image->strips && !strips_add(image->strips, coefficients, image->row, image->column, image->chunk))
         return false;
@@ -71,20 +73,20 @@ static bool next_chunk(Entropy *e, int lane, Image *image)
     return !image->request->done && start_chunk(e, lane, image);
 }
 
-void kernel_decode(Request *requests, size_t count)
+/* Either the requests for pixels, or those for a check. */
+static void run_lanes(Request *requests, size_t count, bool only_checks)
 {
     Image images[LANES];
     int lanes[LANES], busy = 0; /* The busy ones come first. */
-    for (size_t i = 0; i < count; i++)
-        requests[i].done = false;
-    Entropy *e = entropy_create();
+    Entropy *e = entropy_create(only_checks);
     if (!e)
         return;
     for (int lane = 0; lane < LANES; lane++)
         lanes[lane] = lane;
     for (size_t started = 0;;) {
-        while (busy < LANES && started < count)
-            busy += start_image(e, lanes[busy], &images[lanes[busy]], &requests[started++]);
+        for (; busy < LANES && started < count; started++)
+            if (only_checks == !requests[started].pixels)
+                busy += start_image(e, lanes[busy], &images[lanes[busy]], &requests[started]);
         if (!busy)
             break;
         int lane;
@@ -99,4 +101,17 @@ void kernel_decode(Request *requests, size_t count)
         lanes[busy] = lane;
     }
     entropy_destroy(e);
+}
+
+void kernel_decode(Request *requests, size_t count)
+{
+    size_t checks = 0;
+    for (size_t i = 0; i < count; i++) {
+        requests[i].done = false;
+        checks += !requests[i].pixels;
+    }
+    if (checks)
+        run_lanes(requests, count, true);
+    if (checks < count)
+        run_lanes(requests, count, false);
 }

@@ -15,7 +15,7 @@ from convert.decode.header import Header, jpeg_orientation
 from convert.decode.kernel import build
 from convert.picture import Pixels
 
-_REINSTALL = "Install a C compiler (Debian: apt install gcc), and then convert again"
+_REINSTALL = "Install a C compiler (Debian: apt install gcc), then reinstall convert"
 
 
 class _Summary(ctypes.Structure):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Row
-from convert.picture import Picture, Shape, copy_planes, shape_text
+from convert.picture import Picture, Pixels, Shape, copy_planes, shape_text
 
 MEAN_START = b"\x08\x01\x10"
 """A BlobProto of one image: its num, and the tag of its channels."""
@@ -52,16 +52,25 @@ def tail(label: int, encoded: bool) -> bytes:
 
 
 def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
-    file, pixels = picture.file, picture.pixels
-    head = raw_head(picture.shape) if file is None else b"\x22" + _varint(len(file))
-    end = len(head) + (math.prod(picture.shape) if file is None else len(file))
-    ending = tail(row.label, encoded=file is not None)
+    if (file := picture.file) is not None:
+        _framed(b"\x22" + _varint(len(file)), len(file), tail(row.label, True), allocate)[:] = file
+    elif picture.pixels is not None:
+        copy_planes(picture.pixels, frame(row, picture.shape, allocate).transpose(2, 0, 1).data)
+
+
+def frame(row: Row, shape: Shape, allocate: Callable[[int], memoryview]) -> Pixels:
+    room = _framed(raw_head(shape), math.prod(shape), tail(row.label, False), allocate)
+    return np.ndarray(shape, np.uint8, room).transpose(1, 2, 0)
+
+
+def _framed(
+    head: bytes, size: int, ending: bytes, allocate: Callable[[int], memoryview]
+) -> memoryview:
+    """Write a record's two ends, and return the room for the `size` bytes between them."""
+    end = len(head) + size
     record = allocate(end + len(ending))
     record[: len(head)], record[end:] = head, ending
-    if file is not None:
-        record[len(head) : end] = file
-    elif pixels is not None:
-        copy_planes(pixels, record[len(head) : end])
+    return record[len(head) : end]
 
 
 def of_floats(values: Sequence[float]) -> bytes:

@@ -13,7 +13,7 @@ from convert.decode.cpu import extension
 from convert.decode.header import Header
 from convert.entries import Entries
 from convert.errors import log
-from convert.formats.base import Format, Reader, Serializer, State, Writer, warn_of_rounding
+from convert.formats.base import Format, Framer, Reader, Serializer, State, Writer, warn_of_rounding
 from convert.formats.caffe import datum, leveldb, lmdb, prototxt
 from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
 from convert.formats.caffe.lmdb import LmdbWriter
@@ -74,6 +74,9 @@ class Caffe(Format):
 
     def serializer(self, job: Job) -> Serializer:
         return datum.serialize
+
+    def framer(self, job: Job) -> Framer:
+        return datum.frame
 
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
         if labels := shard.entries.label_values:

@@ -14,7 +14,7 @@ from convert.decode.header import Header, jpeg_segments
 from convert.entries import Entries, Rect
 from convert.formats import append
 from convert.formats.append import AppendFormat
-from convert.formats.base import Reader, Serializer, State, Writer
+from convert.formats.base import Framer, Reader, Serializer, State, Writer
 from convert.formats.checksum import of_bytes, to_text
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
@@ -66,6 +66,9 @@ class SFrame(AppendFormat):
 
     def serializer(self, job: Job) -> Serializer:
         return writer.serialize
+
+    def framer(self, job: Job) -> Framer:
+        return writer.frame
 
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
         return writer.SegmentWriter(folder, shard, state)

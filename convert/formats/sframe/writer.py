@@ -1,6 +1,7 @@
 """Writing one segment of a frame."""
 
 import contextlib
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from convert.formats.append import AppendFile
 from convert.formats.base import Writer
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
-from convert.picture import Picture
+from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 from convert.system import disk
 
@@ -58,6 +59,12 @@ def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview])
         cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, rgb)
     else:
         rgb[...] = pixels[:, :, ::-1]
+
+
+def frame(row: Row, shape: Shape, allocate: Callable[[int], memoryview]) -> Pixels:
+    record = allocate(pack.IMAGE_START + math.prod(shape))
+    record[: pack.IMAGE_START] = pack.image_head(shape, RAW, math.prod(shape))
+    return np.ndarray((*shape[1:], shape[0]), np.uint8, record, pack.IMAGE_START)[..., ::-1]
 
 
 class SegmentWriter(Writer):

@@ -1,0 +1,120 @@
+"""Batches through the kernel. A file that it declines goes to the CPU decoder."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from convert.decode import cpu, geometry
+from convert.decode.base import ImagePolicy, Room
+from convert.decode.geometry import Placement, Region
+from convert.decode.header import Header
+from convert.decode.kernel import library
+from convert.decode.pixels import upright
+from convert.entries import Row
+from convert.errors import BadImageError
+from convert.picture import Picture, Pixels, shape_of
+from convert.stats import Metrics
+
+_OWN_PIXELS_AT_ONCE = 32 << 20  # Outside the ring. So very large images go one by one.
+
+
+class _Work(NamedTuple):
+    """What the kernel is asked for one file."""
+
+    header: Header
+    request: library.Request
+    pixels: Pixels | None = None
+    placement: Placement | None = None
+    """If the pixels are as the file stores them, and still have to be turned and resized."""
+    keeps_file: bool = False
+    in_place: bool = False
+
+
+class KernelDecoder:
+    """Gives the same pictures as `CpuDecoder`, sooner."""
+
+    bytes_at_once = 32 << 20
+
+    def __init__(self, policy: ImagePolicy, kernel: library.Kernel) -> None:
+        self._policy, self._kernel, self._fallback = policy, kernel, cpu.CpuDecoder(policy)
+
+    def pictures(
+        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
+    ) -> Iterator[Picture | BadImageError]:
+        waiting = deque(items)
+        while waiting:
+            group, size = deque[tuple[Row, bytes, _Work | None]](), 0
+            while waiting and size < _OWN_PIXELS_AT_ONCE:
+                group.append((*waiting[0], work := self._plan(*waiting.popleft(), room)))
+                size += (
+                    work.pixels.size
+                    if work and work.pixels is not None and not work.in_place
+                    else 0
+                )
+            done = iter(self._kernel.run([work.request for _, _, work in group if work]))
+            metrics.lap("decode")
+            while group:
+                row, data, work = group.popleft()
+                if work and next(done):
+                    yield self._finish(row, data, work, metrics)
+                else:
+                    work = None  # The next decoder needs that memory.
+                    yield from self._fallback.pictures([(row, data)], metrics)
+
+    def _plan(self, row: Row, data: bytes, room: Room | None) -> _Work | None:
+        if not (header := self._kernel.read_header(data)):
+            return None
+        try:
+            return self._work_for(row, data, header, room)
+        except (BadImageError, MemoryError):
+            return None  # The CPU decoder will say so, in its turn.
+
+    def _work_for(self, row: Row, data: bytes, header: Header, room: Room | None) -> _Work | None:
+        policy, channels = self._policy, 1 if self._policy.gray else 3
+        geometry.check_pixels(header.size)
+        if (keeps := policy.keeps_file(row.name, data, header)) and not policy.for_mean:
+            return _Work(header, library.to_check(data), keeps_file=True)
+        sides = geometry.upright_size(header.size, header.orientation)
+        if policy.resample == "fast" and geometry.reduction(sides, policy.size, policy.fit) > 1:
+            return None  # That is libjpeg-turbo's scaled decoding.
+        source, target, canvas = placement = geometry.place(sides, policy.size, policy.fit)
+        scales = source[2:] != target[2:]
+        if keeps or (policy.resample == "antialias" if scales else header.orientation > 1):
+            stored = np.empty((*header.size[::-1], channels), np.uint8)
+            request = library.to_decode(data, 1, Region(0, 0, *header.size), stored)
+            return _Work(header, request, stored, placement, keeps)
+        shape = channels, canvas[1], canvas[0]
+        pixels = in_slot = room(row, shape) if room else None
+        if pixels is None:
+            planar = policy.planar and not policy.encoded
+            pixels = (
+                np.empty(shape, np.uint8).transpose(1, 2, 0)
+                if planar
+                else np.empty((*shape[1:], channels), np.uint8)
+            )
+        into = pixels
+        if target[2:] != canvas:
+            pixels[...] = 0
+            into = pixels[target.top :, target.left :][: target.height, : target.width]
+        request = library.to_decode(data, header.orientation, source, into)
+        return _Work(header, request, pixels, in_place=in_slot is not None)
+
+    def _finish(
+        self, row: Row, data: bytes, work: _Work, metrics: Metrics
+    ) -> Picture | BadImageError:
+        policy, header, pixels = self._policy, work.header, work.pixels
+        metrics.counts["kernel_decoded"] += 1
+        if pixels is not None and work.placement:
+            pixels = upright(pixels, header)
+            pixels = cpu.resize(pixels, work.placement, policy.resample == "antialias")
+            metrics.lap("resize")
+        if work.keeps_file or pixels is None:
+            return cpu.kept(policy, row, header, data, pixels, metrics)
+        if work.in_place:
+            return Picture(shape_of(pixels), pixels, in_place=True)
+        try:
+            return cpu.finished(policy, row, header, pixels, metrics)
+        except BadImageError as error:  # It cannot be encoded.
+            return error.with_traceback(None)
