@@ -13,6 +13,7 @@ from support import needs_module, photo
 
 from convert import formats
 from convert.decode import cpu
+from convert.decode.kernel import library
 from convert.entries import Row
 from convert.job import Job
 from convert.stats import Metrics
@@ -132,3 +133,8 @@ def zip_with_unicode_path():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr(info, by_opencv(".jpg", photo(0)))
     return file.getvalue().replace(b"a/xxx.jpg", raw)
+
+
+def needs_kernel():
+    """The JPEG kernel, or a skip."""
+    return library.load() or pytest.skip(f"needs the JPEG kernel: {library.why_not()}")

@@ -15,6 +15,7 @@ FLAGS = ["imageset", "--device=cpu", "--workers=1", "--resize=8", "--to=sframe"]
 # Stands in for the kernel's killer, and for a library that aborts when it gets no memory.
 DYING_DECODER = """
 import os, simplejpeg, time
+os.environ["CONVERT_KERNEL"] = "0"
 decode = simplejpeg.decode_jpeg
 def dying(data, *arguments, **options):
     if data[-7:-2] == b"kill ":

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from faults import long_set, outcome, own_mounts, saved, shell, started, until
+from samples import variants
 from support import cli, program, records, skipped_rows, write_list
 
 FLAGS = ["imageset", "--resize=64", "--checkpoint-seconds=0.05"]
@@ -40,8 +41,8 @@ def unbroken(images):
 def test_an_image_that_crashes_or_hangs_the_decoder_is_skipped_alone(photos, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FRAGILE_DECODER)
     for index, mark in ((1, b"crash"), (6, b"hang")):
-        with open(photos.root / photos.names[index], "ab") as file:
-            file.write(mark)
+        # Progressive, so that the kernel hands them on.
+        (photos.root / photos.names[index]).write_bytes(variants()["jpeg-progressive"] + mark)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     words = [*FLAGS, "--image-timeout=2", photos.root, photos.list, tmp_path / "db"]
     cli(*words, env=os.environ | {"PYTHONPATH": path})

@@ -1,0 +1,115 @@
+"""Whether the JPEG kernel is in use never shows in the output, and the user is told."""
+
+import json
+import os
+import random
+
+import jpegs
+import pytest
+from faults import content, injecting, status_of, with_site
+from samples import needs_kernel, variants
+from support import cli, make_set, manifest, write_list
+
+from convert.catalog import FORMATS
+
+OFF = os.environ | {"CONVERT_KERNEL": "0"}
+NOT_BUILT = os.environ | {"CONVERT_KERNEL_LIBRARY": "/no/such/library.so"}
+BROKEN_KERNEL = """
+import ctypes, sys
+if "imageset" in sys.argv or "--multiprocessing-fork" in sys.argv:
+    from convert.decode.kernel.library import Kernel
+    run = Kernel.run
+    def broken(self, requests):
+        if any(request.size % 1000 == 777 for request in requests):
+            FAULT
+        return run(self, requests)
+    Kernel.run = broken
+"""
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Sound JPEGs of every kind, with others between them that are skipped or declined."""
+    needs_kernel()
+    images, chance, odd = (
+        make_set(tmp_path_factory.mktemp("mixed"), 90),
+        random.Random(0),
+        variants(),
+    )
+    for number, name in enumerate(images.names):
+        data = jpegs.with_orientation(jpegs.encoded(chance, 70, 50), number % 8 + 1)
+        others = [data[:-40] + data[-2:], odd["jpeg-progressive"], odd["png-RGB"], b""]
+        (images.root / name).write_bytes(others[number // 5 % 4] if number % 5 == 2 else data)
+    return images
+
+
+def report(images, out, *flags, **options):
+    words = "imageset", "--workers=1", f"--report={out}.json", *flags, images.root, images.list, out
+    cli(*words, **options)
+    return json.loads(out.with_suffix(".json").read_text())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(
+            f"--to={to} --noencoded --resize=33x21 --fit=pad --mean=MEAN"
+            for to in FORMATS
+            if not FORMATS[to].extra
+        ),
+        "--gray --resize=40 --fit=crop",
+        "--encoded",
+        "--to=sframe --resize=32",
+        "--resize=900",  # Few of these fit in a slot, so some records go around it.
+    ],
+)
+def test_the_dataset_is_the_same_without_it(mixed, tmp_path, flags):
+    found = [
+        report(
+            mixed,
+            tmp_path / name,
+            *flags.replace("MEAN", f"{tmp_path}/{name}.mean").split(),
+            env=env,
+        )
+        for name, env in (("with", None), ("without", OFF))
+    ]
+    assert [each["kernel_decoded"] for each in found] == [72, 0]
+    assert content(tmp_path / "with") == content(tmp_path / "without")
+
+
+def test_a_run_resumes_on_a_machine_without_it(mixed, tmp_path):
+    words = ["imageset", "--resize=16", "--workers=1", mixed.root, mixed.list]
+    kill = injecting("rename:signal=KILL:when=3", threads=True)
+    status_of(*words, "--checkpoint-seconds=1e-6", tmp_path / "out", prefix=kill)
+    assert "going on after" in cli(*words, "--resume", tmp_path / "out", env=NOT_BUILT).stderr
+    cli(*words, tmp_path / "unbroken")
+    assert content(tmp_path / "out") == content(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "fault", ["ctypes.string_at(0)", "ctypes.PyDLL(None).sleep(9999)"], ids=["crash", "hang"]
+)
+def test_a_fault_of_the_kernel_itself_costs_no_image(photos, tmp_path, fault):
+    needs_kernel()
+    victim = photos.root / photos.names[5]
+    victim.write_bytes(victim.read_bytes().ljust(9777, b"\0"))
+    environment = with_site(tmp_path, BROKEN_KERNEL.replace("FAULT", fault))
+    found = report(photos, tmp_path / "out", "--image-timeout=2", env=environment)
+    assert 0 < found["kernel_decoded"] < 12
+    report(photos, tmp_path / "unbroken")
+    assert manifest(tmp_path / "out") == manifest(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("environment", "said"),
+    [(None, "in use"), (OFF, "unset CONVERT_KERNEL"), (NOT_BUILT, "Install a C compiler")],
+    ids=["in use", "switched off", "not built"],
+)
+def test_doctor_and_the_verdict_tell_of_it(tmp_path, environment, said):
+    needs_kernel()
+    (line,) = [row for row in cli("doctor", env=environment).stdout.splitlines() if "Kernel" in row]
+    images = make_set(tmp_path, 3, size=(1600, 1200))
+    write_list(images.list, images.names * 30, images.labels * 30)
+    verdict = report(images, tmp_path / "out", "--resize=8", env=environment)["verdict"]
+    for words in (line, verdict):
+        assert (said in words, "not in use" in words) == (True, environment is not None)
