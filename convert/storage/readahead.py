@@ -82,10 +82,13 @@ class ReadAhead:
                 elif self._waiting and self._waiting[0] is read:
                     self._waiting.popleft()
 
-    def tune(self, latency: float, work: float) -> None:
-        """From the mean seconds that a read took, and that its image then kept us busy."""
+    def tune(self, reads: list[Read], work: float) -> None:
+        """From some reads that are done, and the mean seconds that each image then kept us busy."""
         if self._fixed:
             return
+        # A few reads lose the core to another process, which says nothing of the storage.
+        usual = sorted(read.seconds for read in reads)[: len(reads) - len(reads) // 16]
+        latency = sum(usual) / len(usual)
         self._latency = (self._latency + latency) / 2 if self._latency else latency
         # Little's law gives the reads that must overlap. Twice that absorbs the slow ones.
         wanted = math.ceil(2 * self._latency / max(work, 1e-5)) + 1

@@ -118,8 +118,7 @@ class _Worker:
         self._reads.drop(untaken)
         outcome.sums_shape, outcome.squares = sums.store(filler.allocate), sums.squares
         outcome.sizes, outcome.offsets = filler.sizes, filler.offsets
-        latency = sum(read.seconds for read in reads[: outcome.handled])
-        self._reads.tune(latency / outcome.handled, outcome.busy / outcome.handled)
+        self._reads.tune(reads[: outcome.handled], outcome.busy / outcome.handled)
 
     def _pictures(
         self, batch: Batch, reads: Iterator[Read], metrics: Metrics, filler: SlotFiller

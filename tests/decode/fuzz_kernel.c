@@ -9,10 +9,12 @@
 
 enum { COPIES = 5, MOST_PIXELS = 1 << 18 };
 
-static Request request_for(const uint8_t *data, size_t size, const Summary *s, const uint8_t *choice)
+static Request request_for(const uint8_t *data, size_t size, const Summary *s,
+                           const uint8_t *choice)
 {
     int orientation = 1 + choice[0] % 8, channels = choice[0] & 8 ? 1 : 3;
-    int width = orientation >= 5 ? s->height : s->width, height = orientation >= 5 ? s->width : s->height;
+    int width = orientation >= 5 ? s->height : s->width,
+        height = orientation >= 5 ? s->width : s->height;
     Request r = {.data = data, .size = size, .channels = channels, .orientation = orientation};
     r.source_left = choice[1] % width;
     r.source_top = choice[2] % height;
@@ -30,9 +32,11 @@ static Request request_for(const uint8_t *data, size_t size, const Summary *s, c
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     Summary summary;
-    if (!kernel_summarize(data, size, &summary) || (int64_t)summary.width * summary.height > MOST_PIXELS)
+    if (!kernel_summarize(data, size, &summary) ||
+        (int64_t)summary.width * summary.height > MOST_PIXELS)
         return 0;
-    /* The last bytes choose the request. They may follow the end marker, where any value is valid. */
+    /* The last bytes choose the request. They may follow the end marker, where any value is valid.
+     */
     Request requests[COPIES + 2], wanted = request_for(data, size, &summary, data + size - 5);
     size_t bytes = (size_t)(wanted.width * wanted.height * wanted.channels);
     uint8_t *pixels[COPIES];

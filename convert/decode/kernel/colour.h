@@ -11,4 +11,5 @@ enum { ROW_SLACK = 128 };
  * otherwise NULL. `sums` has room for `count` numbers and the slack. */
 void upsample(const uint8_t *near, const uint8_t *far, int count, int16_t *sums, uint8_t *out);
 
-void to_bgr(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *const bgr[3]);
+void to_bgr(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count,
+            uint8_t *const bgr[3]);

@@ -40,8 +40,11 @@ INLINE Meaning meaning_of(int symbol, bool is_dc)
     return (Meaning){bits ? bits <= 10 : run == 15, bits, 0, (uint8_t)(run + 1), 0};
 }
 
-/* A lane's first block starts after one that is never used, so that the slot before it is a last. */
-static size_t slot_before(int lane, int block) { return (size_t)(lane * LANE_SLOTS + block * 64 + 63); }
+/* A lane's slots begin with a block that is never used, so that its first has one before it. */
+static size_t slot_before(int lane, int block)
+{
+    return (size_t)(lane * LANE_SLOTS + block * 64 + 63);
+}
 
 Entropy *entropy_create(bool only_checks)
 {
@@ -116,12 +119,13 @@ static void build_twin(Entropy *e, int table, int twin)
     e->codes[twin] = e->codes[table];
     for (unsigned bits = 0; bits < 1 << LOOKUP_BITS; bits++) {
         Entry first = single[bits], second = single[(bits << first.length) % (1 << LOOKUP_BITS)];
-        if (first.length && !first.skip && first.advance <= LONGEST_FIRST_ADVANCE && second.length &&
-            first.length + second.rest <= LOOKUP_BITS && first.length + second.length <= LONGEST_STEP) {
-            first.length += second.length;
-            first.skip = second.skip;
-            first.advance = second.skip ? 0 : first.advance + second.advance;
-        }
+        /* Without a branch, which would be mispredicted for every other entry. */
+        int fits = (first.length > 0) & !first.skip & (first.advance <= LONGEST_FIRST_ADVANCE) &
+                   (second.length > 0) & (first.length + second.rest <= LOOKUP_BITS) &
+                   (first.length + second.length <= LONGEST_STEP);
+        first.length += (uint8_t)(second.length * fits);
+        first.skip |= (uint16_t)(second.skip * fits);
+        first.advance = (uint16_t)((first.advance + second.advance * fits) * !first.skip);
         e->lookup[((unsigned)twin << LOOKUP_BITS) + bits] = first;
     }
 }
@@ -171,7 +175,8 @@ bool entropy_start_interval(Entropy *e, int lane, bool is_last)
         while (plain == 32 && end - from >= 32) {
             __m256i bytes = _mm256_loadu_si256((const __m256i *)from);
             _mm256_storeu_si256((__m256i *)to, bytes);
-            plain = _tzcnt_u32((uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1))));
+            plain = _tzcnt_u32(
+                (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1))));
             from += plain;
             to += plain;
         }
@@ -274,7 +279,8 @@ INLINE int run(Entropy *e, const int *lanes, const int count, const bool only_ch
             size_t at = e->slots[slot[i]].next_table + (bits[i] >> (64 - LOOKUP_BITS));
             const Entry *entry = &e->lookup[at];
             if (__builtin_expect(entry->length, 1)) {
-                value[i] = (uint16_t)((only_checks ? value[i] : bits[i] >> entry->rest) + entry->bias);
+                value[i] =
+                    (uint16_t)((only_checks ? value[i] : bits[i] >> entry->rest) + entry->bias);
                 bits[i] <<= entry->length;
                 slot[i] = (slot[i] | entry->skip) + entry->advance;
                 continue;
@@ -324,7 +330,8 @@ bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
         e->slots[own->last_slot + k].next_table = own->hidden_tables[k];
     if (e->only_checks)
         return valid && own->value == blocks;
-    for (int first = 0, step = mcu_blocks(h), luma = h->across * h->down, c = 0; c < h->components; c++) {
+    for (int first = 0, step = mcu_blocks(h), luma = h->across * h->down, c = 0; c < h->components;
+         c++) {
         int prediction = own->prediction[c], count = c ? 1 : luma;
         for (int mcu = first; mcu < blocks; mcu += step) {
             for (int block = mcu; block < mcu + count; block++) {

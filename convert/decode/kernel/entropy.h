@@ -45,7 +45,8 @@ typedef struct {
     uint8_t rest;     /* 64 less that. In a check, the bits that the entry depends on. */
     uint16_t skip;    /* 63 for the end of a block, to OR into the slot. */
     uint16_t advance; /* The run of zeros, and one. */
-    uint16_t bias;    /* Added to the code and the value, it gives the coefficient. In a check, 1 for DC. */
+    uint16_t
+        bias; /* Added to the code and the value, it gives the coefficient. In a check, 1 for DC. */
 } Entry;
 
 typedef struct {
@@ -78,7 +79,10 @@ int entropy_run(Entropy *e, const int *lanes, int count);
 /* Turns the DC differences into values. False if the chunk is not valid. */
 bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks);
 
-static inline int16_t *entropy_coefficients(Entropy *e, int lane) { return e->coefficients + lane * LANE_SLOTS; }
+static inline int16_t *entropy_coefficients(Entropy *e, int lane)
+{
+    return e->coefficients + lane * LANE_SLOTS;
+}
 
 /* Where a chunk's nth block begins among its coefficients. Its rows are 16 apart. */
 static inline int block_start(int block) { return (block >> 1) * 128 + (block & 1) * 8; }

@@ -19,13 +19,15 @@ void set_quantization(Quantization *q, int which, const uint16_t *steps)
 
 INLINE __m256i weighted(__m256i pairs, int16_t first, int16_t second)
 {
-    return _mm256_madd_epi16(pairs, _mm256_set1_epi32((int)((uint32_t)(uint16_t)second << 16 | (uint16_t)first)));
+    return _mm256_madd_epi16(
+        pairs, _mm256_set1_epi32((int)((uint32_t)(uint16_t)second << 16 | (uint16_t)first)));
 }
 
 /* The transform of Loeffler, Ligtenberg and Moschytz with 13-bit constants rounds only at its end,
  * so its steps can be multiplied out. These weights are those products, which is why some differ
  * by one from the cosines that they stand for. */
-INLINE void transform_half(__m256i in04, __m256i in26, __m256i in13, __m256i in57, int shift, __m256i *out)
+INLINE void transform_half(__m256i in04, __m256i in26, __m256i in13, __m256i in57, int shift,
+                           __m256i *out)
 {
     __m256i round = _mm256_set1_epi32(1 << (shift - 1));
     __m256i sum = _mm256_add_epi32(weighted(in04, 8192, 8192), round);
@@ -54,9 +56,11 @@ INLINE __m256i transform(__m256i *v, int shift)
 {
     __m256i low[8], high[8], largest = _mm256_setzero_si256();
     transform_half(_mm256_unpacklo_epi16(v[0], v[4]), _mm256_unpacklo_epi16(v[2], v[6]),
-                   _mm256_unpacklo_epi16(v[1], v[3]), _mm256_unpacklo_epi16(v[5], v[7]), shift, low);
+                   _mm256_unpacklo_epi16(v[1], v[3]), _mm256_unpacklo_epi16(v[5], v[7]), shift,
+                   low);
     transform_half(_mm256_unpackhi_epi16(v[0], v[4]), _mm256_unpackhi_epi16(v[2], v[6]),
-                   _mm256_unpackhi_epi16(v[1], v[3]), _mm256_unpackhi_epi16(v[5], v[7]), shift, high);
+                   _mm256_unpackhi_epi16(v[1], v[3]), _mm256_unpackhi_epi16(v[5], v[7]), shift,
+                   high);
     for (int i = 0; i < 8; i++) {
         v[i] = _mm256_packs_epi32(low[i], high[i]);
         largest = _mm256_max_epu16(largest, _mm256_abs_epi16(v[i]));
@@ -84,7 +88,7 @@ INLINE void transpose(__m256i *v)
 
 INLINE void store_two_rows(__m128i rows, uint8_t *to, ptrdiff_t stride)
 {
-    _mm_storeu_si64(to, rows);
+    _mm_storel_epi64((__m128i *)to, rows);
     _mm_storeh_pi((__m64 *)(to + stride), _mm_castsi128_ps(rows));
 }
 
@@ -112,7 +116,8 @@ INLINE void store(const __m256i *columns, uint8_t *first, uint8_t *second, ptrdi
     }
 }
 
-bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second, ptrdiff_t stride)
+bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second,
+                 ptrdiff_t stride)
 {
     __m256i v[8], excess = _mm256_setzero_si256(), *rows = (__m256i *)pair;
     for (int i = 0; i < 8; i++) {

@@ -16,4 +16,5 @@ void set_quantization(Quantization *q, int which, const uint16_t *steps);
  *
  * False if a number grows so large that libjpeg-turbo's C and SIMD code may overflow differently.
  * No encoder makes such numbers from pixels. */
-bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second, ptrdiff_t stride);
+bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second,
+                 ptrdiff_t stride);

@@ -15,7 +15,8 @@ typedef struct {
 
 __attribute__((target("arch=x86-64"))) bool kernel_supported(void)
 {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+           __builtin_cpu_supports("bmi2");
 }
 
 bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary)
@@ -38,7 +39,8 @@ static bool start_chunk(Entropy *e, int lane, Image *image)
         if (!entropy_start_interval(e, lane, image->interval == left))
             return false;
     }
-    image->chunk = least(CHUNK_BLOCKS / mcu_blocks(h), least(image->interval, mcus_across(h) - image->column));
+    image->chunk =
+        least(CHUNK_BLOCKS / mcu_blocks(h), least(image->interval, mcus_across(h) - image->column));
     entropy_start_chunk(e, lane, image->chunk * mcu_blocks(h));
     return true;
 }
@@ -61,7 +63,8 @@ static bool next_chunk(Entropy *e, int lane, Image *image)
     int16_t *coefficients = entropy_coefficients(e, lane);
     if (!entropy_end_chunk(e, lane, h, image->chunk * mcu_blocks(h)))
         return false;
-    if (image->strips && !strips_add(image->strips, coefficients, image->row, image->column, image->chunk))
+    if (image->strips &&
+        !strips_add(image->strips, coefficients, image->row, image->column, image->chunk))
         return false;
     if (!(image->interval -= image->chunk) && !entropy_interval_is_used_up(e, lane))
         return false;

@@ -33,5 +33,6 @@ EXPORT bool kernel_supported(void);
 /* False unless the headers are those of a JPEG that the kernel takes. */
 EXPORT bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary);
 
-/* Works on several requests at once, and starts them in order. It is best to put long ones first. */
+/* Works on several requests at once, and starts them in order. It is best to put long ones first.
+ */
 EXPORT void kernel_decode(Request *requests, size_t count);

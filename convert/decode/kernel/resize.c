@@ -32,7 +32,8 @@ struct Resizer {
 };
 
 /* The float arithmetic is OpenCV's, as is that an edge changes the weights only across. */
-static void set_taps(Tap *taps, int count, int start, int length, int side, bool mirrored, bool across)
+static void set_taps(Tap *taps, int count, int start, int length, int side, bool mirrored,
+                     bool across)
 {
     double scale = 1 / ((double)count / length);
     for (int i = 0; i < count; i++) {
@@ -42,7 +43,8 @@ static void set_taps(Tap *taps, int count, int start, int length, int side, bool
         for (int n = 0; n < 2; n++) {
             int at = start + (first + n < 0 ? 0 : first + n < length ? first + n : length - 1);
             taps[i].at[n] = mirrored ? side - 1 - at : at;
-            taps[i].weight[n] = (int16_t)_mm_cvtss_si32(_mm_set_ss((n ? share : 1 - share) * WEIGHT_ONE));
+            taps[i].weight[n] =
+                (int16_t)_mm_cvtss_si32(_mm_set_ss((n ? share : 1 - share) * WEIGHT_ONE));
         }
     }
 }
@@ -81,7 +83,8 @@ Resizer *resizer_create(const Request *q, int width, int height, int planes)
         return NULL;
     int length = transposed ? q->height : q->width, count = transposed ? q->width : q->height;
     size_t padded = ((size_t)length + 31) / 32 * 32, taps = (size_t)length + (size_t)count;
-    Resizer *r = malloc(sizeof *r + taps * sizeof(Tap) + padded / GROUP * sizeof(Group) + padded * (6 * sizeof(int16_t) + 3));
+    Resizer *r = malloc(sizeof *r + taps * sizeof(Tap) + padded / GROUP * sizeof(Group) +
+                        padded * (6 * sizeof(int16_t) + 3));
     if (!r)
         return NULL;
     *r = (Resizer){.request = *q, .planes = planes, .line_count = count, .line_length = length};
@@ -99,8 +102,10 @@ Resizer *resizer_create(const Request *q, int width, int height, int planes)
     }
     if (r->is_copy)
         return r;
-    set_taps(transposed ? r->lines : r->along, q->width, q->source_left, q->source_width, upright_width, mirrored, true);
-    set_taps(transposed ? r->along : r->lines, q->height, q->source_top, q->source_height, upright_height, upside_down, false);
+    set_taps(transposed ? r->lines : r->along, q->width, q->source_left, q->source_width,
+             upright_width, mirrored, true);
+    set_taps(transposed ? r->along : r->lines, q->height, q->source_top, q->source_height,
+             upright_height, upside_down, false);
     r->has_groups = !transposed && set_groups(r->groups, r->along, length, (int)padded);
     return r;
 }
@@ -132,9 +137,12 @@ static inline uint8_t blend_down(const Tap *tap, int first, int second)
 
 static inline __m256i narrow_group(const Group *group, const uint8_t *row)
 {
-    __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(row + group->start[1]), (const __m128i *)(row + group->start[0]));
+    __m128i low = _mm_loadu_si128((const __m128i *)(row + group->start[0]));
+    __m128i high = _mm_loadu_si128((const __m128i *)(row + group->start[1]));
+    __m256i bytes = _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
     __m256i pairs = _mm256_shuffle_epi8(bytes, _mm256_loadu_si256((const __m256i *)group->shuffle));
-    return _mm256_srai_epi32(_mm256_madd_epi16(pairs, _mm256_loadu_si256((const __m256i *)group->weights)), 4);
+    return _mm256_srai_epi32(
+        _mm256_madd_epi16(pairs, _mm256_loadu_si256((const __m256i *)group->weights)), 4);
 }
 
 static void narrow(const Resizer *r, const uint8_t *restrict row, int16_t *restrict out)
@@ -153,15 +161,20 @@ static void narrow(const Resizer *r, const uint8_t *restrict row, int16_t *restr
     }
 }
 
-static void blend_rows(const Tap *tap, const int16_t *first, const int16_t *second, int length, uint8_t *out)
+static void blend_rows(const Tap *tap, const int16_t *first, const int16_t *second, int length,
+                       uint8_t *out)
 {
-    const __m256i weights[2] = {_mm256_set1_epi16(tap->weight[0]), _mm256_set1_epi16(tap->weight[1])};
+    const __m256i weights[2] = {_mm256_set1_epi16(tap->weight[0]),
+                                _mm256_set1_epi16(tap->weight[1])};
     for (int x = 0; x < length; x += 32) {
         __m256i halves[2];
         for (int n = 0; n < 2; n++) {
-            __m256i a = _mm256_mulhi_epi16(_mm256_loadu_si256((const __m256i *)(first + x) + n), weights[0]);
-            __m256i b = _mm256_mulhi_epi16(_mm256_loadu_si256((const __m256i *)(second + x) + n), weights[1]);
-            halves[n] = _mm256_srai_epi16(_mm256_add_epi16(_mm256_add_epi16(a, b), _mm256_set1_epi16(2)), 2);
+            __m256i a = _mm256_mulhi_epi16(_mm256_loadu_si256((const __m256i *)(first + x) + n),
+                                           weights[0]);
+            __m256i b = _mm256_mulhi_epi16(_mm256_loadu_si256((const __m256i *)(second + x) + n),
+                                           weights[1]);
+            halves[n] = _mm256_srai_epi16(
+                _mm256_add_epi16(_mm256_add_epi16(a, b), _mm256_set1_epi16(2)), 2);
         }
         __m256i bytes = _mm256_packus_epi16(halves[0], halves[1]);
         _mm256_storeu_si256((__m256i *)(out + x), _mm256_permute4x64_epi64(bytes, 0xD8));
@@ -171,19 +184,21 @@ static void blend_rows(const Tap *tap, const int16_t *first, const int16_t *seco
 /* OpenCV rounds after blending across, and across the upright image is here between stored rows. */
 static void blend_on_its_side(const Resizer *r, const Tap *line, int plane)
 {
-    const uint8_t *first = r->rows[line->at[0] % 2][plane], *second = r->rows[line->at[1] % 2][plane];
+    const uint8_t *first = r->rows[line->at[0] % 2][plane],
+                  *second = r->rows[line->at[1] % 2][plane];
     for (int i = 0; i < r->line_length; i++) {
         const int32_t *at = r->along[i].at;
-        r->line[plane][i] = blend_down(&r->along[i], blend_across(line, first[at[0]], second[at[0]]),
-                                       blend_across(line, first[at[1]], second[at[1]]));
+        r->line[plane][i] =
+            blend_down(&r->along[i], blend_across(line, first[at[0]], second[at[0]]),
+                       blend_across(line, first[at[1]], second[at[1]]));
     }
 }
 
 /* Sixteen pixels at a time. Returns how many it has written. */
 static int interleave(const uint8_t *a, const uint8_t *b, const uint8_t *c, int count, uint8_t *out)
 {
-    /* Byte i of the 48 comes from pixel i / 3. Each plane is spread so that the three vectors can be
-     * blended from the same three. */
+    /* Byte i of the 48 comes from pixel i / 3. Each plane is spread so that the three vectors can
+     * be blended from the same three. */
     const __m128i spread[3] = {
         _mm_setr_epi8(0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10, 5),
         _mm_setr_epi8(5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10),
@@ -199,7 +214,8 @@ static int interleave(const uint8_t *a, const uint8_t *b, const uint8_t *c, int 
             _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(c + x)), spread[2]),
         };
         for (int n = 0; n < 3; n++) {
-            __m128i mixed = _mm_blendv_epi8(_mm_blendv_epi8(v[n], v[(n + 1) % 3], ones), v[(n + 2) % 3], twos);
+            __m128i mixed =
+                _mm_blendv_epi8(_mm_blendv_epi8(v[n], v[(n + 1) % 3], ones), v[(n + 2) % 3], twos);
             _mm_storeu_si128((__m128i *)(out + 3 * x) + n, mixed);
         }
     }
@@ -249,7 +265,8 @@ void resizer_take(Resizer *r, int y, uint8_t *const planes[3])
             if (r->is_transposed)
                 blend_on_its_side(r, line, c);
             else
-                blend_rows(line, r->narrowed[line->at[0] % 2][c], r->narrowed[line->at[1] % 2][c], r->line_length, r->line[c]);
+                blend_rows(line, r->narrowed[line->at[0] % 2][c], r->narrowed[line->at[1] % 2][c],
+                           r->line_length, r->line[c]);
         }
         write_line(r, r->line, 0);
     }

@@ -7,7 +7,9 @@
 #include "idct.h"
 #include "resize.h"
 
-enum { PAIR_PATTERNS = 6 }; /* After twelve blocks, every kind of MCU and the pairs start together. */
+enum {
+    PAIR_PATTERNS = 6
+}; /* After twelve blocks, every kind of MCU and the pairs start together. */
 enum { STRIP_ROWS = 32, SPARE_ROWS = 8, WORK_ROWS = 2 + 2 + 6 };
 
 struct Strips {
@@ -102,16 +104,18 @@ bool strips_add(Strips *s, int16_t *coefficients, int row, int column, int count
     int per_mcu = mcu_blocks(h), blocks = count * per_mcu;
     for (int block = 0; block < per_mcu; block++) {
         int c = component_of(h, block), width = c ? 8 : 8 * h->across;
-        uint8_t *first = c ? row_of(s, c, 8 * row)
-                           : row_of(s, 0, 8 * (row * h->down + block / h->across)) + 8 * (block % h->across);
+        uint8_t *first =
+            c ? row_of(s, c, 8 * row)
+              : row_of(s, 0, 8 * (row * h->down + block / h->across)) + 8 * (block % h->across);
         for (int mcu = 0; mcu < count; mcu++)
             places[mcu * per_mcu + block] = first + (column + mcu) * width;
     }
     places[blocks] = s->unused;
     bool valid = true;
     for (int block = 0; block < blocks; block += 2)
-        valid &= inverse_dct(coefficients + block_start(block), &s->quantization[block / 2 % PAIR_PATTERNS],
-                             places[block], places[block + 1], s->stride);
+        valid &= inverse_dct(coefficients + block_start(block),
+                             &s->quantization[block / 2 % PAIR_PATTERNS], places[block],
+                             places[block + 1], s->stride);
     if (valid && column + count == mcus_across(h))
         finish_rows(s, row);
     return valid;
