@@ -31,6 +31,10 @@ class _Work(NamedTuple):
     keeps_file: bool = False
     in_place: bool = False
 
+    @property
+    def bytes_outside_ring(self) -> int:
+        return 0 if self.pixels is None or self.in_place else self.pixels.size
+
 
 class KernelDecoder:
     """Gives the same pictures as `CpuDecoder`, sooner."""
@@ -47,12 +51,10 @@ class KernelDecoder:
         while waiting:
             group, size = deque[tuple[Row, bytes, _Work | None]](), 0
             while waiting and size < _OWN_PIXELS_AT_ONCE:
-                group.append((*waiting[0], work := self._plan(*waiting.popleft(), room)))
-                size += (
-                    work.pixels.size
-                    if work and work.pixels is not None and not work.in_place
-                    else 0
-                )
+                row, data = waiting.popleft()
+                work = self._plan(row, data, room)
+                group.append((row, data, work))
+                size += work.bytes_outside_ring if work else 0
             done = iter(self._kernel.run([work.request for _, _, work in group if work]))
             metrics.lap("decode")
             while group:
@@ -87,13 +89,10 @@ class KernelDecoder:
             return _Work(header, request, stored, placement, keeps)
         shape = channels, canvas[1], canvas[0]
         pixels = in_slot = room(row, shape) if room else None
-        if pixels is None:
-            planar = policy.planar and not policy.encoded
-            pixels = (
-                np.empty(shape, np.uint8).transpose(1, 2, 0)
-                if planar
-                else np.empty((*shape[1:], channels), np.uint8)
-            )
+        if pixels is None and policy.planar and not policy.encoded:
+            pixels = np.empty(shape, np.uint8).transpose(1, 2, 0)
+        elif pixels is None:
+            pixels = np.empty((*shape[1:], channels), np.uint8)
         into = pixels
         if target[2:] != canvas:
             pixels[...] = 0
