@@ -1,6 +1,7 @@
 """Only a fault of the file itself causes a skip, and a repaired file is taken on resume."""
 
 import os
+import re
 import signal
 import tarfile
 import time
@@ -29,6 +30,7 @@ simplejpeg.decode_jpeg = dying
 LARGE = {
     "progressive.jpg": {"progressive": True},
     "baseline.jpg": {},
+    "for-the-kernel.jpg": {},
     "a.png": {"compress_level": 1},
     "a.tiff": {"compression": "packbits"},
     "a.webp": {"method": 0},
@@ -39,11 +41,15 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, name):
+def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatch, name):
     side = 3000 if name.endswith(("jp2", "avif")) else 5500
     Image.fromarray(np.full((side, side, 3), 99, np.uint8)).save(photos.root / name, **LARGE[name])
     write_list(photos.list, [photos.names[0], name], [0, 1])
     words = [*FLAGS, "--overwrite", photos.root, photos.list, tmp_path / "out"]
+    if name == "for-the-kernel.jpg":
+        words.append("--resample=antialias")  # Otherwise it never holds the whole image.
+    else:
+        monkeypatch.setenv("CONVERT_KERNEL", "0")
     too_little, enough, refusal = 450, 1474, ""
     while enough - too_little > 16:  # A wrong skip would lie between the two.
         limit = (too_little + enough) // 2
@@ -54,7 +60,8 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, name):
         else:
             too_little, refusal = limit, said
     assert enough < 1474
-    assert f"a worker ran out of memory at {name}, under a limit of" in refusal
+    # The antialiasing library aborts where the others raise.
+    assert re.search(rf"(ran out of memory|keep dying) at {name}\b.*under a limit of", refusal)
 
 
 def test_a_damaged_image_is_still_skipped_under_a_limit(photos, tmp_path):
