@@ -34,7 +34,7 @@ OPTIONS = [
         value("--resize-width", "N", "With --resize-height, Caffe's way to say that.", type=N),
         value("--resize-height", "N", "0 for both means no resizing.", type=N),
         value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
-        value("--resample", "HOW", "linear (the default), antialias, or fast for large photos."),
+        value("--resample", "HOW", "linear (the default), antialias, or fast: scaled decoding."),
         switch("--gray", "Store one channel."),
         switch("--encoded", "Store image files, as SFrames do unless given --noencoded."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),

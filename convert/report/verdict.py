@@ -113,7 +113,7 @@ def _sentence(limit: str, metrics: Metrics, shares: _Shares, setting: Circumstan
     waiting = f"{read:.0%} of the time goes to waiting for reads"
     if limit == "decode":
         what, evidence = "Decoding", f"{shares.cpu:.0%} of the time goes to the pixels"
-        change = _faster_decoding(setting)
+        change = _faster_decoding(metrics, setting)
         # With decoding free, the other stages and the writer's own work would remain.
         gain = 1 / max(1 - shares.cpu, _writer_cpu(metrics), 0.001)
         if change.startswith("--workers"):
@@ -155,9 +155,13 @@ def _writer_cpu(metrics: Metrics) -> float:
     )
 
 
-def _faster_decoding(setting: Circumstances) -> str:
+def _faster_decoding(metrics: Metrics, setting: Circumstances) -> str:
     job = setting.job
-    if job.resize and job.resample != "fast" and setting.profile.file_bytes > _LARGE_FILE:
+    # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
+    is_quick = job.resample == "fast" or (
+        job.resample == "linear" and metrics.counts["kernel_decoded"] > 0
+    )
+    if job.resize and not is_quick and setting.profile.file_bytes > _LARGE_FILE:
         return "--resample fast"
     if job.cluster is not None:
         return "adding nodes"

@@ -113,3 +113,19 @@ def test_doctor_and_the_verdict_tell_of_it(tmp_path, environment, said):
     verdict = report(images, tmp_path / "out", "--resize=8", env=environment)["verdict"]
     for words in (line, verdict):
         assert (said in words, "not in use" in words) == (True, environment is not None)
+
+
+@pytest.mark.parametrize(
+    ("environment", "resample", "advised"),
+    [(None, "linear", False), (None, "antialias", True), (OFF, "linear", True)],
+    ids=["in use", "with antialias", "switched off"],
+)
+def test_scaled_decoding_is_advised_only_where_it_gains(tmp_path, environment, resample, advised):
+    needs_kernel()
+    images = make_set(tmp_path, 1, size=(3000, 2000))
+    path = images.root / images.names[0]
+    path.write_bytes(path.read_bytes().ljust(1_100_000, b"\0"))
+    write_list(images.list, images.names * 40, images.labels * 40)
+    flags = "--resize=8", f"--resample={resample}"
+    found = report(images, tmp_path / "out", *flags, env=environment)
+    assert (found["bottleneck"], "--resample fast" in found["verdict"]) == ("decode", advised)
