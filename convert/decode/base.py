@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
+from convert.decode import geometry
 from convert.decode.header import Header
 from convert.entries import Row
 from convert.errors import BadImageError
@@ -33,6 +34,10 @@ class ImagePolicy(NamedTuple):
     """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
     keeps: "Callable[[ImagePolicy, bytes, bytes, Header], bool] | None" = None
     """Whether a file with this name, content and header may be stored as it is."""
+
+    def reduction(self, upright: geometry.Size) -> int:
+        """The factor by which a JPEG of this size is reduced as it is decoded."""
+        return geometry.reduction(upright, self.size, self.fit) if self.resample == "fast" else 1
 
     def keeps_file(self, name: bytes, data: bytes, header: Header) -> bool:
         may_keep = self.encoded and self.quality is None

@@ -48,10 +48,8 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         pixels = decode(data, header, *((policy.gray, 1) if policy.for_mean else (True, 8)))
         metrics.lap("decode")
         return kept(policy, row, header, data, pixels if policy.for_mean else None, metrics)
-    size, reduction = policy.size, 1
-    if policy.resample == "fast":
-        upright = geometry.upright_size(header.size, header.orientation)
-        reduction = geometry.reduction(upright, size, policy.fit)
+    size, upright = policy.size, geometry.upright_size(header.size, header.orientation)
+    reduction = policy.reduction(upright)
     pixels = decode(data, header, policy.gray, reduction)
     metrics.lap("decode")
     if size:
@@ -94,7 +92,7 @@ def finished(
 
 def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
     source, target, canvas = placement
-    pixels = pixels[source.top :, source.left :][: source.height, : source.width]
+    pixels = pixels[source.slices]
     size = target.width, target.height
     if size != (source.width, source.height):
         if antialias:
@@ -104,7 +102,7 @@ def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
     if size == canvas:
         return pixels
     padded = np.zeros((canvas[1], canvas[0], pixels.shape[2]), np.uint8)
-    padded[target.top :, target.left :][: target.height, : target.width] = pixels
+    padded[target.slices] = pixels
     return padded
 
 

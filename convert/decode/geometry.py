@@ -17,6 +17,11 @@ class Region(NamedTuple):
     width: int
     height: int
 
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        """Its rows and columns, to index an image with."""
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+
 
 class Placement(NamedTuple):
     """The `source` part of the upright image is scaled into the `target` part of the canvas."""

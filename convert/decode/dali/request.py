@@ -50,7 +50,7 @@ def make_request(policy: ImagePolicy, data: bytes) -> Request | None:
         placement = geometry.place(upright, size, policy.fit)
     except BadImageError:
         return None
-    reduction = geometry.reduction(upright, size, policy.fit) if policy.resample == "fast" else 1
+    reduction = policy.reduction(upright)
     if reduction > 1:
         placement = geometry.within(placement, upright, reduced(upright, reduction))
     request = Request(_plain(data, segments, header.orientation), header, reduction, placement)

@@ -79,7 +79,7 @@ class KernelDecoder:
         if (keeps := policy.keeps_file(row.name, data, header)) and not policy.for_mean:
             return _Work(header, library.to_check(data), keeps_file=True)
         sides = geometry.upright_size(header.size, header.orientation)
-        if policy.resample == "fast" and geometry.reduction(sides, policy.size, policy.fit) > 1:
+        if policy.reduction(sides) > 1:
             return None  # That is libjpeg-turbo's scaled decoding.
         source, target, canvas = placement = geometry.place(sides, policy.size, policy.fit)
         scales = source[2:] != target[2:]
@@ -96,7 +96,7 @@ class KernelDecoder:
         into = pixels
         if target[2:] != canvas:
             pixels[...] = 0
-            into = pixels[target.top :, target.left :][: target.height, : target.width]
+            into = pixels[target.slices]
         request = library.to_decode(data, header.orientation, source, into)
         return _Work(header, request, pixels, in_place=in_slot is not None)
 
