@@ -30,11 +30,11 @@ from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
 from convert.run.buckets import Buckets
 from convert.run.devices import devices_for
-from convert.run.strategy import Strategy, choose_workers, choose_writers
+from convert.run.strategy import Strategy, choose_workers, choose_writers, most_writers
 from convert.run.totals import RunTotals
 from convert.stats import Metrics, RecordStats, Status
 from convert.storage.root import Root, Sweep
-from convert.system import disk, resources
+from convert.system import disk
 from convert.workers.batch import BucketError, Locator, Setup
 from convert.workers.pool import Pool, RecordBatch
 
@@ -213,9 +213,7 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
         with contextlib.closing(Buckets(folder, wanted, file_bytes, source, starts)) as buckets:
             # A repaired archive has another version, and so new buckets.
             buckets.may_be_stale = bool(buckets.have.any()) and "list" in task.root.orders
-            buckets.indexed = (
-                2 * choose_writers(task.job.workers or resources.usable_cores(), len(pending)) + 2
-            )
+            buckets.indexed = 2 * most_writers(task.job, len(pending)) + 2
             if not buckets.progress.get("complete"):
                 totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())
                 lack = disk.lack_of_room(

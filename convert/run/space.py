@@ -7,12 +7,12 @@ import sys
 from convert import text
 from convert.catalog import FORMATS
 from convert.errors import ConvertError
-from convert.job import Job, fixed_shape
+from convert.job import fixed_shape
 from convert.plan import Shard
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
 from convert.run.sample import Sample
-from convert.run.strategy import choose_writers
+from convert.run.strategy import most_writers
 from convert.stats import RecordStats, sums_type
 from convert.system import disk, resources
 
@@ -37,9 +37,8 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     same_disk = disk.nearest_existing(task.strategy.scratch).stat().st_dev == folder.stat().st_dev
     if task.strategy.read_order != "list" and job.cluster is None and same_disk:
         buckets = task.strategy.profile.file_bytes * images
-    lag = min(
-        buckets, _writers(job, shards) * bucket_bytes(buckets)
-    )  # Each frees one once past it.
+    # Each writer frees a bucket once it is past it.
+    lag = min(buckets, most_writers(job, len(shards)) * bucket_bytes(buckets))
     what, advice = "the output needs", "store less with --resize or --encoded"
     if buckets:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
@@ -62,14 +61,10 @@ def check_address_space(sample: Sample, shards: list[Shard]) -> None:
     info, limit = FORMATS[sample.job.to], resources.soft_limit(resource.RLIMIT_AS)
     if not (info.mapped and limit < sys.maxsize and shards) or sample.job.cluster is not None:
         return
-    writers = _writers(sample.job, shards)
+    writers = most_writers(sample.job, len(shards))
     if (needed := writers * sample.bytes_each * max(map(len, shards))) > limit:
         raise ConvertError(
             f"writing these {info.title}s maps {text.size(needed)}, past the limit of "
             f"{text.size(limit)} (ulimit -v). Raise it, or add "
             f"--shard-size {max(1, limit // writers // 4 >> 20)}MB."
         )
-
-
-def _writers(job: Job, shards: list[Shard]) -> int:
-    return choose_writers(job.workers or resources.usable_cores(), len(shards))

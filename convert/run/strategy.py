@@ -64,5 +64,10 @@ def cores_per_task(cores: int, shards_per_node: int) -> int:
     return cores // max(1, min(shards_per_node, cores // _WORKERS_PER_WRITER))
 
 
+def most_writers(job: Job, shards: int) -> int:
+    """For planning, before the open-file limit has had its say on the workers."""
+    return choose_writers(job.workers or resources.usable_cores(), shards)
+
+
 def _writers_for(workers: int) -> int:
     return min(workers, _MOST_WRITERS, max(2, math.ceil(workers / _WORKERS_PER_WRITER)))
