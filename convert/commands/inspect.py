@@ -127,10 +127,9 @@ def as_text(found: Facts) -> str:
 
 
 def _applies(setting: str, value: object, found: Facts) -> bool:
-    return setting not in ("to", *catalog.foreign_options(found["format"])) and (
-        setting,
-        value,
-    ) != ("box_frame", "stored")
+    if (setting, value) == ("box_frame", "stored"):
+        return False
+    return setting not in ("to", *catalog.foreign_options(found["format"]))
 
 
 def _as_typed(setting: str, value: object, joint: str = ",") -> str:
