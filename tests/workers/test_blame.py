@@ -1,7 +1,6 @@
 """Only a fault of the file itself causes a skip, and a repaired file is taken on resume."""
 
 import os
-import re
 import signal
 import tarfile
 import time
@@ -60,8 +59,10 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatc
         else:
             too_little, refusal = limit, said
     assert enough < 1474
-    # The antialiasing library aborts where the others raise.
-    assert re.search(rf"(ran out of memory|keep dying) at {name}\b.*under a limit of", refusal)
+    causes = [f"a worker ran out of memory at {name}, under a limit of"]
+    if "--resample=antialias" in words:  # Its library aborts where the others raise.
+        causes.append(f"workers keep dying at {name} (SIGABRT, under a limit of")
+    assert any(cause in refusal for cause in causes), refusal
 
 
 def test_a_damaged_image_is_still_skipped_under_a_limit(photos, tmp_path):
