@@ -69,19 +69,32 @@ class Bench:
         """Where contenders write. All that starts with this name is deleted after each run."""
         return self.folder / "out"
 
-    def image_set(self, images: int | None = None) -> ImageSet:
+    def image_set(self, images: int | None = None, photos: Sequence[Path] = ()) -> ImageSet:
         """Real copies, 200 to a folder: links would share the cache and flatter every reader."""
-        images = images or self.count
-        root, list_file = self.folder / f"images-{images}", self.folder / f"list-{images}.txt"
-        if not list_file.exists():
+        images, photos = images or self.count, photos or self.photos
+        root = self.folder / f"copies-{photos[0].parent.name}-{images}"
+        if not (list_file := Path(f"{root}.txt")).exists():
             lines = []
             for number in range(images):
                 name = f"{number // 200:04d}/{number:08d}.jpg"
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.photos[number % len(self.photos)], root / name)
-                lines.append(f"{name} {number % len(self.photos)}\n")
+                shutil.copyfile(photos[number % len(photos)], root / name)
+                lines.append(f"{name} {number % len(photos)}\n")
             list_file.write_text("".join(lines))
         return ImageSet(root, list_file, images)
+
+    def like_places(self, square: bool) -> list[Path]:
+        """As Places365 has them, at quality 75: with a short side of 512, or 256x256."""
+        (folder := self.folder / ("places-small" if square else "places-large")).mkdir(
+            exist_ok=True
+        )
+        for number, path in enumerate(self.photos[:200]):
+            if (image := cv2.imread(str(path))) is not None:
+                scale = 512 / min(image.shape[:2])
+                size = round(image.shape[1] * scale), round(image.shape[0] * scale)
+                resized = cv2.resize(image, (256, 256) if square else size)
+                cv2.imwrite(str(folder / f"{number}.jpg"), resized, [cv2.IMWRITE_JPEG_QUALITY, 75])
+        return sorted(folder.iterdir())
 
     def large_photos(self, count: int) -> ImageSet:
         """Mosaics of the photos, enlarged twice, for about a phone camera's bytes per pixel."""
@@ -97,7 +110,7 @@ class Bench:
         return ImageSet(root, list_file, count)
 
     def tar(self, images: ImageSet) -> Path:
-        if not (path := images.root.with_suffix(".tar")).exists():
+        if not (path := Path(f"{images.root}.tar")).exists():
             with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
                 archive.add(images.root, ".")
         return path
@@ -121,6 +134,20 @@ class Bench:
         return Contender(
             (*python, "imageset", flag, "--shuffle", *images.paths, self.out), images.images
         )
+
+    def cpu_time(self, checkout: Path) -> tuple[float, float]:
+        """The main job's median microseconds for an image: in the main process, and in all."""
+        images, runs = self.image_set(), []
+        python = "env", f"PYTHONPATH={checkout}", sys.executable, "-P", PEERS / "cpu_time.py"
+        for _ in range(self.repeats):
+            self.prepare([images.root])
+            main, workers = map(
+                float, subprocess.check_output([*python, *images.paths, self.out]).split()
+            )
+            runs.append((main, main + workers))
+        self.clear()
+        main, whole = np.median(runs, axis=0) * 1e6 / images.images
+        return main, whole
 
     def caffe(self, images: ImageSet, prefix: Command = ()) -> Contender:
         program = peer("caffe") / "convert_imageset"

@@ -12,16 +12,16 @@ def run(bench: Bench) -> None:
     script = (sys.executable, PEERS / "opencv_pool.py", cores, *images.paths, bench.out)
     limit = (sys.executable, PEERS / "decode_only.py", cores, *images.paths)
     rivals = {
-        "libjpeg-turbo decoding only": (Contender(limit, images.images), 0.65),
-        "OpenCV in Pool.imap, one LMDB writer": (Contender(script, images.images), 1.3),
+        "libjpeg-turbo decoding only": (Contender(limit, images.images), 1.1),
+        "OpenCV in Pool.imap, one LMDB writer": (Contender(script, images.images), 2.2),
         "convert --workers 1": (bench.ours(images, "--workers=1"), 1.6),
-        "Caffe's convert_imageset": (bench.caffe(images), 4),
+        "Caffe's convert_imageset": (bench.caffe(images), 7),
     }
     contenders = {"convert": bench.ours(images)} | {name: c for name, (c, _) in rivals.items()}
     title = f"{images.images:,} photos to shuffled 256x256 raw records"
     rates = bench.race(title, contenders, [images.root])
     for name, (_, wanted) in rivals.items():
-        bench.target(f"Beside {name}", rates["convert"] / rates[name], wanted, "x%"[wanted < 1])
+        bench.target(f"Beside {name}", rates["convert"] / rates[name], wanted, "x%"[wanted < 1.2])
 
     large = bench.large_photos(max(4, bench.count // 80))
     contenders = {

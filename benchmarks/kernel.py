@@ -3,9 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
-
-import cv2
 
 from benchmarks.harness import PEERS, TOP, Bench, peak_memory
 
@@ -13,8 +10,8 @@ from benchmarks.harness import PEERS, TOP, Bench, peak_memory
 def run(bench: Bench) -> None:
     sources = {
         "ImageNet": bench.image_set(200).root / "0000",
-        "Places-like, large": _like_places(bench, "places-large", square=False),
-        "Places-like, small": _like_places(bench, "places-small", square=True),
+        "Places-like, large": bench.like_places(square=False)[0].parent,
+        "Places-like, small": bench.like_places(square=True)[0].parent,
     }
     print("\nOne thread\n\n| Source | Work | Kernel, µs | libjpeg-turbo and OpenCV, µs | Ratio |")
     print("|---|---|---|---|---|")
@@ -43,22 +40,3 @@ def run(bench: Bench) -> None:
         memory = peak_memory(contenders["This checkout"].command)
         bench.target(f"{title}: peak memory", memory, 500, " MB", at_most=True)
         bench.clear()
-
-
-def _like_places(bench: Bench, name: str, square: bool) -> Path:
-    """As Places365 has them, at quality 75: with a short side of 512, or 256x256."""
-    (folder := bench.folder / name).mkdir()
-    for number, path in enumerate(bench.photos[:200]):
-        if (image := cv2.imread(str(path))) is not None:
-            scale = 512 / min(image.shape[:2])
-            size = (
-                (256, 256)
-                if square
-                else (round(image.shape[1] * scale), round(image.shape[0] * scale))
-            )
-            cv2.imwrite(
-                str(folder / f"{number}.jpg"),
-                cv2.resize(image, size),
-                [cv2.IMWRITE_JPEG_QUALITY, 75],
-            )
-    return folder

@@ -1,17 +1,13 @@
 """What only shows in a long run: a list of Places2's length, a million records, checkpoints."""
 
 import json
-import os
-import sys
-import tempfile
 from pathlib import Path
 
 import cv2
 import numpy as np
 import psutil
 
-from benchmarks.harness import CONVERT, PEERS, Bench, Contender, memory, timed
-from convert.system import resources
+from benchmarks.harness import CONVERT, Bench, memory, timed
 
 _PLACES2, _TINY = 8_097_967, 1_000_000
 _OFTEN = 20
@@ -21,7 +17,6 @@ def run(bench: Bench) -> None:
     _places2(bench)
     _tiny_images(bench)
     _checkpoints(bench)
-    _writers(bench)
 
 
 def _places2(bench: Bench) -> None:
@@ -86,21 +81,3 @@ def _checkpoints(bench: Bench) -> None:
     without, often = bench.race("Checkpoints", contenders, [images.root]).values()
     cost = (without / often - 1) / _OFTEN
     bench.target("The cost of checkpoints at the usual rate", cost, 0.03, "%", at_most=True)
-
-
-def _writers(bench: Bench) -> None:
-    """Into memory, since a disk would be the limit, and then nothing is learned of the writers."""
-    records, most = 2 * bench.count, min(resources.usable_cores(), 8)
-    with tempfile.TemporaryDirectory(
-        dir="/dev/shm" if os.path.isdir("/dev/shm") else None
-    ) as place:
-        fresh = ("sh", "-c", f'rm -rf {place}/out && exec "$@"', "sh", sys.executable)
-        contenders = {
-            f"{writers} at once": Contender(
-                (*fresh, PEERS / "writers_only.py", str(writers), str(records), f"{place}/out"),
-                records,
-            )
-            for writers in (1, max(most, 2))
-        }
-        one, many = bench.race("Writers of 256x256 records, with no decoding", contenders).values()
-    bench.target(f"{max(most, 2)} shards' writers, beside one", many / one, 1.3)

@@ -24,8 +24,8 @@ def run(bench: Bench) -> None:
     }
     rates = bench.race("Storage, shuffled", contenders, [images.root, tar])
     fast, packed, far, far_caffe, spun, listed, spun_caffe = rates.values()
-    bench.target("Network (simulated), beside Caffe", far / far_caffe, 12)
+    bench.target("Network (simulated), beside Caffe", far / far_caffe, 20)
     bench.target("Network (simulated), of our rate on a fast disk", far / fast, 0.8, "%")
-    bench.target("Spinning (simulated), beside Caffe", spun / spun_caffe, 5)
+    bench.target("Spinning (simulated), beside Caffe", spun / spun_caffe, 8)
     bench.target("Spinning (simulated), beside --read-order list", spun / listed, 3)
-    bench.target("A tar, of our rate from the unpacked tree", packed / fast, 0.8, "%")
+    bench.target("A tar, of our rate from the unpacked tree", packed / fast, 0.9, "%")

@@ -32,7 +32,7 @@ class FormatInfo:
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
     mergeable: bool = False
     mapped: bool = False
-    """A store is mapped whole while it is written."""
+    """A store is mapped whole when it is checked."""
     options: tuple[str, ...] = ()
     """The fields of a Job that are for this format alone."""
     extra: str | None = None

@@ -1,7 +1,7 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, NamedTuple, Self
@@ -69,6 +69,8 @@ class Row(NamedTuple):
     values: tuple[float, ...] = ()
     """All its labels, under --multi-label."""
     annotation: Annotation | None = None
+    span: Sequence[int] = ()
+    """Where its root finds it, if not by its name."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Entries:
     if those are all integers, and otherwise zeros."""
     boxes: Boxes | None = None
     """For annotations. `labels` then holds each entry's rarest class, or -1, to split by."""
+    spans: NDArray[np.int64] | None = None
+    """A row of numbers for each entry, by which the root finds it."""
 
     @classmethod
     def pack(
@@ -117,7 +121,7 @@ class Entries:
         return 0 if self.values is None else int(self.values.shape[1])
 
     def name(self, index: int) -> bytes:
-        return bytes(self.names[self.offsets[index] : self.offsets[index + 1] - 1])
+        return bytes(self.names[self.offsets.item(index) : self.offsets.item(index + 1) - 1])
 
     def rows(self, indices: NDArray[np.uint32], first_number: int) -> list[Row]:
         starts, ends = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
@@ -125,11 +129,11 @@ class Entries:
         numbers = range(first_number, first_number + len(names))
         labels, lines = self.labels[indices].tolist(), self.lines[indices].tolist()
         columns: list[Iterable[Any]] = [numbers, names, labels, lines]
-        if self.values is not None or self.boxes:
-            columns += [
-                repeat(()) if self.values is None else map(tuple, self.values[indices].tolist()),
-                map(self._annotation, indices.tolist()),
-            ]
+        columns += [
+            repeat(()) if self.values is None else map(tuple, self.values[indices].tolist()),
+            map(self._annotation, indices.tolist()) if self.boxes else repeat(None),
+            repeat(()) if self.spans is None else self.spans[indices].tolist(),
+        ]
         return list(map(Row, *columns))
 
     def _annotation(self, index: int) -> Annotation | None:
@@ -156,6 +160,7 @@ class Entries:
             lines=self.lines[indices],
             values=None if self.values is None else self.values[indices],
             boxes=boxes,
+            spans=None if self.spans is None else self.spans[indices],
         )
 
     def spread(self, most: int) -> NDArray[np.uint32]:

@@ -73,7 +73,7 @@ OPTIONS = [
         switch("--check-jpegs", "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs."),
         value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
         value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are dear."),
-        value("--scratch", "DIR", "Where disk order and archives keep buckets. Default: by OUT."),
+        value("--scratch", "DIR", "Where a pass in disk order keeps its files. Default: by OUT."),
         value("--checkpoint-seconds", "S", "Time between checkpoints. Default: 10.", type=float),
         value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
     ),

@@ -18,15 +18,15 @@ from convert.errors import UsageError, explained, log
 from convert.job import Job, report_paths
 from convert.output import resume
 from convert.report import advice, verdict
+from convert.report.load import Circumstances, Load
 from convert.report.result import Forecast, is_page, save_report
-from convert.report.verdict import Circumstances
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine
 from convert.run.machine import Task, convert_shards
 from convert.run.sample import InMemory, Sample
 from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
-from convert.stats import Metrics
+from convert.stats import Metrics, Status
 from convert.storage.root import Found
 from convert.system import disk, resources
 from convert.workers.batch import Locator
@@ -47,8 +47,9 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     aside = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else beside
     with advice.collected() as warnings, disk.writing(beside):
         sample = Sample.open(job)
-        images, metrics, locator, scratch = len(sample.entries), Metrics(), Locator(), 0
-        sample.root.check(sample.entries)
+        images, whole, locator, scratch = len(sample.entries), Status(), Locator(), 0
+        metrics = whole.metrics
+        sample.locate()
         advice.before_run(sample.job, sample.entries)
         with _temporary(beside) as folder:
             trial = _trial(sample, sample.choose_strategy(sample.choose_device(images), folder))
@@ -57,14 +58,14 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
                 with _temporary(aside) as buckets:
                     locator, scratch = _time_sweep(sample, trial.strategy, buckets, metrics)
             seconds += metrics.seconds["sweep_read"] + metrics.seconds["sweep_write"]
-            converting, output = _time_converting(trial, sample, locator, metrics)
+            converting, output = _time_converting(trial, sample, locator, whole)
         for what, size, place in (
             ("the output needs", output, beside),
             ("the buckets need", scratch, aside),
         ):
             if lack := disk.lack_of_room(place, what, size):
                 log.warning(lack)
-    figures = verdict.figures(metrics, len(trial.shards), Circumstances(job, *trial.strategy[:3]))
+    figures = verdict.figures(Load(whole, Circumstances(job, *trial.strategy[:3])))
     result = Forecast(
         images=images,
         seconds=seconds + converting,
@@ -149,7 +150,7 @@ def _time_sweep(
 
 
 def _time_converting(
-    trial: Task, sample: Sample, locator: Locator, whole: Metrics
+    trial: Task, sample: Sample, locator: Locator, whole: Status
 ) -> tuple[float, int]:
     """The seconds and the disk bytes that all images would take."""
     totals, started = RunTotals(trial.job, sample.entries.origin), time.monotonic()
@@ -167,7 +168,8 @@ def _time_converting(
     start, first, before = next(
         (m for m in marks[:-1] if m[0] >= marks[0][0] + _WARM_UP), (started, 0, Metrics())
     )
-    whole.add(final.since(before).scaled(images / (last - first)))
+    whole.metrics.add(final.since(before).scaled(images / (last - first)))
+    whole.workers, whole.writers = totals.status.workers, totals.status.writers
     size = sample.bytes_each * stats.written if sample.known_size else disk.used_bytes(trial.work)
     return elapsed + (images - stats.done) * (end - start) / (last - first), round(
         size / stats.done * images

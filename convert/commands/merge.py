@@ -154,8 +154,6 @@ def _copy(
                 if not keeps_keys:
                     names = enumerate(map(datum.key_name, keys), stats.written)
                     keys = [datum.key(number, name)[:511] for number, name in names]
-                if not writer.has_room(values):
-                    writer.checkpoint()
                 writer.put(keys, values)
                 stats.add(RecordStats(len(keys), sum(map(len, values))))
                 progress.update(stats.written, 0, stats.record_bytes)

@@ -1,21 +1,20 @@
 """A file that only grows, with its checksum, and a way back to any checkpoint."""
 
-import contextlib
+import sys
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from convert import text
 from convert.entries import Row
 from convert.errors import ConvertError
 from convert.formats import checksum
-from convert.formats.base import Format, State, Writer
-from convert.formats.checksum import PIECE
+from convert.formats.base import UNPACKED, Format, Packed, Packer, State, Writer
+from convert.formats.checksum import PIECE, RunningSum
 from convert.plan import Shard
 from convert.system import disk
+from convert.system.appender import Appender
 
 
 def check(path: Path, state: dict[str, Any]) -> None:
@@ -28,8 +27,24 @@ def check(path: Path, state: dict[str, Any]) -> None:
         raise ValueError(f"{path.name} has changed since its checkpoint")
 
 
+class FilePacker(Packer):
+    """Hashes the pieces of the file that lie wholly inside a batch."""
+
+    def checksum(
+        self, rows: Sequence[Row], values: Sequence[memoryview], offset: int | None
+    ) -> int | None:
+        if offset is None:
+            return None
+        start, stop = _inner_pieces(offset, values)
+        running = RunningSum(offset + start)
+        running.add(_between(values, start, stop))
+        return running.whole_pieces
+
+
 class AppendFormat(Format):
     """The base of the formats whose shard is one file, with the records end to end."""
+
+    packer = FilePacker()
 
     @abstractmethod
     def file_name(self, shard: Shard) -> str: ...
@@ -45,56 +60,69 @@ class AppendFile(Writer):
     """Writes at the end, and hashes what it writes."""
 
     def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
-        self.path = path
-        self.size: int = state["size"] if state else 0
-        self._whole_pieces: int = state["whole_pieces"] if state else 0
-        with disk.writing(path), contextlib.ExitStack() as stack:
-            self._file = stack.enter_context(open(path, "a+b"))
-            length, start = self._file.tell(), self.size - self.size % PIECE
-            self._file.seek(start)
-            self._piece = xxhash.xxh3_64(self._file.read(self.size - start), start)
-            if state and (length < self.size or self._piece.hexdigest() != state["last_piece"]):
-                raise ConvertError(
-                    f"{text.show(path)} no longer holds what its checkpoint says. "
-                    "Start again with --overwrite."
-                )
-            self._file.truncate(self.size)
-            self._write_behind = disk.WriteBehind(self._file.fileno())
-            stack.callback(self._write_behind.close)
-            self._closing = stack.pop_all()
+        self.path, size = path, state["size"] if state else 0
+        self._sum = RunningSum(size - size % PIECE, state["whole_pieces"] if state else 0)
+        with disk.writing(path):
+            if state:
+                with open(path, "rb") as file:
+                    file.seek(self.size)
+                    self._sum.add([file.read(size % PIECE)])
+                if path.stat().st_size < size or self._sum.piece.hexdigest() != state["last_piece"]:
+                    raise ConvertError(
+                        f"{text.show(path)} no longer holds what its checkpoint says. "
+                        "Start again with --overwrite."
+                    )
+            self._file = Appender(path, size)
 
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
-        self.write(values)
+    @property
+    def size(self) -> int:
+        return self._sum.size
 
-    def write(self, values: Iterable[bytes | memoryview]) -> None:
+    @property
+    def offset(self) -> int:
+        return self.size
+
+    def append(
+        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
+        if packed.checksum is None or packed.offset != self.size:
+            return self.write(values)
+        start, stop = _inner_pieces(self.size, values)
         with disk.writing(self.path):
-            views = [memoryview(value) for value in values]
-            disk.write_all(self._file.fileno(), views)
-            for view in views:
-                self._count(view)
-            self._write_behind.wrote_up_to(self.size)
+            self._file.write(values)
+        self._sum.add(_between(values, 0, start))
+        self._sum.skip(stop - start, packed.checksum)
+        self._sum.add(_between(values, stop, sys.maxsize))
+
+    def write(self, values: Sequence[bytes | memoryview]) -> None:
+        with disk.writing(self.path):
+            self._file.write(values)
+        self._sum.add(values)
 
     def checkpoint(self) -> dict[str, Any]:
         with disk.writing(self.path):
-            self._write_behind.sync()
-        last_piece = self._piece.hexdigest()
-        return {"size": self.size, "whole_pieces": self._whole_pieces, "last_piece": last_piece}
+            self._file.sync()
+        whole_pieces, last_piece = self._sum.whole_pieces, self._sum.piece.hexdigest()
+        return {"size": self.size, "whole_pieces": whole_pieces, "last_piece": last_piece}
 
     def finish(self) -> dict[str, Any]:
         self.checkpoint()
-        total = self._whole_pieces + (self._piece.intdigest() if self.size % PIECE else 0)
         described = {"file": self.path.name, "file_bytes": self.size}
-        return {**described, "checksum": checksum.to_text(total)}
+        return {**described, "checksum": checksum.to_text(self._sum.total)}
 
     def close(self) -> None:
-        self._closing.close()
+        self._file.close()
 
-    def _count(self, value: memoryview) -> None:
-        while value:
-            room = PIECE - self.size % PIECE
-            self._piece.update(value[:room])
-            self.size += min(room, len(value))
-            if not self.size % PIECE:
-                self._whole_pieces += self._piece.intdigest()
-                self._piece = xxhash.xxh3_64(seed=self.size)
-            value = value[room:]
+
+def _inner_pieces(offset: int, values: Sequence[memoryview]) -> tuple[int, int]:
+    """Where in these bytes the whole pieces start and stop."""
+    size = sum(map(len, values))
+    start = min(size, -offset % PIECE)
+    return start, start + (size - start) // PIECE * PIECE
+
+
+def _between(values: Sequence[memoryview], start: int, stop: int) -> Iterator[memoryview]:
+    for value in values:
+        if start < len(value) and stop > 0:
+            yield value[max(start, 0) : stop]
+        start, stop = start - len(value), stop - len(value)

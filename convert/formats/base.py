@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,15 +27,48 @@ Framer = Callable[[Row, Shape, Allocate], Pixels]
 State = dict[str, Any]
 
 
+class Packer:
+    """Says how a worker finishes records in its slot, so that their writer need not touch them.
+
+    It is pickled, and runs in the workers.
+    """
+
+    def margins(self, size: int) -> tuple[int, int]:
+        """The bytes before and after a record. With any, the whole starts on a disk block."""
+        return 0, 0
+
+    def checksum(
+        self, rows: Sequence[Row], values: Sequence[memoryview], offset: int | None
+    ) -> int | None:
+        """As much of the records' checksum as can be known, if they go to `offset` in the file."""
+        return None
+
+
+class Packed(NamedTuple):
+    """What a worker has done for the writer of some records. The writer does the rest."""
+
+    padded: Sequence[memoryview] = ()
+    """The first so many records, with their margins."""
+    checksum: int | None = None
+    offset: int | None = None
+
+
+UNPACKED = Packed()
+
+
 class Writer(ABC):
     """Made from nothing, or from a checkpoint's state, dropping all that was written after it."""
 
-    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
-        """False if a checkpoint must come before these values."""
-        return True
+    @property
+    def offset(self) -> int | None:
+        """Where the next record goes, if they lie end to end in one file."""
+        return None
 
     @abstractmethod
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None: ...
+    def append(
+        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
+        """The values' memory must not change until the next call of any method has returned."""
 
     @abstractmethod
     def checkpoint(self) -> State:
@@ -76,6 +109,8 @@ class Reader(ABC):
 
 class Format(ABC):
     """All of a format that its row in the catalog does not say."""
+
+    packer = Packer()
 
     def __init__(self, info: FormatInfo) -> None:
         self.info = info

@@ -44,6 +44,33 @@ def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
     return total
 
 
+class RunningSum:
+    """The checksum of a growing file, from a multiple of PIECE on."""
+
+    def __init__(self, size: int, whole_pieces: int = 0) -> None:
+        self.size, self.whole_pieces = size, whole_pieces
+        self.piece = xxhash.xxh3_64(seed=size)
+
+    @property
+    def total(self) -> int:
+        return self.whole_pieces + (self.piece.intdigest() if self.size % PIECE else 0)
+
+    def add(self, values: Iterable[bytes | memoryview]) -> None:
+        for value in (memoryview(value) for value in values):
+            while len(value) >= (room := PIECE - self.size % PIECE):
+                self.piece.update(value[:room])
+                self.skip(room, self.piece.intdigest())
+                value = value[room:]
+            self.piece.update(value)
+            self.size += len(value)
+
+    def skip(self, size: int, checksum: int) -> None:
+        """Go on after bytes that end on a multiple of PIECE, and were hashed elsewhere."""
+        if size:
+            self.size, self.whole_pieces = self.size + size, self.whole_pieces + checksum
+            self.piece = xxhash.xxh3_64(seed=self.size)
+
+
 def to_text(total: int) -> str:
     return f"{total % 2**64:016x}"
 

@@ -12,7 +12,7 @@ from convert.dataset.find import describe_fault
 from convert.entries import Row
 from convert.errors import DamageError, log
 from convert.formats import manifest
-from convert.formats.base import Format, State
+from convert.formats.base import Format, Packed, State
 from convert.formats.manifest import ShardEntry, Store
 from convert.labels.skipped import format_rows
 from convert.output import checkpoint
@@ -41,16 +41,19 @@ class ShardWriter:
         self._unsaved_skips = bytearray()
         self._writer = kind.open_writer(shard, folder / STORE, saved.writer)
 
+    @property
+    def offset(self) -> int | None:
+        return self._writer.offset
+
     def append(
         self,
         rows: list[Row],
         values: list[memoryview],
+        packed: Packed,
         skips: list[tuple[Row, str]],
         stats: RecordStats,
     ) -> None:
-        if not self._writer.has_room(values):
-            self._record(self._writer.checkpoint())
-        self._writer.append(rows, values)
+        self._writer.append(rows, values, packed)
         self._unsaved_skips += format_rows(skips, self._labelled)
         self.stats.add(stats)
 

@@ -14,6 +14,7 @@ from convert.dataset.records import open_records
 from convert.formats import manifest
 from convert.report import sheet
 from convert.report.result import Result
+from convert.report.summary import stage_table
 
 _MOST_CLASSES, _MOST_SKIPPED, _THUMBNAILS = 1000, 1000, 18
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
@@ -116,21 +117,11 @@ def _chart(title: str, times: list[float], values: list[float]) -> Markup:
 
 
 def _stages(result: Result) -> list[Markup]:
-    if not result.stages:
+    if not result.capacities:
         return []
-    rows = [
-        (
-            name,
-            text.duration(stage["busy_seconds"]),
-            text.duration(stage["waiting_seconds"]),
-            f"{stage['share']:.0%}",
-            _bar(stage["share"]),
-        )
-        for name, stage in result.stages.items()
-    ]
+    header, *rows = stage_table(result)
     latencies = ", ".join(f"{p} {ms:,.2f} ms" for p, ms in result.read_latency_ms.items())
-    table = _table(("Stage", "Busy", "Waiting", "Share", ""), rows)
-    return [table, tag("p", f"Read latency: {latencies}.")]
+    return [_table(header, rows), tag("p", f"Read latency: {latencies}.")]
 
 
 def _classes(content: manifest.Manifest) -> list[Markup]:

@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 from convert.report import advice, verdict
+from convert.report.load import Circumstances, Load
 from convert.report.progress import Progress
-from convert.report.verdict import Circumstances
 from convert.stats import Metrics, Status
 
 _RECENT_SECONDS = 10
@@ -45,7 +46,7 @@ class Monitor:
         while now - self._recent[1][0] > _RECENT_SECONDS:
             self._recent.popleft()
         recent = metrics.since(self._recent[0][1])
-        limit = verdict.bottleneck(recent, status.writers, self._setting)
+        limit = Load(replace(status, metrics=recent), self._setting).bottleneck()
         if reading:
             progress = self._show("reading", status.to_sweep, 0)
             progress.update(counts["swept"], 0, counts["bytes_read"], limit)
@@ -72,7 +73,7 @@ class Monitor:
             "kernel_decoded": self._status.metrics.counts["kernel_decoded"],
             "read_order": self._setting.read_order,
             "throughput": throughput,
-            **verdict.figures(self._status.metrics, self._status.writers, self._setting),
+            **verdict.figures(Load(self._status, self._setting)),
         }
 
     def _show(self, phase: str, total: int, done: int) -> Progress:

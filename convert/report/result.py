@@ -48,6 +48,10 @@ class Result:
     bottleneck: str | None = None
     """read-latency, read-bandwidth, decode or write."""
     verdict: str | None = None
+    gain: float | None = None
+    """How many times as fast the verdict's advice would make the run."""
+    capacities: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each stage, how busy it was and how fast it could go. Empty for a short run."""
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     read_latency_ms: dict[str, float] = field(default_factory=dict)
     throughput: list[dict[str, float]] = field(default_factory=list)

@@ -5,6 +5,14 @@ import os
 from convert import text
 from convert.report.result import Forecast, Result
 
+_STAGES = {
+    "read": "reading",
+    "scratch": "scratch disk",
+    "decode": "decoding",
+    "write": "disk",
+    "main": "main process",
+}
+
 
 def summary(result: Result) -> str:
     out = text.show(result.out)
@@ -38,13 +46,24 @@ def summary(result: Result) -> str:
         lines.append(
             f"The CPU decoded {text.count(result.cpu_decoded, 'image')} that DALI does not take."
         )
-    if result.verdict:
-        lines.append(f"  {'Stage':<10}{'Share':>6}{'Busy':>13}{'Waiting':>13}")
-        for name, stage in result.stages.items():
-            busy, waiting = (text.duration(stage[f"{s}_seconds"]) for s in ("busy", "waiting"))
-            lines.append(f"  {name:<10}{stage['share']:>6.0%}{busy:>13}{waiting:>13}")
+    if result.capacities and result.verdict:
+        lines += [f"  {a:<14}{b:>5}{c:>18}  {d}".rstrip() for a, b, c, d in stage_table(result)]
         lines.append(result.verdict)
     return "\n".join(lines)
+
+
+def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
+    """With its header."""
+    latency = f"{result.read_latency_ms['p50']:,.2f} ms a file"
+    notes = {"read": latency, "decode": text.count(result.workers, "worker")}
+    rows = [("Stage", "Busy", "Could handle", "")]
+    rows += [] if "read" in result.capacities else [(_STAGES["read"], "", "kept up", latency)]
+    for stage, found in result.capacities.items():
+        moved = f"{text.size(found['bytes_per_second'])}/s" if "bytes_per_second" in found else ""
+        note = ", ".join(filter(None, [moved, notes.get(stage)]))
+        rate = f"{found['images_per_second']:,.0f} images/s"
+        rows.append((_STAGES[stage], f"{found['busy']:.0%}", rate, note))
+    return rows
 
 
 def forecast_summary(forecast: Forecast) -> str:

@@ -1,188 +1,140 @@
-"""What limits a run, from the time that each stage spent busy and waiting."""
+"""What limits a run, the change that would help most, and what that would gain."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from convert import text
 from convert.catalog import FORMATS
 from convert.decode.kernel import library
-from convert.job import Job, stores_encoded
-from convert.stats import Metrics
-from convert.storage.profile import StorageProfile
-from convert.system import resources
+from convert.job import stores_encoded
+from convert.report.load import Load
 
-_CPU_STAGES = ("decode", "resize", "serialize")
-_LIMITING = 0.25  # A stage that costs the run less than this is not its limit.
+TOO_SHORT = "The run was too short to tell what limits it."
+_SHORTEST_SECONDS = 2
+_SMALLEST_GAIN, _LARGEST_GAIN = (
+    1.15,
+    8,
+)  # Less is noise, and more is too far from what was measured.
 _LARGE_FILE = 1_000_000
+_STAGES = {
+    "read": "reading",
+    "scratch": "the scratch disk",
+    "decode": "decoding",
+    "write": "the disk",
+    "main": "the main process",
+}
 
 
-@dataclass(frozen=True)
-class Circumstances:
-    """What the advice must take into account."""
+class Change(NamedTuple):
+    """Something that the user can do, and the seconds that the slowest stage would then need."""
 
-    job: Job
-    device: str
-    read_order: str
-    profile: StorageProfile
-    cores: int = field(default_factory=resources.usable_cores)
+    words: str
+    seconds: float
+    proviso: str = ""
 
 
-class _Shares:
-    """The run's time, split by what it was spent on. The shares add up to 1."""
-
-    def __init__(self, metrics: Metrics, threads: int) -> None:
-        seconds = metrics.seconds
-        cpu = sum(seconds[stage] for stage in _CPU_STAGES)
-        writers = seconds["write"] + seconds["write_wait"]
-        self.writer_busy = seconds["write"] / writers if writers else 0
-        # Workers also idle behind a slow batch of another's, and then the writer idles too.
-        held_up = seconds["idle"] * self.writer_busy
-        workers = cpu + seconds["read"] + held_up
-        converting = writers / max(1, threads)
-        sweeping = seconds["sweep_read"] + seconds["sweep_write"]
-        self.seconds = converting + sweeping
-        scale = converting / workers if workers else 0
-        parts = {stage: seconds[stage] * scale for stage in _CPU_STAGES}
-        parts["read"] = seconds["read"] * scale + seconds["sweep_read"]
-        parts["write"] = held_up * scale + seconds["sweep_write"]
-        total = sum(parts.values())
-        self.of = {stage: part / total if total else 0 for stage, part in parts.items()}
-        self.cpu = sum(self.of[stage] for stage in _CPU_STAGES)
-        self.reading_seconds = seconds["sweep_read"] or converting
-
-
-def bottleneck(metrics: Metrics, writers: int, setting: Circumstances) -> str | None:
-    shares = _Shares(metrics, writers)
-    read, write = shares.of["read"], shares.of["write"]
-    if not read + write + shares.cpu:
-        return None
-    if max(read, write) < _LIMITING:
-        return "decode"
-    if write > read:
-        return "write"
-    return "read-bandwidth" if _is_bandwidth(metrics, shares, setting) else "read-latency"
-
-
-def _is_bandwidth(metrics: Metrics, shares: _Shares, setting: Circumstances) -> bool:
-    """Whether the storage spends its time moving bytes, and not finding them."""
-    profile, reads = setting.profile, metrics.latencies.total()
-    if setting.read_order == "archive":
-        return True
-    if not reads:
-        return False
-    size, latency = metrics.counts["bytes_read"] / reads, metrics.seconds["in_flight"] / reads
-    if profile.seconds_per_byte is None:
-        pace = shares.reading_seconds / reads
-        return size >= _LARGE_FILE or (setting.read_order == "disk" and pace < profile.latency / 3)
-    moving = size * profile.seconds_per_byte
-    if moving * reads < shares.reading_seconds / 2:
-        return False
-    # Many streams at once may add up to that without the storage being full, but then none waits.
-    return (
-        setting.read_order == "disk"
-        or moving > profile.latency / 2
-        or latency > 2 * profile.latency
-    )
-
-
-def figures(metrics: Metrics, writers: int, setting: Circumstances) -> dict[str, Any]:
-    if not (limit := bottleneck(metrics, writers, setting)):
+def figures(load: Load) -> dict[str, Any]:
+    """Fields of a Result."""
+    if not (load.slowest and load.images):
         return {}
-    shares, seconds = _Shares(metrics, writers), metrics.seconds
-    fed = seconds["read"] + seconds["idle"]
-    busy_and_waiting = {
-        "read": (seconds["in_flight"], max(0, shares.seconds - seconds["in_flight"])),
-        "decode": (seconds["decode"], fed),
-        "resize": (seconds["resize"], 0.0),
-        "serialize": (seconds["serialize"], 0.0),
-        "write": (seconds["write"] + seconds["sweep_write"], seconds["write_wait"]),
-    }
-    return {
-        "bottleneck": limit,
-        "verdict": _sentence(limit, metrics, shares, setting),
-        "stages": {
-            stage: {"share": shares.of[stage], "busy_seconds": busy, "waiting_seconds": waiting}
-            for stage, (busy, waiting) in busy_and_waiting.items()
-        },
-        "read_latency_ms": {f"p{p}": metrics.latency_at(p / 100) * 1000 for p in (50, 90, 99)},
-    }
+    found = load.figures() | {"bottleneck": load.bottleneck()}
+    if load.seconds < _SHORTEST_SECONDS:
+        return found | {"verdict": TOO_SHORT, "capacities": {}}
+    advice, gain = _advice(load, load.slowest)
+    limit = f"{_STAGES[load.slowest].capitalize()} limits this run, at {_rate(load, load.slowest)}."
+    sentences = [limit, advice, *_hints(load)]
+    return found | {"verdict": " ".join(filter(None, sentences)), "gain": gain}
 
 
-def _sentence(limit: str, metrics: Metrics, shares: _Shares, setting: Circumstances) -> str:
-    read, write = shares.of["read"], shares.of["write"]
-    waiting = f"{read:.0%} of the time goes to waiting for reads"
-    if limit == "decode":
-        what, evidence = "Decoding", f"{shares.cpu:.0%} of the time goes to the pixels"
-        change = _faster_decoding(metrics, setting)
-        # With decoding free, the other stages and the writer's own work would remain.
-        gain = 1 / max(1 - shares.cpu, _writer_cpu(metrics), 0.001)
-        if change.startswith("--workers"):
-            gain = min(gain, setting.cores / (setting.job.workers or 1))
-    elif limit == "write":
-        what, evidence = "Writing", f"{write:.0%} of the time goes to waiting for the output"
-        change, gain = _faster_writing(metrics, setting), 1 / max(1 - write, 0.001)
+def _advice(load: Load, slowest: str) -> tuple[str, float]:
+    others = {stage: need for stage, need in load.together.items() if stage != slowest}
+    following = max(others, key=others.__getitem__, default=slowest)
+    floor = max(others.get(following, 0), load.needs[slowest] / _LARGEST_GAIN)
+    if slowest in load.before:  # The second phase will take as long as it did.
+        change, floor = _CHANGES[slowest](load, min(floor, load.before[slowest] / 2)), 0
     else:
-        gain = 1 / max(1 - read, 0.001)
-        if limit == "read-latency":
-            what = "Read latency"
-            evidence = f"{waiting}, which take {metrics.latency_at(0.5) * 1000:,.1f} ms each"
-            change = _fewer_waits(setting)
-        else:
-            what, change = "Read bandwidth", "faster storage for ROOT"
-            rate = text.size(metrics.counts["bytes_read"] / max(shares.reading_seconds, 1e-6))
-            evidence = f"{waiting}, which bring {rate}/s"
-    return (
-        f"{what} limits this run: {evidence}, so {change} would help most, "
-        f"making it {gain:,.1f} times as fast at best."
-    ) + (_kernel_hint(metrics, setting) if limit == "decode" else "")
+        change = _CHANGES[slowest](load, floor)
+    gain = load.seconds / (load.seconds - load.needs[slowest] + max(change.seconds, floor))
+    if gain < _SMALLEST_GAIN:
+        return (
+            f"{_STAGES[following].capitalize()} is nearly as busy, so one change gains little.",
+            1,
+        )
+    advice = f"{change.words} would make it {gain:.1f} times as fast{change.proviso}"
+    if change.seconds <= others.get(following, 0):
+        advice += f"; then {_STAGES[following]} is the limit, at {_rate(load, following)}"
+    return advice + ".", gain
 
 
-def _kernel_hint(metrics: Metrics, setting: Circumstances) -> str:
-    if setting.device != "cpu" or setting.job.cluster is not None:
-        return ""  # This machine's kernel says nothing of the nodes'.
-    if metrics.counts["kernel_decoded"]:
-        return " The JPEG kernel is in use."
-    if not (missing := library.why_not()):
-        return ""
-    return f" The faster JPEG kernel is not in use, as {missing[0]}." + (
-        f" {missing[1]}." if missing[1] else ""
-    )
+def _rate(load: Load, stage: str) -> str:
+    return f"{load.rate(stage):,.0f} images/s"
 
 
-def _writer_cpu(metrics: Metrics) -> float:
-    return metrics.seconds["write_cpu"] / (
-        metrics.seconds["write"] + metrics.seconds["write_wait"] or 1
-    )
-
-
-def _faster_decoding(metrics: Metrics, setting: Circumstances) -> str:
-    job = setting.job
-    # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
-    is_quick = job.resample == "fast" or (
-        job.resample == "linear" and metrics.counts["kernel_decoded"] > 0
-    )
-    if job.resize and not is_quick and setting.profile.file_bytes > _LARGE_FILE:
-        return "--resample fast"
+def _faster_decoding(load: Load, wanted: float) -> Change:
+    job, need = load.setting.job, load.needs["decode"]
     if job.cluster is not None:
-        return "adding nodes"
-    if job.workers is not None and job.workers < setting.cores:
-        return f"--workers {setting.cores}"
-    return "adding GPUs with --gpus" if setting.device == "gpu" else "more cores"
+        return Change("Twice the nodes", need / 2, ", if the shared storage keeps up")
+    from_storage = load.metrics.seconds["read_asleep"] > load.converting / 10
+    proviso = ", if ROOT keeps up" if from_storage and "read" not in load.needs else ""
+    if load.setting.device == "gpu" and load.on_all_cores < need / 2:
+        wanted = max(wanted, load.on_all_cores)
+        more = _more(len(set(job.gpus or [0])), need / wanted, "GPU")
+        return Change(f"About {more}, named with --gpus,", wanted, proviso)
+    if load.setting.device != "gpu" and job.workers and load.workers < load.cores:
+        seconds = max(need * load.workers / load.cores, load.on_all_cores)
+        return Change(f"--workers {load.cores}", seconds, proviso)
+    return Change(f"About {_more(load.cores, need / wanted, 'core')}", wanted, proviso)
 
 
-def _faster_writing(metrics: Metrics, setting: Circumstances) -> str:
-    seconds, job = metrics.seconds, setting.job
-    if seconds["sweep_write"] > seconds["write"]:
-        return "a faster disk for --scratch"
-    if seconds["write_cpu"] > 0.6 * seconds["write"] and FORMATS[job.to].shard_is != "split":
-        return "more --shards, each with a writer of its own,"
-    smaller = FORMATS[job.to].encodings != () and not stores_encoded(job)
-    return "a faster disk for OUT" + (", or writing less with --encoded," if smaller else "")
+def _more(present: int, factor: float, noun: str) -> str:
+    return text.count(max(1, math.ceil(present * factor) - present), f"more {noun}")
 
 
-def _fewer_waits(setting: Circumstances) -> str:
+def _faster_reading(load: Load, wanted: float) -> Change:
+    setting, proviso = load.setting, ", if the storage keeps up"
+    if load.bottleneck() == "read-bandwidth":
+        return _faster_disk(load, "read", "Storage for ROOT that gives", wanted)
     if setting.read_order == "list" and setting.profile.has_slow_seeks:
-        return "--read-order disk"
+        sweep = load.images / setting.profile.disk_rate
+        return Change("--read-order disk", sweep + wanted)
     if setting.job.readers is not None:
-        return "dropping --readers"
-    return "packing the images into one tar, which is read in order,"
+        return Change("Dropping --readers", wanted, proviso)
+    return Change("Packing the images into one tar", wanted, proviso)
+
+
+def _faster_disk(load: Load, stage: str, words: str, wanted: float) -> Change:
+    rate = load.bytes_per_second(stage) * load.needs[stage] / wanted
+    return Change(f"{words} {text.size(rate)}/s", wanted)
+
+
+def _more_processes(load: Load, wanted: float) -> Change:
+    if FORMATS[load.setting.job.to].shard_is == "split":
+        return Change("A faster core", wanted)
+    count = math.ceil(load.needs["main"] / wanted)
+    return Change(f"Converting {count} --shards at once, each with --only-shard,", wanted)
+
+
+_CHANGES = {
+    "read": _faster_reading,
+    "scratch": lambda load, s: _faster_disk(load, "scratch", "A disk for --scratch that takes", s),
+    "decode": _faster_decoding,
+    "write": lambda load, s: _faster_disk(load, "write", "A disk for OUT that takes", s),
+    "main": _more_processes,
+}
+
+
+def _hints(load: Load) -> list[str]:
+    """What would also help, by how much nothing in this run tells."""
+    job, by_kernel = load.setting.job, load.metrics.counts["kernel_decoded"] > 0
+    if load.slowest == "write" and FORMATS[job.to].encodings != () and not stores_encoded(job):
+        return ["--encoded would write less."]
+    if load.slowest != "decode":
+        return []
+    # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
+    is_quick = job.resample == "fast" or (job.resample == "linear" and by_kernel)
+    may_reduce = job.resize and not is_quick and load.setting.profile.file_bytes > _LARGE_FILE
+    hints = ["--resample fast would help too."] if may_reduce else []
+    # This machine's kernel says nothing of a cluster's.
+    if load.setting.device == "cpu" and job.cluster is None:
+        hints.append("The JPEG kernel is in use." if by_kernel else library.absence())
+    return hints

@@ -22,9 +22,9 @@ from convert.output import attempts, checkpoint, resume
 from convert.output.destination import TakenError, put_file
 from convert.output.workspace import Workspace
 from convert.report import advice
+from convert.report.load import Circumstances
 from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result, save_report
-from convert.report.verdict import Circumstances
 from convert.run import machine, space
 from convert.run.cluster import Cluster, connect
 from convert.run.devices import check_device
@@ -135,11 +135,12 @@ def _begin(
     sample: Sample, workspace: Workspace, identity: dict[str, Any], cluster: Cluster | None
 ) -> tuple[Task, Path]:
     """The task, as it is decided now or was by an earlier run, and that run's scratch folder."""
-    job, entries, scratch = sample.job, sample.entries, workspace.scratch(sample.job.scratch)
+    job, scratch = sample.job, workspace.scratch(sample.job.scratch)
     record = workspace.record() if resume.resumes(job) and workspace.is_unfinished() else None
     if record and (changes := resume.differences(job, record, identity)):
         raise resume.mismatch(workspace, changes)
-    sample.root.check(entries)
+    sample.locate()
+    entries = sample.entries
     if cluster:
         cluster.check_nodes(sample, workspace.folder)
     advice.before_run(job, entries)

@@ -111,10 +111,22 @@ def convert_shards(
         choose_writers(workers, len(shards)),
     )
     totals.status.workers, totals.status.writers = len(devices), writers
-    with Pool(Setup.of(task.job, task.root), devices, locator) as pool:
-        yield from in_threads(
-            partial(write_shards, task, iter(shards), pool, totals), writers, totals
-        )
+    with Pool(Setup.of(task.job, task.root), devices, locator, writers) as pool:
+        work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
+        with contextlib.closing(in_threads(work, writers)) as ticks:
+            for _ in ticks:
+                earlier, clocks = clocks, _read_clocks()
+                totals.measured(clocks.since(earlier))
+                yield totals.snapshot()
+
+
+def _read_clocks() -> Metrics:
+    """Those of the whole process, which all its writers share."""
+    clocks = Metrics()
+    clocks.seconds.update(
+        converting=time.monotonic(), disk=disk.busy.read(), main_cpu=time.process_time()
+    )
+    return clocks
 
 
 def write_shards(
@@ -140,23 +152,21 @@ def _write(
 ) -> None:
     """Append the pool's batches until the shard ends or `stop` is set, and leave a checkpoint."""
     due, ended = time.monotonic() + interval, False
-    with contextlib.closing(pool.stream(shard, writer.saved)) as batches:
+    with contextlib.closing(pool.stream(shard, writer.saved, writer.offset)) as batches:
         while not (ended or stop.is_set()):
             metrics = Metrics()
             try:
-                if batch := next(batches):
+                if batch := next(batches, None):
                     totals.admit(stats := _stats_of(batch, totals), batch.skips)
-            except StopIteration:
-                batch, ended = None, True
             except ConvertError:
                 writer.save()  # The store is sound. After a failed write it is not, and is left.
                 raise
             metrics.lap("write_wait")
-            computing = time.thread_time()
             if batch:
-                writer.append(batch.rows, batch.values, batch.skips, stats)
+                writer.append(batch.rows, batch.values, batch.packed, batch.skips, stats)
                 metrics.add(batch.metrics)
-            if ended:
+                metrics.counts.update(images=stats.done, bytes_written=stats.record_bytes)
+            if ended := writer.stats.done == len(shard):
                 writer.finish()
             elif time.monotonic() >= due or pool.locator.would_free(shard, writer.stats.done):
                 writer.save()
@@ -164,7 +174,6 @@ def _write(
             if writer.saved != totals.saved.get(shard.index):
                 totals.saved[shard.index] = writer.saved
                 pool.locator.free(shard, writer.saved)
-            metrics.seconds["write_cpu"] = time.thread_time() - computing
             metrics.lap("write")
             totals.measured(metrics)
         writer.save()
@@ -183,10 +192,9 @@ def _stats_of(batch: RecordBatch, totals: RunTotals) -> RecordStats:
     )
 
 
-def in_threads(
-    work: Callable[[threading.Event], None], threads: int, totals: RunTotals
-) -> Generator[Status]:
-    """After an interrupt or one thread's failure, the others are told to stop, and waited for."""
+def in_threads(work: Callable[[threading.Event], None], threads: int) -> Generator[None]:
+    """Yields at every tick, and at the end. After an interrupt or one thread's failure, the
+    others are told to stop, and waited for."""
     stop = threading.Event()
     with ThreadPoolExecutor(threads) as executor:
         try:
@@ -195,7 +203,7 @@ def in_threads(
                 ended, running = wait(running, _TICK, FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
-                yield totals.snapshot()
+                yield
         finally:
             stop.set()
 
@@ -221,9 +229,9 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
                 )
                 if lack and task.job.check_space:
                     raise ConvertError(f"{lack} Give --scratch a folder with more room.")
-                yield from in_threads(
-                    partial(_sweep, task, order, wanted, buckets, totals), 1, totals
-                )
+                sweep = partial(_sweep, task, order, wanted, buckets, totals)
+                with contextlib.closing(in_threads(sweep, 1)) as ticks:
+                    yield from (totals.snapshot() for _ in ticks)
                 totals.status.to_sweep = 0
             yield from convert_shards(task, pending, totals, buckets)
     except BucketError:

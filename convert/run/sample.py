@@ -58,6 +58,11 @@ class Sample:
         entries, root = load(job)
         return cls(formats.get(job.to).prepare(job, entries), entries, root)
 
+    def locate(self) -> None:
+        """Check that the entries are in the root, and make ready to read them."""
+        self.root.check(self.entries)
+        self.entries = self.root.locate(self.entries, self.job.read_order)
+
     def choose_device(self, images: int) -> str:
         name, reason = choose_device(self.job, images, self.rate_on)
         if reason:
@@ -65,7 +70,7 @@ class Sample:
         return name
 
     def choose_strategy(self, device: str, scratch: Path) -> Strategy:
-        if self._stand_ins:
+        if "list" not in self.root.orders and self._stand_ins:
             profile = StorageProfile(statistics.fmean(map(len, self._stand_ins.files or [b""])))
         else:
             profile = profile_storage(self.root, self.entries)
@@ -130,8 +135,8 @@ class Sample:
 
     @cached_property
     def _stand_ins(self) -> InMemory | None:
-        """The first images of a root that cannot be sampled at random."""
-        if "list" in self.root.orders:
+        """An archive's first images. They decide the shards, however it is then read."""
+        if "archive" not in self.root.orders:
             return None
         files, size = list[bytes](), 0
         with contextlib.closing(self.root.sweep_sample(self.entries, None, Metrics())) as first:

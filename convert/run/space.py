@@ -64,7 +64,7 @@ def check_address_space(sample: Sample, shards: list[Shard]) -> None:
     writers = most_writers(sample.job, len(shards))
     if (needed := writers * sample.bytes_each * max(map(len, shards))) > limit:
         raise ConvertError(
-            f"writing these {info.title}s maps {text.size(needed)}, past the limit of "
+            f"checking these {info.title}s maps {text.size(needed)}, past the limit of "
             f"{text.size(limit)} (ulimit -v). Raise it, or add "
             f"--shard-size {max(1, limit // writers // 4 >> 20)}MB."
         )

@@ -27,9 +27,9 @@ class Strategy(NamedTuple):
 
 
 def choose_read_order(job: Job, root: Root, profile: StorageProfile) -> str:
-    if "list" not in root.orders:
-        if job.read_order == "list":
-            raise UsageError("an archive is read as it lies. Drop --read-order list.")
+    if "archive" in root.orders:
+        if job.read_order == "list" and "list" not in root.orders:
+            raise UsageError("this archive can only be read in one pass. Drop --read-order list.")
         return root.orders[0]
     if job.read_order == "disk" and "disk" not in root.orders:
         raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")

@@ -1,11 +1,16 @@
-"""An archive, or a folder inside one, as ROOT. Its files are read in one pass, not by name."""
+"""An archive, or a folder inside one, as ROOT. It is read in place, or else in one pass."""
 
 import contextlib
 import os
+import random
 import re
+import statistics
+import threading
 import time
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
@@ -21,14 +26,18 @@ from convert.errors import BadImageError, ConvertError, log
 from convert.job import is_url
 from convert.stats import Metrics
 from convert.storage import members, url
-from convert.storage.members import Member, clean
+from convert.storage.members import Member, Span, clean
+from convert.storage.profile import SLOW_READ
+from convert.storage.retry import Backoff
 from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
 from convert.storage.stream import RetryingFile
+from convert.system import resources
 
-_NEAR_MISSES_TO_WARN, _MOST_LINK_HOPS = 100, 4
+_NEAR_MISSES_TO_WARN, _MOST_LINK_HOPS, _SEEKS_TIMED = 100, 4, 9
 _IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
-_FIRST_FILES = 200
+_NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
+_FIRST_FILES, _MANY_FILES = 200, 200_000
 # A commented line, several cells of a row, or a URL.
 _DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
 
@@ -36,11 +45,11 @@ _DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
 class Archive(FileRoot):
     """A tar or a zip, on a disk or behind a URL."""
 
-    orders = ("archive",)
+    orders: tuple[str, ...] = ("archive",)
 
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
-        self.is_packed = not inside
+        self.is_packed, self._located = not inside, (0, 0)
 
     @classmethod
     def find(cls, location: str, retry_seconds: float) -> Self | None:
@@ -70,9 +79,22 @@ class Archive(FileRoot):
         return RetryingFile(self.location, self._retry_seconds)
 
     @contextlib.contextmanager
-    def walk(self, cursor: int = 0) -> Iterator[Iterator[Member]]:
-        with self.open() as file, contextlib.closing(members.walk(file, cursor)) as walk:
+    def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Iterator[Member]]:
+        with self.open() as file, contextlib.closing(members.walk(file, cursor, skim)) as walk:
             yield walk
+
+    @cached_property
+    def _has_fast_seeks(self) -> bool:
+        if is_url(self.location):
+            return False
+        times, chance = [], random.SystemRandom()
+        with self.open() as file:
+            for _ in range(_SEEKS_TIMED):
+                file.seek(chance.randint(0, file.size))
+                stopwatch = resources.Stopwatch()
+                file.read(1)
+                times.append(sum(stopwatch.read()))
+        return statistics.median(times) < SLOW_READ
 
     def relative(self, member: Member) -> bytes | None:
         """Its name under ROOT, or None if it lies elsewhere in the archive."""
@@ -85,18 +107,50 @@ class Archive(FileRoot):
         names = _Names(self)
         return names.holds if exact else names.seems_to_hold
 
+    def locate(self, entries: Entries, read_order: str) -> Entries:
+        """If seeks are cheap, a pass over the headers lets each file be read by its offset."""
+        if is_url(self.location) or read_order == "disk":
+            return entries
+        with self.walk() as walk:
+            if not next(walk).span or not (read_order == "list" or self._has_fast_seeks):
+                return entries
+        if len(entries) > _MANY_FILES:
+            log.info(f"Finding the files in {text.show(self.location)}.")
+        self._located, count = _stamp(self.location), len(entries)
+        spans, have = np.full((count, len(Span._fields)), -1, np.int64), np.zeros(count, np.bool_)
+        everything = np.arange(count, dtype=np.uint32)
+        sweep = Sweep(entries, everything, ~have, have, {}, None, threading.Event())
+        with contextlib.closing(self._wanted(sweep, skim=True)) as found:
+            for places, member in found:
+                for place in places:
+                    if not member.span or max(member.span) >= 2**63:
+                        return entries
+                    spans[place], have[place] = member.span, True
+        self.orders = ("list", "archive")
+        return replace(entries, spans=spans)
+
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
+        with contextlib.closing(self._wanted(sweep, skim=False)) as found:
+            for places, member in found:
+                started = time.perf_counter()
+                content = content_or_reason(member.read) if places else b""
+                if places:
+                    metrics.source_read(len(content), time.perf_counter() - started)
+                yield places, content
+
+    def _wanted(self, sweep: Sweep, skim: bool) -> Generator[tuple[list[int], Member]]:
+        """Every member in turn, with the places that want its content."""
         lookup, notes = _Lookup(sweep.entries, sweep.order), sweep.notes
         links: dict[str, list[int]] = notes.setdefault("links", {})
         hint = _RootHint(self, sweep.entries, lookup)
-        with self.walk(notes.get("cursor", 0)) as walk:
+        with self.walk(notes.get("cursor", 0), skim) as walk:
             for member in walk:
                 notes["cursor"], name = member.cursor, self.relative(member)
                 if places := [] if name is None else lookup.places(name):
                     notes["matched"] = True
                 elif not notes.get("matched"):
                     hint.consider(member)
-                yield _follow(member, [p for p in places if sweep.wanted[p]], links, metrics)
+                yield _follow(member, [p for p in places if sweep.wanted[p]], links)
         if not notes.get("matched") and not sweep.have.any():
             raise hint.error(text.show(self.location), int(sweep.order[0]))
         # A link's content went by before anything had asked for it, so links cost one more pass.
@@ -104,8 +158,8 @@ class Archive(FileRoot):
             known = len(links)
             unread = {os.fsencode(t): p for t, p in links.items() if not sweep.have[p].all()}
             if unread:
-                with self.walk() as walk:
-                    yield from (_follow(m, unread.get(m.name, []), links, metrics) for m in walk)
+                with self.walk(0, skim) as walk:
+                    yield from (_follow(m, unread.get(m.name, []), links) for m in walk)
             if len(links) == known:
                 break
 
@@ -124,7 +178,7 @@ class Archive(FileRoot):
                         yield member.read(), file.position / file.size
 
     def names(self, skip: object = None) -> Iterator[bytes]:
-        with self.walk() as walk:
+        with self.walk(skim=self._has_fast_seeks) as walk:
             yield from dict.fromkeys(filter(None, map(self.relative, walk)))
 
     def check(self, entries: Entries) -> None:
@@ -133,7 +187,27 @@ class Archive(FileRoot):
                 raise ConvertError(f"{text.show(self.location)} holds no files.")
 
     def read(self, row: Row) -> bytes:
-        raise TypeError("an archive's files reach the workers through buckets")
+        span, backoff = Span(*row.span), Backoff(self._retry_seconds)
+        if span.offset < 0:
+            raise BadImageError("the file is missing")
+        while True:
+            try:
+                descriptor = os.open(self.location, os.O_RDONLY)
+                try:
+                    return members.read_span(descriptor, span)
+                finally:
+                    stamp = _stamp(descriptor)
+                    os.close(descriptor)
+                    if stamp != self._located:  # Another image may lie there, and get this label.
+                        raise ConvertError(
+                            f"{text.show(self.location)} has changed during the run."
+                        )
+            except OSError as error:
+                if not backoff.wait():
+                    raise ConvertError(
+                        f"reading {text.show(self.location)} at byte {span.offset:,} failed for "
+                        f"{backoff.seconds:g} s: {error.strerror}. Check the storage."
+                    ) from None
 
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
@@ -153,16 +227,16 @@ class Archive(FileRoot):
 
 
 def _follow(
-    member: Member, places: list[int], links: dict[str, list[int]], metrics: Metrics
-) -> tuple[list[int], bytes | str]:
+    member: Member, places: list[int], links: dict[str, list[int]]
+) -> tuple[list[int], Member]:
     if places and member.link:
         links.setdefault(os.fsdecode(member.link), []).extend(places)
-    if not places or member.link:
-        return [], b""
-    started = time.perf_counter()
-    content = content_or_reason(member.read)
-    metrics.source_read(len(content), time.perf_counter() - started)
-    return places, content
+    return [] if member.link else places, member
+
+
+def _stamp(file: int | str) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
 
 
 class _RootHint:
@@ -260,7 +334,7 @@ def _canonical(name: bytes) -> bytes:
             name = unicodedata.normalize("NFC", name.decode()).encode()
         except UnicodeDecodeError:
             name = name.decode("latin-1").encode()
-    if b"\\" in name or b"//" in name or b"./" in name:
+    if _NEEDS_CLEANING.search(name):
         return clean(name.replace(b"\\", b"/"))
     return name.lstrip(b"/")
 
@@ -269,19 +343,18 @@ class _Lookup:
     """Finds entries by the name of a file, without a dictionary of eight million strings."""
 
     def __init__(self, entries: Entries, order: NDArray[np.uint32]) -> None:
-        self._entries, self._order = entries, order
+        self._entries, self._order = entries, order.data
         names = (_canonical(entries.name(index)) for index in order.data)
         hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
-        self._places = np.argsort(hashes).astype(np.uint32)
-        self._hashes = hashes[self._places]
+        places = np.argsort(hashes).astype(np.uint32)
+        self._places, self._hashes = places.data, hashes[places].data  # Quicker to index.
 
     def places(self, name: bytes) -> list[int]:
         """Where in the order this file stands. A list may name it more than once."""
         name, found = _canonical(name), []
-        wanted = np.uint64(xxh3_64_intdigest(name))
-        at = int(self._hashes.searchsorted(wanted))
+        at = bisect_left(self._hashes, wanted := xxh3_64_intdigest(name))
         while at < len(self._hashes) and self._hashes[at] == wanted:
-            place = int(self._places[at])
+            place = self._places[at]
             if _canonical(self._entries.name(self._order[place])) == name:
                 found.append(place)
             at += 1

@@ -7,6 +7,7 @@ import gzip
 import lzma
 import os
 import posixpath
+import re
 import stat
 import struct
 import tarfile
@@ -32,7 +33,21 @@ _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, ValueError, IndexError, OverflowError, RecursionError),
 )
-_LARGEST_HEADER = 16 << 20
+_LARGEST_HEADER, _NAME_PREFIX_AT = 16 << 20, 345
+_PLAIN_NAME = re.compile(rb"(?:\.?/)?((?:[^./\0][^/\0]*/)*[^./\0][^/\0]*)")
+_ZIP_LOCKED = 0x61  # The flags of an encrypted member, and of a patch.
+_ZIP_HEAD = struct.Struct("<4s4xH16xHH")  # Its mark, the method, and the sizes of what follows.
+_PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11})[ \0].{12}([0-7]{6}\0 )0.{100}ustar", re.S)
+
+
+class Span(NamedTuple):
+    """Where a member lies, for `read_span`."""
+
+    offset: int
+    size: int
+    stored_size: int = 0
+    crc: int = -1
+    """Only a zip has one. Its offset is that of the member's header."""
 
 
 class Member(NamedTuple):
@@ -45,14 +60,19 @@ class Member(NamedTuple):
     """A walk from here finds this member again, and all after it."""
     link: bytes | None = None
     """The member whose content it shares."""
+    span: Span | None = None
+    """None if it cannot be read by itself, as in a compressed tar."""
 
 
 def clean(name: bytes) -> bytes:
+    if plain := _PLAIN_NAME.fullmatch(name):
+        return plain[1]
     return posixpath.normpath(b"/" + name.partition(b"\0")[0]).lstrip(b"/")
 
 
-def walk(file: RetryingFile, cursor: int = 0) -> Generator[Member]:
-    source = file.buffered()
+def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[Member]:
+    """To `skim` is to seek from header to header, and not to read ahead."""
+    source = file.buffered(3 * tarfile.BLOCKSIZE) if skim else file.buffered()
     magic = source.read(tarfile.BLOCKSIZE)
     source.seek(0)
     with contextlib.suppress(*_DAMAGE):
@@ -62,9 +82,37 @@ def walk(file: RetryingFile, cursor: int = 0) -> Generator[Member]:
         yield from _walk_zip(file, source, cursor)
     else:
         opener = next((o for start, o in COMPRESSIONS.items() if magic.startswith(start)), None)
-        yield from _TarWalk(file).members(
-            opener(source) if opener else source, cursor, bool(opener)
+        yield from _TarWalk(file, bool(opener)).members(
+            opener(source) if opener else source, cursor
         )
+
+
+def read_span(descriptor: int, span: Span) -> bytes:
+    """Raises BadImageError if this member alone is bad."""
+    check_file_size(max(span.size, span.stored_size))
+    if span.crc < 0:
+        return _read_at(descriptor, span.size, span.offset)
+    try:
+        head = _read_at(descriptor, _ZIP_HEAD.size, span.offset)
+        mark, method, name_size, extra_size = _ZIP_HEAD.unpack(head)
+        if mark != ZIP_STARTS[0]:
+            raise zipfile.BadZipFile("its header is not where the list of files says")
+        start = span.offset + _ZIP_HEAD.size + name_size + extra_size
+        data = _read_at(descriptor, span.stored_size, start)
+        if method == zipfile.ZIP_DEFLATED:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, span.size + 1)
+        if zlib.crc32(data) != span.crc:
+            raise zipfile.BadZipFile("its CRC-32 is wrong")
+    except (zipfile.BadZipFile, zlib.error, struct.error) as error:
+        raise BadImageError(f"it is damaged in the archive: {error}") from None
+    return data
+
+
+def _read_at(descriptor: int, size: int, offset: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
 
 
 class _LastBlock:
@@ -85,30 +133,30 @@ class _LastBlock:
 
 
 class _TarWalk:
-    def __init__(self, file: RetryingFile) -> None:
-        self._file, self._place = file, "its start"
+    def __init__(self, file: RetryingFile, compressed: bool) -> None:
+        self._file, self._compressed, self._place = file, compressed, b"its start"
 
-    def members(self, source: IO[bytes], cursor: int, compressed: bool) -> Iterator[Member]:
+    def members(self, source: IO[bytes], cursor: int) -> Iterator[Member]:
         with self._explained():
             source.seek(cursor)
             for tar, info in self._infos(source):
                 name = clean(os.fsencode(info.name))
                 if not (info.isreg() and name.lower().endswith(b".tar")) or b"/._" in b"/" + name:
-                    yield from self._member(tar, info, b"", info.offset)
+                    yield from self._member(tar, info, name, b"", None)
                     continue
                 # ImageNet's n01440764.tar is flat, and stands for the folder n01440764.
                 parent, folder = posixpath.split(name[:-4])
                 for inner, entry in self._infos(cast(IO[bytes], tar.extractfile(info))):
-                    has_folder = clean(os.fsencode(entry.name)).startswith(folder + b"/")
+                    has_folder = clean(own := os.fsencode(entry.name)).startswith(folder + b"/")
                     prefix = (parent if has_folder else name[:-4]) + b"/"
-                    yield from self._member(inner, entry, prefix, info.offset)
-            while compressed and source.read(1 << 20):  # Its checksum comes last.
+                    yield from self._member(inner, entry, clean(prefix + own), prefix, info)
+            while self._compressed and source.read(1 << 20):  # Its checksum comes last.
                 pass
 
     def _infos(self, source: IO[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
         watched = _LastBlock(source)
         with tarfile.open(fileobj=cast(IO[bytes], watched), mode="r:") as tar:
-            while info := tar.next():
+            while info := (not self._compressed and _plain_file(tar)) or tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                 if info.size < 0 or tar.offset <= info.offset:
                     raise tarfile.ReadError("a member has a negative size")
@@ -119,15 +167,22 @@ class _TarWalk:
             raise tarfile.ReadError("the end marker is missing")
 
     def _member(
-        self, tar: tarfile.TarFile, info: tarfile.TarInfo, prefix: bytes, cursor: int
+        self,
+        tar: tarfile.TarFile,
+        info: tarfile.TarInfo,
+        name: bytes,
+        prefix: bytes,
+        outer: tarfile.TarInfo | None,
     ) -> Iterator[Member]:
-        name, link = clean(prefix + os.fsencode(info.name)), None
-        self._place = text.show(name)
+        """`outer` is the member that holds `tar`, if that is an inner one."""
+        self._place, link, span = name, None, None
+        if not (self._compressed or info.issparse() or (outer and outer.issparse())):
+            span = Span(info.offset_data + (outer.offset_data if outer else 0), info.size)
         if info.islnk() or info.issym():
             base = prefix if info.islnk() else posixpath.dirname(name) + b"/"
             link = clean(base + os.fsencode(info.linkname))
         if info.isreg() or link:
-            yield Member(name, partial(self._read, tar, info), cursor, link)
+            yield Member(name, partial(self._read, tar, info), (outer or info).offset, link, span)
 
     def _read(self, tar: tarfile.TarFile, info: tarfile.TarInfo) -> bytes:
         check_file_size(info.size)
@@ -144,12 +199,34 @@ class _TarWalk:
         try:
             yield
         except MemoryError as error:
-            raise _too_large(self._file, self._place, error) from None
+            raise _too_large(self._file, text.show(self._place), error) from None
         except _DAMAGE as error:
             raise ConvertError(
                 f"{self._file.shown} is truncated or damaged: its {self._file.size:,} bytes can be "
-                f"read no further than {self._place} ({error})."
+                f"read no further than {text.show(self._place)} ({error})."
             ) from None
+
+
+def _plain_file(tar: Any) -> tarfile.TarInfo | None:
+    """The next member, if it is an ordinary file with one header. tarfile is far slower.
+
+    This steps back otherwise, which a compressed stream could only do by starting again.
+    """
+    if tar.firstmember or tar.pax_headers:
+        return None
+    tar.fileobj.seek(tar.offset)
+    block = tar.fileobj.read(tarfile.BLOCKSIZE)
+    fields = _PLAIN_HEADER.match(block) if len(block) == tarfile.BLOCKSIZE else None
+    if not fields or block[_NAME_PREFIX_AT]:
+        return None
+    # The checksum is the bytes' sum, with spaces for its own. Adler-32 begins with 1 + that sum.
+    if (zlib.adler32(block) & 0xFFFF) - 1 - sum(fields[3]) + 8 * 32 != int(fields[3][:6], 8):
+        return None
+    info = tarfile.TarInfo(os.fsdecode(fields[1].partition(b"\0")[0]))
+    info.offset, info.offset_data = tar.offset, tar.offset + tarfile.BLOCKSIZE
+    info.size = int(fields[2], 8)
+    tar.offset = info.offset_data + info.size + -info.size % tarfile.BLOCKSIZE
+    return info
 
 
 def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Member]:
@@ -182,7 +259,10 @@ def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Me
                 if stat.S_ISLNK(info.external_attr >> 16) and info.file_size < 4096:
                     with contextlib.suppress(BadImageError):  # Reading it will say so again.
                         link = clean(posixpath.dirname(name) + b"/" + read(info))
-                yield Member(name, partial(read, info), info.header_offset, link)
+                span = Span(info.header_offset, info.file_size, info.compress_size, info.CRC)
+                usual = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                alone = usual and not info.flag_bits & _ZIP_LOCKED and 0 <= span.offset < file.size
+                yield Member(name, partial(read, info), span.offset, link, span if alone else None)
 
 
 def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:

@@ -11,9 +11,11 @@ import numpy as np
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
 from convert.storage.root import Root
+from convert.system import resources
 
-_ALONE, _TOGETHER, _NEIGHBOURS, _THREADS = 16, 32, 32, 16
-_SLOW_READ = 1.5e-3
+_ALONE, _TOGETHER, _NEIGHBOURS = 16, 32, 32
+SLOW_READ = 1.5e-3
+_FAST_RANDOM_RATE = 1000  # Buckets cost a second pass, which such a drive never repays.
 _FEWEST_TO_REORDER = 200
 _ENOUGH_SECONDS = 1
 
@@ -33,8 +35,7 @@ class StorageProfile:
 
     @property
     def has_slow_seeks(self) -> bool:
-        # Buckets cost a second pass, which a drive with thousands of reads a second never repays.
-        return self.disk_rate > 2 * self.random_rate and self.random_rate < 1000
+        return self.disk_rate > 2 * self.random_rate
 
 
 def profile_storage(root: Root, entries: Entries) -> StorageProfile:
@@ -52,13 +53,15 @@ def profile_storage(root: Root, entries: Entries) -> StorageProfile:
         return StorageProfile()
     sizes, times = zip(*reads, strict=True)
     alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
-    slow = statistics.median(times) > _SLOW_READ + statistics.median(sizes) * 1e-9
+    slow = statistics.median(times) > SLOW_READ + statistics.median(sizes) * 1e-9
     if not slow or "disk" not in root.orders or len(entries) < _FEWEST_TO_REORDER:
         return StorageProfile(*alone)
     started = perf_counter()
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(_TOGETHER) as threads:
         together = list(threads.map(lambda row: _timed(root, row), rows[_ALONE:]))
     random_rate = len(together) / (perf_counter() - started)
+    if random_rate >= _FAST_RANDOM_RATE:
+        return StorageProfile(*alone, random_rate)
     near = (_timed(root, Row(0, name, 0, 0)) for name in root.neighbours(rows, _NEIGHBOURS))
     in_order = [seconds for size, seconds in near if size]
     disk_rate = 1 / statistics.median(in_order) if len(in_order) >= 8 else 0
@@ -66,12 +69,12 @@ def profile_storage(root: Root, entries: Entries) -> StorageProfile:
 
 
 def _timed(root: Root, row: Row) -> tuple[int, float]:
-    started = perf_counter()
+    stopwatch = resources.Stopwatch()
     try:
         size = len(root.read(row))
     except BadImageError:
         size = 0
-    return size, perf_counter() - started
+    return size, sum(stopwatch.read())
 
 
 def _slope(reads: list[tuple[int, float]]) -> float | None:

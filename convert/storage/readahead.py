@@ -16,26 +16,29 @@ _TOO_QUICK_FOR_THREADS = 250e-6
 class Read:
     """One read, and its result once it is done."""
 
-    __slots__ = ("data", "done", "dropped", "error", "fetch", "seconds")
+    __slots__ = ("asleep", "data", "done", "dropped", "error", "fetch", "seconds", "stall")
 
     def __init__(self, fetch: Callable[[], bytes]) -> None:
-        self.fetch, self.data, self.seconds = fetch, b"", 0.0
+        self.fetch, self.data = fetch, b""
+        self.seconds = self.asleep = self.stall = 0.0
+        """How long it took, waited for the storage, and kept its taker waiting for that."""
         self.error: Exception | None = None
         self.done = self.dropped = False
 
     def run(self) -> None:
-        started = perf_counter()
+        stopwatch = resources.Stopwatch()
         try:
             self.data = self.fetch()
         except Exception as error:  # Raised again for the one who takes it.
             self.error = error
-        self.seconds = perf_counter() - started
+        computing, self.asleep = stopwatch.read()
+        self.seconds = computing + self.asleep
 
 
 class ReadAhead:
     """Reads are taken, or dropped, in the order in which they were added.
 
-    It starts with no threads: from the page cache, reading in line is the cheapest.
+    It has no threads until reads are slow: from the page cache, reading in line is the cheapest.
     """
 
     def __init__(self, fixed: int | None) -> None:
@@ -63,11 +66,14 @@ class ReadAhead:
             if in_line:
                 self._waiting.popleft()
             else:
+                started = perf_counter()
                 while not read.done:
                     self._arrival.wait()
+                read.stall = min(perf_counter() - started, read.asleep)
                 self._release(read)
         if in_line:
             read.run()
+            read.stall = read.asleep
         data, read.data = read.data, b""
         if read.error:
             raise read.error
@@ -86,14 +92,17 @@ class ReadAhead:
         """From some reads that are done, and the mean seconds that each image then kept us busy."""
         if self._fixed:
             return
-        # A few reads lose the core to another process, which says nothing of the storage.
-        usual = sorted(read.seconds for read in reads)[: len(reads) - len(reads) // 16]
+        # A few reads sleep while another thread runs Python, which says nothing of the storage.
+        usual = sorted(read.asleep for read in reads)[: len(reads) - len(reads) // 16]
         latency = sum(usual) / len(usual)
         self._latency = (self._latency + latency) / 2 if self._latency else latency
         # Little's law gives the reads that must overlap. Twice that absorbs the slow ones.
         wanted = math.ceil(2 * self._latency / max(work, 1e-5)) + 1
         quick = self._latency < max(_TOO_QUICK_FOR_THREADS, 0.15 * work)
         with self._lock:
+            if self._limit and not (self._waiting or self._running):
+                # They are well ahead, so what they took was perhaps a wait for each other.
+                wanted = min(wanted, max(1, self._limit * 7 // 8))
             self._limit = 0 if quick else min(wanted, self._most)
             self._wake()
 

@@ -41,6 +41,10 @@ class Root(ABC):
     def check(self, entries: Entries) -> None:  # noqa: B027
         """Fail now, and not after a million skipped images, if the entries are not here."""
 
+    def locate(self, entries: Entries, read_order: str) -> Entries:
+        """The entries, with whatever else `read` needs to find them. This may add to `orders`."""
+        return entries
+
     @abstractmethod
     def read(self, row: Row) -> bytes:
         """Raises BadImageError for a fault of the file, and ConvertError for one of the storage."""

@@ -1,5 +1,6 @@
 """Reading through faults of the storage: one large file, from start to end."""
 
+import contextlib
 import errno
 import io
 import os
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _BUFFER_BYTES = 1 << 20
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class RetryingFile(io.RawIOBase):
@@ -22,7 +24,7 @@ class RetryingFile(io.RawIOBase):
 
     def __init__(self, location: str, retry_seconds: float) -> None:
         self._location, self._retry_seconds = location, retry_seconds
-        self.shown = text.show(location)
+        self.shown, self._is_url = text.show(location), is_url(location)
         self.position = 0
         self._file: BinaryIO | None = None
         backoff = Backoff(retry_seconds)
@@ -35,8 +37,8 @@ class RetryingFile(io.RawIOBase):
                 if error.errno not in (errno.EIO, errno.ESTALE) or not backoff.wait():
                     raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
 
-    def buffered(self) -> BinaryIO:
-        return io.BufferedReader(self, _BUFFER_BYTES)
+    def buffered(self, size: int = _BUFFER_BYTES) -> BinaryIO:
+        return io.BufferedReader(self, size)
 
     def readable(self) -> bool:
         return True
@@ -49,18 +51,19 @@ class RetryingFile(io.RawIOBase):
         return self.position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        backoff = Backoff(self._retry_seconds if self.seekable() else 0)
+        backoff = None
         while True:
             try:
-                with url.as_os_errors(self._location):
+                with url.as_os_errors(self._location) if self._is_url else _AS_THEY_ARE:
                     self._file = self._file or self._open()
-                    if self.seekable():
+                    if self.size:
                         self._file.seek(self.position)
                     count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
                 self.position += count
                 return count
             except OSError as error:
                 self._drop()
+                backoff = backoff or Backoff(self._retry_seconds if self.seekable() else 0)
                 if not backoff.wait():
                     raise ConvertError(
                         f"reading {self.shown} at byte {self.position:,} failed for "
@@ -72,7 +75,7 @@ class RetryingFile(io.RawIOBase):
         super().close()
 
     def _open(self) -> BinaryIO:
-        return url.open_url(self._location) if is_url(self._location) else io.FileIO(self._location)
+        return url.open_url(self._location) if self._is_url else io.FileIO(self._location)
 
     def _drop(self) -> None:
         file, self._file = self._file, None

@@ -8,9 +8,10 @@ import os
 import resource
 import shutil
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,30 @@ from convert.system import resources
 
 _NEARLY_FULL = 16 << 20
 _MOST_PIECES = 1024  # What writev takes on Linux and macOS.
+
+
+class BusyClock:
+    """Runs while any thread is inside it."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._since, self._seconds = threading.Lock(), 0, 0.0, 0.0
+
+    def __enter__(self) -> None:
+        self.read(+1)
+
+    def __exit__(self, *_: object) -> None:
+        self.read(-1)
+
+    def read(self, entering: int = 0) -> float:
+        with self._lock:
+            now = time.perf_counter()
+            self._seconds += now - self._since if self._inside else 0
+            self._since, self._inside = now, self._inside + entering
+            return self._seconds
+
+
+busy = BusyClock()
+"""The time in which this process has had records on their way to a disk."""
 
 
 def sync(path: Path) -> None:
@@ -124,43 +149,6 @@ def used_bytes(folder: Path) -> int:
     return total
 
 
-class WriteBehind:
-    """Syncs a growing file in the background, then drops what is synced from the page cache.
-
-    A checkpoint then has little left to wait for, and terabytes of output do not push everything
-    else out of memory. Close it before the descriptor.
-    """
-
-    _STEP = 32 << 20
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._flushed = descriptor, 0
-        self._thread = ThreadPoolExecutor(1)
-        self._flush: Future[None] | None = None
-
-    def wrote_up_to(self, size: int) -> None:
-        if size - self._flushed >= self._STEP and (self._flush is None or self._flush.done()):
-            self._wait()
-            self._flush = self._thread.submit(self._flush_range, self._flushed, size)
-            self._flushed = size
-
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
-        self._wait()  # The system tells of a lost write only once, perhaps to that thread.
-
-    def close(self) -> None:
-        self._thread.shutdown()
-
-    def _wait(self) -> None:
-        if self._flush:
-            self._flush.result()
-
-    def _flush_range(self, start: int, end: int) -> None:
-        os.fsync(self._descriptor)
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
-
-
 @contextlib.contextmanager
 def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Turn a failed write into an error with its real cause and path."""
@@ -174,15 +162,11 @@ def writing(path: Path, *also: type[Exception]) -> Iterator[None]:
 
 
 def _cause(path: Path, error: BaseException) -> str:
-    """LMDB calls every short write "I/O error", so then the disk itself must tell."""
     said, limit = explain(error), resources.soft_limit(resource.RLIMIT_FSIZE)
-    vague = os.strerror(errno.EIO) in said and not isinstance(error, OSError)
-    with contextlib.suppress(OSError):
-        sizes = (file.stat().st_size for file in path.glob("*"))
-        if os.strerror(errno.EFBIG) in said or (vague and max(sizes, default=0) >= limit):
-            if limit < sys.maxsize:
-                return f"it reached the file size limit of {text.size(limit)} (ulimit -f)"
-        elif os.strerror(errno.ENOSPC) in said or vague:
+    if os.strerror(errno.EFBIG) in said and limit < sys.maxsize:
+        return f"it reached the file size limit of {text.size(limit)} (ulimit -f)"
+    if os.strerror(errno.ENOSPC) in said:
+        with contextlib.suppress(OSError):
             room = os.statvfs(nearest_existing(path))
             if room.f_files and not room.f_favail:
                 return "the disk has no inodes left for new files"

@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -76,6 +77,27 @@ def activity(pid: int) -> tuple[str, float]:
     except OSError:
         return "S", 0
     return fields[0], (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Stopwatch:
+    """Times a step of the calling thread, without the time in which others had its core."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter(), time.thread_time(), *_switches()
+
+    def read(self) -> tuple[float, float]:
+        """The seconds on a core, and those asleep."""
+        started, computed, slept, displaced = self._start
+        computing, (sleeps, displacements) = time.thread_time() - computed, _switches()
+        if sleeps == slept and displacements > displaced:
+            return computing, 0
+        return computing, max(0, time.perf_counter() - started - computing)
+
+
+def _switches() -> tuple[int, int]:
+    """How often this thread has given up its core, and how often it has lost it."""
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_nvcsw, usage.ru_nivcsw
 
 
 def fill_standard_descriptors() -> None:

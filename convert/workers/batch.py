@@ -7,7 +7,7 @@ from convert import formats
 from convert.decode.base import ImagePolicy
 from convert.entries import Row
 from convert.errors import DamageError
-from convert.formats.base import Framer, Serializer
+from convert.formats.base import Framer, Packer, Serializer
 from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
@@ -59,6 +59,7 @@ class Setup(NamedTuple):
     policy: ImagePolicy
     serialize: Serializer
     frame: Framer | None
+    packer: Packer
     record_size: int | None
     readers: int | None
     image_timeout: float
@@ -68,9 +69,8 @@ class Setup(NamedTuple):
         kind = formats.get(job.to)
         policy, serialize = kind.image_policy(job), kind.serializer(job)
         frame = None if policy.encoded else kind.framer(job)
-        return cls(
-            root, policy, serialize, frame, kind.known_size(job), job.readers, job.image_timeout
-        )
+        records = serialize, frame, kind.packer, kind.known_size(job)
+        return cls(root, policy, *records, job.readers, job.image_timeout)
 
 
 @dataclass
@@ -81,6 +81,8 @@ class Batch:
     slot: int
     rows: list[Row]
     places: list[Place] | None = None
+    offset: int | None = None
+    """Where its records will lie in their file, unless an image before them is skipped."""
     one_by_one: bool = False
     """A worker died on this batch, so find the row that is to blame."""
     on_cpu: set[int] = field(default_factory=set)
@@ -100,6 +102,7 @@ class Outcome:
     """Of the records, and then of the pixel sums if there are any."""
     offsets: list[int] = field(default_factory=list)
     """Of those that lie in the slot. The others follow this message through the pipe."""
+    checksum: int | None = None
     sums_shape: Shape | None = None
     squares: list[int] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Row
+from convert.formats.base import Packed
 from convert.picture import Shape
 from convert.plan import Shard
 from convert.stats import Metrics
@@ -35,10 +36,12 @@ _PATIENCE = 0.1
 
 @dataclass
 class RecordBatch:
-    """A batch as its writer gets it. The memory is lent only until it asks for the next."""
+    """A batch as its writer gets it. The memory is lent until it asks for the one after the next,
+    so that the disk can take one while it prepares another."""
 
     rows: list[Row]
     values: list[memoryview]
+    packed: Packed
     shapes: list[Shape]
     skips: list[tuple[Row, str]]
     sums: NDArray[np.uint16] | None
@@ -49,8 +52,10 @@ class RecordBatch:
 class Pool:
     """A supervised worker for each device, and the ring in which they leave their records."""
 
-    def __init__(self, setup: Setup, devices: list[Device], locator: Locator) -> None:
-        self.workers, self.locator = len(devices), locator
+    def __init__(
+        self, setup: Setup, devices: list[Device], locator: Locator, writers: int = 1
+    ) -> None:
+        self.workers, self.locator, self._setup = len(devices), locator, setup
         self._on_cpu, self._wanted_rows = devices[0].gpu is None, devices[0].batch_rows
         record = setup.record_size
         if self._wanted_rows:
@@ -59,12 +64,14 @@ class Pool:
             depth, slot_bytes = _DEPTH, min(4 * (record or 0), 64 << 20)
         slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
         slots = (depth + _SPARE_SLOTS) * self.workers
-        self._size = ring.RingSize(self.workers, slots, slot_bytes).within_limits()
+        self._size = ring.RingSize(self.workers, slots + writers, slot_bytes).within_limits()
         self._ring = ring.Ring(ring.create(self._size), self._size)
-        self._free = list(range(slots))
+        self._free, self._reserves = list(range(slots)), list(range(slots, slots + writers))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
-        self._batch_rows, self._window = self._wanted_rows or 4, self.workers + 1
+        self._batch_rows = self._wanted_rows or 4
+        self._window = self._widest = self.workers + 1
+        """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
         for index, device in enumerate(devices):
@@ -89,22 +96,29 @@ class Pool:
             supervisor.join()
         os.close(self._ring.descriptor)
 
-    def stream(self, shard: Shard, start: int) -> Generator[RecordBatch | None]:
-        """A stream that is left unfinished keeps its slots, so the pool must then be closed."""
-        flying: deque[Pending] = deque()
+    def stream(
+        self, shard: Shard, start: int, offset: int | None = None
+    ) -> Generator[RecordBatch | None]:
+        """The batches from `start` on, whose records go to `offset`, and None while it waits.
+
+        A stream that is closed early keeps its slots, so the pool must then be closed.
+        """
+        flying, kept_waiting = deque[Pending](), False
         with self._lock:
             self._streams += 1
+            lent = [self._reserves.pop()]
         try:
             while flying or start < len(shard):
                 while start < len(shard) and (slot := self._take_slot(len(flying))) is not None:
                     # Batches shrink towards the end, so that all workers finish together.
                     fair = math.ceil((len(shard) - start) / (2 * self.workers))
-                    rows = shard.rows(
-                        start, start + min(self._batch_rows, max(fair, self._wanted_rows or 4))
-                    )
+                    count = min(self._batch_rows, max(fair, self._wanted_rows or 4))
+                    rows = shard.rows(start, start + count)
                     places = self.locator.places(shard, start, start + len(rows))
-                    flying.append(self._submit(slot, rows, places))
+                    ahead = rows[0].number - (flying[0].batch.rows if flying else rows)[0].number
+                    flying.append(self._submit(slot, rows, places, offset, ahead))
                     start += len(rows)
+                kept_waiting |= not (flying and flying[0].result.done())
                 try:
                     answer = flying[0].result.result(_PATIENCE) if flying else None
                 except TimeoutError:
@@ -113,28 +127,38 @@ class Pool:
                     yield None
                     continue
                 batch, (outcome, spilled) = flying.popleft().batch, answer
-                self._adapt(outcome)
-                if (
-                    self.locator.may_be_stale
-                    and batch.places
-                    and any(batch.places[at] is not None for at in outcome.skips)
-                ):
-                    places = [
-                        None if at in outcome.skips else p for at, p in enumerate(batch.places)
-                    ]
-                    flying.appendleft(self._submit(batch.slot, batch.rows, places))
+                self._adapt(outcome, kept_waiting)
+                kept_waiting = False
+                if places := self._second_try(batch, outcome):
+                    flying.appendleft(self._submit(batch.slot, batch.rows, places, offset))
                     continue
+                lent.append(batch.slot)
                 yield self._unpack(batch, outcome, spilled)
+                if offset is not None:
+                    offset += sum(outcome.sizes[: len(outcome.shapes)])
                 if rest := batch.rows[outcome.handled :]:
                     places = batch.places and batch.places[outcome.handled :]
-                    flying.appendleft(self._submit(batch.slot, rest, places))
+                    flying.appendleft(self._submit(lent.pop(0), rest, places, offset))
                 else:
-                    with self._lock:
-                        self._free.append(batch.slot)
-                        self._lock.notify()
+                    self._release(lent.pop(0))
         finally:
             with self._lock:
                 self._streams -= 1
+                self._reserves.append(lent.pop())
+            for slot in lent:
+                self._release(slot)
+
+    def _second_try(self, batch: Batch, outcome: Outcome) -> list[Place] | None:
+        """Places that read the bad files from the root, where they may have been repaired."""
+        places = batch.places if self.locator.may_be_stale else None
+        if not places or all(places[at] is None for at in outcome.skips):
+            return None
+        return [None if at in outcome.skips else place for at, place in enumerate(places)]
+
+    def _release(self, slot: int) -> None:
+        with self._lock:
+            self._free.append(slot)
+            self._lock.notify()
 
     def _take_slot(self, held: int) -> int | None:
         with self._lock:
@@ -143,12 +167,21 @@ class Pool:
             share = max(1, self._window // self._streams)
             return self._free.pop() if self._free and held < share else None
 
-    def _submit(self, slot: int, rows: list[Row], places: list[Place] | None) -> Pending:
-        pending = Pending(Batch(next(self._serials), slot, rows, places))
+    def _submit(
+        self,
+        slot: int,
+        rows: list[Row],
+        places: list[Place] | None,
+        offset: int | None,
+        rows_ahead: int = 0,
+    ) -> Pending:
+        size = self._setup.record_size
+        expected = None if offset is None or size is None else offset + rows_ahead * size
+        pending = Pending(Batch(next(self._serials), slot, rows, places, expected))
         self._queue.put(pending)
         return pending
 
-    def _adapt(self, outcome: Outcome) -> None:
+    def _adapt(self, outcome: Outcome, kept_waiting: bool) -> None:
         """Size batches to fit a slot and to end soon. Their size never shows in the output."""
         sizes = outcome.sizes[: len(outcome.shapes)]
         room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
@@ -158,21 +191,22 @@ class Pool:
         self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
-        self._window = self.workers + 1 if oversized else self._size.slots
+        self._widest = self.workers + 1 if oversized else self._size.slots
+        self._window = min(self._window + kept_waiting, self._widest)
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
-        slot, in_slot = (
-            self._ring.slot(batch.slot),
-            zip(outcome.offsets, outcome.sizes, strict=False),
-        )
-        values = [slot[offset : offset + size] for offset, size in in_slot]
+        slot, values, padded, sums = self._ring.slot(batch.slot), [], [], None
+        for start, size in zip(outcome.offsets, outcome.sizes, strict=False):
+            before, after = self._setup.packer.margins(size)
+            values.append(slot[start : start + size])
+            padded.append(slot[start - before : start + size + after])
         values += map(memoryview, spilled)
-        sums = None
         if outcome.sums_shape:
             sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)
+        packed = Packed(padded[: len(values)], outcome.checksum, batch.offset)
         handled = batch.rows[: outcome.handled]
         rows = [row for index, row in enumerate(handled) if index not in outcome.skips]
         skips = [(handled[index], reason) for index, reason in outcome.skips.items()]
         return RecordBatch(
-            rows, values, outcome.shapes, skips, sums, outcome.squares, outcome.metrics
+            rows, values, packed, outcome.shapes, skips, sums, outcome.squares, outcome.metrics
         )

@@ -10,14 +10,16 @@ import resource
 import tempfile
 from typing import NamedTuple
 
+from convert.formats.base import Packer
 from convert.system import resources
+from convert.system.appender import BLOCK
 
 _STATUS_BYTES = 64  # A cache line for each worker.
 _CLOSE_ON_EXEC = 1
 
 
 class RingSize(NamedTuple):
-    """A status for each worker, and then the slots."""
+    """The slots, each of whole disk blocks, and then a status for each worker."""
 
     workers: int
     slots: int
@@ -31,7 +33,8 @@ class RingSize(NamedTuple):
         """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
         room = min(resources.soft_limit(resource.RLIMIT_FSIZE), resources.address_space() // 8)
         room -= self.workers * _STATUS_BYTES
-        return self._replace(slot_bytes=max(0, min(self.slot_bytes, room // self.slots)))
+        slot_bytes = max(0, min(self.slot_bytes, room // self.slots))
+        return self._replace(slot_bytes=slot_bytes - slot_bytes % BLOCK)
 
 
 def create(size: RingSize) -> int:
@@ -53,43 +56,59 @@ class Ring:
 
     def status(self, worker: int) -> memoryview:
         """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
-        return self._memory[worker * _STATUS_BYTES :][:16].cast("q")
+        start = self.size.slots * self.size.slot_bytes + worker * _STATUS_BYTES
+        return self._memory[start : start + 16].cast("q")
 
     def slot(self, index: int) -> memoryview:
-        start = self.size.workers * _STATUS_BYTES + index * self.size.slot_bytes
+        start = index * self.size.slot_bytes
         return self._memory[start : start + self.size.slot_bytes]
 
 
 class SlotFiller:
-    """Hands out a slot piece by piece. What does not fit gets memory of its own."""
+    """Hands out a slot record by record. What does not fit gets memory of its own.
 
-    def __init__(self, slot: memoryview) -> None:
-        self._slot, self._used = slot, 0
+    Records that will lie at `offset` in their file are aligned here as they will be there.
+    """
+
+    def __init__(self, slot: memoryview, packer: Packer, offset: int | None = None) -> None:
+        self._slot, self._packer, self._used = slot, packer, (offset or 0) % BLOCK
         self._reserved: dict[int, tuple[int, int]] = {}
-        self.sizes: list[int] = []
+        self.values: list[memoryview] = []
         self.offsets: list[int] = []
-        self.spilled: list[memoryview] = []
+        """Of the values that lie in the slot, which come first."""
 
-    def fits(self, size: int) -> bool:
-        return not self.spilled and self._used + size <= len(self._slot)
+    @property
+    def spilled(self) -> list[memoryview]:
+        return self.values[len(self.offsets) :]
 
-    def allocate(self, size: int) -> memoryview:
+    def fits(self, key: int, size: int) -> bool:
+        """Whether a record of about this size can be reserved."""
+        has_room = self._used + size + 3 * BLOCK <= len(self._slot)
+        return not self.spilled and (has_room or key in self._reserved)
+
+    def allocate(self, key: int, size: int) -> memoryview:
         """For the next record."""
-        if self.fits(size):
-            piece = self.reserve(-1, size)
-            self.keep(-1)
-            return piece
-        self.sizes.append(size)
-        self.spilled.append(memoryview(bytearray(size)))
-        return self.spilled[-1]
+        if self._reserved.get(key, (0, size))[1] != size:
+            del self._reserved[key]
+        if self.fits(key, size):
+            self.reserve(key, size)
+            self.keep(key)
+        else:
+            self.values.append(memoryview(bytearray(size)))
+        return self.values[-1]
 
     def reserve(self, key: int, size: int) -> memoryview:
         """For a later record, which must fit. It counts only if it is kept."""
-        self._reserved[key] = self._used, size
-        self._used += size
-        return self._slot[self._used - size : self._used]
+        if key not in self._reserved:
+            before, after = self._packer.margins(size)
+            start = self._used + (before and -self._used % BLOCK + before)
+            self._used = start + size + after
+            self._slot[start + size : self._used] = bytes(after)
+            self._reserved[key] = start, size
+        start = self._reserved[key][0]
+        return self._slot[start : start + size]
 
     def keep(self, key: int) -> None:
-        offset, size = self._reserved.pop(key)
-        self.offsets.append(offset)
-        self.sizes.append(size)
+        start, size = self._reserved.pop(key)
+        self.offsets.append(start)
+        self.values.append(self._slot[start : start + size])

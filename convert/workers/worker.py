@@ -6,6 +6,7 @@ import os
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -31,7 +32,7 @@ from convert.system.process import reply
 from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.ring import Ring, SlotFiller
 
-_FRAME_BYTES = 256  # More than any format puts around a raw record's pixels.
+_SUMS = -1  # In place of a row's number.
 
 
 def serve(connection: Any, descriptor: int) -> None:
@@ -60,11 +61,12 @@ class _Worker:
         self._uses_dali = device.uses_dali
 
     def run(self) -> None:
+        computed = time.process_time()
         while True:
             outcome = Outcome()
             batch, reads = self._inbox.get()
             outcome.metrics.lap("idle")
-            filler = SlotFiller(self._ring.slot(batch.slot))
+            filler = SlotFiller(self._ring.slot(batch.slot), self._setup.packer, batch.offset)
             try:
                 self._convert(batch, reads, outcome, filler)
             except (MemoryError, cv2.error) as error:
@@ -75,6 +77,8 @@ class _Worker:
                 raise ConvertError(
                     f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
                 ) from None
+            before, computed = computed, time.process_time()
+            outcome.metrics.seconds["worker_cpu"] = computed - before
             reply(self._connection, outcome)
             for piece in filler.spilled:
                 self._connection.send_bytes(piece)
@@ -96,17 +100,22 @@ class _Worker:
     def _convert(
         self, batch: Batch, reads: list[Read], outcome: Outcome, filler: SlotFiller
     ) -> None:
-        metrics, sums, untaken = outcome.metrics, _PixelSums(), iter(reads)
-        self._status[0] = batch.serial
+        metrics, sums, untaken, rows = outcome.metrics, _PixelSums(), iter(reads), []
+        self._status[0], size = batch.serial, self._setup.record_size
+        if size and batch.offset is not None:  # End to end, whichever decoder is done first.
+            for row in batch.rows:
+                if not row.annotation and filler.fits(row.number, size):
+                    filler.reserve(row.number, size)
         for index, result in enumerate(self._pictures(batch, untaken, metrics, filler)):
             if isinstance(result, BadImageError):
                 outcome.skips[index] = str(result)
                 metrics.lap("decode")
             else:
+                rows.append(row := batch.rows[index])
                 if result.in_place:
-                    filler.keep(batch.rows[index].number)
+                    filler.keep(row.number)
                 else:
-                    self._setup.serialize(batch.rows[index], result, filler.allocate)
+                    self._setup.serialize(row, result, partial(filler.allocate, row.number))
                 outcome.shapes.append(result.shape)
                 if self._setup.policy.for_mean and result.pixels is not None:
                     sums.add(result.pixels)
@@ -116,8 +125,11 @@ class _Worker:
                 break
         self._status[1] = 0
         self._reads.drop(untaken)
-        outcome.sums_shape, outcome.squares = sums.store(filler.allocate), sums.squares
-        outcome.sizes, outcome.offsets = filler.sizes, filler.offsets
+        outcome.checksum = self._setup.packer.checksum(rows, filler.values, batch.offset)
+        outcome.sums_shape = sums.store(partial(filler.allocate, _SUMS))
+        outcome.squares, outcome.offsets = sums.squares, filler.offsets
+        outcome.sizes = list(map(len, filler.values))
+        metrics.lap("serialize")
         self._reads.tune(reads[: outcome.handled], outcome.busy / outcome.handled)
 
     def _pictures(
@@ -144,11 +156,7 @@ class _Worker:
             start += len(files)
 
     def _room(self, filler: SlotFiller, row: Row, shape: Shape) -> Pixels | None:
-        if (
-            self._setup.frame
-            and not row.annotation
-            and filler.fits(math.prod(shape) + _FRAME_BYTES)
-        ):
+        if self._setup.frame and not row.annotation and filler.fits(row.number, math.prod(shape)):
             return self._setup.frame(row, shape, partial(filler.reserve, row.number))
         return None
 
@@ -158,10 +166,13 @@ class _Worker:
         except BadImageError as error:
             return error
         finally:
-            metrics.lap("read")
+            metrics.lap("decode")  # Copying a cached file is work for a core, like decoding it.
+            metrics.seconds["decode"] -= read.stall
+            metrics.seconds["read"] += read.stall
         metrics.counts["bytes_decoded"] += len(data)
         if from_source:
             metrics.source_read(len(data), read.seconds)
+            metrics.seconds["read_asleep"] += read.asleep
         return data
 
 

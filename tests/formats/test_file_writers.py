@@ -19,7 +19,8 @@ from support import CONVERT, cli, make_set, manifest, records, write_list
 from convert import ConvertError, Job, formats
 from convert.entries import Entries
 from convert.formats import checksum
-from convert.formats.append import AppendFile
+from convert.formats.append import AppendFile, FilePacker
+from convert.formats.base import Packed
 from convert.formats.checksum import PIECE
 from convert.formats.sframe import pack
 from convert.formats.sframe.index import index_files
@@ -41,16 +42,28 @@ def test_the_running_checksum_survives_a_return_to_a_checkpoint(before, lost, af
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
         with contextlib.closing(AppendFile(path, None)) as file:
-            file.write(DATA[:size] for size in before)
+            file.write([DATA[:size] for size in before])
             state = file.checkpoint()
-            file.write(bytes(size) for size in lost)
+            file.write([bytes(size) for size in lost])
         with contextlib.closing(AppendFile(path, state)) as file:
-            file.write(DATA[:size] for size in after)
+            file.write([DATA[:size] for size in after])
             described = file.finish()
         assert path.read_bytes() == b"".join(DATA[:size] for size in before + after)
         in_parts = checksum.of_file(path, 0, PIECE) + checksum.of_file(path, PIECE)
         assert described["checksum"] == checksum.to_text(in_parts)
         assert described["file_bytes"] == sum(before + after)
+
+
+@settings(max_examples=25)
+@given(SIZES, SIZES, st.booleans())
+def test_a_workers_share_of_the_checksum_counts_only_at_its_offset(before, sizes, misled):
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(AppendFile(Path(folder, "file"), None)) as file:
+            file.write([DATA[:size] for size in before])
+            values, offset = [memoryview(DATA)[:size] for size in sizes], file.size + misled
+            file.append([], values, Packed((), FilePacker().checksum([], values, offset), offset))
+            described = file.finish()
+        assert described["checksum"] == checksum.to_text(checksum.of_file(file.path))
 
 
 def test_the_checksum_notices_swapped_pieces_and_a_changed_last_byte():

@@ -103,6 +103,20 @@ def slowdisk(kind, folder):
     return [TOP / "tools/slowdisk", kind, folder]
 
 
+def preloaded(folder, name, **constants):
+    """A library from one of the C files here."""
+    library, source = folder / f"{name}.so", Path(__file__).with_name(f"{name}.c")
+    defines = (f"-D{constant}={value}" for constant, value in constants.items())
+    command = [program("cc", "gcc"), "-shared", "-fPIC", *defines, "-o", library, source]
+    subprocess.run(command, check=True)
+    return library
+
+
+def slow_writes(folder, bytes_per_second):
+    library = preloaded(folder, "slow_writes", BYTES_PER_SECOND=bytes_per_second)
+    return ["env", f"LD_PRELOAD={library}"]
+
+
 def shell(prefix, script):
     subprocess.run([*prefix, "sh", "-ec", script], check=True)
 

@@ -6,13 +6,10 @@ import signal
 import time
 from pathlib import Path
 
-import lmdb
 import psutil
 import pytest
 from faults import gone, long_set, outcome, saved, started, until, workers
 from support import cli, needs_leveldb, records, write_list
-
-from convert.formats.caffe.lmdb import LmdbWriter
 
 FLAGS = ["imageset", "--resize=48", "--shuffle", "--checkpoint-seconds=0.05"]
 
@@ -142,40 +139,3 @@ def test_leveldb_resumes(images, unbroken, tmp_path):
     cli(*words(images, out, "--to=leveldb", "--resume"))
     cli("merge", out, tmp_path / "lmdb")
     assert records(tmp_path / "lmdb") == unbroken[0]
-
-
-@pytest.mark.parametrize("size", [30, 9000])
-def test_an_lmdb_checkpoint_outlives_garbage_in_every_page_written_since(tmp_path, size):
-    """The worst that a power cut can do. The small headroom also makes the map grow."""
-    chance = random.Random(size)
-    pairs = [(b"%08d" % i, chance.randbytes(size)) for i in range(24_000_000 // (size + 200))]
-
-    def put(writer, some):
-        for start in range(0, len(some), 200):
-            keys, values = zip(*some[start : start + 200], strict=True)
-            if not writer.has_room(sum(map(len, values)), len(values)):
-                writer.checkpoint()
-            writer.put(keys, values)
-
-    half, path = len(pairs) // 4, tmp_path / "data.mdb"
-    writer = LmdbWriter(tmp_path, None, headroom=1 << 20)
-    put(writer, pairs[:half])
-    state = writer.checkpoint()
-    writer.close()
-    writer, synced = LmdbWriter(tmp_path, state), path.read_bytes()
-    for start in range(half, len(pairs), 1000):
-        put(writer, pairs[start : start + 1000])
-        writer._commit()
-    writer.close()
-    content = bytearray(path.read_bytes())
-    for at in range(0, len(content), 4096):
-        if content[at : at + 4096] != synced[at : at + 4096]:
-            content[at : at + 4096] = chance.randbytes(4096)
-    path.write_bytes(content)
-    with pytest.raises(lmdb.Error):
-        records(tmp_path)
-    writer = LmdbWriter(tmp_path, state)
-    put(writer, pairs[half:])
-    writer.finish()
-    writer.close()
-    assert records(tmp_path) == pairs

@@ -137,7 +137,7 @@ def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_pat
 
 
 def test_no_byte_of_an_unfinished_lmdbs_tree_can_spoil_what_follows(images, tmp_path):
-    """Reading the records does not look at the free list or at a page's spare room."""
+    """Reading the records does not look at a page's spare room."""
     convert.convert_imageset(job(images, tmp_path / "unbroken"))
     kept = shutil.copytree(killed(task := job(images, tmp_path / "out"), 5), tmp_path / "kept")
     store = "work/00000/0/store/data.mdb"
@@ -235,7 +235,7 @@ def long(tmp_path_factory):
     images = long_set(tmp_path_factory.mktemp("long"), 1500)
     shutil.make_archive(images.root, "tar", images.root)
     flags = ["imageset", "--resize=32", "--shards=2", "--workers=1", "--checkpoint-seconds=0.02"]
-    command = [*flags, f"{images.root}.tar", images.list]
+    command = [*flags, "--read-order=disk", f"{images.root}.tar", images.list]
     cli(*command, images.list.parent / "unbroken")
     return command, content(images.list.parent / "unbroken")
 

@@ -100,6 +100,15 @@ def test_a_fault_of_the_kernel_itself_costs_no_image(photos, tmp_path, fault):
     assert manifest(tmp_path / "out") == manifest(tmp_path / "unbroken")
 
 
+def judged(images, folder, *flags, env):
+    """The report of a run that is long enough for a verdict, however fast the machine is."""
+    for copies in (100, 300, 1000, 9000):
+        write_list(images.list, images.names * copies, images.labels * copies)
+        if (found := report(images, folder / str(copies), "--workers=1", *flags, env=env))["gain"]:
+            break
+    return found
+
+
 @pytest.mark.parametrize(
     ("environment", "said"),
     [(None, "in use"), (OFF, "unset CONVERT_KERNEL"), (NOT_BUILT, "Install a C compiler")],
@@ -109,8 +118,7 @@ def test_doctor_and_the_verdict_tell_of_it(tmp_path, environment, said):
     needs_kernel()
     (line,) = [row for row in cli("doctor", env=environment).stdout.splitlines() if "Kernel" in row]
     images = make_set(tmp_path, 3, size=(1600, 1200))
-    write_list(images.list, images.names * 30, images.labels * 30)
-    verdict = report(images, tmp_path / "out", "--resize=8", env=environment)["verdict"]
+    verdict = judged(images, tmp_path, "--resize=8", env=environment)["verdict"]
     for words in (line, verdict):
         assert (said in words, "not in use" in words) == (True, environment is not None)
 
@@ -125,7 +133,6 @@ def test_scaled_decoding_is_advised_only_where_it_gains(tmp_path, environment, r
     images = make_set(tmp_path, 1, size=(3000, 2000))
     path = images.root / images.names[0]
     path.write_bytes(path.read_bytes().ljust(1_100_000, b"\0"))
-    write_list(images.list, images.names * 40, images.labels * 40)
     flags = "--resize=8", f"--resample={resample}"
-    found = report(images, tmp_path / "out", *flags, env=environment)
+    found = judged(images, tmp_path, *flags, env=environment)
     assert (found["bottleneck"], "--resample fast" in found["verdict"]) == ("decode", advised)

@@ -7,11 +7,13 @@ import tarfile
 import unicodedata
 import zipfile
 
+import numpy as np
 import pytest
 from faults import slowdisk, started, until
 from hypothesis import given
 from hypothesis import strategies as st
 from listing import pairs
+from readback import flip
 from support import all_records, cli, make_set, records, skipped_rows, write_list
 
 from convert import ConvertError, Job, convert_imageset
@@ -70,13 +72,66 @@ def tree(tmp_path_factory):
         ("a.zip/top/data", lambda files: zip_of({f"top/data/{n}": d for n, d in files.items()})),
     ],
 )
-def test_records_equal_the_unpacked_trees(tree, tmp_path, root, pack):
+@pytest.mark.parametrize("order", ["auto", "disk"])
+def test_records_equal_the_unpacked_trees(tree, tmp_path, root, pack, order):
     listed, files, expected = tree
     (tmp_path / root.split("/")[0]).write_bytes(pack(files))
-    result = convert_imageset(Job(tmp_path / root, listed, tmp_path / "db", **FIELDS, shards=2))
+    job = Job(tmp_path / root, listed, tmp_path / "db", **FIELDS, shards=2, read_order=order)
+    result = convert_imageset(job)
     assert all_records(tmp_path / "db") == records(expected)
     assert skipped_rows(tmp_path / "db") == skipped_rows(expected)
-    assert result.bytes_read == sum(map(len, files.values()))
+    in_place = order == "auto" and root not in ("a.tar.gz", "no-extension")
+    assert result.read_order == ("list" if in_place else "archive")
+    assert in_place or result.bytes_read == sum(map(len, files.values()))
+
+
+def test_reading_in_place_needs_no_scratch_space_and_slow_seeks_get_a_pass(tree, tmp_path):
+    (tmp_path / "in").mkdir()
+    (root := tmp_path / "in/a.tar").write_bytes(tar_of(tree[1] | {"filler": bytes(60 << 20)}))
+    words = ["imageset", "--overwrite", "--report=r.json", root, tree[0], "db"]
+    cli(*words, "--scratch=/proc/nowhere", cwd=tmp_path)
+    cli(*words, prefix=slowdisk("spinning", root.parent), cwd=tmp_path)
+    assert json.loads((tmp_path / "r.json").read_text())["read_order"] == "archive"
+
+
+def test_an_archive_that_changes_while_it_is_read_in_place_stops_the_run(tree, tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_of(tree[1]))
+    entries, root = load(Job(tmp_path / "a.tar", tree[0], "out"))
+    (row,) = root.locate(entries, "auto").rows(np.zeros(1, np.uint32), 0)
+    assert root.read(row) == tree[1][row.name.decode()]
+    (tmp_path / "a.tar").write_bytes(tar_of({"first": b"x"} | tree[1]))
+    with pytest.raises(ConvertError, match=r"a\.tar has changed during the run"):
+        root.read(row)
+
+
+@pytest.mark.parametrize("order", ["auto", "disk"])
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_damaged_member_of_a_zip_costs_that_image(tree, tmp_path, order, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        for name in ("x/a.jpg", "x/b.jpg"):
+            archive.writestr(name, tree[1]["c0/00000.jpg"])
+    flip(tmp_path / "a.zip", 900)
+    convert_imageset(Job(tmp_path / "a.zip", None, tmp_path / "db", read_order=order))
+    ((name, *_, reason),) = skipped_rows(tmp_path / "db")
+    assert (name, reason.startswith("it is damaged in the archive")) == ("x/a.jpg", True)
+
+
+NAMES = st.text("ab./é ", min_size=1, max_size=8) | st.text("ab/", min_size=99, max_size=160)
+
+
+@given(
+    st.dictionaries(NAMES, st.sampled_from([0, 1, 511, 512, 513]), max_size=6),
+    st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+)
+def test_a_tars_headers_are_read_as_tarfile_reads_them(tree, sizes, dialect):
+    with tarfile.open(path := tree[0].parent / "any.tar", "w", format=dialect) as tar:
+        for name, size in sizes.items():
+            (info := tarfile.TarInfo(name)).size = size
+            tar.addfile(info, io.BytesIO(bytes(size)))
+    with tarfile.open(path) as tar, RetryingFile(str(path), 1) as file:
+        names = [os.path.normpath("/" + info.name).lstrip("/").encode() for info in tar]
+        expected = [(name, (i.offset_data, i.size)) for name, i in zip(names, tar, strict=True)]
+        assert [(m.name, m.span[:2]) for m in members.walk(file, skim=True)] == expected
 
 
 VOC = "<annotation><filename>a</filename><object><name>cat</name><bndbox><xmin>1</xmin>"
@@ -199,7 +254,7 @@ def test_a_killed_pass_goes_on_from_where_it_was(tree, tmp_path):
     (tmp_path / "slow").mkdir()
     (root := tmp_path / "slow/a.tar").write_bytes(tar_of(padded))
     words = ["imageset", "--resize=16", "--shuffle", "--checkpoint-seconds=0.5", "--resume"]
-    words += ["--report=r.json", root, listed, "db"]
+    words += ["--read-order=disk", "--report=r.json", root, listed, "db"]
     with started(*words, prefix=slowdisk("spinning", root.parent), cwd=tmp_path):
         until((tmp_path / "db.partial/scratch/buckets/buckets").exists)
     cli(*words, cwd=tmp_path)

@@ -1,9 +1,8 @@
-"""Slow storage, simulated, and the verdict on what limits a run."""
+"""Slow storage, simulated, and the dry run's forecast."""
 
 import json
 import os
 import shutil
-import subprocess
 import threading
 from html.parser import HTMLParser
 
@@ -13,7 +12,7 @@ import pytest
 from faults import outcome, own_mounts, saved, shell, slowdisk, started, until
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOP, cli, make_set, photo, program, write_list
+from support import cli, make_set, photo, write_list
 
 import convert
 from convert.plan import Shard
@@ -154,76 +153,6 @@ def test_fixed_readers_are_exactly_that_many():
     assert max(seen) == 5
 
 
-def test_verdict_read_latency(images, tmp_path):
-    prefix = slowdisk("network", images.root)
-    report, said = reported(images, tmp_path, "--readers=1", prefix=prefix)
-    assert report["bottleneck"] == "read-latency"
-    assert "dropping --readers would help most" in said
-    assert "limit: read-latency" in said
-    assert report["stages"]["read"]["share"] > 0.5
-    assert sum(stage["share"] for stage in report["stages"].values()) == pytest.approx(1)
-
-
-def test_verdict_dear_seeks_in_list_order(images, tmp_path):
-    prefix = slowdisk("spinning", images.root)
-    report, said = reported(images, tmp_path, "--read-order=list", prefix=prefix)
-    assert report["bottleneck"] == "read-latency"
-    assert "--read-order disk would help most" in said
-
-
-def test_verdict_read_bandwidth(heavy, tmp_path):
-    report, _ = reported(
-        heavy, tmp_path, "--read-order=disk", prefix=slowdisk("spinning", heavy.root)
-    )
-    assert report["bottleneck"] == "read-bandwidth"
-
-
-def test_verdict_decode(tmp_path):
-    images = make_set(tmp_path, 3, size=(1600, 1200))
-    write_list(images.list, images.names * 30, images.labels * 30)
-    report, _ = reported(images, tmp_path)
-    assert report["bottleneck"] == "decode"
-    ends = [0, *(point["seconds"] for point in report["throughput"])]
-    rates = [point["images_per_second"] for point in report["throughput"]]
-    assert np.dot(np.diff(ends), rates) == pytest.approx(90, rel=0.1)
-
-
-def repeated(images, lines):
-    """Four files over and over, so that a busy disk cannot make reading the limit."""
-    path = images.list.with_name("repeated.txt")
-    return images._replace(list=write_list(path, images.names[:4] * (lines // 4), [0] * lines))
-
-
-@pytest.fixture
-def slow_writes(tmp_path_factory):
-    def prefix(seconds):
-        library = tmp_path_factory.mktemp("preload") / "slow_writes.so"
-        flags = "-shared", "-fPIC", f"-DDELAY_MICROSECONDS={seconds * 1e6:.0f}", "-o", library
-        subprocess.run(
-            [program("cc", "gcc"), *flags, TOP / "tests/helpers/slow_writes.c"], check=True
-        )
-        return ["env", f"LD_PRELOAD={library}"]
-
-    return prefix
-
-
-@pytest.mark.parametrize("kind", [[], ["--dry-run"]], ids=["run", "dry-run"])
-def test_verdict_slow_scratch_space(heavy, tmp_path, slow_writes, kind):
-    flags = "--read-order=disk", f"--scratch={tmp_path}/new/scratch", *kind
-    report, said = reported(repeated(heavy, 60), tmp_path, *flags, prefix=slow_writes(0.1))
-    assert (report["bottleneck"], "a faster disk for --scratch" in said) == ("write", True)
-    assert report["seconds"] > 60 * 0.1 * 0.7  # Each of its files is one write.
-    assert not kind or os.listdir(tmp_path) == ["r.json"]
-
-
-def test_verdict_write(images, tmp_path, slow_writes):
-    report, said = reported(
-        repeated(images, 900), tmp_path, "--resize=128", prefix=slow_writes(0.2)
-    )
-    assert report["bottleneck"] == "write"
-    assert "a faster disk for OUT" in said
-
-
 @pytest.mark.parametrize(
     "fields",
     [{"resize": 40}, {"read_order": "disk"}, {"to": "sframe"}, {"to": "nntrainer", "resize": 9}],
@@ -243,7 +172,8 @@ def test_a_dry_run_leaves_nothing_and_predicts_the_size(images, tmp_path, fields
 @pytest.mark.parametrize("packing", ["tar", "gztar", "zip"])
 def test_a_dry_run_of_an_archive_predicts_its_scratch_space(images, tmp_path, packing):
     archive = shutil.make_archive(tmp_path / "all", packing, images.root)
-    forecast = convert.dry_run(convert.Job(archive, images.list, tmp_path / "db", resize=8))
+    job = convert.Job(archive, images.list, tmp_path / "db", resize=8, read_order="disk")
+    forecast = convert.dry_run(job)
     sources = sum(path.stat().st_size for path in images.root.rglob("*.jpg"))
     assert forecast.scratch_bytes == pytest.approx(sources, rel=0.05)
     assert os.listdir(tmp_path) == [os.path.basename(archive)]
@@ -260,7 +190,7 @@ def test_the_page_keeps_names_as_text_and_loads_nothing(photos, tmp_path):
     parser.handle_data = words.append
     parser.feed((tmp_path / "r.html").read_text())
     assert {hostile, "<script>gone.jpg", "the file is missing"} <= {word.strip() for word in words}
-    assert {"Throughput over time", "Stages", "Classes", "Sample records"} <= set(words)
+    assert {"Throughput over time", "Classes", "Sample records"} <= set(words)
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     assert len(sources) == 13
     assert all(source.startswith("data:image/jpeg") for source in sources)

@@ -84,6 +84,13 @@ def why_not() -> tuple[str, str | None] | None:
     return None if kernel else (reason, remedy)
 
 
+def absence() -> str:
+    """The same as sentences, or nothing."""
+    if not (missing := why_not()):
+        return ""
+    return f"The faster JPEG kernel is not in use, as {'. '.join(filter(None, missing))}."
+
+
 @cache
 def _load() -> tuple[Kernel | None, str, str | None]:
     if os.environ.get("CONVERT_KERNEL") == "0":

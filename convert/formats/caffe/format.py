@@ -17,16 +17,16 @@ from convert.formats.base import Format, Framer, Reader, Serializer, State, Writ
 from convert.formats.caffe import datum, leveldb, lmdb, prototxt
 from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
 from convert.formats.caffe.lmdb import LmdbWriter
+from convert.formats.caffe.lmdb_builder import PAGE
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.reader import CaffeReader
-from convert.formats.caffe.writer import Backend, CaffeWriter, PairWriter
+from convert.formats.caffe.writer import Backend, CaffeWriter, DatumPacker, PagePacker, PairWriter
 from convert.formats.checksum import sum_records
 from convert.formats.manifest import LABEL_STORE, Manifest, Store
 from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
 
-_PAGE = 4096
 _DECODES = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
 _OWN_NAMES = re.compile(r"data\.mdb|lock\.mdb|CURRENT|LOCK|LOG|MANIFEST-\d+|\d+\.(ldb|log)")
 
@@ -79,9 +79,8 @@ class Caffe(Format):
         return datum.frame
 
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
-        if labels := shard.entries.label_values:
-            return PairWriter(folder, self.backend, labels, state)
-        return CaffeWriter(folder, self.backend, state)
+        writer = PairWriter if shard.entries.label_values else CaffeWriter
+        return writer(folder, self.backend, state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         stores = {folder: state}
@@ -105,19 +104,19 @@ class Caffe(Format):
 class Lmdb(Caffe):
     """Caffe's default store: a B+tree in one file."""
 
-    backend, open_store = LmdbWriter, Tree
+    backend, open_store, packer = LmdbWriter, Tree, PagePacker()
     checkpointed_items = staticmethod(lmdb.checkpointed_items)
 
     def stored_size(self, entries: Entries, record: int) -> float:
-        if record + (node := self._node_size(entries)) < _PAGE / 2 - 8:
-            return _PAGE / ((_PAGE - 16) // (record + node))
-        return math.ceil((record + 16) / _PAGE) * _PAGE + node + 8  # Pages of its own.
+        if record + (node := self._node_size(entries)) < PAGE / 2 - 8:
+            return PAGE / ((PAGE - 16) // (record + node))
+        return math.ceil((record + 16) / PAGE) * PAGE + node + 8  # Pages of its own.
 
 
 class LevelDb(Caffe):
     """Caffe's other store: sorted tables and a log."""
 
-    backend, open_store = LevelDbWriter, LevelDbReader
+    backend, open_store, packer = LevelDbWriter, LevelDbReader, DatumPacker()
     checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 

@@ -48,11 +48,8 @@ class LevelDbWriter:
                 for key in self._db.iterator(start=self._last_key + b"\0", include_value=False):
                     batch.delete(key)
 
-    def has_room(self, size: int, records: int) -> bool:
-        return True
-
-    def put(self, keys: Sequence[bytes], values: Sequence[bytes | memoryview]) -> None:
-        with self._writing(), self._db.write_batch(sync=True) as batch:
+    def put(self, keys: Sequence[bytes], values: Sequence[memoryview], _: object = ()) -> None:
+        with self._writing(), disk.busy, self._db.write_batch(sync=True) as batch:
             for key, value in zip(keys, values, strict=True):
                 batch.put(key, bytes(value))
                 self._last_key = key

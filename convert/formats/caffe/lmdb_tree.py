@@ -17,20 +17,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
+from convert.formats.caffe.lmdb_pages import (
+    BRANCH,
+    HEAD,
+    INTEGER_KEYS,
+    LARGE,
+    LEAF,
+    MAGIC,
+    META,
+    NO_PAGE,
+    NODE,
+    OVERFLOW,
+    RUN,
+    U16,
+    U64,
+)
 from convert.formats.checksum import Expected, Piece, Sum, sum_records
 from convert.system import resources
 from convert.system.disk import PinnedFile
 
-_PAGE = struct.Struct("=Q2xHHH")  # Its number, its kind, and where its spare room begins and ends.
-_RUN = struct.Struct("=Q2xHI")  # A large value's first page: number, kind, pages.
-_NODE = struct.Struct("=IHH")  # The value's size or a child's page, flags, the key's size.
 _ROOT = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
-_U16, _U64 = struct.Struct("=H"), struct.Struct("=Q")
-_BRANCH, _LEAF, _OVERFLOW, _META = 1, 2, 4, 8
-_TREE_FLAGS, _INTEGER_KEYS = 0x7E, 8
-_MAGIC, _LARGE, _DEEPEST, _NO_PAGE = 0xBEEFC0DE, 1, 32, 2**64 - 1
+_TREE_FLAGS, _DEEPEST = 0x7E, 32
 _LEAVES_MAPPED = 16
 
 
@@ -69,8 +76,9 @@ class Leaf(NamedTuple):
 class Tree:
     """Safe to pickle, to fork and to share between threads. It opens the file when it needs it."""
 
-    def __init__(self, folder: Path, roots: Sequence[bytes] = ()) -> None:
-        """With `roots`, the tree as it was when the file's first two pages began with those."""
+    def __init__(self, folder: Path, roots: Sequence[bytes] = (), tail: bytes = b"") -> None:
+        """An unfinished file lacks the `roots` of its first two pages, and its last pages, the
+        `tail`. Its records can be read in order only."""
         self._file = PinnedFile(folder / "data.mdb")
         self._view: memoryview | None = None
         self._index: tuple[array[int], array[int]] | None = None
@@ -79,8 +87,9 @@ class Tree:
             file.seek(first.page_size)
             self.root = _newest(first, _parse_root(roots[1] if roots else file.read(_ROOT.size)))
         self.size = (self.root.last_page + 1) * self.root.page_size
-        if (size := self._file.size) < self.size:
-            raise ValueError(f"data.mdb is truncated: it has {size:,} of {self.size:,} bytes")
+        self._tail, self._stored = tail, self.size - len(tail)
+        if (size := self._file.size) < self._stored:
+            raise ValueError(f"data.mdb is truncated: it has {size:,} of {self._stored:,} bytes")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_view": None}
@@ -92,8 +101,8 @@ class Tree:
         """The value points into the file."""
         pages, starts = self._index or self.index()
         view = self._view or self._map()
-        leaf = bisect_right(starts, position) - 1
-        return self._node(view, pages[leaf] * self.root.page_size, position - starts[leaf])
+        page = pages[leaf := bisect_right(starts, position) - 1]
+        return self._node(view, view, page * self.root.page_size, page, position - starts[leaf])
 
     def index(self) -> tuple["array[int]", "array[int]"]:
         """Each leaf's page, and the position of its first record."""
@@ -101,8 +110,8 @@ class Tree:
             pages, starts = array("Q", (leaf.page for leaf in self.leaves())), array("Q", [0])
             with self._file.open(0) as file:  # The map would read far ahead.
                 for page in pages:
-                    head = os.pread(file.fileno(), _PAGE.size, page * self.root.page_size)
-                    starts.append(starts[-1] + self._count(head, 0, page, _LEAF))
+                    head = os.pread(file.fileno(), HEAD.size, page * self.root.page_size)
+                    starts.append(starts[-1] + self._count(head, 0, page, LEAF))
             if starts[-1] != len(self):
                 raise ValueError(f"its tree holds {starts[-1]:,} of {len(self):,} records")
             self._index = pages, starts
@@ -117,8 +126,7 @@ class Tree:
                 parents, level = level, []
                 for page, low in parents:
                     self._check_number(page)
-                    content = os.pread(file.fileno(), root.page_size, page * root.page_size)
-                    level += self._children(content, page, low)
+                    level += self._children(self._read(file.fileno(), page), page, low)
                     if len(level) > root.last_page:
                         raise ValueError("its tree runs in a circle")
         if (branches, len(level)) != (root.branches, root.leaves):
@@ -136,44 +144,16 @@ class Tree:
 
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""
-        view, start = self._view or self._map(), leaf.page * self.root.page_size
-        low, high = leaf.low, leaf.high
-        for slot in range(self._count(view, start, leaf.page, _LEAF)):
-            key, value = self._node(view, start, slot)
+        view = holder = self._view or self._map()
+        low, high, start = leaf.low, leaf.high, leaf.page * self.root.page_size
+        if start >= self._stored:
+            holder, start = memoryview(self._tail), start - self._stored
+        for slot in range(self._count(holder, start, leaf.page, LEAF)):
+            key, value = self._node(view, holder, start, leaf.page, slot)
             if key < low or (high is not None and key >= high):
                 raise ValueError(f"page {leaf.page:,} has a key out of order")
             low = key + b"\0"
             yield key, value
-
-    def checksum_of_edge(self) -> str:
-        """Of the pages that LMDB trusts when it appends, and that reading the records does not
-        check: the tree's last at each level, and all of the list of free pages."""
-        size, digest = self.root.page_size, xxhash.xxh3_64()
-        waiting = [(self.root.page, False), (self.root.free_page, True)]
-        with self._file.open(0) as file:
-            for page, is_free_list in waiting:
-                if page == _NO_PAGE:
-                    continue
-                self._check_number(page if len(waiting) < self.root.last_page + 9 else 0)
-                content = os.pread(file.fileno(), size, page * size)
-                _, kind, pages = _RUN.unpack_from(content)
-                digest.update(content)
-                if kind == _BRANCH:
-                    children = [
-                        (child, is_free_list) for child, _ in self._children(content, page, b"")
-                    ]
-                    waiting += children if is_free_list else children[-1:]
-                elif kind == _OVERFLOW:
-                    self._check_number(page + pages - 1)
-                    digest.update(os.pread(file.fileno(), pages * size, page * size))
-                elif is_free_list:
-                    for slot in range(self._count(content, 0, page, _LEAF)):
-                        (at,) = _U16.unpack_from(content, _PAGE.size + 2 * slot)
-                        if content[at + 4 : at + 6] == _U16.pack(_LARGE):  # Its key has 8 bytes.
-                            waiting.append(
-                                (int.from_bytes(content[at + 16 : at + 24], "little"), True)
-                            )
-        return digest.hexdigest()
 
     def close(self) -> None:
         """The map goes when the last value that points into it does."""
@@ -181,48 +161,58 @@ class Tree:
 
     def _map(self) -> memoryview:
         with self._file.open(0) as file:
-            self._view = view = memoryview(mmap.mmap(file.fileno(), self.size, prot=mmap.PROT_READ))
+            view = memoryview(mmap.mmap(file.fileno(), self._stored, prot=mmap.PROT_READ))
+        self._view = view
         return view
+
+    def _read(self, descriptor: int, page: int) -> bytes:
+        size = self.root.page_size
+        if (start := page * size - self._stored) >= 0:
+            return self._tail[start : start + size]
+        return os.pread(descriptor, size, page * size)
 
     def _check_number(self, page: int) -> None:
         if not 2 <= page <= self.root.last_page:
             raise ValueError(f"its tree points to page {page:,}, which it does not have")
 
     def _count(self, content: bytes | memoryview, start: int, page: int, kind: int) -> int:
-        number, found, lower, upper = _PAGE.unpack_from(content, start)
-        in_bounds = _PAGE.size + 2 <= lower <= upper < self.root.page_size
+        number, found, lower, upper = HEAD.unpack_from(content, start)
+        in_bounds = HEAD.size + 2 <= lower <= upper < self.root.page_size
         if number != page or found != kind or not in_bounds:
             raise _damaged(page)
-        return int(lower - _PAGE.size) // 2
+        return int(lower - HEAD.size) // 2
 
     def _children(self, content: bytes, page: int, low: bytes) -> Iterator[tuple[int, bytes]]:
-        for slot in range(self._count(content, 0, page, _BRANCH)):
-            key_at = _U16.unpack_from(content, _PAGE.size + 2 * slot)[0] + _NODE.size
+        for slot in range(self._count(content, 0, page, BRANCH)):
+            key_at = U16.unpack_from(content, HEAD.size + 2 * slot)[0] + NODE.size
             if key_at > len(content):
                 raise _damaged(page)
-            child, high_bits, key_size = _NODE.unpack_from(content, key_at - _NODE.size)
+            child, high_bits, key_size = NODE.unpack_from(content, key_at - NODE.size)
             if key_at + key_size > len(content):
                 raise _damaged(page)
             yield child | high_bits << 32, content[key_at : key_at + key_size] if slot else low
 
-    def _node(self, view: memoryview, start: int, slot: int) -> tuple[bytes, memoryview]:
-        page_size = self.root.page_size
+    def _node(
+        self, file: memoryview, holder: memoryview, start: int, leaf: int, slot: int
+    ) -> tuple[bytes, memoryview]:
+        """Of the leaf that lies at `start` in `holder`."""
+        page_size, view = self.root.page_size, holder
         try:
-            key_at = start + _U16.unpack_from(view, start + 16 + 2 * slot)[0] + 8
-            size, flags, key_size = _NODE.unpack_from(view, key_at - 8)
+            key_at = start + U16.unpack_from(holder, start + 16 + 2 * slot)[0] + 8
+            size, flags, key_size = NODE.unpack_from(holder, key_at - 8)
             at = key_end = key_at + key_size
-            if flags == _LARGE:
-                (page,) = _U64.unpack_from(view, at)
-                number, kind, pages = _RUN.unpack_from(view, page * page_size)
+            if flags == LARGE:
+                (page,) = U64.unpack_from(holder, at)
+                number, kind, pages = RUN.unpack_from(view := file, page * page_size)
                 at, end = page * page_size + 16, (page + pages) * page_size
-                sound = number == page and kind == _OVERFLOW and end <= self.size
+                sound = number == page and kind == OVERFLOW and end <= self._stored
             else:
                 end, sound = start + page_size, not flags
         except (struct.error, OverflowError):
-            raise _damaged(start // page_size) from None
+            raise _damaged(leaf) from None
         if not sound or at + size > end:
-            raise _damaged(start // page_size)
-        return bytes(view[key_at:key_end]), view[at : at + size]
+            raise _damaged(leaf)
+        return bytes(holder[key_at:key_end]), view[at : at + size]
 
 
 def pieces(expected: Expected, workers: int) -> list[Piece]:
@@ -250,14 +240,14 @@ def _newest(first: Meta, second: Meta) -> Meta:
     root = second if second.transaction > first.transaction else first
     # With a lock file, LMDB finds the root by this parity.
     misplaced = root.transaction % 2 != (root is second)
-    empty = root.page == _NO_PAGE
+    empty = root.page == NO_PAGE
     if misplaced or first.page_size != second.page_size or empty != (root.depth == 0):
         raise ValueError("the root of its tree is damaged")
-    free_list = root.free_page == _NO_PAGE or 2 <= root.free_page <= root.last_page
+    free_list = root.free_page == NO_PAGE or 2 <= root.free_page <= root.last_page
     counts = root.depth <= _DEEPEST and root.entries <= root.leaves * root.page_size
     if (
         root.key_size
-        or root.free_flags & _TREE_FLAGS != _INTEGER_KEYS
+        or root.free_flags & _TREE_FLAGS != INTEGER_KEYS
         or not free_list
         or not counts
     ):
@@ -271,7 +261,7 @@ def _parse_root(content: bytes) -> Meta:
     if len(content) < _ROOT.size:
         raise ValueError("data.mdb is truncated: it ends inside its header")
     root = Meta(*_ROOT.unpack_from(content))
-    known = root.kind & _META and (root.magic, root.version) == (_MAGIC, 1)
+    known = root.kind & META and (root.magic, root.version) == (MAGIC, 1)
     if not known or root.page_size not in (1 << bits for bits in range(9, 17)):
         raise ValueError("data.mdb does not begin as a 64-bit LMDB 0.9 does")
     return root

@@ -7,13 +7,29 @@ from typing import Any
 
 from convert.entries import Row
 from convert.formats import checksum, manifest
-from convert.formats.base import Writer
-from convert.formats.caffe import datum
+from convert.formats.base import UNPACKED, Packed, Packer, Writer
+from convert.formats.caffe import datum, lmdb_builder
 from convert.formats.caffe.leveldb import LevelDbWriter
 from convert.formats.caffe.lmdb import LmdbWriter
 from convert.system import disk
 
 Backend = type[LmdbWriter | LevelDbWriter]
+
+
+class DatumPacker(Packer):
+    """Hashes each record under its key."""
+
+    def checksum(
+        self, rows: Sequence[Row], values: Sequence[memoryview], offset: int | None
+    ) -> int:
+        return checksum.of_records(_keys(rows), values)
+
+
+class PagePacker(DatumPacker):
+    """Also leaves a large record in the pages that LMDB keeps it in."""
+
+    def margins(self, size: int) -> tuple[int, int]:
+        return lmdb_builder.margins(size)
 
 
 class CaffeWriter(Writer):
@@ -23,15 +39,16 @@ class CaffeWriter(Writer):
         self._store = backend(folder, state and state["store"])
         self._checksum: int = state["checksum"] if state else 0
 
-    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
-        return self._store.has_room(sum(map(len, values)), len(values))
+    def append(
+        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
+        self.put(_keys(rows), values, packed)
 
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
-        self.put([datum.key(row.number, row.name) for row in rows], values)
-
-    def put(self, keys: Sequence[bytes], values: Sequence[bytes | memoryview]) -> None:
-        self._store.put(keys, values)
-        self._checksum += checksum.of_records(keys, values)
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
+        self._store.put(keys, values, packed.padded)
+        self._checksum += packed.checksum or checksum.of_records(keys, values)
 
     def checkpoint(self) -> dict[str, Any]:
         return {"store": self._store.checkpoint(), "checksum": self._checksum}
@@ -48,10 +65,7 @@ class PairWriter(Writer):
     """A store of images and one of their labels. They share keys and checkpoints, so they stay
     in step through any skip or resume."""
 
-    def __init__(
-        self, folder: Path, backend: Backend, labels: int, state: dict[str, Any] | None
-    ) -> None:
-        self._typical = datum.of_floats([0] * labels)
+    def __init__(self, folder: Path, backend: Backend, state: dict[str, Any] | None) -> None:
         with contextlib.ExitStack() as stack:
             self._images = CaffeWriter(folder, backend, state and state["images"])
             stack.callback(self._images.close)
@@ -61,14 +75,11 @@ class PairWriter(Writer):
             stack.callback(self._labels.close)
             self._closing = stack.pop_all()
 
-    def has_room(self, values: Sequence[bytes | memoryview]) -> bool:
-        # Both are asked, as asking is how a store learns how much it must grow.
-        labels_fit = self._labels.has_room([self._typical] * len(values))
-        return self._images.has_room(values) and labels_fit
-
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
-        self._images.append(rows, values)
-        self._labels.append(rows, [datum.of_floats(row.values) for row in rows])
+    def append(
+        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
+        self._images.append(rows, values, packed)
+        self._labels.append(rows, [memoryview(datum.of_floats(row.values)) for row in rows])
 
     def checkpoint(self) -> dict[str, Any]:
         state = {"images": self._images.checkpoint(), "labels": self._labels.checkpoint()}
@@ -82,3 +93,7 @@ class PairWriter(Writer):
 
     def close(self) -> None:
         self._closing.close()
+
+
+def _keys(rows: Sequence[Row]) -> list[bytes]:
+    return [datum.key(row.number, row.name) for row in rows]

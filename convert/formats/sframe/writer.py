@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from convert.entries import Entries, Row
 from convert.formats.append import AppendFile
-from convert.formats.base import Writer
+from convert.formats.base import UNPACKED, Packed, Writer
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
 from convert.picture import Picture, Pixels, Shape
@@ -84,19 +84,26 @@ class SegmentWriter(Writer):
             stack.callback(self._log.close)
             self._closing = stack.pop_all()
 
-    def append(self, rows: Sequence[Row], values: Sequence[bytes | memoryview]) -> None:
+    @property
+    def offset(self) -> int:
+        return self._segment.size
+
+    def append(
+        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
+    ) -> None:
         at, logged = self._segment.size, []
         for row, value in zip(rows, values, strict=True):
             image = pack.image_block_size(value)
             logged.append((row.number - self._shard.first_number, at, image, len(value) - image))
             at += len(value)
-        self._segment.write(values)
+        self._segment.append(rows, values, packed)
         self._log.write([np.array(logged, _LOG_ENTRY).tobytes()])
 
     def checkpoint(self) -> dict[str, Any]:
         return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
 
     def finish(self) -> dict[str, Any]:
+        self._log.checkpoint()  # It is about to be read.
         names = list(columns(self._shard.entries))
         batched = {name: self._write_column(name) for name in ("path", "label") if name in names}
         start, rows = self._segment.size, self._log.size // _LOG_ENTRY.itemsize

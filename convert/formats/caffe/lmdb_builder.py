@@ -1,0 +1,188 @@
+"""Building an LMDB's B+tree from the bottom up, out of keys that arrive sorted.
+
+Each page is laid out once, when it is full, and goes to the end of the file. Only the last page of
+each level, the tree's open edge, is held back.
+"""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate, zip_longest
+from typing import Any, Self
+
+from convert.formats.caffe.lmdb_pages import (
+    BRANCH,
+    HEAD,
+    INTEGER_KEYS,
+    LARGE,
+    LEAF,
+    LONGEST_KEY,
+    MAGIC,
+    META,
+    NO_PAGE,
+    NODE,
+    OVERFLOW,
+    RUN,
+    U64,
+)
+
+PAGE = 4096
+_META = struct.Struct("=Q2xH4xII8xQ")  # Its number and kind, the magic, the version, the map size.
+_TREE = struct.Struct("=IHHQQQQQ")  # The page size, flags, depth, the `Counts`, and the root.
+
+
+def largest_node(page_size: int) -> int:
+    """A leaf must have room for two."""
+    return (page_size - HEAD.size) // 2 - 2
+
+
+def margins(size: int) -> tuple[int, int]:
+    """What makes whole pages of a value, if it may be too large for a leaf."""
+    if NODE.size + LONGEST_KEY + size <= largest_node(PAGE):
+        return 0, 0
+    return RUN.size, -(RUN.size + size) % PAGE
+
+
+@dataclass
+class Counts:
+    """Of a tree's pages by kind, and of its records."""
+
+    branches: int = 0
+    leaves: int = 0
+    overflow: int = 0
+    entries: int = 0
+
+
+@dataclass
+class TreeBuilder:
+    """It touches no file: `take` gives the pages that are done."""
+
+    page_size: int = PAGE
+    pages: int = 2
+    """In the file so far, which is also the number of the next."""
+    counts: Counts = field(default_factory=Counts)
+    edge: list[list[bytes]] = field(default_factory=lambda: [[]])
+    """The nodes of the open page of each level, from the leaf up."""
+    unused: list[int] = field(default_factory=list)
+    """Pages that are in no tree. Only a store that the library began has any."""
+
+    def __post_init__(self) -> None:
+        self._filled = [HEAD.size + sum(len(node) + 2 for node in nodes) for nodes in self.edge]
+        self._done: list[bytes | memoryview] = []
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> Self:
+        edge = [list(map(bytes.fromhex, nodes)) for nodes in state["edge"]]
+        pages, counts = state["size"] // state["page_size"], Counts(**state["counts"])
+        return cls(state["page_size"], pages, counts, edge, list(state["unused"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "size": self.pages * self.page_size,
+            "page_size": self.page_size,
+            "counts": asdict(self.counts),
+            "edge": [[node.hex() for node in nodes] for nodes in self.edge],
+            "unused": self.unused,
+        }
+
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], padded: Sequence[memoryview] = ()
+    ) -> None:
+        """The `padded` values, with their `margins`, become pages where they lie.
+
+        Raises ValueError for a key that LMDB would not take here.
+        """
+        last, most = _key(self.edge[0][-1]) if self.edge[0] else b"", largest_node(self.page_size)
+        for key, value, run in zip_longest(keys, values, padded if self.page_size == PAGE else ()):
+            if key <= last or len(key) > LONGEST_KEY:
+                raise ValueError("a key is empty, too long or out of order")
+            if NODE.size + len(key) + len(value) <= most:
+                node = NODE.pack(len(value), 0, len(key)) + key + value
+            else:
+                node = NODE.pack(len(value), LARGE, len(key)) + key + self._put_large(value, run)
+            self.add_node(0, node)
+            last = key
+        self.counts.entries += len(keys)
+
+    def add_node(self, level: int, node: bytes) -> None:
+        node += bytes(len(node) % 2)
+        if level == len(self.edge):
+            self.edge.append([])
+            self._filled.append(HEAD.size)
+        if self._filled[level] + len(node) + 2 > self.page_size:
+            # A branch needs two children, and this node may be the last to come.
+            carried = [self.edge[level].pop()] if level else []
+            self._close(level)
+            self.edge[level] = carried
+            self._filled[level] = HEAD.size + sum(len(node) + 2 for node in carried)
+        self.edge[level].append(node)
+        self._filled[level] += len(node) + 2
+
+    def add_child(self, level: int, first_key: bytes, page: int) -> None:
+        self.add_node(level, NODE.pack(page % 2**32, page >> 32, len(first_key)) + first_key)
+
+    def take(self) -> list[bytes | memoryview]:
+        done, self._done = self._done, []
+        return done
+
+    def finish(self) -> list[bytes]:
+        """Close the edge, and return the file's first two pages."""
+        records = self._close_all(0, 0)
+        free = TreeBuilder(self.page_size, self.pages)
+        if self.unused:  # As if the first transaction had freed them.
+            numbers = array("Q", [len(self.unused), *sorted(self.unused, reverse=True)])
+            free.put([U64.pack(1)], [memoryview(numbers.tobytes())])
+        trees = free._close_all(self.page_size, INTEGER_KEYS) + records
+        self._done += free.take()
+        self.pages = free.pages
+        # Readers reserve the map size, so it is no more than the file's.
+        heads = (_META.pack(n, META, MAGIC, 1, self.pages * self.page_size) for n in (0, 1))
+        return [
+            (head + trees + U64.pack(self.pages - 1) + U64.pack(number)).ljust(
+                self.page_size, b"\0"
+            )
+            for number, head in enumerate(heads)
+        ]
+
+    def _put_large(self, value: memoryview, run: memoryview | None) -> bytes:
+        first, pages = self.pages, -(-(RUN.size + len(value)) // self.page_size)
+        if run is None:
+            padding = bytes(-(RUN.size + len(value)) % self.page_size)
+            self._done += RUN.pack(first, OVERFLOW, pages), value, padding
+        else:
+            RUN.pack_into(run, 0, first, OVERFLOW, pages)
+            self._done.append(run)
+        self.pages += pages
+        self.counts.overflow += pages
+        return U64.pack(first)
+
+    def _close(self, level: int) -> None:
+        self.add_child(level + 1, _key(self.edge[level][0]), self._lay_out(level))
+
+    def _close_all(self, page_size: int, flags: int) -> bytes:
+        """Return the tree's description for the root."""
+        depth, root = 0, NO_PAGE
+        if self.edge[0]:
+            while (depth := depth + 1) < len(self.edge):
+                self._close(depth - 1)
+            root = self._lay_out(depth - 1)
+        return _TREE.pack(page_size, flags, depth, *asdict(self.counts).values(), root)
+
+    def _lay_out(self, level: int) -> int:
+        """Make a page of the level's open nodes, and return its number."""
+        nodes = self.edge[level]
+        if level:  # The first child's key is its parent's.
+            nodes = [nodes[0][: NODE.size - 2] + bytes(2), *nodes[1:]]
+        starts = array("H", (self.page_size - end for end in accumulate(map(len, nodes))))
+        lower, upper = HEAD.size + 2 * len(nodes), starts[-1]
+        head = HEAD.pack(self.pages, BRANCH if level else LEAF, lower, upper)
+        self._done.append(b"".join((head, starts, bytes(upper - lower), *reversed(nodes))))
+        self.counts.branches += level > 0
+        self.counts.leaves += level == 0
+        self.pages += 1
+        return self.pages - 1
+
+
+def _key(node: bytes) -> bytes:
+    return node[NODE.size : NODE.size + NODE.unpack_from(node)[2]]
