@@ -19,14 +19,23 @@ class FormatInfo:
     """Cuts a store into pieces to check, without the heavy imports of the implementation."""
     markers: tuple[str, ...] = ()
     """Patterns of the files by which a store is known without a manifest."""
-    shard_is: Literal["folder", "segment", "split"] = "folder"
-    """A folder of its own, a file in its split's folder, or the one file of a whole split."""
+    shard_is: Literal["folder", "segment", "split", "file"] = "folder"
+    """A folder of its own, a file in its split's folder, the one file of a whole split, or a
+    file that is named for its split and its number."""
     suffix: str = ""
-    """Of that one file."""
+    """Of such a file."""
+    subfolder: str = "."
+    """Where such files lie in OUT."""
+    shard_bytes: int | None = None
+    """The largest shard, if it has shards unasked."""
     encodings: tuple[str, ...] | None = None
     """The image types that it can hold, if not all."""
     encoded_by_default: bool = False
+    raw_order: str | None = None
+    """Of the channels in a raw record, unless that is an option."""
     boxes: bool = False
+    columns: bool = False
+    """It can hold a list's other columns."""
     one_shape: bool = False
     forgiving: bool = False
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
@@ -46,6 +55,7 @@ _ROWS = (
         "convert.formats.caffe.format:Lmdb",
         "convert.formats.caffe.lmdb_tree:pieces",
         markers=("data.mdb",),
+        raw_order="bgr",
         mergeable=True,
         mapped=True,
     ),
@@ -55,6 +65,7 @@ _ROWS = (
         "convert.formats.caffe.format:LevelDb",
         "convert.formats.caffe.leveldb:pieces",
         markers=("CURRENT", "MANIFEST-*"),
+        raw_order="bgr",
         mergeable=True,
         extra="plyvel",
     ),
@@ -67,6 +78,7 @@ _ROWS = (
         encodings=("jpg", "jpeg", "jpe", "png"),
         encoded_by_default=True,
         boxes=True,
+        columns=True,
         forgiving=True,
     ),
     FormatInfo(
@@ -84,6 +96,7 @@ FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
 MERGEABLE = [row.name for row in _ROWS if row.mergeable]
 FOR_BOXES = " or ".join(row.name for row in _ROWS if row.boxes)
+FOR_COLUMNS = " or ".join(row.name for row in _ROWS if row.columns)
 
 
 def foreign_options(name: str) -> dict[str, str]:

@@ -1,14 +1,16 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+
+from convert.column import Cell, Column, take_runs
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
 MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
@@ -69,6 +71,8 @@ class Row(NamedTuple):
     values: tuple[float, ...] = ()
     """All its labels, under --multi-label."""
     annotation: Annotation | None = None
+    cells: tuple[Cell, ...] = ()
+    """One for each of the entries' `columns`."""
     span: Sequence[int] = ()
     """Where its root finds it, if not by its name."""
 
@@ -93,6 +97,12 @@ class Entries:
     if those are all integers, and otherwise zeros."""
     boxes: Boxes | None = None
     """For annotations. `labels` then holds each entry's rarest class, or -1, to split by."""
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    """Those of --keep, by title."""
+    groups: Column | None = None
+    """That of --group-column."""
+    folds: Column | None = None
+    """That of --split-column."""
     spans: NDArray[np.int64] | None = None
     """A row of numbers for each entry, by which the root finds it."""
 
@@ -129,9 +139,11 @@ class Entries:
         numbers = range(first_number, first_number + len(names))
         labels, lines = self.labels[indices].tolist(), self.lines[indices].tolist()
         columns: list[Iterable[Any]] = [numbers, names, labels, lines]
+        cells = [column.cells(indices) for column in self.columns.values()]
         columns += [
             repeat(()) if self.values is None else map(tuple, self.values[indices].tolist()),
             map(self._annotation, indices.tolist()) if self.boxes else repeat(None),
+            zip(*cells, strict=True) if cells else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
         ]
         return list(map(Row, *columns))
@@ -147,19 +159,22 @@ class Entries:
 
     def take(self, indices: NDArray[np.uint32]) -> "Entries":
         """Only these entries, in this order and in memory of their own."""
-        offsets, picked = _ragged(self.offsets, indices)
+        names, offsets = take_runs(self.names, self.offsets, indices)
         boxes = self.boxes
         if boxes:
             starts, own = _ragged(boxes.offsets, indices)
             boxes = Boxes(starts, boxes.coordinates[own], boxes.labels[own], boxes.frames[indices])
         return replace(
             self,
-            names=np.frombuffer(self.names, np.uint8)[picked].tobytes(),
+            names=names,
             offsets=offsets,
             labels=self.labels[indices],
             lines=self.lines[indices],
             values=None if self.values is None else self.values[indices],
             boxes=boxes,
+            columns={title: column.take(indices) for title, column in self.columns.items()},
+            groups=self.groups and self.groups.take(indices),
+            folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
         )
 
@@ -179,6 +194,9 @@ class Entries:
         for array in (self.values, *((b.offsets, b.coordinates, b.labels, b.frames) if b else ())):
             if array is not None:
                 digest.update(np.ascontiguousarray(array).reshape(-1).data)
+        for column in filter(None, (*self.columns.values(), self.groups, self.folds)):
+            for part in (column.texts, column.offsets.data, column.missing.data):
+                digest.update(part)
         return {"images": len(self), "checksum": digest.hexdigest()}
 
 

@@ -13,6 +13,8 @@ from convert.catalog import FORMATS
 from convert.errors import UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+ColumnName: TypeAlias = str | int
+"""A column's title, or its number from 1."""
 
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
@@ -20,6 +22,7 @@ ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm"
 CHOICES = {
     "to": tuple(FORMATS),
     "box_frame": ("stored", "upright"),
+    "box_format": ("xyxy", "xywh", "cxcywh", "yolo"),
     "channel_order": ("rgb", "bgr"),
     "device": ("auto", "cpu", "gpu", "dali-cpu"),
     "read_order": ("auto", "list", "disk"),
@@ -35,6 +38,9 @@ _WHOLE_NUMBERS = {
     "readers": (1, 4096),
     "only_shard": (0, MAX_SHARDS - 1),
     "max_skipped": (0, 2**63),
+    "limit": (1, 2**63),
+    "max_per_class": (1, 2**63),
+    "label_offset": (0, 2**31),
 }
 _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
 _SHAPE_THE_OUTPUT = (
@@ -42,6 +48,13 @@ _SHAPE_THE_OUTPUT = (
     *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
     *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
 )
+# These stand in the settings only when they are given.
+_SHAPE_IT_IF_GIVEN = (
+    *("image_column", "label_column", "box_columns", "box_format", "tags", "keep", "background"),
+    *("split_stable", "group_column", "split_column", "limit", "max_per_class", "label_offset"),
+)
+_ONE_COLUMN = ("image_column", "group_column", "split_column")
+_SEVERAL_COLUMNS = ("label_column", "box_columns", "keep")
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Job:
     shuffle: bool = False
     seed: int = 0
     encoded: bool | None = None
-    """By default, only SFrames hold encoded images."""
+    """By default, all but Caffe's formats and NNTrainer hold encoded images."""
     encode_type: str = ""
     quality: int | None = None
     check_size: bool = False
@@ -72,9 +85,25 @@ class Job:
     """Records, or bytes with a unit, such as "2GB"."""
     split: Mapping[str, float] | None = None
     """Each split's name and share, such as {"train": 0.9, "val": 0.1}."""
+    split_stable: bool = False
+    group_column: ColumnName | None = None
+    split_column: ColumnName | None = None
+    limit: int | None = None
+    max_per_class: int | None = None
+    exclude: PathLike | None = None
     classes: PathLike | None = None
     multi_label: bool = False
+    image_column: ColumnName | None = None
+    label_column: ColumnName | Sequence[ColumnName] | None = None
+    tags: str | None = None
+    """What separates the tags in a label's cell."""
+    box_columns: Sequence[ColumnName] | None = None
+    box_format: str = "xyxy"
     box_frame: str = "stored"
+    keep: ColumnName | Sequence[ColumnName] | None = None
+    label_offset: int = 0
+    background: str | None = None
+    """A colour's name, or #rrggbb."""
     scale: float = 1
     pixel_mean: Sequence[float] | None = None
     pixel_std: Sequence[float] | None = None
@@ -104,11 +133,12 @@ class Job:
         for field in fields(self):
             object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
         _check_paths(self)
-        for name in ("root", "list_file", "out", "classes", "mean", "scratch", "report"):
+        for name in ("root", "list_file", "out", "classes", "exclude", "mean", "scratch", "report"):
             object.__setattr__(self, name, expand_home(getattr(self, name)))
         _check_types(self)
         _check_ranges(self)
         _check_lists(self)
+        _check_columns(self)
         _check_combinations(self)
         _check_format(self)
 
@@ -146,6 +176,21 @@ def is_url(location: PathLike) -> bool:
     return bool(re.match(r"[a-z][a-z0-9+]+(://|::)", os.fspath(location)))
 
 
+def is_object_storage(out: PathLike) -> bool:
+    return isinstance(out, str) and out.startswith("s3://")
+
+
+def column_names(job: Job, option: str) -> tuple[ColumnName, ...]:
+    """Those that an option gives, which may be none, one or several."""
+    given = getattr(job, option)
+    return tuple(given) if isinstance(given, tuple | list) else () if given is None else (given,)
+
+
+def stored_order(job: Job) -> str:
+    """Of the channels in a record. An image file's is called rgb."""
+    return "rgb" if stores_encoded(job) else FORMATS[job.to].raw_order or job.channel_order
+
+
 def expand_home(path: Any) -> Any:
     """As a shell would, unless a folder that is really called `~` has it."""
     if isinstance(path, tuple | list):
@@ -172,7 +217,10 @@ def settings(job: Job) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     root = os.fsdecode(job.root)
     size = target_size(job)
-    values = {name: getattr(job, name) for name in _SHAPE_THE_OUTPUT}
+    given = (name for name in _SHAPE_IT_IF_GIVEN if getattr(job, name) != getattr(Job, name))
+    values = {name: getattr(job, name) for name in (*_SHAPE_THE_OUTPUT, *given)}
+    values |= {name: column_names(job, name) for name in _SEVERAL_COLUMNS if name in values}
+    values["channel_order"] = stored_order(job)
     return {
         "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
         "resize": size and list(size),
@@ -202,8 +250,13 @@ def _check_path(name: str, path: object) -> None:
 
 def _check_paths(job: Job) -> None:
     _check_path("ROOT", job.root)
-    local_path("OUT", job.out)
-    for name, path in (("LIST", job.list_file), ("--classes", job.classes)):
+    if not is_object_storage(job.out):
+        local_path("OUT", job.out)
+    for name, path in (
+        ("LIST", job.list_file),
+        ("--classes", job.classes),
+        ("--exclude", job.exclude),
+    ):
         if path is not None:
             _check_path(name, path)
     reports: Sequence[Any] = job.report if isinstance(job.report, tuple | list) else [job.report]
@@ -286,11 +339,37 @@ def _check_lists(job: Job) -> None:
         )
 
 
+def _check_columns(job: Job) -> None:
+    for option in (*_ONE_COLUMN, *_SEVERAL_COLUMNS):
+        names, given = column_names(job, option), getattr(job, option)
+        valid = all(_is_whole(name, 1, 2**31) or (name and isinstance(name, str)) for name in names)
+        if not valid or (option in _ONE_COLUMN and isinstance(given, tuple | list)):
+            raise UsageError(f"{flag(option)} is {given!r}. Give a title, or a number from 1.")
+    if job.box_columns is not None and len(column_names(job, "box_columns")) != 4:
+        raise UsageError(f"--box-columns is {job.box_columns!r}. Give four, such as x0,y0,x1,y1.")
+    if job.box_columns is None and job.box_format != Job.box_format:
+        raise UsageError("--box-format says how to read --box-columns. Add those.")
+    for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
+        if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):
+            raise UsageError(f"{flag(option)} is {given!r}. Give some text, such as {example}.")
+    if job.split_column is not None and (job.split or job.split_stable or job.group_column):
+        raise UsageError("--split-column settles the splits. Drop the other options for them.")
+    if not job.split and (job.split_stable or job.group_column is not None):
+        needs = "--split-stable" if job.split_stable else "--group-column"
+        raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
+
+
 def _check_format(job: Job) -> None:
     info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
     for name, owner in catalog.foreign_options(job.to).items():
         if getattr(job, name) != getattr(Job, name):
             raise UsageError(f"{flag(name)} is for --to {owner}.")
+    if job.keep is not None and not info.columns:
+        raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
+    if info.shard_is == "file" and not stores_encoded(job):
+        raise UsageError(
+            f"{info.title} holds image files. For exact pixels, add --encode-type png."
+        )
     if info.shard_is == "split" and ((job.shards or 1) > 1 or job.shard_size is not None):
         raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
     if info.one_shape and (stores_encoded(job) or job.fit == "shorter"):
@@ -299,7 +378,7 @@ def _check_format(job: Job) -> None:
             "--fit shorter."
         )
     if kind and info.encodings is not None and kind not in info.encodings:
-        raise UsageError(f"{info.title}s cannot hold {kind} images. Use --encode-type jpg or png.")
+        raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
 
 
 def _check_combinations(job: Job) -> None:

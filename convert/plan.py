@@ -30,6 +30,9 @@ class Shard:
     order: NDArray[np.uint32]
     """Which of the entries it holds, in the order in which they are written."""
     split: str | None = None
+    number: int = 0
+    count: int = 1
+    """Which of its split's shards it is, and of how many."""
 
     def __len__(self) -> int:
         return len(self.order)
@@ -61,7 +64,8 @@ def make_plan(job: Job, entries: Entries, records_per_shard: int | None) -> list
         sharded = (job.shards or 1) > 1 or records_per_shard is not None
         for number, (start, stop) in enumerate(pairwise([*starts, len(own)])):
             path = _folder(job, name, number if sharded else None)
-            shards.append(Shard(len(shards), path, start, entries, own[start:stop], name))
+            place = name, number, count
+            shards.append(Shard(len(shards), path, start, entries, own[start:stop], *place))
     return shards
 
 
@@ -77,7 +81,9 @@ def _splits(
 def _folder(job: Job, split_name: str | None, number: int | None) -> str:
     kind = FORMATS[job.to].shard_is
     own = f"shard-{number:05d}" if kind == "folder" and number is not None else ""
-    return "." if kind == "split" else str(PurePosixPath(split_name or "", own))
+    if kind in ("split", "file"):
+        return FORMATS[job.to].subfolder
+    return str(PurePosixPath(split_name or "", own))
 
 
 def _assign_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:

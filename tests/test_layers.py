@@ -17,7 +17,7 @@ LAYERS = [
     {"dataset"},
     {"labels", "formats"},
     {"storage", "decode"},
-    {"plan", "job", "entries", "picture", "stats"},
+    {"plan", "job", "entries", "column", "picture", "stats"},
     {"catalog", "system", "errors", "schema", "text"},
 ]
 MODULES = {

@@ -24,9 +24,18 @@ OPTIONS = [
         value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
         value("--shards", "N", "Write N stores, each with a writer of its own.", type=N),
         value("--shard-size", "SIZE", "Or stores of this many records (50000) or bytes (2GB)."),
-        value("--split", "SHARES", "Stratified splits, such as train=0.9,val=0.1."),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
         switch("--resume", "Go on from the last checkpoint, if there is one."),
+    ),
+    *section(
+        "Splits and subsets",
+        value("--split", "SHARES", "Splits, such as train=0.9,val=0.1."),
+        switch("--split-stable", "Choose each image's split by its name, so that it never moves."),
+        value("--group-column", "COLUMN", "Keep the rows that share this cell in one split."),
+        value("--split-column", "COLUMN", "Take each image's split from this column."),
+        value("--limit", "N", "Take only N images, at random.", type=N),
+        value("--max-per-class", "N", "Take at most N of each class.", type=N),
+        value("--exclude", "FILE", "Leave out the names in it, one on each line."),
     ),
     *section(
         "Pixels",
@@ -36,6 +45,7 @@ OPTIONS = [
         value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
         value("--resample", "HOW", "linear (the default), antialias, or fast: scaled decoding."),
         switch("--gray", "Store one channel."),
+        value("--background", "COLOUR", "What shows through transparency, such as white."),
         switch("--encoded", "Store image files, as SFrames do unless given --noencoded."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
         value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
@@ -44,7 +54,17 @@ OPTIONS = [
         "Labels",
         value("--classes", "FILE", "Class names, one on each line, in the order of their numbers."),
         switch("--multi-label", "Take several labels, or fractions, for each image."),
+        value("--image-column", "COLUMN", "LIST's column of images: a title, or a number from 1."),
+        value("--label-column", "COLUMNS", "Its column of labels, or several."),
+        value("--tags", "SEPARATOR", "The label is a list of tags, with this between them."),
+        value("--keep", "COLUMNS", "Also store these columns, such as caption,id."),
+        value("--box-columns", "A,B,C,D", "The four columns that give a box."),
+        value("--box-format", "FORMAT", "Theirs: xyxy (the default), xywh, cxcywh or yolo."),
         value("--box-frame", "FRAME", "Boxes lie on the stored (default) or upright image."),
+    ),
+    *section(
+        "TFRecord",
+        value("--label-offset", "N", "The number of the first class. Default: 0.", type=N),
     ),
     *section(
         "NNTrainer",
@@ -142,6 +162,7 @@ _PARSERS: dict[str, tuple[Callable[[str], object], str]] = {
     "pixel_mean": (_several(_number), "numbers, such as 0.485,0.456,0.406"),
     "pixel_std": (_several(_number), "numbers, such as 0.229,0.224,0.225"),
     "num_classes": (_several(int), "counts, such as 20,100"),
+    **dict.fromkeys(("label_column", "box_columns", "keep"), (_several(str), "columns")),
     "gpus": (_several(int), "GPU numbers, such as 0,1"),
 }
 

@@ -69,6 +69,17 @@ def find(given: PathLike) -> DatasetInfo:
     raise ConvertError(f"{text.show(path)} {_what_else(place)}")
 
 
+def find_all(given: PathLike) -> list[DatasetInfo]:
+    """The dataset, or else those in a recipe's output folder, which has one for each split."""
+    try:
+        return [find(given)]
+    except ConvertError:
+        folders = sorted(Path(local_path("the dataset", given)).glob("*/"))
+        if not (inner := [folder for folder in folders if manifest.is_ours(folder)]):
+            raise
+        return list(map(find, inner))
+
+
 def describe_fault(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         file = Path(error.filename)

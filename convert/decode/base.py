@@ -32,6 +32,7 @@ class ImagePolicy(NamedTuple):
     planar: bool = True
     rgb: bool = False
     """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
+    background: str | None = None
     keeps: "Callable[[ImagePolicy, bytes, bytes, Header], bool] | None" = None
     """Whether a file with this name, content and header may be stored as it is."""
 

@@ -130,7 +130,7 @@ class Format(ABC):
     def image_policy(self, job: Job) -> ImagePolicy:
         pixels = target_size(job), job.fit, job.resample, job.gray, job.box_frame, job.check_jpegs
         encoding = stores_encoded(job), job.encode_type, job.quality
-        return ImagePolicy(*pixels, job.mean is not None, *encoding)
+        return ImagePolicy(*pixels, job.mean is not None, *encoding, background=job.background)
 
     def known_size(self, job: Job) -> int | None:
         """Of every record, where the settings alone decide it."""
@@ -154,7 +154,7 @@ class Format(ABC):
         """Whether the format may write at this path inside a split's folder."""
 
     @abstractmethod
-    def serializer(self, job: Job) -> Serializer: ...
+    def serializer(self, job: Job, entries: Entries) -> Serializer: ...
 
     def framer(self, job: Job) -> Framer | None:
         """If a decoder may write an image without boxes straight into its raw record."""
@@ -175,6 +175,14 @@ class Format(ABC):
 
     @abstractmethod
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader: ...
+
+    def path_of(self, split: str) -> str:
+        """Where a split's records lie in OUT."""
+        return split + self.info.suffix
+
+    def load_with(self, out: str, manifest: Manifest) -> str | None:
+        """A line of Python with which the format's consumer loads the first split."""
+        return None
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         """The format's own flags with which exported images give the same records."""

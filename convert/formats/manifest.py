@@ -111,6 +111,8 @@ class Manifest(_Stored):
     settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": schema.switch}))
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
+    began_on: str | None = _key("began_on")
+    columns: dict[str, str] | None = _key("columns", map_of(schema.string, name))
     merged_from: list[str] | None = _key("merged_from")
 
     @classmethod

@@ -70,7 +70,7 @@ class NNTrainer(AppendFormat):
     def file_name(self, shard: Shard) -> str:
         return f"{shard.split or 'train'}.dat"
 
-    def serializer(self, job: Job) -> Serializer:
+    def serializer(self, job: Job, entries: Entries) -> Serializer:
         return partial(_serialize, _levels(job), job.channel_order == "rgb", job.num_classes)
 
     def side_files(

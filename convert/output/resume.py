@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from convert import formats, text
+from convert.catalog import FORMATS
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.job import Job, flag, report_paths, settings
@@ -45,7 +46,7 @@ def destination(job: Job, workspace: Workspace) -> Destination:
 
 
 def inputs(job: Job) -> list[str]:
-    return [os.fspath(path) for path in (job.root, job.list_file, job.classes) if path]
+    return [os.fspath(path) for path in (job.root, job.list_file, job.classes, job.exclude) if path]
 
 
 def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
@@ -57,13 +58,15 @@ def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> l
         | before
         | {"root": text.without_secrets(str(before.get("root")))}
     )
+    if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
+        before["channel_order"] = now["channel_order"]
     changes = [
         f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
-        f"and is now {json.dumps(value)}"
-        for name, value in now.items()
-        if before.get(name) != value
+        f"and is now {json.dumps(now.get(name))}"
+        for name in now | before
+        if before.get(name) != now.get(name)
     ]
-    if job.device not in ("auto", stored.get("device")):  # Their pixels differ a little.
+    if job.device not in ("auto", "cpu", stored.get("device")):  # Their pixels differ a little.
         changes.append(f"--device was {stored.get('device')} and is now {job.device}")
     if stored.get("list") != identity["list"]:
         lists = [
@@ -111,6 +114,6 @@ def _is_own_name(job: Job, path: PurePath) -> bool:
     if kind.info.shard_is == "split":
         files = [name + kind.info.suffix for name in job.split or ["train"]]
         return first in files or kind.is_own_name(path)
-    if not job.split:
+    if not job.split or kind.info.shard_is == "file":
         return kind.is_own_name(path)
     return first in job.split and (not rest or kind.is_own_name(PurePath(*rest)))

@@ -120,6 +120,10 @@ class Workspace:
             if record is not None:
                 state.save(self.folder / _RECORD, record)
 
+    def amend(self, record: dict[str, Any]) -> None:
+        with disk.writing(self.folder):
+            state.save(self.folder / _RECORD, record)
+
     def scratch(self, chosen: PathLike | None) -> Path:
         """A folder for this output alone, so that runs may share the one that was chosen."""
         if chosen is None:

@@ -39,6 +39,10 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     complete: bool = True
     """False after `only_shard`, when the counts are of that shard."""
+    splits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each, its `written` records and its `path`."""
+    load_with: str | None = None
+    """A line of Python that loads the dataset."""
     device: str | None = None
     cpu_decoded: int = 0
     """On a DALI device, the images that the CPU decoder took instead."""
@@ -81,7 +85,16 @@ def make_result(
     figures: Mapping[str, Any],
 ) -> Result:
     copied = "format", "written", "skipped", "record_bytes", "device", "channel_mean", "channel_std"
+    from convert import formats  # It brings NumPy, which `--help` has no time for.
+
+    kind = formats.get(content.format)
+    splits = {
+        name: {"written": split["written"], "path": os.path.join(out, kind.path_of(name))}
+        for name, split in (content.splits or {}).items()
+    }
     return Result(
+        splits=splits,
+        load_with=kind.load_with(os.fspath(out), content),
         out=os.fspath(out),
         shards=len(content.shards),
         seconds=seconds,

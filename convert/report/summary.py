@@ -1,6 +1,7 @@
 """The lines that end a run."""
 
 import os
+import shlex
 
 from convert import text
 from convert.report.result import Forecast, Result
@@ -16,7 +17,7 @@ _STAGES = {
 
 def summary(result: Result) -> str:
     out = text.show(result.out)
-    shards = f" in {result.shards:,} shards" if result.shards > 1 else ""
+    shards = f" in {result.shards:,} shards" if result.shards > max(1, len(result.splits)) else ""
     records = f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}){shards}"
     if not result.complete:
         lines = [
@@ -33,6 +34,10 @@ def summary(result: Result) -> str:
             f"Wrote {records} to {out} in {text.duration(result.seconds)}: "
             f"{result.images_per_second:,.0f} images/s{resumed}."
         ]
+    for name, split in result.splits.items():
+        lines.append(
+            f"  {name}: {text.count(split['written'], 'record')} in {text.show(split['path'])}"
+        )
     if result.skipped and result.complete:
         listed = text.show(os.path.join(result.out, "skipped.tsv"))
         lines.append(f"Skipped {text.count(result.skipped, 'image')}; {listed} says why.")
@@ -49,6 +54,10 @@ def summary(result: Result) -> str:
     if result.capacities and result.verdict:
         lines += [f"  {a:<14}{b:>5}{c:>18}  {d}".rstrip() for a, b, c, d in stage_table(result)]
         lines.append(result.verdict)
+    if result.complete and result.load_with:
+        lines += ["Load it with:", f"  {result.load_with}"]
+    elif result.complete:
+        lines.append(f"See what it holds with: convert inspect {shlex.quote(out)}")
     return "\n".join(lines)
 
 

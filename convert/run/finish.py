@@ -61,6 +61,7 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
         identity["list"],
         task.strategy.device,
     )
+    content.began_on = identity["began_on"]
     if job.split:
         content.splits = {
             str(name): {

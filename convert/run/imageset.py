@@ -25,7 +25,7 @@ from convert.report import advice
 from convert.report.load import Circumstances
 from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result, save_report
-from convert.run import machine, space
+from convert.run import machine, selection, space
 from convert.run.cluster import Cluster, connect
 from convert.run.devices import check_device
 from convert.run.finish import finish
@@ -123,9 +123,9 @@ def _convert(
         for scratch in (task.strategy.scratch, earlier_scratch):
             shutil.rmtree(scratch, ignore_errors=True)
         with disk.writing(workspace.folder):
-            return finish(
-                task, resume.destination(job, workspace), workspace.out, identity
-            ), figures
+            identity = identity | {"began_on": workspace.record().get("began_on")}
+            destination = resume.destination(job, workspace)
+            return finish(task, destination, workspace.out, identity), figures
     except BaseException as error:
         _keep_or_clear(error, task, workspace, totals)
         raise
@@ -145,6 +145,8 @@ def _begin(
         cluster.check_nodes(sample, workspace.folder)
     advice.before_run(job, entries)
     shards, per_shard = sample.plan(record["records_per_shard"] if record else None)
+    if not record:
+        selection.advise(job, shards, workspace.out if manifest.is_ours(workspace.out) else None)
     if job.only_shard is not None:
         if job.only_shard >= len(shards):
             raise ConvertError(
@@ -152,6 +154,9 @@ def _begin(
             )
         shards = [shards[job.only_shard]]
     if record:
+        if job.device not in ("auto", record["device"]):  # The CPU takes over from a lost GPU.
+            record |= {"device": job.device, "began_on": record["device"]}
+            workspace.amend(record)
         device = record["device"]
     else:
         device = cluster.choose_device(sample) if cluster else sample.choose_device(len(entries))

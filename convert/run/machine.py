@@ -91,7 +91,10 @@ def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]
 
 
 def run_shards(task: Task, pending: list[Shard], totals: RunTotals) -> Generator[Status]:
-    if task.strategy.read_order == "list" or not pending:
+    if not pending:
+        yield totals.snapshot()
+        return
+    if task.strategy.read_order == "list":
         yield from convert_shards(task, pending, totals, Locator())
         return
     try:
@@ -111,7 +114,7 @@ def convert_shards(
         choose_writers(workers, len(shards)),
     )
     totals.status.workers, totals.status.writers = len(devices), writers
-    with Pool(Setup.of(task.job, task.root), devices, locator, writers) as pool:
+    with Pool(Setup.of(task.job, task.root, shards[0].entries), devices, locator, writers) as pool:
         work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
         with contextlib.closing(in_threads(work, writers)) as ticks:
             for _ in ticks:

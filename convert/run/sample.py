@@ -17,8 +17,9 @@ from convert import formats, text
 from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
-from convert.job import Job
+from convert.job import Job, fixed_shape
 from convert.plan import Shard, make_plan
+from convert.run import selection
 from convert.run.devices import choose_device, devices_for
 from convert.run.source import load
 from convert.run.strategy import Strategy, choose_read_order, choose_workers
@@ -29,6 +30,7 @@ from convert.workers.batch import Locator, Place, Setup
 from convert.workers.pool import Pool, RecordBatch
 
 _IMAGES, _MOST_BYTES = 200, 64 << 20
+_USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
 _WARM_UP, _TIMED = 0.7, 1.5
 
 
@@ -56,6 +58,7 @@ class Sample:
     def open(cls, job: Job) -> "Sample":
         """Read the source, and complete the job with what its labels decide."""
         entries, root = load(job)
+        job, entries = selection.select(job, entries)
         return cls(formats.get(job.to).prepare(job, entries), entries, root)
 
     def locate(self) -> None:
@@ -78,10 +81,20 @@ class Sample:
 
     def plan(self, per_shard: int | None = None) -> tuple[list[Shard], int | None]:
         """The shards, and the records for each, which an earlier run may have settled."""
-        wanted = per_shard or self.job.shard_size
+        wanted = per_shard or self.job.shard_size or self._usual_shard_size()
         if isinstance(wanted, str):
             wanted = max(1, int((text.parse_size(wanted) or 0) / (self.bytes_each or 1)))
         return make_plan(self.job, self.entries, wanted), wanted
+
+    def _usual_shard_size(self) -> int | None:
+        """Enough shards for a loader's workers to share, and none too large."""
+        if self.job.shards or not (most := self._format.info.shard_bytes):
+            return None
+        records = max(_FEWEST_IN_A_SHARD, math.ceil(len(self.entries) / _USUAL_SHARDS))
+        shape = fixed_shape(self.job)
+        if records == _FEWEST_IN_A_SHARD or (shape and records * math.prod(shape) <= most):
+            return records
+        return max(1, min(records, int(most / (self.bytes_each or 1))))
 
     def stored(self, record: int) -> float:
         """The disk space that a record of this size takes."""
@@ -148,5 +161,7 @@ class Sample:
 
     def _convert(self, device: str, order: NDArray[np.uint32]) -> Generator[RecordBatch]:
         devices = devices_for(self.job, device, choose_workers(self.job.workers))
-        with Pool(Setup.of(self.job, self.root), devices, self._stand_ins or Locator()) as pool:
+        with Pool(
+            Setup.of(self.job, self.root, self.entries), devices, self._stand_ins or Locator()
+        ) as pool:
             yield from filter(None, pool.stream(Shard(0, "", 0, self.entries, order), 0))

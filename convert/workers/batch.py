@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convert import formats
 from convert.decode.base import ImagePolicy
-from convert.entries import Row
+from convert.entries import Entries, Row
 from convert.errors import DamageError
 from convert.formats.base import Framer, Packer, Serializer
 from convert.job import Job
@@ -65,9 +65,9 @@ class Setup(NamedTuple):
     image_timeout: float
 
     @classmethod
-    def of(cls, job: Job, root: Root) -> "Setup":
+    def of(cls, job: Job, root: Root, entries: Entries) -> "Setup":
         kind = formats.get(job.to)
-        policy, serialize = kind.image_policy(job), kind.serializer(job)
+        policy, serialize = kind.image_policy(job), kind.serializer(job, entries)
         frame = None if policy.encoded else kind.framer(job)
         records = serialize, frame, kind.packer, kind.known_size(job)
         return cls(root, policy, *records, job.readers, job.image_timeout)

@@ -107,7 +107,9 @@ def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fie
         return values[-1]
 
     for row in rows:
-        kind.serializer(job)(row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate)
+        kind.serializer(job, entries)(
+            row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate
+        )
     with contextlib.closing(kind.open_writer(shard, tmp_path, None)) as writer:
         writer.append(rows, values)
         pattern = writer.finish().get("file", "data.mdb")

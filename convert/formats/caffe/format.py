@@ -72,7 +72,7 @@ class Caffe(Format):
         name = re.sub(r"^shard-\d{5}(/|$)", "", str(path)).partition("/")[0]
         return name in ("", LABEL_STORE, prototxt.NAME) or bool(_OWN_NAMES.fullmatch(name))
 
-    def serializer(self, job: Job) -> Serializer:
+    def serializer(self, job: Job, entries: Entries) -> Serializer:
         return datum.serialize
 
     def framer(self, job: Job) -> Framer:

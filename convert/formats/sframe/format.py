@@ -64,7 +64,7 @@ class SFrame(AppendFormat):
     def file_name(self, shard: Shard) -> str:
         return index.segment_name(shard.index)
 
-    def serializer(self, job: Job) -> Serializer:
+    def serializer(self, job: Job, entries: Entries) -> Serializer:
         return writer.serialize
 
     def framer(self, job: Job) -> Framer:
