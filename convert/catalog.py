@@ -45,7 +45,7 @@ class FormatInfo:
     options: tuple[str, ...] = ()
     """The fields of a Job that are for this format alone."""
     extra: str | None = None
-    """The optional package that it needs."""
+    """The optional package that it needs. Our extra for that has the format's name."""
 
 
 _ROWS = (

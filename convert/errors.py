@@ -67,12 +67,17 @@ def explained() -> Iterator[None]:
         raise failure from error
 
 
-def require(module: str, purpose: str, packages: str) -> ModuleType:
+def install_hint(extra: str, packages: str) -> str:
+    """The name convert on PyPI is another project's, so its extras are found in a checkout."""
+    return f"Install it with: pip install {packages} (or, in a checkout: pip install '.[{extra}]')"
+
+
+def require(module: str, purpose: str, packages: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConvertError(
             f"{purpose} needs {module}, which did not load ({error}). "
-            f"Install it with: pip install {packages}"
+            + install_hint(extra, packages)
         ) from error

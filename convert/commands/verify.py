@@ -28,7 +28,7 @@ class Findings(NamedTuple):
 
 def verify_dataset(info: DatasetInfo, decode: bool, workers: int, show_progress: bool) -> Findings:
     if info.format.extra:
-        require(info.format.extra, info.format.title, info.format.extra)
+        require(info.format.extra, info.format.title, info.format.extra, info.format.name)
     # Decoding alone would not search the tree of a mapped store.
     faults = _add_up(info, workers, show_progress) if info.manifest or info.format.mapped else []
     if faults or (info.manifest and not decode):

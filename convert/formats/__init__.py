@@ -13,6 +13,6 @@ if TYPE_CHECKING:
 def get(name: str) -> "Format":
     """Raises ConvertError if a package that the format needs is missing."""
     if (info := FORMATS[name]).extra:
-        require(info.extra, info.title, info.extra)
+        require(info.extra, info.title, info.extra, info.name)
     found: Format = resolve_name(info.implementation)(info)
     return found

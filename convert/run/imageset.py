@@ -75,7 +75,7 @@ def check_machine(job: Job) -> None:
     else:
         # Under `uv run`, Ray would upload the current folder, images and all, to every node.
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        require("ray", "--cluster", "ray")
+        require("ray", "--cluster", "ray", "ray")
 
 
 def _already_done(job: Job, workspace: Workspace, identity: dict[str, Any]) -> Manifest | None:

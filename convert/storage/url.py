@@ -17,10 +17,10 @@ _BLOCK_BYTES = 16 << 20
 def connect(url: str) -> tuple[Any, str]:
     """The file system, which fsspec makes once in a process, and the path on it."""
     package = "s3fs" if url.startswith("s3") else "fsspec"
-    fsspec = require("fsspec", "a URL", package)
+    fsspec = require("fsspec", "a URL", package, "s3")
     options: dict[str, Any] = {"use_listings_cache": False} if package == "s3fs" else {}
     if package == "s3fs":
-        require("s3fs", "an s3:// URL", package)
+        require("s3fs", "an s3:// URL", package, "s3")
         options["config_kwargs"] = {"max_pool_connections": 128}
         options["max_concurrency"] = 1  # Otherwise every read first asks for the size.
     try:

@@ -26,7 +26,7 @@ class Graph:
     """DALI raises RuntimeError or MemoryError, and after either a graph must not be used again."""
 
     def __init__(self, policy: ImagePolicy, gpu: int | None, rows: int, threads: int) -> None:
-        self._dali: Any = require("nvidia.dali", "the DALI path", dali_package(None))
+        self._dali: Any = require("nvidia.dali", "the DALI path", dali_package(None), "cuda12")
         self._arguments: dict[str, tuple[_Pair, type]] = {}
         self._planar, self._rgb = (
             (policy.planar, policy.rgb) if not policy.encoded else (False, False)

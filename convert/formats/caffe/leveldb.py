@@ -24,7 +24,7 @@ _never_closed: list["_StandIn"] = []
 
 
 def library() -> ModuleType:
-    return require("plyvel", "LevelDB", "plyvel")
+    return require("plyvel", "LevelDB", "plyvel", "leveldb")
 
 
 class LevelDbWriter:
