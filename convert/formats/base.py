@@ -71,8 +71,11 @@ class Writer(ABC):
         """The values' memory must not change until the next call of any method has returned."""
 
     @abstractmethod
-    def checkpoint(self) -> State:
-        """Make everything so far durable, and return the state from which to go on."""
+    def checkpoint(self) -> State | None:
+        """Make everything so far durable, and return the state from which to go on.
+
+        With None it declines, and an unfinished shard is converted again.
+        """
 
     @abstractmethod
     def finish(self) -> State:
@@ -166,6 +169,10 @@ class Format(ABC):
     @abstractmethod
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         """Raise ValueError unless a writer can go on from `state`. This changes nothing."""
+
+    def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
+        """A finished shard's further files, by their path in OUT, from its working folder."""
+        return {}
 
     @abstractmethod
     def side_files(
