@@ -9,6 +9,7 @@ from convert.decode.header import Header
 from convert.entries import Annotation, Rect
 
 _ROUNDING = 1e-6
+_FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the upright image.
 
 
 def moved(
@@ -18,6 +19,9 @@ def moved(
     if not annotation:
         return ()
     upright = geometry.upright_size(header.size, header.orientation)
+    if annotation.frame == _FRACTIONS:
+        annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
+        policy = policy._replace(box_frame="upright")
     turns = policy.box_frame == "stored" and not _made_upright(
         annotation.frame, header.size, upright
     )
@@ -51,7 +55,10 @@ def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> lis
         counts["boxes_misframed"] += len(rects)
         return list(rects)
     counts["boxes_rescaled"] += len(rects)
-    x, y = image[0] / frame[0], image[1] / frame[1]
+    return _scaled(rects, image[0] / frame[0], image[1] / frame[1])
+
+
+def _scaled(rects: tuple[Rect, ...], x: float, y: float) -> list[Rect]:
     return [Rect(r.label, r.left * x, r.top * y, r.width * x, r.height * y) for r in rects]
 
 

@@ -91,6 +91,15 @@ def test_boxes_drawn_on_the_upright_image_are_not_turned(orientation):
         check(data, Annotation(rects, upright.size), resize=100, fit="pad")
 
 
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_boxes_from_0_to_1_are_shares_of_the_upright_image(orientation):
+    data = drawing("JPEG", orientation)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    sides = np.array(upright.size * 2)
+    rects = [Rect(r.label, *r[1:] / sides) for r in found_in(np.asarray(upright)[..., ::-1])]
+    assert not check(data, Annotation(tuple(rects), (-1, -1)), resize=100, fit="pad")
+
+
 def test_boxes_of_a_larger_copy_are_scaled_and_reported():
     rects = tuple(Rect(name, *(3 * side for side in rect[1:])) for name, rect in DRAWN.items())
     assert check(drawing("PNG", 6), Annotation(rects, (960, 600))) == {"boxes_rescaled": 3}
