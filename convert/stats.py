@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from convert import text
 from convert.picture import Shape
 
 _STEPS_PER_DOUBLING = 8
@@ -23,7 +24,14 @@ class Metrics:
     counts: Counter[str] = field(default_factory=Counter)
     latencies: Counter[int] = field(default_factory=Counter)
     """A histogram of the source's reads, on a logarithmic scale."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """An image's name for each count that `note` has raised."""
     _lap_start: float = field(default_factory=perf_counter)
+
+    def note(self, what: str, name: bytes, count: int = 1) -> None:
+        """Count something about an image that the user will be warned of."""
+        self.counts[what] += count
+        _add_examples(self.examples, {what: text.show(name)})
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to `stage`."""
@@ -78,6 +86,12 @@ class Metrics:
         return cls(defaultdict(float, fields[0]), Counter(fields[1]), Counter(dict(fields[2])))
 
 
+def _add_examples(examples: dict[str, str], more: dict[str, str]) -> None:
+    """The first name in the alphabet is kept, so that timing does not choose it."""
+    for what, name in more.items():
+        examples[what] = min(name, examples.get(what, name))
+
+
 def sums_type(images: int) -> np.dtype[Any]:
     """The narrowest that holds the pixel sums of so many images."""
     return np.min_scalar_type(255 * images).newbyteorder("<")
@@ -95,7 +109,9 @@ class RecordStats:
     sums: NDArray[np.unsignedinteger[Any]] | None = None
     squares: list[int] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    """What befell boxes, such as "boxes_clipped"."""
+    """What happened to images and boxes, such as "boxes_clipped"."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """An image's name for some of the counts."""
 
     @property
     def skipped(self) -> int:
@@ -110,6 +126,7 @@ class RecordStats:
         self.record_bytes += other.record_bytes
         self.skipped_labels.update(other.skipped_labels)
         self.counts.update(other.counts)
+        _add_examples(self.examples, other.examples)
         self.shapes = extremes(other.shapes | self.shapes)
         if other.sums is None or not pixels:
             return
@@ -141,6 +158,7 @@ class RecordStats:
             "sums_shape": None if self.sums is None else self.sums.shape,
             "squares": self.squares,
             "counts": self.counts,
+            "examples": self.examples,
         }
         return fields, b"" if self.sums is None else self.sums.astype(
             sums_type(self.written)
@@ -161,6 +179,7 @@ class RecordStats:
             pixels,
             fields["squares"],
             Counter(fields["counts"]),
+            {what: str(name) for what, name in dict(fields.get("examples", {})).items()},
         )
 
 

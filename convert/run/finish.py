@@ -15,15 +15,9 @@ from convert.labels.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import skipped_rows
+from convert.report import notices
 from convert.run.machine import Task
 from convert.stats import RecordStats
-
-_BOX_WARNINGS = {
-    "clipped": "reached past the edge of the image or of its crop, and were clipped",
-    "dropped": "had no area inside the image or its crop, and were dropped",
-    "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
-    "misframed": "come with an image size that is not the image's, and were left as they are",
-}
 
 
 def finish(task: Task, destination: Destination, out: Path, identity: dict[str, Any]) -> Manifest:
@@ -49,13 +43,14 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
                 Counter({int(label): int(n) for label, n in listed}) - saved.stats.skipped_labels
             )
     _check_written(by_split)
+    notices.warn(job, entries, total)
 
     content = Manifest.of(job.to, total, sum(labels.values(), Counter()), described)
     content.classes, content.label_values = (
         list(entries.classes or ()) or None,
         entries.label_values or None,
     )
-    content.boxes = _report_boxes(total, entries.origin) if entries.boxes else None
+    content.boxes = notices.box_counts(total) if entries.boxes else None
     content.settings, content.source, content.device = (
         identity["settings"],
         identity["list"],
@@ -89,11 +84,3 @@ def _check_written(by_split: dict[str | None, RecordStats]) -> None:
             if not number:
                 raise ConvertError(f"none of the {images} could be converted.")
             log.warning(f"none of the {images} could be converted, so it is empty.")
-
-
-def _report_boxes(total: RecordStats, origin: str) -> dict[str, int]:
-    counts = {fate: total.counts[f"boxes_{fate}"] for fate in _BOX_WARNINGS}
-    for fate, count in counts.items():
-        if count:
-            log.warning(f"{origin}: boxes that {_BOX_WARNINGS[fate]}: {count:,}.")
-    return counts

@@ -28,6 +28,7 @@ from convert.output import attempts, checkpoint
 from convert.output.checkpoint import Checkpoint
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
+from convert.report import notices
 from convert.run.buckets import Buckets
 from convert.run.devices import devices_for
 from convert.run.strategy import Strategy, choose_workers, choose_writers, most_writers
@@ -191,7 +192,8 @@ def _stats_of(batch: RecordBatch, totals: RunTotals) -> RecordStats:
         shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
         sums=batch.sums,
         squares=batch.squares,
-        counts=Counter({k: n for k, n in batch.metrics.counts.items() if k.startswith("boxes_")}),
+        counts=notices.lasting_counts(batch.metrics),
+        examples=batch.metrics.examples,
     )
 
 

@@ -1,0 +1,34 @@
+"""Warnings about images and boxes that were stored, but perhaps not as the user meant.
+
+The decoders count them. The counts go into each shard's checkpoint, so they survive a resume and
+add up over machines, and they are told once, at the end.
+"""
+
+from collections import Counter
+
+from convert.entries import Entries
+from convert.errors import log
+from convert.job import Job
+from convert.stats import Metrics, RecordStats
+
+_BOX_FATES = {
+    "clipped": "reached past the edge of the image or of its crop, and were clipped",
+    "dropped": "had no area inside the image or its crop, and were dropped",
+    "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
+    "misframed": "come with an image size that is not the image's, and were left as they are",
+}
+
+
+def lasting_counts(metrics: Metrics) -> Counter[str]:
+    """Those of a batch's counts that are about its records, and not about the run's speed."""
+    return Counter({k: n for k, n in metrics.counts.items() if k.startswith(("boxes_", "images_"))})
+
+
+def box_counts(total: RecordStats) -> dict[str, int]:
+    return {fate: total.counts[f"boxes_{fate}"] for fate in _BOX_FATES}
+
+
+def warn(job: Job, entries: Entries, total: RecordStats) -> None:
+    for fate, count in box_counts(total).items():
+        if count:
+            log.warning(f"{entries.origin}: boxes that {_BOX_FATES[fate]}: {count:,}.")
