@@ -10,9 +10,11 @@ from convert import text
 from convert.dataset.find import format_of
 from convert.errors import ConvertError
 from convert.formats import manifest
+from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.job import PathLike
 from convert.output.checkpoint import Checkpoint
+from convert.output.shard import collect
 from convert.output.workspace import LOCK, Workspace
 from convert.plan import Shard
 from convert.system import disk, signals
@@ -28,7 +30,7 @@ class Destination(Protocol):
     def check(self) -> None:
         """Before any work, refuse if the dataset could not be put here."""
 
-    def add(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+    def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         """Take the complete store in a shard's working folder. This may be done twice."""
 
     def commit(
@@ -60,8 +62,8 @@ class LocalFolder:
         if obstacle := self._obstacle():
             raise ConvertError(" ".join(obstacle))
 
-    def add(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
-        saved.collect(folder, self._work.draft / shard.path)
+    def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+        collect(kind, shard, saved, folder, self._work.draft)
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
@@ -70,6 +72,7 @@ class LocalFolder:
         if content.classes:
             files[manifest.LABELS] = [manifest.labels_file(content.classes)]
         for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
+            disk.make_folder((draft / name).parent)
             disk.replace(draft / name, pieces)
         copy = (
             None

@@ -58,8 +58,9 @@ class ShardWriter:
         self.stats.add(stats)
 
     def save(self) -> None:
-        if self.stats.done > self.saved:
-            self._record(self._writer.checkpoint())
+        """Where the writer declines, nothing is recorded."""
+        if self.stats.done > self.saved and (state := self._writer.checkpoint()) is not None:
+            self._record(state)
 
     def finish(self) -> None:
         self._state.finished = self._writer.finish()
@@ -97,7 +98,9 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
             _announce(shard, saved)
             return kind.check_unfinished(shard, place, saved.writer or {})
     if any(draft.iterdir()):  # Once one store has moved there, this one may be on its way too.
-        saved.collect(folder, place := draft / shard.path)
+        with _as_damage(place):
+            collect(kind, shard, saved, folder, draft)
+        place = draft / shard.path
     if touched := not saved.files or saved.stamps(place, saved.files) != saved.files:
         _announce(shard, saved)
     entry = ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished)
@@ -105,6 +108,15 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
     if touched:
         saved.files = saved.stamps(place)
         checkpoint.save(folder, saved)
+
+
+def collect(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
+    """Move a complete store into the draft, after the files that only its folder can give."""
+    if saved.own_files(folder / STORE) == list(saved.files or ()):  # Nothing has moved yet.
+        for name, content in kind.shard_files(shard, folder / STORE).items():
+            disk.make_folder((draft / name).parent)
+            disk.replace(draft / name, content)
+    saved.collect(folder, draft / shard.path)
 
 
 def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:

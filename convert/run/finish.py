@@ -22,6 +22,7 @@ from convert.stats import RecordStats
 
 def finish(task: Task, destination: Destination, out: Path, identity: dict[str, Any]) -> Manifest:
     job, entries, first_split = task.job, task.shards[0].entries, task.shards[0].split
+    kind = formats.get(job.to)
     total, described, skipped = RecordStats(), [], [HEADER]
     by_split, labels = (
         defaultdict[str | None, RecordStats](RecordStats),
@@ -32,7 +33,7 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
         if not saved.finished:
             raise DamageError(f"{text.show(folder / checkpoint.NAME)} has gone.")
         task.check(shard, saved, folder)
-        destination.add(shard, saved, folder)
+        destination.add(kind, shard, saved, folder)
         described.append(ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished))
         skipped.append(skipped_rows(folder, saved))
         total.add(saved.stats, pixels=False)
@@ -57,7 +58,8 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
         task.strategy.device,
     )
     content.began_on = identity["began_on"]
-    if job.split:
+    content.columns = {title: column.kind for title, column in entries.columns.items()} or None
+    if first_split is not None:
         content.splits = {
             str(name): {
                 "written": own.written,
@@ -70,7 +72,7 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
     if (first := by_split[first_split]).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
-    own_files = formats.get(job.to).side_files(job, entries, content, out)
+    own_files = kind.side_files(job, entries, content, out)
     destination.commit(
         content, files | {name: [data] for name, data in own_files.items()}, job.mean
     )
