@@ -1,8 +1,9 @@
 """Every record's split, shard and place, fixed from the job's seed before any image is read."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.catalog import FORMATS
+from convert.column import Column
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.job import MAX_SHARDS, Job
 
 _NAMES_AT_ONCE = 1 << 16
+_MOST_SPLITS = 100
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,13 @@ def _splits(
 ) -> dict[str | None, NDArray[np.uint32]]:
     if not job.split:
         return {None: order}
-    assigned = _assign_splits(entries, job.split, job.seed)[order]
+    if entries.folds:
+        _, assigned = listed_splits(entries, entries.folds)
+    elif job.split_stable or entries.groups:
+        assigned = _stable_splits(entries, job.split, job.seed)
+    else:
+        assigned = _drawn_splits(entries, job.split, job.seed)
+    assigned = assigned[order]
     return {name: order[assigned == number] for number, name in enumerate(job.split)}
 
 
@@ -86,7 +95,70 @@ def _folder(job: Job, split_name: str | None, number: int | None) -> str:
     return str(PurePosixPath(split_name or "", own))
 
 
-def _assign_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
+def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[np.uint16]]:
+    """The splits that the source names, and each entry's by its place among them.
+
+    They are in the source's order, but training comes first, since the mean is the first split's.
+    """
+    _, firsts, inverse = np.unique(_cell_hashes(folds), return_index=True, return_inverse=True)
+    if len(firsts) > _MOST_SPLITS:
+        raise ConvertError(
+            f"{entries.origin} names {len(firsts):,} different splits, and the limit is "
+            f"{_MOST_SPLITS}. To keep groups of rows together, use --group-column."
+        )
+    names = {first: _split_name(entries, folds, first) for first in sorted(firsts.tolist())}
+    spellings: dict[str, str] = {}
+    for first, name in names.items():
+        if spellings.setdefault(name.lower(), name) != name:
+            raise ConvertError(
+                f"{_where(entries, first)} is in the split {name}, but an earlier image is in "
+                f"{spellings[name.lower()]}. Spell them alike."
+            )
+    splits = sorted(spellings.values(), key=lambda name: not name.lower().startswith("train"))
+    return splits, np.array([splits.index(names[first]) for first in firsts], np.uint16)[inverse]
+
+
+def _split_name(entries: Entries, folds: Column, index: int) -> str:
+    cell = text.show(folds.text(index).strip())
+    if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", cell):
+        return f"fold{number[1]}"
+    if not cell:
+        raise ConvertError(f"{_where(entries, index)} has no split. Fill in its cell.")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", cell):
+        raise ConvertError(
+            f"{_where(entries, index)} is in the split '{cell[:60]}', which cannot name a folder. "
+            "Use a whole number, or up to 40 letters, digits, - and _ that begin with a letter."
+        )
+    return cell
+
+
+def _where(entries: Entries, index: int) -> str:
+    return f"{entries.origin}:{entries.lines[index]}: {text.show(entries.name(index))}"
+
+
+def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
+    """Each entry's split, by where the hash of its name or group falls among the shares."""
+    if groups := entries.groups:
+        if (empty := np.diff(groups.offsets) == 0).any():
+            where = _where(entries, int(empty.argmax()))
+            raise ConvertError(f"{where} has no group. Fill in its cell.")
+        hashes = _cell_hashes(groups, seed)
+    else:
+        hashes = name_hashes(entries, seed)
+    ends = np.cumsum(list(shares.values()))
+    splits = np.searchsorted(ends[:-1] / ends[-1], hashes / 2.0**64, "right").astype(np.uint16)
+    sizes = np.bincount(splits, minlength=len(shares))
+    for (name, share), size in zip(shares.items(), sizes, strict=True):
+        if not size:
+            among = text.count(len(np.unique(hashes)), "group" if groups else "image")
+            raise ConvertError(
+                f"--split {name}={share:g} would get none of the {among}. "
+                "Give it a larger share, or try another --seed."
+            )
+    return splits
+
+
+def _drawn_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
     """Each entry's split, by its place in `shares`.
 
     The images stand in a row, class by class and at random within a class. Each split in turn
@@ -123,15 +195,26 @@ def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | 
 
     People repeat lines to weigh a class up, and such an image must not land in two splits.
     """
-    hashes = np.empty(len(entries), np.uint64)
-    for start, stop in pairwise([*range(0, len(entries), _NAMES_AT_ONCE), len(entries)]):
-        names = bytes(entries.names[entries.offsets[start] : entries.offsets[stop] - 1]).split(
-            b"\0"
-        )
-        if len(names) != stop - start:  # A store's keys may hold a NUL.
-            names = [entries.name(index) for index in range(start, stop)]
-        hashes[start:stop] = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
+    hashes = name_hashes(entries)
     if np.diff(np.sort(hashes)).all():
         return np.arange(len(entries), dtype=np.uint32), None
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return np.sort(firsts).astype(np.uint32), firsts[inverse]
+
+
+def name_hashes(entries: Entries, seed: int = 0) -> NDArray[np.uint64]:
+    """Stable splits follow from these, so no release may change them."""
+    hashes = np.empty(len(entries), np.uint64)
+    for start, stop in pairwise([*range(0, len(entries), _NAMES_AT_ONCE), len(entries)]):
+        packed = bytes(entries.names[entries.offsets[start] : entries.offsets[stop] - 1])
+        if len(names := packed.split(b"\0")) != stop - start:  # A store's keys may hold a NUL.
+            names = [entries.name(index) for index in range(start, stop)]
+        hashes[start:stop] = np.fromiter(
+            map(xxhash.xxh3_64_intdigest, names, repeat(seed)), np.uint64
+        )
+    return hashes
+
+
+def _cell_hashes(column: Column, seed: int = 0) -> NDArray[np.uint64]:
+    cells = (column.texts[start:end].strip() for start, end in pairwise(column.offsets.data))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, cells, repeat(seed)), np.uint64, len(column))

@@ -1,15 +1,19 @@
 """--split: which image goes where, and what a split dataset of Caffe stores looks like."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Blob, cli, make_set, manifest, pixels, records
+from support import Blob, cli, make_set, manifest, pixels, records, write_list
 
 import convert
 from convert import ConvertError, Job
+from convert.column import ColumnBuilder
 from convert.entries import Entries
 from convert.plan import make_plan
+from convert.run.selection import advise, select
 
 SHARES = {"train": 0.7, "val": 0.2, "test": 0.1}
 
@@ -67,6 +71,138 @@ def test_each_split_has_its_own_shards_and_numbers():
 def test_a_split_that_would_be_empty_is_refused():
     with pytest.raises(ConvertError, match=r"test=0\.1 would get none of the 3 images"):
         plan([0, 0, 0])
+
+
+def listed(names, labels=None, **columns):
+    packed = "".join(f"{name}\0" for name in names).encode()
+    labels = np.array(labels or [0] * len(names), np.int32)
+    entries = Entries.pack("list", packed, labels, np.arange(1, len(names) + 1, dtype="u4"))
+    return replace(entries, **{k: ColumnBuilder().extend(v).build() for k, v in columns.items()})
+
+
+def placed(entries, **options):
+    """Each chosen name's split, after the steps that come before a run."""
+    job, entries = select(Job("", "", "out", **options), entries)
+    advise(job, shards := make_plan(job, entries, None), None)
+    return {entries.name(i).decode(): shard.split for shard in shards for i in shard.order}
+
+
+@given(st.sets(st.integers(0, 599), max_size=200), st.integers(0, 2**32 - 1))
+def test_a_stable_split_moves_no_image_when_others_change(removed, seed):
+    stable = {"split": SHARES, "split_stable": True, "seed": seed}
+    before = placed(listed(range(600)), **stable)
+    names = [name for name in range(650, -1, -1) if name not in removed]
+    after = placed(listed(names, [name % 2 for name in names]), shuffle=True, **stable)
+    assert all(before.get(name, split) == split for name, split in after.items())
+
+
+def test_a_stable_split_has_about_its_shares_and_follows_the_seed():
+    found = placed(listed(range(5000)), split=SHARES, split_stable=True)
+    for name, share in SHARES.items():
+        assert list(found.values()).count(name) / 5000 == pytest.approx(share, abs=0.02)
+    # No release may move these.
+    assert [n for n in range(30) if found[str(n)] == "val"] == [4, 5, 6, 10, 15, 20, 26]
+    assert found != placed(listed(range(5000)), split=SHARES, split_stable=True, seed=1)
+
+
+def test_groups_stay_together_and_do_not_move():
+    def by_group(count):
+        entries = listed(range(count), groups=[f"p{n % 40}" for n in range(count)])
+        found = placed(entries, split=SHARES, group_column="patient")
+        return {(int(name) % 40, split) for name, split in found.items()}
+
+    assert len(by_group(400)) == 40
+    assert by_group(400) == by_group(50)
+
+
+def test_the_list_names_the_splits_and_training_comes_first():
+    entries = listed("abcde", folds=["val", " train", "3", "train", "3.0"])
+    job, _ = select(Job("", "", "out", split_column="fold"), entries)
+    assert list(job.split.items()) == [("train", 0.4), ("val", 0.2), ("fold3", 0.4)]
+    assert placed(entries) == {"a": "val", "b": "train", "c": "fold3", "d": "train", "e": "fold3"}
+    assert set(placed(listed(range(10), folds=["train"] * 10), split=SHARES).values()) == {*SHARES}
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"folds": ["val", "../up"]}, {}, r"list:2: b is in the split '\.\./up', which cannot"),
+        ({"folds": ["val", None]}, {}, "list:2: b has no split"),
+        ({"folds": ["val", "Val"]}, {}, "list:2: b is in the split Val, but an earlier"),
+        ({"folds": ["val", "x"]}, {"split": SHARES}, r"splits of its own \(val, x\)"),
+        ({"groups": ["p", None]}, {"split": SHARES}, "list:2: b has no group"),
+        ({"groups": ["p", "p"]}, {"split": SHARES}, "would get none of the 1 group"),
+    ],
+)
+def test_cells_that_make_no_splits_are_refused(columns, options, message):
+    with pytest.raises(ConvertError, match=message):
+        placed(listed("ab", **columns), **options)
+
+
+def test_a_missing_class_and_a_name_in_two_splits_are_warned_of(caplog):
+    entries = listed("abca", [0, 1, 0, 0], folds=["train", "train", "val", "val"])
+    placed(replace(entries, classes=("cat", "dog")))
+    assert caplog.messages == [
+        "the split val has no image of 1 of the 2 classes: dog.",
+        "list:1: a is listed again, and lands in another split too (1 such image in all).",
+    ]
+
+
+def test_only_a_plain_split_says_that_it_is_drawn_again(caplog):
+    caplog.set_level("INFO", "convert")
+    placed(listed(range(100)), split=SHARES, split_stable=True)
+    assert not caplog.messages
+    placed(listed(range(100)), split=SHARES)
+    assert ["--split-stable" in message for message in caplog.messages] == [True]
+
+
+def test_subsets_are_seeded_nested_and_fall_in_every_split():
+    entries = listed(range(1000), [0] * 900 + [1] * 95 + [2] * 5)
+    few, more = (list(map(int, placed(entries, limit=limit))) for limit in (50, 200))
+    assert (len(few), len(more)) == (50, 200)
+    assert few == sorted(set(few) & set(more))
+    assert few != list(map(int, placed(entries, limit=50, seed=1)))
+    assert len(placed(entries, limit=2**63)) == len(placed(entries, max_per_class=2**63)) == 1000
+    balanced = [int(name) for name in placed(entries, max_per_class=20)]
+    assert np.bincount(entries.labels[balanced]).tolist() == [20, 20, 5]
+    assert len(placed(entries, max_per_class=20, limit=30).keys() & map(str, balanced)) == 30
+    stable = {"split": SHARES, "split_stable": True}
+    assert placed(entries, limit=100, **stable).items() < placed(entries, **stable).items()
+    with pytest.raises(ConvertError, match="--max-per-class needs classes"):
+        placed(replace(entries, labelled=False), max_per_class=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_excluded_names_are_left_out_however_the_file_was_saved(tmp_path, caplog, encoding):
+    (path := tmp_path / "drop").write_bytes("é 1\r\n\r\n.\\d\\2 \r\ngone\r\n 3".encode(encoding))
+    assert list(placed(listed(["é 1", "d/2", " 3", "3", "4"]), exclude=path)) == ["3", "4"]
+    assert caplog.messages == [f"{path}:4: gone is not in list (1 such name in all)."]
+
+
+def test_an_exclusion_of_nothing_or_of_everything(tmp_path):
+    (path := tmp_path / "drop").write_text("")
+    assert list(placed(listed("ab"), exclude=path)) == ["a", "b"]
+    for content, message in (("a 0\n", "drop:1: a 0 is not in list, nor"), ("a\nb", "leaves none")):
+        path.write_text(content)
+        with pytest.raises(ConvertError, match=message):
+            placed(listed("ab"), exclude=path)
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_overwriting_counts_the_images_that_move(tmp_path, stable):
+    images, out = make_set(tmp_path, 40, size=(8, 8)), tmp_path / "out"
+    job = Job(images.root, images.list, out, split=SHARES, split_stable=stable, workers=1)
+
+    def run(count):
+        write_list(images.list, images.names[:count], images.labels[:count])
+        warnings = convert.convert_imageset(replace(job, overwrite=True)).warnings
+        found = {key[9:]: split for split in SHARES for key, _ in records(out / split)}
+        return found, [warning.split()[2] for warning in warnings if "moves" in warning]
+
+    (before, _), (after, said) = run(39), run(40)
+    moved = sum(after[name] != split for name, split in before.items())
+    assert (moved == 0) == stable
+    assert said == ([] if stable else [str(moved)])
 
 
 @pytest.fixture(scope="module")
