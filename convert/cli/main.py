@@ -13,6 +13,7 @@ from typing import NoReturn
 import click
 
 from convert import text
+from convert.cli.audit import audit
 from convert.cli.command import say
 from convert.cli.datasets import export, inspect, mean, merge, verify
 from convert.cli.doctor import doctor
@@ -30,7 +31,7 @@ _MAGICK = re.compile(
 )
 
 
-@click.group(commands=[imageset, run, merge, inspect, verify, export, mean, doctor])
+@click.group(commands=[imageset, run, merge, inspect, verify, audit, export, mean, doctor])
 @click.version_option(package_name="convert", message="convert %(version)s")
 def commands() -> None:
     """\b

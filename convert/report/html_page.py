@@ -1,10 +1,7 @@
-"""The HTML report: one page with no scripts, which loads nothing else."""
+"""The HTML report of a conversion."""
 
-import base64
 import contextlib
 import csv
-import html
-import io
 import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,34 +10,12 @@ from convert import text
 from convert.dataset.records import open_records
 from convert.formats import manifest
 from convert.report import sheet
+from convert.report.markup import Markup, page, picture, tag
 from convert.report.result import Result
 from convert.report.summary import stage_table
 
 _MOST_CLASSES, _MOST_SKIPPED, _THUMBNAILS = 1000, 1000, 18
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
-  color: #1c2128; overflow-wrap: anywhere }
-h1 { font-size: 1.5rem } h2 { font-size: 1.1rem; margin-top: 2rem }
-table { border-collapse: collapse; width: 100% } th { text-align: left }
-td, th { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #e3e6ea }
-.bar { background: #2f6fba; height: .8rem; min-width: 1px } td:has(.bar) { width: 40% }
-.verdict { background: #eef4fb; padding: .8rem 1rem; border-left: 4px solid #2f6fba }
-.scroll { max-height: 22rem; overflow: auto } .row { display: flex; flex-wrap: wrap; gap: 1rem }
-figure { margin: 0; font-size: .8rem } .thumbnail { width: 128px }
-.thumbnail img { width: 128px; height: 128px; object-fit: contain; background: #f2f4f6 }
-svg { max-width: 100% } svg text { font-size: 11px; fill: #57606a }
-"""
-
-
-class Markup(str):
-    """Text that is HTML already. Any other string is escaped on its way into the page."""
-
-
-def tag(name: str, /, *content: str, **attributes: object) -> Markup:
-    pairs = "".join(f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items())
-    inner = "".join(part if isinstance(part, Markup) else html.escape(part) for part in content)
-    return Markup(f"<{name}{pairs}>" + ("" if name in ("img", "meta") else f"{inner}</{name}>"))
 
 
 def render(result: Result) -> str:
@@ -59,21 +34,11 @@ def render(result: Result) -> str:
         "Sample records": _thumbnails(out) if content else [],
         "Skipped files": _skipped(out, result.skipped) if content else [],
     }
-    body = [tag("h1", title), tag("p", headline)]
+    body = [tag("p", headline)]
     body += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
     for heading, parts in sections.items():
         body += [tag("h2", heading), *parts] if parts else []
-    policy = {"http-equiv": "Content-Security-Policy"}
-    head = (
-        tag("meta", charset="utf-8"),
-        tag(
-            "meta", **policy, content="default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-        ),
-        tag("meta", name="viewport", content="width=device-width"),
-        tag("title", title),
-        tag("style", Markup(_STYLE)),
-    )
-    return "<!doctype html>\n" + tag("html", tag("head", *head), tag("body", *body), lang="en")
+    return page(title, body)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
@@ -140,15 +105,9 @@ def _thumbnails(out: Path) -> list[Markup]:
     figures = []
     with contextlib.closing(open_records(out)) as records:
         for index in sheet.spread(len(records), _THUMBNAILS):
-            labels, jpeg = records.labels(index), io.BytesIO()
-            sheet.thumbnail(records.rgb(index), labels, 128).save(jpeg, "JPEG", quality=85)
-            source = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
-            caption = tag(
-                "figcaption", tag("b", sheet.caption(labels)), " ", text.show(labels.name)
-            )
-            figures.append(
-                tag("figure", tag("img", src=source, alt=""), caption, class_="thumbnail")
-            )
+            labels = records.labels(index)
+            caption = tag("b", sheet.caption(labels)), " ", text.show(labels.name)
+            figures.append(picture(records.rgb(index), labels, *caption))
     return [tag("div", *figures, class_="row")]
 
 

@@ -37,11 +37,18 @@ def caption(labels: Labels) -> str:
     return text.show(labels.name.rpartition(b"/")[2]) if labels.label is None else str(labels.label)
 
 
+def eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+    """Floats have no fixed range, so theirs is stretched."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    finite = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+    stretched: NDArray[np.float64] = (finite - finite.min()) * (255 / (np.ptp(finite) or 1))
+    return stretched.round().astype(np.uint8)
+
+
 def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
     """The image with its boxes drawn, its longer edge `side` pixels long."""
-    if pixels.dtype != np.uint8:  # Floats have no fixed range, so theirs is stretched.
-        finite = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
-        pixels = ((finite - finite.min()) * (255 / (np.ptp(finite) or 1))).round().astype(np.uint8)
+    pixels = eight_bit(pixels)
     height, width, channels = pixels.shape
     image = Image.fromarray(pixels[:, :, :3] if channels >= 3 else pixels[:, :, 0]).convert("RGB")
     scale = side / max(width, height)

@@ -1,0 +1,69 @@
+"""`convert audit`."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from convert import text
+from convert.cli.command import Command, say, switch, value
+from convert.cli.datasets import WORKERS
+from convert.errors import UsageError
+from convert.job import local_path
+from convert.report.result import is_page
+
+
+@click.command(
+    cls=Command,
+    params=[
+        value("--report", "FILE.html", "Also show the copies side by side, worst first."),
+        value("--list", "FILE", "Also write the names to drop, for --exclude."),
+        switch("--json", "Print the summary as JSON, with every group of copies."),
+        WORKERS,
+    ],
+    short_help="Find duplicates, and leaks between splits.",
+)
+@click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
+def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> None:
+    """\b
+    Examples:
+      convert audit --report audit.html photos_lmdb
+      convert audit --list drop.txt train_lmdb val_lmdb
+
+    Finds exact and near copies, copies in different splits or datasets, copies with different
+    labels, and blank images. It changes no dataset.
+    """
+    from convert.commands.audit import findings, output, page
+    from convert.commands.audit.search import Collection
+    from convert.dataset.find import find_all
+
+    report, names = (
+        None if options[name] is None else Path(local_path(f"--{name}", options[name]))
+        for name in ("report", "list")
+    )
+    if report and not is_page(report):
+        raise UsageError(f"--report is {os.fspath(report)!r}. Give a name that ends in .html.")
+    infos = [info for dataset in datasets for info in find_all(dataset)]
+    with contextlib.closing(Collection(infos)) as collection:
+        output.check_outputs(collection, report, names)
+        found = findings.audit(collection, workers, show_progress=True)
+        click.echo(
+            json.dumps(output.as_json(found), indent=1)
+            if options["json"]
+            else output.as_text(found)
+        )
+        if names:
+            dropped = output.names_to_drop(found)
+            output.save(names, b"".join(name + b"\n" for name in dropped))
+            say(
+                f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}."
+                + (" To drop them, convert again with --exclude and that file." if dropped else "")
+            )
+        if report:
+            output.save(report, page.render(found).encode())
+            say(f"Wrote the report to {text.show(report)}.")
+        elif (found.groups or found.blanks) and not (names or options["json"]):
+            say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")

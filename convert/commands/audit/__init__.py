@@ -1,0 +1,1 @@
+"""`convert audit`: copies, leaks between splits, conflicting labels and blank images."""

@@ -1,0 +1,142 @@
+"""What the copies mean for training: which leak, which disagree, and which one to keep."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from convert import text
+from convert.commands.audit.search import Collection, Signatures, find_copies, read_signatures
+from convert.errors import ConvertError
+from convert.formats.record import Labels
+
+# The words in a split's name, or else in a dataset's, in the order in which their copies are kept.
+_PURPOSES = ("test", "val|dev|eval|hold", "train")
+_UNKNOWN_PURPOSE = 1.5
+_RELEASE_EVERY = 512
+
+
+class Part(NamedTuple):
+    """A split, or a dataset that has none. Copies in two parts are a leak."""
+
+    title: str
+    dataset: str
+    split: str | None
+    numbers: range
+    preference: tuple[float, int]
+    """The copy in the part with the lowest is kept."""
+
+
+class Member(NamedTuple):
+    """A record that the audit has something to say of."""
+
+    number: int
+    part: Part
+    labels: Labels
+    digest: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Copies of one image."""
+
+    members: list[Member]
+    """The first is the one to keep."""
+    leaks: bool
+    conflicts: bool
+    """Their labels differ."""
+
+    @property
+    def exact_copies(self) -> int:
+        return len(self.members) - len({member.digest for member in self.members})
+
+    @property
+    def near_copies(self) -> int:
+        return len(self.members) - 1 - self.exact_copies
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The result of an audit."""
+
+    collection: Collection
+    signatures: Signatures
+    parts: list[Part]
+    groups: list[Group]
+    """The worst come first."""
+    blanks: list[Member]
+
+
+def audit(collection: Collection, workers: int, show_progress: bool) -> Findings:
+    parts = _parts(collection)
+    if not parts:
+        raise ConvertError(f"{text.show(collection.datasets[0].info.path)} holds no records.")
+    signatures = read_signatures(collection, workers, show_progress)
+    firsts = find_copies(collection, signatures, workers, show_progress)
+
+    def members(numbers: Sequence[int]) -> list[Member]:
+        found = []
+        for number in numbers:
+            part = parts[bisect_right(parts, number, key=lambda part: part.numbers.start) - 1]
+            digest = signatures.digests.item(number)
+            found.append(Member(number, part, _labels(collection, number), digest))
+            if len(found) % _RELEASE_EVERY == 0:
+                collection.release()
+        return found
+
+    by_first: dict[int, list[Member]] = {}
+    for member in members(np.flatnonzero(np.bincount(firsts)[firsts] > 1).tolist()):
+        by_first.setdefault(firsts.item(member.number), []).append(member)
+    groups = list(map(_group, by_first.values()))
+    groups.sort(key=lambda group: (not group.leaks, not group.conflicts, -len(group.members)))
+    blanks = members(np.flatnonzero(signatures.blank).tolist())
+    return Findings(collection, signatures, parts, groups, blanks)
+
+
+def _parts(collection: Collection) -> list[Part]:
+    parts = []
+    for records, start in zip(collection.datasets, collection.starts, strict=False):
+        path, splits = records.info.path, records.splits
+        dataset = text.show(path)
+        for split, own in splits.items() or [(None, range(len(records)))]:
+            title = dataset
+            if split and len(collection.datasets) == 1:
+                title = text.show(split)
+            elif split and len(splits) > 1:
+                title = f"{dataset} ({text.show(split)})"
+            numbers = range(start + own.start, start + own.stop)
+            preference = _purpose(split or path.absolute().name), len(own)
+            parts += [Part(title, dataset, split, numbers, preference)] if own else []
+    return parts
+
+
+def _purpose(name: str) -> float:
+    found = (re.search(f"(?<![a-z])({words})", name.lower()) for words in _PURPOSES)
+    return max((rank for rank, match in enumerate(found) if match), default=_UNKNOWN_PURPOSE)
+
+
+def _labels(collection: Collection, number: int) -> Labels:
+    records, index = collection.locate(number)
+    labels, classes = records.labels(index), records.classes or ()
+    if labels.class_name is None and labels.label in range(len(classes)) and not labels.values:
+        return labels._replace(class_name=classes[labels.label or 0])
+    return labels
+
+
+def _group(members: list[Member]) -> Group:
+    members.sort(key=lambda member: member.part.preference)
+    leaks = len({member.part.numbers for member in members}) > 1
+    return Group(members, leaks, _disagree([member.labels for member in members]))
+
+
+def _disagree(labels: list[Labels]) -> bool:
+    """Two datasets may number their classes differently, so names count where all have them."""
+    boxes = {tuple(sorted(r.label for r in one.rects)) for one in labels if one.rects is not None}
+    values = {one.values for one in labels if one.values}
+    single = [one for one in labels if one.label is not None or one.class_name is not None]
+    named = all(one.class_name is not None for one in single)
+    classes = {one.class_name if named else one.label for one in single} - {None}
+    return max(len(boxes), len(values), len(classes)) > 1

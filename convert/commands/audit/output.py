@@ -1,0 +1,177 @@
+"""An audit's findings as a summary, as JSON, and as a list for --exclude."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.commands.audit.findings import Findings, Member, Part
+from convert.commands.audit.search import Collection
+from convert.errors import ConvertError, UsageError, log
+from convert.system import disk
+
+VERSION = 1
+
+
+def leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
+    """Two parts, and how many images of the first have a copy in the second. The first is the
+    one that is likelier to be for evaluation."""
+    counts = Counter[tuple[Part, Part]]()
+    for group in findings.groups:
+        own = list(Counter(member.part for member in group.members).items())
+        for at, (part, images) in enumerate(own):
+            for other, _ in own[at + 1 :]:
+                counts[part, other] += images
+    return [(*parts, images) for parts, images in counts.most_common()]
+
+
+def totals(findings: Findings) -> dict[str, int]:
+    groups = findings.groups
+    return {
+        "records": len(findings.collection),
+        "exact_copies": sum(group.exact_copies for group in groups),
+        "near_copies": sum(group.near_copies for group in groups),
+        "leaking_groups": sum(group.leaks for group in groups),
+        "conflicting_groups": sum(group.conflicts for group in groups),
+        "blank_images": len(findings.blanks),
+    }
+
+
+def headline(findings: Findings) -> str:
+    parts = ", ".join(f"{len(part.numbers):,} in {part.title}" for part in findings.parts)
+    records = text.count(len(findings.collection), "record")
+    if len(findings.parts) == 1:
+        return f"Audited {records} in {findings.parts[0].title}."
+    return f"Audited {records}: {parts}."
+
+
+def summary_rows(findings: Findings) -> list[tuple[str, str]]:
+    found = totals(findings)
+    copies = (
+        f"{found['exact_copies']:,} exact and {found['near_copies']:,} near, "
+        f"of {text.count(len(findings.groups), 'image')}"
+    )
+    rows = [("Copies", copies if findings.groups else "none")]
+    leaked = [
+        f"{images:,} of the {text.count(len(part.numbers), 'image')} in {part.title} "
+        f"({images / len(part.numbers):.1%}) {'has' if images == 1 else 'have'} a copy in "
+        f"{other.title}"
+        for part, other, images in leaks(findings)
+    ]
+    if len(findings.parts) > 1:
+        rows += [("" if at else "Leaks", line) for at, line in enumerate(leaked or ["none"])]
+    conflicts, blanks = found["conflicting_groups"], found["blank_images"]
+    differing = f"the copies of {text.count(conflicts, 'image')} have different labels"
+    rows.append(("Conflicts", differing if conflicts else "none"))
+    return [*rows, ("Blank", text.count(blanks, "image") if blanks else "none")]
+
+
+def as_text(findings: Findings) -> str:
+    rows = (f"  {title:<11}{said}" for title, said in summary_rows(findings))
+    return "\n".join([headline(findings), *rows])
+
+
+def as_json(findings: Findings) -> dict[str, Any]:
+    return {
+        "format_version": VERSION,
+        **totals(findings),
+        "parts": [_place(part) | {"records": len(part.numbers)} for part in findings.parts],
+        "leaks": [
+            _place(part) | {"images": images, "copies_in": _place(other)}
+            for part, other, images in leaks(findings)
+        ],
+        "groups": [
+            {
+                "exact": not group.near_copies,
+                "leaks": group.leaks,
+                "conflicts": group.conflicts,
+                "records": list(map(_record, group.members)),
+            }
+            for group in findings.groups
+        ],
+        "blank": list(map(_record, findings.blanks)),
+    }
+
+
+def _place(part: Part) -> dict[str, Any]:
+    return {"dataset": part.dataset, "split": part.split}
+
+
+def _record(member: Member) -> dict[str, Any]:
+    labels = member.labels
+    boxes = None if labels.rects is None else [rect.label for rect in labels.rects]
+    return _place(member.part) | {
+        "index": member.number - member.part.numbers.start,
+        "name": labels.name.decode("utf-8", "backslashreplace"),
+        "label": boxes if boxes is not None else list(labels.values) or labels.label,
+        "class": labels.class_name,
+    }
+
+
+def check_outputs(collection: Collection, report: Path | None, names: Path | None) -> None:
+    """A slip in these paths must harm no dataset, nor show only after an hour of reading."""
+    if report and names and report.resolve() == names.resolve():
+        raise UsageError("--report and --list name the same file.")
+    for option, path in (("--report", report), ("--list", names)):
+        if path is None:
+            continue
+        for info in (records.info for records in collection.datasets):
+            if path.resolve().is_relative_to(info.folder):
+                raise UsageError(
+                    f"{option} {text.show(path)} is inside the dataset {text.show(info.path)}. "
+                    "Name a file outside it."
+                )
+        if path.is_dir() or not disk.nearest_existing(path.absolute().parent).is_dir():
+            raise UsageError(f"{option} {text.show(path)} cannot be a file. Name another.")
+    for records in collection.datasets if names else ():
+        if len(records) and not records.labels(0).name:
+            raise ConvertError(
+                f"{text.show(records.info.path)} keeps no names, so --list has none to write. "
+                "Audit the same images in another format."
+            )
+
+
+def names_to_drop(findings: Findings) -> list[bytes]:
+    """All but one of each group. --exclude drops every image that has a name, so one that a kept
+    record of the same dataset has too is left off."""
+    dropped = sorted(
+        (member for group in findings.groups for member in group.members[1:]),
+        key=lambda member: member.number,
+    )
+    hashes, starts = findings.signatures.names, findings.collection.starts
+    numbers = np.array([member.number for member in dropped], np.int64)
+    kept, listed = np.ones(len(hashes), np.bool_), np.ones(len(dropped), np.bool_)
+    kept[numbers] = False
+    for start, stop in pairwise(starts):
+        own = (start <= numbers) & (numbers < stop)
+        listed[own] = ~np.isin(hashes[numbers[own]], hashes[start:stop][kept[start:stop]])
+    _warn(dropped, ~listed, "is not listed, since a record that stays has the same name")
+    broken = np.array([len(member.labels.name.splitlines()) != 1 for member in dropped], np.bool_)
+    _warn(dropped, listed & broken, "is not listed, since its name does not fit on a line")
+    listed &= ~broken
+    _warn(
+        dropped,
+        listed & np.isin(hashes[numbers], hashes[kept]),
+        "is listed, but a record that should stay in another dataset has the same name. "
+        "Do not give the list to that dataset's conversion",
+    )
+    return list(dict.fromkeys(dropped[at].labels.name for at in np.flatnonzero(listed)))
+
+
+def _warn(members: Sequence[Member], which: NDArray[np.bool_], problem: str) -> None:
+    if which.any():
+        first, count = members[int(which.argmax())], text.count(int(which.sum()), "such record")
+        log.warning(
+            f"{text.show(first.labels.name)} of {first.part.title} {problem} ({count} in all)."
+        )
+
+
+def save(path: Path, content: bytes) -> None:
+    with disk.writing(path):
+        disk.make_folder(path.absolute().parent)
+        path.write_bytes(content)  # In place, as it may be a link or /dev/stdout.

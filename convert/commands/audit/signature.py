@@ -1,0 +1,128 @@
+"""What makes two images copies: a fingerprint proposes a pair, and their thumbnails confirm it."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from convert.decode.header import read_header
+from convert.decode.pixels import decode, with_channel_axis
+from convert.formats.record import Image
+from convert.picture import Pixels
+from convert.report.sheet import eight_bit
+
+WORDS = 4
+"""A fingerprint has this many, of 64 bits each."""
+_FINGERPRINT_SIDE, _FREQUENCIES = 32, 12
+_THUMBNAIL_SIDE, _LEAST_SIDE = 96, 16
+_BLANK_RANGE = 12
+LEAST_CORRELATION = 0.9
+_MOST_DIFFERENCE, _MOST_GAIN = 48, 1.5
+
+
+def _projection() -> NDArray[np.float32]:
+    """Random directions among the low frequencies, of which each gives one bit.
+
+    The share of bits in which two images differ is then the angle between them. Photographs are
+    much alike in their lowest frequencies, so each is weighted by its height.
+    """
+    down, across = np.indices((_FREQUENCIES, _FREQUENCIES)).reshape(2, -1, 1)
+    directions = np.random.RandomState(0).standard_normal((_FREQUENCIES**2, 64 * WORDS))
+    weighted: NDArray[np.float32] = (directions * np.hypot(down, across)).astype(np.float32)
+    return weighted
+
+
+_PROJECTION = _projection()
+
+
+class Thumbnail(NamedTuple):
+    """An image squashed to a small square."""
+
+    pixels: Pixels
+    side: int
+    """The finest at which to compare it. In detail near its own pixels, copies differ."""
+
+
+def digest(image: Image) -> int:
+    """The same for exact copies: those whose stored bytes are the same."""
+    if (pixels := image.pixels) is None:
+        return xxhash.xxh3_64_intdigest(image.file or b"")
+    # In the order in which they lie, which spares a slow copy of planes.
+    stored = pixels.transpose(np.argsort(pixels.strides)[::-1])
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(stored).data, len(pixels))
+
+
+def fingerprint(image: Image) -> bytes | None:
+    """Bits that change little with compression, size or brightness. None for a blank image."""
+    small = _squashed(_pixels(image, 2 * _FINGERPRINT_SIDE, gray=True), _FINGERPRINT_SIDE)
+    if np.ptp(small) <= _BLANK_RANGE and _is_blank(image):
+        return None
+    low = cv2.dct(small[:, :, 0].astype(np.float32))[:_FREQUENCIES, :_FREQUENCIES]
+    return np.packbits(low.ravel() @ _PROJECTION > 0).tobytes()
+
+
+def thumbnail(image: Image) -> Thumbnail:
+    pixels = _pixels(image, 4 * _THUMBNAIL_SIDE, gray=False)
+    side = np.clip(min(pixels.shape[:2]) // 2, _LEAST_SIDE, _THUMBNAIL_SIDE)
+    return Thumbnail(_squashed(pixels, _THUMBNAIL_SIDE), int(side))
+
+
+def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
+    """Whether their detail agrees, and no spot differs by much once their brightness is equal."""
+    side = min(one.side, other.side)
+    first, second = (_squashed(thumb.pixels, side) for thumb in (one, other))
+    first_gray, second_gray = _gray(first), _gray(second)
+    if correlation(first_gray, second_gray) < LEAST_CORRELATION:
+        return False
+    gain = first_gray.std() / second_gray.std()
+    offset = first_gray.mean() - gain * second_gray.mean()
+    if _is_gray(first) or _is_gray(second):
+        first, second = first_gray, second_gray
+    difference = cv2.blur(first - (gain * second + offset), (2, 2))
+    return bool(1 / _MOST_GAIN < gain < _MOST_GAIN and np.abs(difference).max() <= _MOST_DIFFERENCE)
+
+
+def correlation(first: Pixels, second: Pixels) -> float:
+    """Of the edges in two gray images. Their shading alone is alike in too many photographs."""
+    a, b = (
+        np.concatenate([np.diff(gray.astype(np.float32), axis=axis).ravel() for axis in (0, 1)])
+        for gray in (first, second)
+    )
+    return float(a @ b / (np.sqrt((a @ a) * (b @ b)) or 1))
+
+
+def _pixels(image: Image, least_side: int | None, gray: bool) -> Pixels:
+    """Upright, as B, G, R. A JPEG is decoded smaller, as long as it keeps `least_side`."""
+    if image.pixels is not None:
+        pixels = eight_bit(image.rgb())
+        pixels = pixels[:, :, :3] if pixels.shape[2] >= 3 else pixels[:, :, :1]
+        if pixels.shape[2] == 1:
+            return pixels
+        return with_channel_axis(
+            cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
+        )
+    header = read_header(data := bytes(image.file or b""))
+    reduction = next((r for r in (8, 4, 2) if least_side and min(header.size) >= r * least_side), 1)
+    return decode(data, header, gray, reduction)
+
+
+def _squashed(pixels: Pixels, side: int) -> Pixels:
+    return with_channel_axis(cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA))
+
+
+def _gray(pixels: Pixels) -> Pixels:
+    if pixels.shape[2] == 1:
+        return pixels
+    return with_channel_axis(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY))
+
+
+def _is_gray(pixels: Pixels) -> bool:
+    return bool((pixels == pixels[:, :, :1]).all())
+
+
+def _is_blank(image: Image) -> bool:
+    """At full size, since fine print and small marks vanish in a thumbnail."""
+    channels = cv2.split(_pixels(image, None, gray=False))
+    return all(np.ptp(channel) <= _BLANK_RANGE for channel in channels)

@@ -1,0 +1,193 @@
+"""convert audit, on datasets with copies planted in them."""
+
+import json
+import shutil
+
+import cv2
+import lmdb
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Datum, cli, photo, records
+
+import convert
+from convert import ConvertError, Job
+from convert.cli.audit import audit
+from convert.commands.audit import matching, signature
+from convert.formats.record import Image
+
+HOSTILE = "<b>&'x.jpg"
+
+
+def picture(seed):
+    """Shapes on smooth colour: a copy is known by its edges."""
+    image, random = photo(seed, 160, 120) // 4 * 3, np.random.RandomState(seed)
+    for x, y, radius, *colour in random.randint(5, [160, 120, 25, 220, 220, 220], (12, 6)).tolist():
+        cv2.circle(image, (x, y), radius, colour, -1)
+    return image
+
+
+def jpeg(image, quality=95):
+    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+
+
+def run(*words):
+    words = [*map(str, words), "--workers=2"]
+    return CliRunner().invoke(audit, words, standalone_mode=False, catch_exceptions=False).stdout
+
+
+def found(*datasets):
+    return json.loads(run("--json", *datasets))
+
+
+def groups(report):
+    return [[record["name"] for record in group["records"]] for group in report["groups"]]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder, marked = tmp_path_factory.mktemp("audit"), np.full((600, 600, 3), 255, np.uint8)
+    marked[300:302, 300:302] = 0
+    files = {f"{n}.jpg": (jpeg(picture(n)), n % 2, "train") for n in range(12)} | {
+        "exact.jpg": (jpeg(picture(0)), 0, "train"),
+        "rough.jpg": (jpeg(picture(1), 50), 1, "val"),
+        "half.jpg": (jpeg(cv2.resize(picture(1), (80, 60))), 1, "train"),
+        HOSTILE: (jpeg(cv2.convertScaleAbs(picture(2), alpha=1.1)), 1, "train"),
+        "alone.jpg": (jpeg(picture(99)), 0, "val"),
+        "black.jpg": (jpeg(picture(0) * 0), 0, "train"),
+        "black-too.jpg": (jpeg(picture(0) * 0), 1, "val"),
+        "marked.jpg": (jpeg(marked), 0, "val"),
+    }
+    for name, (content, _, _) in files.items():
+        (folder / name).write_bytes(content)
+    for part in ("train", "val", "all"):
+        lines = (f"{name} {row[1]}\n" for name, row in files.items() if part in (row[2], "all"))
+        (folder / f"{part}.txt").write_text("".join(lines))
+    for part in ("train", "val"):
+        convert.convert_imageset(job(folder, part, folder / "both" / part, encoded=True))
+    return folder
+
+
+def job(source, part, out, **options):
+    return Job(source, source / f"{part}.txt", out, workers=1, device="cpu", **options)
+
+
+def test_it_finds_copies_leaks_conflicts_and_blanks_worst_first(source):
+    report = found(source / "both")
+    assert groups(report) == [
+        ["rough.jpg", "1.jpg", "half.jpg"],
+        ["2.jpg", HOSTILE],
+        ["0.jpg", "exact.jpg"],
+    ]
+    kinds = [[key for key in ("exact", "leaks", "conflicts") if g[key]] for g in report["groups"]]
+    assert kinds == [["leaks"], ["conflicts"], ["exact"]]
+    assert [record["name"] for record in report["blank"]] == ["black.jpg", "black-too.jpg"]
+    assert (report["format_version"], report["exact_copies"], report["near_copies"]) == (1, 1, 3)
+    assert report == found(source / "both/train", source / "both/val")
+
+
+def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_path):
+    before = records(source / "both/train")
+    words = "audit", "train", "val", "--list", tmp_path / "drop", "--report", tmp_path / "a.html"
+    assert cli(*words, cwd=source / "both").stdout.splitlines() == [
+        "Audited 20 records: 16 in train, 4 in val.",
+        "  Copies     1 exact and 3 near, of 3 images",
+        "  Leaks      1 of the 4 images in val (25.0%) has a copy in train",
+        "  Conflicts  the copies of 1 image have different labels",
+        "  Blank      2 images",
+    ]
+    assert records(source / "both/train") == before
+    page = (tmp_path / "a.html").read_text()
+    assert page.count("<img") == 9
+    assert HOSTILE not in page
+    assert page.index("rough.jpg") < page.index("&lt;b&gt;&amp;") < page.index("exact.jpg")
+    assert (tmp_path / "drop").read_text().split() == ["1.jpg", "exact.jpg", "half.jpg", HOSTILE]
+    cured = job(source, "all", tmp_path / "cured", exclude=tmp_path / "drop")
+    assert convert.convert_imageset(cured).written == 16
+    assert not found(tmp_path / "cured")["groups"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"to": "sframe"}, {"gray": True, "shards": 2}, {"to": "nntrainer", "resize": 64}],
+    ids=["sframe", "gray", "floats"],
+)
+def test_it_covers_the_splits_of_any_format(source, tmp_path, options):
+    split = {"train": 0.5, "test": 0.5}
+    convert.convert_imageset(job(source, "train", tmp_path / "out", split=split, **options))
+    report = found(tmp_path / "out")
+    assert [(part["split"], part["records"]) for part in report["parts"]] == [
+        ("train", 8),
+        ("test", 8),
+    ]
+    assert [len(names) for names in groups(report)] == [2, 2, 2]
+    for group in report["groups"]:
+        splits = [record["split"] for record in group["records"]]
+        assert group["leaks"] == (splits == ["test", "train"])
+    assert report["leaks"]
+
+
+def test_raw_and_gray_records_are_copies_of_their_files(source, tmp_path):
+    for name, options in (("raw", {"resize": 100}), ("gray", {"gray": True})):
+        convert.convert_imageset(job(source, "val", tmp_path / name, **options))
+    report = found(source / "both/val", tmp_path / "raw", tmp_path / "gray")
+    assert groups(report)[:2] == [["rough.jpg"] * 3, ["alone.jpg"] * 3]
+
+
+def test_the_list_never_drops_the_only_name_of_an_image(source, tmp_path, caplog):
+    (source / "twice.txt").write_text("0.jpg 0\n0.jpg 0\nexact.jpg 0\n")
+    convert.convert_imageset(job(source, "twice", tmp_path / "out"))
+    run(tmp_path / "out", "--list", tmp_path / "drop")
+    assert (tmp_path / "drop").read_text() == "exact.jpg\n"
+    assert "is not listed, since a record that stays has the same name" in caplog.text
+
+
+def test_a_damaged_record_is_named(source, tmp_path):
+    store = shutil.copytree(source / "both/train", tmp_path / "store")
+    key, value = records(store)[5]
+    datum = Datum.FromString(value)
+    datum.data = datum.data[:1500]
+    with lmdb.open(str(store), map_size=1 << 24) as env, env.begin(write=True) as transaction:
+        transaction.put(key, datum.SerializeToString())
+    with pytest.raises(ConvertError, match="store: record 5: the JPEG is truncated"):
+        run(store)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("val val", "repeats records"),
+        ("val --list val/data.mdb", "is inside the dataset"),
+        ("val --list train", "cannot be a file"),
+        ("val --report a.txt", "ends in .html"),
+        ("val --report a.html --list a.html", "the same file"),
+    ],
+)
+def test_slips_are_refused(source, monkeypatch, words, message):
+    monkeypatch.chdir(source / "both")
+    with pytest.raises(ConvertError, match=message):
+        run(*words.split())
+
+
+def test_a_changed_spot_or_colour_makes_another_image():
+    def is_copy(image):
+        pair = (signature.thumbnail(Image(jpeg(one))) for one in (picture(3), image))
+        return signature.are_copies(*pair)
+
+    spotted = picture(3)
+    spotted[50:58, 50:58] = 255
+    assert is_copy(cv2.convertScaleAbs(picture(3), alpha=0.9))
+    assert not is_copy(spotted)
+    assert not is_copy(picture(3)[:, :, ::-1])
+
+
+@given(st.lists(st.integers(0, 30), max_size=80))
+def test_matching_joins_close_fingerprints_and_no_others(kinds):
+    random, kinds = np.random.RandomState(0), np.array(kinds, np.uint64)
+    bits = (random.rand(31, 256) < 0.5)[kinds] ^ (random.rand(len(kinds), 256) < 0.02)
+    pairs = matching.close_pairs(np.packbits(bits, axis=1).view(np.uint64), np.arange(len(kinds)))
+    firsts = [kinds.tolist().index(kind) for kind in kinds]
+    assert matching.components(len(kinds), pairs).tolist() == firsts
+    assert matching.originals(kinds).tolist() == firsts
