@@ -1,10 +1,12 @@
 """One row for each output format: what it can hold, and where its code is.
 
-Only the standard library is imported here, since `--help` and `Job` need this and must be quick.
+Nothing heavy is imported here, since `--help` and `Job` need this and must be quick.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from convert import text
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class FormatInfo:
     """Of such a file."""
     subfolder: str = "."
     """Where such files lie in OUT."""
+    shard_names: str = ""
+    """A pattern of such files' names, whoever wrote them."""
+    recognizer: str = ""
+    """Tells by its content whether a file is such a shard."""
     shard_bytes: int | None = None
     """The largest shard, if it has shards unasked."""
     encodings: tuple[str, ...] | None = None
@@ -39,6 +45,8 @@ class FormatInfo:
     one_shape: bool = False
     forgiving: bool = False
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
+    in_order: bool = False
+    """Reading its records is cheap only in the order in which they lie."""
     mergeable: bool = False
     mapped: bool = False
     """A store is mapped whole when it is checked."""
@@ -48,6 +56,12 @@ class FormatInfo:
     """The optional package that it needs. Our extra for that has the format's name."""
 
 
+_IMAGE_FILES: dict[str, Any] = {
+    "shard_is": "file",
+    "shard_bytes": 256_000_000,
+    "encodings": ("jpg", "jpeg", "jpe", "png"),
+    **dict.fromkeys(("encoded_by_default", "boxes", "columns", "forgiving"), True),
+}
 _ROWS = (
     FormatInfo(
         "lmdb",
@@ -68,6 +82,37 @@ _ROWS = (
         raw_order="bgr",
         mergeable=True,
         extra="plyvel",
+    ),
+    FormatInfo(
+        "webdataset",
+        "WebDataset",
+        "convert.formats.webdataset.format:WebDataset",
+        suffix=".tar",
+        shard_names=r".*\.tar",
+        recognizer="convert.formats.webdataset.reader:is_shard",
+        **_IMAGE_FILES,
+    ),
+    FormatInfo(
+        "parquet",
+        "Parquet",
+        "convert.formats.parquet.format:Parquet",
+        suffix=".parquet",
+        subfolder="data",
+        shard_names=r".*\.parquet",
+        recognizer="convert.formats.parquet.format:is_shard",
+        in_order=True,
+        extra="pyarrow",
+        **_IMAGE_FILES,
+    ),
+    FormatInfo(
+        "tfrecord",
+        "TFRecord",
+        "convert.formats.tfrecord.format:TFRecord",
+        suffix=".tfrecord",
+        shard_names=r".*(\.(tfrecords?|tfrec|record)|-[0-9]+-of-[0-9]+)",
+        recognizer="convert.formats.tfrecord.reader:is_shard",
+        options=("label_offset",),
+        **_IMAGE_FILES,
     ),
     FormatInfo(
         "sframe",
@@ -95,8 +140,8 @@ _ROWS = (
 FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
 MERGEABLE = [row.name for row in _ROWS if row.mergeable]
-FOR_BOXES = " or ".join(row.name for row in _ROWS if row.boxes)
-FOR_COLUMNS = " or ".join(row.name for row in _ROWS if row.columns)
+FOR_BOXES = text.either(row.name for row in _ROWS if row.boxes)
+FOR_COLUMNS = text.either(row.name for row in _ROWS if row.columns)
 
 
 def foreign_options(name: str) -> dict[str, str]:

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convert import errors, text
 from convert.catalog import FORMATS, FormatInfo
+from convert.dataset.loose import find_shards
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
@@ -34,6 +35,16 @@ class DatasetInfo:
     @property
     def is_whole(self) -> bool:
         return not self.manifest or len(self.stores) == len(self.manifest.shards)
+
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(store.split for store in self.stores if store.split))
+
+    def of_split(self, name: str) -> "DatasetInfo":
+        if name not in self.splits:
+            choice = f"Choose {text.either(self.splits)}." if self.splits else "It has no splits."
+            raise ConvertError(f"{text.show(self.path)} has no split {name!r}. {choice}")
+        return replace(self, stores=[store for store in self.stores if store.split == name])
 
     def files(self) -> list[Path]:
         """Those that hold the records."""
@@ -66,6 +77,8 @@ def find(given: PathLike) -> DatasetInfo:
         labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
+    if loose := find_shards(place):
+        return DatasetInfo(path, place if place.is_dir() else place.parent, *loose)
     raise ConvertError(f"{text.show(path)} {_what_else(place)}")
 
 
@@ -78,6 +91,12 @@ def find_all(given: PathLike) -> list[DatasetInfo]:
         if not (inner := [folder for folder in folders if manifest.is_ours(folder)]):
             raise
         return list(map(find, inner))
+
+
+def find_split(given: PathLike, name: str) -> DatasetInfo:
+    found = find_all(given)
+    inner = (info for info in found if info.path == Path(given, name))
+    return next(inner, None) or found[0].of_split(name)
 
 
 def describe_fault(error: Exception) -> str:
@@ -108,7 +127,9 @@ def _what_else(path: Path) -> str:
     if not path.exists():
         return "is missing."
     for kind in FORMATS.values():
-        if kind.suffix and (path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}"))):
+        if kind.shard_is == "split" and (
+            path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}"))
+        ):
             return (
                 f"has no {manifest.NAME}, and {kind.title}'s files do not say what shape they hold."
             )
@@ -116,5 +137,5 @@ def _what_else(path: Path) -> str:
         return "is not a dataset, but a file. Name a dataset's folder."
     if inner := next((f for f in sorted(path.glob("*"))[:100] if format_of(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
-    *titles, last = (kind.title for kind in FORMATS.values() if kind.markers)
-    return f"is not a dataset: it holds no {manifest.NAME}, {', '.join(titles)} or {last}."
+    titles = (kind.title for kind in FORMATS.values() if kind.markers or kind.recognizer)
+    return f"is not a dataset: it holds no {text.either([manifest.NAME, *titles])}."

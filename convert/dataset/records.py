@@ -1,9 +1,11 @@
 """A dataset as one sequence of images and labels, whatever its format and its shards."""
 
 import operator
+import os
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, SupportsIndex, TypeVar
 
@@ -11,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import formats, text
-from convert.dataset.find import DatasetInfo, find, unreadable
-from convert.errors import BadImageError, ConvertError, explained
+from convert.dataset.find import DatasetInfo, find, find_split, unreadable
+from convert.errors import BadImageError, ConvertError, explained, log
 from convert.formats import manifest
 from convert.formats.base import Reader
-from convert.formats.record import Image, Labels
+from convert.formats.record import Image, Labels, target
 from convert.job import PathLike
 from convert.system import disk
 
 T = TypeVar("T")
+Transform = Callable[[Any], Any]
+RELEASE_EVERY = 512
 _MOST_OPEN = 96  # Each holds up to eight descriptors, and a process often has only 1,024.
+_MOST_CACHING = 2  # Each holds a group of records in memory.
 
 
 class RecordError(ConvertError):
@@ -79,6 +84,12 @@ class Records:
     def labels(self, index: int) -> Labels:
         return self.read(index, lambda reader, at: reader.labels(at))
 
+    def all_labels(self) -> Iterator[Labels]:
+        for index in range(len(self)):
+            yield self.labels(index)
+            if index % RELEASE_EVERY == 0:
+                self.release()
+
     def image(self, index: int) -> Image:
         return self.read(index, lambda reader, at: reader.image(at))
 
@@ -116,7 +127,7 @@ class Records:
         if number not in self._open:
             self._open[number] = reader
             self._opened.append(number)
-            if len(self._opened) > _MOST_OPEN:
+            if len(self._opened) > (_MOST_CACHING if self.info.format.in_order else _MOST_OPEN):
                 oldest = self._opened.popleft()
                 self._open.pop(oldest, None)
                 self._readers[oldest].release(close=True)
@@ -130,9 +141,12 @@ class Dataset:
         self,
         records: Records,
         force_color: bool,
-        transform: Callable[[NDArray[Any]], Any] | None,
+        transform: Transform | None,
+        target_transform: Transform | None = None,
+        pil: bool = False,
     ) -> None:
-        self._records, self._force_color, self._transform = records, force_color, transform
+        self._records, self._force_color, self._pil = records, force_color, pil
+        self._transform, self._target_transform = transform, target_transform
         self._length = len(records)
 
     @property
@@ -145,6 +159,16 @@ class Dataset:
         """The positions of each split's records. Empty if the dataset has no splits."""
         return self._records.splits
 
+    @cached_property
+    def targets(self) -> list[Any]:
+        """Each record's label, before `target_transform`. No image is decoded for it."""
+        return [target(labels) for labels in self._records.all_labels()]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each record's name as it was listed, or "" if the format keeps none."""
+        return [os.fsdecode(labels.name) for labels in self._records.all_labels()]
+
     def __len__(self) -> int:
         return self._length
 
@@ -152,10 +176,18 @@ class Dataset:
         at = operator.index(index)
         if not -self._length <= at < self._length:
             raise IndexError(f"there is no record {at:,} among {self._length:,}")
+        image: Any
         image, label = self._records.read(at % self._length, _decoded)
-        if self._force_color and image.shape[2] == 1:
+        if (self._force_color or self._pil) and image.shape[2] == 1:
             image = np.repeat(image, 3, axis=2)
-        return image if self._transform is None else self._transform(image), label
+        if self._pil:
+            from PIL.Image import fromarray
+
+            image = fromarray(image)
+        return (
+            image if self._transform is None else self._transform(image),
+            label if self._target_transform is None else self._target_transform(label),
+        )
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return map(self.__getitem__, range(self._length))
@@ -169,15 +201,24 @@ class Dataset:
 def open_dataset(
     path: PathLike,
     *,
+    split: str | None = None,
     force_color: bool = False,
-    transform: Callable[[NDArray[Any]], Any] | None = None,
+    pil: bool = False,
+    transform: Transform | None = None,
+    target_transform: Transform | None = None,
 ) -> Dataset:
     """Open a dataset, or one of its splits or shards. Raises ConvertError.
 
     Images are arrays of height, width and channels: R, G, B, or gray alone unless `force_color`
-    is set. Each goes through `transform`, if there is one.
+    is set. With `pil` they are Pillow's RGB images, as torchvision's transforms want them.
     """
-    return Dataset(open_records(path).prepare(), force_color, transform)
+    info = find(path) if split is None else find_split(path, split)
+    if len(info.splits) > 1:
+        log.warning(
+            f"{text.show(path)} has the splits {', '.join(info.splits)}, which are read as one. "
+            f"To train on one, give split={info.splits[0]!r}."
+        )
+    return Dataset(Records(info).prepare(), force_color, transform, target_transform, pil)
 
 
 def open_records(path: PathLike) -> Records:

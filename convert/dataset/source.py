@@ -1,27 +1,36 @@
 """An existing dataset as the source of another: its labels as entries, and its images as files."""
 
+import contextlib
 import os
 from array import array
+from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
+from convert import catalog, text
+from convert.catalog import FORMATS
+from convert.column import ColumnBuilder
+from convert.dataset.checks import check_store
 from convert.dataset.find import format_of
-from convert.dataset.records import RecordError, Records, open_records
+from convert.dataset.loose import find_shards
+from convert.dataset.records import RELEASE_EVERY, RecordError, Records, open_records
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries, Row, first_labels
 from convert.errors import BadImageError, ConvertError, UsageError, log
 from convert.formats import manifest
+from convert.formats.image_files import distinct
 from convert.formats.record import Image, Labels
-from convert.job import Job, PathLike, is_url, stores_encoded
+from convert.job import Job, PathLike, column_names, is_url, stores_encoded
 from convert.labels.classes import Classes, class_name
 from convert.labels.lines import LineError
-from convert.storage.root import Root
+from convert.stats import Metrics
+from convert.storage.root import Found, Root, Sweep, content_or_reason
 
-_PROBES, _RELEASE_EVERY = 200, 512
+_PROBES, _MOST_CLASSES = 200, 1_000_000
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -29,9 +38,13 @@ def is_dataset(path: PathLike) -> bool:
         return False
     place = Path(os.fsdecode(path))
     try:
-        return bool(format_of(place) or format_of(place / "shard-00000") or manifest.locate(place))
+        if format_of(place) or format_of(place / "shard-00000") or manifest.locate(place):
+            return True
     except (ConvertError, OSError):  # Ours will say why. A folder of images may have another's.
         return manifest.is_ours(place.parent if place.is_file() else place)
+    with contextlib.suppress(OSError):
+        return bool(find_shards(place))
+    return False
 
 
 def own_classes(path: PathLike) -> Classes | None:
@@ -48,7 +61,11 @@ def own_classes(path: PathLike) -> Classes | None:
 
 def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     records = open_records(job.root).prepare()
-    entries = list_entries(records)
+    info = records.info
+    if info.manifest and info.format.shard_is == "file":  # Little in a tar would show damage.
+        for store in info.stores:
+            check_store(info.format, store, read_all=True)
+    entries = list_entries(records, _columns_to_keep(job, records))
     if classes and entries.labelled:
         entries = _with_classes(entries, classes)
     if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
@@ -56,14 +73,32 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     if entries.values is not None and not job.multi_label:
         raise UsageError(f"{entries.origin} has several labels, or fractions. Add --multi-label.")
     if len(records.splits) > 1:
-        example = records.info.path / (next(iter(records.splits)) + records.info.format.suffix)
+        example = info.path / next(iter(records.splits))
         log.warning(
             f"the splits of {entries.origin} ({', '.join(records.splits)}) are joined. To keep "
             f"them apart, convert each by its own path, such as {text.show(example)}."
         )
     # An encoded record keeps the file that it is given, unless something must change.
     kept = stores_encoded(job) and job.resize is None and job.quality is None
-    return entries, _Stored(records, compressed=kept and job.encode_type[:1] in ("", "."))
+    compressed = kept and job.encode_type[:1] in ("", ".")
+    return entries, (_StoredInOrder if info.format.in_order else _Stored)(records, compressed)
+
+
+def _columns_to_keep(job: Job, records: Records) -> list[str]:
+    """Those of --keep, or else those that we kept before, if the output has room for them."""
+    origin, content, found = text.show(records.info.path), records.info.manifest, []
+    with contextlib.suppress(RecordError):
+        found = list(records.labels(0).cells) if len(records) else []
+    wanted = list(map(str, column_names(job, "keep")))
+    if absent := [title for title in wanted if title not in found]:
+        has = f"It has {', '.join(map(text.show, found))}." if found else "It has none to keep."
+        raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. {has}")
+    if not wanted and content and FORMATS[job.to].columns:
+        wanted = list(content.columns or ())
+    if unused := [text.show(title) for title in found if title not in wanted]:
+        advice = "--keep" if FORMATS[job.to].columns else f"--keep and --to {catalog.FOR_COLUMNS}"
+        log.warning(f"{origin} also holds {', '.join(unused)}. To store those, add {advice}.")
+    return wanted
 
 
 def _with_classes(entries: Entries, classes: Classes) -> Entries:
@@ -105,7 +140,7 @@ class _Stored(Root):
 
     def read(self, row: Row) -> bytes:
         self._reads += 1
-        if self._reads % _RELEASE_EVERY == 0:
+        if self._reads % RELEASE_EVERY == 0:
             self._records.release()
         try:
             return self._file(row.line - 1)
@@ -119,15 +154,47 @@ class _Stored(Root):
         )
 
 
-def list_entries(records: Records) -> Entries:
+class _StoredInOrder(_Stored):
+    """For a format whose records can only be read a large group at a time."""
+
+    orders = ("archive",)
+
+    def check(self, entries: Entries) -> None:
+        super().check(entries.take(np.arange(min(len(entries), _PROBES), dtype=np.uint32)))
+
+    def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
+        places = np.flatnonzero(sweep.wanted & ~sweep.have)
+        lines = sweep.entries.lines[sweep.order[places]]
+        for at in np.argsort(lines).data:
+            content = content_or_reason(partial(self.read, Row(0, b"", 0, int(lines[at]))))
+            metrics.counts["bytes_read"] += len(content)
+            yield [int(places[at])], content
+
+    def sweep_sample(
+        self, entries: Entries, readers: int | None, metrics: Metrics
+    ) -> Generator[tuple[bytes, float]]:
+        for number, line in enumerate(np.sort(entries.lines).data, 1):
+            with contextlib.suppress(BadImageError):
+                yield self.read(Row(0, b"", 0, line)), number / len(entries)
+
+    def version(self) -> str:
+        return str([file.stat().st_mtime_ns for file in self._records.info.files()])
+
+
+def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     """An entry's line is its position plus 1. One that cannot be read fails when its image is."""
     origin, count = text.show(records.info.path), len(records)
     if not 0 < count <= MAX_IMAGES:
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
     numbers = {name: number for number, name in enumerate(records.classes or ())}
     names, labels, labelled, annotated = bytearray(), array("q"), False, False
+    unlabelled = bytearray()
     values: NDArray[np.float64] | None = None
     ends, edges, box_labels = array("q", [0]), array("d"), array("i")
+    columns = {title: ColumnBuilder() for title in keep}
+    titles: dict[int, str] = {}
+    """The name of each label that the records themselves give."""
+    unnumbered: dict[str, int] = {}
     for index in range(count):
         try:
             found = records.labels(index)
@@ -135,7 +202,14 @@ def list_entries(records: Records) -> Entries:
             found = Labels(b"")
         names += found.name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.png" % index
         names.append(0)
+        if found.label is None and found.class_name is not None:
+            found = found._replace(label=unnumbered.setdefault(found.class_name, len(unnumbered)))
         labels.append(found.label or 0)
+        if found.label is not None and found.class_name is not None:
+            titles.setdefault(found.label, found.class_name)
+        for title, column in columns.items():
+            column.add(found.cells.get(title))
+        unlabelled.append(found.label is None)
         labelled |= found.label is not None or bool(found.values)
         if found.values:
             values = np.zeros((count, len(found.values))) if values is None else values
@@ -148,11 +222,19 @@ def list_entries(records: Records) -> Entries:
                 box_labels.append(numbers.setdefault(rect.label, len(numbers)))
                 edges.extend(rect[1:])
         ends.append(len(box_labels))
-        if index % _RELEASE_EVERY == 0:
+        if index % RELEASE_EVERY == 0:
             records.release()
     records.release()
 
     wide, boxes = np.array(labels), None
+    if unnumbered:
+        numbers = {name: number for number, name in enumerate(sorted(unnumbered))}
+        wide = np.array([numbers[name] for name in unnumbered])[wide]
+    elif titles and not numbers and 0 <= min(titles) <= max(titles) <= _MOST_CLASSES:
+        named = distinct([titles.get(n, str(n)) for n in range(int(wide.max()) + 1)])
+        numbers = {name: number for number, name in enumerate(named)}
+    if labelled and not records.info.manifest:
+        wide[np.frombuffer(unlabelled, np.bool_)] = -1
     if annotated:
         offsets, kinds = np.array(ends), np.array(box_labels, np.int32)
         frames = np.zeros((count, 2), np.int32)
@@ -168,7 +250,10 @@ def list_entries(records: Records) -> Entries:
         raise records.fault(int(outside.argmax()), "its label does not fit in 32 bits")
     lines = np.arange(1, count + 1, dtype=np.uint32)
     entries = Entries.pack(origin, names, wide.astype(np.int32), lines, labelled or annotated)
-    return replace(entries, classes=tuple(numbers) or None, values=values, boxes=boxes)
+    kept = {title: column.build() for title, column in columns.items()}
+    return replace(
+        entries, classes=tuple(numbers) or None, values=values, boxes=boxes, columns=kept
+    )
 
 
 def as_file(image: Image, compressed: bool) -> bytes:

@@ -1,5 +1,6 @@
 """What the rest of the program asks of a format: its plans, a writer, and a reader."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
@@ -12,10 +13,10 @@ from convert import catalog, text
 from convert.catalog import FormatInfo
 from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, UsageError, log
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
-from convert.job import Job, fixed_shape, stores_encoded, target_size
+from convert.job import Job, fixed_shape, is_url, stores_encoded, target_size
 from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 
@@ -114,6 +115,8 @@ class Format(ABC):
     """All of a format that its row in the catalog does not say."""
 
     packer = Packer()
+    own_columns: tuple[str, ...] = ()
+    """The titles that --keep cannot have."""
 
     def __init__(self, info: FormatInfo) -> None:
         self.info = info
@@ -125,6 +128,18 @@ class Format(ABC):
                 f"{entries.origin} holds boxes, which --to {job.to} cannot store. "
                 f"Use --to {catalog.FOR_BOXES}."
             )
+        if taken := sorted(set(entries.columns) & set(self.own_columns)):
+            raise UsageError(
+                f"--keep {text.show(taken[0])}: {self.info.title} records already have a field of "
+                "that name. Rename the column."
+            )
+        name = os.path.basename(os.fspath(job.out).rstrip("/"))
+        for other in catalog.FORMATS.values():
+            if other.suffix and other != self.info and name.lower().endswith(other.suffix):
+                log.warning(
+                    f"{text.show(name)} will be a folder in the format {job.to}. For "
+                    f"{other.title}, add --to {other.name}."
+                )
         return job
 
     def advise(self, job: Job, entries: Entries) -> None:  # noqa: B027
@@ -188,8 +203,11 @@ class Format(ABC):
         return split + self.info.suffix
 
     def load_with(self, out: str, manifest: Manifest) -> str | None:
-        """A line of Python with which the format's consumer loads the first split."""
-        return None
+        """A line of Python that loads the dataset, or its first split."""
+        if is_url(out):
+            return None
+        split = f", split={manifest.shards[0].split!r}" if manifest.splits else ""
+        return f"import convert; dataset = convert.open_dataset({out!r}{split})"
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         """The format's own flags with which exported images give the same records."""
@@ -202,6 +220,18 @@ def first_wrong(entries: Entries, wrong: NDArray[np.bool_]) -> tuple[str, int, i
         return None
     row, column = divmod(int(wrong.argmax()), wrong.shape[1])
     return f"{entries.origin}:{entries.lines[row]}: {text.show(entries.name(row))}", row, column
+
+
+def is_sorted_by_class(entries: Entries) -> bool:
+    """Whether the class changes far less often than in a shuffled list."""
+    if entries.values is not None or entries.boxes:
+        return False
+    labels = entries.labels
+    counts = np.unique(labels, return_counts=True)[1]
+    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
+    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
+    in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
+    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)
 
 
 def warn_of_rounding(entries: Entries) -> None:

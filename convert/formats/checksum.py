@@ -106,13 +106,18 @@ def sum_records(items: Iterator[tuple[bytes, memoryview]], beat: Callable[[], No
     return Sum(records, total, size)
 
 
+def check_size(path: Path, expected: int | None) -> int:
+    size = path.stat().st_size
+    if expected is not None and size != expected:
+        change = "is truncated" if size < expected else "has grown"
+        raise ValueError(f"it {change}: it has {size:,} bytes in place of {expected:,}")
+    return size
+
+
 def file_pieces(expected: Expected, workers: int) -> list[Piece]:
     """The checker of a store that is one file. A checker raises ValueError for what it can see
     without reading the records."""
-    size = expected.path.stat().st_size
-    if expected.size is not None and size != expected.size:
-        change = "is truncated" if size < expected.size else "has grown"
-        raise ValueError(f"it {change}: it has {size:,} bytes in place of {expected.size:,}")
+    size = check_size(expected.path, expected.size)
     blocks, records = -(-size // PIECE), expected.records or 0
 
     def read(run: range, beat: Callable[[], None]) -> Sum:

@@ -78,6 +78,7 @@ class ShardEntry(_Stored):
     file: str | None = _key("file", name)
     file_bytes: int | None = _key("file_bytes", count)
     checksum: str = _key("checksum", schema.checksum, required=True)
+    index_checksum: str | None = _key("index_checksum", schema.checksum)
     labels_checksum: str | None = _key("labels_checksum", schema.checksum)
 
     @classmethod
@@ -153,6 +154,8 @@ class Store(NamedTuple):
     shard: ShardEntry | None = None
     first_row: int = 0
     """The records before it, in the files that share its folder."""
+    named_split: str | None = None
+    """The split that its name tells, where there is no manifest."""
 
     @classmethod
     def of(cls, folder: Path, shard: ShardEntry, first_row: int = 0) -> "Store":
@@ -165,7 +168,7 @@ class Store(NamedTuple):
 
     @property
     def split(self) -> str | None:
-        return self.shard.split if self.shard else None
+        return self.shard.split if self.shard else self.named_split
 
 
 def class_counts(labels: Counter[int]) -> dict[str, int]:
@@ -231,7 +234,11 @@ def locate(path: Path) -> tuple[Path, Manifest, list[Store]] | None:
             for shard in found.shards:
                 stores.append(Store.of(folder / shard.path, shard, rows[shard.path]))
                 rows[shard.path] += shard.written
-            chosen = [store for store in stores if store.path.is_relative_to(place)]
+            chosen = [
+                store
+                for store in stores
+                if store.path.is_relative_to(place) or folder / (store.split or "") == place
+            ]
             return (folder, found, chosen) if chosen else None
     return None
 

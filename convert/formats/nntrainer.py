@@ -39,6 +39,7 @@ class NNTrainer(AppendFormat):
     """One file for each split. Only the manifest's "sample" says how to read it."""
 
     def prepare(self, job: Job, entries: Entries) -> Job:
+        job = replace(job, multi_label=entries.values is not None)  # --tags implies it.
         job = _with_class_counts(super().prepare(job, entries), entries)
         if job.num_classes:
             _check_one_hot(entries, list(job.num_classes))

@@ -1,5 +1,7 @@
 """One record, whichever format held it, as it is read back."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,8 @@ class Labels(NamedTuple):
     """All its labels, if it has several or they are fractions."""
     rects: tuple[Rect, ...] | None = None
     """None unless the dataset is one of boxes."""
+    cells: Mapping[str, Any] = MappingProxyType({})
+    """Whatever else it holds, such as a caption."""
 
 
 class Image(NamedTuple):
@@ -69,6 +73,12 @@ class Image(NamedTuple):
                     image.verify()
                 except (SyntaxError, OSError) as error:
                     raise ValueError(f"the PNG is damaged: {error}") from None
+
+
+def coco_rects(objects: Mapping[str, Any], classes: Sequence[str]) -> tuple[Rect, ...]:
+    """From a list of `bbox`, each left, top, width and height, and one of `category`."""
+    pairs = zip(objects["category"], objects["bbox"], strict=True)
+    return tuple(Rect(classes[category], *box) for category, box in pairs)
 
 
 def target(labels: Labels) -> Any:

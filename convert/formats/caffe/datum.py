@@ -1,8 +1,4 @@
-"""Caffe's two protobuf messages, Datum and BlobProto, byte for byte as Caffe writes them.
-
-Written by hand so that the pixels go straight to their place in a record: a protobuf library
-would copy them twice.
-"""
+"""Caffe's two protobuf messages, Datum and BlobProto, byte for byte as Caffe writes them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Row
+from convert.formats.protobuf import read_varint, varint
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_text
 
 MEAN_START = b"\x08\x01\x10"
@@ -42,18 +39,18 @@ def key_name(stored: bytes) -> bytes:
 @lru_cache(maxsize=64)
 def raw_head(shape: Shape) -> bytes:
     """What stands before the pixels, which are planes of B, G and R."""
-    channels, height, width = map(_varint, shape)
-    length = _varint(shape[0] * shape[1] * shape[2])
+    channels, height, width = map(varint, shape)
+    length = varint(shape[0] * shape[1] * shape[2])
     return b"\x08%b\x10%b\x18%b\x22%b" % (channels, height, width, length)
 
 
 def tail(label: int, encoded: bool) -> bytes:
-    return b"\x28%b\x38%c" % (_varint(label), encoded)
+    return b"\x28%b\x38%c" % (varint(label), encoded)
 
 
 def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
     if (file := picture.file) is not None:
-        _framed(b"\x22" + _varint(len(file)), len(file), tail(row.label, True), allocate)[:] = file
+        _framed(b"\x22" + varint(len(file)), len(file), tail(row.label, True), allocate)[:] = file
     elif picture.pixels is not None:
         copy_planes(picture.pixels, frame(row, picture.shape, allocate).transpose(2, 0, 1).data)
 
@@ -77,13 +74,13 @@ def of_floats(values: Sequence[float]) -> bytes:
     """A Datum of len(values) x 1 x 1 floats. Each has its own tag, as the field is not packed."""
     fields = np.empty(len(values), [("tag", "u1"), ("value", "<f4")])
     fields["tag"], fields["value"] = 0x35, values
-    return b"\x08%b\x10\x01\x18\x01%b" % (_varint(len(values)), fields.tobytes())
+    return b"\x08%b\x10\x01\x18\x01%b" % (varint(len(values)), fields.tobytes())
 
 
 def mean_blob(mean: NDArray[np.float64]) -> bytes:
     """A BlobProto of the mean image, whose axes are channels, height, width."""
     data = mean.astype("<f4").tobytes()
-    sizes = tuple(map(_varint, (*mean.shape, len(data))))
+    sizes = tuple(map(varint, (*mean.shape, len(data))))
     return MEAN_START + b"%b\x18%b\x20%b\x2a%b" % sizes + data
 
 
@@ -93,16 +90,16 @@ def parse(record: bytes | memoryview) -> Datum:
     numbers, data, floats, at = [0] * 8, view[:0], bytearray(), 0
     try:
         while at < len(view):
-            tag, at = _read_varint(view, at)
+            tag, at = read_varint(view, at)
             field, wire = tag >> 3, tag & 7
             if not 0 < field < 2**29:
                 raise KeyError(field)
             if wire == 0:
-                value, at = _read_varint(view, at)
+                value, at = read_varint(view, at)
                 if field < 8:
                     numbers[field] = (value + 2**31) % 2**32 - 2**31
                 continue
-            length, at = _read_varint(view, at) if wire == 2 else ({1: 8, 5: 4}[wire], at)
+            length, at = read_varint(view, at) if wire == 2 else ({1: 8, 5: 4}[wire], at)
             if tag == 0x22:
                 data = view[at : at + length]
             elif tag in (0x32, 0x35):
@@ -117,26 +114,3 @@ def parse(record: bytes | memoryview) -> Datum:
     if not encoded and (min(shape) < 1 or shape[0] * shape[1] * shape[2] != values):
         raise ValueError(f"it has {values:,} values for a shape of {shape_text(shape)}")
     return Datum(shape, data, numbers[5], encoded, np.frombuffer(floats, "<f4") if floats else None)
-
-
-def _varint(value: int) -> bytes:
-    value %= 2**64  # A negative number takes all ten bytes.
-    digits = bytearray()
-    while value > 0x7F:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    digits.append(value)
-    return bytes(digits)
-
-
-def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
-    value = view[at]
-    if value < 0x80:
-        return value, at + 1
-    value &= 0x7F
-    for step in range(1, 10):
-        byte = view[at + step]
-        value |= (byte & 0x7F) << 7 * step
-        if byte < 0x80:
-            return value, at + step + 1
-    raise IndexError

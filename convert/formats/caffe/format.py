@@ -5,15 +5,21 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
-import numpy as np
-from numpy.typing import NDArray
-
 from convert.decode.base import ImagePolicy
 from convert.decode.cpu import extension
 from convert.decode.header import Header
 from convert.entries import Entries
 from convert.errors import log
-from convert.formats.base import Format, Framer, Reader, Serializer, State, Writer, warn_of_rounding
+from convert.formats.base import (
+    Format,
+    Framer,
+    Reader,
+    Serializer,
+    State,
+    Writer,
+    is_sorted_by_class,
+    warn_of_rounding,
+)
 from convert.formats.caffe import datum, leveldb, lmdb, prototxt
 from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
 from convert.formats.caffe.lmdb import LmdbWriter
@@ -45,7 +51,7 @@ class Caffe(Format):
     def advise(self, job: Job, entries: Entries) -> None:
         if job.gray and job.encoded and not (job.resize or job.encode_type or job.quality):
             log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
-        if entries.values is None and not job.shuffle and _is_grouped(entries.labels):
+        if not job.shuffle and is_sorted_by_class(entries):
             log.warning(
                 f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
                 "batch would hold one class. For a training set, add --shuffle."
@@ -125,12 +131,3 @@ def _keeps(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> boo
     encodes them all again."""
     as_named = policy.encode_type.lower() in ("", "." + extension(name))
     return policy.size is None and header.kind in _DECODES and as_named
-
-
-def _is_grouped(labels: NDArray[np.int32]) -> bool:
-    """Whether the class changes far less often than in a shuffled list."""
-    counts = np.unique(labels, return_counts=True)[1]
-    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
-    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
-    in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
-    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)

@@ -1,6 +1,7 @@
 """The SFrame as a format: its plans, and its rows as images and labels."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -10,12 +11,14 @@ import numpy as np
 
 from convert.catalog import FormatInfo
 from convert.decode.base import ImagePolicy
-from convert.decode.header import Header, jpeg_segments
+from convert.decode.header import Header
 from convert.entries import Entries, Rect
+from convert.errors import UsageError
 from convert.formats import append
 from convert.formats.append import AppendFormat
 from convert.formats.base import Framer, Reader, Serializer, State, Writer
 from convert.formats.checksum import of_bytes, to_text
+from convert.formats.image_files import is_as_wanted
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
 from convert.formats.sframe import index, pack, writer
@@ -25,19 +28,26 @@ from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
 
-_DECODES = {"JPEG": ("L", "RGB"), "PNG": ("1", "L", "I;16", "P", "RGB", "RGBA")}
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _PNG_INTERLACE_AT = 28
 _LABEL_TYPES = (Type.STR, Type.INT, Type.FLOAT, Type.ARRAY)
+_CELL_TYPES = (Type.STR, Type.INT, Type.FLOAT)
 _LABEL_NAMES = ("label", "labels", "class", "target", "category")
 
 
 class SFrame(AppendFormat):
     """Each shard is a segment, and each split's segments are one frame."""
 
+    own_columns = ("image", "path", "label", "annotations")
+
     def __init__(self, info: FormatInfo) -> None:
         super().__init__(info)
         self._frames: dict[Path, SFrameReader] = {}
+
+    def prepare(self, job: Job, entries: Entries) -> Job:
+        for title in entries.columns:
+            if title != title.strip() or not title.isprintable():
+                raise UsageError(f"an SFrame cannot have a column called {title!r}. Rename it.")
+        return super().prepare(job, entries)
 
     def image_policy(self, job: Job) -> ImagePolicy:
         policy = super().image_policy(job)
@@ -50,6 +60,10 @@ class SFrame(AppendFormat):
         return record + BLOCK_ENTRY.itemsize + 8 + entries.name_bytes
 
     def label_size(self, entries: Entries) -> float:
+        kept = sum(8 + len(column.texts) / len(column) for column in entries.columns.values())
+        return kept + self._label_size(entries)
+
+    def _label_size(self, entries: Entries) -> float:
         if entries.boxes:
             return BLOCK_ENTRY.itemsize
         if entries.classes and entries.values is None:
@@ -93,37 +107,29 @@ class SFrame(AppendFormat):
         if (frame := self._frames.get(folder)) is None:
             frame = self._frames[folder] = SFrameReader(folder)
         end = store.first_row + (len(frame) if store.written is None else store.written)
-        return SFrameRecords(
-            frame, range(store.first_row, end), manifest.classes if manifest else None
-        )
+        return SFrameRecords(frame, range(store.first_row, end), manifest)
+
+    def load_with(self, out: str, manifest: Manifest) -> str:
+        frame = os.path.join(out, manifest.shards[0].split or "").rstrip("/")
+        return f"import turicreate; frame = turicreate.SFrame({frame!r})"
 
 
 def _keeps(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
-    """Turi neither turns an image upright nor converts its channels as it decodes. It also lacks
-    arithmetic JPEG, and garbles interlaced PNG."""
-    wanted = policy.encode_type.lower().removeprefix(".")
-    if header.mode not in _DECODES.get(header.kind, ()) or header.orientation != 1:
+    """Turi also takes a PNG of 16-bit gray, but garbles an interlaced one."""
+    if header.kind == "PNG" and data[_PNG_INTERLACE_AT]:
         return False
-    if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
-        return False
-    fixes_channels = policy.gray or policy.size or policy.for_mean
-    if policy.size not in (None, header.size) or (
-        fixes_channels and header.channels != (1 if policy.gray else 3)
-    ):
-        return False
-    if header.kind == "PNG":
-        return not data[_PNG_INTERLACE_AT]
-    return any(marker in _HUFFMAN_FRAMES for marker, _, _ in jpeg_segments(data))
+    return is_as_wanted(policy, name, data, header._replace(mode=header.mode.replace("I;16", "L")))
 
 
 class SFrameRecords(Reader):
     """Some rows of a frame, as images and labels."""
 
-    def __init__(self, frame: SFrameReader, rows: range, classes: Sequence[str] | None) -> None:
+    def __init__(self, frame: SFrameReader, rows: range, manifest: Manifest | None) -> None:
         if rows.stop > len(frame):
             raise ValueError(f"its frame has only {len(frame):,} rows")
         self._frame, self._rows = frame, rows
-        columns = dict(frame.columns)
+        kept = (manifest and manifest.columns) or {}
+        columns = {name: kind for name, kind in frame.columns.items() if name not in kept}
         images = [name for name, kind in columns.items() if kind == Type.IMAGE]
         if not images:
             raise ValueError(f"none of its columns holds images: {', '.join(map(repr, columns))}")
@@ -136,7 +142,8 @@ class SFrameRecords(Reader):
             box = first[0] if isinstance(first, list) else first
             self._boxes = only if isinstance(box, dict) and "coordinates" in box else None
         self._label = self._label or _take(columns, (), (Type.STR, Type.INT), or_only=True)
-        self.classes = classes or self._find_classes()
+        self._cells = [*kept, *(name for name, kind in columns.items() if kind in _CELL_TYPES)]
+        self.classes = (manifest and manifest.classes) or self._find_classes()
         self._numbers: Mapping[str, int] | None = None
 
     def __len__(self) -> int:
@@ -145,7 +152,8 @@ class SFrameRecords(Reader):
     def labels(self, index: int) -> Labels:
         row = self._rows[index]
         name = (self._name and self._frame.value(self._name, row)) or ""
-        labels = Labels(name.encode("utf-8", "surrogateescape"))
+        cells = {title: self._frame.value(title, row) for title in self._cells}
+        labels = Labels(name.encode("utf-8", "surrogateescape"), cells=cells)
         if self._boxes:
             return labels._replace(rects=_rects(self._frame.value(self._boxes, row)))
         if not self._label:

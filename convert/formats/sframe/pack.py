@@ -40,9 +40,22 @@ def strings(values: Sequence[bytes]) -> bytes:
 
 
 def arrays(rows: ArrayLike) -> bytes:
-    bits = np.ascontiguousarray(rows, np.float64).view(np.uint64)
-    rotated = (bits << 1 | bits >> 63).view(np.int64)
-    return _start(Type.ARRAY) + _groups([bits.shape[1]] * len(bits)) + _groups(rotated)
+    count, length = np.shape(rows)
+    return _start(Type.ARRAY) + _groups([length] * count) + _floats(rows)
+
+
+def cells(kind: Type, values: Sequence[Any]) -> bytes:
+    """Integers, floats or strings, any of which may be missing."""
+    if not (present := [value for value in values if value is not None]):
+        return _start(Type.MISSING)
+    if kind == Type.STR:
+        block = strings(list(map(utf8, present)))
+    else:
+        block = integers(present) if kind == Type.INT else _start(kind) + _floats(present)
+    if len(present) == len(values):
+        return block
+    missing = np.packbits([value is None for value in values], bitorder="little").tobytes()
+    return bytes((2, kind)) + missing + bytes(-len(missing) % 8) + block[2:]
 
 
 def utf8(name: str | bytes) -> bytes:
@@ -58,6 +71,11 @@ def _start(kind: Type) -> bytes:
 def _groups(values: ArrayLike) -> bytes:
     data, step = np.asarray(values, "<i8").tobytes(), 8 * GROUP
     return b"".join(_FULL_WIDTH + data[at : at + step] for at in range(0, len(data), step))
+
+
+def _floats(values: ArrayLike) -> bytes:
+    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    return _groups((bits << 1 | bits >> 63).view(np.int64))
 
 
 def _rectangle(rect: Rect) -> bytes:

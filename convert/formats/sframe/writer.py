@@ -22,6 +22,7 @@ from convert.system import disk
 
 LOG = "rows.log"
 _LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])
+_CELL_TYPES = {"str": Type.STR, "int": Type.INT, "float": Type.FLOAT, "bool": Type.INT}
 _BLOCK_ROWS = 256
 _ROWS_AT_ONCE = 256 * _BLOCK_ROWS
 
@@ -30,6 +31,11 @@ _Block: TypeAlias = tuple[int, int, int]
 
 
 def columns(entries: Entries) -> dict[str, Type]:
+    kept = {title: _CELL_TYPES[column.kind] for title, column in entries.columns.items()}
+    return _own_columns(entries) | kept
+
+
+def _own_columns(entries: Entries) -> dict[str, Type]:
     always = {"image": Type.IMAGE, "path": Type.STR}
     if entries.boxes:
         return always | {"annotations": Type.LIST}
@@ -105,7 +111,8 @@ class SegmentWriter(Writer):
     def finish(self) -> dict[str, Any]:
         self._log.checkpoint()  # It is about to be read.
         names = list(columns(self._shard.entries))
-        batched = {name: self._write_column(name) for name in ("path", "label") if name in names}
+        in_records = "image", "annotations"
+        batched = {name: self._write_column(name) for name in names if name not in in_records}
         start, rows = self._segment.size, self._log.size // _LOG_ENTRY.itemsize
         self._write_number(len(names))
         for name in names:
@@ -131,6 +138,8 @@ class SegmentWriter(Writer):
                 picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
                 if name == "path":
                     block = pack.strings([pack.utf8(entries.name(i)) for i in picked.tolist()])
+                elif column := entries.columns.get(name):
+                    block = pack.cells(_CELL_TYPES[column.kind], column.cells(picked))
                 elif entries.values is not None:
                     block = pack.arrays(entries.values[picked])
                 elif classes:

@@ -1,0 +1,140 @@
+"""What the formats of today's frameworks share: upright image files of one type, in many shards."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Literal, NamedTuple, Self
+
+from convert.column import Kind
+from convert.decode.base import ImagePolicy
+from convert.decode.header import Header, jpeg_segments
+from convert.entries import Entries
+from convert.errors import UsageError, log
+from convert.formats.base import Format, is_sorted_by_class
+from convert.formats.manifest import Manifest, ShardEntry
+from convert.job import Job
+from convert.picture import Shape
+from convert.plan import Shard
+
+UNSPLIT = "train"
+"""The name of a dataset's only split."""
+_DECODES = {"JPEG": ("L", "RGB"), "PNG": ("1", "L", "P", "RGB", "RGBA")}
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_LOSSLESS = re.compile(rb"(?i).*\.(png|bmp|tiff?|gif|p[bgpn]m)", re.S)
+_NAMES_SAMPLED = 1000
+
+
+class Fields(NamedTuple):
+    """What each record holds beside its image."""
+
+    labels: Literal["none", "one", "several", "boxes"]
+    classes: tuple[str, ...]
+    columns: dict[str, Kind]
+    number_of: dict[str, int]
+    """Each class's number, by the name that a box has for it."""
+
+    @classmethod
+    def of(cls, entries: Entries) -> Self:
+        classes = tuple(distinct(list(map(utf8, entries.classes or ()))))
+        columns = {utf8(title): column.kind for title, column in entries.columns.items()}
+        numbers = {name: number for number, name in enumerate(entries.classes or ())}
+        if entries.boxes or entries.values is not None:
+            return cls("boxes" if entries.boxes else "several", classes, columns, numbers)
+        return cls("one" if entries.labelled else "none", classes, columns, numbers)
+
+
+class ImageFileFormat(Format):
+    """The base of those formats."""
+
+    own_names: str
+    """A pattern of its side files and folders."""
+    streams = True
+    """Its consumer reads each shard in order, and shuffles only within a buffer."""
+
+    @abstractmethod
+    def file_name(self, shard: Shard) -> str: ...
+
+    def prepare(self, job: Job, entries: Entries) -> Job:
+        for name in job.split or ():
+            if name == "all" or "-" in name:
+                raise UsageError(
+                    f"{self.info.title}'s loaders cannot take a split called {name!r}. Choose a "
+                    "name other than 'all', without a hyphen."
+                )
+        job = super().prepare(job, entries)
+        if not job.encode_type:
+            names = [entries.name(index) for index in entries.spread(_NAMES_SAMPLED).tolist()]
+            is_lossless = 2 * sum(bool(_LOSSLESS.fullmatch(name)) for name in names) > len(names)
+            job = replace(job, encode_type="png" if is_lossless and not job.quality else "jpg")
+        return job
+
+    def advise(self, job: Job, entries: Entries) -> None:
+        if self.streams and not job.shuffle and is_sorted_by_class(entries):
+            log.warning(
+                f"{entries.origin} is sorted by class, and {self.info.title} is shuffled only "
+                "within a buffer as it is read. For a training set, add --shuffle."
+            )
+
+    def image_policy(self, job: Job) -> ImagePolicy:
+        return super().image_policy(job)._replace(exif_in_any_format=True, keeps=is_as_wanted)
+
+    def record_size(self, job: Job, shape: Shape) -> None:
+        return None
+
+    def stored_size(self, entries: Entries, record: int) -> float:
+        return record
+
+    def is_own_name(self, path: PurePath) -> bool:
+        return any(re.fullmatch(p, path.parts[0]) for p in (self.info.shard_names, self.own_names))
+
+
+def is_as_wanted(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+    """Whether a file needs no change. Loaders differ on EXIF, CMYK and arithmetic coding."""
+    wanted = policy.encode_type.lower().removeprefix(".")
+    if header.mode not in _DECODES.get(header.kind, ()) or header.orientation != 1:
+        return False
+    if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
+        return False
+    fixes_channels = policy.gray or policy.size or policy.for_mean
+    if policy.size not in (None, header.size) or (
+        fixes_channels and header.channels != (1 if policy.gray else 3)
+    ):
+        return False
+    return header.kind == "PNG" or any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
+
+
+def extension(job: Job) -> str:
+    return "png" if "png" in job.encode_type.lower() else "jpg"
+
+
+def mode(job: Job) -> str:
+    """Pillow's name for what a loader is to decode to, since kept files may be gray."""
+    return "L" if job.gray else "RGB"
+
+
+def by_split(manifest: Manifest) -> dict[str, list[ShardEntry]]:
+    return {shards[0].split or UNSPLIT: shards for shards in manifest.by_folder().values()}
+
+
+def with_records(manifest: Manifest) -> dict[str, list[ShardEntry]]:
+    """Loaders fail on a shard, or a split, whose images were all skipped."""
+    splits = {name: [s for s in shards if s.written] for name, shards in by_split(manifest).items()}
+    return {name: shards for name, shards in splits.items() if shards}
+
+
+def utf8(name: str | bytes) -> str:
+    """A byte that is not UTF-8 is spelled as an escape."""
+    raw = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Loaders refuse two classes of one name, so the later one gets its number."""
+    seen: dict[str, None] = {}
+    for number, name in enumerate(names):
+        while not name or name in seen:
+            name = f"{name} ({number})".lstrip()
+        seen[name] = None
+    return list(seen)

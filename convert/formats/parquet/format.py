@@ -1,0 +1,77 @@
+"""Parquet as a format: its shards, and its dataset card."""
+
+import json
+import struct
+from functools import partial
+from pathlib import Path
+
+from convert.entries import Entries, Row
+from convert.formats import card
+from convert.formats.base import Allocate, Reader, Serializer, State, Writer
+from convert.formats.image_files import UNSPLIT, Fields, ImageFileFormat, by_split
+from convert.formats.manifest import Manifest, Store
+from convert.job import Job, is_url
+from convert.picture import Picture
+from convert.plan import Shard
+
+TAIL = struct.Struct("<IB")
+"""A record is an image file, its boxes as JSON, and this: their size, and whether it is gray."""
+
+
+class Parquet(ImageFileFormat):
+    """A file cannot be read without its footer, so the shard is the unit of resume."""
+
+    streams = False
+    own_names = f"data|{card.NAME}"
+    own_columns = ("image", "label", "labels", "objects")
+
+    def file_name(self, shard: Shard) -> str:
+        return f"{shard.split or UNSPLIT}-{shard.number:05d}-of-{shard.count:05d}.parquet"
+
+    def path_of(self, split: str) -> str:
+        return f"{self.info.subfolder}/{split}-*.parquet"
+
+    def stored_size(self, entries: Entries, record: int) -> float:
+        return record + entries.name_bytes
+
+    def serializer(self, job: Job, entries: Entries) -> Serializer:
+        return partial(_serialize, Fields.of(entries), job.gray)
+
+    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+        from convert.formats.parquet.writer import ParquetWriter
+
+        return ParquetWriter(folder / self.file_name(shard), Fields.of(shard.entries))
+
+    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
+        raise ValueError("it has no footer")
+
+    def side_files(
+        self, job: Job, entries: Entries, manifest: Manifest, out: Path
+    ) -> dict[str, bytes]:
+        return {card.NAME: card.make(manifest)}
+
+    def load_with(self, out: str, manifest: Manifest) -> str:
+        files = {name: f"{out.rstrip('/')}/{self.path_of(name)}" for name in by_split(manifest)}
+        source = f"{self.info.name!r}, data_files={files!r}" if is_url(out) else repr(out)
+        return f"import datasets; dataset = datasets.load_dataset({source})"
+
+    def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
+        from convert.formats.parquet.reader import ParquetReader
+
+        return ParquetReader(store, manifest)
+
+
+def is_shard(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) == b"PAR1" and path.stem != "metadata"
+
+
+def _serialize(fields: Fields, gray: bool, row: Row, picture: Picture, allocate: Allocate) -> None:
+    assert picture.file is not None
+    boxes = b""
+    if fields.labels == "boxes":
+        numbers = [fields.number_of[rect.label] for rect in picture.rects]
+        boxes = json.dumps({"bbox": [r[1:] for r in picture.rects], "category": numbers}).encode()
+    tail = boxes + TAIL.pack(len(boxes), gray)
+    record = allocate(len(picture.file) + len(tail))
+    record[: -len(tail)], record[-len(tail) :] = picture.file, tail

@@ -1,0 +1,116 @@
+"""Reading a Parquet file of images by position: ours, or one from the Hugging Face Hub."""
+
+import contextlib
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from convert import text
+from convert.errors import DamageError
+from convert.formats import checksum
+from convert.formats.base import Reader
+from convert.formats.manifest import Manifest, Store
+from convert.formats.record import Image, Labels, coco_rects
+from convert.system.disk import PinnedFile
+
+_IMAGE_NAMES = ("image", "img", "jpg", "png")
+
+
+class ParquetReader(Reader):
+    """It keeps the last row group that it read, so reading in order is the cheap way."""
+
+    def __init__(self, store: Store, manifest: Manifest | None) -> None:
+        checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
+        self._file, self._is_ours = PinnedFile(store.path), manifest is not None
+        self._cached: dict[bool, tuple[int, Any]] = {}
+        with self._opened() as file:
+            schema, groups = file.schema_arrow, range(file.num_row_groups)
+            self._starts = [0, *accumulate(file.metadata.row_group(n).num_rows for n in groups)]
+        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+        features = described.get("info", {}).get("features") or {}
+        self._image, self._is_struct = _image_column(schema)
+        named = {
+            title: feature["names"]
+            for title, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+        self._label = "label" if "label" in schema.names else next(iter(named), "")
+        self.classes = manifest.classes if manifest else named.get(self._label)
+        self._others = [title for title in schema.names if title != self._image]
+        self._others += [f"{self._image}.path"] if self._is_struct else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cached": {}}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def labels(self, index: int) -> Labels:
+        cells = dict(self._row(index, images=False))
+        name = (cells.pop(self._image, None) or {}).get("path") or ""
+        labels = Labels(name.encode(), cells=cells)
+        if self._is_ours and "objects" in cells:  # Nothing says what another's four numbers mean.
+            return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes or ()))
+        if self._is_ours and "labels" in cells:
+            return labels._replace(values=tuple(cells.pop("labels")))
+        if type(cells.get(self._label)) not in (int, str):
+            return labels
+        if isinstance(label := cells.pop(self._label), str):
+            return labels._replace(class_name=label)
+        classes = self.classes or ()
+        name = classes[label] if 0 <= label < len(classes) else None
+        return labels._replace(label=label, class_name=name)
+
+    def image(self, index: int) -> Image:
+        cell = self._row(index, images=True).as_py()
+        if (file := cell["bytes"] if cell and self._is_struct else cell) is None:
+            raise ValueError("its image is not stored in the file")
+        return Image(file)
+
+    def release(self, close: bool = False) -> None:
+        if close:
+            self._cached = {}
+
+    def _row(self, index: int, images: bool) -> Any:
+        group, cached = bisect_right(self._starts, index) - 1, self._cached.get(images)
+        if not cached or cached[0] != group:
+            wanted = [self._image] if images else self._others
+            with self._opened() as file:
+                table = file.read_row_group(group, wanted, use_threads=False)
+            rows = table.column(0) if images else table.to_pylist() or [{}] * table.num_rows
+            self._cached[images] = cached = group, rows
+        return cached[1][index - self._starts[group]]
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with self._file.open() as file:
+            try:
+                yield pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+                if getattr(error, "errno", None) or isinstance(error, MemoryError):
+                    raise
+                cause = " ".join(str(error).split()).rstrip(".")
+                where = text.show(self._file.path)
+                raise DamageError(f"{where} is truncated or damaged: {cause}.") from None
+
+
+def _image_column(schema: Any) -> tuple[str, bool]:
+    """Its title, and whether it has `bytes` and `path` and not just the bytes."""
+    found = {
+        field.name: pa.types.is_struct(field.type)
+        for field in schema
+        if (pa.types.is_struct(field.type) and {"bytes", "path"} <= {f.name for f in field.type})
+        or field.type in (pa.binary(), pa.large_binary())
+    }
+    if not found:
+        raise ValueError(
+            f"none of its columns holds images: {', '.join(map(repr, schema.names))}. If it lists "
+            "image files, give it as LIST"
+        )
+    title = next((name for name in _IMAGE_NAMES if name in found), next(iter(found)))
+    return title, found[title]

@@ -1,0 +1,130 @@
+"""Reading a TFRecord shard by position: ours, or another's in ImageNet's or TFDS's style."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from convert import text
+from convert.entries import Rect
+from convert.errors import DamageError
+from convert.formats.base import Reader
+from convert.formats.manifest import Manifest
+from convert.formats.record import Image, Labels
+from convert.formats.tfrecord import example
+from convert.system.disk import PinnedFile
+
+IMAGE, NAME = "image/encoded", "image/filename"
+LABEL, TEXT, LABELS = "image/class/label", "image/class/text", "image/class/labels"
+BOX_LABEL, BOX_TEXT = "image/object/class/label", "image/object/class/text"
+BOX_EDGES = tuple(f"image/object/bbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax"))
+_DESCRIPTIVE = ("format", "colorspace", "height", "width", "channels", "source_id", "class/synset")
+OWN_FEATURES = (
+    *(IMAGE, NAME, LABEL, TEXT, LABELS, BOX_LABEL, BOX_TEXT, *BOX_EDGES),
+    *(f"image/{name}" for name in _DESCRIPTIVE),
+)
+_IMAGES = (IMAGE, "image", "image_raw", "img")
+
+
+def is_shard(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return example.framed_size(file.read(example.HEAD.size)) is not None
+
+
+def ends(path: Path) -> Iterator[int]:
+    """Where each record ends. Raises ValueError."""
+    with open(path, "rb", buffering=0) as file:
+        at, size = 0, file.seek(0, os.SEEK_END)
+        while at < size:
+            head = os.pread(file.fileno(), example.HEAD.size, at)
+            if (length := example.framed_size(head)) is None and len(head) == example.HEAD.size:
+                is_gzip = not at and head.startswith(b"\x1f\x8b")
+                cause = (
+                    "compressed. Unpack it with gunzip" if is_gzip else f"damaged at byte {at:,}"
+                )
+                raise ValueError(f"it is {cause}")
+            if length is None or at + length > size:
+                raise ValueError(f"it is truncated, in the record at byte {at:,}")
+            yield (at := at + length)
+
+
+def label_offset(manifest: Manifest | None) -> int:
+    return int(((manifest and manifest.settings) or {}).get("label_offset", 0))
+
+
+class TFRecordReader(Reader):
+    """Another program's labels keep their numbers, as nothing says where those start."""
+
+    def __init__(self, path: Path, record_ends: Iterable[int], manifest: Manifest | None) -> None:
+        self._file, self._starts = PinnedFile(path), array("q", [0, *record_ends])
+        self.classes = manifest.classes if manifest else None
+        self._offset, self._kinds = label_offset(manifest), (manifest and manifest.columns) or {}
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def labels(self, index: int) -> Labels:
+        features = self._features(index)
+        cells = {
+            title: self._cell(title, values)
+            for title, values in features.items()
+            if title not in OWN_FEATURES and (title in self._kinds or title not in _IMAGES)
+        }
+        name = features.get(NAME) or features.get("file_name") or [b""]
+        labels = Labels(bytes(name[0]), cells=cells)
+        if features.get(LABELS):
+            return labels._replace(values=tuple(features[LABELS]))
+        # ImageNet's records also have boxes, for some images, but they are a set of classes.
+        if BOX_EDGES[0] in features and LABEL not in features:
+            return labels._replace(rects=self._rects(features))
+        if "label" not in self._kinds and isinstance(cells.get("label"), int):
+            features.setdefault(LABEL, [cells.pop("label")])
+        if not (number := features.get(LABEL)) or not isinstance(number[0], int):
+            return labels
+        titles = features.get("image/class/synset") or features.get(TEXT)
+        return labels._replace(
+            label=number[0] - self._offset, class_name=_text(titles[0]) if titles else None
+        )
+
+    def image(self, index: int) -> Image:
+        return _image(self._features(index))
+
+    def _features(self, index: int) -> dict[str, list[Any]]:
+        start, end = self._starts[index : index + 2]
+        with self._file.open(0) as file:
+            record = os.pread(file.fileno(), end - start, start)
+        try:
+            return example.parse(example.unframed(record))
+        except ValueError as error:
+            where = f"{text.show(self._file.path)} is damaged: record {index:,}"
+            raise DamageError(f"{where}: {error}.") from None
+
+    def _cell(self, title: str, values: list[Any]) -> Any:
+        values = [_text(value) if isinstance(value, memoryview) else value for value in values]
+        if len(values) != 1:
+            return values or None
+        return bool(values[0]) if self._kinds.get(title) == "bool" else values[0]
+
+    def _rects(self, features: dict[str, list[Any]]) -> tuple[Rect, ...]:
+        _, height, width = _image(features).shape()
+        names = list(map(_text, features.get(BOX_TEXT, [])))
+        if self.classes or not names:
+            numbers = [number - self._offset for number in features.get(BOX_LABEL, [])]
+            names = [self.classes[n] if self.classes else str(n) for n in numbers]
+        boxes = zip(names, *(features.get(edge, []) for edge in BOX_EDGES), strict=True)
+        return tuple(
+            Rect(name, x * width, y * height, (right - x) * width, (bottom - y) * height)
+            for name, x, y, right, bottom in boxes
+        )
+
+
+def _image(features: dict[str, list[Any]]) -> Image:
+    for name in _IMAGES:
+        if (values := features.get(name)) and isinstance(values[0], memoryview):
+            return Image(values[0])
+    raise ValueError(f"none of its features is an image: {', '.join(map(repr, features))}")
+
+
+def _text(value: memoryview) -> str:
+    return str(value, "utf-8", "backslashreplace")

@@ -1,0 +1,166 @@
+"""WebDataset as a format: its samples, and the side files of its four loaders."""
+
+import json
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from convert.entries import Entries, Row
+from convert.formats import card
+from convert.formats.base import Allocate, Reader, Serializer
+from convert.formats.image_files import (
+    UNSPLIT,
+    Fields,
+    by_split,
+    extension,
+    mode,
+    utf8,
+    with_records,
+)
+from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
+from convert.formats.manifest import Manifest, Store
+from convert.formats.webdataset import reader
+from convert.job import Job, is_url
+from convert.picture import Picture
+from convert.plan import Shard
+
+_BLOCK, _NAME_BYTES = 512, 100
+_SIZE = slice(124, 135)
+_TIMM_INFO = "_info.json"
+
+
+class WebDataset(IndexedFormat):
+    """A sample's key is its number, since a name may have dots, repeat, or be too long."""
+
+    ending = bytes(2 * _BLOCK)
+    own_names = rf"{INDEX_FOLDER}|{_TIMM_INFO}|{card.NAME}|wids-.*\.json"
+    own_columns = reader.OWN_KEYS
+
+    def file_name(self, shard: Shard) -> str:
+        return f"{shard.split or UNSPLIT}-{shard.number:06d}.tar"
+
+    def path_of(self, split: str) -> str:
+        return f"{split}-*.tar"
+
+    def serializer(self, job: Job, entries: Entries) -> Serializer:
+        return partial(_serialize, extension(job).encode(), Fields.of(entries))
+
+    def index_head(self, records: int) -> bytes:
+        return b"v1.2 %d\n" % records
+
+    def index_line(self, record: memoryview, offset: int) -> bytes:
+        at, members = 0, []
+        while at < len(record):
+            head = bytes(record[at : at + _SIZE.stop])
+            name, size = head[: head.index(0)], int(head[_SIZE], 8)
+            members.append(reader.Member(name, offset + at + _BLOCK, size))
+            at += _BLOCK + size + -size % _BLOCK
+        return reader.index_line(members)
+
+    def scan(self, path: Path) -> bytes:
+        return b"".join(map(reader.index_line, reader.samples(path)))
+
+    def side_files(
+        self, job: Job, entries: Entries, manifest: Manifest, out: Path
+    ) -> dict[str, bytes]:
+        self.note_indexes(manifest)
+        documents: dict[str, Any] = {_TIMM_INFO: {"splits": {}}}
+        for name, shards in with_records(manifest).items():
+            documents[_TIMM_INFO]["splits"][name] = {
+                "name": name,
+                "num_samples": sum(shard.written for shard in shards),
+                "filenames": [shard.file for shard in shards],
+                "shard_lengths": [shard.written for shard in shards],
+            }
+            listed = [{"url": shard.file, "nsamples": shard.written} for shard in shards]
+            documents[f"wids-{name}.json"] = {"wids_version": 1, "name": name, "shardlist": listed}
+        files = {name: json.dumps(each, indent=1).encode() for name, each in documents.items()}
+        return files | {card.NAME: card.make(manifest, _features(job, Fields.of(entries)))}
+
+    def load_with(self, out: str, manifest: Manifest) -> str:
+        split, shards = next(iter(by_split(manifest).items()))
+        urls = f"{out.rstrip('/')}/{split}-{{000000..{len(shards) - 1:06d}}}.tar"
+        urls = f"pipe:aws s3 cp {urls} -" if is_url(out) else urls
+        return (
+            f"import webdataset; dataset = webdataset.WebDataset({urls!r}, "
+            f"shardshuffle={len(shards)}).shuffle(1000).decode('pil')"
+        )
+
+    def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
+        lines = self.stored_lines(store)
+        samples = reader.samples(store.path) if lines is None else reader.parse_index(lines)
+        return reader.WebDatasetReader(store.path, samples, manifest.classes if manifest else None)
+
+
+def _serialize(
+    image_type: bytes, fields: Fields, row: Row, picture: Picture, allocate: Allocate
+) -> None:
+    assert picture.file is not None
+    files, described = {image_type: picture.file}, _describe(fields, row, picture)
+    if fields.labels == "one":
+        files[b"cls"] = b"%d" % row.label
+    if fields.columns.get("caption") == "str":
+        files[b"txt"] = (described["caption"] or "").encode()
+    files[b"json"] = json.dumps(described).encode()
+    pieces: list[bytes] = []
+    for ending, content in files.items():
+        head = _header(b"%08d.%b" % (row.number, ending), len(content))
+        pieces += head, content, bytes(-len(content) % _BLOCK)
+    record, at = allocate(sum(map(len, pieces))), 0
+    for piece in pieces:
+        record[at : at + len(piece)] = piece
+        at += len(piece)
+
+
+def _describe(fields: Fields, row: Row, picture: Picture) -> dict[str, Any]:
+    described: dict[str, Any] = {"file_name": utf8(row.name)}
+    if fields.labels == "one" and fields.classes:
+        described["class_name"] = fields.classes[row.label]
+    elif fields.labels == "several":
+        described["labels"] = row.values
+    elif fields.labels == "boxes":
+        described["objects"] = {
+            "bbox": [rect[1:] for rect in picture.rects],
+            "category": [fields.number_of[rect.label] for rect in picture.rects],
+        }
+    return described | dict(zip(fields.columns, row.cells, strict=True))
+
+
+def _header(name: bytes, size: int) -> bytes:
+    """Plain ustar, with no owner and no time. The checksum counts its own field as spaces."""
+    start = name.ljust(_NAME_BYTES, b"\0") + b"0000644\0%07o\0%07o\0%011o\0%011o\0" % (
+        0,
+        0,
+        size,
+        0,
+    )
+    end = b"0" + bytes(_NAME_BYTES) + b"ustar\x0000"
+    total = (
+        zlib.adler32(start + b" " * 8 + end) & 0xFFFF
+    ) - 1  # It begins with 1 + the bytes' sum.
+    return (start + b"%06o\0 " % total + end).ljust(_BLOCK, b"\0")
+
+
+def _features(job: Job, fields: Fields) -> list[dict[str, Any]]:
+    """For the card. `datasets` would else guess them from five samples, and lack the classes."""
+    names = dict(zip(map(str, range(len(fields.classes))), fields.classes, strict=True))
+    label = {"class_label": {"names": names}} if names else "int64"
+    described: dict[str, Any] = {"file_name": {"dtype": "string"}}
+    features: dict[str, Any] = {extension(job): {"dtype": {"image": {"mode": mode(job)}}}}
+    if fields.labels == "one":
+        features["cls"] = {"dtype": label}
+        described |= {"class_name": {"dtype": "string"}} if names else {}
+    elif fields.labels == "several":
+        described["labels"] = {"sequence": "float64"}
+    elif fields.labels == "boxes":
+        parts = {"bbox": {"sequence": {"sequence": "float64"}}, "category": {"sequence": label}}
+        described["objects"] = {"struct": _named(parts)}
+    described |= {title: {"dtype": card.DTYPES[kind]} for title, kind in fields.columns.items()}
+    texts = ["__key__", "__url__", *(["txt"] if fields.columns.get("caption") == "str" else [])]
+    features["json"] = {"struct": _named(described)}
+    return _named(features | {name: {"dtype": "string"} for name in texts})
+
+
+def _named(features: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"name": name, **feature} for name, feature in features.items()]

@@ -1,0 +1,227 @@
+"""WebDataset, Parquet and TFRecord, each opened unchanged by the programs that it is for."""
+
+import csv
+import hashlib
+import json
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+from frameworks import in_frameworks
+from PIL import Image, ImageOps
+from samples import turned, variants
+from support import make_set, needs_module, photo
+
+from convert import Job, convert_imageset
+
+FORMATS = ["webdataset", "parquet", "tfrecord"]
+CLASSES = ["cat", "no: 'dog'", "émeu 🦤"]
+COUNT, MISSING = 40, 5
+BOXES = {0: [], 1: [[2, 3, 9, 6], [1, 1, 4.5, 3]]}
+
+
+@cache
+def _make(folder):
+    folder.mkdir()
+    images = make_set(folder, COUNT, size=(48, 32))
+    odd = [
+        turned("JPEG", photo(0), 6),
+        *map(variants().get, ["jpeg-gray", "jpeg-cmyk", "png", "gif"]),
+    ]
+    for name, data in zip(images.names, odd, strict=False):
+        (images.root / name).write_bytes(data)
+    (images.root / images.names[MISSING]).unlink()
+    with open(folder / "table.csv", "w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["file", "kind", "caption", "id", "score", "tags"])
+        for at, name in enumerate(images.names):
+            table.writerow(
+                [
+                    name,
+                    CLASSES[at % 3],
+                    *map(str, cells(at)[:2]),
+                    cells(at)[2],
+                    "a b"[: at % 2 * 2 + 1],
+                ]
+            )
+    coco = {
+        "images": [{"id": at, "file_name": images.names[at + 10]} for at in BOXES],
+        "categories": [{"id": at, "name": name} for at, name in enumerate(CLASSES)],
+        "annotations": [
+            {"image_id": at, "category_id": n, "bbox": box}
+            for at, boxes in BOXES.items()
+            for n, box in enumerate(boxes)
+        ],
+    }
+    (folder / "boxes.json").write_text(json.dumps(coco))
+    table = {"list_file": folder / "table.csv", "image_column": "file"}
+    jobs = {
+        "plain": table | {"label_column": "kind", "keep": ("caption", "id", "score")},
+        "split": {"list_file": None, "resize": 16, "split": {"train": 0.75, "holdout": 0.25}},
+        "tags": table | {"label_column": "tags", "tags": " ", "shards": 1},
+        "boxes": {"list_file": folder / "boxes.json"},
+    }
+    lines = {}
+    for to in FORMATS:
+        for kind, options in jobs.items():
+            job = Job(images.root, out=folder / f"{to}-{kind}", to=to, workers=1, **options)
+            lines[to, kind] = convert_imageset(job).load_with
+    return images, lines
+
+
+def cells(at):
+    return [f'a "photo", № {at}', 2**40 + at, None if at % 4 == 1 else at / 4]
+
+
+@pytest.fixture
+def made(tmp_path_factory):
+    needs_module("pyarrow", "pip install pyarrow")
+    return _make(tmp_path_factory.getbasetemp() / "consumers")
+
+
+def assert_plain(images, rows):
+    """Each row is an image's digest, its label, its name and its cells."""
+    kept = [at for at in range(COUNT) if at != MISSING]
+    assert [row[1:] for row in rows] == [[at % 3, images.names[at], *cells(at)] for at in kept]
+    for at, (found, *_) in zip(kept, rows, strict=True):
+        with Image.open(images.root / images.names[at]) as image:
+            pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+        assert found[0] == list(pixels.shape)
+        if at == 1 or at > 4:  # Those that needed no change.
+            assert found[1] == hashlib.sha256(pixels.tobytes()).hexdigest()
+
+
+def test_webdataset_wids_and_datasets(made):
+    images, lines = made
+    script = f"""
+        import datasets, wids
+        {lines["webdataset", "plain"]}
+        def row(image, label, described):
+            keys = "file_name", "caption", "id", "score"
+            return [digest(image), label, *(described[key] for key in keys)]
+        samples = sorted(dataset, key=lambda sample: sample["__key__"])
+        assert all(sample["txt"] == sample["json"]["caption"] for sample in samples)
+        result["webdataset"] = [row(s["jpg"], s["cls"], s["json"]) for s in samples]
+        indexed = wids.ShardListDataset("webdataset-plain/wids-train.json")
+        samples = [indexed[at] for at in range(len(indexed))]
+        result["wids"] = [row(s[".jpg"].convert("RGB"), s[".cls"], s[".json"]) for s in samples]
+        loaded = datasets.load_dataset("webdataset-plain")["train"]
+        result["datasets"] = [row(s["jpg"], s["cls"], s["json"]) for s in loaded]
+        result["classes"] = loaded.features["cls"].names
+        result["splits"] = datasets.load_dataset("webdataset-split").num_rows
+        result["tags"] = datasets.load_dataset("webdataset-tags")["train"][1]["json"]["labels"]
+        boxes = datasets.load_dataset("webdataset-boxes")["train"]
+        result["boxes"] = [sample["json"]["objects"] for sample in boxes]
+    """
+    found = in_frameworks(script, images.list.parent)
+    for consumer in ("webdataset", "wids", "datasets"):
+        assert_plain(images, found[consumer])
+    assert_as_datasets_has_them(found)
+
+
+def assert_as_datasets_has_them(found):
+    assert (found["classes"], found["tags"]) == (CLASSES, [1, 1])
+    assert found["splits"] == {"train": 29, "holdout": 10}
+    assert found["boxes"] == [{"bbox": b, "category": [0, 1][: len(b)]} for b in BOXES.values()]
+
+
+def test_datasets_and_pyarrow(made):
+    images, lines = made
+    script = f"""
+        import pyarrow.parquet
+        {lines["parquet", "plain"]}
+        loaded, table = dataset["train"], pyarrow.parquet.read_table("parquet-plain/data")
+        assert isinstance(loaded.features["image"], datasets.Image)
+        result["rows"] = [
+            [digest(s["image"]), s["label"], image["path"], s["caption"], s["id"], s["score"]]
+            for s, image in zip(loaded, table["image"].to_pylist(), strict=True)
+        ]
+        result["classes"] = loaded.features["label"].names
+        result["splits"] = datasets.load_dataset("parquet-split").num_rows
+        result["tags"] = datasets.load_dataset("parquet-tags")["train"][1]["labels"]
+        boxes = datasets.load_dataset("parquet-boxes")["train"]
+        assert boxes.features["objects"]["category"].feature.names == result["classes"]
+        result["boxes"] = [sample["objects"] for sample in boxes]
+    """
+    found = in_frameworks(script, images.list.parent)
+    assert_plain(images, found["rows"])
+    assert_as_datasets_has_them(found)
+
+
+def test_tf_data_and_tfds(made):
+    images, lines = made
+    script = f"""
+        import tensorflow as tf
+        {lines["tfrecord", "plain"]}
+        def row(image, s, score):
+            texts = [s[key].numpy().decode() for key in ("image/filename", "caption")]
+            score = score.numpy().tolist() or [None]
+            return [digest(image), int(s["image/class/label"]), *texts, int(s["id"]), *score]
+        one = lambda kind: tf.io.FixedLenFeature([], kind)
+        wanted = dict.fromkeys(["image/encoded", "image/filename", "caption"], one(tf.string))
+        wanted |= dict.fromkeys(["image/class/label", "image/height", "id"], one(tf.int64))
+        wanted["score"], result["tf.data"] = tf.io.VarLenFeature(tf.float32), []
+        for record in tf.data.TFRecordDataset(sorted(tf.io.gfile.glob("tfrecord-plain/train-*"))):
+            s = tf.io.parse_single_example(record, wanted)
+            assert tf.io.extract_jpeg_shape(s["image/encoded"])[0] == int(s["image/height"])
+            image = tf.io.decode_jpeg(s["image/encoded"], 3, dct_method="INTEGER_ACCURATE")
+            result["tf.data"].append(row(image, s, s["score"].values))
+        samples = sorted(dataset, key=lambda sample: int(sample["id"]))
+        result["tfds"] = [row(s["image/encoded"], s, s["score"]) for s in samples]
+        builder = lambda kind: tfds.builder_from_directory("tfrecord-" + kind)
+        result["classes"] = builder("plain").info.features["image/class/label"].names
+        splits = builder("split").as_dataset(as_supervised=True)
+        result["splits"] = {{name: sum(1 for _ in split) for name, split in splits.items()}}
+        result["tags"] = list(builder("tags").as_dataset("train", as_supervised=True))[1][1].numpy().tolist()
+        names = builder("boxes").info.features["image/object/class/label"].names
+        keys = "bbox/xmin", "bbox/ymax", "class/label"
+        result["boxes"] = [names, *(
+            [s["image/object/" + key].numpy().tolist() for key in keys]
+            for s in builder("boxes").as_dataset("train")
+        )]
+    """
+    found = in_frameworks(script, images.list.parent)
+    assert_plain(images, found["tf.data"])
+    outline = [[[row[0][0], *row[1:]] for row in found[name]] for name in ("tfds", "tf.data")]
+    assert outline[0] == outline[1]  # TFDS takes the quicker inverse DCT.
+    assert (found["classes"], found["tags"]) == (CLASSES, [1, 1])
+    assert found["splits"] == {"train": 29, "holdout": 10}
+    names, empty, (left, bottom, labels) = found["boxes"]
+    assert (names, empty, labels) == (["background", *CLASSES], [[], [], []], [1, 2])
+    assert [*left, *bottom] == pytest.approx([2 / 48, 1 / 48, 9 / 32, 4 / 32])
+
+
+def test_dali(made):
+    needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
+    images, _ = made
+    script = """
+        from glob import glob
+        from nvidia import dali
+        from nvidia.dali import tfrecord as tf
+        def files(to, pattern):
+            return [sorted(glob(f"{to}-plain/{p}")) for p in (pattern, "index/*")]
+        pipeline = dali.Pipeline(39, 1, None)
+        with pipeline:
+            shards, indexes = files("webdataset", "*.tar")
+            tars = [
+                dali.fn.readers.webdataset(paths=shards, ext=["jpg", "cls"], **more)
+                for more in ({"index_paths": indexes}, {})
+            ]
+            shards, indexes = files("tfrecord", "train-*")
+            wanted = {
+                "image/encoded": tf.FixedLenFeature((), tf.string, ""),
+                "image/class/label": tf.FixedLenFeature([1], tf.int64, -1),
+            }
+            records = dali.fn.readers.tfrecord(path=shards, index_path=indexes, features=wanted)
+            pairs = [*tars, [records[name] for name in wanted]]
+            pipeline.set_outputs(*(x for file, n in pairs for x in (dali.fn.decoders.image(file), n)))
+        outputs = [[np.asarray(each) for each in output] for output in pipeline.run()]
+        result["images"] = [list(map(digest, output)) for output in outputs[::2]]
+        result["labels"] = [[int(n.tobytes()) for n in output] for output in outputs[1:4:2]]
+        result["labels"].append([int(n[0]) for n in outputs[5]])
+    """
+    found = in_frameworks(script, images.list.parent, sys.executable)
+    assert found["labels"] == [[at % 3 for at in range(COUNT) if at != MISSING]] * 3
+    assert found["images"] == [found["images"][0]] * 3
+    assert found["images"][0][-1][0] == [32, 48, 3]
