@@ -189,6 +189,7 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     numbers = {name: number for number, name in enumerate(records.classes or ())}
     names, labels, labelled, annotated = bytearray(), array("q"), False, False
     unlabelled = bytearray()
+    ending = b"jpg" if records.info.format.shard_is == "file" and _is_jpeg(records, 0) else b"png"
     values: NDArray[np.float64] | None = None
     ends, edges, box_labels = array("q", [0]), array("d"), array("i")
     columns = {title: ColumnBuilder() for title in keep}
@@ -200,7 +201,7 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
             found = records.labels(index)
         except RecordError:
             found = Labels(b"")
-        names += found.name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.png" % index
+        names += found.name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, ending)
         names.append(0)
         if found.label is None and found.class_name is not None:
             found = found._replace(label=unnumbered.setdefault(found.class_name, len(unnumbered)))
@@ -254,6 +255,12 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     return replace(
         entries, classes=tuple(numbers) or None, values=values, boxes=boxes, columns=kept
     )
+
+
+def _is_jpeg(records: Records, index: int) -> bool:
+    with contextlib.suppress(RecordError):
+        return (records.image(index).file or b"")[:2] == b"\xff\xd8"
+    return False
 
 
 def as_file(image: Image, compressed: bool) -> bytes:

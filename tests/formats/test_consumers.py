@@ -27,7 +27,7 @@ def _make(folder):
     images = make_set(folder, COUNT, size=(48, 32))
     odd = [
         turned("JPEG", photo(0), 6),
-        *map(variants().get, ["jpeg-gray", "jpeg-cmyk", "png", "gif"]),
+        *map(variants().get, ["jpeg-gray", "jpeg-cmyk", "png-16", "gif"]),
     ]
     for name, data in zip(images.names, odd, strict=False):
         (images.root / name).write_bytes(data)
@@ -173,7 +173,8 @@ def test_tf_data_and_tfds(made):
         result["classes"] = builder("plain").info.features["image/class/label"].names
         splits = builder("split").as_dataset(as_supervised=True)
         result["splits"] = {{name: sum(1 for _ in split) for name, split in splits.items()}}
-        result["tags"] = list(builder("tags").as_dataset("train", as_supervised=True))[1][1].numpy().tolist()
+        _, (_, tags), *_ = builder("tags").as_dataset("train", as_supervised=True)
+        result["tags"] = tags.numpy().tolist()
         names = builder("boxes").info.features["image/object/class/label"].names
         keys = "bbox/xmin", "bbox/ymax", "class/label"
         result["boxes"] = [names, *(
@@ -215,7 +216,8 @@ def test_dali(made):
             }
             records = dali.fn.readers.tfrecord(path=shards, index_path=indexes, features=wanted)
             pairs = [*tars, [records[name] for name in wanted]]
-            pipeline.set_outputs(*(x for file, n in pairs for x in (dali.fn.decoders.image(file), n)))
+            decode = dali.fn.decoders.image
+            pipeline.set_outputs(*(x for file, label in pairs for x in (decode(file), label)))
         outputs = [[np.asarray(each) for each in output] for output in pipeline.run()]
         result["images"] = [list(map(digest, output)) for output in outputs[::2]]
         result["labels"] = [[int(n.tobytes()) for n in output] for output in outputs[1:4:2]]

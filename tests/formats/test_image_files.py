@@ -128,7 +128,8 @@ THEIRS = """
     with webdataset.TarWriter("captioned/00000.tar") as shard:
         for at, file in enumerate(files):
             described = {"url": "x", "label": "cab"[at % 3]}
-            shard.write({"__key__": f"{99 - at:09d}", "jpg": file, "txt": f"№ {at}", "json": described})
+            sample = {"jpg": file, "txt": f"№ {at}", "json": described}
+            shard.write({"__key__": f"{99 - at:09d}", **sample})
     features = {"img": datasets.Image(), "fine": datasets.ClassLabel(names=["x", "y", "z"])}
     rows = {"img": [{"bytes": file, "path": None} for file in files], "fine": [0, 1, 2] * 4}
     table = datasets.Dataset.from_dict(rows, datasets.Features(features))
