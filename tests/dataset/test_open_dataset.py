@@ -243,14 +243,14 @@ def test_the_manuals_dali_example_reads_our_shards(made, tmp_path):
 
 @pytest.mark.parametrize("kind", ["split", "nntrainer"])
 def test_one_split_with_its_targets_names_and_transforms(made, caplog, kind):
-    whole = convert.open_dataset(made.dataset(kind))
+    whole = open_dataset(made.dataset(kind))
     assert "give split='train'" in caplog.text
     caplog.clear()
-    val = convert.open_dataset(made.dataset(kind), split="val", pil=True, target_transform=str)
+    val = open_dataset(made.dataset(kind), split="val", pil=True, target_transform=str)
     assert (len(val), caplog.text) == (3, "")
     for (image, label), target, at in zip(val, val.targets, whole.splits["val"], strict=True):
         assert (image.mode, label, target) == ("RGB", str(whole[at][1]), whole[at][1])
         assert same(np.asarray(image), whole[at][0])
     assert sorted(whole.names) == (sorted(made.images.names) if kind == "split" else [""] * 12)
-    with pytest.raises(convert.ConvertError, match=r"no split 'test'\. Choose train or val"):
-        convert.open_dataset(made.dataset(kind), split="test")
+    with pytest.raises(ConvertError, match=r"no split 'test'\. Choose train or val"):
+        open_dataset(made.dataset(kind), split="test")

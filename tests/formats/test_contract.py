@@ -63,6 +63,9 @@ def test_kill_and_resume(images, tmp_path, options):
     flags = [f"--{name}={value}" for name, value in options.items()]
     words = ["imageset", *flags, "--workers=1", images.root, images.list, tmp_path / "out"]
     kill = injecting("rename:signal=KILL:when=5", threads=True)
+    if options["to"] == "parquet":  # Its only checkpoint is the one at a shard's end.
+        second = tmp_path / "out.partial/work/00001/0/.checkpoint.draft"
+        kill = injecting("rename:signal=KILL", path=second, threads=True)
     assert status_of(*words, "--checkpoint-seconds=1e-6", prefix=kill)[0] != 0
     assert "going on after" in cli(*words, "--resume").stderr
     assert content(tmp_path / "out") == content(make(images, tmp_path / "unbroken", options))
