@@ -92,7 +92,7 @@ def _score(groups: Iterable[list[str]]) -> tuple[dict[str, int], int]:
 def _estimate_false_pairs(photos: list[Path]) -> None:
     """Fits an exponential tail to the most alike pairs. A pair must pass two more tests."""
     thumbnails = (signature.thumbnail(Image(path.read_bytes())).pixels for path in photos)
-    grays = [np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)) for pixels in thumbnails]
+    grays = [cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY).astype(np.uint8) for pixels in thumbnails]
     alike = np.sort([signature.correlation(*pair) for pair in itertools.combinations(grays, 2)])
     start, *tail = np.arctanh(alike[-_TAIL - 1 :])
     beyond = (math.atanh(signature.LEAST_CORRELATION) - start) / (np.mean(tail) - start)
