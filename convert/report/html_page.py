@@ -21,11 +21,6 @@ _WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
 def render(result: Result) -> str:
     out, title = Path(result.out), f"Conversion to {text.show(result.out)}"
     content = manifest.read(out) if result.complete else None
-    headline = (
-        f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}, "
-        f"{result.format}), {result.skipped:,} skipped, in {text.duration(result.seconds)} at "
-        f"{result.images_per_second:,.0f} images/s."
-    )
     sections = {
         "Warnings": [tag("p", warning) for warning in result.warnings],
         "Throughput over time": _charts(result),
@@ -34,11 +29,27 @@ def render(result: Result) -> str:
         "Sample records": _thumbnails(out) if content else [],
         "Skipped files": _skipped(out, result.skipped) if content else [],
     }
-    body = [tag("p", headline)]
+    body = [tag("p", _headline(result))]
     body += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
     for heading, parts in sections.items():
         body += [tag("h2", heading), *parts] if parts else []
     return page(title, body)
+
+
+def _headline(result: Result) -> str:
+    whole = (
+        f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}, "
+        f"{result.format}), {result.skipped:,} skipped"
+    )
+    pace = f"in {text.duration(result.seconds)} at {result.images_per_second:,.0f} images/s"
+    if not result.resumed:
+        return f"{whole}, {pace}."
+    if not (rest := result.written + result.skipped - result.resumed):
+        return f"{whole}. This run was resumed, and found all the images converted already."
+    return (
+        f"{whole}. This run was resumed after {text.count(result.resumed, 'image')}, and did the "
+        f"other {rest:,} {pace}. The times and rates below are of this run alone."
+    )
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
@@ -52,17 +63,19 @@ def _bar(share: float) -> Markup:
 
 
 def _charts(result: Result) -> list[Markup]:
-    if not (points := result.throughput):
-        return []
-    times = [point["seconds"] for point in points]
-    written = _chart("Images/s converted", times, [p["images_per_second"] for p in points])
-    read = _chart("MB/s read", times, [p["read_bytes_per_second"] / 1e6 for p in points])
-    return [tag("div", written, read, class_="row")]
+    """A resumed run may read nothing, since it has the files in its scratch folder."""
+    times = [point["seconds"] for point in result.throughput]
+    series = {
+        "Images/s converted": [point["images_per_second"] for point in result.throughput],
+        "MB/s read": [point["read_bytes_per_second"] / 1e6 for point in result.throughput],
+    }
+    charts = [_chart(title, times, values) for title, values in series.items() if any(values)]
+    return [tag("div", *charts, class_="row")] if charts else []
 
 
 def _chart(title: str, times: list[float], values: list[float]) -> Markup:
     """Each value holds for the interval that ends at its time."""
-    top, end = max(values) or 1, times[-1] or 1
+    top, end = max(values), times[-1] or 1
     edges = [_MARGIN + t / end * (_WIDTH - _MARGIN) for t in (0, *times)]
     heights = [_HEIGHT - value / top * (_HEIGHT - 10) for value in values]
     steps = zip(itertools.pairwise(edges), heights, strict=True)
@@ -85,6 +98,8 @@ def _stages(result: Result) -> list[Markup]:
     if not result.capacities:
         return []
     header, *rows = stage_table(result)
+    if not any(result.read_latency_ms.values()):  # No file was read on its own.
+        return [_table(header, (row for row in rows if not row[-1].startswith("0.00 ms")))]
     latencies = ", ".join(f"{p} {ms:,.2f} ms" for p, ms in result.read_latency_ms.items())
     return [_table(header, rows), tag("p", f"Read latency: {latencies}.")]
 

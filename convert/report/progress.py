@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections import deque
+from functools import partial
 from typing import Any, Self
 
 from convert import text
@@ -11,16 +12,19 @@ from convert.errors import log
 
 _LINE_SECONDS = 10
 _RATE_SECONDS = 30
+_BAR = "{desc}{percentage:3.0f}% |{bar}| {n:,}/{total:,}"
 
 
 class Progress:
-    """Of one phase. It shows nothing unless `shown`."""
+    """Of one phase. It shows nothing unless `shown`. The figures have a line below the bar."""
 
     def __init__(self, total: int, done: int, shown: bool, phase: str = "") -> None:
-        self._total, self._shown, self._phase = max(total, 1), shown and bool(sys.stderr), phase
+        self._total, self._shown = max(total, 1), shown and bool(sys.stderr)
+        self._phase = phase and f"{phase} "
         self._recent = deque([(time.monotonic(), done, 0)])
         self._next_line = time.monotonic() + _LINE_SECONDS / 5
         self._bar: Any = None
+        self._figures: Any = None
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -28,9 +32,12 @@ class Progress:
             from tqdm import tqdm
             from tqdm.contrib.logging import logging_redirect_tqdm
 
-            layout = "{percentage:3.0f}% |{bar}| {desc}"
-            bar = tqdm(total=self._total, bar_format=layout, dynamic_ncols=True, leave=False)
-            self._bar = self._stack.enter_context(bar)
+            line = partial(tqdm, total=self._total, dynamic_ncols=True, leave=False)
+            done = self._recent[0][1]
+            self._bar = self._stack.enter_context(
+                line(desc=self._phase, initial=done, bar_format=_BAR)
+            )
+            self._figures = self._stack.enter_context(line(bar_format="{desc}"))
             self._stack.enter_context(logging_redirect_tqdm([log]))
         return self
 
@@ -46,19 +53,29 @@ class Progress:
             self._recent.popleft()
         then, done_then, bytes_then = self._recent[0]
         rate = (done - done_then) / (now - then)
-        parts = [
-            f"{self._phase} {done:,}/{self._total:,}".lstrip(),
-            f"{rate:,.0f} images/s",
-            f"{(bytes_read - bytes_then) / (now - then) / 1e6:,.1f} MB/s",
-            f"{text.duration(max(0, self._total - done) / rate)} left" if rate > 0 else "",
-            f"{skipped:,} skipped" if skipped else "",
-            f"limit: {limit}" if limit else "",
+        speed, left = (bytes_read - bytes_then) / (now - then), max(0, self._total - done)
+        figures = [  # Each with how much it matters, where there is no room for all.
+            (3, f"{rate:,.0f} images/s"),
+            (0, f"{speed / 1e6:,.1f} MB/s" if bytes_read else ""),
+            (4, f"{text.duration(left / rate)} left" if rate > 0 else ""),
+            (2, f"{skipped:,} skipped" if skipped else ""),
+            (1, f"limit: {limit}" if limit else ""),
         ]
-        line = ", ".join(filter(None, parts))
         if self._bar is not None:
             self._bar.n = done
-            self._bar.set_description_str(line)
+            self._bar.refresh()
+            self._figures.set_description_str(_fitted(figures, self._bar.format_dict["ncols"]))
         elif now >= self._next_line:
             self._next_line = now + _LINE_SECONDS
+            place = f"{done / self._total:4.0%} {self._phase}{done:,}/{self._total:,}"
             with contextlib.suppress(OSError):  # A closed or full log must not end the run.
-                print(f"{done / self._total:4.0%} {line}", file=sys.stderr, flush=True)
+                print(f"{place}, {_fitted(figures, None)}", file=sys.stderr, flush=True)
+
+
+def _fitted(figures: list[tuple[int, str]], width: int | None) -> str:
+    """Whole figures are left out, and none is cut off."""
+    lines = (
+        ", ".join(figure for weight, figure in figures if figure and weight >= least)
+        for least in range(len(figures))
+    )
+    return next((line for line in lines if not width or len(line) <= width), "")

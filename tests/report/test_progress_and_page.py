@@ -1,0 +1,53 @@
+"""The progress bar on a narrow terminal, and the HTML report of a resumed run."""
+
+import os
+import pty
+import re
+import sys
+import termios
+import time
+from dataclasses import replace
+
+import pytest
+
+from convert import Result
+from convert.report.html_page import render
+from convert.report.progress import Progress
+
+
+@pytest.mark.parametrize("columns", [60, 80, 120])
+def test_the_bar_has_room_and_no_figure_is_cut(monkeypatch, columns):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, columns))
+    with open(theirs, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        with Progress(8_026_628, 3_612_000, True, "converting") as progress:
+            time.sleep(0.11)
+            progress.update(3_612_345, 12_345, 10**8, "read-bandwidth")
+        screen = b""
+        while b"left" not in screen:
+            screen += os.read(ours, 4096)
+    os.close(ours)
+    lines = [line.strip() for line in re.split(r"[\r\n]|\x1b\[A", screen.decode())]
+    assert max(map(len, lines)) < columns
+    bar = r"converting  45% \|.{20,}\| 3,612,345/8,026,628"
+    assert any(re.fullmatch(bar, line) for line in lines)
+    (figures,) = (line for line in lines if "left" in line)
+    assert re.fullmatch(r"\S+ images/s, .* left, 12,345 skipped(, limit: read-bandwidth)?", figures)
+    assert ("limit" in figures, "MB/s" in figures) == (columns > 60, columns > 80)
+
+
+def test_a_resumed_run_says_so_and_shows_no_empty_figures():
+    fresh = Result(
+        **{"out": "out", "format": "lmdb", "written": 900, "skipped": 0, "shards": 1},
+        **{"record_bytes": 10**6, "seconds": 3, "images_per_second": 200, "complete": False},
+        capacities={"decode": {"busy": 0.9, "images_per_second": 220}},
+        read_latency_ms={"p50": 0.25},
+        throughput=[{"seconds": 3, "images_per_second": 200, "read_bytes_per_second": 10**6}],
+    )
+    unread = [fresh.throughput[0] | {"read_bytes_per_second": 0}]
+    resumed = replace(fresh, resumed=300, read_latency_ms={"p50": 0}, throughput=unread)
+    parts = "MB/s read", " ms", "resumed after 300 images", "Images/s converted", "220 images/s"
+    assert [part in render(fresh) for part in parts] == [True, True, False, True, True]
+    assert [part in render(resumed) for part in parts] == [False, False, True, True, True]
+    assert "converted already" in render(replace(resumed, resumed=900))
