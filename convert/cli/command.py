@@ -1,20 +1,42 @@
-"""What all commands share: gflags' spellings, and help that has its options in groups."""
+"""What all commands share: gflags' spellings, help with options in groups, and completion."""
 
+import textwrap
 from typing import Any
 
 import click
 from click.core import ParameterSource
+from click.shell_completion import CompletionItem
 
 from convert import text
 from convert.cli.gflags import normalize
+from convert.job import CHOICES
+
+_HELP_ALL = "convert.help_all"
 
 
 class Option(click.Option):
     """An option that stands under a heading in the help."""
 
-    def __init__(self, *arguments: Any, section: str = "Options", **settings: Any) -> None:
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self.section = section
+        self.section = "Options"
+        self.is_rare = False
+        """If so, --help only names it."""
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if (self.metavar or "").startswith(("FILE", "DIR")):
+            return [CompletionItem(incomplete, "dir" if self.metavar == "DIR" else "file")]
+        choices = [word for word in CHOICES.get(self.name or "", ()) if word.startswith(incomplete)]
+        return [*map(CompletionItem, choices)] or super().shell_complete(ctx, incomplete)
+
+
+class _Path(click.types.StringParamType):
+    """Any text, which a shell completes as a file's name."""
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, "file")]
 
 
 def value(name: str, metavar: str, description: str, **settings: Any) -> Option:
@@ -25,9 +47,9 @@ def switch(name: str, description: str) -> Option:
     return Option([f"{name}/--no{name[2:]}"], help=description)
 
 
-def section(title: str, *options: Option) -> list[Option]:
+def section(title: str, *options: Option, rare: bool = False) -> list[Option]:
     for option in options:
-        option.section = title
+        option.section, option.is_rare = title, rare
     return list(options)
 
 
@@ -43,22 +65,73 @@ def given(context: click.Context) -> dict[str, Any]:
 class Command(click.Command):
     """A command that takes gflags' spellings."""
 
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        for param in self.params:
+            if isinstance(param, click.Argument) and param.type is click.STRING:
+                param.type = _Path()
+        self.params.append(
+            click.Option(
+                ["--help-all", "--helpfull"],
+                is_flag=True,
+                is_eager=True,
+                expose_value=False,
+                callback=_show_all_help,
+            )
+        )
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # A line that the shell is completing may end anywhere.
+            return super().parse_args(ctx, args)
         try:
             return super().parse_args(ctx, normalize(args, self.get_params(ctx)))
         except click.UsageError as error:
             error.ctx = ctx
             raise
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Each switch has an opposite, which would crowd the list."""
+        items = super().shell_complete(ctx, incomplete.replace("_", "-"))
+        opposites = {name for param in self.params for name in param.secondary_opts}
+        return [i for i in items if incomplete.startswith("--no") or i.value not in opposites]
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for option in self.params:
-            if isinstance(option, Option):
+        described: dict[str, list[tuple[str, str]]] = {}
+        named: dict[str, list[str]] = {}
+        for option in (param for param in self.params if isinstance(param, Option)):
+            if option.is_rare and not ctx.meta.get(_HELP_ALL):
+                named.setdefault(option.section, []).extend(option.opts)
+            else:
                 term = f"{', '.join(option.opts)} {option.metavar or ''}".strip()
-                sections.setdefault(option.section, []).append((term, option.help or ""))
-        for title, rows in sections.items():
+                described.setdefault(option.section, []).append((term, option.help or ""))
+        for title, rows in described.items():
             with formatter.section(title):
-                formatter.write_dl(rows, col_max=24)
+                _write_rows(formatter, rows)
+        if named:
+            with formatter.section("More options, which --help-all describes"):
+                _write_rows(formatter, [(title, " ".join(flags)) for title, flags in named.items()])
+
+
+def _write_rows(formatter: click.HelpFormatter, rows: list[tuple[str, str]]) -> None:
+    """Click's own lists would break a flag at its hyphen."""
+    column = max(len(term) for term, _ in rows) + 4
+    for term, description in rows:
+        lines = textwrap.fill(
+            description,
+            formatter.width,
+            initial_indent=f"  {term}".ljust(column),
+            subsequent_indent=" " * column,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+        formatter.write(lines + "\n")
+
+
+def _show_all_help(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted and not ctx.resilient_parsing:
+        ctx.meta[_HELP_ALL] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
 
 
 def say(message: str) -> None:

@@ -48,7 +48,7 @@ def normalize(words: list[str], options: Iterable[click.Parameter]) -> list[str]
             flags += [f"--{name}={value}"] if valued[name] else []
         elif name in switches:
             on = value is None or _truth(name, value)
-            if switches[name] and (on or name not in ("help", "h")):
+            if switches[name] and (on or name not in ("help", "h", "help-all", "helpfull")):
                 flags.append("--help" if name == "h" else f"--{'' if on else 'no'}{name}")
         elif name.startswith("no") and name[2:] in switches:
             flags += [f"--{name}"] if switches[name[2:]] else []

@@ -19,16 +19,15 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     """\b
     Examples:
       convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
-      convert imageset --resize 256 --shards 16 --resume images/ train.txt train
-      convert imageset --to sframe --split train=0.9,val=0.1 photos/ photos.sframe
-      convert imageset --to nntrainer --resize 32 --scale 1/255 photos/ samples
+      convert imageset --to parquet photos/ photos_parquet
+      convert imageset --split train=0.9,val=0.1 --split-stable photos/ sets
+      convert imageset --to webdataset --resume photos.tar s3://bucket/photos
 
     ROOT is a folder, an archive or a URL. Each line of LIST has the path of an image under ROOT,
-    and its label; LIST may also be a CSV, or annotations of boxes. Without LIST, ROOT has a folder
-    for each class, or is a dataset to convert again.
+    and its label; LIST may also be a table, or annotations of boxes. Without LIST, ROOT has a
+    folder for each class, or is a dataset to convert again. OUT is a folder, or an s3:// URL.
 
-    Flags may be spelled as Caffe's are: -gray, --nogray, --gray=true, --resize_width 256,
-    --flagfile=FILE.
+    Caffe's spellings work too: -gray, --gray=true, --resize_width 256.
     """
     if context.obj == "caffe" and len(paths) > 3:
         log.warning(f"as in Caffe, {text.show(' '.join(paths[3:]))} is ignored.")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from convert.catalog import FORMATS
@@ -12,69 +13,64 @@ from convert.job import flag
 
 N = Integer()
 _FIRST, *_OTHERS, _LAST = FORMATS
+_ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
+_SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
+_rare = partial(section, rare=True)
 
 OPTIONS = [
     *section(
-        "Output",
+        "Common options",
         value(
             "--to --backend", "FORMAT", f"{_FIRST} (the default), {', '.join(_OTHERS)} or {_LAST}."
         ),
+        value("--resize", "WxH|N", "The size of the records. Default: each image's own."),
+        value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
         switch("--shuffle", "Store the images in a random order."),
-        value("--seed", "N", "Chooses that order, and the splits. Default: 0.", type=N),
-        value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
-        value("--shards", "N", "Write N stores, each with a writer of its own.", type=N),
-        value("--shard-size", "SIZE", "Or stores of this many records (50000) or bytes (2GB)."),
-        switch("--overwrite", "Replace existing output, once the new one is complete."),
-        switch("--resume", "Go on from the last checkpoint, if there is one."),
-    ),
-    *section(
-        "Splits and subsets",
         value("--split", "SHARES", "Splits, such as train=0.9,val=0.1."),
         switch("--split-stable", "Choose each image's split by its name, so that it never moves."),
-        value("--group-column", "COLUMN", "Keep the rows that share this cell in one split."),
+        value("--limit", "N", "Take only N images, at random, as for a trial.", type=N),
+        switch("--resume", "Go on from the last checkpoint, if there is one."),
+        switch("--overwrite", "Replace existing output, once the new one is complete."),
+    ),
+    *_rare(
+        "Output",
+        value("--seed", "N", "Chooses the order, the splits and a subset. Default: 0.", type=N),
+        value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
+        value("--shards", "N", f"Write N shards. Default: 1, but several for {_SHARDED}.", type=N),
+        value("--shard-size", "SIZE", "Or shards of this many records (50000) or bytes (2GB)."),
+        value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
+    ),
+    *_rare(
+        "Splits and subsets",
+        value("--group-column", "COLUMN", "Keep rows with the same value here in one split."),
         value("--split-column", "COLUMN", "Take each image's split from this column."),
-        value("--limit", "N", "Take only N images, at random.", type=N),
         value("--max-per-class", "N", "Take at most N of each class.", type=N),
         value("--exclude", "FILE", "Leave out the names in it, one on each line."),
     ),
-    *section(
+    *_rare(
         "Pixels",
-        value("--resize", "WxH|N", "The size of the records. Default: each image's own."),
-        value("--resize-width", "N", "With --resize-height, Caffe's way to say that.", type=N),
+        value("--resize-width", "N", "With --resize-height, Caffe's way to say --resize.", type=N),
         value("--resize-height", "N", "0 for both means no resizing.", type=N),
-        value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
         value("--resample", "HOW", "linear (the default), antialias, or fast: scaled decoding."),
         switch("--gray", "Store one channel."),
         value("--background", "COLOUR", "What shows through transparency, such as white."),
-        switch("--encoded", "Store image files, as SFrames do unless given --noencoded."),
+        switch("--encoded", f"Store image files, not pixels. The default for {_ENCODED}."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
         value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
     ),
-    *section(
+    *_rare(
         "Labels",
         value("--classes", "FILE", "Class names, one on each line, in the order of their numbers."),
         switch("--multi-label", "Take several labels, or fractions, for each image."),
         value("--image-column", "COLUMN", "LIST's column of images: a title, or a number from 1."),
-        value("--label-column", "COLUMNS", "Its column of labels, or several."),
+        value("--label-column", "COLUMNS", "LIST's column of labels, or several."),
         value("--tags", "SEPARATOR", "The label is a list of tags, with this between them."),
         value("--keep", "COLUMNS", "Also store these columns, such as caption,id."),
         value("--box-columns", "A,B,C,D", "The four columns that give a box."),
-        value("--box-format", "FORMAT", "Theirs: xyxy (the default), xywh, cxcywh or yolo."),
+        value("--box-format", "FORMAT", "Their layout: xyxy (the default), xywh, cxcywh or yolo."),
         value("--box-frame", "FRAME", "Boxes lie on the stored (default) or upright image."),
     ),
-    *section(
-        "TFRecord",
-        value("--label-offset", "N", "The number of the first class. Default: 0.", type=N),
-    ),
-    *section(
-        "NNTrainer",
-        value("--scale", "X", "Multiply pixels by this, such as 1/255."),
-        value("--pixel-mean", "X,X,X", "Then subtract this from each channel."),
-        value("--pixel-std", "X,X,X", "Then divide each channel by this."),
-        value("--channel-order", "ORDER", "rgb (the default) or bgr."),
-        value("--num-classes", "N,N", "The length of each one-hot label."),
-    ),
-    *section(
+    *_rare(
         "Checks",
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
@@ -85,22 +81,33 @@ OPTIONS = [
         ),
         value("--retry-seconds", "S", "How long to retry a failing read. Default: 30.", type=float),
     ),
-    *section(
+    *_rare(
         "Speed",
         value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
         value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
         value("--gpus", "N,N", "The GPUs to use. Default: 0."),
         switch("--check-jpegs", "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs."),
         value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
-        value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are dear."),
-        value("--scratch", "DIR", "Where a pass in disk order keeps its files. Default: by OUT."),
+        value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are slow."),
+        value("--scratch", "DIR", "Where a pass in disk order keeps its files. Default: near OUT."),
         value("--checkpoint-seconds", "S", "Time between checkpoints. Default: 10.", type=float),
-        value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
     ),
-    *section(
+    *_rare(
         "Many machines",
         value("--cluster", "ADDRESS", "Run the shards on a Ray cluster: auto, or its address."),
         value("--only-shard", "N", "Convert this shard alone, as in a job array.", type=N),
+    ),
+    *_rare(
+        "For TFRecord",
+        value("--label-offset", "N", "The number of the first class. Default: 0.", type=N),
+    ),
+    *_rare(
+        "For NNTrainer",
+        value("--scale", "X", "Multiply pixels by this, such as 1/255."),
+        value("--pixel-mean", "X,X,X", "Then subtract this from each channel."),
+        value("--pixel-std", "X,X,X", "Then divide each channel by this."),
+        value("--channel-order", "ORDER", "rgb (the default) or bgr."),
+        value("--num-classes", "N,N", "The length of each one-hot label."),
     ),
 ]
 

@@ -41,6 +41,10 @@ def commands() -> None:
     The exit status is 0 when done, 1 after a failure, 2 for a wrong command line, and 130 or 143
     when stopped by a signal.
 
+    \b
+    For completion with Tab, put this in ~/.bashrc (for zsh, zsh_source):
+      eval "$(_CONVERT_COMPLETE=bash_source convert)"
+
     This is not ImageMagick, whose command of the same name is also called `magick`.
     """
 

@@ -158,9 +158,8 @@ def test_imagemagick_arguments_get_a_hint(line):
 
 def test_help_opens_with_examples_and_imports_nothing_heavy():
     done = cli("imageset", "--help", program=[sys.executable, "-X", "importtime", "-m", "convert"])
-    assert (
-        done.stdout.index("Examples:") < done.stdout.index("Output:") < done.stdout.index("Pixels:")
-    )
+    places = [done.stdout.index(title) for title in ("Examples:", "Common options", "More options")]
+    assert places == sorted(places)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"numpy", "cv2", "multiprocess", "PIL", "lmdb", "tqdm", "ray"}
