@@ -14,7 +14,7 @@ from convert.column import Cell, Column, take_runs
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
 MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
-IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif)"
+IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
 _SCAN_BYTES = 8 << 20
 
@@ -48,7 +48,8 @@ class Boxes:
     labels: NDArray[np.int32]
     """Indices into the entries' classes."""
     frames: NDArray[np.int32]
-    """Each entry's width and height as annotated, or zeros."""
+    """Each entry's width and height as annotated, or zeros. Both are -1 where its boxes are
+    given from 0 to 1."""
 
     def rarest_classes(self) -> NDArray[np.int32]:
         """Of each entry, or -1 if it has no box."""
@@ -105,6 +106,10 @@ class Entries:
     """That of --split-column."""
     spans: NDArray[np.int64] | None = None
     """A row of numbers for each entry, by which the root finds it."""
+    unit: str = "line"
+    """What `lines` counts, such as "row". Empty where that would not help to find an entry."""
+    reading: str = ""
+    """How the source was understood, as a sentence for the user."""
 
     @classmethod
     def pack(
@@ -132,6 +137,10 @@ class Entries:
 
     def name(self, index: int) -> bytes:
         return bytes(self.names[self.offsets.item(index) : self.offsets.item(index + 1) - 1])
+
+    def where(self, index: int) -> str:
+        """Where an entry came from, for a message."""
+        return place(self.origin, self.unit, self.lines.item(index))
 
     def rows(self, indices: NDArray[np.uint32], first_number: int) -> list[Row]:
         starts, ends = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
@@ -198,6 +207,12 @@ class Entries:
             for part in (column.texts, column.offsets.data, column.missing.data):
                 digest.update(part)
         return {"images": len(self), "checksum": digest.hexdigest()}
+
+
+def place(origin: str, unit: str, number: int | str) -> str:
+    if unit == "line":
+        return f"{origin}:{number}"
+    return f"{origin}: {unit} {number}" if unit else origin
 
 
 def scattered(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:

@@ -2,7 +2,7 @@
 
 import re
 
-from convert.entries import HAS_IMAGE, IMAGE_SUFFIX
+from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, place
 from convert.errors import ConvertError
 from convert.storage.root import Exists
 
@@ -18,9 +18,9 @@ NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?
 class LineError(Exception):
     """The cause alone: the caller knows the file and the line."""
 
-    def at(self, origin: str, place: int | str) -> ConvertError:
+    def at(self, origin: str, number: int | str, unit: str = "line") -> ConvertError:
         cause = str(self) if str(self).endswith((".", "?")) else f"{self}."
-        return ConvertError(f"{origin}:{place}: {cause}")
+        return ConvertError(f"{place(origin, unit, number)}: {cause}")
 
 
 def fields(labels: bytes) -> list[bytes]:
@@ -49,11 +49,10 @@ def is_heading(line: bytes, exists: Exists, extensions: bool) -> bool:
     return not (exists(name) or exists(line))
 
 
-def split_labels(line: bytes, exists: Exists) -> tuple[bytes, list[bytes]]:
+def split_labels(line: bytes, exists: Exists) -> tuple[bytes, bytes]:
     """Where several labels are expected, an extension ends the name without a look at the files."""
     after = _AFTER_IMAGE.fullmatch(line)
-    name, labels = after.groups() if after else split_label(line, exists)
-    return name, fields(labels)
+    return (after[1], after[2]) if after else split_label(line, exists)
 
 
 def split_label(line: bytes, exists: Exists) -> tuple[bytes, bytes]:

@@ -74,7 +74,8 @@ def _several_labels(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> E
             if not (parser.first_image_line or parser.begin(line, number, block)):
                 continue
             if line and not lines.is_comment(line, parser.exists):
-                builder.add(*lines.split_labels(line, parser.exists), number)
+                name, labels = lines.split_labels(line, parser.exists)
+                builder.add(name, [labels] if parser.rules.tags else lines.fields(labels), number)
     return builder.entries()
 
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
@@ -14,16 +15,19 @@ from convert.catalog import FORMATS
 from convert.entries import HAS_IMAGE, MAX_IMAGES, MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.job import PathLike
-from convert.labels import devkit, skipped, tables
-from convert.labels.boxes.coco import parse_json
-from convert.labels.boxes.table import box_columns, parse_box_table
+from convert.labels import devkit, records, roles, skipped
+from convert.labels.boxes import coco
+from convert.labels.boxes.table import check_for_lost_boxes, find_boxes, read_boxes
 from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
+from convert.labels.delimited import Layouts
 from convert.labels.folders import is_junk
-from convert.labels.lines import USUAL_SUFFIXES, fields
+from convert.labels.ids import Ids
+from convert.labels.lines import fields
 from convert.labels.listfile import parse_list, warn_of_heading
-from convert.labels.rules import Rules, too_long
+from convert.labels.rows import read_labels
+from convert.labels.rules import Rules, no_images, too_long
 from convert.labels.spelling import respell
-from convert.labels.tables import Table, find_table
+from convert.labels.tables import Table, is_number
 from convert.labels.textfile import TextFile, raw
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
@@ -31,6 +35,7 @@ from convert.storage.locations import open_input
 from convert.storage.root import Exists, FileRoot
 
 _JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
+_JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
 _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
 
 
@@ -38,6 +43,7 @@ def read_list(
     location: PathLike, root: FileRoot, rules: Rules, to: str, retry_seconds: float
 ) -> Entries:
     if devkit.is_ground_truth(location):
+        rules.refuse_columns(text.show(location), "ImageNet's list of classes")
         return devkit.load_ground_truth(location, rules)
     origin, documents = text.show(location), _xml_files(location, retry_seconds)
     # For VOC, one likely name after another is tried, so a guess would take the first.
@@ -45,11 +51,15 @@ def read_list(
     if documents is not None:
         return _annotation_folder(documents, origin, exists, rules, to)
     with open_input(location) as file:
-        return read_entries(file, origin, exists, rules, to)
+        return read_entries(file, origin, exists, rules, to, Ids(root))
 
 
-def read_entries(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
-    return checked(respell(parse(file, origin, exists, rules, to), exists))
+def read_entries(
+    file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str, ids: Ids | None = None
+) -> Entries:
+    reader = _Reader(origin, exists, ids.has if ids else exists, rules, to)
+    entries = respell(reader.read(file), exists)
+    return checked(ids.complete(entries, exists) if ids else entries)
 
 
 def _annotation_folder(
@@ -60,6 +70,7 @@ def _annotation_folder(
             f"{origin} is a folder, and holds no Pascal VOC XML files. Give a file as "
             "LIST, or no LIST if ROOT has a folder for each class."
         )
+    rules.refuse_columns(origin, "Pascal VOC")
     check_boxes_fit(origin, rules, to)
     named = (
         (path, f"{origin.rstrip('/')}/{text.show(path)}", documents.pop(path))
@@ -97,43 +108,134 @@ def checked(entries: Entries) -> Entries:
     lengths = np.diff(entries.offsets)
     if lengths[longest := int(lengths.argmax())] - 1 > MAX_NAME_BYTES:
         raise ConvertError(
-            f"{entries.origin}:{entries.lines[longest]}: the name "
+            f"{entries.where(longest)}: the name "
             f"{text.show(entries.name(longest)[:60])}... is past the limit of {MAX_NAME_BYTES} "
             "bytes that a key holds. Move its first folders into ROOT."
         )
     return entries
 
 
-def parse(file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str) -> Entries:
-    content = TextFile(file, origin)
-    start = content.start
-    if _JSON.match(start) or ("{" in start and origin.lower().endswith(".json")):
-        check_boxes_fit(origin, rules, to)
-        return parse_json(content.whole(), origin, rules.classes)
-    if _XML.match(start) or ("<" in start and origin.lower().endswith(".xml")):
-        check_boxes_fit(origin, rules, to)
-        document = raw(os.path.basename(origin)), origin, content.whole(MAX_XML_BYTES)
-        return parse_voc([document], origin, exists, rules.classes)
-    _refuse_long_list(file, origin)
-    if start.startswith(skipped.HEADER.decode()) and "\0" not in start:
-        return skipped.parse_skipped(skipped.as_written(content.whole()), origin, rules)
-    rest = content.lines()
-    # A last line without a newline is a block of its own, and telling a table may hang on it.
-    first = 1, b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
-    blocks = itertools.chain([first], rest)
-    if first[1].startswith(skipped.HEADER):
-        return skipped.parse_skipped(blocks, origin, rules)
-    if not (table := find_table(first[1], exists)):
-        _refuse_bare_names(first[1], origin, exists)
-        return parse_list(blocks, origin, exists, rules)
-    for line, cells in table.ignored:
-        warn_of_heading(origin, line, table.separator.encode().join(filter(None, cells)))
-    if not rules.multi_label and (columns := box_columns(table)):
-        check_boxes_fit(origin, rules, to, " To take their edges as labels, add --multi-label.")
-        return parse_box_table(blocks, table, columns, origin, exists, rules.classes)
-    if b'"' not in first[1] and tables.is_plain_list(table, rules):
-        return parse_list(_below_header(blocks, table), origin, exists, rules)
-    return tables.parse_table(blocks, table, origin, exists, rules)
+@dataclass(frozen=True)
+class _Reader:
+    origin: str
+    exists: Exists
+    is_id: Exists
+    rules: Rules
+    to: str
+
+    def read(self, file: BinaryIO) -> Entries:
+        origin, rules = self.origin, self.rules
+        if _is_parquet(file):
+            return self._table(records.parquet_table(file, origin))
+        content = TextFile(file, origin)
+        start, suffix = content.start, os.path.splitext(origin.lower())[1]
+        if _JSON.match(start) or ("{" in start and suffix in (".json", ".jsonl")):
+            return self._json(content.whole())
+        if _XML.match(start) or ("<" in start and suffix == ".xml"):
+            rules.refuse_columns(origin, "Pascal VOC")
+            check_boxes_fit(origin, rules, self.to)
+            document = raw(os.path.basename(origin)), origin, content.whole(MAX_XML_BYTES)
+            return parse_voc([document], origin, self.exists, rules.classes)
+        _refuse_long_list(file, origin)
+        is_plain = not rules.columns and not rules.tags
+        if is_plain and start.startswith(skipped.HEADER.decode()) and "\0" not in start:
+            return skipped.parse_skipped(skipped.as_written(content.whole()), origin, rules)
+        rest = content.lines()
+        # A last line without a newline is a block of its own, and telling a table may hang on it.
+        first = b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
+        blocks = itertools.chain([(1, first)], rest)
+        if is_plain and first.startswith(skipped.HEADER):
+            return skipped.parse_skipped(blocks, origin, rules)
+        return self._text(first, blocks)
+
+    def _json(self, content: bytes) -> Entries:
+        origin, rules = self.origin, self.rules
+        if _JSON_LINES.match(content):
+            return self._table(
+                records.json_table(records.JsonLines(content, origin), origin, "line")
+            )
+        document = coco.load_json(content, origin)
+        if coco.is_coco(document):
+            boxless = not document.get("annotations") and not FORMATS[self.to].boxes
+            if boxless or coco.has_only_classes(document):
+                rules.refuse_columns(origin, "COCO JSON", but="--tags")
+                return coco.Coco(document, origin).labels(rules)
+            rules.refuse_columns(origin, "COCO JSON")
+            check_boxes_fit(origin, rules, self.to)
+            return coco.Coco(document, origin).boxes(rules.classes)
+        if coco.is_create_ml(document) and not rules.columns:
+            check_boxes_fit(origin, rules, self.to)
+            return coco.parse_create_ml(document, origin, rules.classes)
+        items = document if isinstance(document, list) else [document]
+        is_row = origin.lower().endswith(".jsonl") or (rules.columns and isinstance(document, dict))
+        if (items is document or is_row) and all(isinstance(item, dict) for item in items):
+            return self._table(records.json_table(list(enumerate(items, 1)), origin, "item"))
+        raise ConvertError(
+            f'{origin}: this is neither COCO JSON, which has "images", nor an array with an object '
+            "for each image, nor JSON Lines."
+        )
+
+    def _text(self, first: bytes, blocks: Iterator[tuple[int, bytes]]) -> Entries:
+        origin, rules, exists = self.origin, self.rules, self.exists
+        if _has_ids(first, exists):
+            exists = self._is_file_or_id
+        layouts = Layouts(first, blocks, origin, named=bool(rules.columns))
+        titles = [str(n) for names in rules.columns.values() for n in names if not is_number(n)]
+        table = layouts.by_titles(titles, exists) or layouts.by_images(exists)
+        if not table and (rules.columns or (exists is not self.exists and first.count(b"\n") > 1)):
+            shaped = layouts.by_shape(exists)
+            table = shaped if rules.columns or (shaped and shaped.header) else None
+        if not table:
+            if rules.columns:
+                rules.refuse_columns(origin, "a list without columns")
+            return parse_list(blocks, origin, exists, rules)
+        for line, cells in table.ignored:
+            warn_of_heading(origin, line, table.separator.encode().join(filter(None, cells)))
+        if not (b'"' in first or rules.columns or rules.multi_label) and table.has_only_integers():
+            found = roles.Roles(0, [1])
+            labelled = not table.header or roles.candidates(table, roles.Roles(0))[1]
+            if labelled and exists is self.exists:
+                entries = parse_list(_below_header(blocks, table), origin, exists, rules)
+                return replace(entries, reading=found.describe(table))
+        return self._table(table, guess_image=exists is not self.exists or b"://" in first[:4096])
+
+    def _is_file_or_id(self, name: bytes) -> bool:
+        return self.exists(name) or self.is_id(name)
+
+    def _table(self, table: Table, guess_image: bool = True) -> Entries:
+        origin, rules = self.origin, self.rules
+        if not table.sample:
+            raise no_images(origin)
+        if "--image-column" not in rules.columns and (guess_image or table.name_column is None):
+            column = roles.image_column(table, self.exists, self.is_id)
+            table = replace(table, name_column=table.name_column if column is None else column)
+        found = roles.named_roles(table, rules)
+        table, holds_boxes = replace(table, name_column=found.image), FORMATS[self.to].boxes
+        layout = find_boxes(table, found, rules)
+        if layout and (found.boxes or holds_boxes or found.labels is None):
+            advice = (
+                " For labels alone, add --label-column. For edges as labels, add --multi-label."
+            )
+            check_boxes_fit(origin, rules, self.to, "" if found.boxes else advice)
+            return read_boxes(table, found, layout, rules)
+        if found.labels is None and not rules.multi_label:
+            check_for_lost_boxes(table, found, holds_boxes)
+        return read_labels(table, roles.with_labels(table, found, rules), rules)
+
+
+def _is_parquet(file: BinaryIO) -> bool:
+    if not file.seekable():
+        return False
+    start = file.read(64)
+    file.seek(0)
+    return start.startswith(records.PARQUET_MARK) and b"\x15" in start  # No text has this byte.
+
+
+def _has_ids(block: bytes, exists: Exists) -> bool:
+    """Whether the first lines name no file, by an extension or as they stand."""
+    start = re.sub(rb"://\S+", b"", block[:4096])
+    names = (cells[0].strip(b'"') for cells in map(fields, start.split(b"\n")[:8]) if cells)
+    return not HAS_IMAGE.search(start) and not any(map(exists, names))
 
 
 def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
@@ -143,28 +245,16 @@ def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> Non
             f"Use --to {catalog.FOR_BOXES}.{advice}"
         )
     if rules.multi_label:
-        raise ConvertError(f"{origin} is read as object annotations. Drop --multi-label.")
+        raise ConvertError(
+            f"{origin} is read as object annotations, and a box has one label. Drop --multi-label "
+            "and --tags, and give --label-column one column at most."
+        )
 
 
 def _below_header(blocks: Iterator[tuple[int, bytes]], table: Table) -> Iterator[tuple[int, bytes]]:
     line = table.sample[0][0]
     yield line, next(blocks)[1].split(b"\n", line - 1)[-1]
     yield from blocks
-
-
-def _refuse_bare_names(block: bytes, origin: str, exists: Exists) -> None:
-    """Many tables have an id for each image. Its rows would pass for titles, or fail on labels."""
-    start = block[:4096]
-    rows = [(at, fields(line)) for at, line in enumerate(start.split(b"\n")[:-1][:8], 1)]
-    rows = [(at, cells) for at, cells in rows if cells]
-    if HAS_IMAGE.search(start) or len(rows) < 2:
-        return
-    line, name = rows[-1][0], rows[-1][1][0].strip(b'"')
-    if not exists(name) and (end := next((s for s in USUAL_SUFFIXES if exists(name + s)), None)):
-        raise ConvertError(
-            f"{origin}:{line}: there is no file {text.show(name)}. Each name needs its extension, "
-            f"as in {text.show(name + end)}."
-        )
 
 
 def _refuse_long_list(file: BinaryIO, origin: str) -> None:

@@ -3,17 +3,28 @@
 import dataclasses
 import math
 import re
+import shlex
 from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
 from convert.entries import MAX_IMAGES, Entries, first_labels
-from convert.errors import ConvertError
+from convert.errors import ConvertError, UsageError
+from convert.job import ColumnName, Job, column_names, flag
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import INTEGER, NUMBER, LineError, fields
+from convert.labels.textfile import raw
 
+_COLUMNS = ("image_column", "label_column", "box_columns", "keep", "group_column", "split_column")
+_THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}\.000")
+_WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
+_QUOTED_OR_BARE = re.compile(rb""" *(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NUMBERS = re.compile(rb"[-+0-9.eE \t,;]*[0-9][0-9.]*")
 
@@ -24,6 +35,26 @@ class Rules:
 
     classes: Classes | None = None
     multi_label: bool = False
+    tags: bytes | None = None
+    """What separates them."""
+    columns: Mapping[str, tuple[ColumnName, ...]] = dataclasses.field(default_factory=dict)
+    """Those that are named, by their option, such as --keep."""
+    box_format: str = "xyxy"
+
+    @classmethod
+    def of(cls, job: Job, classes: Classes | None) -> Self:
+        columns = {flag(name): names for name in _COLUMNS if (names := column_names(job, name))}
+        several = job.multi_label or bool(job.tags) or len(column_names(job, "label_column")) > 1
+        return cls(classes, several, raw(job.tags) if job.tags else None, columns, job.box_format)
+
+    def refuse_columns(self, origin: str, kind: str, but: str = "") -> None:
+        """For a source that is no table."""
+        for option in (*self.columns, *(["--tags"] if self.tags else [])):
+            if option != but:
+                raise UsageError(
+                    f"{option} needs a table as LIST, and {origin} is {kind}. Drop {option}, or "
+                    "give a CSV, JSON Lines or Parquet file."
+                )
 
     def single(self, label: bytes) -> int:
         classes = self.classes
@@ -34,13 +65,23 @@ class Rules:
             return found
         if _NUMBERS.fullmatch(label) and classes.numerals < len(classes.names):
             return classes.numbered(_integer_label(label))
+        for separator in "|;, ":
+            if separator in name and all(part.strip() in classes for part in name.split(separator)):
+                raise LineError(
+                    f"the label '{text.show(name[:200])}' is several classes. To keep them all, "
+                    f"add --tags {shlex.quote(separator)}"
+                )
         return classes.named(name)
 
     def value(self, label: bytes) -> float:
         if self.classes and (self.classes.numerals or not NUMBER.fullmatch(label)):
             return self.single(label)
         if not NUMBER.fullmatch(label):
-            raise _not_a_number(label, "a number")
+            raise LineError(
+                f"the label '{text.show(label[:60])}' is not a number. For tags, add --tags with "
+                "their separator. For names of classes, list them in a file given as --classes. "
+                "To leave this column out, name the others with --label-column"
+            )
         if math.fabs(value := float(label)) > _FLOAT32_MAX:
             raise LineError(f"the label {text.show(label[:60])} does not fit in 32 bits")
         return value
@@ -53,23 +94,26 @@ def _integer_label(label: bytes) -> int:
             raise LineError(f"the label {shown} does not fit in 32 bits")
         return int(label)
     if NUMBER.fullmatch(label):
+        if (value := float(label)).is_integer() and not _THOUSANDS.fullmatch(label):
+            return _integer_label(b"%d" % value)
         raise LineError(f"the label '{shown}' is not an integer. For fractions, add --multi-label")
     if all(map(NUMBER.fullmatch, fields(label))):
-        raise _several_labels(label)
-    raise _not_a_number(label, "an integer")
-
-
-def _several_labels(labels: bytes) -> LineError:
-    return LineError(
-        f"there are several labels ({text.show(labels[:60])}), and a record holds one. "
-        "To keep them all, add --multi-label"
+        raise _several_labels(label, next((gap for gap in (b",", b";") if gap in label), b" "))
+    if all(map(INTEGER.fullmatch, label.split(b"|"))):
+        raise LineError(f"the label '{shown}' is several tags. To keep them all, add --tags '|'")
+    raise LineError(
+        f"the label '{shown}' is not an integer. If it is a class's name, list the classes in a "
+        "file, and give that as --classes"
     )
 
 
-def _not_a_number(label: bytes, wanted: str) -> LineError:
+def _several_labels(labels: bytes, separator: bytes = b"") -> LineError:
+    advice = "To take one, add --label-column with its column's number"
+    if separator:
+        advice = f"If they are tags, add --tags {shlex.quote(separator.decode())} instead"
     return LineError(
-        f"the label '{text.show(label[:60])}' is not {wanted}. If it is a class's name, list the "
-        "classes in a file, and give that as --classes"
+        f"there are several labels ({text.show(labels[:60])}), and a record holds one. "
+        f"To keep them all, add --multi-label. {advice}"
     )
 
 
@@ -81,27 +125,51 @@ def too_long(origin: str) -> ConvertError:
     return ConvertError(f"{origin}: the list is past the limit of {MAX_IMAGES:,} lines. Split it.")
 
 
+def _tags(cell: bytes, separator: bytes) -> list[bytes]:
+    """A cell may also be a list, as JSON or Python writes one."""
+    parts = cell.split(separator)
+    if cell.startswith(b"[") and cell.endswith(b"]"):
+        parts = [b"".join(groups) for groups in _QUOTED_OR_BARE.findall(cell[1:-1])]
+    return [tag for part in parts if (tag := part.strip())]
+
+
 class EntriesBuilder:
     """A single label is judged at the end, when it is known whether the source uses names."""
 
-    def __init__(self, origin: str, rules: Rules) -> None:
-        self._origin, self._rules = origin, rules
+    def __init__(self, origin: str, rules: Rules, unit: str = "line") -> None:
+        self._origin, self._rules, self._unit = origin, rules, unit
         self._names, self._lines = bytearray(), array("I")
-        self._spellings: dict[bytes, int] = {}
+        self._spellings: dict[bytes, int] = defaultdict(count().__next__)
         self._spelled, self._values = array("i"), array("d")
+        self._owners = array("I")
+        """Under --tags, the entry that has each of `_spelled`."""
         self._width = 0
 
     def add(self, name: bytes, labels: list[bytes], line: int) -> None:
-        try:
-            self._check_count(labels)
-            if self._rules.multi_label:
-                self._values.extend(map(self._rules.value, labels))
-            elif labels:
-                self._spelled.append(self._spellings.setdefault(labels[0], len(self._spellings)))
-        except LineError as error:
-            raise error.at(self._origin, line) from None
-        self._names += name + b"\0"
-        self._lines.append(line)
+        if separator := self._rules.tags:
+            tags = [tag for label in labels for tag in _tags(label, separator)]
+            self._spelled.extend(map(self._spellings.__getitem__, tags))
+            self._owners.extend([len(self._lines)] * len(tags))
+        else:
+            try:
+                self._check_count(labels)
+                if self._rules.multi_label:
+                    self._values.extend(map(self._rules.value, labels))
+                elif labels:
+                    self._spelled.append(self._spellings[labels[0]])
+            except LineError as error:
+                raise error.at(self._origin, line, self._unit) from None
+        self._append([name], [line])
+
+    def extend(self, names: list[bytes], labels: list[bytes] | None, lines: Sequence[int]) -> None:
+        """Many entries at once, with a single label each or with none."""
+        self.add(names[0], labels[:1] if labels else [], lines[0])
+        self._spelled.extend(map(self._spellings.__getitem__, (labels or [])[1:]))
+        self._append(names[1:], lines[1:])
+
+    def _append(self, names: list[bytes], lines: Sequence[int]) -> None:
+        self._names += b"\0".join([*names, b""])
+        self._lines.extend(lines)
         if len(self._lines) > MAX_IMAGES:
             raise too_long(self._origin)
 
@@ -111,40 +179,64 @@ class EntriesBuilder:
         if not self._lines:
             self._width = len(labels)
         elif len(labels) != self._width:
+            advice = ", unless they are tags: then add --tags with their separator"
             raise LineError(
-                f"it has {text.count(len(labels), 'label')}, but line {self._lines[0]} has "
+                f"it has {text.count(len(labels), 'label')}, but {self._unit} {self._lines[0]} has "
                 f"{self._width}. Every image needs the same number"
+                + (advice if self._rules.multi_label else "")
             )
 
     def entries(self, may_name: bool = False) -> Entries:
         """With `may_name`, labels that are words need no --classes."""
         if not self._lines:
             raise no_images(self._origin)
-        lines = np.array(self._lines, np.uint32)
+        lines = np.frombuffer(self._lines, np.uint32)
         labels, values, classes = np.zeros(len(lines), np.int32), None, self._rules.classes
-        if self._values:
-            values = np.array(self._values).reshape(len(lines), self._width)
-            labels = first_labels(values)
+        if self._rules.tags:
+            values, classes = self._multi_hot()
+        elif self._values:
+            values = np.frombuffer(self._values).reshape(len(lines), self._width)
         elif self._width:
             labels, classes = self._single_labels(may_name)
+        labelled = values is not None or self._width > 0
         return dataclasses.replace(
-            Entries.pack(self._origin, self._names, labels, lines, self._width > 0),
-            classes=classes.names if classes and self._width else None,
+            Entries.pack(self._origin, self._names, labels, lines, labelled),
+            labels=labels if values is None else first_labels(values),
+            classes=classes.names if classes and labelled else None,
             values=values,
+            unit=self._unit,
         )
 
+    def _multi_hot(self) -> tuple[NDArray[np.float64], Classes]:
+        if not (classes := self._rules.classes):
+            if not self._spellings:
+                raise ConvertError(f"{self._origin} has no tags. Name theirs with --label-column.")
+            classes = sorted_classes(map(class_name, self._spellings), self._origin)
+            if classes.numerals == len(classes.names):
+                classes = Classes(sorted(classes.names, key=float), self._origin)
+        values = np.zeros((len(self._lines), len(classes.names)))
+        values[np.asarray(self._owners), self._numbered(list(self._spellings), classes)] = 1
+        return values, classes
+
     def _single_labels(self, may_name: bool) -> tuple[NDArray[np.int32], Classes | None]:
-        spelled, classes = np.array(self._spelled, np.int32), self._rules.classes
+        labels, classes = list(self._spellings), self._rules.classes
+        if may_name and not (classes and classes.numerals):
+            labels = [whole[1] if (whole := _WHOLE.fullmatch(cell)) else cell for cell in labels]
         if may_name and not classes:
-            numeric = np.array([bool(_NUMBERS.fullmatch(label)) for label in self._spellings])
+            numeric = np.array([bool(_NUMBERS.fullmatch(label)) for label in labels])
             # A few words among numbers are slips, and must not renumber all the classes.
-            if numeric[spelled].mean() < 0.5:
-                classes = sorted_classes(map(class_name, self._spellings), self._origin)
-        numbers, rules = [], Rules(classes)
-        for index, label in enumerate(self._spellings):
+            if numeric[np.asarray(self._spelled)].mean() < 0.5:
+                classes = sorted_classes(map(class_name, labels), self._origin)
+        return self._numbered(labels, classes), classes
+
+    def _numbered(self, labels: list[bytes], classes: Classes | None) -> NDArray[np.int32]:
+        """The number for each of `_spelled`."""
+        numbers, rules, spelled = [], Rules(classes), np.asarray(self._spelled)
+        for index, label in enumerate(labels):
             try:
                 numbers.append(rules.single(label))
             except LineError as error:
-                line = self._lines[int(np.argmax(spelled == index))]
-                raise error.at(self._origin, line) from None
-        return np.array(numbers, np.int32)[spelled], classes
+                at = int(np.argmax(spelled == index))
+                line = self._lines[self._owners[at] if self._owners else at]
+                raise error.at(self._origin, line, self._unit) from None
+        return np.array(numbers, np.int32).take(spelled)

@@ -79,6 +79,8 @@ class TextFile:
 def as_text(data: bytes) -> str:
     """For what is shown or parsed, and names no file. What is not UTF-8, and not XML that declares
     its encoding, most likely comes from Western Windows."""
+    if data.isascii():
+        return data.decode()
     from bs4.dammit import EncodingDetector, UnicodeDammit
 
     declared = EncodingDetector.find_declared_encoding(data) or "cp1252"
@@ -87,8 +89,8 @@ def as_text(data: bytes) -> str:
 
 def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
     """For the csv module, which reads no bytes. `raw` gives them back."""
-    for _, block in blocks:
-        yield from io.StringIO(block.decode("utf-8", "surrogateescape"), newline="\n")
+    decoded = (block.decode("utf-8", "surrogateescape") for _, block in blocks)
+    return chain.from_iterable(io.StringIO(block, newline="\n") for block in decoded)
 
 
 def raw(decoded: str) -> bytes:

@@ -261,7 +261,7 @@ class _RootHint:
     def error(self, shown: str, index: int) -> ConvertError:
         name = os.path.join(self._archive.inside, self._entries.name(index).lstrip(b"/"))
         return ConvertError(
-            f"{self._entries.origin}:{self._entries.lines[index]}: {shown} has no file "
+            f"{self._entries.where(index)}: {shown} has no file "
             f"{text.show(name)}, nor any other of the list's. {self._advice}"
         )
 
@@ -327,7 +327,7 @@ def _accent_form(name: bytes) -> frozenset[str]:
     return frozenset(f for f in ("NFC", "NFD") if not unicodedata.is_normalized(f, decoded))
 
 
-def _canonical(name: bytes) -> bytes:
+def canonical(name: bytes) -> bytes:
     """One spelling for all the ways in which a list or an archive may write a path."""
     if not name.isascii():
         try:
@@ -344,18 +344,18 @@ class _Lookup:
 
     def __init__(self, entries: Entries, order: NDArray[np.uint32]) -> None:
         self._entries, self._order = entries, order.data
-        names = (_canonical(entries.name(index)) for index in order.data)
+        names = (canonical(entries.name(index)) for index in order.data)
         hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
         places = np.argsort(hashes).astype(np.uint32)
         self._places, self._hashes = places.data, hashes[places].data  # Quicker to index.
 
     def places(self, name: bytes) -> list[int]:
         """Where in the order this file stands. A list may name it more than once."""
-        name, found = _canonical(name), []
+        name, found = canonical(name), []
         at = bisect_left(self._hashes, wanted := xxh3_64_intdigest(name))
         while at < len(self._hashes) and self._hashes[at] == wanted:
             place = self._places[at]
-            if _canonical(self._entries.name(self._order[place])) == name:
+            if canonical(self._entries.name(self._order[place])) == name:
                 found.append(place)
             at += 1
         return found

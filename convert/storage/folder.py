@@ -9,7 +9,7 @@ import stat
 import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -93,13 +93,19 @@ class Folder(FileRoot):
                 f"cannot list {text.show(error.filename)}: {error.strerror}.{advice}"
             ) from None
 
+    def names_in(self, folders: Iterable[bytes]) -> Iterator[bytes]:
+        """Of what lies directly in these folders, each given with its last slash."""
+        for folder in folders:
+            with contextlib.suppress(OSError), os.scandir(self.path(folder) or b".") as found:
+                yield from (folder + entry.name for entry in found)
+
     def check(self, entries: Entries) -> None:
         probes = entries.spread(self.probes).tolist()
         if any(self.exists(entries.name(index)) for index in probes):
             return
         name, tried = entries.name(0), text.count(len(probes), "name")
         raise ConvertError(
-            f"{entries.origin}:{entries.lines[0]}: there is no file {text.show(self.path(name))}, "
+            f"{entries.where(0)}: there is no file {text.show(self.path(name))}, "
             f"and none was found among {tried} tried. {self._advice(name)}"
         )
 

@@ -161,21 +161,16 @@ WRONG = {
     r"L: this JSON is nested too deeply": '{"images":' + "[" * 200_000,
     r"L: this is neither COCO": '{"shapes": []}',
     r"L: the list names no images": "[]",
-    r"L: annotation 2: no image has the id 5": changed("annotations", 1, image_id=5),
-    r"L: annotation 1: no category has the id 5": changed("annotations", 0, category_id=5),
-    r'L: annotation 3: "bbox" is not four': changed("annotations", 2, bbox=[1, 2]),
-    r"L: annotation 1: .*'nan', not a number": changed("annotations", 0, bbox=[1, 2, 3, "nan"]),
     r"L: image 2: another image has the id 0": changed("images", 1, id=0),
     r'L: image 3: "file_name" is missing': changed("images", 2, file_name=None),
     r'L: item 1: "coordinates" is missing': '[{"image": "a.jpg", "annotations": [{"label": "x"}]}]',
     r"L:2: this is not valid XML: mismatched tag": "<annotation>\n<a></b>",
-    r"L:4: <xmin> is 'x', not a number": voc("a.jpg", TRUTH["a.jpg"]).replace("1.5", "x"),
     r"L:3: the box has no label": voc("a.jpg", [("", 1, 2, 3, 4)]),
     r"L:4: a.jpg has an earlier": f"<all>{voc('a.jpg', []) * 2}</all>",
     r"L: this is not Pascal VOC": '<?xml version="1.0"?><svg/>',
     r"L:1: this declares an entity": f'<!DOCTYPE a [<!ENTITY e0 "x">{BOMB}]><a>&e12;</a>',
     r"L:1: x and y may be a box's centre or its": "image,label,x,y,w,h\na.jpg,dog,1,2,3,4\n",
-    r"L:1: the boxes need a column named label": "image,x1,y1,x2,y2\na.jpg,1,2,3,4\n",
+    r"L:1: the boxes need a column of labels": "image,x1,y1,x2,y2\na.jpg,1,2,3,4\n",
     r"L:2: column 5 is missing": "image,label,x1,y1,x2,y2\na.jpg,dog,1,2,,4\n",
     r"L: .*fractions of the image": "image,label,x1,y1,x2,y2\na.jpg,dog,.1,.2,.5,1\n",
 }
@@ -184,6 +179,26 @@ WRONG = {
 @pytest.mark.parametrize("message", WRONG)
 def test_wrong_annotations_are_refused_with_their_place(message):
     assert re.match(message, refusal(WRONG[message], to="sframe"))
+
+
+ONE_BAD = {
+    r"L: annotation 2: no image has the id 5": changed("annotations", 1, image_id=5),
+    r"L: annotation 1: no category has the id 5": changed("annotations", 0, category_id=5),
+    r'L: annotation 3: "bbox" is not four': changed("annotations", 2, bbox=[1, 2]),
+    r"L: annotation 1: .*'nan', not a number": changed("annotations", 0, bbox=[1, 2, 3, "nan"]),
+    r"L:4: <xmin> is 'x', not a number": all_voc().replace("1.5", "x"),
+    r'L: annotation 2: "bbox" is not four': changed("annotations", 1, bbox=[]),
+    r"L:3: column 5 is missing": tensorflow().replace("1.5", ""),
+    r"L: item 1: the box has no label": json.dumps(create_ml()).replace('"dog"', "null", 1),
+}
+
+
+@pytest.mark.parametrize("message", ONE_BAD)
+def test_one_bad_box_costs_that_box(message, caplog):
+    found = boxes(read(ONE_BAD[message], to="sframe"))
+    assert list(found) == list(TRUTH)
+    assert sum(box in TRUTH[name] for name in found for box in found[name]) == 2
+    assert re.match(message + ".* left out for such faults: 1", caplog.messages[0])
 
 
 def test_edges_may_be_labels_to_regress():

@@ -140,13 +140,12 @@ def test_a_first_class_that_may_be_none_gets_a_warning(caplog, names):
 @pytest.mark.parametrize(
     ("root", "listed", "message"),
     [
-        (".", b"id,label\na,cat\n", r"L:2: there is no file a\. .*extension, as in a\.png"),
         (".", b"3 a.png\n", "L:1: .*Put each label after its name"),
         (".", gzip.compress(b"a.png 3\n"), "L:1: .*unpack it first"),
         ("a.png", b"b.png 3\n", "ROOT must be a folder, a tar or a zip"),
         ("a.png", b"", "ROOT must be a folder, a tar or a zip"),
     ],
-    ids=["bare names", "label first", "compressed", "a file with a list", "a file alone"],
+    ids=["label first", "compressed", "a file with a list", "a file alone"],
 )
 def test_a_common_slip_is_refused_with_its_cause(tmp_path, root, listed, message):
     (tmp_path / "a.png").touch()

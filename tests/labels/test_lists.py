@@ -94,7 +94,7 @@ def test_a_missing_first_image_is_not_taken_for_a_header():
     ("line", "cause"),
     [
         ("b.jpg 2.9", "'2.9' is not an integer.*--multi-label"),
-        ("b.jpg 1e3", "'1e3' is not an integer"),
+        ("b.jpg 1e-3", "'1e-3' is not an integer"),
         ("b.jpg cat", "'cat' is not an integer.*--classes"),
         ("b.jpg tabby cat", "'tabby cat' is not an integer"),
         ("b.jpg 1 2 3", r"several labels \(1 2 3\).*--multi-label"),

@@ -1,47 +1,66 @@
 """What all annotation formats share: boxes gathered image by image, and turned into entries."""
 
+import contextlib
 import dataclasses
+import math
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
 from convert import text
 from convert.entries import Boxes, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import no_images
 
 _FARTHEST = 1e9
+Edges = tuple[float, float, float, float]
+"""Left, top, width and height."""
+
+
+class BoxError(LineError):
+    """A fault that costs one box."""
 
 
 def number(value: object, what: str) -> float:
     """Some tools write their numbers as strings."""
     if value is None or value == "":
-        raise LineError(f"{what} is missing")
+        raise BoxError(f"{what} is missing")
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         try:
             if abs(parsed := float(value)) <= _FARTHEST:
                 return parsed
         except (ValueError, OverflowError):
             pass
-    raise LineError(f"{what} is '{text.show(ascii(value).strip(chr(39))[:40])}', not a number")
+    raise BoxError(f"{what} is '{text.show(ascii(value).strip(chr(39))[:40])}', not a number")
 
 
-def between(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
+def between(x1: float, y1: float, x2: float, y2: float) -> Edges:
     """A box may have been drawn from any of its corners."""
     return min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)
 
 
-def around(x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
+def around(x: float, y: float, width: float, height: float) -> Edges:
     return x - width / 2, y - height / 2, width, height
+
+
+def upright(edges: Edges, degrees: float) -> Edges:
+    """The box around one that is turned about its centre."""
+    left, top, width, height = edges
+    cos, sin = (abs(round(part(math.radians(degrees)), 12)) for part in (math.cos, math.sin))
+    sides = width * cos + height * sin, width * sin + height * cos
+    return around(left + width / 2, top + height / 2, *sides)
 
 
 class BoxesBuilder:
     """Takes images and boxes in any order."""
 
-    def __init__(self, origin: str, classes: Classes | None) -> None:
-        self._origin, self._classes = origin, classes
+    def __init__(self, origin: str, classes: Classes | None, fractions: bool = False) -> None:
+        """With `fractions`, coordinates run from 0 to 1 across the image."""
+        self._origin, self._classes, self._fractions = origin, classes, fractions
+        self._bad, self._first_bad, self._turned = 0, "", 0
         self._images: dict[bytes, int] = {}
         self._places, self._frames = array("I"), array("i")
         self._spellings: dict[str, int] = {}
@@ -55,26 +74,38 @@ class BoxesBuilder:
         if not name or b"\0" in name:
             raise LineError("the image has no name")
         if name not in self._images:
-            self._frames.append(max(0, round(number(width or 0, "the image's width"))))
-            self._frames.append(max(0, round(number(height or 0, "the image's height"))))
+            sides = number(width or 0, "the image's width"), number(height or 0, "its height")
+            self._frames.extend(-1 if self._fractions else max(0, round(side)) for side in sides)
             self._places.append(place)
         return self._images.setdefault(name, len(self._images))
 
-    def box(self, image: int, label: object, edges: tuple[float, ...]) -> None:
-        """`edges` are left, top, width and height."""
+    @contextlib.contextmanager
+    def one_box(self, where: str) -> Iterator[None]:
+        """Around the reading of a box, so that its fault costs no other."""
+        try:
+            yield
+        except BoxError as error:
+            self._bad, self._first_bad = self._bad + 1, self._first_bad or f"{where}: {error}."
+
+    def box(self, image: int, label: object, edges: Edges, degrees: float = 0) -> None:
         if not isinstance(label, str | bytes | int) or isinstance(label, bool):
-            raise LineError("the box has no label")
+            raise BoxError("the box has no label")
         if not (name := class_name(str(label) if isinstance(label, int) else label)):
-            raise LineError("the box has no label")
+            raise BoxError("the box has no label")
+        if self._fractions and max(map(abs, edges)) > 2:
+            raise BoxError("its coordinates are not between 0 and 1")
+        if degrees % 180:
+            edges, self._turned = upright(edges, degrees), self._turned + 1
         if self._classes:
             self._classes.named(name)
         self._owners.append(image)
         self._spelled.append(self._spellings.setdefault(name, len(self._spellings)))
         self._edges.extend(edges)
 
-    def entries(self) -> Entries:
+    def entries(self, unit: str, reading: str) -> Entries:
         if not self._images:
             raise no_images(self._origin)
+        self._report()
         classes = self._classes or sorted_classes(self._spellings, self._origin)
         numbers = np.array([classes.named(name) for name in self._spellings], np.int32)
         owners = np.array(self._owners, np.int32)
@@ -89,12 +120,28 @@ class BoxesBuilder:
         names = b"".join(name + b"\0" for name in self._images)
         places = np.array(self._places, np.uint32)
         entries = Entries.pack(self._origin, names, boxes.rarest_classes(), places)
-        return dataclasses.replace(entries, classes=classes.names, boxes=boxes)
+        return dataclasses.replace(
+            entries, classes=classes.names, boxes=boxes, unit=unit, reading=reading
+        )
+
+    def _report(self) -> None:
+        if self._bad and not self._owners:
+            raise ConvertError(f"{self._first_bad} No box can be read.")
+        if self._bad:
+            log.warning(f"{self._first_bad} Boxes left out for such faults: {self._bad:,}.")
+        if self._turned:
+            log.warning(
+                f"{self._origin}: each rotated box ({self._turned:,} in all) is stored as the "
+                "upright box around it."
+            )
+        if not self._owners:
+            log.warning(f"{self._origin} has no boxes, so no image gets a label.")
 
     def _refuse_fractions(self, boxes: Boxes) -> None:
         edges = boxes.coordinates
-        if len(edges) and np.abs(edges).max() <= 1 and (edges % 1).any():
+        if not self._fractions and len(edges) and np.abs(edges).max() <= 1 and (edges % 1).any():
             raise ConvertError(
                 f"{self._origin}: no coordinate is above 1, so they look like fractions of the "
-                "image. Give them in pixels."
+                "image. Give them in pixels. In a table, a centre and a size from 0 to 1 are read "
+                "with --box-columns and --box-format yolo."
             )

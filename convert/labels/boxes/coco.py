@@ -1,5 +1,6 @@
-"""Boxes in JSON: COCO's, and Create ML's."""
+"""Annotations in JSON: COCO's, with boxes or with classes alone, and Create ML's."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any
@@ -7,30 +8,37 @@ from typing import Any
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import BoxesBuilder, around, number
-from convert.labels.classes import Classes
+from convert.labels.boxes.builder import BoxError, BoxesBuilder, around, number
+from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
+from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import as_text
 
 Item = dict[str, Any]
 _CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
 
 
-def parse_json(content: bytes, origin: str, classes: Classes | None) -> Entries:
-    document, builder = _load(content, origin), BoxesBuilder(origin, classes)
-    if isinstance(document, list):
-        _each(document, "item ", origin, lambda item, at: _create_ml(item, at, builder))
-    elif isinstance(document, dict) and "images" in document:
-        _coco(document, origin, builder)
-    else:
-        raise ConvertError(
-            f'{origin}: this is neither COCO JSON, which has "images", nor Create ML JSON, which '
-            "is an array."
-        )
-    return builder.entries()
+def is_coco(document: object) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("images"), list)
 
 
-def _load(content: bytes, origin: str) -> Any:
+def is_create_ml(document: object) -> bool:
+    if not isinstance(document, list):
+        return False
+    items = [item for item in document if isinstance(item, dict)]
+    boxed = any("annotations" in item or "annotation" in item for item in items)
+    return boxed or not items or len(items) < len(document)
+
+
+def has_only_classes(document: Item) -> bool:
+    """As iNaturalist and iWildCam have it."""
+    annotations = document.get("annotations")
+    if not isinstance(annotations, list) or not annotations:
+        return False
+    return all(isinstance(item, dict) and not item.get("bbox") for item in annotations)
+
+
+def load_json(content: bytes, origin: str) -> Any:
     def without_outlines(item: Item) -> Item:  # They are most of COCO, and of its memory.
         item.pop("segmentation", None)
         return item
@@ -51,17 +59,17 @@ def _load(content: bytes, origin: str) -> Any:
 def _each(items: object, kind: str, origin: str, read: Callable[[Item, int], None]) -> None:
     """JSON often stands on one line, so an error counts items, from 1."""
     if not isinstance(items, list):
-        raise ConvertError(f"{origin}: the {kind.strip()} entries are not an array.")
+        raise ConvertError(f"{origin}: the {kind} entries are not an array.")
     for place, item in enumerate(items, 1):
         try:
             read(_object(item, "it"), place)
         except LineError as error:
-            raise error.at(origin, f" {kind}{place}") from None
+            raise error.at(origin, place, kind) from None
 
 
 def _object(value: object, what: str) -> Item:
     if not isinstance(value, dict):
-        raise LineError(f"{what} is missing, or is not an object")
+        raise BoxError(f"{what} is missing, or is not an object")
     return value
 
 
@@ -76,57 +84,120 @@ def _name(value: object, key: str) -> bytes:
 
 def _identity(item: Item, key: str) -> str:
     if not isinstance(value := item.get(key), int | float | str):
-        raise LineError(f'"{key}" is missing')
+        raise BoxError(f'"{key}" is missing')
     return ascii(value).strip("'").removesuffix(".0")
 
 
-def _coco(document: Item, origin: str, builder: BoxesBuilder) -> None:
-    images: dict[str, int] = {}
-    categories: dict[str, object] = {}
-    crowds = []
+class Coco:
+    """A document's images and categories, and the annotations that join them."""
 
-    def image(item: Item, place: int) -> None:
-        if (identity := _identity(item, "id")) in images:
+    def __init__(self, document: Item, origin: str) -> None:
+        self._origin, self._annotations = origin, document.get("annotations") or []
+        self._images: dict[str, tuple[bytes, Item]] = {}
+        self._categories: dict[str, object] = {}
+        self._listed = document["images"]
+        _each(self._listed, "image", origin, self._add_image)
+        _each(document.get("categories") or [], "category", origin, self._add_category)
+
+    def _add_image(self, item: Item, _: int) -> None:
+        if (identity := _identity(item, "id")) in self._images:
             raise LineError(f"another image has the id {identity} too")
-        name = _name(item.get("file_name"), "file_name")
-        images[identity] = builder.image(name, place, item.get("width"), item.get("height"))
+        self._images[identity] = _name(item.get("file_name"), "file_name"), item
 
-    def category(item: Item, _: int) -> None:
+    def _add_category(self, item: Item, _: int) -> None:
         identity = _identity(item, "id")
-        if categories.setdefault(identity, item.get("name")) != item.get("name"):
+        if self._categories.setdefault(identity, item.get("name")) != item.get("name"):
             raise LineError(f"another category has the id {identity} too")
 
-    def annotation(item: Item, place: int) -> None:
-        owner, kind = _identity(item, "image_id"), _identity(item, "category_id")
-        if owner not in images:
-            raise LineError(f"no image has the id {owner}")
-        if kind not in categories:
-            raise LineError(f"no category has the id {kind}")
-        if not isinstance(box := item.get("bbox"), list) or len(box) != 4:
-            raise LineError('"bbox" is not four numbers: left, top, width and height')
-        if item.get("iscrowd") in (1, "1"):
-            crowds.append(place)
-        else:
-            edges = tuple(number(edge, 'a value of "bbox"') for edge in box)
-            builder.box(images[owner], categories[kind], edges)
+    def _joined(self, annotation: Item) -> tuple[str, object]:
+        """Its image's id, and its category's name."""
+        owner, kind = _identity(annotation, "image_id"), _identity(annotation, "category_id")
+        if owner not in self._images:
+            raise BoxError(f"no image has the id {owner}")
+        if kind not in self._categories:
+            raise BoxError(f"no category has the id {kind}")
+        return owner, self._categories[kind]
 
-    _each(document["images"], "image ", origin, image)
-    _each(document.get("categories") or [], "category ", origin, category)
-    _each(document.get("annotations") or [], "annotation ", origin, annotation)
-    if crowds:
-        log.warning(
-            f"{origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), first "
-            f"annotation {crowds[0]}. A detector would learn each as one object."
+    def boxes(self, classes: Classes | None) -> Entries:
+        builder, indices, crowds = BoxesBuilder(self._origin, classes), {}, []
+
+        def image(item: Item, place: int) -> None:
+            name = self._images[identity := _identity(item, "id")][0]
+            indices[identity] = builder.image(name, place, item.get("width"), item.get("height"))
+
+        def annotation(item: Item, place: int) -> None:
+            with builder.one_box(f"{self._origin}: annotation {place}"):
+                owner, label = self._joined(item)
+                if not isinstance(box := item.get("bbox"), list) or len(box) != 4:
+                    raise BoxError('"bbox" is not four numbers: left, top, width and height')
+                if item.get("iscrowd") in (1, "1"):
+                    crowds.append(place)
+                    return
+                left, top, width, height = (number(edge, 'a value of "bbox"') for edge in box)
+                builder.box(indices[owner], label, (left, top, width, height), _rotation(item))
+
+        _each(self._listed, "image", self._origin, image)
+        _each(self._annotations, "annotation", self._origin, annotation)
+        if crowds:
+            log.warning(
+                f"{self._origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), "
+                f"first annotation {crowds[0]}. A detector would learn each as one object."
+            )
+        return builder.entries("image", "Read as COCO.")
+
+    def labels(self, rules: Rules) -> Entries:
+        """Each image's class, or under --tags its classes."""
+        found: dict[str, dict[bytes, None]] = {identity: {} for identity in self._images}
+
+        def annotation(item: Item, _: int) -> None:
+            owner, label = self._joined(item)
+            found[owner][class_name(str(label)).encode()] = None
+            if len(found[owner]) > 1 and not rules.tags:
+                raise LineError("its image has another class too. To keep all, add --tags ,")
+
+        _each(self._annotations, "annotation", self._origin, annotation)
+        names = (class_name(str(name)) for name in self._categories.values())
+        classes = rules.classes or (
+            sorted_classes(names, self._origin) if self._annotations else None
         )
+        rules = dataclasses.replace(rules, classes=classes, tags=rules.tags and b"\0")
+        builder, bare = EntriesBuilder(self._origin, rules, "image"), []
+        for place, (identity, (name, _)) in enumerate(self._images.items(), 1):
+            if found[identity] or rules.tags or not self._annotations:
+                builder.add(name, list(found[identity]), place)
+            else:
+                bare.append(name)
+        if bare:
+            log.warning(
+                f"{self._origin}: left out {text.count(len(bare), 'image')} without an "
+                f"annotation, such as {text.show(bare[0])}."
+            )
+        return dataclasses.replace(builder.entries(), reading="Read as COCO, without boxes.")
 
 
-def _create_ml(item: Item, place: int, builder: BoxesBuilder) -> None:
-    key = next((key for key in _CREATE_ML_NAMES if key in item), "image")
-    image = builder.image(_name(item.get(key), key), place)
-    if "annotations" not in item and "annotation" not in item and "label" in item:
-        raise LineError('it has a "label" but no "annotations". Give class labels as a CSV')
-    boxes = item.get("annotations", item.get("annotation")) or []
-    for box in boxes if isinstance(boxes, list) else [boxes]:
-        where = _object(_object(box, "a box").get("coordinates"), '"coordinates"')
-        edges = (number(where.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
-        builder.box(image, box.get("label"), around(*edges))
+def _rotation(annotation: Item) -> float:
+    """In degrees, as CVAT writes it."""
+    attributes = annotation.get("attributes")
+    holder = attributes if isinstance(attributes, dict) and "rotation" in attributes else annotation
+    return number(holder.get("rotation") or 0, '"rotation"')
+
+
+def parse_create_ml(document: list[Any], origin: str, classes: Classes | None) -> Entries:
+    builder = BoxesBuilder(origin, classes)
+
+    def read(item: Item, place: int) -> None:
+        key = next((key for key in _CREATE_ML_NAMES if key in item), "image")
+        image = builder.image(_name(item.get(key), key), place)
+        boxes = item.get("annotations", item.get("annotation"))
+        add_create_ml(boxes, image, builder, f"{origin}: item {place}")
+
+    _each(document, "item", origin, read)
+    return builder.entries("item", "Read as Create ML.")
+
+
+def add_create_ml(boxes: object, image: int, builder: BoxesBuilder, where: str) -> None:
+    for box in boxes if isinstance(boxes, list) else [boxes] if boxes else []:
+        with builder.one_box(where):
+            sides = _object((item := _object(box, "a box")).get("coordinates"), '"coordinates"')
+            edges = (number(sides.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
+            builder.box(image, item.get("label"), around(*edges))

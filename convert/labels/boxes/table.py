@@ -1,31 +1,57 @@
-"""Boxes in a table, one on each row."""
+"""Boxes in a table: one on each row, or an image's all in one cell."""
 
+import ast
+import contextlib
+import json
 import re
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from convert.entries import Entries
-from convert.errors import ConvertError
-from convert.labels.boxes.builder import BoxesBuilder, around, between, number
-from convert.labels.classes import Classes
-from convert.labels.lines import NUMBER, LineError
-from convert.labels.tables import DecimalMarks, Table, is_aside, with_point
-from convert.storage.root import Exists
+import numpy as np
 
-ToEdges = Callable[[float, float, float, float], tuple[float, ...]]
+from convert import text
+from convert.entries import Entries, place
+from convert.errors import ConvertError, log
+from convert.labels.boxes.builder import BoxError, BoxesBuilder, Edges, around, between, number
+from convert.labels.boxes.coco import add_create_ml
+from convert.labels.lines import NUMBER, LineError
+from convert.labels.numbers import DecimalMarks, with_point
+from convert.labels.roles import Roles, candidates, keep_advice, typed
+from convert.labels.rows import Rows
+from convert.labels.rules import Rules
+from convert.labels.tables import Table
+from convert.labels.textfile import as_text
+
+_TO_EDGES: dict[str, Callable[[float, float, float, float], Edges]] = {
+    "xyxy": between,
+    "xywh": lambda left, top, width, height: (left, top, width, height),
+    "cxcywh": around,
+    "yolo": around,
+}
+_IN_ONE_CELL, _UNKNOWN = "Create ML", "unknown"
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")
-_CONVENTIONS: list[tuple[tuple[str, ...], ToEdges | None]] = [
+_CONVENTIONS = [
     (
         ("xmin|minx|x1|left", "ymin|miny|y1|top", "xmax|maxx|x2|right", "ymax|maxy|y2|bottom"),
-        between,
+        "xyxy",
     ),
-    (("xmin|minx|x1|left|bboxx", "ymin|miny|y1|top|bboxy", *_SIZE), lambda *edges: edges),
+    (("xmin|minx|x1|left|bboxx", "ymin|miny|y1|top|bboxy", *_SIZE), "xywh"),
     (
         ("cx|xc|xcent(?:er|re)|cent(?:er|re)x", "cy|yc|ycent(?:er|re)|cent(?:er|re)y", *_SIZE),
-        around,
+        "cxcywh",
     ),
-    (("x", "y", *_SIZE), None),
+    (("x", "y", *_SIZE), _UNKNOWN),
 ]
+_NUMBERED = re.compile("[xy][0-9]")
+_COORDINATE = re.compile(
+    r".*?(?:(?:^|box|roi|rect)[xy]|[xy](?:[0-9]|min|max)|left|top|right|bottom)"
+)
+_FOUR_NUMBERS = re.compile(rb"[\[(]\s*(?:[-0-9.e]+[\s,]+){3}[-0-9.e]+\s*[\])]")
+_FORMATS = (
+    "--box-format xyxy (corners), xywh (top left corner and size) or cxcywh (centre and size)"
+)
 _LABELS = (
     "(?:label|class|category)name",
     "label|class|category|object",
@@ -34,76 +60,172 @@ _LABELS = (
 )
 
 
-class Columns(NamedTuple):
-    """Where a table has each part of a box."""
+class Layout(NamedTuple):
+    """Where a table has its boxes, and what their numbers mean."""
 
-    edges: list[int]
-    to_edges: ToEdges | None
-    """None where x and y may be the centre or a corner."""
-    label: int | None
-    frame: list[int]
+    columns: list[int]
+    convention: str
 
 
-def box_columns(table: Table) -> Columns | None:
+def find_boxes(table: Table, roles: Roles, rules: Rules) -> Layout | None:
+    if roles.boxes:
+        return Layout(roles.boxes, rules.box_format)
+    if rules.multi_label:
+        return None
+    free = roles.unused(table)
     if not table.header:
-        return _RETINANET if _is_retinanet(table) else None
-    titles = {at: title for at, title in enumerate(table.titles) if at != table.name_column}
-
-    def find(*patterns: str) -> list[int]:
-        """Of each pattern that matches, the column with the fullest title."""
-        matches = ([at for at in titles if re.fullmatch(p, titles[at])] for p in patterns)
-        return [max(found, key=lambda at: len(titles[at])) for found in matches if found]
-
-    for patterns, to_edges in _CONVENTIONS:
-        if len(edges := find(*patterns)) == 4:
-            titles = {at: title for at, title in titles.items() if at not in edges}
-            frame = find("(?:image|img)?width", "(?:image|img)?height")
-            return Columns(edges, to_edges, next(iter(find(*_LABELS)), None), frame)
+        return Layout([1, 2, 3, 4], "xyxy") if _is_retinanet(table, roles) else None
+    for patterns, convention in _CONVENTIONS:
+        if len(edges := _titled(table, free, *patterns)) == 4:
+            return Layout(edges, convention)
+    for at in free:
+        if any(re.match(rb"""[\[{].*["']coordinates["']""", cell) for cell in table.cells(at)):
+            return Layout([at], _IN_ONE_CELL)
     return None
 
 
-_RETINANET = Columns([1, 2, 3, 4], between, 5, [])
+def _titled(table: Table, columns: list[int], *patterns: str) -> list[int]:
+    """Of each pattern that matches, the column with the fullest title."""
+    titles = table.titles
+    matches = ([at for at in columns if re.fullmatch(p, titles[at])] for p in patterns)
+    return [max(found, key=lambda at: len(titles[at])) for found in matches if found]
 
 
-def _is_retinanet(table: Table) -> bool:
+def _is_retinanet(table: Table, roles: Roles) -> bool:
     """keras-retinanet's rows have no header: path, x1, y1, x2, y2, class name."""
     cells = next((cells for _, cells in table.sample if any(cells[1:])), [])
     numeric = [bool(NUMBER.fullmatch(cell)) for cell in cells[1:] if cell]
-    return table.name_column == 0 and numeric == [True, True, True, True, False]
+    return roles.image == 0 and numeric == [True, True, True, True, False]
 
 
-def parse_box_table(
-    blocks: Iterable[tuple[int, bytes]],
-    table: Table,
-    columns: Columns,
-    origin: str,
-    exists: Exists,
-    classes: Classes | None,
-) -> Entries:
-    if columns.to_edges is None:
+def check_for_lost_boxes(table: Table, roles: Roles, could_hold: bool) -> None:
+    """In a table that is read for its labels. Naming those says that no boxes are wanted."""
+    free, titles = roles.unused(table), table.titles
+    numeric = [at for at in free if table.is_numeric(at)]
+    coordinates = [at for at in numeric if _COORDINATE.fullmatch(titles[at])]
+    if len(numeric) >= 4 and len(coordinates) >= 2:
+        doubt = (
+            f"the columns {table.shown(coordinates)} look like a box's. {_advice(table, numeric)}"
+        )
+    elif cells := [at for at in free if _holds_boxes(table, at)]:
+        doubt = (
+            f"the column {table.shown(cells[:1])} looks like boxes, which are not read from one "
+            "cell. Give each box a row, and name its four columns with --box-columns. "
+            + keep_advice(typed(table, cells[:1]))
+        )
+    else:
+        return
+    if could_hold:
+        raise ConvertError(f"{table.top}: {doubt} For labels alone, add --label-column.")
+    log.warning(f"{table.top}: no boxes are read, though {doubt}")
+
+
+def _holds_boxes(table: Table, column: int) -> bool:
+    cells = [cell for cell in table.cells(column) if cell != b"[]"]
+    return bool(cells) and all(map(_FOUR_NUMBERS.search, cells[:20]))
+
+
+def _advice(table: Table, columns: list[int]) -> str:
+    """With the columns to name, where their titles tell which is which."""
+    titles, example = table.titles, "A,B,C,D"
+    xs, ys = (
+        [at for at in columns if re.search(f"{axis}([0-9]|min|max)$", titles[at])] for axis in "xy"
+    )
+    if len(xs) == len(ys) == 2:
+        example = typed(table, [xs[0], ys[0], xs[1], ys[1]])
+    return f"Name its four with --box-columns {example}, and add {_FORMATS}."
+
+
+def _with_boxes(table: Table, roles: Roles, layout: Layout) -> Roles:
+    guessed, titles = not roles.boxes, table.titles
+    roles = replace(roles, boxes=layout.columns)
+    if layout.convention == _IN_ONE_CELL:
+        return replace(roles, labels=[])
+    if layout.convention == _UNKNOWN:
         raise ConvertError(
-            f"{origin}:{table.header_line}: x and y may be a box's centre or its corner. "
-            "Name these columns cx and cy, or left and top."
+            f"{table.top}: x and y may be a box's centre or its corner. Add --box-columns "
+            f"{typed(table, layout.columns)}, with --box-format xywh for the top left corner, "
+            "or cxcywh for the centre."
         )
-    if columns.label is None:
-        raise ConvertError(f"{origin}:{table.header_line}: the boxes need a column named label.")
-    builder, marks = BoxesBuilder(origin, classes), DecimalMarks(table.separator)
-    for line, cells in table.rows(blocks, origin):
-        if is_aside(cells, table.name_column, exists):
-            continue
-        cells += [b""] * (columns.label + 1 - len(cells))
-        marks.note([cells[at] for at in columns.edges + columns.frame], line)
-        edges, frame = (
-            [with_point(cells[at]).decode(errors="replace") for at in group]
-            for group in (columns.edges, columns.frame if len(columns.frame) == 2 else [])
+    numbered = [at for at, title in enumerate(titles) if _NUMBERED.fullmatch(title)]
+    if guessed and layout.columns[0] in numbered and set(numbered) - set(layout.columns):
+        raise ConvertError(
+            f"{table.top}: the titles {table.shown(numbered)} do not tell which columns give the "
+            f"box. {_advice(table, numbered)}"
         )
-        try:
-            image = builder.image(cells[table.name_column], line, *frame)
-            if any(edges):
-                pairs = zip(edges, columns.edges, strict=True)
-                numbers = (number(edge, f"column {at + 1}") for edge, at in pairs)
-                builder.box(image, cells[columns.label], columns.to_edges(*numbers))
-        except LineError as error:
-            raise error.at(origin, line) from None
-    marks.check(origin)
-    return builder.entries()
+    frame = _titled(table, roles.unused(table), "(?:image|img)?width", "(?:image|img)?height")
+    if len(frame) == 2 and layout.convention != "yolo" and not _is_box_size(table, layout, frame):
+        roles = replace(roles, frame=frame)
+    if turns := _titled(table, roles.unused(table), ".*(angle|rotation|theta).*"):
+        log.warning(f"{table.top}: the column {table.shown(turns)} is not read: no box is rotated.")
+    if roles.labels is not None:
+        return roles
+    labels = _titled(table, roles.unused(table) + roles.keep, *_LABELS)[:1]
+    labels = labels or (candidates(table, roles)[1] if table.header else roles.unused(table))
+    if len(labels) > 1 or (guessed and not labels):
+        advice = f"If all are of one class, add --box-columns {typed(table, layout.columns)}"
+        raise ConvertError(
+            f"{table.top}: the boxes need a column of labels. Name it with --label-column."
+            + ("" if labels else f" {advice} --box-format {layout.convention}.")
+        )
+    if not labels:
+        log.warning(f"{table.top}: no column is read as the label, so each box gets 'object'.")
+    return replace(roles, labels=labels)
+
+
+def _is_box_size(table: Table, layout: Layout, frame: list[int]) -> bool:
+    """Whether columns titled width and height repeat the box's own, and are not the image's."""
+    matches = []
+    for _, row in table.sample:
+        with contextlib.suppress(ValueError, IndexError):
+            *edges, width, height = (float(with_point(row[at])) for at in layout.columns + frame)
+            size = _TO_EDGES[layout.convention](*edges)[2:]
+            matches.append(abs(size[0] - width) <= 1 and abs(size[1] - height) <= 1)
+    return any(matches) and all(matches)
+
+
+def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entries:
+    roles = _with_boxes(table, roles, layout)
+    builder = BoxesBuilder(table.origin, rules.classes, fractions=layout.convention == "yolo")
+    rows, marks = Rows(table, roles), DecimalMarks(table.decimal_comma)
+    first_rows, seen, backwards = array("I"), 0, 0
+    for lines, columns in rows:
+        for index, line in enumerate(lines):
+            row = {at: cells[index] for at, cells in columns.items()}
+            where = place(table.origin, table.unit, line)
+            marks.note([row[at] for at in roles.boxes + roles.frame], line)
+            try:
+                image = builder.image(row[roles.image], line, *(_text(row[a]) for a in roles.frame))
+                if image == len(first_rows):
+                    first_rows.append(seen)
+                with builder.one_box(where):
+                    if layout.convention == _IN_ONE_CELL:
+                        add_create_ml(_structure(row[roles.boxes[0]]), image, builder, where)
+                    elif any(row[at] for at in roles.boxes):
+                        edges = [number(_text(row[at]), f"column {at + 1}") for at in roles.boxes]
+                        label = row[roles.labels[0]] if roles.labels else "object"
+                        builder.box(image, label, _TO_EDGES[layout.convention](*edges))
+                        backwards += edges[2] < edges[0] or edges[3] < edges[1]
+            except LineError as error:
+                raise error.at(table.origin, line, table.unit) from None
+            seen += 1
+    marks.check(table.origin)
+    if layout.convention == "xyxy" and backwards > seen / 10:
+        log.warning(
+            f"{table.origin}: in {text.count(backwards, 'row')}, the box's second corner is left "
+            "of its first or above it. If those columns are a size, add --box-format xywh."
+        )
+    entries = rows.complete(builder.entries(table.unit, ""), np.asarray(first_rows))
+    return replace(entries, reading=f"{entries.reading} Box format: {layout.convention}.")
+
+
+def _text(cell: bytes) -> str:
+    return with_point(cell).decode(errors="replace")
+
+
+def _structure(cell: bytes) -> object:
+    """As JSON writes it, or as pandas does."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(as_text(cell) or "[]")
+    raise BoxError("its boxes are not valid JSON")

@@ -1,5 +1,6 @@
 """Boxes in Pascal VOC's XML: a file for each image, or one file with many <annotation>s."""
 
+import math
 import posixpath
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -7,14 +8,15 @@ from xml.parsers import expat
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
-from convert.labels.boxes.builder import BoxesBuilder, between, number
+from convert.errors import ConvertError, log
+from convert.labels.boxes.builder import BoxesBuilder, Edges, around, between, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
 from convert.labels.textfile import as_text
 from convert.storage.root import Exists
 
 MAX_XML_BYTES = 200_000_000
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def parse_voc(
@@ -24,7 +26,7 @@ def parse_voc(
     classes: Classes | None,
 ) -> Entries:
     """Each document is its path inside LIST, its name for messages, and its content."""
-    builder, place = BoxesBuilder(origin, classes), 0
+    builder, place, stale = BoxesBuilder(origin, classes), 0, []
     for path, shown, content in documents:
         top = _tree(content, shown)
         annotations = [top] if top.tag == "annotation" else top.findall("annotation")
@@ -36,17 +38,48 @@ def parse_voc(
                 name = _image_name(annotation, path if annotation is top else b"", exists)
                 if name in builder:
                     raise LineError(
-                        f"{text.show(name)} has an earlier <annotation>. Is <filename> right?"
+                        f"{text.show(name)} has an earlier <annotation>. Correct <filename>, or "
+                        "remove it to use the image that is called as the XML file is"
+                    )
+                if annotation is top and (other := _namesake(path, name, exists)):
+                    stale.append(
+                        f"{shown}: <filename> is {text.show(name)}, but there is also an image "
+                        f"{text.show(other)}."
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
                 image = builder.image(name, place, *frame)
                 for at in annotation.findall("object"):
-                    tags = ("xmin", "ymin", "xmax", "ymax")
-                    edges = (number(_text(at, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
-                    builder.box(image, _text(at, "name"), between(*edges))
+                    with builder.one_box(f"{shown}:{at.attrib['line']}"):
+                        builder.box(image, _text(at, "name"), *_box(at))
             except LineError as error:
                 raise error.at(shown, at.attrib["line"]) from None
-    return builder.entries()
+    if stale:
+        log.warning(
+            f"{stale[0]} The boxes go to the image that <filename> names. If the files were "
+            f"renamed after labelling, remove <filename>. XML files like this: {len(stale):,}."
+        )
+    return builder.entries("", "Read as Pascal VOC.")
+
+
+def _box(item: Element) -> tuple[Edges, float]:
+    """With its rotation in degrees, as roLabelImg and CVAT write it."""
+    if item.find("bndbox") is None and item.find("robndbox") is not None:
+        tags = ("cx", "cy", "w", "h", "angle")
+        *edges, angle = (number(_text(item, f"robndbox/{tag}"), f"<{tag}>") for tag in tags)
+        return around(*edges), math.degrees(angle)
+    corners = (number(_text(item, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
+    turn = _text(item, "attributes/attribute[name='rotation']/value")
+    return between(*corners), number(turn or 0, "its rotation")
+
+
+def _namesake(path: bytes, name: bytes, exists: Exists) -> bytes | None:
+    """Another image than `name`, which is called as the XML file is."""
+    stem = posixpath.splitext(posixpath.basename(path))[0]
+    own, extension = posixpath.splitext(posixpath.basename(name))
+    if not stem or stem in (own, own + extension):
+        return None
+    beside = posixpath.join(posixpath.dirname(name), stem)
+    return next(filter(exists, (beside + end for end in (extension, *USUAL_SUFFIXES))), None)
 
 
 def _text(element: Element, path: str) -> str:

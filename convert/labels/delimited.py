@@ -1,0 +1,284 @@
+"""CSV and TSV files as spreadsheets save them: their separator, their header and their rows."""
+
+import contextlib
+import csv
+import io
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+from convert.column import ColumnBuilder
+from convert.entries import IMAGE_SUFFIX
+from convert.errors import ConvertError
+from convert.labels.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, is_total
+from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table, columns_titled, title
+from convert.labels.textfile import decoded_lines, raw
+from convert.storage.root import Exists
+
+Numbered = tuple[int, Cells]
+_MOST_ABOVE = 12
+_CHUNK_ROWS = 512  # With more lists alive at once, the garbage collector would keep waking.
+_NAME_TITLE = re.compile(r"(image|img|photo|picture)?(file)?(name|path|id)?s?")
+_IMAGE_THEN_MORE = re.compile(rb"\w" + IMAGE_SUFFIX + rb"[\s,;]", re.IGNORECASE)
+_TOTALS = re.compile(rb"\0(?:total|grand total|sum):*\0")
+
+
+@dataclass(frozen=True)
+class Delimited(Table):
+    """Lines of text, with a separator between their cells."""
+
+    separator: str
+    header_line: int
+    ignored: list[Numbered]
+    """Titles, and a header that may not be one."""
+    blocks: Iterable[tuple[int, bytes]]
+    exists: Exists
+
+    @property
+    def decimal_comma(self) -> bool:
+        return self.separator == ";"
+
+    @property
+    def top(self) -> str:
+        return f"{self.origin}:{self.header_line}" if self.header else self.origin
+
+    def texts(self, values: list[Any]) -> Cells:
+        return values
+
+    def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
+        for cell in values:
+            builder.add_text(cell)
+
+    def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
+        reader, line = _reader(decoded_lines(self.blocks), self.separator), 1
+        width, image = self.width, self.name_column or 0
+        while True:
+            rows: list[list[str]] = []
+            try:
+                rows.extend(islice(reader, _CHUNK_ROWS))
+            except csv.Error:
+                raise _open_quote(self.origin, line + sum(map(_lines_in, rows))) from None
+            if not rows:
+                return
+            lines, line = range(line, reader.line_num + 1), reader.line_num + 1
+            chunk = None
+            if len(lines) == len(rows) and set(map(len, rows)) == {width}:
+                wanted = {0, image, *(columns or range(width))}
+                chunk = Chunk(lines, {at: _column(rows, at) for at in sorted(wanted)})
+            if not (chunk and self._is_all_data(chunk, image)):
+                chunk = self._row_by_row(_numbered(rows, lines[0], self.origin), columns, image)
+            if chunk.lines:
+                yield chunk
+
+    def _is_all_data(self, chunk: Chunk, image: int) -> bool:
+        """Whether no row can be a header, a comment, a total or empty."""
+        names = chunk.columns[image]
+        return (
+            chunk.lines[0] >= self.sample[0][0]
+            and all(names)
+            and not (self.header and self.header[image] in names)
+            and b"\0#" not in b"\0".join([b"", *chunk.columns[0]])
+            and not _TOTALS.search(b"\0".join([b"", *names, b""]).lower())
+        )
+
+    def _row_by_row(
+        self, rows: Iterable[Numbered], columns: Collection[int] | None, image: int
+    ) -> Chunk:
+        lines, kept, width = [], [], self.width
+        for line, cells in rows:
+            if line < self.sample[0][0] or cells == self.header:
+                continue
+            if self.header and any(cells[width:]):
+                raise ConvertError(
+                    f"{self.origin}:{line}: this row has more cells than the header on line "
+                    f"{self.header_line}. Put a cell that holds {self.separator!r} in quotes."
+                )
+            if not _is_aside(cells + [b""] * width, image, self.exists):
+                lines.append(line)
+                kept.append(cells)
+        wanted = columns or range(max(width, *map(len, kept), 0))
+        return Chunk(lines, {at: [b"".join(row[at : at + 1]) for row in kept] for at in wanted})
+
+    def has_only_integers(self) -> bool:
+        """Whether names and integers are all that it has, as in a plain list."""
+        if self.name_column or self.separator == "|" or len(self.header) > 2:
+            return False
+        labels = [b" ".join(cells[_past_name(cells) :]).strip() for _, cells in self.sample]
+        return all(INTEGER.fullmatch(label) for label in labels if label) and any(labels)
+
+
+def _past_name(cells: Cells) -> int:
+    """A plain list does not quote a name that holds its separator."""
+    return next((at + 1 for at, cell in enumerate(cells) if ENDS_AS_IMAGE.search(cell)), 1)
+
+
+def _is_aside(cells: Cells, column: int, exists: Exists) -> bool:
+    """A comment, or the row of sums."""
+    if not cells[0].startswith(b"#"):
+        return is_total(cells[column] or cells[0], exists)
+    return not (column and ENDS_AS_IMAGE.search(cells[column])) and not exists(cells[column])
+
+
+def _reader(lines: Iterable[str], separator: str) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _column(rows: list[list[str]], at: int) -> Cells:
+    return raw("\0".join(map(str.strip, map(itemgetter(at), rows)))).split(b"\0")
+
+
+def _lines_in(row: list[str]) -> int:
+    return 1 + sum(cell.count("\n") for cell in row)
+
+
+def _numbered(rows: Iterable[list[str]], line: int, origin: str) -> Iterator[Numbered]:
+    """The rows that are not empty, each with the line on which it begins."""
+    for row in rows:
+        if (lines := _lines_in(row)) > 1 and any(map(_swallowed_rows, row)):
+            raise _open_quote(origin, line)
+        if any(cells := [raw(cell.strip()) for cell in row]):
+            yield line, cells
+        line += lines
+
+
+def _open_quote(origin: str, line: int) -> ConvertError:
+    return ConvertError(f"{origin}:{line}: a quote opens here and does not close.")
+
+
+class Layouts:
+    """The ways in which the start of a file can be read as a table."""
+
+    def __init__(
+        self, start: bytes, blocks: Iterable[tuple[int, bytes]], origin: str, named: bool
+    ) -> None:
+        """Where options have `named` columns, it is known to be a table, so spaces may do."""
+        decoded = start[: 1 << 20].rpartition(b"\n")[0].decode("utf-8", "surrogateescape")
+        self._origin, self._blocks, self._named = origin, blocks, named
+        self._rows: dict[str, list[Numbered]] = {}
+        for separator in "\t,;| " if named else "\t,;|":
+            rows = self._rows[separator] = []
+            numbered = _numbered(_reader(io.StringIO(decoded), separator), 1, origin)
+            with contextlib.suppress(ConvertError, csv.Error):  # Reading the table will say so.
+                rows.extend(row for row in islice(numbered, SAMPLE_ROWS) if not _is_remark(row[1]))
+
+    def by_titles(self, names: Collection[str], exists: Exists) -> Delimited | None:
+        """The header is the first row that has most of these titles."""
+        found = [
+            (sum(bool(columns_titled(cells, name)) for name in names), len(cells) > 1, -at, gap)
+            for gap, rows in self._rows.items()
+            for at, (_, cells) in enumerate(rows[:_MOST_ABOVE])
+        ]
+        matches, _, above, separator = max(found, key=lambda f: f[:3], default=(0, 0, 0, ""))
+        return self._table(separator, -above, 1 - above, True, None, exists) if matches else None
+
+    def by_images(self, exists: Exists) -> Delimited | None:
+        """The data begins with the first row that names an image."""
+        tables = filter(None, (self._around_image(gap, exists) for gap in self._rows if gap != " "))
+        best = max(tables, key=lambda table: (bool(table.header), _images(table)), default=None)
+        return best or (self._around_image(" ", exists) if " " in self._rows else None)
+
+    def by_shape(self, exists: Exists) -> Delimited | None:
+        """The first separator that gives all rows the same number of cells."""
+        for separator, rows in self._rows.items():
+            widths = {len(cells) for _, cells in rows}
+            if len(rows) > 1 and len(widths) == 1 and min(widths) > 1:
+                headed = not any(map(NUMBER.fullmatch, rows[0][1]))
+                return self._table(separator, 0 if headed else None, headed, True, None, exists)
+        return None
+
+    def _around_image(self, separator: str, exists: Exists) -> Delimited | None:
+        rows = self._rows[separator]
+        if not (found := _first_image(rows, exists)):
+            return None
+        first, column = found
+        above = [index for index in range(first) if _is_header(rows[index][1], column)]
+        sure = [index for index in above if _is_name_title(rows[index][1][column])]
+        if not sure and any(_IMAGE_THEN_MORE.search(b" ".join(row)) for _, row in rows[:first]):
+            return None  # Lines of a plain list came first.
+        as_wide = first and len(rows[first - 1][1]) == len(rows[first][1])
+        if self._named and not above and as_wide and ENDS_AS_IMAGE.search(rows[first][1][column]):
+            above = [first - 1]  # Some of its titles are numbers.
+        if above := sure or above:
+            return self._table(separator, above[-1], above[-1] + 1, bool(sure), column, exists)
+        if exists(separator.encode().join(rows[first][1][: column + 1])) and column:
+            return None  # The separator is part of a name.
+        while first and sum(map(bool, rows[first - 1][1])) > 1:
+            first -= 1
+        return self._table(separator, None, first, False, column, exists)
+
+    def _table(
+        self,
+        separator: str,
+        header: int | None,
+        first: int,
+        sure: bool,
+        column: int | None,
+        exists: Exists,
+    ) -> Delimited:
+        """`header` and `first` count rows. Unless `sure`, the header is named in a warning."""
+        rows = self._rows[separator]
+        line, titles = (0, []) if header is None else rows[header]
+        above = rows[: max(0, first - sure)]
+        ignored = [row for row in above if not row[1][0].lower().startswith(b"sep=")]
+        return Delimited(
+            self._origin,
+            titles,
+            rows[first:],
+            column,
+            separator,
+            line,
+            ignored,
+            self._blocks,
+            exists,
+        )
+
+
+def _swallowed_rows(cell: str) -> bool:
+    return bool(_IMAGE_THEN_MORE.search(raw(cell.partition("\n")[2])))
+
+
+def _images(table: Table) -> int:
+    column = table.name_column or 0
+    cells = (row[column] for _, row in table.sample if len(row) > max(column, 1))
+    return sum(bool(ENDS_AS_IMAGE.search(cell)) for cell in cells)
+
+
+def _is_remark(cells: Cells) -> bool:
+    return cells[0].startswith(b"# ") and not _is_name_title(cells[0])
+
+
+def _is_name_title(cell: bytes) -> bool:
+    return bool(title(cell) and _NAME_TITLE.fullmatch(title(cell)))
+
+
+def _first_image(rows: Sequence[tuple[int, Cells]], exists: Exists) -> tuple[int, int] | None:
+    """Its row and column. The files are asked only where no extension tells."""
+    for index, (_, cells) in enumerate(rows[:_MOST_ABOVE]):
+        if len(cells) < 2:
+            continue
+        if columns := [at for at, cell in enumerate(cells) if ENDS_AS_IMAGE.search(cell)]:
+            there = (at for at in columns[:8] if len(columns) == 1 or exists(cells[at]))
+            column = next(there, columns[0])
+            while index and _names_a_file(rows[index - 1][1], column, exists):
+                index -= 1
+            return index, column
+    for index, (_, cells) in enumerate(rows[:_MOST_ABOVE]):
+        for column in range(min(len(cells), _MOST_ABOVE)):
+            if _names_a_file(cells, column, exists):
+                return index, column
+    return None
+
+
+def _names_a_file(cells: Cells, column: int, exists: Exists) -> bool:
+    return len(cells) > max(column, 1) and bool(cells[column]) and exists(cells[column])
+
+
+def _is_header(cells: Cells, column: int) -> bool:
+    if len(cells) <= max(column, 1) or not cells[column]:
+        return False
+    if _is_name_title(cells[column]):
+        return True
+    return sum(map(bool, cells)) > 1 and not any(map(NUMBER.fullmatch, cells))

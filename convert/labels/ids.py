@@ -1,0 +1,103 @@
+"""Ids: names that lack their file's extension. One listing finds them all."""
+
+import dataclasses
+from array import array
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.entries import Entries, name_offsets
+from convert.errors import ConvertError, log
+from convert.labels.lines import ENDS_AS_IMAGE
+from convert.storage.archive import canonical
+from convert.storage.folder import Folder
+from convert.storage.root import Exists, FileRoot
+
+_SPREAD, _PROBES, _AT_ONCE = 200, 8, 65_536
+
+
+class _Index:
+    """The extensions of each stem, by its hash: there may be millions."""
+
+    def __init__(self, names: Iterable[bytes]) -> None:
+        hashes, kinds = array("q"), array("I")
+        known: dict[bytes, int] = {}
+        self.extensions = [b""]
+        for name in names:
+            stem, dot, end = name.rpartition(b".")
+            if (kind := known.get(end)) is None:
+                if not (dot and ENDS_AS_IMAGE.fullmatch(dot + end)):
+                    continue
+                kind = known[end] = len(self.extensions)
+                self.extensions.append(dot + end)
+            hashes.append(hash(canonical(stem)))
+            kinds.append(kind)
+        order = np.argsort(hashes)
+        self._hashes, self._kinds = np.asarray(hashes)[order], np.asarray(kinds)[order]
+
+    def find(self, stems: list[bytes]) -> NDArray[np.uint32]:
+        """For each, two indices into `extensions`. Zero stands for no file."""
+        wanted = np.fromiter(map(hash, map(canonical, stems)), np.int64, len(stems))
+        places = np.searchsorted(self._hashes, wanted)[:, None] + np.arange(2)
+        if not (count := len(self._hashes)):
+            return np.zeros(places.shape, np.uint32)
+        inside = places.clip(max=count - 1)
+        found = (places < count) & (self._hashes[inside] == wanted[:, None])
+        return np.where(found, self._kinds[inside], 0).astype(np.uint32)
+
+
+class Ids:
+    """The images under a root, by their names without an extension."""
+
+    def __init__(self, root: FileRoot) -> None:
+        self._root = root
+        self._indices: dict[frozenset[bytes], _Index] = {}
+
+    def has(self, name: bytes) -> bool:
+        return bool(self._index([name]).find([name])[0, 0])
+
+    def complete(self, entries: Entries, exists: Exists) -> Entries:
+        """An id that has no file stays as it is, and is skipped later as missing."""
+        spread = map(entries.name, entries.spread(_SPREAD).tolist())
+        bare = [name for name in spread if not ENDS_AS_IMAGE.search(name)][:_PROBES]
+        if not bare or any(map(exists, bare)):
+            return entries
+        index = self._index(name for _, some in _in_runs(entries) for name in some)
+        names, added = bytearray(), 0
+        for start, stems in _in_runs(entries):
+            found = index.find(stems)
+            found[[bool(ENDS_AS_IMAGE.search(stem[-6:])) for stem in stems]] = 0
+            if found[:, 1].any():
+                at = int(found[:, 1].argmax())
+                both = sorted(stems[at] + index.extensions[kind] for kind in found[at].tolist())
+                raise ConvertError(
+                    f"{entries.where(start + at)}: {text.show(stems[at])} may be "
+                    f"{' or '.join(map(text.show, both))}. Write the extension, or move one away."
+                )
+            ends = map(index.extensions.__getitem__, found[:, 0].tolist())
+            names += b"\0".join(map(bytes.__add__, stems, ends)) + b"\0"
+            added += int(np.count_nonzero(found[:, 0]))
+        if not added:
+            return entries
+        return dataclasses.replace(entries, names=names, offsets=name_offsets(names, len(entries)))
+
+    def _index(self, names: Iterable[bytes]) -> _Index:
+        """On a disk, only the folders of these names are listed: ROOT may be /."""
+        root = self._root
+        on_disk = isinstance(root, Folder) and "disk" in root.orders
+        folders = frozenset(name[: name.rfind(b"/") + 1] for name in (names if on_disk else ()))
+        if folders not in self._indices:
+            if isinstance(root, Folder) and on_disk:
+                self._indices[folders] = _Index(root.names_in(folders))
+            else:
+                log.info("Listing ROOT, to find the file for each id.")
+                self._indices[folders] = _Index(root.names())
+        return self._indices[folders]
+
+
+def _in_runs(entries: Entries) -> Iterator[tuple[int, list[bytes]]]:
+    for start in range(0, len(entries), _AT_ONCE):
+        first, last = entries.offsets[[start, min(start + _AT_ONCE, len(entries))]]
+        yield start, bytes(entries.names[first : last - 1]).split(b"\0")

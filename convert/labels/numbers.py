@@ -1,0 +1,38 @@
+"""Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
+
+import re
+
+from convert.labels.lines import LineError
+
+DECIMAL_COMMA = re.compile(rb"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
+_MARKED = re.compile(rb"[+-]?(?:(?P<either>[1-9][0-9]{0,2}[.,][0-9]{3})|[0-9]*[.,][0-9]+)")
+
+
+def with_point(cell: bytes) -> bytes:
+    return cell.replace(b",", b".") if DECIMAL_COMMA.fullmatch(cell) else cell
+
+
+class DecimalMarks:
+    """1,200 may be twelve hundred. A table's other numbers tell what its decimal mark is."""
+
+    def __init__(self, decimal_comma: bool) -> None:
+        self._usual = {b"," if decimal_comma else b"."}
+        self._decimal: set[bytes] = set()
+        self._doubts: dict[bytes, tuple[int, bytes]] = {}
+
+    def note(self, cells: list[bytes], line: int) -> None:
+        for cell in cells:
+            if match := _MARKED.fullmatch(cell):
+                mark = b"," if b"," in cell else b"."
+                if match["either"]:
+                    self._doubts.setdefault(mark, (line, cell))
+                else:
+                    self._decimal.add(mark)
+
+    def check(self, origin: str) -> None:
+        for mark, (line, cell) in self._doubts.items():
+            if mark not in (self._decimal or self._usual):
+                raise LineError(
+                    f"{cell.decode()} may be a fraction or have a thousands separator. Save the "
+                    "table without those, with decimal points, and with commas between its cells"
+                ).at(origin, line)

@@ -1,0 +1,248 @@
+"""What each column of a table is for: as the options say, or else as its title and cells show."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from convert import catalog, text
+from convert.errors import ConvertError, log
+from convert.labels.lines import ENDS_AS_IMAGE
+from convert.labels.rules import Rules
+from convert.labels.tables import Table
+from convert.storage.root import Exists
+
+_ROWS_TRIED = 12
+_LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
+_PLAIN_LABEL_TITLE = re.compile(r"(label|class|category|target)(e?s|name|id|idx|index)?|y")
+_COUNTER_TITLE = re.compile(r"|unnamed[0-9]*|(image|img|file)?id|index|idx")
+_OTHER_TITLE = re.compile(
+    _COUNTER_TITLE.pattern + r"|(image|img|file)?(width|height|size|url)|no|row|line"
+    r"|notes?|comments?|reason|date|split|set|fold|source|license"
+)
+_STRUCTURE = re.compile(rb"\[\s*[-0-9\"'{[\]].*|\{\s*[\"'}].*|\([-0-9., ]+,[-0-9., ]+\)", re.S)
+_FILE = re.compile(rb".*\.(?:txt|json|xml|np[yz]|mat|nii(?:\.gz)?|dcm|exr|wav|mp[34])", re.I)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns by their place, from 0."""
+
+    image: int
+    labels: list[int] | None = None
+    """None for all the others in a row, however many it has."""
+    boxes: list[int] = field(default_factory=list)
+    frame: list[int] = field(default_factory=list)
+    keep: list[int] = field(default_factory=list)
+    group: list[int] = field(default_factory=list)
+    split: list[int] = field(default_factory=list)
+
+    @property
+    def used(self) -> set[int]:
+        parts = self.labels or (), self.boxes, self.frame, self.keep, self.group, self.split
+        return {self.image}.union(*parts)
+
+    def unused(self, table: Table) -> list[int]:
+        """Empty columns without a title do not count."""
+        used = self.used
+        spare = (at for at in range(table.width) if at not in used)
+        return [at for at in spare if table.titles[at] or table.cells(at)]
+
+    def describe(self, table: Table) -> str:
+        others = self.unused(table)
+        labels, unused = (others, []) if self.labels is None else (self.labels, others)
+        parts = {
+            "image": [self.image],
+            "labels" if len(labels) > 1 else "label": labels,
+            "box": self.boxes,
+            "image size": self.frame,
+            "kept": self.keep,
+            "group": self.group,
+            "split": self.split,
+            "unused": unused,
+        }
+        said = (f"{role}: {table.shown(columns)}" for role, columns in parts.items() if columns)
+        return f"Columns: {'; '.join(said)}."
+
+
+def named_roles(table: Table, rules: Rules) -> Roles:
+    """The image's column, and those that the options name."""
+    found = {
+        option: [table.find(name, option) for name in names]
+        for option, names in rules.columns.items()
+    }
+    image = found["--image-column"][0] if "--image-column" in found else table.name_column
+    if image is None:
+        raise ConvertError(
+            f"{table.top}: none of the columns ({table.shown(range(table.width))}) names an image "
+            "that is under ROOT. Check ROOT, or name the column with --image-column."
+        )
+    return Roles(
+        image,
+        found.get("--label-column"),
+        found.get("--box-columns", []),
+        keep=found.get("--keep", []),
+        group=found.get("--group-column", []),
+        split=found.get("--split-column", []),
+    )
+
+
+def image_column(table: Table, exists: Exists, is_id: Exists) -> int | None:
+    """The files are asked only where no extension tells, or several do."""
+    cells = {at: table.cells(at)[:_ROWS_TRIED] for at in range(table.width)}
+    ending = [at for at, some in cells.items() if any(map(ENDS_AS_IMAGE.search, some))]
+    local = [at for at in ending if b"://" not in cells[at][0]]
+    if len(ending) == 1 and local:
+        return ending[0]
+    if there := [at for at in ending[:8] if exists(cells[at][0])]:
+        return there[0]
+    if local:
+        return local[0]
+    for test in (exists, is_id):
+        if (found := _best_column(table, test)) is not None:
+            return found
+    return next(iter(ending), None)
+
+
+def _best_column(table: Table, test: Exists) -> int | None:
+    """Where files are numbered, labels and row numbers name files too, but fewer."""
+    found: dict[int, list[bytes]] = {}
+    for at in range(min(table.width, 64)):
+        cells = [cell for cell in table.cells(at)[:_ROWS_TRIED] if b"\0" not in cell]
+        if any(map(test, cells[:3])):
+            found[at] = list(filter(test, dict.fromkeys(cells)))
+    most = max(map(len, found.values()), default=0)
+    best = [at for at in found if len(found[at]) == most]
+    best = [at for at in best if not _PLAIN_LABEL_TITLE.fullmatch(table.titles[at])] or best
+    if any(found[at] != found[best[0]] for at in best):
+        raise ConvertError(
+            f"{table.top}: several columns may name the image ({table.shown(best)}). Choose one "
+            "with --image-column."
+        )
+    return best[-1] if best else None
+
+
+def with_labels(table: Table, roles: Roles, rules: Rules) -> Roles:
+    if roles.labels is not None:
+        return roles
+    if not table.header:
+        roles = replace(roles, labels=roles.unused(table)) if len(roles.used) > 1 else roles
+        columns = roles.unused(table) if roles.labels is None else roles.labels
+        words = [at for at in columns if not table.is_numeric(at)]
+        if words and not rules.tags and not (rules.multi_label and rules.classes):
+            _refuse_several(table, columns, words[0])
+    elif rules.multi_label and not rules.tags:
+        return replace(roles, labels=_several_labels(table, roles))
+    else:
+        roles = replace(roles, labels=(columns := _one_label(table, roles)))
+    if len(columns) == 1 and not rules.multi_label and not rules.classes:
+        _refuse_other_content(table, columns[0])
+    if not columns and not roles.keep and (unused := roles.unused(table)):
+        log.warning(
+            f"{table.top}: no column is read as the label. If one of these is, name it with "
+            f"--label-column: {table.shown(unused)}."
+        )
+    return roles
+
+
+def candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
+    """The columns that are titled as labels are, and all that are not titled as something else."""
+    free, titles = roles.unused(table), table.titles
+    also = [at for at in roles.keep if _PLAIN_LABEL_TITLE.fullmatch(titles[at])]
+    titled = [at for at in sorted({*free, *also}) if _LABEL_TITLE.fullmatch(titles[at])]
+    return titled, sorted({*also, *(at for at in free if not _OTHER_TITLE.fullmatch(titles[at]))})
+
+
+def _one_label(table: Table, roles: Roles) -> list[int]:
+    (titled, useful), titles = candidates(table, roles), table.titles
+    columns, free = titled or useful, roles.unused(table)
+    if len(columns) == 1 and not _PLAIN_LABEL_TITLE.fullmatch(titles[columns[0]]):
+        one_hot = _one_hot(table, free)
+        if columns[0] in one_hot and (len(one_hot) > 2 or len(useful) > 1):
+            columns = one_hot
+        elif len(useful) > 1:
+            log.warning(
+                f"{table.top}: of the columns {table.shown(useful)}, {table.shown(columns)} is "
+                "read as the label, by its title. Confirm or change that with --label-column."
+            )
+    if len(columns) > 1:
+        exact = [at for at in columns if titles[at] == "label"]
+        if len(exact) != 1:
+            numbers = all(map(table.is_numeric, columns))
+            raise ConvertError(
+                f"{table.top}: several columns may hold the label ({table.shown(columns)}). Choose "
+                f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}."
+            )
+        log.warning(
+            f"{table.top}: of the columns {table.shown(columns)}, only label is read. "
+            "Confirm or change that with --label-column."
+        )
+        return exact
+    if not columns and table.width == 2 and len(free) == 1 and not titles[free[0]]:
+        return free
+    return columns
+
+
+def _several_labels(table: Table, roles: Roles) -> list[int]:
+    (titled, useful), titles = candidates(table, roles), table.titles
+    free = [at for at in roles.unused(table) if not _COUNTER_TITLE.fullmatch(titles[at])]
+    kept = [at for at in useful if at in titled or table.is_numeric(at)] or useful
+    if kept and set(kept) < set(one_hot := _one_hot(table, free)):
+        kept = one_hot
+    if words := [at for at in useful if at not in kept]:
+        log.warning(
+            f"{table.top}: columns that hold no plain numbers are not read: {table.shown(words)}."
+        )
+    if numbers := [at for at in free if at not in kept and table.is_numeric(at)]:
+        log.warning(
+            f"{table.top}: by their titles, these columns are not read as labels: "
+            f"{table.shown(numbers)}. To choose, name all the labels with --label-column."
+        )
+    return kept
+
+
+def _refuse_several(table: Table, columns: list[int], likely: int) -> None:
+    """In a table without a header, where not all of them are numbers."""
+    first = table.sample[0][1]
+    if sum(any(first[at : at + 1]) for at in columns) > 1:
+        raise ConvertError(
+            f"{table.origin}:{table.sample[0][0]}: several columns may hold the label "
+            f"({table.shown(columns)}). Choose one, as in --label-column {likely + 1}."
+        )
+
+
+def _one_hot(table: Table, columns: Iterable[int]) -> list[int]:
+    """The columns of zeros and ones, if each row has a single one among them."""
+    ones, zeros = {b"1", b"1.0"}, {b"0", b"0.0"}
+    binary = [at for at in columns if (cells := set(table.cells(at))) and cells <= ones | zeros]
+    sums = {sum(row[at] in ones for at in binary if at < len(row)) for _, row in table.sample}
+    return binary if sums == {1} else []
+
+
+def _refuse_other_content(table: Table, column: int) -> None:
+    cells, name = table.cells(column), typed(table, [column])
+    if cells and all(map(_STRUCTURE.fullmatch, cells)):
+        what, advice = "lists or objects", "If they are lists of tags, add --tags ,. "
+        if all(re.fullmatch(rb"\[[-+0-9.eE, ]*\]", cell) for cell in cells):
+            advice += "If they are vectors, add --multi-label. "
+        elif b"{" in cells[0]:
+            advice = ""
+    elif cells and all(ENDS_AS_IMAGE.search(cell) or _FILE.fullmatch(cell) for cell in cells):
+        what, advice = "names of files", "If those are the images, add --image-column. "
+    else:
+        return
+    raise ConvertError(
+        f"{table.top}: the column {table.shown([column])} holds {what}, such as "
+        f"{text.show(cells[0][:60])}, and no classes. {advice}{keep_advice(name)} To take "
+        f"them as classes all the same, add --label-column {name}."
+    )
+
+
+def keep_advice(name: str) -> str:
+    return f"To store it as it is, add --keep {name}, with --to {catalog.FOR_COLUMNS}."
+
+
+def typed(table: Table, columns: Iterable[int]) -> str:
+    """As the value of an option, for a shell."""
+    names = ((table.name(at), str(at + 1)) for at in columns)
+    return shlex.quote(",".join(n if n.isprintable() and "," not in n else at for n, at in names))

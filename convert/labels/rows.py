@@ -1,0 +1,109 @@
+"""From a table's rows to entries with labels, and with the further columns that a job wants."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.column import Column, ColumnBuilder
+from convert.entries import Entries, place
+from convert.errors import ConvertError
+from convert.labels import doubts
+from convert.labels.classes import Classes
+from convert.labels.lines import NUMBER, LineError, fields
+from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, with_point
+from convert.labels.roles import Roles, typed
+from convert.labels.rules import EntriesBuilder, Rules
+from convert.labels.tables import Cells, Chunk, Table
+
+
+class Rows:
+    """A table's chunks as text. It gathers the columns to keep, to group and to split by."""
+
+    def __init__(self, table: Table, roles: Roles) -> None:
+        self._table, self._roles = table, roles
+        self._builders = {at: ColumnBuilder() for at in (*roles.keep, *roles.group, *roles.split)}
+
+    def __iter__(self) -> Iterator[Chunk]:
+        table, roles = self._table, self._roles
+        for lines, columns in table.chunks(None if roles.labels is None else roles.used):
+            for at, builder in self._builders.items():
+                table.collect(columns[at], builder)
+            texts = {at: table.texts(values) for at, values in columns.items()}
+            names = texts[roles.image]
+            if not all(names) or re.search(rb"[\n\0]", b"".join(names)):
+                bad = (not name or b"\n" in name or b"\0" in name for name in names)
+                line = next(line for line, is_bad in zip(lines, bad, strict=True) if is_bad)
+                raise ConvertError(
+                    f"{place(table.origin, table.unit, line)}: column {roles.image + 1} holds no "
+                    "image's name."
+                )
+            yield Chunk(lines, texts)
+
+    def complete(self, entries: Entries, rows: NDArray[np.uint32] | None = None) -> Entries:
+        """`rows` has the row of each entry, if there is not one entry for each."""
+        table, roles = self._table, self._roles
+        built: dict[int, Column] = {at: builder.build() for at, builder in self._builders.items()}
+        if rows is not None:
+            built = {at: column.take(rows) for at, column in built.items()}
+        return dataclasses.replace(
+            entries,
+            unit=table.unit,
+            reading=roles.describe(table),
+            columns={table.name(at): built[at] for at in roles.keep},
+            groups=built[roles.group[0]] if roles.group else None,
+            folds=built[roles.split[0]] if roles.split else None,
+        )
+
+
+def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
+    only = roles.labels[0] if roles.labels and len(roles.labels) == 1 else None
+    own = None if only is None or rules.tags else table.class_names(only)
+    if own and set(table.cells(only or 0)) == {b"-1"}:  # How Hugging Face marks a test set.
+        own, roles = None, dataclasses.replace(roles, labels=[])
+    if own and not rules.classes:
+        rules = dataclasses.replace(rules, classes=Classes(own, table.origin))
+    spelled = {b"%d" % number: name.encode() for number, name in enumerate(own or ())}
+    builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles)
+    marks = DecimalMarks(table.decimal_comma)
+    for lines, columns in rows:
+        names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
+        wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
+        if own:
+            wanted = [[spelled.get(cell, cell) for cell in wanted[0]]]
+        wanted = [cells for cells in wanted if any(cells)]
+        if not rules.multi_label and len(wanted) <= 1 and all(map(all, wanted)):
+            builder.extend(names, wanted[0] if wanted else None, lines)
+            continue
+        for line, name, *cells in zip(lines, names, *wanted, strict=True):
+            labels = [cell for cell in cells if cell]
+            try:
+                if rules.multi_label and not rules.tags:
+                    marks.note(labels, line)
+                    labels = _numbers(labels, table.decimal_comma)
+            except LineError as error:
+                raise error.at(table.origin, line, table.unit) from None
+            builder.add(name, labels, line)
+    marks.check(table.origin)
+    entries = builder.entries(may_name=True)
+    if entries.classes and not rules.classes and not rules.tags:
+        column = (roles.labels or roles.unused(table))[:1]
+        doubts.warn_of_classes(entries, typed(table, column))
+    return rows.complete(entries)
+
+
+def _numbers(labels: Cells, decimal_comma: bool) -> Cells:
+    """One cell may hold them all."""
+    if len(labels) == 1 and labels[0].startswith(b"[") and labels[0].endswith(b"]"):
+        return [part.strip(b"\"'") for part in fields(labels[0][1:-1])]
+    if len(labels) != 1 or decimal_comma:
+        labels = [with_point(label) for label in labels]
+    elif DECIMAL_COMMA.fullmatch(labels[0]):
+        raise LineError(
+            f"{labels[0][:60].decode()} may be one label or two. Write a point or a space in it"
+        )
+    if len(labels) == 1 and all(map(NUMBER.fullmatch, parts := fields(labels[0]))):
+        return parts
+    return labels

@@ -1,0 +1,395 @@
+import csv
+import io
+import json
+import logging
+import re
+import shlex
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from listing import pairs, rows
+
+from convert import Job
+from convert.errors import ConvertError
+from convert.run.source import load
+
+NAMES = ["a.jpg", "b.jpg", "c.jpg"]
+RECORDS = [
+    {
+        "file": "a.jpg",
+        "kind": "dog",
+        "age": 3,
+        "said": "A dog,\n asleep",
+        "who": "007",
+        "fold": "val",
+    },
+    {"file": "b.jpg", "kind": "cat", "age": None, "said": 'A "cat"', "who": "8", "fold": "train"},
+    {"file": "c.jpg", "kind": "dog", "age": 12, "said": "Bär", "who": "007", "fold": "train"},
+]
+
+
+def as_csv(records, header=True, **dialect):
+    saved = io.StringIO()
+    writer = csv.DictWriter(saved, list(records[0]), **dialect)
+    if header:
+        writer.writeheader()
+    writer.writerows(records)
+    return saved.getvalue()
+
+
+def as_parquet(records, metadata=None):
+    arrow = pytest.importorskip("pyarrow", reason='needs pip install ".[parquet]"')
+    from pyarrow import parquet
+
+    saved = io.BytesIO()
+    table = arrow.Table.from_pylist(records).replace_schema_metadata(metadata)
+    parquet.write_table(table, saved, row_group_size=2)
+    return saved.getvalue()
+
+
+def as_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+KINDS = {
+    "csv": as_csv,
+    "tsv in utf-16": lambda records: as_csv(records, delimiter="\t").encode("utf-16"),
+    "json lines": as_lines,
+    "json": json.dumps,
+    "parquet": as_parquet,
+}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """The entries of a list named L, under a real root."""
+    monkeypatch.chdir(tmp_path)
+
+    def read(content, files=NAMES, root="images", **options):
+        for name in files:
+            (path := tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        if root != "images":
+            shutil.make_archive("images", root.rpartition(".")[2], "images")
+        (tmp_path / "L").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load(Job(root, "L", "out", **options))[0]
+
+    return read
+
+
+def cells(column):
+    return [column.text(index).decode() for index in range(len(column))]
+
+
+def boxes(entries):
+    return [tuple(rect) for row in rows(entries) for rect in row.annotation.rects]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_named_columns_are_read_with_their_types(read, kind, caplog):
+    caplog.set_level(logging.INFO)
+    named = {"label_column": "kind", "keep": ["age", "4"], "group_column": "who"}
+    entries = read(KINDS[kind](RECORDS), to="sframe", split={"train": 1}, **named)
+    assert (pairs(entries), entries.classes) == (
+        list(zip(NAMES, [1, 0, 1], strict=True)),
+        ("cat", "dog"),
+    )
+    assert list(entries.columns) == ["age", "said"]
+    assert [row.cells for row in rows(entries)] == [(r["age"], r["said"]) for r in RECORDS]
+    assert cells(entries.groups) == ["007", "8", "007"]
+    assert caplog.messages == [
+        "L: 3 images, 2 classes. Columns: image: file; label: kind; kept: age, said; group: who; "
+        "unused: fold."
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_set_may_have_captions_and_no_label(read, kind, caplog):
+    saved = KINDS[kind]([{key: r[key] for key in ("said", "file", "fold")} for r in RECORDS])
+    entries = read(saved, to="sframe", keep="said", split_column="fold")
+    assert (entries.labelled, cells(entries.folds)) == (False, ["val", "train", "train"])
+    assert cells(entries.columns["said"]) == [record["said"] for record in RECORDS]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("saved", "options"),
+    [
+        ("x,5,a.jpg,z.jpg\ny,7,b.jpg,z.jpg\n", {"image_column": 3, "label_column": "2"}),
+        ("a.jpg 1 5\nb.jpg  1 7\n", {"label_column": 3}),
+        ("2,pic,0\n9,a.jpg,5\n9,b.jpg,7\n", {"image_column": "pic", "label_column": "0"}),
+        ("Größe;Datei\n5;a.jpg\n7;b.jpg\n".encode("cp1252"), {"label_column": "größe"}),
+        (
+            "Export\nmask,pic,1\nc.jpg,a.jpg,5\nc.jpg,b.jpg,7\n",
+            {"image_column": 2, "label_column": "1"},
+        ),
+        ("a.jpg\t5\t0\t3\t20\t22\nb.jpg\t7\t5\t5\t17\t19\n", {"label_column": 2}),
+    ],
+)
+def test_options_settle_any_table(read, saved, options):
+    assert pairs(read(saved, **options)) == [("a.jpg", 5), ("b.jpg", 7)]
+
+
+def test_several_label_columns_need_no_other_flag(read):
+    entries = read("file,date,a,b\na.jpg,1,2,0.5\n", label_column=["b", "date"])
+    assert entries.values.tolist() == [[0.5, 1]]
+
+
+@pytest.mark.parametrize(
+    ("saved", "options", "message"),
+    [
+        ("file,kind\na.jpg,x\n", {"label_column": "knd"}, "no column 'knd' .* are file, kind"),
+        ("a.jpg,1\n", {"split_column": 3}, "no header, so give a number from 1 to 2"),
+        ("file,x,x\na.jpg,1,2\n", {"label_column": "x"}, "L:1: several .* a number: 2 or 3"),
+        ("a.jpg\nb.jpg\n", {"split_column": 2}, "--split-column needs a table"),
+        ('{"images": []}', {"split_column": "x"}, "--split-column needs a table"),
+        ("<annotation/>", {"keep": "x", "to": "sframe"}, "--keep needs a table"),
+        ('{"file": "a.jpg"}\n{"file": \n', {}, "L:2: this line is not valid JSON"),
+        ('{"file": "a.jpg"}\n\n{"y": 1}\n', {}, "L:3: column 1 holds no image"),
+        ("id,kind\nx,dog\ny,cat\n", {}, r"L:1: none of the columns \(id, kind\) names an image"),
+    ],
+)
+def test_what_cannot_be_had_is_an_error(read, saved, options, message):
+    with pytest.raises(ConvertError, match=message):
+        read(saved, **options)
+
+
+def test_class_folders_have_no_columns(read):
+    read("a.jpg 0")
+    with pytest.raises(ConvertError, match="--split-column needs a table"):
+        load(Job("images", None, "out", split_column="fold"))
+
+
+def test_parquet_names_its_own_classes_and_its_damage(read):
+    features = {"info": {"features": {"label": {"names": ["z", "y", "x"]}}}}
+    saved = as_parquet([{"file": "a.jpg", "label": 1}], {"huggingface": json.dumps(features)})
+    entries = read(saved)
+    assert (pairs(entries), entries.classes) == ([("a.jpg", 1)], ("z", "y", "x"))
+    with pytest.raises(ConvertError, match="L: this Parquet file is damaged or cut short"):
+        read(saved[:-20])
+
+
+def coco(*kinds):
+    return json.dumps(
+        {
+            "images": [{"id": n, "file_name": name} for n, name in enumerate(NAMES)],
+            "categories": [{"id": 1, "name": "rust"}, {"id": 2, "name": "mold"}],
+            "annotations": [{"image_id": n, "category_id": kind} for n, kind in kinds],
+        }
+    )
+
+
+@pytest.mark.parametrize("to", ["lmdb", "sframe"])
+def test_coco_without_boxes_has_classes(read, to, caplog):
+    entries = read(coco((0, 1), (2, 2)), to=to)
+    assert (pairs(entries), entries.classes) == ([("a.jpg", 1), ("c.jpg", 0)], ("mold", "rust"))
+    assert "left out 1 image without an annotation, such as b.jpg" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "separator"),
+    [
+        ("image,labels\na.jpg,rust\nb.jpg,\nc.jpg,rust  mold\n", " "),
+        ("a.jpg,rust\nb.jpg\nc.jpg,rust,mold\n", ","),
+        ("a.jpg rust\nb.jpg\nc.jpg rust mold\n", " "),
+        ("a.jpg,rust\nb.jpg,\nc.jpg,rust | mold|rust\n", "|"),
+        ("image,tags\na.jpg,['rust']\nb.jpg,[]\nc.jpg,\"['rust', 'mold']\"\n", ","),
+        (
+            as_lines(
+                {"f": n, "t": t}
+                for n, t in zip(NAMES, (["rust"], [], ["mold", "rust"]), strict=True)
+            ),
+            " ",
+        ),
+        (coco((0, 1), (2, 1), (2, 2)), ","),
+    ],
+)
+def test_tags_become_a_vector(read, saved, separator):
+    entries = read(saved, tags=separator)
+    assert [name for name, _ in pairs(entries)] == NAMES
+    assert (entries.classes, entries.values.tolist()) == (
+        ("mold", "rust"),
+        [[0, 1], [0, 0], [1, 1]],
+    )
+
+
+def test_tags_that_are_numbers_stand_in_their_order(read):
+    assert read("a.jpg,16|0\nb.jpg,7\n", tags="|").classes == ("0", "7", "16")
+
+
+IDS = ["0a1b.tif", "x/007.JPG", "1.2.3.png"]
+
+
+@pytest.mark.parametrize("root", ["images", "images.tar", "images.zip"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "id,label\n0a1b,4\nx/007,5\n1.2.3,6\n",
+        "case,age,url,image_id,label\nL,1,http://x/y.jpg,0a1b,4\nM,2,,x/007,5\nN,3,,1.2.3,6\n",
+        "0a1b 4\nx/007 5\n1.2.3 6\n",
+        "0a1b.tif 4\nx/007 5\n1.2.3 6\n",
+        as_lines({"y": n, "id": name[:-4]} for n, name in enumerate(IDS, 4)),
+    ],
+)
+def test_an_id_finds_its_file(read, saved, root):
+    entries = read(saved, [*IDS, "0a1b.json"], root)
+    assert pairs(entries) == list(zip(IDS, [4, 5, 6], strict=True))
+
+
+def test_labels_and_row_numbers_are_not_taken_for_numbered_files(read):
+    entries = read(",label,id\n0,1,2\n1,1,3\n2,2,1\n", ["1.jpg", "2.jpg", "3.jpg"])
+    assert pairs(entries) == [("2.jpg", 1), ("3.jpg", 1), ("1.jpg", 2)]
+
+
+def test_an_id_with_two_files_is_an_error(read):
+    with pytest.raises(ConvertError, match=r"L:3: b may be b\.jpg or b\.png"):
+        read("id,label\na,0\nb,1\n", [*NAMES, "b.png"])
+
+
+@pytest.mark.parametrize(
+    ("convention", "edges"),
+    [("xyxy", "2,4,8,12"), ("xywh", "2,4,6,8"), ("cxcywh", "5,8,6,8")],
+)
+def test_named_box_columns_follow_their_format(read, convention, edges):
+    saved = f"a.jpg,cat,{edges},p\na.jpg,dog,{edges},p\nb.jpg,,,,,,q\n"
+    entries = read(saved, to="sframe", box_columns=[3, 4, 5, 6], box_format=convention, keep=7)
+    assert boxes(entries) == [("cat", 2, 4, 6, 8), ("dog", 2, 4, 6, 8)]
+    assert cells(entries.columns["7"]) == ["p", "q"]
+
+
+def test_boxes_from_0_to_1_wait_for_the_images_size(read):
+    entries = read(
+        "a.jpg,3,.5,.5,.5,.25\n", to="sframe", box_columns=[3, 4, 5, 6], box_format="yolo"
+    )
+    assert (boxes(entries), entries.boxes.frames.tolist()) == (
+        [("3", 0.25, 0.375, 0.5, 0.25)],
+        [[-1, -1]],
+    )
+
+
+def test_turis_own_table_of_boxes_is_read(read):
+    box = [{"coordinates": {"x": 5, "y": 8, "width": 6, "height": 8}, "label": "cat"}]
+    for cell in (json.dumps(box), repr(box)):
+        saved = as_csv([{"path": "a.jpg", "annotations": cell}])
+        assert boxes(read(saved, to="sframe")) == [("cat", 2, 4, 6, 8)]
+
+
+def test_a_boxs_own_size_is_not_taken_for_the_images(read):
+    entries = read("file,label,x1,y1,x2,y2,width,height\na.jpg,cat,2,4,8,12,6,8\n", to="sframe")
+    assert rows(entries)[0].annotation.frame is None
+
+
+def outcome(entries):
+    if entries.boxes:
+        return boxes(entries)
+    if entries.columns:
+        return [row.cells for row in rows(entries)]
+    return (entries.labels if entries.values is None else entries.values).tolist()
+
+
+BOX, SFRAME = [("cat", 2, 4, 6, 8)], {"to": "sframe"}
+ONE_HOT = "file,cat,dog,Unlabeled\na.jpg,1,0,0\nb.jpg,0,0,1\n"
+ADVICE = {
+    "x0 and x1": (
+        "f,x0,y0,x1,y1,width,height,label\na.jpg,2,4,8,12,32,24,cat\n",
+        SFRAME,
+        "--box-columns",
+        BOX,
+    ),
+    "prefixed": ("f,b_x1,b_x2,b_y1,b_y2,class\na.jpg,2,8,4,12,cat\n", SFRAME, "--box-columns", BOX),
+    "no class": (
+        "f,cx,cy,w,h\na.jpg,5,8,6,8\n",
+        SFRAME,
+        "--box-columns --box-format",
+        [("object", 2, 4, 6, 8)],
+    ),
+    "x and y": ("f,label,x,y,w,h\na.jpg,cat,2,4,6,8\n", SFRAME, "--box-columns --box-format", BOX),
+    "a size": (
+        "a.jpg,20,4,6,8,cat\n",
+        SFRAME | {"box_columns": [2, 3, 4, 5]},
+        "--box-format",
+        [("cat", 20, 4, 6, 8)],
+    ),
+    "boxes in a cell": ('f,bbox\na.jpg,"[1, 2, 3, 4]"\n', SFRAME, "--keep", [("[1, 2, 3, 4]",)]),
+    "masks": ("image,mask\na.jpg,m/a.png\n", SFRAME, "--keep", [("m/a.png",)]),
+    "captions": (
+        "f,text\na.jpg,A dog on grass\nb.jpg,Two cats asleep\n",
+        SFRAME,
+        "--keep",
+        [("A dog on grass",), ("Two cats asleep",)],
+    ),
+    "json": ('f,meta\na.jpg,"{""iso"": 1}"\n', SFRAME, "--keep", [('{"iso": 1}',)]),
+    "vectors": ('f,y\na.jpg,"[1, 0.5]"\n', {}, "--multi-label", [[1, 0.5]]),
+    "one hot": (ONE_HOT, {}, "--multi-label", [[1, 0, 0], [0, 0, 1]]),
+    "words": (
+        "f,y\na.jpg,rust\nb.jpg,mold\nc.jpg,rust mold\n",
+        {},
+        "--tags",
+        [[0, 1], [1, 0], [1, 1]],
+    ),
+    "numbers": (
+        "f,y\na.jpg,16|0\nb.jpg,5|0\nc.jpg,5\n",
+        {},
+        "--tags",
+        [[1, 0, 1], [1, 1, 0], [0, 1, 0]],
+    ),
+    "spaced numbers": (
+        "f,y\na.jpg,16 0\nb.jpg,5\nc.jpg,5\n",
+        {},
+        "--tags",
+        [[1, 0, 1], [0, 1, 0], [0, 1, 0]],
+    ),
+    "a class and a box": (
+        "a.jpg\tbee\t0\t3\t20\t22\nb.jpg\tant\t5\t5\t7\t9\n",
+        {},
+        "--label-column",
+        [1, 0],
+    ),
+    "two classes": (coco((0, 1), (0, 2)), {}, "--tags", [[1, 1], [0, 0], [0, 0]]),
+}
+
+
+@pytest.mark.parametrize("case", ADVICE)
+def test_following_the_advice_gives_the_right_reading(read, case, caplog):
+    saved, options, flags, right = ADVICE[case]
+    try:
+        read(saved, **options)
+        said = caplog.text
+    except ConvertError as error:
+        said = str(error)
+    for flag in flags.split():
+        assert flag in said
+        value = re.search(flag + r"(?: ('[^']*'|,|\w+(?:,\w+)*))?", said)[1] or "''"
+        word = shlex.split(value)[0]
+        given = {"--multi-label": True, "--box-columns": word.split(",")}.get(flag, word)
+        options = options | {flag[2:].replace("-", "_"): given}
+    assert outcome(read(saved, **options)) == right
+
+
+@pytest.mark.parametrize("titles", ["apple,date,fig", "no,yes,maybe"])
+def test_no_column_of_a_one_hot_table_is_lost_for_its_title(read, titles):
+    entries = read(f"file,{titles}\na.jpg,1,0,0\nb.jpg,0,1,0\n", multi_label=True)
+    assert entries.values.tolist() == [[1, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.parametrize("saved", ["a.jpg 1.0\n", "a.jpg\t1E+00\n", "file,label\na.jpg,1.000000\n"])
+def test_a_whole_label_may_be_written_as_a_fraction(read, saved):
+    assert pairs(read(saved)) == [("a.jpg", 1)]
+
+
+CELL = st.from_regex(r"[a-z]([a-z,;\"#\n ]{0,5}[a-z])?", fullmatch=True)
+
+
+def test_any_long_table_reads_back_with_its_lines(read):
+    @settings(max_examples=15, deadline=None)
+    @given(st.dictionaries(st.integers(0, 1299), CELL, max_size=4))
+    def check(odd):
+        records = [{"f": f"{n}.jpg", "y": n % 7, "t": odd.get(n, "x")} for n in range(1300)]
+        entries = read(as_csv(records), to="sframe", label_column="y", keep="t")
+        assert pairs(entries) == [(record["f"], record["y"]) for record in records]
+        assert cells(entries.columns["t"]) == [record["t"] for record in records]
+        assert entries.lines[-1] == 1301 + sum(r["t"].count("\n") for r in records[:-1])
+
+    check()
