@@ -3,6 +3,7 @@
 import dataclasses
 from array import array
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,11 +87,11 @@ class Ids:
     def _index(self, names: Iterable[bytes]) -> _Index:
         """On a disk, only the folders of these names are listed: ROOT may be /."""
         root = self._root
-        on_disk = isinstance(root, Folder) and "disk" in root.orders
+        on_disk = "disk" in root.orders
         folders = frozenset(name[: name.rfind(b"/") + 1] for name in (names if on_disk else ()))
         if folders not in self._indices:
-            if isinstance(root, Folder) and on_disk:
-                self._indices[folders] = _Index(root.names_in(folders))
+            if on_disk:
+                self._indices[folders] = _Index(cast(Folder, root).names_in(folders))
             else:
                 log.info("Listing ROOT, to find the file for each id.")
                 self._indices[folders] = _Index(root.names())
