@@ -114,7 +114,7 @@ def advise(job: Job, shards: Sequence[Shard], replaced: Path | None) -> None:
         _warn_of_shared_names(entries, splits)
     if replaced:
         with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-            _warn_of_moves(entries, splits, replaced)
+            _warn_of_moves(entries, splits, _stored_splits(replaced), text.show(job.out))
 
 
 def _warn_of_missing_classes(entries: Entries, splits: dict[str, Indices]) -> None:
@@ -148,14 +148,16 @@ def _warn_of_shared_names(entries: Entries, splits: dict[str, Indices]) -> None:
         )
 
 
-def _warn_of_moves(entries: Entries, splits: dict[str, Indices], replaced: Path) -> None:
-    if not (before := _stored_splits(replaced)):
+def _warn_of_moves(
+    entries: Entries, splits: dict[str, Indices], before: dict[str, Hashes], out: str
+) -> None:
+    if not before:
         return
     hashes, moved = name_hashes(entries), 0
     every = np.concatenate(list(before.values()))
     if (every == xxh3_64_intdigest(b"")).all():
         log.warning(
-            f"{text.show(replaced)} keeps no names, so there is no telling whether --overwrite "
+            f"{out} keeps no names, so there is no telling whether --overwrite "
             "moves images to another split."
         )
         return
@@ -164,7 +166,7 @@ def _warn_of_moves(entries: Entries, splits: dict[str, Indices], replaced: Path)
         moved += int(np.isin(new, every).sum())
     if moved:
         log.warning(
-            f"--overwrite moves {text.count(moved, 'image')} of {text.show(replaced)} to another "
+            f"--overwrite moves {text.count(moved, 'image')} of {out} to another "
             "split. A model that was trained on the old splits cannot be judged on the new ones."
         )
 

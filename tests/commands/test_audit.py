@@ -10,10 +10,11 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Datum, cli, photo, records
+from support import Datum, cli, needs_module, photo, records
 
 import convert
 from convert import ConvertError, Job
+from convert.catalog import FORMATS
 from convert.cli.audit import audit
 from convert.commands.audit import matching, signature
 from convert.formats.record import Image
@@ -109,12 +110,11 @@ def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_
     assert not found(tmp_path / "cured")["groups"]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"to": "sframe"}, {"gray": True, "shards": 2}, {"to": "nntrainer", "resize": 64}],
-    ids=["sframe", "gray", "floats"],
-)
-def test_it_covers_the_splits_of_any_format(source, tmp_path, options):
+@pytest.mark.parametrize("to", FORMATS)
+def test_it_covers_the_splits_of_any_format(source, tmp_path, to):
+    if extra := FORMATS[to].extra:
+        needs_module(extra, f"pip install {extra}")
+    options = {"to": to, "resize": 64}
     split = {"train": 0.5, "test": 0.5}
     convert.convert_imageset(job(source, "train", tmp_path / "out", split=split, **options))
     report = found(tmp_path / "out")

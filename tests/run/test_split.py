@@ -205,6 +205,30 @@ def test_overwriting_counts_the_images_that_move(tmp_path, stable):
     assert said == ([] if stable else [str(moved)])
 
 
+def test_a_table_gives_the_groups_and_the_splits_of_a_run(tmp_path):
+    images, table = make_set(tmp_path, 30, size=(8, 8)), tmp_path / "table.csv"
+    rows = [
+        f"{name},0,p{n // 3},{'val' if n < 4 else 'train'}" for n, name in enumerate(images.names)
+    ]
+    table.write_text("\n".join(["image,label,patient,fold", *rows]))
+
+    def numbers(out, **options):
+        result = convert.convert_imageset(Job(images.root, table, out, workers=1, **options))
+        found = {
+            split: [int(key[-9:-4]) for key, _ in records(out / split)] for split in result.splits
+        }
+        return found, result.resumed
+
+    folds = {"train": list(range(4, 30)), "val": list(range(4))}
+    assert numbers(tmp_path / "folds", split_column="fold") == (folds, 0)
+    assert numbers(tmp_path / "folds", split_column="fold", resume=True) == (folds, 30)
+    found, _ = numbers(tmp_path / "groups", split={"a": 0.5, "b": 0.5}, group_column="patient")
+    assert sorted(n for own in found.values() for n in {n // 3 for n in own}) == list(range(10))
+    table.write_text(table.read_text().replace("p0,val", "p0,train", 1))
+    with pytest.raises(ConvertError, match="cannot resume"):
+        numbers(tmp_path / "folds", split_column="fold", resume=True)
+
+
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
