@@ -20,7 +20,8 @@ from convert.system.process import Child, reply
 _VERSION = 1
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
 _GET_DECODERS = f"{_REINSTALL} --only-binary :all: simplejpeg opencv-python-headless"
-_TIMEOUT, _TOLERANCE = 120, 1.0
+_TOLERANCE = 1.0
+_HARDWARE = {None: "", True: ", with the hardware decoder", False: ", without a hardware decoder"}
 
 
 def examine() -> dict[str, Any]:
@@ -43,6 +44,7 @@ def examine() -> dict[str, Any]:
     with ThreadPoolExecutor(resources.usable_cores()) as executor:
         trials = list(executor.map(lambda path: _try_device(*path), paths))
     problems += [_failed(trial, builds) for trial in trials if not trial["works"]]
+    lacks_hardware = any(trial["hardware_decoder"] is False for trial in trials)
     return {
         "version": _VERSION,
         "convert": metadata.version("convert"),
@@ -56,6 +58,7 @@ def examine() -> dict[str, Any]:
         "dali": builds[0]._asdict() if builds else None,
         "compatible": not obstacles if driver and driver.gpus and builds else None,
         "decodes": trials,
+        "hardware_advice": gpu.hardware_advice(driver) if lacks_hardware else None,
         "problems": [problem._asdict() for problem in problems],
     }
 
@@ -80,7 +83,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "Driver", "no NVIDIA driver, so jobs run on the CPU"
     for number, each in enumerate(found["gpus"]):
-        yield f"GPU {number}", f"{each['name']}, {text.size(each['memory'])}"
+        memory = f"{text.size(each['memory'])}, of which {text.size(each['free'])} are free"
+        alone = ", for one process at a time" * each["exclusive"]
+        yield f"GPU {number}", f"{each['name']}, {memory}{alone}"
     if dali:
         fit = {None: "", True: ", which fits the driver", False: ", which cannot use the GPU"}
         yield "DALI", f"{dali['version']} for CUDA {dali['cuda']}{fit[found['compatible']]}"
@@ -88,7 +93,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "DALI", "not installed; only a GPU needs it"
     for trial in found["decodes"]:
         verdict = f"works, {trial['difference']} levels from OpenCV" if trial["works"] else "FAILS"
-        yield "Decode", f"{_name(trial)}: {verdict}"
+        yield "Decode", f"{_name(trial)}: {verdict}{_HARDWARE[trial['hardware_decoder']]}"
+    if found["hardware_advice"]:
+        yield "Hardware", found["hardware_advice"]
 
 
 def _name(trial: dict[str, Any]) -> str:
@@ -139,34 +146,33 @@ def _has_nvidia_card() -> bool:
 def _try_device(name: str, number: int | None) -> dict[str, Any]:
     """A test decode, in a process of its own, which a bad driver may bring down."""
     child = Child(partial(_test_decode, Device(name, number, 2)), fork=False)
-    difference, error = None, None
+    difference, hardware, error = None, None, None
     try:
-        if not child.connection.poll(_TIMEOUT):
-            raise ConvertError(f"it gave no answer in {_TIMEOUT} s")
-        if (difference := child.receive()) >= _TOLERANCE:
+        if not child.connection.poll(gpu.START_SECONDS):
+            raise ConvertError(f"it gave no answer in {gpu.START_SECONDS} s")
+        difference, hardware = child.receive()
+        if difference >= _TOLERANCE:
             raise ConvertError(f"its pixels are {difference:.1f} levels from OpenCV's")
     except EOFError:
         error = f"it crashed ({child.stop(has_died=True)})"
     except ConvertError as failure:
-        error = (
-            str(failure)
-            .strip()
-            .rpartition("\n")[2]
-            .removesuffix(" See convert doctor.")
-            .rstrip(".")
-        )
+        error = str(failure).strip().rpartition("\n")[2].rstrip(".")
     child.stop()
     return {
         "device": name,
         "gpu": number,
         "difference": difference,
+        "hardware_decoder": hardware,
         "error": error,
         "works": not error,
     }
 
 
 def _test_decode(device: Device, connection: Any) -> None:
-    """Replies with the mean difference from OpenCV. These imports may be what is broken."""
+    """Replies with the mean difference from OpenCV, and whether a GPU's hardware decoder was used.
+
+    These imports may be what is broken.
+    """
     import cv2
     import numpy as np
 
@@ -179,7 +185,11 @@ def _test_decode(device: Device, connection: Any) -> None:
     file, metrics = cv2.imencode(".jpg", cv2.resize(colours, (500, 375)))[1], Metrics()
     decoder = open_decoder(ImagePolicy(size=(256, 256)), device)
     (picture,) = decoder.pictures([(Row(0, b"test.jpg", 0, 1), file.tobytes())], metrics)
+    if metrics.counts["dali_fell_back"]:
+        raise ConvertError("DALI decoded on the CPU instead, so nvJPEG does not work")
     if metrics.counts["cpu_decoded"] or isinstance(picture, Exception) or picture.pixels is None:
         raise ConvertError("it refused a sound JPEG")
     reference = cv2.resize(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), (256, 256))
-    reply(connection, round(float(cv2.absdiff(picture.pixels, reference).mean()), 2))
+    difference = round(float(cv2.absdiff(picture.pixels, reference).mean()), 2)
+    hardware = None if device.gpu is None else bool(metrics.counts["hardware_decoded"])
+    reply(connection, (difference, hardware))

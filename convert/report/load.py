@@ -10,6 +10,7 @@ from convert.system import resources
 
 _CPU_STAGES = ("decode", "resize", "serialize")
 _STARVED = 0.25  # Workers that wait for files this much of their time are held up by them.
+_SATURATED = 0.85
 _LARGE_FILE = 1_000_000
 
 
@@ -42,6 +43,11 @@ class Load:
             "write": seconds["disk"] / machines,
             "main": seconds["main_cpu"] / machines,
         }
+        if setting.device == "gpu":  # A worker's time is then largely a wait for the GPU.
+            needs["decode"] = self.on_all_cores
+            # And DALI's time is the GPU's only while its threads get the cores that they want.
+            if self.on_all_cores < _SATURATED * self.converting:
+                needs["gpu"] = seconds["dali"] / self.workers
         self.together = {name: min(need, self.converting) for name, need in needs.items() if need}
         """The stages that work at the same time."""
         first = {"read": seconds["sweep_read"], "scratch": seconds["sweep_write"]}
@@ -61,17 +67,17 @@ class Load:
     def bottleneck(self) -> str | None:
         if self.slowest == "read":
             return "read-bandwidth" if self._is_bandwidth() else "read-latency"
-        return self.slowest and ("decode" if self.slowest == "decode" else "write")
+        return self.slowest and ("decode" if self.slowest in ("decode", "gpu") else "write")
 
     def figures(self) -> dict[str, Any]:
         """Fields of a Result."""
         capacities = {}
-        for stage in filter(self.needs.get, ("read", "scratch", "decode", "write", "main")):
+        for stage in filter(self.needs.get, ("read", "scratch", "decode", "gpu", "write", "main")):
             found = {
                 "busy": self.needs[stage] / self.seconds,
                 "images_per_second": self.rate(stage),
             }
-            if stage not in ("decode", "main"):
+            if stage not in ("decode", "gpu", "main"):
                 found["bytes_per_second"] = self.bytes_per_second(stage)
             capacities[stage] = found
         latencies = {f"p{p}": self.metrics.latency_at(p / 100) * 1000 for p in (50, 90, 99)}

@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from convert import text
+from convert.errors import log
 from convert.report import advice, verdict
 from convert.report.load import Circumstances, Load
 from convert.report.progress import Progress
@@ -12,6 +14,14 @@ from convert.stats import Metrics, Status
 
 _RECENT_SECONDS = 10
 _MOST_POINTS = 500
+_COUNTS = (
+    "bytes_read",
+    "cpu_decoded",
+    "dali_fell_back",
+    "gpu_decoded",
+    "hardware_decoded",
+    "kernel_decoded",
+)
 
 
 class Monitor:
@@ -55,6 +65,7 @@ class Monitor:
             progress.update(done, stats.skipped, counts["bytes_decoded"], limit)
 
     def figures(self) -> dict[str, Any]:
+        self._warn_of_the_gpu()
         if self._points[-1] != self._last:
             self._points.append(self._last)
         points = zip(self._points, self._points[1:], strict=False)
@@ -68,13 +79,19 @@ class Monitor:
         ]
         return {
             "workers": self._status.workers,
-            "bytes_read": self._status.metrics.counts["bytes_read"],
-            "cpu_decoded": self._status.metrics.counts["cpu_decoded"],
-            "kernel_decoded": self._status.metrics.counts["kernel_decoded"],
+            **{name: self._status.metrics.counts[name] for name in _COUNTS},
             "read_order": self._setting.read_order,
             "throughput": throughput,
             **verdict.figures(Load(self._status, self._setting)),
         }
+
+    def _warn_of_the_gpu(self) -> None:
+        counts = self._status.metrics.counts
+        if fell_back := counts["dali_fell_back"]:
+            log.warning(
+                f"DALI decoded {text.count(fell_back, 'image')} on the CPU instead of the GPU. It "
+                "does that when GPU memory is short, or nvJPEG does not load. See convert doctor."
+            )
 
     def _show(self, phase: str, total: int, done: int) -> Progress:
         if phase != self._phase:

@@ -45,7 +45,12 @@ class Result:
     """A line of Python that loads the dataset."""
     device: str | None = None
     cpu_decoded: int = 0
-    """On a DALI device, the images that the CPU decoder took instead."""
+    """On a DALI device, the images that were decoded on the CPU instead."""
+    dali_fell_back: int = 0
+    """Of those, the ones that DALI was to decode on the GPU."""
+    gpu_decoded: int = 0
+    hardware_decoded: int = 0
+    """Of the GPU's images, the ones that its hardware JPEG decoder took."""
     kernel_decoded: int = 0
     """The images that the JPEG kernel decoded or checked."""
     read_order: str | None = None

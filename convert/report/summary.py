@@ -2,14 +2,17 @@
 
 import os
 import shlex
+from collections.abc import Iterator
 
 from convert import text
 from convert.report.result import Forecast, Result
+from convert.system import gpu
 
 _STAGES = {
     "read": "reading",
     "scratch": "scratch disk",
     "decode": "decoding",
+    "gpu": "GPU",
     "write": "disk",
     "main": "main process",
 }
@@ -47,10 +50,7 @@ def summary(result: Result) -> str:
             ", ".join(f"{v:.2f}" for v in vs) for vs in (result.channel_mean, result.channel_std)
         )
         lines.append(f"Mean ({channels}): {mean}. Standard deviation: {std}.")
-    if result.cpu_decoded:
-        lines.append(
-            f"The CPU decoded {text.count(result.cpu_decoded, 'image')} that DALI does not take."
-        )
+    lines += _who_decoded(result)
     if result.capacities and result.verdict:
         lines += [f"  {a:<14}{b:>5}{c:>18}  {d}".rstrip() for a, b, c, d in stage_table(result)]
         lines.append(result.verdict)
@@ -59,6 +59,16 @@ def summary(result: Result) -> str:
     elif result.complete:
         lines.append(f"See what it holds with: convert inspect {shlex.quote(out)}")
     return "\n".join(lines)
+
+
+def _who_decoded(result: Result) -> Iterator[str]:
+    on_gpu = f"The GPU decoded {text.count(result.gpu_decoded, 'image')}"
+    if result.hardware_decoded:
+        yield f"{on_gpu}, {result.hardware_decoded:,} of them with its hardware JPEG decoder."
+    elif result.gpu_decoded:
+        yield f"{on_gpu}, without a hardware JPEG decoder. {gpu.hardware_advice(gpu.driver())}"
+    if declined := result.cpu_decoded - result.dali_fell_back:
+        yield f"The CPU decoded {text.count(declined, 'image')} that DALI does not take."
 
 
 def stage_table(result: Result) -> list[tuple[str, str, str, str]]:

@@ -11,15 +11,15 @@ from convert.report.load import Load
 
 TOO_SHORT = "The run was too short to tell what limits it."
 _SHORTEST_SECONDS = 2
-_SMALLEST_GAIN, _LARGEST_GAIN = (
-    1.15,
-    8,
-)  # Less is noise, and more is too far from what was measured.
+# Less is noise, and more is too far from what was measured.
+_SMALLEST_GAIN, _LARGEST_GAIN = 1.15, 8
 _LARGE_FILE = 1_000_000
+_LARGE_SHARE = 0.2
 _STAGES = {
     "read": "reading",
     "scratch": "the scratch disk",
     "decode": "decoding",
+    "gpu": "the GPU",
     "write": "the disk",
     "main": "the main process",
 }
@@ -41,7 +41,7 @@ def figures(load: Load) -> dict[str, Any]:
     if load.seconds < _SHORTEST_SECONDS:
         return found | {"verdict": TOO_SHORT, "capacities": {}}
     advice, gain = _advice(load, load.slowest)
-    limit = f"{_STAGES[load.slowest].capitalize()} limits this run, at {_rate(load, load.slowest)}."
+    limit = f"{_title(load.slowest)} limits this run, at {_rate(load, load.slowest)}."
     sentences = [limit, advice, *_hints(load)]
     return found | {"verdict": " ".join(filter(None, sentences)), "gain": gain}
 
@@ -57,13 +57,17 @@ def _advice(load: Load, slowest: str) -> tuple[str, float]:
     gain = load.seconds / (load.seconds - load.needs[slowest] + max(change.seconds, floor))
     if gain < _SMALLEST_GAIN:
         return (
-            f"{_STAGES[following].capitalize()} is nearly as busy, so one change gains little.",
+            f"{_title(following)} is nearly as busy, so one change gains little.",
             1,
         )
     advice = f"{change.words} would make it {gain:.1f} times as fast{change.proviso}"
     if change.seconds <= others.get(following, 0):
         advice += f"; then {_STAGES[following]} is the limit, at {_rate(load, following)}"
     return advice + ".", gain
+
+
+def _title(stage: str) -> str:
+    return _STAGES[stage][0].upper() + _STAGES[stage][1:]
 
 
 def _rate(load: Load, stage: str) -> str:
@@ -76,14 +80,18 @@ def _faster_decoding(load: Load, wanted: float) -> Change:
         return Change("Twice the nodes", need / 2, ", if the shared storage keeps up")
     from_storage = load.metrics.seconds["read_asleep"] > load.converting / 10
     proviso = ", if ROOT keeps up" if from_storage and "read" not in load.needs else ""
-    if load.setting.device == "gpu" and load.on_all_cores < need / 2:
-        wanted = max(wanted, load.on_all_cores)
-        more = _more(len(set(job.gpus or [0])), need / wanted, "GPU")
-        return Change(f"About {more}, named with --gpus,", wanted, proviso)
-    if load.setting.device != "gpu" and job.workers and load.workers < load.cores:
-        seconds = max(need * load.workers / load.cores, load.on_all_cores)
+    if job.workers and job.workers < load.cores:
+        seconds = max(need * job.workers / load.cores, load.on_all_cores)
         return Change(f"--workers {load.cores}", seconds, proviso)
     return Change(f"About {_more(load.cores, need / wanted, 'core')}", wanted, proviso)
+
+
+def _more_gpus(load: Load, wanted: float) -> Change:
+    job, need = load.setting.job, load.needs["gpu"]
+    if job.cluster is not None:
+        return Change("Twice the GPUs", need / 2, ", if the shared storage keeps up")
+    more = _more(len(set(job.gpus or [0])), need / wanted, "GPU")
+    return Change(f"About {more}, named with --gpus,", wanted)
 
 
 def _more(present: int, factor: float, noun: str) -> str:
@@ -118,6 +126,7 @@ _CHANGES = {
     "read": _faster_reading,
     "scratch": lambda load, s: _faster_disk(load, "scratch", "A disk for --scratch that takes", s),
     "decode": _faster_decoding,
+    "gpu": _more_gpus,
     "write": lambda load, s: _faster_disk(load, "write", "A disk for OUT that takes", s),
     "main": _more_processes,
 }
@@ -130,11 +139,15 @@ def _hints(load: Load) -> list[str]:
         return ["--encoded would write less."]
     if load.slowest != "decode":
         return []
+    if load.setting.device != "cpu":  # DALI decodes the whole image, whatever the resampling.
+        share = load.metrics.seconds["check"] / (load.metrics.seconds["worker_cpu"] or math.inf)
+        hint = f"Checking JPEGs for damage is {share:.0%} of that work; --nocheck-jpegs skips it."
+        return [hint] if share > _LARGE_SHARE else []
     # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
     is_quick = job.resample == "fast" or (job.resample == "linear" and by_kernel)
     may_reduce = job.resize and not is_quick and load.setting.profile.file_bytes > _LARGE_FILE
     hints = ["--resample fast would help too."] if may_reduce else []
     # This machine's kernel says nothing of a cluster's.
-    if load.setting.device == "cpu" and job.cluster is None:
+    if job.cluster is None:
         hints.append("The JPEG kernel is in use." if by_kernel else library.absence())
     return hints

@@ -23,7 +23,7 @@ from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
 from convert.plan import Shard
 from convert.run import machine
-from convert.run.devices import check_device, choose_device
+from convert.run.devices import Tasks, check_device
 from convert.run.machine import Task
 from convert.run.sample import Sample
 from convert.run.strategy import cores_per_task
@@ -54,7 +54,8 @@ def connect(address: str | None) -> Iterator["Cluster | None"]:
         cause = getattr(error, "cause", None)
         said = str(cause) if isinstance(cause, ConvertError) else f"Ray failed: {error}"
         failure = ConvertError(said)
-        failure.__notes__ = getattr(error, "__notes__", [])
+        notes = (note for each in (cause, error) for note in getattr(each, "__notes__", ()))
+        failure.__notes__ = list(dict.fromkeys(notes))
         raise failure from None
     finally:
         if ours:
@@ -118,8 +119,11 @@ class Cluster:
             return "cpu" if job.device == "auto" else job.device
         needs = self._needs(job, "gpu", 1)
         few = dataclasses.replace(_few(sample), job=_on_node(job, needs))
-        images = len(sample.entries) // len(self._nodes)
-        choice = self._ray.remote(_choose).options(**needs).remote(few, images, _folder(job))
+        # On the GPUs, nodes without one would idle. So each side counts with all that it can use.
+        cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
+        tasks = Tasks(cpu=cores / needs["num_cpus"], gpu=gpus)
+        choose = self._ray.remote(_choose).options(**needs)
+        choice = choose.remote(few, len(sample.entries), tasks, _folder(job))
         name, reason = self._ray.get(choice)
         if reason:
             log.info(reason)
@@ -132,6 +136,9 @@ class Cluster:
                 "nodes have nothing to do. Add --shards."
             )
         needs = self._needs(task.job, task.strategy.device, len(pending))
+        idle = sum(not node["Resources"].get("GPU") for node in self._nodes)
+        if task.strategy.device == "gpu" and idle:
+            log.warning(f"the job runs on GPUs, which {idle} of the {len(self._nodes)} nodes lack.")
         remote = self._ray.remote(_convert_on_node).options(
             max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
         )
@@ -163,7 +170,7 @@ class Cluster:
         cores = [int(o["CPU"] // (o["GPU"] if device == "gpu" else 1)) or 1 for o in offers]
         if job.workers and job.workers > max(cores):
             raise ConvertError(
-                f"--workers is {job.workers}, but no node has more than {max(cores)}."
+                f"--workers is {job.workers}, but a task can have at most {max(cores)} cores."
             )
         side_by_side = 1 if device == "gpu" else shards // len(offers)
         share = job.workers or cores_per_task(min(cores), side_by_side)
@@ -236,9 +243,9 @@ def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
     return None
 
 
-def _choose(sample: Sample, images: int, folder: str) -> tuple[str, str]:
+def _choose(sample: Sample, images: int, tasks: Tasks, folder: str) -> tuple[str, str]:
     with contextlib.chdir(folder):
-        return choose_device(sample.job, images, sample.rate_on)
+        return sample.choose_for(images, tasks)
 
 
 def _convert_on_node(task: Task, folder: str) -> Status:
@@ -258,5 +265,7 @@ def _convert_on_node(task: Task, folder: str) -> Status:
     except SupersededError:
         raise
     except ConvertError as error:
-        raise ConvertError(f"on {socket.gethostname()}: {error}") from None
+        failure = ConvertError(f"on {socket.gethostname()}: {error}")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from None
     return totals.snapshot()

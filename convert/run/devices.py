@@ -1,20 +1,57 @@
 """Which device decodes a job's images, and how the workers share it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from convert import text
 from convert.errors import ConvertError
 from convert.job import Job
-from convert.system import gpu, resources
-from convert.system.gpu import Device
+from convert.system import gpu
+from convert.system.gpu import Device, DeviceError, Gpu
 
 # A shorter job cannot win back the time that starting DALI and timing it takes.
 _FEWEST_IMAGES = 2000
 _SHORTEST_SECONDS = 60
-_BATCH_ROWS = {"gpu": 64, "dali-cpu": 16}
-# Workers overlap one another's reading and serializing, but each needs a CUDA context.
+_SMALLEST_GAIN = 1.1  # Less is within the noise of so short a trial.
+_BATCH_ROWS = 64
+# Each worker needs a CUDA context, so a few share a GPU, and their threads fill the cores.
 _WORKERS_PER_GPU = 4
 _MEMORY_PER_WORKER = 2 << 30
+
+
+class Pace(NamedTuple):
+    """How fast a device converted a sample, with nothing written."""
+
+    rate: float
+    start_seconds: float = 0
+    waits_for_source: bool = False
+
+
+class Limits(NamedTuple):
+    """The images a second that the storage allows, whatever decodes them."""
+
+    output: float = math.inf
+    first_pass: float = math.inf
+    """Of a pass over the source that comes before any decoding."""
+
+
+class Trial(Protocol):
+    """Measures a job on a sample of its images."""
+
+    def pace_on(self, device: str) -> Pace: ...
+
+    def limits(self) -> Limits: ...
+
+
+class Tasks(NamedTuple):
+    """How many like the one that is timed would run at once, on each kind of device."""
+
+    cpu: float = 1
+    gpu: float = 1
+
+
+ONE_MACHINE = Tasks()
 
 
 def check_device(device: str, gpus: Sequence[int] | None = None) -> None:
@@ -25,58 +62,86 @@ def check_device(device: str, gpus: Sequence[int] | None = None) -> None:
     elif device == "gpu" or gpus is not None:
         asked = "--device gpu" if device == "gpu" else "--gpus"
         if problems := gpu.problems(gpu.driver(), gpu.dali_builds(), gpus):
-            raise ConvertError(f"{asked} cannot work: " + "\nAlso, ".join(map(str, problems)))
+            raise DeviceError(f"{asked} cannot work: " + "\nAlso, ".join(map(str, problems)))
 
 
-def choose_device(job: Job, images: int, rate_of: Callable[[str], float]) -> tuple[str, str]:
-    """The device and the reason for it, which is empty where there was nothing to choose."""
+def choose_device(
+    job: Job, images: int, trial: Trial | None, tasks: Tasks = ONE_MACHINE
+) -> tuple[str, str]:
+    """The device and the reason for it, which is empty where there was nothing to choose.
+
+    There is no `trial` if DALI would be given none of the images.
+    """
     if job.device != "auto":
         return job.device, ""
-    found = gpu.driver() if images >= _FEWEST_IMAGES else None
-    if found is None:
-        small = f"Using the CPU: starting a GPU would not pay for {text.count(images, 'image')}."
-        return "cpu", small if gpu.has_driver() else ""
-    if not found.gpus and not found.error:
+    if not gpu.has_driver():
+        return "cpu", ""
+    if images < _FEWEST_IMAGES:
+        return (
+            "cpu",
+            f"Using the CPU: starting a GPU would not pay for {text.count(images, 'image')}.",
+        )
+    if trial is None:
+        return "cpu", "Using the CPU: a GPU decodes only JPEGs, and this job has none to decode."
+    found = gpu.driver()
+    if not found or not (found.gpus or found.error):
         return "cpu", ""
     if problems := gpu.problems(found, gpu.dali_builds(), job.gpus):
         return "cpu", f"Using the CPU: {problems[0]}"
-    return race("gpu", images, rate_of)
+    return race("gpu", images, trial, tasks)
 
 
-def race(rival: str, images: int, rate_of: Callable[[str], float]) -> tuple[str, str]:
-    """The CPU or `rival`, whichever converts a sample faster."""
-    title = "the GPU" if rival == "gpu" else rival
-    ours = rate_of("cpu")
+def race(rival: str, images: int, trial: Trial, tasks: Tasks = ONE_MACHINE) -> tuple[str, str]:
+    """The CPU, unless the whole job would clearly end sooner on `rival`."""
+    title, cpu = "the GPU" if rival == "gpu" else rival, trial.pace_on("cpu")
+    ours = cpu.rate * tasks.cpu
     if images < ours * _SHORTEST_SECONDS:
         return "cpu", (
             f"Using the CPU: at {ours:,.0f} images/s it needs {text.duration(images / ours)}, "
             f"so starting {title} would not pay."
         )
+    limits = trial.limits()
+    if limits.output < ours * _SMALLEST_GAIN:
+        return "cpu", (
+            f"Using the CPU: it decodes {ours:,.0f} images/s, and the disk of OUT takes only "
+            f"{limits.output:,.0f}."
+        )
     try:
-        theirs = rate_of(rival)
+        other = trial.pace_on(rival)
     except ConvertError as error:
         return "cpu", f"Using the CPU, since {title} failed: {' '.join(str(error).split())}"
-    if theirs > ours:
-        return rival, f"Using {title}: {theirs:,.0f} images/s on a sample, the CPU {ours:,.0f}."
-    return "cpu", f"Using the CPU: {ours:,.0f} images/s on a sample, {title} {theirs:,.0f}."
+    theirs, reading = other.rate * tasks.gpu, images / limits.first_pass
+    on_cpu = reading + cpu.start_seconds + images / ours
+    on_rival = reading + other.start_seconds + images / min(theirs, limits.output)
+    if on_cpu > on_rival * _SMALLEST_GAIN:
+        return rival, (
+            f"Using {title}: {theirs:,.0f} images/s on a sample, the CPU {ours:,.0f}. The job "
+            f"should take {text.duration(on_rival)} instead of {text.duration(on_cpu)}."
+        )
+    if other.waits_for_source or reading > on_cpu / 2:
+        return "cpu", f"Using the CPU: reading ROOT is the limit, so {title} would gain little."
+    rates = f"{ours:,.0f} images/s on a sample, {title} {theirs:,.0f}"
+    return "cpu", f"Using the CPU: {rates}{', which gains too little' * (theirs > ours)}."
 
 
-def devices_for(job: Job, name: str, workers: int) -> list[Device]:
-    """One for each worker process. Every GPU gets a worker, and DALI's threads fill the cores."""
+def devices_for(job: Job, name: str, cores: int) -> list[Device]:
+    """One for each worker process. Every GPU gets a worker, and their threads fill the cores."""
     if name == "cpu":
-        return [Device(name)] * workers
-    if name == "dali-cpu":
-        return [Device(name, None, _BATCH_ROWS[name], warns=True)] * workers
-    check_device(name, job.gpus)
-    found = gpu.driver()
-    assert found
-    numbers = list(dict.fromkeys(job.gpus or (0,)))
-    if job.workers is None:
-        room = min(found.gpus[number].memory for number in numbers) // _MEMORY_PER_WORKER
-        workers = min(workers, len(numbers) * min(room, _WORKERS_PER_GPU))
-    workers = max(workers, len(numbers))
-    threads = max(1, resources.usable_cores() // workers)
+        return [Device(name)] * cores
+    places: Sequence[int | None] = [None] * min(cores, _WORKERS_PER_GPU)
+    if name == "gpu":
+        check_device(name, job.gpus)
+        found = gpu.driver()
+        assert found
+        room = {number: _room_on(found.gpus[number]) for number in job.gpus or (0,)}
+        in_turn = [n for turn in range(_WORKERS_PER_GPU) for n in room if turn < room[n]]
+        places = in_turn[: max(cores, len(room))]
     return [
-        Device(name, numbers[index % len(numbers)], _BATCH_ROWS[name], threads)
-        for index in range(workers)
+        Device(name, place, _BATCH_ROWS, max(1, (cores + index) // len(places)))
+        for index, place in enumerate(places)
     ]
+
+
+def _room_on(card: Gpu) -> int:
+    """For how many workers. Another program may hold most of its memory."""
+    return 1 if card.exclusive else max(1, card.free // _MEMORY_PER_WORKER)

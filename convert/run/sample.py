@@ -2,10 +2,14 @@
 
 import contextlib
 import math
+import mmap
+import os
+import random
 import statistics
+import tempfile
 import time
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -14,24 +18,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import formats, text
+from convert.decode.dali.request import takes_any
 from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
-from convert.job import Job, fixed_shape
+from convert.job import Job, fixed_shape, is_url
 from convert.plan import Shard, make_plan
 from convert.run import selection
-from convert.run.devices import choose_device, devices_for
+from convert.run.devices import ONE_MACHINE, Limits, Pace, Tasks, choose_device, devices_for
 from convert.run.source import load
 from convert.run.strategy import Strategy, choose_read_order, choose_workers
 from convert.stats import Metrics
 from convert.storage.profile import StorageProfile, profile_storage
 from convert.storage.root import Root
+from convert.system import disk, gpu
+from convert.system.appender import Appender
 from convert.workers.batch import Locator, Place, Setup
 from convert.workers.pool import Pool, RecordBatch
 
 _IMAGES, _MOST_BYTES = 200, 64 << 20
 _USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
-_WARM_UP, _TIMED = 0.7, 1.5
+_WARM_UP, _TIMED, _TRIED = 0.7, 1.5, 1_000_000
+_WRITE_SECONDS, _MOST_WRITTEN = 1, 1 << 30
 
 
 class InMemory(Locator):
@@ -53,6 +61,7 @@ class Sample:
     job: Job
     entries: Entries
     root: Root
+    _archive_rate: float = field(default=math.inf, init=False)
 
     @classmethod
     def open(cls, job: Job) -> "Sample":
@@ -67,17 +76,14 @@ class Sample:
         self.entries = self.root.locate(self.entries, self.job.read_order)
 
     def choose_device(self, images: int) -> str:
-        name, reason = choose_device(self.job, images, self.rate_on)
+        name, reason = self.choose_for(images)
         if reason:
             log.info(reason)
         return name
 
     def choose_strategy(self, device: str, scratch: Path) -> Strategy:
-        if "list" not in self.root.orders and self._stand_ins:
-            profile = StorageProfile(statistics.fmean(map(len, self._stand_ins.files or [b""])))
-        else:
-            profile = profile_storage(self.root, self.entries)
-        return Strategy(device, choose_read_order(self.job, self.root, profile), profile, scratch)
+        order = choose_read_order(self.job, self.root, self._profile)
+        return Strategy(device, order, self._profile, scratch)
 
     def plan(self, per_shard: int | None = None) -> tuple[list[Shard], int | None]:
         """The shards, and the records for each, which an earlier run may have settled."""
@@ -121,22 +127,58 @@ class Sample:
             pixels = max([pixels, *map(math.prod, batch.shapes)])
         return total / len(order), pixels
 
-    def rate_on(self, device: str) -> float:
-        """Images a second, once the workers are warm, with nothing written."""
-        order = np.resize(self.entries.spread(_IMAGES), 1_000_000)
-        seen, timed, started = 0, 0, 0.0
-        with contextlib.closing(self._convert(device, order)) as run:
+    def choose_for(self, images: int, tasks: Tasks = ONE_MACHINE) -> tuple[str, str]:
+        """The device for so many such images, and the reason."""
+        is_open = self.job.device == "auto" and gpu.has_driver()
+        has_work = is_open and takes_any(self._format.image_policy(self.job), self.entries)
+        return choose_device(self.job, images, self if has_work else None, tasks)
+
+    def pace_on(self, device: str) -> Pace:
+        """Once the workers are warm. Files that the job will read one by one are read so here."""
+        order = self.entries.spread(_IMAGES)
+        if not (self._stand_ins or self._reads_in_disk_order):  # Others in each trial: not cached.
+            order = np.random.default_rng().integers(
+                len(self.entries), size=_TRIED, dtype=np.uint32
+            )
+        began, seen, timed, spent = time.monotonic(), 0, 0, Metrics()
+        first = started = warm = began
+        with contextlib.closing(self._convert(device, np.resize(order, _TRIED))) as run:
             for batch in run:
                 now, images = time.monotonic(), len(batch.rows) + len(batch.skips)
+                first = first if seen else now
                 if seen < min(_IMAGES, len(self.entries)):  # The first round comes from the disk.
                     seen, warm, started = seen + images, now + _WARM_UP, now
                 elif started < warm:
                     started = now
                 else:
                     timed += images
+                    spent.add(batch.metrics)
                     if now - started >= _TIMED:
                         break
-        return timed / max(now - started, 1e-3)
+        starved = spent.seconds["read"] > spent.seconds["decode"] / 2
+        return Pace(max(1, timed) / max(now - started, 1e-3), first - began, starved)
+
+    def limits(self) -> Limits:
+        output = first_pass = math.inf
+        if not is_url(self.job.out) and self.bytes_each:
+            beside = disk.nearest_existing(Path(os.path.realpath(self.job.out)).parent)
+            output = _write_rate(beside) / self.bytes_each
+        if "list" not in self.root.orders and self._stand_ins:
+            first_pass = self._archive_rate
+        elif self._reads_in_disk_order:
+            first_pass = self._profile.disk_rate or math.inf
+        return Limits(output, first_pass)
+
+    @cached_property
+    def _profile(self) -> StorageProfile:
+        if "list" not in self.root.orders and self._stand_ins:
+            return StorageProfile(statistics.fmean(map(len, self._stand_ins.files or [b""])))
+        return profile_storage(self.root, self.entries)
+
+    @property
+    def _reads_in_disk_order(self) -> bool:
+        asked = self.job.read_order
+        return asked == "disk" or (asked == "auto" and self._profile.has_slow_seeks)
 
     @cached_property
     def _format(self) -> Format:
@@ -151,12 +193,13 @@ class Sample:
         """An archive's first images. They decide the shards, however it is then read."""
         if "archive" not in self.root.orders:
             return None
-        files, size = list[bytes](), 0
+        files, size, started = list[bytes](), 0, time.monotonic()
         with contextlib.closing(self.root.sweep_sample(self.entries, None, Metrics())) as first:
             for data, _ in islice(first, min(_IMAGES, len(self.entries))):
                 files.append(data)
                 if (size := size + len(data)) >= _MOST_BYTES:
                     break
+        self._archive_rate = max(1, len(files)) / (time.monotonic() - started)
         return InMemory(files)
 
     def _convert(self, device: str, order: NDArray[np.uint32]) -> Generator[RecordBatch]:
@@ -165,3 +208,22 @@ class Sample:
             Setup.of(self.job, self.root, self.entries), devices, self._stand_ins or Locator()
         ) as pool:
             yield from filter(None, pool.stream(Shard(0, "", 0, self.entries, order), 0))
+
+
+def _write_rate(folder: Path) -> float:
+    """The bytes a second that a store's file would take there."""
+    piece = memoryview(mmap.mmap(-1, 8 << 20))
+    piece[:] = random.randbytes(len(piece))  # Some file systems compress.
+    most = min(_MOST_WRITTEN, disk.free_bytes(folder) // 2)
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix=".convert-trial-", dir=folder) as trial,
+            contextlib.closing(Appender(Path(trial, "file"), 0)) as file,
+        ):
+            started = time.monotonic()
+            while file.size < most and time.monotonic() - started < _WRITE_SECONDS:
+                file.write([piece])
+            file.sync()
+            return file.size / (time.monotonic() - started) or math.inf
+    except OSError:  # If the job meets this too, it will say so.
+        return math.inf

@@ -1,18 +1,41 @@
-"""What NVIDIA's driver and DALI offer here, found without importing DALI or taking GPU memory."""
+"""What NVIDIA's driver and DALI offer here, found without importing DALI or starting CUDA."""
 
 import contextlib
-import ctypes
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from convert.errors import ConvertError, install_hint
+from convert.system import cuda
+
+START_SECONDS = 120
+"""How long the driver, or DALI, may take to start."""
 # For each major version of CUDA: DALI's build, and the oldest driver that runs it.
 _BUILDS = {12: ("nvidia-dali-cuda120", "525.60"), 13: ("nvidia-dali-cuda130", "580")}
 _OLDEST_DALI = (2, 4)
-_NO_DEVICE = 100
+_OLDEST_FOR_CUDA_13 = (7, 5)
 _GET_DRIVER = "Install the driver (Ubuntu: sudo ubuntu-drivers install), and reboot"
+_DOCKER = "docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+
+
+class DeviceError(ConvertError):
+    """DALI's device does not work."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.add_note(
+            "convert doctor may say more. To go on with the CPU, use --device cpu without --gpus, "
+            "and add --resume to keep any work so far."
+        )
+
+
+class DeviceLostError(DeviceError):
+    """It worked before. After some errors, only a new process can use CUDA again."""
 
 
 class Device(NamedTuple):
@@ -23,12 +46,20 @@ class Device(NamedTuple):
     batch_rows: int | None = None
     """The batch that it works best with, if it cares."""
     threads: int = 1
-    warns: bool = False
-    """Whether its decoder tells of every damaged JPEG, so that only then is a check needed."""
+    """Its share of the cores."""
 
     @property
     def uses_dali(self) -> bool:
         return self.name != "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """The batches that it converts at once: one for each core, while another is in DALI."""
+        return self.threads + self.uses_dali
+
+    @property
+    def place(self) -> str:
+        return "the CPU" if self.gpu is None else f"GPU {self.gpu}"
 
 
 class Gpu(NamedTuple):
@@ -36,6 +67,10 @@ class Gpu(NamedTuple):
 
     name: str
     memory: int
+    free: int
+    capability: tuple[int, int]
+    exclusive: bool = False
+    """Whether only one process may use it."""
 
 
 class Driver(NamedTuple):
@@ -47,6 +82,8 @@ class Driver(NamedTuple):
     gpus: tuple[Gpu, ...]
     """As CUDA numbers them, after CUDA_VISIBLE_DEVICES."""
     error: str | None = None
+    has_video: bool = True
+    """Whether its video library is here, through which a hardware JPEG decoder is reached."""
 
 
 class Dali(NamedTuple):
@@ -68,38 +105,37 @@ class Problem(NamedTuple):
 
 
 @cache
-def _library() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-
-
 def has_driver() -> bool:
     """Immediate, while `driver` may take seconds to wake a GPU."""
-    return _library() is not None
+    return cuda.load() is not None
 
 
 @cache
 def driver() -> Driver | None:
-    if (cuda := _library()) is None:
+    if not has_driver():
         return None
-    number, count, gpus = ctypes.c_int(), ctypes.c_int(), []
-    cuda.cuDriverGetVersion(ctypes.byref(number))
-    status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-    for index in range(count.value):
-        device, name, memory = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.c_size_t()
-        cuda.cuDeviceGet(ctypes.byref(device), index)
-        cuda.cuDeviceGetName(name, len(name), device)
-        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        gpus.append(Gpu(name.value.decode(errors="replace"), memory.value))
-    error = None
-    if status not in (0, _NO_DEVICE):
-        label = ctypes.c_char_p()
-        cuda.cuGetErrorName(status, ctypes.byref(label))
-        error = label.value.decode() if label.value else f"error {status}"
-    version = number.value // 1000, number.value % 1000 // 10
-    return Driver(_driver_version(), version, tuple(gpus), error)
+    command = [sys.executable, "-I", "-S", cuda.__file__]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        found = json.loads(child.communicate(timeout=START_SECONDS)[0])
+    except subprocess.TimeoutExpired:
+        return Driver(_driver_version(), (0, 0), (), f"no answer in {START_SECONDS} s")
+    except ValueError:
+        return Driver(_driver_version(), (0, 0), (), "it crashed")
+    finally:
+        child.kill()  # Without waiting: a process that hangs in the driver may never go.
+    gpus = tuple(Gpu(**each | {"capability": tuple(each["capability"])}) for each in found["gpus"])
+    return Driver(_driver_version(), tuple(found["cuda"]), gpus, found["error"], found["has_video"])
+
+
+def hardware_advice(found: Driver | None) -> str:
+    """Why DALI may have found no hardware JPEG decoder, and how to get it."""
+    if found and not found.has_video:
+        return (
+            "If the GPU has one, it needs the driver's libnvcuvid.so.1, which is missing. "
+            f"Install it (Ubuntu: libnvidia-decode), or start this container with: {_DOCKER}"
+        )
+    return "Only some GPUs have one, such as the A100 and H100, and it needs libnvcuvid.so.1."
 
 
 def _driver_version() -> str | None:
@@ -113,21 +149,27 @@ def dali_builds() -> list[Dali]:
     from importlib import metadata
 
     found = []
-    for cuda, (package, _) in _BUILDS.items():
+    for major, (package, _) in _BUILDS.items():
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found.append(Dali(package, metadata.version(package), cuda))
+            found.append(Dali(package, metadata.version(package), major))
     return found
 
 
 def dali_package(found: Driver | None) -> str:
     """The build to install. CUDA 12's also runs on newer drivers, and on older GPUs."""
-    return _BUILDS[13 if found and found.cuda[0] >= 13 else 12][0]
+    is_new = found and found.cuda[0] >= 13 and not _too_old_for_13(found.gpus)
+    return _BUILDS[13 if is_new else 12][0]
+
+
+def _too_old_for_13(gpus: Sequence[Gpu]) -> Gpu | None:
+    return next((each for each in gpus if each.capability < _OLDEST_FOR_CUDA_13), None)
 
 
 def dali_problem(found: Driver | None, builds: Sequence[Dali]) -> Problem | None:
     wanted = dali_package(found)
     if not builds:
-        return Problem("DALI is not installed", f"Install it with: pip install {wanted}")
+        extra = "cuda13" if wanted == _BUILDS[13][0] else "cuda12"
+        return Problem("DALI is not installed", install_hint(extra, wanted))
     if len(builds) > 1:
         both = " ".join(build.package for build in builds)
         return Problem(
@@ -157,7 +199,7 @@ def _driver_problem(
     if found is None:
         return Problem(
             "no NVIDIA driver was found",
-            f"{_GET_DRIVER}; or start this container with: docker run --gpus all",
+            f"{_GET_DRIVER}; or start this container with: {_DOCKER}",
         )
     if found.error:
         return Problem(
@@ -176,10 +218,12 @@ def _driver_problem(
     if found.cuda[0] < min(_BUILDS):
         oldest = _BUILDS[min(_BUILDS)][1]
         return Problem(f"{runs}, and DALI needs driver {oldest} or newer", _GET_DRIVER)
-    if len(builds) == 1 and builds[0].cuda > found.cuda[0]:
-        return Problem(
-            f"{runs}, and this DALI is built for CUDA {builds[0].cuda}",
-            f"Swap it with: pip uninstall -y {builds[0].package} && "
-            f"pip install {dali_package(found)}",
-        )
+    if len(builds) != 1:
+        return None
+    (build,) = builds
+    swap = f"Swap it with: pip uninstall -y {build.package} && pip install {dali_package(found)}"
+    if build.cuda > found.cuda[0]:
+        return Problem(f"{runs}, and this DALI is built for CUDA {build.cuda}", swap)
+    if build.cuda >= 13 and (old := _too_old_for_13([found.gpus[n] for n in wanted or [0]])):
+        return Problem(f"this DALI is built for CUDA 13, which does not run on a {old.name}", swap)
     return None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from convert import formats
 from convert.decode.base import ImagePolicy
+from convert.decode.dali.request import takes_any
 from convert.entries import Entries, Row
 from convert.errors import DamageError
 from convert.formats.base import Framer, Packer, Serializer
@@ -15,7 +16,7 @@ from convert.stats import Metrics
 from convert.storage.root import Root
 
 MAX_ROWS = 256  # So that a batch's pixel sums fit in 16 bits.
-WHOLE_BATCH = -1
+WHOLE_BATCH, STARTING = -1, -2  # In a status, in place of a row.
 
 
 class Extent(NamedTuple):
@@ -63,6 +64,8 @@ class Setup(NamedTuple):
     record_size: int | None
     readers: int | None
     image_timeout: float
+    needs_dali: bool
+    """False if DALI would be given none of the images."""
 
     @classmethod
     def of(cls, job: Job, root: Root, entries: Entries) -> "Setup":
@@ -70,7 +73,8 @@ class Setup(NamedTuple):
         policy, serialize = kind.image_policy(job), kind.serializer(job, entries)
         frame = None if policy.encoded else kind.framer(job)
         records = serialize, frame, kind.packer, kind.known_size(job)
-        return cls(root, policy, *records, job.readers, job.image_timeout)
+        needs_dali = job.device != "cpu" and takes_any(policy, entries)
+        return cls(root, policy, *records, job.readers, job.image_timeout, needs_dali)
 
 
 @dataclass
@@ -94,6 +98,7 @@ class Batch:
 class Outcome:
     """A worker's answer to a batch."""
 
+    serial: int = 0
     handled: int = 0
     """How many of the rows. Fewer than all when their records filled the slot."""
     skips: dict[int, str] = field(default_factory=dict)

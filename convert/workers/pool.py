@@ -50,34 +50,46 @@ class RecordBatch:
 
 
 class Pool:
-    """A supervised worker for each device, and the ring in which they leave their records."""
+    """A supervised worker for each device, and the ring in which they leave their records.
+
+    If DALI would have nothing to do, workers on the CPU stand in for its devices.
+    """
 
     def __init__(
         self, setup: Setup, devices: list[Device], locator: Locator, writers: int = 1
     ) -> None:
+        self._stands_in = devices[0].uses_dali and not setup.needs_dali
+        if self._stands_in:
+            devices = [Device()] * sum(device.threads for device in devices)
         self.workers, self.locator, self._setup = len(devices), locator, setup
         self._on_cpu, self._wanted_rows = devices[0].gpu is None, devices[0].batch_rows
-        record = setup.record_size
+        record, lanes = setup.record_size, sum(device.lanes for device in devices)
         if self._wanted_rows:
-            depth, slot_bytes = 2, int((self._wanted_rows + 2) * (record or _USUAL_RECORD) / _FILL)
+            depth = max(device.lanes for device in devices) + 1
+            slot_bytes = int((self._wanted_rows + 2) * (record or _USUAL_RECORD) / _FILL)
         else:
             depth, slot_bytes = _DEPTH, min(4 * (record or 0), 64 << 20)
         slot_bytes = min(max(slot_bytes, _SLOT_BYTES), 256 << 20)
         slots = (depth + _SPARE_SLOTS) * self.workers
-        self._size = ring.RingSize(self.workers, slots + writers, slot_bytes).within_limits()
+        self._size = ring.RingSize(lanes, slots + writers, slot_bytes).within_limits()
         self._ring = ring.Ring(ring.create(self._size), self._size)
         self._free, self._reserves = list(range(slots)), list(range(slots, slots + writers))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
         self._batch_rows = self._wanted_rows or 4
-        self._window = self._widest = self.workers + 1
+        self._window = self._widest = lanes + 1
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
-        for index, device in enumerate(devices):
-            readers = setup.readers and max(1, (setup.readers + index) // self.workers)
-            own = setup._replace(readers=readers)
-            self._supervisors.append(Supervisor(self._queue, depth, own, device, self._ring, index))
+        numbers = iter(range(lanes))
+        for device in devices:
+            own = list(itertools.islice(numbers, device.lanes))
+            readers = setup.readers and max(1, (setup.readers + own[0]) // lanes)
+            self._supervisors.append(
+                Supervisor(
+                    self._queue, depth, setup._replace(readers=readers), device, self._ring, own
+                )
+            )
 
     def __enter__(self) -> Self:
         if self._on_cpu and process.may_fork():  # Otherwise each is spawned for its first batch.
@@ -204,6 +216,8 @@ class Pool:
         if outcome.sums_shape:
             sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)
         packed = Packed(padded[: len(values)], outcome.checksum, batch.offset)
+        if self._stands_in:
+            outcome.metrics.counts["cpu_decoded"] = len(outcome.shapes)
         handled = batch.rows[: outcome.handled]
         rows = [row for index, row in enumerate(handled) if index not in outcome.skips]
         skips = [(handled[index], reason) for index, reason in outcome.skips.items()]

@@ -14,25 +14,25 @@ from convert.formats.base import Packer
 from convert.system import resources
 from convert.system.appender import BLOCK
 
-_STATUS_BYTES = 64  # A cache line for each worker.
+_STATUS_BYTES = 64  # A cache line for each lane.
 _CLOSE_ON_EXEC = 1
 
 
 class RingSize(NamedTuple):
-    """The slots, each of whole disk blocks, and then a status for each worker."""
+    """The slots, each of whole disk blocks, and then a status for each lane of each worker."""
 
-    workers: int
+    lanes: int
     slots: int
     slot_bytes: int
 
     @property
     def total(self) -> int:
-        return self.workers * _STATUS_BYTES + self.slots * self.slot_bytes
+        return self.lanes * _STATUS_BYTES + self.slots * self.slot_bytes
 
     def within_limits(self) -> "RingSize":
         """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
         room = min(resources.soft_limit(resource.RLIMIT_FSIZE), resources.address_space() // 8)
-        room -= self.workers * _STATUS_BYTES
+        room -= self.lanes * _STATUS_BYTES
         slot_bytes = max(0, min(self.slot_bytes, room // self.slots))
         return self._replace(slot_bytes=slot_bytes - slot_bytes % BLOCK)
 
@@ -54,9 +54,9 @@ class Ring:
         self.descriptor, self.size = descriptor, size
         self._memory = memoryview(mmap.mmap(descriptor, size.total))
 
-    def status(self, worker: int) -> memoryview:
-        """Two numbers: the batch that a worker is on, and 1 + the row it is decoding, or 0."""
-        start = self.size.slots * self.size.slot_bytes + worker * _STATUS_BYTES
+    def status(self, lane: int) -> memoryview:
+        """Two numbers: the batch that a lane is on, and 1 + the row it is decoding, or 0."""
+        start = self.size.slots * self.size.slot_bytes + lane * _STATUS_BYTES
         return self._memory[start : start + 16].cast("q")
 
     def slot(self, index: int) -> memoryview:

@@ -8,19 +8,22 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from convert import text
-from convert.errors import ConvertError, memory_limit
-from convert.system.gpu import Device
+from convert.errors import ConvertError, log, memory_limit
+from convert.system import gpu
+from convert.system.gpu import Device, DeviceError, DeviceLostError
 from convert.system.process import Child
 from convert.workers import worker
-from convert.workers.batch import WHOLE_BATCH, Batch, Outcome, Setup
+from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, Outcome, Setup
 from convert.workers.ring import Ring
 
 _TICK = 0.1
 # A worker may also be killed from outside, so one death proves nothing against an image.
 _CRASHES_TO_SKIP, _HANGS_TO_SKIP, _BLAMELESS_DEATHS = 3, 2, 20
+_FAILED_STARTS = 3
+_MOST_ON_CPU = 8  # In one batch. More say that the device is at fault, and not the images.
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
     """A batch that has been submitted, and the deaths that each of its rows has caused."""
 
@@ -39,14 +42,14 @@ class Supervisor(threading.Thread):
         setup: Setup,
         device: Device,
         ring: Ring,
-        index: int,
+        lanes: list[int],
     ) -> None:
         super().__init__(daemon=True)
         self._queue, self._depth, self._ring = shared, depth, ring
-        self._setup, self._device, self._index = setup, device, index
-        self._status = ring.status(index)
+        self._setup, self._device, self._lanes = setup, device, lanes
+        self._statuses = list(map(ring.status, lanes))
         self._held: deque[Pending] = deque()
-        self._sent = self._blameless_deaths = 0
+        self._sent = self._blameless_deaths = self._failed_starts = 0
         self._child: Child | None = None
         self.closing = self._answered = self._has_setup = False
 
@@ -66,6 +69,8 @@ class Supervisor(threading.Thread):
                     self._exchange(child)
                 except EOFError:
                     self._blame(child, hung=False)
+                except DeviceLostError as error:
+                    self._blame(child, hung=False, lost=error)
         except Exception as error:
             for pending in chain(self._held, iter(self._queue.get, None)):
                 pending.result.set_exception(error)
@@ -86,46 +91,75 @@ class Supervisor(threading.Thread):
         return not self.closing
 
     def _exchange(self, child: Child) -> None:
-        """Send the batches that the worker lacks, and wait for the answer to the first."""
+        """Send the batches that the worker lacks, and wait for an answer."""
         if not self._has_setup:
             self._has_setup = True
-            child.send((self._setup, self._device, self._ring.size, self._index))
-        for pending in islice(self._held, self._sent, None):
+            child.send((self._setup, self._device, self._ring.size, self._lanes))
+        # While an image to blame is sought, no other lane may be at work.
+        most = 1 if any(held.batch.one_by_one for held in self._held) else len(self._held)
+        for pending in islice(self._held, self._sent, most):
             child.send(pending.batch)
-        self._sent = len(self._held)
+            self._sent += 1
         # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
         while not child.connection.poll(_TICK):
             if self.closing:
                 return
-            status = self._status.tolist()
-            if child.stuck_for(status, _TICK) >= self._setup.image_timeout and status[1]:
+            busy = self._busy()
+            stuck, starting = child.stuck_for(busy, _TICK), STARTING in busy.values()
+            if starting and stuck >= max(gpu.START_SECONDS, self._setup.image_timeout):
+                raise DeviceError(f"DALI did not start on {self._device.place} in {stuck:.0f} s.")
+            if busy and not starting and stuck >= self._setup.image_timeout:
                 return self._blame(child, hung=True)
         outcome: Outcome = child.receive()
         spilled = [child.receive_bytes() for _ in outcome.sizes[len(outcome.offsets) :]]
-        self._sent, self._blameless_deaths, self._answered = self._sent - 1, 0, True
-        self._held.popleft().result.set_result((outcome, spilled))
+        self._sent, self._answered = self._sent - 1, True
+        self._blameless_deaths = self._failed_starts = 0
+        pending = next(held for held in self._held if held.batch.serial == outcome.serial)
+        self._held.remove(pending)
+        pending.result.set_result((outcome, spilled))
 
-    def _blame(self, child: Child, hung: bool) -> None:
-        """Blame the image that was being decoded. The next worker gets the same batches."""
+    def _busy(self) -> dict[int, int]:
+        """The batches that the worker is decoding, each with what its status says of the row."""
+        return {serial: row for serial, row in map(memoryview.tolist, self._statuses) if row}
+
+    def _blame(self, child: Child, hung: bool, lost: DeviceLostError | None = None) -> None:
+        """Blame what was being decoded. The next worker gets the same batches."""
         end, self._child = child.stop(has_died=not hung), None
         cause = f"{end}, perhaps for lack of memory" if end == "SIGKILL" else end
-        serial, row = self._status.tolist()
-        self._status[1] = 0
-        pending = next((held for held in self._held if row and held.batch.serial == serial), None)
-        if pending is None:
+        busy = self._busy()
+        for status in self._statuses:
+            status[1] = 0
+        if STARTING in busy.values():
+            self._failed_starts += 1
+            if self._failed_starts >= _FAILED_STARTS:
+                raise DeviceError(f"DALI crashes as it starts on {self._device.place} ({cause}).")
+            return
+        if not (suspects := [held for held in self._held if held.batch.serial in busy]):
             self._blameless_deaths += 1
             if self._blameless_deaths >= _BLAMELESS_DEATHS or end.startswith("status"):
                 raise ConvertError(f"workers keep dying ({cause}), and no image is the cause.")
-            return
+        for pending in suspects:
+            if (row := busy[pending.batch.serial]) == WHOLE_BATCH:
+                pending.batch.one_by_one = True
+            elif lost:
+                self._move_to_cpu(pending.batch, row - 1, str(lost))
+            else:
+                self._strike(pending, row, hung, end, cause)
+
+    def _move_to_cpu(self, batch: Batch, index: int, failure: str) -> None:
+        batch.on_cpu.add(index)
+        if len(batch.on_cpu) >= _MOST_ON_CPU:
+            raise DeviceError(f"{failure} That happens with image after image.")
+        name = text.show(batch.rows[index].name)
+        log.warning(f"{name} makes DALI fail on {self._device.place}, so the CPU path takes it.")
+
+    def _strike(self, pending: Pending, row: int, hung: bool, end: str, cause: str) -> None:
         batch = pending.batch
-        if row == WHOLE_BATCH:
-            batch.one_by_one = True
-            return
         pending.strikes[row] += 1
         if pending.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
             return
         if self._device.uses_dali and row - 1 not in batch.on_cpu:
-            batch.on_cpu.add(row - 1)
+            self._move_to_cpu(batch, row - 1, "DALI hangs." if hung else f"DALI crashes ({cause}).")
             del pending.strikes[row]
         elif hung:
             batch.given_up[row - 1] = (

@@ -1,4 +1,4 @@
-"""A worker process: it reads, decodes and serializes the batches that it is sent, in order."""
+"""A worker process: it reads, decodes and serializes the batches that it is sent."""
 
 import math
 import mmap
@@ -29,43 +29,98 @@ from convert.stats import Metrics
 from convert.storage.readahead import Read, ReadAhead
 from convert.system.gpu import Device
 from convert.system.process import reply
-from convert.workers.batch import WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
+from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.ring import Ring, SlotFiller
 
 _SUMS = -1  # In place of a row's number.
+_STAGES = ("idle", "read", "decode", "resize", "serialize")
+Answer = tuple[Outcome, list[memoryview]]
+"""With the records that did not fit in the slot."""
 
 
 def serve(connection: Any, descriptor: int) -> None:
     cv2.setNumThreads(1)
-    setup, device, ring, index = pickle.loads(connection.recv_bytes())
-    _Worker(setup, device, Ring(descriptor, ring), index, connection).run()
+    setup, device, size, numbers = pickle.loads(connection.recv_bytes())
+    ring = Ring(descriptor, size)
+    lanes = [_Lane(setup, device, ring, number) for number in numbers]
+    threading.Thread(target=_listen, args=(connection, lanes), daemon=True).start()
+    status = ring.status(numbers[0])
+    status[1] = STARTING if device.uses_dali else 0
+    decoder = open_decoder(setup.policy, device)
+    status[1], computed = 0, time.process_time()
+    answers = lanes[0].answers(decoder) if len(lanes) == 1 else _side_by_side(lanes, decoder)
+    for outcome, spilled in answers:
+        before, computed = computed, time.process_time()
+        outcome.metrics.seconds["worker_cpu"] = computed - before
+        reply(connection, outcome)
+        for piece in spilled:
+            connection.send_bytes(piece)
 
 
 def open_decoder(policy: ImagePolicy, device: Device) -> Decoder:
+    on_cpu = KernelDecoder(policy, kernel) if (kernel := library.load()) else CpuDecoder(policy)
     if not device.uses_dali:
-        return KernelDecoder(policy, kernel) if (kernel := library.load()) else CpuDecoder(policy)
+        return on_cpu
     from convert.decode.dali.decoder import DaliDecoder
 
-    return DaliDecoder(policy, device)
+    return DaliDecoder(policy, device, on_cpu)
 
 
-class _Worker:
-    def __init__(
-        self, setup: Setup, device: Device, ring: Ring, index: int, connection: Any
-    ) -> None:
-        self._setup, self._ring, self._connection = setup, ring, connection
-        self._status, self._reads = ring.status(index), ReadAhead(setup.readers)
-        self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]()
-        threading.Thread(target=self._listen, daemon=True).start()
-        self._decoder, self._fallback = open_decoder(setup.policy, device), CpuDecoder(setup.policy)
-        self._uses_dali = device.uses_dali
-
-    def run(self) -> None:
-        computed = time.process_time()
+def _listen(connection: Any, lanes: list["_Lane"]) -> None:
+    """The pipe closes when the parent dies. Then leave, even from a hung read or decode."""
+    try:
         while True:
-            outcome = Outcome()
+            batch: Batch = pickle.loads(connection.recv_bytes())
+            min(lanes, key=lambda lane: lane.given - lane.done).give(batch)
+    finally:
+        os._exit(0)
+
+
+def _side_by_side(lanes: list["_Lane"], decoder: Decoder) -> Iterator[Answer]:
+    """Each lane in a thread, so that one reads or serializes while another waits for DALI."""
+    from PIL import Image
+
+    Image.init()
+    Image.MAX_IMAGE_PIXELS = None  # Threads that lift this and put it back would undo each other.
+    answers = queue.SimpleQueue[Answer | Exception]()
+
+    def work(lane: _Lane) -> None:
+        try:
+            for outcome, spilled in lane.answers(decoder):
+                for stage in _STAGES:  # As shares of the worker's time, not of a lane's.
+                    outcome.metrics.seconds[stage] /= len(lanes)
+                answers.put((outcome, spilled))
+        except Exception as error:
+            answers.put(error)
+
+    for lane in lanes:
+        threading.Thread(target=work, args=(lane,), daemon=True).start()
+    while not isinstance(answer := answers.get(), Exception):
+        yield answer
+    raise answer
+
+
+class _Lane:
+    """Converts the batches that it is given, in order."""
+
+    def __init__(self, setup: Setup, device: Device, ring: Ring, number: int) -> None:
+        self._setup, self._ring, self._uses_dali = setup, ring, device.uses_dali
+        self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
+        self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]()
+        self._fallback = CpuDecoder(setup.policy)
+        self.given = self.done = 0
+
+    def give(self, batch: Batch) -> None:
+        self.given += 1
+        self._inbox.put((batch, self._reads.add(self._fetches(batch))))
+
+    def answers(self, decoder: Decoder) -> Iterator[Answer]:
+        self._decoder = decoder
+        while True:
+            metrics = Metrics()
             batch, reads = self._inbox.get()
-            outcome.metrics.lap("idle")
+            metrics.lap("idle")
+            outcome = Outcome(batch.serial, metrics=metrics)
             filler = SlotFiller(self._ring.slot(batch.slot), self._setup.packer, batch.offset)
             try:
                 self._convert(batch, reads, outcome, filler)
@@ -77,20 +132,8 @@ class _Worker:
                 raise ConvertError(
                     f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
                 ) from None
-            before, computed = computed, time.process_time()
-            outcome.metrics.seconds["worker_cpu"] = computed - before
-            reply(self._connection, outcome)
-            for piece in filler.spilled:
-                self._connection.send_bytes(piece)
-
-    def _listen(self) -> None:
-        """The pipe closes when the parent dies. Then leave, even from a hung read or decode."""
-        try:
-            while True:
-                batch: Batch = pickle.loads(self._connection.recv_bytes())
-                self._inbox.put((batch, self._reads.add(self._fetches(batch))))
-        finally:
-            os._exit(0)
+            self.done += 1
+            yield outcome, filler.spilled
 
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
@@ -117,6 +160,8 @@ class _Worker:
                 else:
                     self._setup.serialize(row, result, partial(filler.allocate, row.number))
                 outcome.shapes.append(result.shape)
+                if index in batch.on_cpu:
+                    metrics.counts["cpu_decoded"] += 1
                 if self._setup.policy.for_mean and result.pixels is not None:
                     sums.add(result.pixels)
                 metrics.lap("serialize")

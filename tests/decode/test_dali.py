@@ -22,12 +22,14 @@ from samples import (
 )
 from support import TOP, difference, photo
 
-from convert.decode.dali.decoder import DaliDecoder
-from convert.decode.dali.request import make_request
+from convert.decode.dali.request import make_request, takes_any
+from convert.decode.kernel import library
+from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
 from convert.stats import Metrics
 from convert.system import gpu
 from convert.system.gpu import Device
+from convert.workers.worker import open_decoder
 
 FILES = variants()
 JPEGS = [by_opencv(".jpg", photo(seed, 90 + 13 * seed, 140 - 9 * seed)) for seed in range(9)]
@@ -41,7 +43,7 @@ def device(request):
 
 def through(device, files, **options):
     """The results, and how many of the pictures the CPU decoder made."""
-    metrics, decoder = Metrics(), DaliDecoder(policy(**options), device)
+    metrics, decoder = Metrics(), open_decoder(policy(**options), device)
     results = list(decoder.pictures([(ROW, data) for data in files], metrics))
     return results, metrics.counts["cpu_decoded"]
 
@@ -96,8 +98,16 @@ def test_every_variant_and_which_of_them_dali_takes(device, options):
     results, by_cpu = through(device, files, **options)
     assert_as_on_cpu(files, results, **options)
     jpegs = sum(name.startswith("jpeg") for name in FILES)
-    declined = ["progressive", "cmyk", "stray-bytes-at-end", "new-jfif"]
+    declined = ["progressive", "cmyk", "stray-bytes-at-end", "new-jfif", "rgb"]
     assert by_cpu == len(FILES) - jpegs + len(declined)
+
+
+@pytest.mark.parametrize("name", [b"a.PNG", b"a.tiff", b"a.jpg", b"png", b"a.png.jpg", b""])
+@pytest.mark.parametrize("options", [{"resize": 8}, {"encoded": True}], ids=str)
+def test_dali_is_left_out_of_a_job_only_if_it_would_take_no_image(name, options):
+    entries = Entries.pack("list", b"b.png\0" + name + b"\0", np.zeros(2), np.zeros(2))
+    request = make_request(policy(**options), name, JPEGS[0])
+    assert takes_any(policy(**options), entries) == bool(request)
 
 
 def test_odd_exif_turns_the_image_as_on_the_cpu(device):
@@ -145,25 +155,13 @@ def damaged():
     return files
 
 
-def test_damaged_files_are_skipped_exactly_as_on_the_cpu(device):
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "libjpeg"])
+def test_damaged_files_are_skipped_exactly_as_on_the_cpu(device, kernel, monkeypatch):
+    if not kernel:
+        monkeypatch.setattr(library, "load", lambda: None)
     results, _ = through(device, files := damaged(), resize=32)
     assert 100 < sum(isinstance(result, BadImageError) for result in results) < len(files)
     assert_as_on_cpu(files, results, resize=32)
-
-
-def test_heeding_warnings_gives_what_checking_every_file_gives():
-    """Each file goes alone, so that no other's warning can stand in for its own."""
-    checking = dali_device("dali-cpu")
-    files = [*damaged(), *FILES.values()]
-    expected, by_cpu = through(checking, files, resize=32)
-    metrics, heeding = Metrics(), DaliDecoder(policy(resize=32), checking._replace(warns=True))
-    for data, wanted in zip(files, expected, strict=True):
-        (result,) = heeding.pictures([(ROW, data)], metrics)
-        if isinstance(wanted, BadImageError):
-            assert repr(result) == repr(wanted)
-        else:
-            assert np.array_equal(result.pixels, wanted.pixels)
-    assert metrics.counts["cpu_decoded"] == by_cpu
 
 
 def test_pixels_do_not_depend_on_the_batch(device):
@@ -192,20 +190,22 @@ def undecodable(task):
 
 @pytest.mark.parametrize("spoil", [unparsable, undecodable])
 def test_the_rest_of_a_batch_that_dali_fails_is_kept(device, spoil):
-    decoder = DaliDecoder(policy(resize=32), device)
-    tasks = [make_request(policy(resize=32), data) for data in JPEGS]
-    expected = decoder.decode(tasks)
+    decoder = open_decoder(policy(resize=32), device)
+    tasks = [make_request(policy(resize=32), b"", data) for data in JPEGS]
+    expected = decoder.decode(tasks, Metrics())
     bad = {0, 4, 5, 8}
-    found = decoder.decode([spoil(task) if n in bad else task for n, task in enumerate(tasks)])
+    found = decoder.decode(
+        [spoil(task) if n in bad else task for n, task in enumerate(tasks)], Metrics()
+    )
     assert {n for n, pixels in enumerate(found) if pixels is None} == bad
     assert all(np.array_equal(found[n], expected[n]) for n in set(range(9)) - bad)
 
 
 def test_a_device_that_stops_working_ends_the_run_and_blames_no_image():
-    decoder = DaliDecoder(policy(), dali_device("dali-cpu"))
+    decoder = open_decoder(policy(), dali_device("dali-cpu"))
     decoder._device = Device("gpu", 1000, 8)
-    with pytest.raises(ConvertError, match=r"^DALI does not work on GPU 1000: .*doctor\.$"):
-        decoder.decode([unparsable(make_request(policy(), JPEGS[0]))])
+    with pytest.raises(ConvertError, match=r"^DALI does not work on GPU 1000: "):
+        decoder.decode([unparsable(make_request(policy(), b"", JPEGS[0]))], Metrics())
 
 
 @pytest.mark.gpu
@@ -220,9 +220,10 @@ def test_dali_finds_every_gpu_that_the_driver_shows():
 SQUEEZED = """
 import resource, psutil, numpy as np
 from samples import *
-from convert.decode.dali.decoder import DaliDecoder
+from convert.workers.worker import open_decoder
 from convert.decode.dali.request import make_request
 from convert.errors import ConvertError
+from convert.stats import Metrics
 
 def leave(room):
     limit = psutil.Process().memory_info().data + room
@@ -230,15 +231,15 @@ def leave(room):
 
 shades = range(0, 160, 10)
 files = [by_opencv(".jpg", np.full((3000, 3000, 3), shade, np.uint8)) for shade in shades]
-tasks = [make_request(policy(resize=8), data) for data in files]
-decoder = DaliDecoder(policy(resize=8), dali_device("dali-cpu")._replace(batch_rows=16))
+tasks = [make_request(policy(resize=8), b"", data) for data in files]
+decoder = open_decoder(policy(resize=8), dali_device("dali-cpu")._replace(batch_rows=16))
 leave(250 << 20)
-assert [pixels.mean() for pixels in decoder.decode(tasks)] == list(shades)
+assert [pixels.mean() for pixels in decoder.decode(tasks, Metrics())] == list(shades)
 assert decoder.rows < 16
 leave(250 << 20)
 huge = tasks[0].placement._replace(target=(0, 0, 20000, 20000))
 try:
-    decoder.decode([tasks[0]._replace(placement=huge)])
+    decoder.decode([tasks[0]._replace(placement=huge)], Metrics())
 except ConvertError as error:
     print(error)
 """

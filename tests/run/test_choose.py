@@ -5,35 +5,33 @@ The driver's library is stood in for by a few lines of C. DALI is always the rea
 
 import json
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import fake_gpu
 import pytest
+from faults import preloaded
 from samples import dali_device
-from support import cli, program
+from support import cli
 
+from convert import text
 from convert.errors import ConvertError
 from convert.job import Job
-from convert.run.devices import choose_device, race
+from convert.report import verdict
+from convert.report.load import Circumstances, Load
+from convert.run.devices import Limits, Pace, Tasks, choose_device, race
+from convert.stats import Status
+from convert.storage.profile import StorageProfile
 from convert.system import gpu, resources
 from convert.system.gpu import Dali, Driver, Gpu
 from convert.system.resources import usable_memory
 
-CARD = Gpu("Card", 16 << 30)
+CARD = Gpu("Card", 16 << 30, 16 << 30, (8, 0))
 DALI_12, DALI_13 = Dali("nvidia-dali-cuda120", "2.4.0", 12), Dali("nvidia-dali-cuda130", "2.10", 13)
-STUB = r"""
-#include <stdio.h>
-#include <stdlib.h>
-int cuInit(unsigned flags) { return atoi(getenv("STUB_STATUS")); }
-int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceGet(int *device, int index) { *device = index; return 0; }
-int cuDeviceGetName(char *name, int n, int device) { snprintf(name, n, "C%d", device); return 0; }
-int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (device ? 5UL : 80) << 30; return 0; }
-int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_UNKNOWN"; return 0; }
-"""
 PRELUDE = """
-import sys
+import ctypes, sys
 from convert.system import gpu
 from convert.job import Job
 from convert.run.devices import *
@@ -48,14 +46,19 @@ def job(**settings):
 @pytest.fixture(scope="module")
 def stub_driver(tmp_path_factory):
     dali_device("dali-cpu")
-    folder = tmp_path_factory.mktemp("driver")
-    compiler = [program("cc", "gcc"), "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
-    subprocess.run(compiler, input=STUB, text=True, check=True)
-    return lambda status=0: {
-        **os.environ,
-        "LD_LIBRARY_PATH": str(folder),
-        "STUB_STATUS": str(status),
-    }
+    found = fake_gpu.environment(tmp_path_factory.mktemp("driver"))
+    return lambda status=0, **settings: found | {"FAKE_STATUS": str(status), **settings}
+
+
+def trial(cpu, gpu, **limits):
+    """Each device has a rate, a Pace, or an error."""
+
+    def pace_on(name):
+        if isinstance(pace := {"cpu": cpu, "gpu": gpu}[name], Exception):
+            raise pace
+        return pace if isinstance(pace, Pace) else Pace(pace)
+
+    return SimpleNamespace(pace_on=pace_on, limits=lambda: Limits(**limits))
 
 
 def evaluate(expression, environment):
@@ -82,7 +85,7 @@ def driver(cuda, gpus=(CARD,), error=None):
         (driver((11, 8)), [DALI_12], "CUDA up to 11.8, and DALI needs driver 525.60"),
         (driver((12, 0), ()), [DALI_12], "CUDA_VISIBLE_DEVICES"),
         (driver((12, 0), (), "CUDA_ERROR_UNKNOWN"), [DALI_12], "(CUDA_ERROR_UNKNOWN)"),
-        (None, [DALI_12], "docker run --gpus all"),
+        (None, [DALI_12], "--gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"),
     ],
 )
 def test_each_problem_has_its_fix(found, builds, advice):
@@ -97,33 +100,49 @@ def test_versions_that_fit_and_a_gpu_that_is_not_there():
     assert str(problem) == "there is no GPU 2. Choose from --gpus 0,1"
 
 
-def test_the_driver_is_read(stub_driver):
-    found = evaluate("gpu.driver()", stub_driver())
-    assert found[1:] == ((12, 4), (Gpu("C0", 80 << 30), Gpu("C1", 5 << 30)), None)
-    assert evaluate("gpu.driver()", stub_driver(100))[2:] == ((), None)
-    assert evaluate("gpu.driver()", stub_driver(999))[2:] == ((), "CUDA_ERROR_UNKNOWN")
+def test_an_old_gpu_on_a_new_driver_needs_the_build_for_cuda_12():
+    found = driver((13, 0), (CARD._replace(name="V100", capability=(7, 0)),))
+    assert not gpu.problems(found, [DALI_12])
+    assert "pip install nvidia-dali-cuda120" in str(*gpu.problems(found, []))
+    assert re.search("not run on a V100.*install .*cuda120", str(*gpu.problems(found, [DALI_13])))
 
 
-def test_workers_are_spread_over_the_gpus(stub_driver):
-    cases = "[({}, 32), ({'gpus': [1, 0]}, 32), ({'gpus': [0, 1]}, 1), ({'workers': 6}, 6)]"
-    spread = f"[[d.gpu for d in devices_for(job(**s), 'gpu', n)] for s, n in {cases}]"
-    assert evaluate(spread, stub_driver()) == [[0] * 4, [1, 0, 1, 0], [0, 1], [0] * 6]
+def test_the_driver_is_read_without_starting_cuda_in_this_process(stub_driver):
+    started = "ctypes.c_int.in_dll(ctypes.CDLL('libcuda.so.1'), 'started').value"
+    found, has_started = evaluate(f"(gpu.driver(), {started})", stub_driver())
+    cards = Gpu("C0", 80 << 30, 79 << 30, (8, 6)), Gpu("C1", 80 << 30, 5 << 30, (8, 6))
+    assert (found[1:4], has_started) == (((12, 4), cards, None), 0)
+    assert evaluate("gpu.driver()", stub_driver(100))[2:4] == ((), None)
+    assert evaluate("gpu.driver()", stub_driver(999))[2:4] == ((), "CUDA_ERROR_UNKNOWN")
 
 
-def test_auto_times_a_gpu_only_for_a_large_job(stub_driver):
-    choices = "[choose_device(job(), n, {'cpu': 900, 'gpu': 2500}.get) for n in (50, 9000, 10**6)]"
-    assert evaluate(choices, stub_driver()) == [
+def test_a_driver_that_hangs_is_given_up(stub_driver):
+    environment = stub_driver(FAKE_INIT_SECONDS="100", FAKE_START_SECONDS="1")
+    assert evaluate("gpu.driver().error", environment) == "no answer in 1 s"
+
+
+def test_a_few_workers_share_each_gpu_by_its_free_memory_and_use_all_cores(stub_driver):
+    """Ray sets `workers` to a task's cores."""
+    cases = "[({}, 30), ({'gpus': [1, 0]}, 6), ({'gpus': [0, 1]}, 1), ({'workers': 64}, 64)]"
+    spread = f"[[(d.gpu, d.threads) for d in devices_for(job(**s), 'gpu', n)] for s, n in {cases}]"
+    assert evaluate(spread, stub_driver()) == [
+        [(0, 7), (0, 7), (0, 8), (0, 8)],
+        [(1, 1), (0, 1), (1, 1), (0, 1), (0, 1), (0, 1)],
+        [(0, 1), (1, 1)],
+        [(0, 16)] * 4,
+    ]
+    assert evaluate(spread, stub_driver(FAKE_COMPUTE_MODE="3"))[0] == [(0, 30)]
+
+
+def test_auto_times_nothing_for_a_small_job_or_one_without_jpegs(stub_driver):
+    assert evaluate("[choose_device(job(), n, None) for n in (50, 10**6)]", stub_driver()) == [
         ("cpu", "Using the CPU: starting a GPU would not pay for 50 images."),
-        (
-            "cpu",
-            "Using the CPU: at 900 images/s it needs 10.0 s, so starting the GPU would not pay.",
-        ),
-        ("gpu", "Using the GPU: 2,500 images/s on a sample, the CPU 900."),
+        ("cpu", "Using the CPU: a GPU decodes only JPEGs, and this job has none to decode."),
     ]
 
 
 def test_auto_says_why_it_cannot_use_a_gpu_that_is_there(stub_driver):
-    name, reason = evaluate("choose_device(job(), 10**6, None)", stub_driver(999))
+    name, reason = evaluate("choose_device(job(), 10**6, object())", stub_driver(999))
     assert name == "cpu"
     assert reason.startswith("Using the CPU: the NVIDIA driver does not start")
 
@@ -139,19 +158,38 @@ def test_a_named_device_is_not_timed():
     assert choose_device(job(device="dali-cpu"), 10**6, None) == ("dali-cpu", "")
 
 
-def test_the_cpu_is_kept_when_the_gpu_is_slower_or_fails():
-    reason = "Using the CPU: 900 images/s on a sample, the GPU 450."
-    assert race("gpu", 10**6, {"cpu": 900, "gpu": 450}.get) == ("cpu", reason)
+@pytest.mark.parametrize(
+    ("measured", "winner", "reason"),
+    [
+        (trial(900, 2500), "gpu", "Using the GPU: 2,500 images/s on a sample, the CPU 900."),
+        (trial(900, 2500, output=1500), "gpu", f"should take {text.duration(10**6 / 1500)}"),
+        (trial(900, 450), "cpu", "Using the CPU: 900 images/s on a sample, the GPU 450."),
+        (trial(900, 950), "cpu", "the GPU 950, which gains too little."),
+        (trial(10**5, 10**6), "cpu", "it needs 10.0 s, so starting the GPU would not pay."),
+        (trial(10**4, Pace(20_000, start_seconds=50)), "cpu", "which gains too little."),
+        (trial(900, 2500, output=800), "cpu", "the disk of OUT takes only 800."),
+        (trial(900, 2500, first_pass=100), "cpu", "reading ROOT is the limit"),
+        (trial(900, Pace(910, waits_for_source=True)), "cpu", "reading ROOT is the limit"),
+        (trial(900, ConvertError("it is\ngone.")), "cpu", "since the GPU failed: it is gone."),
+    ],
+)
+def test_the_gpu_is_chosen_only_if_the_whole_job_gets_faster(measured, winner, reason):
+    name, line = race("gpu", 10**6, measured)
+    assert (name, reason in line, "\n" in line) == (winner, True, False), line
 
-    def rate_of(name):
-        if name == "gpu":
-            raise ConvertError("it is\ngone.")
-        return 900
 
-    assert race("gpu", 10**6, rate_of) == (
-        "cpu",
-        "Using the CPU, since the GPU failed: it is gone.",
-    )
+def test_a_gpu_has_to_beat_the_nodes_that_it_would_leave_idle():
+    assert race("gpu", 10**7, trial(900, 2500), Tasks(cpu=8, gpu=2))[0] == "cpu"
+    assert race("gpu", 10**7, trial(900, 2500), Tasks(cpu=8, gpu=4))[0] == "gpu"
+
+
+def test_the_outputs_limit_is_measured_on_its_disk(photos, tmp_path):
+    paths = ", ".join(repr(str(path)) for path in (photos.root, photos.list, tmp_path / "out"))
+    sample = f"__import__('convert.run.sample').run.sample.Sample.open(Job({paths}, resize=256))"
+    library = preloaded(tmp_path, "slow_writes", BYTES_PER_SECOND=20_000_000)
+    rate = evaluate(f"{sample}.limits().output", os.environ | {"LD_PRELOAD": str(library)})
+    assert 0 < rate <= 20_000_000 / (3 * 256 * 256)
+    assert not list(tmp_path.glob(".convert*"))
 
 
 def test_usable_memory_is_the_tightest_limit_above_us(tmp_path):
@@ -188,7 +226,7 @@ def test_doctor_shows_each_problem_with_its_fix(stub_driver):
         "without SIMD",
         "unset JSIMD_FORCENONE",
         "for CUDA up to 12.4",
-        "GPU 1     C1, 5.4 GB",
+        "GPU 1     C1, 85.9 GB, of which 5.4 GB are free",
         "cpu: works",
         "gpu 1: FAILS",
         "Problem: the test decode on gpu 0 failed: ",
@@ -203,3 +241,23 @@ def test_doctor_finds_the_gpu_sound():
     found = json.loads(cli("doctor", "--json").stdout)
     assert found["compatible"]
     assert [d["gpu"] for d in found["decodes"][2:] if d["works"]] == [*range(len(found["gpus"]))]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "said"),
+    [
+        ({"worker_cpu": 8, "dali": 19}, r"The GPU limits this run.*more GPUs?, named with --gpus"),
+        (
+            {"worker_cpu": 19, "dali": 20, "check": 10},
+            r"Decoding.*more cores.*53%.*--nocheck-jpegs",
+        ),
+    ],
+)
+def test_the_verdict_tells_a_busy_gpu_from_busy_cores(seconds, said):
+    status = Status(workers=2, writers=1)
+    status.metrics.seconds.update(converting=10, decode=20, **seconds)
+    status.metrics.counts.update(images=10_000)
+    setting = Circumstances(job(resize=8), "gpu", "list", StorageProfile(5e6), cores=2)
+    sentence = verdict.figures(Load(status, setting))["verdict"]
+    assert re.match(said, sentence)
+    assert "--resample" not in sentence

@@ -111,12 +111,11 @@ def test_a_resume_keeps_the_device_and_gives_the_same_bytes(mixed, tmp_path, dev
     assert all_records(tmp_path / "broken") == all_records(tmp_path / "whole")
 
 
-def test_a_race_times_both_paths_on_the_jobs_own_images(mixed, device):
-    job = Job(mixed.root, mixed.list, "unused", resize=32, workers=1)
-    winner, reason = race(device, 10**8, Sample(job, *load(job)).rate_on)
-    line = re.fullmatch(r"Using (.*): ([\d,]+) images/s on a sample, .* ([\d,]+)\.", reason)
-    assert (line[1] == "the CPU") == (winner == "cpu")
-    assert int(line[2].replace(",", "")) >= int(line[3].replace(",", "")) > 0
+def test_a_race_times_both_paths_on_the_jobs_own_images(mixed, device, tmp_path):
+    job = Job(mixed.root, mixed.list, tmp_path / "out", resize=32, workers=1)
+    winner, reason = race(device, 10**8, Sample(job, *load(job)))
+    assert reason.startswith("Using the CPU: ") == (winner == "cpu")
+    assert re.search(r"[1-9][\d,]* images/s", reason)
 
 
 @pytest.mark.parametrize("option", ["--device=gpu", "--gpus=0"])

@@ -1,58 +1,94 @@
 """The DALI pipeline. A GPU and `dali-cpu` share it, but for the decoder's arguments."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convert.decode.base import ImagePolicy
+from convert.decode.dali.pinned import PinnedMemory
 from convert.decode.dali.request import Request, reduced
 from convert.errors import require
 from convert.picture import Pixels
-from convert.system.gpu import dali_package
+from convert.system.gpu import Device, dali_package
 
 _Pair = Callable[[Request], Sequence[int]]
 _MIRRORED, _UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 _ON_GPU = {
     "device": "mixed",
     "jpeg_fancy_upsampling": True,  # As libjpeg-turbo does.
-    # With a smaller share, an image's place in its batch would choose between two decoders.
-    "hw_decoder_load": 1.0,
     "affine": False,  # Or all workers pin their threads to the same cores.
 }
+_WITH_HARDWARE = {
+    # With a smaller share, an image's place in its batch would choose between two decoders.
+    "hw_decoder_load": 1.0,
+    # Or its buffers grow again and again, and the GPU waits each time.
+    "preallocate_width_hint": 1024,
+    "preallocate_height_hint": 1024,
+}
+# Or the cores do the Huffman decoding of images under a megapixel, which is most of the work.
+_WITHOUT_HARDWARE = {"hybrid_huffman_threshold": 0}
+_pinned_memory = cache(PinnedMemory)
+
+
+class Output(NamedTuple):
+    """A batch's results, still in DALI's memory. They outlast the graph's next run."""
+
+    images: Any
+    gpu: int | None
+    planar: bool
+    rgb: bool
+
+    def fetch(self) -> list[Pixels]:
+        """Views as B, G, R. The memory stays in the order that the format stores."""
+        images = self._from_cpu() if self.gpu is None else self._from_gpu(self.gpu)
+        if self.planar:
+            images = [image.transpose(1, 2, 0) for image in images]
+        return [image[..., ::-1] for image in images] if self.rgb else images
+
+    def _from_cpu(self) -> list[Pixels]:
+        return [np.asarray(self.images[index]) for index in range(len(self.images))]
+
+    def _from_gpu(self, gpu: int) -> list[Pixels]:
+        """In one copy, as a pipeline's outputs lie end to end."""
+        shapes = self.images.shape()
+        *starts, size = accumulate(map(math.prod, shapes), initial=0)
+        memory = _pinned_memory(gpu).fetch(self.images.data_ptr(), size)
+        places = zip(shapes, starts, strict=True)
+        return [np.ndarray(shape, np.uint8, memory, start) for shape, start in places]
 
 
 class Graph:
     """DALI raises RuntimeError or MemoryError, and after either a graph must not be used again."""
 
-    def __init__(self, policy: ImagePolicy, gpu: int | None, rows: int, threads: int) -> None:
+    def __init__(self, policy: ImagePolicy, device: Device, rows: int, has_hardware: bool) -> None:
         self._dali: Any = require("nvidia.dali", "the DALI path", dali_package(None), "cuda12")
         self._arguments: dict[str, tuple[_Pair, type]] = {}
-        self._planar, self._rgb = (
-            (policy.planar, policy.rgb) if not policy.encoded else (False, False)
+        self._gpu, self._planar = device.gpu, policy.planar and not policy.encoded
+        self._rgb = policy.rgb and not (policy.encoded or policy.gray)
+        decoder = _ON_GPU | (_WITH_HARDWARE if has_hardware else _WITHOUT_HARDWARE)
+        self._pipeline = self._dali.Pipeline(
+            rows, device.threads, device.gpu, prefetch_queue_depth=1, exec_dynamic=True
         )
-        self._pipeline = self._dali.Pipeline(rows, threads, gpu, prefetch_queue_depth=1)
         with self._pipeline:
-            self._pipeline.set_outputs(self._define(policy, {} if gpu is None else _ON_GPU))
+            self._pipeline.set_outputs(self._define(policy, {} if device.gpu is None else decoder))
         self._pipeline.build()
 
-    def run(self, requests: Sequence[Request]) -> list[Pixels]:
+    def run(self, requests: Sequence[Request]) -> Output:
         inputs: dict[str, Any] = {
             name: np.array([pair(request)[::-1] for request in requests], kind)
             for name, (pair, kind) in self._arguments.items()
         }
         files = [np.frombuffer(request.data, np.uint8) for request in requests]
-        images = self._pipeline.run(files=files, **inputs)[0].as_cpu()
-        return [self._as_bgr(np.asarray(images[index])) for index in range(len(requests))]
-
-    def _as_bgr(self, pixels: Pixels) -> Pixels:
-        """A view: the memory stays in the order that the format stores."""
-        pixels = pixels.transpose(1, 2, 0) if self._planar else pixels
-        return pixels[..., ::-1] if self._rgb and pixels.shape[-1] == 3 else pixels
+        (images,) = self._pipeline.run(files=files, **inputs)
+        return Output(images, self._gpu, self._planar, self._rgb)
 
     def _define(self, policy: ImagePolicy, decoder: dict[str, Any]) -> Any:
         fn, types = self._dali.fn, self._dali.types
-        files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
+        files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
         images = fn.decoders.image(
             files, output_type=types.GRAY if policy.gray else types.RGB, **decoder
         )
@@ -77,9 +113,7 @@ class Graph:
                 lambda request: (-request.placement.target.left, -request.placement.target.top),
                 lambda request: request.placement.canvas,
             )
-        if not (
-            policy.gray or self._rgb
-        ):  # The decoder could, but it would turn every source pixel.
+        if not (policy.gray or self._rgb):  # The decoder could, but for every source pixel.
             images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
         if self._planar:  # With no other argument this only transposes, faster than `transpose`.
             images = fn.crop_mirror_normalize(images, dtype=types.UINT8, output_layout="CHW")

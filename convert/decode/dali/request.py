@@ -1,6 +1,8 @@
-"""Which images DALI is given, and what it is to do with each. The rest are the CPU decoder's."""
+"""Which images DALI is given, and what it is to do with each. The rest are the CPU's."""
 
+import re
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 import simplejpeg
@@ -8,12 +10,17 @@ import simplejpeg
 from convert.decode import geometry
 from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import Header, Segments, jpeg_segments, read_header
+from convert.decode.header import Header, Segments, jpeg_orientation, jpeg_segments
+from convert.decode.kernel import library
 from convert.decode.pixels import is_single_scan, is_whole_jpeg
+from convert.entries import Entries
 from convert.errors import BadImageError
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
 _METADATA = 0xE1
+_MODES = {"Gray": "L", "YCbCr": "RGB"}  # On a GPU, DALI would take any three channels for YCbCr.
+_OTHER_SUFFIXES = (b".png", b".bmp", b".gif", b".tif", b"tiff", b"webp", b"avif", b".ppm", b".pgm")
+_NAME_OF_A_JPEG = re.compile(rb"\0(?<!(?:%b)\0)" % b"|".join(map(re.escape, _OTHER_SUFFIXES)), re.I)
 
 
 class Request(NamedTuple):
@@ -24,54 +31,99 @@ class Request(NamedTuple):
     reduction: int
     placement: Placement
     """Within the upright image, once that is `reduction` times smaller."""
+    pixels: int
+    """Before or after resizing, whichever is more."""
 
     @property
     def upright(self) -> Size:
         return geometry.upright_size(self.header.size, self.header.orientation)
 
-    @property
-    def pixels(self) -> int:
-        (width, height), canvas = self.header.size, self.placement.canvas
-        return max(width * height, canvas[0] * canvas[1])
+
+def takes_any(policy: ImagePolicy, entries: Entries) -> bool:
+    """False if the settings and the names already show that `make_request` would decline all."""
+    return not _keeps_files(policy) and bool(_NAME_OF_A_JPEG.search(entries.names))
 
 
-def make_request(policy: ImagePolicy, data: bytes) -> Request | None:
-    """None for all but baseline JPEGs that are not cut short.
+def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | None:
+    """None for all but baseline JPEGs that are not cut short, and have to be decoded.
 
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
     other rules than OpenCV's.
     """
-    segments = jpeg_segments(data) if data.startswith(b"\xff\xd8") else []
+    if _keeps_files(policy) or name[-4:].lower() in _OTHER_SUFFIXES or data[:2] != b"\xff\xd8":
+        return None
+    segments = jpeg_segments(data)
     if not (is_single_scan(data, segments) and is_whole_jpeg(data, segments)):
         return None
     try:
-        header = read_header(data)
-        upright, size = geometry.upright_size(header.size, header.orientation), policy.size
-        placement = geometry.place(upright, size, policy.fit)
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        header = Header("JPEG", (int(width), int(height)), _MODES[space])
+    except (ValueError, KeyError):
+        return None
+    plain = data
+    if not _is_plain(segments):
+        header = header._replace(orientation=jpeg_orientation(data))
+        plain = _plain(data, segments, header.orientation)
+    plan = _plan(policy, geometry.upright_size(header.size, header.orientation))
+    if not plan or policy.keeps_file(name, data, header):
+        return None
+    return Request(plain, header, *plan)
+
+
+def find_sound(requests: list[Request | None]) -> list[Request | None]:
+    """With None for each JPEG whose data is damaged.
+
+    DALI fills in such a JPEG, and raises no error. Its pixels do not always show it either, so
+    nothing less than reading all of the data skips the same images as the CPU path.
+    """
+    files = [request.data for request in requests if request]
+    kernel = library.load()
+    passed = iter(kernel.run(list(map(library.to_check, files))) if kernel else [])
+    return [
+        request if request and (next(passed, False) or _decodes(request.data)) else None
+        for request in requests
+    ]
+
+
+def reduced(size: Size, reduction: int) -> Size:
+    return -(-size[0] // reduction), -(-size[1] // reduction)
+
+
+def _keeps_files(policy: ImagePolicy) -> bool:
+    """Then nearly every file is stored as it is, and only checked."""
+    return policy.encoded and not policy.size and policy.quality is None
+
+
+@lru_cache(maxsize=4096)
+def _plan(policy: ImagePolicy, upright: Size) -> tuple[int, Placement, int] | None:
+    if not 0 < upright[0] * upright[1] <= _MAX_PIXELS:
+        return None
+    try:
+        placement = geometry.place(upright, policy.size, policy.fit)
     except BadImageError:
         return None
-    reduction = policy.reduction(upright)
-    if reduction > 1:
+    if (reduction := policy.reduction(upright)) > 1:
         placement = geometry.within(placement, upright, reduced(upright, reduction))
-    request = Request(_plain(data, segments, header.orientation), header, reduction, placement)
-    return request if header.mode in ("L", "RGB") and request.pixels <= _MAX_PIXELS else None
+    pixels = max(upright[0] * upright[1], placement.canvas[0] * placement.canvas[1])
+    return (reduction, placement, pixels) if pixels <= _MAX_PIXELS else None
 
 
-def is_sound(request: Request) -> bool:
-    """The cheapest decoding that reads all of the data.
-
-    DALI fills in a JPEG whose data breaks off before its end marker, and raises no error. Its
-    pixels do not always show it either, so nothing less skips the same images as the CPU path.
-    """
+def _decodes(jpeg: bytes) -> bool:
+    """For what the kernel does not pass: the cheapest decoding that reads all of the data."""
     try:
-        simplejpeg.decode_jpeg(request.data, "GRAY", min_width=1, min_height=1, strict=True)
+        simplejpeg.decode_jpeg(jpeg, "GRAY", min_width=1, min_height=1, strict=True)
     except ValueError:
         return False
     return True
 
 
-def reduced(size: Size, reduction: int) -> Size:
-    return -(-size[0] // reduction), -(-size[1] // reduction)
+def _is_plain(segments: Segments) -> bool:
+    at = 2
+    for marker, start, end in segments:
+        if marker == _METADATA or start != at + 4:
+            return False
+        at = end
+    return True
 
 
 def _plain(jpeg: bytes, segments: Segments, orientation: int) -> bytes:

@@ -1,0 +1,52 @@
+"""Which of its decoders DALI used. Only its log tells, and that goes to standard error."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+_HARDWARE = re.compile(rb"HW decoder available num_hw_engines=[1-9]")
+_ON_CORES = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
+_IN_SOFTWARE = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg|nvjpeg_cuda)_decoder process #(\d+)")
+
+
+class Log(bytearray):
+    """What DALI said while it started, or decoded one batch."""
+
+    @property
+    def found_hardware(self) -> bool:
+        return bool(_HARDWARE.search(self))
+
+    @property
+    def on_cpu(self) -> int:
+        """The images that it gave to a decoder on the CPU."""
+        return len(set(_ON_CORES.findall(self)))
+
+    @property
+    def in_software(self) -> int:
+        """Those that it gave to any decoder but the hardware's."""
+        return len(set(_IN_SOFTWARE.findall(self)))
+
+
+def switch_on() -> None:
+    """Before the first pipeline is built."""
+    os.environ["DALI_NVIMGCODEC_LOG_LEVEL"] = "3"
+
+
+@contextlib.contextmanager
+def captured() -> Iterator[Log]:
+    """Afterwards, all that any thread of this process wrote to descriptor 2 meanwhile."""
+    said = Log()
+    ours, theirs = os.pipe()
+    for end in (ours, theirs):
+        os.set_blocking(end, False)  # What does not fit in the pipe is dropped.
+    before = os.dup(2)
+    try:
+        os.dup2(theirs, 2)
+        yield said
+        with contextlib.suppress(BlockingIOError):
+            said += os.read(ours, 1 << 16)
+    finally:
+        os.dup2(before, 2)
+        for descriptor in (before, ours, theirs):
+            os.close(descriptor)

@@ -1,0 +1,51 @@
+"""Copying results back from a GPU. DALI's own copy goes to pageable memory, by way of another."""
+
+import ctypes
+import mmap
+import weakref
+from collections import deque
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+import numpy as np
+
+from convert.picture import Pixels
+from convert.system import cuda
+
+_BUFFER_BYTES = 32 << 20
+
+
+class PinnedMemory:
+    """Buffers that one GPU can write directly. Each is used again once no array refers to it.
+
+    Like DALI, it raises RuntimeError when CUDA fails.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._cuda, self._context = ctypes.CDLL("libcuda.so.1"), c_void_p()
+        self._spare = deque[mmap.mmap]()
+        self._check(self._cuda.cuDeviceGet(byref(device := c_int()), gpu))
+        self._check(self._cuda.cuDevicePrimaryCtxRetain(byref(self._context), device))  # DALI's.
+
+    def fetch(self, address: int, size: int) -> Pixels:
+        """So many bytes of the GPU's memory."""
+        self._check(self._cuda.cuCtxSetCurrent(self._context))
+        array = self._lend(size) if size <= _BUFFER_BYTES else np.empty(size, np.uint8)
+        host, device = c_void_p(array.ctypes.data), ctypes.c_uint64(address)
+        self._check(self._cuda.cuMemcpyDtoH_v2(host, device, c_size_t(size)))
+        return array
+
+    def _lend(self, size: int) -> Pixels:
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+            start = c_void_p(np.frombuffer(buffer, np.uint8).ctypes.data)
+            # If the system refuses to pin it, the copy is only slower.
+            self._cuda.cuMemHostRegister_v2(start, c_size_t(_BUFFER_BYTES), 0)
+        array = np.frombuffer(buffer, np.uint8, size)
+        weakref.finalize(array, self._spare.append, buffer)
+        return array
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise RuntimeError(cuda.error_name(self._cuda, status))
