@@ -1,6 +1,7 @@
 """Photos to JPEG records in today's formats, beside the scripts and tools that people use."""
 
-from benchmarks.harness import PEERS, Bench, Contender, peak_memory, peer
+from benchmarks.harness import PEERS, Bench, Command, Contender, peak_memory, peer
+from benchmarks.local_ray import loopback_only
 from convert.system import resources
 
 _RIVALS = {
@@ -14,10 +15,15 @@ _FORMATS = {"webdataset": 500, "parquet": 800, "tfrecord": 500}  # With the most
 
 
 def run(bench: Bench) -> None:
+    with loopback_only() as (offline, _):  # Some of the rivals would ask the network for news.
+        _race(bench, offline)
+
+
+def _race(bench: Bench, offline: Command) -> None:
     images, cores = bench.image_set(), str(resources.usable_cores())
     contenders = {f"convert --to {to}": bench.ours(images, f"--to={to}") for to in _FORMATS}
     for title, (environment, tool) in _RIVALS.items():
-        script = peer(environment) / "python", "-P", PEERS / "jpeg_records.py"
+        script = *offline, peer(environment) / "python", "-P", PEERS / "jpeg_records.py"
         command = (*script, tool, cores, *images.paths, bench.out)
         contenders[title] = Contender(command, images.images)
     title = f"{images.images:,} photos to shuffled 256x256 JPEG records at quality 95"

@@ -141,7 +141,7 @@ def test_datasets_and_pyarrow(made):
         result["splits"] = datasets.load_dataset("parquet-split").num_rows
         result["tags"] = datasets.load_dataset("parquet-tags")["train"][1]["labels"]
         boxes = datasets.load_dataset("parquet-boxes")["train"]
-        assert boxes.features["objects"]["category"].feature.names == result["classes"]
+        assert boxes.features["objects"]["category"].feature.names == result["classes"][:2]
         result["boxes"] = [sample["objects"] for sample in boxes]
     """
     found = in_frameworks(script, images.list.parent)
@@ -189,7 +189,7 @@ def test_tf_data_and_tfds(made):
     assert (found["classes"], found["tags"]) == (CLASSES, [1, 1])
     assert found["splits"] == {"train": 29, "holdout": 10}
     names, empty, (left, bottom, labels) = found["boxes"]
-    assert (names, empty, labels) == (["background", *CLASSES], [[], [], []], [1, 2])
+    assert (names, empty, labels) == (["background", *CLASSES[:2]], [[], [], []], [1, 2])
     assert [*left, *bottom] == pytest.approx([2 / 48, 1 / 48, 9 / 32, 4 / 32])
 
 

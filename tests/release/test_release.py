@@ -135,7 +135,7 @@ def test_doctor_has_the_same_fields():
 
 @pytest.mark.parametrize("command", RELEASE["flags"])
 def test_every_flag_is_still_taken(command):
-    assert set(record.flags(run(command, "--help").stdout)) >= set(RELEASE["flags"][command])
+    assert set(record.flags(run(command, "--help-all").stdout)) >= set(RELEASE["flags"][command])
 
 
 @pytest.mark.parametrize("name", RELEASE["api"])

@@ -13,7 +13,7 @@ import subprocess
 
 import pytest
 from samples import dali_device
-from support import difference, make_set, needs_leveldb
+from support import difference, make_set, needs_leveldb, needs_module
 
 import convert
 from convert import ConvertError, Job
@@ -21,7 +21,17 @@ from convert.catalog import FORMATS
 from convert.run import imageset
 
 CHOICES = [
-    ["list", "table", "folder", "tar", "zip-folder", "boxes", "dataset"],
+    [
+        "list",
+        "table",
+        "folder",
+        "tar",
+        "zip-folder",
+        "boxes",
+        "dataset",
+        "webdataset-in",
+        "parquet-in",
+    ],
     list(FORMATS),
     ["cpu", "dali-cpu"],
     ["one", "shards", "split"],
@@ -50,7 +60,7 @@ def combinations():
 def refusal(source, to, device, layout, history):
     if (to, layout) == ("nntrainer", "shards"):
         return "cannot have shards"
-    return "--to sframe" if source == "boxes" and to != "sframe" else None
+    return "Use --to .*sframe" if source == "boxes" and not FORMATS[to].boxes else None
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +76,12 @@ def sources(tmp_path_factory):
     shutil.make_archive(folder / "a", "zip", images.root)
     convert.convert_imageset(Job(images.root, images.list, folder / "whole", workers=1))
     convert.convert_imageset(Job(images.root, images.list, folder / "small", resize=12, workers=1))
+    needs_module("pyarrow", "pip install pyarrow")
+    for to in ("webdataset", "parquet"):
+        convert.convert_imageset(Job(images.root, images.list, folder / to, to=to, workers=1))
     return {
+        "webdataset-in": (folder / "webdataset", None),
+        "parquet-in": (folder / "parquet", None),
         "list": (images.root, images.list),
         "table": (images.root, folder / "table.csv"),
         "folder": (images.root, None),
@@ -85,7 +100,8 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
         needs_leveldb()
     if device != "cpu":
         dali_device(device)
-    fields = {"to": to, "device": device, "resize": 12, "encoded": False, **LAYOUTS[layout]}
+    fields = {"to": to, "device": device, "resize": 12, **LAYOUTS[layout]}
+    fields |= {"encode_type": "png"} if FORMATS[to].shard_is == "file" else {"encoded": False}
     arguments = (*sources[source], tmp_path / "out")
     if reason := refusal(*combination):
         with pytest.raises(ConvertError, match=reason):
@@ -100,7 +116,8 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
             )
             convert.convert_imageset(job)
     result = convert.convert_imageset(dataclasses.replace(job, resume=True))
-    assert (result.written, 0 < result.resumed < 48) == (48, history == "resumed")
+    goes_on = history == "resumed" and to != "parquet"  # It has no checkpoints inside a shard.
+    assert (result.written, 0 < result.resumed < 48) == (48, goes_on)
     found = list(convert.open_dataset(tmp_path / "out"))
     for pixels, label in sources["expected"]:
         (twin,) = [own for image, own in found if difference(image, pixels).max() <= 1]
