@@ -28,9 +28,9 @@ class Metrics:
     """An image's name for each count that `note` has raised."""
     _lap_start: float = field(default_factory=perf_counter)
 
-    def note(self, what: str, name: bytes, count: int = 1) -> None:
+    def note(self, what: str, name: bytes) -> None:
         """Count something about an image that the user will be warned of."""
-        self.counts[what] += count
+        self.counts[what] += 1
         _add_examples(self.examples, {what: text.show(name)})
 
     def lap(self, stage: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from convert.decode import geometry
+from convert.decode import geometry, png
 from convert.decode.header import Header
 from convert.entries import Row
 from convert.errors import BadImageError
@@ -33,6 +33,7 @@ class ImagePolicy(NamedTuple):
     rgb: bool = False
     """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
     background: str | None = None
+    """The colour that shows through transparency. Without one, alpha is dropped."""
     keeps: "Callable[[ImagePolicy, bytes, bytes, Header], bool] | None" = None
     """Whether a file with this name, content and header may be stored as it is."""
 
@@ -41,8 +42,14 @@ class ImagePolicy(NamedTuple):
         return geometry.reduction(upright, self.size, self.fit) if self.resample == "fast" else 1
 
     def keeps_file(self, name: bytes, data: bytes, header: Header) -> bool:
-        may_keep = self.encoded and self.quality is None
-        return may_keep and self.keeps is not None and self.keeps(self, name, data, header)
+        if not self.encoded or self.quality is not None or self.keeps is None:
+            return False
+        if header.bits > 16 or header.only_opencv or (header.transparent and self.background):
+            return False
+        if not self.keeps(self, name, data, header):
+            return False
+        # Types come from names only for Caffe, whose libpng does not mind odd metadata.
+        return self.type_from_name or header.kind != "PNG" or not png.has_odd_metadata(data)
 
 
 Room = Callable[[Row, Shape], Pixels | None]

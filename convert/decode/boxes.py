@@ -19,12 +19,9 @@ def moved(
     if not annotation:
         return ()
     upright = geometry.upright_size(header.size, header.orientation)
+    turns = lie_on_stored(policy, annotation, header)
     if annotation.frame == _FRACTIONS:
         annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
-        policy = policy._replace(box_frame="upright")
-    turns = policy.box_frame == "stored" and not _made_upright(
-        annotation.frame, header.size, upright
-    )
     drawn_on = header.size if turns else upright
     placement = geometry.place(upright, policy.size, policy.fit)
     kept = []
@@ -33,6 +30,14 @@ def moved(
         if placed := _placed(turned, placement, counts):
             kept.append(placed)
     return tuple(kept)
+
+
+def lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -> bool:
+    """Whether the boxes are taken to lie on the image as its file stores it, before any turn."""
+    if policy.box_frame != "stored" or annotation.frame == _FRACTIONS:
+        return False
+    upright = geometry.upright_size(header.size, header.orientation)
+    return not _made_upright(annotation.frame, header.size, upright)
 
 
 def _made_upright(frame: Size | None, stored: Size, upright: Size) -> bool:

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from convert.decode import boxes, geometry, memory
+from convert.decode import boxes, geometry, memory, png, transparency
 from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, read_header, with_orientation
 from convert.decode.pixels import decode, with_channel_axis
-from convert.entries import Row
+from convert.entries import Rect, Row
 from convert.errors import BadImageError
 from convert.job import ENCODE_TYPES
 from convert.picture import Picture, Pixels, shape_of
 from convert.stats import Metrics
 
 DEFAULT_QUALITY = 95
+_DARK = 16  # The high byte of a sample of 12 bits is below this.
 
 
 class CpuDecoder:
@@ -41,16 +42,23 @@ class CpuDecoder:
 
 def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Picture:
     header = read_header(data)
-    if policy.exif_in_any_format:
+    if policy.exif_in_any_format or row.annotation:
         header = with_orientation(data, header)
     if policy.keeps_file(row.name, data, header):
-        # Without a mean, the cheapest decoding that finds all damage.
-        pixels = decode(data, header, *((policy.gray, 1) if policy.for_mean else (True, 8)))
+        seen = decode(data, header, policy.gray) if policy.for_mean else None
+        if seen is None and not (header.kind == "PNG" and png.is_plainly_sound(data)):
+            decode(data, header, gray=True, reduction=8)  # The cheapest that finds all damage.
         metrics.lap("decode")
-        return kept(policy, row, header, data, pixels if policy.for_mean else None, metrics)
+        return kept(policy, row, header, data, seen, metrics)
     size, upright = policy.size, geometry.upright_size(header.size, header.orientation)
     reduction = policy.reduction(upright)
-    pixels = decode(data, header, policy.gray, reduction)
+    if header.transparent:
+        pixels, shows_through = transparency.decode(data, header, policy.gray, policy.background)
+    else:
+        pixels, shows_through = decode(data, header, policy.gray, reduction), False
+    doubt = (
+        "images_transparent" if shows_through and not policy.background else _doubt(header, pixels)
+    )
     metrics.lap("decode")
     if size:
         decoded = pixels.shape[1], pixels.shape[0]
@@ -60,7 +68,17 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
             placement = geometry.place(decoded, size, policy.fit)
         pixels = resize(pixels, placement, policy.resample == "antialias")
         metrics.lap("resize")
-    return finished(policy, row, header, pixels, metrics)
+    result = finished(policy, row, header, pixels, metrics)
+    if doubt:
+        metrics.note(doubt, row.name)
+    return result
+
+
+def _doubt(header: Header, pixels: Pixels) -> str | None:
+    """The count to raise, if the image's samples may not have become the levels that were meant."""
+    if header.numbers != "unsigned" or header.bits > 16:
+        return "images_unscaled"
+    return "images_dark" if header.bits > 8 and pixels.max() < _DARK else None
 
 
 def kept(
@@ -73,8 +91,10 @@ def kept(
 ) -> Picture:
     """A file that is stored as it is, with its pixels if the mean needs them."""
     sides = header.size[::-1] if pixels is None else shape_of(pixels)[1:]
-    rects = boxes.moved(policy, row.annotation, header, metrics.counts)
-    return Picture((header.channels, *sides), pixels, data, rects)
+    # Every reader turns a TIFF.
+    if header.kind != "TIFF" and with_orientation(data, header).orientation > 1:
+        metrics.note("images_sideways", row.name)
+    return Picture((header.channels, *sides), pixels, data, _rects(policy, row, header, metrics))
 
 
 def finished(
@@ -86,8 +106,19 @@ def finished(
     if file is not None:
         # The mean is of what training will see, after the encoder's losses.
         seen = decode(file, read_header(file), policy.gray) if policy.for_mean else None
-    rects = boxes.moved(policy, row.annotation, header, metrics.counts)
-    return Picture(shape_of(pixels), seen, file, rects)
+    return Picture(shape_of(pixels), seen, file, _rects(policy, row, header, metrics))
+
+
+def _rects(policy: ImagePolicy, row: Row, header: Header, metrics: Metrics) -> tuple[Rect, ...]:
+    if not (annotation := row.annotation):
+        return ()
+    if (
+        annotation.rects
+        and header.orientation > 1
+        and boxes.lie_on_stored(policy, annotation, header)
+    ):
+        metrics.note("images_with_turned_boxes", row.name)
+    return boxes.moved(policy, annotation, header, metrics.counts)
 
 
 def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
@@ -128,7 +159,7 @@ def encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> 
     if not kind and policy.type_from_name:
         kind = extension(name)
     if kind not in ENCODE_TYPES:
-        kind = "jpg" if header.kind == "JPEG" else "png"
+        kind = "jpg" if header.kind in ("JPEG", "HEIC") else "png"
     if kind in ("ppm", "pgm"):
         kind = "pnm"  # The same files, with the variant chosen by the channels.
     options = []

@@ -1,6 +1,7 @@
 """What an image is, judged by its first bytes and its EXIF, without decoding it."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
 
+from convert.decode import extra_codecs, png, signatures, tiff
 from convert.decode.geometry import Size, check_pixels, upright_size
 from convert.errors import BadImageError
 
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 # Pillow knows more, but some start outside programs, as EPS does.
 _PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "JPEG2000", "AVIF")
 _ORIENTATION_TAG = 0x0112
+_WITH_ALPHA = ("LA", "PA", "RGBA")
+_PPM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})(?!\d)){3}")
+_PAM = re.compile(rb"(?m)^(WIDTH|HEIGHT|DEPTH|MAXVAL)\s+(\d{1,9})")
+_RADIANCE = re.compile(rb"(?s)#\?(?:RADIANCE|RGBE).{0,4096}?\n-Y (\d{1,9}) \+X (\d{1,9})")
+_FRAMES = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 Segments = list[tuple[int, int, int]]
 """Marker, start and end of the content of a JPEG's segments, through the first scan header."""
 
@@ -31,27 +38,89 @@ class Header(NamedTuple):
     mode: str
     """Pillow's name for the pixel layout, such as L, RGB or CMYK."""
     orientation: int = 1
-    """From EXIF. Known for JPEG alone; OpenCV turns the other formats as it decodes them."""
+    """From EXIF. Known for JPEG and AVIF; OpenCV turns the others as it decodes them."""
+    transparent: bool = False
+    """It has alpha or a transparent colour, though perhaps no pixel uses it."""
+    bits: int = 8
+    """Of a sample, where that is more than 8 and OpenCV does not scale by it."""
+    numbers: str = "unsigned"
+    """What kind its samples are. The others are signed, floating-point and complex."""
+    only_opencv: bool = False
+    """Pillow cannot open it."""
 
     @property
     def channels(self) -> int:
         """How many Caffe finds when it decodes the file as it is."""
         if self.mode in ("1", "L", "I", "I;16", "I;16B", "F"):
             return 1
-        return 4 if self.mode in ("LA", "PA", "RGBA") else 3
+        return 4 if self.mode in _WITH_ALPHA else 3
 
 
 def read_header(data: bytes) -> Header:
     if not data:
         raise BadImageError("the file is empty")
     header = _jpeg_header(data) if data.startswith(b"\xff\xd8") else None
-    if header is None:
-        with open_with_pillow(data) as image:
-            kind = "JPEG" if image.format == "MPO" else image.format or ""
-            mode = "PA" if image.mode == "P" and "transparency" in image.info else image.mode
-            header = Header(kind, image.size, mode, jpeg_orientation(data) if kind == "JPEG" else 1)
+    if kind := extra_codecs.kind_of(data):
+        size, mode = extra_codecs.layout(data, kind)
+        header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA)
+    elif header is None:
+        try:
+            header = _pillow_header(data)
+        except BadImageError:
+            header = _opencv_header(data)
+            if header is None or min(header.size) < 1:
+                raise
     check_pixels(header.size)
     return header
+
+
+def _pillow_header(data: bytes) -> Header:
+    with open_with_pillow(data) as image:
+        kind = "JPEG" if image.format == "MPO" else image.format or ""
+        has_key = "transparency" in image.info
+        mode = "PA" if image.mode == "P" and has_key else image.mode
+        header = Header(kind, image.size, mode, transparent=has_key or mode in _WITH_ALPHA)
+        if kind == "AVIF":
+            return header._replace(orientation=_orientation(image) or 1)
+    if kind == "JPEG":
+        return header._replace(orientation=jpeg_orientation(data))
+    if kind == "PNG":
+        return header._replace(bits=16 if data[png.BITS_AT] == 16 else 8)
+    if kind == "TIFF" and (page := tiff.first_page(data)):
+        return header._replace(bits=max(8, page.bits), numbers=page.numbers)
+    if mode == "F":
+        return header._replace(bits=32, numbers="floating-point")
+    if (ppm := _PPM_MAXIMUM.match(data)) and int(ppm[1]) > 255:
+        return header._replace(bits=16)
+    return header
+
+
+def _opencv_header(data: bytes) -> Header | None:
+    """Of the files that Caffe converts and Pillow does not open."""
+    if data.startswith(tiff.SIGNATURES) and (page := tiff.first_page(data)):
+        if not page.is_whole:
+            raise BadImageError("the TIFF is truncated")
+        if page.rare_compression:  # OpenCV would give black.
+            raise BadImageError(signatures.unsupported(str(page)))
+        mode, bits = "L" if page.channels == 1 else "RGB", max(8, page.bits)
+        return Header("TIFF", page.size, mode, bits=bits, numbers=page.numbers, only_opencv=True)
+    if data.startswith(b"BM") and data[14:18] in (b"(\0\0\0", b"l\0\0\0", b"|\0\0\0"):
+        width, height = struct.unpack_from("<ii", data[:26].ljust(26, b"\0"), 18)
+        return Header("BMP", (width, abs(height)), "RGB", only_opencv=True)
+    if data.startswith(b"Y\xa6j\x95") and len(data) > 12:
+        return Header("Sun raster", struct.unpack_from(">II", data, 4), "RGB", only_opencv=True)
+    if radiance := _RADIANCE.match(data):
+        size = int(radiance[2]), int(radiance[1])
+        return Header("Radiance HDR", size, "RGB", numbers="floating-point", only_opencv=True)
+    fields = {name: int(value) for name, value in _PAM.findall(data[:4096].partition(b"ENDHDR")[0])}
+    if data.startswith(b"P7") and len(fields) == 4 and 1 <= fields[b"DEPTH"] <= 4:
+        size, mode = (
+            (fields[b"WIDTH"], fields[b"HEIGHT"]),
+            ("L", "LA", "RGB", "RGBA")[fields[b"DEPTH"] - 1],
+        )
+        bits = 16 if fields[b"MAXVAL"] > 255 else 8
+        return Header("PAM", size, mode, 1, mode in _WITH_ALPHA, bits, only_opencv=True)
+    return None
 
 
 @contextmanager
@@ -71,6 +140,8 @@ def _open(data: bytes) -> "Image":
     from PIL import Image, UnidentifiedImageError
 
     Image.init()
+    if data.startswith(png.SIGNATURE):
+        data = png.without_metadata(data)
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _PILLOW_FORMATS if f in Image.OPEN])
     except MemoryError:
@@ -83,9 +154,16 @@ def _open(data: bytes) -> "Image":
             raise BadImageError(
                 f"the image is truncated or damaged in its header: {error}"
             ) from None
-    if data.startswith((b"\xff\xd8", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")):
-        raise BadImageError("the image is truncated or damaged in its header")
-    raise BadImageError(f"it is not an image: it begins with {data[:16]!r}")
+    raise BadImageError(_why_rare_jpeg(data) or signatures.why_unreadable(data))
+
+
+def _why_rare_jpeg(data: bytes) -> str | None:
+    for marker, start, _ in jpeg_segments(data) if data.startswith(b"\xff\xd8") else ():
+        if marker == 0xF7:
+            return signatures.unsupported("a JPEG-LS image")
+        if marker in _FRAMES and data[start : start + 1] in (b"\x0c", b"\x10"):
+            return signatures.unsupported(f"a JPEG with {data[start]}-bit samples")
+    return None
 
 
 def jpeg_segments(data: bytes) -> Segments:
@@ -116,13 +194,13 @@ def jpeg_orientation(jpeg: bytes) -> int:
     """Read by hand, as Pillow's EXIF parser would add a tenth to a small photo's decoding."""
     for marker, start, end in jpeg_segments(jpeg):
         if marker == 0xE1 and jpeg.startswith(b"Exif\0\0", start):
-            tiff = memoryview(jpeg)[start + 6 : end]
-            order = "<" if bytes(tiff[:2]) == b"II" else ">"
+            exif = memoryview(jpeg)[start + 6 : end]
+            order = "<" if bytes(exif[:2]) == b"II" else ">"
             try:
-                (table,) = struct.unpack_from(order + "I", tiff, 4)
-                (tags,) = struct.unpack_from(order + "H", tiff, table)
+                (table,) = struct.unpack_from(order + "I", exif, 4)
+                (tags,) = struct.unpack_from(order + "H", exif, table)
                 for at in range(table + 2, table + 2 + 12 * tags, 12):
-                    tag, value = struct.unpack_from(order + "H6xH", tiff, at)
+                    tag, value = struct.unpack_from(order + "H6xH", exif, at)
                     if tag == _ORIENTATION_TAG:
                         return int(value) if 1 <= value <= 8 else 1
             except struct.error:
@@ -133,23 +211,28 @@ def jpeg_orientation(jpeg: bytes) -> int:
 
 def with_orientation(data: bytes, header: Header) -> Header:
     """Outside JPEG, OpenCV applies the orientation as it decodes, but does not tell of it."""
-    if header.kind not in ("TIFF", "WEBP") and not (header.kind == "PNG" and b"eXIf" in data):
+    may_turn = header.kind in ("TIFF", "WEBP") or (header.kind == "PNG" and b"eXIf" in data)
+    if not may_turn or header.only_opencv or header.orientation > 1:
         return header
-    from PIL import Image
-
     with open_with_pillow(data) as image:
-        try:
-            exif = image.getexif()  # For a PNG, this also finds EXIF that follows the pixels.
-            if header.kind != "TIFF":  # Pillow adds what XMP says, and OpenCV does not.
-                exif = Image.Exif()
-                exif.load(image.info.get("exif", b""))
-            orientation = exif.get(_ORIENTATION_TAG)
-        except MemoryError:
-            raise
-        except Exception:  # Broken EXIF does not spoil the pixels, and decoding judges those.
+        if not (orientation := _orientation(image)):
             return header
-    if not isinstance(orientation, int) or not 1 <= orientation <= 8:
-        return header
     # Pillow gives a TIFF's size as it is once upright.
     size = upright_size(header.size, orientation) if header.kind == "TIFF" else header.size
     return header._replace(size=size, orientation=orientation)
+
+
+def _orientation(image: "Image") -> int | None:
+    from PIL.Image import Exif
+
+    try:
+        exif = image.getexif()  # For a PNG, this also finds EXIF that follows the pixels.
+        if image.format != "TIFF":  # Pillow adds what XMP says, and OpenCV does not.
+            exif = Exif()
+            exif.load(image.info.get("exif", b""))
+        orientation = exif.get(_ORIENTATION_TAG)
+    except MemoryError:
+        raise
+    except Exception:  # Broken EXIF does not spoil the pixels, and decoding judges those.
+        return None
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else None

@@ -1,15 +1,26 @@
 """Decoding on the CPU, to the pixels that `cv2.imread` gives. Half an image is never accepted."""
 
-from typing import cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
 
 import cv2
 import numpy as np
 import simplejpeg
 
-from convert.decode import memory
-from convert.decode.header import Header, Segments, jpeg_segments, open_with_pillow
+from convert.decode import extra_codecs, memory, png, signatures, tiff
+from convert.decode.header import (
+    Header,
+    Segments,
+    jpeg_segments,
+    open_with_pillow,
+    with_orientation,
+)
 from convert.errors import BadImageError
 from convert.picture import Pixels
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _END = b"\xff\xd9"
 _FILLER = b"\xaa\x55" * 64
@@ -17,14 +28,47 @@ _UNWRITTEN = bytes(64)  # How a download ends that stopped inside space set asid
 _HARMLESS = ("extraneous bytes", "JFIF revision", "SOS parameters", "Adobe color", "ICC marker")
 _CORRUPT = ("Corrupt JPEG data", "Inconsistent progression")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_FROM_SAMPLES = (*extra_codecs.KINDS, "PAM")
+_TO_BGRA = {1: [0, 0, 0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}
 
 
 def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixels:
     """The upright image. A JPEG is `reduction` times smaller, which its decoder does cheaply."""
+    if header.kind in _FROM_SAMPLES:
+        return from_bgr(_from_samples(data, header), gray)
     pixels = _turbo(data, header, gray, reduction) if header.kind == "JPEG" else None
     if pixels is None:
         return with_channel_axis(_other(data, header, gray))
     return upright(pixels, header)
+
+
+def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
+    """B, G, R and alpha of the upright image, and whether the colours are those of `decode`."""
+    if header.kind in _FROM_SAMPLES:
+        return _from_samples(data, header), True
+    header = with_orientation(data, header)
+    if header.kind in ("PNG", "WEBP") and header.orientation == 1:
+        found = _opencv(data, header, cv2.IMREAD_UNCHANGED)
+        if found is not None and found.shape[2:] == (4,):
+            return _high_bytes(found), header.bits == 8
+    with _loaded(data, header) as image:
+        if image.mode.startswith("I;16"):
+            levels = np.asarray(image)
+            alpha = (levels != image.info["transparency"]).astype(np.uint8) * 255
+            bgra = np.dstack([*[_high_bytes(levels)] * 3, alpha])
+        else:
+            bgra = cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
+    # Pillow turns a TIFF as it loads it.
+    return bgra if header.kind == "TIFF" else upright(bgra, header), False
+
+
+def from_bgr(pixels: Pixels, gray: bool) -> Pixels:
+    """Without alpha, if they have any."""
+    if not gray and pixels.shape[2] == 3:
+        return pixels
+    return with_channel_axis(
+        cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY if gray else cv2.COLOR_BGRA2BGR)
+    )
 
 
 def upright(pixels: Pixels, header: Header) -> Pixels:
@@ -135,32 +179,94 @@ def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
     PNG with gamma, and on alpha. But OpenCV fills in a damaged TIFF or JPEG, reads fewer
     variants and gives no reasons, so Pillow checks those, stands in, and explains.
     """
+    flags = cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR
+    if header.bits > 16:
+        _check_levels(data, header)
+    if header.only_opencv:
+        return _by_opencv_alone(data, header, flags)
     checked = _pillow(data, header) if header.kind in ("TIFF", "JPEG") else None
-    if (
-        pixels := _opencv(data, header, cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
-    ) is not None:
-        return pixels
+    if header.kind == "AVIF":  # OpenCV does not see its own kind of rotation.
+        flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = _opencv(data, header, flags)
+    if pixels is None and header.kind == "PNG":  # OpenCV has a limit on a chunk's size.
+        pixels = _opencv(png.without_metadata(data), header, flags)
+    if pixels is not None:
+        return upright(with_channel_axis(pixels), header) if header.kind == "AVIF" else pixels
     if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
         raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
     rgb = _pillow(data, header) if checked is None else checked
     return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
 
 
-def _pillow(data: bytes, header: Header) -> Pixels:
-    from PIL import Image, ImageOps
+def _check_levels(data: bytes, header: Header) -> None:
+    """Samples of 32 bits or more are taken only where they look like levels from 0 to 255."""
+    span = ""
+    if not header.only_opencv:
+        with _loaded(data, header) as image:
+            samples = np.asarray(image)
+        if header.numbers == "unsigned":
+            samples = samples.view(np.uint32)  # Pillow reads them as signed.
+        low, high = samples.min(), samples.max()
+        are_shares = header.numbers == "floating-point" and 0 < high <= 1
+        if low >= 0 and high <= 255 and not are_shares:
+            return
+        span = f" from {low:g} to {high:g}"
+    raise BadImageError(
+        f"it has {header.bits}-bit {header.numbers} samples{span}, and nothing says which values "
+        "are black and white. Scale it to 8 or 16 bits"
+    )
 
+
+def _by_opencv_alone(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike":
+    if (pixels := _opencv(data, header, flags)) is not None:
+        return pixels
+    raise BadImageError(_why_rare(data, header) or f"the {header.kind} is truncated or damaged")
+
+
+def _why_rare(data: bytes, header: Header) -> str | None:
+    """The reason, if a file that did not decode is of a variant that no decoder here takes."""
+    if header.kind == "PNG" and data.startswith(b"CgBI", 12):
+        return signatures.unsupported("Apple's variant of PNG (CgBI)")
+    page = tiff.first_page(data) if header.kind == "TIFF" else None
+    return signatures.unsupported(str(page)) if page and page.is_whole and page.is_rare else None
+
+
+def _from_samples(data: bytes, header: Header) -> Pixels:
+    """B, G, R, and alpha if it has any. OpenCV leaves a PAM's channels in the file's order."""
+    if header.kind == "PAM":
+        samples = _high_bytes(_by_opencv_alone(data, header, cv2.IMREAD_UNCHANGED))
+    else:
+        samples = extra_codecs.samples(data, header.kind, header.size)
+    planes = cv2.split(samples)
+    return with_channel_axis(cv2.merge([planes[at] for at in _TO_BGRA[len(planes)]]))
+
+
+def _high_bytes(samples: "cv2.typing.MatLike") -> Pixels:
+    return cast(Pixels, samples if samples.itemsize == 1 else (samples // 256).astype(np.uint8))
+
+
+def _pillow(data: bytes, header: Header) -> Pixels:
+    from PIL import ImageOps
+
+    with _loaded(data, header) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
+            return np.dstack([_high_bytes(np.asarray(image))] * 3)
+        return np.asarray(image.convert("RGB"))
+
+
+@contextmanager
+def _loaded(data: bytes, header: Header) -> Iterator["Image"]:
     with open_with_pillow(data) as image:
         try:
             if header.kind == "PNG":  # Decoding alone would not look at the checksums.
                 with open_with_pillow(data) as copy:
                     copy.verify()
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
-                high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
-                return np.asarray(Image.fromarray(high_bytes).convert("RGB"))
-            return np.asarray(image.convert("RGB"))
+            image.load()
+            yield image
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise all kinds on damaged input.
             memory.check_room(header.size)
-            raise BadImageError(f"the {header.kind} is truncated or damaged: {error}") from None
+            damaged = f"the {header.kind} is truncated or damaged: {error}"
+            raise BadImageError(_why_rare(data, header) or damaged) from None

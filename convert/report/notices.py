@@ -6,6 +6,7 @@ add up over machines, and they are told once, at the end.
 
 from collections import Counter
 
+from convert import text
 from convert.entries import Entries
 from convert.errors import log
 from convert.job import Job
@@ -16,6 +17,33 @@ _BOX_FATES = {
     "dropped": "had no area inside the image or its crop, and were dropped",
     "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
     "misframed": "come with an image size that is not the image's, and were left as they are",
+}
+# What was done to the images, and then what the user can do.
+_IMAGE_NOTICES = {
+    "images_transparent": (
+        "transparency was dropped from {images}",
+        "The colours under it show, so a drawing may come out blank. "
+        "To choose what shows, add --background white or another colour.",
+    ),
+    "images_dark": (
+        "the 16-bit samples of {images} came out nearly black",
+        "Only the high 8 bits are kept, and all values are below 4,096. "
+        "Scale such images to the full range first.",
+    ),
+    "images_unscaled": (
+        "the signed, 32-bit or floating-point samples of {images} were not scaled to their range",
+        "Look at the records, and if they are wrong, save such images with 8 or 16 unsigned bits.",
+    ),
+    "images_sideways": (
+        "the EXIF rotation of {images} was not applied",
+        "--encoded stores files untouched, so they may be read sideways or upside down. "
+        "To store them upright, add --quality 95, which encodes all images again.",
+    ),
+    "images_with_turned_boxes": (
+        "the boxes of {images} with an EXIF rotation were turned with the pixels",
+        "That is right if they were drawn on the pixels as the file stores them. "
+        "If they were drawn on the photo as a viewer shows it, add --box-frame upright.",
+    ),
 }
 
 
@@ -32,3 +60,7 @@ def warn(job: Job, entries: Entries, total: RecordStats) -> None:
     for fate, count in box_counts(total).items():
         if count:
             log.warning(f"{entries.origin}: boxes that {_BOX_FATES[fate]}: {count:,}.")
+    for what, (fact, advice) in _IMAGE_NOTICES.items():
+        if count := total.counts[what]:
+            example = f" ({'such as ' * (count > 1)}{total.examples.get(what)})"
+            log.warning(f"{fact.format(images=text.count(count, 'image') + example)}. {advice}")

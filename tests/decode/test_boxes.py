@@ -71,6 +71,7 @@ def check(data, annotation, **options):
 def test_boxes_follow_every_turn_and_fit(orientation, options):
     counts = check(drawing("JPEG", orientation), Annotation(tuple(DRAWN.values()), SIZE), **options)
     cropped = {"boxes_clipped": 1, "boxes_dropped": 1}
+    assert counts.pop("images_with_turned_boxes", 0) == (orientation > 1)
     assert counts == (cropped if options.get("fit") == "crop" else {})
 
 
@@ -86,9 +87,9 @@ def test_boxes_drawn_on_the_upright_image_are_not_turned(orientation):
     data = drawing("JPEG", orientation)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     rects = found_in(np.asarray(upright)[..., ::-1])
-    check(data, Annotation(rects, None), box_frame="upright", resize=100, fit="pad")
+    assert not check(data, Annotation(rects, None), box_frame="upright", resize=100, fit="pad")
     if orientation >= 5:  # Its size shows on which of the two they were drawn.
-        check(data, Annotation(rects, upright.size), resize=100, fit="pad")
+        assert not check(data, Annotation(rects, upright.size), resize=100, fit="pad")
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6])
@@ -102,7 +103,8 @@ def test_boxes_from_0_to_1_are_shares_of_the_upright_image(orientation):
 
 def test_boxes_of_a_larger_copy_are_scaled_and_reported():
     rects = tuple(Rect(name, *(3 * side for side in rect[1:])) for name, rect in DRAWN.items())
-    assert check(drawing("PNG", 6), Annotation(rects, (960, 600))) == {"boxes_rescaled": 3}
+    counts = check(drawing("PNG", 6), Annotation(rects, (960, 600)))
+    assert counts == {"boxes_rescaled": 3, "images_with_turned_boxes": 1}
 
 
 def test_a_size_of_other_proportions_is_reported_and_not_believed():
