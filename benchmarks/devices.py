@@ -44,6 +44,28 @@ def run(bench: Bench) -> None:
         unchecked = rates[f"{device}, --nocheck-jpegs"] / rates[f"bare DALI on {device}"]
         bench.target(f"{device} with --nocheck-jpegs, of the same", unchecked, 0.85, "%")
         bench.target(f"{device} with 1% that DALI cannot decode, of its own rate", kept, 0.7, "%")
+    _nothing_for_dali(bench, devices[-1])
+
+
+def _nothing_for_dali(bench: Bench, device: str) -> None:
+    photos, root = bench.image_set(), bench.folder / "pngs"
+    root.mkdir()
+    for number, path in enumerate(some := bench.photos[:100]):
+        with Image.open(path) as image:
+            image.convert("RGB").save(root / f"{number}.png", compress_level=1)
+    pngs = ImageSet(root, bench.folder / "pngs.txt", max(1, bench.count // 10))
+    pngs.list_file.write_text("".join(f"{n % len(some)}.png 0\n" for n in range(pngs.images)))
+    for title, images, flag in (
+        ("PNGs", pngs, "--resize=256"),
+        ("Kept files", photos, "--encoded"),
+    ):
+        words = flag, *images.paths, bench.out
+        contenders = {
+            name: Contender((*CONVERT, "imageset", f"--device={name}", *words), images.images)
+            for name in (device, "cpu")
+        }
+        ours, cpu = bench.race(title, contenders, [images.root]).values()
+        bench.target(f"{title} on {device}, of the CPU path", ours / cpu, 0.95, "%")
 
 
 def _with_gifs(bench: Bench, photos: ImageSet) -> ImageSet:

@@ -1,13 +1,17 @@
-"""bare_dali.py DEVICE THREADS ROOT LIST: DALI makes the records' pixels, and nothing is kept."""
+"""bare_dali.py DEVICE THREADS ROOT LIST [SECONDS]: DALI makes the pixels, and nothing is kept.
+
+With SECONDS, it goes round the list for so long once it has started, and prints its rate.
+"""
 
 import importlib
 import sys
+import time
 from typing import Any
 
 _BATCH = 64
 
 
-def main(device: str, threads: str, root: str, list_file: str) -> None:
+def main(device: str, threads: str, root: str, list_file: str, seconds: str = "") -> None:
     dali: Any = importlib.import_module("nvidia.dali")
     on_gpu = device == "gpu"
     pipeline = dali.Pipeline(_BATCH, int(threads), 0 if on_gpu else None)
@@ -23,8 +27,19 @@ def main(device: str, threads: str, root: str, list_file: str) -> None:
         )
         pipeline.set_outputs(dali.fn.crop_mirror_normalize(images, dtype=dali.types.UINT8))
     pipeline.build()
+    if seconds:
+        print(_rate(pipeline, float(seconds)))
+        return
     for _ in range(0, pipeline.epoch_size("files"), _BATCH):
         pipeline.run()
+
+
+def _rate(pipeline: Any, seconds: float) -> float:
+    pipeline.run()
+    started, images = time.perf_counter(), 0
+    while (spent := time.perf_counter() - started) < seconds:
+        images += len(pipeline.run()[0])
+    return images / spent
 
 
 if __name__ == "__main__":

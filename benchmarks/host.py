@@ -1,0 +1,31 @@
+"""What the GPU path costs the host, with DALI's `run()` replaced. It is no figure for a GPU."""
+
+import statistics
+import subprocess
+import sys
+
+from benchmarks.harness import PEERS, Bench
+
+_ONE_THREAD = "env", "OPENBLAS_NUM_THREADS=1", sys.executable  # So that the workers are forked.
+
+
+def run(bench: Bench) -> None:
+    if bench.baseline is None:
+        sys.exit("This suite needs --baseline: a checkout of 050e7b5.")
+    release, images = bench.cpu_time(bench.baseline)[1], bench.image_set()
+    print(
+        "\nThe host's own cost of the GPU path, with a stand-in for DALI's run(). No GPU is used."
+    )
+    print("\n| Path | CPU microseconds an image, all processes |\n|---|---|")
+    print(f"| The baseline's CPU path | {release:,.0f} |")
+    for name, check, wanted in (("with the check", "1", 0.30), ("--nocheck-jpegs", "", 0.12)):
+        runs = []
+        for _ in range(bench.repeats):
+            bench.prepare([images.root])
+            command = *_ONE_THREAD, PEERS / "ready_pixels.py", *images.paths, bench.out, check
+            runs.append(float(subprocess.check_output(command)) * 1e6 / images.images)
+        cost = statistics.median(runs)
+        print(f"| Host alone, {name}, without DALI's start | {cost:,.0f} |")
+        title = f"The host's cost {name}, of the baseline's CPU path"
+        bench.target(title, cost / release, wanted, "%", at_most=True)
+    bench.clear()
