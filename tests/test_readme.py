@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TOP, cli, records
+from support import TOP, cli, manifest
 
 README = (TOP / "README.md").read_text()
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
@@ -15,15 +15,17 @@ PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
 
 def test_the_examples_run(tmp_path):
     """All but the commands that set up or run these tests, which `.ci/run` itself goes through."""
-    shutil.copytree(TOP / "pipelines/example", tmp_path / "pipelines/example")
-    script = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL))
+    shutil.copytree(TOP / "pipelines/example", (checkout := tmp_path / "top") / "pipelines/example")
+    readme, before = README.replace("/tmp/", f"{tmp_path}/"), set(checkout.rglob("*"))
+    script = "".join(re.findall(r"```sh\n(.*?)```", readme, re.DOTALL))
     script = re.sub(r"(?m)^(tools/run pytest|pip install).*|^tools/run ", "", script)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    cli("-ec", script, program=["sh"], cwd=tmp_path, env=os.environ | {"PATH": path})
-    assert len(records(tmp_path / "example_lmdb")) == 18
-    (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    printed = cli("-c", code, program=[sys.executable], cwd=tmp_path).stdout
+    cli("-ec", script, program=["sh"], cwd=checkout, env=os.environ | {"PATH": path})
+    assert manifest(tmp_path / "shapes")["written"] == 18
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    printed = cli("-c", code, program=[sys.executable], cwd=checkout).stdout
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+    assert set(checkout.rglob("*")) == before
 
 
 def test_the_readme_lists_every_page():

@@ -70,6 +70,9 @@ def export_dataset(
         )
         LocalFolder(workspace, overwrite=False).publish()
         commands = _write_lists(records, entries, changed, kinds, folder)
+    with contextlib.suppress(ConvertError):
+        if cells := ", ".join(map(text.show, records.labels(0).cells)):
+            log.warning(f"the lists have only names and labels, and not the columns {cells}.")
     if kinds["misnamed"]:
         log.warning(
             f"{text.count(kinds['misnamed'], 'file')} kept a name whose extension is not that of "

@@ -52,10 +52,20 @@ def _close_neighbours(
     """Each pair as one number, by which it is easy to sort."""
     words, pairs = np.ascontiguousarray(fingerprints.take(run, axis=0).T), []
     for step in range(1, _NEIGHBOURS + 1):
-        differing = np.bitwise_count(words[:, step:] ^ words[:, :-step]).sum(0, np.uint16)
+        differing = _bits_set(words[:, step:] ^ words[:, :-step])
         close = np.flatnonzero(differing <= _MOST_DIFFERING_BITS)
         pairs.append(np.stack([run[close], run[close + step]], axis=1))
     return np.sort(np.concatenate(pairs)).view(np.uint64).ravel()
+
+
+def _bits_set(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """In each column. NumPy has this only from version 2 on."""
+    ones = np.uint64(0x0101010101010101)
+    words -= words >> np.uint64(1) & ones * np.uint64(0x55)
+    words = (words & ones * np.uint64(0x33)) + (words >> np.uint64(2) & ones * np.uint64(0x33))
+    in_each_byte = (words + (words >> np.uint64(4))) & ones * np.uint64(0x0F)
+    counts: NDArray[np.uint64] = (in_each_byte * ones >> np.uint64(56)).sum(0)
+    return counts
 
 
 def components(count: int, pairs: Pairs) -> Numbers:
