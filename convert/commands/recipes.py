@@ -121,7 +121,7 @@ class _Reader:
             top = tomllib.loads(self._content)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{self._origin}: this is not valid TOML: {error}.") from None
-        if (version := top.get("format_version", _VERSION)) != _VERSION:
+        if (version := top.get("format_version", _VERSION)) not in (_VERSION, str(_VERSION)):
             raise self._wrong(
                 "format_version", f"is {version!r}, and this convert reads version {_VERSION}."
             )

@@ -87,7 +87,7 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
     values = both.astype(np.float64) if rules.multi_label else None
     return dataclasses.replace(
-        entries, values=values, classes=classes.names if classes else None
+        entries, values=values, classes=classes.names if classes else None, unit="record"
     ), root
 
 

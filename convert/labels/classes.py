@@ -36,7 +36,8 @@ class Classes:
 
     def __init__(self, names: Iterable[str], origin: str) -> None:
         self.names, self.origin = tuple(names), origin
-        self._numbers = {_key(name): number for number, name in enumerate(self.names)}
+        self._numbers = {name: number for number, name in enumerate(_tops(self.names))}
+        self._numbers |= {_key(name): number for number, name in enumerate(self.names)}
         self._numbers |= {name: number for number, name in enumerate(self.names)}
         self.numerals = sum(bool(INTEGER.fullmatch(name.encode())) for name in self.names)
         """How many of the names could be taken for numbers."""
@@ -64,6 +65,38 @@ class Classes:
         return number
 
 
+class _NumberedFromOne(Classes):
+    """From a table whose numbers begin at 1. A label that is a number is one of those."""
+
+    def __init__(self, names: Iterable[str], origin: str) -> None:
+        super().__init__(names, origin)
+        self._numbers = {str(at + 1): at for at in range(len(self.names))} | self._numbers
+        self.numerals = len(self.names)
+
+
+class _PerhapsNumbered(Classes):
+    """In the lines `1 star` and `1 001.Wren`, only the labels tell if 1 is part of the name."""
+
+    def __init__(self, lines: Iterable[str], without_numbers: Iterable[str], origin: str) -> None:
+        super().__init__(lines, origin)
+        self._short = Classes(without_numbers, origin)
+
+    def find(self, name: str) -> int | None:
+        if self.names != self._short.names and (number := super().find(name)) is not None:
+            return number
+        if (number := self._short.find(name)) is not None:
+            self.names = self._short.names
+        return number
+
+
+def _tops(names: tuple[str, ...]) -> list[str]:
+    """Where all are folders such as ant/images, as in Tiny ImageNet, a list says ant."""
+    parts = [name.rpartition("/") for name in names]
+    return (
+        [top for top, _, _ in parts if top] if len({(s, end) for _, s, end in parts}) == 1 else []
+    )
+
+
 def sorted_classes(names: Iterable[str], origin: str) -> Classes:
     ordered = sorted(set(names))
     by_letters: dict[str, str] = {}
@@ -88,6 +121,12 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
         return Classes(_from_json(file, origin), origin)
     lines = _lines(file, origin)
     if numbered := _table(list(lines.values())):
+        if sorted(numbered) == list(range(1, len(numbered) + 1)):
+            log.warning(
+                f"{origin} numbers its classes from 1. Labels begin at 0, so each class gets its "
+                f"number less one: '{text.show(numbered[1])}' gets 0."
+            )
+            return _NumberedFromOne((numbered[number] for number in sorted(numbered)), origin)
         if sorted(numbered) != list(range(len(numbered))):
             gap = next(number for number in range(len(numbered)) if number not in numbered)
             raise ConvertError(
@@ -100,13 +139,17 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
     if 0 in numbered:
         return Classes((numbered[number] for number in range(len(numbered))), origin)
     line, first = next(iter(lines.items()))
+    names = _in_line_order(lines, origin)
     if numbered or _TITLE.fullmatch(first):
-        advice = "number the classes from 0" if numbered else "remove the line if it is a header"
+        advice = "If it is a header, remove the line."
+        if numbered:
+            advice = "Its number is dropped if the labels are written without it."
         log.warning(
-            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. "
-            f"If it is not, {advice}."
+            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. {advice}"
         )
-    return Classes(_in_line_order(lines, origin), origin)
+    if len(numbered) == len(names):
+        return _PerhapsNumbered(names, numbered.values(), origin)
+    return Classes(names, origin)
 
 
 def _from_json(file: BinaryIO, origin: str) -> list[str]:

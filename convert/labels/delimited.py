@@ -6,9 +6,11 @@ import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from convert.column import ColumnBuilder
 from convert.entries import IMAGE_SUFFIX
@@ -23,7 +25,7 @@ _MOST_ABOVE = 12
 _CHUNK_ROWS = 512  # With more lists alive at once, the garbage collector would keep waking.
 _NAME_TITLE = re.compile(r"(image|img|photo|picture)?(file)?(name|path|id)?s?")
 _IMAGE_THEN_MORE = re.compile(rb"\w" + IMAGE_SUFFIX + rb"[\s,;]", re.IGNORECASE)
-_TOTALS = re.compile(rb"\0(?:total|grand total|sum):*\0")
+_TOTALS = re.compile(rb"\0[TtGgSs](?i:otal|rand total|um):*\0")
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,42 @@ class Delimited(Table):
             builder.add_text(cell)
 
     def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
-        reader, line = _reader(decoded_lines(self.blocks), self.separator), 1
-        width, image = self.width, self.name_column or 0
+        blocks, first = iter(self.blocks), self.sample[0][0]
+        for line, block in blocks:
+            if line < first:
+                line, block = first, block.split(b"\n", first - line)[-1]
+            if b'"' in block:  # A quoted cell may go on in the next block.
+                yield from self._parsed(chain([(line, block)], blocks), line, columns)
+            elif (chunk := self._split(block, line, columns)) and self._is_all_data(chunk):
+                yield chunk
+            else:
+                yield from self._parsed([(line, block)], line, columns)
+
+    def _needed(self, columns: Collection[int] | None) -> list[int]:
+        return sorted({0, self.name_column or 0, *(columns or range(self.width))})
+
+    def _split(self, block: bytes, line: int, columns: Collection[int] | None) -> Chunk | None:
+        """A block without quotes, if all its rows have the table's width."""
+        data, separator, width = np.frombuffer(block, np.uint8), self.separator.encode(), self.width
+        ends = np.flatnonzero((data == ord(separator)) | (data == ord("\n")))
+        last = np.flatnonzero(data[ends] == ord("\n"))
+        if separator == b" " or (np.diff(last, prepend=-1) != width).any():
+            return None
+        cells = block[:-1].replace(b"\n", separator).split(separator)
+        found = {at: cells[at::width] for at in self._needed(columns)}
+        edges = data[np.concatenate(([0], ends - 1, ends[:-1] + 1))]
+        if (((edges <= ord(" ")) & (edges != ord("\n"))) | (edges > 127)).any():
+            for at, own in found.items():
+                found[at] = _stripped(
+                    b"\0".join(own).decode("utf-8", "surrogateescape").split("\0")
+                )
+        return Chunk(range(line, line + len(last)), found)
+
+    def _parsed(
+        self, blocks: Iterable[tuple[int, bytes]], first: int, columns: Collection[int] | None
+    ) -> Iterator[Chunk]:
+        reader, line = _reader(decoded_lines(blocks), self.separator), first
+        width, needed = self.width, self._needed(columns)
         while True:
             rows: list[list[str]] = []
             try:
@@ -63,33 +99,30 @@ class Delimited(Table):
                 raise _open_quote(self.origin, line + sum(map(_lines_in, rows))) from None
             if not rows:
                 return
-            lines, line = range(line, reader.line_num + 1), reader.line_num + 1
+            lines, line = range(line, first + reader.line_num), first + reader.line_num
             chunk = None
             if len(lines) == len(rows) and set(map(len, rows)) == {width}:
-                wanted = {0, image, *(columns or range(width))}
-                chunk = Chunk(lines, {at: _column(rows, at) for at in sorted(wanted)})
-            if not (chunk and self._is_all_data(chunk, image)):
-                chunk = self._row_by_row(_numbered(rows, lines[0], self.origin), columns, image)
+                chunk = Chunk(lines, {at: _stripped(map(itemgetter(at), rows)) for at in needed})
+            if not (chunk and self._is_all_data(chunk)):
+                chunk = self._row_by_row(_numbered(rows, lines[0], self.origin), columns)
             if chunk.lines:
                 yield chunk
 
-    def _is_all_data(self, chunk: Chunk, image: int) -> bool:
+    def _is_all_data(self, chunk: Chunk) -> bool:
         """Whether no row can be a header, a comment, a total or empty."""
-        names = chunk.columns[image]
-        return (
-            chunk.lines[0] >= self.sample[0][0]
-            and all(names)
-            and not (self.header and self.header[image] in names)
-            and b"\0#" not in b"\0".join([b"", *chunk.columns[0]])
-            and not _TOTALS.search(b"\0".join([b"", *names, b""]).lower())
+        image = self.name_column or 0
+        names, starts = (b"\0".join(chunk.columns[at]).join((b"\0", b"\0")) for at in (image, 0))
+        return not (
+            not all(chunk.columns[image])
+            or (self.header and self.header[image] in chunk.columns[image])
+            or (b"#" in starts and b"\0#" in starts)
+            or _TOTALS.search(names)
         )
 
-    def _row_by_row(
-        self, rows: Iterable[Numbered], columns: Collection[int] | None, image: int
-    ) -> Chunk:
-        lines, kept, width = [], [], self.width
+    def _row_by_row(self, rows: Iterable[Numbered], columns: Collection[int] | None) -> Chunk:
+        lines, kept, width, image = [], [], self.width, self.name_column or 0
         for line, cells in rows:
-            if line < self.sample[0][0] or cells == self.header:
+            if cells == self.header:
                 continue
             if self.header and any(cells[width:]):
                 raise ConvertError(
@@ -126,8 +159,8 @@ def _reader(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _column(rows: list[list[str]], at: int) -> Cells:
-    return raw("\0".join(map(str.strip, map(itemgetter(at), rows)))).split(b"\0")
+def _stripped(cells: Iterable[str]) -> Cells:
+    return raw("\0".join(map(str.strip, cells))).split(b"\0")
 
 
 def _lines_in(row: list[str]) -> int:

@@ -26,7 +26,7 @@ _NO_IMAGE = re.compile(
     rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
 )
-_SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
+SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
 
 
 def is_junk(name: bytes) -> bool:
@@ -34,20 +34,27 @@ def is_junk(name: bytes) -> bool:
     return bool(_JUNK.search(name))
 
 
-def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: bool) -> Entries:
+def class_folders(
+    files: dict[bytes, bytearray], others: list[bytes], origin: str, rules: Rules, packed: bool
+) -> Entries:
     """Where the root is `packed` in an archive, one folder around everything names no class."""
-    files = _by_folder(names, origin)
+    if others:
+        _warn_of(
+            others, origin, "that is not an image" if len(others) == 1 else "that are not images"
+        )
     top = _wrapper(files) if packed else b""
     if len(files) > 1 and (loose := files.pop(top, None)):
-        _warn_of(loose.split(b"\0")[:-1], origin, "in no class's folder")
+        _warn_of(loose.split(b"\0")[:-1], origin, "outside the class folders")
     named = _class_names(files, top, rules.classes)
     labelled = top not in files
     classes = rules.classes or sorted_classes(named.values(), origin)
     numbers = {f: _number(f, named[f], classes, origin) if labelled else 0 for f in files}
-    if len(tops := {f[len(top) :].partition(b"/")[0] for f in files}) > 1 and tops <= _SPLITS:
+    if len(tops := {f[len(top) :].partition(b"/")[0] for f in files}) > 1 and tops <= SPLITS:
         log.warning(
             f"the folders of {origin} look like splits, not classes. Convert each of them alone."
         )
+    if labelled and not rules.classes:
+        _warn_of_numbering(classes, origin)
 
     joined, counts = bytearray(), []
     folders = sorted(files, key=lambda folder: (numbers[folder], folder))
@@ -60,8 +67,26 @@ def class_folders(names: Iterable[bytes], origin: str, rules: Rules, packed: boo
     return dataclasses.replace(
         Entries.pack(origin, joined, labels, places, labelled),
         classes=classes.names if labelled else None,
+        unit="",
         values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
     )
+
+
+def _warn_of_numbering(classes: Classes, origin: str) -> None:
+    names = classes.names
+    if len(names) == 1:
+        log.warning(
+            f"{origin} has images in one folder alone, so all get the class "
+            f"'{text.show(names[0])}'. If a file has their labels, give that as LIST."
+        )
+    elif classes.numerals == len(names):
+        moved = [(name, label) for label, name in enumerate(names) if int(name) != label]
+        if moved:
+            log.warning(
+                f"{origin}: folders are numbered in alphabetical order, so the folder "
+                f"{moved[0][0]} gets the label {moved[0][1]}. For other labels, list the folders' "
+                "names from label 0 on in a file, and give that as --classes."
+            )
 
 
 def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
@@ -74,8 +99,9 @@ def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -
     return {f: spelled[f] if uses[tidy[f]] > 1 or not tidy[f] else tidy[f] for f in spelled}
 
 
-def _by_folder(names: Iterable[bytes], origin: str) -> dict[bytes, bytearray]:
-    """Each folder, with its slash, and its files end to end: there may be millions."""
+def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearray], list[bytes]]:
+    """Each folder, with its slash, and its images end to end, as there may be millions. Then the
+    names of the files that are not images."""
     files: dict[bytes, bytearray] = defaultdict(bytearray)
     others, total = [], 0
     for name in names:
@@ -92,14 +118,12 @@ def _by_folder(names: Iterable[bytes], origin: str) -> dict[bytes, bytearray]:
         raise ConvertError(
             f"{origin} holds no images. Without a LIST, ROOT needs a folder of them for each class."
         )
-    if others:
-        _warn_of(others, origin, "named as no image is")
-    return files
+    return files, others
 
 
 def _warn_of(names: list[bytes] | list[bytearray], origin: str, why: str) -> None:
     example = text.show(bytes(min(names)))
-    log.warning(f"{origin}: left out {text.count(len(names), 'file')} {why}, such as {example}.")
+    log.warning(f"{origin}: ignored {text.count(len(names), 'file')} {why}, such as {example}.")
 
 
 def _wrapper(files: dict[bytes, bytearray]) -> bytes:

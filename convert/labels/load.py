@@ -1,10 +1,9 @@
 """A LIST's content tells which reader it needs."""
 
-import io
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -14,13 +13,13 @@ from convert import catalog, text
 from convert.catalog import FORMATS
 from convert.entries import HAS_IMAGE, MAX_IMAGES, MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.job import PathLike
-from convert.labels import devkit, records, roles, skipped
-from convert.labels.boxes import coco
+from convert.job import Job
+from convert.labels import devkit, folders, records, roles, skipped
+from convert.labels.boxes import coco, yolo
 from convert.labels.boxes.table import check_for_lost_boxes, find_boxes, read_boxes
-from convert.labels.boxes.voc import MAX_XML_BYTES, parse_voc
+from convert.labels.boxes.voc import parse_voc
 from convert.labels.delimited import Layouts
-from convert.labels.folders import is_junk
+from convert.labels.documents import MAX_DOCUMENT_BYTES, may_be_folder, read_documents
 from convert.labels.ids import Ids
 from convert.labels.lines import fields
 from convert.labels.listfile import parse_list, warn_of_heading
@@ -29,29 +28,47 @@ from convert.labels.rules import Rules, no_images, too_long
 from convert.labels.spelling import respell
 from convert.labels.tables import Table, is_number
 from convert.labels.textfile import TextFile, raw
-from convert.storage.archive import Archive
-from convert.storage.folder import Folder
 from convert.storage.locations import open_input
 from convert.storage.root import Exists, FileRoot
 
+_ANNOTATIONS = re.compile(rb"\.(?:xml|txt|names|ya?ml)$", re.IGNORECASE)
 _JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
 _JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
 _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
 
 
-def read_list(
-    location: PathLike, root: FileRoot, rules: Rules, to: str, retry_seconds: float
-) -> Entries:
+def read_list(job: Job, location: str, root: FileRoot, rules: Rules) -> Entries:
+    origin = text.show(location)
     if devkit.is_ground_truth(location):
-        rules.refuse_columns(text.show(location), "ImageNet's list of classes")
+        rules.refuse_columns(origin, "ImageNet's list of classes")
         return devkit.load_ground_truth(location, rules)
-    origin, documents = text.show(location), _xml_files(location, retry_seconds)
-    # For VOC, one likely name after another is tried, so a guess would take the first.
-    exists = root.finder(exact=documents is not None or origin.lower().endswith(".xml"))
-    if documents is not None:
-        return _annotation_folder(documents, origin, exists, rules, to)
+    if yolo.is_description(location):
+        return _yolo_set(job, location, root, rules)
+    if may_be_folder(location, job.retry_seconds):
+        documents = read_documents(location, _ANNOTATIONS.search, job.retry_seconds)
+        if documents or os.path.isdir(location):
+            return checked(_annotation_folder(documents, location, root, rules, job.to))
+    exists = root.finder(exact=origin.lower().endswith(".xml"))
     with open_input(location) as file:
-        return read_entries(file, origin, exists, rules, to, Ids(root))
+        return read_entries(file, origin, exists, rules, job.to, Ids(root))
+
+
+def read_folders(job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules) -> Entries:
+    """Without a LIST."""
+    origin = text.show(job.root)
+    rules.refuse_columns(origin, "a folder of images")
+    files, others = folders.by_folder(names, origin)
+    if yolo.has_layout(files, others):
+        return _yolo_set(job, None, root, rules)
+    return checked(folders.class_folders(files, others, origin, rules, root.is_packed))
+
+
+def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Entries:
+    origin = text.show(listed or job.root)
+    rules.refuse_columns(origin, "a YOLO set")
+    check_boxes_fit(origin, rules, job.to)
+    location = os.fsdecode(job.root)
+    return checked(yolo.from_root(location, root, listed, rules.classes, job.retry_seconds))
 
 
 def read_entries(
@@ -63,45 +80,23 @@ def read_entries(
 
 
 def _annotation_folder(
-    documents: dict[bytes, bytes], origin: str, exists: Exists, rules: Rules, to: str
+    documents: dict[bytes, bytes], location: str, root: FileRoot, rules: Rules, to: str
 ) -> Entries:
-    if not documents:
+    origin, xml = text.show(location), sorted(p for p in documents if p.lower().endswith(b".xml"))
+    if not xml and not yolo.has_boxes(documents):
         raise ConvertError(
-            f"{origin} is a folder, and holds no Pascal VOC XML files. Give a file as "
-            "LIST, or no LIST if ROOT has a folder for each class."
+            f"{origin} is a folder, and holds neither Pascal VOC's XML files nor YOLO's text "
+            "files. Give a file as LIST, or no LIST if ROOT has a folder for each class."
         )
-    rules.refuse_columns(origin, "Pascal VOC")
+    rules.refuse_columns(origin, "a folder of annotations")
     check_boxes_fit(origin, rules, to)
-    named = (
-        (path, f"{origin.rstrip('/')}/{text.show(path)}", documents.pop(path))
-        for path in sorted(documents)
-    )
-    return checked(respell(parse_voc(named, origin, exists, rules.classes), exists))
-
-
-def _xml_files(folder: PathLike, retry_seconds: float) -> dict[bytes, bytes] | None:
-    """The content of each, if LIST is a folder: on a disk, or in an archive."""
-    location, files = os.fsdecode(folder), {}
-    if os.path.isdir(location):
-        for path in filter(_is_xml, Folder(location, retry_seconds).names()):
-            with open_input(whole := os.path.join(location, os.fsdecode(path))) as file:
-                files[path] = TextFile(file, text.show(whole)).whole(MAX_XML_BYTES)
-        return files
-    archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
-    if not archive or not archive.inside:
-        return None
-    with archive.walk() as walk:
-        for member in walk:
-            if (name := archive.relative(member)) and _is_xml(name) and not member.link:
-                origin = f"{text.show(location)}/{text.show(name)}"
-                files[name] = TextFile(io.BytesIO(archive.document(member)), origin).whole(
-                    MAX_XML_BYTES
-                )
-    return files or None
-
-
-def _is_xml(name: bytes) -> bool:
-    return name.lower().endswith(b".xml") and not is_junk(name)
+    if not xml:
+        return yolo.from_labels(documents, location, root, rules.classes)
+    exists = root.finder(
+        exact=True
+    )  # Likely names are tried in turn: a guess would take the first.
+    named = ((p, f"{origin.rstrip('/')}/{text.show(p)}", documents.pop(p)) for p in xml)
+    return respell(parse_voc(named, origin, exists, rules.classes), exists)
 
 
 def checked(entries: Entries) -> Entries:
@@ -134,7 +129,7 @@ class _Reader:
         if _XML.match(start) or ("<" in start and suffix == ".xml"):
             rules.refuse_columns(origin, "Pascal VOC")
             check_boxes_fit(origin, rules, self.to)
-            document = raw(os.path.basename(origin)), origin, content.whole(MAX_XML_BYTES)
+            document = raw(os.path.basename(origin)), origin, content.whole(MAX_DOCUMENT_BYTES)
             return parse_voc([document], origin, self.exists, rules.classes)
         _refuse_long_list(file, origin)
         is_plain = not rules.columns and not rules.tags
@@ -241,8 +236,8 @@ def _has_ids(block: bytes, exists: Exists) -> bool:
 def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
     if not FORMATS[to].boxes:
         raise ConvertError(
-            f"{origin} is read as object annotations, and {to} records have no place for boxes. "
-            f"Use --to {catalog.FOR_BOXES}.{advice}"
+            f"{origin} is read as object annotations, and {FORMATS[to].title} records have no "
+            f"place for boxes. Use --to {catalog.FOR_BOXES}.{advice}"
         )
     if rules.multi_label:
         raise ConvertError(

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from convert import text
+from convert.catalog import FORMATS
 from convert.column import ColumnBuilder
 from convert.errors import ConvertError, explain, require
 from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table
@@ -131,7 +132,8 @@ class _Parquet(_Typed):
 
 
 def parquet_table(file: BinaryIO, origin: str) -> Table:
-    library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", "parquet")
+    extra = next(row.name for row in FORMATS.values() if row.extra == "pyarrow")
+    library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", extra)
     with _reading(origin):
         opened = library.ParquetFile(file, pre_buffer=False)
         keys, first = opened.schema_arrow.names, next(opened.iter_batches(SAMPLE_ROWS), None)

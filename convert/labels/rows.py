@@ -1,7 +1,6 @@
 """From a table's rows to entries with labels, and with the further columns that a job wants."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels import doubts
 from convert.labels.classes import Classes
 from convert.labels.lines import NUMBER, LineError, fields
@@ -33,7 +32,7 @@ class Rows:
                 table.collect(columns[at], builder)
             texts = {at: table.texts(values) for at, values in columns.items()}
             names = texts[roles.image]
-            if not all(names) or re.search(rb"[\n\0]", b"".join(names)):
+            if not all(names) or b"\n" in (joined := b"".join(names)) or b"\0" in joined:
                 bad = (not name or b"\n" in name or b"\0" in name for name in names)
                 line = next(line for line, is_bad in zip(lines, bad, strict=True) if is_bad)
                 raise ConvertError(
@@ -42,12 +41,12 @@ class Rows:
                 )
             yield Chunk(lines, texts)
 
-    def complete(self, entries: Entries, rows: NDArray[np.uint32] | None = None) -> Entries:
-        """`rows` has the row of each entry, if there is not one entry for each."""
+    def complete(self, entries: Entries, owners: NDArray[np.uint32] | None = None) -> Entries:
+        """`owners` has each row's entry, where an entry may have several rows."""
         table, roles = self._table, self._roles
         built: dict[int, Column] = {at: builder.build() for at, builder in self._builders.items()}
-        if rows is not None:
-            built = {at: column.take(rows) for at, column in built.items()}
+        if owners is not None:
+            built = {at: self._of_images(column, at, owners) for at, column in built.items()}
         return dataclasses.replace(
             entries,
             unit=table.unit,
@@ -56,6 +55,15 @@ class Rows:
             groups=built[roles.group[0]] if roles.group else None,
             folds=built[roles.split[0]] if roles.split else None,
         )
+
+    def _of_images(self, column: Column, at: int, owners: NDArray[np.uint32]) -> Column:
+        own = column.take(np.unique(owners, return_index=True)[1].astype(np.uint32))
+        if any(column.text(row) != own.text(owner) for row, owner in enumerate(owners.data)):
+            log.warning(
+                f"{self._table.origin}: the rows of one image differ in the column "
+                f"{self._table.shown([at])}. Each image gets the cell of its first row."
+            )
+        return own
 
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:

@@ -164,12 +164,12 @@ class EntriesBuilder:
     def extend(self, names: list[bytes], labels: list[bytes] | None, lines: Sequence[int]) -> None:
         """Many entries at once, with a single label each or with none."""
         self.add(names[0], labels[:1] if labels else [], lines[0])
-        self._spelled.extend(map(self._spellings.__getitem__, (labels or [])[1:]))
+        self._spelled.fromlist(list(map(self._spellings.__getitem__, (labels or [])[1:])))
         self._append(names[1:], lines[1:])
 
     def _append(self, names: list[bytes], lines: Sequence[int]) -> None:
         self._names += b"\0".join([*names, b""])
-        self._lines.extend(lines)
+        self._lines.fromlist(list(lines))
         if len(self._lines) > MAX_IMAGES:
             raise too_long(self._origin)
 

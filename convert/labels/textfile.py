@@ -35,9 +35,12 @@ class TextFile:
         self.start = first[:4096].decode(errors="replace").lstrip("\ufeff \t\r\n")
 
     def _decode(self, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+        if (encoding := json.detect_encoding(head)) == "utf-8":
+            yield from blocks
+            return
         line = 1
         try:
-            for decoded in codecs.iterdecode(blocks, json.detect_encoding(head), "surrogateescape"):
+            for decoded in codecs.iterdecode(blocks, encoding, "surrogateescape"):
                 yield raw(decoded)
                 line += decoded.count("\n")
         except UnicodeDecodeError as error:

@@ -35,6 +35,8 @@ def collected() -> Iterator[list[str]]:
 
 def before_run(job: Job, entries: Entries) -> None:
     formats.get(job.to).advise(job, entries)
+    if FORMATS[job.to].forgiving and not entries.labelled and not entries.columns:
+        log.warning(f"{entries.origin} has no labels, so the images are stored without any.")
     if FORMATS[job.to].forgiving or entries.values is not None:
         return  # Several labels need not be classes.
     if not entries.labelled:
@@ -44,7 +46,7 @@ def before_run(job: Job, entries: Entries) -> None:
     if classes[0] < 0:
         first = int(np.argmax(entries.labels < 0))
         log.warning(
-            f"{entries.origin}:{entries.lines[first]}: the label {entries.labels[first]} is "
+            f"{entries.where(first)}: the label {entries.labels[first]} is "
             f"negative ({text.count(int(counts[classes < 0].sum()), 'such label')} in all). "
             "A loss layer needs ignore_label for those."
             + (f" The net needs num_output: {int(classes[-1]) + 1}." if classes[-1] >= 0 else "")
@@ -53,7 +55,8 @@ def before_run(job: Job, entries: Entries) -> None:
     if len(used) and used[-1] >= len(used):
         unused = int(np.argmax(used != np.arange(len(used))))
         log.warning(
-            f"the labels have gaps: {len(used):,} are used, up to {used[-1]}, and {unused} is not. "
+            f"the labels have gaps: they go up to {used[-1]}, but only {len(used):,} of them "
+            f"occur. No image has the label {unused}. "
             f"The net needs num_output: {int(used[-1]) + 1}."
         )
 

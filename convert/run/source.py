@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 from convert import text
 from convert.dataset.source import is_dataset, load_dataset, own_classes
 from convert.entries import Entries
-from convert.errors import log
+from convert.errors import UsageError, log
 from convert.formats import manifest
 from convert.job import Job, report_paths
 from convert.labels import cifar
+from convert.labels.boxes.yolo import is_description
 from convert.labels.classes import Classes, read_classes
-from convert.labels.folders import class_folders
-from convert.labels.load import checked, read_list
+from convert.labels.folders import is_junk
+from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
 from convert.output import workspace
 from convert.storage.locations import open_input, open_root
@@ -33,18 +35,21 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin = text.show(job.root)
     if job.list_file is None and is_dataset(job.root):
         rules.refuse_columns(origin, "a dataset", but="--keep")
-        return load_dataset(job, rules.classes)
+        entries, stored = load_dataset(job, rules.classes)
+        return replace(entries, unit="record"), stored
     if job.list_file is None and cifar.is_cifar(job):
         rules.refuse_columns(origin, "CIFAR-100")
         return cifar.load_cifar(job, rules)
+    if job.list_file is None and is_description(os.fsdecode(job.root)):
+        raise UsageError(f"{origin} describes a YOLO set. Give its folder as ROOT, and it as LIST.")
     root = open_root(job.root, job.retry_seconds)
     if job.list_file is not None:
-        return read_list(job.list_file, root, rules, job.to, job.retry_seconds), root
-    rules.refuse_columns(origin, "a folder of images")
-    names = _without_outputs(root.names(_is_our_output), job)
-    entries = class_folders(names, origin, rules, root.is_packed)
+        return read_list(job, os.fsdecode(job.list_file), root, rules), root
+    entries = read_folders(job, _without_outputs(root.names(_is_our_output), job), root, rules)
     cifar.refuse_download(entries)
-    return checked(entries), root
+    if entries.labelled and not (entries.boxes or rules.classes) and os.path.isdir(job.root):
+        _warn_of_empty_folders(job)
+    return entries, root
 
 
 def _reading(entries: Entries) -> str:
@@ -70,6 +75,21 @@ def _classes(job: Job) -> Classes | None:
         return own
     with open_input(job.classes) as file:
         return read_classes(file, text.show(job.classes))
+
+
+def _warn_of_empty_folders(job: Job) -> None:
+    ours = {os.path.realpath(path) for path in (job.out, job.scratch or job.out)}
+    with os.scandir(os.fsencode(job.root)) as listing:
+        folders = [entry for entry in listing if entry.is_dir() and not is_junk(entry.name + b"/")]
+    for folder in sorted(folders, key=lambda entry: entry.name):
+        with os.scandir(folder.path) as inside:
+            empty = all(is_junk(entry.name) for entry in inside)
+        if empty and os.path.realpath(os.fsdecode(folder.path)) not in ours:
+            log.warning(
+                f"{text.show(folder.path)} is empty, so it is no class and takes no number. For "
+                "the numbers of another set, give that set's labels.txt as --classes."
+            )
+            return
 
 
 def _without_outputs(names: Iterator[bytes], job: Job) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import threading
 
 from convert import text
 from convert.catalog import FORMATS
-from convert.entries import Row
+from convert.entries import Entries, Row, place
 from convert.errors import ConvertError, log
 from convert.job import Job
 from convert.picture import shape_text
@@ -16,12 +16,10 @@ _SKIPS_SHOWN = 10
 class RunTotals:
     """Shared by the writers' threads."""
 
-    def __init__(self, job: Job, origin: str) -> None:
-        self._origin, self._stops, self._max_skipped = (
-            origin,
-            job.on_error == "stop",
-            job.max_skipped,
-        )
+    def __init__(self, job: Job, source: Entries | str) -> None:
+        """`source` is the entries, or only their origin."""
+        self._source, self._has_list = source, job.list_file is not None
+        self._stops, self._max_skipped = job.on_error == "stop", job.max_skipped
         info = FORMATS[job.to]
         needs = {
             "--check-size": job.check_size,
@@ -57,7 +55,9 @@ class RunTotals:
         return copy
 
     def where(self, row: Row) -> str:
-        return f"{self._origin}:{row.line}: {text.show(row.name)}"
+        if isinstance(source := self._source, str):
+            return f"{place(source, 'line' * self._has_list, row.line)}: {text.show(row.name)}"
+        return f"{place(source.origin, source.unit, row.line)}: {text.show(row.name)}"
 
     def _check_skips(self, skips: list[tuple[Row, str]]) -> None:
         if skips and self._stops:

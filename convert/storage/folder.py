@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import itertools
 import os
 import random
@@ -11,7 +12,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -28,6 +29,7 @@ from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reas
 
 _READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
 _AHEAD = 256
+_LOOKED_AT, _USUAL_ENDS = 20_000, (b".jpg", b".png")
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
@@ -103,19 +105,46 @@ class Folder(FileRoot):
         probes = entries.spread(self.probes).tolist()
         if any(self.exists(entries.name(index)) for index in probes):
             return
-        name, tried = entries.name(0), text.count(len(probes), "name")
+        name, folder = entries.name(0), os.path.dirname(self._prefix)
+        if "disk" in self.orders and self._prefix and not self._begins_a_name():
+            missing = folder if folder and not os.path.isdir(folder) else self._prefix
+            raise ConvertError(f"there is no folder {text.show(missing)}. {_NO_ROOT}")
+        others = f", nor any of {len(probes) - 1:,} others that were tried" if probes[1:] else ""
         raise ConvertError(
-            f"{entries.where(0)}: there is no file {text.show(self.path(name))}, "
-            f"and none was found among {tried} tried. {self._advice(name)}"
+            f"{entries.where(0)}: there is no file {text.show(self.path(name))}{others}. "
+            + self._advice(name)
         )
 
+    def _begins_a_name(self) -> bool:
+        """Whether ROOT exists, or at least is the start of a file's name, as Caffe allows."""
+        if os.path.lexists(self._prefix):
+            return True
+        return any(map(os.path.isfile, glob.iglob(glob.escape(self._prefix) + b"*")))
+
     def _advice(self, name: bytes) -> str:
+        if name.startswith(b"~"):
+            return "A ~ in a list is not expanded. Remove it, and give ~ as ROOT."
         if name.startswith(b"/") and os.path.isfile(name):
             return "The names are whole paths, so give / as ROOT."
         label, _, rest = name.partition(b" ")
         if label.isdigit() and self.exists(rest.lstrip()):
             return "Put each label after its name, or a comma between them."
-        return _NO_ROOT if os.path.isfile(self._prefix) else "Is ROOT right?"
+        if os.path.isfile(self._prefix):
+            return _NO_ROOT
+        return ("disk" in self.orders and self._near_miss(name)) or "Is ROOT right?"
+
+    def _near_miss(self, name: bytes) -> str:
+        """The file may be a folder further down or up, or have another extension."""
+        folder, stem = name[: name.rfind(b"/") + 1], os.path.splitext(name)[0].lower()
+        for other in islice(self.names_in([folder]), _LOOKED_AT):
+            if stem == os.path.splitext(other)[0].lower() and self.exists(other):
+                return f"There is a file {text.show(other)}. Spell the names as the files are."
+        for inner in chain([b".."], islice(self.names_in([b""]), _LOOKED_AT)):
+            ends = (b"", *_USUAL_ENDS)
+            if any(self.exists(inner + b"/" + name + end) for end in ends):
+                better = os.path.normpath(self.path(inner))
+                return f"The list's names fit if ROOT is {text.show(better)}."
+        return ""
 
     def read(self, row: Row) -> bytes:
         path = self.path(row.name)

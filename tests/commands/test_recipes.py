@@ -1,6 +1,7 @@
 """Each shipped recipe on a miniature of its dataset, unpacked and as it is downloaded."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from listing import pairs
 from support import TOP, Datum, all_records, cli, peer, photo, pixels, program, records
 
 from convert import Job
+from convert.catalog import FORMATS
 from convert.cli.job_options import OPTIONS
 from convert.commands.recipes import read_recipe
+from convert.dataset.records import open_records
 from convert.errors import ConvertError, UsageError
 from convert.run.source import load
 
@@ -320,6 +323,48 @@ def test_a_wrong_recipe_is_refused_before_any_work(photos, tmp_path, old, new, m
 )
 def test_what_is_missing_is_named_with_its_source(tmp_path, recipe, status, message):
     assert message in run(recipe, tmp_path, tmp_path / "out", status=status).stderr
+
+
+def two_splits(top, train="ant bee cat", val="ant cat"):
+    for split, names in (("train", train), ("val", val)):
+        for name in names.split():
+            put(top / f"{split}/{name}/1.jpg")
+    options = (
+        'resize = 8\nencoded = false\n[splits.train]\nroot = "train"\nmean = "mean.binaryproto"'
+    )
+    return put(
+        top / "r.toml", f'format_version = "1"\n[options]\n{options}\n[splits.val]\nroot = "val"'
+    )
+
+
+def test_the_splits_share_one_numbering_also_one_at_a_time(tmp_path):
+    recipe, out = two_splits(tmp_path, "bee cat", "ant cat"), tmp_path / "out"
+    assert (
+        "val has no image of 1 of the 3 classes: bee"
+        in run(recipe, tmp_path, out, "--only=val").stderr
+    )
+    run(recipe, tmp_path, out, "--resume")
+    assert stored(out / "train") == {"bee/1.jpg": 1, "cat/1.jpg": 2}
+    assert stored(out / "val") == {"ant/1.jpg": 0, "cat/1.jpg": 2}
+    assert (out / "train/labels.txt").read_text() == (out / "val/labels.txt").read_text()
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_recipe_gives_way_to_any_format(tmp_path, to):
+    if extra := FORMATS[to].extra:
+        pytest.importorskip(extra, reason=f'needs pip install ".[{to}]"')
+    run(two_splits(tmp_path), tmp_path, out := tmp_path / "out", "--to", to)
+    assert load(Job(out / "val", None, "again"))[0].labels.tolist() == [0, 2]
+    assert (out / "mean.binaryproto").exists() == (FORMATS[to].shard_is != "file")
+    if FORMATS[to].suffix:
+        assert list(open_records(out / "val").splits) == ["val"]
+
+
+def test_a_dry_run_ends_with_the_total(tmp_path):
+    done = run(two_splits(tmp_path), tmp_path, tmp_path / "out", "--dry-run", "--price-per-hour=1")
+    assert re.fullmatch(
+        "Total for all splits: 5 images, .* cost of .*", done.stderr.splitlines()[-1]
+    )
 
 
 def test_the_wheel_carries_the_recipes(tmp_path):

@@ -124,7 +124,7 @@ def test_every_form_gives_the_same_boxes(form):
 
 @pytest.mark.parametrize("form", ["coco", "create ml", "voc", "tensorflow"])
 def test_boxes_are_for_sframes_and_follow_classes(form):
-    assert "no place for boxes. Use --to sframe" in refusal(FORMS[form])
+    assert re.search("no place for boxes. Use --to .*sframe", refusal(FORMS[form]))
     entries = read(FORMS[form], classes=["dog", "ant", "bär"], to="sframe")
     assert (boxes(entries), entries.boxes.labels.tolist()) == (TRUTH, [0, 2, 0])
     assert "'bär' is not in classes.txt" in refusal(FORMS[form], classes=["dog"], to="sframe")
@@ -227,8 +227,41 @@ def test_a_folder_of_voc_files(tmp_path):
     job = Job(images, notes, "out", to="sframe")
     found = {"a.jpg": TRUTH["a.jpg"], "n1/c.JPEG": TRUTH["b c.png"], "new.png": []}
     assert boxes(load(job)[0]) == found
-    with pytest.raises(ConvertError, match="Use --to sframe"):
+    with pytest.raises(ConvertError, match=r"Use --to .*sframe"):
         load(Job(images, notes, "out"))
     (notes / "z.xml").write_text("<annotation>\n")
     with pytest.raises(ConvertError, match=r"notes/z\.xml:2: this is not valid XML"):
         load(job)
+
+
+TURNED = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+RO_LABEL_IMG = "<cx>16</cx><cy>12</cy><w>20</w><h>4</h><angle>1.5707963267948966</angle>"
+FLAT = {"a.jpg": [("dog", 6, 10, 20, 4)]}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        json.dumps(coco(FLAT)).replace('"bbox"', '"attributes": {"rotation": 90.0}, "bbox"'),
+        all_voc(FLAT).replace("</object>", TURNED + "</object>"),
+        "<annotation><filename>a.jpg</filename><object><name>dog</name>"
+        f"<robndbox>{RO_LABEL_IMG}</robndbox></object></annotation>",
+    ],
+)
+def test_a_rotated_box_becomes_the_upright_one_around_it(saved, caplog):
+    assert boxes(read(saved, to="sframe")) == {"a.jpg": [("dog", 14, 2, 4, 20)]}
+    assert "each rotated box (1 in all)" in caplog.text
+
+
+def test_a_stale_voc_filename_is_named_with_advice_that_mends_it(tmp_path, caplog):
+    for stem, other in ("12", "21"):
+        (tmp_path / f"{stem}.jpg").touch()
+        (tmp_path / f"{stem}.xml").write_text(voc(f"{other}.jpg", [(f"of {stem}", 1, 1, 2, 2)]))
+    job = Job(tmp_path, tmp_path, "out", to="sframe")
+    load(job)
+    assert re.search(
+        r"1\.xml: <filename> is 2\.jpg, but .* 1\.jpg.* remove <filename>", caplog.text
+    )
+    for path in tmp_path.glob("*.xml"):
+        path.write_text(re.sub("<filename>.*</filename>", "", path.read_text()))
+    assert boxes(load(job)[0])["1.jpg"] == [("of 1", 1, 1, 2, 2)]

@@ -393,3 +393,11 @@ def test_any_long_table_reads_back_with_its_lines(read):
         assert entries.lines[-1] == 1301 + sum(r["t"].count("\n") for r in records[:-1])
 
     check()
+
+
+def test_blocks_with_and_without_quotes_follow_each_other(read):
+    lines = [f"{n:0200}.jpg,{n % 7},x" for n in range(60_000)]
+    lines[30_000], lines[-1] = " a.jpg\u00a0, 5 ,x", 'b.jpg,6,"one\ntwo"'
+    entries = read("\n".join(["file,y,t", *lines, "Total,9,"]), label_column="y")
+    assert entries.lines.tolist() == list(range(2, 60_002))
+    assert [pairs(entries)[at] for at in (30_000, -1)] == [("a.jpg", 5), ("b.jpg", 6)]

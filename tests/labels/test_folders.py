@@ -57,8 +57,8 @@ def test_the_folder_around_an_archive_names_no_class(folder, tmp_path, kind):
 def test_what_is_left_out_is_said(folder, caplog):
     entries = folder(["cat/1.jpg", "cat/1.xml", "docs/README", "preview.jpg"])
     assert (pairs(entries), entries.classes) == ([("cat/1.jpg", 0)], ("cat",))
-    assert "2 files named as no image is, such as cat/1.xml" in caplog.text
-    assert "1 file in no class's folder, such as preview.jpg" in caplog.text
+    assert "ignored 2 files that are not images, such as cat/1.xml" in caplog.text
+    assert "1 file outside the class folders, such as preview.jpg" in caplog.text
 
 
 def test_a_flat_folder_has_no_labels(folder):
@@ -122,7 +122,7 @@ def test_the_forms_of_a_classes_file(saved, names):
     [
         (b"\n", "C: it names no"),
         (b"a\nb\na\n", "C:3: .*'a' is on line 1 too"),
-        (b"id,name\n1,cat\n2,dog\n", "C: no class has the number 0"),
+        (b"id,name\n2,cat\n3,dog\n", "C: no class has the number 0"),
         (b"cat\t0\ndog\t2\n", "C: no class has the number 1"),
     ],
 )
@@ -180,3 +180,65 @@ def test_an_outputs_own_labels_number_the_next_set_alike(photos, tmp_path, caplo
     classes.write_text(f"edited\nin\n{names[1]}.\n")
     with pytest.raises(ConvertError, match="is not in"):
         load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))
+
+
+def test_numbered_folders_keep_their_sorted_order_with_advice_that_mends_it(folder, caplog):
+    names = [f"{number}/a.png" for number in range(11)]
+    assert dict(pairs(folder(names)))["10/a.png"] == 2
+    assert "the folder 10 gets the label 2" in caplog.text
+    listed = "\n".join(map(str, range(11)))
+    assert pairs(folder(names, listed)) == list(zip(names, range(11), strict=True))
+
+
+def test_an_empty_class_folder_is_mentioned(folder, tmp_path, caplog):
+    (tmp_path / "set/bee").mkdir(parents=True)
+    assert folder(["ant/1.jpg", "cat/1.jpg", "bee/.DS_Store"]).classes == ("ant", "cat")
+    assert "set/bee is empty" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "saved", ["1 wren\n2 owl\n", "wren 1\nowl 2\n", "id,name\n2,owl\n1,wren\n"]
+)
+def test_classes_may_be_numbered_from_one(folder, caplog, saved):
+    entries = folder(["owl/a.jpg", "wren/b.jpg"], saved)
+    assert pairs(entries) == [("wren/b.jpg", 0), ("owl/a.jpg", 1)]
+    assert (entries.classes, len(caplog.messages)) == (("wren", "owl"), 1)
+
+
+def test_numbers_in_a_list_follow_a_table_of_classes_from_one(tmp_path):
+    (tmp_path / "C").write_text("1,wren\n2,owl\n")
+    (tmp_path / "L").write_text("a.jpg 2\nb.jpg 1\nc.jpg 1\n")
+    entries, _ = load(Job(tmp_path, tmp_path / "L", "out", classes=tmp_path / "C"))
+    assert [entries.classes[label] for label in entries.labels] == ["owl", "wren", "wren"]
+
+
+def test_tiny_imagenets_validation_list_takes_the_training_numbers(folder, tmp_path):
+    train = folder([f"{name}/images/1.JPEG" for name in ("ant", "bee", "cat")])
+    (tmp_path / "C").write_text("\n".join(train.classes))
+    (tmp_path / "L").write_text("v0.JPEG\tcat\t0\t3\t20\t22\nv1.JPEG\tant\t5\t5\t17\t19\n")
+    job = Job(tmp_path, tmp_path / "L", "out", classes=tmp_path / "C", label_column=2)
+    assert load(job)[0].labels.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("root", "name", "message"),
+    [
+        ("", "~/a.png", "A ~ in a list is not expanded"),
+        ("sett", "cat/a.png", "there is no folder .*sett"),
+        ("set", "a.png", "names fit if ROOT is .*set/cat"),
+        ("set/cat", "cat/a.png", r"names fit if ROOT is .*set\.$"),
+        ("set", "cat/a.jpg", r"There is a file cat/a\.png"),
+    ],
+)
+def test_missing_files_are_blamed_on_the_real_cause(folder, tmp_path, root, name, message):
+    folder(["cat/a.png"])
+    (tmp_path / "L").write_text(f"{name} 0\n")
+    entries, source = load(Job(root and tmp_path / root, tmp_path / "L", "out"))
+    with pytest.raises(ConvertError, match=message):
+        source.check(entries)
+
+
+def test_a_file_in_a_class_folder_has_no_line_number(folder, tmp_path):
+    assert folder(["cat/a.png", "dog/b.png"]).where(1) == str(tmp_path / "set")
+    with pytest.raises(ConvertError, match=r"set: cat/a\.png: the file is empty"):
+        convert_imageset(Job(tmp_path / "set", None, tmp_path / "db", on_error="stop", workers=1))

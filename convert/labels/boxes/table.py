@@ -188,7 +188,7 @@ def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entr
     roles = _with_boxes(table, roles, layout)
     builder = BoxesBuilder(table.origin, rules.classes, fractions=layout.convention == "yolo")
     rows, marks = Rows(table, roles), DecimalMarks(table.decimal_comma)
-    first_rows, seen, backwards = array("I"), 0, 0
+    owners, backwards = array("I"), 0
     for lines, columns in rows:
         for index, line in enumerate(lines):
             row = {at: cells[index] for at, cells in columns.items()}
@@ -196,8 +196,7 @@ def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entr
             marks.note([row[at] for at in roles.boxes + roles.frame], line)
             try:
                 image = builder.image(row[roles.image], line, *(_text(row[a]) for a in roles.frame))
-                if image == len(first_rows):
-                    first_rows.append(seen)
+                owners.append(image)
                 with builder.one_box(where):
                     if layout.convention == _IN_ONE_CELL:
                         add_create_ml(_structure(row[roles.boxes[0]]), image, builder, where)
@@ -208,14 +207,13 @@ def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entr
                         backwards += edges[2] < edges[0] or edges[3] < edges[1]
             except LineError as error:
                 raise error.at(table.origin, line, table.unit) from None
-            seen += 1
     marks.check(table.origin)
-    if layout.convention == "xyxy" and backwards > seen / 10:
+    if layout.convention == "xyxy" and backwards > len(owners) / 10:
         log.warning(
             f"{table.origin}: in {text.count(backwards, 'row')}, the box's second corner is left "
             "of its first or above it. If those columns are a size, add --box-format xywh."
         )
-    entries = rows.complete(builder.entries(table.unit, ""), np.asarray(first_rows))
+    entries = rows.complete(builder.entries(table.unit, ""), np.asarray(owners))
     return replace(entries, reading=f"{entries.reading} Box format: {layout.convention}.")
 
 

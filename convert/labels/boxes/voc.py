@@ -15,7 +15,6 @@ from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
 from convert.labels.textfile import as_text
 from convert.storage.root import Exists
 
-MAX_XML_BYTES = 200_000_000
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 

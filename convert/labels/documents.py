@@ -1,0 +1,59 @@
+"""A folder of small annotation files, read whole: on a disk, in an archive or behind a URL."""
+
+import io
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from convert import text
+from convert.entries import Row
+from convert.errors import BadImageError, ConvertError
+from convert.job import is_url
+from convert.labels.folders import is_junk
+from convert.labels.textfile import TextFile
+from convert.storage.archive import Archive
+from convert.storage.locations import open_root
+
+MAX_DOCUMENT_BYTES = 200_000_000
+_URL_READERS = 32
+
+
+def read_documents(
+    folder: str, wanted: Callable[[bytes], object], retry_seconds: float
+) -> dict[bytes, bytes]:
+    """The text of each wanted file, by its path in the folder."""
+
+    def shown(name: bytes) -> str:
+        return f"{text.show(folder).rstrip('/')}/{text.show(name)}"
+
+    def as_utf8(name: bytes, content: bytes) -> bytes:
+        return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES)
+
+    if archive := Archive.find(folder, retry_seconds):
+        with archive.walk() as walk:
+            return {
+                name: as_utf8(name, archive.document(member))
+                for member in walk
+                if (name := archive.relative(member))
+                if wanted(name) and not is_junk(name) and not member.link
+            }
+
+    def read(name: bytes) -> bytes:
+        try:
+            return as_utf8(name, root.read(Row(0, name, 0, 0)))
+        except BadImageError as error:
+            raise ConvertError(f"cannot read {shown(name)}: {error}.") from None
+
+    root = open_root(folder, retry_seconds)
+    names = [name for name in root.names() if wanted(name) and not is_junk(name)]
+    if not is_url(folder):
+        return {name: read(name) for name in names}
+    with ThreadPoolExecutor(_URL_READERS) as pool:
+        return dict(zip(names, pool.map(read, names), strict=True))
+
+
+def may_be_folder(location: str, retry_seconds: float) -> bool:
+    if os.path.isdir(location) or (is_url(location) and location.endswith(("/", "/labels"))):
+        return True
+    archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
+    return bool(archive and archive.inside)

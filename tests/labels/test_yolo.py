@@ -1,0 +1,104 @@
+import shutil
+
+import cv2
+import pytest
+from listing import rows
+from support import photo
+
+from convert import Job, convert_imageset
+from convert.dataset.records import open_records
+from convert.errors import ConvertError
+from convert.run.source import load
+
+LAYOUTS = {
+    "ultralytics": ("{kind}/{split}", "path: ../datasets/x\ntrain: images/train\nval: images/val"),
+    "roboflow": ("{split}/{kind}", "train: ../train/images\nval: ../val/images\ntest:"),
+    "another machine's": ("{split}/{kind}", "train: /content/x/train\nval: [C:\\x\\val\\images]"),
+    "lists": ("{kind}/{split}", "train: train.txt\nval: val.txt"),
+}
+LABELS = {"train/a": "1 0.5 0.5 0.25 0.5\n", "train/b": "", "val/c": "0 .25 .25 .5 .5\r\n"}
+BOXES = [[("no", 0.375, 0.25, 0.25, 0.5)], [], [("zebra", 0, 0, 0.5, 0.5)]]
+
+
+def make(top, layout="roboflow", labels=LABELS, names="names:\n  0: zebra\n  1: no\n"):
+    pattern, splits = LAYOUTS[layout]
+    for name, content in labels.items():
+        split, stem = name.split("/")
+        images, texts = (top / pattern.format(kind=k, split=split) for k in ("images", "labels"))
+        for folder in (images, texts):
+            folder.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(images / f"{stem}.jpg"), cv2.resize(photo(1), (32, 24)))
+        (texts / f"{stem}.txt").write_text(content)
+        with open(top / f"{split}.txt", "a") as listed:
+            listed.write(f"./{images.relative_to(top)}/{stem}.jpg\n")
+    (top / "data.yaml").write_text(f"{splits}\n{names}")
+    return top
+
+
+def read(root, listed=None, **options):
+    return load(Job(root, listed, "out", to="sframe", **options))[0]
+
+
+def boxes(entries):
+    return [list(row.annotation.rects) for row in rows(entries)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("given", ["with LIST", "alone", "zip"])
+def test_data_yaml_gives_the_names_and_the_splits(tmp_path, layout, given, caplog):
+    root = make(tmp_path / "x", layout)
+    if given == "zip":
+        root = shutil.make_archive(root, "zip", tmp_path, "x")
+    entries = read(root, root / "data.yaml" if given == "with LIST" else None)
+    assert (entries.classes, boxes(entries)) == (("zebra", "no"), BOXES)
+    assert [entries.folds.text(at) for at in range(3)] == [b"train", b"train", b"val"]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("root", ["train", "train/images"])
+def test_a_folder_of_labels_finds_the_names_above_it(tmp_path, root):
+    entries = read(make(tmp_path) / root, tmp_path / "train/labels")
+    assert (boxes(entries), entries.folds) == (BOXES[:2], None)
+
+
+def test_without_names_the_classes_are_numbers_until_a_file_names_them(tmp_path, caplog):
+    root = make(tmp_path) / "train"
+    assert read(root).classes == ("0", "1")
+    assert "Give one as --classes" in caplog.text
+    (tmp_path / "C").write_text("zebra\nno\n")
+    assert boxes(read(root, classes=tmp_path / "C")) == BOXES[:2]
+
+
+def test_all_that_is_odd_is_said_and_costs_only_itself(tmp_path, caplog):
+    odd = "0 .1 .2\n7 .5 .5 .1 .1\n0 50 50 10 10\n1 0 0 .5 .25 .25 1\n"
+    root = make(tmp_path, labels=LABELS | {"train/a": odd})
+    (root / "train/labels/b.txt").unlink()
+    (root / "val/labels/gone.txt").write_text(LABELS["val/c"])
+    assert boxes(read(root)) == [[("no", 0, 0, 0.5, 1)], *BOXES[1:]]
+    for said in ("a.txt:1: it needs", "faults: 3", "outline", "labels/gone.txt", "images/b.jpg"):
+        assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("names: [a\n", r"data.yaml:\d: this is not valid YAML"),
+        ("names: {1: a}", "number them from 0"),
+        ("names: [a, a]", "a name of its own"),
+    ],
+)
+def test_a_wrong_data_yaml_is_refused(tmp_path, names, message):
+    with pytest.raises(ConvertError, match=message):
+        read(make(tmp_path, names=names))
+
+
+def test_a_set_is_refused_without_room_for_boxes_and_stored_in_pixels_with_it(tmp_path):
+    root, out = make(tmp_path / "x"), tmp_path / "out"
+    with pytest.raises(ConvertError, match=r"no place for boxes. Use --to .*webdataset"):
+        load(Job(root, None, out))
+    convert_imageset(Job(root, None, out, to="webdataset", workers=1))
+    assert {split: len(own) for split, own in open_records(out).splits.items()} == {
+        "train": 2,
+        "val": 1,
+    }
+    assert boxes(read(out)) == [[("no", 12, 6, 8, 12)], [], [("zebra", 0, 0, 16, 12)]]
