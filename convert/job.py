@@ -231,6 +231,15 @@ def settings(job: Job) -> dict[str, Any]:
     }
 
 
+def _as_typed(value: object, separator: str = ",") -> str:
+    """As it would stand on the command line."""
+    if isinstance(value, Mapping) and value:
+        return ",".join(f"{name}={_as_typed(share)}" for name, share in value.items())
+    if isinstance(value, tuple | list) and value:
+        return separator.join(map(_as_typed, value))
+    return f"{value:g}" if isinstance(value, float) else repr(value)
+
+
 def _is_whole(value: object, low: int, high: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
 
@@ -284,11 +293,15 @@ def _check_ranges(job: Job) -> None:
             raise UsageError(f"{flag(name)} is {value!r}. Give a whole number, {low} to {high:,}.")
     for name in _SECONDS:
         if not isinstance(value := getattr(job, name), int | float) or not value > 0:
-            raise UsageError(f"{flag(name)} is {value!r}. Give a number of seconds above 0.")
+            raise UsageError(
+                f"{flag(name)} is {_as_typed(value)}. Give a number of seconds above 0."
+            )
     if job.resize is not None:
         sides = job.resize if isinstance(job.resize, tuple | list) else (job.resize, job.resize)
         if len(sides) != 2 or not all(_is_whole(side, 1, MAX_PIXELS) for side in sides):
-            raise UsageError(f"--resize is {job.resize!r}. Give one or two sizes above 0.")
+            raise UsageError(
+                f"--resize is {_as_typed(job.resize, 'x')}. Give one or two sizes above 0."
+            )
         if math.prod(sides) > MAX_PIXELS:
             raise UsageError(f"--resize is past the limit of {MAX_PIXELS:,} pixels.")
     if job.encode_type != "" and str(job.encode_type).lower().removeprefix(".") not in ENCODE_TYPES:
@@ -324,9 +337,9 @@ def _check_lists(job: Job) -> None:
             and len(values) in lengths
             and all(map(is_valid, values))
         ):
-            raise UsageError(f"{flag(name)} is {values!r}. Give {advice}.")
+            raise UsageError(f"{flag(name)} is {_as_typed(values)}. Give {advice}.")
     if not _is_number(job.scale) or not job.scale:
-        raise UsageError(f"--scale is {job.scale!r}. Give a number other than 0.")
+        raise UsageError(f"--scale is {_as_typed(job.scale)}. Give a number other than 0.")
     if job.split is not None and not (
         isinstance(job.split, Mapping)
         and all(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", str(name)) for name in job.split)
@@ -334,7 +347,7 @@ def _check_lists(job: Job) -> None:
         and math.isclose(sum(job.split.values()), 1, abs_tol=1e-6)
     ):
         raise UsageError(
-            f"--split is {job.split!r}. Give plain names with shares that add up to 1, "
+            f"--split is {_as_typed(job.split)}. Give plain names with shares that add up to 1, "
             "such as train=0.9,val=0.1."
         )
 
@@ -344,9 +357,13 @@ def _check_columns(job: Job) -> None:
         names, given = column_names(job, option), getattr(job, option)
         valid = all(_is_whole(name, 1, 2**31) or (name and isinstance(name, str)) for name in names)
         if not valid or (option in _ONE_COLUMN and isinstance(given, tuple | list)):
-            raise UsageError(f"{flag(option)} is {given!r}. Give a title, or a number from 1.")
+            raise UsageError(
+                f"{flag(option)} is {_as_typed(given)}. Give a title, or a number from 1."
+            )
     if job.box_columns is not None and len(column_names(job, "box_columns")) != 4:
-        raise UsageError(f"--box-columns is {job.box_columns!r}. Give four, such as x0,y0,x1,y1.")
+        raise UsageError(
+            f"--box-columns is {_as_typed(job.box_columns)}. Give four, such as x0,y0,x1,y1."
+        )
     if job.box_columns is None and job.box_format != Job.box_format:
         raise UsageError("--box-format says how to read --box-columns. Add those.")
     for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
