@@ -11,11 +11,14 @@ from convert.labels.roles import keep_advice
 _MOST_NAMES, _FEW_CLASSES, _WORDS_IN_A_CAPTION = 20_000, 20, 3
 
 
-def warn_of_classes(entries: Entries, column: str) -> None:
+def warn_of_classes(entries: Entries, column: str, trusted: bool) -> None:
+    """The column is `trusted` if an option or its title says that it holds the label."""
     names, count = (entries.classes or ())[:_MOST_NAMES], len(entries.classes or ())
     start = f"{entries.origin}: the column {column} gives {count:,} classes"
     words = sum(len(name.split()) for name in names) / len(names)
     scattered = count > len(entries) / 2 and (count > _FEW_CLASSES or words >= _WORDS_IN_A_CAPTION)
+    if not trusted and count == len(entries) > 1:
+        scattered |= words > 1.5 or all("/" in name for name in names)
     tags, advice = tag_separator(names), []
     if tags:
         advice.append(f"If a cell holds several tags, add --tags {shlex.quote(tags)}.")

@@ -85,6 +85,8 @@ class _Parser:
         self.headings: list[tuple[int, bytes]] = []
         self.first_image_line = 0
         self.labelled = True
+        self.pointed = False
+        """Whether the first label is written as 1.000 or so, which then is not a thousand."""
 
     def parse(
         self, block: bytes, first_line: int
@@ -132,6 +134,7 @@ class _Parser:
         self.first_image_line = number
         name, label = lines.split_label(line.rstrip(lines.SEPARATORS), self.exists)
         self.labelled = bool(label) and (not self.exists(line) or self.exists(name))
+        self.pointed = label.endswith(b".000")
         return True
 
     def _entry(self, line: bytes, number: int) -> tuple[bytes, int] | None:
@@ -145,7 +148,7 @@ class _Parser:
             if self.labelled:
                 if not label:
                     raise LineError(f"there is no label, but line {self.first_image_line} has one")
-                return name, self.rules.single(label)
+                return name, self.rules.single(label.removesuffix(b".000" * self.pointed))
             if label and not self.exists(line):
                 raise LineError(f"there is a label, but line {self.first_image_line} has none")
             return line, 0

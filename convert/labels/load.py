@@ -132,14 +132,13 @@ class _Reader:
             document = raw(os.path.basename(origin)), origin, content.whole(MAX_DOCUMENT_BYTES)
             return parse_voc([document], origin, self.exists, rules.classes)
         _refuse_long_list(file, origin)
-        is_plain = not rules.columns and not rules.tags
-        if is_plain and start.startswith(skipped.HEADER.decode()) and "\0" not in start:
+        if not rules.columns and start.startswith(skipped.HEADER.decode()) and "\0" not in start:
             return skipped.parse_skipped(skipped.as_written(content.whole()), origin, rules)
         rest = content.lines()
         # A last line without a newline is a block of its own, and telling a table may hang on it.
         first = b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
         blocks = itertools.chain([(1, first)], rest)
-        if is_plain and first.startswith(skipped.HEADER):
+        if not rules.columns and first.startswith(skipped.HEADER):
             return skipped.parse_skipped(blocks, origin, rules)
         return self._text(first, blocks)
 
@@ -162,7 +161,9 @@ class _Reader:
             check_boxes_fit(origin, rules, self.to)
             return coco.parse_create_ml(document, origin, rules.classes)
         items = document if isinstance(document, list) else [document]
-        is_row = origin.lower().endswith(".jsonl") or (rules.columns and isinstance(document, dict))
+        is_row = origin.lower().endswith(".jsonl") or (
+            isinstance(document, dict) and "file_name" in document
+        )
         if (items is document or is_row) and all(isinstance(item, dict) for item in items):
             return self._table(records.json_table(list(enumerate(items, 1)), origin, "item"))
         raise ConvertError(
@@ -202,8 +203,7 @@ class _Reader:
         if not table.sample:
             raise no_images(origin)
         if "--image-column" not in rules.columns and (guess_image or table.name_column is None):
-            column = roles.image_column(table, self.exists, self.is_id)
-            table = replace(table, name_column=table.name_column if column is None else column)
+            table = replace(table, name_column=roles.image_column(table, rules, self.exists, self.is_id))
         found = roles.named_roles(table, rules)
         table, holds_boxes = replace(table, name_column=found.image), FORMATS[self.to].boxes
         layout = find_boxes(table, found, rules)

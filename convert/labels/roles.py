@@ -87,9 +87,11 @@ def named_roles(table: Table, rules: Rules) -> Roles:
     )
 
 
-def image_column(table: Table, exists: Exists, is_id: Exists) -> int | None:
+def image_column(table: Table, rules: Rules, exists: Exists, is_id: Exists) -> int | None:
     """The files are asked only where no extension tells, or several do."""
-    cells = {at: table.cells(at)[:_ROWS_TRIED] for at in range(table.width)}
+    options = ("--label-column", "--box-columns", "--split-column")
+    taken = {table.find(name, flag) for flag in options for name in rules.columns.get(flag, ())}
+    cells = {at: table.cells(at)[:_ROWS_TRIED] for at in range(table.width) if at not in taken}
     ending = [at for at, some in cells.items() if any(map(ENDS_AS_IMAGE.search, some))]
     local = [at for at in ending if b"://" not in cells[at][0]]
     if len(ending) == 1 and local:
@@ -99,21 +101,23 @@ def image_column(table: Table, exists: Exists, is_id: Exists) -> int | None:
     if local:
         return local[0]
     for test in (exists, is_id):
-        if (found := _best_column(table, test)) is not None:
+        if (found := _best_column(table, list(cells)[:64], test)) is not None:
             return found
     return next(iter(ending), None)
 
 
-def _best_column(table: Table, test: Exists) -> int | None:
+def _best_column(table: Table, columns: list[int], test: Exists) -> int | None:
     """Where files are numbered, labels and row numbers name files too, but fewer."""
     found: dict[int, list[bytes]] = {}
-    for at in range(min(table.width, 64)):
+    for at in columns:
         cells = [cell for cell in table.cells(at)[:_ROWS_TRIED] if b"\0" not in cell]
-        if any(map(test, cells[:3])):
-            found[at] = list(filter(test, dict.fromkeys(cells)))
+        if _PLAIN_LABEL_TITLE.fullmatch(table.titles[at]) or not any(map(test, cells[:3])):
+            continue
+        there = list(filter(test, distinct := dict.fromkeys(cells)))
+        if 2 * len(there) + (at == 0) > len(distinct):
+            found[at] = there
     most = max(map(len, found.values()), default=0)
     best = [at for at in found if len(found[at]) == most]
-    best = [at for at in best if not _PLAIN_LABEL_TITLE.fullmatch(table.titles[at])] or best
     if any(found[at] != found[best[0]] for at in best):
         raise ConvertError(
             f"{table.top}: several columns may name the image ({table.shown(best)}). Choose one "
@@ -222,7 +226,7 @@ def _one_hot(table: Table, columns: Iterable[int]) -> list[int]:
 def _refuse_other_content(table: Table, column: int) -> None:
     cells, name = table.cells(column), typed(table, [column])
     if cells and all(map(_STRUCTURE.fullmatch, cells)):
-        what, advice = "lists or objects", "If they are lists of tags, add --tags ,. "
+        what, advice = "lists or objects", "If they are lists of tags, add --tags ','. "
         if all(re.fullmatch(rb"\[[-+0-9.eE, ]*\]", cell) for cell in cells):
             advice += "If they are vectors, add --multi-label. "
         elif b"{" in cells[0]:
@@ -236,6 +240,10 @@ def _refuse_other_content(table: Table, column: int) -> None:
         f"{text.show(cells[0][:60])}, and no classes. {advice}{keep_advice(name)} To take "
         f"them as classes all the same, add --label-column {name}."
     )
+
+
+def is_titled_as_label(table: Table, column: int) -> bool:
+    return bool(_LABEL_TITLE.fullmatch(table.titles[column]))
 
 
 def keep_advice(name: str) -> str:

@@ -1,7 +1,7 @@
 """From a table's rows to entries with labels, and with the further columns that a job wants."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from convert.labels import doubts
 from convert.labels.classes import Classes
 from convert.labels.lines import NUMBER, LineError, fields
 from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, with_point
-from convert.labels.roles import Roles, typed
+from convert.labels.roles import Roles, is_titled_as_label, typed
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.tables import Cells, Chunk, Table
 
@@ -81,6 +81,8 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
         if own:
             wanted = [[spelled.get(cell, cell) for cell in wanted[0]]]
+        if roles.labels and len(wanted) > 1 and not rules.tags:
+            _refuse_gaps(table, dict(zip(roles.labels, wanted, strict=True)), lines)
         wanted = [cells for cells in wanted if any(cells)]
         if not rules.multi_label and len(wanted) <= 1 and all(map(all, wanted)):
             builder.extend(names, wanted[0] if wanted else None, lines)
@@ -97,9 +99,20 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     marks.check(table.origin)
     entries = builder.entries(may_name=True)
     if entries.classes and not rules.classes and not rules.tags:
-        column = (roles.labels or roles.unused(table))[:1]
-        doubts.warn_of_classes(entries, typed(table, column))
+        column = (roles.labels or roles.unused(table))[0]
+        trusted = "--label-column" in rules.columns or is_titled_as_label(table, column)
+        doubts.warn_of_classes(entries, typed(table, [column]), trusted)
     return rows.complete(entries)
+
+
+def _refuse_gaps(table: Table, labels: dict[int, Cells], lines: Sequence[int]) -> None:
+    """The labels after an empty cell would move into its place."""
+    for column, cells in labels.items():
+        if not all(cells) and (any(cells) or table.cells(column)):
+            raise LineError(
+                f"the column {table.shown([column])} is empty, and every image needs all its "
+                "labels. Fill it in, or name the other columns with --label-column"
+            ).at(table.origin, lines[cells.index(b"")], table.unit)
 
 
 def _numbers(labels: Cells, decimal_comma: bool) -> Cells:

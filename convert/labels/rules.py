@@ -94,7 +94,9 @@ def _integer_label(label: bytes) -> int:
             raise LineError(f"the label {shown} does not fit in 32 bits")
         return int(label)
     if NUMBER.fullmatch(label):
-        if (value := float(label)).is_integer() and not _THOUSANDS.fullmatch(label):
+        if _THOUSANDS.fullmatch(label):
+            raise LineError(f"the point in '{shown}' may separate thousands. Write it without one")
+        if (value := float(label)).is_integer():
             return _integer_label(b"%d" % value)
         raise LineError(f"the label '{shown}' is not an integer. For fractions, add --multi-label")
     if all(map(NUMBER.fullmatch, fields(label))):
@@ -109,6 +111,8 @@ def _integer_label(label: bytes) -> int:
 
 def _several_labels(labels: bytes, separator: bytes = b"") -> LineError:
     advice = "To take one, add --label-column with its column's number"
+    if len(fields(labels)) in (4, 5) and not separator:
+        advice += ". For a box, name its four columns with --box-columns"
     if separator:
         advice = f"If they are tags, add --tags {shlex.quote(separator.decode())} instead"
     return LineError(
@@ -220,6 +224,8 @@ class EntriesBuilder:
 
     def _single_labels(self, may_name: bool) -> tuple[NDArray[np.int32], Classes | None]:
         labels, classes = list(self._spellings), self._rules.classes
+        if not classes and all(b"." in label for label in labels):  # It separates no thousands.
+            labels = [label[:-4] if _THOUSANDS.fullmatch(label) else label for label in labels]
         if may_name and not (classes and classes.numerals):
             labels = [whole[1] if (whole := _WHOLE.fullmatch(cell)) else cell for cell in labels]
         if may_name and not classes:

@@ -27,7 +27,7 @@ from convert.storage.root import Root
 
 def load(job: Job) -> tuple[Entries, Root]:
     entries, root = _read(job, Rules.of(job, _classes(job)))
-    log.info(_reading(entries))
+    log.info(_reading(entries, job))
     return entries, root
 
 
@@ -52,10 +52,12 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     return entries, root
 
 
-def _reading(entries: Entries) -> str:
+def _reading(entries: Entries, job: Job) -> str:
     """The one line that says what was understood."""
     parts = [text.count(len(entries), "image")]
-    if entries.values is not None:
+    if job.tags:
+        parts.append(text.count(entries.label_values, "tag"))
+    elif entries.values is not None:
         parts.append(f"{text.count(entries.label_values, 'label')} each")
     elif entries.labelled:
         classes = len(np.unique(entries.labels) if entries.classes is None else entries.classes)

@@ -109,7 +109,7 @@ class Folder(FileRoot):
         if "disk" in self.orders and self._prefix and not self._begins_a_name():
             missing = folder if folder and not os.path.isdir(folder) else self._prefix
             raise ConvertError(f"there is no folder {text.show(missing)}. {_NO_ROOT}")
-        others = f", nor any of {len(probes) - 1:,} others that were tried" if probes[1:] else ""
+        others = f", and none of the {len(probes):,} names tried was found" if probes[1:] else ""
         raise ConvertError(
             f"{entries.where(0)}: there is no file {text.show(self.path(name))}{others}. "
             + self._advice(name)

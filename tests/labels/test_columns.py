@@ -71,7 +71,10 @@ def read(tmp_path, monkeypatch):
         for name in files:
             (path := tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        if root != "images":
+        if root == "URL":
+            pytest.importorskip("fsspec", reason='needs pip install ".[s3]"')
+            root = f"file://{tmp_path}/images"
+        elif root != "images":
             shutil.make_archive("images", root.rpartition(".")[2], "images")
         (tmp_path / "L").write_bytes(content.encode() if isinstance(content, str) else content)
         return load(Job(root, "L", "out", **options))[0]
@@ -148,6 +151,9 @@ def test_several_label_columns_need_no_other_flag(read):
         ("<annotation/>", {"keep": "x", "to": "sframe"}, "--keep needs a table"),
         ('{"file": "a.jpg"}\n{"file": \n', {}, "L:2: this line is not valid JSON"),
         ('{"file": "a.jpg"}\n\n{"y": 1}\n', {}, "L:3: column 1 holds no image"),
+        ("f,x,y\na.jpg,1,\nb.jpg,,2\n", {"multi_label": True}, "L:3: the column x is empty"),
+        ("a.jpg,999\nb.jpg,1.000\n", {}, "L:2: the point in '1.000' may separate thousands"),
+        ("id,label\nx,a\ny,b\n", {}, "L:1: none of the columns"),
         ("id,kind\nx,dog\ny,cat\n", {}, r"L:1: none of the columns \(id, kind\) names an image"),
     ],
 )
@@ -222,7 +228,7 @@ def test_tags_that_are_numbers_stand_in_their_order(read):
 IDS = ["0a1b.tif", "x/007.JPG", "1.2.3.png"]
 
 
-@pytest.mark.parametrize("root", ["images", "images.tar", "images.zip"])
+@pytest.mark.parametrize("root", ["images", "images.tar", "images.zip", "URL"])
 @pytest.mark.parametrize(
     "saved",
     [
@@ -241,6 +247,11 @@ def test_an_id_finds_its_file(read, saved, root):
 def test_labels_and_row_numbers_are_not_taken_for_numbered_files(read):
     entries = read(",label,id\n0,1,2\n1,1,3\n2,2,1\n", ["1.jpg", "2.jpg", "3.jpg"])
     assert pairs(entries) == [("2.jpg", 1), ("3.jpg", 1), ("1.jpg", 2)]
+
+
+def test_a_column_that_is_named_as_a_label_is_not_the_image(read):
+    entries = read("a,b\n1,2\n2,1\n", ["1.jpg", "2.jpg"], label_column="a")
+    assert pairs(entries) == [("2.jpg", 1), ("1.jpg", 2)]
 
 
 def test_an_id_with_two_files_is_an_error(read):
@@ -374,7 +385,16 @@ def test_no_column_of_a_one_hot_table_is_lost_for_its_title(read, titles):
     assert entries.values.tolist() == [[1, 0, 0], [0, 1, 0]]
 
 
-@pytest.mark.parametrize("saved", ["a.jpg 1.0\n", "a.jpg\t1E+00\n", "file,label\na.jpg,1.000000\n"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "a.jpg 1.0\n",
+        "a.jpg 1.000\n",
+        "a.jpg,1.000\n",
+        "a.jpg\t1E+00\n",
+        "file,label\na.jpg,1.000000\n",
+    ],
+)
 def test_a_whole_label_may_be_written_as_a_fraction(read, saved):
     assert pairs(read(saved)) == [("a.jpg", 1)]
 

@@ -44,11 +44,14 @@ def boxes(entries):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("given", ["with LIST", "alone", "zip"])
+@pytest.mark.parametrize("given", ["with LIST", "alone", "zip", "URL"])
 def test_data_yaml_gives_the_names_and_the_splits(tmp_path, layout, given, caplog):
     root = make(tmp_path / "x", layout)
     if given == "zip":
         root = shutil.make_archive(root, "zip", tmp_path, "x")
+    if given == "URL":
+        pytest.importorskip("fsspec", reason='needs pip install ".[s3]"')
+        root = f"file://{root}"
     entries = read(root, root / "data.yaml" if given == "with LIST" else None)
     assert (entries.classes, boxes(entries)) == (("zebra", "no"), BOXES)
     assert [entries.folds.text(at) for at in range(3)] == [b"train", b"train", b"val"]

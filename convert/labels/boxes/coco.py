@@ -153,7 +153,7 @@ class Coco:
             owner, label = self._joined(item)
             found[owner][class_name(str(label)).encode()] = None
             if len(found[owner]) > 1 and not rules.tags:
-                raise LineError("its image has another class too. To keep all, add --tags ,")
+                raise LineError("its image has another class too. To keep all, add --tags ','")
 
         _each(self._annotations, "annotation", self._origin, annotation)
         names = (class_name(str(name)) for name in self._categories.values())

@@ -103,7 +103,8 @@ def check_for_lost_boxes(table: Table, roles: Roles, could_hold: bool) -> None:
     free, titles = roles.unused(table), table.titles
     numeric = [at for at in free if table.is_numeric(at)]
     coordinates = [at for at in numeric if _COORDINATE.fullmatch(titles[at])]
-    if len(numeric) >= 4 and len(coordinates) >= 2:
+    sizes = _titled(table, numeric, ".*(w|width)", ".*(h|height)")
+    if len(coordinates) >= 4 or len(coordinates) == len(sizes) == 2:
         doubt = (
             f"the columns {table.shown(coordinates)} look like a box's. {_advice(table, numeric)}"
         )
