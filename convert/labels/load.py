@@ -203,7 +203,9 @@ class _Reader:
         if not table.sample:
             raise no_images(origin)
         if "--image-column" not in rules.columns and (guess_image or table.name_column is None):
-            table = replace(table, name_column=roles.image_column(table, rules, self.exists, self.is_id))
+            table = replace(
+                table, name_column=roles.image_column(table, rules, self.exists, self.is_id)
+            )
         found = roles.named_roles(table, rules)
         table, holds_boxes = replace(table, name_column=found.image), FORMATS[self.to].boxes
         layout = find_boxes(table, found, rules)
