@@ -1,5 +1,6 @@
 """Where an image's pixels land in its record. Every decoder follows this one calculation."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from convert.errors import BadImageError
@@ -31,6 +32,7 @@ class Placement(NamedTuple):
     canvas: Size
 
 
+@lru_cache(maxsize=1024)  # Most sets have a few sizes over and over.
 def place(image: Size, size: Size | None, fit: str) -> Placement:
     canvas = size or image
     source, target = image, canvas
