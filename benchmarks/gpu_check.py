@@ -115,13 +115,11 @@ class Check:
         while True:
             report = self._convert(photos, count, out, *flags)
             shutil.rmtree(out)
-            images, seconds = _once_started(report["throughput"])
-            if seconds >= self.seconds / 2 or count == most:
+            rate = _steady_rate(report["throughput"])
+            if count / rate >= self.seconds * 0.7 or count == most:
                 break
-            count = min(most, round(count * min(8, self.seconds / max(seconds, 0.01))))
-        if not seconds:
-            raise StepError("the disk has too little room for a run that can be timed")
-        rate, limit = images / seconds, report["bottleneck"]
+            count = min(most, 8 * count, round(rate * self.seconds))
+        limit = report["bottleneck"]
         result = f"{count:,} images, limit: {limit}"
         if not bare:
             return Finding(result, rate=rate, details=report)
@@ -223,13 +221,12 @@ def _mosaics(photos: list[Path], folder: Path) -> list[Path]:
     return paths
 
 
-def _once_started(throughput: list[dict[str, float]]) -> tuple[float, float]:
-    """The images and seconds of a report's intervals, after the first that had any images."""
-    busy = itertools.dropwhile(lambda point: not point["images_per_second"], throughput)
-    spans = [
-        (b["seconds"] - a["seconds"], b["images_per_second"]) for a, b in itertools.pairwise(busy)
-    ]
-    return sum(span * rate for span, rate in spans), sum(span for span, _ in spans)
+def _steady_rate(throughput: list[dict[str, float]]) -> float:
+    """Without a run's first and last fifth, in which its workers start and run dry."""
+    times = np.array([0, *(point["seconds"] for point in throughput)])
+    done = np.cumsum([0, *(np.diff(times) * [point["images_per_second"] for point in throughput])])
+    start, end = np.interp([0.2 * done[-1], 0.8 * done[-1]], done, times)
+    return float(0.6 * done[-1] / (end - start))
 
 
 def _is_installed(module: str) -> bool:

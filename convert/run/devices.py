@@ -101,10 +101,11 @@ def race(rival: str, images: int, trial: Trial, tasks: Tasks = ONE_MACHINE) -> t
             f"so starting {title} would not pay."
         )
     limits = trial.limits()
-    if limits.output < ours * _SMALLEST_GAIN:
+    output = limits.output * tasks.gpu  # At best: they may share one disk.
+    if output < ours * _SMALLEST_GAIN:
         return "cpu", (
             f"Using the CPU: it decodes {ours:,.0f} images/s, and the disk of OUT takes only "
-            f"{limits.output:,.0f}."
+            f"{output:,.0f}."
         )
     try:
         other = trial.pace_on(rival)
@@ -112,7 +113,7 @@ def race(rival: str, images: int, trial: Trial, tasks: Tasks = ONE_MACHINE) -> t
         return "cpu", f"Using the CPU, since {title} failed: {' '.join(str(error).split())}"
     theirs, reading = other.rate * tasks.gpu, images / limits.first_pass
     on_cpu = reading + cpu.start_seconds + images / ours
-    on_rival = reading + other.start_seconds + images / min(theirs, limits.output)
+    on_rival = reading + other.start_seconds + images / min(theirs, output)
     if on_cpu > on_rival * _SMALLEST_GAIN:
         return rival, (
             f"Using {title}: {theirs:,.0f} images/s on a sample, the CPU {ours:,.0f}. The job "

@@ -44,7 +44,7 @@ class Device(NamedTuple):
     name: str = "cpu"
     gpu: int | None = None
     batch_rows: int | None = None
-    """The batch that it works best with, if it cares."""
+    """The most images that it takes at once, if it cares."""
     threads: int = 1
     """Its share of the cores."""
 

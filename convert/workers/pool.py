@@ -76,7 +76,7 @@ class Pool:
         self._free, self._reserves = list(range(slots)), list(range(slots, slots + writers))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
-        self._batch_rows = self._wanted_rows or 4
+        self._batch_rows = self._fewest_rows = max(_LANES, (self._wanted_rows or 0) // 4)
         self._window = self._widest = lanes + 1
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
@@ -124,7 +124,7 @@ class Pool:
                 while start < len(shard) and (slot := self._take_slot(len(flying))) is not None:
                     # Batches shrink towards the end, so that all workers finish together.
                     fair = math.ceil((len(shard) - start) / (2 * self.workers))
-                    count = min(self._batch_rows, max(fair, self._wanted_rows or 4))
+                    count = min(self._batch_rows, max(fair, self._fewest_rows))
                     rows = shard.rows(start, start + count)
                     places = self.locator.places(shard, start, start + len(rows))
                     ahead = rows[0].number - (flying[0].batch.rows if flying else rows)[0].number
@@ -199,8 +199,8 @@ class Pool:
         room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
         by_time = _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
-        by_time = self._wanted_rows or max(_LANES, by_time // _LANES * _LANES)
-        self._batch_rows = max(1, int(min(by_size, by_time, MAX_ROWS, 2 * self._batch_rows)))
+        by_time = min(max(_LANES, by_time // _LANES * _LANES), self._wanted_rows or MAX_ROWS)
+        self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
         self._widest = self.workers + 1 if oversized else self._size.slots

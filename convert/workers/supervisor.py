@@ -151,7 +151,7 @@ class Supervisor(threading.Thread):
         if len(batch.on_cpu) >= _MOST_ON_CPU:
             raise DeviceError(f"{failure} That happens with image after image.")
         name = text.show(batch.rows[index].name)
-        log.warning(f"{name} makes DALI fail on {self._device.place}, so the CPU path takes it.")
+        log.warning(f"{name} brings down the worker that decodes it, so it is tried without DALI.")
 
     def _strike(self, pending: Pending, row: int, hung: bool, end: str, cause: str) -> None:
         batch = pending.batch

@@ -52,7 +52,7 @@ def test_an_image_that_poisons_cuda_goes_to_the_cpu_alone(images, tmp_path):
     mark(images, 100, b"poison")
     found = on_gpu(images, tmp_path, "software", "--resize=20")
     assert (found["written"], found["gpu_decoded"], found["cpu_decoded"]) == (150, 149, 1)
-    assert f"{images.names[100]} makes DALI fail on GPU 0" in found["said"]
+    assert f"{images.names[100]} brings down the worker" in found["said"]
     assert "without a hardware JPEG decoder" in found["said"]
     settings = dict(fake_gpu.decoders(tmp_path))
     assert [each["hybrid_huffman_threshold"] for each in settings.values()] == [0] * 3

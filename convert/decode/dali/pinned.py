@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from convert.picture import Pixels
 from convert.system import cuda
 
-_BUFFER_BYTES = 32 << 20
+_MOST_PINNED = 64 << 20  # For one batch.
 
 
 class PinnedMemory:
@@ -22,28 +22,29 @@ class PinnedMemory:
 
     def __init__(self, gpu: int) -> None:
         self._cuda, self._context = ctypes.CDLL("libcuda.so.1"), c_void_p()
-        self._spare = deque[mmap.mmap]()
+        self._spare = defaultdict[int, deque[mmap.mmap]](deque)
         self._check(self._cuda.cuDeviceGet(byref(device := c_int()), gpu))
         self._check(self._cuda.cuDevicePrimaryCtxRetain(byref(self._context), device))  # DALI's.
 
     def fetch(self, address: int, size: int) -> Pixels:
         """So many bytes of the GPU's memory."""
         self._check(self._cuda.cuCtxSetCurrent(self._context))
-        array = self._lend(size) if size <= _BUFFER_BYTES else np.empty(size, np.uint8)
+        array = self._lend(size) if size <= _MOST_PINNED else np.empty(size, np.uint8)
         host, device = c_void_p(array.ctypes.data), ctypes.c_uint64(address)
         self._check(self._cuda.cuMemcpyDtoH_v2(host, device, c_size_t(size)))
         return array
 
     def _lend(self, size: int) -> Pixels:
+        capacity = max(1 << 20, 1 << (size - 1).bit_length())
         try:
-            buffer = self._spare.pop()
+            buffer = self._spare[capacity].pop()
         except IndexError:
-            buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+            buffer = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE)
             start = c_void_p(np.frombuffer(buffer, np.uint8).ctypes.data)
             # If the system refuses to pin it, the copy is only slower.
-            self._cuda.cuMemHostRegister_v2(start, c_size_t(_BUFFER_BYTES), 0)
+            self._cuda.cuMemHostRegister_v2(start, c_size_t(capacity), 0)
         array = np.frombuffer(buffer, np.uint8, size)
-        weakref.finalize(array, self._spare.append, buffer)
+        weakref.finalize(array, self._spare[capacity].append, buffer)
         return array
 
     def _check(self, status: int) -> None:

@@ -19,8 +19,10 @@ from convert.errors import BadImageError
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
 _METADATA = 0xE1
 _MODES = {"Gray": "L", "YCbCr": "RGB"}  # On a GPU, DALI would take any three channels for YCbCr.
-_OTHER_SUFFIXES = (b".png", b".bmp", b".gif", b".tif", b"tiff", b"webp", b"avif", b".ppm", b".pgm")
-_NAME_OF_A_JPEG = re.compile(rb"\0(?<!(?:%b)\0)" % b"|".join(map(re.escape, _OTHER_SUFFIXES)), re.I)
+# The last four bytes of the names of other formats' files.
+_OTHER_ENDINGS = frozenset(b".png .bmp .gif .tif tiff webp avif heic .jp2 .jxl .ppm .pgm".split())
+_ANY_OTHER = b"|".join(map(re.escape, _OTHER_ENDINGS))
+_NAME_OF_A_JPEG = re.compile(rb"\0(?<!(?:%b)\0)" % _ANY_OTHER, re.IGNORECASE)
 
 
 class Request(NamedTuple):
@@ -50,7 +52,7 @@ def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | Non
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
     other rules than OpenCV's.
     """
-    if _keeps_files(policy) or name[-4:].lower() in _OTHER_SUFFIXES or data[:2] != b"\xff\xd8":
+    if _keeps_files(policy) or name[-4:].lower() in _OTHER_ENDINGS or data[:2] != b"\xff\xd8":
         return None
     segments = jpeg_segments(data)
     if not (is_single_scan(data, segments) and is_whole_jpeg(data, segments)):
