@@ -8,10 +8,11 @@ from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import PathLike, is_url
+from convert.job import PathLike, is_object_storage, is_url
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
 from convert.storage.root import FileRoot
+from convert.storage.s3 import S3Folder
 from convert.storage.stream import RetryingFile
 from convert.storage.url import UrlFolder
 
@@ -22,6 +23,8 @@ def open_root(location: PathLike, retry_seconds: float) -> FileRoot:
     root = os.fsdecode(location)
     if archive := Archive.find(root, retry_seconds):
         return archive
+    if is_object_storage(root):
+        return S3Folder(root, retry_seconds)
     return (UrlFolder if is_url(root) else Folder)(root, retry_seconds)
 
 

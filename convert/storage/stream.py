@@ -27,6 +27,7 @@ class RetryingFile(io.RawIOBase):
         self.shown, self._is_url = text.show(location), is_url(location)
         self.position = 0
         self._file: BinaryIO | None = None
+        self._version: object = None
         backoff = Backoff(retry_seconds)
         while True:
             try:
@@ -75,7 +76,18 @@ class RetryingFile(io.RawIOBase):
         super().close()
 
     def _open(self) -> BinaryIO:
-        return url.open_url(self._location) if self._is_url else io.FileIO(self._location)
+        """To go on in a file that has been replaced would join parts of the two."""
+        file = url.open_url(self._location) if self._is_url else io.FileIO(self._location)
+        if self._is_url:
+            with url.as_os_errors(self._location):
+                version: object = url.version_of(getattr(file, "details", {}))
+        else:
+            version = (status := os.fstat(file.fileno())).st_size, status.st_mtime_ns
+        if self._version not in (None, version):
+            file.close()
+            raise ConvertError(f"{self.shown} was replaced while it was read. Run this again.")
+        self._version = version
+        return file
 
     def _drop(self) -> None:
         file, self._file = self._file, None

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, ClassVar, cast
 
 from convert import text
+from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError, explain, require
 from convert.storage.folder import Folder, check_file_size
 from convert.storage.retry import Backoff
 
 _BLOCK_BYTES = 16 << 20
+CHECK_ACCESS = "Check the credentials, and what they may do there."
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -26,7 +28,7 @@ def connect(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
-        raise ConvertError(f"cannot open {text.show(url)}: {_hidden(error, url)}.") from None
+        raise ConvertError(f"cannot open {text.show(url)}: {cause(error, url)}.") from None
     return system, path
 
 
@@ -37,17 +39,36 @@ def as_os_errors(url: str) -> Iterator[None]:
         yield
     except (BadImageError, ConvertError, MemoryError):
         raise
-    except FileNotFoundError:
-        raise OSError(errno.ENOENT, "No such file") from None
+    except FileNotFoundError as error:
+        raise _not_found(error, url) from None
     except PermissionError as error:
-        raise OSError(errno.EACCES, _hidden(error, url)) from None
+        raise OSError(errno.EACCES, cause(error, url)) from None
     except IsADirectoryError:
         raise BadImageError("it is a folder, not a file") from None
     except Exception as error:
-        raise OSError(errno.EIO, _hidden(error, url)) from None
+        raise _by_status(error, url) from None
 
 
-def _hidden(error: Exception, url: str) -> str:
+def _not_found(error: FileNotFoundError, url: str) -> OSError:
+    """fsspec says so of any failure over HTTP, and s3fs of a bucket that has gone."""
+    behind = error.__cause__
+    if isinstance(behind, Exception) and not isinstance(behind, FileNotFoundError):
+        if url.startswith("http"):
+            return _by_status(behind, url)
+        if type(behind).__name__ == "NoSuchBucket":
+            return OSError(errno.EIO, cause(error, url))
+    return OSError(errno.ENOENT, "No such file")
+
+
+def _by_status(error: Exception, url: str) -> OSError:
+    status = getattr(error, "status", None)
+    if status in (404, 410):
+        return OSError(errno.ENOENT, "No such file")
+    refused = status in range(400, 500) and status not in (408, 429)
+    return OSError(errno.EPERM if refused else errno.EIO, cause(error, url))
+
+
+def cause(error: Exception, url: str) -> str:
     """What a client said, without the URL's secrets."""
     said = text.without_secrets(explain(error) or type(error).__name__)
     for secret in text.secrets_of(url):
@@ -59,7 +80,10 @@ def version(url: str) -> str:
     """Changes when the object is replaced, as far as its server tells."""
     system, path = connect(url)
     with as_os_errors(url):
-        info = system.info(path)
+        return version_of(system.info(path))
+
+
+def version_of(info: dict[str, Any]) -> str:
     return str(
         [info.get(key) for key in ("size", "ETag", "LastModified", "Last-Modified", "mtime")]
     )
@@ -84,6 +108,8 @@ class UrlFolder(Folder):
         self._url = url
         self._prefix = os.fsencode(text.without_secrets(url).removesuffix("?...").rstrip("/") + "/")
         self._connection: tuple[Any, str] | None = None
+        self._refusal: str | None = None
+        """What the server said of a name that may or may not be there."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connection": None}
@@ -98,12 +124,25 @@ class UrlFolder(Folder):
             try:
                 return self._is_file(self.path(name))
             except OSError as error:
-                if error.errno == errno.ENOENT:
+                if error.errno == errno.EPERM:  # Many web servers refuse a name that is not there.
+                    self._refusal = error.strerror
+                if error.errno in (errno.ENOENT, errno.EPERM):
                     return False
                 if error.errno == errno.EACCES or not backoff.wait():
                     raise ConvertError(
                         f"cannot reach {text.show(self.path(name))}: {error.strerror}."
                     ) from None
+
+    def check(self, entries: Entries) -> None:
+        try:
+            super().check(entries)
+        except ConvertError:
+            if self._refusal is None:
+                raise
+            raise ConvertError(
+                f"cannot reach {text.show(self.path(entries.name(0)))}: {self._refusal}. Either "
+                "ROOT is wrong, or the credentials may not read it."
+            ) from None
 
     def names(self, skip: object = None) -> Iterator[bytes]:
         system, folder = self._locate(self._prefix)
@@ -129,6 +168,21 @@ class UrlFolder(Folder):
             data: bytes = system.cat_file(key)
         check_file_size(len(data))
         return data
+
+    def _outage(self, path: bytes, error: OSError, lost: bytes | None) -> ConvertError:
+        failure = f"reading {text.show(path)} failed for {self._retry_seconds:g} s"
+        if lost:
+            return ConvertError(
+                f"{failure}, and so does {text.show(lost)}, which was there before. Check the "
+                "storage and the credentials."
+            )
+        advice = "Check the storage and the credentials."
+        if error.errno in (errno.EACCES, errno.EPERM):
+            advice = (
+                "Check the credentials, and restore the object if it is archived. Without the "
+                "permission to list, a missing object is refused like this too."
+            )
+        return ConvertError(f"{failure}: {error.strerror}. {advice}")
 
     def _locate(self, path: bytes) -> tuple[Any, str]:
         self._connection = self._connection or connect(self._url)

@@ -1,104 +1,123 @@
-"""Object storage, against SeaweedFS in a network that has nothing but loopback."""
+"""Object storage as the source, against SeaweedFS."""
 
-import json
-import signal
-import subprocess
-import sys
-import time
-from typing import NamedTuple
+import random
+import shutil
+from dataclasses import replace
 
 import pytest
-from faults import long_set, own_network, saved, started, until
-from support import cli, needs_module, peer, records, skipped_rows
+from seaweed import BUCKET, DOWN
+from seaweed import s3 as s3
+from seaweed import s3_server as s3_server
+from support import make_set, records, skipped_rows
 
-FLAGS = ["imageset", "--resize=16", "--shuffle", "--workers=1"]
-UPLOAD = """
-import s3fs, sys
-store = s3fs.S3FileSystem()
-store.exists("photos") or store.mkdir("photos")
-store.put(sys.argv[1] + "/", "photos/", recursive=True)
-"""
+import convert
+from convert import ConvertError, Job
+from convert.storage import url
+from convert.storage.locations import open_root
+from convert.storage.stream import RetryingFile
 
-
-class Server(NamedTuple):
-    client: list
-    process: subprocess.Popen
-    expected: object
+TOP = f"s3://{BUCKET}/photos"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    needs_module("s3fs", "pip install s3fs")
-    weed, folder = peer("seaweedfs") / "weed", tmp_path_factory.mktemp("s3")
-    images = long_set(folder / "bucket", 400)
-    subprocess.run(["tar", "-czf", "images.tar.gz", "images"], cwd=images.list.parent, check=True)
-    cli(*FLAGS, images.root, images.list, folder / "expected")
-    keys = [{"accessKey": "made-up", "secretKey": "also-made-up"}]
-    identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "List", "Write"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    (folder / "data").mkdir()
-    flags = [
-        "-ip=127.0.0.1",
-        f"-dir={folder}/data",
-        "-master.telemetry=false",
-        "-master.peers=none",
-    ]
-    flags += [
-        "-volume.max=20",
-        "-master.volumeSizeLimitMB=16",
-        "-s3",
-        f"-s3.config={folder}/s3.json",
-    ]
-    with own_network() as network, open(folder / "log", "wb") as log:
-        client = [*network, "env", f"HOME={folder}", "AWS_EC2_METADATA_DISABLED=true"]
-        client += ["AWS_ENDPOINT_URL=http://127.0.0.1:8333", "AWS_DEFAULT_REGION=us-east-1"]
-        client += ["AWS_ACCESS_KEY_ID=made-up", "AWS_SECRET_ACCESS_KEY=also-made-up"]
-        client += ["AWS_MAX_ATTEMPTS=1"]
-        upload = [*client, sys.executable, "-c", UPLOAD, images.list.parent]
-        with subprocess.Popen(
-            [*network, weed, "server", *flags], stderr=log, cwd=folder
-        ) as process:
-            try:
-                until(lambda: not subprocess.run(upload, stderr=log).returncode)
-                yield Server(client, process, folder / "expected")
-            finally:
-                process.kill()
+def expected(s3_server, tmp_path_factory):
+    images = make_set(folder := tmp_path_factory.mktemp("photos"), 30)
+    (images.root / images.names[20]).unlink()
+    shutil.make_archive(folder / "images", "gztar", folder, "images")
+    s3_server.client.put(f"{folder}/", f"{TOP}/", recursive=True)
+    job = Job(images.root, images.list, folder / "expected", resize=16, shuffle=True, workers=1)
+    convert.convert_imageset(job)
+    return job
+
+
+@pytest.fixture
+def job(s3, expected, tmp_path):
+    paths = {"root": f"{TOP}/images", "list_file": f"{TOP}/list.txt", "out": tmp_path / "db"}
+    return replace(expected, **paths, retry_seconds=0.1)
+
+
+@pytest.fixture
+def sign_in(s3, monkeypatch):
+    def with_keys(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        s3.client.clear_instance_cache()
+
+    yield with_keys
+    s3.client.clear_instance_cache()
+
+
+def run(job, **changes):
+    return convert.convert_imageset(replace(job, **changes))
 
 
 @pytest.mark.parametrize("root", ["images", "images/", "images.tar.gz/images"])
-def test_records_equal_the_local_ones(server, tmp_path, root):
-    cli(
-        *FLAGS, f"s3://photos/{root}", "s3://photos/list.txt", tmp_path / "db", prefix=server.client
-    )
-    assert records(tmp_path / "db") == records(server.expected)
-    assert skipped_rows(tmp_path / "db") == skipped_rows(server.expected)
+def test_records_equal_the_local_ones(job, expected, root):
+    run(job, root=f"{TOP}/{root}")
+    assert records(job.out) == records(expected.out)
+    assert [row[:3] for row in skipped_rows(job.out)] == [r[:3] for r in skipped_rows(expected.out)]
 
 
-def test_class_folders(server, tmp_path):
-    cli(*FLAGS, "s3://photos/images", tmp_path / "db", prefix=server.client)
-    assert len(records(tmp_path / "db")) == 40
-    assert (tmp_path / "db/labels.txt").read_text().split() == ["c0", "c1", "c2"]
+def test_class_folders(job):
+    assert run(job, list_file=None).written == 29
+    assert (job.out / "labels.txt").read_text().split() == ["c0", "c1", "c2"]
 
 
-def test_a_wrong_root_and_wrong_keys_are_told_apart(server, tmp_path):
-    listed, out = server.expected.parent / "bucket/list.txt", tmp_path / "db"
-    said = cli(*FLAGS, "s3://photos/other", listed, out, prefix=server.client, status=1).stderr
-    assert "there is no file s3://photos/other/c0/00000.jpg" in said
-    stranger = [*server.client, "AWS_SECRET_ACCESS_KEY=wrong"]
-    said = cli(*FLAGS, "s3://photos/images", listed, out, prefix=stranger, status=1).stderr
-    assert "cannot reach s3://photos/images/c0/00000.jpg" in said
+def test_a_wrong_root_and_wrong_keys_are_told_apart(job, expected, sign_in):
+    with pytest.raises(ConvertError, match=f"there is no file {TOP}/other/c0/00000.jpg"):
+        run(job, root=f"{TOP}/other")
+    sign_in(AWS_SECRET_ACCESS_KEY="wrong")
+    with pytest.raises(ConvertError, match=f"cannot reach {TOP}/images/c0/00000.jpg.*signature"):
+        run(job, list_file=expected.list_file)
 
 
-def test_connections_that_break_are_tried_again(server, tmp_path):
-    words = [*FLAGS, "--checkpoint-seconds=0.01", "--readers=1", "s3://photos/images"]
-    link = [*server.client, "ip", "link", "set", "lo"]
-    with started(*words, "s3://photos/list.txt", tmp_path / "db", prefix=server.client) as run:
-        until(lambda: saved(tmp_path / "db"))
-        server.process.send_signal(signal.SIGSTOP)
-        subprocess.run([*server.client, "ss", "--kill", "dport", "8333"], capture_output=True)
-        subprocess.run([*link, "down"], check=True)
-        time.sleep(2)
-        subprocess.run([*link, "up"], check=True)
-        server.process.send_signal(signal.SIGCONT)
-        assert run.wait() == 0
-    assert records(tmp_path / "db") == records(server.expected)
+def test_failing_requests_and_broken_connections_are_tried_again(s3, job, expected):
+    s3.fail_each_once()
+    run(job, retry_seconds=30)
+    assert records(job.out) == records(expected.out)
+
+
+@pytest.mark.parametrize(
+    "fault", [(403, "InvalidObjectState"), (400, "ExpiredToken"), (404, "NoSuchBucket")], ids=str
+)
+def test_a_fault_of_the_storage_is_never_a_skipped_image(s3, job, expected, fault):
+    s3.fault = lambda verb, path: fault if verb == "GET" and "00017" in path else None
+    with pytest.raises(ConvertError, match=rf"00017\.jpg failed .* {fault[1]}\. .* credentials"):
+        run(job)
+    s3.fault = lambda *_: None
+    assert run(job, resume=True).skipped == 1
+    assert records(job.out) == records(expected.out)
+
+
+def test_the_permission_to_read_is_enough(s3, job, expected, tmp_path):
+    """Without that to list, S3 refuses every object that is not there. SeaweedFS does not."""
+    there = {f"/photos/images/{p.parent.name}/{p.name}" for p in expected.root.glob("*/*")}
+    s3.fault = lambda verb, path: None if path in there else (403, "AccessDenied")
+    lines = expected.list_file.read_text().splitlines(keepends=True)
+    (tmp_path / "list.txt").write_text("".join(lines[:20]))
+    assert run(job, list_file=tmp_path / "list.txt").written == 20
+    with pytest.raises(ConvertError, match="a missing object is refused like this too"):
+        run(job, list_file=expected.list_file, overwrite=True)
+    with pytest.raises(ConvertError, match="Either ROOT is wrong, or the credentials"):
+        run(job, root=f"{TOP}/other", list_file=expected.list_file, overwrite=True)
+
+
+def test_the_listing_comes_a_page_at_a_time(s3):
+    s3.client.pipe({f"{BUCKET}/many/{number:04d}": b"" for number in range(1001)})
+    pages = []
+    s3.fault = lambda verb, path: DOWN if pages.append(path) or len(pages) == 2 else None
+    names = open_root(f"s3://{BUCKET}/many", 30).names()
+    assert (next(names), len(pages)) == (b"0000", 1)
+    assert list(names) == [b"%04d" % number for number in range(1, 1001)]
+    assert len(pages) == 3
+
+
+def test_an_object_that_is_replaced_while_it_is_read(s3, monkeypatch):
+    monkeypatch.setattr(url, "_BLOCK_BYTES", 1000)
+    s3.client.pipe_file(name := f"s3://{BUCKET}/replaced", random.Random(0).randbytes(9000))
+    with RetryingFile(name, 30) as file:
+        assert len(file.read(10)) == 10
+        s3.client.pipe_file(name, bytes(9000))
+        file.seek(5000)
+        with pytest.raises(ConvertError, match="was replaced while it was read"):
+            file.read(10)

@@ -15,6 +15,7 @@ from support import cli, make_set, manifest, needs_module
 
 import convert
 from convert import ConvertError, Job, text
+from convert.storage.locations import open_root
 
 FORMS = [
     "http://me:SECRET@{host}/{path}",
@@ -27,7 +28,12 @@ DIRECT = os.environ | {"no_proxy": "127.0.0.1"}
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_HEAD(self):
+        return self.send_error(500) if "broken" in self.path else super().do_HEAD()
+
     def do_GET(self):
+        if "broken" in self.path:
+            return self.send_error(500)
         return (
             self.send_error(403)
             if "00007" in self.path and "deny" in self.path
@@ -86,6 +92,14 @@ def test_every_place_that_a_url_may_be_given(served, tmp_path, form):
         status, said = status_of(*words, env=DIRECT)
         assert (status > 0, "convert: error:" in said) == (True, True)
         assert_no_secret(tmp_path, said)
+
+
+def test_a_failing_web_server_is_not_a_missing_file(served, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    root = open_root(f"http://{served[1]}/images", 0.1)
+    assert not root.exists(b"none.jpg")
+    with pytest.raises(ConvertError, match=r"cannot reach .*broken\.jpg: 500"):
+        root.exists(b"broken.jpg")
 
 
 def test_urls_among_a_lists_names(photos, tmp_path):
