@@ -1,4 +1,4 @@
-"""Turn images into training datasets. Only the names in `__all__` are public."""
+"""Turn images into training datasets. Only `__version__` and `__all__`'s names are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -13,10 +13,12 @@ __all__ = [
     "Forecast",
     "Job",
     "Result",
+    "Verification",
     "convert_imageset",
     "dry_run",
     "merge",
     "open_dataset",
+    "verify",
 ]
 # These bring NumPy with them, which `--help` has no time for, so they are imported when used.
 _MODULES = {
@@ -24,16 +26,22 @@ _MODULES = {
     "dry_run": "commands.dry_run",
     "merge": "commands.merge",
     **dict.fromkeys(("Dataset", "open_dataset"), "dataset.records"),
+    **dict.fromkeys(("Verification", "verify"), "commands.verify"),
 }
 
 if TYPE_CHECKING:
     from convert.commands.dry_run import dry_run
     from convert.commands.merge import merge
+    from convert.commands.verify import Verification, verify
     from convert.dataset.records import Dataset, open_dataset
     from convert.run.imageset import convert_imageset
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("convert")
         if name not in _MODULES:
             raise AttributeError(f"module 'convert' has no attribute {name!r}")
         return getattr(import_module(f"convert.{_MODULES[name]}"), name)

@@ -9,8 +9,8 @@ import click
 import convert
 from convert import catalog, text
 from convert.cli.command import Command, say, switch, value
-from convert.errors import ConvertError, UsageError
-from convert.job import local_path
+from convert.errors import ConvertError, UsageError, log
+from convert.job import is_object_storage, local_path
 from convert.report.summary import summary
 from convert.system import resources
 
@@ -62,23 +62,36 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
       convert inspect train_lmdb
       convert inspect --sheet look.png photos.sframe
 
-    With a manifest the answer comes at once. Without one, every record's label and shape is read.
+    DATASET may also be a recipe's output folder, or an s3:// URL. With a manifest the answer comes
+    at once. Without one, every record's label and shape is read.
     """
-    from convert.commands.inspect import as_text, gather
-    from convert.dataset.find import find
+    from convert.commands.inspect import as_text, gather_one
+    from convert.dataset import named
 
     if sheet is not None:
         sheet = os.fspath(local_path("--sheet", sheet))
         if not sheet.lower().endswith(".png"):
             raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
-    info = find(dataset)
-    found = gather(info, show_progress=True)
-    click.echo(json.dumps(found, indent=1) if options["json"] else as_text(found))
-    if sheet is not None:
-        from convert.dataset.records import Records
-        from convert.report.sheet import draw_sheet
+        if is_object_storage(dataset):
+            raise UsageError("--sheet needs the dataset on a disk. Copy it there first.")
+    facts = {}
+    for one in named.each(dataset):
+        facts[one.split] = gather_one(one, show_progress=True)
+        if not options["json"]:
+            heading = ("\n" if len(facts) > 1 else "") + f"{one.shown}\n" if one.split else ""
+            click.echo(heading + as_text(facts[one.split]))
+        if sheet is not None:
+            from convert.dataset.records import Records
+            from convert.report.sheet import draw_sheet
 
-        draw_sheet(Records(info), Path(sheet))
+            path = Path(sheet)
+            draw_sheet(
+                Records(one.info), path.with_stem(f"{path.stem}-{one.split}") if one.split else path
+            )
+    for line in named.unfinished(dataset):
+        log.warning(line)
+    if options["json"]:
+        click.echo(json.dumps(facts.get(None) or {"datasets": facts}, indent=1))
 
 
 @click.command(
@@ -92,23 +105,35 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     Examples:
       convert verify train_lmdb
       convert verify train/shard-00003
+      convert verify s3://bucket/imagenet
 
     Reads everything and checks it against the manifest's checksums. Without a manifest, checks
-    that every record parses and decodes. Names each damaged shard, and then exits with 1.
+    that every record parses and decodes. Names each damaged shard, and then exits with 1. DATASET
+    may also be a recipe's output folder.
     """
-    from convert.commands.verify import verify_dataset
-    from convert.dataset.find import find
+    from convert.commands.verify import verify_one
+    from convert.dataset import named
 
-    info = find(dataset)
-    verdict = verify_dataset(info, decode, workers, show_progress=True)
-    for fault in verdict.faults:
-        say(fault)
-    if verdict.faults:
-        raise ConvertError(f"{text.show(dataset)} is damaged.")
-    checks = ["the checksums match"] if info.manifest else []
-    checks += ["every record decodes"] if decode or not info.manifest else []
-    records = text.count(verdict.records, "record")
-    click.echo(f"{text.show(dataset)} is sound: {records}, and {' and '.join(checks)}.")
+    damaged = []
+    for one in named.each(dataset):
+        found = verify_one(one, decode, workers, show_progress=True)
+        for fault in found.faults:
+            say(fault)
+        if found.faults:
+            damaged.append(one.shown)
+            continue
+        checks = ["the checksums match"] if one.info.manifest else []
+        checks += ["every record decodes"] if decode or not one.info.manifest else []
+        records = text.count(found.records, "record")
+        click.echo(f"{one.shown} is sound: {records}, and {' and '.join(checks)}.")
+    for line in (unfinished := named.unfinished(dataset)):
+        say(line)
+    if damaged:
+        raise ConvertError(
+            f"{' and '.join(damaged)} {'is' if len(damaged) == 1 else 'are'} damaged."
+        )
+    if unfinished:
+        raise ConvertError(f"{text.show(dataset)} is not complete.")
 
 
 @click.command(

@@ -7,6 +7,7 @@ from typing import Any
 from convert import catalog, text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
+from convert.dataset.named import Named
 from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest
 from convert.system import resources
@@ -15,6 +16,21 @@ Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
 _MOST_CLASSES = 20
 _Survey = tuple[Counter[Any], set[tuple[int, int, int]], Counter[str]]
+
+
+def gather_one(dataset: Named, show_progress: bool) -> Facts:
+    info = dataset.info
+    found = gather(info, show_progress)
+    spelled = dataset.remote.spelled if dataset.remote else str
+    if missing := [store.path for store in info.stores if not store.path.exists()]:
+        first = spelled(text.show(missing[0]))
+        log.warning(f"{text.count(len(missing), 'shard')} missing. The first is {first}.")
+    elif info.manifest and info.manifest.boxes is not None and not dataset.remote:
+        try:
+            found["box_counts"] = _count_boxes(info, show_progress)
+        except ConvertError as error:
+            log.warning(f"the boxes cannot be counted: {error}")
+    return found
 
 
 def gather(info: DatasetInfo, show_progress: bool) -> Facts:
@@ -26,12 +42,33 @@ def gather(info: DatasetInfo, show_progress: bool) -> Facts:
         "bytes": info.size(),
         **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
         **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
+        **dict.fromkeys(("channel_order", "columns")),
     }
     if not info.manifest:
-        return found | _from_records(info, show_progress)
-    if missing := [store.path for store in info.stores if not store.path.exists()]:
-        log.warning(f"{text.count(len(missing), 'shard')} missing, first {text.show(missing[0])}.")
-    return found | _from_manifest(info, info.manifest)
+        found |= _from_records(info, show_progress)
+    else:
+        found |= _from_manifest(info, info.manifest)
+    if found["encoded"] is False:
+        order = info.format.raw_order or (found["sample"] or {}).get("channel_order", "rgb")
+        if found["shape"] and found["shape"]["channels"][1] == 3:
+            found["channel_order"] = order
+        if "channel_order" in (found["settings"] or ()):  # The first release said rgb of all.
+            found["settings"] = found["settings"] | {"channel_order": order}
+    return found
+
+
+def _count_boxes(info: DatasetInfo, show_progress: bool) -> dict[str, int] | None:
+    """The list's boxes would not do, since a crop drops some."""
+    from convert.dataset.records import Records
+
+    records = Records(info).prepare()
+
+    def count(piece: Iterator[int]) -> Counter[str]:
+        return Counter(rect.label for index in piece for rect in records.labels(index).rects or ())
+
+    work = len(records), info.size(), resources.usable_cores(), show_progress
+    counts = sum(parallel.over_records(records, count, *work), Counter[str]())
+    return dict(sorted(counts.items())) or None
 
 
 def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
@@ -60,6 +97,7 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
         "splits": splits or None,
         **{key: getattr(content, key) for key in ("shape", "classes", "label_values", "sample")},
         "settings": settings,
+        "columns": content.columns,
     }
 
 
@@ -116,6 +154,9 @@ def as_text(found: Facts) -> str:
         "Shape": _shape(found),
         "Size": text.size(found["bytes"]),
         "Labels": found["label_values"] and f"{found['label_values']:,} values for each image",
+        "Columns": ", ".join(
+            f"{title} ({kind})" for title, kind in (found["columns"] or {}).items()
+        ),
         "Settings": ", ".join(
             f"{name}={_as_typed(name, value)}"
             for name, value in (found["settings"] or {}).items()
@@ -145,7 +186,9 @@ def _shape(found: Facts) -> str:
     ranges = (found["shape"][axis] for axis in _AXES)
     sides = " x ".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
     storage = {True: ", encoded", False: ", raw", None: ""}[found["encoded"]]
-    return f"{sides} (channels x height x width){storage}"
+    order = found["channel_order"]
+    stored = f", stored as {', '.join(order.upper())}" if order else ""
+    return f"{sides} (channels x height x width){storage}{stored}"
 
 
 def _class_lines(found: Facts) -> list[str]:

@@ -1,7 +1,7 @@
 """Tasks on every core, in processes that are watched: damaged data can crash or hang a library.
 
-The workers are forked, so they start in a millisecond with all that the parent has opened. Only
-commands use this, since they know that no other thread of theirs holds a lock.
+The workers are forked, so they start in a millisecond with all that the parent has opened. That
+is safe only where no other thread holds a lock: in a command, or `in_new_process`.
 """
 
 import mmap
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import multiprocess
 from multiprocess.connection import wait
 
 from convert import text
@@ -106,6 +107,23 @@ def over_records(
                 piece, ready = early.pop(done)
                 progress.update(done := piece.stop, 0, stored * done // len(records))
                 yield ready
+
+
+def in_new_process(work: Callable[[], Answer]) -> Answer:
+    """For a caller whose own threads make a fork unsafe. The work and its answer are pickled."""
+    child = Child(partial(_answer, work), fork=False)
+    try:
+        answer: Answer = child.receive()
+    except EOFError:
+        raise ConvertError(f"the process for this work died of {child.stop(True)}.") from None
+    finally:
+        child.stop()
+    return answer
+
+
+def _answer(work: Callable[[], object], connection: Any) -> None:
+    multiprocess.current_process().daemon = False  # A daemon may not start workers.
+    reply(connection, work())
 
 
 def _serve(

@@ -2,46 +2,102 @@
 
 import errno
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from convert import text
 from convert.commands import parallel
 from convert.commands.parallel import Beat, Failure
-from convert.dataset import checks
+from convert.dataset import checks, named
 from convert.dataset.find import DatasetInfo, describe_fault, unreadable
-from convert.errors import ConvertError, require
+from convert.dataset.named import Named
+from convert.errors import ConvertError, UsageError, explained, require
 from convert.formats.checksum import Expected, Piece, Sum
+from convert.job import PathLike
 from convert.report.progress import Progress
-from convert.system import resources
+from convert.system import process, resources
 
 _MOST_NAMED = 10
 
 
-class Findings(NamedTuple):
-    """How many records there are, and a line for each fault, which begins with its shard."""
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true if the dataset is sound."""
 
     records: int
     faults: list[str]
+    """A line for each, which begins with its shard."""
+
+    def __bool__(self) -> bool:
+        return not self.faults
 
 
-def verify_dataset(info: DatasetInfo, decode: bool, workers: int, show_progress: bool) -> Findings:
+@explained()
+def verify(path: PathLike, *, decode: bool = False, workers: int | None = None) -> Verification:
+    """Check a dataset, a part of one, or a recipe's folder, on a disk or at an s3:// URL.
+
+    Damage is a result. Raises ConvertError if there is no dataset, or it cannot be reached.
+    """
+    if workers is not None and not (isinstance(workers, int) and workers >= 1):
+        raise UsageError(f"workers is {workers!r}. Give a whole number from 1.")
+    work = partial(_verify_all, path, decode, workers or resources.usable_cores())
+    return work() if process.may_fork() else parallel.in_new_process(work)
+
+
+def _verify_all(path: PathLike, decode: bool, workers: int) -> Verification:
+    found = [verify_one(one, decode, workers, show_progress=False) for one in named.each(path)]
+    faults = [fault for one in found for fault in one.faults]
+    return Verification(sum(one.records for one in found), faults + named.unfinished(path))
+
+
+def verify_one(dataset: Named, decode: bool, workers: int, show_progress: bool) -> Verification:
+    info, remote = dataset.info, dataset.remote
+    if remote is None:
+        return verify_dataset(info, decode, workers, show_progress)
+    remote.fetch_side_files(every=decode)
+    faults = _add_up(info, _index_files(info), workers, False)
+    total, done, size = sum(store.written or 0 for store in info.stores), 0, info.size()
+    with Progress(total, 0, show_progress) as progress:
+        for part in remote.parts(readable=decode):
+            found = _verify(part, [], decode, workers, False)
+            faults += found.faults
+            progress.update(done := done + found.records, 0, size * done // max(1, total))
+    return Verification(total, list(map(remote.spelled, faults)))
+
+
+def verify_dataset(
+    info: DatasetInfo, decode: bool, workers: int, show_progress: bool
+) -> Verification:
+    return _verify(info, _index_files(info), decode, workers, show_progress)
+
+
+def _verify(
+    info: DatasetInfo, files: list[Expected], decode: bool, workers: int, show_progress: bool
+) -> Verification:
     if info.format.extra:
         require(info.format.extra, info.format.title, info.format.extra, info.format.name)
-    # Decoding alone would not search the tree of a mapped store.
-    faults = _add_up(info, workers, show_progress) if info.manifest or info.format.mapped else []
+    faults = []
+    if info.manifest or info.format.mapped:  # Decoding alone would not search a mapped tree.
+        stores = [expected for store in info.stores for expected in checks.expectations(store)]
+        faults = _add_up(info, stores + files, workers, show_progress)
     if faults or (info.manifest and not decode):
-        return Findings(sum(store.written or 0 for store in info.stores), faults)
+        return Verification(sum(store.written or 0 for store in info.stores), faults)
     return _decode_all(info, workers, show_progress)
 
 
-def _add_up(info: DatasetInfo, workers: int, show_progress: bool) -> list[str]:
-    subjects = [expected for store in info.stores for expected in checks.expectations(store)]
+def _index_files(info: DatasetInfo) -> list[Expected]:
     frames = {store.path.parent for store in info.stores}
-    for name, checksum in ((info.manifest and info.manifest.index_files) or {}).items():
-        if info.is_whole or (info.folder / name).parent in frames:
-            subjects.append(Expected(info.folder / name, checksum))
+    return [
+        Expected(info.folder / name, checksum)
+        for name, checksum in ((info.manifest and info.manifest.index_files) or {}).items()
+        if info.is_whole or (info.folder / name).parent in frames
+    ]
+
+
+def _add_up(
+    info: DatasetInfo, subjects: list[Expected], workers: int, show_progress: bool
+) -> list[str]:
     tasks, faults, sums = [], dict[Expected, str](), defaultdict[Expected, list[Sum]](list)
     for subject in subjects:
         try:
@@ -72,7 +128,7 @@ def _read_piece(task: tuple[Expected, Piece], beat: Beat) -> Sum | Failure:
         )
 
 
-def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Findings:
+def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verification:
     from convert.dataset.records import Records
     from convert.decode import pixels  # noqa: F401  Once, for all the workers.
 
@@ -119,4 +175,4 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Finding
         faults += list(dict.fromkeys(line for _, line in sorted(found)[:_MOST_NAMED]))
         if len(found) > _MOST_NAMED:
             faults.append(f"{text.show(path)}: {len(found):,} records are damaged in all.")
-    return Findings(total, faults)
+    return Verification(total, faults)

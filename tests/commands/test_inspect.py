@@ -1,15 +1,19 @@
 import json
 import os
 import shutil
+from collections import Counter
 
 import cv2
 import numpy as np
 import pytest
 from readback import CLASSES, HEIGHT, KINDS, WIDTH, caffe_converts, raw_datum, write_lmdb
 from readback import made as made
-from support import cli
+from support import cli, manifest
 
+import convert
+from convert import Job
 from convert.commands import inspect
+from convert.dataset import named
 from convert.dataset.find import find
 from convert.dataset.records import open_records
 from convert.report import sheet
@@ -90,3 +94,48 @@ def test_boxes_are_drawn_where_they_lie(made):
     drawn = np.asarray(sheet.thumbnail(np.zeros((HEIGHT, WIDTH, 3), "u1"), records.labels(1), 200))
     assert np.flatnonzero(drawn[60, :, 0]).tolist() == [30, 31, 119, 120]
     assert np.flatnonzero(drawn[:, 100, 0]).tolist() == [30, 31, 89, 90]
+
+
+def test_boxes_are_counted_by_class(made):
+    dataset = convert.open_dataset(made.dataset("boxes"))
+    expected = Counter(box["label"] for _, boxes in dataset for box in boxes)
+    (one,) = named.each(made.dataset("boxes"))
+    found = inspect.gather_one(one, show_progress=False)
+    assert (found["box_counts"], len(expected) > 1) == (expected, True)
+    assert "boxes  class" in inspect.as_text(found)
+
+
+@pytest.mark.parametrize(
+    ("options", "order"),
+    [
+        ({}, "bgr"),
+        ({"encoded": True}, None),
+        ({"gray": True}, None),
+        ({"to": "sframe", "encoded": False}, "rgb"),
+        ({"to": "nntrainer"}, "rgb"),
+        ({"to": "nntrainer", "channel_order": "bgr"}, "bgr"),
+    ],
+)
+def test_the_stored_channel_order(photos, tmp_path, options, order):
+    out = tmp_path / "out"
+    convert.convert_imageset(Job(photos.root, photos.list, out, resize=8, workers=1, **options))
+    content = manifest(out)
+    content["settings"]["channel_order"] = "rgb"  # As the first release said of a Datum.
+    (out / "manifest.json").write_text(json.dumps(content))
+    found = gather(out)
+    assert found["channel_order"] == order
+    assert order in (None, found["settings"]["channel_order"])
+    assert ("stored as B, G, R" in inspect.as_text(found)) == (order == "bgr")
+
+
+def test_a_recipes_folder(made, tmp_path):
+    for name, kind in (("train", "shards"), ("val", "lmdb")):
+        shutil.copytree(made.dataset(kind), tmp_path / name)
+    found = json.loads(cli("inspect", "--json", tmp_path).stdout)
+    assert found == {"datasets": {name: gather(tmp_path / name) for name in ("train", "val")}}
+    told = cli("inspect", "--sheet", tmp_path / "look.png", tmp_path).stdout
+    assert f"\n\n{tmp_path}/val\nFormat" in told
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == [
+        "look-train.png",
+        "look-val.png",
+    ]

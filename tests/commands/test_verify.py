@@ -12,6 +12,7 @@ from readback import KINDS, caffe_converts, flip, raw_datum, write_lmdb
 from readback import made as made
 from support import Datum, cli, photo
 
+import convert
 from convert import ConvertError
 from convert.commands import parallel
 from convert.commands.verify import verify_dataset
@@ -211,3 +212,26 @@ def test_paths_that_are_no_folder(made, tmp_path):
     assert "but a file. Name" in cli("verify", made.images.list, status=1).stderr
     (tmp_path / "loop").symlink_to("loop")
     assert "symbolic links" in cli("verify", tmp_path / "loop", status=1).stderr
+
+
+def test_a_recipes_folder(made, tmp_path):
+    for name in ("train", "val"):
+        shutil.copytree(made.dataset("shards"), tmp_path / name)
+    assert convert.verify(tmp_path, workers=1) == convert.Verification(24, [])
+    (tmp_path / "test.partial").mkdir()
+    assert f"{tmp_path}/test: it is unfinished" in cli("verify", tmp_path, status=1).stderr
+    (tmp_path / "train/shard-00001/data.mdb").unlink()
+    done = cli("verify", tmp_path, status=1)
+    assert f"{tmp_path}/train is damaged" in done.stderr
+    assert f"{tmp_path}/val is sound" in done.stdout
+
+
+def test_from_python_damage_is_a_result(made, tmp_path):
+    copy = shutil.copytree(made.dataset("shards"), tmp_path / "copy")
+    assert convert.verify(copy, decode=True, workers=1)
+    shutil.rmtree(copy / "shard-00002")
+    assert not (found := convert.verify(copy, workers=1))
+    assert found.faults == [f"{copy}/shard-00002: it is missing."]
+    with pytest.raises(ConvertError, match="is missing"):
+        convert.verify(tmp_path / "none")
+    assert cli("--version").stdout == f"convert {convert.__version__}\n"
