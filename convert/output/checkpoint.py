@@ -37,7 +37,8 @@ _SHAPE = schema.fields(
         "writer": schema.or_none(schema.of_type(dict)),
         "skipped_bytes": schema.count,
         "finished": schema.or_none(_FINISHED),
-    }
+    },
+    {"uploaded": schema.map_of(schema.string, schema.string)},
 )
 
 
@@ -56,6 +57,8 @@ class Checkpoint:
     skipped_checksum: str | None = None
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
+    uploaded: dict[str, str] | None = None
+    """The ETag of each of its objects, once it is in object storage and no longer here."""
 
     def own_files(self, place: Path) -> list[str]:
         """A complete store is one file, or else all that its folder holds."""
@@ -90,6 +93,8 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
         "skipped_checksum": checkpoint.skipped_checksum,
         "files": checkpoint.files,
     }
+    if checkpoint.uploaded is not None:
+        fields["uploaded"] = checkpoint.uploaded
     state.save(folder / NAME, fields, sums)
 
 
@@ -109,6 +114,7 @@ def load(folder: Path) -> Checkpoint:
         fields.get("owner"),
         fields.get("skipped_checksum"),
         fields.get("files"),
+        fields.get("uploaded"),
     )
 
 

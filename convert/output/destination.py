@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from convert import text
-from convert.dataset.find import format_of
+from convert.dataset.checks import check_present
+from convert.dataset.find import find, format_of
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.base import Format
@@ -27,8 +28,25 @@ class TakenError(ConvertError):
 class Destination(Protocol):
     """Takes each finished shard, and then commits the whole."""
 
+    out: Path
+    """Where the paths in side files start."""
+    takes_shards_early: bool
+    """It frees a shard's room, so each is added as soon as it is finished."""
+
     def check(self) -> None:
         """Before any work, refuse if the dataset could not be put here."""
+
+    def published(self) -> Manifest:
+        """Of the dataset that is here already."""
+
+    def check_published(self) -> None:
+        """Raises DamageError if a file of that dataset is gone, or has the wrong size."""
+
+    def read(self, name: str) -> bytes:
+        """One of that dataset's side files."""
+
+    def recover(self) -> None:
+        """Put the checkpoints of the shards that earlier runs added in their working folders."""
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         """Take the complete store in a shard's working folder. This may be done twice."""
@@ -41,6 +59,8 @@ class Destination(Protocol):
 
 class LocalFolder:
     """OUT on a disk. The dataset is put together in the workspace, and appears by one rename."""
+
+    takes_shards_early = False
 
     def __init__(self, work: Workspace, overwrite: bool, inputs: Sequence[PathLike] = ()) -> None:
         self._work, self._overwrite, self._inputs = work, overwrite, inputs
@@ -62,15 +82,27 @@ class LocalFolder:
         if obstacle := self._obstacle():
             raise ConvertError(" ".join(obstacle))
 
+    def published(self) -> Manifest:
+        content = find(self.out).manifest
+        assert content
+        return content
+
+    def check_published(self) -> None:
+        check_present(find(self.out), self.published())
+
+    def read(self, name: str) -> bytes:
+        return (self.out / name).read_bytes()
+
+    def recover(self) -> None:
+        """They have never left."""
+
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         collect(kind, shard, saved, folder, self._work.draft)
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        draft, files = self._work.draft, dict(files)
-        if content.classes:
-            files[manifest.LABELS] = [manifest.labels_file(content.classes)]
+        draft, files = self._work.draft, with_labels(files, content)
         for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
             disk.make_folder((draft / name).parent)
             disk.replace(draft / name, pieces)
@@ -143,6 +175,13 @@ class LocalFolder:
             f"The finished dataset is kept in {text.show(self._work.draft)}. To publish it, "
             f"move {obstacle} away and run{command}"
         )
+
+
+def with_labels(
+    files: Mapping[str, Iterable[bytes]], content: Manifest
+) -> dict[str, Iterable[bytes]]:
+    labels = {manifest.LABELS: [manifest.labels_file(content.classes)]} if content.classes else {}
+    return {**files, **labels}
 
 
 def put_file(path: Path, content: bytes, overwrite: bool) -> bool:

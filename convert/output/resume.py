@@ -7,10 +7,12 @@ from typing import Any
 
 from convert import formats, text
 from convert.catalog import FORMATS
-from convert.errors import ConvertError
+from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job, flag, report_paths, settings
+from convert.job import Job, flag, is_object_storage, report_paths, settings
 from convert.output.destination import Destination, LocalFolder
+from convert.output.object_storage import ObjectStorage
+from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
 from convert.system import disk
 
@@ -19,30 +21,39 @@ def resumes(job: Job) -> bool:
     return job.resume or job.only_shard is not None
 
 
+def workspace_for(job: Job) -> Workspace:
+    if is_object_storage(job.out):
+        return RemoteWorkspace(job)
+    return Workspace(job.out, shared=job.only_shard is not None)
+
+
 def check_outputs(job: Job, workspace: Workspace) -> None:
     """Refuse, before the list is read, to touch what the job has no leave to touch."""
-    check_side_files(job)
+    check_side_files(job, workspace)
     unfinished = workspace.is_unfinished()
     if unfinished and not (resumes(job) or job.overwrite):
         raise ConvertError(
-            f"an earlier run left {workspace.shown} unfinished, in {text.show(workspace.folder)}. "
+            f"an earlier run left {workspace.shown} unfinished, in {workspace.kept_in}. "
             "Add --resume to go on with it, or --overwrite to start again."
         )
     if resumes(job) and unfinished:
-        destination(job, workspace).check()
-    elif not (resumes(job) and manifest.is_ours(workspace.out)):
+        destination(job, workspace, begun=True).check()
+    elif not (resumes(job) and workspace.has_dataset()):
         check_fresh(job, workspace)
 
 
 def check_fresh(job: Job, workspace: Workspace) -> None:
-    LocalFolder(workspace, job.overwrite, inputs(job)).check()
+    destination(job, workspace, begun=False).check()
     if job.mean is not None and os.path.exists(job.mean) and not job.overwrite:
         raise ConvertError(f"{text.show(job.mean)} already exists. Add --overwrite to replace it.")
 
 
-def destination(job: Job, workspace: Workspace) -> Destination:
-    """Of work that has begun. The run that began it may have had leave to overwrite."""
-    return LocalFolder(workspace, job.overwrite or workspace.record()["overwrite"], inputs(job))
+def destination(job: Job, workspace: Workspace, begun: bool) -> Destination:
+    """Where the work has `begun`, the run that began it may have had leave to overwrite."""
+    overwrite = job.overwrite or (begun and workspace.record()["overwrite"])
+    if isinstance(workspace, RemoteWorkspace):
+        return ObjectStorage(workspace, overwrite, inputs(job), begun)
+    return LocalFolder(workspace, overwrite, inputs(job))
 
 
 def inputs(job: Job) -> list[str]:
@@ -84,9 +95,14 @@ def mismatch(workspace: Workspace, changes: list[str]) -> ConvertError:
     )
 
 
-def check_side_files(job: Job) -> None:
-    """A slip in these paths must not show only at the end of a day's run."""
-    workspace = Workspace(job.out)
+def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
+    """A slip in these paths must not show only at the end of a day's run.
+
+    A dry run has no workspace.
+    """
+    if workspace is None and is_object_storage(job.out):
+        raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
+    workspace = workspace or Workspace(job.out)
     taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:

@@ -97,6 +97,8 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
         if not saved.finished:
             _announce(shard, saved)
             return kind.check_unfinished(shard, place, saved.writer or {})
+    if saved.uploaded is not None:
+        return None  # Its destination checks the objects.
     if any(draft.iterdir()):  # Once one store has moved there, this one may be on its way too.
         with _as_damage(place):
             collect(kind, shard, saved, folder, draft)

@@ -13,12 +13,13 @@ from typing import Any, Self
 
 from convert import schema, text
 from convert.errors import ConvertError, log
+from convert.formats import manifest
 from convert.job import CHOICES, PathLike
 from convert.output import state
 from convert.system import disk
 
-LOCK, _RECORD, _FINISHED, _REPLACED = "convert.lock", "job.json", "finished", "replaced"
-_OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|{_REPLACED}|\..*\.draft|seen-\w+|.*\.lock")
+LOCK, RECORD, _FINISHED, REPLACED = "convert.lock", "job.json", "finished", "replaced"
+_OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|{REPLACED}|\..*\.draft|seen-\w+|.*\.lock")
 _RECORD_SHAPE = schema.fields(
     {
         "settings": schema.of_type(dict),
@@ -60,7 +61,7 @@ class Workspace:
             disk.make_folder(self.folder)
             lock = disk.try_lock(self.folder / LOCK, self._shared)
             if lock is None or not os.fstat(lock).st_nlink:
-                raise ConvertError(f"another run is writing {self.shown}. Wait for it, or stop it.")
+                raise busy(self.shown)
             self._lock = lock
             self._recover()
         return self
@@ -96,19 +97,26 @@ class Workspace:
             if lock is not None:
                 os.close(lock)
 
+    @property
+    def kept_in(self) -> str:
+        return text.show(self.folder)
+
+    def has_dataset(self) -> bool:
+        return manifest.is_ours(self.out)
+
     def has_output(self) -> bool:
         return os.path.lexists(self.out) and _is_taken(self.out)
 
     def is_unfinished(self) -> bool:
         """Without its draft, a run has been published, or a purge has taken that empty folder."""
-        return (self.folder / _RECORD).exists() and (self.draft.exists() or not self.has_output())
+        return (self.folder / RECORD).exists() and (self.draft.exists() or not self.has_output())
 
     def is_finished(self) -> bool:
         return (self.folder / _FINISHED).exists() and self.draft.exists()
 
     def record(self) -> dict[str, Any]:
         advice = "Start again with --overwrite in place of --resume."
-        return state.load(self.folder / _RECORD, _RECORD_SHAPE, advice)[0]
+        return state.load(self.folder / RECORD, _RECORD_SHAPE, advice)[0]
 
     def begin(self, record: dict[str, Any] | None) -> None:
         """Start afresh. Only with a record can the work be resumed."""
@@ -118,11 +126,11 @@ class Workspace:
             disk.make_folder(self.draft)
             disk.make_folder(self.shards)
             if record is not None:
-                state.save(self.folder / _RECORD, record)
+                state.save(self.folder / RECORD, record)
 
     def amend(self, record: dict[str, Any]) -> None:
         with disk.writing(self.folder):
-            state.save(self.folder / _RECORD, record)
+            state.save(self.folder / RECORD, record)
 
     def scratch(self, chosen: PathLike | None) -> Path:
         """A folder for this output alone, so that runs may share the one that was chosen."""
@@ -148,7 +156,7 @@ class Workspace:
                 disk.replace(self.folder / _FINISHED, b"%d" % self.draft.stat().st_ino)
             if not (swap and disk.exchange(self.draft, self.out)):
                 if swap:
-                    self.out.rename(self.folder / _REPLACED)
+                    self.out.rename(self.folder / REPLACED)
                 self.draft.rename(self.out)
             self._published = True
         finally:
@@ -158,7 +166,7 @@ class Workspace:
 
     def _recover(self) -> None:
         """Bring a swap, however it ended, to one side or the other."""
-        mark, replaced = self.folder / _FINISHED, self.folder / _REPLACED
+        mark, replaced = self.folder / _FINISHED, self.folder / REPLACED
         with contextlib.suppress(FileNotFoundError):
             if self.draft.exists() and replaced.exists() and not self.has_output():
                 replaced.rename(self.out)
@@ -169,7 +177,7 @@ class Workspace:
 
     def clear(self) -> None:
         """Delete what runs have put in the folder, and nothing else."""
-        (self.folder / _RECORD).unlink(missing_ok=True)
+        (self.folder / RECORD).unlink(missing_ok=True)
         for path in list(self.folder.iterdir()):
             held = self._shared and path.suffix == ".lock" and not self.has_output()
             if path.name == LOCK or held or not _OUR_NAMES.fullmatch(path.name):
@@ -181,8 +189,12 @@ class Workspace:
                 shutil.rmtree(path, ignore_errors=True)
             if path.exists():
                 left = path.rename(path.with_name(f"undeleted-{uuid.uuid4().hex[:8]}"))
-                what = "the old dataset" if path.name == _REPLACED else "earlier work"
+                what = "the old dataset" if path.name == REPLACED else "earlier work"
                 log.warning(f"some of {what} could not be deleted, and is in {text.show(left)}.")
+
+
+def busy(shown: str) -> ConvertError:
+    return ConvertError(f"another run is writing {shown}. Wait for it, or stop it.")
 
 
 def _is_taken(path: Path) -> bool:

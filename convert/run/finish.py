@@ -1,7 +1,6 @@
 """Putting finished shards together as a dataset. Every step can be done again after a crash."""
 
 from collections import Counter, defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from convert.run.machine import Task
 from convert.stats import RecordStats
 
 
-def finish(task: Task, destination: Destination, out: Path, identity: dict[str, Any]) -> Manifest:
+def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Manifest:
     job, entries, first_split = task.job, task.shards[0].entries, task.shards[0].split
     kind = formats.get(job.to)
     total, described, skipped = RecordStats(), [], [HEADER]
@@ -72,7 +71,7 @@ def finish(task: Task, destination: Destination, out: Path, identity: dict[str, 
     if (first := by_split[first_split]).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
-    own_files = kind.side_files(job, entries, content, out)
+    own_files = kind.side_files(job, entries, content, destination.out)
     destination.commit(
         content, files | {name: [data] for name, data in own_files.items()}, job.mean
     )

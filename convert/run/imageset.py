@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from convert import formats, text
-from convert.dataset.checks import check_present
-from convert.dataset.find import find
 from convert.errors import ConvertError, explained, log, require
 from convert.formats import manifest
 from convert.formats.checksum import to_text
@@ -43,7 +41,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     started = time.monotonic()
     check_machine(job)
     with advice.collected() as warnings:
-        with Workspace(job.out, shared=job.only_shard is not None) as workspace:
+        with resume.workspace_for(job) as workspace:
             if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
                 job = replace(job, scratch=None)  # Inside OUT, it would take its place.
             resume.check_outputs(job, workspace)
@@ -79,26 +77,26 @@ def check_machine(job: Job) -> None:
 
 
 def _already_done(job: Job, workspace: Workspace, identity: dict[str, Any]) -> Manifest | None:
-    if not resume.resumes(job) or workspace.is_unfinished() or not manifest.is_ours(workspace.out):
+    if not resume.resumes(job) or workspace.is_unfinished() or not workspace.has_dataset():
         return None
-    info = find(workspace.out)
-    assert info.manifest
+    destination = resume.destination(job, workspace, begun=False)
+    content = destination.published()
     try:
-        if changes := resume.differences(job, info.manifest.to_json(), identity):
+        if changes := resume.differences(job, content.to_json(), identity):
             raise resume.mismatch(workspace, changes)
-        check_present(info, info.manifest)
+        destination.check_published()
     except ConvertError:
         if not job.overwrite:
             raise
         resume.check_fresh(job, workspace)
         return None
     if job.mean is not None:
-        mean = (workspace.out / manifest.MEAN).read_bytes()
+        mean = destination.read(manifest.MEAN)
         if not put_file(Path(os.path.realpath(job.mean)), mean, job.overwrite):
             raise ConvertError(
                 f"{text.show(job.mean)} is another mean. Add --overwrite to replace it."
             )
-    return info.manifest
+    return content
 
 
 def _convert(
@@ -111,6 +109,10 @@ def _convert(
     job, totals = sample.job, RunTotals(sample.job, sample.entries.origin)
     with workspace.turn("begin", wait=True):
         task, earlier_scratch = _begin(sample, workspace, identity, cluster)
+        destination = resume.destination(job, workspace, begun=True)
+        destination.recover()
+    if destination.takes_shards_early:
+        task = replace(task, destination=destination)
     try:
         with workspace.turn(f"shard-{job.only_shard}", wait=False) as ours:
             if not ours:
@@ -124,8 +126,7 @@ def _convert(
             shutil.rmtree(scratch, ignore_errors=True)
         with disk.writing(workspace.folder):
             identity = identity | {"began_on": workspace.record().get("began_on")}
-            destination = resume.destination(job, workspace)
-            return finish(task, destination, workspace.out, identity), figures
+            return finish(task, destination, identity), figures
     except BaseException as error:
         _keep_or_clear(error, task, workspace, totals)
         raise
@@ -215,11 +216,12 @@ def _keep_or_clear(
     if saved or totals.in_buckets:
         kept = text.count(saved, "record") if saved else text.count(totals.in_buckets, "file")
         error.add_note(
-            f"The work so far ({kept}) is kept in {text.show(workspace.folder)}. "
+            f"The work so far ({kept}) is kept in {workspace.kept_in}. "
             "To go on, run the same command with --resume."
         )
     elif not task.remote and task.job.cluster is None:
         shutil.rmtree(task.strategy.scratch, ignore_errors=True)
-        workspace.clear()
+        with contextlib.suppress(ConvertError):  # The storage may be what has failed.
+            workspace.clear()
     elif task.job.cluster is not None:
         error.add_note("To go on, run the same command with --resume.")

@@ -13,7 +13,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from convert.errors import ConvertError, DamageError, log
 from convert.job import Job
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import Checkpoint
+from convert.output.destination import Destination
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
 from convert.report import notices
@@ -56,6 +57,8 @@ class Task:
     """Whether it runs where the lock on OUT does not reach."""
     run_id: str = ""
     """Tells this job's checkpoints and buckets from those of any other."""
+    destination: Destination | None = None
+    """If it takes each shard as soon as that is finished."""
 
     def home(self, shard: Shard) -> Path:
         return self.work / f"{shard.index:05d}"
@@ -67,6 +70,13 @@ class Task:
         if saved.owner not in (None, self.owner(shard)):
             raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
         check_shard(formats.get(self.job.to), shard, saved, folder, self.work.with_name("out"))
+
+    def hand_over(self, shard: Shard) -> None:
+        """Give the shard to the destination, if it is finished and that takes it now."""
+        folder = attempts.current(self.home(shard))
+        if self.destination and (saved := checkpoint.load(folder)).finished:
+            with disk.writing(folder):
+                self.destination.add(formats.get(self.job.to), shard, saved, folder)
 
 
 def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]:
@@ -85,6 +95,7 @@ def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]
             log.warning(f"{error} That shard is converted again.")
             checkpoint.discard(folder)
             saved = Checkpoint()
+        task.hand_over(shard)
         totals.admit(saved.stats, [])
         totals.saved[shard.index] = saved.stats.done
         pending += [] if saved.finished else [shard]
@@ -136,14 +147,29 @@ def _read_clocks() -> Metrics:
 def write_shards(
     task: Task, shards: Iterator[Shard], pool: Pool, totals: RunTotals, stop: threading.Event
 ) -> None:
-    for shard in itertools.takewhile(lambda _: not stop.is_set(), shards):
-        with attempts.claimed(task.home(shard), task.remote) as folder, disk.writing(folder):
-            saved = replace(checkpoint.load(folder), owner=task.owner(shard))
-            if not saved.finished:
-                with contextlib.closing(
-                    ShardWriter(formats.get(task.job.to), shard, folder, saved)
-                ) as writer:
-                    _write(shard, writer, pool, totals, task.job.checkpoint_seconds, stop)
+    """One shard is uploaded while the next converts, so a writer has at most two on the disk."""
+    upload: Future[None] | None = None
+    with ThreadPoolExecutor(1) as uploader:
+        for shard in itertools.takewhile(lambda _: not stop.is_set(), shards):
+            _write_shard(task, shard, pool, totals, stop)
+            if upload:
+                upload.result()
+            if task.destination and not stop.is_set():
+                upload = uploader.submit(task.hand_over, shard)
+        if upload:
+            upload.result()
+
+
+def _write_shard(
+    task: Task, shard: Shard, pool: Pool, totals: RunTotals, stop: threading.Event
+) -> None:
+    with attempts.claimed(task.home(shard), task.remote) as folder, disk.writing(folder):
+        saved = replace(checkpoint.load(folder), owner=task.owner(shard))
+        if not saved.finished:
+            with contextlib.closing(
+                ShardWriter(formats.get(task.job.to), shard, folder, saved)
+            ) as writer:
+                _write(shard, writer, pool, totals, task.job.checkpoint_seconds, stop)
 
 
 def _write(

@@ -42,10 +42,19 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     what, advice = "the output needs", "store less with --resize or --encoded"
     if buckets:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
+    on_disk = images
+    if task.destination:
+        on_disk = min(images, sum(sorted(map(len, shards))[-2 * most_writers(job, len(shards)) :]))
+        what, advice = "the work before the upload needs", "give --scratch another disk"
+        if FORMATS[job.to].shard_is != "split":
+            advice += ", or make smaller shards with --shard-size"
 
     def lack(each: float, doubt: float) -> str:
-        output = each * images
-        peak = max(output + lag, buckets + output * lag / buckets) if buckets else output
+        output = each * on_disk
+        if buckets and not task.destination:
+            peak = max(output + lag, buckets + output * lag / buckets)
+        else:
+            peak = output + buckets
         return disk.lack_of_room(folder.parent, what, besides + peak, reusable, doubt)
 
     at_most = sample.known_size or (2 * math.prod(shape) + 1024 if shape else _AMPLE)

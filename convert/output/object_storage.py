@@ -1,0 +1,230 @@
+"""OUT in object storage. Each shard is uploaded once it is finished, and the manifest commits them.
+
+Objects cannot be renamed, so shards go straight to OUT. Where that holds a dataset, they wait in
+OUT.partial, and are copied over it at the end.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from posixpath import normpath
+
+from convert import text
+from convert.dataset import remote
+from convert.errors import ConvertError, DamageError, log
+from convert.formats import manifest
+from convert.formats.base import Format
+from convert.formats.manifest import Manifest
+from convert.job import PathLike
+from convert.output import attempts, checkpoint
+from convert.output.checkpoint import STORE, Checkpoint
+from convert.output.destination import TakenError, put_file, with_labels
+from convert.output.remote_workspace import RemoteWorkspace
+from convert.output.shard import skipped_rows
+from convert.output.workspace import LOCK, RECORD, REPLACED
+from convert.plan import Shard
+from convert.storage.s3 import ConflictError, Listed, in_parallel
+from convert.system import disk
+
+_THEN_RESUME = "Move it away, and run the same command with --resume."
+
+
+class ObjectStorage:
+    """A shard counts as uploaded once its checkpoint, which names its objects, is there too."""
+
+    out = Path()
+    takes_shards_early = True
+
+    def __init__(
+        self, work: RemoteWorkspace, overwrite: bool, inputs: Sequence[str], begun: bool
+    ) -> None:
+        self._work, self._overwrite, self._inputs, self._begun = work, overwrite, inputs, begun
+        self._target, self._checkpoints = work.target, work.partial / work.shards.name
+        self._draft = work.partial / work.draft.name if work.is_staged else work.target
+        self._uploaded: dict[str, str] = {}
+        """The ETag of each object of the new dataset."""
+
+    def check(self) -> None:
+        if self._target.is_object():
+            raise ConvertError(
+                f"{self._work.shown} is an object, not a folder. Choose another output."
+            )
+        if obstacle := self._obstacle(dict(self._target.objects())):
+            raise ConvertError(obstacle)
+
+    def published(self) -> Manifest:
+        with remote.opened(self._target) as dataset:
+            return dataset.manifest
+
+    def check_published(self) -> None:
+        with remote.opened(self._target) as dataset:
+            dataset.check_present()
+
+    def read(self, name: str) -> bytes:
+        if (content := self._target.read(name)) is None:
+            raise DamageError(f"{self._target.show(name)} is missing.")
+        return content
+
+    def recover(self) -> None:
+        for home in list(self._work.shards.iterdir()):
+            if checkpoint.load(attempts.current(home)).uploaded:
+                shutil.rmtree(home)
+        present = dict(self._draft.objects())
+        names = (name.partition("/") for name, _ in self._checkpoints.objects())
+        homes = [home for home, _, file in names if home.isdigit() and file == checkpoint.NAME]
+        for fault in filter(None, in_parallel(lambda home: self._fetch(home, present), homes)):
+            log.warning(f"{fault} That shard is converted again.")
+
+    def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
+        if saved.uploaded is None:
+            store, home = folder / STORE, folder.parent.name
+            extra = {normpath(name): data for name, data in kind.shard_files(shard, store).items()}
+            etags = {name: self._put(name, [data]) for name, data in extra.items()}
+            for own in saved.own_files(store):
+                name = normpath(f"{shard.path}/{own}")
+                etags[name] = self._upload(name, store / own)
+            saved.uploaded = etags
+            checkpoint.save(folder, saved)
+            self._work.lease.renew()
+            if saved.skipped_bytes:
+                self._checkpoints.write(f"{home}/{manifest.SKIPPED}", skipped_rows(folder, saved))
+            self._checkpoints.write(
+                f"{home}/{checkpoint.NAME}", (folder / checkpoint.NAME).read_bytes()
+            )
+            shutil.rmtree(store)
+        self._uploaded.update(saved.uploaded)
+
+    def commit(
+        self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
+    ) -> None:
+        files = {normpath(n): list(pieces) for n, pieces in with_labels(files, content).items()}
+        etags = in_parallel(lambda name: self._put(name, files[name]), files)
+        self._uploaded.update(zip(files, etags, strict=True))
+        new = dict(self._draft.objects())
+        if fault := self._changed(self._uploaded, new):
+            raise DamageError(fault)
+        old = dict(self._target.objects()) if self._work.is_staged else new
+        if obstacle := self._obstacle(old):
+            raise TakenError(f"{obstacle} The finished shards are kept for --resume.")
+        if mean is not None:
+            overwrite, path = self._overwrite, Path(os.path.realpath(mean))
+            if not put_file(path, b"".join(files[manifest.MEAN]), overwrite):
+                raise TakenError(f"{text.show(mean)} already exists. {_THEN_RESUME}")
+        self._work.lease.renew()
+        if self._work.is_staged:
+            self._replace(old, new)
+        # Those of the old dataset, or an earlier try's tables, which would spoil a LevelDB.
+        self._target.delete(old.keys() - self._uploaded.keys() - {manifest.NAME})
+        self._publish(content)
+
+    def _replace(self, old: Collection[str], new: Mapping[str, Listed]) -> None:
+        """Until the new manifest is there, only the list of names shows that OUT is ours."""
+        self._work.partial.write(REPLACED, json.dumps(sorted({*old, *new})).encode())
+        self._target.delete([manifest.NAME])
+        in_parallel(
+            lambda name: self._target.copy(name, self._draft, new[name].size), self._uploaded
+        )
+        self._work.lease.renew()
+
+    def _publish(self, content: Manifest) -> None:
+        try:
+            self._target.write(manifest.NAME, content.encode(), self._work.mark, IfNoneMatch="*")
+        except ConflictError:  # It may be our own, whose answer was lost.
+            if not self._work.made(self._target, [manifest.NAME]):
+                raise TakenError(_foreign(self._target.show(manifest.NAME))) from None
+        try:
+            self._work.clear()
+        except ConvertError as error:
+            log.warning(
+                f"the dataset is complete, but {self._work.partial.show()} is left: {error}"
+            )
+
+    def _put(self, name: str, pieces: Iterable[bytes]) -> str:
+        disk.make_folder((file := self._work.folder / "scratch" / "uploads" / name).parent)
+        with open(file, "wb") as opened:
+            opened.writelines(pieces)
+        etag = self._upload(name, file)
+        file.unlink()
+        return etag
+
+    def _upload(self, name: str, file: Path) -> str:
+        """It replaces no object but one of this work. Returns the ETag."""
+        while True:
+            self._work.lease.renew()
+            found = self._draft.head(name)
+            if found and found.metadata.get("run") != self._work.mark["run"]:
+                raise TakenError(_foreign(self._draft.show(name)))
+            try:
+                with disk.busy:
+                    self._draft.upload(name, file, self._work.mark, replace=found is not None)
+            except ConflictError:
+                continue
+            if (found := self._draft.head(name)) is None:
+                raise DamageError(f"{self._draft.show(name)} is missing just after its upload.")
+            return found.etag
+
+    def _fetch(self, name: str, present: Mapping[str, Listed]) -> str | None:
+        """Put an uploaded shard's checkpoint in its working folder, or say why it is of no use."""
+        shutil.rmtree(home := self._work.shards / name, ignore_errors=True)
+        (folder := attempts.current(home)).mkdir(parents=True)
+        for file in (manifest.SKIPPED, checkpoint.NAME):
+            (folder / file).write_bytes(self._checkpoints.read(f"{name}/{file}") or b"")
+        try:
+            fault = self._changed(checkpoint.load(folder).uploaded or {}, present)
+        except DamageError:
+            fault = f"{self._checkpoints.show(f'{name}/{checkpoint.NAME}')} is damaged."
+        if fault:
+            shutil.rmtree(home)
+        return fault
+
+    def _changed(self, etags: Mapping[str, str], present: Mapping[str, Listed]) -> str | None:
+        for name, etag in etags.items():
+            if name not in present:
+                return f"{self._draft.show(name)} is missing."
+            if present[name].etag.strip('"') != etag.strip('"'):
+                return f"{self._draft.show(name)} has changed since it was uploaded."
+        return None
+
+    def _obstacle(self, present: Collection[str]) -> str | None:
+        """Why these objects in OUT must stay, and what the user can do."""
+        others, shown = set(present), self._work.shown
+        if not self._work.is_staged:
+            others -= self._uploaded.keys()
+            others -= self._work.made(self._target, others)
+        if not others:
+            return None
+        if self._begun and not self._work.is_staged:
+            return _foreign(self._target.show(min(others)))
+        if not self._overwrite:
+            return f"{shown} already exists. Add --overwrite to replace it."
+        for source in self._inputs:
+            if f"{source}/".startswith(f"{self._target.url}/"):
+                return (
+                    f"replacing {shown} would delete the input {text.show(source)}. "
+                    "Choose another output."
+                )
+        if not (self._work.has_dataset() or others <= self._being_replaced()):
+            return (
+                f"{shown} is not a whole dataset, so --overwrite will not delete it. Remove it "
+                "yourself, or choose another output."
+            )
+        for inner, _, file in sorted(name.rpartition("/") for name in others if "/" in name):
+            unfinished = inner.endswith(".partial") and file in (LOCK, RECORD)
+            if unfinished or (file == manifest.NAME and remote.is_ours(self._target / inner)):
+                return (
+                    f"replacing {shown} would delete {self._target.show(inner)}, inside it. Move "
+                    "that away, or choose another output."
+                )
+        return None
+
+    def _being_replaced(self) -> set[str]:
+        try:
+            return set(json.loads(self._work.partial.read(REPLACED) or b"[]"))
+        except (ValueError, TypeError):
+            return set()
+
+
+def _foreign(shown: str) -> str:
+    return f"{shown} is in the way, and this conversion did not write it. {_THEN_RESUME}"

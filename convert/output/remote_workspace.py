@@ -1,0 +1,150 @@
+"""OUT.partial in object storage, and the local folder in which its shards are built.
+
+The objects alone decide what has been done. The local folder only saves converting an unfinished
+shard again, and is cleared unless it is of the same work.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from convert import text
+from convert.dataset import remote
+from convert.errors import ConvertError, UsageError
+from convert.formats import manifest
+from convert.job import Job, PathLike
+from convert.output.lease import Lease
+from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace
+from convert.storage.s3 import Prefix, in_parallel
+from convert.system import disk
+
+
+class RemoteWorkspace(Workspace):
+    """Holds the lease on an s3:// OUT, and knows which objects its work has made."""
+
+    def __init__(self, job: Job) -> None:
+        url = os.fspath(job.out).rstrip("/")
+        _check(job, url)
+        own = hashlib.sha256(f"{os.getuid()} {url}".encode()).hexdigest()[:16]
+        super().__init__(Path(job.scratch or tempfile.gettempdir(), f"convert-{own}"))
+        self.shown = text.show(url)
+        self.target = Prefix(url, job.retry_seconds)
+        self.partial = Prefix(f"{url}.partial", job.retry_seconds)
+        self.lease = Lease(self.partial, self.shown, job.retry_seconds)
+        self.mark: dict[str, str] = {}
+        """The metadata of each object that this work makes. Empty until it has begun."""
+
+    def __enter__(self) -> Self:
+        with disk.writing(self.folder):
+            disk.make_folder(self.folder.parent)
+            self.folder.mkdir(0o700, exist_ok=True)
+        if not self.folder.is_dir() or self.folder.lstat().st_uid not in (0, os.getuid()):
+            raise ConvertError(f"{text.show(self.folder)} is another user's. Give --scratch.")
+        with contextlib.ExitStack() as undo:
+            super().__enter__()
+            undo.push(super().__exit__)
+            names = {name for name, _ in self.partial.objects()}
+            if names and names.isdisjoint((LOCK, RECORD, REPLACED)):
+                raise ConvertError(f"{self.partial.show()} is in the way, and is not ours.")
+            # Whoever last held the local lock has ended, since we hold it now.
+            self.lease.acquire(dead_holder=(self.folder / LOCK).read_text())
+            undo.callback(self.lease.release)
+            (self.folder / LOCK).write_text(self.lease.holder)
+            self._fetch_record()
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if not self.shards.exists():  # The work was not taken up here, so no trace of it stays.
+            self.mark = {}
+            (self.folder / RECORD).unlink(missing_ok=True)
+        self._undo.__exit__(kind, error, traceback)
+
+    @property
+    def kept_in(self) -> str:
+        return f"{self.partial.show()} and {text.show(self.folder)}"
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the shards wait in OUT.partial, because OUT holds a dataset that they replace."""
+        return self.mark.get("staged") == "yes"
+
+    def has_output(self) -> bool:
+        return False  # Nothing is published on the local disk.
+
+    def has_dataset(self) -> bool:
+        return remote.is_ours(self.target)
+
+    def scratch(self, chosen: PathLike | None) -> Path:
+        return super().scratch(None)
+
+    def begin(self, record: dict[str, Any] | None) -> None:
+        assert record
+        super().begin(None)
+        staged = record["overwrite"] and any(self.target.objects())
+        self.mark = {"run": record["id"], "staged": "yes" if staged else "no"}
+        self.amend(record)
+
+    def amend(self, record: dict[str, Any]) -> None:
+        super().amend(record)
+        self.lease.renew()
+        self.partial.write(RECORD, (self.folder / RECORD).read_bytes(), self.mark)
+
+    def made(self, place: Prefix, names: Iterable[str]) -> set[str]:
+        """Those of these objects that this work has made."""
+        names = list(names) if self.mark else []
+        heads = zip(names, in_parallel(place.head, names), strict=True)
+        return {
+            name for name, head in heads if head and head.metadata.get("run") == self.mark["run"]
+        }
+
+    def clear(self) -> None:
+        """The record goes last, so that the next run can complete this."""
+        super().clear()
+        if not self.mark:
+            return
+        try:
+            self.lease.renew()
+            if self._is_published():
+                self.partial.delete([REPLACED])
+            elif not self.is_staged:
+                self.target.delete(self.made(self.target, dict(self.target.objects())))
+            for place in (self.partial / self.shards.name, self.partial / self.draft.name):
+                place.delete(dict(place.objects()))
+            self.partial.delete([RECORD])
+        finally:
+            self.mark = {}
+
+    def _is_published(self) -> bool:
+        return bool(self.made(self.target, [manifest.NAME]))
+
+    def _fetch_record(self) -> None:
+        head, local = self.partial.head(RECORD), self.folder / RECORD
+        record = self.partial.read(RECORD)
+        with disk.writing(self.folder):
+            if not local.exists() or local.read_bytes() != record:
+                self.clear()
+            if head and record is not None:
+                self.mark = {"run": "unknown"} | head.metadata
+                disk.replace(local, record)
+                if self._is_published():
+                    self.clear()
+
+
+def _check(job: Job, url: str) -> None:
+    parts = url.removeprefix("s3://").split("/")
+    if len(parts) < 2 or {"", ".", ".."} & set(parts) or text.without_secrets(url) != url:
+        raise UsageError(
+            f"OUT is {text.show(job.out)}. Name a folder in a bucket, such as s3://bucket/train."
+        )
+    if job.cluster is not None or job.only_shard is not None:
+        raise UsageError(
+            "--cluster and --only-shard need OUT on a disk that every machine shares. Drop them, "
+            "or upload the dataset afterwards."
+        )
+    if job.list_file is None and url.startswith(os.fspath(job.root).rstrip("/") + "/"):
+        raise UsageError("OUT lies inside ROOT, where it would become a class. Choose another.")

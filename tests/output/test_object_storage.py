@@ -1,0 +1,328 @@
+"""OUT as an s3:// URL, against SeaweedFS."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+import uuid
+from dataclasses import replace
+
+import pytest
+from faults import started, until
+from seaweed import BUCKET, DOWN
+from seaweed import s3 as s3
+from seaweed import s3_server as s3_server
+from support import cli, make_set, needs_module
+
+import convert
+from convert import ConvertError, Job
+from convert.catalog import FORMATS
+from convert.commands import inspect
+from convert.commands.verify import verify_one
+from convert.dataset import named
+from convert.output.lease import Lease
+from convert.storage import s3 as storage
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    images = make_set(tmp_path_factory.mktemp("images"), 24, size=(32, 32))
+    (images.root / images.names[1]).unlink()
+    return images
+
+
+@pytest.fixture
+def job(images, tmp_path, s3):
+    out = f"s3://{BUCKET}/{uuid.uuid4().hex}/out"
+    options = {"workers": 1, "shards": 3, "retry_seconds": 0.1, "scratch": tmp_path / "scratch"}
+    return Job(images.root, images.list, out, **options)
+
+
+def run(job, **changes):
+    return convert.convert_imageset(replace(job, **changes))
+
+
+def objects(s3, job):
+    """All in and beside OUT."""
+    top = job.out.removeprefix("s3://").rpartition("/")[0] + "/"
+    names = [name for name in s3.client.find(top) if not name.endswith("/")]
+    return {name.removeprefix(top): s3.client.cat_file(name) for name in names}
+
+
+def faults(url, decode=False):
+    return [line for one in named.each(url) for line in verify_one(one, decode, 1, False).faults]
+
+
+def fail(s3, job, method, part, **changes):
+    """A run that ends because the server keeps failing such requests."""
+    s3.fault = lambda verb, path: DOWN if verb == method and part in path else None
+    with pytest.raises(ConvertError, match=r"cannot \w+ s3://.*Check the storage") as caught:
+        run(job, **changes)
+    s3.fault = lambda *_: None
+    return caught.value
+
+
+def assert_equals_a_local_run(s3, job, local):
+    run(job, out=local)
+    files = {f"out/{p.relative_to(local)}": p for p in local.rglob("*") if p.is_file()}
+    found = objects(s3, job)
+    assert found.keys() == files.keys()
+    for name in ("out/manifest.json", "out/skipped.tsv"):
+        assert found[name] == files[name].read_bytes()
+    assert faults(job.out, decode=True) == []
+
+
+@pytest.mark.parametrize("info", FORMATS.values(), ids=FORMATS)
+def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
+    if info.extra:
+        needs_module(info.extra, f"pip install {info.extra}")
+    shards = None if info.shard_is == "split" else 2
+    job = replace(job, to=info.name, shards=shards, split={"train": 0.5, "val": 0.5})
+    error = fail(s3, job, "PUT", "/work/00001/checkpoint")
+    assert "--resume" in error.__notes__[0]
+    assert "out/manifest.json" not in objects(s3, job)
+    assert run(job, resume=True, scratch=tmp_path / "other").resumed == (6 if shards else 12)
+    assert not list((tmp_path / "other").iterdir())
+    assert_equals_a_local_run(s3, job, tmp_path / "local")
+    facts = [
+        inspect.gather_one(one, False)
+        for at in (job.out, tmp_path / "local")
+        for one in named.each(at)
+    ]
+    assert facts[0] == facts[1]
+
+
+def test_a_kill_and_another_machine(s3, job, tmp_path):
+    words = ["imageset", "--workers=1", "--shards=3", "--retry-seconds=1", job.root, job.list_file]
+    (tmp_path / "temporary").mkdir()
+    with started(*words, job.out, env=os.environ | {"TMPDIR": f"{tmp_path}/temporary"}) as process:
+        s3.fault = lambda verb, path: (
+            (os.killpg(process.pid, signal.SIGKILL) or DOWN) if "out/shard-00002" in path else None
+        )
+        assert process.wait() == -signal.SIGKILL
+    assert len(list((tmp_path / "temporary").rglob("data.mdb"))) == 1
+    uploaded = []
+    s3.fault = lambda verb, path: uploaded.append(path) if verb == "PUT" else None
+    assert run(job, resume=True).resumed == 16
+    assert [path.split("/")[-2] for path in uploaded if path.endswith("data.mdb")] == ["shard-00002"]
+    assert [path for path in uploaded if "/out/" in path][-1].endswith("/manifest.json")
+    assert_equals_a_local_run(s3, job, tmp_path / "local")
+
+
+def test_one_shard_converts_while_another_uploads_and_no_more(s3, job):
+    counts = []
+
+    def stores():
+        return len(list(job.scratch.glob("*/work/*/*/store")))
+
+    def watch(verb, path):
+        if verb == "PUT" and path.endswith("data.mdb"):
+            if not counts:
+                until(lambda: stores() > 1)
+            counts.append(stores())
+
+    s3.fault = watch
+    run(job, shards=8)
+    assert (len(counts), max(counts)) == (8, 2)
+
+
+def test_failing_requests_and_lost_answers(s3, job, tmp_path):
+    s3.fail_each_once()
+    run(job, retry_seconds=30, shards=None, mean=tmp_path / "mean")
+    s3.fault = lambda *_: None
+    assert objects(s3, job)["out/mean.binaryproto"] == (tmp_path / "mean").read_bytes()
+    (tmp_path / "mean").unlink()
+    assert_equals_a_local_run(
+        s3, replace(job, shards=None, mean=tmp_path / "mean"), tmp_path / "db"
+    )
+
+
+def test_a_complete_dataset(s3, job, tmp_path):
+    run(job, report=[tmp_path / "r.json", tmp_path / "r.html"])
+    assert json.loads((tmp_path / "r.json").read_text())["out"] == job.out
+    assert job.out in (tmp_path / "r.html").read_text()
+    before = objects(s3, job)
+    assert run(job, resume=True).resumed == 24
+    with pytest.raises(ConvertError, match="Add --overwrite to replace it"):
+        run(job)
+    with pytest.raises(ConvertError, match="--gray was false and is now true"):
+        run(job, resume=True, gray=True)
+    with pytest.raises(ConvertError, match="not a whole dataset"):
+        run(job, out=f"{job.out}/shard-00001", overwrite=True)
+    assert objects(s3, job) == before
+    s3.client.rm_file(f"{job.out}/shard-00001/data.mdb")
+    with pytest.raises(ConvertError, match=f"{job.out}/shard-00001 is missing"):
+        run(job, resume=True)
+
+
+def test_overwrite_keeps_the_old_until_the_new_is_complete(s3, job, tmp_path):
+    run(job)
+    old, new = objects(s3, job), replace(job, shards=2, gray=True)
+    fail(s3, new, "PUT", "/skipped.tsv", overwrite=True)
+    fail(s3, new, "PUT", "/replaced", resume=True)
+    assert old.items() <= objects(s3, job).items()
+    fail(s3, new, "PUT", "/out/manifest.json", resume=True, scratch=tmp_path / "second")
+    assert "out/manifest.json" not in objects(s3, job)
+    assert run(new, resume=True, scratch=tmp_path / "third").resumed == 24
+    assert_equals_a_local_run(s3, new, tmp_path / "local")
+
+
+def test_unfinished_work_is_resumed_or_replaced_only_when_asked(s3, job, tmp_path):
+    fail(s3, job, "PUT", "/out/manifest.json")
+    with pytest.raises(ConvertError, match="Add --resume to go on"):
+        run(job)
+    with pytest.raises(ConvertError, match="is unfinished"):
+        faults(job.out)
+    s3.client.pipe_file(notes := f"{job.out}/notes", b"mine")
+    before = objects(s3, job)
+    for flag, refusal in (("resume", "notes is in the way"), ("overwrite", "not a whole dataset")):
+        with pytest.raises(ConvertError, match=refusal):
+            run(job, **{flag: True})
+    assert objects(s3, job) == before
+    s3.client.rm_file(notes)
+    run(job, shards=2, overwrite=True)
+    assert_equals_a_local_run(s3, replace(job, shards=2), tmp_path / "local")
+
+
+def test_what_was_lost_or_damaged_is_converted_again(s3, job, tmp_path):
+    fail(s3, job, "PUT", "/out/manifest.json")
+    s3.client.rm_file(f"{job.out}/shard-00000/data.mdb")
+    s3.client.pipe_file(f"{job.out}.partial/work/00002/checkpoint", b"{}")
+    s3.fault = lambda verb, path: DOWN if verb == "DELETE" and "job.json" in path else None
+    result = run(job, resume=True)
+    assert result.resumed == 8
+    assert sum("converted again" in warning for warning in result.warnings) == 2
+    assert "is complete, but" in result.warnings[-1]
+    s3.fault = lambda *_: None
+    assert run(job, resume=True).resumed == 24
+    assert_equals_a_local_run(s3, job, tmp_path / "local")
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal"),
+    [
+        ("out/photo.jpg", "not a whole dataset"),
+        ("out/manifest.json", "not a whole dataset"),
+        ("out", "is an object"),
+        ("out.partial/out/photo.jpg", "is not ours"),
+    ],
+)
+def test_what_is_no_dataset_is_never_deleted(s3, job, name, refusal):
+    s3.client.pipe_file(job.out.removesuffix("out") + name, b"{}")
+    with pytest.raises(ConvertError, match=refusal):
+        run(job, overwrite=True)
+    assert objects(s3, job) == {name: b"{}"}
+    assert not list(job.scratch.iterdir())
+
+
+def test_nor_is_an_input_or_another_dataset(s3, job):
+    for place in (job.out, f"{job.out}/inner"):
+        s3.client.pipe_file(f"{place}/manifest.json", b'{"made_by": "convert"}')
+    with pytest.raises(ConvertError, match=f"would delete {job.out}/inner, inside it"):
+        run(job, overwrite=True)
+    with pytest.raises(ConvertError, match="would delete the input"):
+        run(job, overwrite=True, list_file=f"{job.out}/list.txt")
+
+
+def test_an_object_that_appears_during_the_run_stays(s3, job):
+    def intrude(verb, path):
+        if verb == "PUT" and path.endswith("00001/data.mdb"):
+            s3.fault = lambda *_: None
+            s3.client.pipe_file(BUCKET + path, b"theirs")
+
+    s3.fault = intrude
+    with pytest.raises(ConvertError, match=r"00001/data\.mdb is in the way"):
+        run(job)
+    assert objects(s3, job)["out/shard-00001/data.mdb"] == b"theirs"
+
+
+def test_two_runs_at_once(s3, job):
+    place = storage.Prefix(f"{job.out}.partial", 0.1)
+    (first := Lease(place, "out", 2)).acquire("")
+    with pytest.raises(ConvertError, match="another run is writing"):
+        run(job, overwrite=True)
+    first.release()
+
+    def take_over(verb, path):
+        if verb == "PUT" and path.endswith("00000/checkpoint"):
+            s3.client.pipe_file(f"{place.url}/convert.lock", b"theirs")
+
+    s3.fault = take_over
+    with pytest.raises(ConvertError, match=r"another run has taken .* over"):
+        run(job)
+    found = objects(s3, job)
+    assert found["out.partial/convert.lock"] == b"theirs"
+    assert "out/shard-00001/data.mdb" not in found
+
+
+def test_of_runs_that_start_together_one_gets_the_lock(s3, job):
+    leases = [Lease(storage.Prefix(job.out, 5), "out", 2) for _ in range(2)]
+    together, writes = threading.Barrier(2), itertools.count()
+
+    def hold(verb, path):
+        if verb == "PUT" and next(writes) < 2:
+            together.wait(60)
+
+    def acquire(lease):
+        try:
+            lease.acquire("")
+        except ConvertError:
+            return None
+        return lease
+
+    s3.fault = hold
+    (winner,) = filter(None, storage.in_parallel(acquire, leases))
+    winner.release()
+
+
+def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
+    (file := tmp_path / "large").write_bytes(content := random.Random(0).randbytes(17 << 20))
+    place, key = storage.Prefix(job.out, 5), job.out.removeprefix(f"s3://{BUCKET}/") + "/a"
+    s3.client.call_s3("create_multipart_upload", Bucket=BUCKET, Key=key)
+    place.upload("a", file, {"run": "1"}, replace=False)
+    assert place.head("a").metadata == {"run": "1"}
+    assert not s3.client.call_s3("list_multipart_uploads", Bucket=BUCKET, Prefix=key).get("Uploads")
+    with pytest.raises(storage.ConflictError):
+        place.upload("a", file, {}, replace=False)
+    monkeypatch.setattr(storage, "_COPIED_PART", 6 << 20)
+    (place / "copy").copy("a", place, len(content))
+    assert place.read("copy/a") == content
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"),
+    [
+        ({"only_shard": 0}, "need OUT on a disk"),
+        ({"out": f"s3://{BUCKET}"}, "Name a folder in a bucket"),
+        ({"out": f"s3://me:SECRET@{BUCKET}/a"}, f"OUT is s3://{BUCKET}/a. Name a folder"),
+        ({"out": "s3://no-such-bucket/out"}, "bucket does not exist"),
+        ({"root": f"s3://{BUCKET}", "list_file": None}, "inside ROOT"),
+    ],
+)
+def test_what_cannot_work_is_refused_first(s3, job, changes, refusal):
+    with pytest.raises(ConvertError, match=refusal):
+        run(job, **changes)
+    with pytest.raises(ConvertError, match="does not time uploads"):
+        convert.dry_run(job)
+    assert objects(s3, job) == {}
+
+
+def test_inspect_and_verify_a_recipes_folder(s3, job):
+    top = job.out.removesuffix("/out")
+    run(job, out=f"{top}/train")
+    run(job, out=f"{top}/val", shards=None)
+    found = json.loads(cli("inspect", "--json", top).stdout)["datasets"]
+    assert {name: facts["shards"] for name, facts in found.items()} == {"train": 3, "val": 1}
+    stored = s3.client.cat_file(shard := f"{top}/train/shard-00001/data.mdb")
+    s3.client.pipe_file(shard, stored.replace(b"00000009_", b"00000009-"))
+    s3.client.rm_file(f"{top}/train/shard-00002/data.mdb")
+    result = convert.verify(top)
+    assert (bool(result), result.records) == (False, 46)
+    blamed = [line.partition(": ")[0] for line in result.faults]
+    assert blamed == [f"{top}/train/shard-00001", f"{top}/train/shard-00002"]
+    assert faults(f"{top}/train/shard-00000") == []
+    s3.fault = lambda verb, path: (403, "AccessDenied") if path.endswith(".mdb") else None
+    with pytest.raises(ConvertError, match="Check the credentials"):
+        faults(top)
