@@ -2,8 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from convert import text
@@ -69,11 +70,11 @@ class Table(ABC):
         """The place to name in a message about its columns."""
         return self.origin
 
-    @property
+    @cached_property
     def width(self) -> int:
         return len(self.header) or max((len(cells) for _, cells in self.sample), default=0)
 
-    @property
+    @cached_property
     def titles(self) -> list[str]:
         return [title(cell) for cell in self.header] or [""] * self.width
 
@@ -89,10 +90,10 @@ class Table(ABC):
         cell = self.header[column] if self.header else b""
         return as_text(cell) if cell and self.header.count(cell) == 1 else str(column + 1)
 
-    def shown(self, columns: Iterable[int]) -> str:
-        names = [text.show(self.name(column)[:40]) for column in columns]
-        more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
-        return ", ".join(names[:_MOST_SHOWN]) + more
+    def shown(self, columns: Sequence[int]) -> str:
+        names = ", ".join(text.show(self.name(column)[:40]) for column in columns[:_MOST_SHOWN])
+        more = len(columns) - _MOST_SHOWN
+        return f"{names} and {more:,} more" if more > 0 else names
 
     def find(self, name: ColumnName, option: str) -> int:
         """A title wins over a number that is spelled alike."""
