@@ -369,6 +369,10 @@ def _check_columns(job: Job) -> None:
     for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
         if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):
             raise UsageError(f"{flag(option)} is {given!r}. Give some text, such as {example}.")
+    if job.background is not None:
+        from convert.picture import background_colour  # Too heavy for every job to import.
+
+        background_colour(job.background)
     if job.split_column is not None and (job.split or job.split_stable or job.group_column):
         raise UsageError("--split-column settles the splits. Drop the other options for them.")
     if not job.split and (job.split_stable or job.group_column is not None):
