@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from convert import text
 from convert.column import Cell, Column, take_runs
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
@@ -104,6 +105,8 @@ class Entries:
     """That of --group-column."""
     folds: Column | None = None
     """That of --split-column."""
+    image_type: str = ""
+    """jpg or png, where the content of a dataset tells that better than the names."""
     spans: NDArray[np.int64] | None = None
     """A row of numbers for each entry, by which the root finds it."""
     unit: str = "line"
@@ -141,6 +144,9 @@ class Entries:
     def where(self, index: int) -> str:
         """Where an entry came from, for a message."""
         return place(self.origin, self.unit, self.lines.item(index))
+
+    def describe(self, index: int) -> str:
+        return f"{self.where(index)}: {text.show(self.name(index))}"
 
     def rows(self, indices: NDArray[np.uint32], first_number: int) -> list[Row]:
         starts, ends = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()

@@ -111,7 +111,7 @@ def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[n
     for first, name in names.items():
         if spellings.setdefault(name.lower(), name) != name:
             raise ConvertError(
-                f"{_where(entries, first)} is in the split {name}, but an earlier image is in "
+                f"{entries.describe(first)} is in the split {name}, but an earlier image is in "
                 f"{spellings[name.lower()]}. Spell them alike."
             )
     splits = sorted(spellings.values(), key=lambda name: not name.lower().startswith("train"))
@@ -123,24 +123,20 @@ def _split_name(entries: Entries, folds: Column, index: int) -> str:
     if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", cell):
         return f"fold{number[1]}"
     if not cell:
-        raise ConvertError(f"{_where(entries, index)} has no split. Fill in its cell.")
+        raise ConvertError(f"{entries.describe(index)} has no split. Fill in its cell.")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", cell):
         raise ConvertError(
-            f"{_where(entries, index)} is in the split '{cell[:60]}', which cannot name a folder. "
+            f"{entries.describe(index)} is in the split '{cell[:60]}', which cannot name a folder. "
             "Use a whole number, or up to 40 letters, digits, - and _ that begin with a letter."
         )
     return cell
-
-
-def _where(entries: Entries, index: int) -> str:
-    return f"{entries.origin}:{entries.lines[index]}: {text.show(entries.name(index))}"
 
 
 def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
     """Each entry's split, by where the hash of its name or group falls among the shares."""
     if groups := entries.groups:
         if (empty := np.diff(groups.offsets) == 0).any():
-            where = _where(entries, int(empty.argmax()))
+            where = entries.describe(int(empty.argmax()))
             raise ConvertError(f"{where} has no group. Fill in its cell.")
         hashes = _cell_hashes(groups, seed)
     else:

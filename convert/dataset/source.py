@@ -30,7 +30,7 @@ from convert.labels.lines import LineError
 from convert.stats import Metrics
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 
-_PROBES, _MOST_CLASSES = 200, 1_000_000
+_PROBES, _TYPES_SAMPLED, _MOST_CLASSES = 200, 15, 1_000_000
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -189,7 +189,8 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     numbers = {name: number for number, name in enumerate(records.classes or ())}
     names, labels, labelled, annotated = bytearray(), array("q"), False, False
     unlabelled = bytearray()
-    ending = b"jpg" if records.info.format.shard_is == "file" and _is_jpeg(records, 0) else b"png"
+    image_type = _image_type(records)
+    ending = ((records.info.format.shard_is == "file" and image_type) or "png").encode()
     values: NDArray[np.float64] | None = None
     ends, edges, box_labels = array("q", [0]), array("d"), array("i")
     columns = {title: ColumnBuilder() for title in keep}
@@ -253,14 +254,23 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     entries = Entries.pack(origin, names, wide.astype(np.int32), lines, labelled or annotated)
     kept = {title: column.build() for title, column in columns.items()}
     return replace(
-        entries, classes=tuple(numbers) or None, values=values, boxes=boxes, columns=kept
+        entries,
+        classes=tuple(numbers) or None,
+        values=values,
+        boxes=boxes,
+        columns=kept,
+        image_type=image_type,
     )
 
 
-def _is_jpeg(records: Records, index: int) -> bool:
-    with contextlib.suppress(RecordError):
-        return (records.image(index).file or b"")[:2] == b"\xff\xd8"
-    return False
+def _image_type(records: Records) -> str:
+    """That of most of its first files, or nothing for raw pixels."""
+    is_jpeg = []
+    for index in range(min(len(records), _TYPES_SAMPLED)):
+        with contextlib.suppress(RecordError):
+            if (file := records.image(index).file) is not None:
+                is_jpeg.append(file[:2] == b"\xff\xd8")
+    return "" if not is_jpeg else "jpg" if 2 * sum(is_jpeg) >= len(is_jpeg) else "png"
 
 
 def as_file(image: Image, compressed: bool) -> bytes:

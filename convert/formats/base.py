@@ -219,7 +219,7 @@ def first_wrong(entries: Entries, wrong: NDArray[np.bool_]) -> tuple[str, int, i
     if not wrong.any():
         return None
     row, column = divmod(int(wrong.argmax()), wrong.shape[1])
-    return f"{entries.origin}:{entries.lines[row]}: {text.show(entries.name(row))}", row, column
+    return entries.describe(row), row, column
 
 
 def is_sorted_by_class(entries: Entries) -> bool:

@@ -64,11 +64,9 @@ class ImageFileFormat(Format):
                     "name other than 'all', without a hyphen."
                 )
         job = super().prepare(job, entries)
-        if not job.encode_type:
-            names = [entries.name(index) for index in entries.spread(_NAMES_SAMPLED).tolist()]
-            is_lossless = 2 * sum(bool(_LOSSLESS.fullmatch(name)) for name in names) > len(names)
-            job = replace(job, encode_type="png" if is_lossless and not job.quality else "jpg")
-        return job
+        if job.encode_type:
+            return job
+        return replace(job, encode_type="jpg" if job.quality else _usual_type(entries))
 
     def advise(self, job: Job, entries: Entries) -> None:
         if self.streams and not job.shuffle and is_sorted_by_class(entries):
@@ -88,6 +86,12 @@ class ImageFileFormat(Format):
 
     def is_own_name(self, path: PurePath) -> bool:
         return any(re.fullmatch(p, path.parts[0]) for p in (self.info.shard_names, self.own_names))
+
+
+def _usual_type(entries: Entries) -> str:
+    names = [entries.name(index) for index in entries.spread(_NAMES_SAMPLED).tolist()]
+    is_lossless = 2 * sum(bool(_LOSSLESS.fullmatch(name)) for name in names) > len(names)
+    return entries.image_type or ("png" if is_lossless else "jpg")
 
 
 def is_as_wanted(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:

@@ -21,7 +21,7 @@ from convert.storage.locations import open_input
 Indices = NDArray[np.uint32]
 Hashes = NDArray[np.uint64]
 _SUBSET_SEEDS = 1 << 32  # Past any --seed. With the splits' own, a subset would fill one split.
-_EXAMPLES, _RELEASE_EVERY = 5, 512
+_EXAMPLES = 5
 
 
 def select(job: Job, entries: Entries) -> tuple[Job, Entries]:
@@ -105,7 +105,7 @@ def advise(job: Job, shards: Sequence[Shard], replaced: Path | None) -> None:
     }
     if job.split_stable or entries.groups or entries.folds:
         _warn_of_missing_classes(entries, splits)
-    else:
+    elif len(splits) > 1:
         log.info(
             "These splits are drawn again whenever the source changes. "
             "With --split-stable, an image always stays in its split."
@@ -142,7 +142,7 @@ def _warn_of_shared_names(entries: Entries, splits: dict[str, Indices]) -> None:
     if len(shared := np.unique(distinct[1:][np.diff(distinct) == 0])):
         first = int(np.isin(hashes, shared).argmax())
         log.warning(
-            f"{entries.origin}:{entries.lines[first]}: {text.show(entries.name(first))} is listed "
+            f"{entries.describe(first)} is listed "
             f"again, and lands in another split too ({text.count(len(shared), 'such image')} "
             "in all)."
         )
@@ -174,13 +174,6 @@ def _warn_of_moves(
 def _stored_splits(dataset: Path) -> dict[str, Hashes]:
     """The hashes of the names in each split of a finished dataset."""
     with contextlib.closing(open_records(dataset)) as records:
-
-        def name_hash(index: int) -> int:
-            if index % _RELEASE_EVERY == 0:
-                records.release()
-            return xxh3_64_intdigest(records.labels(index).name)
-
-        return {
-            split: np.fromiter(map(name_hash, own), np.uint64, len(own))
-            for split, own in records.splits.items()
-        }
+        names = (labels.name for labels in records.all_labels()) if records.splits else ()
+        hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64)
+        return {split: hashes[own.start : own.stop] for split, own in records.splits.items()}

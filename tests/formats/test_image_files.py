@@ -81,6 +81,15 @@ def test_any_format_converts_to_any_other_with_its_files_and_columns(tmp_path):
     assert in_turi(script, tmp_path)["rows"] == [{key: row[key] for key in keep} for row in rows]
 
 
+@pytest.mark.parametrize(("named", "kind"), [("jpg", "png"), ("png", "jpg")])
+def test_a_datasets_files_keep_their_type_whatever_their_names_say(tmp_path, named, kind):
+    images = make_set(tmp_path, 5, named)
+    run(images.root, images.list, tmp_path / "db", "lmdb", encode_type=kind)
+    run(tmp_path / "db", None, tmp_path / "out", "webdataset")
+    before, after = ([file for _, file in stored(tmp_path / name)] for name in ("db", "out"))
+    assert after == before
+
+
 @pytest.mark.parametrize("to", NEW)
 def test_boxes_and_several_labels_come_back(made, tmp_path, to):
     run(made.dataset("boxes"), None, tmp_path / "boxes", to)

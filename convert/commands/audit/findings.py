@@ -10,13 +10,13 @@ import numpy as np
 
 from convert import text
 from convert.commands.audit.search import Collection, Signatures, find_copies, read_signatures
+from convert.dataset.records import RELEASE_EVERY
 from convert.errors import ConvertError
 from convert.formats.record import Labels
 
 # The words in a split's name, or else in a dataset's, in the order in which their copies are kept.
 _PURPOSES = ("test", "val|dev|eval|hold", "train")
 _UNKNOWN_PURPOSE = 1.5
-_RELEASE_EVERY = 512
 
 
 class Part(NamedTuple):
@@ -83,7 +83,7 @@ def audit(collection: Collection, workers: int, show_progress: bool) -> Findings
             part = parts[bisect_right(parts, number, key=lambda part: part.numbers.start) - 1]
             digest = signatures.digests.item(number)
             found.append(Member(number, part, _labels(collection, number), digest))
-            if len(found) % _RELEASE_EVERY == 0:
+            if len(found) % RELEASE_EVERY == 0:
                 collection.release()
         return found
 
