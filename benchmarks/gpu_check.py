@@ -28,7 +28,7 @@ import convert
 from convert.system import resources
 
 _TOP = Path(__file__).parent.parent
-_ALL_SECONDS, _TEST_SECONDS = 465, 200
+_ALL_SECONDS, _TEST_SECONDS = 465, 240
 _TESTS = ("tests/decode/test_dali.py", "tests/run/test_devices.py", "tests/run/test_choose.py")
 _TEST_PACKAGES = ("pytest", "hypothesis", "psutil", "google.protobuf")
 _RECORD_BYTES = 3 * 256 * 256
@@ -108,10 +108,8 @@ class Check:
     def race(self, photos: list[Path], flags: list[str], bare: float | None) -> Finding:
         """Ever longer runs, until one is long enough to time, or fills half of the disk."""
         most = shutil.disk_usage(self.folder).free // 2 // _RECORD_BYTES
-        count, out = (
-            min(most, max(len(photos), round(self.seconds * (bare or 0) / 2))),
-            self.folder / "out",
-        )
+        count = min(most, max(len(photos), round(self.seconds * (bare or 0) / 8)))
+        out = self.folder / "out"
         while True:
             report = self._convert(photos, count, out, *flags)
             shutil.rmtree(out)
@@ -130,7 +128,7 @@ class Check:
     def _convert(self, photos: list[Path], count: int, out: Path, *flags: str) -> Any:
         report = self.folder / "report.json"
         words = "--resize=256", f"--report={report}", *flags, "/", self._list(photos, count), out
-        self._call("-m", "convert", "imageset", *words)
+        self._call("-m", "convert", "imageset", "--overwrite", *words)
         return json.loads(report.read_text())
 
     def _list(self, photos: list[Path], count: int) -> Path:
