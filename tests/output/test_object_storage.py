@@ -106,7 +106,9 @@ def test_a_kill_and_another_machine(s3, job, tmp_path):
     uploaded = []
     s3.fault = lambda verb, path: uploaded.append(path) if verb == "PUT" else None
     assert run(job, resume=True).resumed == 16
-    assert [path.split("/")[-2] for path in uploaded if path.endswith("data.mdb")] == ["shard-00002"]
+    assert [path.split("/")[-2] for path in uploaded if path.endswith("data.mdb")] == [
+        "shard-00002"
+    ]
     assert [path for path in uploaded if "/out/" in path][-1].endswith("/manifest.json")
     assert_equals_a_local_run(s3, job, tmp_path / "local")
 
