@@ -153,7 +153,7 @@ def _time_converting(
     trial: Task, sample: Sample, locator: Locator, whole: Status
 ) -> tuple[float, int]:
     """The seconds and the disk bytes that all images would take."""
-    totals, started = RunTotals(trial.job, sample.entries.origin), time.monotonic()
+    totals, started = RunTotals(trial.job, sample.entries), time.monotonic()
     shapes, images = advice.ShapeWatch(trial.job), len(sample.entries)
     marks: list[tuple[float, int, Metrics]] = []
     with contextlib.closing(convert_shards(trial, trial.shards, totals, locator)) as run:

@@ -99,7 +99,7 @@ def _stages(result: Result) -> list[Markup]:
         return []
     header, *rows = stage_table(result)
     if not any(result.read_latency_ms.values()):  # No file was read on its own.
-        return [_table(header, (row for row in rows if not row[-1].startswith("0.00 ms")))]
+        return [_table(header, rows)]
     latencies = ", ".join(f"{p} {ms:,.2f} ms" for p, ms in result.read_latency_ms.items())
     return [_table(header, rows), tag("p", f"Read latency: {latencies}.")]
 

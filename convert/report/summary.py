@@ -73,10 +73,12 @@ def _who_decoded(result: Result) -> Iterator[str]:
 
 def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
     """With its header."""
-    latency = f"{result.read_latency_ms['p50']:,.2f} ms a file"
+    median = result.read_latency_ms["p50"]  # It is 0 if an earlier run read all the files.
+    latency = f"{median:,.2f} ms a file" if median else ""
     notes = {"read": latency, "decode": text.count(result.workers, "worker")}
     rows = [("Stage", "Busy", "Could handle", "")]
-    rows += [] if "read" in result.capacities else [(_STAGES["read"], "", "kept up", latency)]
+    if median and "read" not in result.capacities:
+        rows.append((_STAGES["read"], "", "kept up", latency))
     for stage, found in result.capacities.items():
         moved = f"{text.size(found['bytes_per_second'])}/s" if "bytes_per_second" in found else ""
         note = ", ".join(filter(None, [moved, notes.get(stage)]))

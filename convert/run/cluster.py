@@ -204,7 +204,7 @@ class _Statuses:
                 news = json.loads((self._task.home(shard) / _STATUS).read_bytes())
                 self._latest[shard.index] = Status.decode(*news)
         # Its limits hold for all nodes together.
-        totals = RunTotals(self._task.job, self._task.shards[0].entries.origin)
+        totals = RunTotals(self._task.job, self._task.shards[0].entries)
         for status in (self._ended, *self._latest.values()):
             totals.admit(status.stats, [])
             totals.status.add(dataclasses.replace(status, stats=RecordStats()))
@@ -250,7 +250,7 @@ def _choose(sample: Sample, images: int, tasks: Tasks, folder: str) -> tuple[str
 
 def _convert_on_node(task: Task, folder: str) -> Status:
     home, due = task.home(task.shards[0]), 0.0
-    totals = RunTotals(task.job, task.shards[0].entries.origin)
+    totals = RunTotals(task.job, task.shards[0].entries)
     try:
         with contextlib.chdir(folder):
             check_device(task.strategy.device)

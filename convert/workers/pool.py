@@ -18,7 +18,7 @@ from convert.formats.base import Packed
 from convert.picture import Shape
 from convert.plan import Shard
 from convert.stats import Metrics
-from convert.system import process
+from convert.system import process, resources
 from convert.system.gpu import Device
 from convert.workers import ring
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
@@ -77,7 +77,9 @@ class Pool:
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
         self._batch_rows = self._fewest_rows = max(_LANES, (self._wanted_rows or 0) // 4)
-        self._window = self._widest = lanes + 1
+        # Workers beyond the cores would only fill more slots, and in no useful order.
+        at_once = min(lanes, resources.usable_cores())
+        self._window, self._widest = at_once + 1, max(lanes + 1, (depth + _SPARE_SLOTS) * at_once)
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
@@ -203,8 +205,8 @@ class Pool:
         self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
-        self._widest = self.workers + 1 if oversized else self._size.slots
-        self._window = min(self._window + kept_waiting, self._widest)
+        widest = self.workers + 1 if oversized else self._widest
+        self._window = min(self._window + kept_waiting, widest)
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
         slot, values, padded, sums = self._ring.slot(batch.slot), [], [], None
