@@ -106,7 +106,7 @@ def _convert(
     cluster: Cluster | None,
     progress: bool,
 ) -> tuple[Manifest, Figures]:
-    job, totals = sample.job, RunTotals(sample.job, sample.entries.origin)
+    job, totals = sample.job, RunTotals(sample.job, sample.entries)
     with workspace.turn("begin", wait=True):
         task, earlier_scratch = _begin(sample, workspace, identity, cluster)
         destination = resume.destination(job, workspace, begun=True)

@@ -121,12 +121,10 @@ def convert_shards(
 ) -> Generator[Status]:
     """Each writer is a thread that takes one shard after another. All share the workers."""
     workers = choose_workers(task.job.workers)
-    devices, writers = (
-        devices_for(task.job, task.strategy.device, workers),
-        choose_writers(workers, len(shards)),
-    )
-    totals.status.workers, totals.status.writers = len(devices), writers
+    devices = devices_for(task.job, task.strategy.device, workers)
+    writers = choose_writers(workers, len(shards))
     with Pool(Setup.of(task.job, task.root, shards[0].entries), devices, locator, writers) as pool:
+        totals.status.workers, totals.status.writers = pool.workers, writers
         work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
         with contextlib.closing(in_threads(work, writers)) as ticks:
             for _ in ticks:

@@ -16,9 +16,8 @@ _SKIPS_SHOWN = 10
 class RunTotals:
     """Shared by the writers' threads."""
 
-    def __init__(self, job: Job, source: Entries | str) -> None:
-        """`source` is the entries, or only their origin."""
-        self._source, self._has_list = source, job.list_file is not None
+    def __init__(self, job: Job, entries: Entries) -> None:
+        self._origin, self._unit = entries.origin, entries.unit
         self._stops, self._max_skipped = job.on_error == "stop", job.max_skipped
         info = FORMATS[job.to]
         needs = {
@@ -55,9 +54,7 @@ class RunTotals:
         return copy
 
     def where(self, row: Row) -> str:
-        if isinstance(source := self._source, str):
-            return f"{place(source, 'line' * self._has_list, row.line)}: {text.show(row.name)}"
-        return f"{place(source.origin, source.unit, row.line)}: {text.show(row.name)}"
+        return f"{place(self._origin, self._unit, row.line)}: {text.show(row.name)}"
 
     def _check_skips(self, skips: list[tuple[Row, str]]) -> None:
         if skips and self._stops:

@@ -45,12 +45,17 @@ def within(now, then):
     return now
 
 
+def corrected(described):
+    """The release said that Caffe's raw records are rgb."""
+    settings = described.get("settings") or {}
+    if settings.get("to") in ("lmdb", "leveldb") and not settings["encoded"]:
+        return described | {"settings": settings | {"channel_order": "bgr"}}
+    return dict(described)
+
+
 def assert_same_as_released(name):
     released = Path("finished", name)
-    expected = load(released / "manifest.json")
-    settings = expected.get("settings", {})
-    if settings.get("to") in ("lmdb", "leveldb") and not settings["encoded"]:
-        settings["channel_order"] = "bgr"  # The release wrongly said rgb.
+    expected = corrected(load(released / "manifest.json"))
     assert within(load(f"{name}/manifest.json"), expected) == expected
     assert record.records_digest(name) == RELEASE["records"][str(released)]
     for file in ("skipped.tsv", "labels.txt", "mean.binaryproto"):
@@ -63,7 +68,9 @@ def assert_same_as_released(name):
 def test_a_dataset_opens_whole_and_verifies(dataset):
     assert record.records_digest(dataset) == RELEASE["records"][dataset]
     run("verify", "--decode", dataset)
-    expected = RELEASE["inspect"][dataset]
+    expected = corrected(RELEASE["inspect"][dataset])
+    if expected["box_counts"] is None:  # The release counted them only without a manifest.
+        del expected["box_counts"]
     assert within(json.loads(run("inspect", "--json", dataset).stdout), expected) == expected
 
 
