@@ -1,6 +1,5 @@
 """One store beside the disk's own speed, and what a record costs the main process."""
 
-import os
 import sys
 
 from benchmarks.harness import CONVERT, PEERS, TOP, Bench, Contender, ImageSet
@@ -20,8 +19,8 @@ def run(bench: Bench) -> None:
         "dd oflag=direct, as many bytes": Contender(dd, small.images),
         "libjpeg-turbo decoding only": Contender((*decoding, *small.paths), small.images),
         "convert": bench.ours(small),
-        "convert, decoding taken out, 4 workers": _without_decoding(bench, small, 4),
-        "convert, decoding taken out, 64 workers": _without_decoding(bench, small, 64),
+        "convert, decoding taken out, 4 workers": _without_decoding(bench, small.images, 4),
+        "convert, decoding taken out, 64 workers": _without_decoding(bench, small.images, 64),
     }
     title = f"{small.images:,} small Places-like photos to one LMDB of raw 256x256 records"
     disk, decoder, ours, few, many = bench.race(title, contenders, [small.root]).values()
@@ -38,6 +37,11 @@ def run(bench: Bench) -> None:
     bench.target("The main process's CPU time, of the baseline's", ours / before, 0.25, "%", True)
 
 
-def _without_decoding(bench: Bench, images: ImageSet, workers: int) -> Contender:
-    words = bench.ours(images, f"--workers={workers}").command[len(CONVERT) :]
-    return Contender((sys.executable, os.fspath(PEERS / "no_decoding.py"), *words), images.images)
+def _without_decoding(bench: Bench, records: int, workers: int) -> Contender:
+    """The file is no image, so the run would fail if a worker had the real decoder."""
+    blank = ImageSet(bench.folder, bench.folder / "blank.txt", records)
+    (bench.folder / "blank.jpg").write_text("blank")
+    blank.list_file.write_text("blank.jpg 0\n" * records)
+    words = bench.ours(blank, f"--workers={workers}", "--on-error=stop").command[len(CONVERT) :]
+    one_thread = "env", "OPENBLAS_NUM_THREADS=1", sys.executable  # So that the workers are forked.
+    return Contender((*one_thread, PEERS / "no_decoding.py", *words), records)

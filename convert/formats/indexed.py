@@ -108,11 +108,12 @@ class _IndexedWriter(Writer):
 
     def finish(self) -> State:
         self._shard.write([self._kind.ending])
+        described = self._shard.finish()
         self._lines.checkpoint()
         with disk.writing(self._lines.path.parent):
             index = self._kind.whole_index(self._lines.path.read_bytes())
             self._lines.path.with_name(_INDEX).write_bytes(_checksum(index).encode() + index)
-        return self._shard.finish() | {"index_checksum": _checksum(index)}
+        return described | {"index_checksum": _checksum(index)}
 
     def close(self) -> None:
         self._closing.close()

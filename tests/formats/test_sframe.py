@@ -15,7 +15,7 @@ from turi import in_turi
 
 from convert import Job, convert_imageset, formats
 from convert.decode import cpu
-from convert.entries import Row
+from convert.entries import Entries, Row
 from convert.formats import checksum
 from convert.formats.sframe.reader import SFrameReader
 from convert.picture import Picture
@@ -276,7 +276,10 @@ def test_pixels_may_lie_in_memory_in_any_order(to):
             return memoryview(memory)
 
         job = Job("", "", "out", to=to, encoded=False)
-        formats.get(to).serializer(job)(Row(0, b"a", 0, 1), Picture((3, 48, 64), pixels), allocate)
+        serialize = formats.get(to).serializer(
+            job, Entries.pack("", b"a\0", *np.zeros((2, 1), int))
+        )
+        serialize(Row(0, b"a", 0, 1), Picture((3, 48, 64), pixels), allocate)
         return memory
 
     bgr = photo(0)

@@ -16,6 +16,8 @@ import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
 
+WHOLE_SHARDS = ("parquet",)  # They have no checkpoint before their end.
+
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
@@ -49,8 +51,9 @@ def killed(job, when, threads=True):
 def with_one_shard_done(job):
     work = job.out.with_suffix(".partial") / "work"
     path = work / "00001/0/.checkpoint.draft"
-    status_of(*words(job), prefix=injecting("rename:signal=KILL:when=2", path=path, threads=True))
-    assert (work / "00001/0/checkpoint").exists()
+    kill = f"rename:signal=KILL:when={1 if job.to in WHOLE_SHARDS else 2}"
+    status_of(*words(job), prefix=injecting(kill, path=path, threads=True))
+    assert (work / f"0000{int(job.to not in WHOLE_SHARDS)}/0/checkpoint").exists()
     return work.parent
 
 
@@ -102,8 +105,10 @@ def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp
 
 
 @pytest.mark.parametrize("how", ["removed", "cut", "changed"])
-@pytest.mark.parametrize("shard", ["00000", "00001"], ids=["finished", "unfinished"])
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize(
+    ("to", "shard"),
+    [(to, "00000") for to in FORMATS] + [(to, "00001") for to in FORMATS if to not in WHOLE_SHARDS],
+)
 def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
     convert.convert_imageset(job(images, tmp_path / "unbroken", to))
     work = with_one_shard_done(task := job(images, tmp_path / "out", to)) / "work"

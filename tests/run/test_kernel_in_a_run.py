@@ -53,9 +53,9 @@ def report(images, out, *flags, **options):
     "flags",
     [
         *(
-            f"--to={to} --noencoded --resize=33x21 --fit=pad --mean=MEAN"
-            for to in FORMATS
-            if not FORMATS[to].extra
+            f"--to={to} --encoded={info.shard_is == 'file'} --resize=33x21 --fit=pad --mean=MEAN"
+            for to, info in FORMATS.items()
+            if not info.extra
         ),
         "--gray --resize=40 --fit=crop",
         "--encoded",

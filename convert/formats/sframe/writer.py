@@ -109,7 +109,7 @@ class SegmentWriter(Writer):
         return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
 
     def finish(self) -> dict[str, Any]:
-        self._log.checkpoint()  # It is about to be read.
+        self.checkpoint()  # The log is about to be read.
         names = list(columns(self._shard.entries))
         in_records = "image", "annotations"
         batched = {name: self._write_column(name) for name in names if name not in in_records}
