@@ -107,7 +107,8 @@ class Appender:
         """Queue this write before waiting for the last, so that the disk is never idle."""
         self._take_blocks()
         ready, self._ready = self._ready, []
-        writing = self._writer.submit(self._write, self._offset, ready)
+        is_idle = self._writing is None or self._writing.done()
+        writing = self._writer.submit(self._write, self._offset, ready, is_idle)
         if self._writing:
             self._writing.result()
         self._writing, self._offset = writing, self._offset + sum(map(len, ready))
@@ -116,7 +117,7 @@ class Appender:
         self._buffer[: len(rest)] = rest
         self._start, self._end = 0, len(rest)
 
-    def _write(self, offset: int, pieces: list[memoryview]) -> None:
+    def _write(self, offset: int, pieces: list[memoryview], is_idle: bool = False) -> None:
         try:
             with disk.busy:
                 os.lseek(self._file, offset, os.SEEK_SET)
@@ -128,7 +129,7 @@ class Appender:
             fcntl.fcntl(self._file, fcntl.F_SETFL, 0)
             self.is_direct = False
             return self._write(offset, pieces)
-        if end - self._flushed >= _FLUSH_BYTES:
+        if end - self._flushed >= _FLUSH_BYTES and (is_idle or not self.is_direct):
             self._flush_behind(end)
 
     def _flush_behind(self, end: int) -> None:
@@ -142,7 +143,8 @@ class Appender:
     def _flush(self, start: int, end: int) -> None:
         """So that a checkpoint has little to wait for, and the output does not evict the source.
 
-        Direct writes need it too: a virtual disk may hold gigabytes in its host's cache.
+        A virtual disk may hold gigabytes of direct writes in its host's cache, so those are flushed
+        too, while it has time for that.
         """
         with disk.busy:
             os.fsync(self._file)

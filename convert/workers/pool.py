@@ -24,7 +24,7 @@ from convert.workers import ring
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
 from convert.workers.supervisor import Pending, Supervisor
 
-_SLOT_BYTES = 8 << 20
+_SLOT_BYTES = 12 << 20
 _USUAL_RECORD = 600_000
 _FILL = 0.8
 _DEPTH = 4  # The batches that a worker holds. It reads ahead through all of them.
