@@ -98,10 +98,16 @@ def kept(
 
 
 def finished(
-    policy: ImagePolicy, row: Row, header: Header, pixels: Pixels, metrics: Metrics
+    policy: ImagePolicy,
+    row: Row,
+    header: Header,
+    pixels: Pixels,
+    metrics: Metrics,
+    file: bytes | None = None,
 ) -> Picture:
-    """The last steps, for pixels that any device has decoded and resized."""
-    file = encode(policy, row.name, header, pixels) if policy.encoded else None
+    """The last steps, for pixels that any device has decoded, resized and perhaps encoded."""
+    if policy.encoded and file is None:
+        file = encode(policy, row.name, header, pixels)
     seen: Pixels | None = pixels
     if file is not None:
         # The mean is of what training will see, after the encoder's losses.
@@ -154,14 +160,19 @@ def _antialiased(pixels: Pixels, size: Size) -> Pixels:
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], channels)
 
 
-def encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
+def encoding(policy: ImagePolicy, name: bytes, header: Header) -> str:
+    """The extension of the type in which an image is encoded again."""
     kind = policy.encode_type.lower().removeprefix(".")
     if not kind and policy.type_from_name:
         kind = extension(name)
     if kind not in ENCODE_TYPES:
         kind = "jpg" if header.kind in ("JPEG", "HEIC") else "png"
-    if kind in ("ppm", "pgm"):
-        kind = "pnm"  # The same files, with the variant chosen by the channels.
+    # PNM is the same files, with the variant chosen by the channels.
+    return "pnm" if kind in ("ppm", "pgm") else kind
+
+
+def encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
+    kind = encoding(policy, name, header)
     options = []
     if kind.startswith("jp"):
         options = [cv2.IMWRITE_JPEG_QUALITY, policy.quality or DEFAULT_QUALITY]

@@ -11,6 +11,7 @@ from support import photo
 
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel.decoder import KernelDecoder
+from convert.decode.kernel.encoder import encoder_for
 from convert.entries import Annotation, Rect, Row
 from convert.errors import BadImageError
 from convert.stats import Metrics
@@ -151,3 +152,43 @@ def test_scaled_decoding_is_left_to_libjpeg_turbo():
 def test_the_edges_of_what_is_plainly_valid(blocks, step, decodes, passes_the_check):
     files = [jpegs.of_symbols(blocks, step)]
     assert (taken(files), taken(files, encoded=True)) == (decodes, passes_the_check)
+
+
+def hard_to_encode(chance, width, height):
+    """Noise, the sharpest edges, flat extremes and long runs of zeros, in a patchwork."""
+    noise = np.random.RandomState(chance.randrange(2**32)).randint(0, 256, (height, width, 3))
+    y, x = np.indices((height, width, 3))[:2]
+    patterns = [noise, noise // 128 * 255, (x + y) % 2 * 255, x // 4 % 2 * 255, x // 8 % 2 * 255]
+    patterns += [
+        120 + (x + y) % 2 * 9,
+        0 * x,
+        0 * x + 255,
+        photo(chance.randrange(99), width, height),
+    ]
+    choices = noise[::16, ::16, :1].repeat(16, 0).repeat(16, 1) % len(patterns)
+    return np.choose(choices, patterns).astype(np.uint8)
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_the_encoder_gives_opencvs_bytes_at_every_quality(seed):
+    chance = random.Random(seed)
+    for quality in range(1, 101):
+        size = 16 * chance.randint(1, 7), 16 * chance.randint(1, 7)
+        pixels = hard_to_encode(chance, *size)
+        file = encoder_for(needs_kernel(), size, quality).encode(pixels)
+        assert (file == by_opencv(".jpg", pixels, 1, quality)) is True, (size, quality)
+
+
+def test_the_encoder_declines_other_sizes_and_a_scan_that_outgrows_its_room():
+    assert encoder_for(needs_kernel(), (32, 40), 95) is None
+    noise = np.random.RandomState(0).randint(0, 2, (256, 256, 3)).astype(np.uint8) * 255
+    assert encoder_for(needs_kernel(), (256, 256), 100).encode(noise) is None
+    assert taken([by_opencv(".jpg", noise, 1, 100)], resize=256, encoded=True, quality=100) == 1
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png"])
+@pytest.mark.parametrize("fit", ["squash", "pad"])
+def test_records_of_whole_mcus_are_the_cpu_decoders(fit, kind):
+    files = [jpegs.encoded(random.Random(seed), 70, 41) for seed in range(8)]
+    files = [jpegs.with_orientation(data, turn) for turn, data in enumerate(files, 1)]
+    assert taken(files, resize=(48, 32), fit=fit, encode_type=kind, mean="m") == len(files)

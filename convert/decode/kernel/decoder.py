@@ -11,6 +11,7 @@ from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Region
 from convert.decode.header import Header
 from convert.decode.kernel import library
+from convert.decode.kernel.encoder import Encoder, encoder_for
 from convert.decode.pixels import upright
 from convert.entries import Row
 from convert.errors import BadImageError
@@ -30,6 +31,7 @@ class _Work(NamedTuple):
     """If the pixels are as the file stores them, and still have to be turned and resized."""
     keeps_file: bool = False
     in_place: bool = False
+    encoder: Encoder | None = None
 
     @property
     def bytes_outside_ring(self) -> int:
@@ -43,6 +45,9 @@ class KernelDecoder:
 
     def __init__(self, policy: ImagePolicy, kernel: library.Kernel) -> None:
         self._policy, self._kernel, self._fallback = policy, kernel, cpu.CpuDecoder(policy)
+        self._encoder = None
+        if policy.encoded and policy.size and policy.fit != "shorter" and not policy.gray:
+            self._encoder = encoder_for(kernel, policy.size, policy.quality or cpu.DEFAULT_QUALITY)
 
     def pictures(
         self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
@@ -89,7 +94,10 @@ class KernelDecoder:
             return _Work(header, request, stored, placement, keeps)
         shape = channels, canvas[1], canvas[0]
         pixels = in_slot = room(row, shape) if room else None
-        if pixels is None and policy.planar and not policy.encoded:
+        encoder = self._encoder
+        if encoder and not cpu.encoding(policy, row.name, header).startswith("jp"):
+            encoder = None
+        if pixels is None and (encoder or (policy.planar and not policy.encoded)):
             pixels = np.empty(shape, np.uint8).transpose(1, 2, 0)
         elif pixels is None:
             pixels = np.empty((*shape[1:], channels), np.uint8)
@@ -98,7 +106,7 @@ class KernelDecoder:
             pixels[...] = 0
             into = pixels[target.slices]
         request = library.to_decode(data, header.orientation, source, into)
-        return _Work(header, request, pixels, in_place=in_slot is not None)
+        return _Work(header, request, pixels, in_place=in_slot is not None, encoder=encoder)
 
     def _finish(
         self, row: Row, data: bytes, work: _Work, metrics: Metrics
@@ -113,7 +121,8 @@ class KernelDecoder:
             return cpu.kept(policy, row, header, data, pixels, metrics)
         if work.in_place:
             return Picture(shape_of(pixels), pixels, in_place=True)
+        file = work.encoder.encode(pixels) if work.encoder else None
         try:
-            return cpu.finished(policy, row, header, pixels, metrics)
+            return cpu.finished(policy, row, header, pixels, metrics, file)
         except BadImageError as error:  # It cannot be encoded.
             return error.with_traceback(None)

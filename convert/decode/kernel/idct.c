@@ -1,10 +1,7 @@
 #include "idct.h"
 
-#include <immintrin.h>
-
+#include "blocks.h"
 #include "entropy.h"
-
-#define INLINE static inline __attribute__((always_inline))
 
 enum { LARGEST_TERM = 16383, LARGEST_SAMPLE = 511 };
 
@@ -15,12 +12,6 @@ void set_quantization(Quantization *q, int which, const uint16_t *steps)
         q->step[at] = (int16_t)steps[k];
         q->largest[at] = (int16_t)(LARGEST_TERM / (steps[k] ? steps[k] : 1));
     }
-}
-
-INLINE __m256i weighted(__m256i pairs, int16_t first, int16_t second)
-{
-    return _mm256_madd_epi16(
-        pairs, _mm256_set1_epi32((int)((uint32_t)(uint16_t)second << 16 | (uint16_t)first)));
 }
 
 /* The transform of Loeffler, Ligtenberg and Moschytz with 13-bit constants rounds only at its end,
@@ -66,24 +57,6 @@ INLINE __m256i transform(__m256i *v, int shift)
         largest = _mm256_max_epu16(largest, _mm256_abs_epi16(v[i]));
     }
     return largest;
-}
-
-INLINE void transpose(__m256i *v)
-{
-    __m256i twos[8], fours[8];
-    for (int i = 0; i < 4; i++) {
-        twos[i] = _mm256_unpacklo_epi16(v[2 * i], v[2 * i + 1]);
-        twos[4 + i] = _mm256_unpackhi_epi16(v[2 * i], v[2 * i + 1]);
-    }
-    for (int i = 0; i < 4; i++) {
-        fours[i] = _mm256_unpacklo_epi32(twos[2 * i], twos[2 * i + 1]);
-        fours[4 + i] = _mm256_unpackhi_epi32(twos[2 * i], twos[2 * i + 1]);
-    }
-    for (int i = 0; i < 4; i++) {
-        int from = i % 2 * 4 + i / 2 * 2;
-        v[2 * i] = _mm256_unpacklo_epi64(fours[from], fours[from + 1]);
-        v[2 * i + 1] = _mm256_unpackhi_epi64(fours[from], fours[from + 1]);
-    }
 }
 
 INLINE void store_two_rows(__m128i rows, uint8_t *to, ptrdiff_t stride)

@@ -1,4 +1,4 @@
-/* The JPEG kernel's interface. library.py mirrors these structures. */
+/* The JPEG kernel's interface. library.py and encoder.py mirror these structures. */
 #pragma once
 
 #include <stdbool.h>
@@ -27,7 +27,17 @@ typedef struct {
     int32_t done;
 } Request;
 
-/* Whether this processor can run the other two. */
+enum { SMALL_VALUE = 64 };
+
+/* How Y, or else Cb and Cr, are encoded. Each code lies above the 8 bits of its length. */
+typedef struct {
+    uint8_t steps[64]; /* In zigzag order. */
+    uint32_t dc_codes[256], ac_codes[256];
+    /* An AC code with the value's bits after it, by the zeros before and the value. */
+    uint32_t small_values[16][2 * SMALL_VALUE];
+} CodingTables;
+
+/* Whether this processor can run the others. */
 EXPORT bool kernel_supported(void);
 
 /* False unless the headers are those of a JPEG that the kernel takes. */
@@ -36,3 +46,8 @@ EXPORT bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary)
 /* Works on several requests at once, and starts them in order. It is best to put long ones first.
  */
 EXPORT void kernel_decode(Request *requests, size_t count);
+
+/* The planes are B, G and R, with sides that are multiples of 16. Returns the size of the scan, or
+ * 0 if it may not fit. */
+EXPORT size_t kernel_encode(const uint8_t *planes, int32_t width, int32_t height,
+                            const CodingTables tables[2], uint8_t *scan, size_t room);

@@ -1,4 +1,4 @@
-"""Loading the compiled kernel, and calling it. kernel.h describes the two structures."""
+"""Loading the compiled kernel, and calling it. kernel.h describes the structures."""
 
 import ctypes
 import os
@@ -9,6 +9,7 @@ from functools import cache
 import cv2
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
 from convert.decode.geometry import Region
 from convert.decode.header import Header, jpeg_orientation
@@ -54,6 +55,8 @@ class Kernel:
         library.kernel_summarize.argtypes = c_char_p, c_size_t, ctypes.POINTER(_Summary)
         library.kernel_decode.argtypes = ctypes.POINTER(Request), c_size_t
         library.kernel_decode.restype = None
+        library.kernel_encode.argtypes = c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_size_t
+        library.kernel_encode.restype = c_size_t
         self.is_supported = bool(library.kernel_supported())
 
     def read_header(self, data: bytes) -> Header | None:
@@ -72,6 +75,16 @@ class Kernel:
         self._library.kernel_decode(batch, len(order))
         done = {at: bool(request.done) for at, request in zip(order, batch, strict=True)}
         return [done[at] for at in range(len(order))]
+
+    def encode(
+        self, planes: NDArray[np.uint8], tables: NDArray[np.void], scan: NDArray[np.uint8]
+    ) -> int:
+        """The size of the scan, or 0 if it has too little room."""
+        _, height, width = planes.shape
+        image = planes.ctypes.data, width, height
+        return int(
+            self._library.kernel_encode(*image, tables.ctypes.data, scan.ctypes.data, len(scan))
+        )
 
 
 def load() -> Kernel | None:
