@@ -170,7 +170,8 @@ def _time_converting(
     )
     whole.metrics.add(final.since(before).scaled(images / (last - first)))
     whole.workers, whole.writers = totals.status.workers, totals.status.writers
-    size = sample.bytes_each * stats.written if sample.known_size else disk.used_bytes(trial.work)
-    return elapsed + (images - stats.done) * (end - start) / (last - first), round(
-        size / stats.done * images
-    )
+    # A writer without checkpoints drops what it holds when it is stopped.
+    stored = max(disk.used_bytes(trial.work), stats.record_bytes)
+    size = sample.bytes_each * stats.written if sample.known_size else stored
+    seconds = elapsed + (images - stats.done) * (end - start) / (last - first)
+    return seconds, round(size / stats.done * images)

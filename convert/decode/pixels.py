@@ -185,13 +185,14 @@ def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
     if header.only_opencv:
         return _by_opencv_alone(data, header, flags)
     checked = _pillow(data, header) if header.kind in ("TIFF", "JPEG") else None
-    if header.kind == "AVIF":  # OpenCV does not see its own kind of rotation.
-        flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    # OpenCV does not see AVIF's own kind of rotation, nor before 4.12 that of a WebP.
+    if we_turn := header.kind == "AVIF" or (header.kind == "WEBP" and b"EXIF" in data):
+        header, flags = with_orientation(data, header), flags | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = _opencv(data, header, flags)
     if pixels is None and header.kind == "PNG":  # OpenCV has a limit on a chunk's size.
         pixels = _opencv(png.without_metadata(data), header, flags)
     if pixels is not None:
-        return upright(with_channel_axis(pixels), header) if header.kind == "AVIF" else pixels
+        return upright(with_channel_axis(pixels), header) if we_turn else pixels
     if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
         raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
     rgb = _pillow(data, header) if checked is None else checked

@@ -56,10 +56,7 @@ def _advice(load: Load, slowest: str) -> tuple[str, float]:
         change = _CHANGES[slowest](load, floor)
     gain = load.seconds / (load.seconds - load.needs[slowest] + max(change.seconds, floor))
     if gain < _SMALLEST_GAIN:
-        return (
-            f"{_title(following)} is nearly as busy, so one change gains little.",
-            1,
-        )
+        return f"{_title(following)} is nearly as busy, so one change gains little.", 1
     advice = f"{change.words} would make it {gain:.1f} times as fast{change.proviso}"
     if change.seconds <= others.get(following, 0):
         advice += f"; then {_STAGES[following]} is the limit, at {_rate(load, following)}"

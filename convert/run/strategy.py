@@ -10,7 +10,7 @@ from convert.storage.profile import StorageProfile
 from convert.storage.root import Root
 from convert.system import resources
 
-_WORKERS_PER_WRITER = 4  # About as many as one LMDB writer keeps up with.
+_WORKERS_PER_WRITER = 4  # More writers hide the pauses at a checkpoint and at a shard's end.
 _MOST_WRITERS = 32
 _FILES_PER_WORKER, _FILES_PER_WRITER, _FILES_SPARE = 3, 11, 12
 

@@ -68,7 +68,8 @@ def test_exif_turns_the_image_as_in_opencv(kind, orientation, gray):
         data = turned(kind, photo(0, 40, 24), orientation, order)
         found = on_cpu(data, gray=gray).pixels
         assert found.shape[:2] == ((40, 24) if orientation >= 5 else (24, 40))
-        assert not difference(found, opencv(data, gray)).any()
+        if kind != "WEBP" or not cv2.__version__.startswith("4.11"):  # That one does not turn it.
+            assert not difference(found, opencv(data, gray)).any()
 
 
 @pytest.mark.parametrize("exif", [b"", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\xff\xff"])

@@ -180,7 +180,7 @@ sys.stdout.buffer.write(pipeline.run()[0].as_array().tobytes())
 
 
 def test_dali_reads_it(datums):
-    needs_module("nvidia.dali", "pip install 'convert[cuda12]'")
+    needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
     store, _, pixels, _ = datums
     read = subprocess.check_output([sys.executable, "-c", DALI_READS, store, str(len(pixels))])
     assert read == pixels.tobytes()

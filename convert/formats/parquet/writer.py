@@ -1,5 +1,6 @@
 """Writing one Parquet file. A type that differs at all from those here loses its feature."""
 
+import contextlib
 import io
 import json
 from array import array
@@ -26,14 +27,14 @@ _OBJECTS = pa.struct(
 
 class _Sink(io.RawIOBase):
     def __init__(self, file: AppendFile) -> None:
-        self._file = file
+        self.file: AppendFile | None = file
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        if not self.closed:  # pyarrow writes a footer even for a file that was given up.
-            self._file.write([bytes(data)])
+        if self.file:
+            self.file.write([bytes(data)])
         return len(data)
 
 
@@ -68,8 +69,11 @@ class ParquetWriter(Writer):
         return self._file.finish()
 
     def close(self) -> None:
-        self._sink.close()
+        self._sink.file = None  # pyarrow writes a footer even for a file that was given up.
         self._file.close()
+        if self._writer is not None:
+            with contextlib.suppress(pa.ArrowException, OSError):
+                self._writer.close()
 
     def _start_group(self) -> None:
         self._rows: list[Row] = []

@@ -71,7 +71,7 @@ def _block(cursor: _Cursor, count: int, flags: int) -> list[Any]:
         raise ValueError(f"a block begins with the byte {kinds}")
     bitmap = np.frombuffer(cursor.take(8 * -(-count // 64)), np.uint8)
     missing = np.unpackbits(bitmap, count=count, bitorder="little")
-    present = iter(_payload(cursor, kind, count - np.count_nonzero(missing).item(), extended))
+    present = iter(_payload(cursor, kind, count - int(np.count_nonzero(missing)), extended))
     return [None if gap else next(present) for gap in missing.tolist()]
 
 
