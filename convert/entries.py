@@ -161,7 +161,7 @@ class Entries:
             zip(*cells, strict=True) if cells else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
         ]
-        return list(map(Row, *columns))
+        return list(map(Row._make, zip(*columns, strict=False)))
 
     def _annotation(self, index: int) -> Annotation | None:
         if not (boxes := self.boxes):

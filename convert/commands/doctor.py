@@ -148,7 +148,7 @@ def _try_device(name: str, number: int | None) -> dict[str, Any]:
     child = Child(partial(_test_decode, Device(name, number, 2)), fork=False)
     difference, hardware, error = None, None, None
     try:
-        if not child.connection.poll(gpu.START_SECONDS):
+        if not child.has_answered(gpu.START_SECONDS):
             raise ConvertError(f"it gave no answer in {gpu.START_SECONDS} s")
         difference, hardware = child.receive()
         if difference >= _TOLERANCE:

@@ -54,17 +54,19 @@ class Appender:
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
         """Their memory must not change until the next call of any method has returned."""
         earlier, borrows = self._writing, sum(map(len, pieces)) >= _SMALLEST_WRITE
-        for piece in (memoryview(piece) for piece in pieces):
-            head = -self.size % BLOCK
-            whole = (len(piece) - head) // BLOCK * BLOCK
-            if borrows and whole > 0 and not piece.readonly and _is_aligned(piece, head):
-                self._copy(piece[:head])
+        for piece in pieces:
+            view, head = memoryview(piece), -self.size % BLOCK
+            end = head + (len(view) - head) // BLOCK * BLOCK
+            if not borrows or end <= head or view.readonly or _address(view, head) % BLOCK:
+                self._copy(view)
+                continue
+            if self._end > self._start:
+                self._copy(view[:head])
                 self._take_blocks()
-                self._ready.append(piece[head : head + whole])
-                self.size += whole
-                self._copy(piece[head + whole :])
-            else:
-                self._copy(piece)
+            self._ready.append(view[head:end])
+            self.size += end - head
+            if end < len(view):
+                self._copy(view[end:])
         if self._ready:
             self._submit()
         if earlier:
@@ -152,5 +154,5 @@ class Appender:
             os.posix_fadvise(self._file, start, end - start, os.POSIX_FADV_DONTNEED)
 
 
-def _is_aligned(memory: memoryview, at: int) -> bool:
-    return not ctypes.addressof(ctypes.c_char.from_buffer(memory, at)) % BLOCK
+def _address(memory: memoryview, at: int) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory, at))

@@ -10,7 +10,7 @@ import shutil
 import sys
 import threading
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -93,15 +93,14 @@ def replace(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 def write_all(descriptor: int, pieces: Iterable[bytes | memoryview]) -> int:
     """Write the pieces in as few calls as may be, without joining them. Return their bytes."""
-    left, total = deque(memoryview(piece) for piece in pieces if len(piece)), 0
+    left, total = list(filter(len, pieces)), 0
     while left:
-        written = os.writev(descriptor, list(itertools.islice(left, _MOST_PIECES)))
-        total += written
-        while written:
-            piece = left.popleft()
-            if written < len(piece):
-                left.appendleft(piece[written:])
-            written -= min(written, len(piece))
+        ends = list(itertools.accumulate(map(len, offered := left[:_MOST_PIECES]), initial=0))
+        written = os.writev(descriptor, offered)
+        whole = bisect_right(ends, written) - 1
+        left, total = left[whole:], total + written
+        if written > ends[whole]:
+            left[0] = memoryview(left[0])[written - ends[whole] :]
     return total
 
 

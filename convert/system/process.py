@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import resource
+import select
 import signal
 import sys
 import threading
@@ -48,6 +49,8 @@ class Child:
                 resource_tracker.ensure_running()  # Starting it would undo the mask below.
             with signals.held_back(), theirs:
                 self._process.start()
+        self._poller = select.poll()
+        self._poller.register(self.connection, select.POLLIN)
         self._progress: object = None
         self._stuck = self._computed = 0.0
 
@@ -55,6 +58,10 @@ class Child:
         """A child that has failed has said why, and `receive` tells that though it is gone."""
         with contextlib.suppress(ConnectionError):
             self.connection.send_bytes(pickle.dumps(message))
+
+    def has_answered(self, seconds: float) -> bool:
+        """Waits for that. The connection's own `poll` builds a selector for every call."""
+        return bool(self._poller.poll(1000 * seconds))
 
     def receive(self) -> Any:
         """Raises the child's ConvertError, or EOFError if it has died."""

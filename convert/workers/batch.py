@@ -1,7 +1,7 @@
 """What passes between the parent and a worker. The records themselves go through the ring."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convert import formats
 from convert.decode.base import ImagePolicy
@@ -92,6 +92,13 @@ class Batch:
     on_cpu: set[int] = field(default_factory=set)
     given_up: dict[int, str] = field(default_factory=dict)
     """Rows that have brought workers down, by index, with the reason to skip them."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain tuples pickle several times as fast, and the main process sends every row."""
+        return vars(self) | {"rows": list(map(tuple, self.rows))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, rows=list(map(Row._make, state["rows"])))
 
 
 @dataclass

@@ -210,8 +210,9 @@ class Pool:
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
         slot, values, padded, sums = self._ring.slot(batch.slot), [], [], None
+        margins = {size: self._setup.packer.margins(size) for size in set(outcome.sizes)}
         for start, size in zip(outcome.offsets, outcome.sizes, strict=False):
-            before, after = self._setup.packer.margins(size)
+            before, after = margins[size]
             values.append(slot[start : start + size])
             padded.append(slot[start - before : start + size + after])
         values += map(memoryview, spilled)

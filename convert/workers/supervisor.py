@@ -101,7 +101,7 @@ class Supervisor(threading.Thread):
             child.send(pending.batch)
             self._sent += 1
         # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
-        while not child.connection.poll(_TICK):
+        while not child.has_answered(_TICK):
             if self.closing:
                 return
             busy = self._busy()
