@@ -11,7 +11,7 @@ import tempfile
 from typing import NamedTuple
 
 from convert.formats.base import Packer
-from convert.system import resources
+from convert.system import hugepages, resources
 from convert.system.appender import BLOCK
 
 _STATUS_BYTES = 64  # A cache line for each lane.
@@ -53,6 +53,7 @@ class Ring:
     def __init__(self, descriptor: int, size: RingSize) -> None:
         self.descriptor, self.size = descriptor, size
         self._memory = memoryview(mmap.mmap(descriptor, size.total))
+        self._collapsed: set[int] = set()
 
     def status(self, lane: int) -> memoryview:
         """Two numbers: the batch that a lane is on, and 1 + the row it is decoding, or 0."""
@@ -62,6 +63,15 @@ class Ring:
     def slot(self, index: int) -> memoryview:
         start = index * self.size.slot_bytes
         return self._memory[start : start + self.size.slot_bytes]
+
+    def make_contiguous(self, index: int, used: int) -> None:
+        """Move the part of a slot that is in use to huge pages, once."""
+        start = index * self.size.slot_bytes
+        end = min(start + used + hugepages.SIZE - 1, start + self.size.slot_bytes)
+        for page in range(-(-start // hugepages.SIZE), end // hugepages.SIZE):
+            if page not in self._collapsed:
+                self._collapsed.add(page)
+                hugepages.collapse(self.descriptor, page)
 
 
 class SlotFiller:
