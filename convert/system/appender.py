@@ -5,7 +5,6 @@ so is written from where it is, and the rest is first gathered in a buffer.
 """
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import mmap
@@ -14,7 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from convert.system import disk
+from convert.system import disk, memory
 
 BLOCK = 4096
 _BUFFER_BYTES = 2 << 20
@@ -57,7 +56,7 @@ class Appender:
         for piece in pieces:
             view, head = memoryview(piece), -self.size % BLOCK
             end = head + (len(view) - head) // BLOCK * BLOCK
-            if not borrows or end <= head or view.readonly or _address(view, head) % BLOCK:
+            if not borrows or end <= head or view.readonly or memory.address(view, head) % BLOCK:
                 self._copy(view)
                 continue
             if self._end > self._start:
@@ -152,7 +151,3 @@ class Appender:
             os.fsync(self._file)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file, start, end - start, os.POSIX_FADV_DONTNEED)
-
-
-def _address(memory: memoryview, at: int) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory, at))

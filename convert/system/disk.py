@@ -95,7 +95,8 @@ def write_all(descriptor: int, pieces: Iterable[bytes | memoryview]) -> int:
     """Write the pieces in as few calls as may be, without joining them. Return their bytes."""
     left, total = list(filter(len, pieces)), 0
     while left:
-        ends = list(itertools.accumulate(map(len, offered := left[:_MOST_PIECES]), initial=0))
+        offered = left[:_MOST_PIECES]
+        ends = list(itertools.accumulate(map(len, offered), initial=0))
         written = os.writev(descriptor, offered)
         whole = bisect_right(ends, written) - 1
         left, total = left[whole:], total + written

@@ -11,7 +11,7 @@ import tempfile
 from typing import NamedTuple
 
 from convert.formats.base import Packer
-from convert.system import hugepages, resources
+from convert.system import memory, resources
 from convert.system.appender import BLOCK
 
 _STATUS_BYTES = 64  # A cache line for each lane.
@@ -67,11 +67,11 @@ class Ring:
     def make_contiguous(self, index: int, used: int) -> None:
         """Move the part of a slot that is in use to huge pages, once."""
         start = index * self.size.slot_bytes
-        end = min(start + used + hugepages.SIZE - 1, start + self.size.slot_bytes)
-        for page in range(-(-start // hugepages.SIZE), end // hugepages.SIZE):
+        end = min(start + used + memory.HUGE_PAGE - 1, start + self.size.slot_bytes)
+        for page in range(-(-start // memory.HUGE_PAGE), end // memory.HUGE_PAGE):
             if page not in self._collapsed:
                 self._collapsed.add(page)
-                hugepages.collapse(self.descriptor, page)
+                memory.collapse(self.descriptor, page)
 
 
 class SlotFiller:

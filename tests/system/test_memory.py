@@ -1,12 +1,12 @@
 import mmap
 import random
 
-from convert.system import hugepages
+from convert.system import memory
 from convert.workers import ring
 
 
 def test_a_slot_keeps_its_bytes_and_stays_shared_when_it_is_made_contiguous():
-    size = ring.RingSize(lanes=1, slots=2, slot_bytes=2 * hugepages.SIZE + mmap.PAGESIZE)
+    size = ring.RingSize(lanes=1, slots=2, slot_bytes=2 * memory.HUGE_PAGE + mmap.PAGESIZE)
     ours = ring.Ring(ring.create(size), size)
     theirs = ring.Ring(ours.descriptor, size)
     content = random.Random(0).randbytes(size.slot_bytes)
