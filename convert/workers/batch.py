@@ -89,9 +89,15 @@ class Batch:
     """Where its records will lie in their file, unless an image before them is skipped."""
     one_by_one: bool = False
     """A worker died on this batch, so find the row that is to blame."""
+    lost_device: bool = False
+    """A GPU failed while it had this batch, so all of it is decoded on the CPU."""
     on_cpu: set[int] = field(default_factory=set)
+    """Rows that have crashed or hung DALI, by index."""
     given_up: dict[int, str] = field(default_factory=dict)
     """Rows that have brought workers down, by index, with the reason to skip them."""
+
+    def avoids_dali(self, index: int) -> bool:
+        return self.lost_device or index in self.on_cpu
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain tuples pickle several times as fast, and the main process sends every row."""

@@ -20,7 +20,8 @@ _TICK = 0.1
 # A worker may also be killed from outside, so one death proves nothing against an image.
 _CRASHES_TO_SKIP, _HANGS_TO_SKIP, _BLAMELESS_DEATHS = 3, 2, 20
 _FAILED_STARTS = 3
-_MOST_ON_CPU = 8  # In one batch. More say that the device is at fault, and not the images.
+# More than these say that the device is at fault, and not the images.
+_MOST_ON_CPU_IN_A_BATCH, _MOST_LOSSES_IN_A_ROW = 8, 5
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ class Supervisor(threading.Thread):
         self._setup, self._device, self._lanes = setup, device, lanes
         self._statuses = list(map(ring.status, lanes))
         self._held: deque[Pending] = deque()
-        self._sent = self._blameless_deaths = self._failed_starts = 0
+        self._sent = self._blameless_deaths = self._failed_starts = self._losses = 0
         self._child: Child | None = None
         self.closing = self._answered = self._has_setup = False
 
@@ -70,7 +71,7 @@ class Supervisor(threading.Thread):
                 except EOFError:
                     self._blame(child, hung=False)
                 except DeviceLostError as error:
-                    self._blame(child, hung=False, lost=error)
+                    self._give_to_cpu(child, error)
         except Exception as error:
             for pending in chain(self._held, iter(self._queue.get, None)):
                 pending.result.set_exception(error)
@@ -116,19 +117,41 @@ class Supervisor(threading.Thread):
         self._blameless_deaths = self._failed_starts = 0
         pending = next(held for held in self._held if held.batch.serial == outcome.serial)
         self._held.remove(pending)
+        if not pending.batch.lost_device:
+            self._losses = 0
         pending.result.set_result((outcome, spilled))
 
     def _busy(self) -> dict[int, int]:
         """The batches that the worker is decoding, each with what its status says of the row."""
         return {serial: row for serial, row in map(memoryview.tolist, self._statuses) if row}
 
-    def _blame(self, child: Child, hung: bool, lost: DeviceLostError | None = None) -> None:
-        """Blame what was being decoded. The next worker gets the same batches."""
-        end, self._child = child.stop(has_died=not hung), None
-        cause = f"{end}, perhaps for lack of memory" if end == "SIGKILL" else end
+    def _stop_worker(self, child: Child, has_died: bool) -> tuple[str, dict[int, int]]:
+        """How it ended, and what it was decoding. The next worker gets the same batches."""
+        end, self._child = child.stop(has_died), None
         busy = self._busy()
         for status in self._statuses:
             status[1] = 0
+        return end, busy
+
+    def _give_to_cpu(self, child: Child, error: DeviceLostError) -> None:
+        """CUDA does not say which image broke it, and to find out would cost another worker."""
+        _, busy = self._stop_worker(child, has_died=True)
+        self._losses += 1
+        if self._losses >= _MOST_LOSSES_IN_A_ROW:
+            raise DeviceError(f"{error} That happens with batch after batch.")
+        for batch in (held.batch for held in self._held):
+            if batch.serial in busy and not batch.lost_device:
+                batch.lost_device = True
+                log.warning(
+                    f"{self._device.place} failed during the batch of "
+                    f"{text.count(len(batch.rows), 'image')} that begins with "
+                    f"{text.show(batch.rows[0].name)}, so that batch is decoded without DALI."
+                )
+
+    def _blame(self, child: Child, hung: bool) -> None:
+        """Count a death or a hang against what was being decoded."""
+        end, busy = self._stop_worker(child, has_died=not hung)
+        cause = f"{end}, perhaps for lack of memory" if end == "SIGKILL" else end
         if STARTING in busy.values():
             self._failed_starts += 1
             if self._failed_starts >= _FAILED_STARTS:
@@ -141,14 +164,12 @@ class Supervisor(threading.Thread):
         for pending in suspects:
             if (row := busy[pending.batch.serial]) == WHOLE_BATCH:
                 pending.batch.one_by_one = True
-            elif lost:
-                self._move_to_cpu(pending.batch, row - 1, str(lost))
             else:
                 self._strike(pending, row, hung, end, cause)
 
     def _move_to_cpu(self, batch: Batch, index: int, failure: str) -> None:
         batch.on_cpu.add(index)
-        if len(batch.on_cpu) >= _MOST_ON_CPU:
+        if len(batch.on_cpu) >= _MOST_ON_CPU_IN_A_BATCH:
             raise DeviceError(f"{failure} That happens with image after image.")
         name = text.show(batch.rows[index].name)
         log.warning(f"{name} brings down the worker that decodes it, so it is tried without DALI.")
@@ -158,7 +179,7 @@ class Supervisor(threading.Thread):
         pending.strikes[row] += 1
         if pending.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
             return
-        if self._device.uses_dali and row - 1 not in batch.on_cpu:
+        if self._device.uses_dali and not batch.avoids_dali(row - 1):
             self._move_to_cpu(batch, row - 1, "DALI hangs." if hung else f"DALI crashes ({cause}).")
             del pending.strikes[row]
         elif hung:

@@ -160,7 +160,7 @@ class _Lane:
                 else:
                     self._setup.serialize(row, result, partial(filler.allocate, row.number))
                 outcome.shapes.append(result.shape)
-                if index in batch.on_cpu:
+                if batch.avoids_dali(index):
                     metrics.counts["cpu_decoded"] += 1
                 if self._setup.policy.for_mean and result.pixels is not None:
                     sums.add(result.pixels)
@@ -190,7 +190,7 @@ class _Lane:
                     break
             self._status[1] = WHOLE_BATCH if at_once else start + 1
             # Only DALI's pixels differ from the CPU decoder's, so only it gets a second try.
-            gives_way = start in batch.on_cpu or (batch.one_by_one and not self._uses_dali)
+            gives_way = batch.avoids_dali(start) or (batch.one_by_one and not self._uses_dali)
             pairs = zip(batch.rows[start:], files, strict=False)
             pictures = (self._fallback if gives_way else self._decoder).pictures(
                 [(row, file) for row, file in pairs if isinstance(file, bytes)],

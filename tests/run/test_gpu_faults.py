@@ -48,14 +48,27 @@ def test_images_that_dali_quietly_decodes_on_the_cpu_are_counted(images, tmp_pat
     assert any("DALI decoded 149 images on the CPU" in warning for warning in found["warnings"])
 
 
-def test_an_image_that_poisons_cuda_goes_to_the_cpu_alone(images, tmp_path):
-    mark(images, 100, b"poison")
+def test_an_image_that_poisons_cuda_costs_one_worker_and_goes_to_the_cpu(images, tmp_path):
+    images.list.write_text(images.list.read_text() * 4 + "last.jpg 0\n")
+    (images.root / "last.jpg").write_bytes(by_opencv(".jpg", photo(0)) + b"poison")
     found = on_gpu(images, tmp_path, "software", "--resize=20")
-    assert (found["written"], found["gpu_decoded"], found["cpu_decoded"]) == (150, 149, 1)
-    assert f"{images.names[100]} brings down the worker" in found["said"]
+    assert found["written"] == found["gpu_decoded"] + found["cpu_decoded"] == 601
+    assert 1 <= found["cpu_decoded"] <= 2 * 64  # The batches that the worker had in hand.
+    assert "GPU 0 failed during the batch of" in found["said"]
     assert "without a hardware JPEG decoder" in found["said"]
     settings = dict(fake_gpu.decoders(tmp_path))
-    assert [each["hybrid_huffman_threshold"] for each in settings.values()] == [0] * 3
+    assert [each["hybrid_huffman_threshold"] for each in settings.values()] == [0] * 2
+    run(images, tmp_path / "plain", "--device=cpu", "--resize=20")
+    assert all_records(tmp_path / "out")[-1] == all_records(tmp_path / "plain")[-1]
+
+
+def test_a_gpu_that_starts_but_fails_every_batch_ends_the_run(images, tmp_path):
+    for index in range(len(images.names)):
+        mark(images, index, b"poison")
+    images.list.write_text(images.list.read_text() * 8)
+    said = on_gpu(images, tmp_path, "software", "--resize=20", status=1)["said"]
+    assert "That happens with batch after batch." in said
+    assert "use --device cpu" in said
 
 
 def test_a_run_that_lost_its_gpu_is_finished_on_the_cpu_only_when_asked(images, tmp_path):
