@@ -20,13 +20,15 @@ __all__ = [
     "open_dataset",
     "verify",
 ]
-# These bring NumPy with them, which `--help` has no time for, so they are imported when used.
+# These import NumPy, which would slow `--help`, so they are loaded on first use.
 _MODULES = {
     "convert_imageset": "run.imageset",
     "dry_run": "commands.dry_run",
     "merge": "commands.merge",
-    **dict.fromkeys(("Dataset", "open_dataset"), "dataset.records"),
-    **dict.fromkeys(("Verification", "verify"), "commands.verify"),
+    "Dataset": "dataset.records",
+    "open_dataset": "dataset.records",
+    "Verification": "commands.verify",
+    "verify": "commands.verify",
 }
 
 if TYPE_CHECKING:

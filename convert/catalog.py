@@ -11,56 +11,61 @@ from convert import text
 
 @dataclass(frozen=True)
 class FormatInfo:
-    """What can be said of a format without importing it."""
+    """A format's properties, which are known without importing its code."""
 
     name: str
     title: str
     implementation: str
     """Its subclass of `formats.base.Format`."""
     checker: str = "convert.formats.checksum:file_pieces"
-    """Cuts a store into pieces to check, without the heavy imports of the implementation."""
+    """Splits a store into pieces for `verify`, without the implementation's heavy imports."""
     markers: tuple[str, ...] = ()
-    """Patterns of the files by which a store is known without a manifest."""
+    """Glob patterns of the files that identify a store without a manifest."""
     shard_is: Literal["folder", "segment", "split", "file"] = "folder"
     """A folder of its own, a file in its split's folder, the one file of a whole split, or a
     file that is named for its split and its number."""
     suffix: str = ""
-    """Of such a file."""
+    """The extension of a shard that is a file."""
     subfolder: str = "."
-    """Where such files lie in OUT."""
+    """The folder in OUT that holds the shard files."""
     shard_names: str = ""
-    """A pattern of such files' names, whoever wrote them."""
+    """A regular expression for the names of shard files, ours or another program's."""
     recognizer: str = ""
-    """Tells by its content whether a file is such a shard."""
+    """A function that tells from its content whether a file is a shard."""
     shard_bytes: int | None = None
-    """The largest shard, if it has shards unasked."""
+    """The default size of a shard, for a format that is sharded by default."""
     encodings: tuple[str, ...] | None = None
     """The image types that it can hold, if not all."""
     encoded_by_default: bool = False
     raw_order: str | None = None
-    """Of the channels in a raw record, unless that is an option."""
+    """The channel order of raw records, unless --channel-order sets it."""
     boxes: bool = False
     columns: bool = False
     """It can hold a list's other columns."""
     one_shape: bool = False
-    forgiving: bool = False
+    """All its records must be raw, and of the same shape."""
+    tolerant_consumer: bool = False
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
     in_order: bool = False
-    """Reading its records is cheap only in the order in which they lie."""
+    """Its records are cheap to read only in sequence."""
     mergeable: bool = False
     mapped: bool = False
-    """A store is mapped whole when it is checked."""
+    """A whole store is memory-mapped when it is checked."""
     options: tuple[str, ...] = ()
     """The fields of a Job that are for this format alone."""
     extra: str | None = None
-    """The optional package that it needs. Our extra for that has the format's name."""
+    """The optional package that it needs. The pip extra that installs it has the format's name."""
 
 
+_JPEG_OR_PNG = ("jpg", "jpeg", "jpe", "png")
 _IMAGE_FILES: dict[str, Any] = {
     "shard_is": "file",
     "shard_bytes": 256_000_000,
-    "encodings": ("jpg", "jpeg", "jpe", "png"),
-    **dict.fromkeys(("encoded_by_default", "boxes", "columns", "forgiving"), True),
+    "encodings": _JPEG_OR_PNG,
+    "encoded_by_default": True,
+    "boxes": True,
+    "columns": True,
+    "tolerant_consumer": True,
 }
 _ROWS = (
     FormatInfo(
@@ -120,11 +125,11 @@ _ROWS = (
         "convert.formats.sframe.format:SFrame",
         markers=("dir_archive.ini",),
         shard_is="segment",
-        encodings=("jpg", "jpeg", "jpe", "png"),
+        encodings=_JPEG_OR_PNG,
         encoded_by_default=True,
         boxes=True,
         columns=True,
-        forgiving=True,
+        tolerant_consumer=True,
     ),
     FormatInfo(
         "nntrainer",

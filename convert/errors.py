@@ -37,13 +37,13 @@ class BadImageError(Exception):
 def explain(error: BaseException) -> str:
     """A library's or the system's failure in words, without a full stop."""
     first = error.args[0] if error.args else ""
-    said = getattr(error, "strerror", None) or (
+    message = getattr(error, "strerror", None) or (
         text.show(first) if isinstance(first, bytes) else str(error)
     )
-    lacks_memory = os.strerror(errno.ENOMEM) in said or "can't start new thread" in said
+    lacks_memory = os.strerror(errno.ENOMEM) in message or "can't start new thread" in message
     if isinstance(error, MemoryError) or lacks_memory:
-        return (f"{said}: " if lacks_memory else "") + f"out of memory{memory_limit()}"
-    return said.removesuffix(".")
+        return (f"{message}: " if lacks_memory else "") + f"out of memory{memory_limit()}"
+    return message.removesuffix(".")
 
 
 def memory_limit() -> str:
@@ -53,8 +53,18 @@ def memory_limit() -> str:
 
 
 @contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the warnings of a read that is only a check, or that will be repeated."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+@contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Turn the system's failures that nothing nearer has explained into a ConvertError."""
+    """Turn any system error that is still unhandled into a ConvertError."""
     try:
         yield
     except (OSError, MemoryError, RuntimeError) as error:

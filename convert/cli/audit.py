@@ -13,7 +13,7 @@ from convert.cli.command import Command, say, switch, value
 from convert.cli.datasets import WORKERS
 from convert.errors import UsageError
 from convert.job import local_path
-from convert.report.result import is_page
+from convert.report.result import is_html, write_in_place
 
 
 @click.command(
@@ -44,7 +44,7 @@ def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> None:
         None if options[name] is None else Path(local_path(f"--{name}", options[name]))
         for name in ("report", "list")
     )
-    if report and not is_page(report):
+    if report and not is_html(report):
         raise UsageError(f"--report is {os.fspath(report)!r}. Give a name that ends in .html.")
     infos = [info for dataset in datasets for info in find_all(dataset)]
     with contextlib.closing(Collection(infos)) as collection:
@@ -57,13 +57,13 @@ def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> None:
         )
         if names:
             dropped = output.names_to_drop(found)
-            output.save(names, b"".join(name + b"\n" for name in dropped))
+            write_in_place(names, b"".join(name + b"\n" for name in dropped))
             say(
                 f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}."
                 + (" To drop them, convert again with --exclude and that file." if dropped else "")
             )
         if report:
-            output.save(report, page.render(found).encode())
+            write_in_place(report, page.render(found).encode())
             say(f"Wrote the report to {text.show(report)}.")
         elif (found.groups or found.blanks) and not (names or options["json"]):
             say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")

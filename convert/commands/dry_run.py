@@ -18,8 +18,8 @@ from convert.errors import UsageError, explained, log
 from convert.job import Job, report_paths
 from convert.output import resume
 from convert.report import advice, verdict
-from convert.report.load import Circumstances, Load
-from convert.report.result import Forecast, is_page, save_report
+from convert.report.load import Load, RunSetup
+from convert.report.result import Forecast, is_html, save_report
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine
 from convert.run.machine import Task, convert_shards
@@ -65,7 +65,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         ):
             if lack := disk.lack_of_room(place, what, size):
                 log.warning(lack)
-    figures = verdict.figures(Load(whole, Circumstances(job, *trial.strategy[:3])))
+    figures = verdict.figures(Load(whole, RunSetup(job, *trial.strategy[:3])))
     result = Forecast(
         images=images,
         seconds=seconds + converting,
@@ -96,7 +96,7 @@ def _check(job: Job, price_per_hour: float | None) -> None:
         raise UsageError(f"--price-per-hour is {price_per_hour!r}. Give a number, 0 or more.")
     if job.cluster is not None or job.only_shard is not None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
-    if any(map(is_page, report_paths(job))):
+    if any(map(is_html, report_paths(job))):
         raise UsageError("a dry run has no page to show. Give --report a .json file.")
     resume.check_side_files(job)
 

@@ -35,9 +35,9 @@ def collected() -> Iterator[list[str]]:
 
 def before_run(job: Job, entries: Entries) -> None:
     formats.get(job.to).advise(job, entries)
-    if FORMATS[job.to].forgiving and not entries.labelled and not entries.columns:
+    if FORMATS[job.to].tolerant_consumer and not entries.labelled and not entries.columns:
         log.warning(f"{entries.origin} has no labels, so the images are stored without any.")
-    if FORMATS[job.to].forgiving or entries.values is not None:
+    if FORMATS[job.to].tolerant_consumer or entries.values is not None:
         return  # Several labels need not be classes.
     if not entries.labelled:
         log.warning(f"{entries.origin} has no labels, so every record gets the label 0.")
@@ -62,21 +62,21 @@ def before_run(job: Job, entries: Entries) -> None:
 
 
 class ShapeWatch:
-    """Warns once of each kind of mixture, as soon as it shows."""
+    """Warns once of mixed channels and once of mixed sizes, as soon as either appears."""
 
     def __init__(self, job: Job | None) -> None:
-        self._channels_said = job is not None and FORMATS[job.to].forgiving
-        self._sizes_said = self._channels_said or (job is not None and job.fit == "shorter")
+        self._skip_channels = job is not None and FORMATS[job.to].tolerant_consumer
+        self._skip_sizes = self._skip_channels or (job is not None and job.fit == "shorter")
 
     def check(self, shapes: dict[Shape, str]) -> None:
-        if not self._channels_said and (pair := _differing(shapes, slice(0, 1))):
-            self._channels_said = True
+        if not self._skip_channels and (pair := _differing(shapes, slice(0, 1))):
+            self._skip_channels = True
             log.warning(
                 f"the records have mixed channels: {pair}. Caffe aborts on that unless its Data "
-                "layer sets force_color. Encoding again with --encode-type jpg cures it."
+                "layer sets force_color. Encoding again with --encode-type jpg fixes it."
             )
-        if not self._sizes_said and (pair := _differing(shapes, slice(1, 3))):
-            self._sizes_said = True
+        if not self._skip_sizes and (pair := _differing(shapes, slice(1, 3))):
+            self._skip_sizes = True
             log.warning(
                 f"the records have mixed shapes: {pair}. Caffe aborts on that unless its crop_size "
                 "fits them all. Add --resize for one shape."

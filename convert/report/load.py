@@ -9,14 +9,14 @@ from convert.storage.profile import StorageProfile
 from convert.system import resources
 
 _CPU_STAGES = ("decode", "resize", "serialize")
-_STARVED = 0.25  # Workers that wait for files this much of their time are held up by them.
+_READ_BOUND = 0.25  # Workers that wait for files this much of their time are held up by them.
 _SATURATED = 0.85
 _LARGE_FILE = 1_000_000
 
 
 @dataclass(frozen=True)
-class Circumstances:
-    """What the advice must take into account."""
+class RunSetup:
+    """A run's settings and hardware, which the verdict must take into account."""
 
     job: Job
     device: str
@@ -28,53 +28,55 @@ class Circumstances:
 class Load:
     """The seconds that each stage would need for a run's images if no other held it up."""
 
-    def __init__(self, status: Status, setting: Circumstances) -> None:
-        self.metrics, self.setting, self.workers = status.metrics, setting, max(1, status.workers)
-        seconds, job = status.metrics.seconds, setting.job
+    def __init__(self, status: Status, setup: RunSetup) -> None:
+        self.metrics, self.setup, self.workers = status.metrics, setup, max(1, status.workers)
+        seconds, job = status.metrics.seconds, setup.job
         machines = 1 if job.cluster is None else max(1, status.writers)
         self.images = status.metrics.counts["images"]
-        self.cores = setting.cores if job.cluster is None else self.workers
+        self.cores = setup.cores if job.cluster is None else self.workers
         self.converting = seconds["converting"] / machines
-        self.on_all_cores = (seconds["worker_cpu"] + seconds["main_cpu"]) / self.cores
+        self.cpu_per_core = (seconds["worker_cpu"] + seconds["main_cpu"]) / self.cores
         working = sum(seconds[stage] for stage in _CPU_STAGES) / self.workers
-        needs = {
+        busy = {
             "read": self._reading(),
-            "decode": max(working, self.on_all_cores),
+            "decode": max(working, self.cpu_per_core),
             "write": seconds["disk"] / machines,
             "main": seconds["main_cpu"] / machines,
         }
-        if setting.device == "gpu":  # A worker's time is then largely a wait for the GPU.
-            needs["decode"] = self.on_all_cores
+        if setup.device == "gpu":  # A worker's time is then largely a wait for the GPU.
+            busy["decode"] = self.cpu_per_core
             # And DALI's time is the GPU's only while its threads get the cores that they want.
-            if self.on_all_cores < _SATURATED * self.converting:
-                needs["gpu"] = seconds["dali"] / self.workers
-        self.together = {name: min(need, self.converting) for name, need in needs.items() if need}
-        """The stages that work at the same time."""
+            if self.cpu_per_core < _SATURATED * self.converting:
+                busy["gpu"] = seconds["dali"] / self.workers
+        self.concurrent = {name: min(time, self.converting) for name, time in busy.items() if time}
+        """The busy seconds of the stages that work at the same time."""
         first = {"read": seconds["sweep_read"], "scratch": seconds["sweep_write"]}
-        self.before = {name: need / machines for name, need in first.items() if need}
-        """Those of a first phase, which take turns."""
-        self.seconds = sum(self.before.values()) + self.converting
-        self.needs = self.together | self.before
-        self.slowest = max(self.needs, key=self.needs.__getitem__, default=None)
+        self.first_phase = {name: time / machines for name, time in first.items() if time}
+        """Those of the sweep into buckets, whose stages take turns before converting starts."""
+        self.seconds = sum(self.first_phase.values()) + self.converting
+        self.busy = self.concurrent | self.first_phase
+        self.slowest = max(self.busy, key=self.busy.__getitem__, default=None)
 
     def rate(self, stage: str) -> float:
-        return self.images / self.needs[stage]
+        return self.images / self.busy[stage]
 
     def bytes_per_second(self, stage: str) -> float:
         moved = "bytes_written" if stage == "write" else "bytes_read"
-        return self.metrics.counts[moved] / self.needs[stage]
+        return self.metrics.counts[moved] / self.busy[stage]
 
     def bottleneck(self) -> str | None:
         if self.slowest == "read":
             return "read-bandwidth" if self._is_bandwidth() else "read-latency"
-        return self.slowest and ("decode" if self.slowest in ("decode", "gpu") else "write")
+        if self.slowest is None:
+            return None
+        return "decode" if self.slowest in ("decode", "gpu") else "write"
 
     def figures(self) -> dict[str, Any]:
         """Fields of a Result."""
         capacities = {}
-        for stage in filter(self.needs.get, ("read", "scratch", "decode", "gpu", "write", "main")):
+        for stage in filter(self.busy.get, ("read", "scratch", "decode", "gpu", "write", "main")):
             found = {
-                "busy": self.needs[stage] / self.seconds,
+                "busy": self.busy[stage] / self.seconds,
                 "images_per_second": self.rate(stage),
             }
             if stage not in ("decode", "gpu", "main"):
@@ -84,43 +86,43 @@ class Load:
         return {"capacities": capacities, "stages": self._stages(), "read_latency_ms": latencies}
 
     def _reading(self) -> float:
-        """Nothing, if the source kept up and nothing tells how much more it could give."""
-        seconds, setting = self.metrics.seconds, self.setting
-        if seconds["read"] / self.workers >= _STARVED * self.converting:
+        """The busy seconds of reading, or 0 if the source kept up and its capacity is unknown."""
+        seconds, setup = self.metrics.seconds, self.setup
+        if seconds["read"] / self.workers >= _READ_BOUND * self.converting:
             return self.converting
-        if setting.read_order != "list" or not seconds["read_asleep"]:
+        if setup.read_order != "list" or not seconds["read_asleep"]:
             return 0
-        if setting.profile.has_slow_seeks:
-            return self.images / setting.profile.random_rate
-        return seconds["read_asleep"] / setting.job.readers if setting.job.readers else 0
+        if setup.profile.has_slow_seeks:
+            return self.images / setup.profile.random_rate
+        return seconds["read_asleep"] / setup.job.readers if setup.job.readers else 0
 
     def _is_bandwidth(self) -> bool:
         """Whether the storage spends its time moving bytes, and not finding them."""
-        profile, order = self.setting.profile, self.setting.read_order
+        profile, order = self.setup.profile, self.setup.read_order
         if order == "archive":
             return True
         if not (reads := self.metrics.latencies.total()):
             return False
-        size, pace = self.metrics.counts["bytes_read"] / reads, self.needs["read"] / reads
+        size, interval = self.metrics.counts["bytes_read"] / reads, self.busy["read"] / reads
         if profile.seconds_per_byte is None:
-            return size >= _LARGE_FILE or (order == "disk" and pace < profile.latency / 3)
-        if (moving := size * profile.seconds_per_byte) < pace / 2:
+            return size >= _LARGE_FILE or (order == "disk" and interval < profile.latency / 3)
+        if (transfer := size * profile.seconds_per_byte) < interval / 2:
             return False
-        # Many streams may add up to that without the storage being full, but then none waits.
+        # Many streams may add up to that without saturating the storage, but then none queues.
         queues = self.metrics.seconds["in_flight"] / reads > 2 * profile.latency
-        return order == "disk" or moving > profile.latency / 2 or queues
+        return order == "disk" or transfer > profile.latency / 2 or queues
 
     def _stages(self) -> dict[str, dict[str, float]]:
         """The run's time, split by what it was spent on. The shares add up to 1."""
         seconds = self.metrics.seconds
         parts = {stage: seconds[stage] for stage in ("read", *_CPU_STAGES)}
-        # Workers also idle behind a slow batch of another's, and then the writer idles too.
+        # Workers also idle behind another worker's slow batch, and then the writer idles too.
         writing = seconds["write"] + seconds["write_wait"]
         parts["write"] = seconds["idle"] * seconds["write"] / (writing or 1)
         scale = self.converting / (sum(parts.values()) or 1)
         parts = {stage: part * scale for stage, part in parts.items()}
-        parts["read"] += self.before.get("read", 0)
-        parts["write"] += self.before.get("scratch", 0)
+        parts["read"] += self.first_phase.get("read", 0)
+        parts["write"] += self.first_phase.get("scratch", 0)
         busy_and_waiting = {
             "read": (seconds["in_flight"], max(0, self.seconds - seconds["in_flight"])),
             "decode": (seconds["decode"], seconds["read"] + seconds["idle"]),

@@ -3,12 +3,13 @@
 import time
 from collections import deque
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from convert import text
 from convert.errors import log
 from convert.report import advice, verdict
-from convert.report.load import Circumstances, Load
+from convert.report.load import Load, RunSetup
 from convert.report.progress import Progress
 from convert.stats import Metrics, Status
 
@@ -25,19 +26,19 @@ _COUNTS = (
 
 
 class Monitor:
-    """Is given the status several times a second."""
+    """Turns the run's status, which comes several times a second, into progress and figures."""
 
-    def __init__(
-        self, circumstances: Circumstances, images: int, resumed: int, shown: bool
-    ) -> None:
-        self._setting = circumstances
+    def __init__(self, setup: RunSetup, images: int, resumed: int, shown: bool) -> None:
+        self._setup = setup
         self._images, self._resumed, self._shown = images, resumed, shown
-        self._shapes = advice.ShapeWatch(circumstances.job)
+        self._shapes = advice.ShapeWatch(setup.job)
         self._started = time.monotonic()
         self._recent = deque([(self._started, Metrics())])
         self._status = Status()
         self._phase, self._progress = "", Progress(images, resumed, False)
-        self._points, self._spacing = [(0.0, resumed, 0)], 0.5
+        self._points = [(0.0, resumed, 0)]
+        """For the throughput chart: seconds since the start, images done, and bytes read."""
+        self._spacing = 0.5
         self._last = self._points[0]
 
     def close(self) -> None:
@@ -56,7 +57,7 @@ class Monitor:
         while now - self._recent[1][0] > _RECENT_SECONDS:
             self._recent.popleft()
         recent = metrics.since(self._recent[0][1])
-        limit = Load(replace(status, metrics=recent), self._setting).bottleneck()
+        limit = Load(replace(status, metrics=recent), self._setup).bottleneck()
         if reading:
             progress = self._show("reading", status.to_sweep, 0)
             progress.update(counts["swept"], 0, counts["bytes_read"], limit)
@@ -65,27 +66,26 @@ class Monitor:
             progress.update(done, stats.skipped, counts["bytes_decoded"], limit)
 
     def figures(self) -> dict[str, Any]:
-        self._warn_of_the_gpu()
+        self._warn_of_cpu_fallback()
         if self._points[-1] != self._last:
             self._points.append(self._last)
-        points = zip(self._points, self._points[1:], strict=False)
         throughput = [
             {
                 "seconds": round(end, 2),
                 "images_per_second": round(max(0, done - before) / (end - start), 1),
                 "read_bytes_per_second": round(max(0, read - read_before) / (end - start)),
             }
-            for (start, before, read_before), (end, done, read) in points
+            for (start, before, read_before), (end, done, read) in pairwise(self._points)
         ]
         return {
             "workers": self._status.workers,
             **{name: self._status.metrics.counts[name] for name in _COUNTS},
-            "read_order": self._setting.read_order,
+            "read_order": self._setup.read_order,
             "throughput": throughput,
-            **verdict.figures(Load(self._status, self._setting)),
+            **verdict.figures(Load(self._status, self._setup)),
         }
 
-    def _warn_of_the_gpu(self) -> None:
+    def _warn_of_cpu_fallback(self) -> None:
         counts = self._status.metrics.counts
         if fell_back := counts["dali_fell_back"]:
             log.warning(
@@ -96,11 +96,9 @@ class Monitor:
     def _show(self, phase: str, total: int, done: int) -> Progress:
         if phase != self._phase:
             self._progress.__exit__()
-            named = phase if self._setting.read_order != "list" else ""
-            self._phase, self._progress = (
-                phase,
-                Progress(total, done, self._shown, named).__enter__(),
-            )
+            title = phase if self._setup.read_order != "list" else ""
+            self._phase = phase
+            self._progress = Progress(total, done, self._shown, title).__enter__()
         return self._progress
 
     def _add_point(self) -> None:

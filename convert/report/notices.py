@@ -1,7 +1,7 @@
 """Warnings about images and boxes that were stored, but perhaps not as the user meant.
 
 The decoders count them. The counts go into each shard's checkpoint, so they survive a resume and
-add up over machines, and they are told once, at the end.
+add up over machines, and they are reported once, at the end.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from convert.errors import log
 from convert.job import Job
 from convert.stats import Metrics, RecordStats
 
-_BOX_FATES = {
+_BOX_OUTCOMES = {
     "clipped": "reached past the edge of the image or of its crop, and were clipped",
     "dropped": "had no area inside the image or its crop, and were dropped",
     "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
@@ -53,13 +53,13 @@ def lasting_counts(metrics: Metrics) -> Counter[str]:
 
 
 def box_counts(total: RecordStats) -> dict[str, int]:
-    return {fate: total.counts[f"boxes_{fate}"] for fate in _BOX_FATES}
+    return {outcome: total.counts[f"boxes_{outcome}"] for outcome in _BOX_OUTCOMES}
 
 
 def warn(job: Job, entries: Entries, total: RecordStats) -> None:
-    for fate, count in box_counts(total).items():
+    for outcome, count in box_counts(total).items():
         if count:
-            log.warning(f"{entries.origin}: boxes that {_BOX_FATES[fate]}: {count:,}.")
+            log.warning(f"{entries.origin}: boxes that {_BOX_OUTCOMES[outcome]}: {count:,}.")
     for what, (fact, advice) in _IMAGE_NOTICES.items():
         if count := total.counts[what]:
             example = f" ({'such as ' * (count > 1)}{total.examples.get(what)})"

@@ -16,7 +16,7 @@ _BAR = "{desc}{percentage:3.0f}% |{bar}| {n:,}/{total:,}"
 
 
 class Progress:
-    """Of one phase. It shows nothing unless `shown`. The figures have a line below the bar."""
+    """The progress of one phase. It is silent unless `shown`."""
 
     def __init__(self, total: int, done: int, shown: bool, phase: str = "") -> None:
         self._total, self._shown = max(total, 1), shown and bool(sys.stderr)
@@ -54,7 +54,7 @@ class Progress:
         then, done_then, bytes_then = self._recent[0]
         rate = (done - done_then) / (now - then)
         speed, left = (bytes_read - bytes_then) / (now - then), max(0, self._total - done)
-        figures = [  # Each with how much it matters, where there is no room for all.
+        figures = [  # Each with its priority, for a terminal too narrow for all.
             (3, f"{rate:,.0f} images/s"),
             (0, f"{speed / 1e6:,.1f} MB/s" if bytes_read else ""),
             (4, f"{text.duration(left / rate)} left" if rate > 0 else ""),
@@ -75,7 +75,7 @@ class Progress:
 def _fitted(figures: list[tuple[int, str]], width: int | None) -> str:
     """Whole figures are left out, and none is cut off."""
     lines = (
-        ", ".join(figure for weight, figure in figures if figure and weight >= least)
+        ", ".join(figure for priority, figure in figures if figure and priority >= least)
         for least in range(len(figures))
     )
     return next((line for line in lines if not width or len(line) <= width), "")

@@ -14,12 +14,12 @@ from convert.system import disk
 if TYPE_CHECKING:
     from convert.formats.manifest import Manifest
 
-VERSION = 1
+_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Counts are of the whole dataset. Times and rates are of this run alone."""
+    """A finished run. Counts are of the whole dataset; times and rates are of this run alone."""
 
     out: str
     format: str
@@ -41,8 +41,6 @@ class Result:
     """False after `only_shard`, when the counts are of that shard."""
     splits: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each, its `written` records and its `path`."""
-    load_with: str | None = None
-    """A line of Python that loads the dataset."""
     device: str | None = None
     cpu_decoded: int = 0
     """On a DALI device, the images that were decoded on the CPU instead."""
@@ -64,6 +62,8 @@ class Result:
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     read_latency_ms: dict[str, float] = field(default_factory=dict)
     throughput: list[dict[str, float]] = field(default_factory=list)
+    _load_with: str | None = field(default=None, repr=False, compare=False)
+    """A line of Python that loads the dataset, for the command's summary."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +89,9 @@ def make_result(
     warnings: list[str],
     figures: Mapping[str, Any],
 ) -> Result:
-    copied = "format", "written", "skipped", "record_bytes", "device", "channel_mean", "channel_std"
-    from convert import formats  # It brings NumPy, which `--help` has no time for.
+    from convert import formats  # It imports NumPy, which would slow `--help`.
 
+    copied = "format", "written", "skipped", "record_bytes", "device", "channel_mean", "channel_std"
     kind = formats.get(content.format)
     splits = {
         name: {"written": split["written"], "path": os.path.join(out, kind.path_of(name))}
@@ -99,7 +99,7 @@ def make_result(
     }
     return Result(
         splits=splits,
-        load_with=kind.load_with(os.fspath(out), content),
+        _load_with=kind.load_with(os.fspath(out), content),
         out=os.fspath(out),
         shards=len(content.shards),
         seconds=seconds,
@@ -110,18 +110,23 @@ def make_result(
     )
 
 
-def is_page(path: PathLike) -> bool:
+def is_html(path: PathLike) -> bool:
     return os.fspath(path).lower().endswith((".html", ".htm"))
 
 
 def save_report(path: Path, result: Result | Forecast) -> None:
-    if is_page(path) and isinstance(result, Result):
+    if is_html(path) and isinstance(result, Result):
         from convert.report.html_page import render
 
         content = render(result)
     else:
-        fields = {"format_version": VERSION, **dataclasses.asdict(result)}
-        content = json.dumps(fields, indent=1) + "\n"
+        public = {k: v for k, v in dataclasses.asdict(result).items() if not k.startswith("_")}
+        content = json.dumps({"format_version": _VERSION, **public}, indent=1) + "\n"
+    write_in_place(path, content.encode())
+
+
+def write_in_place(path: Path, content: bytes) -> None:
+    """Not by a rename, since the path may be a link or /dev/stdout."""
     with disk.writing(path):
-        disk.make_folder(path.parent)
-        path.write_text(content, "utf-8")  # In place, as it may be a link or /dev/stdout.
+        disk.make_folder(path.absolute().parent)
+        path.write_bytes(content)

@@ -17,9 +17,9 @@ from convert.errors import ConvertError, log
 from convert.formats.record import Labels
 from convert.system import disk
 
-IMAGES, COLUMNS, SIDE, CAPTION, GAP = 48, 8, 160, 18, 6
-_PAPER, _INK, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+_IMAGES, _COLUMNS, SIDE, _CAPTION, GAP = 48, 8, 160, 18, 6
+_BACKGROUND, _TEXT, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def spread(length: int, most: int) -> list[int]:
@@ -59,21 +59,21 @@ def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
         edges = np.nan_to_num([rect.left, rect.top, rect.left + rect.width, rect.top + rect.height])
         left, top, right, bottom = np.clip(edges * scale, 0, [size[0] - 1, size[1] - 1] * 2)
         pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=_BOX, width=2)
-        title = _fitted(text.show(rect.label), font, side)
+        title = _truncated(text.show(rect.label), font, side)
         at = left + 2, max(0, top - 13)
-        pen.text(at, title, _BOX, font, stroke_width=1, stroke_fill=_PAPER)
+        pen.text(at, title, _BOX, font, stroke_width=1, stroke_fill=_BACKGROUND)
     return image
 
 
 def draw_sheet(records: Records, path: Path) -> None:
-    if not (chosen := spread(len(records), IMAGES)):
+    if not (chosen := spread(len(records), _IMAGES)):
         raise ConvertError(f"{text.show(records.info.path)} holds no records to draw.")
-    across, down = SIDE + GAP, SIDE + CAPTION + GAP
-    columns, rows = min(COLUMNS, len(chosen)), -(-len(chosen) // COLUMNS)
-    sheet = Image.new("RGB", (GAP + columns * across, GAP + rows * down), _PAPER)
+    across, down = SIDE + GAP, SIDE + _CAPTION + GAP
+    columns, rows = min(_COLUMNS, len(chosen)), -(-len(chosen) // _COLUMNS)
+    sheet = Image.new("RGB", (GAP + columns * across, GAP + rows * down), _BACKGROUND)
     pen, font = ImageDraw.Draw(sheet), _font(13)
     for cell, index in enumerate(chosen):
-        left, top = GAP + cell % COLUMNS * across, GAP + cell // COLUMNS * down
+        left, top = GAP + cell % _COLUMNS * across, GAP + cell // _COLUMNS * down
         try:
             labels = records.labels(index)
             image, title = thumbnail(records.rgb(index), labels, SIDE), caption(labels)
@@ -81,7 +81,7 @@ def draw_sheet(records: Records, path: Path) -> None:
         except RecordError as error:
             log.warning(error)
             title = "cannot be read"
-        pen.text((left, top + SIDE + 2), _fitted(title, font, SIDE), _INK, font)
+        pen.text((left, top + SIDE + 2), _truncated(title, font, SIDE), _TEXT, font)
     content = io.BytesIO()
     sheet.save(content, "PNG", compress_level=3)
     with disk.writing(path):
@@ -89,7 +89,7 @@ def draw_sheet(records: Records, path: Path) -> None:
         disk.replace(path, content.getvalue())
 
 
-def _fitted(title: str, font: Font, width: int) -> str:
+def _truncated(title: str, font: _Font, width: int) -> str:
     kept = title[:80]
     while font.getlength(kept if kept == title else kept + "...") > width:
         kept = kept[:-1]
@@ -97,7 +97,7 @@ def _fitted(title: str, font: Font, width: int) -> str:
 
 
 @functools.cache
-def _font(size: int) -> Font:
+def _font(size: int) -> _Font:
     """Pillow's own font has little beyond ASCII, so the system's come first."""
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
         with contextlib.suppress(OSError):

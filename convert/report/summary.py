@@ -50,18 +50,18 @@ def summary(result: Result) -> str:
             ", ".join(f"{v:.2f}" for v in vs) for vs in (result.channel_mean, result.channel_std)
         )
         lines.append(f"Mean ({channels}): {mean}. Standard deviation: {std}.")
-    lines += _who_decoded(result)
+    lines += _decoder_lines(result)
     if result.capacities and result.verdict:
         lines += [f"  {a:<14}{b:>5}{c:>18}  {d}".rstrip() for a, b, c, d in stage_table(result)]
         lines.append(result.verdict)
-    if result.complete and result.load_with:
-        lines += ["Load it with:", f"  {result.load_with}"]
+    if result.complete and result._load_with:
+        lines += ["Load it with:", f"  {result._load_with}"]
     elif result.complete:
         lines.append(f"See what it holds with: convert inspect {shlex.quote(out)}")
     return "\n".join(lines)
 
 
-def _who_decoded(result: Result) -> Iterator[str]:
+def _decoder_lines(result: Result) -> Iterator[str]:
     on_gpu = f"The GPU decoded {text.count(result.gpu_decoded, 'image')}"
     if result.hardware_decoded:
         yield f"{on_gpu}, {result.hardware_decoded:,} of them with its hardware JPEG decoder."
@@ -72,7 +72,7 @@ def _who_decoded(result: Result) -> Iterator[str]:
 
 
 def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
-    """With its header."""
+    """The rows of the table of stages, after a header row."""
     median = result.read_latency_ms["p50"]  # It is 0 if an earlier run read all the files.
     latency = f"{median:,.2f} ms a file" if median else ""
     notes = {"read": latency, "decode": text.count(result.workers, "worker")}
@@ -96,6 +96,7 @@ def forecast_summary(forecast: Forecast) -> str:
         "Cost": None if forecast.cost is None else f"{forecast.cost:,.2f}",
         "Bottleneck": forecast.bottleneck,
     }
-    lines = [f"Nothing was written. From a sample, the {forecast.images:,} images would take:"]
+    images = text.count(forecast.images, "image")
+    lines = [f"Nothing was written. From a sample, the {images} would take:"]
     lines += [f"  {name:<12}{figure}" for name, figure in rows.items() if figure]
     return "\n".join([*lines, forecast.verdict or ""]).strip()

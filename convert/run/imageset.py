@@ -20,7 +20,7 @@ from convert.output import attempts, checkpoint, resume
 from convert.output.destination import TakenError, put_file
 from convert.output.workspace import Workspace
 from convert.report import advice
-from convert.report.load import Circumstances
+from convert.report.load import RunSetup
 from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result, save_report
 from convert.run import machine, selection, space
@@ -186,10 +186,10 @@ def _run(
         check_device(task.strategy.device, task.job.gpus)  # A resume may be on another machine.
     space.check_address_space(sample, pending)
     space.check_disk(sample, task, pending, totals.stats)
-    circumstances = Circumstances(task.job, *task.strategy[:3])
+    setup = RunSetup(task.job, *task.strategy[:3])
     with (
         contextlib.closing(
-            Monitor(circumstances, sum(map(len, task.shards)), resumed, progress)
+            Monitor(setup, sum(map(len, task.shards)), resumed, progress)
         ) as monitor,
         contextlib.closing(
             cluster.run_shards(task, pending)

@@ -66,7 +66,7 @@ def _make(folder):
     for to in FORMATS:
         for kind, options in jobs.items():
             job = Job(images.root, out=folder / f"{to}-{kind}", to=to, workers=1, **options)
-            lines[to, kind] = convert_imageset(job).load_with
+            lines[to, kind] = convert_imageset(job)._load_with
     return images, lines
 
 

@@ -10,7 +10,7 @@ from support import cli, make_set, write_list
 
 from convert import Job
 from convert.report import verdict
-from convert.report.load import Circumstances, Load
+from convert.report.load import Load, RunSetup
 from convert.stats import Status
 from convert.storage.profile import StorageProfile
 from convert.text import parse_size
@@ -123,7 +123,7 @@ def judged(**seconds):
     status = Status(workers=2, writers=1)
     status.metrics.seconds.update(seconds)
     status.metrics.counts.update(images=10_000, bytes_written=2 * 10**9)
-    setting = Circumstances(Job("a", None, "b"), "cpu", "list", StorageProfile(), cores=2)
+    setting = RunSetup(Job("a", None, "b"), "cpu", "list", StorageProfile(), cores=2)
     return verdict.figures(Load(status, setting))
 
 

@@ -20,7 +20,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.job import Job
 from convert.report import verdict
-from convert.report.load import Circumstances, Load
+from convert.report.load import Load, RunSetup
 from convert.run.devices import Limits, Pace, Tasks, choose_device, race
 from convert.stats import Status
 from convert.storage.profile import StorageProfile
@@ -257,7 +257,7 @@ def test_the_verdict_tells_a_busy_gpu_from_busy_cores(seconds, said):
     status = Status(workers=2, writers=1)
     status.metrics.seconds.update(converting=10, decode=20, **seconds)
     status.metrics.counts.update(images=10_000)
-    setting = Circumstances(job(resize=8), "gpu", "list", StorageProfile(5e6), cores=2)
+    setting = RunSetup(job(resize=8), "gpu", "list", StorageProfile(5e6), cores=2)
     sentence = verdict.figures(Load(status, setting))["verdict"]
     assert re.match(said, sentence)
     assert "--resample" not in sentence

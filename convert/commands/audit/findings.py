@@ -27,11 +27,11 @@ class Part(NamedTuple):
     split: str | None
     numbers: range
     preference: tuple[float, int]
-    """The copy in the part with the lowest is kept."""
+    """Of several copies, the one in the part with the lowest value is kept."""
 
 
 class Member(NamedTuple):
-    """A record that the audit has something to say of."""
+    """A record that is a copy, or blank."""
 
     number: int
     part: Part

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Numbers = NDArray[np.int64]
-"""Places among all the records of an audit."""
+"""Positions among all the records of an audit."""
 Pairs = NDArray[np.int64]
-"""Rows of two such places."""
+"""Rows of two such positions."""
 
 _MOST_DIFFERING_BITS = 40
 _NEIGHBOURS = 4
@@ -59,7 +59,7 @@ def _close_neighbours(
 
 
 def _bits_set(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """In each column. NumPy has this only from version 2 on."""
+    """The population count of each column. NumPy has one only from version 2 on."""
     ones = np.uint64(0x0101010101010101)
     words -= words >> np.uint64(1) & ones * np.uint64(0x55)
     words = (words & ones * np.uint64(0x33)) + (words >> np.uint64(2) & ones * np.uint64(0x33))

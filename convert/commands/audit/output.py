@@ -15,10 +15,10 @@ from convert.commands.audit.search import Collection
 from convert.errors import ConvertError, UsageError, log
 from convert.system import disk
 
-VERSION = 1
+_VERSION = 1
 
 
-def leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
+def _leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
     """Two parts, and how many images of the first have a copy in the second. The first is the
     one that is likelier to be for evaluation."""
     counts = Counter[tuple[Part, Part]]()
@@ -30,7 +30,7 @@ def leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
     return [(*parts, images) for parts, images in counts.most_common()]
 
 
-def totals(findings: Findings) -> dict[str, int]:
+def _totals(findings: Findings) -> dict[str, int]:
     groups = findings.groups
     return {
         "records": len(findings.collection),
@@ -51,7 +51,7 @@ def headline(findings: Findings) -> str:
 
 
 def summary_rows(findings: Findings) -> list[tuple[str, str]]:
-    found = totals(findings)
+    found = _totals(findings)
     copies = (
         f"{found['exact_copies']:,} exact and {found['near_copies']:,} near, "
         f"of {text.count(len(findings.groups), 'image')}"
@@ -61,7 +61,7 @@ def summary_rows(findings: Findings) -> list[tuple[str, str]]:
         f"{images:,} of the {text.count(len(part.numbers), 'image')} in {part.title} "
         f"({images / len(part.numbers):.1%}) {'has' if images == 1 else 'have'} a copy in "
         f"{other.title}"
-        for part, other, images in leaks(findings)
+        for part, other, images in _leaks(findings)
     ]
     if len(findings.parts) > 1:
         rows += [("" if at else "Leaks", line) for at, line in enumerate(leaked or ["none"])]
@@ -72,18 +72,18 @@ def summary_rows(findings: Findings) -> list[tuple[str, str]]:
 
 
 def as_text(findings: Findings) -> str:
-    rows = (f"  {title:<11}{said}" for title, said in summary_rows(findings))
+    rows = (f"  {title:<11}{value}" for title, value in summary_rows(findings))
     return "\n".join([headline(findings), *rows])
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
     return {
-        "format_version": VERSION,
-        **totals(findings),
+        "format_version": _VERSION,
+        **_totals(findings),
         "parts": [_place(part) | {"records": len(part.numbers)} for part in findings.parts],
         "leaks": [
             _place(part) | {"images": images, "copies_in": _place(other)}
-            for part, other, images in leaks(findings)
+            for part, other, images in _leaks(findings)
         ],
         "groups": [
             {
@@ -114,7 +114,7 @@ def _record(member: Member) -> dict[str, Any]:
 
 
 def check_outputs(collection: Collection, report: Path | None, names: Path | None) -> None:
-    """A slip in these paths must harm no dataset, nor show only after an hour of reading."""
+    """A mistake in these paths must not harm a dataset, or show only after an hour of reading."""
     if report and names and report.resolve() == names.resolve():
         raise UsageError("--report and --list name the same file.")
     for option, path in (("--report", report), ("--list", names)):
@@ -169,9 +169,3 @@ def _warn(members: Sequence[Member], which: NDArray[np.bool_], problem: str) -> 
         log.warning(
             f"{text.show(first.labels.name)} of {first.part.title} {problem} ({count} in all)."
         )
-
-
-def save(path: Path, content: bytes) -> None:
-    with disk.writing(path):
-        disk.make_folder(path.absolute().parent)
-        path.write_bytes(content)  # In place, as it may be a link or /dev/stdout.

@@ -11,7 +11,9 @@ _MOST_GROUPS, _MOST_MEMBERS, _MOST_BLANKS = 300, 12, 60
 
 
 def render(findings: Findings) -> str:
-    rows = (tag("tr", tag("th", title), tag("td", said)) for title, said in summary_rows(findings))
+    rows = (
+        tag("tr", tag("th", title), tag("td", value)) for title, value in summary_rows(findings)
+    )
     body = [tag("p", headline(findings)), tag("table", *rows)]
     if findings.groups:
         body += [tag("h2", "Copies, worst first")]
@@ -31,8 +33,8 @@ def _group(findings: Findings, group: Group) -> Markup:
     marks = (tag("span", fault, class_="fault") for fault, found in faults.items() if found)
     # In a large group, the few from another split or class must still show.
     kinds = {(m.part, sheet.caption(m.labels)): m.number for m in reversed(group.members)}
-    telling = set(kinds.values())
-    shown = sorted(group.members, key=lambda member: member.number not in telling)[:_MOST_MEMBERS]
+    distinct = set(kinds.values())
+    shown = sorted(group.members, key=lambda member: member.number not in distinct)[:_MOST_MEMBERS]
     figures = (_figure(findings, member, kept=member is shown[0]) for member in shown)
     more = _more(len(group.members) - len(shown), "more image")
     return tag("section", tag("h3", title, *marks), tag("div", *figures, class_="row"), *more)

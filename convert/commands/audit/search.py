@@ -27,7 +27,7 @@ _THUMBNAILS_KEPT = 1024
 
 
 class Collection:
-    """The records of several datasets, numbered in one row."""
+    """The records of several datasets, numbered consecutively."""
 
     def __init__(self, datasets: Sequence[DatasetInfo]) -> None:
         seen = set()
@@ -66,7 +66,7 @@ class Signatures(NamedTuple):
     """All that is kept in memory of each record."""
 
     names: NDArray[np.uint64]
-    """Their hashes."""
+    """A hash of each name."""
     digests: NDArray[np.uint64]
     fingerprints: NDArray[np.uint64]
     blank: NDArray[np.bool_]
@@ -82,7 +82,7 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
     cv2.setNumThreads(1)  # Its pool of threads would not survive a fork.
     whole, done = Signatures.zeros(len(collection)), 0
     for records in filter(len, collection.datasets):
-        work, size = functools.partial(_sign, records), records.info.size()
+        work, size = functools.partial(_signatures_of, records), records.info.size()
         for part in parallel.over_records(
             records, work, len(records), size, workers, show_progress
         ):
@@ -92,7 +92,7 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
     return whole
 
 
-def _sign(records: Records, indices: Iterator[int]) -> Signatures:
+def _signatures_of(records: Records, indices: Iterator[int]) -> Signatures:
     def sign(reader: Reader, at: int) -> tuple[int, int, bytes | None]:
         name, image = reader.labels(at).name, reader.image(at)
         return xxhash.xxh3_64_intdigest(name), signature.digest(image), signature.fingerprint(image)

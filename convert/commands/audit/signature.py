@@ -42,14 +42,14 @@ class Thumbnail(NamedTuple):
 
     pixels: Pixels
     side: int
-    """The finest at which to compare it. In detail near its own pixels, copies differ."""
+    """The largest size at which to compare it. Near the image's own resolution, copies differ."""
 
 
 def digest(image: Image) -> int:
     """The same for exact copies: those whose stored bytes are the same."""
     if (pixels := image.pixels) is None:
         return xxhash.xxh3_64_intdigest(image.file or b"")
-    # In the order in which they lie, which spares a slow copy of planes.
+    # In memory order, which avoids a slow copy of planar pixels.
     stored = pixels.transpose(np.argsort(pixels.strides)[::-1])
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(stored).data, len(pixels))
 
