@@ -53,7 +53,7 @@ def size(number: float) -> str:
 
 def parse_size(text: str) -> int | None:
     """The bytes in `500MB`, `1.5G` or `2GiB`; None for anything else, a bare number too."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt]i?)b?|b)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) ?(?:([kmgt]i?)b?|b)", text.strip().lower())
     return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
 
 

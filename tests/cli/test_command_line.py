@@ -86,6 +86,7 @@ def test_what_gflags_refuses(line):
         ({"encode_type": "xyz"}, "Choose from jpg"),
         ({"shards": 2, "shard_size": 5}, "one of them"),
         ({"shard_size": "5 furlongs"}, "2GB"),
+        ({"shard_size": "9" * 400 + "GB"}, "2GB"),
         ({"resize": 8, "fit": "shorter", "mean": "m"}, "one shape"),
         ({"split": {"train": 0.5}}, "add up to 1"),
         ({"split": {"../up": 1}}, "plain names"),
