@@ -1,6 +1,7 @@
 """A further column of a list, such as its captions, in arrays: it may have millions of rows."""
 
 import json
+import math
 import re
 from array import array
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ _INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
 _FRACTION = re.compile(
     rb"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})"
 )
+_LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
 _PARSERS: dict[Kind, Callable[[bytes], Cell]] = {
     "str": lambda cell: cell.decode("utf-8", "backslashreplace"),
     "int": int,
@@ -58,12 +60,16 @@ class ColumnBuilder:
     def __init__(self) -> None:
         self._texts, self._offsets, self._missing = bytearray(), array("q", [0]), bytearray()
         self._kinds: set[Kind] = set()
+        self._has_long_integer = False
+        self._nan_rows = array("I")
 
     def add_text(self, cell: bytes) -> None:
         """From a table, where only its spelling tells a number. An empty cell is missing."""
         kind: Kind = "str"
-        if _INTEGER.fullmatch(cell) and -(2**63) <= int(cell) < 2**63:
+        if _INTEGER.fullmatch(cell) and -(2**63) <= (value := int(cell)) < 2**63:
             kind = "int"
+            if abs(value) > _LARGEST_EXACT:
+                self._has_long_integer = True
         elif _FRACTION.fullmatch(cell):
             kind = "float"
         elif cell.lower() in (b"true", b"false"):
@@ -71,17 +77,24 @@ class ColumnBuilder:
         self._add(cell, kind if cell else None)
 
     def add(self, value: Any) -> None:
-        """From a source that has types. A list or an object becomes its JSON."""
+        """From a source that has types. A list or an object becomes its JSON, and a date or
+        the like its text."""
         if value is None:
             self._add(b"", None)
         elif isinstance(value, str):
             self._add(value.encode("utf-8", "backslashreplace"), "str")
         elif isinstance(value, float):
+            if math.isnan(value):
+                self._nan_rows.append(len(self._missing))
             self._add(repr(value).encode(), "float")
         elif isinstance(value, int):
             self.add_text(json.dumps(value).encode())
-        else:
+        elif isinstance(value, bytes):
+            self._add(value, "str")
+        elif isinstance(value, list | tuple | dict):
             self.add(json.dumps(value, ensure_ascii=False, default=str))
+        else:
+            self.add(str(value))
 
     def extend(self, values: Iterable[Any]) -> Self:
         for value in values:
@@ -89,10 +102,14 @@ class ColumnBuilder:
         return self
 
     def build(self) -> Column:
-        kind: Kind = "float" if self._kinds == {"int", "float"} else "str"
+        kind: Kind = "str"
         if len(self._kinds) == 1:
             (kind,) = self._kinds
+        elif self._kinds == {"int", "float"} and not self._has_long_integer:
+            kind = "float"
         missing = np.frombuffer(self._missing, np.bool_)
+        if kind == "str":  # In a column of text, NaN is pandas' missing value.
+            missing[np.asarray(self._nan_rows)] = True
         return Column(kind, self._texts, np.frombuffer(self._offsets, np.int64), missing)
 
     def _add(self, text: bytes, kind: Kind | None) -> None:

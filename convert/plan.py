@@ -119,7 +119,7 @@ def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[n
 
 
 def _split_name(entries: Entries, folds: Column, index: int) -> str:
-    cell = text.show(folds.text(index).strip())
+    cell = "" if folds.missing[index] else text.show(folds.text(index).strip())
     if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", cell):
         return f"fold{number[1]}"
     if not cell:
@@ -135,7 +135,7 @@ def _split_name(entries: Entries, folds: Column, index: int) -> str:
 def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
     """Each entry's split, by where the hash of its name or group falls among the shares."""
     if groups := entries.groups:
-        if (empty := np.diff(groups.offsets) == 0).any():
+        if (empty := groups.missing | (np.diff(groups.offsets) == 0)).any():
             where = entries.describe(int(empty.argmax()))
             raise ConvertError(f"{where} has no group. Fill in its cell.")
         hashes = _cell_hashes(groups, seed)

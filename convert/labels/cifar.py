@@ -79,7 +79,7 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
         if classes:
             classes.numbered(int(both[:, 1].max()))
     except LineError as error:
-        raise error.at(origin, int(both[:, 1].argmax()) + 1) from None
+        raise error.at(origin, int(both[:, 1].argmax()) + 1, "record") from None
 
     root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root))
     names = b"".join(b"%05d.ppm\0" % index for index in range(count))

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from convert import schema, text
 from convert.errors import ConvertError, log
 from convert.labels.lines import INTEGER, LineError
-from convert.labels.textfile import TextFile, as_text
+from convert.labels.textfile import TextFile, as_text, is_encodable, raw
 
 _MAX_CLASSES = 1_000_000
 _MOST_ABOVE = 12
@@ -22,11 +22,11 @@ _SYNSET = re.compile(r"(n[0-9]{8})\s.*")
 _TITLE = re.compile(r"(?i)(?:class(?:es)?|labels?|categor(?:y|ies))?[ _]?(?:names?)?")
 
 
-def class_name(raw: bytes | str) -> str:
+def class_name(spelled: bytes | str) -> str:
     """One spelling for a name, whichever system wrote it. It fits on a line of labels.txt."""
-    if isinstance(raw, bytes):
-        raw = as_text(raw)
-    name = raw.encode(errors="backslashreplace").decode()
+    if isinstance(spelled, bytes):
+        spelled = as_text(spelled)
+    name = spelled.encode(errors="backslashreplace").decode()
     name = " ".join(name.replace("\0", " ").splitlines()).strip()
     return unicodedata.normalize("NFC", name)
 
@@ -39,7 +39,7 @@ class Classes:
         self._numbers = {name: number for number, name in enumerate(_tops(self.names))}
         self._numbers |= {_key(name): number for number, name in enumerate(self.names)}
         self._numbers |= {name: number for number, name in enumerate(self.names)}
-        self.numerals = sum(bool(INTEGER.fullmatch(name.encode())) for name in self.names)
+        self.numerals = sum(bool(INTEGER.fullmatch(raw(name))) for name in self.names)
         """How many of the names could be taken for numbers."""
 
     def __contains__(self, name: str) -> bool:
@@ -160,6 +160,8 @@ def _from_json(file: BinaryIO, origin: str) -> list[str]:
         raise ConvertError(f"{origin}: this is not valid JSON: {error}.") from None
     if not schema.list_of(schema.string)(names) or not 0 < len(names) == len(set(names)):
         raise ConvertError(f'{origin}: give an array of different names, such as ["cat", "dog"].')
+    if not all(map(is_encodable, names)):
+        raise ConvertError(f"{origin}: one of the names is not valid Unicode.")
     return list(names)
 
 

@@ -29,10 +29,10 @@ class DecimalMarks:
                 else:
                     self._decimal.add(mark)
 
-    def check(self, origin: str) -> None:
+    def check(self, origin: str, unit: str) -> None:
         for mark, (line, cell) in self._doubts.items():
             if mark not in (self._decimal or self._usual):
                 raise LineError(
                     f"{cell.decode()} may be a fraction or have a thousands separator. Save the "
                     "table without those, with decimal points, and with commas between its cells"
-                ).at(origin, line)
+                ).at(origin, line, unit)

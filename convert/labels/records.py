@@ -12,8 +12,9 @@ from convert import text
 from convert.catalog import FORMATS
 from convert.column import ColumnBuilder
 from convert.errors import ConvertError, explain, require
+from convert.labels.classes import class_name
 from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table
-from convert.labels.textfile import as_text
+from convert.labels.textfile import as_text, raw
 
 Record = dict[str, Any]
 PARQUET_MARK = b"PAR1"
@@ -36,7 +37,7 @@ def _spelled(value: Any) -> bytes:
         return b"%d" % value
     if isinstance(value, str):
         try:
-            return value.encode("utf-8", "surrogateescape")
+            return raw(value)
         except UnicodeEncodeError:
             return value.encode("utf-8", "backslashreplace")
     if isinstance(value, bytes):
@@ -127,7 +128,8 @@ class _Parquet(_Typed):
         """Hugging Face's ClassLabel."""
         with contextlib.suppress(LookupError, TypeError, ValueError):
             features = json.loads(self.file.schema_arrow.metadata[b"huggingface"])["info"]
-            return list(map(str, features["features"][self.keys[column]]["names"]))
+            names = features["features"][self.keys[column]]["names"]
+            return [class_name(str(name)) for name in names]
         return None
 
 

@@ -1,11 +1,13 @@
 """From a table's rows to entries with labels, and with the further columns that a job wants."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convert import text
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
 from convert.errors import ConvertError, log
@@ -71,6 +73,9 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     own = None if only is None or rules.tags else table.class_names(only)
     if own and set(table.cells(only or 0)) == {b"-1"}:  # How Hugging Face marks a test set.
         own, roles = None, dataclasses.replace(roles, labels=[])
+    if own and len(set(own)) < len(own):
+        repeated = text.show(Counter(own).most_common(1)[0][0])
+        raise ConvertError(f"{table.origin}: several of its classes are named '{repeated}'.")
     if own and not rules.classes:
         rules = dataclasses.replace(rules, classes=Classes(own, table.origin))
     spelled = {b"%d" % number: name.encode() for number, name in enumerate(own or ())}
@@ -96,7 +101,7 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
             except LineError as error:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
-    marks.check(table.origin)
+    marks.check(table.origin, table.unit)
     entries = builder.entries(may_name=True)
     if entries.classes and not rules.classes and not rules.tags:
         column = (roles.labels or roles.unused(table))[0]

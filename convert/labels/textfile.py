@@ -100,6 +100,15 @@ def raw(decoded: str) -> bytes:
     return decoded.encode("utf-8", "surrogateescape")
 
 
+def is_encodable(decoded: str) -> bool:
+    """Whether `raw` takes it. An escape in JSON or YAML can spell half of a surrogate pair."""
+    try:
+        raw(decoded)
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def _without_marks(block: bytes) -> bytes:
     """Lists that were joined with `cat` have a byte order mark on inner lines too."""
     if block.isascii():

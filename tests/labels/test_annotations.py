@@ -265,3 +265,21 @@ def test_a_stale_voc_filename_is_named_with_advice_that_mends_it(tmp_path, caplo
     for path in tmp_path.glob("*.xml"):
         path.write_text(re.sub("<filename>.*</filename>", "", path.read_text()))
     assert boxes(load(job)[0])["1.jpg"] == [("of 1", 1, 1, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "category", "message"),
+    [
+        ("a\0b.jpg", "dog", "L: image 1: the image has no name"),
+        ("", "dog", "L: image 1: the image has no name"),
+        ("a.jpg", None, 'L: annotation 1: its category has no "name"'),
+        ("a.jpg", " ", 'L: annotation 1: its category has no "name"'),
+    ],
+)
+def test_coco_without_boxes_needs_its_names_too(name, category, message):
+    document = {
+        "images": [{"id": 1, "file_name": name}],
+        "categories": [{"id": 1, "name": category}],
+        "annotations": [{"image_id": 1, "category_id": 1}],
+    }
+    assert message in refusal(json.dumps(document))

@@ -1,4 +1,6 @@
 import csv
+import datetime
+import decimal
 import io
 import json
 import logging
@@ -6,13 +8,16 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from listing import pairs, rows
 
 from convert import Job
+from convert.column import ColumnBuilder
 from convert.errors import ConvertError
+from convert.plan import make_plan
 from convert.run.source import load
 
 NAMES = ["a.jpg", "b.jpg", "c.jpg"]
@@ -421,3 +426,49 @@ def test_blocks_with_and_without_quotes_follow_each_other(read):
     entries = read("\n".join(["file,y,t", *lines, "Total,9,"]), label_column="y")
     assert entries.lines.tolist() == list(range(2, 60_002))
     assert [pairs(entries)[at] for at in (30_000, -1)] == [("a.jpg", 5), ("b.jpg", 6)]
+
+
+@pytest.mark.parametrize(
+    ("values", "kept"),
+    [
+        ([datetime.date(2020, 1, 2), None], ["2020-01-02", None]),
+        ([decimal.Decimal("1.50")], ["1.50"]),
+        ([b"abc"], ["abc"]),
+        ([["a", "b"]], ['["a", "b"]']),
+        (["a", float("nan")], ["a", None]),
+        ([2**53, 0.5], [2.0**53, 0.5]),
+        ([2**53 + 1, 0.5], ["9007199254740993", "0.5"]),
+    ],
+)
+def test_a_kept_cell_keeps_its_value(values, kept):
+    assert ColumnBuilder().extend(values).build().cells(np.arange(len(values))) == kept
+
+
+@pytest.mark.parametrize("role", ["split", "group"])
+def test_nan_is_neither_a_split_nor_a_group(read, role):
+    saved = as_lines([{"file": "a.jpg", "x": "train"}, {"file": "b.jpg", "x": float("nan")}])
+    options = {f"{role}_column": "x"} | ({"split": {"train": 1}} if role == "group" else {})
+    with pytest.raises(ConvertError, match=f"L:2: b.jpg has no {role}"):
+        make_plan(Job("images", "L", "out", split={"train": 1}), read(saved, **options), None)
+
+
+def test_parquets_class_names_are_normalized_and_must_differ(read):
+    def saved(*names):
+        features = {"info": {"features": {"label": {"names": names}}}}
+        return as_parquet([{"file": "a.jpg", "label": 1}], {"huggingface": json.dumps(features)})
+
+    entries = read(saved("cat", "hot\ndog "))
+    assert (pairs(entries), entries.classes) == ([("a.jpg", 1)], ("cat", "hot dog"))
+    with pytest.raises(ConvertError, match="L: several of its classes are named 'cat'"):
+        read(saved("cat", "cat "))
+
+
+def test_an_ambiguous_number_is_reported_with_its_item(read):
+    with pytest.raises(ConvertError, match="L: item 1: 1,200 may be a fraction"):
+        read(json.dumps([{"file": "a.jpg", "x": "1,200", "y": 1}]), label_column=["x", "y"])
+
+
+def test_a_class_name_that_is_not_unicode_is_refused(read, tmp_path):
+    (tmp_path / "classes.json").write_text(r'["cat", "\ud800"]')
+    with pytest.raises(ConvertError, match=r"classes\.json: one of the names is not valid Unicode"):
+        read("a.jpg 0\n", classes="classes.json")

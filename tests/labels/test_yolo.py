@@ -105,3 +105,19 @@ def test_a_set_is_refused_without_room_for_boxes_and_stored_in_pixels_with_it(tm
         "val": 1,
     }
     assert boxes(read(out)) == [[("no", 12, 6, 8, 12)], [], [("zebra", 0, 0, 16, 12)]]
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ("train: train.txt", "train.txt:2: this is binary data"),
+        (r'train: "\ud800"', "train must be a path"),
+        (r'names: ["\U00FFFFFF"]', "data.yaml: this is not valid YAML"),
+        (r'names: ["\UFFFFFFFF"]', "data.yaml: this is not valid YAML"),
+    ],
+)
+def test_what_cannot_be_a_name_is_refused(tmp_path, description, message):
+    (make(tmp_path) / "data.yaml").write_text(description)
+    (tmp_path / "train.txt").write_text("train/images/a.jpg\nb\0.jpg\n")
+    with pytest.raises(ConvertError, match=message):
+        read(tmp_path, tmp_path / "data.yaml")

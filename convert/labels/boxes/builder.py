@@ -37,6 +37,18 @@ def number(value: object, what: str) -> float:
     raise BoxError(f"{what} is '{text.show(ascii(value).strip(chr(39))[:40])}', not a number")
 
 
+def label_name(label: object) -> str:
+    """The class that a word or an integer names. Anything else gives an empty name."""
+    if type(label) is int:
+        return str(label)
+    return class_name(label) if isinstance(label, str | bytes) else ""
+
+
+def check_image_name(name: bytes) -> None:
+    if not name or b"\0" in name:
+        raise LineError("the image has no name")
+
+
 def between(x1: float, y1: float, x2: float, y2: float) -> Edges:
     """A box may have been drawn from any of its corners."""
     return min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)
@@ -71,8 +83,7 @@ class BoxesBuilder:
 
     def image(self, name: bytes, place: int, width: object = None, height: object = None) -> int:
         """The image's index. Naming it again adds to its boxes."""
-        if not name or b"\0" in name:
-            raise LineError("the image has no name")
+        check_image_name(name)
         if name not in self._images:
             sides = number(width or 0, "the image's width"), number(height or 0, "its height")
             self._frames.extend(-1 if self._fractions else max(0, round(side)) for side in sides)
@@ -88,9 +99,7 @@ class BoxesBuilder:
             self._bad, self._first_bad = self._bad + 1, self._first_bad or f"{where}: {error}."
 
     def box(self, image: int, label: object, edges: Edges, degrees: float = 0) -> None:
-        if not isinstance(label, str | bytes | int) or isinstance(label, bool):
-            raise BoxError("the box has no label")
-        if not (name := class_name(str(label) if isinstance(label, int) else label)):
+        if not (name := label_name(label)):
             raise BoxError("the box has no label")
         if self._fractions and max(map(abs, edges)) > 2:
             raise BoxError("its coordinates are not between 0 and 1")

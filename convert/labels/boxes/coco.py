@@ -8,11 +8,18 @@ from typing import Any
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import BoxError, BoxesBuilder, around, number
-from convert.labels.classes import Classes, class_name, sorted_classes
+from convert.labels.boxes.builder import (
+    BoxError,
+    BoxesBuilder,
+    around,
+    check_image_name,
+    label_name,
+    number,
+)
+from convert.labels.classes import Classes, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import EntriesBuilder, Rules
-from convert.labels.textfile import as_text
+from convert.labels.textfile import as_text, is_encodable, raw
 
 Item = dict[str, Any]
 _CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
@@ -76,10 +83,16 @@ def _object(value: object, what: str) -> Item:
 def _name(value: object, key: str) -> bytes:
     if not isinstance(value, str):
         raise LineError(f'"{key}" is missing, or is not a string')
-    try:
-        return value.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError:
-        raise LineError(f'"{key}" is not valid Unicode') from None
+    if not is_encodable(value):
+        raise LineError(f'"{key}" is not valid Unicode')
+    check_image_name(name := raw(value))
+    return name
+
+
+def _category_name(value: object) -> str:
+    if not (name := label_name(value)):
+        raise LineError('its category has no "name"')
+    return name
 
 
 def _identity(item: Item, key: str) -> str:
@@ -151,12 +164,12 @@ class Coco:
 
         def annotation(item: Item, _: int) -> None:
             owner, label = self._joined(item)
-            found[owner][class_name(str(label)).encode()] = None
+            found[owner][_category_name(label).encode()] = None
             if len(found[owner]) > 1 and not rules.tags:
                 raise LineError("its image has another class too. To keep all, add --tags ','")
 
         _each(self._annotations, "annotation", self._origin, annotation)
-        names = (class_name(str(name)) for name in self._categories.values())
+        names = filter(None, map(label_name, self._categories.values()))
         classes = rules.classes or (
             sorted_classes(names, self._origin) if self._annotations else None
         )

@@ -208,7 +208,7 @@ def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entr
                         backwards += edges[2] < edges[0] or edges[3] < edges[1]
             except LineError as error:
                 raise error.at(table.origin, line, table.unit) from None
-    marks.check(table.origin)
+    marks.check(table.origin, table.unit)
     if layout.convention == "xyxy" and backwards > len(owners) / 10:
         log.warning(
             f"{table.origin}: in {text.count(backwards, 'row')}, the box's second corner is left "

@@ -1,11 +1,11 @@
 """YOLO sets: a text file of boxes for each image, and perhaps a data.yaml with names and splits."""
 
+import io
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from convert import text
 from convert.column import ColumnBuilder
@@ -16,7 +16,7 @@ from convert.labels.classes import Classes, class_name
 from convert.labels.documents import MAX_DOCUMENT_BYTES, read_documents
 from convert.labels.folders import SPLITS, is_junk
 from convert.labels.lines import ENDS_AS_IMAGE, LineError
-from convert.labels.textfile import TextFile, as_text, raw
+from convert.labels.textfile import TextFile, as_text, is_encodable, raw
 from convert.storage.locations import open_input
 from convert.storage.root import FileRoot
 
@@ -139,7 +139,7 @@ def _describe(content: bytes, origin: str) -> _Description:
 
     try:  # With this loader all values stay text, so that a class called `no` is not False.
         top = yaml.load(as_text(content), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where, cause = f":{mark.line + 1}" if mark else "", getattr(error, "problem", error)
         raise ConvertError(f"{origin}{where}: this is not valid YAML: {cause}.") from None
@@ -154,14 +154,18 @@ def _describe(content: bytes, origin: str) -> _Description:
     splits = {key: paths if isinstance(paths, list) else [paths] for key, paths in given.items()}
     if wrong := [key for key, paths in splits.items() if not _are_texts(paths)]:
         raise ConvertError(f"{origin}: {wrong[0]} must be a path, or a list of paths.")
-    path = top["path"] if isinstance(top.get("path"), str) else ""
+    path = top["path"] if _is_text(top.get("path")) else ""
     return _Description(
         origin, names and list(map(class_name, names)), splits, path, "kpt_shape" in top
     )
 
 
-def _are_texts(values: Any) -> bool:
-    return isinstance(values, list) and all(isinstance(value, str) for value in values)
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and is_encodable(value)
+
+
+def _are_texts(values: object) -> bool:
+    return isinstance(values, list) and all(map(_is_text, values))
 
 
 def _endings(path: bytes, top: bytes) -> Iterator[bytes]:
@@ -174,9 +178,10 @@ def _members(path: bytes, top: bytes, images: set[bytes], documents: Documents) 
     """The images in the folder that a split names, or in its text file."""
     for cut, ending in enumerate(_endings(path, top)):
         if ending in documents:
-            lines = filter(None, map(bytes.strip, documents[ending].splitlines()))
+            blocks = TextFile(io.BytesIO(documents[ending]), text.show(ending)).lines()
+            lines = (line.strip() for _, block in blocks for line in block.splitlines())
             beside = ending[: ending.rfind(b"/") + 1]
-            tried = ([*_endings(line, beside), *_endings(line, top)] for line in lines)
+            tried = ([*_endings(line, beside), *_endings(line, top)] for line in lines if line)
             return [next((name for name in names if name in images), names[0]) for names in tried]
         if cut and ending == top + b"images" and SPLITS & set(path.split(b"/")):
             break  # This is not that split's own folder.
