@@ -1,4 +1,4 @@
-"""A further column of a list, such as its captions, in arrays: it may have millions of rows."""
+"""An extra column of a list, such as its captions, in arrays: it may have millions of rows."""
 
 import json
 import math

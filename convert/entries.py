@@ -1,7 +1,7 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple, Self
@@ -18,6 +18,8 @@ MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
 IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
 _SCAN_BYTES = 8 << 20
+_NAMES_AT_ONCE = 1 << 16
+_MAX_RANDOM_ROWS = 200_000
 
 
 class Rect(NamedTuple):
@@ -53,7 +55,7 @@ class Boxes:
     given from 0 to 1."""
 
     def rarest_classes(self) -> NDArray[np.int32]:
-        """Of each entry, or -1 if it has no box."""
+        """The least frequent class among each entry's boxes, or -1 if it has no box."""
         rarest = np.full(len(self.frames), -1, np.int32)
         if len(self.labels):
             by_rank = np.argsort(np.bincount(self.labels), kind="stable")
@@ -100,11 +102,11 @@ class Entries:
     boxes: Boxes | None = None
     """For annotations. `labels` then holds each entry's rarest class, or -1, to split by."""
     columns: Mapping[str, Column] = field(default_factory=dict)
-    """Those of --keep, by title."""
+    """The columns that --keep names, by title."""
     groups: Column | None = None
-    """That of --group-column."""
+    """Each entry's group, from --group-column."""
     folds: Column | None = None
-    """That of --split-column."""
+    """Each entry's split, from --split-column or a YOLO set."""
     image_type: str = ""
     """jpg or png, where the content of a dataset tells that better than the names."""
     spans: NDArray[np.int64] | None = None
@@ -123,7 +125,10 @@ class Entries:
         lines: NDArray[np.uint32],
         labelled: bool = True,
     ) -> Self:
-        return cls(origin, names, name_offsets(names, len(labels)), labels, lines, labelled)
+        return cls(origin, names, _name_offsets(names, len(labels)), labels, lines, labelled)
+
+    def with_names(self, names: bytes | bytearray) -> Self:
+        return replace(self, names=names, offsets=_name_offsets(names, len(self)))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -140,6 +145,15 @@ class Entries:
 
     def name(self, index: int) -> bytes:
         return bytes(self.names[self.offsets.item(index) : self.offsets.item(index + 1) - 1])
+
+    def name_batches(self) -> Iterator[tuple[int, list[bytes]]]:
+        """All names, many times faster than `name` gives them. Each batch has its first index."""
+        for start in range(0, len(self), _NAMES_AT_ONCE):
+            stop = min(start + _NAMES_AT_ONCE, len(self))
+            names = bytes(self.names[self.offsets[start] : self.offsets[stop] - 1]).split(b"\0")
+            if len(names) != stop - start:  # A store's keys may hold a NUL.
+                names = [self.name(index) for index in range(start, stop)]
+            yield start, names
 
     def where(self, index: int) -> str:
         """Where an entry came from, for a message."""
@@ -177,7 +191,7 @@ class Entries:
         names, offsets = take_runs(self.names, self.offsets, indices)
         boxes = self.boxes
         if boxes:
-            starts, own = _ragged(boxes.offsets, indices)
+            starts, own = _take_ragged(boxes.offsets, indices)
             boxes = Boxes(starts, boxes.coordinates[own], boxes.labels[own], boxes.frames[indices])
         return replace(
             self,
@@ -193,22 +207,23 @@ class Entries:
             spans=None if self.spans is None else self.spans[indices],
         )
 
-    def spread(self, most: int) -> NDArray[np.uint32]:
+    def spread(self, limit: int) -> NDArray[np.uint32]:
         """Indices from all over the list, the first among them, and the same on every call."""
-        if len(self) <= most:
+        if len(self) <= limit:
             return np.arange(len(self), dtype=np.uint32)
-        # Steps of the golden ratio do not fall in with a period that the list may have.
-        return np.unique((np.arange(most) * 0.6180339887 % 1 * len(self)).astype(np.uint32))
+        # Unlike a fixed stride, golden-ratio steps do not alias with a periodic list.
+        return np.unique((np.arange(limit) * 0.6180339887 % 1 * len(self)).astype(np.uint32))
 
     def fingerprint(self) -> dict[str, int | str]:
         """The same for the same names and labels, however the list was saved."""
         digest = xxhash.xxh3_64(self.names)
         digest.update(self.labels.astype("<i4", copy=False).data)
         digest.update("\0".join(self.classes or ()).encode("utf-8", "surrogateescape"))
-        b = self.boxes
-        for array in (self.values, *((b.offsets, b.coordinates, b.labels, b.frames) if b else ())):
-            if array is not None:
-                digest.update(np.ascontiguousarray(array).reshape(-1).data)
+        arrays: list[NDArray[Any]] = [] if self.values is None else [self.values]
+        if boxes := self.boxes:  # job.json stores the checksum, so this order must stay.
+            arrays += [boxes.offsets, boxes.coordinates, boxes.labels, boxes.frames]
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).reshape(-1).data)
         for column in filter(None, (*self.columns.values(), self.groups, self.folds)):
             for part in (column.texts, column.offsets.data, column.missing.data):
                 digest.update(part)
@@ -216,27 +231,28 @@ class Entries:
 
 
 def place(origin: str, unit: str, number: int | str) -> str:
+    """A position for a message, such as `list.txt:3` or `labels.parquet: row 3`."""
     if unit == "line":
         return f"{origin}:{number}"
     return f"{origin}: {unit} {number}" if unit else origin
 
 
-def scattered(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
-    """Runs of neighbours in a random order, so that any start of it is a fair sample."""
+def random_runs(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
+    """Runs of neighbours in a random order, so that any prefix is a fair sample."""
     starts = np.random.default_rng().permutation(np.arange(0, len(order), run))
-    places = (starts[: 200_000 // run, None] + np.arange(run)).ravel()
+    places = (starts[: _MAX_RANDOM_ROWS // run, None] + np.arange(run)).ravel()
     chosen: NDArray[np.uint32] = order[places[places < len(order)]]
     return chosen
 
 
 def first_labels(values: NDArray[np.float64]) -> NDArray[np.int32]:
-    """What a format with one label holds of several: the first if those are all integers."""
+    """For formats that hold one label: each row's first if those are all integers, else zeros."""
     first = values[:, 0]
     whole = (first == np.trunc(first)).all() and np.abs(first).max() < 2**31
     return first.astype(np.int32) if whole else np.zeros(len(first), np.int32)
 
 
-def _ragged(
+def _take_ragged(
     offsets: NDArray[np.int64], indices: NDArray[np.uint32]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The offsets of some runs once they stand end to end, and where each element comes from."""
@@ -245,7 +261,7 @@ def _ragged(
     return packed, np.repeat(offsets[indices] - packed[:-1], lengths) + np.arange(packed[-1])
 
 
-def name_offsets(names: bytes | bytearray, count: int) -> NDArray[np.int64]:
+def _name_offsets(names: bytes | bytearray, count: int) -> NDArray[np.int64]:
     offsets = np.zeros(count + 1, np.int64)
     packed, found = np.frombuffer(names, np.uint8), 1
     for start in range(0, len(packed), _SCAN_BYTES):

@@ -54,8 +54,8 @@ def background_colour(spelled: str) -> tuple[int, int, int]:
 
 
 def copy_planes(pixels: Pixels, into: memoryview) -> None:
-    """One channel after another."""
-    import cv2  # Here, as some commands take less time than this import.
+    """Copy interleaved pixels as planes, one channel after another."""
+    import cv2  # Imported late: some commands take less time than this import.
 
     height, width, channels = pixels.shape
     planes = np.ndarray((channels, height, width), np.uint8, into)

@@ -17,8 +17,7 @@ from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.job import MAX_SHARDS, Job
 
-_NAMES_AT_ONCE = 1 << 16
-_MOST_SPLITS = 100
+_MAX_SPLITS = 100
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Shard:
     path: str
     """The folder inside OUT that holds it. Shards that are single files may share one."""
     first_number: int
+    """Its first record's place in its split."""
     entries: Entries
     order: NDArray[np.uint32]
     """Which of the entries it holds, in the order in which they are written."""
@@ -82,16 +82,16 @@ def _splits(
     elif job.split_stable or entries.groups:
         assigned = _stable_splits(entries, job.split, job.seed)
     else:
-        assigned = _drawn_splits(entries, job.split, job.seed)
+        assigned = _stratified_splits(entries, job.split, job.seed)
     assigned = assigned[order]
     return {name: order[assigned == number] for number, name in enumerate(job.split)}
 
 
 def _folder(job: Job, split_name: str | None, number: int | None) -> str:
     kind = FORMATS[job.to].shard_is
-    own = f"shard-{number:05d}" if kind == "folder" and number is not None else ""
     if kind in ("split", "file"):
         return FORMATS[job.to].subfolder
+    own = f"shard-{number:05d}" if kind == "folder" and number is not None else ""
     return str(PurePosixPath(split_name or "", own))
 
 
@@ -101,10 +101,10 @@ def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[n
     They are in the source's order, but training comes first, since the mean is the first split's.
     """
     _, firsts, inverse = np.unique(_cell_hashes(folds), return_index=True, return_inverse=True)
-    if len(firsts) > _MOST_SPLITS:
+    if len(firsts) > _MAX_SPLITS:
         raise ConvertError(
             f"{entries.origin} names {len(firsts):,} different splits, and the limit is "
-            f"{_MOST_SPLITS}. To keep groups of rows together, use --group-column."
+            f"{_MAX_SPLITS}. To keep groups of rows together, use --group-column."
         )
     names = {first: _split_name(entries, folds, first) for first in sorted(firsts.tolist())}
     spellings: dict[str, str] = {}
@@ -154,11 +154,13 @@ def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> 
     return splits
 
 
-def _drawn_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
-    """Each entry's split, by its place in `shares`.
+def _stratified_splits(
+    entries: Entries, shares: Mapping[str, float], seed: int
+) -> NDArray[np.uint16]:
+    """Each entry's split, as an index into `shares`.
 
-    The images stand in a row, class by class and at random within a class. Each split in turn
-    takes evenly spaced ones of those left, which gives it its share of each class and of the whole.
+    The images are sorted by class, and shuffled within a class. Each split in turn takes evenly
+    spaced ones of those left, which gives it its share of each class and of the whole.
     """
     firsts, copies = _distinct(entries)
     np.random.RandomState([seed, 1]).shuffle(firsts)  # A stream apart from that of --shuffle.
@@ -167,14 +169,14 @@ def _drawn_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> N
     keyed.sort()
     left = firsts[keyed.astype(np.uint32)]
     splits = np.zeros(len(entries), np.uint16)
-    for number, size in enumerate(_sizes(len(firsts), shares)):
+    for number, size in enumerate(_split_sizes(len(firsts), shares)):
         taken = (2 * np.arange(size) + 1) * len(left) // (2 * size)
         splits[left[taken]] = number
         left = np.delete(left, taken)
     return splits if copies is None else splits[copies]
 
 
-def _sizes(images: int, shares: Mapping[str, float]) -> list[int]:
+def _split_sizes(images: int, shares: Mapping[str, float]) -> list[int]:
     ends = np.cumsum([0, *shares.values()])
     sizes = np.diff(np.round(ends / ends[-1] * images)).astype(int).tolist()
     for (name, share), size in zip(shares.items(), sizes, strict=True):
@@ -189,7 +191,7 @@ def _sizes(images: int, shares: Mapping[str, float]) -> list[int]:
 def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | None]:
     """The first entry of each name and, if names repeat, the first with each entry's name.
 
-    People repeat lines to weigh a class up, and such an image must not land in two splits.
+    People repeat lines to oversample a class, and such an image must not land in two splits.
     """
     hashes = name_hashes(entries)
     if np.diff(np.sort(hashes)).all():
@@ -201,11 +203,8 @@ def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | 
 def name_hashes(entries: Entries, seed: int = 0) -> NDArray[np.uint64]:
     """Stable splits follow from these, so no release may change them."""
     hashes = np.empty(len(entries), np.uint64)
-    for start, stop in pairwise([*range(0, len(entries), _NAMES_AT_ONCE), len(entries)]):
-        packed = bytes(entries.names[entries.offsets[start] : entries.offsets[stop] - 1])
-        if len(names := packed.split(b"\0")) != stop - start:  # A store's keys may hold a NUL.
-            names = [entries.name(index) for index in range(start, stop)]
-        hashes[start:stop] = np.fromiter(
+    for start, names in entries.name_batches():
+        hashes[start : start + len(names)] = np.fromiter(
             map(xxhash.xxh3_64_intdigest, names, repeat(seed)), np.uint64
         )
     return hashes

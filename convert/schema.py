@@ -1,4 +1,4 @@
-"""Tests of the shape of JSON that was read back, so that its users may trust it."""
+"""Validators for stored JSON, so that the code that reads it may trust its shape."""
 
 import re
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def map_of(key: Test, test: Test) -> Test:
 
 
 def fields(required: dict[str, Test], optional: dict[str, Test] | None = None) -> Test:
-    """Its test raises ValueError, to name the innermost field that is wrong."""
+    """A test of an object. It raises ValueError, to name the innermost field that is wrong."""
     tests = required | (optional or {})
 
     def test(value: object) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Self
@@ -59,7 +58,7 @@ class Metrics:
         self.latencies.update(other.latencies)
 
     def take(self) -> "Metrics":
-        """All so far. This one starts again from nothing, but its lap runs on."""
+        """Return the totals and reset them. The current lap keeps running."""
         taken = Metrics(self.seconds, self.counts, self.latencies)
         self.seconds, self.counts, self.latencies = defaultdict(float), Counter(), Counter()
         return taken
@@ -93,13 +92,13 @@ def _add_examples(examples: dict[str, str], more: dict[str, str]) -> None:
 
 
 def sums_type(images: int) -> np.dtype[Any]:
-    """The narrowest that holds the pixel sums of so many images."""
+    """The narrowest integer type that holds the pixel sums of so many images."""
     return np.min_scalar_type(255 * images).newbyteorder("<")
 
 
 @dataclass
 class RecordStats:
-    """What some records add up to."""
+    """Totals over some records. Checkpoints store them, so a resumed run has the same."""
 
     written: int = 0
     record_bytes: int = 0
@@ -107,7 +106,9 @@ class RecordStats:
     shapes: dict[Shape, str] = field(default_factory=dict)
     """The smallest and largest along each axis, each with an image that has it."""
     sums: NDArray[np.unsignedinteger[Any]] | None = None
+    """The sum of each pixel over all images, for the mean."""
     squares: list[int] = field(default_factory=list)
+    """Each channel's sum of squares, for the standard deviation."""
     counts: Counter[str] = field(default_factory=Counter)
     """What happened to images and boxes, such as "boxes_clipped"."""
     examples: dict[str, str] = field(default_factory=dict)
@@ -160,9 +161,9 @@ class RecordStats:
             "counts": self.counts,
             "examples": self.examples,
         }
-        return fields, b"" if self.sums is None else self.sums.astype(
-            sums_type(self.written)
-        ).tobytes()
+        if self.sums is None:
+            return fields, b""
+        return fields, self.sums.astype(sums_type(self.written)).tobytes()
 
     @classmethod
     def decode(cls, fields: dict[str, Any], sums: bytes) -> Self:
@@ -184,11 +185,10 @@ class RecordStats:
 
 
 def extremes(shapes: dict[Shape, str]) -> dict[Shape, str]:
+    """Only the shapes that are smallest or largest along some axis."""
     if len(shapes) <= 2:
         return shapes
-    kept: Sequence[Shape] = [
-        pick(shapes, key=lambda shape: shape[axis]) for axis in range(3) for pick in (min, max)
-    ]
+    kept = [pick(shapes, key=lambda shape: shape[axis]) for axis in range(3) for pick in (min, max)]
     return {shape: shapes[shape] for shape in kept}
 
 

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-# Up to the last @ before the path. People leave / ? and # in a password, so that goes on past them.
+# A URL's credentials, up to the last @ before the path. A password may have an unescaped / ? or #.
 _USER_PART = re.compile(
     r"://((?:[^/:@\s[]*:(?!\d*(?:[/?#\s]|[:'.,]+\s|\W?$))[^@\n]*@)?(?:[^/\s]*@)?)"
 )
+# A URL and its query, unless that has already been replaced by `...`.
 _QUERY = re.compile(
     r"(://[^?\n]*\S)\?(?!\.\.\.(?::\d+)?[.,:;)']*(?:\s|$))((?:\S+ +(?=\S*[=&]))*\S*[^\s'\".,:;)])"
 )
@@ -25,7 +26,7 @@ def show(name: bytes | str | os.PathLike[str]) -> str:
 
 
 def without_secrets(words: str) -> str:
-    """Any URL in them loses its user part and its query."""
+    """The text, with the credentials and the query removed from any URL in it."""
     return _QUERY.sub(r"\1?...", _USER_PART.sub("://", words)) if "://" in words else words
 
 
@@ -55,6 +56,11 @@ def parse_size(text: str) -> int | None:
     """The bytes in `500MB`, `1.5G` or `2GiB`; None for anything else, a bare number too."""
     match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) ?(?:([kmgt]i?)b?|b)", text.strip().lower())
     return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
+
+
+def child_path(folder: str, name: bytes) -> str:
+    """A file's printable path, in a folder that `show` has made printable."""
+    return f"{folder.rstrip('/')}/{show(name)}"
 
 
 def duration(seconds: float) -> str:

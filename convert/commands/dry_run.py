@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convert.entries import scattered
+from convert.entries import random_runs
 from convert.errors import UsageError, explained, log
 from convert.job import Job, report_paths
 from convert.output import resume
@@ -104,7 +104,7 @@ def _check(job: Job, price_per_hour: float | None) -> None:
 def _trial(sample: Sample, strategy: Strategy) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
     shards = sample.plan()[0]
-    order = scattered(np.concatenate([shard.order for shard in shards]), 4)
+    order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
     parts = np.array_split(order, choose_writers(choose_workers(sample.job.workers), len(shards)))
     shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
     lenient = replace(sample.job, on_error="skip", max_skipped=None)

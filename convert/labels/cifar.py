@@ -18,10 +18,10 @@ from convert.storage.locations import open_input
 from convert.storage.root import Root
 from convert.system import disk
 
-_RECORD = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
+_RECORD_BYTES = 2 + 3 * 32 * 32  # The coarse label, the fine one, then planes of R, G and B.
 _CLASSES = (20, 100)
-_MOST_BYTES = 60_000 * _RECORD
-_OWN_FILES = "/proc/self/fd"
+_MAX_BYTES = 60_000 * _RECORD_BYTES
+_OPEN_FILES = "/proc/self/fd"
 _PPM = b"P6 32 32 255\n"
 
 
@@ -46,10 +46,10 @@ class _Cifar(Root):
     def read(self, row: Row) -> bytes:
         try:
             with open(self._path, "rb", buffering=0) as file:
-                record = os.pread(file.fileno(), _RECORD, int(row.name[:5]) * _RECORD)
+                record = os.pread(file.fileno(), _RECORD_BYTES, int(row.name[:5]) * _RECORD_BYTES)
         except OSError as error:
             raise ConvertError(f"cannot read {text.show(self._path)}: {error.strerror}.") from None
-        if len(record) < _RECORD:
+        if len(record) < _RECORD_BYTES:
             raise ConvertError(f"{text.show(self._path)} has shrunk since the run began.")
         return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
 
@@ -57,23 +57,25 @@ class _Cifar(Root):
 def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     """The label is the fine one, and under --multi-label the coarse and then the fine one."""
     origin, packed = text.show(job.root), not os.path.isfile(job.root)
-    if packed and (job.cluster is not None or not os.path.isdir(_OWN_FILES)):
+    if packed and (job.cluster is not None or not os.path.isdir(_OPEN_FILES)):
         readers = "workers on this system" if job.cluster is None else "the nodes of --cluster"
         raise UsageError(
             f"{origin} is not a plain file, and {readers} cannot see a copy of it. Unpack or "
             "download it to where they can, and give that path."
         )
     with open_input(job.root) as file:
-        content = file.read(_MOST_BYTES + 1)
-    count, spare = divmod(len(content), _RECORD)
+        content = file.read(_MAX_BYTES + 1)
+    count, spare = divmod(len(content), _RECORD_BYTES)
     if spare or not count:
         raise ConvertError(
             f"{origin} is not train.bin or test.bin of CIFAR-100's binary version, which hold up "
-            f"to 60,000 records of {_RECORD:,} bytes. Is it cut short?"
+            f"to 60,000 records of {_RECORD_BYTES:,} bytes. Is it cut short?"
         )
-    both = np.frombuffer(content, np.uint8).reshape(count, _RECORD)[:, :2].astype(np.int32)
+    both = np.frombuffer(content, np.uint8).reshape(count, _RECORD_BYTES)[:, :2].astype(np.int32)
     if len(wrong := np.flatnonzero((both >= _CLASSES).any(axis=1))):
-        raise ConvertError(f"{origin}: record {wrong[0] + 1} has a label that CIFAR-100 has not.")
+        raise ConvertError(
+            f"{origin}: record {wrong[0] + 1} has a label outside CIFAR-100's range."
+        )
     classes = None if rules.multi_label else rules.classes
     try:
         if classes:
@@ -100,6 +102,6 @@ def _unpacked(content: bytes, job: Job) -> _Cifar:
             file.write(content)
             file.flush()
             descriptor = os.dup(file.fileno())
-    root = _Cifar(f"{os.path.realpath(_OWN_FILES)}/{descriptor}")
+    root = _Cifar(f"{os.path.realpath(_OPEN_FILES)}/{descriptor}")
     weakref.finalize(root, os.close, descriptor)
     return root

@@ -13,8 +13,8 @@ from convert.errors import ConvertError, log
 from convert.labels.lines import INTEGER, LineError
 from convert.labels.textfile import TextFile, as_text, is_encodable, raw
 
-_MAX_CLASSES = 1_000_000
-_MOST_ABOVE = 12
+MAX_CLASSES = 1_000_000
+_MAX_HEADING_LINES = 12
 _NUMBER_LAST = re.compile(r"(?P<name>.*[^\s,;])[\s,;]+(?P<number>[0-9]{1,9})")
 _NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
 _WHOLE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
@@ -36,7 +36,7 @@ class Classes:
 
     def __init__(self, names: Iterable[str], origin: str) -> None:
         self.names, self.origin = tuple(names), origin
-        self._numbers = {name: number for number, name in enumerate(_tops(self.names))}
+        self._numbers = {name: number for number, name in enumerate(_parent_folders(self.names))}
         self._numbers |= {_key(name): number for number, name in enumerate(self.names)}
         self._numbers |= {name: number for number, name in enumerate(self.names)}
         self.numerals = sum(bool(INTEGER.fullmatch(raw(name))) for name in self.names)
@@ -89,12 +89,12 @@ class _PerhapsNumbered(Classes):
         return number
 
 
-def _tops(names: tuple[str, ...]) -> list[str]:
-    """Where all are folders such as ant/images, as in Tiny ImageNet, a list says ant."""
+def _parent_folders(names: tuple[str, ...]) -> list[str]:
+    """If all names end in the same folder, as Tiny ImageNet's ant/images, a list says only ant."""
     parts = [name.rpartition("/") for name in names]
-    return (
-        [top for top, _, _ in parts if top] if len({(s, end) for _, s, end in parts}) == 1 else []
-    )
+    if len({(slash, last) for _, slash, last in parts}) != 1:
+        return []
+    return [parent for parent, _, _ in parts if parent]
 
 
 def sorted_classes(names: Iterable[str], origin: str) -> Classes:
@@ -103,9 +103,9 @@ def sorted_classes(names: Iterable[str], origin: str) -> Classes:
     for name in ordered:
         letters = unicodedata.normalize("NFKC", name).strip()
         letters = letters.casefold().rstrip(".") if len(letters) > 1 else letters
-        if (twin := by_letters.setdefault(letters, name)) != name:
+        if (other := by_letters.setdefault(letters, name)) != name:
             log.warning(
-                f"{origin}: '{text.show(twin)}' and '{text.show(name)}' count as two classes. "
+                f"{origin}: '{text.show(other)}' and '{text.show(name)}' count as two classes. "
                 "If they are one, spell them alike."
             )
             break
@@ -121,21 +121,9 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
         return Classes(_from_json(file, origin), origin)
     lines = _lines(file, origin)
     if numbered := _table(list(lines.values())):
-        if sorted(numbered) == list(range(1, len(numbered) + 1)):
-            log.warning(
-                f"{origin} numbers its classes from 1. Labels begin at 0, so each class gets its "
-                f"number less one: '{text.show(numbered[1])}' gets 0."
-            )
-            return _NumberedFromOne((numbered[number] for number in sorted(numbered)), origin)
-        if sorted(numbered) != list(range(len(numbered))):
-            gap = next(number for number in range(len(numbered)) if number not in numbered)
-            raise ConvertError(
-                f"{origin}: no class has the number {gap}. Number them from 0 on without a gap, "
-                "or give the names alone."
-            )
-    else:
-        lines = _single_column(lines)
-        numbered = _beside_numbers(list(lines.values()))
+        return _from_table(numbered, origin)
+    lines = _single_column(lines)
+    numbered = _beside_numbers(list(lines.values()))
     if 0 in numbered:
         return Classes((numbered[number] for number in range(len(numbered))), origin)
     line, first = next(iter(lines.items()))
@@ -149,6 +137,23 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
         )
     if len(numbered) == len(names):
         return _PerhapsNumbered(names, numbered.values(), origin)
+    return Classes(names, origin)
+
+
+def _from_table(numbered: dict[int, str], origin: str) -> Classes:
+    numbers = sorted(numbered)
+    names = [numbered[number] for number in numbers]
+    if numbers == list(range(1, len(numbers) + 1)):
+        log.warning(
+            f"{origin} numbers its classes from 1. Labels begin at 0, so each class gets its "
+            f"number minus one: '{text.show(names[0])}' gets 0."
+        )
+        return _NumberedFromOne(names, origin)
+    if gaps := set(range(len(numbers))) - set(numbers):
+        raise ConvertError(
+            f"{origin}: no class has the number {min(gaps)}. Number them from 0 on without a gap, "
+            "or give the names alone."
+        )
     return Classes(names, origin)
 
 
@@ -171,8 +176,8 @@ def _lines(file: BinaryIO, origin: str) -> dict[int, str]:
         for number, line in enumerate(block.split(b"\n"), first):
             if line.strip(b" \t,;") and not line.startswith(b"# "):
                 lines[number] = as_text(line)
-        if len(lines) > _MAX_CLASSES:
-            raise ConvertError(f"{origin}: this is past the limit of {_MAX_CLASSES:,} classes.")
+        if len(lines) > MAX_CLASSES:
+            raise ConvertError(f"{origin}: this is past the limit of {MAX_CLASSES:,} classes.")
     if not lines:
         raise ConvertError(f"{origin}: it names no classes. Put one name on each line.")
     return lines
@@ -212,7 +217,7 @@ def _numbered_by(column: int, rows: list[list[str]]) -> dict[int, str]:
     numbers = [_WHOLE.fullmatch("".join(row[column : column + 1]).strip()) for row in rows]
     above = max((at + 1 for at, number in enumerate(numbers) if not number), default=0)
     header, body = rows[above - 1] if above else [], rows[above:]
-    if above > _MOST_ABOVE or len(body) < 2 or len(header) == 1:
+    if above > _MAX_HEADING_LINES or len(body) < 2 or len(header) == 1:
         return {}
     filled = {at for row in body for at, cell in enumerate(row) if cell.strip()} - {column}
     if len(filled) > 1:  # Without a title to tell, they are one name that holds the separator.

@@ -20,8 +20,9 @@ from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table, columns_titl
 from convert.labels.textfile import decoded_lines, raw
 from convert.storage.root import Exists
 
-Numbered = tuple[int, Cells]
-_MOST_ABOVE = 12
+_NumberedRow = tuple[int, Cells]
+_MAX_HEADING_ROWS = 12
+_COLUMNS_TRIED = 12
 _CHUNK_ROWS = 512  # With more lists alive at once, the garbage collector would keep waking.
 _NAME_TITLE = re.compile(r"(image|img|photo|picture)?(file)?(name|path|id)?s?")
 _IMAGE_THEN_MORE = re.compile(rb"\w" + IMAGE_SUFFIX + rb"[\s,;]", re.IGNORECASE)
@@ -29,12 +30,12 @@ _TOTALS = re.compile(rb"\0[TtGgSs](?i:otal|rand total|um):*\0")
 
 
 @dataclass(frozen=True)
-class Delimited(Table):
+class _Delimited(Table):
     """Lines of text, with a separator between their cells."""
 
     separator: str
     header_line: int
-    ignored: list[Numbered]
+    ignored: list[_NumberedRow]
     """Titles, and a header that may not be one."""
     blocks: Iterable[tuple[int, bytes]]
     exists: Exists
@@ -96,7 +97,7 @@ class Delimited(Table):
             try:
                 rows.extend(islice(reader, _CHUNK_ROWS))
             except csv.Error:
-                raise _open_quote(self.origin, line + sum(map(_lines_in, rows))) from None
+                raise _unclosed_quote(self.origin, line + sum(map(_lines_in, rows))) from None
             if not rows:
                 return
             lines, line = range(line, first + reader.line_num), first + reader.line_num
@@ -119,7 +120,7 @@ class Delimited(Table):
             or _TOTALS.search(names)
         )
 
-    def _row_by_row(self, rows: Iterable[Numbered], columns: Collection[int] | None) -> Chunk:
+    def _row_by_row(self, rows: Iterable[_NumberedRow], columns: Collection[int] | None) -> Chunk:
         lines, kept, width, image = [], [], self.width, self.name_column or 0
         for line, cells in rows:
             if cells == self.header:
@@ -129,7 +130,7 @@ class Delimited(Table):
                     f"{self.origin}:{line}: this row has more cells than the header on line "
                     f"{self.header_line}. Put a cell that holds {self.separator!r} in quotes."
                 )
-            if not _is_aside(cells + [b""] * width, image, self.exists):
+            if not _is_comment_or_total(cells + [b""] * width, image, self.exists):
                 lines.append(line)
                 kept.append(cells)
         wanted = columns or range(max(width, *map(len, kept), 0))
@@ -139,17 +140,18 @@ class Delimited(Table):
         """Whether names and integers are all that it has, as in a plain list."""
         if self.name_column or self.separator == "|" or len(self.header) > 2:
             return False
-        labels = [b" ".join(cells[_past_name(cells) :]).strip() for _, cells in self.sample]
+        labels = [
+            b" ".join(cells[_first_label_column(cells) :]).strip() for _, cells in self.sample
+        ]
         return all(INTEGER.fullmatch(label) for label in labels if label) and any(labels)
 
 
-def _past_name(cells: Cells) -> int:
+def _first_label_column(cells: Cells) -> int:
     """A plain list does not quote a name that holds its separator."""
     return next((at + 1 for at, cell in enumerate(cells) if ENDS_AS_IMAGE.search(cell)), 1)
 
 
-def _is_aside(cells: Cells, column: int, exists: Exists) -> bool:
-    """A comment, or the row of sums."""
+def _is_comment_or_total(cells: Cells, column: int, exists: Exists) -> bool:
     if not cells[0].startswith(b"#"):
         return is_total(cells[column] or cells[0], exists)
     return not (column and ENDS_AS_IMAGE.search(cells[column])) and not exists(cells[column])
@@ -167,53 +169,63 @@ def _lines_in(row: list[str]) -> int:
     return 1 + sum(cell.count("\n") for cell in row)
 
 
-def _numbered(rows: Iterable[list[str]], line: int, origin: str) -> Iterator[Numbered]:
+def _numbered(rows: Iterable[list[str]], line: int, origin: str) -> Iterator[_NumberedRow]:
     """The rows that are not empty, each with the line on which it begins."""
     for row in rows:
-        if (lines := _lines_in(row)) > 1 and any(map(_swallowed_rows, row)):
-            raise _open_quote(origin, line)
+        if (lines := _lines_in(row)) > 1 and any(map(_spans_other_rows, row)):
+            raise _unclosed_quote(origin, line)
         if any(cells := [raw(cell.strip()) for cell in row]):
             yield line, cells
         line += lines
 
 
-def _open_quote(origin: str, line: int) -> ConvertError:
+def _unclosed_quote(origin: str, line: int) -> ConvertError:
     return ConvertError(f"{origin}:{line}: a quote opens here and does not close.")
 
 
-class Layouts:
-    """The ways in which the start of a file can be read as a table."""
+class TableFinder:
+    """Tries each separator on the start of a file, to find a table and its header."""
 
     def __init__(
         self, start: bytes, blocks: Iterable[tuple[int, bytes]], origin: str, named: bool
     ) -> None:
-        """Where options have `named` columns, it is known to be a table, so spaces may do."""
+        """If options have `named` columns, the file is a table, so a space may separate too."""
         decoded = start[: 1 << 20].rpartition(b"\n")[0].decode("utf-8", "surrogateescape")
         self._origin, self._blocks, self._named = origin, blocks, named
-        self._rows: dict[str, list[Numbered]] = {}
+        self._rows: dict[str, list[_NumberedRow]] = {}
         for separator in "\t,;| " if named else "\t,;|":
             rows = self._rows[separator] = []
             numbered = _numbered(_reader(io.StringIO(decoded), separator), 1, origin)
             with contextlib.suppress(ConvertError, csv.Error):  # Reading the table will say so.
-                rows.extend(row for row in islice(numbered, SAMPLE_ROWS) if not _is_remark(row[1]))
+                rows.extend(row for row in islice(numbered, SAMPLE_ROWS) if not _is_comment(row[1]))
 
-    def by_titles(self, names: Collection[str], exists: Exists) -> Delimited | None:
+    def by_titles(self, names: Collection[str], exists: Exists) -> _Delimited | None:
         """The header is the first row that has most of these titles."""
         found = [
-            (sum(bool(columns_titled(cells, name)) for name in names), len(cells) > 1, -at, gap)
-            for gap, rows in self._rows.items()
-            for at, (_, cells) in enumerate(rows[:_MOST_ABOVE])
+            (
+                sum(bool(columns_titled(cells, name)) for name in names),
+                len(cells) > 1,
+                -at,
+                separator,
+            )
+            for separator, rows in self._rows.items()
+            for at, (_, cells) in enumerate(rows[:_MAX_HEADING_ROWS])
         ]
         matches, _, above, separator = max(found, key=lambda f: f[:3], default=(0, 0, 0, ""))
         return self._table(separator, -above, 1 - above, True, None, exists) if matches else None
 
-    def by_images(self, exists: Exists) -> Delimited | None:
+    def by_images(self, exists: Exists) -> _Delimited | None:
         """The data begins with the first row that names an image."""
-        tables = filter(None, (self._around_image(gap, exists) for gap in self._rows if gap != " "))
-        best = max(tables, key=lambda table: (bool(table.header), _images(table)), default=None)
+        tables = filter(
+            None,
+            (self._around_image(separator, exists) for separator in self._rows if separator != " "),
+        )
+        best = max(
+            tables, key=lambda table: (bool(table.header), _count_images(table)), default=None
+        )
         return best or (self._around_image(" ", exists) if " " in self._rows else None)
 
-    def by_shape(self, exists: Exists) -> Delimited | None:
+    def by_shape(self, exists: Exists) -> _Delimited | None:
         """The first separator that gives all rows the same number of cells."""
         for separator, rows in self._rows.items():
             widths = {len(cells) for _, cells in rows}
@@ -222,7 +234,7 @@ class Layouts:
                 return self._table(separator, 0 if headed else None, headed, True, None, exists)
         return None
 
-    def _around_image(self, separator: str, exists: Exists) -> Delimited | None:
+    def _around_image(self, separator: str, exists: Exists) -> _Delimited | None:
         rows = self._rows[separator]
         if not (found := _first_image(rows, exists)):
             return None
@@ -250,13 +262,13 @@ class Layouts:
         sure: bool,
         column: int | None,
         exists: Exists,
-    ) -> Delimited:
+    ) -> _Delimited:
         """`header` and `first` count rows. Unless `sure`, the header is named in a warning."""
         rows = self._rows[separator]
         line, titles = (0, []) if header is None else rows[header]
         above = rows[: max(0, first - sure)]
         ignored = [row for row in above if not row[1][0].lower().startswith(b"sep=")]
-        return Delimited(
+        return _Delimited(
             self._origin,
             titles,
             rows[first:],
@@ -269,17 +281,18 @@ class Layouts:
         )
 
 
-def _swallowed_rows(cell: str) -> bool:
+def _spans_other_rows(cell: str) -> bool:
+    """An unclosed quote takes the rows after it into its cell."""
     return bool(_IMAGE_THEN_MORE.search(raw(cell.partition("\n")[2])))
 
 
-def _images(table: Table) -> int:
+def _count_images(table: Table) -> int:
     column = table.name_column or 0
     cells = (row[column] for _, row in table.sample if len(row) > max(column, 1))
     return sum(bool(ENDS_AS_IMAGE.search(cell)) for cell in cells)
 
 
-def _is_remark(cells: Cells) -> bool:
+def _is_comment(cells: Cells) -> bool:
     return cells[0].startswith(b"# ") and not _is_name_title(cells[0])
 
 
@@ -288,8 +301,8 @@ def _is_name_title(cell: bytes) -> bool:
 
 
 def _first_image(rows: Sequence[tuple[int, Cells]], exists: Exists) -> tuple[int, int] | None:
-    """Its row and column. The files are asked only where no extension tells."""
-    for index, (_, cells) in enumerate(rows[:_MOST_ABOVE]):
+    """The first image's row and column. Files are looked up only if no extension tells."""
+    for index, (_, cells) in enumerate(rows[:_MAX_HEADING_ROWS]):
         if len(cells) < 2:
             continue
         if columns := [at for at, cell in enumerate(cells) if ENDS_AS_IMAGE.search(cell)]:
@@ -298,8 +311,8 @@ def _first_image(rows: Sequence[tuple[int, Cells]], exists: Exists) -> tuple[int
             while index and _names_a_file(rows[index - 1][1], column, exists):
                 index -= 1
             return index, column
-    for index, (_, cells) in enumerate(rows[:_MOST_ABOVE]):
-        for column in range(min(len(cells), _MOST_ABOVE)):
+    for index, (_, cells) in enumerate(rows[:_MAX_HEADING_ROWS]):
+        for column in range(min(len(cells), _COLUMNS_TRIED)):
             if _names_a_file(cells, column, exists):
                 return index, column
     return None

@@ -15,7 +15,7 @@ from convert.labels.textfile import TextFile
 from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
-_MOST_BYTES = 50_000_000
+_MAX_BYTES = 50_000_000
 _HEADER_BYTES, _COMPRESSED = 128, 15
 _NUMBERS = {1: "<b", 2: "<B", 3: "<h", 4: "<H", 5: "<i", 6: "<I", 7: "<f", 9: "<d", 12: "<q"}
 
@@ -28,7 +28,7 @@ def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
     """Line N has the class of image N. Classes are numbered by sorted synset, as in Caffe."""
     origin, meta = text.show(location), os.fspath(location).removesuffix(_GROUND_TRUTH) + "meta.mat"
     with open_input(meta) as file:
-        content = file.read(_MOST_BYTES)
+        content = file.read(_MAX_BYTES)
     try:
         synsets = _synsets(content)
     except (ValueError, LookupError, OverflowError, struct.error, zlib.error):
@@ -42,7 +42,7 @@ def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
     for number, line in enumerate(lines, 1):
         if not (synset := synsets.get(line.strip())):
             raise ConvertError(
-                f"{origin}:{number}: this is no class's number in {text.show(meta)}."
+                f"{origin}:{number}: this is not the number of a class in {text.show(meta)}."
             )
         builder.add(b"ILSVRC2012_val_%08d.JPEG" % number, [synset.encode()], number)
     return builder.entries()
@@ -65,7 +65,7 @@ def _variable(content: bytes, name: bytes) -> list[bytes]:
     """The parts of one variable in a level 5 MAT-file."""
     for kind, matrix in _elements(content[_HEADER_BYTES:]):
         if kind == _COMPRESSED:
-            matrix = _elements(zlib.decompressobj().decompress(matrix, _MOST_BYTES))[0][1]
+            matrix = _elements(zlib.decompressobj().decompress(matrix, _MAX_BYTES))[0][1]
         if (parts := [data for _, data in _elements(matrix)])[2] == name:
             return parts
     raise KeyError(name)

@@ -24,7 +24,7 @@ def read_documents(
     """The text of each wanted file, by its path in the folder."""
 
     def shown(name: bytes) -> str:
-        return f"{text.show(folder).rstrip('/')}/{text.show(name)}"
+        return text.child_path(text.show(folder), name)
 
     def as_utf8(name: bytes, content: bytes) -> bytes:
         return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES)

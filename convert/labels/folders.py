@@ -19,8 +19,8 @@ _JUNK = re.compile(
     rb"|(?:(?:eh)?thumbs\.db|desktop\.ini|Icon\r)$)|:Zone\.Identifier$",
     re.IGNORECASE,
 )
-# Content decides what is an image, so a file is passed over only for a name that rules it out.
-_NO_IMAGE = re.compile(
+# Content decides what is an image, so a file is ignored only if its name rules that out.
+_NOT_AN_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
     rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
@@ -39,16 +39,16 @@ def class_folders(
 ) -> Entries:
     """Where the root is `packed` in an archive, one folder around everything names no class."""
     if others:
-        _warn_of(
+        _warn_of_ignored(
             others, origin, "that is not an image" if len(others) == 1 else "that are not images"
         )
-    top = _wrapper(files) if packed else b""
+    top = enclosing_folder(files) if packed else b""
     if len(files) > 1 and (loose := files.pop(top, None)):
-        _warn_of(loose.split(b"\0")[:-1], origin, "outside the class folders")
+        _warn_of_ignored(loose.split(b"\0")[:-1], origin, "outside the class folders")
     named = _class_names(files, top, rules.classes)
     labelled = top not in files
     classes = rules.classes or sorted_classes(named.values(), origin)
-    numbers = {f: _number(f, named[f], classes, origin) if labelled else 0 for f in files}
+    numbers = {f: _class_number(f, named[f], classes, origin) if labelled else 0 for f in files}
     if len(tops := {f[len(top) :].partition(b"/")[0] for f in files}) > 1 and tops <= SPLITS:
         log.warning(
             f"the folders of {origin} look like splits, not classes. Convert each of them alone."
@@ -76,7 +76,7 @@ def _warn_of_numbering(classes: Classes, origin: str) -> None:
     names = classes.names
     if len(names) == 1:
         log.warning(
-            f"{origin} has images in one folder alone, so all get the class "
+            f"{origin} has images in only one folder, so all get the class "
             f"'{text.show(names[0])}'. If a file has their labels, give that as LIST."
         )
     elif classes.numerals == len(names):
@@ -90,7 +90,7 @@ def _warn_of_numbering(classes: Classes, origin: str) -> None:
 
 
 def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
-    """Two folders are two classes. Where tidying would make their names equal, it is left out."""
+    """Two folders are two classes, so names that normalizing would make equal stay as they are."""
     spelled = {f: f[len(top) : -1].decode("utf-8", "surrogateescape") for f in folders}
     tidy = {folder: class_name(folder[len(top) : -1]) for folder in spelled}
     if listed:
@@ -100,14 +100,16 @@ def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -
 
 
 def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearray], list[bytes]]:
-    """Each folder, with its slash, and its images end to end, as there may be millions. Then the
-    names of the files that are not images."""
+    """The images in each folder, and the files that are not images.
+
+    A folder ends in its slash. Its names are joined by NULs, as there may be millions.
+    """
     files: dict[bytes, bytearray] = defaultdict(bytearray)
     others, total = [], 0
     for name in names:
         if is_junk(name):
             continue
-        if _NO_IMAGE.search(name):
+        if _NOT_AN_IMAGE.search(name):
             others.append(name)
             continue
         cut = name.rfind(b"/") + 1
@@ -121,17 +123,18 @@ def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearra
     return files, others
 
 
-def _warn_of(names: list[bytes] | list[bytearray], origin: str, why: str) -> None:
+def _warn_of_ignored(names: list[bytes] | list[bytearray], origin: str, why: str) -> None:
     example = text.show(bytes(min(names)))
     log.warning(f"{origin}: ignored {text.count(len(names), 'file')} {why}, such as {example}.")
 
 
-def _wrapper(files: dict[bytes, bytearray]) -> bytes:
-    tops = {b"".join(folder.partition(b"/")[:2]) for folder in files}
+def enclosing_folder(paths: Iterable[bytes]) -> bytes:
+    """The one top folder around everything, as an archive often has, if there is one."""
+    tops = {b"".join(path.partition(b"/")[:2]) for path in paths}
     return tops.pop() if len(tops) == 1 else b""
 
 
-def _number(folder: bytes, name: str, classes: Classes, origin: str) -> int:
+def _class_number(folder: bytes, name: str, classes: Classes, origin: str) -> int:
     """Folders below a listed class belong to it."""
     for candidate in (name, class_name(folder[:-1])):
         while candidate:
@@ -141,4 +144,4 @@ def _number(folder: bytes, name: str, classes: Classes, origin: str) -> int:
     try:
         return classes.named(name)
     except LineError as error:
-        raise ConvertError(f"{origin.rstrip('/')}/{text.show(folder)}: {error}") from None
+        raise ConvertError(f"{text.child_path(origin, folder)}: {error}") from None

@@ -1,22 +1,21 @@
 """Ids: names that lack their file's extension. One listing finds them all."""
 
-import dataclasses
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import Entries, name_offsets
+from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.lines import ENDS_AS_IMAGE
 from convert.storage.archive import canonical
 from convert.storage.folder import Folder
 from convert.storage.root import Exists, FileRoot
 
-_SPREAD, _PROBES, _AT_ONCE = 200, 8, 65_536
+_NAMES_SAMPLED, _PROBES = 200, 8
 
 
 class _Index:
@@ -39,7 +38,7 @@ class _Index:
         self._hashes, self._kinds = np.asarray(hashes)[order], np.asarray(kinds)[order]
 
     def find(self, stems: list[bytes]) -> NDArray[np.uint32]:
-        """For each, two indices into `extensions`. Zero stands for no file."""
+        """For each stem, two indices into `extensions`. Zero stands for no file."""
         wanted = np.fromiter(map(hash, map(canonical, stems)), np.int64, len(stems))
         places = np.searchsorted(self._hashes, wanted)[:, None] + np.arange(2)
         if not (count := len(self._hashes)):
@@ -61,13 +60,13 @@ class Ids:
 
     def complete(self, entries: Entries, exists: Exists) -> Entries:
         """An id that has no file stays as it is, and is skipped later as missing."""
-        spread = map(entries.name, entries.spread(_SPREAD).tolist())
+        spread = map(entries.name, entries.spread(_NAMES_SAMPLED).tolist())
         bare = [name for name in spread if not ENDS_AS_IMAGE.search(name)][:_PROBES]
         if not bare or any(map(exists, bare)):
             return entries
-        index = self._index(name for _, some in _in_runs(entries) for name in some)
+        index = self._index(name for _, some in entries.name_batches() for name in some)
         names, added = bytearray(), 0
-        for start, stems in _in_runs(entries):
+        for start, stems in entries.name_batches():
             found = index.find(stems)
             found[[bool(ENDS_AS_IMAGE.search(stem[-6:])) for stem in stems]] = 0
             if found[:, 1].any():
@@ -80,9 +79,7 @@ class Ids:
             ends = map(index.extensions.__getitem__, found[:, 0].tolist())
             names += b"\0".join(map(bytes.__add__, stems, ends)) + b"\0"
             added += int(np.count_nonzero(found[:, 0]))
-        if not added:
-            return entries
-        return dataclasses.replace(entries, names=names, offsets=name_offsets(names, len(entries)))
+        return entries.with_names(names) if added else entries
 
     def _index(self, names: Iterable[bytes]) -> _Index:
         """On a disk, only the folders of these names are listed: ROOT may be /."""
@@ -96,9 +93,3 @@ class Ids:
                 log.info("Listing ROOT, to find the file for each id.")
                 self._indices[folders] = _Index(root.names())
         return self._indices[folders]
-
-
-def _in_runs(entries: Entries) -> Iterator[tuple[int, list[bytes]]]:
-    for start in range(0, len(entries), _AT_ONCE):
-        first, last = entries.offsets[[start, min(start + _AT_ONCE, len(entries))]]
-        yield start, bytes(entries.names[first : last - 1]).split(b"\0")

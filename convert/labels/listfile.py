@@ -19,17 +19,17 @@ from convert.labels.lines import LineError
 from convert.labels.rules import EntriesBuilder, Rules, no_images, too_long
 from convert.storage.root import Exists
 
-Bytes = NDArray[np.uint8]
-Positions = NDArray[np.int64]
-_MOST_HEADINGS = 5
+_Bytes = NDArray[np.uint8]
+_Positions = NDArray[np.int64]
+_MAX_HEADINGS = 5
 
 
-def _among(characters: bytes) -> NDArray[np.bool_]:
+def _byte_class(characters: bytes) -> NDArray[np.bool_]:
     return np.isin(np.arange(256), list(characters))
 
 
-_SPACE, _SEPARATOR = _among(b" \t"), _among(lines.SEPARATORS)
-_DIGIT, _LETTER = _among(string.digits.encode()), _among(string.ascii_letters.encode())
+_SPACE, _SEPARATOR = _byte_class(b" \t"), _byte_class(lines.SEPARATORS)
+_DIGIT, _LETTER = _byte_class(string.digits.encode()), _byte_class(string.ascii_letters.encode())
 
 
 def parse_list(
@@ -71,7 +71,7 @@ def _several_labels(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> E
     for first_line, block in blocks:
         for number, line in enumerate(block.split(b"\n"), first_line):
             line = line.lstrip(b" \t").rstrip(lines.SEPARATORS)
-            if not (parser.first_image_line or parser.begin(line, number, block)):
+            if not (parser.first_image_line or parser.is_first_image(line, number, block)):
                 continue
             if line and not lines.is_comment(line, parser.exists):
                 name, labels = lines.split_labels(line, parser.exists)
@@ -85,16 +85,16 @@ class _Parser:
         self.headings: list[tuple[int, bytes]] = []
         self.first_image_line = 0
         self.labelled = True
-        self.pointed = False
+        self.three_decimals = False
         """Whether the first label is written as 1.000 or so, which then is not a thousand."""
 
     def parse(
         self, block: bytes, first_line: int
-    ) -> tuple[Bytes, NDArray[np.int32], NDArray[np.uint32]]:
+    ) -> tuple[_Bytes, NDArray[np.int32], NDArray[np.uint32]]:
         data = np.frombuffer(block, np.uint8)
         ends = np.flatnonzero(data == ord("\n"))
         starts = np.concatenate(([0], ends[:-1] + 1))
-        ends = _back_over(_SPACE, data, ends, starts)
+        ends = _skip_back(_SPACE, data, ends, starts)
         keep = ends > starts
         indented = np.flatnonzero(keep)
         while (indented := indented[_SPACE[data[starts[indented]]]]).size:
@@ -104,7 +104,7 @@ class _Parser:
             if self.first_image_line:
                 break
             line = block[starts[index] : ends[index]]
-            keep[index] = self.begin(line, first_line + int(index), block)
+            keep[index] = self.is_first_image(line, first_line + int(index), block)
 
         if self.labelled:
             name_ends, labels, plain = _trailing_integers(data, starts, ends)
@@ -123,18 +123,18 @@ class _Parser:
         numbers = (np.flatnonzero(keep) + first_line).astype(np.uint32)
         return _cut_out(data, starts[keep], name_ends[keep]), labels[keep], numbers
 
-    def begin(self, line: bytes, number: int, block: bytes) -> bool:
+    def is_first_image(self, line: bytes, number: int, block: bytes) -> bool:
         """Whether this is the first image, which settles whether the list has labels."""
         if not line.strip(lines.SEPARATORS) or lines.is_comment(line, self.exists):
             return False
         extensions = bool(HAS_IMAGE.search(block, 0, 4096))
-        if len(self.headings) < _MOST_HEADINGS and lines.is_heading(line, self.exists, extensions):
+        if len(self.headings) < _MAX_HEADINGS and lines.is_heading(line, self.exists, extensions):
             self.headings.append((number, line))
             return False
         self.first_image_line = number
         name, label = lines.split_label(line.rstrip(lines.SEPARATORS), self.exists)
         self.labelled = bool(label) and (not self.exists(line) or self.exists(name))
-        self.pointed = label.endswith(b".000")
+        self.three_decimals = label.endswith(b".000")
         return True
 
     def _entry(self, line: bytes, number: int) -> tuple[bytes, int] | None:
@@ -148,7 +148,7 @@ class _Parser:
             if self.labelled:
                 if not label:
                     raise LineError(f"there is no label, but line {self.first_image_line} has one")
-                return name, self.rules.single(label.removesuffix(b".000" * self.pointed))
+                return name, self.rules.single(label.removesuffix(b".000" * self.three_decimals))
             if label and not self.exists(line):
                 raise LineError(f"there is a label, but line {self.first_image_line} has none")
             return line, 0
@@ -156,7 +156,9 @@ class _Parser:
             raise error.at(self.origin, number) from None
 
 
-def _back_over(kind: NDArray[np.bool_], data: Bytes, at: Positions, limit: Positions) -> Positions:
+def _skip_back(
+    kind: NDArray[np.bool_], data: _Bytes, at: _Positions, limit: _Positions
+) -> _Positions:
     """Move each position left over the characters of one kind, but not past its limit."""
     at = at.copy()
     moving = np.flatnonzero((at > limit) & kind[data[at - 1]])
@@ -168,10 +170,10 @@ def _back_over(kind: NDArray[np.bool_], data: Bytes, at: Positions, limit: Posit
 
 
 def _trailing_integers(
-    data: Bytes, starts: Positions, ends: Positions
-) -> tuple[Positions, NDArray[np.int32], NDArray[np.bool_]]:
+    data: _Bytes, starts: _Positions, ends: _Positions
+) -> tuple[_Positions, NDArray[np.int32], NDArray[np.bool_]]:
     """Where each name ends, the integer after it, and whether there is such an integer."""
-    first_digit = _back_over(_DIGIT, data, ends, np.maximum(starts, ends - 9))
+    first_digit = _skip_back(_DIGIT, data, ends, np.maximum(starts, ends - 9))
     digits = ends - first_digit
     labels = np.zeros(len(ends), np.int32)
     for place in range(int(digits.max())):
@@ -180,14 +182,14 @@ def _trailing_integers(
     negative = (first_digit > starts) & (data[first_digit - 1] == ord("-"))
     labels[negative] *= -1
     label_starts = first_digit - negative
-    name_ends = _back_over(_SEPARATOR, data, label_starts, starts)
+    name_ends = _skip_back(_SEPARATOR, data, label_starts, starts)
     return name_ends, labels, (digits > 0) & (name_ends < label_starts) & (name_ends > starts)
 
 
-def _plain_names(data: Bytes, starts: Positions, ends: Positions) -> NDArray[np.bool_]:
+def _plain_names(data: _Bytes, starts: _Positions, ends: _Positions) -> NDArray[np.bool_]:
     """Names that cannot hide a label: they end in an extension, or have no separator at all."""
 
-    def back(steps: int) -> Bytes:
+    def back(steps: int) -> _Bytes:
         return data[np.maximum(ends - steps, starts)]
 
     dot = ord(".")
@@ -200,10 +202,10 @@ def _plain_names(data: Bytes, starts: Positions, ends: Positions) -> NDArray[np.
     return plain
 
 
-def _cut_out(data: Bytes, starts: Positions, ends: Positions) -> Bytes:
+def _cut_out(data: _Bytes, starts: _Positions, ends: _Positions) -> _Bytes:
     """The ranges end to end, each followed by a NUL."""
     edges = np.concatenate(([0], np.column_stack((starts, ends + 1)).ravel(), [len(data)]))
     inside = np.arange(len(edges) - 1) % 2 == 1
-    packed: Bytes = data[np.repeat(inside, np.diff(edges))]
+    packed: _Bytes = data[np.repeat(inside, np.diff(edges))]
     packed[np.cumsum(ends + 1 - starts) - 1] = 0
     return packed

@@ -1,4 +1,4 @@
-"""A LIST's content tells which reader it needs."""
+"""Chooses the reader for a LIST, by its content."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from convert.labels import devkit, folders, records, roles, skipped
 from convert.labels.boxes import coco, yolo
 from convert.labels.boxes.table import check_for_lost_boxes, find_boxes, read_boxes
 from convert.labels.boxes.voc import parse_voc
-from convert.labels.delimited import Layouts
+from convert.labels.delimited import TableFinder
 from convert.labels.documents import MAX_DOCUMENT_BYTES, may_be_folder, read_documents
 from convert.labels.ids import Ids
 from convert.labels.lines import fields
@@ -47,28 +47,30 @@ def read_list(job: Job, location: str, root: FileRoot, rules: Rules) -> Entries:
     if may_be_folder(location, job.retry_seconds):
         documents = read_documents(location, _ANNOTATIONS.search, job.retry_seconds)
         if documents or os.path.isdir(location):
-            return checked(_annotation_folder(documents, location, root, rules, job.to))
+            return _check_name_lengths(_annotation_folder(documents, location, root, rules, job.to))
     exists = root.finder(exact=origin.lower().endswith(".xml"))
     with open_input(location) as file:
         return read_entries(file, origin, exists, rules, job.to, Ids(root))
 
 
 def read_folders(job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules) -> Entries:
-    """Without a LIST."""
+    """The entries of a ROOT that has no LIST: class folders, or a YOLO set."""
     origin = text.show(job.root)
     rules.refuse_columns(origin, "a folder of images")
     files, others = folders.by_folder(names, origin)
     if yolo.has_layout(files, others):
         return _yolo_set(job, None, root, rules)
-    return checked(folders.class_folders(files, others, origin, rules, root.is_packed))
+    return _check_name_lengths(folders.class_folders(files, others, origin, rules, root.is_packed))
 
 
 def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Entries:
     origin = text.show(listed or job.root)
     rules.refuse_columns(origin, "a YOLO set")
-    check_boxes_fit(origin, rules, job.to)
+    _check_boxes_fit(origin, rules, job.to)
     location = os.fsdecode(job.root)
-    return checked(yolo.from_root(location, root, listed, rules.classes, job.retry_seconds))
+    return _check_name_lengths(
+        yolo.from_root(location, root, listed, rules.classes, job.retry_seconds)
+    )
 
 
 def read_entries(
@@ -76,7 +78,7 @@ def read_entries(
 ) -> Entries:
     reader = _Reader(origin, exists, ids.has if ids else exists, rules, to)
     entries = respell(reader.read(file), exists)
-    return checked(ids.complete(entries, exists) if ids else entries)
+    return _check_name_lengths(ids.complete(entries, exists) if ids else entries)
 
 
 def _annotation_folder(
@@ -89,17 +91,16 @@ def _annotation_folder(
             "files. Give a file as LIST, or no LIST if ROOT has a folder for each class."
         )
     rules.refuse_columns(origin, "a folder of annotations")
-    check_boxes_fit(origin, rules, to)
+    _check_boxes_fit(origin, rules, to)
     if not xml:
         return yolo.from_labels(documents, location, root, rules.classes)
-    exists = root.finder(
-        exact=True
-    )  # Likely names are tried in turn: a guess would take the first.
-    named = ((p, f"{origin.rstrip('/')}/{text.show(p)}", documents.pop(p)) for p in xml)
+    # Likely names are tried in turn, and an inexact finder would accept the first.
+    exists = root.finder(exact=True)
+    named = ((p, text.child_path(origin, p), documents.pop(p)) for p in xml)
     return respell(parse_voc(named, origin, exists, rules.classes), exists)
 
 
-def checked(entries: Entries) -> Entries:
+def _check_name_lengths(entries: Entries) -> Entries:
     lengths = np.diff(entries.offsets)
     if lengths[longest := int(lengths.argmax())] - 1 > MAX_NAME_BYTES:
         raise ConvertError(
@@ -128,17 +129,17 @@ class _Reader:
             return self._json(content.whole())
         if _XML.match(start) or ("<" in start and suffix == ".xml"):
             rules.refuse_columns(origin, "Pascal VOC")
-            check_boxes_fit(origin, rules, self.to)
+            _check_boxes_fit(origin, rules, self.to)
             document = raw(os.path.basename(origin)), origin, content.whole(MAX_DOCUMENT_BYTES)
             return parse_voc([document], origin, self.exists, rules.classes)
         _refuse_long_list(file, origin)
         if not rules.columns and start.startswith(skipped.HEADER.decode()) and "\0" not in start:
             return skipped.parse_skipped(skipped.as_written(content.whole()), origin, rules)
         rest = content.lines()
-        # A last line without a newline is a block of its own, and telling a table may hang on it.
+        # A last line without a newline is a block of its own, and finding a table may need it.
         first = b"".join(block for _, block in itertools.islice(rest, 2)) or b"\n"
         blocks = itertools.chain([(1, first)], rest)
-        if not rules.columns and first.startswith(skipped.HEADER):
+        if not rules.columns and first.startswith(skipped.HEADER):  # Saved again, with CRLF.
             return skipped.parse_skipped(blocks, origin, rules)
         return self._text(first, blocks)
 
@@ -155,10 +156,10 @@ class _Reader:
                 rules.refuse_columns(origin, "COCO JSON", but="--tags")
                 return coco.Coco(document, origin).labels(rules)
             rules.refuse_columns(origin, "COCO JSON")
-            check_boxes_fit(origin, rules, self.to)
+            _check_boxes_fit(origin, rules, self.to)
             return coco.Coco(document, origin).boxes(rules.classes)
         if coco.is_create_ml(document) and not rules.columns:
-            check_boxes_fit(origin, rules, self.to)
+            _check_boxes_fit(origin, rules, self.to)
             return coco.parse_create_ml(document, origin, rules.classes)
         items = document if isinstance(document, list) else [document]
         is_row = origin.lower().endswith(".jsonl") or (
@@ -172,14 +173,15 @@ class _Reader:
         )
 
     def _text(self, first: bytes, blocks: Iterator[tuple[int, bytes]]) -> Entries:
-        origin, rules, exists = self.origin, self.rules, self.exists
-        if _has_ids(first, exists):
-            exists = self._is_file_or_id
-        layouts = Layouts(first, blocks, origin, named=bool(rules.columns))
+        """A CSV or a Caffe list. `first` is also the first of the blocks."""
+        origin, rules = self.origin, self.rules
+        has_ids = _has_ids(first, self.exists)
+        exists = self._is_file_or_id if has_ids else self.exists
+        finder = TableFinder(first, blocks, origin, named=bool(rules.columns))
         titles = [str(n) for names in rules.columns.values() for n in names if not is_number(n)]
-        table = layouts.by_titles(titles, exists) or layouts.by_images(exists)
-        if not table and (rules.columns or (exists is not self.exists and first.count(b"\n") > 1)):
-            shaped = layouts.by_shape(exists)
+        table = finder.by_titles(titles, exists) or finder.by_images(exists)
+        if not table and (rules.columns or (has_ids and first.count(b"\n") > 1)):
+            shaped = finder.by_shape(exists)
             table = shaped if rules.columns or (shaped and shaped.header) else None
         if not table:
             if rules.columns:
@@ -187,13 +189,12 @@ class _Reader:
             return parse_list(blocks, origin, exists, rules)
         for line, cells in table.ignored:
             warn_of_heading(origin, line, table.separator.encode().join(filter(None, cells)))
-        if not (b'"' in first or rules.columns or rules.multi_label) and table.has_only_integers():
-            found = roles.Roles(0, [1])
-            labelled = not table.header or roles.candidates(table, roles.Roles(0))[1]
-            if labelled and exists is self.exists:
-                entries = parse_list(_below_header(blocks, table), origin, exists, rules)
-                return replace(entries, reading=found.describe(table))
-        return self._table(table, guess_image=exists is not self.exists or b"://" in first[:4096])
+        needs_table = has_ids or b'"' in first or rules.columns or rules.multi_label
+        if not needs_table and table.has_only_integers() and _may_have_labels(table):
+            # It is a Caffe list in all but its header, and that parser is faster.
+            entries = parse_list(_below_header(blocks, table), origin, exists, rules)
+            return replace(entries, reading=roles.Roles(0, [1]).describe(table))
+        return self._table(table, guess_image=has_ids or b"://" in first[:4096])
 
     def _is_file_or_id(self, name: bytes) -> bool:
         return self.exists(name) or self.is_id(name)
@@ -213,11 +214,15 @@ class _Reader:
             advice = (
                 " For labels alone, add --label-column. For edges as labels, add --multi-label."
             )
-            check_boxes_fit(origin, rules, self.to, "" if found.boxes else advice)
+            _check_boxes_fit(origin, rules, self.to, "" if found.boxes else advice)
             return read_boxes(table, found, layout, rules)
         if found.labels is None and not rules.multi_label:
             check_for_lost_boxes(table, found, holds_boxes)
         return read_labels(table, roles.with_labels(table, found, rules), rules)
+
+
+def _may_have_labels(table: Table) -> bool:
+    return not table.header or bool(roles.label_candidates(table, roles.Roles(0))[1])
 
 
 def _is_parquet(file: BinaryIO) -> bool:
@@ -225,7 +230,7 @@ def _is_parquet(file: BinaryIO) -> bool:
         return False
     start = file.read(64)
     file.seek(0)
-    return start.startswith(records.PARQUET_MARK) and b"\x15" in start  # No text has this byte.
+    return start.startswith(records.PARQUET_MAGIC) and b"\x15" in start  # No text has this byte.
 
 
 def _has_ids(block: bytes, exists: Exists) -> bool:
@@ -235,7 +240,7 @@ def _has_ids(block: bytes, exists: Exists) -> bool:
     return not HAS_IMAGE.search(start) and not any(map(exists, names))
 
 
-def check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
+def _check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
     if not FORMATS[to].boxes:
         raise ConvertError(
             f"{origin} is read as object annotations, and {FORMATS[to].title} records have no "

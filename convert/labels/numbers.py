@@ -18,21 +18,21 @@ class DecimalMarks:
     def __init__(self, decimal_comma: bool) -> None:
         self._usual = {b"," if decimal_comma else b"."}
         self._decimal: set[bytes] = set()
-        self._doubts: dict[bytes, tuple[int, bytes]] = {}
+        self._ambiguous: dict[bytes, tuple[int, bytes]] = {}
 
     def note(self, cells: list[bytes], line: int) -> None:
         for cell in cells:
             if match := _MARKED.fullmatch(cell):
                 mark = b"," if b"," in cell else b"."
                 if match["either"]:
-                    self._doubts.setdefault(mark, (line, cell))
+                    self._ambiguous.setdefault(mark, (line, cell))
                 else:
                     self._decimal.add(mark)
 
     def check(self, origin: str, unit: str) -> None:
-        for mark, (line, cell) in self._doubts.items():
+        for mark, (line, cell) in self._ambiguous.items():
             if mark not in (self._decimal or self._usual):
                 raise LineError(
                     f"{cell.decode()} may be a fraction or have a thousands separator. Save the "
-                    "table without those, with decimal points, and with commas between its cells"
+                    "table with decimal points, no thousands separators, and commas between cells"
                 ).at(origin, line, unit)

@@ -16,8 +16,8 @@ from convert.labels.classes import class_name
 from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table
 from convert.labels.textfile import as_text, raw
 
-Record = dict[str, Any]
-PARQUET_MARK = b"PAR1"
+_Record = dict[str, Any]
+PARQUET_MAGIC = b"PAR1"
 _CHUNK_ROWS = 16_384
 
 
@@ -26,13 +26,13 @@ class _Typed(Table):
     keys: list[str]
 
     def texts(self, values: list[Any]) -> Cells:
-        return list(map(_spelled, values))
+        return list(map(_as_cell, values))
 
     def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
         builder.extend(values)
 
 
-def _spelled(value: Any) -> bytes:
+def _as_cell(value: Any) -> bytes:
     if type(value) is int:
         return b"%d" % value
     if isinstance(value, str):
@@ -44,7 +44,7 @@ def _spelled(value: Any) -> bytes:
         return value
     if value is None or value != value:  # pandas writes NaN for what is missing.
         return b""
-    return _spelled(
+    return _as_cell(
         json.dumps(value, ensure_ascii=False, default=str)
         if isinstance(value, list | dict | bool)
         else str(value)
@@ -53,12 +53,12 @@ def _spelled(value: Any) -> bytes:
 
 @dataclass(frozen=True)
 class _Json(_Typed):
-    records: Iterable[tuple[int, Record]]
-    counts: str
+    records: Iterable[tuple[int, _Record]]
+    row_unit: str
 
     @property
     def unit(self) -> str:
-        return self.counts
+        return self.row_unit
 
     def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
         records, wanted = iter(self.records), columns or range(self.width)
@@ -69,17 +69,17 @@ class _Json(_Typed):
             )
 
 
-def json_table(records: Iterable[tuple[int, Record]], origin: str, unit: str) -> Table:
+def json_table(records: Iterable[tuple[int, _Record]], origin: str, unit: str) -> Table:
     """A key may first appear in any record, so `records` is read twice."""
-    found: Record = {}
+    found: _Record = {}
     for _, record in records:
         found |= record
     keys = list(found)
     sample = [
-        (line, [_spelled(record.get(key)) for key in keys])
+        (line, [_as_cell(record.get(key)) for key in keys])
         for line, record in islice(records, SAMPLE_ROWS)
     ]
-    return _Json(origin, list(map(_spelled, keys)), sample, None, keys, records, unit)
+    return _Json(origin, list(map(_as_cell, keys)), sample, None, keys, records, unit)
 
 
 class JsonLines:
@@ -88,12 +88,12 @@ class JsonLines:
     def __init__(self, content: bytes, origin: str) -> None:
         self._content, self._origin = content, origin
 
-    def __iter__(self) -> Iterator[tuple[int, Record]]:
+    def __iter__(self) -> Iterator[tuple[int, _Record]]:
         for number, line in enumerate(io.BytesIO(self._content), 1):
             if not line.isspace():
                 yield number, self._parse(line, number)
 
-    def _parse(self, line: bytes, number: int) -> Record:
+    def _parse(self, line: bytes, number: int) -> _Record:
         try:
             try:
                 record = json.loads(line)
@@ -146,8 +146,8 @@ def parquet_table(file: BinaryIO, origin: str) -> Table:
                 f"{origin} holds the images themselves, in the column {text.show(key)}. Give it as "
                 "ROOT, with no LIST."
             )
-    sample = [(at, [_spelled(row[key]) for key in keys]) for at, row in enumerate(records, 1)]
-    return _Parquet(origin, list(map(_spelled, keys)), sample, None, keys, opened)
+    sample = [(at, [_as_cell(row[key]) for key in keys]) for at, row in enumerate(records, 1)]
+    return _Parquet(origin, list(map(_as_cell, keys)), sample, None, keys, opened)
 
 
 @contextlib.contextmanager

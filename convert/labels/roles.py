@@ -26,13 +26,14 @@ _FILE = re.compile(rb".*\.(?:txt|json|xml|np[yz]|mat|nii(?:\.gz)?|dcm|exr|wav|mp
 
 @dataclass(frozen=True)
 class Roles:
-    """Columns by their place, from 0."""
+    """Which columns hold what, by index from 0."""
 
     image: int
     labels: list[int] | None = None
     """None for all the others in a row, however many it has."""
     boxes: list[int] = field(default_factory=list)
     frame: list[int] = field(default_factory=list)
+    """The image's width and height, beside boxes."""
     keep: list[int] = field(default_factory=list)
     group: list[int] = field(default_factory=list)
     split: list[int] = field(default_factory=list)
@@ -88,7 +89,7 @@ def named_roles(table: Table, rules: Rules) -> Roles:
 
 
 def image_column(table: Table, rules: Rules, exists: Exists, is_id: Exists) -> int | None:
-    """The files are asked only where no extension tells, or several do."""
+    """Files are looked up only if no column ends in an image's extension, or several do."""
     options = ("--label-column", "--box-columns", "--split-column")
     taken = {table.find(name, flag) for flag in options for name in rules.columns.get(flag, ())}
     cells = {at: table.cells(at)[:_ROWS_TRIED] for at in range(table.width) if at not in taken}
@@ -127,6 +128,7 @@ def _best_column(table: Table, columns: list[int], test: Exists) -> int | None:
 
 
 def with_labels(table: Table, roles: Roles, rules: Rules) -> Roles:
+    """Choose the label's columns, unless an option names them."""
     if roles.labels is not None:
         return roles
     if not table.header:
@@ -149,8 +151,8 @@ def with_labels(table: Table, roles: Roles, rules: Rules) -> Roles:
     return roles
 
 
-def candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
-    """The columns that are titled as labels are, and all that are not titled as something else."""
+def label_candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
+    """The columns whose titles suggest a label, and all whose titles suggest nothing else."""
     free, titles = roles.unused(table), table.titles
     also = [at for at in roles.keep if _PLAIN_LABEL_TITLE.fullmatch(titles[at])]
     titled = [at for at in sorted({*free, *also}) if _LABEL_TITLE.fullmatch(titles[at])]
@@ -158,7 +160,7 @@ def candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
 
 
 def _one_label(table: Table, roles: Roles) -> list[int]:
-    (titled, useful), titles = candidates(table, roles), table.titles
+    (titled, useful), titles = label_candidates(table, roles), table.titles
     columns, free = titled or useful, roles.unused(table)
     if len(columns) == 1 and not _PLAIN_LABEL_TITLE.fullmatch(titles[columns[0]]):
         one_hot = _one_hot(table, free)
@@ -188,7 +190,7 @@ def _one_label(table: Table, roles: Roles) -> list[int]:
 
 
 def _several_labels(table: Table, roles: Roles) -> list[int]:
-    (titled, useful), titles = candidates(table, roles), table.titles
+    (titled, useful), titles = label_candidates(table, roles), table.titles
     free = [at for at in roles.unused(table) if not _COUNTER_TITLE.fullmatch(titles[at])]
     kept = [at for at in useful if at in titled or table.is_numeric(at)] or useful
     if kept and set(kept) < set(one_hot := _one_hot(table, free)):
@@ -206,7 +208,7 @@ def _several_labels(table: Table, roles: Roles) -> list[int]:
 
 
 def _refuse_several(table: Table, columns: list[int], likely: int) -> None:
-    """In a table without a header, where not all of them are numbers."""
+    """For a table without a header, in which some of these columns hold words."""
     first = table.sample[0][1]
     if sum(any(first[at : at + 1]) for at in columns) > 1:
         raise ConvertError(
@@ -224,7 +226,7 @@ def _one_hot(table: Table, columns: Iterable[int]) -> list[int]:
 
 
 def _refuse_other_content(table: Table, column: int) -> None:
-    cells, name = table.cells(column), typed(table, [column])
+    cells, name = table.cells(column), option_value(table, [column])
     if cells and all(map(_STRUCTURE.fullmatch, cells)):
         what, advice = "lists or objects", "If they are lists of tags, add --tags ','. "
         if all(re.fullmatch(rb"\[[-+0-9.eE, ]*\]", cell) for cell in cells):
@@ -238,7 +240,7 @@ def _refuse_other_content(table: Table, column: int) -> None:
     raise ConvertError(
         f"{table.top}: the column {table.shown([column])} holds {what}, such as "
         f"{text.show(cells[0][:60])}, and no classes. {advice}{keep_advice(name)} To take "
-        f"them as classes all the same, add --label-column {name}."
+        f"them as classes anyway, add --label-column {name}."
     )
 
 
@@ -250,7 +252,7 @@ def keep_advice(name: str) -> str:
     return f"To store it as it is, add --keep {name}, with --to {catalog.FOR_COLUMNS}."
 
 
-def typed(table: Table, columns: Iterable[int]) -> str:
-    """As the value of an option, for a shell."""
+def option_value(table: Table, columns: Iterable[int]) -> str:
+    """The columns as the user would type them after an option, quoted for a shell."""
     names = ((table.name(at), str(at + 1)) for at in columns)
     return shlex.quote(",".join(n if n.isprintable() and "," not in n else at for n, at in names))

@@ -1,4 +1,4 @@
-"""From a table's rows to entries with labels, and with the further columns that a job wants."""
+"""From a table's rows to entries with labels, and with the extra columns that a job wants."""
 
 import dataclasses
 from collections import Counter
@@ -11,11 +11,11 @@ from convert import text
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
 from convert.errors import ConvertError, log
-from convert.labels import doubts
+from convert.labels.class_warnings import warn_of_unlikely_classes
 from convert.labels.classes import Classes
 from convert.labels.lines import NUMBER, LineError, fields
 from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, with_point
-from convert.labels.roles import Roles, is_titled_as_label, typed
+from convert.labels.roles import Roles, is_titled_as_label, option_value
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.tables import Cells, Chunk, Table
 
@@ -69,23 +69,19 @@ class Rows:
 
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
-    only = roles.labels[0] if roles.labels and len(roles.labels) == 1 else None
-    own = None if only is None or rules.tags else table.class_names(only)
-    if own and set(table.cells(only or 0)) == {b"-1"}:  # How Hugging Face marks a test set.
-        own, roles = None, dataclasses.replace(roles, labels=[])
-    if own and len(set(own)) < len(own):
-        repeated = text.show(Counter(own).most_common(1)[0][0])
-        raise ConvertError(f"{table.origin}: several of its classes are named '{repeated}'.")
-    if own and not rules.classes:
-        rules = dataclasses.replace(rules, classes=Classes(own, table.origin))
-    spelled = {b"%d" % number: name.encode() for number, name in enumerate(own or ())}
+    stored = _stored_classes(table, roles, rules)
+    if stored and roles.labels and set(table.cells(roles.labels[0])) == {b"-1"}:
+        stored, roles = [], dataclasses.replace(roles, labels=[])  # A Hugging Face test set.
+    if stored and not rules.classes:
+        rules = dataclasses.replace(rules, classes=Classes(stored, table.origin))
+    name_of = {b"%d" % number: name.encode() for number, name in enumerate(stored)}
     builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles)
     marks = DecimalMarks(table.decimal_comma)
     for lines, columns in rows:
         names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
-        if own:
-            wanted = [[spelled.get(cell, cell) for cell in wanted[0]]]
+        if stored:
+            wanted = [[name_of.get(cell, cell) for cell in wanted[0]]]
         if roles.labels and len(wanted) > 1 and not rules.tags:
             _refuse_gaps(table, dict(zip(roles.labels, wanted, strict=True)), lines)
         wanted = [cells for cells in wanted if any(cells)]
@@ -102,12 +98,23 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
     marks.check(table.origin, table.unit)
-    entries = builder.entries(may_name=True)
+    entries = builder.entries(allow_names=True)
     if entries.classes and not rules.classes and not rules.tags:
         column = (roles.labels or roles.unused(table))[0]
         trusted = "--label-column" in rules.columns or is_titled_as_label(table, column)
-        doubts.warn_of_classes(entries, typed(table, [column]), trusted)
+        warn_of_unlikely_classes(entries, option_value(table, [column]), trusted)
     return rows.complete(entries)
+
+
+def _stored_classes(table: Table, roles: Roles, rules: Rules) -> list[str]:
+    """The names that the file itself has for the numbers in its one column of labels."""
+    if rules.tags or not roles.labels or len(roles.labels) > 1:
+        return []
+    names = table.class_names(roles.labels[0]) or []
+    if len(set(names)) < len(names):
+        repeated = text.show(Counter(names).most_common(1)[0][0])
+        raise ConvertError(f"{table.origin}: several of its classes are named '{repeated}'.")
+    return names
 
 
 def _refuse_gaps(table: Table, labels: dict[int, Cells], lines: Sequence[int]) -> None:

@@ -21,7 +21,14 @@ from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import INTEGER, NUMBER, LineError, fields
 from convert.labels.textfile import raw
 
-_COLUMNS = ("image_column", "label_column", "box_columns", "keep", "group_column", "split_column")
+_COLUMN_OPTIONS = (
+    "image_column",
+    "label_column",
+    "box_columns",
+    "keep",
+    "group_column",
+    "split_column",
+)
 _THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}\.000")
 _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
 _QUOTED_OR_BARE = re.compile(rb""" *(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
@@ -36,19 +43,21 @@ class Rules:
     classes: Classes | None = None
     multi_label: bool = False
     tags: bytes | None = None
-    """What separates them."""
+    """The separator that --tags gives."""
     columns: Mapping[str, tuple[ColumnName, ...]] = dataclasses.field(default_factory=dict)
-    """Those that are named, by their option, such as --keep."""
+    """The columns that each option, such as --keep, names."""
     box_format: str = "xyxy"
 
     @classmethod
     def of(cls, job: Job, classes: Classes | None) -> Self:
-        columns = {flag(name): names for name in _COLUMNS if (names := column_names(job, name))}
+        columns = {
+            flag(name): names for name in _COLUMN_OPTIONS if (names := column_names(job, name))
+        }
         several = job.multi_label or bool(job.tags) or len(column_names(job, "label_column")) > 1
         return cls(classes, several, raw(job.tags) if job.tags else None, columns, job.box_format)
 
     def refuse_columns(self, origin: str, kind: str, but: str = "") -> None:
-        """For a source that is no table."""
+        """For a source that is not a table."""
         for option in (*self.columns, *(["--tags"] if self.tags else [])):
             if option != but:
                 raise UsageError(
@@ -143,16 +152,17 @@ class EntriesBuilder:
     def __init__(self, origin: str, rules: Rules, unit: str = "line") -> None:
         self._origin, self._rules, self._unit = origin, rules, unit
         self._names, self._lines = bytearray(), array("I")
-        self._spellings: dict[bytes, int] = defaultdict(count().__next__)
-        self._spelled, self._values = array("i"), array("d")
+        self._label_ids: dict[bytes, int] = defaultdict(count().__next__)
+        """A number for each distinct text of a label. `_ids` has one for each use."""
+        self._ids, self._values = array("i"), array("d")
         self._owners = array("I")
-        """Under --tags, the entry that has each of `_spelled`."""
+        """Under --tags, the entry that has each of `_ids`."""
         self._width = 0
 
     def add(self, name: bytes, labels: list[bytes], line: int) -> None:
         if separator := self._rules.tags:
             tags = [tag for label in labels for tag in _tags(label, separator)]
-            self._spelled.extend(map(self._spellings.__getitem__, tags))
+            self._ids.extend(map(self._label_ids.__getitem__, tags))
             self._owners.extend([len(self._lines)] * len(tags))
         else:
             try:
@@ -160,7 +170,7 @@ class EntriesBuilder:
                 if self._rules.multi_label:
                     self._values.extend(map(self._rules.value, labels))
                 elif labels:
-                    self._spelled.append(self._spellings[labels[0]])
+                    self._ids.append(self._label_ids[labels[0]])
             except LineError as error:
                 raise error.at(self._origin, line, self._unit) from None
         self._append([name], [line])
@@ -168,7 +178,7 @@ class EntriesBuilder:
     def extend(self, names: list[bytes], labels: list[bytes] | None, lines: Sequence[int]) -> None:
         """Many entries at once, with a single label each or with none."""
         self.add(names[0], labels[:1] if labels else [], lines[0])
-        self._spelled.fromlist(list(map(self._spellings.__getitem__, (labels or [])[1:])))
+        self._ids.fromlist(list(map(self._label_ids.__getitem__, (labels or [])[1:])))
         self._append(names[1:], lines[1:])
 
     def _append(self, names: list[bytes], lines: Sequence[int]) -> None:
@@ -190,8 +200,8 @@ class EntriesBuilder:
                 + (advice if self._rules.multi_label else "")
             )
 
-    def entries(self, may_name: bool = False) -> Entries:
-        """With `may_name`, labels that are words need no --classes."""
+    def entries(self, allow_names: bool = False) -> Entries:
+        """With `allow_names`, labels that are words need no --classes."""
         if not self._lines:
             raise no_images(self._origin)
         lines = np.frombuffer(self._lines, np.uint32)
@@ -201,7 +211,7 @@ class EntriesBuilder:
         elif self._values:
             values = np.frombuffer(self._values).reshape(len(lines), self._width)
         elif self._width:
-            labels, classes = self._single_labels(may_name)
+            labels, classes = self._single_labels(allow_names)
         labelled = values is not None or self._width > 0
         return dataclasses.replace(
             Entries.pack(self._origin, self._names, labels, lines, labelled),
@@ -213,36 +223,38 @@ class EntriesBuilder:
 
     def _multi_hot(self) -> tuple[NDArray[np.float64], Classes]:
         if not (classes := self._rules.classes):
-            if not self._spellings:
-                raise ConvertError(f"{self._origin} has no tags. Name theirs with --label-column.")
-            classes = sorted_classes(map(class_name, self._spellings), self._origin)
+            if not self._label_ids:
+                raise ConvertError(
+                    f"{self._origin} has no tags. Name their column with --label-column."
+                )
+            classes = sorted_classes(map(class_name, self._label_ids), self._origin)
             if classes.numerals == len(classes.names):
                 classes = Classes(sorted(classes.names, key=float), self._origin)
         values = np.zeros((len(self._lines), len(classes.names)))
-        values[np.asarray(self._owners), self._numbered(list(self._spellings), classes)] = 1
+        values[np.asarray(self._owners), self._numbered(list(self._label_ids), classes)] = 1
         return values, classes
 
-    def _single_labels(self, may_name: bool) -> tuple[NDArray[np.int32], Classes | None]:
-        labels, classes = list(self._spellings), self._rules.classes
-        if not classes and all(b"." in label for label in labels):  # It separates no thousands.
+    def _single_labels(self, allow_names: bool) -> tuple[NDArray[np.int32], Classes | None]:
+        labels, classes = list(self._label_ids), self._rules.classes
+        if not classes and all(b"." in label for label in labels):  # So the point is decimal.
             labels = [label[:-4] if _THOUSANDS.fullmatch(label) else label for label in labels]
-        if may_name and not (classes and classes.numerals):
+        if allow_names and not (classes and classes.numerals):
             labels = [whole[1] if (whole := _WHOLE.fullmatch(cell)) else cell for cell in labels]
-        if may_name and not classes:
+        if allow_names and not classes:
             numeric = np.array([bool(_NUMBERS.fullmatch(label)) for label in labels])
-            # A few words among numbers are slips, and must not renumber all the classes.
-            if numeric[np.asarray(self._spelled)].mean() < 0.5:
+            # A few words among numbers are typos, and must not renumber all the classes.
+            if numeric[np.asarray(self._ids)].mean() < 0.5:
                 classes = sorted_classes(map(class_name, labels), self._origin)
         return self._numbered(labels, classes), classes
 
     def _numbered(self, labels: list[bytes], classes: Classes | None) -> NDArray[np.int32]:
-        """The number for each of `_spelled`."""
-        numbers, rules, spelled = [], Rules(classes), np.asarray(self._spelled)
+        """The number for each of `_ids`."""
+        numbers, rules, ids = [], Rules(classes), np.asarray(self._ids)
         for index, label in enumerate(labels):
             try:
                 numbers.append(rules.single(label))
             except LineError as error:
-                at = int(np.argmax(spelled == index))
+                at = int(np.argmax(ids == index))
                 line = self._lines[self._owners[at] if self._owners else at]
                 raise error.at(self._origin, line, self._unit) from None
-        return np.array(numbers, np.int32).take(spelled)
+        return np.array(numbers, np.int32).take(ids)

@@ -33,7 +33,10 @@ def _quoted(cell: str) -> str:
 
 
 def as_written(content: bytes) -> list[tuple[int, bytes]]:
-    """A file that still ends its lines in LF. A CR in it belongs to a name, and passes as NUL."""
+    """Blocks of a file that still ends its lines in LF, so that any CR in it is part of a name.
+
+    A NUL stands in for each CR, which the csv module would take for the end of a line.
+    """
     return [(1, content.replace(b"\r", b"\0"))]
 
 

@@ -1,6 +1,5 @@
 """Names as another system spelled them: backslashes, quotes, a code page, composed accents."""
 
-import dataclasses
 import re
 import unicodedata
 from collections.abc import Callable
@@ -8,17 +7,17 @@ from itertools import islice
 
 import numpy as np
 
-from convert.entries import Entries, name_offsets
+from convert.entries import Entries
+from convert.labels.textfile import raw
 from convert.storage.root import Exists
 
-Respelling = Callable[[bytes], bytes]
-_WITNESSES = 8
+_Respelling = Callable[[bytes], bytes]
+_NAMES_SAMPLED = 8
 
 
 def _normalized(names: bytes, composed: bool) -> bytes:
     decoded = names.decode("utf-8", "surrogateescape")
-    decoded = unicodedata.normalize("NFC" if composed else "NFD", decoded)
-    return decoded.encode("utf-8", "surrogateescape")
+    return raw(unicodedata.normalize("NFC" if composed else "NFD", decoded))
 
 
 def _unquoted(names: bytes) -> bytes:
@@ -31,7 +30,7 @@ def _slashed(names: bytes) -> bytes:
 
 # Each has the characters that it changes. A name may need several: those above it are applied
 # first, and `_is_found` tries those below it.
-_RESPELLINGS: list[tuple[bytes, Respelling]] = [
+_RESPELLINGS: list[tuple[bytes, _Respelling]] = [
     (rb'"', _unquoted),
     (rb"\\", _slashed),
     (rb"[\x80-\xff]", lambda names: names.decode("cp1252", "replace").encode()),
@@ -46,18 +45,18 @@ def respell(entries: Entries, exists: Exists) -> Entries:
     if names.isascii() and b'"' not in names and b"\\" not in names:
         return entries
     for step, (characters, respelling) in enumerate(_RESPELLINGS):
-        changed = [name for name in _having(characters, entries) if respelling(name) != name]
+        changed = [
+            name for name in _sample_containing(characters, entries) if respelling(name) != name
+        ]
         if any(_is_found(name, step + 1, exists) for name in changed):
             continue
         if any(_is_found(respelling(name), step + 1, exists) for name in changed):
-            names = respelling(bytes(entries.names))
-            offsets = name_offsets(names, len(entries))
-            entries = dataclasses.replace(entries, names=names, offsets=offsets)
+            entries = entries.with_names(respelling(bytes(entries.names)))
     return entries
 
 
-def _having(characters: bytes, entries: Entries) -> list[bytes]:
-    matches = islice(re.finditer(characters + rb"[^\0]*", entries.names), _WITNESSES)
+def _sample_containing(characters: bytes, entries: Entries) -> list[bytes]:
+    matches = islice(re.finditer(characters + rb"[^\0]*", entries.names), _NAMES_SAMPLED)
     indices = np.searchsorted(entries.offsets, [match.start() for match in matches], "right") - 1
     return [entries.name(index) for index in indices.tolist()]
 

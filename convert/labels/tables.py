@@ -17,7 +17,7 @@ from convert.labels.textfile import as_text, raw
 
 Cells = list[bytes]
 SAMPLE_ROWS = 1000
-_MOST_SHOWN = 12
+_MAX_SHOWN = 12
 
 
 class Chunk(NamedTuple):
@@ -52,7 +52,7 @@ class Table(ABC):
         """Add one column of a chunk, with its types."""
 
     def class_names(self, column: int) -> list[str] | None:
-        """Where the file itself names the numbers in a column."""
+        """The class of each number in a column, if the file stores that."""
         return None
 
     @property
@@ -79,20 +79,20 @@ class Table(ABC):
         return [title(cell) for cell in self.header] or [""] * self.width
 
     def cells(self, column: int) -> Cells:
-        """Those of the sample that are not empty."""
+        """The column's cells in the sample, without the empty ones."""
         return [row[column] for _, row in self.sample if len(row) > column and row[column]]
 
     def is_numeric(self, column: int) -> bool:
         return any(NUMBER.fullmatch(with_point(cell)) for cell in self.cells(column))
 
     def name(self, column: int) -> str:
-        """As an option would give it."""
+        """The column's title, or its number if the title is missing or repeated."""
         cell = self.header[column] if self.header else b""
         return as_text(cell) if cell and self.header.count(cell) == 1 else str(column + 1)
 
     def shown(self, columns: Sequence[int]) -> str:
-        names = ", ".join(text.show(self.name(column)[:40]) for column in columns[:_MOST_SHOWN])
-        more = len(columns) - _MOST_SHOWN
+        names = ", ".join(text.show(self.name(column)[:40]) for column in columns[:_MAX_SHOWN])
+        more = len(columns) - _MAX_SHOWN
         return f"{names} and {more:,} more" if more > 0 else names
 
     def find(self, name: ColumnName, option: str) -> int:
@@ -117,6 +117,7 @@ class Table(ABC):
 
 
 def title(cell: bytes) -> str:
+    """A header's cell in lower case, and with only its letters and digits."""
     return re.sub(r"[\W_]", "", cell.decode(errors="replace").lower())
 
 
@@ -125,7 +126,7 @@ def is_number(name: ColumnName) -> bool:
 
 
 def columns_titled(header: Cells, name: str) -> list[int]:
-    """Those spelled exactly so, or else those that differ only in case or encoding."""
+    """The columns with exactly this title, or else those that differ only in case or encoding."""
     exact = [at for at, cell in enumerate(header) if cell == raw(name)]
     loose = name.strip().casefold()
     return exact or [at for at, cell in enumerate(header) if as_text(cell).casefold() == loose]

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from convert import text
 from convert.errors import ConvertError
 
-_MAX_DOCUMENT_BYTES = 2_000_000_000
+_MAX_WHOLE_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536
 _BLOCK_BYTES = 4 << 20
 _ADVICE = {
@@ -49,7 +49,7 @@ class TextFile:
                 f"{self._origin}:{line}: this is not valid {error.encoding} text ({error.reason})."
             ) from None
 
-    def whole(self, limit: int = _MAX_DOCUMENT_BYTES) -> bytes:
+    def whole(self, limit: int = _MAX_WHOLE_BYTES) -> bytes:
         """For JSON or XML, whose lines may have any length."""
         blocks, size = [], 0
         for block in self._blocks:
@@ -71,12 +71,12 @@ class TextFile:
                 block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             whole, newline, rest = (rest + block).rpartition(b"\n")
             whole += newline
-            _check(whole + rest, self._origin, line)
+            _check_lines(whole + rest, self._origin, line)
             if whole:
-                yield line, _without_marks(whole)
+                yield line, _without_boms(whole)
                 line += whole.count(b"\n")
         if rest := rest.removesuffix(b"\x1a"):  # The mark with which Windows' `copy` ends a file.
-            yield line, _without_marks(rest + b"\n")
+            yield line, _without_boms(rest + b"\n")
 
 
 def as_text(data: bytes) -> str:
@@ -109,14 +109,14 @@ def is_encodable(decoded: str) -> bool:
     return True
 
 
-def _without_marks(block: bytes) -> bytes:
+def _without_boms(block: bytes) -> bytes:
     """Lists that were joined with `cat` have a byte order mark on inner lines too."""
     if block.isascii():
         return block
     return block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
 
 
-def _check(block: bytes, origin: str, line: int) -> None:
+def _check_lines(block: bytes, origin: str, line: int) -> None:
     if (at := block.find(b"\0")) >= 0:
         line += block.count(b"\n", 0, at)
         advice = next((said for starts, said in _ADVICE.items() if block.startswith(starts)), "")

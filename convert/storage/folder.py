@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import Entries, Row, scattered
+from convert.entries import Entries, Row, random_runs
 from convert.errors import BadImageError, ConvertError
 from convert.stats import Metrics
 from convert.storage.readahead import Read, ReadAhead
@@ -176,7 +176,9 @@ class Folder(FileRoot):
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         everything = np.arange(len(entries), dtype=np.uint32)
-        order = scattered(everything[self._disk_order(entries, everything, threading.Event())], 128)
+        order = random_runs(
+            everything[self._disk_order(entries, everything, threading.Event())], 128
+        )
         metrics.lap("listing")
         with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
             for number, file in enumerate(files, 1):

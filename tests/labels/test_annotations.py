@@ -198,7 +198,7 @@ def test_one_bad_box_costs_that_box(message, caplog):
     found = boxes(read(ONE_BAD[message], to="sframe"))
     assert list(found) == list(TRUTH)
     assert sum(box in TRUTH[name] for name in found for box in found[name]) == 2
-    assert re.match(message + ".* left out for such faults: 1", caplog.messages[0])
+    assert re.match(message + ".* Unreadable boxes skipped: 1", caplog.messages[0])
 
 
 def test_edges_may_be_labels_to_regress():

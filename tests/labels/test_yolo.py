@@ -78,7 +78,7 @@ def test_all_that_is_odd_is_said_and_costs_only_itself(tmp_path, caplog):
     (root / "train/labels/b.txt").unlink()
     (root / "val/labels/gone.txt").write_text(LABELS["val/c"])
     assert boxes(read(root)) == [[("no", 0, 0, 0.5, 1)], *BOXES[1:]]
-    for said in ("a.txt:1: it needs", "faults: 3", "outline", "labels/gone.txt", "images/b.jpg"):
+    for said in ("a.txt:1: it needs", "skipped: 3", "outline", "labels/gone.txt", "images/b.jpg"):
         assert said in caplog.text
 
 

@@ -15,13 +15,13 @@ from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import no_images
 
-_FARTHEST = 1e9
+_MAX_COORDINATE = 1e9
 Edges = tuple[float, float, float, float]
 """Left, top, width and height."""
 
 
 class BoxError(LineError):
-    """A fault that costs one box."""
+    """A box that cannot be read. It is skipped, and its image is kept."""
 
 
 def number(value: object, what: str) -> float:
@@ -30,11 +30,12 @@ def number(value: object, what: str) -> float:
         raise BoxError(f"{what} is missing")
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         try:
-            if abs(parsed := float(value)) <= _FARTHEST:
+            if abs(parsed := float(value)) <= _MAX_COORDINATE:
                 return parsed
         except (ValueError, OverflowError):
             pass
-    raise BoxError(f"{what} is '{text.show(ascii(value).strip(chr(39))[:40])}', not a number")
+    shown = text.show(ascii(value).strip("'")[:40])
+    raise BoxError(f"{what} is '{shown}', not a number")
 
 
 def label_name(label: object) -> str:
@@ -49,21 +50,21 @@ def check_image_name(name: bytes) -> None:
         raise LineError("the image has no name")
 
 
-def between(x1: float, y1: float, x2: float, y2: float) -> Edges:
+def from_corners(x1: float, y1: float, x2: float, y2: float) -> Edges:
     """A box may have been drawn from any of its corners."""
     return min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)
 
 
-def around(x: float, y: float, width: float, height: float) -> Edges:
+def from_centre(x: float, y: float, width: float, height: float) -> Edges:
     return x - width / 2, y - height / 2, width, height
 
 
-def upright(edges: Edges, degrees: float) -> Edges:
-    """The box around one that is turned about its centre."""
+def _upright(edges: Edges, degrees: float) -> Edges:
+    """The upright box around one that is rotated about its centre."""
     left, top, width, height = edges
     cos, sin = (abs(round(part(math.radians(degrees)), 12)) for part in (math.cos, math.sin))
     sides = width * cos + height * sin, width * sin + height * cos
-    return around(left + width / 2, top + height / 2, *sides)
+    return from_centre(left + width / 2, top + height / 2, *sides)
 
 
 class BoxesBuilder:
@@ -72,11 +73,11 @@ class BoxesBuilder:
     def __init__(self, origin: str, classes: Classes | None, fractions: bool = False) -> None:
         """With `fractions`, coordinates run from 0 to 1 across the image."""
         self._origin, self._classes, self._fractions = origin, classes, fractions
-        self._bad, self._first_bad, self._turned = 0, "", 0
+        self._bad, self._first_bad, self._rotated = 0, "", 0
         self._images: dict[bytes, int] = {}
         self._places, self._frames = array("I"), array("i")
-        self._spellings: dict[str, int] = {}
-        self._owners, self._spelled, self._edges = array("i"), array("i"), array("d")
+        self._class_ids: dict[str, int] = {}
+        self._owners, self._box_classes, self._edges = array("i"), array("i"), array("d")
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._images
@@ -92,7 +93,7 @@ class BoxesBuilder:
 
     @contextlib.contextmanager
     def one_box(self, where: str) -> Iterator[None]:
-        """Around the reading of a box, so that its fault costs no other."""
+        """Count a BoxError instead of raising it, so that only this box is lost."""
         try:
             yield
         except BoxError as error:
@@ -104,25 +105,25 @@ class BoxesBuilder:
         if self._fractions and max(map(abs, edges)) > 2:
             raise BoxError("its coordinates are not between 0 and 1")
         if degrees % 180:
-            edges, self._turned = upright(edges, degrees), self._turned + 1
+            edges, self._rotated = _upright(edges, degrees), self._rotated + 1
         if self._classes:
             self._classes.named(name)
         self._owners.append(image)
-        self._spelled.append(self._spellings.setdefault(name, len(self._spellings)))
+        self._box_classes.append(self._class_ids.setdefault(name, len(self._class_ids)))
         self._edges.extend(edges)
 
     def entries(self, unit: str, reading: str) -> Entries:
         if not self._images:
             raise no_images(self._origin)
         self._report()
-        classes = self._classes or sorted_classes(self._spellings, self._origin)
-        numbers = np.array([classes.named(name) for name in self._spellings], np.int32)
+        classes = self._classes or sorted_classes(self._class_ids, self._origin)
+        numbers = np.array([classes.named(name) for name in self._class_ids], np.int32)
         owners = np.array(self._owners, np.int32)
         order = np.argsort(owners, kind="stable")
         boxes = Boxes(
             np.searchsorted(owners[order], np.arange(len(self._images) + 1)).astype(np.int64),
             np.array(self._edges).reshape(-1, 4)[order],
-            numbers[np.array(self._spelled, np.int32)[order]],
+            numbers[np.array(self._box_classes, np.int32)[order]],
             np.array(self._frames, np.int32).reshape(-1, 2),
         )
         self._refuse_fractions(boxes)
@@ -137,10 +138,10 @@ class BoxesBuilder:
         if self._bad and not self._owners:
             raise ConvertError(f"{self._first_bad} No box can be read.")
         if self._bad:
-            log.warning(f"{self._first_bad} Boxes left out for such faults: {self._bad:,}.")
-        if self._turned:
+            log.warning(f"{self._first_bad} Unreadable boxes skipped: {self._bad:,}.")
+        if self._rotated:
             log.warning(
-                f"{self._origin}: each rotated box ({self._turned:,} in all) is stored as the "
+                f"{self._origin}: each rotated box ({self._rotated:,} in all) is stored as the "
                 "upright box around it."
             )
         if not self._owners:

@@ -11,8 +11,8 @@ from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import (
     BoxError,
     BoxesBuilder,
-    around,
     check_image_name,
+    from_centre,
     label_name,
     number,
 )
@@ -21,7 +21,7 @@ from convert.labels.lines import LineError
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import as_text, is_encodable, raw
 
-Item = dict[str, Any]
+_Item = dict[str, Any]
 _CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
 
 
@@ -37,8 +37,8 @@ def is_create_ml(document: object) -> bool:
     return boxed or not items or len(items) < len(document)
 
 
-def has_only_classes(document: Item) -> bool:
-    """As iNaturalist and iWildCam have it."""
+def has_only_classes(document: _Item) -> bool:
+    """Whether no annotation has a box, as in iNaturalist and iWildCam."""
     annotations = document.get("annotations")
     if not isinstance(annotations, list) or not annotations:
         return False
@@ -46,7 +46,7 @@ def has_only_classes(document: Item) -> bool:
 
 
 def load_json(content: bytes, origin: str) -> Any:
-    def without_outlines(item: Item) -> Item:  # They are most of COCO, and of its memory.
+    def without_outlines(item: _Item) -> _Item:  # They are most of COCO, and of its memory.
         item.pop("segmentation", None)
         return item
 
@@ -63,7 +63,7 @@ def load_json(content: bytes, origin: str) -> Any:
         ) from None
 
 
-def _each(items: object, kind: str, origin: str, read: Callable[[Item, int], None]) -> None:
+def _each(items: object, kind: str, origin: str, read: Callable[[_Item, int], None]) -> None:
     """JSON often stands on one line, so an error counts items, from 1."""
     if not isinstance(items, list):
         raise ConvertError(f"{origin}: the {kind} entries are not an array.")
@@ -74,7 +74,7 @@ def _each(items: object, kind: str, origin: str, read: Callable[[Item, int], Non
             raise error.at(origin, place, kind) from None
 
 
-def _object(value: object, what: str) -> Item:
+def _object(value: object, what: str) -> _Item:
     if not isinstance(value, dict):
         raise BoxError(f"{what} is missing, or is not an object")
     return value
@@ -95,7 +95,7 @@ def _category_name(value: object) -> str:
     return name
 
 
-def _identity(item: Item, key: str) -> str:
+def _id(item: _Item, key: str) -> str:
     if not isinstance(value := item.get(key), int | float | str):
         raise BoxError(f'"{key}" is missing')
     return ascii(value).strip("'").removesuffix(".0")
@@ -104,27 +104,27 @@ def _identity(item: Item, key: str) -> str:
 class Coco:
     """A document's images and categories, and the annotations that join them."""
 
-    def __init__(self, document: Item, origin: str) -> None:
+    def __init__(self, document: _Item, origin: str) -> None:
         self._origin, self._annotations = origin, document.get("annotations") or []
-        self._images: dict[str, tuple[bytes, Item]] = {}
+        self._images: dict[str, tuple[bytes, _Item]] = {}
         self._categories: dict[str, object] = {}
         self._listed = document["images"]
         _each(self._listed, "image", origin, self._add_image)
         _each(document.get("categories") or [], "category", origin, self._add_category)
 
-    def _add_image(self, item: Item, _: int) -> None:
-        if (identity := _identity(item, "id")) in self._images:
+    def _add_image(self, item: _Item, _: int) -> None:
+        if (identity := _id(item, "id")) in self._images:
             raise LineError(f"another image has the id {identity} too")
         self._images[identity] = _name(item.get("file_name"), "file_name"), item
 
-    def _add_category(self, item: Item, _: int) -> None:
-        identity = _identity(item, "id")
+    def _add_category(self, item: _Item, _: int) -> None:
+        identity = _id(item, "id")
         if self._categories.setdefault(identity, item.get("name")) != item.get("name"):
             raise LineError(f"another category has the id {identity} too")
 
-    def _joined(self, annotation: Item) -> tuple[str, object]:
-        """Its image's id, and its category's name."""
-        owner, kind = _identity(annotation, "image_id"), _identity(annotation, "category_id")
+    def _resolve(self, annotation: _Item) -> tuple[str, object]:
+        """The annotation's image id and category name."""
+        owner, kind = _id(annotation, "image_id"), _id(annotation, "category_id")
         if owner not in self._images:
             raise BoxError(f"no image has the id {owner}")
         if kind not in self._categories:
@@ -134,13 +134,13 @@ class Coco:
     def boxes(self, classes: Classes | None) -> Entries:
         builder, indices, crowds = BoxesBuilder(self._origin, classes), {}, []
 
-        def image(item: Item, place: int) -> None:
-            name = self._images[identity := _identity(item, "id")][0]
+        def image(item: _Item, place: int) -> None:
+            name = self._images[identity := _id(item, "id")][0]
             indices[identity] = builder.image(name, place, item.get("width"), item.get("height"))
 
-        def annotation(item: Item, place: int) -> None:
+        def annotation(item: _Item, place: int) -> None:
             with builder.one_box(f"{self._origin}: annotation {place}"):
-                owner, label = self._joined(item)
+                owner, label = self._resolve(item)
                 if not isinstance(box := item.get("bbox"), list) or len(box) != 4:
                     raise BoxError('"bbox" is not four numbers: left, top, width and height')
                 if item.get("iscrowd") in (1, "1"):
@@ -162,8 +162,8 @@ class Coco:
         """Each image's class, or under --tags its classes."""
         found: dict[str, dict[bytes, None]] = {identity: {} for identity in self._images}
 
-        def annotation(item: Item, _: int) -> None:
-            owner, label = self._joined(item)
+        def annotation(item: _Item, _: int) -> None:
+            owner, label = self._resolve(item)
             found[owner][_category_name(label).encode()] = None
             if len(found[owner]) > 1 and not rules.tags:
                 raise LineError("its image has another class too. To keep all, add --tags ','")
@@ -188,7 +188,7 @@ class Coco:
         return dataclasses.replace(builder.entries(), reading="Read as COCO, without boxes.")
 
 
-def _rotation(annotation: Item) -> float:
+def _rotation(annotation: _Item) -> float:
     """In degrees, as CVAT writes it."""
     attributes = annotation.get("attributes")
     holder = attributes if isinstance(attributes, dict) and "rotation" in attributes else annotation
@@ -198,7 +198,7 @@ def _rotation(annotation: Item) -> float:
 def parse_create_ml(document: list[Any], origin: str, classes: Classes | None) -> Entries:
     builder = BoxesBuilder(origin, classes)
 
-    def read(item: Item, place: int) -> None:
+    def read(item: _Item, place: int) -> None:
         key = next((key for key in _CREATE_ML_NAMES if key in item), "image")
         image = builder.image(_name(item.get(key), key), place)
         boxes = item.get("annotations", item.get("annotation"))
@@ -213,4 +213,4 @@ def add_create_ml(boxes: object, image: int, builder: BoxesBuilder, where: str) 
         with builder.one_box(where):
             sides = _object((item := _object(box, "a box")).get("coordinates"), '"coordinates"')
             edges = (number(sides.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
-            builder.box(image, item.get("label"), around(*edges))
+            builder.box(image, item.get("label"), from_centre(*edges))

@@ -14,21 +14,28 @@ import numpy as np
 from convert import text
 from convert.entries import Entries, place
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import BoxError, BoxesBuilder, Edges, around, between, number
+from convert.labels.boxes.builder import (
+    BoxError,
+    BoxesBuilder,
+    Edges,
+    from_centre,
+    from_corners,
+    number,
+)
 from convert.labels.boxes.coco import add_create_ml
 from convert.labels.lines import NUMBER, LineError
 from convert.labels.numbers import DecimalMarks, with_point
-from convert.labels.roles import Roles, candidates, keep_advice, typed
+from convert.labels.roles import Roles, keep_advice, label_candidates, option_value
 from convert.labels.rows import Rows
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
 from convert.labels.textfile import as_text
 
 _TO_EDGES: dict[str, Callable[[float, float, float, float], Edges]] = {
-    "xyxy": between,
+    "xyxy": from_corners,
     "xywh": lambda left, top, width, height: (left, top, width, height),
-    "cxcywh": around,
-    "yolo": around,
+    "cxcywh": from_centre,
+    "yolo": from_centre,
 }
 _IN_ONE_CELL, _UNKNOWN = "Create ML", "unknown"
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")
@@ -49,10 +56,10 @@ _COORDINATE = re.compile(
     r".*?(?:(?:^|box|roi|rect)[xy]|[xy](?:[0-9]|min|max)|left|top|right|bottom)"
 )
 _FOUR_NUMBERS = re.compile(rb"[\[(]\s*(?:[-0-9.e]+[\s,]+){3}[-0-9.e]+\s*[\])]")
-_FORMATS = (
+_FORMAT_ADVICE = (
     "--box-format xyxy (corners), xywh (top left corner and size) or cxcywh (centre and size)"
 )
-_LABELS = (
+_LABEL_TITLES = (
     "(?:label|class|category)name",
     "label|class|category|object",
     "name",
@@ -60,32 +67,32 @@ _LABELS = (
 )
 
 
-class Layout(NamedTuple):
+class BoxColumns(NamedTuple):
     """Where a table has its boxes, and what their numbers mean."""
 
     columns: list[int]
     convention: str
 
 
-def find_boxes(table: Table, roles: Roles, rules: Rules) -> Layout | None:
+def find_boxes(table: Table, roles: Roles, rules: Rules) -> BoxColumns | None:
     if roles.boxes:
-        return Layout(roles.boxes, rules.box_format)
+        return BoxColumns(roles.boxes, rules.box_format)
     if rules.multi_label:
         return None
     free = roles.unused(table)
     if not table.header:
-        return Layout([1, 2, 3, 4], "xyxy") if _is_retinanet(table, roles) else None
+        return BoxColumns([1, 2, 3, 4], "xyxy") if _is_retinanet(table, roles) else None
     for patterns, convention in _CONVENTIONS:
         if len(edges := _titled(table, free, *patterns)) == 4:
-            return Layout(edges, convention)
+            return BoxColumns(edges, convention)
     for at in free:
         if any(re.match(rb"""[\[{].*["']coordinates["']""", cell) for cell in table.cells(at)):
-            return Layout([at], _IN_ONE_CELL)
+            return BoxColumns([at], _IN_ONE_CELL)
     return None
 
 
 def _titled(table: Table, columns: list[int], *patterns: str) -> list[int]:
-    """Of each pattern that matches, the column with the fullest title."""
+    """For each pattern that matches, the column with the longest title."""
     titles = table.titles
     matches = ([at for at in columns if re.fullmatch(p, titles[at])] for p in patterns)
     return [max(found, key=lambda at: len(titles[at])) for found in matches if found]
@@ -99,26 +106,27 @@ def _is_retinanet(table: Table, roles: Roles) -> bool:
 
 
 def check_for_lost_boxes(table: Table, roles: Roles, could_hold: bool) -> None:
-    """In a table that is read for its labels. Naming those says that no boxes are wanted."""
+    """Refuse or warn if a table that is read for its labels seems to have boxes too."""
     free, titles = roles.unused(table), table.titles
     numeric = [at for at in free if table.is_numeric(at)]
     coordinates = [at for at in numeric if _COORDINATE.fullmatch(titles[at])]
     sizes = _titled(table, numeric, ".*(w|width)", ".*(h|height)")
     if len(coordinates) >= 4 or len(coordinates) == len(sizes) == 2:
-        doubt = (
-            f"the columns {table.shown(coordinates)} look like a box's. {_advice(table, numeric)}"
+        problem = (
+            f"the columns {table.shown(coordinates)} look like a box's coordinates. "
+            + _advice(table, numeric)
         )
     elif cells := [at for at in free if _holds_boxes(table, at)]:
-        doubt = (
+        problem = (
             f"the column {table.shown(cells[:1])} looks like boxes, which are not read from one "
             "cell. Give each box a row, and name its four columns with --box-columns. "
-            + keep_advice(typed(table, cells[:1]))
+            + keep_advice(option_value(table, cells[:1]))
         )
     else:
         return
     if could_hold:
-        raise ConvertError(f"{table.top}: {doubt} For labels alone, add --label-column.")
-    log.warning(f"{table.top}: no boxes are read, though {doubt}")
+        raise ConvertError(f"{table.top}: {problem} For labels alone, add --label-column.")
+    log.warning(f"{table.top}: no boxes are read, though {problem}")
 
 
 def _holds_boxes(table: Table, column: int) -> bool:
@@ -127,17 +135,17 @@ def _holds_boxes(table: Table, column: int) -> bool:
 
 
 def _advice(table: Table, columns: list[int]) -> str:
-    """With the columns to name, where their titles tell which is which."""
+    """It names the columns, if their titles tell which is which."""
     titles, example = table.titles, "A,B,C,D"
     xs, ys = (
         [at for at in columns if re.search(f"{axis}([0-9]|min|max)$", titles[at])] for axis in "xy"
     )
     if len(xs) == len(ys) == 2:
-        example = typed(table, [xs[0], ys[0], xs[1], ys[1]])
-    return f"Name its four with --box-columns {example}, and add {_FORMATS}."
+        example = option_value(table, [xs[0], ys[0], xs[1], ys[1]])
+    return f"Name the box's four columns with --box-columns {example}, and add {_FORMAT_ADVICE}."
 
 
-def _with_boxes(table: Table, roles: Roles, layout: Layout) -> Roles:
+def _box_roles(table: Table, roles: Roles, layout: BoxColumns) -> Roles:
     guessed, titles = not roles.boxes, table.titles
     roles = replace(roles, boxes=layout.columns)
     if layout.convention == _IN_ONE_CELL:
@@ -145,8 +153,8 @@ def _with_boxes(table: Table, roles: Roles, layout: Layout) -> Roles:
     if layout.convention == _UNKNOWN:
         raise ConvertError(
             f"{table.top}: x and y may be a box's centre or its corner. Add --box-columns "
-            f"{typed(table, layout.columns)}, with --box-format xywh for the top left corner, "
-            "or cxcywh for the centre."
+            f"{option_value(table, layout.columns)}, with --box-format xywh for the top left "
+            "corner, or cxcywh for the centre."
         )
     numbered = [at for at, title in enumerate(titles) if _NUMBERED.fullmatch(title)]
     if guessed and layout.columns[0] in numbered and set(numbered) - set(layout.columns):
@@ -157,14 +165,16 @@ def _with_boxes(table: Table, roles: Roles, layout: Layout) -> Roles:
     frame = _titled(table, roles.unused(table), "(?:image|img)?width", "(?:image|img)?height")
     if len(frame) == 2 and layout.convention != "yolo" and not _is_box_size(table, layout, frame):
         roles = replace(roles, frame=frame)
-    if turns := _titled(table, roles.unused(table), ".*(angle|rotation|theta).*"):
-        log.warning(f"{table.top}: the column {table.shown(turns)} is not read: no box is rotated.")
+    if angles := _titled(table, roles.unused(table), ".*(angle|rotation|theta).*"):
+        log.warning(
+            f"{table.top}: the column {table.shown(angles)} is not read: no box is rotated."
+        )
     if roles.labels is not None:
         return roles
-    labels = _titled(table, roles.unused(table) + roles.keep, *_LABELS)[:1]
-    labels = labels or (candidates(table, roles)[1] if table.header else roles.unused(table))
+    labels = _titled(table, roles.unused(table) + roles.keep, *_LABEL_TITLES)[:1]
+    labels = labels or (label_candidates(table, roles)[1] if table.header else roles.unused(table))
     if len(labels) > 1 or (guessed and not labels):
-        advice = f"If all are of one class, add --box-columns {typed(table, layout.columns)}"
+        advice = f"If all are of one class, add --box-columns {option_value(table, layout.columns)}"
         raise ConvertError(
             f"{table.top}: the boxes need a column of labels. Name it with --label-column."
             + ("" if labels else f" {advice} --box-format {layout.convention}.")
@@ -174,7 +184,7 @@ def _with_boxes(table: Table, roles: Roles, layout: Layout) -> Roles:
     return replace(roles, labels=labels)
 
 
-def _is_box_size(table: Table, layout: Layout, frame: list[int]) -> bool:
+def _is_box_size(table: Table, layout: BoxColumns, frame: list[int]) -> bool:
     """Whether columns titled width and height repeat the box's own, and are not the image's."""
     matches = []
     for _, row in table.sample:
@@ -185,8 +195,8 @@ def _is_box_size(table: Table, layout: Layout, frame: list[int]) -> bool:
     return any(matches) and all(matches)
 
 
-def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entries:
-    roles = _with_boxes(table, roles, layout)
+def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> Entries:
+    roles = _box_roles(table, roles, layout)
     builder = BoxesBuilder(table.origin, rules.classes, fractions=layout.convention == "yolo")
     rows, marks = Rows(table, roles), DecimalMarks(table.decimal_comma)
     owners, backwards = array("I"), 0
@@ -200,7 +210,7 @@ def read_boxes(table: Table, roles: Roles, layout: Layout, rules: Rules) -> Entr
                 owners.append(image)
                 with builder.one_box(where):
                     if layout.convention == _IN_ONE_CELL:
-                        add_create_ml(_structure(row[roles.boxes[0]]), image, builder, where)
+                        add_create_ml(_parse_cell(row[roles.boxes[0]]), image, builder, where)
                     elif any(row[at] for at in roles.boxes):
                         edges = [number(_text(row[at]), f"column {at + 1}") for at in roles.boxes]
                         label = row[roles.labels[0]] if roles.labels else "object"
@@ -222,7 +232,7 @@ def _text(cell: bytes) -> str:
     return with_point(cell).decode(errors="replace")
 
 
-def _structure(cell: bytes) -> object:
+def _parse_cell(cell: bytes) -> object:
     """As JSON writes it, or as pandas does."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

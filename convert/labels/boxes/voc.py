@@ -9,7 +9,7 @@ from xml.parsers import expat
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import BoxesBuilder, Edges, around, between, number
+from convert.labels.boxes.builder import BoxesBuilder, Edges, from_centre, from_corners, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
 from convert.labels.textfile import as_text
@@ -38,9 +38,9 @@ def parse_voc(
                 if name in builder:
                     raise LineError(
                         f"{text.show(name)} has an earlier <annotation>. Correct <filename>, or "
-                        "remove it to use the image that is called as the XML file is"
+                        "remove it to use the image that has the XML file's name"
                     )
-                if annotation is top and (other := _namesake(path, name, exists)):
+                if annotation is top and (other := _image_named_like_file(path, name, exists)):
                     stale.append(
                         f"{shown}: <filename> is {text.show(name)}, but there is also an image "
                         f"{text.show(other)}."
@@ -65,14 +65,14 @@ def _box(item: Element) -> tuple[Edges, float]:
     if item.find("bndbox") is None and item.find("robndbox") is not None:
         tags = ("cx", "cy", "w", "h", "angle")
         *edges, angle = (number(_text(item, f"robndbox/{tag}"), f"<{tag}>") for tag in tags)
-        return around(*edges), math.degrees(angle)
+        return from_centre(*edges), math.degrees(angle)
     corners = (number(_text(item, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
     turn = _text(item, "attributes/attribute[name='rotation']/value")
-    return between(*corners), number(turn or 0, "its rotation")
+    return from_corners(*corners), number(turn or 0, "its rotation")
 
 
-def _namesake(path: bytes, name: bytes, exists: Exists) -> bytes | None:
-    """Another image than `name`, which is called as the XML file is."""
+def _image_named_like_file(path: bytes, name: bytes, exists: Exists) -> bytes | None:
+    """An image other than `name` that has the XML file's name."""
     stem = posixpath.splitext(posixpath.basename(path))[0]
     own, extension = posixpath.splitext(posixpath.basename(name))
     if not stem or stem in (own, own + extension):
@@ -113,8 +113,8 @@ def _tree(content: bytes, shown: str) -> Element:
 
     def refuse(*_: object) -> None:
         raise ConvertError(
-            f"{shown}:{above + parser.CurrentLineNumber}: this declares an entity, which can swell "
-            "without limit. Annotations need none: remove the DOCTYPE."
+            f"{shown}:{above + parser.CurrentLineNumber}: this declares an entity, which can "
+            "expand without limit. Annotations need none: remove the DOCTYPE."
         )
 
     parser.StartElementHandler, parser.EndElementHandler = start, tree.end

@@ -11,21 +11,27 @@ from convert import text
 from convert.column import ColumnBuilder
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import BoxError, BoxesBuilder, Edges, around, between, number
-from convert.labels.classes import Classes, class_name
+from convert.labels.boxes.builder import (
+    BoxError,
+    BoxesBuilder,
+    Edges,
+    from_centre,
+    from_corners,
+    number,
+)
+from convert.labels.classes import MAX_CLASSES, Classes, class_name
 from convert.labels.documents import MAX_DOCUMENT_BYTES, read_documents
-from convert.labels.folders import SPLITS, is_junk
+from convert.labels.folders import SPLITS, enclosing_folder, is_junk
 from convert.labels.lines import ENDS_AS_IMAGE, LineError
 from convert.labels.textfile import TextFile, as_text, is_encodable, raw
 from convert.storage.locations import open_input
 from convert.storage.root import FileRoot
 
-Documents = dict[bytes, bytes]
+_Documents = dict[bytes, bytes]
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
 _DOCUMENT = re.compile(rb"\.(?:txt|names|ya?ml)$", re.IGNORECASE)
 _ROW = re.compile(rb"\s*[0-9]+(?:\.0*)?(?:[ \t]+[-+0-9.e]+){4}", re.IGNORECASE)
-_MOST_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -43,25 +49,25 @@ def is_description(location: str) -> bool:
     return location.lower().endswith((".yaml", ".yml"))
 
 
-def has_boxes(documents: Documents) -> bool:
+def has_boxes(documents: _Documents) -> bool:
     return any(map(_ROW.match, documents.values()))
 
 
 def has_layout(image_folders: Iterable[bytes], others: Iterable[bytes]) -> bool:
-    """Whether a folder called images has a twin called labels, with text files in it."""
+    """Whether a folder called images has a counterpart called labels, with text files in it."""
     folders = {name[: name.rfind(b"/") + 1] for name in others if name.endswith(b".txt")}
-    twins = ((_twin(folder), folder) for folder in image_folders)
-    return any(twin != folder and twin in folders for twin, folder in twins)
+    pairs = ((folder, _label_path(folder)) for folder in image_folders)
+    return any(labels != images and labels in folders for images, labels in pairs)
 
 
 def from_labels(
-    documents: Documents, folder: str, root: FileRoot, classes: Classes | None
+    documents: _Documents, folder: str, root: FileRoot, classes: Classes | None
 ) -> Entries:
     """LIST is the folder of text files. ROOT is that of the images, or one above it."""
     origin, files = text.show(folder), {}
     for image in _images(root):
         own = _stem(image) + b".txt"
-        tried = own, _twin(own), (b"/" + own).rpartition(b"/images/")[2]
+        tried = own, _label_path(own), (b"/" + own).rpartition(b"/images/")[2]
         files[image] = next((name for name in tried if name in documents), b"")
     description = _names_among(documents, origin) or _names_above(folder)
     return _entries(files, documents, origin, origin, description, classes)
@@ -71,11 +77,9 @@ def from_root(
     location: str, root: FileRoot, listed: str | None, classes: Classes | None, retry_seconds: float
 ) -> Entries:
     """ROOT holds the whole set. LIST, if there is one, is its data.yaml."""
-    description = _read(listed) if listed else None
-    documents, shown = (
-        read_documents(location, _DOCUMENT.search, retry_seconds),
-        text.show(location),
-    )
+    description = _read_description(listed) if listed else None
+    documents = read_documents(location, _DOCUMENT.search, retry_seconds)
+    shown = text.show(location)
     description, images = description or _names_among(documents, shown), _images(root)
     if description and description.splits:
         folds = _listed_folds(description, images, documents, shown)
@@ -84,7 +88,7 @@ def from_root(
     files = {}
     for image in folds or images:
         own = _stem(image) + b".txt"
-        files[image] = next((name for name in (_twin(own), own) if name in documents), b"")
+        files[image] = next((name for name in (_label_path(own), own) if name in documents), b"")
     origin = text.show(listed) if listed else shown
     entries = _entries(files, documents, origin, shown, description, classes)
     if not folds:
@@ -100,18 +104,18 @@ def _stem(name: bytes) -> bytes:
     return name.rpartition(b".")[0]
 
 
-def _twin(path: bytes) -> bytes:
-    """With its last folder that is called images as labels."""
+def _label_path(path: bytes) -> bytes:
+    """The path with its last `images` folder replaced by `labels`."""
     return b"/labels/".join((b"/" + path).rsplit(b"/images/", 1))[1:]
 
 
-def _read(location: str) -> _Description:
+def _read_description(location: str) -> _Description:
     with open_input(location) as file:
         content = TextFile(file, text.show(location)).whole(MAX_DOCUMENT_BYTES)
-    return _describe(content, text.show(location))
+    return _parse_description(content, text.show(location))
 
 
-def _names_among(documents: Documents, folder: str) -> _Description | None:
+def _names_among(documents: _Documents, folder: str) -> _Description | None:
     """The topmost file that names the classes."""
 
     def names_classes(path: bytes) -> bool:
@@ -123,16 +127,16 @@ def _names_among(documents: Documents, folder: str) -> _Description | None:
     path = min(found, key=lambda p: (p.count(b"/"), b".y" not in p[-5:], p), default=None)
     if path is None:
         return None
-    return _describe(documents[path], f"{folder.rstrip('/')}/{text.show(path)}")
+    return _parse_description(documents[path], text.child_path(folder, path))
 
 
 def _names_above(folder: str) -> _Description | None:
     above = (os.path.join(folder, up, name) for up in ("..", "../..") for name in _NAME_FILES)
     path = next(filter(os.path.isfile, above), None)
-    return _read(os.path.normpath(path)) if path else None
+    return _read_description(os.path.normpath(path)) if path else None
 
 
-def _describe(content: bytes, origin: str) -> _Description:
+def _parse_description(content: bytes, origin: str) -> _Description:
     if not is_description(origin):
         return _Description(origin, [class_name(line) for line in content.strip().splitlines()])
     import yaml
@@ -168,20 +172,22 @@ def _are_texts(values: object) -> bool:
     return isinstance(values, list) and all(map(_is_text, values))
 
 
-def _endings(path: bytes, top: bytes) -> Iterator[bytes]:
-    """Paths date from the machine where the set was made, so ever more of their start is cut."""
+def _suffixes(path: bytes, top: bytes) -> Iterator[bytes]:
+    """The path's suffixes under `top`, longest first: it may come from another machine."""
     parts = posixpath.normpath(path.replace(b"\\", b"/")).split(b"/")
     return (top + b"/".join(parts[cut:]) for cut in range(len(parts)))
 
 
-def _members(path: bytes, top: bytes, images: set[bytes], documents: Documents) -> list[bytes]:
+def _split_images(
+    path: bytes, top: bytes, images: set[bytes], documents: _Documents
+) -> list[bytes]:
     """The images in the folder that a split names, or in its text file."""
-    for cut, ending in enumerate(_endings(path, top)):
+    for cut, ending in enumerate(_suffixes(path, top)):
         if ending in documents:
             blocks = TextFile(io.BytesIO(documents[ending]), text.show(ending)).lines()
             lines = (line.strip() for _, block in blocks for line in block.splitlines())
             beside = ending[: ending.rfind(b"/") + 1]
-            tried = ([*_endings(line, beside), *_endings(line, top)] for line in lines if line)
+            tried = ([*_suffixes(line, beside), *_suffixes(line, top)] for line in lines if line)
             return [next((name for name in names if name in images), names[0]) for names in tried]
         if cut and ending == top + b"images" and SPLITS & set(path.split(b"/")):
             break  # This is not that split's own folder.
@@ -191,18 +197,18 @@ def _members(path: bytes, top: bytes, images: set[bytes], documents: Documents) 
 
 
 def _listed_folds(
-    description: _Description, images: list[bytes], documents: Documents, root: str
+    description: _Description, images: list[bytes], documents: _Documents, root: str
 ) -> dict[bytes, str]:
-    tops = {b"".join(name.partition(b"/")[:2]) for name in images}
-    wrapper = tops.pop() if len(tops) == 1 else b""  # As an archive often has around everything.
+    tops = b"", enclosing_folder(images)
     known, folds, repeats = set(images), dict[bytes, str](), 0
     missing = []
     for split, paths in description.splits.items():
         for path in paths:
             whole = raw(posixpath.join(description.top, path))
-            tried = (_members(whole, top, known, documents) for top in (b"", wrapper))
+            tried = (_split_images(whole, top, known, documents) for top in tops)
             found = next(filter(None, tried), list[bytes]())
-            missing += [] if found else [f"{split}: {text.show(path)}"]
+            if not found:
+                missing.append(f"{split}: {text.show(path)}")
             repeats += sum(folds.setdefault(image, split) != split for image in found)
     if missing:
         problem = f"{description.origin}: {root} has no images for {', '.join(missing)}."
@@ -212,12 +218,12 @@ def _listed_folds(
     if repeats:
         log.warning(
             f"{description.origin}: an image that is in several splits ({repeats:,} in all) is "
-            "stored in the first alone."
+            "stored only in the first."
         )
-    if spare := known - folds.keys():
+    if unused := known - folds.keys():
         log.warning(
-            f"{root}: ignored {text.count(len(spare), 'image')} outside the splits of "
-            f"{description.origin}, such as {text.show(min(spare))}."
+            f"{root}: ignored {text.count(len(unused), 'image')} outside the splits of "
+            f"{description.origin}, such as {text.show(min(unused))}."
         )
     return folds
 
@@ -230,7 +236,7 @@ def _folder_folds(images: list[bytes]) -> dict[bytes, str]:
 
 def _entries(
     files: dict[bytes, bytes],
-    documents: Documents,
+    documents: _Documents,
     origin: str,
     folder: str,
     description: _Description | None,
@@ -241,13 +247,13 @@ def _entries(
     description = description or _Description()
     source = description.origin if description.names else classes.origin if classes else ""
     if not (names := description.names or list(classes.names if classes else ())):
-        names = _numerals(documents[path] for path in files.values() if path)
+        names = _numbers_as_names(documents[path] for path in files.values() if path)
         log.warning(f"{origin}: no file names the classes. Give one as --classes to name them.")
     if len(set(names)) < len(names) or not all(names):
         raise ConvertError(f"{source}: each class needs a name of its own.")
     builder, outlines = BoxesBuilder(origin, classes or Classes(names, source), fractions=True), 0
     for place, (image, path) in enumerate(files.items(), 1):
-        index, shown = builder.image(image, place), f"{folder.rstrip('/')}/{text.show(path)}"
+        index, shown = builder.image(image, place), text.child_path(folder, path)
         for line, row in enumerate(documents.get(path, b"").splitlines(), 1):
             if not (cells := row.decode(errors="replace").split()):
                 continue
@@ -262,39 +268,40 @@ def _entries(
                 raise error.at(shown, line) from None
     if outlines:
         log.warning(
-            f"{origin}: only the upright box is stored of each outline, rotated box or row with "
-            f"further values ({outlines:,} in all)."
+            f"{origin}: only the upright box is stored for each outline, rotated box or row with "
+            f"extra values ({outlines:,} in all)."
         )
     return builder.entries("", f"Read as YOLO{source and f', with the classes of {source}'}.")
 
 
-def _numerals(contents: Iterable[bytes]) -> list[str]:
+def _numbers_as_names(contents: Iterable[bytes]) -> list[str]:
+    """The names 0, 1, ... up to the highest class in these label files."""
     found = (int(n) for content in contents for n in re.findall(rb"(?m)^ *([0-9]{1,9})\b", content))
-    return [str(n) for n in range(max((n for n in found if n < _MOST_CLASSES), default=0) + 1)]
+    return [str(n) for n in range(max((n for n in found if n < MAX_CLASSES), default=0) + 1)]
 
 
 def _edges(values: list[float], keypoints: bool) -> Edges:
     if len(values) < 4:
         raise BoxError("it needs a class and four numbers")
     if keypoints or len(values) == 4 or len(values) % 2:
-        return around(*values[:4])
+        return from_centre(*values[:4])
     xs, ys = values[::2], values[1::2]
-    return between(min(xs), min(ys), max(xs), max(ys))
+    return from_corners(min(xs), min(ys), max(xs), max(ys))
 
 
-def _check_pairs(files: dict[bytes, bytes], documents: Documents, origin: str) -> None:
+def _check_pairs(files: dict[bytes, bytes], documents: _Documents, origin: str) -> None:
     used = set(files.values())
-    spare = [path for path in documents if path not in used and _ROW.match(documents[path])]
+    unused = [path for path in documents if path not in used and _ROW.match(documents[path])]
     if not any(used):
-        example = f", such as {text.show(min(spare))}," if spare else ""
+        example = f", such as {text.show(min(unused))}," if unused else ""
         raise ConvertError(
             f"{origin}: no image under ROOT has a YOLO text file of its name. For a folder of such "
             f"files{example} give the folder of their images as ROOT."
         )
-    if spare:
+    if unused:
         log.warning(
-            f"{origin}: ignored {text.count(len(spare), 'label file')} without an image, such as "
-            f"{text.show(min(spare))}."
+            f"{origin}: ignored {text.count(len(unused), 'label file')} without an image, such as "
+            f"{text.show(min(unused))}."
         )
     if bare := [image for image, path in files.items() if not path]:
         log.warning(

@@ -8,21 +8,23 @@ from convert.entries import Entries
 from convert.errors import log
 from convert.labels.roles import keep_advice
 
-_MOST_NAMES, _FEW_CLASSES, _WORDS_IN_A_CAPTION = 20_000, 20, 3
+_NAMES_SAMPLED, _FEW_CLASSES, _WORDS_IN_A_CAPTION = 20_000, 20, 3
 
 
-def warn_of_classes(entries: Entries, column: str, trusted: bool) -> None:
+def warn_of_unlikely_classes(entries: Entries, column: str, trusted: bool) -> None:
     """The column is `trusted` if an option or its title says that it holds the label."""
-    names, count = (entries.classes or ())[:_MOST_NAMES], len(entries.classes or ())
+    names, count = (entries.classes or ())[:_NAMES_SAMPLED], len(entries.classes or ())
     start = f"{entries.origin}: the column {column} gives {count:,} classes"
     words = sum(len(name.split()) for name in names) / len(names)
-    scattered = count > len(entries) / 2 and (count > _FEW_CLASSES or words >= _WORDS_IN_A_CAPTION)
+    mostly_unique = count > len(entries) / 2 and (
+        count > _FEW_CLASSES or words >= _WORDS_IN_A_CAPTION
+    )
     if not trusted and count == len(entries) > 1:
-        scattered |= words > 1.5 or all("/" in name for name in names)
-    tags, advice = tag_separator(names), []
+        mostly_unique |= words > 1.5 or all("/" in name for name in names)
+    tags, advice = _tag_separator(names), []
     if tags:
         advice.append(f"If a cell holds several tags, add --tags {shlex.quote(tags)}.")
-    if scattered:
+    if mostly_unique:
         advice.append("If it holds no classes, name another with --label-column.")
         advice.append(keep_advice(column))
     if advice:
@@ -33,7 +35,7 @@ def warn_of_classes(entries: Entries, column: str, trusted: bool) -> None:
         )
 
 
-def tag_separator(names: Collection[str]) -> str | None:
+def _tag_separator(names: Collection[str]) -> str | None:
     """The character at which some names fall into parts that look like classes of their own."""
     whole = set(names)
     for separator in "|;,+/ ":
