@@ -18,6 +18,8 @@ ColumnName: TypeAlias = str | int
 
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
+MAX_WORKERS = 4096
+SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 CHOICES = {
     "to": tuple(FORMATS),
@@ -34,7 +36,7 @@ _WHOLE_NUMBERS = {
     "seed": (0, 2**32 - 1),
     "quality": (1, 100),
     "shards": (1, MAX_SHARDS),
-    "workers": (1, 4096),
+    "workers": (1, MAX_WORKERS),
     "readers": (1, 4096),
     "only_shard": (0, MAX_SHARDS - 1),
     "max_skipped": (0, 2**63),
@@ -43,13 +45,13 @@ _WHOLE_NUMBERS = {
     "label_offset": (0, 2**31),
 }
 _SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
-_SHAPE_THE_OUTPUT = (
+_OUTPUT_SETTINGS = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
     *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
     *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
 )
-# These stand in the settings only when they are given.
-_SHAPE_IT_IF_GIVEN = (
+# These are stored only when they differ from their defaults.
+_OUTPUT_SETTINGS_IF_GIVEN = (
     *("image_column", "label_column", "box_columns", "box_format", "tags", "keep", "background"),
     *("split_stable", "group_column", "split_column", "limit", "max_per_class", "label_offset"),
 )
@@ -131,7 +133,7 @@ class Job:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
+            object.__setattr__(self, field.name, _without_numpy(getattr(self, field.name)))
         _check_paths(self)
         for name in ("root", "list_file", "out", "classes", "exclude", "mean", "scratch", "report"):
             object.__setattr__(self, name, expand_home(getattr(self, name)))
@@ -181,18 +183,20 @@ def is_object_storage(out: PathLike) -> bool:
 
 
 def column_names(job: Job, option: str) -> tuple[ColumnName, ...]:
-    """Those that an option gives, which may be none, one or several."""
+    """The columns that an option names, as a tuple even if there is one or none."""
     given = getattr(job, option)
-    return tuple(given) if isinstance(given, tuple | list) else () if given is None else (given,)
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
-def stored_order(job: Job) -> str:
-    """Of the channels in a record. An image file's is called rgb."""
+def _stored_channel_order(job: Job) -> str:
+    """Encoded images count as rgb."""
     return "rgb" if stores_encoded(job) else FORMATS[job.to].raw_order or job.channel_order
 
 
 def expand_home(path: Any) -> Any:
-    """As a shell would, unless a folder that is really called `~` has it."""
+    """Expand `~` as a shell would, unless the path exists as it is written."""
     if isinstance(path, tuple | list):
         return type(path)(map(expand_home, path))
     if not isinstance(path, str | os.PathLike) or os.path.lexists(path):
@@ -203,7 +207,7 @@ def expand_home(path: Any) -> Any:
 
 
 def local_path(name: str, path: PathLike) -> PathLike:
-    """For all that is written, or read by position. A URL would make a folder called `s3:`."""
+    """Check and expand a path that must be local. A URL would make a folder called `s3:`."""
     _check_path(name, path)
     if not os.fspath(path):
         raise UsageError(f"{name} is empty. Give a path.")
@@ -217,10 +221,10 @@ def settings(job: Job) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     root = os.fsdecode(job.root)
     size = target_size(job)
-    given = (name for name in _SHAPE_IT_IF_GIVEN if getattr(job, name) != getattr(Job, name))
-    values = {name: getattr(job, name) for name in (*_SHAPE_THE_OUTPUT, *given)}
+    given = (name for name in _OUTPUT_SETTINGS_IF_GIVEN if getattr(job, name) != getattr(Job, name))
+    values = {name: getattr(job, name) for name in (*_OUTPUT_SETTINGS, *given)}
     values |= {name: column_names(job, name) for name in _SEVERAL_COLUMNS if name in values}
-    values["channel_order"] = stored_order(job)
+    values["channel_order"] = _stored_channel_order(job)
     return {
         "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
         "resize": size and list(size),
@@ -231,12 +235,12 @@ def settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _as_typed(value: object, separator: str = ",") -> str:
-    """As it would stand on the command line."""
+def _option_text(value: object, separator: str = ",") -> str:
+    """A value as it would be written on the command line."""
     if isinstance(value, Mapping) and value:
-        return ",".join(f"{name}={_as_typed(share)}" for name, share in value.items())
+        return ",".join(f"{name}={_option_text(share)}" for name, share in value.items())
     if isinstance(value, tuple | list) and value:
-        return separator.join(map(_as_typed, value))
+        return separator.join(map(_option_text, value))
     return f"{value:g}" if isinstance(value, float) else repr(value)
 
 
@@ -244,10 +248,10 @@ def _is_whole(value: object, low: int, high: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
 
 
-def _plain(value: Any) -> Any:
+def _without_numpy(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's, which a manifest can hold."""
     if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (list if isinstance(value, list) else tuple)(map(_without_numpy, value))
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -268,11 +272,13 @@ def _check_paths(job: Job) -> None:
     ):
         if path is not None:
             _check_path(name, path)
-    reports: Sequence[Any] = job.report if isinstance(job.report, tuple | list) else [job.report]
-    written = [("--mean", job.mean), ("--scratch", job.scratch)]
-    for name, place in (*written, *(("--report", report) for report in reports)):
-        if place is not None:
-            local_path(name, place)
+    for name, path in (("--mean", job.mean), ("--scratch", job.scratch)):
+        if path is not None:
+            local_path(name, path)
+    if job.report is not None:
+        reports: Any = job.report if isinstance(job.report, tuple | list) else [job.report]
+        for report in reports:
+            local_path("--report", report)
 
 
 def _check_types(job: Job) -> None:
@@ -289,18 +295,19 @@ def _check_ranges(job: Job) -> None:
             raise UsageError(f"{flag(name)} is {value!r}. Choose from {', '.join(choices)}.")
     for name, (low, high) in _WHOLE_NUMBERS.items():
         value = getattr(job, name)
-        if (value is not None or name == "seed") and not _is_whole(value, low, high):
+        is_unset = value is None and getattr(Job, name) is None
+        if not is_unset and not _is_whole(value, low, high):
             raise UsageError(f"{flag(name)} is {value!r}. Give a whole number, {low} to {high:,}.")
     for name in _SECONDS:
         if not isinstance(value := getattr(job, name), int | float) or not value > 0:
             raise UsageError(
-                f"{flag(name)} is {_as_typed(value)}. Give a number of seconds above 0."
+                f"{flag(name)} is {_option_text(value)}. Give a number of seconds above 0."
             )
     if job.resize is not None:
         sides = job.resize if isinstance(job.resize, tuple | list) else (job.resize, job.resize)
         if len(sides) != 2 or not all(_is_whole(side, 1, MAX_PIXELS) for side in sides):
             raise UsageError(
-                f"--resize is {_as_typed(job.resize, 'x')}. Give one or two sizes above 0."
+                f"--resize is {_option_text(job.resize, 'x')}. Give one or two sizes above 0."
             )
         if math.prod(sides) > MAX_PIXELS:
             raise UsageError(f"--resize is past the limit of {MAX_PIXELS:,} pixels.")
@@ -337,17 +344,17 @@ def _check_lists(job: Job) -> None:
             and len(values) in lengths
             and all(map(is_valid, values))
         ):
-            raise UsageError(f"{flag(name)} is {_as_typed(values)}. Give {advice}.")
+            raise UsageError(f"{flag(name)} is {_option_text(values)}. Give {advice}.")
     if not _is_number(job.scale) or not job.scale:
-        raise UsageError(f"--scale is {_as_typed(job.scale)}. Give a number other than 0.")
+        raise UsageError(f"--scale is {_option_text(job.scale)}. Give a number other than 0.")
     if job.split is not None and not (
         isinstance(job.split, Mapping)
-        and all(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", str(name)) for name in job.split)
+        and all(isinstance(name, str) and re.fullmatch(SPLIT_NAME, name) for name in job.split)
         and all(_is_number(share) and share > 0 for share in job.split.values())
         and math.isclose(sum(job.split.values()), 1, abs_tol=1e-6)
     ):
         raise UsageError(
-            f"--split is {_as_typed(job.split)}. Give plain names with shares that add up to 1, "
+            f"--split is {_option_text(job.split)}. Give plain names with shares that add up to 1, "
             "such as train=0.9,val=0.1."
         )
 
@@ -358,11 +365,11 @@ def _check_columns(job: Job) -> None:
         valid = all(_is_whole(name, 1, 2**31) or (name and isinstance(name, str)) for name in names)
         if not valid or (option in _ONE_COLUMN and isinstance(given, tuple | list)):
             raise UsageError(
-                f"{flag(option)} is {_as_typed(given)}. Give a title, or a number from 1."
+                f"{flag(option)} is {_option_text(given)}. Give a title, or a number from 1."
             )
     if job.box_columns is not None and len(column_names(job, "box_columns")) != 4:
         raise UsageError(
-            f"--box-columns is {_as_typed(job.box_columns)}. Give four, such as x0,y0,x1,y1."
+            f"--box-columns is {_option_text(job.box_columns)}. Give four, such as x0,y0,x1,y1."
         )
     if job.box_columns is None and job.box_format != Job.box_format:
         raise UsageError("--box-format says how to read --box-columns. Add those.")
@@ -374,7 +381,7 @@ def _check_columns(job: Job) -> None:
 
         background_colour(job.background)
     if job.split_column is not None and (job.split or job.split_stable or job.group_column):
-        raise UsageError("--split-column settles the splits. Drop the other options for them.")
+        raise UsageError("--split-column sets the splits. Drop the other options for them.")
     if not job.split and (job.split_stable or job.group_column is not None):
         needs = "--split-stable" if job.split_stable else "--group-column"
         raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
