@@ -1,1 +1,1 @@
-"""The command line: one module for each command, and no logic of its own."""
+"""The command line: from arguments to calls, and from results and errors to messages."""

@@ -15,7 +15,7 @@ _HELP_ALL = "convert.help_all"
 
 
 class Option(click.Option):
-    """An option that stands under a heading in the help."""
+    """An option that is listed under a heading in the help."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -135,5 +135,5 @@ def _show_all_help(ctx: click.Context, _: click.Parameter, wanted: bool) -> None
 
 
 def say(message: str) -> None:
-    """Like Caffe's tools, we tell of a run on standard error."""
+    """Messages go to standard error, as those of Caffe's tools do."""
     click.echo(text.without_secrets(message), err=True)

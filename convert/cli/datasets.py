@@ -10,7 +10,7 @@ import convert
 from convert import catalog, text
 from convert.cli.command import Command, say, switch, value
 from convert.errors import ConvertError, UsageError, log
-from convert.job import is_object_storage, local_path
+from convert.job import MAX_WORKERS, is_object_storage, local_path
 from convert.report.summary import summary
 from convert.system import resources
 
@@ -18,7 +18,7 @@ WORKERS = value(
     "--workers",
     "N",
     "Reading processes. Default: the usable cores.",
-    type=click.IntRange(1, 4096),
+    type=click.IntRange(1, MAX_WORKERS),
     default=resources.usable_cores,
 )
 
@@ -42,7 +42,7 @@ def merge(inputs: tuple[str, ...], out: str, to: str, overwrite: bool) -> None:
       convert merge train_lmdb more_lmdb all_lmdb
 
     Records are copied without decoding. One dataset's shards keep their keys; the keys of several
-    stores, which may be Caffe's, are numbered anew.
+    stores, which may be Caffe's, are renumbered.
     """
     say(summary(convert.merge(inputs, out, to=to, overwrite=overwrite, progress=True)))
 

@@ -12,8 +12,8 @@ _TRUE, _FALSE = ("1", "t", "true", "y", "yes"), ("0", "f", "false", "n", "no")
 # Caffe's tools also take the flags of its logging library. They are accepted and do nothing.
 _LOG_SWITCHES = ("logtostderr", "alsologtostderr", "colorlogtostderr", "log-prefix")
 _LOG_VALUES = ("v", "vmodule", "minloglevel", "stderrthreshold", "log-dir", "logbuflevel")
-_OWN_VALUES = ("flagfile", "undefok", "fromenv", "tryfromenv")
-_MOST_NESTED = 16
+_GFLAGS_VALUES = ("flagfile", "undefok", "fromenv", "tryfromenv")
+_MAX_DEPTH = 16
 
 
 class Integer(click.ParamType[int]):
@@ -31,30 +31,31 @@ class Integer(click.ParamType[int]):
 
 
 def normalize(words: list[str], options: Iterable[click.Parameter]) -> list[str]:
+    # For each flag's name, whether it is passed on to Click.
     switches = dict.fromkeys(_LOG_SWITCHES, False)
-    valued = dict.fromkeys(_LOG_VALUES + _OWN_VALUES, False)
+    valued = dict.fromkeys(_LOG_VALUES + _GFLAGS_VALUES, False)
     for option in options:
         if isinstance(option, click.Option):
             (switches if option.is_flag else valued).update(
                 {o.lstrip("-"): True for o in option.opts}
             )
-    flags, positionals, unknown, excused = [], [], [], set()
+    flags, positionals, unknown, tolerated = [], [], [], set()
     for name, value in _read(iter(words), set(valued), 0):
         if name is None:
             positionals.append(value or "")
         elif name == "undefok":
-            excused |= set((value or "").replace("_", "-").split(","))
+            tolerated |= set((value or "").replace("_", "-").split(","))
         elif name in valued:
             flags += [f"--{name}={value}"] if valued[name] else []
         elif name in switches:
-            on = value is None or _truth(name, value)
+            on = value is None or _parse_bool(name, value)
             if switches[name] and (on or name not in ("help", "h", "help-all", "helpfull")):
                 flags.append("--help" if name == "h" else f"--{'' if on else 'no'}{name}")
         elif name.startswith("no") and name[2:] in switches:
             flags += [f"--{name}"] if switches[name[2:]] else []
         else:
             unknown.append(name)
-    flags += [f"--{name}" for name in unknown if not {name, name.removeprefix("no")} & excused]
+    flags += [f"--{name}" for name in unknown if not {name, name.removeprefix("no")} & tolerated]
     return [*flags, "--", *positionals]
 
 
@@ -73,7 +74,7 @@ def _read(
             if name in valued and value is None and (value := next(words, None)) is None:
                 raise click.UsageError(f"--{name} needs a value.")
             if name in ("flagfile", "fromenv", "tryfromenv"):
-                if depth >= _MOST_NESTED:
+                if depth >= _MAX_DEPTH:
                     raise click.UsageError(f"--{name}={text.show(value or '')} includes itself.")
                 for source in filter(None, (value or "").split(",")):
                     more = _from_file(source) if name == "flagfile" else _from_env(source, name)
@@ -101,7 +102,7 @@ def _from_env(name: str, how: str) -> list[str]:
     return [] if value is None else [f"--{name}={value}"]
 
 
-def _truth(name: str, value: str) -> bool:
+def _parse_bool(name: str, value: str) -> bool:
     if value.lower() not in _TRUE + _FALSE:
         raise click.UsageError(f"--{name} is {value!r}. Give true or false.")
     return value.lower() in _TRUE

@@ -3,7 +3,7 @@
 import click
 
 import convert
-from convert import Job, text
+from convert import Forecast, Job, text
 from convert.cli.command import Command, given, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import UsageError, log
@@ -37,15 +37,18 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
         raise click.UsageError(f"give {wanted}, not {text.count(len(paths), 'path')}.")
     typed = given(context)
     del typed["paths"]
-    trial = typed.pop("dry_run", False), typed.pop("price_per_hour", None)
+    dry_run, price_per_hour = typed.pop("dry_run", False), typed.pop("price_per_hour", None)
     job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **job_fields(typed))
-    carry_out(job, *trial)
+    run_job(job, dry_run, price_per_hour)
 
 
-def carry_out(job: Job, dry_run: bool, price_per_hour: float | None) -> None:
+def run_job(job: Job, dry_run: bool, price_per_hour: float | None) -> Forecast | None:
+    """Convert, or only forecast, and print the summary."""
     if dry_run:
-        say(forecast_summary(convert.dry_run(job, price_per_hour=price_per_hour)))
-    elif price_per_hour is not None:
+        forecast = convert.dry_run(job, price_per_hour=price_per_hour)
+        say(forecast_summary(forecast))
+        return forecast
+    if price_per_hour is not None:
         raise UsageError("--price-per-hour is for --dry-run.")
-    else:
-        say(summary(convert.convert_imageset(job, progress=True)))
+    say(summary(convert.convert_imageset(job, progress=True)))
+    return None

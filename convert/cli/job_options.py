@@ -11,7 +11,7 @@ from convert.cli.gflags import Integer
 from convert.errors import UsageError, log
 from convert.job import flag
 
-N = Integer()
+_INT = Integer()
 _FIRST, *_OTHERS, _LAST = FORMATS
 _ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
 _SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
@@ -28,15 +28,17 @@ OPTIONS = [
         switch("--shuffle", "Store the images in a random order."),
         value("--split", "SHARES", "Splits, such as train=0.9,val=0.1."),
         switch("--split-stable", "Choose each image's split by its name, so that it never moves."),
-        value("--limit", "N", "Take only N images, at random, as for a trial.", type=N),
-        switch("--resume", "Go on from the last checkpoint, if there is one."),
+        value("--limit", "N", "Take only N images, chosen at random.", type=_INT),
+        switch("--resume", "Continue from the last checkpoint, if there is one."),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
     ),
     *_rare(
         "Output",
-        value("--seed", "N", "Chooses the order, the splits and a subset. Default: 0.", type=N),
+        value("--seed", "N", "Chooses the order, the splits and a subset. Default: 0.", type=_INT),
         value("--mean", "FILE", "Also write the mean image, as Caffe's BlobProto."),
-        value("--shards", "N", f"Write N shards. Default: 1, but several for {_SHARDED}.", type=N),
+        value(
+            "--shards", "N", f"Write N shards. Default: 1, but several for {_SHARDED}.", type=_INT
+        ),
         value("--shard-size", "SIZE", "Or shards of this many records (50000) or bytes (2GB)."),
         value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
     ),
@@ -44,19 +46,21 @@ OPTIONS = [
         "Splits and subsets",
         value("--group-column", "COLUMN", "Keep rows with the same value here in one split."),
         value("--split-column", "COLUMN", "Take each image's split from this column."),
-        value("--max-per-class", "N", "Take at most N of each class.", type=N),
+        value("--max-per-class", "N", "Take at most N of each class.", type=_INT),
         value("--exclude", "FILE", "Leave out the names in it, one on each line."),
     ),
     *_rare(
         "Pixels",
-        value("--resize-width", "N", "With --resize-height, Caffe's way to say --resize.", type=N),
-        value("--resize-height", "N", "0 for both means no resizing.", type=N),
+        value(
+            "--resize-width", "N", "With --resize-height, Caffe's way to say --resize.", type=_INT
+        ),
+        value("--resize-height", "N", "0 for both means no resizing.", type=_INT),
         value("--resample", "HOW", "linear (the default), antialias, or fast: scaled decoding."),
         switch("--gray", "Store one channel."),
         value("--background", "COLOUR", "What shows through transparency, such as white."),
         switch("--encoded", f"Store image files, not pixels. The default for {_ENCODED}."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
-        value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=N),
+        value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=_INT),
     ),
     *_rare(
         "Labels",
@@ -74,7 +78,7 @@ OPTIONS = [
         "Checks",
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
-        value("--max-skipped", "N", "Stop when more than N images are bad.", type=N),
+        value("--max-skipped", "N", "Stop when more than N images are bad.", type=_INT),
         switch("--check-space", "Refuse output that will not fit, unless --nocheck-space."),
         value(
             "--image-timeout", "S", "Seconds that one image may decode. Default: 60.", type=float
@@ -83,11 +87,11 @@ OPTIONS = [
     ),
     *_rare(
         "Speed",
-        value("--workers", "N", "Decoding processes. Default: the usable cores.", type=N),
+        value("--workers", "N", "Decoding processes. Default: the usable cores.", type=_INT),
         value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
         value("--gpus", "N,N", "The GPUs to use. Default: 0."),
         switch("--check-jpegs", "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs."),
-        value("--readers", "N", "Reads in flight. Default: tuned while running.", type=N),
+        value("--readers", "N", "Reads in flight. Default: tuned while running.", type=_INT),
         value("--read-order", "ORDER", "auto (the default), list, or disk where seeks are slow."),
         value("--scratch", "DIR", "Where a pass in disk order keeps its files. Default: near OUT."),
         value("--checkpoint-seconds", "S", "Time between checkpoints. Default: 10.", type=float),
@@ -95,11 +99,11 @@ OPTIONS = [
     *_rare(
         "Many machines",
         value("--cluster", "ADDRESS", "Run the shards on a Ray cluster: auto, or its address."),
-        value("--only-shard", "N", "Convert this shard alone, as in a job array.", type=N),
+        value("--only-shard", "N", "Convert this shard alone, as in a job array.", type=_INT),
     ),
     *_rare(
         "For TFRecord",
-        value("--label-offset", "N", "The number of the first class. Default: 0.", type=N),
+        value("--label-offset", "N", "The number of the first class. Default: 0.", type=_INT),
     ),
     *_rare(
         "For NNTrainer",
@@ -147,15 +151,15 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number(word: str) -> float:
-    above, slash, below = word.partition("/")
-    return float(above) / float(below) if slash else float(above)
+    numerator, slash, denominator = word.partition("/")
+    return float(numerator) / float(denominator) if slash else float(word)
 
 
 def _shares(word: str) -> dict[str, float]:
     pairs = [part.split("=") for part in word.split(",")]
     shares = {name.strip(): _number(share) for name, share in pairs}
     if len(shares) < len(pairs):
-        raise ValueError("a name stands twice")
+        raise ValueError("a name is repeated")
     return shares
 
 

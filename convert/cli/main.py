@@ -22,8 +22,8 @@ from convert.cli.run import run
 from convert.errors import ConvertError, UsageError, explained, log
 from convert.system import resources, signals, streams
 
-FAILED, WRONG_USAGE = 1, 2
-_INSISTING_SECONDS = 3
+_FAILED, _WRONG_USAGE = 1, 2
+_FORCE_QUIT_SECONDS = 3
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
     r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
@@ -57,18 +57,18 @@ def main() -> NoReturn:
             "convert: error: these arguments look meant for ImageMagick, but this convert makes "
             f"training datasets. Use {_imagemagick()} for that, or see convert --help."
         )
-        sys.exit(WRONG_USAGE)
-    _run(commands, "convert", WRONG_USAGE)
+        sys.exit(_WRONG_USAGE)
+    _run(commands, "convert", _WRONG_USAGE)
 
 
 def convert_imageset() -> NoReturn:
     streams.make_harmless()
-    _run(imageset, "convert_imageset", FAILED, "caffe")
+    _run(imageset, "convert_imageset", _FAILED, "caffe")
 
 
 def compute_image_mean() -> NoReturn:
     streams.make_harmless()
-    _run(mean, "compute_image_mean", FAILED, "caffe")
+    _run(mean, "compute_image_mean", _FAILED, "caffe")
 
 
 def _imagemagick() -> str:
@@ -82,7 +82,7 @@ class _Interrupted(BaseException):
     """Not a KeyboardInterrupt, which Click would swallow along with its notes."""
 
 
-class _Voice(logging.Formatter):
+class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "convert: warning: " if record.levelno >= logging.WARNING else ""
         return prefix + text.without_secrets(record.getMessage())
@@ -95,8 +95,8 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         if not caught:
             caught.append((number, time.monotonic()))
             raise _Interrupted
-        # A double press must not break into the checkpoint. A later one means that it is stuck.
-        if time.monotonic() - caught[0][1] > _INSISTING_SECONDS:
+        # A double Ctrl-C must not interrupt the checkpoint. A later one means that it is stuck.
+        if time.monotonic() - caught[0][1] > _FORCE_QUIT_SECONDS:
             os._exit(128 + number)
 
     try:
@@ -112,7 +112,7 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         status = usage_status
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
-        say(f"convert: error: {_in_our_voice(error)} See {path} --help.")
+        say(f"convert: error: {_reworded(error)} See {path} --help.")
         status = usage_status
     except UsageError as error:
         say(f"convert: error: {error}")
@@ -123,17 +123,17 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
             status = 128 + caught[0][0]
         elif isinstance(error, ConvertError):
             say(f"convert: error: {error}")
-            status = FAILED
+            status = _FAILED
         else:
             raise
         for note in getattr(error, "__notes__", ()):
             say(note)
-    caught.append((0, time.monotonic()))
+    caught.append((0, time.monotonic()))  # A signal from now on must not raise.
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
 
 
-def _in_our_voice(error: click.UsageError) -> str:
+def _reworded(error: click.UsageError) -> str:
     """Click begins its own messages with a capital, and does not always end them."""
     message = re.sub(
         r"^(Got|Invalid|Missing|No|Option) ", lambda word: word[0].lower(), error.format_message()
@@ -146,7 +146,7 @@ def _prepare_process() -> None:
     resources.tune_memory()
     gc.set_threshold(resources.GC_THRESHOLD)
     handler = logging.StreamHandler()
-    handler.setFormatter(_Voice())
+    handler.setFormatter(_Formatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -2,34 +2,34 @@
 
 import contextlib
 import json
-import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from convert import text
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, log, silenced
 from convert.job import Job
 from convert.labels.cifar import is_cifar
 from convert.run.source import load
 
-Names = tuple[str, ...]
+_Names = tuple[str, ...]
 _EXAMPLES = 5
 
 
 @contextlib.contextmanager
-def one_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterator[dict[str, Job]]:
-    """The chosen jobs. One that would number its classes in its own way gets a file of all."""
-    found: dict[str, Names] = {}
-    for split, job in jobs.items() if len(jobs) > 1 else ():
+def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterator[dict[str, Job]]:
+    """The chosen jobs. Any that would number its classes differently is given the shared list."""
+    found: dict[str, _Names] = {}
+    for split, job in jobs.items():
         try:
-            found |= {split: names} if (names := _class_names(job)) else {}
+            if len(jobs) > 1 and (names := _class_names(job)):
+                found[split] = names
         except ConvertError:
             if split in chosen:
                 raise
     shared = _shared(found, [split for split in found if jobs[split].classes])
-    agreed = {split: jobs[split] for split in chosen}
+    numbered = {split: jobs[split] for split in chosen}
     with tempfile.TemporaryDirectory(prefix="convert-") as folder:
         (path := Path(folder, "classes.json")).write_text(json.dumps(shared))
         for split in (split for split in chosen if found.get(split, shared) != shared):
@@ -39,27 +39,19 @@ def one_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterator[
                     "give all splits the same file of classes, with every class in it."
                 )
                 continue
-            agreed[split] = replace(jobs[split], classes=path)
+            numbered[split] = replace(jobs[split], classes=path)
             _warn_of_missing(split, found[split], shared)
-        yield agreed
+        yield numbered
 
 
-def _class_names(job: Job) -> Names | None:
-    """Its conversion will say all that reading it says, so this is silent."""
-
-    def silent(_: logging.LogRecord) -> bool:
-        return False
-
+def _class_names(job: Job) -> _Names | None:
     if job.list_file is None and is_cifar(job):
         return None
-    log.addFilter(silent)
-    try:
+    with silenced():  # The conversion reads the labels again, and warns then.
         return load(job)[0].classes
-    finally:
-        log.removeFilter(silent)
 
 
-def _shared(found: Mapping[str, Names], fixed: list[str]) -> Names:
+def _shared(found: Mapping[str, _Names], fixed: list[str]) -> _Names:
     """A file of classes keeps its order, and so does a split that has them all."""
     every = {name for names in found.values() for name in names}
     complete = (names for names in found.values() if len(names) == len(every))
@@ -67,7 +59,7 @@ def _shared(found: Mapping[str, Names], fixed: list[str]) -> Names:
     return (*start, *sorted(every - set(start)))
 
 
-def _warn_of_missing(split: str, own: Names, shared: Names) -> None:
+def _warn_of_missing(split: str, own: _Names, shared: _Names) -> None:
     if missing := sorted(set(shared) - set(own)):
         shown = ", ".join(map(text.show, missing[:_EXAMPLES]))
         log.warning(

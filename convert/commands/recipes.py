@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 from convert import text
 from convert.errors import ConvertError, UsageError
+from convert.job import SPLIT_NAME
 from convert.labels.textfile import TextFile, as_text
 
 _VERSION = 1
 _MAX_BYTES = 1_000_000
 _PATHS = ("root", "list", "classes")
-_WHAT = {"root": "images", "list": "labels", "classes": "class names"}
+_TITLES = {"root": "images", "list": "labels", "classes": "class names"}
 _ARCHIVE = re.compile(r"(?i).*?\.(tar|zip|tgz|tar\.\w+)(?=/)")
 
 
-class Inputs(NamedTuple):
+class _Inputs(NamedTuple):
     """A split's paths, as they were found."""
 
     root: str
@@ -29,8 +30,8 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One way in which the dataset may lie under --root."""
+class _Layout:
+    """One way in which the dataset may be laid out under --root."""
 
     paths: dict[str, list[str]]
     """For root, list and classes, the paths to try. An empty one stands for none."""
@@ -43,11 +44,11 @@ class Layout:
                 return ""
             archive = _ARCHIVE.match(path)
             packed = archive and (folder / archive[0]).is_file()
-            if packed or ((folder / path).exists() and self._has_enough(part, folder / path)):
+            if packed or ((folder / path).exists() and self._matches_holds(part, folder / path)):
                 return os.fspath(folder / path)
         return None
 
-    def _has_enough(self, part: str, path: Path) -> bool:
+    def _matches_holds(self, part: str, path: Path) -> bool:
         return part != "root" or not self.holds or path.is_file() or any(path.glob(self.holds))
 
 
@@ -56,25 +57,26 @@ class Split:
     """One table under [splits]."""
 
     name: str
-    layouts: list[Layout]
+    layouts: list[_Layout]
     options: dict[str, Any]
     optional: bool
     source: str
     """Where its files come from."""
 
-    def locate(self, folder: Path) -> Inputs:
-        """The first layout that is complete. The error tells of those that came nearest."""
-        gaps: dict[str, list[str]] = {}
+    def locate(self, folder: Path) -> _Inputs:
+        """The first layout that is complete. The error names what the closest ones lack."""
+        missing: dict[str, list[str]] = {}
         for layout in self.layouts:
             found = {part: layout.find(part, folder) for part in _PATHS}
-            if not (gap := next((part for part in _PATHS if found[part] is None), None)):
-                return Inputs(found["root"] or "", found["list"] or None, found["classes"] or None)
-            gaps.setdefault(gap, []).extend(layout.paths[gap])
-        gap = max(gaps, key=_PATHS.index)
-        tried = ", ".join(map(text.show, dict.fromkeys(gaps[gap])))
+            absent = [part for part in _PATHS if found[part] is None]
+            if not absent:
+                return _Inputs(found["root"] or "", found["list"] or None, found["classes"] or None)
+            missing.setdefault(absent[0], []).extend(layout.paths[absent[0]])
+        part = max(missing, key=_PATHS.index)
+        tried = ", ".join(map(text.show, dict.fromkeys(missing[part])))
         raise ConvertError(
-            f"the {_WHAT[gap]} of {self.name} are not in {text.show(folder)}. Looked for: {tried}. "
-            f"{self.source}".strip()
+            f"the {_TITLES[part]} of {self.name} are not in {text.show(folder)}. "
+            f"Looked for: {tried}. {self.source}".strip()
         )
 
     def is_absent(self, folder: Path) -> bool:
@@ -94,24 +96,24 @@ def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
     path = _shipped().get(recipe, Path(recipe))
     if not path.exists() or path.is_dir():
         raise UsageError(
-            f"there is no recipe {text.show(recipe)}.{_nearest(recipe, _shipped())} "
+            f"there is no recipe {text.show(recipe)}.{_suggestion(recipe, _shipped())} "
             f"Give a TOML file, or one of {', '.join(_shipped())}."
         )
     with open(path, "rb") as file:
         content = as_text(TextFile(file, text.show(path)).whole(_MAX_BYTES))
-    return _Reader(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
+    return _Parser(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
 
 
-def _nearest(word: str, known: Collection[str]) -> str:
-    def likeness(other: str) -> float:
+def _suggestion(word: str, known: Collection[str]) -> str:
+    def similarity(other: str) -> float:
         matcher = difflib.SequenceMatcher(None, word[:100].lower(), other)
         return matcher.ratio() + matcher.quick_ratio()  # The second forgives swapped letters.
 
-    near = max(known, key=likeness, default="")
-    return f" Did you mean {near}?" if likeness(near) > 0.8 else ""
+    near = max(known, key=similarity, default="")
+    return f" Did you mean {near}?" if similarity(near) > 0.8 else ""
 
 
-class _Reader:
+class _Parser:
     def __init__(self, origin: str, content: str, options: Collection[str]) -> None:
         self._origin, self._content = origin, content
         self._options = [option for option in options if option not in _PATHS]
@@ -121,26 +123,27 @@ class _Reader:
             top = tomllib.loads(self._content)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{self._origin}: this is not valid TOML: {error}.") from None
-        if (version := top.get("format_version", _VERSION)) not in (_VERSION, str(_VERSION)):
-            raise self._wrong(
-                "format_version", f"is {version!r}, and this convert reads version {_VERSION}."
-            )
+        for key in ("format_version", "format-version"):
+            if (version := top.get(key, _VERSION)) not in (_VERSION, str(_VERSION)):
+                raise self._error(
+                    key, f"is {version!r}, and this convert reads version {_VERSION}."
+                )
         top = self._table(top, "", ["format_version", "source", "options", "splits"])
         shared = self._table(top.get("options", {}), "options", self._options)
         source = self._string(top, "source")
         if not isinstance(splits := top.get("splits"), dict) or not splits:
-            raise self._wrong("splits", "needs a table for each split, such as [splits.train].")
+            raise self._error("splits", "needs a table for each split, such as [splits.train].")
         return [self._split(name, table, shared, source) for name, table in splits.items()]
 
     def _split(self, name: str, given: object, shared: dict[str, Any], source: str) -> Split:
-        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", name):
-            raise self._wrong(name, "cannot name a split. Use letters, digits, _ and -.")
+        if not re.fullmatch(SPLIT_NAME, name):
+            raise self._error(name, "cannot name a split. Use letters, digits, _ and -.")
         own = [*_PATHS, "holds", "layouts", "optional", "source"]
         table = self._table(given, name, [*own, *self._options])
         if not isinstance(layouts := table.get("layouts", [{}]), list) or not layouts:
-            raise self._wrong("layouts", f"must be tables, each under [[splits.{name}.layouts]].")
+            raise self._error("layouts", f"must be tables, each under [[splits.{name}.layouts]].")
         if not isinstance(optional := table.get("optional", False), bool):
-            raise self._wrong("optional", "must be true or false.")
+            raise self._error("optional", "must be true or false.")
         layouts = [table | self._table(one, "layouts", [*_PATHS, "holds"]) for one in layouts]
         return Split(
             name,
@@ -150,37 +153,37 @@ class _Reader:
             f"{source} {self._string(table, 'source')}".strip(),
         )
 
-    def _layout(self, name: str, table: dict[str, Any]) -> Layout:
+    def _layout(self, name: str, table: dict[str, Any]) -> _Layout:
         paths = {part: table[part] for part in _PATHS if part in table}
         paths = {
             part: given if isinstance(given, list) else [given] for part, given in paths.items()
         }
         for part, given in paths.items():
             if not given or not all(isinstance(path, str) and "\0" not in path for path in given):
-                raise self._wrong(part, "must be a path, or an array of paths to try.")
+                raise self._error(part, "must be a path, or an array of paths to try.")
         if not all(paths.get("root", [""])):
-            raise self._wrong(name, 'needs a root. For --root itself, write root = ".".')
+            raise self._error(name, 'needs a root. For --root itself, write root = ".".')
         if (holds := self._string(table, "holds")).startswith("/") or "**" in holds:
-            raise self._wrong("holds", 'must be a pattern inside the root, such as "*/*.jpg".')
-        return Layout(paths, holds)
+            raise self._error("holds", 'must be a pattern inside the root, such as "*/*.jpg".')
+        return _Layout(paths, holds)
 
     def _table(self, table: object, name: str, keys: list[str]) -> dict[str, Any]:
         if not isinstance(table, dict):
-            raise self._wrong(name, "must be a table.")
+            raise self._error(name, "must be a table.")
         for key in table:
             if key.replace("-", "_") not in keys:
                 if not name and key.replace("-", "_") in self._options:
-                    raise self._wrong(key, "belongs under [options].")
-                raise self._wrong(key, f"is not a key here.{_nearest(key, keys)}")
+                    raise self._error(key, "belongs under [options].")
+                raise self._error(key, f"is not a key here.{_suggestion(key, keys)}")
         return {key.replace("-", "_"): value for key, value in table.items()}
 
     def _string(self, table: dict[str, Any], key: str) -> str:
         if not isinstance(value := table.get(key, ""), str):
-            raise self._wrong(key, "must be a string.")
+            raise self._error(key, "must be a string.")
         return " ".join(value.split())
 
-    def _wrong(self, key: str, cause: str) -> UsageError:
-        """tomllib keeps no places, so the line is given where the key stands only once."""
+    def _error(self, key: str, cause: str) -> UsageError:
+        """tomllib keeps no line numbers, so one is given only if the key occurs once."""
         pattern = rf"(?m)^[^#\n]*?(?<![\w-]){re.escape(key)}\"?[ \t]*[=\].]"
         found = [match.start() for match in re.finditer(pattern, self._content)]
         line = f":{self._content.count(chr(10), 0, found[0]) + 1}" if len(found) == 1 else ""

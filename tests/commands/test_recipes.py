@@ -299,6 +299,9 @@ def test_flags_override_a_recipe_and_dry_run_and_resume_work(photos, tmp_path):
         ("[options]", "[option]", "own.toml:3: option is not a key here. Did you mean options?"),
         ("[options]", "", "own.toml:4: resize belongs under [options]."),
         ("version = 1", "version = 2", "format_version is 2, and this convert reads version 1."),
+        ("_version = 1", "-version = 2", "own.toml:1: format-version is 2, and this convert"),
+        ("gray = true", "quality = 200", "own.toml: in val, --quality is 200."),
+        ("gray = true", "shards = 2", "own.toml: in val, --shards and --shard-size both"),
         ("gray = true", 'gray = "no"', "own.toml: in val, gray must be true or false."),
         ("gray = true", "seed = 1.5", "own.toml: in val, seed: '1.5' is not a whole number."),
         ("gray = true", "gray = yes", "not valid TOML: Invalid value (at line 12"),
@@ -323,6 +326,12 @@ def test_a_wrong_recipe_is_refused_before_any_work(photos, tmp_path, old, new, m
 )
 def test_what_is_missing_is_named_with_its_source(tmp_path, recipe, status, message):
     assert message in run(recipe, tmp_path, tmp_path / "out", status=status).stderr
+
+
+def test_a_wrong_flag_is_not_blamed_on_the_recipe(photos, tmp_path):
+    recipe = put(tmp_path / "own.toml", OWN)
+    done = run(recipe, tmp_path, tmp_path / "out", "--quality=200", status=2)
+    assert done.stderr.startswith("convert: error: --quality is 200.")
 
 
 def two_splits(top, train="ant bee cat", val="ant cat"):
