@@ -30,7 +30,11 @@ def examine() -> dict[str, Any]:
     obstacles = gpu.problems(driver, builds)
     has_gpu = bool(driver and (driver.gpus or driver.error)) or _has_nvidia_card()
     dali_problem = gpu.dali_problem(driver, builds)
-    problems = list(obstacles) if has_gpu else [dali_problem] if builds and dali_problem else []
+    problems = []
+    if has_gpu:
+        problems += obstacles
+    elif builds and dali_problem:
+        problems.append(dali_problem)
     if os.environ.get("JSIMD_FORCENONE") == "1":
         problems.append(Problem("SIMD is switched off", "Undo that with: unset JSIMD_FORCENONE"))
     elif jpeg["version"] and not jpeg["simd"]:
@@ -43,7 +47,7 @@ def examine() -> dict[str, Any]:
         paths += [("gpu", number) for number in range(len(driver.gpus))]
     with ThreadPoolExecutor(resources.usable_cores()) as executor:
         trials = list(executor.map(lambda path: _try_device(*path), paths))
-    problems += [_failed(trial, builds) for trial in trials if not trial["works"]]
+    problems += [_trial_problem(trial, builds) for trial in trials if not trial["works"]]
     lacks_hardware = any(trial["hardware_decoder"] is False for trial in trials)
     return {
         "version": _VERSION,
@@ -102,12 +106,10 @@ def _name(trial: dict[str, Any]) -> str:
     return str(trial["device"]) if trial["gpu"] is None else f"gpu {trial['gpu']}"
 
 
-def _failed(trial: dict[str, Any], builds: list[gpu.Dali]) -> Problem:
+def _trial_problem(trial: dict[str, Any], builds: list[gpu.Dali]) -> Problem:
     fix = _GET_DECODERS if trial["device"] == "cpu" else f"{_REINSTALL} {builds[0].package}"
     if trial["gpu"] is not None:
-        fix = (
-            f"See that the GPU is free and sound with nvidia-smi. If so, the fault is DALI's. {fix}"
-        )
+        fix = f"If nvidia-smi shows the GPU free and healthy, the fault is DALI's. {fix}"
     return Problem(f"the test decode on {_name(trial)} failed: {trial['error']}", fix)
 
 
@@ -122,7 +124,7 @@ def _kernel() -> dict[str, Any]:
 
 
 def _jpeg_library() -> dict[str, Any]:
-    """simplejpeg does not tell of the library that it carries, but the library's strings do."""
+    """simplejpeg does not report its bundled library, so its binary is searched for it."""
     try:
         from simplejpeg import _jpeg
 
@@ -188,7 +190,7 @@ def _test_decode(device: Device, connection: Any) -> None:
     if metrics.counts["dali_fell_back"]:
         raise ConvertError("DALI decoded on the CPU instead, so nvJPEG does not work")
     if metrics.counts["cpu_decoded"] or isinstance(picture, Exception) or picture.pixels is None:
-        raise ConvertError("it refused a sound JPEG")
+        raise ConvertError("it refused a valid JPEG")
     reference = cv2.resize(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), (256, 256))
     difference = round(float(cv2.absdiff(picture.pixels, reference).mean()), 2)
     hardware = None if device.gpu is None else bool(metrics.counts["hardware_decoded"])

@@ -43,37 +43,38 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     _check(job, price_per_hour)
     check_machine(job)
     # It works on the job's own disks, since they may be the limit.
-    beside = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
-    aside = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else beside
-    with advice.collected() as warnings, disk.writing(beside):
+    out_disk = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
+    scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
+    with advice.collected() as warnings, disk.writing(out_disk):
         sample = Sample.open(job)
-        images, whole, locator, scratch = len(sample.entries), Status(), Locator(), 0
-        metrics = whole.metrics
+        images, predicted, locator, scratch = len(sample.entries), Status(), Locator(), 0
+        metrics = predicted.metrics
         sample.locate()
         advice.before_run(sample.job, sample.entries)
-        with _temporary(beside) as folder:
-            trial = _trial(sample, sample.choose_strategy(sample.choose_device(images), folder))
+        with _temporary(out_disk) as folder:
+            strategy = sample.choose_strategy(sample.choose_device(images), folder)
+            trial = _trial(sample, strategy)
             seconds = time.monotonic() - started
-            if trial.strategy.read_order != "list":
-                with _temporary(aside) as buckets:
-                    locator, scratch = _time_sweep(sample, trial.strategy, buckets, metrics)
+            if strategy.read_order != "list":
+                with _temporary(scratch_disk) as buckets:
+                    locator, scratch = _time_sweep(sample, strategy, buckets, metrics)
             seconds += metrics.seconds["sweep_read"] + metrics.seconds["sweep_write"]
-            converting, output = _time_converting(trial, sample, locator, whole)
+            converting, output = _time_converting(trial, sample, locator, predicted)
         for what, size, place in (
-            ("the output needs", output, beside),
-            ("the buckets need", scratch, aside),
+            ("the output needs", output, out_disk),
+            ("the buckets need", scratch, scratch_disk),
         ):
             if lack := disk.lack_of_room(place, what, size):
                 log.warning(lack)
-    figures = verdict.figures(Load(whole, RunSetup(job, *trial.strategy[:3])))
+    figures = verdict.figures(Load(predicted, RunSetup(job, *strategy[:3])))
     result = Forecast(
         images=images,
         seconds=seconds + converting,
         output_bytes=output,
         scratch_bytes=scratch,
         cost=None if price_per_hour is None else price_per_hour * (seconds + converting) / 3600,
-        device=trial.strategy.device,
-        read_order=trial.strategy.read_order,
+        device=strategy.device,
+        read_order=strategy.read_order,
         bottleneck=figures.get("bottleneck"),
         verdict=figures.get("verdict"),
         warnings=warnings,
@@ -97,7 +98,7 @@ def _check(job: Job, price_per_hour: float | None) -> None:
     if job.cluster is not None or job.only_shard is not None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
     if any(map(is_html, report_paths(job))):
-        raise UsageError("a dry run has no page to show. Give --report a .json file.")
+        raise UsageError("a dry run has no HTML report. Give --report a .json file.")
     resume.check_side_files(job)
 
 
@@ -112,10 +113,11 @@ def _trial(sample: Sample, strategy: Strategy) -> Task:
 
 
 def _time_sweep(
-    sample: Sample, strategy: Strategy, folder: Path, whole: Metrics
+    sample: Sample, strategy: Strategy, folder: Path, predicted: Metrics
 ) -> tuple[Locator, int]:
     """Put the whole sweep's time in the metrics. Return some of the files, and the size of all."""
-    images, own, kept, size, share = len(sample.entries), Metrics(), list[bytes](), 0, 1.0
+    images, own, kept = len(sample.entries), Metrics(), list[bytes]()
+    size, share = 0, 1.0  # The bytes read so far, and their share of the whole sweep.
 
     def at_random_places() -> Found:
         nonlocal size, share
@@ -136,40 +138,40 @@ def _time_sweep(
         deque(buckets.fill(at_random_places(), own, math.inf), maxlen=0)
         own.lap("sweep_write")
     own.lap("sync")  # Closing waits for the last checkpoint.
-    # An archive's first images may be unlike the rest, but its size says what all weigh.
+    # An archive's first images may be unlike the rest, but its size gives the total.
     files = max(1, own.counts["swept"])
     total = size / share if 0.5 < files / share / images < 2 else size / files * images
     reading, writing = own.seconds["sweep_read"], own.seconds["sweep_write"]
     if total > _CACHED_SHARE * resources.usable_memory():
         writing = max(writing, own.seconds["sync"] - reading)
-    whole.add(own.scaled(1 / share))
-    whole.counts["bytes_read"] = round(size / share)
-    whole.seconds["sweep_read"] += own.seconds["listing"]
-    whole.seconds["sweep_write"] = writing * total / max(1, size)
+    predicted.add(own.scaled(1 / share))
+    predicted.counts["bytes_read"] = round(size / share)
+    predicted.seconds["sweep_read"] += own.seconds["listing"]
+    predicted.seconds["sweep_write"] = writing * total / max(1, size)
     return InMemory(kept), round(total)
 
 
 def _time_converting(
-    trial: Task, sample: Sample, locator: Locator, whole: Status
+    trial: Task, sample: Sample, locator: Locator, predicted: Status
 ) -> tuple[float, int]:
     """The seconds and the disk bytes that all images would take."""
     totals, started = RunTotals(trial.job, sample.entries), time.monotonic()
     shapes, images = advice.ShapeWatch(trial.job), len(sample.entries)
-    marks: list[tuple[float, int, Metrics]] = []
+    points: list[tuple[float, int, Metrics]] = []  # The time, the images done, and the metrics.
     with contextlib.closing(convert_shards(trial, trial.shards, totals, locator)) as run:
         for status in run:
             shapes.check(status.stats.shapes)
-            if status.stats.done > (marks[-1][1] if marks else 0):
-                marks.append((time.monotonic(), status.stats.done, status.metrics))
-                if marks[-1][0] - marks[0][0] > _WARM_UP + _CONVERT_SECONDS:
+            if status.stats.done > (points[-1][1] if points else 0):
+                points.append((time.monotonic(), status.stats.done, status.metrics))
+                if points[-1][0] - points[0][0] > _WARM_UP + _CONVERT_SECONDS:
                     break
     elapsed, stats = time.monotonic() - started, totals.stats
-    end, last, final = marks[-1]
+    end, last, final = points[-1]
     start, first, before = next(
-        (m for m in marks[:-1] if m[0] >= marks[0][0] + _WARM_UP), (started, 0, Metrics())
+        (m for m in points[:-1] if m[0] >= points[0][0] + _WARM_UP), (started, 0, Metrics())
     )
-    whole.metrics.add(final.since(before).scaled(images / (last - first)))
-    whole.workers, whole.writers = totals.status.workers, totals.status.writers
+    predicted.metrics.add(final.since(before).scaled(images / (last - first)))
+    predicted.workers, predicted.writers = totals.status.workers, totals.status.writers
     # A writer without checkpoints drops what it holds when it is stopped.
     stored = max(disk.used_bytes(trial.work), stats.record_bytes)
     size = sample.bytes_each * stats.written if sample.known_size else stored

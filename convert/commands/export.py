@@ -22,7 +22,7 @@ from convert.commands import parallel
 from convert.dataset.records import Records
 from convert.dataset.source import as_file, list_entries
 from convert.entries import MAX_NAME_BYTES, Entries
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, log, silenced
 from convert.formats import manifest
 from convert.job import Job
 from convert.labels import skipped
@@ -34,7 +34,7 @@ from convert.run.source import load
 from convert.system import disk
 
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
-_UNFIT = re.compile(rb'(^|/)\.\.(/|$)|(^|/)\.?$|[\x00-\x1f]|^[ "]|^\xef\xbb\xbf|[ ,;]$')
+_UNUSABLE_NAME = re.compile(rb'(^|/)\.\.(/|$)|(^|/)\.?$|[\x00-\x1f]|^[ "]|^\xef\xbb\xbf|[ ,;]$')
 _MOST_ATTEMPTS = 200
 _NAME_FAULTS = (errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 _EXTENSIONS = {
@@ -46,14 +46,15 @@ _EXTENSIONS = {
     rb"GIF8": (b".gif",),
     rb"P[1-6]": (b".pnm", b".ppm", b".pgm", b".pbm"),
 }
-IMAGES = "images"
-Name = Callable[[int], bytes]
+_IMAGES = "images"
+_NameOf = Callable[[int], bytes]
 
 
 class _Written(NamedTuple):
     names: dict[int, bytes | None]
-    """Those that changed, or None for a record that must wait for the others."""
+    """The names that changed, and None for a record whose name is taken or unusable."""
     kinds: Counter[str]
+    """Counts of encoded, gray and colour records, and of misnamed and renamed files."""
 
 
 def export_dataset(
@@ -61,8 +62,8 @@ def export_dataset(
 ) -> list[str]:
     """Returns the commands that convert the files back. The lists come last, once all is there."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
-    entries, images = list_entries(records.prepare()), folder / IMAGES
+        raise ConvertError(f"{text.show(folder)} already exists. _NameOf a new or empty folder.")
+    entries, images = list_entries(records.prepare()), folder / _IMAGES
     with Workspace(images) as workspace, disk.writing(folder):
         workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         changed, kinds = _write_images(
@@ -79,24 +80,29 @@ def export_dataset(
             "the content, so that the keys come back the same. --fix-extensions changes that."
         )
     if renamed := kinds["renamed"]:
-        log.warning(f"{text.count(renamed, 'name')} could not be a file's, and became a number.")
+        log.warning(f"numbers replace {text.count(renamed, 'name')} that no file could take.")
     return commands
 
 
 def _write_images(
     records: Records, entries: Entries, images: Path, fix: bool, workers: int, show_progress: bool
 ) -> tuple[dict[int, bytes], Counter[str]]:
+    """Workers write the records whose names are free. The rest follow here, in order."""
     root, firsts = os.fsencode(images) + b"/", _first_of_each_name(entries)
 
-    def load(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
-        records.labels(index)  # If these are damaged, its entry has none that is true.
+    def read(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
+        records.labels(index)  # Fails on damaged labels, which `entries` has replaced by 0.
         name, image = entries.name(index), records.image(index)
-        content = records.read(index, lambda part, at: as_file(part.image(at), compressed=True))
-        kind = "encoded" if image.pixels is None else "gray" if image.shape()[0] == 1 else "colour"
-        kinds[kind] += 1
-        if (endings := _endings(content)) and not name.lower().endswith(endings):
-            name += endings[0] if fix else b""
-            kinds["misnamed"] += not fix
+        content = records.read(index, lambda reader, at: as_file(reader.image(at), compressed=True))
+        if image.pixels is None:
+            kinds["encoded"] += 1
+        else:
+            kinds["gray" if image.shape()[0] == 1 else "colour"] += 1
+        if (extensions := _extensions(content)) and not name.lower().endswith(extensions):
+            if fix:
+                name += extensions[0]
+            else:
+                kinds["misnamed"] += 1
         return name, content
 
     def work(piece: Iterator[int]) -> _Written:
@@ -105,10 +111,11 @@ def _write_images(
             if not firsts[index]:
                 written.names[index] = None
                 continue
-            name, content = load(index, kinds := Counter[str]())
+            name, content = read(index, kinds := Counter[str]())
             if _create(root, name, content):
                 written.kinds.update(kinds)
-                written.names.update({index: name} if name != entries.name(index) else {})
+                if name != entries.name(index):
+                    written.names[index] = name
             else:
                 written.names[index] = None
         return written
@@ -120,11 +127,13 @@ def _write_images(
         kinds += written.kinds
     changed = {index: name for index, name in names.items() if name is not None}
     for index in sorted(names.keys() - changed.keys()):
-        name, content = load(index, own := Counter[str]())
+        name, content = read(index, own := Counter[str]())
         # A list may name a file twice, but annotations cannot.
-        if not _create(root, name, content) and (entries.boxes or not _holds(root, name, content)):
+        if not _create(root, name, content) and (
+            entries.boxes or not _has_content(root, name, content)
+        ):
             name = _create_numbered(root, index, content)
-            own.update(renamed=1, misnamed=-own["misnamed"])
+            own["renamed"], own["misnamed"] = 1, 0
         changed[index] = name
         kinds += own
     return changed, kinds
@@ -139,13 +148,13 @@ def _first_of_each_name(entries: Entries) -> NDArray[np.bool_]:
     return firsts
 
 
-def _endings(content: bytes) -> tuple[bytes, ...]:
+def _extensions(content: bytes) -> tuple[bytes, ...]:
     return next((ends for start, ends in _EXTENSIONS.items() if re.match(start, content)), ())
 
 
 def _create(root: bytes, name: bytes, content: bytes) -> bool:
-    """False if the name is taken, or is none that a file here can have."""
-    if _UNFIT.search(name) or len(name) > MAX_NAME_BYTES:
+    """False if the name is taken, or is not a valid file name here."""
+    if _UNUSABLE_NAME.search(name) or len(name) > MAX_NAME_BYTES:
         return False
     with disk.writing(Path(os.fsdecode(root))):
         try:
@@ -160,13 +169,13 @@ def _create(root: bytes, name: bytes, content: bytes) -> bool:
     return True
 
 
-def _holds(root: bytes, name: bytes, content: bytes) -> bool:
+def _has_content(root: bytes, name: bytes, content: bytes) -> bool:
     path = Path(os.fsdecode(root + name))
-    return not _UNFIT.search(name) and os.path.isfile(path) and path.read_bytes() == content
+    return not _UNUSABLE_NAME.search(name) and os.path.isfile(path) and path.read_bytes() == content
 
 
 def _create_numbered(root: bytes, index: int, content: bytes) -> bytes:
-    extension = (*_endings(content), b"")[0]
+    extension = (*_extensions(content), b"")[0]
     for attempt in range(_MOST_ATTEMPTS):
         if _create(root, name := b"%08d%b%b" % (index, b"_" * attempt, extension), content):
             return name
@@ -196,13 +205,13 @@ def _write_lists(
         with open(listed, "xb") as file:
             file.writelines((_coco if entries.boxes else _lines)(entries, chosen, name))
         job = Job(
-            base / IMAGES, listed, out, classes=classes, multi_label=entries.values is not None
+            base / _IMAGES, listed, out, classes=classes, multi_label=entries.values is not None
         )
         if chosen and not entries.boxes and not _reads_back(job, entries, chosen, name):
             rows = entries.rows(np.array(chosen, np.uint32), chosen.start)
             table = ((row._replace(name=name(row.number)), "") for row in rows)
             listed.write_bytes(skipped.HEADER + skipped.format_rows(table, entries.labelled))
-        words = ["convert", "imageset", *flags, *map(os.fspath, (base / IMAGES, listed, out))]
+        words = ["convert", "imageset", *flags, *map(os.fspath, (base / _IMAGES, listed, out))]
         commands += [shlex.join(words)] if chosen else []
     return commands
 
@@ -211,7 +220,7 @@ def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
     # With its number beside it, a name such as "class 1" cannot be taken for something else.
     content = raw("".join(f"{_quoted(name)} {number}\n" for number, name in enumerate(names)))
     path, read = folder / manifest.LABELS, None
-    with _on_trial():
+    with silenced(), contextlib.suppress(ConvertError):
         read = read_classes(io.BytesIO(content), path.name).names
     if read != names:
         path, content = path.with_suffix(".json"), json.dumps(names).encode()
@@ -220,8 +229,8 @@ def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
     return path
 
 
-def _reads_back(job: Job, entries: Entries, chosen: range, name: Name) -> bool:
-    with _on_trial():
+def _reads_back(job: Job, entries: Entries, chosen: range, name: _NameOf) -> bool:
+    with silenced(), contextlib.suppress(ConvertError):
         read, own = load(job)[0], slice(chosen.start, chosen.stop)
         if entries.values is not None:
             same = read.values is not None and np.array_equal(read.values, entries.values[own])
@@ -233,19 +242,8 @@ def _reads_back(job: Job, entries: Entries, chosen: range, name: Name) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _on_trial() -> Iterator[None]:
-    """The readers' warnings and errors are then only an answer to us."""
-    log.disabled, before = True, log.disabled
-    try:
-        with contextlib.suppress(ConvertError):
-            yield
-    finally:
-        log.disabled = before
-
-
-def _lines(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
-    classes, by_name = entries.classes or (), _has_numerals(entries)
+def _lines(entries: Entries, chosen: range, name: _NameOf) -> Iterator[bytes]:
+    classes, by_name = entries.classes or (), _has_numeric_names(entries)
     for index in chosen:
         if entries.values is not None:
             labels = [_number(value) for value in entries.values[index].tolist()]
@@ -266,12 +264,12 @@ def _quoted(title: str) -> str:
     return '"' + title.replace('"', '""') + '"' if title.endswith(('"', ",", ";")) else title
 
 
-def _has_numerals(entries: Entries) -> bool:
+def _has_numeric_names(entries: Entries) -> bool:
     """Where a class is called "10", a list's 10 means that class, and not the eleventh."""
     return any(title.lstrip("+-").isdigit() for title in entries.classes or ())
 
 
-def _coco(entries: Entries, chosen: range, name: Name) -> Iterator[bytes]:
+def _coco(entries: Entries, chosen: range, name: _NameOf) -> Iterator[bytes]:
     boxes = entries.boxes
     assert boxes is not None
     document = {

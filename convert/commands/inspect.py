@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from convert import catalog, text
 from convert.commands import parallel
@@ -12,13 +13,34 @@ from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest
 from convert.system import resources
 
-Facts = dict[str, Any]
+if TYPE_CHECKING:
+    from convert.formats.base import Reader
+
+_Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
 _MOST_CLASSES = 20
-_Survey = tuple[Counter[Any], set[tuple[int, int, int]], Counter[str]]
 
 
-def gather_one(dataset: Named, show_progress: bool) -> Facts:
+@dataclass
+class _Survey:
+    """What the records of a dataset without a manifest hold. It adds up across workers."""
+
+    classes: Counter[Any] = field(default_factory=Counter)
+    """Records for each label, or boxes for each class name."""
+    shapes: set[tuple[int, int, int]] = field(default_factory=set)
+    unreadable: int = 0
+    encoded: bool = False
+    label_values: int = 0
+
+    def add(self, other: "_Survey") -> None:
+        self.classes += other.classes
+        self.shapes |= other.shapes
+        self.unreadable += other.unreadable
+        self.encoded |= other.encoded
+        self.label_values = max(self.label_values, other.label_values)
+
+
+def gather_one(dataset: Named, show_progress: bool) -> _Facts:
     info = dataset.info
     found = gather(info, show_progress)
     spelled = dataset.remote.spelled if dataset.remote else str
@@ -33,9 +55,9 @@ def gather_one(dataset: Named, show_progress: bool) -> Facts:
     return found
 
 
-def gather(info: DatasetInfo, show_progress: bool) -> Facts:
+def gather(info: DatasetInfo, show_progress: bool) -> _Facts:
     """Every field is always there, and is None where it is not known or does not apply."""
-    found: Facts = {
+    found: _Facts = {
         "format": info.format.name,
         "manifest": info.manifest is not None,
         "shards": len(info.stores),
@@ -52,13 +74,13 @@ def gather(info: DatasetInfo, show_progress: bool) -> Facts:
         order = info.format.raw_order or (found["sample"] or {}).get("channel_order", "rgb")
         if found["shape"] and found["shape"]["channels"][1] == 3:
             found["channel_order"] = order
-        if "channel_order" in (found["settings"] or ()):  # The first release said rgb of all.
+        if "channel_order" in (found["settings"] or ()):  # Older manifests always say rgb.
             found["settings"] = found["settings"] | {"channel_order": order}
     return found
 
 
 def _count_boxes(info: DatasetInfo, show_progress: bool) -> dict[str, int] | None:
-    """The list's boxes would not do, since a crop drops some."""
+    """From the records and not the list, since a crop drops some boxes."""
     from convert.dataset.records import Records
 
     records = Records(info).prepare()
@@ -71,7 +93,7 @@ def _count_boxes(info: DatasetInfo, show_progress: bool) -> dict[str, int] | Non
     return dict(sorted(counts.items())) or None
 
 
-def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
+def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
     shards = [store.shard for store in info.stores if store.shard]
     chosen = Counter(store.split for store in info.stores)
     every = Counter(shard.split for shard in content.shards)
@@ -85,7 +107,7 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
         if chosen[name] == every[name]
     }
     counts, settings = content.class_counts, content.settings
-    if settings and "root" in settings:  # The first release kept a URL's user name.
+    if settings and "root" in settings:  # Older manifests keep a URL's user name.
         settings = settings | {"root": text.without_secrets(str(settings["root"]))}
     if not info.is_whole:  # The manifest counts the classes of splits, but not of shards.
         counts = next((split["class_counts"] for split in splits.values()), None)
@@ -101,49 +123,56 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> Facts:
     }
 
 
-def _from_records(info: DatasetInfo, show_progress: bool) -> Facts:
+def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
     from convert.dataset.records import Records
 
     records = Records(info).prepare()
 
     def survey(piece: Iterator[int]) -> _Survey:
-        classes, shapes, other = Counter[Any](), set(), Counter[str]()
+        found = _Survey()
         for index in piece:
             try:
                 labels = records.labels(index)
-                shapes.add(records.read(index, lambda part, at: part.image(at).shape()))
+                shape, encoded = records.read(index, _shape_and_encoded)
             except ConvertError:
-                other["unreadable"] += 1
+                found.unreadable += 1
                 continue
-            other["encoded"] += records.image(index).pixels is None
-            other[f"values {len(labels.values)}"] += 1
+            found.shapes.add(shape)
+            found.encoded |= encoded
+            found.label_values = max(found.label_values, len(labels.values))
             if labels.rects is not None:
-                classes.update(rect.label for rect in labels.rects)
+                found.classes.update(rect.label for rect in labels.rects)
             elif labels.label is not None and not labels.values:
-                classes[labels.label] += 1
-        return classes, shapes, other
+                found.classes[labels.label] += 1
+        return found
 
-    classes, shapes, other = Counter[Any](), set[Any](), Counter[str]()
-    work = len(records), info.size(), resources.usable_cores(), show_progress
-    for answer in parallel.over_records(records, survey, *work):
-        classes, shapes, other = classes + answer[0], shapes | answer[1], other + answer[2]
-    if bad := other["unreadable"]:
-        log.warning(f"{text.count(bad, 'record')} cannot be read. convert verify says why.")
-    boxes = any(isinstance(label, str) for label in classes)
-    lengths = [int(key.split()[1]) for key in other if key.startswith("values")]
-    ranges = zip(_AXES, zip(*shapes, strict=True), strict=False)
+    total, cores = _Survey(), resources.usable_cores()
+    for part in parallel.over_records(
+        records, survey, len(records), info.size(), cores, show_progress
+    ):
+        total.add(part)
+    if total.unreadable:
+        unreadable = text.count(total.unreadable, "record")
+        log.warning(f"{unreadable} cannot be read. convert verify says why.")
+    counts = {str(label): count for label, count in sorted(total.classes.items())}
+    has_boxes = any(isinstance(label, str) for label in total.classes)
+    ranges = zip(_AXES, zip(*total.shapes, strict=True), strict=False)
     return {
         "records": len(records),
         "shape": {axis: [min(sides), max(sides)] for axis, sides in ranges} or None,
-        "encoded": other["encoded"] > 0,
+        "encoded": total.encoded,
         "classes": records.classes and list(records.classes),
-        "box_counts" if boxes else "class_counts": {str(k): n for k, n in sorted(classes.items())}
-        or None,
-        "label_values": max(lengths, default=0) or None,
+        "box_counts" if has_boxes else "class_counts": counts or None,
+        "label_values": total.label_values or None,
     }
 
 
-def as_text(found: Facts) -> str:
+def _shape_and_encoded(reader: "Reader", index: int) -> tuple[tuple[int, int, int], bool]:
+    image = reader.image(index)
+    return image.shape(), image.pixels is None
+
+
+def as_text(found: _Facts) -> str:
     skipped = f", and {found['skipped']:,} skipped" if found["skipped"] else ""
     shards = f", in {found['shards']:,} shards" if found["shards"] > 1 else ""
     splits = found["splits"] or {}
@@ -158,7 +187,7 @@ def as_text(found: Facts) -> str:
             f"{title} ({kind})" for title, kind in (found["columns"] or {}).items()
         ),
         "Settings": ", ".join(
-            f"{name}={_as_typed(name, value)}"
+            f"{name}={_option_text(name, value)}"
             for name, value in (found["settings"] or {}).items()
             if value not in (None, "") and value is not False and _applies(name, value, found)
         ),
@@ -167,20 +196,20 @@ def as_text(found: Facts) -> str:
     return "\n".join(lines + _class_lines(found))
 
 
-def _applies(setting: str, value: object, found: Facts) -> bool:
+def _applies(setting: str, value: object, found: _Facts) -> bool:
     if (setting, value) == ("box_frame", "stored"):
         return False
     return setting not in ("to", *catalog.foreign_options(found["format"]))
 
 
-def _as_typed(setting: str, value: object, joint: str = ",") -> str:
+def _option_text(setting: str, value: object, separator: str = ",") -> str:
     """As the command line takes it: 320x240, or train=0.9,val=0.1."""
     if not isinstance(value, list):
         return str(value)
-    return ("x" if setting == "resize" else joint).join(_as_typed("", v, "=") for v in value)
+    return ("x" if setting == "resize" else separator).join(_option_text("", v, "=") for v in value)
 
 
-def _shape(found: Facts) -> str:
+def _shape(found: _Facts) -> str:
     if not found["shape"]:
         return ""
     ranges = (found["shape"][axis] for axis in _AXES)
@@ -191,7 +220,7 @@ def _shape(found: Facts) -> str:
     return f"{sides} (channels x height x width){storage}{stored}"
 
 
-def _class_lines(found: Facts) -> list[str]:
+def _class_lines(found: _Facts) -> list[str]:
     names = dict(enumerate(found["classes"] or ()))
     if found["box_counts"]:
         counts, unit, units = list(found["box_counts"].items()), "box", "boxes"

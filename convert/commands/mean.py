@@ -18,7 +18,7 @@ from convert.formats.caffe import datum
 from convert.picture import Shape, shape_text
 from convert.system import disk
 
-_NARROW = 256  # So many bytes add up within 16 bits, where adding is quickest.
+_UINT16_RUN = 256  # This many bytes add up within 16 bits, where adding is quickest.
 
 
 class Mean(NamedTuple):
@@ -45,7 +45,7 @@ def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
 
 
 def check_replaceable(path: Path) -> None:
-    """Only an earlier mean may be written over. Anything else there is a slip of the hand."""
+    """Only an earlier mean may be overwritten. Any other file was named by mistake."""
     with disk.writing(path):
         if not path.exists():
             return
@@ -64,27 +64,28 @@ def save(mean: Mean, path: Path) -> None:
         disk.replace(path, datum.mean_blob(mean.planes))
 
 
-def _planes(part: Reader, index: int) -> NDArray[Any]:
-    image = part.image(index)
+def _planes(reader: Reader, index: int) -> NDArray[Any]:
+    image = reader.image(index)
     planes = (image.rgb() if image.pixels is None else image.pixels).transpose(2, 0, 1)
     return planes[::-1] if len(planes) == 3 and planes.dtype == np.uint8 else planes
 
 
 def _sum(records: Records, first: NDArray[Any], indices: Iterator[int]) -> NDArray[Any]:
     """Gray images among colour ones count in every channel."""
-    whole = first.dtype == np.uint8
+    is_bytes = first.dtype == np.uint8
+    total_type = np.uint32 if is_bytes and len(records) < 2**24 else np.float64
     total: Any = 0
-    for _, run in itertools.groupby(indices, lambda index: index // _NARROW):
+    for _, run in itertools.groupby(indices, lambda index: index // _UINT16_RUN):
         sums: dict[Shape, NDArray[Any]] = {}
         for index in run:
             planes = records.read(index, _planes)
             if planes.shape not in sums or planes.dtype != first.dtype:
                 _check(records, index, planes, first)
                 # Laid out as the record is, so that adding runs straight through both.
-                sums[planes.shape] = np.zeros_like(planes, np.uint16 if whole else np.float64)
+                sums[planes.shape] = np.zeros_like(planes, np.uint16 if is_bytes else np.float64)
             sums[planes.shape] += planes
         for part in sums.values():
-            total = total + part.astype(np.uint32 if whole and len(records) < 2**24 else np.float64)
+            total = total + part.astype(total_type)
     return np.asarray(total)
 
 

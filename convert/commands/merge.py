@@ -17,6 +17,7 @@ from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.format import Caffe
 from convert.formats.caffe.leveldb import LevelDbReader
+from convert.formats.caffe.lmdb_pages import LONGEST_KEY
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.checksum import Expected, of_records, to_text
@@ -74,7 +75,7 @@ def merge(
             raise ConvertError(lack)
         has_labels = _have_label_stores(found)
         with Progress(total, 0, progress) as shown, disk.writing(workspace.draft):
-            content = _copy(found, 0, workspace.draft, kind, shown)
+            content = _copy(found, workspace.draft, kind, shown)
             if has_labels:
                 _copy_labels(found, workspace.draft / manifest.LABEL_STORE, kind, content)
             files = _carry_over(found, content)
@@ -128,7 +129,7 @@ def _have_label_stores(inputs: list[_Input]) -> bool:
 
 
 def _keeps_keys(inputs: list[_Input]) -> bool:
-    """Whether the keys already rise throughout: one store, or one split's shards in order."""
+    """Whether the keys are already in order: one store, or one split's shards in order."""
     stores = [one.store.path for one in inputs]
     one_split = len({(one.dataset.folder, one.store.split) for one in inputs}) == 1
     return len(inputs) == 1 or bool(
@@ -137,23 +138,24 @@ def _keeps_keys(inputs: list[_Input]) -> bool:
 
 
 def _copy(
-    inputs: list[_Input], which: int, folder: Path, kind: Caffe, progress: Progress
+    inputs: list[_Input], folder: Path, kind: Caffe, progress: Progress, of_labels: bool = False
 ) -> Manifest:
-    """The stores of images if `which` is 0, and those of labels if it is 1."""
+    """Copy the stores of images, or else the stores of labels beside them."""
     stats, classes, keeps_keys = RecordStats(), Counter[int](), _keeps_keys(inputs)
     with contextlib.closing(CaffeWriter(folder, kind.backend, None)) as writer:
         for one in inputs:
-            expected = list(expectations(one.store))[which]._replace(records=one.records)
+            images, *labels = expectations(one.store)
+            expected = (labels[0] if of_labels else images)._replace(records=one.records)
             for keys, values in _batches(one.dataset, expected):
                 for key, value in zip(keys, values, strict=True):
-                    label, shape = _look_at(expected.path, key, value)
+                    label, shape = _label_and_shape(expected.path, key, value)
                     classes[label] += 1
                     if shape not in stats.shapes:
                         where = f"{text.show(expected.path)}: {text.show(key)}"
                         stats.shapes = extremes(stats.shapes | {shape: where})
                 if not keeps_keys:
                     names = enumerate(map(datum.key_name, keys), stats.written)
-                    keys = [datum.key(number, name)[:511] for number, name in names]
+                    keys = [datum.key(number, name)[:LONGEST_KEY] for number, name in names]
                 writer.put(keys, values)
                 stats.add(RecordStats(len(keys), sum(map(len, values))))
                 progress.update(stats.written, 0, stats.record_bytes)
@@ -164,7 +166,7 @@ def _copy(
 
 def _copy_labels(inputs: list[_Input], folder: Path, kind: Caffe, content: Manifest) -> None:
     disk.make_folder(folder)
-    copied = _copy(inputs, 1, folder, kind, Progress(0, 0, False))
+    copied = _copy(inputs, folder, kind, Progress(0, 0, False), of_labels=True)
     fewest, most = copied.shape["channels"]
     if fewest != most:
         raise ConvertError(f"some inputs have {fewest} labels for each image, and some {most}.")
@@ -191,7 +193,7 @@ def _batches(
     yield keys, values
 
 
-def _look_at(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
+def _label_and_shape(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
     try:
         record = datum.parse(value)
         return record.label, Image(record.data).shape() if record.encoded else record.shape
@@ -200,12 +202,9 @@ def _look_at(store: Path, key: bytes, value: memoryview) -> tuple[int, Shape]:
 
 
 def _carry_over(inputs: list[_Input], content: Manifest) -> dict[str, bytes]:
-    """All the shards of a dataset, or of a split, keep what was known of that whole."""
-    folder, source, split = (
-        inputs[0].dataset.folder,
-        inputs[0].dataset.manifest,
-        inputs[0].store.split,
-    )
+    """If all shards of a dataset or split are merged, its mean and skipped list still hold."""
+    first = inputs[0]
+    folder, source, split = first.dataset.folder, first.dataset.manifest, first.store.split
     if not (source and _keeps_keys(inputs)):
         return {}
     if sum(shard.written for shard in source.by_folder()[split or "."]) != content.written:

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Answer = TypeVar("Answer")
 Beat = Callable[[], None]
-"""Work calls this for each record, to show that it is not stuck."""
+"""A heartbeat: work calls this for each record, to show that it is not stuck."""
 
 
 class Failure(NamedTuple):
-    """In place of the answer to a task."""
+    """The answer to a task that crashed, hung or failed."""
 
     cause: str
 
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
 def run(
     work: Callable[[T, Beat], Answer], tasks: Sequence[T], workers: int, timeout: float = 60
 ) -> Iterator[tuple[T, Answer | Failure]]:
-    """Each task with its answer, as they finish. Close this iterator to stop early."""
+    """Each task with its answer, as they finish. Close this iterator to stop finished."""
     beats = memoryview(mmap.mmap(-1, 8 * len(tasks) + 8)).cast("Q")
     waiting, busy, idle = deque(range(len(tasks))), dict[Child, int](), list[Child]()
     tick = min(1, timeout / 4)
@@ -85,26 +85,26 @@ def over_records(
     The work is about as much as reading `size` bytes.
     """
 
-    def beating(piece: range, beat: Beat) -> Iterator[int]:
+    def with_heartbeat(piece: range, beat: Beat) -> Iterator[int]:
         for index in piece:
             yield index
             beat()
 
     def work_on(piece: range, beat: Beat) -> Answer:
-        answer = work(beating(piece, beat))
+        answer = work(with_heartbeat(piece, beat))
         records.release()
         return answer
 
-    early: dict[int, tuple[range, Answer]] = {}
+    finished: dict[int, tuple[range, Answer]] = {}
     done, stored = 0, records.info.size()
     with Progress(count, 0, show_progress) as progress:
         for piece, answer in run(work_on, resources.cut_work(count, size, workers), workers):
             if isinstance(answer, Failure):
                 shown = text.show(records.info.path)
                 raise ConvertError(f"{shown}: {answer.cause}. Try convert verify on it.")
-            early[piece.start] = piece, answer
-            while done in early:
-                piece, ready = early.pop(done)
+            finished[piece.start] = piece, answer
+            while done in finished:
+                piece, ready = finished.pop(done)
                 progress.update(done := piece.stop, 0, stored * done // len(records))
                 yield ready
 

@@ -18,12 +18,12 @@ from convert.job import PathLike
 from convert.report.progress import Progress
 from convert.system import process, resources
 
-_MOST_NAMED = 10
+_MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true if the dataset is sound."""
+    """What `verify` found. It is true if the dataset has no faults."""
 
     records: int
     faults: list[str]
@@ -54,9 +54,9 @@ def _verify_all(path: PathLike, decode: bool, workers: int) -> Verification:
 def verify_one(dataset: Named, decode: bool, workers: int, show_progress: bool) -> Verification:
     info, remote = dataset.info, dataset.remote
     if remote is None:
-        return verify_dataset(info, decode, workers, show_progress)
+        return _verify(info, _index_files(info), decode, workers, show_progress)
     remote.fetch_side_files(every=decode)
-    faults = _add_up(info, _index_files(info), workers, False)
+    faults = _check_checksums(info, _index_files(info), workers, False)
     total, done, size = sum(store.written or 0 for store in info.stores), 0, info.size()
     with Progress(total, 0, show_progress) as progress:
         for part in remote.parts(readable=decode):
@@ -64,12 +64,6 @@ def verify_one(dataset: Named, decode: bool, workers: int, show_progress: bool) 
             faults += found.faults
             progress.update(done := done + found.records, 0, size * done // max(1, total))
     return Verification(total, list(map(remote.spelled, faults)))
-
-
-def verify_dataset(
-    info: DatasetInfo, decode: bool, workers: int, show_progress: bool
-) -> Verification:
-    return _verify(info, _index_files(info), decode, workers, show_progress)
 
 
 def _verify(
@@ -80,22 +74,23 @@ def _verify(
     faults = []
     if info.manifest or info.format.mapped:  # Decoding alone would not search a mapped tree.
         stores = [expected for store in info.stores for expected in checks.expectations(store)]
-        faults = _add_up(info, stores + files, workers, show_progress)
+        faults = _check_checksums(info, stores + files, workers, show_progress)
     if faults or (info.manifest and not decode):
         return Verification(sum(store.written or 0 for store in info.stores), faults)
     return _decode_all(info, workers, show_progress)
 
 
 def _index_files(info: DatasetInfo) -> list[Expected]:
-    frames = {store.path.parent for store in info.stores}
+    folders = {store.path.parent for store in info.stores}
+    checksums = (info.manifest and info.manifest.index_files) or {}
     return [
         Expected(info.folder / name, checksum)
-        for name, checksum in ((info.manifest and info.manifest.index_files) or {}).items()
-        if info.is_whole or (info.folder / name).parent in frames
+        for name, checksum in checksums.items()
+        if info.is_whole or (info.folder / name).parent in folders
     ]
 
 
-def _add_up(
+def _check_checksums(
     info: DatasetInfo, subjects: list[Expected], workers: int, show_progress: bool
 ) -> list[str]:
     tasks, faults, sums = [], dict[Expected, str](), defaultdict[Expected, list[Sum]](list)
@@ -130,11 +125,11 @@ def _read_piece(task: tuple[Expected, Piece], beat: Beat) -> Sum | Failure:
 
 def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verification:
     from convert.dataset.records import Records
-    from convert.decode import pixels  # noqa: F401  Once, for all the workers.
+    from convert.decode import pixels  # noqa: F401  Before the fork, for all workers.
 
     faults: list[str] = []
     tasks: list[tuple[Records, range]] = []
-    current: list[Records] = []
+    current: list[Records] = []  # In a worker, the store that it has open.
     for store in info.stores:
         try:
             records = Records(replace(info, stores=[store])).prepare()
@@ -147,14 +142,14 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
 
     def work(task: tuple[Records, range], beat: Beat) -> list[tuple[int, str]]:
         records, piece = task
-        if current and current[0] is not records:  # Opening a LevelDB is too dear for each piece.
+        if current and current[0] is not records:  # Opening a LevelDB is too slow for each piece.
             current[0].close()
         current[:] = [records]
         found = []
         for index in piece:
             try:
                 records.labels(index)
-                records.read(index, lambda part, at: part.image(at).check())
+                records.read(index, lambda reader, at: reader.image(at).check())
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()
@@ -172,7 +167,7 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
             bad[path] += answer
             progress.update(done := done + len(piece), 0, size * done // total)
     for path, found in bad.items():
-        faults += list(dict.fromkeys(line for _, line in sorted(found)[:_MOST_NAMED]))
-        if len(found) > _MOST_NAMED:
+        faults += list(dict.fromkeys(line for _, line in sorted(found)[:_MOST_LISTED]))
+        if len(found) > _MOST_LISTED:
             faults.append(f"{text.show(path)}: {len(found):,} records are damaged in all.")
     return Verification(total, faults)

@@ -15,8 +15,9 @@ from support import Datum, cli, photo
 import convert
 from convert import ConvertError
 from convert.commands import parallel
-from convert.commands.verify import verify_dataset
+from convert.commands.verify import verify_one
 from convert.dataset.find import find
+from convert.dataset.named import Named
 
 FILES = [
     ("shards", "shard-00001", "data.mdb"),
@@ -29,7 +30,9 @@ FILES = [
 
 
 def faults(path, decode=False):
-    return verify_dataset(find(path), decode, workers=2, show_progress=False).faults
+    return verify_one(
+        Named(str(path), None, find(path)), decode, workers=2, show_progress=False
+    ).faults
 
 
 @pytest.fixture(params=FILES, ids=lambda case: case[0])
