@@ -17,7 +17,7 @@ class FormatInfo:
     title: str
     implementation: str
     """Its subclass of `formats.base.Format`."""
-    checker: str = "convert.formats.checksum:file_pieces"
+    checker: str = "convert.formats.checksum:file_check_tasks"
     """Splits a store into pieces for `verify`, without the implementation's heavy imports."""
     markers: tuple[str, ...] = ()
     """Glob patterns of the files that identify a store without a manifest."""
@@ -72,7 +72,7 @@ _ROWS = (
         "lmdb",
         "LMDB",
         "convert.formats.caffe.format:Lmdb",
-        "convert.formats.caffe.lmdb_tree:pieces",
+        "convert.formats.caffe.lmdb_tree:check_tasks",
         markers=("data.mdb",),
         raw_order="bgr",
         mergeable=True,
@@ -82,7 +82,7 @@ _ROWS = (
         "leveldb",
         "LevelDB",
         "convert.formats.caffe.format:LevelDb",
-        "convert.formats.caffe.leveldb:pieces",
+        "convert.formats.caffe.leveldb:check_tasks",
         markers=("CURRENT", "MANIFEST-*"),
         raw_order="bgr",
         mergeable=True,

@@ -75,7 +75,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
         if is_object_storage(dataset):
             raise UsageError("--sheet needs the dataset on a disk. Copy it there first.")
     facts = {}
-    for one in named.each(dataset):
+    for one in named.datasets(dataset):
         facts[one.split] = gather_one(one, show_progress=True)
         if not options["json"]:
             heading = ("\n" if len(facts) > 1 else "") + f"{one.shown}\n" if one.split else ""
@@ -88,7 +88,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
             draw_sheet(
                 Records(one.info), path.with_stem(f"{path.stem}-{one.split}") if one.split else path
             )
-    for line in named.unfinished(dataset):
+    for line in named.unfinished_splits(dataset):
         log.warning(line)
     if options["json"]:
         click.echo(json.dumps(facts.get(None) or {"datasets": facts}, indent=1))
@@ -115,7 +115,7 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     from convert.dataset import named
 
     damaged = []
-    for one in named.each(dataset):
+    for one in named.datasets(dataset):
         found = verify_one(one, decode, workers, show_progress=True)
         for fault in found.faults:
             say(fault)
@@ -126,7 +126,7 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
         checks += ["every record decodes"] if decode or not one.info.manifest else []
         records = text.count(found.records, "record")
         click.echo(f"{one.shown} is sound: {records}, and {' and '.join(checks)}.")
-    for line in (unfinished := named.unfinished(dataset)):
+    for line in (unfinished := named.unfinished_splits(dataset)):
         say(line)
     if damaged:
         raise ConvertError(

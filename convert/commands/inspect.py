@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from convert import catalog, text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
-from convert.dataset.named import Named
+from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest
 from convert.system import resources
@@ -40,10 +40,10 @@ class _Survey:
         self.label_values = max(self.label_values, other.label_values)
 
 
-def gather_one(dataset: Named, show_progress: bool) -> _Facts:
+def gather_one(dataset: NamedDataset, show_progress: bool) -> _Facts:
     info = dataset.info
     found = gather(info, show_progress)
-    spelled = dataset.remote.spelled if dataset.remote else str
+    spelled = dataset.remote.with_urls if dataset.remote else str
     if missing := [store.path for store in info.stores if not store.path.exists()]:
         first = spelled(text.show(missing[0]))
         log.warning(f"{text.count(len(missing), 'shard')} missing. The first is {first}.")

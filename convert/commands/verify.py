@@ -11,9 +11,9 @@ from convert.commands import parallel
 from convert.commands.parallel import Beat, Failure
 from convert.dataset import checks, named
 from convert.dataset.find import DatasetInfo, describe_fault, unreadable
-from convert.dataset.named import Named
+from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, UsageError, explained, require
-from convert.formats.checksum import Expected, Piece, Sum
+from convert.formats.checksum import CheckTask, Expected, Sum
 from convert.job import PathLike
 from convert.report.progress import Progress
 from convert.system import process, resources
@@ -46,12 +46,14 @@ def verify(path: PathLike, *, decode: bool = False, workers: int | None = None) 
 
 
 def _verify_all(path: PathLike, decode: bool, workers: int) -> Verification:
-    found = [verify_one(one, decode, workers, show_progress=False) for one in named.each(path)]
+    found = [verify_one(one, decode, workers, show_progress=False) for one in named.datasets(path)]
     faults = [fault for one in found for fault in one.faults]
-    return Verification(sum(one.records for one in found), faults + named.unfinished(path))
+    return Verification(sum(one.records for one in found), faults + named.unfinished_splits(path))
 
 
-def verify_one(dataset: Named, decode: bool, workers: int, show_progress: bool) -> Verification:
+def verify_one(
+    dataset: NamedDataset, decode: bool, workers: int, show_progress: bool
+) -> Verification:
     info, remote = dataset.info, dataset.remote
     if remote is None:
         return _verify(info, _index_files(info), decode, workers, show_progress)
@@ -63,7 +65,7 @@ def verify_one(dataset: Named, decode: bool, workers: int, show_progress: bool) 
             found = _verify(part, [], decode, workers, False)
             faults += found.faults
             progress.update(done := done + found.records, 0, size * done // max(1, total))
-    return Verification(total, list(map(remote.spelled, faults)))
+    return Verification(total, list(map(remote.with_urls, faults)))
 
 
 def _verify(
@@ -96,7 +98,7 @@ def _check_checksums(
     tasks, faults, sums = [], dict[Expected, str](), defaultdict[Expected, list[Sum]](list)
     for subject in subjects:
         try:
-            pieces = checks.pieces(info.format, subject, -(-workers // len(subjects)))
+            pieces = checks.check_tasks(info.format, subject, -(-workers // len(subjects)))
             tasks += [(subject, piece) for piece in pieces]
         except (ValueError, OSError) as error:
             faults[subject] = describe_fault(error)
@@ -112,7 +114,7 @@ def _check_checksums(
     return [f"{text.show(path)}: {fault}." for path, fault in found if fault]
 
 
-def _read_piece(task: tuple[Expected, Piece], beat: Beat) -> Sum | Failure:
+def _read_piece(task: tuple[Expected, CheckTask], beat: Beat) -> Sum | Failure:
     try:
         return task[1](beat)
     except (ValueError, OSError, ConvertError) as error:

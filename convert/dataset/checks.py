@@ -2,30 +2,27 @@
 would take as long as checking a gigabyte."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pkgutil import resolve_name
 
 from convert import text
 from convert.catalog import FormatInfo
 from convert.dataset.find import DatasetInfo, describe_fault
 from convert.errors import DamageError
-from convert.formats.checksum import Expected, Piece, Sum, to_text
+from convert.formats.checksum import CheckTask, Expected, Sum, to_text
 from convert.formats.manifest import Manifest, Store
 
 
 def expectations(store: Store) -> Iterator[Expected]:
-    shard = store.shard
-    yield (
-        Expected(store.path, shard.checksum, shard.written, shard.file_bytes)
-        if shard
-        else Expected(store.path, None)
-    )
+    if shard := store.shard:
+        yield Expected(store.path, shard.checksum, shard.written, shard.file_bytes)
+    else:
+        yield Expected(store.path, None)
     if store.labels:
         yield Expected(store.labels, shard.labels_checksum if shard else None, store.written)
 
 
-def pieces(kind: FormatInfo, expected: Expected, workers: int) -> list[Piece]:
-    found: list[Piece] = resolve_name(kind.checker)(expected, workers)
+def check_tasks(kind: FormatInfo, expected: Expected, workers: int) -> list[CheckTask]:
+    found: list[CheckTask] = resolve_name(kind.checker)(expected, workers)
     return found
 
 
@@ -38,11 +35,11 @@ def mismatch(expected: Expected, sums: list[Sum]) -> str | None:
 
 
 def check_store(kind: FormatInfo, store: Store, read_all: bool) -> None:
-    """Raises DamageError, in this process. Unless told to read all, it goes by sizes and counts."""
+    """Raises DamageError, in this process. Without `read_all`, it checks sizes and counts."""
     for expected in expectations(store):
         try:
-            parts = pieces(kind, expected, 1)
-            fault = read_all and mismatch(expected, [read(lambda: None) for read in parts])
+            tasks = check_tasks(kind, expected, 1)
+            fault = read_all and mismatch(expected, [read(lambda: None) for read in tasks])
         except (ValueError, FileNotFoundError) as error:
             fault = describe_fault(error)
         if fault:
@@ -52,8 +49,8 @@ def check_store(kind: FormatInfo, store: Store, read_all: bool) -> None:
 def check_present(info: DatasetInfo, content: Manifest) -> None:
     """Raises DamageError if a file of the dataset is gone or has the wrong size."""
     for store, shard in zip(info.stores, content.shards, strict=True):
-        # LevelDB's files change with use, so only their total can raise a doubt.
-        is_small = replace(info, stores=[store]).size() < (shard.record_bytes or 0)
+        # LevelDB's files change with use, so a total that is too small is the only sign of a loss.
+        is_small = info.of_store(store).size() < (shard.record_bytes or 0)
         check_store(info.format, store, read_all=is_small)
     for name in content.index_files or ():
         if not (info.folder / name).exists():

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from convert import errors, text
 from convert.catalog import FORMATS, FormatInfo
-from convert.dataset.loose import find_shards
+from convert.dataset.foreign import find_shards
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
 from convert.job import PathLike, local_path
 
+UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
 
@@ -46,8 +47,11 @@ class DatasetInfo:
             raise ConvertError(f"{text.show(self.path)} has no split {name!r}. {choice}")
         return replace(self, stores=[store for store in self.stores if store.split == name])
 
+    def of_store(self, store: Store) -> "DatasetInfo":
+        return replace(self, stores=[store])
+
     def files(self) -> list[Path]:
-        """Those that hold the records."""
+        """The files that hold the records."""
         places = [place for store in self.stores for place in (store.path, store.labels) if place]
         files = (file for place in places for file in [*place.glob("*")] or [place])
         return [file for file in files if file.is_file() and not _is_side_file(file)]
@@ -57,7 +61,7 @@ class DatasetInfo:
 
 
 def format_of(folder: Path) -> FormatInfo | None:
-    """By its files alone."""
+    """The format of a store, going by its file names alone."""
     for kind in FORMATS.values():
         if kind.markers and all(any(map(Path.is_file, folder.glob(m))) for m in kind.markers):
             return kind
@@ -77,9 +81,9 @@ def find(given: PathLike) -> DatasetInfo:
         labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
-    if loose := find_shards(place):
-        return DatasetInfo(path, place if place.is_dir() else place.parent, *loose)
-    raise ConvertError(f"{text.show(path)} {_what_else(place)}")
+    if foreign := find_shards(place):
+        return DatasetInfo(path, place if place.is_dir() else place.parent, *foreign)
+    raise ConvertError(f"{text.show(path)} {_why_not_a_dataset(place)}")
 
 
 def find_all(given: PathLike) -> list[DatasetInfo]:
@@ -111,7 +115,7 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
 
 
 def _shard_folders(folder: Path) -> list[Path]:
-    """Of shards that have lost their manifest. A gap among them is a missing shard."""
+    """For shards without their manifest. Gaps are listed too, so that opening reports them."""
     names = os.listdir(folder) if folder.is_dir() else []
     numbers = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
@@ -121,9 +125,9 @@ def _is_side_file(file: Path) -> bool:
     return file.suffix in (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
 
 
-def _what_else(path: Path) -> str:
+def _why_not_a_dataset(path: Path) -> str:
     if path.name.endswith(".partial") or Path(f"{path}.partial").is_dir():
-        return "is unfinished. Run its conversion again with --resume."
+        return UNFINISHED
     if not path.exists():
         return "is missing."
     for kind in FORMATS.values():

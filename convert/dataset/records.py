@@ -22,10 +22,10 @@ from convert.job import PathLike
 from convert.system import disk
 
 T = TypeVar("T")
-Transform = Callable[[Any], Any]
+_Transform = Callable[[Any], Any]
 RELEASE_EVERY = 512
-_MOST_OPEN = 96  # Each holds up to eight descriptors, and a process often has only 1,024.
-_MOST_CACHING = 2  # Each holds a group of records in memory.
+_MAX_OPEN = 96  # Each holds up to eight descriptors, and a process often has only 1,024.
+_MAX_CACHING = 2  # Each holds a group of records in memory.
 
 
 class RecordError(ConvertError):
@@ -42,7 +42,7 @@ class Records:
         self._readers: dict[int, Reader] = {}
         self._format = formats.get(info.format.name)
         self._open: dict[int, Reader] = {}
-        self._opened: deque[int] = deque()
+        self._open_order: deque[int] = deque()
         counts = [
             len(self._reader(number)) if store.written is None else store.written
             for number, store in enumerate(info.stores)
@@ -66,6 +66,7 @@ class Records:
         return found
 
     def prepare(self) -> "Records":
+        """Open every store now, so that damage shows early and forks inherit the indexes."""
         for number in range(len(self.info.stores)):
             self._reader(number)
         if self.info.manifest and manifest.read(self.info.folder) != self.info.manifest:
@@ -73,7 +74,7 @@ class Records:
         return self
 
     def release(self) -> None:
-        """Let go of the mapped pages, whose tables alone would take gigabytes in a large set."""
+        """Unmap the pages, whose page tables alone would take gigabytes in a large dataset."""
         for reader in list(self._open.values()):
             reader.release()
 
@@ -96,12 +97,12 @@ class Records:
     def rgb(self, index: int) -> NDArray[Any]:
         return self.read(index, lambda reader, at: reader.image(at).rgb())
 
-    def read(self, index: int, how: Callable[[Reader, int], T]) -> T:
+    def read(self, index: int, method: Callable[[Reader, int], T]) -> T:
         number = bisect_right(self._starts, index) - 1
         if (reader := self._open.get(number)) is None:
             reader = self._reader(number)
         try:
-            return how(reader, index - self._starts[number])
+            return method(reader, index - self._starts[number])
         except (ValueError, BadImageError) as error:
             raise self.fault(index, str(error)) from None
         except OSError as error:
@@ -126,9 +127,9 @@ class Records:
             self._readers[number] = reader
         if number not in self._open:
             self._open[number] = reader
-            self._opened.append(number)
-            if len(self._opened) > (_MOST_CACHING if self.info.format.in_order else _MOST_OPEN):
-                oldest = self._opened.popleft()
+            self._open_order.append(number)
+            if len(self._open_order) > (_MAX_CACHING if self.info.format.in_order else _MAX_OPEN):
+                oldest = self._open_order.popleft()
                 self._open.pop(oldest, None)
                 self._readers[oldest].release(close=True)
         return reader
@@ -141,8 +142,8 @@ class Dataset:
         self,
         records: Records,
         force_color: bool,
-        transform: Transform | None,
-        target_transform: Transform | None = None,
+        transform: _Transform | None,
+        target_transform: _Transform | None = None,
         pil: bool = False,
     ) -> None:
         self._records, self._force_color, self._pil = records, force_color, pil
@@ -204,8 +205,8 @@ def open_dataset(
     split: str | None = None,
     force_color: bool = False,
     pil: bool = False,
-    transform: Transform | None = None,
-    target_transform: Transform | None = None,
+    transform: _Transform | None = None,
+    target_transform: _Transform | None = None,
 ) -> Dataset:
     """Open a dataset, or one of its splits or shards. Raises ConvertError.
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from convert import text
-from convert.dataset.find import DatasetInfo, find, format_of
+from convert.dataset.find import UNFINISHED, DatasetInfo, find, format_of
 from convert.errors import ConvertError, DamageError
 from convert.formats import manifest
 from convert.formats.manifest import Store
@@ -21,7 +21,7 @@ from convert.storage.s3 import Prefix, in_parallel
 from convert.system import disk
 
 _RETRY_SECONDS = 30
-_FETCHED_AT_ONCE = 256 << 20
+_FETCH_BYTES = 256 << 20
 
 
 class RemoteDataset:
@@ -34,32 +34,32 @@ class RemoteDataset:
         assert self.info.manifest
         self.manifest = self.info.manifest
         self._objects = defaultdict[Path | None, list[str]](list)
-        """By their store. The side files have none."""
+        """The objects' names by their store's path. Side files are under None."""
         stores = {Store.of(folder / shard.path, shard).path for shard in self.manifest.shards}
         for name, listed in place.objects():
-            if name != manifest.NAME and _stand_in(folder, name, listed.size):
+            if name != manifest.NAME and _make_placeholder(folder, name, listed.size):
                 path = folder / name
                 store = next((p for p in (path, *path.parents) if p in stores), None)
                 self._objects[store].append(name)
 
-    def spelled(self, words: str) -> str:
-        """With the URL wherever they name the temporary folder."""
-        return words.replace(text.show(self._folder), self._place.show())
+    def with_urls(self, message: str) -> str:
+        """Replace the temporary folder's path by the dataset's URL."""
+        return message.replace(text.show(self._folder), self._place.show())
 
     def check_present(self) -> None:
         """Raises DamageError if a shard or an index is gone, or has the wrong size."""
         for store, shard in zip(self.info.stores, self.manifest.shards, strict=True):
-            size = replace(self.info, stores=[store]).size()
+            size = self.info.of_store(store).size()
             is_there = store.path.is_file() if shard.file else format_of(store.path)
             too_small = self.info.format.mapped and size < (shard.record_bytes or 0)
             if not is_there or too_small or shard.file_bytes not in (None, size):
-                raise DamageError(self.spelled(f"{text.show(store.path)} is missing or damaged."))
+                raise DamageError(self.with_urls(f"{text.show(store.path)} is missing or damaged."))
         for name in self.manifest.index_files or ():
             if not (self._folder / name).exists():
                 raise DamageError(f"{self._place.show(name)} is missing.")
 
     def fetch_side_files(self, every: bool) -> None:
-        """Or only those that have a checksum."""
+        """Without `every`, only those that have a checksum are fetched."""
         checked = self.manifest.index_files or ()
         self._fetch(name for name in self._objects[None] if every or name in checked)
 
@@ -82,8 +82,8 @@ class RemoteDataset:
     def _by_size(self) -> Iterator[list[Store]]:
         stores, total = list[Store](), 0
         for store in self.info.stores:
-            size = replace(self.info, stores=[store]).size()
-            if stores and total + size > _FETCHED_AT_ONCE:
+            size = self.info.of_store(store).size()
+            if stores and total + size > _FETCH_BYTES:
                 yield stores
                 stores, total = [], 0
             stores.append(store)
@@ -111,7 +111,7 @@ def opened(place: Prefix, part: str = "") -> Iterator[RemoteDataset]:
 
 
 def locate_all(url: str) -> dict[str | None, tuple[Prefix, str]]:
-    """Each dataset's place, and the part of it that is meant. A recipe's go by their names."""
+    """Each dataset's prefix and the part of it that the URL names, by its split in a recipe."""
     bucket, *steps = url.removeprefix("s3://").rstrip("/").split("/")
     place = Prefix(url, _RETRY_SECONDS)
     names = place.folders()  # Unlike a HEAD, a listing says why it is refused.
@@ -120,7 +120,7 @@ def locate_all(url: str) -> dict[str | None, tuple[Prefix, str]]:
     if inner := [name for name in names if is_ours(place / name)]:
         return {name: (place / name, "") for name in inner}
     if steps and any(Prefix(f"{place.url}.partial", _RETRY_SECONDS).objects()):
-        raise ConvertError(f"{place.show()} is unfinished. Run its conversion again with --resume.")
+        raise ConvertError(f"{place.show()} {UNFINISHED}")
     for depth in range(1, min(2, len(steps)) + 1):
         above = Prefix("/".join([f"s3://{bucket}", *steps[:-depth]]), _RETRY_SECONDS)
         if is_ours(above):
@@ -146,7 +146,7 @@ def is_ours(place: Prefix) -> bool:
         return manifest.is_ours(Path(folder))
 
 
-def _stand_in(folder: Path, name: str, size: int) -> bool:
+def _make_placeholder(folder: Path, name: str, size: int) -> bool:
     """False for a name that no file in the folder can have. No store has such a name."""
     if name.startswith("/") or ".." in PurePosixPath(name).parts:
         return False

@@ -17,12 +17,12 @@ from convert.catalog import FORMATS
 from convert.column import ColumnBuilder
 from convert.dataset.checks import check_store
 from convert.dataset.find import format_of
-from convert.dataset.loose import find_shards
+from convert.dataset.foreign import find_shards
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records, open_records
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries, Row, first_labels
 from convert.errors import BadImageError, ConvertError, UsageError, log
 from convert.formats import manifest
-from convert.formats.image_files import distinct
+from convert.formats.image_files import unique_names
 from convert.formats.record import Image, Labels
 from convert.job import Job, PathLike, column_names, is_url, stores_encoded
 from convert.labels.classes import Classes, class_name
@@ -30,7 +30,7 @@ from convert.labels.lines import LineError
 from convert.stats import Metrics
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 
-_PROBES, _TYPES_SAMPLED, _MOST_CLASSES = 200, 15, 1_000_000
+_PROBES, _TYPES_SAMPLED, _MAX_CLASSES = 200, 15, 1_000_000
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -48,7 +48,8 @@ def is_dataset(path: PathLike) -> bool:
 
 
 def own_classes(path: PathLike) -> Classes | None:
-    """Those of a dataset's unedited labels.txt. From its text, `0 cat` could be class 0, `cat`."""
+    """The classes of a dataset's unedited labels.txt, taken from its manifest, since the line
+    `0 cat` could be misread as class 0, `cat`."""
     file = Path(path)
     if is_url(path) or file.name != manifest.LABELS or not manifest.is_ours(file.parent):
         return None
@@ -62,7 +63,7 @@ def own_classes(path: PathLike) -> Classes | None:
 def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     records = open_records(job.root).prepare()
     info = records.info
-    if info.manifest and info.format.shard_is == "file":  # Little in a tar would show damage.
+    if info.manifest and info.format.shard_is == "file":  # A tar has no checksums of its own.
         for store in info.stores:
             check_store(info.format, store, read_all=True)
     entries = list_entries(records, _columns_to_keep(job, records))
@@ -81,11 +82,13 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     # An encoded record keeps the file that it is given, unless something must change.
     kept = stores_encoded(job) and job.resize is None and job.quality is None
     compressed = kept and job.encode_type[:1] in ("", ".")
-    return entries, (_StoredInOrder if info.format.in_order else _Stored)(records, compressed)
+    return entries, (_SequentialDatasetRoot if info.format.in_order else _DatasetRoot)(
+        records, compressed
+    )
 
 
 def _columns_to_keep(job: Job, records: Records) -> list[str]:
-    """Those of --keep, or else those that we kept before, if the output has room for them."""
+    """The --keep columns, or else the dataset's kept columns, if the output can store any."""
     origin, content, found = text.show(records.info.path), records.info.manifest, []
     with contextlib.suppress(RecordError):
         found = list(records.labels(0).cells) if len(records) else []
@@ -121,7 +124,7 @@ def _with_classes(entries: Entries, classes: Classes) -> Entries:
     return replace(entries, labels=labels, boxes=boxes, classes=classes.names)
 
 
-class _Stored(Root):
+class _DatasetRoot(Root):
     """Names may repeat in a dataset, so a row's image is found by its position."""
 
     def __init__(self, records: Records, compressed: bool) -> None:
@@ -148,13 +151,13 @@ class _Stored(Root):
             raise BadImageError(error.cause) from None
 
     def _file(self, index: int) -> bytes:
-        self._records.labels(index)  # If these are damaged, its entry has none that is true.
+        self._records.labels(index)  # Raises if they are damaged, as its entry's are then made up.
         return self._records.read(
             index, lambda reader, at: as_file(reader.image(at), self._compressed)
         )
 
 
-class _StoredInOrder(_Stored):
+class _SequentialDatasetRoot(_DatasetRoot):
     """For a format whose records can only be read a large group at a time."""
 
     orders = ("archive",)
@@ -232,8 +235,8 @@ def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     if unnumbered:
         numbers = {name: number for number, name in enumerate(sorted(unnumbered))}
         wide = np.array([numbers[name] for name in unnumbered])[wide]
-    elif titles and not numbers and 0 <= min(titles) <= max(titles) <= _MOST_CLASSES:
-        named = distinct([titles.get(n, str(n)) for n in range(int(wide.max()) + 1)])
+    elif titles and not numbers and 0 <= min(titles) <= max(titles) <= _MAX_CLASSES:
+        named = unique_names([titles.get(n, str(n)) for n in range(int(wide.max()) + 1)])
         numbers = {name: number for number, name in enumerate(named)}
     if labelled and not records.info.manifest:
         wide[np.frombuffer(unlabelled, np.bool_)] = -1

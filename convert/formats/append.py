@@ -1,10 +1,9 @@
-"""A file that only grows, with its checksum, and a way back to any checkpoint."""
+"""Append-only files, with a running checksum, that can be truncated to a checkpoint."""
 
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from convert import text
 from convert.entries import Row
@@ -17,7 +16,7 @@ from convert.system import disk
 from convert.system.appender import Appender
 
 
-def check(path: Path, state: dict[str, Any]) -> None:
+def check_unchanged(path: Path, state: State) -> None:
     """Raises ValueError unless the file begins with all that the checkpoint covers."""
     size = state["size"]
     if not 0 <= size <= path.stat().st_size:
@@ -53,13 +52,13 @@ class AppendFormat(Format):
         return AppendFile(folder / self.file_name(shard), state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        check(folder / self.file_name(shard), state)
+        check_unchanged(folder / self.file_name(shard), state)
 
 
 class AppendFile(Writer):
-    """Writes at the end, and hashes what it writes."""
+    """Appends to one file, and hashes what it writes."""
 
-    def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
+    def __init__(self, path: Path, state: State | None) -> None:
         self.path, size = path, state["size"] if state else 0
         self._sum = RunningSum(size - size % PIECE, state["whole_pieces"] if state else 0)
         with disk.writing(path):
@@ -99,13 +98,13 @@ class AppendFile(Writer):
             self._file.write(values)
         self._sum.add(values)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> State:
         with disk.writing(self.path):
             self._file.sync()
         whole_pieces, last_piece = self._sum.whole_pieces, self._sum.piece.hexdigest()
         return {"size": self.size, "whole_pieces": whole_pieces, "last_piece": last_piece}
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> State:
         self.checkpoint()
         described = {"file": self.path.name, "file_bytes": self.size}
         return {**described, "checksum": checksum.to_text(self._sum.total)}
@@ -115,13 +114,14 @@ class AppendFile(Writer):
 
 
 def _inner_pieces(offset: int, values: Sequence[memoryview]) -> tuple[int, int]:
-    """Where in these bytes the whole pieces start and stop."""
+    """The range of these bytes that covers whole pieces, if they go to `offset` in the file."""
     size = sum(map(len, values))
     start = min(size, -offset % PIECE)
     return start, start + (size - start) // PIECE * PIECE
 
 
 def _between(values: Sequence[memoryview], start: int, stop: int) -> Iterator[memoryview]:
+    """A slice of the values, as if they were joined."""
     for value in values:
         if start < len(value) and stop > 0:
             yield value[max(start, 0) : stop]

@@ -1,4 +1,4 @@
-"""What the rest of the program asks of a format: its plans, a writer, and a reader."""
+"""The interface of an output format, with its writer and its reader."""
 
 import os
 from abc import ABC, abstractmethod
@@ -24,18 +24,18 @@ Allocate = Callable[[int], memoryview]
 Serializer = Callable[[Row, Picture, Allocate], None]
 """Builds one record in the memory that it allocates. It is pickled, and runs in the workers."""
 Framer = Callable[[Row, Shape, Allocate], Pixels]
-"""Builds a raw record but for its pixels, and returns a view of their place as B, G, R."""
+"""Builds a raw record except for its pixels, and returns a B, G, R view for the decoder to fill."""
 State = dict[str, Any]
 
 
 class Packer:
-    """Says how a worker finishes records in its slot, so that their writer need not touch them.
+    """Pads and hashes records in a worker's slot, so that the writer need not touch them.
 
     It is pickled, and runs in the workers.
     """
 
     def margins(self, size: int) -> tuple[int, int]:
-        """The bytes before and after a record. With any, the whole starts on a disk block."""
+        """The padding before and after a record. A padded record is aligned to a disk block."""
         return 0, 0
 
     def checksum(
@@ -49,16 +49,17 @@ class Packed(NamedTuple):
     """What a worker has done for the writer of some records. The writer does the rest."""
 
     padded: Sequence[memoryview] = ()
-    """The first so many records, with their margins."""
+    """The batch's leading records, with their margins."""
     checksum: int | None = None
     offset: int | None = None
+    """The position in the file that `checksum` assumes."""
 
 
 UNPACKED = Packed()
 
 
 class Writer(ABC):
-    """Made from nothing, or from a checkpoint's state, dropping all that was written after it."""
+    """Writes one shard. Opened from a checkpoint's state, it drops what was written after that."""
 
     @property
     def offset(self) -> int | None:
@@ -73,9 +74,9 @@ class Writer(ABC):
 
     @abstractmethod
     def checkpoint(self) -> State | None:
-        """Make everything so far durable, and return the state from which to go on.
+        """Make everything so far durable, and return the state from which to resume.
 
-        With None it declines, and an unfinished shard is converted again.
+        None means that the format has no checkpoints, so an unfinished shard is converted again.
         """
 
     @abstractmethod
@@ -107,16 +108,20 @@ class Reader(ABC):
         """The image, and the label as training code gets it."""
         return self.image(index), target(self.labels(index))
 
+    def class_name(self, label: int) -> str | None:
+        classes = self.classes or ()
+        return classes[label] if 0 <= label < len(classes) else None
+
     def release(self, close: bool = False) -> None:  # noqa: B027
-        """Let go of mapped pages, and perhaps close the files. The next read opens them again."""
+        """Unmap pages, and with `close` also close the files. The next read opens them again."""
 
 
 class Format(ABC):
-    """All of a format that its row in the catalog does not say."""
+    """A format's behaviour. Its static facts are in `info`, its row in the catalog."""
 
     packer = Packer()
     own_columns: tuple[str, ...] = ()
-    """The titles that --keep cannot have."""
+    """The names of its own fields, which a --keep column cannot have."""
 
     def __init__(self, info: FormatInfo) -> None:
         self.info = info
@@ -143,7 +148,7 @@ class Format(ABC):
         return job
 
     def advise(self, job: Job, entries: Entries) -> None:  # noqa: B027
-        """Warn of what converts well, but would train badly in this format's consumer."""
+        """Warn of settings that convert well, but would train badly in this format's consumer."""
 
     def image_policy(self, job: Job) -> ImagePolicy:
         pixels = target_size(job), job.fit, job.resample, job.gray, job.box_frame, job.check_jpegs
@@ -151,20 +156,20 @@ class Format(ABC):
         return ImagePolicy(*pixels, job.mean is not None, *encoding, background=job.background)
 
     def known_size(self, job: Job) -> int | None:
-        """Of every record, where the settings alone decide it."""
+        """The size that all records have, if the settings alone decide it."""
         shape = fixed_shape(job)
         return None if shape is None or stores_encoded(job) else self.record_size(job, shape)
 
     @abstractmethod
     def record_size(self, job: Job, shape: Shape) -> int | None:
-        """Of a raw record, to within a few bytes, if the settings decide it."""
+        """The size of a raw record, to within a few bytes, if the settings decide it."""
 
     @abstractmethod
     def stored_size(self, entries: Entries, record: int) -> float:
         """The disk space that a record of this size takes, with its name."""
 
     def label_size(self, entries: Entries) -> float:
-        """The disk space that an image's labels take beyond that, on average."""
+        """The disk space that an image's labels take beyond `stored_size`, on average."""
         return 0
 
     @abstractmethod
@@ -175,7 +180,7 @@ class Format(ABC):
     def serializer(self, job: Job, entries: Entries) -> Serializer: ...
 
     def framer(self, job: Job) -> Framer | None:
-        """If a decoder may write an image without boxes straight into its raw record."""
+        """Lets a decoder write an image without boxes straight into its raw record."""
         return None
 
     @abstractmethod
@@ -183,10 +188,10 @@ class Format(ABC):
 
     @abstractmethod
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        """Raise ValueError unless a writer can go on from `state`. This changes nothing."""
+        """Raise ValueError unless a writer can resume from `state`. This changes nothing."""
 
     def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
-        """A finished shard's further files, by their path in OUT, from its working folder."""
+        """A finished shard's side files, by their path in OUT. `folder` is its working folder."""
         return {}
 
     @abstractmethod
@@ -214,11 +219,11 @@ class Format(ABC):
         return []
 
 
-def first_wrong(entries: Entries, wrong: NDArray[np.bool_]) -> tuple[str, int, int] | None:
-    """Of a table with a row for each entry: the first wrong cell's line, row and column."""
-    if not wrong.any():
+def first_invalid(entries: Entries, invalid: NDArray[np.bool_]) -> tuple[str, int, int] | None:
+    """The source line, row and column of the first true cell. The table has a row per entry."""
+    if not invalid.any():
         return None
-    row, column = divmod(int(wrong.argmax()), wrong.shape[1])
+    row, column = divmod(int(invalid.argmax()), invalid.shape[1])
     return entries.describe(row), row, column
 
 
@@ -229,9 +234,9 @@ def is_sorted_by_class(entries: Entries) -> bool:
     labels = entries.labels
     counts = np.unique(labels, return_counts=True)[1]
     changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
-    shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
+    changes_if_shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
     in_blocks = changes == len(counts) - 1 and len(labels) >= 2 * len(counts)
-    return len(counts) > 1 and (in_blocks or changes < shuffled / 10)
+    return len(counts) > 1 and (in_blocks or changes < changes_if_shuffled / 10)
 
 
 def warn_of_rounding(entries: Entries) -> None:
@@ -239,7 +244,7 @@ def warn_of_rounding(entries: Entries) -> None:
     if (values := entries.values) is None:
         return
     stored = values.astype(np.float32)
-    if found := first_wrong(entries, (np.abs(stored) >= 2**24) & (stored != values)):
+    if found := first_invalid(entries, (np.abs(stored) >= 2**24) & (stored != values)):
         where, row, column = found
         log.warning(
             f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} becomes "

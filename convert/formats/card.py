@@ -1,10 +1,10 @@
-"""A Hugging Face dataset card, whose head tells `datasets` the splits and the features."""
+"""A Hugging Face dataset card, whose YAML header tells `datasets` the splits and the features."""
 
 from typing import Any
 
 import yaml
 
-from convert.formats.image_files import with_records
+from convert.formats.image_files import nonempty_splits
 from convert.formats.manifest import Manifest
 
 NAME = "README.md"
@@ -12,7 +12,7 @@ DTYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
 
 
 def make(manifest: Manifest, features: list[dict[str, Any]] | None = None) -> bytes:
-    splits = with_records(manifest)
+    splits = nonempty_splits(manifest)
     files = [
         {"split": name, "path": [f"{s.path}/{s.file}".removeprefix("./") for s in shards]}
         for name, shards in splits.items()

@@ -17,6 +17,7 @@ from convert.system import resources
 
 ALGORITHM = "xxh3-64-sum"
 PIECE = 1 << 20
+"""A file is hashed in pieces of this size."""
 
 
 def of_records(keys: Iterable[bytes], values: Iterable[bytes | memoryview]) -> int:
@@ -25,7 +26,7 @@ def of_records(keys: Iterable[bytes], values: Iterable[bytes | memoryview]) -> i
 
 
 def of_bytes(data: bytes, start: int = 0) -> int:
-    """Of bytes that stand at `start` in their file. Each piece's offset seeds its hash."""
+    """`start` is the position of the bytes in their file. Each piece's offset seeds its hash."""
     view, digest = memoryview(data), xxhash.xxh3_64_intdigest
     return sum(digest(view[at : at + PIECE], start + at) for at in range(0, len(view), PIECE))
 
@@ -65,7 +66,7 @@ class RunningSum:
             self.size += len(value)
 
     def skip(self, size: int, checksum: int) -> None:
-        """Go on after bytes that end on a multiple of PIECE, and were hashed elsewhere."""
+        """Account for bytes that were hashed elsewhere. They must end on a multiple of PIECE."""
         if size:
             self.size, self.whole_pieces = self.size + size, self.whole_pieces + checksum
             self.piece = xxhash.xxh3_64(seed=self.size)
@@ -85,24 +86,24 @@ class Expected(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """What a piece of a store holds."""
+    """What one `CheckTask` found in its part of a store."""
 
     records: int
     checksum: int
     size: int
 
 
-Piece = Callable[[Callable[[], None]], Sum]
+CheckTask = Callable[[Callable[[], None]], Sum]
 """Reads a part of a store, and calls its argument now and then to show that it is not stuck."""
 
 
-def sum_records(items: Iterator[tuple[bytes, memoryview]], beat: Callable[[], None]) -> Sum:
+def sum_records(items: Iterator[tuple[bytes, memoryview]], heartbeat: Callable[[], None]) -> Sum:
     records = total = size = 0
     while batch := list(islice(items, 32)):
         keys, values = zip(*batch, strict=True)
         total += of_records(keys, values)
         records, size = records + len(keys), size + sum(map(len, values))
-        beat()
+        heartbeat()
     return Sum(records, total, size)
 
 
@@ -110,22 +111,23 @@ def check_size(path: Path, expected: int | None) -> int:
     size = path.stat().st_size
     if expected is not None and size != expected:
         change = "is truncated" if size < expected else "has grown"
-        raise ValueError(f"it {change}: it has {size:,} bytes in place of {expected:,}")
+        raise ValueError(f"it {change}: it has {size:,} bytes instead of {expected:,}")
     return size
 
 
-def file_pieces(expected: Expected, workers: int) -> list[Piece]:
-    """The checker of a store that is one file. A checker raises ValueError for what it can see
-    without reading the records."""
+def file_check_tasks(expected: Expected, workers: int) -> list[CheckTask]:
+    """For a store that is one file. Like every format's checker, it raises ValueError for damage
+    that shows without reading the records."""
     size = check_size(expected.path, expected.size)
-    blocks, records = -(-size // PIECE), expected.records or 0
+    pieces, records = -(-size // PIECE), expected.records or 0
 
-    def read(run: range, beat: Callable[[], None]) -> Sum:
+    def read(run: range, heartbeat: Callable[[], None]) -> Sum:
         total = 0
-        for block in run:
-            total += of_file(expected.path, block * PIECE, (block + 1) * PIECE)
-            beat()
-        share = records * run.stop // blocks - records * run.start // blocks
+        for piece in run:
+            total += of_file(expected.path, piece * PIECE, (piece + 1) * PIECE)
+            heartbeat()
+        # The records are not parsed, so each task reports its share of them, for the progress bar.
+        share = records * run.stop // pieces - records * run.start // pieces
         return Sum(share, total, len(run) * PIECE)
 
-    return [partial(read, run) for run in resources.cut_work(blocks, size, workers)]
+    return [partial(read, run) for run in resources.cut_work(pieces, size, workers)]

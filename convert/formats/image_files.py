@@ -1,4 +1,4 @@
-"""What the formats of today's frameworks share: upright image files of one type, in many shards."""
+"""What WebDataset, Parquet and TFRecord share: upright image files of one type, in many shards."""
 
 import re
 from abc import abstractmethod
@@ -18,9 +18,9 @@ from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
 
-UNSPLIT = "train"
-"""The name of a dataset's only split."""
-_DECODES = {"JPEG": ("L", "RGB"), "PNG": ("1", "L", "P", "RGB", "RGBA")}
+DEFAULT_SPLIT = "train"
+"""The split name that loaders see when a dataset has no splits."""
+_DECODABLE = {"JPEG": ("L", "RGB"), "PNG": ("1", "L", "P", "RGB", "RGBA")}
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _LOSSLESS = re.compile(rb"(?i).*\.(png|bmp|tiff?|gif|p[bgpn]m)", re.S)
 _NAMES_SAMPLED = 1000
@@ -37,7 +37,7 @@ class Fields(NamedTuple):
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
-        classes = tuple(distinct(list(map(utf8, entries.classes or ()))))
+        classes = tuple(unique_names(list(map(utf8, entries.classes or ()))))
         columns = {utf8(title): column.kind for title, column in entries.columns.items()}
         numbers = {name: number for number, name in enumerate(entries.classes or ())}
         if entries.boxes or entries.values is not None:
@@ -46,10 +46,10 @@ class Fields(NamedTuple):
 
 
 class ImageFileFormat(Format):
-    """The base of those formats."""
+    """A format whose records are encoded image files, in numbered shards."""
 
     own_names: str
-    """A pattern of its side files and folders."""
+    """A regular expression for the names of its side files and folders."""
     streams = True
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
 
@@ -66,7 +66,7 @@ class ImageFileFormat(Format):
         job = super().prepare(job, entries)
         if job.encode_type:
             return job
-        return replace(job, encode_type="jpg" if job.quality else _usual_type(entries))
+        return replace(job, encode_type="jpg" if job.quality else _most_common_type(entries))
 
     def advise(self, job: Job, entries: Entries) -> None:
         if self.streams and not job.shuffle and is_sorted_by_class(entries):
@@ -76,7 +76,7 @@ class ImageFileFormat(Format):
             )
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(exif_in_any_format=True, keeps=is_as_wanted)
+        return super().image_policy(job)._replace(exif_in_any_format=True, keeps=can_keep_file)
 
     def record_size(self, job: Job, shape: Shape) -> None:
         return None
@@ -88,23 +88,23 @@ class ImageFileFormat(Format):
         return any(re.fullmatch(p, path.parts[0]) for p in (self.info.shard_names, self.own_names))
 
 
-def _usual_type(entries: Entries) -> str:
+def _most_common_type(entries: Entries) -> str:
     names = [entries.name(index) for index in entries.spread(_NAMES_SAMPLED).tolist()]
     is_lossless = 2 * sum(bool(_LOSSLESS.fullmatch(name)) for name in names) > len(names)
     return entries.image_type or ("png" if is_lossless else "jpg")
 
 
-def is_as_wanted(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
     """Whether a file needs no change. Loaders differ on EXIF, CMYK and arithmetic coding."""
     wanted = policy.encode_type.lower().removeprefix(".")
-    if header.mode not in _DECODES.get(header.kind, ()) or header.orientation != 1:
+    if header.mode not in _DECODABLE.get(header.kind, ()) or header.orientation != 1:
         return False
     if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
         return False
+    if policy.size not in (None, header.size):
+        return False
     fixes_channels = policy.gray or policy.size or policy.for_mean
-    if policy.size not in (None, header.size) or (
-        fixes_channels and header.channels != (1 if policy.gray else 3)
-    ):
+    if fixes_channels and header.channels != (1 if policy.gray else 3):
         return False
     return header.kind == "PNG" or any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
 
@@ -113,28 +113,28 @@ def extension(job: Job) -> str:
     return "png" if "png" in job.encode_type.lower() else "jpg"
 
 
-def mode(job: Job) -> str:
-    """Pillow's name for what a loader is to decode to, since kept files may be gray."""
-    return "L" if job.gray else "RGB"
+def pillow_mode(gray: bool) -> str:
+    """The mode that a loader must decode to, since a colour dataset may keep gray files."""
+    return "L" if gray else "RGB"
 
 
 def by_split(manifest: Manifest) -> dict[str, list[ShardEntry]]:
-    return {shards[0].split or UNSPLIT: shards for shards in manifest.by_folder().values()}
+    return {shards[0].split or DEFAULT_SPLIT: shards for shards in manifest.by_folder().values()}
 
 
-def with_records(manifest: Manifest) -> dict[str, list[ShardEntry]]:
+def nonempty_splits(manifest: Manifest) -> dict[str, list[ShardEntry]]:
     """Loaders fail on a shard, or a split, whose images were all skipped."""
     splits = {name: [s for s in shards if s.written] for name, shards in by_split(manifest).items()}
     return {name: shards for name, shards in splits.items() if shards}
 
 
 def utf8(name: str | bytes) -> str:
-    """A byte that is not UTF-8 is spelled as an escape."""
+    """Loaders raise on bytes that are not UTF-8, so those become backslash escapes."""
     raw = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
     return raw.decode("utf-8", "backslashreplace")
 
 
-def distinct(names: Sequence[str]) -> list[str]:
+def unique_names(names: Sequence[str]) -> list[str]:
     """Loaders refuse two classes of one name, so the later one gets its number."""
     seen: dict[str, None] = {}
     for number, name in enumerate(names):

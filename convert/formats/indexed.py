@@ -1,4 +1,4 @@
-"""Shards of records end to end, each with a text index in the form that DALI reads."""
+"""Shards of consecutive records, each with a text index in the form that DALI reads."""
 
 import contextlib
 from abc import abstractmethod
@@ -14,13 +14,13 @@ from convert.formats.manifest import Manifest, Store
 from convert.plan import Shard
 from convert.system import disk
 
-INDEX_FOLDER = "index"  # Apart, or a pattern such as train-* would take them for shards.
+INDEX_FOLDER = "index"  # Beside the shards, the indexes would match a glob such as train-*.
 _LINES, _INDEX = "index.log", "index"
 _CHECKSUM_BYTES = 16
 
 
 class IndexedFormat(ImageFileFormat):
-    """The base of those formats."""
+    """A format with an index file for each shard, which gives every record's position."""
 
     ending = b""
     """What follows a shard's last record."""
@@ -39,8 +39,8 @@ class IndexedFormat(ImageFileFormat):
         return _IndexedWriter(self, folder / self.file_name(shard), state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        append.check(folder / self.file_name(shard), state["shard"])
-        append.check(folder / _LINES, state["lines"])
+        append.check_unchanged(folder / self.file_name(shard), state["shard"])
+        append.check_unchanged(folder / _LINES, state["lines"])
 
     def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
         path, saved = folder / self.file_name(shard), b""
@@ -48,32 +48,32 @@ class IndexedFormat(ImageFileFormat):
             saved = (folder / _INDEX).read_bytes()
         index = saved[_CHECKSUM_BYTES:]
         if _checksum(index).encode() != saved[:_CHECKSUM_BYTES]:
-            if not path.exists():  # It has moved on, and its index before it.
+            if not path.exists():  # The shard is already at the destination, and so is its index.
                 return {}
             index = self.whole_index(self.scan(path))
-        return {index_path(path.name): index}
+        return {_index_path(path.name): index}
 
     def whole_index(self, lines: bytes) -> bytes:
         return self.index_head(lines.count(b"\n")) + lines
 
-    def note_indexes(self, manifest: Manifest) -> None:
+    def add_index_checksums(self, manifest: Manifest) -> None:
         """So that `verify` checks them."""
-        indexes = {index_path(str(s.file)): str(s.index_checksum) for s in manifest.shards}
+        indexes = {_index_path(str(s.file)): str(s.index_checksum) for s in manifest.shards}
         manifest.index_files = (manifest.index_files or {}) | indexes
 
     def stored_lines(self, store: Store) -> bytes | None:
-        """The lines of one of our shards' index, if that is sound. Raises ValueError."""
+        """The lines of a shard's index file, if it is intact. Raises ValueError for the shard."""
         if not store.shard:
             return None
         checksum.check_size(store.path, store.shard.file_bytes)
         with contextlib.suppress(FileNotFoundError):
-            index = (store.path.parent / index_path(store.path.name)).read_bytes()
+            index = (store.path.parent / _index_path(store.path.name)).read_bytes()
             if _checksum(index) == store.shard.index_checksum:
                 return index.removeprefix(self.index_head(store.shard.written))
         return None
 
 
-def index_path(shard_file: str) -> str:
+def _index_path(shard_file: str) -> str:
     return f"{INDEX_FOLDER}/{PurePath(shard_file).stem}.idx"
 
 
@@ -82,7 +82,7 @@ def _checksum(content: bytes) -> str:
 
 
 class _IndexedWriter(Writer):
-    """Notes the index as it goes, since reading it from the shard would cost a seek a record."""
+    """Logs the index as it writes, since scanning the shard would cost a seek per record."""
 
     def __init__(self, kind: IndexedFormat, path: Path, state: State | None) -> None:
         self._kind = kind

@@ -23,7 +23,7 @@ MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
 LABELS = "labels.txt"
 LABEL_STORE = "labels"
-"""The folder, inside a store's own, of the store with several labels for each of its images."""
+"""The subfolder of an image store that holds the store of its multi-label values."""
 
 _CLASS_COUNTS = map_of(schema.matching("-?[0-9]{1,10}"), count)
 _SPLIT = fields({"class_counts": _CLASS_COUNTS, "written": count, "skipped": count})
@@ -48,7 +48,7 @@ def _key(key: str, test: schema.Test = lambda _: True, required: bool = False) -
     )
 
 
-class _Stored:
+class _JsonObject:
     """A dataclass of `_key` fields. One that is None is left out of the JSON."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -67,7 +67,7 @@ class _Stored:
 
 
 @dataclasses.dataclass(kw_only=True)
-class ShardEntry(_Stored):
+class ShardEntry(_JsonObject):
     """What the manifest says of one shard. docs/formats.md describes the fields."""
 
     path: str = _key("path", name, required=True)
@@ -89,7 +89,7 @@ class ShardEntry(_Stored):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Manifest(_Stored):
+class Manifest(_JsonObject):
     """The whole of manifest.json. docs/formats.md describes the fields."""
 
     format: str = _key("format", name, required=True)
@@ -153,9 +153,9 @@ class Store(NamedTuple):
     labels: Path | None = None
     shard: ShardEntry | None = None
     first_row: int = 0
-    """The records before it, in the files that share its folder."""
+    """The number of records in the earlier shards of the same folder."""
     named_split: str | None = None
-    """The split that its name tells, where there is no manifest."""
+    """The split according to its file name, if there is no manifest."""
 
     @classmethod
     def of(cls, folder: Path, shard: ShardEntry, first_row: int = 0) -> "Store":
@@ -176,7 +176,7 @@ def class_counts(labels: Counter[int]) -> dict[str, int]:
 
 
 def labels_file(classes: Sequence[str]) -> bytes:
-    """The name of class N stands on line N + 1, so a name must keep to one line."""
+    """The name of class N is on line N + 1, so a name must keep to one line."""
     lines = (title.replace("\n", "\\n").replace("\r", "\\r") + "\n" for title in classes)
     return "".join(lines).encode("utf-8", "surrogateescape")
 

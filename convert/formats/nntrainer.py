@@ -18,7 +18,7 @@ from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
 from convert.formats.append import AppendFormat
-from convert.formats.base import Allocate, Reader, Serializer, first_wrong, warn_of_rounding
+from convert.formats.base import Allocate, Reader, Serializer, first_invalid, warn_of_rounding
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
 from convert.job import Job, fixed_shape, flag
@@ -26,13 +26,13 @@ from convert.picture import Picture, Shape, copy_planes
 from convert.plan import Shard
 from convert.system.disk import PinnedFile
 
-INI = "dataset.ini"
+_INI = "dataset.ini"
 _SIZE_LIMIT = 2**32  # NNTrainer cuts a file's size to 32 bits before it counts the samples.
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}
 # NNTrainer drops spaces and brackets from a value and cuts it at = and |. Its INI parser has no
 # escapes, and takes lines of up to 1,023 bytes.
 _USABLE_PATH = re.compile(rb'[^\s\[\]=|"\\]{1,1000}')
-_MOST_CLASSES = 10**7
+_MAX_CLASSES = 10**7
 
 
 class NNTrainer(AppendFormat):
@@ -45,14 +45,14 @@ class NNTrainer(AppendFormat):
             _check_one_hot(entries, list(job.num_classes))
         else:
             warn_of_rounding(entries)
-        if not np.isfinite(_levels(job)).all():
+        if not np.isfinite(_lookup_tables(job)).all():
             raise UsageError(
                 "--scale, --pixel-mean and --pixel-std give more than a float32 holds."
             )
         if shape := fixed_shape(job):
-            size = sample_bytes(describe_sample(job, shape, entries.label_values))
+            size = _sample_bytes(_describe_sample(job, shape, entries.label_values))
             for split, share in (job.split or {"train": 1}).items():
-                warn_if_too_large(f"{split}.dat", round(share * len(entries)), size)
+                _warn_if_too_large(f"{split}.dat", round(share * len(entries)), size)
         return job
 
     def image_policy(self, job: Job) -> ImagePolicy:
@@ -66,23 +66,23 @@ class NNTrainer(AppendFormat):
         return record
 
     def is_own_name(self, path: PurePath) -> bool:
-        return path.parts[0] == INI
+        return path.parts[0] == _INI
 
     def file_name(self, shard: Shard) -> str:
         return f"{shard.split or 'train'}.dat"
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, _levels(job), job.channel_order == "rgb", job.num_classes)
+        return partial(_serialize, _lookup_tables(job), job.channel_order == "rgb", job.num_classes)
 
     def side_files(
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
         channels, height, width = (least for least, _ in manifest.shape.values())
-        manifest.sample = describe_sample(job, (channels, height, width), entries.label_values)
-        files = {INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
-        if fixed_shape(job) is None:  # Otherwise the size was known, and judged, before the run.
+        manifest.sample = _describe_sample(job, (channels, height, width), entries.label_values)
+        files = {_INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
+        if fixed_shape(job) is None:  # Otherwise the size was checked before the run.
             for shard in manifest.shards:
-                warn_if_too_large(str(shard.file), shard.written, sample_bytes(manifest.sample))
+                _warn_if_too_large(str(shard.file), shard.written, _sample_bytes(manifest.sample))
         return files
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
@@ -101,8 +101,8 @@ class NNTrainerReader(Reader):
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._file, self._sample = PinnedFile(path), manifest.sample or {}
-        self.classes, self._several = manifest.classes, bool(manifest.label_values)
-        self._count, spare = divmod(self._file.size, sample_bytes(self._sample))
+        self.classes, self._multi_label = manifest.classes, bool(manifest.label_values)
+        self._count, spare = divmod(self._file.size, _sample_bytes(self._sample))
         if spare:
             raise ValueError(f"it is truncated, {spare:,} bytes into a sample")
 
@@ -114,28 +114,26 @@ class NNTrainerReader(Reader):
         floats = self._floats(index, math.prod(self._sample["input_shape"]), sum(lengths))
         if self._sample["one_hot"]:
             floats = np.array([part.argmax() for part in np.split(floats, np.cumsum(lengths)[:-1])])
-        if self._several or not lengths:
+        if self._multi_label or not lengths:
             return Labels(b"", values=tuple(map(float, floats)))
-        label, classes = int(floats[0]), self.classes or ()
-        return Labels(b"", label, classes[label] if 0 <= label < len(classes) else None)
+        label = int(floats[0])
+        return Labels(b"", label, self.class_name(label))
 
     def image(self, index: int) -> Image:
-        sample = self._sample
-        planes = self._floats(index, 0, math.prod(sample["input_shape"])).reshape(
-            sample["input_shape"]
-        )
+        sample, shape = self._sample, self._sample["input_shape"]
+        planes = self._floats(index, 0, math.prod(shape)).reshape(shape)
         scaled = planes.transpose(1, 2, 0) * sample["pixel_std"] + sample["pixel_mean"]
         pixels = np.nan_to_num(scaled / sample["scale"]).round().clip(0, 255).astype("u1")
         return Image(None, pixels if sample["channel_order"] == "rgb" else pixels[..., ::-1])
 
     def _floats(self, index: int, start: int, count: int) -> NDArray[np.float32]:
         with self._file.open(0) as file:
-            at = index * sample_bytes(self._sample) + 4 * start
+            at = index * _sample_bytes(self._sample) + 4 * start
             return np.frombuffer(os.pread(file.fileno(), 4 * count, at), "<f4", count)
 
 
 def _serialize(
-    levels: NDArray[np.float32],
+    tables: NDArray[np.float32],
     rgb: bool,
     class_counts: Sequence[int] | None,
     row: Row,
@@ -144,13 +142,12 @@ def _serialize(
 ) -> None:
     assert picture.pixels is not None
     size = picture.pixels.size
-    sample = np.frombuffer(
-        allocate(4 * (size + (sum(class_counts or ()) or len(row.values)))), "<f4"
-    )
+    label_floats = sum(class_counts) if class_counts else len(row.values)
+    sample = np.frombuffer(allocate(4 * (size + label_floats)), "<f4")
     planes = np.empty(picture.shape, np.uint8)
     copy_planes(picture.pixels, planes.reshape(-1).data)
     inputs, labels = sample[:size].reshape(planes.shape), sample[size:]
-    for plane, table, into in zip(planes[::-1] if rgb else planes, levels, inputs, strict=True):
+    for plane, table, into in zip(planes[::-1] if rgb else planes, tables, inputs, strict=True):
         cv2.LUT(plane, table, into)
     if not class_counts:
         labels[:] = row.values
@@ -161,12 +158,12 @@ def _serialize(
         start += classes
 
 
-def _levels(job: Job) -> NDArray[np.float32]:
+def _lookup_tables(job: Job) -> NDArray[np.float32]:
     """For each stored channel, the float that each of the 256 levels becomes."""
     scaled = np.tile(np.arange(256.0) * job.scale, (1 if job.gray else 3, 1)).T
     with np.errstate(over="ignore"):
-        levels = (scaled - (job.pixel_mean or 0)) / (job.pixel_std or 1)
-        return np.ascontiguousarray(levels.T, np.float32)
+        tables = (scaled - (job.pixel_mean or 0)) / (job.pixel_std or 1)
+        return np.ascontiguousarray(tables.T, np.float32)
 
 
 def _with_class_counts(job: Job, entries: Entries) -> Job:
@@ -182,7 +179,7 @@ def _with_class_counts(job: Job, entries: Entries) -> Job:
     if not entries.labelled:
         return job
     count = len(entries.classes) if entries.classes else int(entries.labels.max()) + 1
-    return replace(job, num_classes=(min(max(count, 1), _MOST_CLASSES),))
+    return replace(job, num_classes=(min(max(count, 1), _MAX_CLASSES),))
 
 
 def _check_one_hot(entries: Entries, counts: list[int]) -> None:
@@ -194,7 +191,7 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
             f"--num-classes has {text.count(len(counts), 'count')}, but {entries.origin} gives "
             f"each image {text.count(held, 'label')}. {advice}"
         )
-    if found := first_wrong(entries, ~((table >= 0) & (table < counts) & (table % 1 == 0))):
+    if found := first_invalid(entries, ~((table >= 0) & (table < counts) & (table % 1 == 0))):
         where, row, column = found
         label = table[row, column]
         raise ConvertError(
@@ -203,7 +200,7 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
         )
 
 
-def warn_if_too_large(name: str, samples: int, sample: int) -> None:
+def _warn_if_too_large(name: str, samples: int, sample: int) -> None:
     if samples * sample >= _SIZE_LIMIT:
         log.warning(
             f"{name} takes {text.size(samples * sample)}. NNTrainer builds since March 2024 "
@@ -213,7 +210,7 @@ def warn_if_too_large(name: str, samples: int, sample: int) -> None:
         )
 
 
-def describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
+def _describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
     """The manifest's "sample". Nothing in the file itself says how to read it."""
     return {
         "input_shape": list(shape),
@@ -226,7 +223,7 @@ def describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
     }
 
 
-def sample_bytes(sample: dict[str, Any]) -> int:
+def _sample_bytes(sample: dict[str, Any]) -> int:
     return int(4 * (math.prod(sample["input_shape"]) + sum(sample["label_lengths"])))
 
 
@@ -238,7 +235,7 @@ def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
     if not all(_USABLE_PATH.fullmatch(bytes(file)) for file in files):
         log.warning(
             f"NNTrainer cannot take the path {text.show(files[0].parent)}, for its length or for "
-            f'a space or one of [ ] = | " \\ in it. {INI} has bare names: train from that folder.'
+            f'a space or one of [ ] = | " \\ in it. {_INI} has bare names: train from that folder.'
         )
         lines.append("# NNTrainer cannot take this folder's path, so start it in this folder.")
         files = [Path(file.name) for file in files]
@@ -253,7 +250,7 @@ def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
 
 
 def _sections(files: Sequence[Path]) -> dict[Path, str]:
-    """By name where the name tells, and the others in order."""
+    """Files named like a section get that section, and the others get the rest in order."""
     found: dict[Path, str] = {}
     for section, starts in _SECTIONS.items():
         if named := [file for file in files if file.name.lower().startswith(starts)]:

@@ -34,7 +34,7 @@ def read_varint(view: memoryview, at: int) -> tuple[int, int]:
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each one's number and bytes. Raises ValueError."""
+    """Each field's number and bytes. Raises ValueError."""
     at = 0
     try:
         while at < len(message):

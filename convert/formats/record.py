@@ -12,7 +12,7 @@ from convert.picture import Shape
 
 
 class Labels(NamedTuple):
-    """All of a record but its image."""
+    """Everything in a record except its image."""
 
     name: bytes
     """Its file's name, or empty if the format keeps none."""
@@ -76,7 +76,7 @@ class Image(NamedTuple):
 
 
 def coco_rects(objects: Mapping[str, Any], classes: Sequence[str]) -> tuple[Rect, ...]:
-    """From a list of `bbox`, each left, top, width and height, and one of `category`."""
+    """`objects` has two parallel lists: `category`, and `bbox` as left, top, width, height."""
     pairs = zip(objects["category"], objects["bbox"], strict=True)
     return tuple(Rect(classes[category], *box) for category, box in pairs)
 

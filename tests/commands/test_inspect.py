@@ -99,7 +99,7 @@ def test_boxes_are_drawn_where_they_lie(made):
 def test_boxes_are_counted_by_class(made):
     dataset = convert.open_dataset(made.dataset("boxes"))
     expected = Counter(box["label"] for _, boxes in dataset for box in boxes)
-    (one,) = named.each(made.dataset("boxes"))
+    (one,) = named.datasets(made.dataset("boxes"))
     found = inspect.gather_one(one, show_progress=False)
     assert (found["box_counts"], len(expected) > 1) == (expected, True)
     assert "boxes  class" in inspect.as_text(found)

@@ -108,7 +108,7 @@ def test_a_store_that_the_library_began_is_finished_in_place(tmp_path, count):
         for key, value in pairs[:count]:
             with env.begin(write=True) as transaction:
                 transaction.put(key, value, append=True)
-    content, size = (tmp_path / "data.mdb").read_bytes(), Tree(tmp_path).root.page_size
+    content, size = (tmp_path / "data.mdb").read_bytes(), Tree(tmp_path).meta.page_size
     roots = [content[at : at + 152].hex() for at in (0, size)]
     state = {"size": Tree(tmp_path).size, "page_size": size, "roots": roots}
     with contextlib.closing(LmdbWriter(tmp_path, state)) as writer:

@@ -75,13 +75,13 @@ def test_a_flipped_byte_is_either_found_or_nothing_to_the_library(tmp_path):
     chance = random.Random(1)
     items = [(b"%04d" % i * 100, chance.randbytes(5000 if i % 9 == 0 else 30)) for i in range(90)]
     store = write_lmdb(write_lmdb(tmp_path / "db", items[:80]), items[80:])
-    page, size = Tree(store).root.page_size, Tree(store).size
-    assert Tree(store).root.depth == 3
+    page, size = Tree(store).meta.page_size, Tree(store).size
+    assert Tree(store).meta.depth == 3
 
     def summary():
         tree = Tree(store)
         keys, values = zip(*(i for leaf in tree.leaves() for i in tree.items_of(leaf)), strict=True)
-        return len(tree), len(keys), tree.root.map_size, checksum.of_records(keys, values)
+        return len(tree), len(keys), tree.meta.map_size, checksum.of_records(keys, values)
 
     places = [start + at for start in (0, page) for at in range(152)] * 4
     places += [start + at for start in range(2 * page, size, page) for at in range(20)]

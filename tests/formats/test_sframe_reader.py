@@ -168,7 +168,7 @@ def test_a_block_gives_its_values_and_any_start_of_it_is_refused(numbers, draws)
 
 
 def test_a_block_with_another_count_than_the_footers_is_refused():
-    with pytest.raises(ValueError, match="has 0 values in place of 3"):
+    with pytest.raises(ValueError, match="has 0 values instead of 3"):
         unpack(b"\0", 3, TYPED)
 
 
@@ -187,7 +187,7 @@ def test_integers_come_back(values, times):
 @given(st.lists(st.text(), max_size=9), st.integers(1, 40))
 def test_strings_come_back(values, times):
     values = values * times
-    assert unpack(pack.strings(list(map(pack.utf8, values))), len(values), TYPED) == values
+    assert unpack(pack.strings([value.encode() for value in values]), len(values), TYPED) == values
 
 
 @given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=9), st.integers(1, 200))

@@ -52,7 +52,9 @@ def objects(s3, job):
 
 
 def faults(url, decode=False):
-    return [line for one in named.each(url) for line in verify_one(one, decode, 1, False).faults]
+    return [
+        line for one in named.datasets(url) for line in verify_one(one, decode, 1, False).faults
+    ]
 
 
 def fail(s3, job, method, part, **changes):
@@ -89,7 +91,7 @@ def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
     facts = [
         inspect.gather_one(one, False)
         for at in (job.out, tmp_path / "local")
-        for one in named.each(at)
+        for one in named.datasets(at)
     ]
     assert facts[0] == facts[1]
 

@@ -1,7 +1,7 @@
 """Caffe's two protobuf messages, Datum and BlobProto, byte for byte as Caffe writes them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Row
+from convert.formats.base import Allocate
 from convert.formats.protobuf import read_varint, varint
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_text
 
 MEAN_START = b"\x08\x01\x10"
-"""A BlobProto of one image: its num, and the tag of its channels."""
+"""The first bytes of a BlobProto of one image: num = 1, and the tag of its channels."""
 
 
 class Datum(NamedTuple):
@@ -38,7 +39,7 @@ def key_name(stored: bytes) -> bytes:
 
 @lru_cache(maxsize=64)
 def raw_head(shape: Shape) -> bytes:
-    """What stands before the pixels, which are planes of B, G and R."""
+    """The bytes before the pixels, which are planes of B, G and R."""
     channels, height, width = map(varint, shape)
     length = varint(shape[0] * shape[1] * shape[2])
     return b"\x08%b\x10%b\x18%b\x22%b" % (channels, height, width, length)
@@ -48,21 +49,21 @@ def tail(label: int, encoded: bool) -> bytes:
     return b"\x28%b\x38%c" % (varint(label), encoded)
 
 
-def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
+def serialize(row: Row, picture: Picture, allocate: Allocate) -> None:
     if (file := picture.file) is not None:
         _framed(b"\x22" + varint(len(file)), len(file), tail(row.label, True), allocate)[:] = file
     elif picture.pixels is not None:
-        copy_planes(picture.pixels, frame(row, picture.shape, allocate).transpose(2, 0, 1).data)
+        copy_planes(
+            picture.pixels, frame_pixels(row, picture.shape, allocate).transpose(2, 0, 1).data
+        )
 
 
-def frame(row: Row, shape: Shape, allocate: Callable[[int], memoryview]) -> Pixels:
+def frame_pixels(row: Row, shape: Shape, allocate: Allocate) -> Pixels:
     room = _framed(raw_head(shape), math.prod(shape), tail(row.label, False), allocate)
     return np.ndarray(shape, np.uint8, room).transpose(1, 2, 0)
 
 
-def _framed(
-    head: bytes, size: int, ending: bytes, allocate: Callable[[int], memoryview]
-) -> memoryview:
+def _framed(head: bytes, size: int, ending: bytes, allocate: Allocate) -> memoryview:
     """Write a record's two ends, and return the room for the `size` bytes between them."""
     end = len(head) + size
     record = allocate(end + len(ending))
@@ -87,6 +88,7 @@ def mean_blob(mean: NDArray[np.float64]) -> bytes:
 def parse(record: bytes | memoryview) -> Datum:
     """Raises ValueError for anything that is not a Datum with content."""
     view = memoryview(record)
+    # Fields 1 to 3 are the shape, 4 is data, 5 label, 6 float_data and 7 encoded.
     numbers, data, floats, at = [0] * 8, view[:0], bytearray(), 0
     try:
         while at < len(view):

@@ -33,7 +33,7 @@ from convert.job import Job
 from convert.picture import Shape
 from convert.plan import Shard
 
-_DECODES = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
+_DECODABLE = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
 _OWN_NAMES = re.compile(r"data\.mdb|lock\.mdb|CURRENT|LOCK|LOG|MANIFEST-\d+|\d+\.(ldb|log)")
 
 
@@ -58,7 +58,7 @@ class Caffe(Format):
             )
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(type_from_name=True, keeps=_keeps)
+        return super().image_policy(job)._replace(type_from_name=True, keeps=_can_keep)
 
     def record_size(self, job: Job, shape: Shape) -> int:
         return math.prod(shape) + 16
@@ -71,7 +71,7 @@ class Caffe(Format):
         return count and self.stored_size(entries, len(datum.of_floats([0] * count)))
 
     def _node_size(self, entries: Entries) -> float:
-        """Of a key, and what the store keeps beside it."""
+        """A key, which is a 9-byte prefix and the name, and the store's overhead for it."""
         return 9 + entries.name_bytes + 10
 
     def is_own_name(self, path: PurePath) -> bool:
@@ -82,7 +82,7 @@ class Caffe(Format):
         return datum.serialize
 
     def framer(self, job: Job) -> Framer:
-        return datum.frame
+        return datum.frame_pixels
 
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
         writer = PairWriter if shard.entries.label_values else CaffeWriter
@@ -126,8 +126,8 @@ class LevelDb(Caffe):
     checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 
-def _keeps(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
     """Caffe 1.0's rule: a type with its dot keeps the files of that extension, and one without
     encodes them all again."""
     as_named = policy.encode_type.lower() in ("", "." + extension(name))
-    return policy.size is None and header.kind in _DECODES and as_named
+    return policy.size is None and header.kind in _DECODABLE and as_named

@@ -14,16 +14,16 @@ from typing import Any
 
 from convert import text
 from convert.errors import ConvertError, DamageError, explain, require
-from convert.formats.checksum import Expected, Piece, Sum, sum_records
+from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
 from convert.system import disk
 
 _OPEN_FILES = 64
-_opening: dict[int, threading.Lock] = {}
-_users: set[int] = set()
-_never_closed: list["_StandIn"] = []
+_open_locks: dict[int, threading.Lock] = {}
+_reader_pids: set[int] = set()
+_never_closed: list["_Mirror"] = []
 
 
-def library() -> ModuleType:
+def _library() -> ModuleType:
     return require("plyvel", "LevelDB", "plyvel", "leveldb")
 
 
@@ -31,7 +31,7 @@ class LevelDbWriter:
     """Syncs every write, as one sync at a checkpoint would miss the log files before the last."""
 
     def __init__(self, folder: Path, state: dict[str, Any] | None) -> None:
-        self._folder, self._plyvel = folder, library()
+        self._folder, self._plyvel = folder, _library()
         self._last_key = bytes.fromhex(state["last_key"]) if state else b""
         with self._writing():
             if not state:
@@ -75,17 +75,17 @@ def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[by
         yield from (item for item in reader.items() if item[0] <= last_key)
 
 
-def pieces(expected: Expected, workers: int) -> list[Piece]:
+def check_tasks(expected: Expected, workers: int) -> list[CheckTask]:
     reader = LevelDbReader(expected.path)
 
-    def read(beat: Callable[[], None]) -> Sum:
+    def read(heartbeat: Callable[[], None]) -> Sum:
         with contextlib.closing(reader):
-            return sum_records(reader.items(), beat)
+            return sum_records(reader.items(), heartbeat)
 
     return [read]
 
 
-class _StandIn:
+class _Mirror:
     """LevelDB locks a store and writes to it even to read it. So each process opens a temporary
     folder instead, with links to the store's tables and copies of its few other files."""
 
@@ -97,12 +97,12 @@ class _StandIn:
                 Path(folder, file.name).symlink_to(file)
             elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
                 shutil.copyfile(file, Path(folder, file.name))
-        self.db = library().DB(
+        self.db = _library().DB(
             os.fsencode(folder), paranoid_checks=True, max_open_files=_OPEN_FILES
         )
-        # Closing waits for LevelDB's background thread, which a fork leaves behind.
-        _users.add(os.getpid())
-        if os.getppid() in _users:
+        # Closing waits for LevelDB's background thread, which a forked child does not have.
+        _reader_pids.add(os.getpid())
+        if os.getppid() in _reader_pids:
             _never_closed.append(self)
 
 
@@ -110,15 +110,17 @@ class LevelDbReader:
     """Safe to pickle and to fork. It opens the store when it needs it."""
 
     def __init__(self, folder: Path) -> None:
-        library()
+        _library()
         (folder / "CURRENT").stat()
         self._folder = folder
         # Opening a store rewrites most of its files, but not the one that it locks.
-        self._pin = disk.PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
-        self._stand_ins = self._make_temporary()
+        self._pinned = disk.PinnedFile(
+            folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT")
+        )
+        self._mirrors = self._make_temporary()
         self._keys: list[bytes] | None = None
-        self._opened: dict[int, _StandIn] = {}
-        """By process. A child must neither use nor close the one that it has from its parent."""
+        self._opened: dict[int, _Mirror] = {}
+        """By process id. A child must neither use nor close the one that it inherited."""
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": {}}
@@ -127,7 +129,7 @@ class LevelDbReader:
         return len(self._keys) if self._keys else sum(1 for _ in self._iterate(include_value=False))
 
     def index(self) -> list[bytes]:
-        """LevelDB finds records by key alone, and the keys lie among the values: it reads all."""
+        """LevelDB has no access by position. Listing the keys reads the whole store."""
         if self._keys is None:
             self._keys = list(self._iterate(include_value=False))
         return self._keys
@@ -153,26 +155,26 @@ class LevelDbReader:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Any]:
         try:
-            with _opening.setdefault(os.getpid(), threading.Lock()):
-                stand_in = self._opened.get(os.getpid()) or self._open()
-            yield stand_in.db
-        except (library().Error, OSError) as error:
-            self._pin.check()
-            cause = re.sub(re.escape(self._stand_ins) + r"/[^/]*/", "", explain(error))
+            with _open_locks.setdefault(os.getpid(), threading.Lock()):
+                mirror = self._opened.get(os.getpid()) or self._open()
+            yield mirror.db
+        except (_library().Error, OSError) as error:
+            self._pinned.check()
+            cause = re.sub(re.escape(self._mirrors) + r"/[^/]*/", "", explain(error))
             is_damage = cause.startswith(("Corruption", "NotFound")) or "No such file" in cause
             failure = DamageError if is_damage else ConvertError
             raise failure(f"cannot read {text.show(self._folder)}: {cause}.") from None
-        self._pin.check()
+        self._pinned.check()
 
-    def _open(self) -> _StandIn:
-        if not os.path.isdir(self._stand_ins):  # This is a copy that outlived its original.
-            self._stand_ins = self._make_temporary()
-        for left in Path(self._stand_ins).iterdir():
+    def _open(self) -> _Mirror:
+        if not os.path.isdir(self._mirrors):  # This is a copy that outlived its original.
+            self._mirrors = self._make_temporary()
+        for folder in Path(self._mirrors).iterdir():
             try:
-                os.kill(int(left.name.partition("-")[0]), 0)
+                os.kill(int(folder.name.partition("-")[0]), 0)
             except OSError:  # Its process has ended, as a DataLoader's do after every epoch.
-                shutil.rmtree(left, ignore_errors=True)
-        self._opened[os.getpid()] = opened = _StandIn(self._folder.absolute(), self._stand_ins)
+                shutil.rmtree(folder, ignore_errors=True)
+        self._opened[os.getpid()] = opened = _Mirror(self._folder.absolute(), self._mirrors)
         return opened
 
     def _make_temporary(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from convert import text
 from convert.errors import ConvertError
 from convert.formats.caffe.lmdb_builder import TreeBuilder
-from convert.formats.caffe.lmdb_pages import HEAD, LARGE, NODE, RUN, U64
+from convert.formats.caffe.lmdb_pages import BIG_DATA, NODE, OVERFLOW_HEADER, PAGE_HEADER, U64
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.system import disk
 from convert.system.appender import Appender
@@ -22,14 +22,14 @@ _LEAVES_CHECKED = 64
 
 
 def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
-    if "roots" in state:
-        return _library_tree(folder, state).items()
+    if _is_version_1(state):
+        return _version_1_tree(folder, state).items()
     builder = TreeBuilder.from_json(state)
     return Tree(folder, builder.finish(), b"".join(builder.take())).items()
 
 
 class LmdbWriter:
-    """The file only grows, and gets its roots at the end. So a checkpoint is its length and the
+    """The file only grows, and gets its meta pages last. So a checkpoint is its length and the
     tree's open edge, and nothing that a power cut does beyond that length matters."""
 
     def __init__(self, folder: Path, state: dict[str, Any] | None) -> None:
@@ -42,10 +42,10 @@ class LmdbWriter:
                 )
             if not state:
                 self._builder = TreeBuilder()
+            elif _is_version_1(state):
+                self._builder = _resume_version_1(folder, state)
             else:
-                self._builder = (
-                    _adopt(folder, state) if "roots" in state else TreeBuilder.from_json(state)
-                )
+                self._builder = TreeBuilder.from_json(state)
             self._file = Appender(path, state["size"] if state else 2 * self._builder.page_size)
             self._file.write(self._builder.take())
 
@@ -63,9 +63,9 @@ class LmdbWriter:
 
     def finish(self) -> None:
         with self._writing():
-            roots = self._builder.finish()
+            meta_pages = self._builder.finish()
             self._file.write(self._builder.take())
-            self._file.sync(b"".join(roots))
+            self._file.sync(b"".join(meta_pages))
             _check_with_the_library(self._folder, self._builder.counts.entries)
 
     def close(self) -> None:
@@ -76,9 +76,9 @@ class LmdbWriter:
 
 
 def _check_with_the_library(folder: Path, records: int) -> None:
-    """It must count the records, find keys all over the tree, and step between the leaves there.
+    """The library must count the records, find keys all over the tree, and step between leaves.
 
-    A walk through all would cost a seek for each record, as it reads the head of every value.
+    Walking all of them would cost a seek for each record, as it reads the head of every value.
     """
     (folder / "lock.mdb").unlink(missing_ok=True)
     leaves = Tree(folder).leaves()[1:]
@@ -92,28 +92,32 @@ def _check_with_the_library(folder: Path, records: int) -> None:
             raise ValueError("the LMDB library does not find the records that were written")
 
 
-def _library_tree(folder: Path, state: dict[str, Any]) -> Tree:
-    """Under version 1 of the checkpoints, the library wrote the store, and they hold its roots."""
+def _is_version_1(state: dict[str, Any]) -> bool:
+    """A version 1 checkpoint holds the meta pages of a store that the LMDB library wrote."""
+    return "roots" in state
+
+
+def _version_1_tree(folder: Path, state: dict[str, Any]) -> Tree:
     tree = Tree(folder, list(map(bytes.fromhex, state["roots"])))
-    if (tree.size, tree.root.page_size) != (state["size"], state["page_size"]):
+    if (tree.size, tree.meta.page_size) != (state["size"], state["page_size"]):
         raise ValueError("its checkpoint does not describe it")
     return tree
 
 
-def _adopt(folder: Path, state: dict[str, Any]) -> TreeBuilder:
-    """Go on in such a store. Its leaves and values stay where they are, under new branches."""
-    tree = _library_tree(folder, state)
-    size, leaves = tree.root.page_size, tree.leaves()
+def _resume_version_1(folder: Path, state: dict[str, Any]) -> TreeBuilder:
+    """The store's leaves and values stay where they are, under new branches."""
+    tree = _version_1_tree(folder, state)
+    size, leaves = tree.meta.page_size, tree.leaves()
     builder = TreeBuilder(size, tree.size // size)
     builder.counts.entries = len(tree)
-    starts, ends = array("q", [builder.pages]), array("q", [2])  # Of the runs of pages in use.
+    starts, ends = array("q", [builder.pages]), array("q", [2])  # The ranges of pages in use.
     with open(folder / "data.mdb", "rb", buffering=0) as file:
         for leaf in leaves:
             nodes = list(_nodes(os.pread(file.fileno(), size, leaf.page * size)))
             for node in nodes:
                 value_size, flags, _ = NODE.unpack_from(node)
-                if flags == LARGE:
-                    pages = -(-(RUN.size + value_size) // size)
+                if flags == BIG_DATA:
+                    pages = -(-(OVERFLOW_HEADER.size + value_size) // size)
                     starts.append(U64.unpack(node[-U64.size :])[0])
                     ends.append(starts[-1] + pages)
                     builder.counts.overflow += pages
@@ -130,6 +134,6 @@ def _adopt(folder: Path, state: dict[str, Any]) -> TreeBuilder:
 
 
 def _nodes(leaf: bytes) -> Iterator[bytes]:
-    for start in array("H", leaf[HEAD.size : HEAD.unpack_from(leaf)[2]]):
+    for start in array("H", leaf[PAGE_HEADER.size : PAGE_HEADER.unpack_from(leaf)[2]]):
         value_size, flags, key_size = NODE.unpack_from(leaf, start)
-        yield leaf[start:][: NODE.size + key_size + (U64.size if flags == LARGE else value_size)]
+        yield leaf[start:][: NODE.size + key_size + (U64.size if flags == BIG_DATA else value_size)]

@@ -12,41 +12,41 @@ from itertools import accumulate, zip_longest
 from typing import Any, Self
 
 from convert.formats.caffe.lmdb_pages import (
+    BIG_DATA,
     BRANCH,
-    HEAD,
     INTEGER_KEYS,
-    LARGE,
     LEAF,
-    LONGEST_KEY,
     MAGIC,
+    MAX_KEY_SIZE,
     META,
     NO_PAGE,
     NODE,
     OVERFLOW,
-    RUN,
+    OVERFLOW_HEADER,
+    PAGE_HEADER,
     U64,
 )
 
 PAGE = 4096
-_META = struct.Struct("=Q2xH4xII8xQ")  # Its number and kind, the magic, the version, the map size.
+_META = struct.Struct("=Q2xH4xII8xQ")  # Page number, kind, magic, version, map size.
 _TREE = struct.Struct("=IHHQQQQQ")  # The page size, flags, depth, the `Counts`, and the root.
 
 
-def largest_node(page_size: int) -> int:
+def _max_node_size(page_size: int) -> int:
     """A leaf must have room for two."""
-    return (page_size - HEAD.size) // 2 - 2
+    return (page_size - PAGE_HEADER.size) // 2 - 2
 
 
 def margins(size: int) -> tuple[int, int]:
-    """What makes whole pages of a value, if it may be too large for a leaf."""
-    if NODE.size + LONGEST_KEY + size <= largest_node(PAGE):
+    """The bytes before and after a value that make it whole pages, unless it surely fits a leaf."""
+    if NODE.size + MAX_KEY_SIZE + size <= _max_node_size(PAGE):
         return 0, 0
-    return RUN.size, -(RUN.size + size) % PAGE
+    return OVERFLOW_HEADER.size, -(OVERFLOW_HEADER.size + size) % PAGE
 
 
 @dataclass
 class Counts:
-    """Of a tree's pages by kind, and of its records."""
+    """The numbers of a tree's pages by kind, and of its records. Checkpoints store these names."""
 
     branches: int = 0
     leaves: int = 0
@@ -56,11 +56,11 @@ class Counts:
 
 @dataclass
 class TreeBuilder:
-    """It touches no file: `take` gives the pages that are done."""
+    """Lays out pages in memory. The caller writes those that `take` returns."""
 
     page_size: int = PAGE
     pages: int = 2
-    """In the file so far, which is also the number of the next."""
+    """The number of pages so far, which is also the next page's number."""
     counts: Counts = field(default_factory=Counts)
     edge: list[list[bytes]] = field(default_factory=lambda: [[]])
     """The nodes of the open page of each level, from the leaf up."""
@@ -68,7 +68,9 @@ class TreeBuilder:
     """Pages that are in no tree. Only a store that the library began has any."""
 
     def __post_init__(self) -> None:
-        self._filled = [HEAD.size + sum(len(node) + 2 for node in nodes) for nodes in self.edge]
+        self._filled = [
+            PAGE_HEADER.size + sum(len(node) + 2 for node in nodes) for nodes in self.edge
+        ]
         self._done: list[bytes | memoryview] = []
 
     @classmethod
@@ -93,14 +95,17 @@ class TreeBuilder:
 
         Raises ValueError for a key that LMDB would not take here.
         """
-        last, most = _key(self.edge[0][-1]) if self.edge[0] else b"", largest_node(self.page_size)
+        last, max_size = (
+            _key(self.edge[0][-1]) if self.edge[0] else b"",
+            _max_node_size(self.page_size),
+        )
         for key, value, run in zip_longest(keys, values, padded if self.page_size == PAGE else ()):
-            if key <= last or len(key) > LONGEST_KEY:
+            if key <= last or len(key) > MAX_KEY_SIZE:
                 raise ValueError("a key is empty, too long or out of order")
-            if NODE.size + len(key) + len(value) <= most:
+            if NODE.size + len(key) + len(value) <= max_size:
                 node = NODE.pack(len(value), 0, len(key)) + key + value
             else:
-                node = NODE.pack(len(value), LARGE, len(key)) + key + self._put_large(value, run)
+                node = NODE.pack(len(value), BIG_DATA, len(key)) + key + self._put_large(value, run)
             self.add_node(0, node)
             last = key
         self.counts.entries += len(keys)
@@ -109,13 +114,13 @@ class TreeBuilder:
         node += bytes(len(node) % 2)
         if level == len(self.edge):
             self.edge.append([])
-            self._filled.append(HEAD.size)
+            self._filled.append(PAGE_HEADER.size)
         if self._filled[level] + len(node) + 2 > self.page_size:
             # A branch needs two children, and this node may be the last to come.
             carried = [self.edge[level].pop()] if level else []
             self._close(level)
             self.edge[level] = carried
-            self._filled[level] = HEAD.size + sum(len(node) + 2 for node in carried)
+            self._filled[level] = PAGE_HEADER.size + sum(len(node) + 2 for node in carried)
         self.edge[level].append(node)
         self._filled[level] += len(node) + 2
 
@@ -127,7 +132,7 @@ class TreeBuilder:
         return done
 
     def finish(self) -> list[bytes]:
-        """Close the edge, and return the file's first two pages."""
+        """Close the edge, and return the two meta pages."""
         records = self._close_all(0, 0)
         free = TreeBuilder(self.page_size, self.pages)
         if self.unused:  # As if the first transaction had freed them.
@@ -137,21 +142,20 @@ class TreeBuilder:
         self._done += free.take()
         self.pages = free.pages
         # Readers reserve the map size, so it is no more than the file's.
-        heads = (_META.pack(n, META, MAGIC, 1, self.pages * self.page_size) for n in (0, 1))
-        return [
-            (head + trees + U64.pack(self.pages - 1) + U64.pack(number)).ljust(
-                self.page_size, b"\0"
-            )
-            for number, head in enumerate(heads)
-        ]
+        map_size, last_page = self.pages * self.page_size, U64.pack(self.pages - 1)
+        metas = (
+            _META.pack(number, META, MAGIC, 1, map_size) + trees + last_page + U64.pack(number)
+            for number in (0, 1)
+        )
+        return [meta.ljust(self.page_size, b"\0") for meta in metas]
 
     def _put_large(self, value: memoryview, run: memoryview | None) -> bytes:
-        first, pages = self.pages, -(-(RUN.size + len(value)) // self.page_size)
+        first, pages = self.pages, -(-(OVERFLOW_HEADER.size + len(value)) // self.page_size)
         if run is None:
-            padding = bytes(-(RUN.size + len(value)) % self.page_size)
-            self._done += RUN.pack(first, OVERFLOW, pages), value, padding
+            padding = bytes(-(OVERFLOW_HEADER.size + len(value)) % self.page_size)
+            self._done += OVERFLOW_HEADER.pack(first, OVERFLOW, pages), value, padding
         else:
-            RUN.pack_into(run, 0, first, OVERFLOW, pages)
+            OVERFLOW_HEADER.pack_into(run, 0, first, OVERFLOW, pages)
             self._done.append(run)
         self.pages += pages
         self.counts.overflow += pages
@@ -161,7 +165,7 @@ class TreeBuilder:
         self.add_child(level + 1, _key(self.edge[level][0]), self._lay_out(level))
 
     def _close_all(self, page_size: int, flags: int) -> bytes:
-        """Return the tree's description for the root."""
+        """Return the tree's description for the meta pages."""
         depth, root = 0, NO_PAGE
         if self.edge[0]:
             while (depth := depth + 1) < len(self.edge):
@@ -175,8 +179,8 @@ class TreeBuilder:
         if level:  # The first child's key is its parent's.
             nodes = [nodes[0][: NODE.size - 2] + bytes(2), *nodes[1:]]
         starts = array("H", (self.page_size - end for end in accumulate(map(len, nodes))))
-        lower, upper = HEAD.size + 2 * len(nodes), starts[-1]
-        head = HEAD.pack(self.pages, BRANCH if level else LEAF, lower, upper)
+        lower, upper = PAGE_HEADER.size + 2 * len(nodes), starts[-1]
+        head = PAGE_HEADER.pack(self.pages, BRANCH if level else LEAF, lower, upper)
         self._done.append(b"".join((head, starts, bytes(upper - lower), *reversed(nodes))))
         self.counts.branches += level > 0
         self.counts.leaves += level == 0

@@ -18,31 +18,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convert.formats.caffe.lmdb_pages import (
+    BIG_DATA,
     BRANCH,
-    HEAD,
     INTEGER_KEYS,
-    LARGE,
     LEAF,
     MAGIC,
     META,
     NO_PAGE,
     NODE,
     OVERFLOW,
-    RUN,
+    OVERFLOW_HEADER,
+    PAGE_HEADER,
     U16,
     U64,
 )
-from convert.formats.checksum import Expected, Piece, Sum, sum_records
+from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
 from convert.system import resources
 from convert.system.disk import PinnedFile
 
-_ROOT = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
-_TREE_FLAGS, _DEEPEST = 0x7E, 32
+_META = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
+_TREE_FLAGS, _MAX_DEPTH = 0x7E, 32
 _LEAVES_MAPPED = 16
 
 
-class Meta(NamedTuple):
-    """The head of one of the first two pages, which holds the tree's root."""
+class _Meta(NamedTuple):
+    """The fields of a meta page."""
 
     kind: int
     magic: int
@@ -50,7 +50,7 @@ class Meta(NamedTuple):
     map_size: int
     page_size: int
     free_flags: int
-    free_page: int
+    free_root: int
     """The root of the list of free pages."""
     key_size: int
     """Only a tree of duplicates has one."""
@@ -59,7 +59,7 @@ class Meta(NamedTuple):
     branches: int
     leaves: int
     entries: int
-    page: int
+    root: int
     last_page: int
     transaction: int
 
@@ -76,17 +76,18 @@ class Leaf(NamedTuple):
 class Tree:
     """Safe to pickle, to fork and to share between threads. It opens the file when it needs it."""
 
-    def __init__(self, folder: Path, roots: Sequence[bytes] = (), tail: bytes = b"") -> None:
-        """An unfinished file lacks the `roots` of its first two pages, and its last pages, the
-        `tail`. Its records can be read in order only."""
+    def __init__(self, folder: Path, meta_pages: Sequence[bytes] = (), tail: bytes = b"") -> None:
+        """An unfinished file lacks its `meta_pages` and its last pages, the `tail`, so the caller
+        supplies them. Its records can be read in order only."""
         self._file = PinnedFile(folder / "data.mdb")
         self._view: memoryview | None = None
         self._index: tuple[array[int], array[int]] | None = None
         with self._file.open(0) as file:
-            first = _parse_root(roots[0] if roots else file.read(_ROOT.size))
+            first = _parse_meta(meta_pages[0] if meta_pages else file.read(_META.size))
             file.seek(first.page_size)
-            self.root = _newest(first, _parse_root(roots[1] if roots else file.read(_ROOT.size)))
-        self.size = (self.root.last_page + 1) * self.root.page_size
+            second = _parse_meta(meta_pages[1] if meta_pages else file.read(_META.size))
+        self.meta = _newest(first, second)
+        self.size = (self.meta.last_page + 1) * self.meta.page_size
         self._tail, self._stored = tail, self.size - len(tail)
         if (size := self._file.size) < self._stored:
             raise ValueError(f"data.mdb is truncated: it has {size:,} of {self._stored:,} bytes")
@@ -95,14 +96,14 @@ class Tree:
         return self.__dict__ | {"_view": None}
 
     def __len__(self) -> int:
-        return self.root.entries
+        return self.meta.entries
 
     def item(self, position: int) -> tuple[bytes, memoryview]:
         """The value points into the file."""
         pages, starts = self._index or self.index()
         view = self._view or self._map()
         page = pages[leaf := bisect_right(starts, position) - 1]
-        return self._node(view, view, page * self.root.page_size, page, position - starts[leaf])
+        return self._node(view, view, page * self.meta.page_size, page, position - starts[leaf])
 
     def index(self) -> tuple["array[int]", "array[int]"]:
         """Each leaf's page, and the position of its first record."""
@@ -110,7 +111,7 @@ class Tree:
             pages, starts = array("Q", (leaf.page for leaf in self.leaves())), array("Q", [0])
             with self._file.open(0) as file:  # The map would read far ahead.
                 for page in pages:
-                    head = os.pread(file.fileno(), HEAD.size, page * self.root.page_size)
+                    head = os.pread(file.fileno(), PAGE_HEADER.size, page * self.meta.page_size)
                     starts.append(starts[-1] + self._count(head, 0, page, LEAF))
             if starts[-1] != len(self):
                 raise ValueError(f"its tree holds {starts[-1]:,} of {len(self):,} records")
@@ -118,18 +119,18 @@ class Tree:
         return self._index
 
     def leaves(self) -> list[Leaf]:
-        root, branches = self.root, 0
-        level = [(root.page, b"")] if root.depth else []
+        meta, branches = self.meta, 0
+        level = [(meta.root, b"")] if meta.depth else []
         with self._file.open(0) as file:
-            for _ in range(root.depth - 1):
+            for _ in range(meta.depth - 1):
                 branches += len(level)
                 parents, level = level, []
                 for page, low in parents:
                     self._check_number(page)
                     level += self._children(self._read(file.fileno(), page), page, low)
-                    if len(level) > root.last_page:
-                        raise ValueError("its tree runs in a circle")
-        if (branches, len(level)) != (root.branches, root.leaves):
+                    if len(level) > meta.last_page:
+                        raise ValueError("its tree has a cycle")
+        if (branches, len(level)) != (meta.branches, meta.leaves):
             raise ValueError("its tree does not have the pages that its root counts")
         for page, _ in level:
             self._check_number(page)
@@ -145,7 +146,7 @@ class Tree:
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""
         view = holder = self._view or self._map()
-        low, high, start = leaf.low, leaf.high, leaf.page * self.root.page_size
+        low, high, start = leaf.low, leaf.high, leaf.page * self.meta.page_size
         if start >= self._stored:
             holder, start = memoryview(self._tail), start - self._stored
         for slot in range(self._count(holder, start, leaf.page, LEAF)):
@@ -166,25 +167,25 @@ class Tree:
         return view
 
     def _read(self, descriptor: int, page: int) -> bytes:
-        size = self.root.page_size
+        size = self.meta.page_size
         if (start := page * size - self._stored) >= 0:
             return self._tail[start : start + size]
         return os.pread(descriptor, size, page * size)
 
     def _check_number(self, page: int) -> None:
-        if not 2 <= page <= self.root.last_page:
+        if not 2 <= page <= self.meta.last_page:
             raise ValueError(f"its tree points to page {page:,}, which it does not have")
 
     def _count(self, content: bytes | memoryview, start: int, page: int, kind: int) -> int:
-        number, found, lower, upper = HEAD.unpack_from(content, start)
-        in_bounds = HEAD.size + 2 <= lower <= upper < self.root.page_size
+        number, found, lower, upper = PAGE_HEADER.unpack_from(content, start)
+        in_bounds = PAGE_HEADER.size + 2 <= lower <= upper < self.meta.page_size
         if number != page or found != kind or not in_bounds:
             raise _damaged(page)
-        return int(lower - HEAD.size) // 2
+        return int(lower - PAGE_HEADER.size) // 2
 
     def _children(self, content: bytes, page: int, low: bytes) -> Iterator[tuple[int, bytes]]:
         for slot in range(self._count(content, 0, page, BRANCH)):
-            key_at = U16.unpack_from(content, HEAD.size + 2 * slot)[0] + NODE.size
+            key_at = U16.unpack_from(content, PAGE_HEADER.size + 2 * slot)[0] + NODE.size
             if key_at > len(content):
                 raise _damaged(page)
             child, high_bits, key_size = NODE.unpack_from(content, key_at - NODE.size)
@@ -195,15 +196,15 @@ class Tree:
     def _node(
         self, file: memoryview, holder: memoryview, start: int, leaf: int, slot: int
     ) -> tuple[bytes, memoryview]:
-        """Of the leaf that lies at `start` in `holder`."""
-        page_size, view = self.root.page_size, holder
+        """A key and its value, from the leaf at `start` in `holder`: the file, or its tail."""
+        page_size, view = self.meta.page_size, holder
         try:
             key_at = start + U16.unpack_from(holder, start + 16 + 2 * slot)[0] + 8
             size, flags, key_size = NODE.unpack_from(holder, key_at - 8)
             at = key_end = key_at + key_size
-            if flags == LARGE:
+            if flags == BIG_DATA:
                 (page,) = U64.unpack_from(holder, at)
-                number, kind, pages = RUN.unpack_from(view := file, page * page_size)
+                number, kind, pages = OVERFLOW_HEADER.unpack_from(view := file, page * page_size)
                 at, end = page * page_size + 16, (page + pages) * page_size
                 sound = number == page and kind == OVERFLOW and end <= self._stored
             else:
@@ -215,18 +216,18 @@ class Tree:
         return bytes(holder[key_at:key_end]), view[at : at + size]
 
 
-def pieces(expected: Expected, workers: int) -> list[Piece]:
+def check_tasks(expected: Expected, workers: int) -> list[CheckTask]:
     tree = Tree(expected.path)
     if expected.records not in (None, len(tree)):
         raise ValueError(f"it holds {len(tree):,} of {expected.records:,} records")
-    if expected.checksum and tree.root.map_size != tree.size:  # Readers reserve that much.
+    if expected.checksum and tree.meta.map_size != tree.size:  # Readers reserve that much.
         raise ValueError("the map size in its header has changed")
     leaves = tree.leaves()
 
-    def read(run: range, beat: Callable[[], None]) -> Sum:
+    def read(run: range, heartbeat: Callable[[], None]) -> Sum:
         with contextlib.closing(tree):
             items = map(tree.items_of, leaves[run.start : run.stop])
-            return sum_records(chain.from_iterable(items), beat)
+            return sum_records(chain.from_iterable(items), heartbeat)
 
     return [partial(read, run) for run in resources.cut_work(len(leaves), tree.size, workers)]
 
@@ -235,33 +236,32 @@ def _damaged(page: int) -> ValueError:
     return ValueError(f"page {page:,} of its tree is damaged")
 
 
-def _newest(first: Meta, second: Meta) -> Meta:
-    """The first two pages each hold a root, and commits write them in turn."""
-    root = second if second.transaction > first.transaction else first
-    # With a lock file, LMDB finds the root by this parity.
-    misplaced = root.transaction % 2 != (root is second)
-    empty = root.page == NO_PAGE
-    if misplaced or first.page_size != second.page_size or empty != (root.depth == 0):
+def _newest(first: _Meta, second: _Meta) -> _Meta:
+    """Commits write the two meta pages in turn."""
+    meta = second if second.transaction > first.transaction else first
+    # With a lock file, LMDB picks the meta page by this parity.
+    misplaced = meta.transaction % 2 != (meta is second)
+    is_consistent = (
+        first.page_size == second.page_size
+        and (meta.root == NO_PAGE) == (meta.depth == 0)
+        and meta.depth <= _MAX_DEPTH
+        and meta.entries <= meta.leaves * meta.page_size
+        and not meta.key_size
+        and meta.free_flags & _TREE_FLAGS == INTEGER_KEYS
+        and (meta.free_root == NO_PAGE or 2 <= meta.free_root <= meta.last_page)
+    )
+    if misplaced or not is_consistent:
         raise ValueError("the root of its tree is damaged")
-    free_list = root.free_page == NO_PAGE or 2 <= root.free_page <= root.last_page
-    counts = root.depth <= _DEEPEST and root.entries <= root.leaves * root.page_size
-    if (
-        root.key_size
-        or root.free_flags & _TREE_FLAGS != INTEGER_KEYS
-        or not free_list
-        or not counts
-    ):
-        raise ValueError("the root of its tree is damaged")
-    if root.flags:
+    if meta.flags:
         raise ValueError("its keys are not plain sorted bytes, as those of Caffe's stores are")
-    return root
+    return meta
 
 
-def _parse_root(content: bytes) -> Meta:
-    if len(content) < _ROOT.size:
+def _parse_meta(content: bytes) -> _Meta:
+    if len(content) < _META.size:
         raise ValueError("data.mdb is truncated: it ends inside its header")
-    root = Meta(*_ROOT.unpack_from(content))
-    known = root.kind & META and (root.magic, root.version) == (MAGIC, 1)
-    if not known or root.page_size not in (1 << bits for bits in range(9, 17)):
+    meta = _Meta(*_META.unpack_from(content))
+    known = meta.kind & META and (meta.magic, meta.version) == (MAGIC, 1)
+    if not known or meta.page_size not in (1 << bits for bits in range(9, 17)):
         raise ValueError("data.mdb does not begin as a 64-bit LMDB 0.9 does")
-    return root
+    return meta

@@ -13,7 +13,7 @@ _BATCH = 64
 
 
 def files(content: Manifest, out: Path) -> dict[str, bytes]:
-    """For each split that has shards, or labels in stores of their own."""
+    """A data.prototxt for each split that has several shards, or separate label stores."""
     found, mean = {}, out / manifest.MEAN if content.channel_mean else None
     for folder, shards in content.by_folder().items():
         stores = [out / shard.path for shard in shards if shard.written]

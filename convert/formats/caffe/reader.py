@@ -13,31 +13,31 @@ from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.record import Image, Labels
 from convert.picture import Shape
 
-_MOST_TAILS = 1 << 16
+_MAX_TAILS = 1 << 16
 
 
 class CaffeReader(Reader):
-    """A store of images, and perhaps one of their labels."""
+    """A store of images, and for a multi-label dataset a second one of their labels."""
 
     def __init__(self, stores: list[Tree | LevelDbReader], classes: Sequence[str] | None) -> None:
         self.classes, self._stores = classes, stores
         self._store, self._values = stores[0], stores[1] if stores[1:] else None
         for store in stores:
-            store.index()  # Now, so that the processes made after this need not.
+            store.index()  # Now, so that forked processes inherit it.
         if self._values is not None and len(self._values) != len(self):
             raise ValueError(f"it has {len(self):,} images but {len(self._values):,} labels")
         self._layout: tuple[bytes, Shape, int, dict[bytes, int]] = (b"", (0, 0, 0), 0, {})
-        """Of the last raw record: its head, its shape, where its pixels end, and tails seen."""
+        """The last raw record's head, its shape and where its pixels end, and the label that each
+        tail seen so far means. A plain tuple, which unpacks faster than a named one."""
 
     def __len__(self) -> int:
         return len(self._store)
 
     def labels(self, index: int) -> Labels:
         key, value = self._store.item(index)
-        label, classes = self._parse(value)[1], self.classes or ()
-        class_name = classes[label] if 0 <= label < len(classes) else None
+        label = self._parse(value)[1]
         values = () if self._values is None else tuple(self._floats(index).tolist())
-        return Labels(datum.key_name(key), label, class_name, values)
+        return Labels(datum.key_name(key), label, self.class_name(label), values)
 
     def image(self, index: int) -> Image:
         return self._parse(self._store.item(index)[1])[0]
@@ -72,16 +72,12 @@ class CaffeReader(Reader):
             assert record.floats is not None
             return Image(None, record.floats.reshape(record.shape).transpose(1, 2, 0)), record.label
         if record.shape != shape:
-            head = datum.raw_head(record.shape)
-            self._layout = head, shape, end, tails = (
-                head,
-                record.shape,
-                len(head) + len(record.data),
-                {},
-            )
+            head, tails = datum.raw_head(record.shape), {}
+            end = len(head) + len(record.data)
+            self._layout = head, record.shape, end, tails
         tail = bytes(value[end : end + 16])
         plain = value[: len(head)] == head and datum.tail(record.label, False).startswith(tail)
-        if plain and len(tails) < _MOST_TAILS:
+        if plain and len(tails) < _MAX_TAILS:
             tails[tail] = record.label
         return _raw(record.shape, record.data, 0), record.label
 

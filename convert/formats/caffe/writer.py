@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from convert.entries import Row
 from convert.formats import checksum, manifest
-from convert.formats.base import UNPACKED, Packed, Packer, Writer
+from convert.formats.base import UNPACKED, Packed, Packer, State, Writer
 from convert.formats.caffe import datum, lmdb_builder
 from convert.formats.caffe.leveldb import LevelDbWriter
 from convert.formats.caffe.lmdb import LmdbWriter
@@ -26,7 +25,7 @@ class DatumPacker(Packer):
 
 
 class PagePacker(DatumPacker):
-    """Also leaves a large record in the pages that LMDB keeps it in."""
+    """Also pads a large record to the overflow pages that LMDB stores it in."""
 
     def margins(self, size: int) -> tuple[int, int]:
         return lmdb_builder.margins(size)
@@ -35,7 +34,7 @@ class PagePacker(DatumPacker):
 class CaffeWriter(Writer):
     """One store, with the running checksum of its records."""
 
-    def __init__(self, folder: Path, backend: Backend, state: dict[str, Any] | None) -> None:
+    def __init__(self, folder: Path, backend: Backend, state: State | None) -> None:
         self._store = backend(folder, state and state["store"])
         self._checksum: int = state["checksum"] if state else 0
 
@@ -50,10 +49,10 @@ class CaffeWriter(Writer):
         self._store.put(keys, values, packed.padded)
         self._checksum += packed.checksum or checksum.of_records(keys, values)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> State:
         return {"store": self._store.checkpoint(), "checksum": self._checksum}
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> State:
         self._store.finish()
         return {"checksum": checksum.to_text(self._checksum)}
 
@@ -65,7 +64,7 @@ class PairWriter(Writer):
     """A store of images and one of their labels. They share keys and checkpoints, so they stay
     in step through any skip or resume."""
 
-    def __init__(self, folder: Path, backend: Backend, state: dict[str, Any] | None) -> None:
+    def __init__(self, folder: Path, backend: Backend, state: State | None) -> None:
         with contextlib.ExitStack() as stack:
             self._images = CaffeWriter(folder, backend, state and state["images"])
             stack.callback(self._images.close)
@@ -81,12 +80,12 @@ class PairWriter(Writer):
         self._images.append(rows, values, packed)
         self._labels.append(rows, [memoryview(datum.of_floats(row.values)) for row in rows])
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> State:
         state = {"images": self._images.checkpoint(), "labels": self._labels.checkpoint()}
         disk.sync(self._folder)
         return state
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> State:
         described = self._images.finish() | {"labels_checksum": self._labels.finish()["checksum"]}
         disk.sync(self._folder)
         return described

@@ -8,14 +8,15 @@ from pathlib import Path
 from convert.entries import Entries, Row
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Serializer, State, Writer
-from convert.formats.image_files import UNSPLIT, Fields, ImageFileFormat, by_split
+from convert.formats.image_files import DEFAULT_SPLIT, Fields, ImageFileFormat, by_split
 from convert.formats.manifest import Manifest, Store
 from convert.job import Job, is_url
 from convert.picture import Picture
 from convert.plan import Shard
 
 TAIL = struct.Struct("<IB")
-"""A record is an image file, its boxes as JSON, and this: their size, and whether it is gray."""
+"""Ends a serialized record, after the image file and its boxes as JSON. It holds the size of that
+JSON, and the job's --gray, which the writer needs for the schema."""
 
 
 class Parquet(ImageFileFormat):
@@ -26,7 +27,7 @@ class Parquet(ImageFileFormat):
     own_columns = ("image", "label", "labels", "objects")
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or UNSPLIT}-{shard.number:05d}-of-{shard.count:05d}.parquet"
+        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}.parquet"
 
     def path_of(self, split: str) -> str:
         return f"{self.info.subfolder}/{split}-*.parquet"
@@ -62,6 +63,7 @@ class Parquet(ImageFileFormat):
 
 
 def is_shard(path: Path) -> bool:
+    """A metadata.parquet holds the labels of an image folder, not images."""
     with open(path, "rb") as file:
         return file.read(4) == b"PAR1" and path.stem != "metadata"
 

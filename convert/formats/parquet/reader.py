@@ -22,7 +22,7 @@ _IMAGE_NAMES = ("image", "img", "jpg", "png")
 
 
 class ParquetReader(Reader):
-    """It keeps the last row group that it read, so reading in order is the cheap way."""
+    """It keeps the last row group that it read, so reading in order is fastest."""
 
     def __init__(self, store: Store, manifest: Manifest | None) -> None:
         checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
@@ -34,13 +34,13 @@ class ParquetReader(Reader):
         described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
         features = described.get("info", {}).get("features") or {}
         self._image, self._is_struct = _image_column(schema)
-        named = {
+        class_names = {
             title: feature["names"]
             for title, feature in features.items()
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
-        self._label = "label" if "label" in schema.names else next(iter(named), "")
-        self.classes = manifest.classes if manifest else named.get(self._label)
+        self._label = "label" if "label" in schema.names else next(iter(class_names), "")
+        self.classes = manifest.classes if manifest else class_names.get(self._label)
         self._others = [title for title in schema.names if title != self._image]
         self._others += [f"{self._image}.path"] if self._is_struct else []
 
@@ -54,7 +54,7 @@ class ParquetReader(Reader):
         cells = dict(self._row(index, images=False))
         name = (cells.pop(self._image, None) or {}).get("path") or ""
         labels = Labels(name.encode(), cells=cells)
-        if self._is_ours and "objects" in cells:  # Nothing says what another's four numbers mean.
+        if self._is_ours and "objects" in cells:  # Others' box conventions are unknown.
             return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes or ()))
         if self._is_ours and "labels" in cells:
             return labels._replace(values=tuple(cells.pop("labels")))
@@ -62,9 +62,7 @@ class ParquetReader(Reader):
             return labels
         if isinstance(label := cells.pop(self._label), str):
             return labels._replace(class_name=label)
-        classes = self.classes or ()
-        name = classes[label] if 0 <= label < len(classes) else None
-        return labels._replace(label=label, class_name=name)
+        return labels._replace(label=label, class_name=self.class_name(label))
 
     def image(self, index: int) -> Image:
         cell = self._row(index, images=True).as_py()
@@ -100,7 +98,7 @@ class ParquetReader(Reader):
 
 
 def _image_column(schema: Any) -> tuple[str, bool]:
-    """Its title, and whether it has `bytes` and `path` and not just the bytes."""
+    """Its name, and whether it is a struct of `bytes` and `path` rather than plain bytes."""
     found = {
         field.name: pa.types.is_struct(field.type)
         for field in schema

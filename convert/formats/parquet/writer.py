@@ -1,4 +1,4 @@
-"""Writing one Parquet file. A type that differs at all from those here loses its feature."""
+"""Writing one Parquet file. `datasets` ignores a feature unless its Arrow type matches exactly."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from convert.entries import Row
 from convert.formats.append import AppendFile
 from convert.formats.base import UNPACKED, Packed, State, Writer
 from convert.formats.card import DTYPES
-from convert.formats.image_files import Fields, utf8
+from convert.formats.image_files import Fields, pillow_mode, utf8
 from convert.formats.parquet.format import TAIL
 
 _GROUP_BYTES = 8 << 20  # Reading one record means reading its group.
@@ -69,7 +69,7 @@ class ParquetWriter(Writer):
         return self._file.finish()
 
     def close(self) -> None:
-        self._sink.file = None  # pyarrow writes a footer even for a file that was given up.
+        self._sink.file = None  # pyarrow writes a footer even for a file that was abandoned.
         self._file.close()
         if self._writer is not None:
             with contextlib.suppress(pa.ArrowException, OSError):
@@ -120,21 +120,24 @@ def _features(fields: Fields, gray: bool) -> dict[str, Any]:
     def value(dtype: str) -> dict[str, Any]:
         return {"_type": "Value", "dtype": dtype}
 
-    def several(feature: dict[str, Any], length: int = -1) -> dict[str, Any]:
+    def sequence(feature: dict[str, Any], length: int = -1) -> dict[str, Any]:
         return {"_type": "Sequence", "feature": feature, "length": length}
 
     label = {"_type": "ClassLabel", "names": fields.classes} if fields.classes else value("int64")
     own: dict[str, dict[str, Any]] = {
         "none": {},
         "one": {"label": label},
-        "several": {"labels": several(value("float64"))},
+        "several": {"labels": sequence(value("float64"))},
         "boxes": {
-            "objects": {"bbox": several(several(value("float32"), 4)), "category": several(label)}
+            "objects": {
+                "bbox": sequence(sequence(value("float32"), 4)),
+                "category": sequence(label),
+            }
         },
     }
     kept = {title: value(DTYPES[kind]) for title, kind in fields.columns.items()}
     return {
-        "image": {"_type": "Image", "mode": "L" if gray else "RGB"},
+        "image": {"_type": "Image", "mode": pillow_mode(gray)},
         **own[fields.labels],
         **kept,
     }

@@ -11,10 +11,10 @@ from convert import text
 from convert.errors import ConvertError
 from convert.formats.sframe.values import Type
 
-ENTRY = "dir_archive.ini"
+_ARCHIVE_INI = "dir_archive.ini"
 _PREFIX = "data"
 _ARCHIVE_VERSION, _FRAME_VERSION, _ARRAY_VERSION = 1, 0, 2
-_LARGEST_INDEX = 256 << 20
+_MAX_INDEX_BYTES = 256 << 20
 
 
 class Part(NamedTuple):
@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Its type, and where its values lie."""
+    """A column's type, and where its values are stored."""
 
     type: Type
     parts: list[Part]
@@ -57,19 +57,19 @@ def index_files(columns: Mapping[str, Type], segments: Mapping[str, int]) -> dic
             column_names=_numbered(list(columns)),
             column_files=_numbered([f"{_PREFIX}.sidx:{n}" for n in range(len(columns))]),
         ),
-        ENTRY: _ini(
+        _ARCHIVE_INI: _ini(
             archive={"version": _ARCHIVE_VERSION, "num_prefixes": 3},
             metadata={"contents": "sframe"},
-            prefixes=_numbered([ENTRY, "objects.bin", _PREFIX]),
+            prefixes=_numbered([_ARCHIVE_INI, "objects.bin", _PREFIX]),
         ),
     }
 
 
 def read_index(folder: Path) -> tuple[int, dict[str, Column]]:
     """The number of rows, and where each column's values lie."""
-    with reading(folder / ENTRY):
-        archive = _read_ini(folder / ENTRY)
-        _check_version(folder / ENTRY, archive["archive"], _ARCHIVE_VERSION)
+    with reading(folder / _ARCHIVE_INI):
+        archive = _read_ini(folder / _ARCHIVE_INI)
+        _check_version(folder / _ARCHIVE_INI, archive["archive"], _ARCHIVE_VERSION)
         if (contents := archive["metadata"]["contents"]) != "sframe":
             raise ConvertError(f"{text.show(folder)} holds a Turi {contents!r}, not an SFrame.")
         path = folder / f"{_listed(archive['prefixes'])[2]}.frame_idx"
@@ -83,7 +83,7 @@ def read_index(folder: Path) -> tuple[int, dict[str, Column]]:
             raise ValueError("its counts and its columns disagree")
         columns = {}
         for name, file in zip(names, files, strict=True):
-            columns[name] = column = _column(*_selected(path.parent, file, 0), layouts)
+            columns[name] = column = _column(*_file_and_column(path.parent, file, 0), layouts)
             if (held := sum(part.rows for part in column.parts)) != rows:
                 raise ValueError(f"it gives {rows:,} rows, but {text.show(file)} gives {held:,}")
     return rows, columns
@@ -120,12 +120,12 @@ def _column(path: Path, number: int, layouts: dict[Path, Any]) -> Column:
         files = _listed(layout["segment_files"])
         if len(sizes) != len(files) or not all(0 <= size < 2**40 for size in sizes):
             raise ValueError("its segments and their sizes disagree")
-        places = (_selected(path.parent, file, number) for file in files)
+        places = (_file_and_column(path.parent, file, number) for file in files)
         parts = [Part(*place, size) for place, size in zip(places, sizes, strict=True) if size]
         return Column(Type(int(column["metadata"]["__type__"])), parts)
 
 
-def _selected(folder: Path, name: str, default: int) -> tuple[Path, int]:
+def _file_and_column(folder: Path, name: str, default: int) -> tuple[Path, int]:
     """A name may end in a colon and a column's number."""
     match = re.fullmatch(r"(.*):([0-9]+)", name)
     return (folder / match[1], int(match[2])) if match else (folder / name, default)
@@ -162,6 +162,6 @@ def _read_ini(path: Path) -> dict[str, dict[str, str]]:
 
 
 def _read_text(path: Path) -> str:
-    if path.stat().st_size > _LARGEST_INDEX:
+    if path.stat().st_size > _MAX_INDEX_BYTES:
         raise ValueError("it is too large for an index")
     return path.read_bytes().decode("utf-8-sig", "surrogateescape")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convert.entries import Rect
+from convert.formats.image_files import utf8
 from convert.formats.sframe.values import GROUP, IMAGE_HEAD, TAGGED, Type
 from convert.picture import Shape
 
@@ -17,7 +18,7 @@ _FULL_WIDTH = b"\x1c\x00"  # Begins a group of 64-bit integers.
 
 
 def image_head(shape: Shape, kind: int, size: int) -> bytes:
-    """What stands before the bytes in a block of one image."""
+    """The bytes before the image data in a block of one image."""
     channels, height, width = shape
     return _start(Type.IMAGE) + IMAGE_HEAD.pack(height, width, channels, kind, size)
 
@@ -49,19 +50,13 @@ def cells(kind: Type, values: Sequence[Any]) -> bytes:
     if not (present := [value for value in values if value is not None]):
         return _start(Type.MISSING)
     if kind == Type.STR:
-        block = strings(list(map(utf8, present)))
+        block = strings([utf8(value).encode() for value in present])
     else:
         block = integers(present) if kind == Type.INT else _start(kind) + _floats(present)
     if len(present) == len(values):
         return block
     missing = np.packbits([value is None for value in values], bitorder="little").tobytes()
     return bytes((2, kind)) + missing + bytes(-len(missing) % 8) + block[2:]
-
-
-def utf8(name: str | bytes) -> bytes:
-    """Turi raises on reading bytes that are not UTF-8, so those are spelled as escapes."""
-    raw = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
-    return raw if raw.isascii() else raw.decode("utf-8", "backslashreplace").encode()
 
 
 def _start(kind: Type) -> bytes:
@@ -96,5 +91,5 @@ def _tagged(value: str | float | dict[str, Any]) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _tagged_text(text: str) -> bytes:
-    data = utf8(text)
+    data = utf8(text).encode()
     return struct.pack("<BQ", TAGGED + Type.STR, len(data)) + data

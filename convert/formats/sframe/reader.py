@@ -18,8 +18,8 @@ from convert.formats.sframe.values import BLOCK_ENTRY, LZ4
 from convert.system.disk import PinnedFile
 
 _CACHED_BLOCKS = 4
-_LZ4_BEST_RATIO = 255
-_MOST_VALUES = 1 << 26  # In one block. A run of missing values takes no bytes, however long.
+_LZ4_MAX_RATIO = 255
+_MAX_BLOCK_VALUES = 1 << 26  # In one block. A run of missing values takes no bytes, however long.
 
 
 class _Blocks(NamedTuple):
@@ -110,7 +110,7 @@ def _read_footer(file: BinaryIO) -> list[_Blocks]:
             raise broken
         entries = np.frombuffer(file.read(size), BLOCK_ENTRY)
         outside = (entries["at"] > start) | (entries["stored"] > start - entries["at"])
-        if outside.any() or (entries["values"] > _MOST_VALUES).any():
+        if outside.any() or (entries["values"] > _MAX_BLOCK_VALUES).any():
             raise broken
         columns.append(_Blocks(entries, np.cumsum(entries["values"], dtype=np.int64)))
     if file.tell() != end:
@@ -119,7 +119,7 @@ def _read_footer(file: BinaryIO) -> list[_Blocks]:
 
 
 def _decompress(data: bytes, size: int) -> bytes:
-    if size >= min(2**31, _LZ4_BEST_RATIO * (len(data) + 1)):
+    if size >= min(2**31, _LZ4_MAX_RATIO * (len(data) + 1)):
         raise ValueError(f"a block of {len(data):,} bytes claims to hold {size:,}")
     try:
         return bytes(lz4.block.decompress(data, uncompressed_size=size))

@@ -29,7 +29,7 @@ def unpack(block: bytes, count: int, flags: int) -> list[Any]:
     except (IndexError, OverflowError, RecursionError, TypeError) as error:
         raise ValueError(f"a value is malformed ({error})") from None
     if len(values) != count:
-        raise ValueError(f"a block has {len(values):,} values in place of {count:,}")
+        raise ValueError(f"a block has {len(values):,} values instead of {count:,}")
     return values
 
 

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import cv2
 import numpy as np
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from convert.entries import Entries, Row
 from convert.formats.append import AppendFile
-from convert.formats.base import UNPACKED, Packed, Writer
+from convert.formats.base import UNPACKED, Allocate, Packed, State, Writer
+from convert.formats.image_files import utf8
 from convert.formats.sframe import index, pack
 from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
 from convert.picture import Picture, Pixels, Shape
@@ -27,7 +28,7 @@ _BLOCK_ROWS = 256
 _ROWS_AT_ONCE = 256 * _BLOCK_ROWS
 
 _Block: TypeAlias = tuple[int, int, int]
-"""Where it starts, its bytes, and its values."""
+"""Its offset, its size, and its number of values."""
 
 
 def columns(entries: Entries) -> dict[str, Type]:
@@ -46,7 +47,7 @@ def _own_columns(entries: Entries) -> dict[str, Type]:
     return always
 
 
-def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview]) -> None:
+def serialize(row: Row, picture: Picture, allocate: Allocate) -> None:
     """A record is a block of one image, and then a block of its boxes if the source has any."""
     boxes = b"" if row.annotation is None else pack.annotations(picture.rects)
     channels, height, width = picture.shape
@@ -67,7 +68,7 @@ def serialize(row: Row, picture: Picture, allocate: Callable[[int], memoryview])
         rgb[...] = pixels[:, :, ::-1]
 
 
-def frame(row: Row, shape: Shape, allocate: Callable[[int], memoryview]) -> Pixels:
+def frame_pixels(row: Row, shape: Shape, allocate: Allocate) -> Pixels:
     record = allocate(pack.IMAGE_START + math.prod(shape))
     record[: pack.IMAGE_START] = pack.image_head(shape, RAW, math.prod(shape))
     return np.ndarray((*shape[1:], shape[0]), np.uint8, record, pack.IMAGE_START)[..., ::-1]
@@ -80,7 +81,7 @@ class SegmentWriter(Writer):
     else is held back, which is why a checkpoint may fall on any row.
     """
 
-    def __init__(self, folder: Path, shard: Shard, state: dict[str, Any] | None) -> None:
+    def __init__(self, folder: Path, shard: Shard, state: State | None) -> None:
         self._shard = shard
         with contextlib.ExitStack() as stack:
             path = folder / index.segment_name(shard.index)
@@ -105,10 +106,10 @@ class SegmentWriter(Writer):
         self._segment.append(rows, values, packed)
         self._log.write([np.array(logged, _LOG_ENTRY).tobytes()])
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> State:
         return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> State:
         self.checkpoint()  # The log is about to be read.
         names = list(columns(self._shard.entries))
         in_records = "image", "annotations"
@@ -132,12 +133,12 @@ class SegmentWriter(Writer):
 
     def _write_column(self, name: str) -> list[_Block]:
         entries, blocks = self._shard.entries, []
-        classes = [pack.utf8(title) for title in entries.classes or ()]
+        classes = [utf8(title).encode() for title in entries.classes or ()]
         for logged in self._logged():
             for start in range(0, len(logged), _BLOCK_ROWS):
                 picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
                 if name == "path":
-                    block = pack.strings([pack.utf8(entries.name(i)) for i in picked.tolist()])
+                    block = pack.strings([utf8(entries.name(i)).encode() for i in picked.tolist()])
                 elif column := entries.columns.get(name):
                     block = pack.cells(_CELL_TYPES[column.kind], column.cells(picked))
                 elif entries.values is not None:

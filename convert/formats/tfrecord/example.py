@@ -20,7 +20,7 @@ def framed(content: bytes) -> tuple[bytes, bytes, bytes]:
 
 
 def framed_size(head: bytes) -> int | None:
-    """Of the record that begins so, unless none does."""
+    """The size of the record that starts with these bytes, or None if they are no valid header."""
     if len(head) < HEAD.size:
         return None
     size, crc = HEAD.unpack_from(head)
@@ -65,7 +65,7 @@ def parse(content: bytes) -> dict[str, list[Any]]:
 
 
 def _values(kind: int, listed: memoryview) -> Iterator[Any]:
-    """Numbers may be packed, or stand each in a field of its own."""
+    """Numbers may be packed, or each be in a field of its own."""
     for _, piece in fields(listed):
         if kind == _BYTES:
             yield piece

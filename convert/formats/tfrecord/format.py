@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -11,7 +11,14 @@ from typing import Any
 
 from convert.entries import Entries, Row
 from convert.formats.base import Allocate, Reader, Serializer, warn_of_rounding
-from convert.formats.image_files import UNSPLIT, Fields, by_split, distinct, extension, utf8
+from convert.formats.image_files import (
+    DEFAULT_SPLIT,
+    Fields,
+    by_split,
+    extension,
+    unique_names,
+    utf8,
+)
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, Store
 from convert.formats.tfrecord import example, reader
@@ -53,7 +60,7 @@ class TFRecord(IndexedFormat):
         return super().prepare(job, entries)
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or UNSPLIT}-{shard.number:05d}-of-{shard.count:05d}"
+        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}"
 
     def path_of(self, split: str) -> str:
         return f"{split}-*"
@@ -71,13 +78,9 @@ class TFRecord(IndexedFormat):
     def side_files(
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
-        self.note_indexes(manifest)
+        self.add_index_checksums(manifest)
         fields, files = Fields.of(entries), {}
-        # TFDS reads a name from each line, and needs one for every number.
-        unused = ["background", *map(str, range(1, job.label_offset))][: job.label_offset]
-        names = [" ".join(name.split()) for name in fields.classes]
-        names = distinct([*names, *unused])
-        names = names[len(fields.classes) :] + names[: len(fields.classes)]
+        names = _tfds_class_names(fields.classes, job.label_offset)
         if fields.classes and fields.labels in ("one", "boxes"):
             feature = LABEL if fields.labels == "one" else BOX_LABEL
             files[f"{feature.replace('/', '.')}.labels.txt"] = "".join(f"{n}\n" for n in names)
@@ -150,6 +153,14 @@ def _boxes(offset: int, fields: Fields, row: Row, picture: Picture) -> dict[str,
         BOX_TEXT: strings(*(fields.classes[number].encode() for number in numbers)),
         **{name: floats(*(box[at] for box in edges)) for at, name in enumerate(BOX_EDGES)},
     }
+
+
+def _tfds_class_names(classes: Sequence[str], offset: int) -> list[str]:
+    """TFDS reads a name from each line, and needs one for the numbers below the offset too."""
+    fillers = ["background", *map(str, range(1, offset))][:offset]
+    one_line = [" ".join(name.split()) for name in classes]
+    names = unique_names([*one_line, *fillers])  # In a clash, the real class keeps its name.
+    return names[len(classes) :] + names[: len(classes)]
 
 
 def _tfds_info(manifest: Manifest, fields: Fields) -> dict[str, Any]:

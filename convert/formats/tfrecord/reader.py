@@ -1,4 +1,4 @@
-"""Reading a TFRecord shard by position: ours, or another's in ImageNet's or TFDS's style."""
+"""Reading a TFRecord shard by position: ours, or any in ImageNet's or TFDS's style."""
 
 import os
 from array import array
@@ -75,7 +75,7 @@ class TFRecordReader(Reader):
         labels = Labels(bytes(name[0]), cells=cells)
         if features.get(LABELS):
             return labels._replace(values=tuple(features[LABELS]))
-        # ImageNet's records also have boxes, for some images, but they are a set of classes.
+        # ImageNet's records also have boxes, for some images, but are for classification.
         if BOX_EDGES[0] in features and LABEL not in features:
             return labels._replace(rects=self._rects(features))
         if "label" not in self._kinds and isinstance(cells.get("label"), int):

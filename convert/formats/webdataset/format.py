@@ -10,13 +10,13 @@ from convert.entries import Entries, Row
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Serializer
 from convert.formats.image_files import (
-    UNSPLIT,
+    DEFAULT_SPLIT,
     Fields,
     by_split,
     extension,
-    mode,
+    nonempty_splits,
+    pillow_mode,
     utf8,
-    with_records,
 )
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, Store
@@ -38,7 +38,7 @@ class WebDataset(IndexedFormat):
     own_columns = reader.OWN_KEYS
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or UNSPLIT}-{shard.number:06d}.tar"
+        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:06d}.tar"
 
     def path_of(self, split: str) -> str:
         return f"{split}-*.tar"
@@ -64,9 +64,9 @@ class WebDataset(IndexedFormat):
     def side_files(
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
-        self.note_indexes(manifest)
+        self.add_index_checksums(manifest)
         documents: dict[str, Any] = {_TIMM_INFO: {"splits": {}}}
-        for name, shards in with_records(manifest).items():
+        for name, shards in nonempty_splits(manifest).items():
             documents[_TIMM_INFO]["splits"][name] = {
                 "name": name,
                 "num_samples": sum(shard.written for shard in shards),
@@ -129,25 +129,22 @@ def _describe(fields: Fields, row: Row, picture: Picture) -> dict[str, Any]:
 
 def _header(name: bytes, size: int) -> bytes:
     """Plain ustar, with no owner and no time. The checksum counts its own field as spaces."""
-    start = name.ljust(_NAME_BYTES, b"\0") + b"0000644\0%07o\0%07o\0%011o\0%011o\0" % (
-        0,
-        0,
-        size,
-        0,
-    )
+    numbers = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % (0o644, 0, 0, size, 0)
+    start = name.ljust(_NAME_BYTES, b"\0") + numbers
     end = b"0" + bytes(_NAME_BYTES) + b"ustar\x0000"
-    total = (
-        zlib.adler32(start + b" " * 8 + end) & 0xFFFF
-    ) - 1  # It begins with 1 + the bytes' sum.
+    # The low half of Adler-32 is 1 + the sum of the bytes, and far faster than sum().
+    total = (zlib.adler32(start + b" " * 8 + end) & 0xFFFF) - 1
     return (start + b"%06o\0 " % total + end).ljust(_BLOCK, b"\0")
 
 
 def _features(job: Job, fields: Fields) -> list[dict[str, Any]]:
-    """For the card. `datasets` would else guess them from five samples, and lack the classes."""
+    """For the card. Without them `datasets` guesses from five samples, and lacks the classes."""
     names = dict(zip(map(str, range(len(fields.classes))), fields.classes, strict=True))
     label = {"class_label": {"names": names}} if names else "int64"
     described: dict[str, Any] = {"file_name": {"dtype": "string"}}
-    features: dict[str, Any] = {extension(job): {"dtype": {"image": {"mode": mode(job)}}}}
+    features: dict[str, Any] = {
+        extension(job): {"dtype": {"image": {"mode": pillow_mode(job.gray)}}}
+    }
     if fields.labels == "one":
         features["cls"] = {"dtype": label}
         described |= {"class_name": {"dtype": "string"}} if names else {}

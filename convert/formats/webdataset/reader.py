@@ -20,7 +20,7 @@ from convert.storage.stream import RetryingFile
 from convert.system.disk import PinnedFile
 
 OWN_KEYS = ("file_name", "class_name", "labels", "objects")
-"""Of the JSON that we write."""
+"""The keys of the JSON that we write."""
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _KEY = re.compile(rb"(?:.*/)?[^.]*", re.S)
 _PARTS = (b"image", b"cls", b"json", b"txt")

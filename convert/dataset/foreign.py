@@ -18,11 +18,11 @@ _NUMBERED = re.compile(r"(\D*)([0-9]+)(\.\w+)")
 _ALONE = "To read one shard alone, name its file."
 _IMAGE = re.compile(r"(?i).*\.(jpe?g|png|webp|bmp|tiff?)")
 _OWN_FOLDERS = ("data", "index")
-_MOST_TRIED = 3
+_MAX_PROBED = 3
 
 
 def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
-    """Those that `place` is or holds. FOLDER/val stands for those of that split."""
+    """The shards that `place` is or holds. FOLDER/val stands for the shards of that split."""
     if not place.exists():
         kind, stores = (place.parent.is_dir() and find_shards(place.parent)) or (None, [])
         chosen = [store for store in stores if store.split == place.name]
@@ -30,7 +30,7 @@ def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
     files = [place] if place.is_file() else _files_in(place)
     for kind in (kind for kind in FORMATS.values() if kind.recognizer):
         own = [f for f in files if f == place or re.fullmatch(kind.shard_names, f.name)]
-        if any(map(resolve_name(kind.recognizer), own[:_MOST_TRIED])):
+        if any(map(resolve_name(kind.recognizer), own[:_MAX_PROBED])):
             if place.is_dir():
                 _check_complete(own)
             stores = [Store(file, named_split=_split_of(file)) for file in own]
@@ -39,7 +39,7 @@ def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """None of a folder that also has images, or folders that may hold some."""
+    """Empty if the folder also has images, or subfolders that may hold some."""
     files = []
     with os.scandir(folder) as listing:
         for entry in (entry for entry in listing if not entry.name.startswith(".")):

@@ -1,0 +1,123 @@
+"""An SFrame's rows as images and labels. Columns are recognized by their names and types."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convert.entries import Rect
+from convert.formats.base import Reader
+from convert.formats.manifest import Manifest
+from convert.formats.record import Image, Labels
+from convert.formats.sframe.reader import SFrameReader
+from convert.formats.sframe.values import Type
+
+_BOX_TYPES = (Type.LIST, Type.DICT)
+_LABEL_TYPES = (Type.STR, Type.INT, Type.FLOAT, Type.ARRAY)
+_CELL_TYPES = (Type.STR, Type.INT, Type.FLOAT)
+_LABEL_NAMES = ("label", "labels", "class", "target", "category")
+
+
+class SFrameRecords(Reader):
+    """Some rows of a frame, as images and labels."""
+
+    def __init__(self, frame: SFrameReader, rows: range, manifest: Manifest | None) -> None:
+        if rows.stop > len(frame):
+            raise ValueError(f"its frame has only {len(frame):,} rows")
+        self._frame, self._rows = frame, rows
+        kept = (manifest and manifest.columns) or {}
+        columns = {name: kind for name, kind in frame.columns.items() if name not in kept}
+        images = [name for name, kind in columns.items() if kind == Type.IMAGE]
+        if not images:
+            raise ValueError(f"none of its columns holds images: {', '.join(map(repr, columns))}")
+        self._image = "image" if "image" in images else images[0]
+        self._name = _pop_named(columns, ("path", "filename", "file"), (Type.STR,))
+        self._label = _pop_named(columns, _LABEL_NAMES, _LABEL_TYPES)
+        self._boxes = _pop_named(columns, ("annotations", "annotation"), _BOX_TYPES)
+        if not self._boxes and (only := _pop_only(columns, _BOX_TYPES)):
+            self._boxes = only if self._holds_boxes(only) else None
+        self._label = self._label or _pop_only(columns, (Type.STR, Type.INT))
+        self._cells = [*kept, *(name for name, kind in columns.items() if kind in _CELL_TYPES)]
+        self.classes = (manifest and manifest.classes) or self._find_classes()
+        self._numbers: Mapping[str, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def labels(self, index: int) -> Labels:
+        row = self._rows[index]
+        name = (self._name and self._frame.value(self._name, row)) or ""
+        cells = {title: self._frame.value(title, row) for title in self._cells}
+        labels = Labels(name.encode("utf-8", "surrogateescape"), cells=cells)
+        if self._boxes:
+            return labels._replace(rects=_rects(self._frame.value(self._boxes, row)))
+        if not self._label:
+            return labels
+        value = self._frame.value(self._label, row)
+        if isinstance(value, str):
+            self._numbers = self._numbers or {name: n for n, name in enumerate(self.classes or ())}
+            if value not in self._numbers:
+                raise ValueError(f"its label {value!r} is none of the classes")
+            return labels._replace(label=self._numbers[value], class_name=value)
+        if self._frame.columns[self._label] in (Type.FLOAT, Type.ARRAY):
+            values = np.nan if value is None else value
+            return labels._replace(values=tuple(np.atleast_1d(values).astype(float).tolist()))
+        return labels._replace(label=-1 if value is None else value)
+
+    def image(self, index: int) -> Image:
+        image = self._frame.value(self._image, self._rows[index])
+        if image is None:
+            raise ValueError("its image is missing")
+        if image.encoded:
+            return Image(image.data)
+        shape = image.height, image.width, image.channels
+        if image.channels not in (1, 3, 4) or not 0 < len(image.data) == math.prod(shape):
+            raise ValueError(f"it has {len(image.data):,} values for a shape of {shape}")
+        return Image(None, np.frombuffer(image.data, np.uint8).reshape(shape)[:, :, :3])
+
+    def _holds_boxes(self, column: str) -> bool:
+        first = next(filter(None, (self._frame.value(column, row) for row in self._rows)), None)
+        box = first[0] if isinstance(first, list) else first
+        return isinstance(box, dict) and "coordinates" in box
+
+    def _find_classes(self) -> list[str] | None:
+        if self._boxes:
+            boxes = (_rects(self._frame.value(self._boxes, row)) for row in self._rows)
+            return sorted({rect.label for rects in boxes for rect in rects})
+        if self._label and self._frame.columns[self._label] == Type.STR:
+            return sorted({self._frame.value(self._label, row) for row in self._rows} - {None})
+        return None
+
+
+def _pop_named(columns: dict[str, Type], names: Sequence[str], kinds: Sequence[Type]) -> str | None:
+    """Remove and return the column of one of these types that has the earliest of these names."""
+    for name in names:
+        for column, kind in columns.items():
+            if column.lower() == name and kind in kinds:
+                del columns[column]
+                return column
+    return None
+
+
+def _pop_only(columns: dict[str, Type], kinds: Sequence[Type]) -> str | None:
+    """Remove and return the column of one of these types, if there is exactly one."""
+    fitting = [column for column, kind in columns.items() if kind in kinds]
+    if len(fitting) != 1:
+        return None
+    del columns[fitting[0]]
+    return fitting[0]
+
+
+def _rects(value: Any) -> tuple[Rect, ...]:
+    """A row has a list of boxes, one bare box, or nothing. Turi gives a box by its centre."""
+    rects = []
+    try:
+        for box in [value] if isinstance(value, dict) and value else value or ():
+            x, y, width, height = (
+                float(box["coordinates"][key]) for key in ("x", "y", "width", "height")
+            )
+            rects.append(Rect(str(box["label"]), x - width / 2, y - height / 2, width, height))
+    except (KeyError, TypeError, IndexError, ValueError):
+        raise ValueError("a box lacks its label or its coordinates") from None
+    return tuple(rects)
