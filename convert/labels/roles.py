@@ -97,7 +97,7 @@ def image_column(table: Table, rules: Rules, exists: Exists, is_id: Exists) -> i
     local = [at for at in ending if b"://" not in cells[at][0]]
     if len(ending) == 1 and local:
         return ending[0]
-    if there := [at for at in ending[:8] if exists(cells[at][0])]:
+    if there := [at for at in ending[:8] if b"\0" not in cells[at][0] and exists(cells[at][0])]:
         return there[0]
     if local:
         return local[0]

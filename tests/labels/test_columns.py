@@ -156,6 +156,7 @@ def test_several_label_columns_need_no_other_flag(read):
         ("<annotation/>", {"keep": "x", "to": "sframe"}, "--keep needs a table"),
         ('{"file": "a.jpg"}\n{"file": \n', {}, "L:2: this line is not valid JSON"),
         ('{"file": "a.jpg"}\n\n{"y": 1}\n', {}, "L:3: column 1 holds no image"),
+        (r'[{"a": "a\u0000.jpg", "b": "z.jpg", "y": 1}]', {}, "L: item 1: column 1 holds no"),
         ("f,x,y\na.jpg,1,\nb.jpg,,2\n", {"multi_label": True}, "L:3: the column x is empty"),
         ("a.jpg,999\nb.jpg,1.000\n", {}, "L:2: the point in '1.000' may separate thousands"),
         ("id,label\nx,a\ny,b\n", {}, "L:1: none of the columns"),
