@@ -17,7 +17,7 @@ from convert import ConvertError
 from convert.commands import parallel
 from convert.commands.verify import verify_one
 from convert.dataset.find import find
-from convert.dataset.named import Named
+from convert.dataset.named import NamedDataset
 
 FILES = [
     ("shards", "shard-00001", "data.mdb"),
@@ -31,7 +31,7 @@ FILES = [
 
 def faults(path, decode=False):
     return verify_one(
-        Named(str(path), None, find(path)), decode, workers=2, show_progress=False
+        NamedDataset(str(path), None, find(path)), decode, workers=2, show_progress=False
     ).faults
 
 
