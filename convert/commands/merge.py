@@ -17,7 +17,7 @@ from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.format import Caffe
 from convert.formats.caffe.leveldb import LevelDbReader
-from convert.formats.caffe.lmdb_pages import LONGEST_KEY
+from convert.formats.caffe.lmdb_pages import MAX_KEY_SIZE
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.checksum import Expected, of_records, to_text
@@ -155,7 +155,7 @@ def _copy(
                         stats.shapes = extremes(stats.shapes | {shape: where})
                 if not keeps_keys:
                     names = enumerate(map(datum.key_name, keys), stats.written)
-                    keys = [datum.key(number, name)[:LONGEST_KEY] for number, name in names]
+                    keys = [datum.key(number, name)[:MAX_KEY_SIZE] for number, name in names]
                 writer.put(keys, values)
                 stats.add(RecordStats(len(keys), sum(map(len, values))))
                 progress.update(stats.written, 0, stats.record_bytes)
