@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 
 from convert import formats, text
 from convert.commands import parallel
+from convert.dataset.listing import list_entries
 from convert.dataset.records import Records
-from convert.dataset.source import as_file, list_entries
+from convert.dataset.source import as_file
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError, log, silenced
 from convert.formats import manifest

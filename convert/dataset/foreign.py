@@ -58,16 +58,16 @@ def _split_of(file: Path) -> str | None:
 
 
 def _check_complete(files: list[Path]) -> None:
-    """By the numbers in their names."""
+    """Raises DamageError if the numbers in the shards' names show that one is missing."""
     numbered = filter(None, (_NUMBERED.fullmatch(file.name) for file in files))
-    for first, second in pairwise(numbered):
+    for first, second in pairwise(sorted(numbered, key=lambda match: (match[1], int(match[2])))):
         if first[1] == second[1] and int(second[2]) > int(first[2]) + 1:
             name = f"{first[1]}{int(first[2]) + 1:0{len(first[2])}d}{first[3]}"
             raise DamageError(f"{text.show(files[0].parent)} lacks {text.show(name)}. {_ALONE}")
     matches = filter(None, (_ONE_OF.match(file.name) for file in files))
-    for (start, whole), found in Counter((m[1], int(m[3])) for m in matches).items():
-        if found < whole:
+    for (start, total), found in Counter((m[1], int(m[3])) for m in matches).items():
+        if found < total:
             raise DamageError(
-                f"{text.show(files[0].parent)} has {found:,} of the {whole:,} shards of "
+                f"{text.show(files[0].parent)} has {found:,} of the {total:,} shards of "
                 f"{text.show(start)}. {_ALONE}"
             )

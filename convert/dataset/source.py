@@ -2,35 +2,32 @@
 
 import contextlib
 import os
-from array import array
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from convert import catalog, text
 from convert.catalog import FORMATS
-from convert.column import ColumnBuilder
 from convert.dataset.checks import check_store
 from convert.dataset.find import format_of
 from convert.dataset.foreign import find_shards
+from convert.dataset.listing import list_entries
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records, open_records
-from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries, Row, first_labels
+from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
 from convert.formats import manifest
-from convert.formats.image_files import unique_names
-from convert.formats.record import Image, Labels
+from convert.formats.record import Image
 from convert.job import Job, PathLike, column_names, is_url, stores_encoded
 from convert.labels.classes import Classes, class_name
 from convert.labels.lines import LineError
 from convert.stats import Metrics
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 
-_PROBES, _TYPES_SAMPLED, _MAX_CLASSES = 200, 15, 1_000_000
+_PROBES = 200
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -82,9 +79,8 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
     # An encoded record keeps the file that it is given, unless something must change.
     kept = stores_encoded(job) and job.resize is None and job.quality is None
     compressed = kept and job.encode_type[:1] in ("", ".")
-    return entries, (_SequentialDatasetRoot if info.format.in_order else _DatasetRoot)(
-        records, compressed
-    )
+    root = _SequentialDatasetRoot if info.format.in_order else _DatasetRoot
+    return entries, root(records, compressed)
 
 
 def _columns_to_keep(job: Job, records: Records) -> list[str]:
@@ -110,12 +106,11 @@ def _with_classes(entries: Entries, classes: Classes) -> Entries:
     if entries.values is None:
         used = np.unique(boxes.labels if boxes else labels).tolist()
         try:
-            new = [
-                classes.named(names[n] if names[n] in classes else class_name(names[n]))
-                if names
-                else classes.numbered(n)
-                for n in used
-            ]
+            if names:
+                wanted = (names[n] if names[n] in classes else class_name(names[n]) for n in used)
+                new = list(map(classes.named, wanted))
+            else:
+                new = list(map(classes.numbered, used))
         except LineError as error:
             raise error.at(entries.origin, " its labels") from None
         table = np.full(len(names or classes.names) + 1, -1, np.int32)  # -1, for no box, stays.
@@ -182,98 +177,6 @@ class _SequentialDatasetRoot(_DatasetRoot):
 
     def version(self) -> str:
         return str([file.stat().st_mtime_ns for file in self._records.info.files()])
-
-
-def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
-    """An entry's line is its position plus 1. One that cannot be read fails when its image is."""
-    origin, count = text.show(records.info.path), len(records)
-    if not 0 < count <= MAX_IMAGES:
-        raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
-    numbers = {name: number for number, name in enumerate(records.classes or ())}
-    names, labels, labelled, annotated = bytearray(), array("q"), False, False
-    unlabelled = bytearray()
-    image_type = _image_type(records)
-    ending = ((records.info.format.shard_is == "file" and image_type) or "png").encode()
-    values: NDArray[np.float64] | None = None
-    ends, edges, box_labels = array("q", [0]), array("d"), array("i")
-    columns = {title: ColumnBuilder() for title in keep}
-    titles: dict[int, str] = {}
-    """The name of each label that the records themselves give."""
-    unnumbered: dict[str, int] = {}
-    for index in range(count):
-        try:
-            found = records.labels(index)
-        except RecordError:
-            found = Labels(b"")
-        names += found.name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, ending)
-        names.append(0)
-        if found.label is None and found.class_name is not None:
-            found = found._replace(label=unnumbered.setdefault(found.class_name, len(unnumbered)))
-        labels.append(found.label or 0)
-        if found.label is not None and found.class_name is not None:
-            titles.setdefault(found.label, found.class_name)
-        for title, column in columns.items():
-            column.add(found.cells.get(title))
-        unlabelled.append(found.label is None)
-        labelled |= found.label is not None or bool(found.values)
-        if found.values:
-            values = np.zeros((count, len(found.values))) if values is None else values
-            if len(found.values) != values.shape[1] or not np.isfinite(found.values).all():
-                raise records.fault(index, f"it lacks some of its {values.shape[1]} labels")
-            values[index] = found.values
-        if found.rects is not None:
-            annotated = True
-            for rect in found.rects:
-                box_labels.append(numbers.setdefault(rect.label, len(numbers)))
-                edges.extend(rect[1:])
-        ends.append(len(box_labels))
-        if index % RELEASE_EVERY == 0:
-            records.release()
-    records.release()
-
-    wide, boxes = np.array(labels), None
-    if unnumbered:
-        numbers = {name: number for number, name in enumerate(sorted(unnumbered))}
-        wide = np.array([numbers[name] for name in unnumbered])[wide]
-    elif titles and not numbers and 0 <= min(titles) <= max(titles) <= _MAX_CLASSES:
-        named = unique_names([titles.get(n, str(n)) for n in range(int(wide.max()) + 1)])
-        numbers = {name: number for number, name in enumerate(named)}
-    if labelled and not records.info.manifest:
-        wide[np.frombuffer(unlabelled, np.bool_)] = -1
-    if annotated:
-        offsets, kinds = np.array(ends), np.array(box_labels, np.int32)
-        frames = np.zeros((count, 2), np.int32)
-        boxes = Boxes(offsets, np.array(edges).reshape(-1, 4), kinds, frames)
-        wide = boxes.rarest_classes()
-    elif values is not None:
-        # A Datum has a label of its own, which the 32-bit floats may have rounded.
-        wide = wide if records.info.stores[0].labels else first_labels(values)
-    elif numbers and (missing := wide < 0).any():
-        log.warning(f"{origin}: {missing.sum():,} records have no label, so they get 'unlabelled'.")
-        wide[missing] = numbers.setdefault("unlabelled", len(numbers))
-    if (outside := (wide < -(2**31)) | (wide >= 2**31)).any():
-        raise records.fault(int(outside.argmax()), "its label does not fit in 32 bits")
-    lines = np.arange(1, count + 1, dtype=np.uint32)
-    entries = Entries.pack(origin, names, wide.astype(np.int32), lines, labelled or annotated)
-    kept = {title: column.build() for title, column in columns.items()}
-    return replace(
-        entries,
-        classes=tuple(numbers) or None,
-        values=values,
-        boxes=boxes,
-        columns=kept,
-        image_type=image_type,
-    )
-
-
-def _image_type(records: Records) -> str:
-    """That of most of its first files, or nothing for raw pixels."""
-    is_jpeg = []
-    for index in range(min(len(records), _TYPES_SAMPLED)):
-        with contextlib.suppress(RecordError):
-            if (file := records.image(index).file) is not None:
-                is_jpeg.append(file[:2] == b"\xff\xd8")
-    return "" if not is_jpeg else "jpg" if 2 * sum(is_jpeg) >= len(is_jpeg) else "png"
 
 
 def as_file(image: Image, compressed: bool) -> bytes:

@@ -71,10 +71,10 @@ class TFRecordReader(Reader):
             for title, values in features.items()
             if title not in OWN_FEATURES and (title in self._kinds or title not in _IMAGES)
         }
-        name = features.get(NAME) or features.get("file_name") or [b""]
+        name = _strings(features, NAME) or _strings(features, "file_name") or [b""]
         labels = Labels(bytes(name[0]), cells=cells)
-        if features.get(LABELS):
-            return labels._replace(values=tuple(features[LABELS]))
+        if values := _numbers(features, LABELS):
+            return labels._replace(values=tuple(values))
         # ImageNet's records also have boxes, for some images, but are for classification.
         if BOX_EDGES[0] in features and LABEL not in features:
             return labels._replace(rects=self._rects(features))
@@ -82,7 +82,7 @@ class TFRecordReader(Reader):
             features.setdefault(LABEL, [cells.pop("label")])
         if not (number := features.get(LABEL)) or not isinstance(number[0], int):
             return labels
-        titles = features.get("image/class/synset") or features.get(TEXT)
+        titles = _strings(features, "image/class/synset") or _strings(features, TEXT)
         return labels._replace(
             label=number[0] - self._offset, class_name=_text(titles[0]) if titles else None
         )
@@ -108,11 +108,11 @@ class TFRecordReader(Reader):
 
     def _rects(self, features: dict[str, list[Any]]) -> tuple[Rect, ...]:
         _, height, width = _image(features).shape()
-        names = list(map(_text, features.get(BOX_TEXT, [])))
+        names = list(map(_text, _strings(features, BOX_TEXT)))
         if self.classes or not names:
-            numbers = [number - self._offset for number in features.get(BOX_LABEL, [])]
+            numbers = [number - self._offset for number in _numbers(features, BOX_LABEL)]
             names = [self.classes[n] if self.classes else str(n) for n in numbers]
-        boxes = zip(names, *(features.get(edge, []) for edge in BOX_EDGES), strict=True)
+        boxes = zip(names, *(_numbers(features, edge) for edge in BOX_EDGES), strict=True)
         return tuple(
             Rect(name, x * width, y * height, (right - x) * width, (bottom - y) * height)
             for name, x, y, right, bottom in boxes
@@ -124,6 +124,18 @@ def _image(features: dict[str, list[Any]]) -> Image:
         if (values := features.get(name)) and isinstance(values[0], memoryview):
             return Image(values[0])
     raise ValueError(f"none of its features is an image: {', '.join(map(repr, features))}")
+
+
+def _strings(features: dict[str, list[Any]], name: str) -> list[Any]:
+    if (values := features.get(name, [])) and not isinstance(values[0], memoryview):
+        raise ValueError(f"its feature {name!r} holds numbers, not strings")
+    return values
+
+
+def _numbers(features: dict[str, list[Any]], name: str) -> list[Any]:
+    if (values := features.get(name, [])) and isinstance(values[0], memoryview):
+        raise ValueError(f"its feature {name!r} holds strings, not numbers")
+    return values
 
 
 def _text(value: memoryview) -> str:

@@ -123,7 +123,8 @@ class WebDatasetReader(Reader):
         if number is None and type(label) in (int, str):
             del cells["label"]
         if type(label) is int:
-            return labels._replace(label=label, class_name=cells.pop("class_name", None))
+            title = cells.pop("class_name") if isinstance(cells.get("class_name"), str) else None
+            return labels._replace(label=label, class_name=title)
         return labels._replace(class_name=label if isinstance(label, str) else None)
 
     def _read(self, index: int, *parts: bytes) -> list[bytes | None]:
