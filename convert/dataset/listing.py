@@ -88,7 +88,9 @@ class _EntriesBuilder:
         if rects is not None:
             self._has_boxes = True
             for rect in rects:
-                self._box_labels.append(self._number_of.setdefault(rect.label, len(self._number_of)))
+                self._box_labels.append(
+                    self._number_of.setdefault(rect.label, len(self._number_of))
+                )
                 self._box_edges.extend(rect[1:])
         self._box_ends.append(len(self._box_labels))
         for title, column in self._columns.items():

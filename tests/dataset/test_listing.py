@@ -40,7 +40,10 @@ def test_classes_of_one_name_keep_their_numbers(tmp_path):
     table = pa.table({"image": [JPEG] * 3, "label": [0, 1, 2]}, metadata=metadata)
     pq.write_table(table, tmp_path / "birds.parquet")
     entries = entries_of(tmp_path / "birds.parquet")
-    assert (entries.labels.tolist(), entries.classes) == ([0, 1, 2], ("crane", "crane (1)", "robin"))
+    assert (entries.labels.tolist(), entries.classes) == (
+        [0, 1, 2],
+        ("crane", "crane (1)", "robin"),
+    )
 
 
 @pytest.mark.parametrize("labels", [(0, "cat"), ("cat", 7)])
