@@ -1,6 +1,7 @@
 """An archive, or a folder inside one, as ROOT. It is read in place, or else in one pass."""
 
 import contextlib
+import errno
 import os
 import random
 import re
@@ -211,11 +212,15 @@ class Archive(FileRoot):
 
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
-        with self.walk() as walk:
-            for member in walk:
-                if member.name == self.inside and not member.link:
+        name = self.inside
+        for _ in range(_MOST_LINK_HOPS + 1):
+            with self.walk() as walk:
+                if (member := next((m for m in walk if m.name == name), None)) is None:
+                    break
+                if not member.link:
                     return self.document(member)
-        raise FileNotFoundError(2, "the archive has no such file")
+                name = member.link
+        raise FileNotFoundError(errno.ENOENT, "the archive has no such file")
 
     def document(self, member: Member) -> bytes:
         """The content of a member that is no image, so that it cannot be skipped."""

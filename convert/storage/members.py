@@ -72,6 +72,8 @@ def clean(name: bytes) -> bytes:
 
 def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[Member]:
     """To `skim` is to seek from header to header, and not to read ahead."""
+    if not file.seekable():
+        raise ConvertError(f"cannot read {file.shown}: it is empty, or its size is unknown.")
     source = file.buffered(3 * tarfile.BLOCKSIZE) if skim else file.buffered()
     magic = source.read(tarfile.BLOCKSIZE)
     source.seek(0)

@@ -90,9 +90,13 @@ def version_of(info: dict[str, Any]) -> str:
 
 
 def open_url(url: str) -> BinaryIO:
+    """A list or an archive. Unlike an image, it cannot be skipped if it is a folder."""
     system, path = connect(url)
-    with as_os_errors(url):
-        return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
+    try:
+        with as_os_errors(url):
+            return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
+    except BadImageError as error:
+        raise OSError(errno.EISDIR, str(error)) from None
 
 
 class UrlFolder(Folder):

@@ -19,6 +19,7 @@ from support import all_records, cli, make_set, records, skipped_rows, write_lis
 from convert import ConvertError, Job, convert_imageset
 from convert.run.source import load
 from convert.storage import members
+from convert.storage.locations import open_input
 from convert.storage.stream import RetryingFile
 
 FIELDS = {"resize": 16, "shuffle": True, "workers": 1}
@@ -267,3 +268,30 @@ def test_an_archive_with_no_sound_image_leaves_nothing_to_resume(tmp_path):
     said = cli("imageset", tmp_path / "a.tar", tmp_path / "db", status=1).stderr
     assert ("none of the 2 images" in said, "--resume" in said) == (True, False)
     assert os.listdir(tmp_path) == ["a.tar"]
+
+
+def test_an_empty_archive_is_named(tmp_path):
+    (tmp_path / "empty.tar").touch()
+    with pytest.raises(ConvertError, match=r"cannot read .*empty\.tar: it is empty"):
+        convert_imageset(Job(tmp_path / "empty.tar", None, tmp_path / "db"))
+
+
+@pytest.mark.parametrize("given_as", ["ROOT", "LIST"])
+def test_a_url_of_a_folder_where_a_file_is_needed(tmp_path, given_as):
+    (folder := tmp_path / "set.tar").mkdir()
+    source = (folder.as_uri(), None) if given_as == "ROOT" else (tmp_path, folder.as_uri())
+    with pytest.raises(ConvertError, match=r"cannot read .*set\.tar: it is a folder"):
+        convert_imageset(Job(*source, tmp_path / "db"))
+
+
+def test_a_list_in_an_archive_may_be_a_link(tmp_path):
+    (path := tmp_path / "lists.tar").write_bytes(tar_of({"v2/train.txt": b"a.jpg 0\n"}))
+    with tarfile.open(path, "a") as tar:
+        for name, target in {"train.txt": "v2/train.txt", "loop.txt": "loop.txt"}.items():
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            tar.addfile(link)
+    with open_input(path / "train.txt") as file:
+        assert file.read() == b"a.jpg 0\n"
+    with pytest.raises(ConvertError, match="no such file"), open_input(path / "loop.txt"):
+        pass
