@@ -56,9 +56,8 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         pixels, shows_through = transparency.decode(data, header, policy.gray, policy.background)
     else:
         pixels, shows_through = decode(data, header, policy.gray, reduction), False
-    doubt = (
-        "images_transparent" if shows_through and not policy.background else _doubt(header, pixels)
-    )
+    lost_alpha = shows_through and not policy.background
+    notice = "images_transparent" if lost_alpha else _notice_on_levels(header, pixels)
     metrics.lap("decode")
     if size:
         decoded = pixels.shape[1], pixels.shape[0]
@@ -69,12 +68,12 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         pixels = resize(pixels, placement, policy.resample == "antialias")
         metrics.lap("resize")
     result = finished(policy, row, header, pixels, metrics)
-    if doubt:
-        metrics.note(doubt, row.name)
+    if notice:
+        metrics.note(notice, row.name)
     return result
 
 
-def _doubt(header: Header, pixels: Pixels) -> str | None:
+def _notice_on_levels(header: Header, pixels: Pixels) -> str | None:
     """The count to raise, if the image's samples may not have become the levels that were meant."""
     if header.numbers != "unsigned" or header.bits > 16:
         return "images_unscaled"

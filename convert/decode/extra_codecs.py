@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from convert.decode import memory
 from convert.decode.geometry import Size
 from convert.errors import BadImageError, install_hint
 from convert.picture import Pixels
@@ -55,8 +56,6 @@ def _library(kind: str, size: Size) -> Iterator[Any]:
     try:
         yield library
     except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
-        from convert.decode import memory
-
         memory.check_room(size)
         said = " ".join(str(error).split()).rstrip(".")
         raise BadImageError(f"the {kind} is truncated or damaged: {said}") from None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
 
-from convert.decode import extra_codecs, png, signatures, tiff
+from convert.decode import extra_codecs, memory, png, signatures, tiff
 from convert.decode.geometry import Size, check_pixels, upright_size
 from convert.errors import BadImageError
 
@@ -23,7 +23,9 @@ _WITH_ALPHA = ("LA", "PA", "RGBA")
 _PPM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})(?!\d)){3}")
 _PAM = re.compile(rb"(?m)^(WIDTH|HEIGHT|DEPTH|MAXVAL)\s+(\d{1,9})")
 _RADIANCE = re.compile(rb"(?s)#\?(?:RADIANCE|RGBE).{0,4096}?\n-Y (\d{1,9}) \+X (\d{1,9})")
-_FRAMES = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+_JPEG_START = b"\xff\xd8"
+_START_OF_SCAN, _EXIF, _JPEG_LS = 0xDA, 0xE1, 0xF7
+_FRAMES = {*range(0xC0, 0xD0), _JPEG_LS} - {0xC4, 0xC8, 0xCC}
 Segments = list[tuple[int, int, int]]
 """Marker, start and end of the content of a JPEG's segments, through the first scan header."""
 
@@ -59,7 +61,7 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header:
     if not data:
         raise BadImageError("the file is empty")
-    header = _jpeg_header(data) if data.startswith(b"\xff\xd8") else None
+    header = _jpeg_header(data) if data.startswith(_JPEG_START) else None
     if kind := extra_codecs.kind_of(data):
         size, mode = extra_codecs.layout(data, kind)
         header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA)
@@ -114,12 +116,11 @@ def _opencv_header(data: bytes) -> Header | None:
         return Header("Radiance HDR", size, "RGB", numbers="floating-point", only_opencv=True)
     fields = {name: int(value) for name, value in _PAM.findall(data[:4096].partition(b"ENDHDR")[0])}
     if data.startswith(b"P7") and len(fields) == 4 and 1 <= fields[b"DEPTH"] <= 4:
-        size, mode = (
-            (fields[b"WIDTH"], fields[b"HEIGHT"]),
-            ("L", "LA", "RGB", "RGBA")[fields[b"DEPTH"] - 1],
-        )
+        size = fields[b"WIDTH"], fields[b"HEIGHT"]
+        mode = ("L", "LA", "RGB", "RGBA")[fields[b"DEPTH"] - 1]
         bits = 16 if fields[b"MAXVAL"] > 255 else 8
-        return Header("PAM", size, mode, 1, mode in _WITH_ALPHA, bits, only_opencv=True)
+        has_alpha = mode in _WITH_ALPHA
+        return Header("PAM", size, mode, transparent=has_alpha, bits=bits, only_opencv=True)
     return None
 
 
@@ -147,8 +148,6 @@ def _open(data: bytes) -> "Image":
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
-        from convert.decode import memory
-
         memory.check_room(memory.canvas_of_webp(data))
         if not isinstance(error, UnidentifiedImageError):
             raise BadImageError(
@@ -158,8 +157,8 @@ def _open(data: bytes) -> "Image":
 
 
 def _why_rare_jpeg(data: bytes) -> str | None:
-    for marker, start, _ in jpeg_segments(data) if data.startswith(b"\xff\xd8") else ():
-        if marker == 0xF7:
+    for marker, start, _ in jpeg_segments(data) if data.startswith(_JPEG_START) else ():
+        if marker == _JPEG_LS:
             return signatures.unsupported("a JPEG-LS image")
         if marker in _FRAMES and data[start : start + 1] in (b"\x0c", b"\x10"):
             return signatures.unsupported(f"a JPEG with {data[start]}-bit samples")
@@ -175,7 +174,7 @@ def jpeg_segments(data: bytes) -> Segments:
             continue
         start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
         segments.append((marker, start, at))
-        if marker == 0xDA:
+        if marker == _START_OF_SCAN:
             break
     return segments
 
@@ -193,7 +192,7 @@ def _jpeg_header(data: bytes) -> Header | None:
 def jpeg_orientation(jpeg: bytes) -> int:
     """Read by hand, as Pillow's EXIF parser would add a tenth to a small photo's decoding."""
     for marker, start, end in jpeg_segments(jpeg):
-        if marker == 0xE1 and jpeg.startswith(b"Exif\0\0", start):
+        if marker == _EXIF and jpeg.startswith(b"Exif\0\0", start):
             exif = memoryview(jpeg)[start + 6 : end]
             order = "<" if bytes(exif[:2]) == b"II" else ">"
             try:

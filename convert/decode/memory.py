@@ -3,10 +3,9 @@
 import mmap
 import struct
 
-import cv2
-
 _BASE_BYTES = 64 << 20
 _BYTES_PER_PIXEL = 32  # JPEG 2000 with alpha holds two 32-bit copies of each sample.
+_OPENCV_NO_MEMORY = -4  # cv2.Error.StsNoMem. Reading a header must not load OpenCV.
 _NO_RESERVE = 0x4000  # MAP_NORESERVE, so that only a limit refuses it.
 
 
@@ -19,8 +18,9 @@ def check_room(size: tuple[int, int]) -> None:
         raise MemoryError from None
 
 
-def ran_out(error: cv2.error) -> bool:
-    return getattr(error, "code", None) == cv2.Error.StsNoMem or "bad_alloc" in str(error)
+def ran_out(error: Exception) -> bool:
+    """Whether an error of OpenCV's is a lack of memory."""
+    return getattr(error, "code", None) == _OPENCV_NO_MEMORY or "bad_alloc" in str(error)
 
 
 def canvas_of_webp(data: bytes) -> tuple[int, int]:

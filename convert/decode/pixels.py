@@ -27,7 +27,7 @@ _FILLER = b"\xaa\x55" * 64
 _UNWRITTEN = bytes(64)  # How a download ends that stopped inside space set aside for it.
 _HARMLESS = ("extraneous bytes", "JFIF revision", "SOS parameters", "Adobe color", "ICC marker")
 _CORRUPT = ("Corrupt JPEG data", "Inconsistent progression")
-_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # From EXIF's orientation to cv2.flip's code.
 _FROM_SAMPLES = (*extra_codecs.KINDS, "PAM")
 _TO_BGRA = {1: [0, 0, 0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}
 
@@ -38,7 +38,7 @@ def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixel
         return from_bgr(_from_samples(data, header), gray)
     pixels = _turbo(data, header, gray, reduction) if header.kind == "JPEG" else None
     if pixels is None:
-        return with_channel_axis(_other(data, header, gray))
+        return with_channel_axis(_opencv_or_pillow(data, header, gray))
     return upright(pixels, header)
 
 
@@ -172,7 +172,7 @@ def _without_stray_bytes(jpeg: bytes, segments: Segments) -> bytes:
     return b"".join([jpeg[:2], *parts, jpeg[segments[-1][2] :]]) if segments else jpeg
 
 
-def _other(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
+def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
     """Pillow and OpenCV share the other formats.
 
     OpenCV's pixels are the ones to match, and Pillow's differ on 16-bit samples, on gray from a
