@@ -31,14 +31,17 @@ from convert.storage.members import Member, Span, clean
 from convert.storage.profile import SLOW_READ
 from convert.storage.retry import Backoff
 from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
-from convert.storage.stream import RetryingFile
+from convert.storage.stream import RetryingFile, read_failure, stamp
 from convert.system import resources
 
-_NEAR_MISSES_TO_WARN, _MOST_LINK_HOPS, _SEEKS_TIMED = 100, 4, 9
+_NEAR_MISSES_TO_WARN = 100
+_MOST_LINK_HOPS = 4
+_SEEKS_TIMED = 9
+_FIRST_FILES = 200  # These show whether the archive's images have extensions.
+_MANY_FILES = 200_000  # Finding more takes long enough to be announced.
 _IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
 _NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
-_FIRST_FILES, _MANY_FILES = 200, 200_000
 # A commented line, several cells of a row, or a URL.
 _DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
 
@@ -50,19 +53,22 @@ class Archive(FileRoot):
 
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
-        self.is_packed, self._located = not inside, (0, 0)
+        self.is_packed = not inside
+        self._stamp_when_located = (0, 0)
 
     @classmethod
     def find(cls, location: str, retry_seconds: float) -> Self | None:
         """The archive that `location` is, or leads into, as `train.tar/data_256` does."""
         if is_url(location):
-            match = _IN_URL.fullmatch(location)
-            parts = match and (match[1] + (match[3] or ""), match[2] or "")
-        else:
-            path = PurePath(location)
-            file = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
-            parts = (str(file), str(path.relative_to(file))) if file and _is_archive(file) else None
-        return cls(parts[0], members.clean(os.fsencode(parts[1])), retry_seconds) if parts else None
+            if not (match := _IN_URL.fullmatch(location)):
+                return None
+            file, inside, query = match.groups(default="")
+            return cls(file + query, clean(os.fsencode(inside)), retry_seconds)
+        path = PurePath(location)
+        existing = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
+        if existing is None or not members.is_archive(existing):
+            return None
+        return cls(str(existing), clean(os.fsencode(path.relative_to(existing))), retry_seconds)
 
     @property
     def place(self) -> str:
@@ -117,7 +123,7 @@ class Archive(FileRoot):
                 return entries
         if len(entries) > _MANY_FILES:
             log.info(f"Finding the files in {text.show(self.location)}.")
-        self._located, count = _stamp(self.location), len(entries)
+        self._stamp_when_located, count = stamp(self.location), len(entries)
         spans, have = np.full((count, len(Span._fields)), -1, np.int64), np.zeros(count, np.bool_)
         everything = np.arange(count, dtype=np.uint32)
         sweep = Sweep(entries, everything, ~have, have, {}, None, threading.Event())
@@ -133,9 +139,10 @@ class Archive(FileRoot):
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         with contextlib.closing(self._wanted(sweep, skim=False)) as found:
             for places, member in found:
-                started = time.perf_counter()
-                content = content_or_reason(member.read) if places else b""
+                content: bytes | str = b""
                 if places:
+                    started = time.perf_counter()
+                    content = content_or_reason(member.read)
                     metrics.source_read(len(content), time.perf_counter() - started)
                 yield places, content
 
@@ -170,11 +177,8 @@ class Archive(FileRoot):
         """Its first images, as it cannot be sampled at random."""
         with self.open() as file, contextlib.closing(members.walk(file)) as walk:
             for member in walk:
-                if (
-                    _IMAGE_NAME.fullmatch(member.name)
-                    and not member.link
-                    and b"/._" not in b"/" + member.name
-                ):
+                is_image = _IMAGE_NAME.fullmatch(member.name) and not member.link
+                if is_image and not members.is_macos_metadata(member.name):
                     with contextlib.suppress(BadImageError):
                         yield member.read(), file.position / file.size
 
@@ -193,22 +197,20 @@ class Archive(FileRoot):
             raise BadImageError("the file is missing")
         while True:
             try:
-                descriptor = os.open(self.location, os.O_RDONLY)
-                try:
-                    return members.read_span(descriptor, span)
-                finally:
-                    stamp = _stamp(descriptor)
-                    os.close(descriptor)
-                    if stamp != self._located:  # Another image may lie there, and get this label.
-                        raise ConvertError(
-                            f"{text.show(self.location)} has changed during the run."
-                        )
+                return self._read_once(span)
             except OSError as error:
                 if not backoff.wait():
-                    raise ConvertError(
-                        f"reading {text.show(self.location)} at byte {span.offset:,} failed for "
-                        f"{backoff.seconds:g} s: {error.strerror}. Check the storage."
-                    ) from None
+                    raise read_failure(self.location, span.offset, backoff, error) from None
+
+    def _read_once(self, span: Span) -> bytes:
+        descriptor = os.open(self.location, os.O_RDONLY)
+        try:
+            return members.read_span(descriptor, span)
+        finally:
+            now = stamp(descriptor)
+            os.close(descriptor)
+            if now != self._stamp_when_located:  # Another image may lie there, and get this label.
+                raise ConvertError(f"{text.show(self.location)} has changed during the run.")
 
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
@@ -234,14 +236,10 @@ class Archive(FileRoot):
 def _follow(
     member: Member, places: list[int], links: dict[str, list[int]]
 ) -> tuple[list[int], Member]:
+    """The places of a link are noted in `links`, to wait for the member that it leads to."""
     if places and member.link:
         links.setdefault(os.fsdecode(member.link), []).extend(places)
     return [] if member.link else places, member
-
-
-def _stamp(file: int | str) -> tuple[int, int]:
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
 
 
 class _RootHint:
@@ -271,15 +269,6 @@ class _RootHint:
         )
 
 
-def _is_archive(path: PurePath) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        start = file.read(262)
-    marks = (*members.ZIP_STARTS, *members.COMPRESSIONS)
-    return start.startswith(marks) or start[257:] == b"ustar" or path.suffix.lower() == ".tar"
-
-
 class _Names:
     """Whether an archive has a file, asked while its list is read.
 
@@ -291,7 +280,7 @@ class _Names:
         self._archive = archive
 
     def holds(self, name: bytes) -> bool:
-        return members.clean(name) in self._names
+        return clean(name) in self._names
 
     def seems_to_hold(self, name: bytes) -> bool:
         if not HAS_IMAGE.search(name):

@@ -15,6 +15,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
+from pathlib import PurePath
 from typing import IO, Any, NamedTuple, cast
 
 from convert import text
@@ -22,8 +23,8 @@ from convert.errors import BadImageError, ConvertError, explain
 from convert.storage.folder import check_file_size
 from convert.storage.stream import RetryingFile
 
-ZIP_STARTS = (b"PK\3\4", b"PK\5\6", b"PK\7\x08", b"PK00")
-COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6", b"PK\7\x08", b"PK00")
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -33,7 +34,8 @@ _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, ValueError, IndexError, OverflowError, RecursionError),
 )
-_LARGEST_HEADER, _NAME_PREFIX_AT = 16 << 20, 345
+_LARGEST_HEADER = 16 << 20
+_TAR_MARK_AT, _NAME_PREFIX_AT = 257, 345
 _PLAIN_NAME = re.compile(rb"(?:\.?/)?((?:[^./\0][^/\0]*/)*[^./\0][^/\0]*)")
 _ZIP_LOCKED = 0x61  # The flags of an encrypted member, and of a patch.
 _ZIP_HEAD = struct.Struct("<4s4xH16xHH")  # Its mark, the method, and the sizes of what follows.
@@ -65,9 +67,24 @@ class Member(NamedTuple):
 
 
 def clean(name: bytes) -> bytes:
+    """The path from the archive's top, which no `..` can leave."""
     if plain := _PLAIN_NAME.fullmatch(name):
         return plain[1]
     return posixpath.normpath(b"/" + name.partition(b"\0")[0]).lstrip(b"/")
+
+
+def is_archive(path: PurePath) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(tarfile.BLOCKSIZE)
+    is_tar = start.startswith(b"ustar", _TAR_MARK_AT) or path.suffix.lower() == ".tar"
+    return is_tar or start.startswith((*_ZIP_STARTS, *_COMPRESSIONS))
+
+
+def is_macos_metadata(name: bytes) -> bool:
+    """macOS packs a file's attributes as another file, `._NAME`."""
+    return b"/._" in b"/" + name
 
 
 def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[Member]:
@@ -80,13 +97,12 @@ def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[M
     with contextlib.suppress(*_DAMAGE):
         tarfile.TarInfo.frombuf(magic, "utf-8", "surrogateescape")
         magic = b""  # A plain tar begins with a name, which may look like another format's mark.
-    if magic.startswith(ZIP_STARTS):
+    if magic.startswith(_ZIP_STARTS):
         yield from _walk_zip(file, source, cursor)
     else:
-        opener = next((o for start, o in COMPRESSIONS.items() if magic.startswith(start)), None)
-        yield from _TarWalk(file, bool(opener)).members(
-            opener(source) if opener else source, cursor
-        )
+        opener = next((o for start, o in _COMPRESSIONS.items() if magic.startswith(start)), None)
+        tar = opener(source) if opener else source
+        yield from _TarWalk(file, compressed=bool(opener)).members(tar, cursor)
 
 
 def read_span(descriptor: int, span: Span) -> bytes:
@@ -97,7 +113,7 @@ def read_span(descriptor: int, span: Span) -> bytes:
     try:
         head = _read_at(descriptor, _ZIP_HEAD.size, span.offset)
         mark, method, name_size, extra_size = _ZIP_HEAD.unpack(head)
-        if mark != ZIP_STARTS[0]:
+        if mark != _ZIP_STARTS[0]:
             raise zipfile.BadZipFile("its header is not where the list of files says")
         start = span.offset + _ZIP_HEAD.size + name_size + extra_size
         data = _read_at(descriptor, span.stored_size, start)
@@ -135,15 +151,18 @@ class _LastBlock:
 
 
 class _TarWalk:
+    """The members of a tar and of the tars in it. An error names the last one that was reached."""
+
     def __init__(self, file: RetryingFile, compressed: bool) -> None:
-        self._file, self._compressed, self._place = file, compressed, b"its start"
+        self._file, self._compressed = file, compressed
+        self._reached = b"its start"
 
     def members(self, source: IO[bytes], cursor: int) -> Iterator[Member]:
         with self._explained():
             source.seek(cursor)
             for tar, info in self._infos(source):
                 name = clean(os.fsencode(info.name))
-                if not (info.isreg() and name.lower().endswith(b".tar")) or b"/._" in b"/" + name:
+                if not (info.isreg() and name.lower().endswith(b".tar")) or is_macos_metadata(name):
                     yield from self._member(tar, info, name, b"", None)
                     continue
                 # ImageNet's n01440764.tar is flat, and stands for the folder n01440764.
@@ -177,7 +196,8 @@ class _TarWalk:
         outer: tarfile.TarInfo | None,
     ) -> Iterator[Member]:
         """`outer` is the member that holds `tar`, if that is an inner one."""
-        self._place, link, span = name, None, None
+        self._reached = name
+        link = span = None
         if not (self._compressed or info.issparse() or (outer and outer.issparse())):
             span = Span(info.offset_data + (outer.offset_data if outer else 0), info.size)
         if info.islnk() or info.issym():
@@ -201,11 +221,11 @@ class _TarWalk:
         try:
             yield
         except MemoryError as error:
-            raise _too_large(self._file, text.show(self._place), error) from None
+            raise _too_large(self._file, text.show(self._reached), error) from None
         except _DAMAGE as error:
             raise ConvertError(
                 f"{self._file.shown} is truncated or damaged: its {self._file.size:,} bytes can be "
-                f"read no further than {text.show(self._place)} ({error})."
+                f"read no further than {text.show(self._reached)} ({error})."
             ) from None
 
 

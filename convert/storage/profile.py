@@ -13,8 +13,9 @@ from convert.errors import BadImageError
 from convert.storage.root import Root
 from convert.system import resources
 
+# The files that are read one at a time, all at once, and in the order in which they lie.
 _ALONE, _TOGETHER, _NEIGHBOURS = 16, 32, 32
-SLOW_READ = 1.5e-3
+SLOW_READ = 1.5e-3  # In seconds.
 _FAST_RANDOM_RATE = 1000  # Buckets cost a second pass, which such a drive never repays.
 _FEWEST_TO_REORDER = 200
 _ENOUGH_SECONDS = 1
@@ -40,16 +41,15 @@ class StorageProfile:
 
 def profile_storage(root: Root, entries: Entries) -> StorageProfile:
     # Other files each time, since those that an earlier run or dry run read are still cached.
-    indices = random.SystemRandom().sample(
-        range(len(entries)), min(len(entries), _ALONE + _TOGETHER)
-    )
+    count = min(len(entries), _ALONE + _TOGETHER)
+    indices = random.SystemRandom().sample(range(len(entries)), count)
     rows = entries.rows(np.array(indices, np.uint32), 0)
     reads, started = [], perf_counter()
     for row in rows[:_ALONE]:
         reads.append(_timed(root, row))
         if len(reads) >= 4 and perf_counter() - started > _ENOUGH_SECONDS:
             break
-    if not (reads := [read for read in reads if read[0]]):
+    if not (reads := [(size, seconds) for size, seconds in reads if size]):
         return StorageProfile()
     sizes, times = zip(*reads, strict=True)
     alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
@@ -69,6 +69,7 @@ def profile_storage(root: Root, entries: Entries) -> StorageProfile:
 
 
 def _timed(root: Root, row: Row) -> tuple[int, float]:
+    """The bytes and the seconds of one read. A file that cannot be read has no bytes."""
     stopwatch = resources.Stopwatch()
     try:
         size = len(root.read(row))

@@ -1,4 +1,4 @@
-"""Objects under an s3:// prefix: listing, reading and writing them, through passing faults."""
+"""Objects under an s3:// prefix: listing, reading and writing them, through transient faults."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ Answer = TypeVar("Answer")
 _AT_ONCE, _PARTS_AT_ONCE = 16, 4
 _MOST_PARTS = 10_000  # S3's limit.
 _UPLOADED_PART, _COPIED_PART = 8 << 20, 1 << 30
-_PASSING = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
+_TRANSIENT = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 
 
 class ConflictError(ConvertError):
@@ -67,15 +67,13 @@ class Prefix:
                     yield found["Key"][start:], Listed(found["Size"], found["ETag"])
 
     def folders(self) -> list[str]:
-        found = (
-            one for page in self._pages(Delimiter="/") for one in page.get("CommonPrefixes", ())
-        )
-        return [one["Prefix"][len(self._key_of("")) : -1] for one in found]
+        start, pages = len(self._key_of("")), self._pages(Delimiter="/")
+        return [one["Prefix"][start:-1] for page in pages for one in page.get("CommonPrefixes", ())]
 
     def is_object(self) -> bool:
         """Whether an object has the folder's own name."""
         page = self._call("list", "", "list_objects_v2", Prefix=self._key, MaxKeys=1)
-        return any(found["Key"] == self._key for found in page.get("Contents", ()))
+        return _lists(page, self._key)
 
     def head(self, name: str) -> Head | None:
         found = self._if_there(name, self._system.call_s3, "head_object", **self._address(name))
@@ -149,11 +147,8 @@ class Prefix:
 
     def _pages(self, **request: str) -> Iterator[dict[str, Any]]:
         while True:
-            yield (
-                page := self._call(
-                    "list", "", "list_objects_v2", Prefix=self._key_of(""), **request
-                )
-            )
+            page = self._call("list", "", "list_objects_v2", Prefix=self._key_of(""), **request)
+            yield page
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
@@ -186,13 +181,13 @@ class Prefix:
             except Exception as error:
                 if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
                     raise  # A fault of the local disk.
-                status, code = _answer(error)
+                status, code = _status_and_code(error)
                 failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
                 if code == "PreconditionFailed":
                     raise ConflictError(failure) from None
                 if "Credential" in type(error).__name__ or status in (401, 403) or "Token" in code:
                     raise ConvertError(f"{failure} {url.CHECK_ACCESS}") from None
-                refused = 300 <= status < 500 and status != 429 and code not in _PASSING
+                refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
                 if refused or type(error).__name__ == "ParamValidationError":
                     raise ConvertError(failure) from None
                 if not backoff.wait():
@@ -216,7 +211,7 @@ class S3Folder(url.UrlFolder):
             try:
                 system.call_s3("head_object", Bucket=bucket, Key=key)
             except OSError as error:
-                if _answer(error)[0] not in (400, 403):
+                if _status_and_code(error)[0] not in (400, 403):
                     raise
                 return self._is_listed(system, bucket, key)
         self._witnesses[0] = path
@@ -227,12 +222,12 @@ class S3Folder(url.UrlFolder):
         try:
             page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
         except OSError as error:
-            if _answer(error)[1] != "AccessDenied":
+            if _status_and_code(error)[1] != "AccessDenied":
                 raise
             # Those who may not list a bucket get a refusal for every object that is not there.
             self._refusal = url.cause(error, self._url)
             return False
-        return any(found["Key"] == key for found in page.get("Contents", ()))
+        return _lists(page, key)
 
 
 def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]:
@@ -241,7 +236,11 @@ def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]
         return list(threads.map(work, items))
 
 
-def _answer(error: Exception) -> tuple[int, str]:
+def _lists(page: dict[str, Any], key: str) -> bool:
+    return any(found["Key"] == key for found in page.get("Contents", ()))
+
+
+def _status_and_code(error: Exception) -> tuple[int, str]:
     """The server's status and its code for the fault, which s3fs keeps as the cause."""
     response = getattr(error.__cause__, "response", None)
     if not isinstance(response, dict):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _BUFFER_BYTES = 1 << 20
-_AS_THEY_ARE = contextlib.nullcontext()
+_UNTRANSLATED = contextlib.nullcontext()
 
 
 class RetryingFile(io.RawIOBase):
@@ -55,7 +55,7 @@ class RetryingFile(io.RawIOBase):
         backoff = None
         while True:
             try:
-                with url.as_os_errors(self._location) if self._is_url else _AS_THEY_ARE:
+                with url.as_os_errors(self._location) if self._is_url else _UNTRANSLATED:
                     self._file = self._file or self._open()
                     if self.size:
                         self._file.seek(self.position)
@@ -66,10 +66,7 @@ class RetryingFile(io.RawIOBase):
                 self._drop()
                 backoff = backoff or Backoff(self._retry_seconds if self.seekable() else 0)
                 if not backoff.wait():
-                    raise ConvertError(
-                        f"reading {self.shown} at byte {self.position:,} failed for "
-                        f"{backoff.seconds:g} s: {error.strerror}. Check the storage."
-                    ) from None
+                    raise read_failure(self._location, self.position, backoff, error) from None
 
     def close(self) -> None:
         self._drop()
@@ -77,12 +74,13 @@ class RetryingFile(io.RawIOBase):
 
     def _open(self) -> BinaryIO:
         """To go on in a file that has been replaced would join parts of the two."""
-        file = url.open_url(self._location) if self._is_url else io.FileIO(self._location)
         if self._is_url:
+            file = url.open_url(self._location)
             with url.as_os_errors(self._location):
                 version: object = url.version_of(getattr(file, "details", {}))
         else:
-            version = (status := os.fstat(file.fileno())).st_size, status.st_mtime_ns
+            file = io.FileIO(self._location)
+            version = stamp(file.fileno())
         if self._version not in (None, version):
             file.close()
             raise ConvertError(f"{self.shown} was replaced while it was read. Run this again.")
@@ -93,3 +91,16 @@ class RetryingFile(io.RawIOBase):
         file, self._file = self._file, None
         if file:
             file.close()
+
+
+def stamp(file: int | str) -> tuple[int, int]:
+    """Changes when a file on a disk is written or replaced."""
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
+def read_failure(location: str, offset: int, backoff: Backoff, error: OSError) -> ConvertError:
+    return ConvertError(
+        f"reading {text.show(location)} at byte {offset:,} failed for {backoff.seconds:g} s: "
+        f"{error.strerror}. Check the storage."
+    )

@@ -18,13 +18,16 @@ CHECK_ACCESS = "Check the credentials, and what they may do there."
 
 def connect(url: str) -> tuple[Any, str]:
     """The file system, which fsspec makes once in a process, and the path on it."""
-    package = "s3fs" if url.startswith("s3") else "fsspec"
-    fsspec = require("fsspec", "a URL", package, "s3")
-    options: dict[str, Any] = {"use_listings_cache": False} if package == "s3fs" else {}
-    if package == "s3fs":
-        require("s3fs", "an s3:// URL", package, "s3")
-        options["config_kwargs"] = {"max_pool_connections": 128}
-        options["max_concurrency"] = 1  # Otherwise every read first asks for the size.
+    is_s3 = url.startswith("s3")
+    fsspec = require("fsspec", "a URL", "s3fs" if is_s3 else "fsspec", "s3")
+    options: dict[str, Any] = {}
+    if is_s3:
+        require("s3fs", "an s3:// URL", "s3fs", "s3")
+        options = {
+            "use_listings_cache": False,
+            "config_kwargs": {"max_pool_connections": 128},
+            "max_concurrency": 1,  # Otherwise every read first asks for the size.
+        }
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
@@ -34,7 +37,7 @@ def connect(url: str) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def as_os_errors(url: str) -> Iterator[None]:
-    """Each client has errors of its own. All but the plain ones may pass, as EIO may."""
+    """Each client has its own errors. Those that may be transient become EIO, and are retried."""
     try:
         yield
     except (BadImageError, ConvertError, MemoryError):
