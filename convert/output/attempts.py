@@ -17,7 +17,7 @@ from convert.errors import ConvertError
 from convert.output import checkpoint
 from convert.system import disk
 
-_AWAY = "held-elsewhere"
+_HELD_ELSEWHERE = "held-elsewhere"
 _FENCED = ".fenced"
 _PIECE, _SMALL_FILE = 1 << 20, 16 << 20
 
@@ -27,6 +27,7 @@ class SupersededError(ConvertError):
 
 
 def current(home: Path) -> Path:
+    """The folder of the shard's latest attempt."""
     names = os.listdir(home) if home.is_dir() else []
     attempts = [name for name in names if re.fullmatch(rf"\d+({re.escape(_FENCED)})?", name)]
     return home / max(attempts, key=lambda name: (_number(name), name), default="0")
@@ -35,9 +36,8 @@ def current(home: Path) -> Path:
 def fenced(home: Path) -> Path:
     """The shard's folder, out of the reach of any task that still has it."""
     folder = current(home)
-    if (folder.suffix == _FENCED or (folder / _AWAY).exists()) and not checkpoint.load(
-        folder
-    ).finished:
+    may_be_held = folder.suffix == _FENCED or (folder / _HELD_ELSEWHERE).exists()
+    if may_be_held and not checkpoint.load(folder).finished:
         with disk.writing(home):
             return _take_over(folder)
     return folder
@@ -49,7 +49,7 @@ def claimed(home: Path, remote: bool) -> Iterator[Path]:
     with disk.writing(home):
         disk.make_folder(folder := current(home))
         if remote and not checkpoint.load(folder).finished:
-            _mark(folder)
+            _mark_as_held(folder)
     try:
         yield folder
     except ConvertError as error:
@@ -57,12 +57,12 @@ def claimed(home: Path, remote: bool) -> Iterator[Path]:
             raise _superseded(home) from error
         raise
     finally:
-        (folder / _AWAY).unlink(missing_ok=True)
+        (folder / _HELD_ELSEWHERE).unlink(missing_ok=True)
 
 
-def _mark(folder: Path) -> None:
+def _mark_as_held(folder: Path) -> None:
     try:
-        (folder / _AWAY).touch(exist_ok=False)
+        (folder / _HELD_ELSEWHERE).touch(exist_ok=False)
     except (FileExistsError, FileNotFoundError):
         raise _superseded(folder.parent) from None
 
@@ -73,9 +73,10 @@ def _take_over(old: Path) -> Path:
     try:
         old.rename(fenced)
         copy.mkdir()
-        for path in list(fenced.rglob("[!.]*")) if (fenced / checkpoint.NAME).exists() else ():
-            if path.is_file() and path.name != _AWAY:
-                _move_content(path, copy / path.relative_to(fenced))
+        if (fenced / checkpoint.NAME).exists():
+            for path in list(fenced.rglob("[!.]*")):
+                if path.is_file() and path.name != _HELD_ELSEWHERE:
+                    _move_content(path, copy / path.relative_to(fenced))
         for path in (*copy.rglob("*"), copy):
             disk.sync(path)
         folder = copy.rename(home / str(number + 1))

@@ -12,8 +12,8 @@ from convert.stats import RecordStats
 from convert.system import disk
 
 NAME, STORE = "checkpoint", "store"
-ADVICE = "Delete it to convert that shard again."
-_PIXELS = schema.list_of(schema.positive, 3)
+_ADVICE = "Delete it to convert that shard again."
+_IMAGE_SHAPE = schema.list_of(schema.positive, 3)
 _STATS = schema.fields(
     {
         "written": schema.count,
@@ -21,8 +21,10 @@ _STATS = schema.fields(
         "skipped_labels": schema.list_of(
             lambda pair: schema.list_of(schema.of_type(int), 2)(pair) and pair[1] > 0
         ),
-        "shapes": schema.list_of(lambda pair: schema.list_of(bool, 2)(pair) and _PIXELS(pair[0])),
-        "sums_shape": schema.or_none(_PIXELS),
+        "shapes": schema.list_of(
+            lambda pair: schema.list_of(bool, 2)(pair) and _IMAGE_SHAPE(pair[0])
+        ),
+        "sums_shape": schema.or_none(_IMAGE_SHAPE),
         "squares": schema.list_of(schema.of_type(int)),
         "counts": schema.map_of(schema.string, schema.count),
     }
@@ -31,7 +33,7 @@ _FINISHED = schema.fields(
     {"checksum": schema.checksum},
     {"file": schema.name, "file_bytes": schema.count, "labels_checksum": schema.checksum},
 )
-_SHAPE = schema.fields(
+_CHECKPOINT = schema.fields(
     {
         "tally": _STATS,
         "writer": schema.or_none(schema.of_type(dict)),
@@ -53,7 +55,7 @@ class Checkpoint:
     finished: dict[str, Any] | None = None
     """What the manifest says of the store, once that is complete."""
     owner: str | None = None
-    """The run and the shard that it is of. Version 1 lacks this and the two below."""
+    """The run and the shard that it is of. Version 1 lacks this and all below."""
     skipped_checksum: str | None = None
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
@@ -100,21 +102,21 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
 
 def load(folder: Path) -> Checkpoint:
     try:
-        fields, sums = state.load(folder / NAME, _SHAPE, ADVICE)
+        fields, sums = state.load(folder / NAME, _CHECKPOINT, _ADVICE)
         stats = RecordStats.decode(fields["tally"], sums)
     except FileNotFoundError:
         return Checkpoint()
     except (ValueError, TypeError) as error:
-        raise state.damaged(folder / NAME, error, ADVICE) from None
+        raise state.damaged(folder / NAME, error, _ADVICE) from None
     return Checkpoint(
-        stats,
-        fields["writer"],
-        fields["skipped_bytes"],
-        fields["finished"],
-        fields.get("owner"),
-        fields.get("skipped_checksum"),
-        fields.get("files"),
-        fields.get("uploaded"),
+        stats=stats,
+        writer=fields["writer"],
+        skipped_bytes=fields["skipped_bytes"],
+        finished=fields["finished"],
+        owner=fields.get("owner"),
+        skipped_checksum=fields.get("skipped_checksum"),
+        files=fields.get("files"),
+        uploaded=fields.get("uploaded"),
     )
 
 

@@ -68,12 +68,11 @@ class LocalFolder:
 
     def check(self) -> None:
         """Before any work. `publish` decides again."""
-        for source in self._inputs:
-            if Path(os.path.realpath(source)).is_relative_to(self._work.folder):
-                raise ConvertError(
-                    f"{text.show(source)} lies in the folder where {self.shown} is made, which "
-                    "would delete it. Move it, or choose another output."
-                )
+        if source := self._input_in(self._work.folder):
+            raise ConvertError(
+                f"{text.show(source)} lies in the folder where {self.shown} is made, which "
+                "would delete it. Move it, or choose another output."
+            )
         if self._work.is_finished() and not (self._overwrite or self._work.is_unfinished()):
             raise ConvertError(
                 f"an earlier run finished {self.shown}, but could not publish it. "
@@ -106,12 +105,10 @@ class LocalFolder:
         for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
             disk.make_folder((draft / name).parent)
             disk.replace(draft / name, pieces)
-        copy = (
-            None
-            if mean is None
-            else (self._work.drafted(mean), (draft / manifest.MEAN).read_bytes())
-        )
-        self.publish(copy)
+        if mean is None:
+            self.publish()
+        else:
+            self.publish(beside=(self._work.drafted(mean), (draft / manifest.MEAN).read_bytes()))
 
     def publish(self, beside: tuple[Path, bytes] | None = None) -> None:
         """Make the draft OUT, if what is there now may go, and write a file `beside` it.
@@ -121,11 +118,11 @@ class LocalFolder:
         self._work.mark_finished()
         if obstacle := self._obstacle():
             raise TakenError(f"{obstacle[0]} {self._how_to_publish(self.shown)}")
-        if beside and not put_file(
-            *beside, self._overwrite or beside[0].is_relative_to(self._work.draft)
-        ):
-            shown = text.show(beside[0])
-            raise TakenError(f"{shown} already exists. {self._how_to_publish(shown)}")
+        if beside:
+            path, data = beside
+            if not put_file(path, data, self._overwrite or path.is_relative_to(self._work.draft)):
+                shown = text.show(path)
+                raise TakenError(f"{shown} already exists. {self._how_to_publish(shown)}")
         try:
             with signals.held_back():
                 self._work.rename_draft(swap=self._overwrite and self._work.has_output())
@@ -140,10 +137,8 @@ class LocalFolder:
         if not self._overwrite:
             return f"{self.shown} already exists.", "Add --overwrite to replace it."
         elsewhere = "Choose another output."
-        for source in self._inputs:
-            if Path(os.path.realpath(source)).is_relative_to(self.out):
-                cause = f"replacing {self.shown} would delete the input {text.show(source)}."
-                return cause, elsewhere
+        if source := self._input_in(self.out):
+            return f"replacing {self.shown} would delete the input {text.show(source)}.", elsewhere
         if whole := self._dataset_around():
             cause = f"{self.shown} is a part of the dataset {text.show(whole)}"
             return f"{cause}, which replacing it would damage.", elsewhere
@@ -157,6 +152,10 @@ class LocalFolder:
                 return cause, "Move that away, or choose another output."
         return None
 
+    def _input_in(self, folder: Path) -> PathLike | None:
+        inside = (p for p in self._inputs if Path(os.path.realpath(p)).is_relative_to(folder))
+        return next(inside, None)
+
     def _dataset_around(self) -> Path | None:
         """The dataset of which OUT is a split, a shard, or the store of labels."""
         part = self.out
@@ -168,12 +167,14 @@ class LocalFolder:
         return located[0] if located else None
 
     def _how_to_publish(self, obstacle: str) -> str:
-        command = ": " + text.show(shlex.join(["mv", "-T", str(self._work.draft), str(self.out)]))
         if self._work.is_unfinished():
-            command = " the same command with --resume."
+            step = "run the same command with --resume."
+        else:
+            command = shlex.join(["mv", "-T", str(self._work.draft), str(self.out)])
+            step = f"run: {text.show(command)}"
         return (
             f"The finished dataset is kept in {text.show(self._work.draft)}. To publish it, "
-            f"move {obstacle} away and run{command}"
+            f"move {obstacle} away and {step}"
         )
 
 

@@ -13,8 +13,8 @@ from convert.errors import ConvertError, log
 from convert.output.workspace import LOCK, busy
 from convert.storage.s3 import ConflictError, Head, Prefix
 
-_SHORTEST, _LONGEST = 2, 30
-_RENEWALS = 6
+_SHORTEST, _LONGEST = 2, 30  # A lease's term, in seconds.
+_RENEWALS = 6  # In each term.
 
 
 class Lease:
@@ -25,7 +25,7 @@ class Lease:
         self._place, self._shown = place, shown
         self._seconds = round(min(max(retry_seconds, _SHORTEST), _LONGEST))
         self._renewing, self._stop = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def acquire(self, dead_holder: str) -> None:
         """There is no need to wait for a holder that is known to be dead."""
@@ -79,7 +79,7 @@ class Lease:
             return False
         return True
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._stop.wait(self._seconds / _RENEWALS):
             with contextlib.suppress(ConvertError):  # The next upload reports it.
                 self.renew()

@@ -109,8 +109,8 @@ class ObjectStorage:
         if obstacle := self._obstacle(old):
             raise TakenError(f"{obstacle} The finished shards are kept for --resume.")
         if mean is not None:
-            overwrite, path = self._overwrite, Path(os.path.realpath(mean))
-            if not put_file(path, b"".join(files[manifest.MEAN]), overwrite):
+            path = Path(os.path.realpath(mean))
+            if not put_file(path, b"".join(files[manifest.MEAN]), self._overwrite):
                 raise TakenError(f"{text.show(mean)} already exists. {_THEN_RESUME}")
         self._work.lease.renew()
         if self._work.is_staged:
@@ -142,7 +142,8 @@ class ObjectStorage:
             )
 
     def _put(self, name: str, pieces: Iterable[bytes]) -> str:
-        disk.make_folder((file := self._work.folder / "scratch" / "uploads" / name).parent)
+        file = self._work.scratch(None) / "uploads" / name
+        disk.make_folder(file.parent)
         with open(file, "wb") as opened:
             opened.writelines(pieces)
         etag = self._upload(name, file)
@@ -154,7 +155,7 @@ class ObjectStorage:
         while True:
             self._work.lease.renew()
             found = self._draft.head(name)
-            if found and found.metadata.get("run") != self._work.mark["run"]:
+            if found and not self._work.is_own(found):
                 raise TakenError(_foreign(self._draft.show(name)))
             try:
                 with disk.busy:
@@ -167,8 +168,10 @@ class ObjectStorage:
 
     def _fetch(self, name: str, present: Mapping[str, Listed]) -> str | None:
         """Put an uploaded shard's checkpoint in its working folder, or say why it is of no use."""
-        shutil.rmtree(home := self._work.shards / name, ignore_errors=True)
-        (folder := attempts.current(home)).mkdir(parents=True)
+        home = self._work.shards / name
+        shutil.rmtree(home, ignore_errors=True)
+        folder = attempts.current(home)
+        folder.mkdir(parents=True)
         for file in (manifest.SKIPPED, checkpoint.NAME):
             (folder / file).write_bytes(self._checkpoints.read(f"{name}/{file}") or b"")
         try:

@@ -5,7 +5,6 @@ shard again, and is cleared unless it is of the same work.
 """
 
 import contextlib
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -18,8 +17,8 @@ from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
 from convert.job import Job, PathLike
 from convert.output.lease import Lease
-from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace
-from convert.storage.s3 import Prefix, in_parallel
+from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
+from convert.storage.s3 import Head, Prefix, in_parallel
 from convert.system import disk
 
 
@@ -29,8 +28,8 @@ class RemoteWorkspace(Workspace):
     def __init__(self, job: Job) -> None:
         url = os.fspath(job.out).rstrip("/")
         _check(job, url)
-        own = hashlib.sha256(f"{os.getuid()} {url}".encode()).hexdigest()[:16]
-        super().__init__(Path(job.scratch or tempfile.gettempdir(), f"convert-{own}"))
+        name = scratch_name(f"{os.getuid()} {url}".encode())
+        super().__init__(Path(job.scratch or tempfile.gettempdir(), name))
         self.shown = text.show(url)
         self.target = Prefix(url, job.retry_seconds)
         self.partial = Prefix(f"{url}.partial", job.retry_seconds)
@@ -80,6 +79,7 @@ class RemoteWorkspace(Workspace):
         return remote.is_ours(self.target)
 
     def scratch(self, chosen: PathLike | None) -> Path:
+        """The whole local folder already lies in the chosen one."""
         return super().scratch(None)
 
     def begin(self, record: dict[str, Any] | None) -> None:
@@ -98,9 +98,10 @@ class RemoteWorkspace(Workspace):
         """Those of these objects that this work has made."""
         names = list(names) if self.mark else []
         heads = zip(names, in_parallel(place.head, names), strict=True)
-        return {
-            name for name, head in heads if head and head.metadata.get("run") == self.mark["run"]
-        }
+        return {name for name, head in heads if head and self.is_own(head)}
+
+    def is_own(self, head: Head) -> bool:
+        return head.metadata.get("run") == self.mark["run"]
 
     def clear(self) -> None:
         """The record goes last, so that the next run can complete this."""

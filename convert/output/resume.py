@@ -28,7 +28,7 @@ def workspace_for(job: Job) -> Workspace:
 
 
 def check_outputs(job: Job, workspace: Workspace) -> None:
-    """Refuse, before the list is read, to touch what the job has no leave to touch."""
+    """Refuse, before the list is read, to replace anything that the job may not."""
     check_side_files(job, workspace)
     unfinished = workspace.is_unfinished()
     if unfinished and not (resumes(job) or job.overwrite):
@@ -49,26 +49,23 @@ def check_fresh(job: Job, workspace: Workspace) -> None:
 
 
 def destination(job: Job, workspace: Workspace, begun: bool) -> Destination:
-    """Where the work has `begun`, the run that began it may have had leave to overwrite."""
+    """Where the work has `begun`, the run that began it may have had --overwrite."""
     overwrite = job.overwrite or (begun and workspace.record()["overwrite"])
     if isinstance(workspace, RemoteWorkspace):
-        return ObjectStorage(workspace, overwrite, inputs(job), begun)
-    return LocalFolder(workspace, overwrite, inputs(job))
+        return ObjectStorage(workspace, overwrite, _inputs(job), begun)
+    return LocalFolder(workspace, overwrite, _inputs(job))
 
 
-def inputs(job: Job) -> list[str]:
+def _inputs(job: Job) -> list[str]:
     return [os.fspath(path) for path in (job.root, job.list_file, job.classes, job.exclude) if path]
 
 
 def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     """What has changed since the stored run, with both values."""
-    before, now = stored.get("settings", {}), identity["settings"]
+    recorded, now = stored.get("settings", {}), identity["settings"]
     # A setting that is newer than the stored run had its default there.
-    before = (
-        settings(Job("", None, "unused"))
-        | before
-        | {"root": text.without_secrets(str(before.get("root")))}
-    )
+    before = settings(Job("", None, "unused")) | recorded
+    before["root"] = text.without_secrets(str(recorded.get("root")))
     if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
         before["channel_order"] = now["channel_order"]
     changes = [
@@ -103,7 +100,7 @@ def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
     if workspace is None and is_object_storage(job.out):
         raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
     workspace = workspace or Workspace(job.out)
-    taken = {Path(os.path.realpath(path)) for path in (*inputs(job), job.out)}
+    taken = {Path(os.path.realpath(path)) for path in (*_inputs(job), job.out)}
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue

@@ -18,7 +18,8 @@ from convert.job import CHOICES, PathLike
 from convert.output import state
 from convert.system import disk
 
-LOCK, RECORD, _FINISHED, REPLACED = "convert.lock", "job.json", "finished", "replaced"
+LOCK, RECORD, REPLACED = "convert.lock", "job.json", "replaced"
+_FINISHED = "finished"
 _OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|{REPLACED}|\..*\.draft|seen-\w+|.*\.lock")
 _RECORD_SHAPE = schema.fields(
     {
@@ -52,15 +53,15 @@ class Workspace:
 
     def __enter__(self) -> Self:
         with disk.writing(self.folder):
-            if (
-                self.folder.exists()
-                and not (self.folder / LOCK).exists()
-                and _is_taken(self.folder)
-            ):
+            has_no_lock = self.folder.exists() and not (self.folder / LOCK).exists()
+            if has_no_lock and _is_taken(self.folder):
                 raise ConvertError(f"{text.show(self.folder)} is in the way, and is not ours.")
             disk.make_folder(self.folder)
             lock = disk.try_lock(self.folder / LOCK, self._shared)
-            if lock is None or not os.fstat(lock).st_nlink:
+            if lock is None:
+                raise busy(self.shown)
+            if not os.fstat(lock).st_nlink:  # Its holder has just deleted it, with the folder.
+                os.close(lock)
                 raise busy(self.shown)
             self._lock = lock
             self._recover()
@@ -136,8 +137,7 @@ class Workspace:
         """A folder for this output alone, so that runs may share the one that was chosen."""
         if chosen is None:
             return self.folder / "scratch"
-        own = hashlib.sha256(os.fsencode(self.out)).hexdigest()[:16]
-        return Path(chosen).absolute() / f"convert-{own}"
+        return Path(chosen).absolute() / scratch_name(os.fsencode(self.out))
 
     def drafted(self, path: PathLike) -> Path:
         """Where to write a file now so that it ends up at `path`, which may lie inside OUT."""
@@ -191,6 +191,15 @@ class Workspace:
                 left = path.rename(path.with_name(f"undeleted-{uuid.uuid4().hex[:8]}"))
                 what = "the old dataset" if path.name == REPLACED else "earlier work"
                 log.warning(f"some of {what} could not be deleted, and is in {text.show(left)}.")
+
+
+def scratch_name(owner: bytes) -> str:
+    """For a folder of ours among other people's."""
+    return f"convert-{hashlib.sha256(owner).hexdigest()[:16]}"
+
+
+def is_scratch_name(name: str) -> bool:
+    return bool(re.fullmatch("convert-[0-9a-f]{16}", name))
 
 
 def busy(shown: str) -> ConvertError:

@@ -66,9 +66,11 @@ def connect(address: str | None) -> Iterator["Cluster | None"]:
 def _own_signal_handlers() -> Iterator[None]:
     """Ray's handler for SIGTERM would exit without a word on how to resume."""
     handler = signal.getsignal(signal.SIGTERM)
-    yield
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 class Cluster:
@@ -93,7 +95,7 @@ class Cluster:
                 num_cpus=0,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             )
-            .remote(few, token, _folder(sample.job))
+            .remote(few, token, _working_folder(sample.job))
             for node in self._nodes
         ]
         try:
@@ -123,7 +125,7 @@ class Cluster:
         cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
         tasks = Tasks(cpu=cores / needs["num_cpus"], gpu=gpus)
         choose = self._ray.remote(_choose).options(**needs)
-        choice = choose.remote(few, len(sample.entries), tasks, _folder(job))
+        choice = choose.remote(few, len(sample.entries), tasks, _working_folder(job))
         name, reason = self._ray.get(choice)
         if reason:
             log.info(reason)
@@ -150,8 +152,9 @@ class Cluster:
             while waiting or running:
                 # A plan's parts are made as they are needed, with enough queued for new nodes.
                 while waiting and len(running) < 4 * slots + 16:
-                    own = dataclasses.replace(template, shards=[_own_part(shard := waiting.pop())])
-                    running[remote.remote(own, _folder(task.job))] = shard
+                    shard = waiting.pop()
+                    own = dataclasses.replace(template, shards=[_own_part(shard)])
+                    running[remote.remote(own, _working_folder(task.job))] = shard
                 ended, _ = self._ray.wait(list(running), timeout=0.5)
                 for reference in ended:
                     statuses.finish(running.pop(reference), self._ray.get(reference))
@@ -183,15 +186,14 @@ class _Statuses:
     def __init__(self, task: Task, pending: list[Shard]) -> None:
         self._task, self._ended, self._latest = task, Status(), dict[int, Status]()
         self._most = 0, 0
+        """The workers and writers at the run's busiest."""
         unfinished = {shard.index for shard in pending}
         for shard in task.shards:
             saved = Status(checkpoint.load(attempts.current(task.home(shard))).stats)
-            own = (
-                self._latest.setdefault(shard.index, Status())
-                if shard.index in unfinished
-                else self._ended
-            )
-            own.add(saved)
+            if shard.index in unfinished:
+                self._latest.setdefault(shard.index, Status()).add(saved)
+            else:
+                self._ended.add(saved)
             (task.home(shard) / _STATUS).unlink(missing_ok=True)
 
     def finish(self, shard: Shard, status: Status) -> None:
@@ -203,7 +205,7 @@ class _Statuses:
             with contextlib.suppress(OSError, ValueError):
                 news = json.loads((self._task.home(shard) / _STATUS).read_bytes())
                 self._latest[shard.index] = Status.decode(*news)
-        # Its limits hold for all nodes together.
+        # --max-skipped and the need for one shape hold for all nodes together.
         totals = RunTotals(self._task.job, self._task.shards[0].entries)
         for status in (self._ended, *self._latest.values()):
             totals.admit(status.stats, [])
@@ -214,11 +216,13 @@ class _Statuses:
 
 
 def _own_part(shard: Shard) -> Shard:
+    """With only its own entries, so that a task does not carry the whole list."""
     order = np.arange(len(shard), dtype=np.uint32)
     return dataclasses.replace(shard, entries=shard.entries.take(shard.order), order=order)
 
 
 def _few(sample: Sample) -> Sample:
+    """With enough entries for a node to check ROOT or time a device."""
     return Sample(sample.job, sample.entries.take(sample.entries.spread(200)), sample.root)
 
 
@@ -226,7 +230,7 @@ def _on_node(job: Job, needs: dict[str, Any]) -> Job:
     return dataclasses.replace(job, workers=needs["num_cpus"], gpus=None)  # Ray shows it one GPU.
 
 
-def _folder(job: Job) -> str:
+def _working_folder(job: Job) -> str:
     """Where a node must stand for ROOT to mean the same."""
     return "/" if os.path.isabs(job.root) or is_url(job.root) else os.getcwd()
 
@@ -259,7 +263,7 @@ def _convert_on_node(task: Task, folder: str) -> Status:
                 for status in run:
                     if time.monotonic() >= due:
                         due = time.monotonic() + _STATUS_SECONDS
-                        with contextlib.suppress(OSError):  # It is only news.
+                        with contextlib.suppress(OSError):  # It only feeds the progress.
                             home.mkdir(exist_ok=True)
                             (home / _STATUS).write_text(json.dumps(status.encode()))
     except SupersededError:

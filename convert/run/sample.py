@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +39,18 @@ from convert.workers.pool import Pool, RecordBatch
 
 _IMAGES, _MOST_BYTES = 200, 64 << 20
 _USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
-_WARM_UP, _TIMED, _TRIED = 0.7, 1.5, 1_000_000
+_WARM_UP_SECONDS, _TIMED_SECONDS = 0.7, 1.5
+_TRIAL_IMAGES = 1_000_000  # More than a trial has time for.
 _WRITE_SECONDS, _MOST_WRITTEN = 1, 1 << 30
+
+
+class Sizes(NamedTuple):
+    """What converting the sample showed."""
+
+    bytes_each: float
+    """On the disk, for each line of the list."""
+    most_values: int
+    """In its largest image."""
 
 
 class InMemory(Locator):
@@ -113,24 +124,22 @@ class Sample:
     @property
     def bytes_each(self) -> float:
         """Disk bytes for each line of the list, from the settings if they tell."""
-        return self.stored(self.known_size or 0) or self.converted[0]
+        return self.stored(self.known_size or 0) or self.converted.bytes_each
 
     @cached_property
-    def converted(self) -> tuple[float, int]:
-        """The sample's disk bytes for each line, and the values in its largest image."""
-        order = self.entries.spread(
-            len(self._stand_ins.files if self._stand_ins else ()) or _IMAGES
-        )
-        total, pixels = 0.0, 0
+    def converted(self) -> Sizes:
+        stand_ins = self._stand_ins.files if self._stand_ins else []
+        order = self.entries.spread(len(stand_ins) or _IMAGES)
+        total, most_values = 0.0, 0
         for batch in self._convert("cpu", order):
             total += sum(self.stored(len(value)) for value in batch.values)
-            pixels = max([pixels, *map(math.prod, batch.shapes)])
-        return total / len(order), pixels
+            most_values = max([most_values, *map(math.prod, batch.shapes)])
+        return Sizes(total / len(order), most_values)
 
     def choose_for(self, images: int, tasks: Tasks = ONE_MACHINE) -> tuple[str, str]:
         """The device for so many such images, and the reason."""
-        is_open = self.job.device == "auto" and gpu.has_driver()
-        has_work = is_open and takes_any(self._format.image_policy(self.job), self.entries)
+        may_choose = self.job.device == "auto" and gpu.has_driver()
+        has_work = may_choose and takes_any(self._format.image_policy(self.job), self.entries)
         return choose_device(self.job, images, self if has_work else None, tasks)
 
     def pace_on(self, device: str) -> Pace:
@@ -138,25 +147,30 @@ class Sample:
         order = self.entries.spread(_IMAGES)
         if not (self._stand_ins or self._reads_in_disk_order):  # Others in each trial: not cached.
             order = np.random.default_rng().integers(
-                len(self.entries), size=_TRIED, dtype=np.uint32
+                len(self.entries), size=_TRIAL_IMAGES, dtype=np.uint32
             )
-        began, seen, timed, spent = time.monotonic(), 0, 0, Metrics()
-        first = started = warm = began
-        with contextlib.closing(self._convert(device, np.resize(order, _TRIED))) as run:
+        seen, timed, spent = 0, 0, Metrics()
+        began = first_batch = timed_from = warm_at = time.monotonic()
+        with contextlib.closing(self._convert(device, np.resize(order, _TRIAL_IMAGES))) as run:
             for batch in run:
                 now, images = time.monotonic(), len(batch.rows) + len(batch.skips)
-                first = first if seen else now
+                if not seen:
+                    first_batch = now
                 if seen < min(_IMAGES, len(self.entries)):  # The first round comes from the disk.
-                    seen, warm, started = seen + images, now + _WARM_UP, now
-                elif started < warm:
-                    started = now
+                    seen += images
+                    timed_from, warm_at = now, now + _WARM_UP_SECONDS
+                elif timed_from < warm_at:
+                    timed_from = now
                 else:
                     timed += images
                     spent.add(batch.metrics)
-                    if now - started >= _TIMED:
+                    if now - timed_from >= _TIMED_SECONDS:
                         break
-        starved = spent.seconds["read"] > spent.seconds["decode"] / 2
-        return Pace(max(1, timed) / max(now - started, 1e-3), first - began, starved)
+        return Pace(
+            rate=max(1, timed) / max(now - timed_from, 1e-3),
+            start_seconds=first_batch - began,
+            waits_for_source=spent.seconds["read"] > spent.seconds["decode"] / 2,
+        )
 
     def limits(self) -> Limits:
         output = first_pass = math.inf
@@ -204,9 +218,8 @@ class Sample:
 
     def _convert(self, device: str, order: NDArray[np.uint32]) -> Generator[RecordBatch]:
         devices = devices_for(self.job, device, choose_workers(self.job.workers))
-        with Pool(
-            Setup.of(self.job, self.root, self.entries), devices, self._stand_ins or Locator()
-        ) as pool:
+        setup = Setup.of(self.job, self.root, self.entries)
+        with Pool(setup, devices, self._stand_ins or Locator()) as pool:
             yield from filter(None, pool.stream(Shard(0, "", 0, self.entries, order), 0))
 
 

@@ -59,6 +59,7 @@ def _excluded(entries: Entries, path: PathLike) -> NDArray[np.bool_]:
         }
     names, own = list(lines), name_hashes(entries)
     listed = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(names))
+    # A name that does not match as it stands may do so in a plainer spelling.
     for at in np.flatnonzero(~np.isin(listed, own)).tolist():
         listed[at] = xxh3_64_intdigest(names[at].strip().replace(b"\\", b"/").removeprefix(b"./"))
     if (unknown := ~np.isin(listed, own)).any():
@@ -142,9 +143,8 @@ def _warn_of_shared_names(entries: Entries, splits: dict[str, Indices]) -> None:
     if len(shared := np.unique(distinct[1:][np.diff(distinct) == 0])):
         first = int(np.isin(hashes, shared).argmax())
         log.warning(
-            f"{entries.describe(first)} is listed "
-            f"again, and lands in another split too ({text.count(len(shared), 'such image')} "
-            "in all)."
+            f"{entries.describe(first)} is listed again, and lands in another split too "
+            f"({text.count(len(shared), 'such image')} in all)."
         )
 
 

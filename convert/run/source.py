@@ -1,7 +1,6 @@
 """From a job's ROOT and LIST to its entries, and a reader for their bytes."""
 
 import os
-import re
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -106,6 +105,6 @@ def _without_outputs(names: Iterator[bytes], job: Job) -> Iterator[bytes]:
 
 def _is_our_output(folder: Path, names: Container[bytes]) -> bool:
     """A dataset, unfinished work, or scratch files."""
-    if workspace.LOCK.encode() in names or re.fullmatch("convert-[0-9a-f]{16}", folder.name):
+    if workspace.LOCK.encode() in names or workspace.is_scratch_name(folder.name):
         return True
     return manifest.NAME.encode() in names and manifest.is_ours(folder)

@@ -18,6 +18,7 @@ from convert.system import disk, resources
 
 _DOUBT = 1.1  # A sample may be this far off, so refuse only past it.
 _SHARD_BYTES = 32 << 10  # A store's first pages and its lock, a checkpoint, and their folders.
+_FLOAT_BYTES = 4
 _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth its time.
 
 
@@ -29,22 +30,16 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     # Buckets are freed as the output grows, and so is what followed the last checkpoint.
     held = disk.used_bytes(task.home(task.shards[0]) if task.remote else folder)
     reusable = max(0, held - done.record_bytes)
-    besides, buckets = len(shards) * _SHARD_BYTES, 0.0
-    if job.mean is not None:
-        sums = [sums_type(len(shard)).itemsize for shard in shards]
-        pixels = math.prod(shape) if shape else sample.converted[1]
-        besides += pixels * (sum(sums) + max(sums, default=0) + 2 * 4)  # The mean stands twice.
-    same_disk = disk.nearest_existing(task.strategy.scratch).stat().st_dev == folder.stat().st_dev
-    if task.strategy.read_order != "list" and job.cluster is None and same_disk:
-        buckets = task.strategy.profile.file_bytes * images
+    overhead = len(shards) * _SHARD_BYTES + _mean_bytes(sample, shards)
+    buckets, writers = _scratch_bytes(task, images), most_writers(job, len(shards))
     # Each writer frees a bucket once it is past it.
-    lag = min(buckets, most_writers(job, len(shards)) * bucket_bytes(buckets))
+    lag = min(buckets, writers * bucket_bytes(buckets))
     what, advice = "the output needs", "store less with --resize or --encoded"
     if buckets:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
     on_disk = images
     if task.destination:
-        on_disk = min(images, sum(sorted(map(len, shards))[-2 * most_writers(job, len(shards)) :]))
+        on_disk = min(images, sum(sorted(map(len, shards))[-2 * writers :]))
         what, advice = "the work before the upload needs", "give --scratch another disk"
         if FORMATS[job.to].shard_is != "split":
             advice += ", or make smaller shards with --shard-size"
@@ -55,15 +50,36 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
             peak = max(output + lag, buckets + output * lag / buckets)
         else:
             peak = output + buckets
-        return disk.lack_of_room(folder.parent, what, besides + peak, reusable, doubt)
+        return disk.lack_of_room(folder.parent, what, overhead + peak, reusable, doubt)
 
     at_most = sample.known_size or (2 * math.prod(shape) + 1024 if shape else _AMPLE)
     doubt = 1 if sample.known_size and not buckets else _DOUBT
-    if lack(sample.stored(at_most), 1) and (cause := lack(sample.converted[0], doubt)):
+    if not lack(sample.stored(at_most), 1):
+        return  # It fits at worst, so no sample is converted.
+    if cause := lack(sample.converted.bytes_each, doubt):
         raise ConvertError(
             f"{cause} Make room, or {advice}. "
             "On a file system that compresses, add --nocheck-space."
         )
+
+
+def _mean_bytes(sample: Sample, shards: list[Shard]) -> int:
+    """The sums in each shard's checkpoint, and in one being replaced, and the mean's two copies."""
+    if sample.job.mean is None:
+        return 0
+    shape = fixed_shape(sample.job)
+    values = math.prod(shape) if shape else sample.converted.most_values
+    sums = [sums_type(len(shard)).itemsize for shard in shards]
+    return values * (sum(sums) + max(sums, default=0) + 2 * _FLOAT_BYTES)
+
+
+def _scratch_bytes(task: Task, images: int) -> float:
+    """Of the buckets, if there are any and they lie on OUT's disk."""
+    if task.strategy.read_order == "list" or task.job.cluster is not None:
+        return 0
+    scratch = disk.nearest_existing(task.strategy.scratch)
+    same_disk = scratch.stat().st_dev == task.work.parent.stat().st_dev
+    return task.strategy.profile.file_bytes * images if same_disk else 0
 
 
 def check_address_space(sample: Sample, shards: list[Shard]) -> None:

@@ -68,7 +68,7 @@ class RunTotals:
             raise ConvertError(f"more images are bad than --max-skipped {limit} allows.{last}")
 
     def _check_shapes(self, stats: RecordStats) -> None:
-        if not (strict := self._needs_one_shape):
+        if not self._needs_one_shape:
             return
         shapes = self.stats.shapes | {
             s: e for s, e in stats.shapes.items() if s not in self.stats.shapes
@@ -77,5 +77,6 @@ class RunTotals:
             (first, example), (odd, culprit), *_ = shapes.items()
             raise ConvertError(
                 f"{culprit} has the shape {shape_text(odd)}, but {example} has "
-                f"{shape_text(first)}, and {strict} needs one shape for all. Add --resize."
+                f"{shape_text(first)}, and {self._needs_one_shape} needs one shape for all. "
+                "Add --resize."
             )
