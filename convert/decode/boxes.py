@@ -37,10 +37,10 @@ def lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -
     if policy.box_frame != "stored" or annotation.frame == _FRACTIONS:
         return False
     upright = geometry.upright_size(header.size, header.orientation)
-    return not _made_upright(annotation.frame, header.size, upright)
+    return not _was_drawn_upright(annotation.frame, header.size, upright)
 
 
-def _made_upright(frame: Size | None, stored: Size, upright: Size) -> bool:
+def _was_drawn_upright(frame: Size | None, stored: Size, upright: Size) -> bool:
     if frame is None or frame == stored:
         return False
     return frame == upright or (_similar(frame, upright) and not _similar(frame, stored))
@@ -52,7 +52,7 @@ def _similar(first: Size, second: Size) -> bool:
 
 
 def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> list[Rect]:
-    """Images are often shrunk after they were annotated. Any other mismatch has no sure cure."""
+    """Images are often shrunk after they were annotated. Any other mismatch is only counted."""
     rects, frame = annotation
     if frame is None or frame == image:
         return list(rects)
@@ -71,9 +71,9 @@ def _turned(rect: Rect, orientation: int, upright: Size) -> Rect:
     label, left, top, width, height = rect
     if orientation >= 5:
         left, top, width, height = top, left, height, width
-    if orientation in (2, 3, 6, 7):
+    if orientation in geometry.MIRRORED:
         left = upright[0] - left - width
-    if orientation in (3, 4, 7, 8):
+    if orientation in geometry.UPSIDE_DOWN:
         top = upright[1] - top - height
     return Rect(label, left, top, width, height)
 

@@ -21,7 +21,7 @@ _DARK = 16  # The high byte of a sample of 12 bits is below this.
 
 
 class CpuDecoder:
-    """The decoder that takes every kind of file, and has the last word on skipping one."""
+    """Takes every kind of file. The other decoders leave it to decide which ones are skipped."""
 
     bytes_at_once = 0
 
@@ -106,7 +106,7 @@ def finished(
 ) -> Picture:
     """The last steps, for pixels that any device has decoded, resized and perhaps encoded."""
     if policy.encoded and file is None:
-        file = encode(policy, row.name, header, pixels)
+        file = _encode(policy, row.name, header, pixels)
     seen: Pixels | None = pixels
     if file is not None:
         # The mean is of what training will see, after the encoder's losses.
@@ -170,7 +170,7 @@ def encoding(policy: ImagePolicy, name: bytes, header: Header) -> str:
     return "pnm" if kind in ("ppm", "pgm") else kind
 
 
-def encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
+def _encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
     kind = encoding(policy, name, header)
     options = []
     if kind.startswith("jp"):

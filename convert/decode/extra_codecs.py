@@ -13,8 +13,8 @@ from convert.decode.geometry import Size
 from convert.errors import BadImageError, install_hint
 from convert.picture import Pixels
 
-HEIC, JPEG_XL = KINDS = "HEIC", "JPEG XL"
-_PACKAGES = {HEIC: "pi-heif", JPEG_XL: "pylibjxl"}
+_HEIC, _JPEG_XL = KINDS = "HEIC", "JPEG XL"
+_PACKAGES = {_HEIC: "pi-heif", _JPEG_XL: "pylibjxl"}
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"}
 _JPEG_XL_SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
 
@@ -23,14 +23,14 @@ def kind_of(data: bytes) -> str | None:
     if data.startswith(b"ftyp", 4):
         brands = data[8 : min(int.from_bytes(data[:4]), 256)]
         found = {brands[at : at + 4] for at in range(0, len(brands), 4)}
-        return HEIC if found & _HEIC_BRANDS else None
-    return JPEG_XL if data.startswith(_JPEG_XL_SIGNATURES) else None
+        return _HEIC if found & _HEIC_BRANDS else None
+    return _JPEG_XL if data.startswith(_JPEG_XL_SIGNATURES) else None
 
 
 def layout(data: bytes, kind: str) -> tuple[Size, str]:
     """The size, and Pillow's name for the channels."""
     with _library(kind, (0, 0)) as library:
-        if kind == HEIC:
+        if kind == _HEIC:
             image = library.open_heif(io.BytesIO(data))
             return image.size, "RGBA" if image.has_alpha else "RGB"
         found = library.probe(data)
@@ -41,7 +41,7 @@ def layout(data: bytes, kind: str) -> tuple[Size, str]:
 def samples(data: bytes, kind: str, size: Size) -> Pixels:
     """Gray or R, G, B, and then alpha if it has any, in 8 bits."""
     with _library(kind, size) as library:
-        if kind == HEIC:
+        if kind == _HEIC:
             return np.atleast_3d(np.array(library.open_heif(io.BytesIO(data))))
         return np.atleast_3d(library.decode(data))
 

@@ -8,6 +8,8 @@ from convert.job import MAX_PIXELS
 
 Size = tuple[int, int]
 """Width, height."""
+# The EXIF orientations that flip the image across, and down, after any transposition.
+MIRRORED, UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 class Region(NamedTuple):
@@ -56,11 +58,16 @@ def reduction(image: Size, size: Size | None, fit: str) -> int:
     return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
 
 
-def within(placement: Placement, image: Size, reduced: Size) -> Placement:
+def reduced(size: Size, reduction: int) -> Size:
+    """Rounded up, as libjpeg does."""
+    return -(-size[0] // reduction), -(-size[1] // reduction)
+
+
+def within(placement: Placement, image: Size, copy: Size) -> Placement:
     """The same placement for a reduced copy, whose rounded sides must not change the record's."""
     _, _, width, height = placement.source
-    size = _scaled((width, height), reduced[0] / image[0], reduced[1] / image[1])
-    return placement._replace(source=_centred(size, reduced))
+    size = _scaled((width, height), copy[0] / image[0], copy[1] / image[1])
+    return placement._replace(source=_centred(size, copy))
 
 
 def upright_size(stored: Size, orientation: int) -> Size:

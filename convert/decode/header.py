@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 
 # Pillow knows more, but some start outside programs, as EPS does.
 _PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "JPEG2000", "AVIF")
-_ORIENTATION_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 _WITH_ALPHA = ("LA", "PA", "RGBA")
 _PPM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})(?!\d)){3}")
 _PAM = re.compile(rb"(?m)^(WIDTH|HEIGHT|DEPTH|MAXVAL)\s+(\d{1,9})")
 _RADIANCE = re.compile(rb"(?s)#\?(?:RADIANCE|RGBE).{0,4096}?\n-Y (\d{1,9}) \+X (\d{1,9})")
-_JPEG_START = b"\xff\xd8"
-_START_OF_SCAN, _EXIF, _JPEG_LS = 0xDA, 0xE1, 0xF7
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+APP1 = 0xE1  # The segment of EXIF and XMP.
+_START_OF_SCAN, _JPEG_LS = 0xDA, 0xF7
 _FRAMES = {*range(0xC0, 0xD0), _JPEG_LS} - {0xC4, 0xC8, 0xCC}
 Segments = list[tuple[int, int, int]]
 """Marker, start and end of the content of a JPEG's segments, through the first scan header."""
@@ -61,7 +62,7 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header:
     if not data:
         raise BadImageError("the file is empty")
-    header = _jpeg_header(data) if data.startswith(_JPEG_START) else None
+    header = _jpeg_header(data) if data.startswith(JPEG_START) else None
     if kind := extra_codecs.kind_of(data):
         size, mode = extra_codecs.layout(data, kind)
         header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA)
@@ -157,7 +158,7 @@ def _open(data: bytes) -> "Image":
 
 
 def _why_rare_jpeg(data: bytes) -> str | None:
-    for marker, start, _ in jpeg_segments(data) if data.startswith(_JPEG_START) else ():
+    for marker, start, _ in jpeg_segments(data) if data.startswith(JPEG_START) else ():
         if marker == _JPEG_LS:
             return signatures.unsupported("a JPEG-LS image")
         if marker in _FRAMES and data[start : start + 1] in (b"\x0c", b"\x10"):
@@ -179,6 +180,20 @@ def jpeg_segments(data: bytes) -> Segments:
     return segments
 
 
+def is_whole_jpeg(data: bytes, segments: Segments) -> bool:
+    """Whether an end marker follows the first scan. Those before it belong to thumbnails."""
+    return bool(segments) and data.rfind(JPEG_END, segments[-1][2]) >= 0
+
+
+def is_single_scan(jpeg: bytes, segments: Segments) -> bool:
+    """Whether the first scan holds all of the image, in 8 bits and Huffman codes."""
+    frames = [jpeg[start : start + 6] for marker, start, _ in segments if marker in (0xC0, 0xC1)]
+    if len(frames) != 1 or segments[-1][0] != _START_OF_SCAN:
+        return False
+    scan = segments[-1][1]
+    return frames[0][:1] == b"\x08" and frames[0][5:] == jpeg[scan : scan + 1]
+
+
 def _jpeg_header(data: bytes) -> Header | None:
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=False)
@@ -192,7 +207,7 @@ def _jpeg_header(data: bytes) -> Header | None:
 def jpeg_orientation(jpeg: bytes) -> int:
     """Read by hand, as Pillow's EXIF parser would add a tenth to a small photo's decoding."""
     for marker, start, end in jpeg_segments(jpeg):
-        if marker == _EXIF and jpeg.startswith(b"Exif\0\0", start):
+        if marker == APP1 and jpeg.startswith(b"Exif\0\0", start):
             exif = memoryview(jpeg)[start + 6 : end]
             order = "<" if bytes(exif[:2]) == b"II" else ">"
             try:
@@ -200,7 +215,7 @@ def jpeg_orientation(jpeg: bytes) -> int:
                 (tags,) = struct.unpack_from(order + "H", exif, table)
                 for at in range(table + 2, table + 2 + 12 * tags, 12):
                     tag, value = struct.unpack_from(order + "H6xH", exif, at)
-                    if tag == _ORIENTATION_TAG:
+                    if tag == ORIENTATION_TAG:
                         return int(value) if 1 <= value <= 8 else 1
             except struct.error:
                 pass  # Broken EXIF does not spoil the pixels.
@@ -229,7 +244,7 @@ def _orientation(image: "Image") -> int | None:
         if image.format != "TIFF":  # Pillow adds what XMP says, and OpenCV does not.
             exif = Exif()
             exif.load(image.info.get("exif", b""))
-        orientation = exif.get(_ORIENTATION_TAG)
+        orientation = exif.get(ORIENTATION_TAG)
     except MemoryError:
         raise
     except Exception:  # Broken EXIF does not spoil the pixels, and decoding judges those.

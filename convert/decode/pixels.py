@@ -8,10 +8,13 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from convert.decode import extra_codecs, memory, png, signatures, tiff
+from convert.decode import extra_codecs, geometry, memory, png, signatures, tiff
 from convert.decode.header import (
+    JPEG_END,
     Header,
     Segments,
+    is_single_scan,
+    is_whole_jpeg,
     jpeg_segments,
     open_with_pillow,
     with_orientation,
@@ -22,7 +25,6 @@ from convert.picture import Pixels
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_END = b"\xff\xd9"
 _FILLER = b"\xaa\x55" * 64
 _UNWRITTEN = bytes(64)  # How a download ends that stopped inside space set aside for it.
 _HARMLESS = ("extraneous bytes", "JFIF revision", "SOS parameters", "Adobe color", "ICC marker")
@@ -83,25 +85,11 @@ def with_channel_axis(image: "cv2.typing.MatLike") -> Pixels:
     return cast(Pixels, image if image.ndim == 3 else image[:, :, None])
 
 
-def is_whole_jpeg(data: bytes, segments: Segments) -> bool:
-    """Whether an end marker follows the first scan. Those before it belong to thumbnails."""
-    return bool(segments) and data.rfind(_END, segments[-1][2]) >= 0
-
-
-def is_single_scan(jpeg: bytes, segments: Segments) -> bool:
-    """Whether the first scan holds all of the image, in 8 bits and Huffman codes."""
-    frames = [jpeg[start : start + 6] for marker, start, _ in segments if marker in (0xC0, 0xC1)]
-    if len(frames) != 1 or segments[-1][0] != 0xDA:
-        return False
-    scan = segments[-1][1]
-    return frames[0][:1] == b"\x08" and frames[0][5:] == jpeg[scan : scan + 1]
-
-
 def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
     """None for the rare JPEG that TurboJPEG has no name for, such as an odd chroma layout."""
     if gray and header.mode == "CMYK":
         return None
-    width, height = (-(-side // reduction) if reduction > 1 else 0 for side in header.size)
+    width, height = geometry.reduced(header.size, reduction) if reduction > 1 else (0, 0)
 
     def attempt(jpeg: bytes) -> Pixels:
         space = "GRAY" if gray else "BGR"
@@ -119,20 +107,20 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
         return attempt(data)
     except ValueError as error:
         complaint = str(error)
-    mended = _without_stray_bytes(data, segments := jpeg_segments(data))
+    repaired = _without_stray_bytes(data, segments := jpeg_segments(data))
     if not (whole := is_whole_jpeg(data, segments)):
         # Some cameras leave only the end marker out. A file that was cut between two scans, or
         # anywhere in arithmetic coding, would look the same.
         if not is_single_scan(data, segments) or data.endswith(_UNWRITTEN):
             raise BadImageError("the JPEG is truncated")
-        mended += _END
-    if mended != data:
+        repaired += JPEG_END
+    if repaired != data:
         try:
-            return attempt(mended)
+            return attempt(repaired)
         except ValueError as error:
             complaint = str(error)
     if any(harmless in complaint for harmless in _HARMLESS):
-        if (pixels := _despite_warnings(mended, header, gray, reduction)) is not None:
+        if (pixels := _despite_warnings(repaired, header, gray, reduction)) is not None:
             return pixels
     elif whole and "Premature end" not in complaint:
         if any(corrupt in complaint for corrupt in _CORRUPT):
@@ -142,11 +130,11 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
 
 
 def _despite_warnings(jpeg: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
-    """Only a JPEG's first fault is told. But if its data runs out, more data changes the pixels."""
+    """A harmless warning may hide truncation. If appended data changes the pixels, it did."""
     flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
-    scans = jpeg[: jpeg.find(_END, jpeg_segments(jpeg)[-1][2])].rstrip(b"\xff")
-    pixels, fed = (_opencv(file, header, flags) for file in (jpeg, scans + _FILLER + _END))
-    if pixels is None or fed is None or not np.array_equal(pixels, fed):
+    scans = jpeg[: jpeg.find(JPEG_END, jpeg_segments(jpeg)[-1][2])].rstrip(b"\xff")
+    pixels, padded = (_opencv(file, header, flags) for file in (jpeg, scans + _FILLER + JPEG_END))
+    if pixels is None or padded is None or not np.array_equal(pixels, padded):
         return None
     if reduction > 1:
         pixels = _opencv(
@@ -208,8 +196,8 @@ def _check_levels(data: bytes, header: Header) -> None:
         if header.numbers == "unsigned":
             samples = samples.view(np.uint32)  # Pillow reads them as signed.
         low, high = samples.min(), samples.max()
-        are_shares = header.numbers == "floating-point" and 0 < high <= 1
-        if low >= 0 and high <= 255 and not are_shares:
+        are_fractions = header.numbers == "floating-point" and 0 < high <= 1
+        if low >= 0 and high <= 255 and not are_fractions:
             return
         span = f" from {low:g} to {high:g}"
     raise BadImageError(

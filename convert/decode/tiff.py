@@ -1,4 +1,4 @@
-"""A TIFF's first page as its tags describe it. Pillow tells nothing of one that it refuses."""
+"""A TIFF's first page as its tags describe it. Pillow gives no details of one that it refuses."""
 
 import struct
 from typing import NamedTuple

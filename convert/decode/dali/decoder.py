@@ -12,7 +12,7 @@ from convert.decode import cpu
 from convert.decode.base import Decoder, ImagePolicy, Room
 from convert.decode.dali import log
 from convert.decode.dali.graph import Graph, Output
-from convert.decode.dali.request import Request, find_sound, make_request
+from convert.decode.dali.request import Request, make_request, without_damaged
 from convert.decode.geometry import Placement, Region
 from convert.decode.header import read_header
 from convert.entries import Row
@@ -37,7 +37,7 @@ class DaliDecoder:
 
     def __init__(self, policy: ImagePolicy, device: Device, on_cpu: Decoder) -> None:
         self._policy, self._device, self._on_cpu = policy, device, on_cpu
-        self._turn = threading.Lock()
+        self._graph_lock = threading.Lock()
         self.rows = device.batch_rows or 1
         """How many images DALI is given at once. It halves whenever memory runs out."""
         self.has_hardware = device.gpu is not None
@@ -53,7 +53,7 @@ class DaliDecoder:
         requests = [make_request(policy, row.name, data) for row, data in items]
         if policy.check_jpegs:
             started = time.thread_time()
-            requests = find_sound(requests)
+            requests = without_damaged(requests)
             metrics.seconds["check"] += time.thread_time() - started
         groups = _groups(filter(None, requests), _PIXELS_AT_ONCE[self._device.name])
         decoded = (pixels for group in groups for pixels in self.decode(group, metrics))
@@ -77,7 +77,7 @@ class DaliDecoder:
 
     def decode(self, requests: list[Request], metrics: Metrics) -> list[Pixels | None]:
         """None for an image that DALI refuses."""
-        with self._turn:
+        with self._graph_lock:
             started = time.perf_counter()
             outputs = self._run(requests, metrics)
             metrics.seconds["dali"] += time.perf_counter() - started
@@ -143,7 +143,7 @@ class DaliDecoder:
         with log.captured() as said:
             graph = Graph(self._policy, self._device, self.rows, self.has_hardware)
             # A full batch, since the first one sets the hardware decoder's share for good.
-            graph.run([_blank()] * self.rows).fetch()
+            graph.run([_blank_request()] * self.rows).fetch()
         if self.has_hardware and not said.found_hardware:
             self.has_hardware = False
             del graph
@@ -170,7 +170,7 @@ def _groups(requests: Iterable[Request], most_pixels: int) -> Iterator[list[Requ
     yield group
 
 
-def _blank() -> Request:
+def _blank_request() -> Request:
     data = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8), colorsubsampling="420")
     box = Region(0, 0, 32, 32)
     return Request(data, read_header(data), 1, Placement(box, box, (32, 32)), 64 * 64)

@@ -10,26 +10,26 @@ import numpy as np
 
 from convert.decode.base import ImagePolicy
 from convert.decode.dali.pinned import PinnedMemory
-from convert.decode.dali.request import Request, reduced
+from convert.decode.dali.request import Request
+from convert.decode.geometry import MIRRORED, UPSIDE_DOWN, reduced
 from convert.errors import require
 from convert.picture import Pixels
 from convert.system.gpu import Device, dali_package
 
 _Pair = Callable[[Request], Sequence[int]]
-_MIRRORED, _UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 _ON_GPU = {
     "device": "mixed",
     "jpeg_fancy_upsampling": True,  # As libjpeg-turbo does.
-    "affine": False,  # Or all workers pin their threads to the same cores.
+    "affine": False,  # Otherwise all workers pin their threads to the same cores.
 }
 _WITH_HARDWARE = {
     # With a smaller share, an image's place in its batch would choose between two decoders.
     "hw_decoder_load": 1.0,
-    # Or its buffers grow again and again, and the GPU waits each time.
+    # Otherwise its buffers grow again and again, and the GPU waits each time.
     "preallocate_width_hint": 1024,
     "preallocate_height_hint": 1024,
 }
-# Or the cores do the Huffman decoding of images under a megapixel, which is most of the work.
+# Otherwise the CPU does the Huffman decoding, most of the work, of images under a megapixel.
 _WITHOUT_HARDWARE = {"hybrid_huffman_threshold": 0}
 _pinned_memory = cache(PinnedMemory)
 
@@ -98,7 +98,9 @@ class Graph:
         if policy.fit == "crop":
             # Resizing a region would blend in the pixels around it, which OpenCV never sees.
             images = self._window(
-                images, lambda t: t.placement.source[:2], lambda t: t.placement.source[2:]
+                images,
+                lambda request: request.placement.source[:2],
+                lambda request: request.placement.source[2:],
             )
         if policy.size:
             images = fn.resize(
@@ -131,7 +133,7 @@ class Graph:
                 return 0, 0
             width, height = reduced(request.upright, step // 2)
             turn = request.header.orientation
-            return -(width % 2) * (turn in _MIRRORED), -(height % 2) * (turn in _UPSIDE_DOWN)
+            return -(width % 2) * (turn in MIRRORED), -(height % 2) * (turn in UPSIDE_DOWN)
 
         def end(request: Request) -> Sequence[int]:
             scale = 2 if step <= request.reduction else 1
@@ -159,7 +161,7 @@ class Graph:
         )
 
     def _argument(self, pair: _Pair, kind: type) -> Any:
-        """An input with a pair for each image. Ours go across and down, DALI's the other way."""
+        """An input with a pair for each image. Our pairs are (x, y), and DALI's are (y, x)."""
         name = f"argument{len(self._arguments)}"
         self._arguments[name] = pair, kind
         types = self._dali.types

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 _HARDWARE = re.compile(rb"HW decoder available num_hw_engines=[1-9]")
-_ON_CORES = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
+_ON_CPU = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
 _IN_SOFTWARE = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg|nvjpeg_cuda)_decoder process #(\d+)")
 
 
@@ -20,7 +20,7 @@ class Log(bytearray):
     @property
     def on_cpu(self) -> int:
         """The images that it gave to a decoder on the CPU."""
-        return len(set(_ON_CORES.findall(self)))
+        return len(set(_ON_CPU.findall(self)))
 
     @property
     def in_software(self) -> int:
@@ -37,16 +37,16 @@ def switch_on() -> None:
 def captured() -> Iterator[Log]:
     """Afterwards, all that any thread of this process wrote to descriptor 2 meanwhile."""
     said = Log()
-    ours, theirs = os.pipe()
-    for end in (ours, theirs):
+    reader, writer = os.pipe()
+    for end in (reader, writer):
         os.set_blocking(end, False)  # What does not fit in the pipe is dropped.
     before = os.dup(2)
     try:
-        os.dup2(theirs, 2)
+        os.dup2(writer, 2)
         yield said
         with contextlib.suppress(BlockingIOError):
-            said += os.read(ours, 1 << 16)
+            said += os.read(reader, 1 << 16)
     finally:
         os.dup2(before, 2)
-        for descriptor in (before, ours, theirs):
+        for descriptor in (before, reader, writer):
             os.close(descriptor)

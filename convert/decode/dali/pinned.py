@@ -1,4 +1,4 @@
-"""Copying results back from a GPU. DALI's own copy goes to pageable memory, by way of another."""
+"""Copying results back from a GPU. DALI would copy them twice, to end in pageable memory."""
 
 import ctypes
 import mmap
@@ -27,7 +27,7 @@ class PinnedMemory:
         self._check(self._cuda.cuDevicePrimaryCtxRetain(byref(self._context), device))  # DALI's.
 
     def fetch(self, address: int, size: int) -> Pixels:
-        """So many bytes of the GPU's memory."""
+        """A copy of these bytes of the GPU's memory."""
         self._check(self._cuda.cuCtxSetCurrent(self._context))
         array = self._lend(size) if size <= _MOST_PINNED else np.empty(size, np.uint8)
         host, device = c_void_p(array.ctypes.data), ctypes.c_uint64(address)

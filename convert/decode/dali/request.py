@@ -10,14 +10,22 @@ import simplejpeg
 from convert.decode import geometry
 from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import Header, Segments, jpeg_orientation, jpeg_segments
+from convert.decode.header import (
+    APP1,
+    JPEG_START,
+    ORIENTATION_TAG,
+    Header,
+    Segments,
+    is_single_scan,
+    is_whole_jpeg,
+    jpeg_orientation,
+    jpeg_segments,
+)
 from convert.decode.kernel import library
-from convert.decode.pixels import is_single_scan, is_whole_jpeg
 from convert.entries import Entries
 from convert.errors import BadImageError
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
-_METADATA = 0xE1
 _MODES = {"Gray": "L", "YCbCr": "RGB"}  # On a GPU, DALI would take any three channels for YCbCr.
 # The last four bytes of the names of other formats' files.
 _OTHER_ENDINGS = frozenset(b".png .bmp .gif .tif tiff webp avif heic .jp2 .jxl .ppm .pgm".split())
@@ -52,7 +60,7 @@ def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | Non
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
     other rules than OpenCV's.
     """
-    if _keeps_files(policy) or name[-4:].lower() in _OTHER_ENDINGS or data[:2] != b"\xff\xd8":
+    if _keeps_files(policy) or name[-4:].lower() in _OTHER_ENDINGS or data[:2] != JPEG_START:
         return None
     segments = jpeg_segments(data)
     if not (is_single_scan(data, segments) and is_whole_jpeg(data, segments)):
@@ -65,14 +73,14 @@ def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | Non
     plain = data
     if not _is_plain(segments):
         header = header._replace(orientation=jpeg_orientation(data))
-        plain = _plain(data, segments, header.orientation)
+        plain = _made_plain(data, segments, header.orientation)
     plan = _plan(policy, geometry.upright_size(header.size, header.orientation))
     if not plan or policy.keeps_file(name, data, header):
         return None
     return Request(plain, header, *plan)
 
 
-def find_sound(requests: list[Request | None]) -> list[Request | None]:
+def without_damaged(requests: list[Request | None]) -> list[Request | None]:
     """With None for each JPEG whose data is damaged.
 
     DALI fills in such a JPEG, and raises no error. Its pixels do not always show it either, so
@@ -85,10 +93,6 @@ def find_sound(requests: list[Request | None]) -> list[Request | None]:
         request if request and (next(passed, False) or _decodes(request.data)) else None
         for request in requests
     ]
-
-
-def reduced(size: Size, reduction: int) -> Size:
-    return -(-size[0] // reduction), -(-size[1] // reduction)
 
 
 def _keeps_files(policy: ImagePolicy) -> bool:
@@ -105,7 +109,7 @@ def _plan(policy: ImagePolicy, upright: Size) -> tuple[int, Placement, int] | No
     except BadImageError:
         return None
     if (reduction := policy.reduction(upright)) > 1:
-        placement = geometry.within(placement, upright, reduced(upright, reduction))
+        placement = geometry.within(placement, upright, geometry.reduced(upright, reduction))
     pixels = max(upright[0] * upright[1], placement.canvas[0] * placement.canvas[1])
     return (reduction, placement, pixels) if pixels <= _MAX_PIXELS else None
 
@@ -120,20 +124,23 @@ def _decodes(jpeg: bytes) -> bool:
 
 
 def _is_plain(segments: Segments) -> bool:
+    """Whether it has neither EXIF nor stray bytes between its segments."""
     at = 2
     for marker, start, end in segments:
-        if marker == _METADATA or start != at + 4:
+        if marker == APP1 or start != at + 4:
             return False
         at = end
     return True
 
 
-def _plain(jpeg: bytes, segments: Segments, orientation: int) -> bytes:
-    """Without stray bytes, and with an EXIF that DALI cannot read otherwise than we did."""
+def _made_plain(jpeg: bytes, segments: Segments, orientation: int) -> bytes:
+    """Without stray bytes, and with a minimal EXIF, so that DALI finds the same orientation."""
     view = memoryview(jpeg)
-    *tables, scan = [view[a - 4 : b] for marker, a, b in segments if marker != _METADATA]
+    *tables, scan = [view[a - 4 : b] for marker, a, b in segments if marker != APP1]
     exif = b""
     if orientation > 1:
-        content = b"Exif\0\0MM\0*" + struct.pack(">IHHHIH6x", 8, 1, 0x0112, 3, 1, orientation)
-        exif = struct.pack(">BBH", 0xFF, _METADATA, len(content) + 2) + content
+        content = b"Exif\0\0MM\0*" + struct.pack(
+            ">IHHHIH6x", 8, 1, ORIENTATION_TAG, 3, 1, orientation
+        )
+        exif = struct.pack(">BBH", 0xFF, APP1, len(content) + 2) + content
     return b"".join([view[:2], exif, *tables, scan, view[segments[-1][2] :]])
