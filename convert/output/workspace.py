@@ -34,7 +34,7 @@ _RECORD_SHAPE = schema.fields(
 
 
 class Workspace:
-    """Holds the output's lock. On leaving, it goes unless it holds a record of unfinished work."""
+    """Holds the output's lock. On exit the folder is deleted, unless it has work worth keeping."""
 
     def __init__(self, out: PathLike, shared: bool = False) -> None:
         """Runs that each convert one shard hold the lock `shared`."""
@@ -60,11 +60,14 @@ class Workspace:
             lock = disk.try_lock(self.folder / LOCK, self._shared)
             if lock is None:
                 raise busy(self.shown)
-            if not os.fstat(lock).st_nlink:  # Its holder has just deleted it, with the folder.
-                os.close(lock)
-                raise busy(self.shown)
+            try:
+                if not os.fstat(lock).st_nlink:  # Its holder has just deleted it, with the folder.
+                    raise busy(self.shown)
+                self._recover()
+            except BaseException:
+                os.close(lock)  # Otherwise a retry in this process would find itself in the way.
+                raise
             self._lock = lock
-            self._recover()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -161,11 +164,11 @@ class Workspace:
             self._published = True
         finally:
             self._recover()
-        with contextlib.suppress(PermissionError):  # A drop box cannot be opened.
+        with contextlib.suppress(PermissionError):  # The parent may be writable only.
             disk.sync(self.out.parent)
 
     def _recover(self) -> None:
-        """Bring a swap, however it ended, to one side or the other."""
+        """Complete or undo a swap that was interrupted."""
         mark, replaced = self.folder / _FINISHED, self.folder / REPLACED
         with contextlib.suppress(FileNotFoundError):
             if self.draft.exists() and replaced.exists() and not self.has_output():

@@ -209,3 +209,12 @@ def test_mean_does_not_replace_a_file_that_appears_meanwhile(photos, tmp_path):
         target.write_text("my only copy")
         assert "is not a mean" in run.communicate()[1]
     assert target.read_text() == "my only copy"
+
+
+def test_a_failure_to_open_the_workspace_releases_its_lock(photos, tmp_path):
+    (unreadable := tmp_path / "db.partial" / "finished").mkdir(parents=True)
+    (tmp_path / "db.partial" / "convert.lock").touch()
+    with pytest.raises(ConvertError, match="Is a directory"):
+        make(photos, tmp_path / "db")
+    unreadable.rmdir()
+    assert len(records(make(photos, tmp_path / "db"))) == 12
