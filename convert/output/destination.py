@@ -93,7 +93,7 @@ class LocalFolder:
         return (self.out / name).read_bytes()
 
     def recover(self) -> None:
-        """They have never left."""
+        """Locally, the checkpoints stay in their working folders."""
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         collect(kind, shard, saved, folder, self._work.draft)

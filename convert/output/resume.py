@@ -93,7 +93,7 @@ def mismatch(workspace: Workspace, changes: list[str]) -> ConvertError:
 
 
 def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
-    """A slip in these paths must not show only at the end of a day's run.
+    """A mistake in --mean or --report must not show only at the end of a day's run.
 
     A dry run has no workspace.
     """

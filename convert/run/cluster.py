@@ -88,14 +88,14 @@ class Cluster:
         errors = self._ray.exceptions
         token = workspace / f"seen-{uuid.uuid4().hex}"
         token.touch()
-        few = _few(sample)
+        small = _small_sample(sample)
         checks = [
             self._ray.remote(_check_node)
             .options(
                 num_cpus=0,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             )
-            .remote(few, token, _working_folder(sample.job))
+            .remote(small, token, _working_folder(sample.job))
             for node in self._nodes
         ]
         try:
@@ -120,12 +120,12 @@ class Cluster:
         if job.device != "auto" or not any(node["Resources"].get("GPU") for node in self._nodes):
             return "cpu" if job.device == "auto" else job.device
         needs = self._needs(job, "gpu", 1)
-        few = dataclasses.replace(_few(sample), job=_on_node(job, needs))
+        small = dataclasses.replace(_small_sample(sample), job=_on_node(job, needs))
         # On the GPUs, nodes without one would idle. So each side counts with all that it can use.
         cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
         tasks = Tasks(cpu=cores / needs["num_cpus"], gpu=gpus)
         choose = self._ray.remote(_choose).options(**needs)
-        choice = choose.remote(few, len(sample.entries), tasks, _working_folder(job))
+        choice = choose.remote(small, len(sample.entries), tasks, _working_folder(job))
         name, reason = self._ray.get(choice)
         if reason:
             log.info(reason)
@@ -185,7 +185,7 @@ class _Statuses:
 
     def __init__(self, task: Task, pending: list[Shard]) -> None:
         self._task, self._ended, self._latest = task, Status(), dict[int, Status]()
-        self._most = 0, 0
+        self._peak = 0, 0
         """The workers and writers at the run's busiest."""
         unfinished = {shard.index for shard in pending}
         for shard in task.shards:
@@ -203,15 +203,15 @@ class _Statuses:
     def total(self, running: Iterable[Shard]) -> Status:
         for shard in running:
             with contextlib.suppress(OSError, ValueError):
-                news = json.loads((self._task.home(shard) / _STATUS).read_bytes())
-                self._latest[shard.index] = Status.decode(*news)
+                reported = json.loads((self._task.home(shard) / _STATUS).read_bytes())
+                self._latest[shard.index] = Status.decode(*reported)
         # --max-skipped and the need for one shape hold for all nodes together.
         totals = RunTotals(self._task.job, self._task.shards[0].entries)
         for status in (self._ended, *self._latest.values()):
             totals.admit(status.stats, [])
             totals.status.add(dataclasses.replace(status, stats=RecordStats()))
         total = totals.status
-        self._most = total.workers, total.writers = max(self._most, (total.workers, total.writers))
+        self._peak = total.workers, total.writers = max(self._peak, (total.workers, total.writers))
         return total
 
 
@@ -221,8 +221,8 @@ def _own_part(shard: Shard) -> Shard:
     return dataclasses.replace(shard, entries=shard.entries.take(shard.order), order=order)
 
 
-def _few(sample: Sample) -> Sample:
-    """With enough entries for a node to check ROOT or time a device."""
+def _small_sample(sample: Sample) -> Sample:
+    """Enough for a node to check ROOT or time a device."""
     return Sample(sample.job, sample.entries.take(sample.entries.spread(200)), sample.root)
 
 
@@ -231,7 +231,7 @@ def _on_node(job: Job, needs: dict[str, Any]) -> Job:
 
 
 def _working_folder(job: Job) -> str:
-    """Where a node must stand for ROOT to mean the same."""
+    """The working directory in which a relative ROOT means the same on a node."""
     return "/" if os.path.isabs(job.root) or is_url(job.root) else os.getcwd()
 
 

@@ -45,7 +45,7 @@ class Trial(Protocol):
 
 
 class Tasks(NamedTuple):
-    """How many like the one that is timed would run at once, on each kind of device."""
+    """How many tasks like the timed one would run at once, on each kind of device."""
 
     cpu: float = 1
     gpu: float = 1
@@ -94,35 +94,37 @@ def choose_device(
 def race(rival: str, images: int, trial: Trial, tasks: Tasks = ONE_MACHINE) -> tuple[str, str]:
     """The CPU, unless the whole job would clearly end sooner on `rival`."""
     title, cpu = "the GPU" if rival == "gpu" else rival, trial.pace_on("cpu")
-    ours = cpu.rate * tasks.cpu
-    if images < ours * _SHORTEST_SECONDS:
+    cpu_rate = cpu.rate * tasks.cpu
+    if images < cpu_rate * _SHORTEST_SECONDS:
         return "cpu", (
-            f"Using the CPU: at {ours:,.0f} images/s it needs {text.duration(images / ours)}, "
-            f"so starting {title} would not pay."
+            f"Using the CPU: at {cpu_rate:,.0f} images/s it needs "
+            f"{text.duration(images / cpu_rate)}, so starting {title} would not pay."
         )
     limits = trial.limits()
     output = limits.output * tasks.gpu  # At best: they may share one disk.
-    if output < ours * _SMALLEST_GAIN:
+    if output < cpu_rate * _SMALLEST_GAIN:
         return "cpu", (
-            f"Using the CPU: it decodes {ours:,.0f} images/s, and the disk of OUT takes only "
+            f"Using the CPU: it decodes {cpu_rate:,.0f} images/s, and the disk of OUT takes only "
             f"{output:,.0f}."
         )
     try:
         other = trial.pace_on(rival)
     except ConvertError as error:
         return "cpu", f"Using the CPU, since {title} failed: {' '.join(str(error).split())}"
-    theirs, reading = other.rate * tasks.gpu, images / limits.first_pass
-    on_cpu = reading + cpu.start_seconds + images / ours
-    on_rival = reading + other.start_seconds + images / min(theirs, output)
+    rival_rate, reading = other.rate * tasks.gpu, images / limits.first_pass
+    on_cpu = reading + cpu.start_seconds + images / cpu_rate
+    on_rival = reading + other.start_seconds + images / min(rival_rate, output)
     if on_cpu > on_rival * _SMALLEST_GAIN:
         return rival, (
-            f"Using {title}: {theirs:,.0f} images/s on a sample, the CPU {ours:,.0f}. The job "
-            f"should take {text.duration(on_rival)} instead of {text.duration(on_cpu)}."
+            f"Using {title}: {rival_rate:,.0f} images/s on a sample, the CPU {cpu_rate:,.0f}. "
+            f"The job should take {text.duration(on_rival)} instead of {text.duration(on_cpu)}."
         )
     if other.waits_for_source or reading > on_cpu / 2:
         return "cpu", f"Using the CPU: reading ROOT is the limit, so {title} would gain little."
-    rates = f"{ours:,.0f} images/s on a sample, {title} {theirs:,.0f}"
-    return "cpu", f"Using the CPU: {rates}{', which gains too little' * (theirs > ours)}."
+    rates = f"{cpu_rate:,.0f} images/s on a sample, {title} {rival_rate:,.0f}"
+    if rival_rate > cpu_rate:
+        rates += ", which gains too little"
+    return "cpu", f"Using the CPU: {rates}."
 
 
 def devices_for(job: Job, name: str, cores: int) -> list[Device]:
@@ -134,7 +136,7 @@ def devices_for(job: Job, name: str, cores: int) -> list[Device]:
         check_device(name, job.gpus)
         found = gpu.driver()
         assert found
-        room = {number: _room_on(found.gpus[number]) for number in job.gpus or (0,)}
+        room = {number: _workers_that_fit(found.gpus[number]) for number in job.gpus or (0,)}
         in_turn = [n for turn in range(_WORKERS_PER_GPU) for n in room if turn < room[n]]
         places = in_turn[: max(cores, len(room))]
     return [
@@ -143,6 +145,6 @@ def devices_for(job: Job, name: str, cores: int) -> list[Device]:
     ]
 
 
-def _room_on(card: Gpu) -> int:
-    """For how many workers. Another program may hold most of its memory."""
+def _workers_that_fit(card: Gpu) -> int:
+    """Another program may hold most of its memory."""
     return 1 if card.exclusive else max(1, card.free // _MEMORY_PER_WORKER)

@@ -67,7 +67,7 @@ class InMemory(Locator):
 
 @dataclass
 class Sample:
-    """It depends only on the job and its images, so every run learns the same sizes from it."""
+    """A job and its source. The sample depends only on these, so every run finds the same sizes."""
 
     job: Job
     entries: Entries
@@ -137,15 +137,16 @@ class Sample:
         return Sizes(total / len(order), most_values)
 
     def choose_for(self, images: int, tasks: Tasks = ONE_MACHINE) -> tuple[str, str]:
-        """The device for so many such images, and the reason."""
+        """The device for a job of `images` images like the sample's, and the reason."""
         may_choose = self.job.device == "auto" and gpu.has_driver()
         has_work = may_choose and takes_any(self._format.image_policy(self.job), self.entries)
         return choose_device(self.job, images, self if has_work else None, tasks)
 
     def pace_on(self, device: str) -> Pace:
-        """Once the workers are warm. Files that the job will read one by one are read so here."""
+        """Timed after a warm-up. If the job will read its files at random, so does the trial."""
         order = self.entries.spread(_IMAGES)
-        if not (self._stand_ins or self._reads_in_disk_order):  # Others in each trial: not cached.
+        if not (self._stand_ins or self._reads_in_disk_order):
+            # Unseeded, so that a trial does not find the last one's files in the page cache.
             order = np.random.default_rng().integers(
                 len(self.entries), size=_TRIAL_IMAGES, dtype=np.uint32
             )

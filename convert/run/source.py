@@ -26,7 +26,7 @@ from convert.storage.root import Root
 
 def load(job: Job) -> tuple[Entries, Root]:
     entries, root = _read(job, Rules.of(job, _classes(job)))
-    log.info(_reading(entries, job))
+    log.info(_summary(entries, job))
     return entries, root
 
 
@@ -51,7 +51,7 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     return entries, root
 
 
-def _reading(entries: Entries, job: Job) -> str:
+def _summary(entries: Entries, job: Job) -> str:
     """The one line that says what was understood."""
     parts = [text.count(len(entries), "image")]
     if job.tags:

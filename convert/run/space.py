@@ -16,7 +16,7 @@ from convert.run.strategy import most_writers
 from convert.stats import RecordStats, sums_type
 from convert.system import disk, resources
 
-_DOUBT = 1.1  # A sample may be this far off, so refuse only past it.
+_MARGIN = 1.1  # A sample may be this far off, so refuse only past it.
 _SHARD_BYTES = 32 << 10  # A store's first pages and its lock, a checkpoint, and their folders.
 _FLOAT_BYTES = 4
 _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth its time.
@@ -44,19 +44,19 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
         if FORMATS[job.to].shard_is != "split":
             advice += ", or make smaller shards with --shard-size"
 
-    def lack(each: float, doubt: float) -> str:
+    def lack(each: float, margin: float) -> str:
         output = each * on_disk
         if buckets and not task.destination:
             peak = max(output + lag, buckets + output * lag / buckets)
         else:
             peak = output + buckets
-        return disk.lack_of_room(folder.parent, what, overhead + peak, reusable, doubt)
+        return disk.lack_of_room(folder.parent, what, overhead + peak, reusable, margin)
 
     at_most = sample.known_size or (2 * math.prod(shape) + 1024 if shape else _AMPLE)
-    doubt = 1 if sample.known_size and not buckets else _DOUBT
+    margin = 1 if sample.known_size and not buckets else _MARGIN
     if not lack(sample.stored(at_most), 1):
         return  # It fits at worst, so no sample is converted.
-    if cause := lack(sample.converted.bytes_each, doubt):
+    if cause := lack(sample.converted.bytes_each, margin):
         raise ConvertError(
             f"{cause} Make room, or {advice}. "
             "On a file system that compresses, add --nocheck-space."

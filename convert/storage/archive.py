@@ -43,7 +43,7 @@ _IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
 _NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
 # A commented line, several cells of a row, or a URL.
-_DOUBTFUL = re.compile(rb"^#|[\t,;|]|://")
+_AMBIGUOUS = re.compile(rb"^#|[\t,;|]|://")
 
 
 class Archive(FileRoot):
@@ -94,10 +94,10 @@ class Archive(FileRoot):
     def _has_fast_seeks(self) -> bool:
         if is_url(self.location):
             return False
-        times, chance = [], random.SystemRandom()
+        times, rng = [], random.SystemRandom()
         with self.open() as file:
             for _ in range(_SEEKS_TIMED):
-                file.seek(chance.randint(0, file.size))
+                file.seek(rng.randint(0, file.size))
                 stopwatch = resources.Stopwatch()
                 file.read(1)
                 times.append(sum(stopwatch.read()))
@@ -123,8 +123,10 @@ class Archive(FileRoot):
                 return entries
         if len(entries) > _MANY_FILES:
             log.info(f"Finding the files in {text.show(self.location)}.")
-        self._stamp_when_located, count = stamp(self.location), len(entries)
-        spans, have = np.full((count, len(Span._fields)), -1, np.int64), np.zeros(count, np.bool_)
+        self._stamp_when_located = stamp(self.location)
+        count = len(entries)
+        spans = np.full((count, len(Span._fields)), -1, np.int64)
+        have = np.zeros(count, np.bool_)
         everything = np.arange(count, dtype=np.uint32)
         sweep = Sweep(entries, everything, ~have, have, {}, None, threading.Event())
         with contextlib.closing(self._wanted(sweep, skim=True)) as found:
@@ -272,8 +274,8 @@ class _RootHint:
 class _Names:
     """Whether an archive has a file, asked while its list is read.
 
-    Knowing may take a pass over the whole archive. So a name that can be read in one way only is
-    taken at its word, and the pass is made, once, for the first name that is in doubt.
+    Knowing may take a pass over the whole archive. So an unambiguous name is assumed to be there,
+    and the pass is made, once, for the first name that is ambiguous.
     """
 
     def __init__(self, archive: Archive) -> None:
@@ -287,8 +289,8 @@ class _Names:
             return not self._has_extensions and self.holds(name)
         if not _IMAGE_NAME.fullmatch(name):
             return False
-        in_doubt = _DOUBTFUL.search(name) or not _is_utf8(name) or self._accents_differ(name)
-        return self.holds(name) if in_doubt else True
+        ambiguous = _AMBIGUOUS.search(name) or not _is_utf8(name) or self._accents_differ(name)
+        return self.holds(name) if ambiguous else True
 
     def _accents_differ(self, name: bytes) -> bool:
         """macOS writes an accent apart from its letter, and most other systems as one with it."""

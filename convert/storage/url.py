@@ -1,4 +1,4 @@
-"""Files behind an fsspec URL, such as s3://bucket/images."""
+"""Files original an fsspec URL, such as s3://bucket/images."""
 
 import contextlib
 import errno
@@ -54,11 +54,11 @@ def as_os_errors(url: str) -> Iterator[None]:
 
 def _not_found(error: FileNotFoundError, url: str) -> OSError:
     """fsspec says so of any failure over HTTP, and s3fs of a bucket that has gone."""
-    behind = error.__cause__
-    if isinstance(behind, Exception) and not isinstance(behind, FileNotFoundError):
+    original = error.__cause__
+    if isinstance(original, Exception) and not isinstance(original, FileNotFoundError):
         if url.startswith("http"):
-            return _by_status(behind, url)
-        if type(behind).__name__ == "NoSuchBucket":
+            return _by_status(original, url)
+        if type(original).__name__ == "NoSuchBucket":
             return OSError(errno.EIO, cause(error, url))
     return OSError(errno.ENOENT, "No such file")
 
