@@ -7,8 +7,11 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
-    STEPS_PER_REFILL = 3,
-    LONGEST_STEP = 56 / STEPS_PER_REFILL,
+    /* So many steps seldom use up a refill's bits. A check's steps are longer. */
+    STEPS_PER_REFILL = 5,
+    CHECK_STEPS_PER_REFILL = 4,
+    /* The length in an entry whose code is too long for the lookup. No refill has so many bits. */
+    NOT_IN_LOOKUP = 63,
     /* A table with no entries, which sends a lane to the slow path to stop there. */
     END_MARK = LANES * LANE_TABLES << LOOKUP_BITS,
     /* Added to each DC difference. A run past a block's end leaves the next block without it, so
@@ -46,14 +49,19 @@ static size_t slot_before(int lane, int block)
     return (size_t)(lane * LANE_SLOTS + block * 64 + 63);
 }
 
+static void clear_lookup(Entropy *e, int table)
+{
+    memset(e->lookup + (table << LOOKUP_BITS), NOT_IN_LOOKUP, sizeof(Entry) << LOOKUP_BITS);
+}
+
 Entropy *entropy_create(bool only_checks)
 {
     Entropy *e = aligned_alloc(_Alignof(Entropy), sizeof *e);
     if (!e)
         return NULL;
     memset(e->lanes, 0, sizeof e->lanes);
-    memset(e->lookup + END_MARK, 0, sizeof(Entry) << LOOKUP_BITS);
     e->only_checks = only_checks;
+    clear_lookup(e, END_MARK >> LOOKUP_BITS);
     for (int lane = 0; lane < LANES && !only_checks; lane++) {
         e->slots[slot_before(lane, 0)].coefficient = (uint16_t)((lane + 1) * LANE_SLOTS - 1);
         for (int block = 0; block <= CHUNK_BLOCKS; block++)
@@ -75,17 +83,15 @@ void entropy_destroy(Entropy *e)
 static void fill_lookup(Entropy *e, int table, int code, int length, Meaning m)
 {
     int signs = m.value_bits && !e->only_checks ? 2 : 1, known = length + signs - 1;
-    if (!m.valid || known > LOOKUP_BITS || length + m.value_bits > LONGEST_STEP)
+    if (!m.valid || known > LOOKUP_BITS)
         return;
     size_t count = (size_t)1 << (LOOKUP_BITS - known);
     for (int sign = 0; sign < signs; sign++) {
         size_t at = ((size_t)table << LOOKUP_BITS) + (size_t)(code * signs + sign) * count;
         /* A value whose first bit is 0 is negative. */
         int bias = m.mark - (code << m.value_bits) - (sign ? 0 : (1 << m.value_bits) - 1);
-        uint8_t total = (uint8_t)(length + m.value_bits);
-        Entry entry = {total, 64 - total, m.skip, m.advance, (uint16_t)bias};
-        if (e->only_checks)
-            entry = (Entry){total, (uint8_t)length, m.skip, m.advance, m.mark != 0};
+        Entry entry = {(uint8_t)(length + m.value_bits), (uint8_t)length, m.skip, m.advance,
+                       (uint16_t)(e->only_checks ? m.mark != 0 : bias)};
         for (size_t i = 0; i < count; i++)
             memcpy(&e->lookup[at + i], &entry, sizeof entry);
     }
@@ -97,7 +103,7 @@ static bool build_table(Entropy *e, int table, const uint8_t *counts)
     bool is_dc = table % LANE_TABLES < FIRST_AC_TABLE;
     int code = 0, place = 0;
     codes->symbols = counts + 16;
-    memset(e->lookup + (table << LOOKUP_BITS), 0, sizeof(Entry) << LOOKUP_BITS);
+    clear_lookup(e, table);
     for (int length = 1; length <= 16; length++, code *= 2) {
         if (code + counts[length - 1] >= 1 << length) /* No code may be all ones. */
             return false;
@@ -117,12 +123,11 @@ static void build_twin(Entropy *e, int table, int twin)
 {
     const Entry *single = e->lookup + (table << LOOKUP_BITS);
     e->codes[twin] = e->codes[table];
-    for (unsigned bits = 0; bits < 1 << LOOKUP_BITS; bits++) {
+    for (uint64_t bits = 0; bits < 1 << LOOKUP_BITS; bits++) {
         Entry first = single[bits], second = single[(bits << first.length) % (1 << LOOKUP_BITS)];
         /* Without a branch, which would be mispredicted for every other entry. */
-        int fits = (first.length > 0) & !first.skip & (first.advance <= LONGEST_FIRST_ADVANCE) &
-                   (second.length > 0) & (first.length + second.rest <= LOOKUP_BITS) &
-                   (first.length + second.length <= LONGEST_STEP);
+        int fits = !first.skip & (first.advance <= LONGEST_FIRST_ADVANCE) &
+                   (first.length + second.code_length <= LOOKUP_BITS);
         first.length += (uint8_t)(second.length * fits);
         first.skip |= (uint16_t)(second.skip * fits);
         first.advance = (uint16_t)((first.advance + second.advance * fits) * !first.skip);
@@ -144,7 +149,8 @@ bool entropy_start_scan(Entropy *e, int lane, const Header *h)
             build_twin(e, first_table + table, first_table + table + to_twin);
     }
     for (int block = 0; block <= CHUNK_BLOCKS; block++) {
-        const Component *c = &h->component[component_of(h, block % mcu_blocks(h))];
+        own->components[block] = (uint8_t)component_of(h, block % mcu_blocks(h));
+        const Component *c = &h->component[own->components[block]];
         for (int k = 0; k < 64; k++) {
             int twin = e->only_checks && k < 64 - LONGEST_FIRST_ADVANCE ? to_twin : 0;
             e->slots[slot_before(lane, block) + (size_t)k].next_table =
@@ -213,17 +219,18 @@ void entropy_start_chunk(Entropy *e, int lane, int blocks)
     }
 }
 
-/* At least 56 bits. A one below them is shifted along, and so counts the bits that were used. */
+/* At least 55 bits, and a one below them. That is shifted along, so it counts the bits that were
+ * used, and is lost if more are used than there were. */
 INLINE uint64_t refill(uint64_t position)
 {
     uint64_t word;
     memcpy(&word, (const void *)(uintptr_t)(position / 8), 8);
-    return (__builtin_bswap64(word) | 1) << position % 8;
+    return ((__builtin_bswap64(word) & ~3ull) | 2) << position % 8;
 }
 
 INLINE uint64_t position_after(uint64_t position, uint64_t bits)
 {
-    return (position & ~7ull) + _tzcnt_u64(bits);
+    return (position & ~7ull) + _tzcnt_u64(bits) - 1;
 }
 
 /* One symbol of any length. False at the end mark, and for an invalid symbol. */
@@ -261,6 +268,7 @@ INLINE int run(Entropy *e, const int *lanes, const int count, const bool only_ch
     volatile uint64_t position[LANES]; /* It is seldom needed, so it must not take a register. */
     size_t slot[LANES];
     uint16_t value[LANES];
+    const int steps = (only_checks ? CHECK_STEPS_PER_REFILL : STEPS_PER_REFILL) * count;
     int stopped;
 #pragma GCC unroll 8
     for (int i = 0; i < count; i++) {
@@ -271,20 +279,25 @@ INLINE int run(Entropy *e, const int *lanes, const int count, const bool only_ch
     }
     for (;;) {
 #pragma GCC unroll 32
-        for (int step = 0; step < STEPS_PER_REFILL * count; step++) {
+        for (int step = 0; step < steps; step++) {
             const int i = step % count;
             /* A step late, as the other lanes' loads would wait until its address is known. */
             if (!only_checks)
                 e->coefficients[e->slots[slot[i]].coefficient] = (int16_t)value[i];
             size_t at = e->slots[slot[i]].next_table + (bits[i] >> (64 - LOOKUP_BITS));
             const Entry *entry = &e->lookup[at];
-            if (__builtin_expect(entry->length, 1)) {
-                value[i] =
-                    (uint16_t)((only_checks ? value[i] : bits[i] >> entry->rest) + entry->bias);
-                bits[i] <<= entry->length;
+            uint64_t length = entry->length, rest = bits[i] << length;
+            if (__builtin_expect(rest != 0, 1)) {
+                uint64_t taken = bits[i] >> (64 - length);
+                value[i] = (uint16_t)((only_checks ? value[i] : taken) + entry->bias);
+                bits[i] = rest;
                 slot[i] = (slot[i] | entry->skip) + entry->advance;
                 continue;
             }
+            /* A long code, the end mark, or no bits left. The value has been stored, and to keep
+             * it for this path would cost the other one an instruction. */
+            if (!only_checks)
+                value[i] = 0;
             uint64_t here = position_after(position[i], bits[i]);
             bool stepped = slow_step(e, &here, &slot[i], &value[i]);
             bits[i] = refill(position[i] = here);
@@ -322,7 +335,7 @@ int entropy_run(Entropy *e, const int *lanes, int count)
     }
 }
 
-bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
+bool entropy_end_chunk(Entropy *e, int lane, int blocks)
 {
     Lane *own = &e->lanes[lane];
     bool valid = own->slot == own->last_slot && own->position <= own->end_position;
@@ -330,19 +343,14 @@ bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks)
         e->slots[own->last_slot + k].next_table = own->hidden_tables[k];
     if (e->only_checks)
         return valid && own->value == blocks;
-    for (int first = 0, step = mcu_blocks(h), luma = h->across * h->down, c = 0; c < h->components;
-         c++) {
-        int prediction = own->prediction[c], count = c ? 1 : luma;
-        for (int mcu = first; mcu < blocks; mcu += step) {
-            for (int block = mcu; block < mcu + count; block++) {
-                int16_t *dc = entropy_coefficients(e, lane) + block_start(block);
-                prediction += *dc - DC_MARK;
-                valid &= (*dc > DC_MARK / 2) & (abs(prediction) < DC_MARK / 2);
-                *dc = (int16_t)prediction;
-            }
-        }
-        own->prediction[c] = prediction;
-        first += count;
+    /* Each difference must have its mark, and each value must lie within half of that. */
+    int marks = DC_MARK, magnitudes = 0;
+    for (size_t block = 0, first = slot_before(lane, 0) + 1; block < (size_t)blocks; block++) {
+        int16_t *dc = &e->coefficients[e->slots[first + 64 * block].coefficient];
+        int value = own->prediction[own->components[block]] += *dc - DC_MARK;
+        marks &= *dc + DC_MARK / 2;
+        magnitudes |= value + DC_MARK / 2;
+        *dc = (int16_t)value;
     }
-    return valid;
+    return valid && marks && (unsigned)magnitudes < DC_MARK;
 }

@@ -36,25 +36,26 @@ typedef struct {
     size_t last_slot;
     uint16_t value; /* That coefficient. In a check, the number of DC symbols in the chunk. */
     uint16_t hidden_tables[LONGEST_ADVANCE + 1]; /* Those that the chunk's end mark covers. */
+    uint8_t components[CHUNK_BLOCKS + 1];        /* Of each block of a chunk. */
     int prediction[3], restarts;
 } Lane;
 
 /* What a code and the first bit of its value tell. */
 typedef struct {
-    uint8_t length;   /* Of the code and the value. 0 if they are too long for the lookup. */
-    uint8_t rest;     /* 64 less that. In a check, the bits that the entry depends on. */
-    uint16_t skip;    /* 63 for the end of a block, to OR into the slot. */
-    uint16_t advance; /* The run of zeros, and one. */
-    uint16_t
-        bias; /* Added to the code and the value, it gives the coefficient. In a check, 1 for DC. */
+    uint8_t length;      /* Of the code and the value. */
+    uint8_t code_length; /* Of the code alone. */
+    uint16_t skip;       /* 63 for the end of a block, to OR into the slot. */
+    uint16_t advance;    /* The run of zeros, and one. */
+    /* Added to the code and the value, it gives the coefficient. In a check, 1 for DC. */
+    uint16_t bias;
 } Entry;
 
 typedef struct {
+    Entry lookup[LOOKUP_ENTRIES]; /* By a table's start plus the next bits. */
     /* A slot is 64 times a block, plus a place in zigzag order. */
     struct {
         uint16_t next_table, coefficient;
     } slots[LANES * LANE_SLOTS];
-    Entry lookup[LOOKUP_ENTRIES]; /* By a table's start plus the next bits. */
     /* Blocks go in pairs: row 0 of both, then row 1 of both. They must be zeroed after use. */
     int16_t coefficients[LANES * LANE_SLOTS] __attribute__((aligned(32)));
     Codes codes[LANES * LANE_TABLES];
@@ -77,7 +78,7 @@ void entropy_start_chunk(Entropy *e, int lane, int blocks);
 /* Decodes in all these lanes until one has ended its chunk or failed. Returns that lane. */
 int entropy_run(Entropy *e, const int *lanes, int count);
 /* Turns the DC differences into values. False if the chunk is not valid. */
-bool entropy_end_chunk(Entropy *e, int lane, const Header *h, int blocks);
+bool entropy_end_chunk(Entropy *e, int lane, int blocks);
 
 static inline int16_t *entropy_coefficients(Entropy *e, int lane)
 {

@@ -61,7 +61,7 @@ static bool next_chunk(Entropy *e, int lane, Image *image)
 {
     const Header *h = &image->header;
     int16_t *coefficients = entropy_coefficients(e, lane);
-    if (!entropy_end_chunk(e, lane, h, image->chunk * mcu_blocks(h)))
+    if (!entropy_end_chunk(e, lane, image->chunk * mcu_blocks(h)))
         return false;
     if (image->strips &&
         !strips_add(image->strips, coefficients, image->row, image->column, image->chunk))

@@ -112,10 +112,12 @@ bool strips_add(Strips *s, int16_t *coefficients, int row, int column, int count
     }
     places[blocks] = s->unused;
     bool valid = true;
-    for (int block = 0; block < blocks; block += 2)
-        valid &= inverse_dct(coefficients + block_start(block),
-                             &s->quantization[block / 2 % PAIR_PATTERNS], places[block],
-                             places[block + 1], s->stride);
+    const Quantization *q = s->quantization;
+    for (uint8_t **pair = places; pair < places + blocks; pair += 2, coefficients += 128) {
+        valid &= inverse_dct(coefficients, q, pair[0], pair[1], s->stride);
+        if (++q == s->quantization + PAIR_PATTERNS)
+            q = s->quantization;
+    }
     if (valid && column + count == mcus_across(h))
         finish_rows(s, row);
     return valid;
