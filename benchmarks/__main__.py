@@ -1,6 +1,7 @@
 """python -m benchmarks --images FOLDER [SUITE...]"""
 
 import importlib
+import os
 import platform
 import re
 import sys
@@ -23,7 +24,7 @@ Folder = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--count", default=10_000, show_default=True, help="Repeat them to this many.")
 @click.option("--repeats", default=3, show_default=True, help="Runs of each contender.")
 @click.option("--work", type=Folder, help="Where to put copies and output. Default: temporary.")
-@click.option("--baseline", type=Folder, help="Another checkout, for `regression` and `kernel`.")
+@click.option("--baseline", type=Folder, help="Another checkout, to race against.")
 def main(
     suites: tuple[str, ...],
     images: Path,
@@ -36,6 +37,8 @@ def main(
     photos = sorted(p for p in images.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     if not photos:
         raise click.UsageError(f"{images} has no JPEG files.")
+    # Some containers set this, and every contender would then compile its imports at each start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(f"{_processor()}, {resources.usable_cores()} cores, Python {platform.python_version()}")
     with tempfile.TemporaryDirectory(prefix="convert-benchmarks-", dir=work) as folder:
         bench = Bench(photos, Path(folder).resolve(), count, repeats, baseline)
