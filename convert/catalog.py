@@ -53,7 +53,7 @@ class FormatInfo:
     """A whole store is memory-mapped when it is checked."""
     options: tuple[str, ...] = ()
     """The fields of a Job that are for this format alone."""
-    extra: str | None = None
+    package: str | None = None
     """The optional package that it needs. The pip extra that installs it has the format's name."""
 
 
@@ -86,7 +86,7 @@ _ROWS = (
         markers=("CURRENT", "MANIFEST-*"),
         raw_order="bgr",
         mergeable=True,
-        extra="plyvel",
+        package="plyvel",
     ),
     FormatInfo(
         "webdataset",
@@ -106,7 +106,7 @@ _ROWS = (
         shard_names=r".*\.parquet",
         recognizer="convert.formats.parquet.format:is_shard",
         in_order=True,
-        extra="pyarrow",
+        package="pyarrow",
         **_IMAGE_FILES,
     ),
     FormatInfo(

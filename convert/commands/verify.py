@@ -71,8 +71,8 @@ def verify_one(
 def _verify(
     info: DatasetInfo, files: list[Expected], decode: bool, workers: int, show_progress: bool
 ) -> Verification:
-    if info.format.extra:
-        require(info.format.extra, info.format.title, info.format.extra, info.format.name)
+    if info.format.package:
+        require(info.format.package, info.format.title, info.format.package, info.format.name)
     faults = []
     if info.manifest or info.format.mapped:  # Decoding alone would not search a mapped tree.
         stores = [expected for store in info.stores for expected in checks.expectations(store)]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def get(name: str) -> "Format":
     """Raises ConvertError if a package that the format needs is missing."""
-    if (info := FORMATS[name]).extra:
-        require(info.extra, info.title, info.extra, info.name)
+    if (info := FORMATS[name]).package:
+        require(info.package, info.title, info.package, info.name)
     found: Format = resolve_name(info.implementation)(info)
     return found

@@ -134,7 +134,7 @@ class _Parquet(_Typed):
 
 
 def parquet_table(file: BinaryIO, origin: str) -> Table:
-    extra = next(row.name for row in FORMATS.values() if row.extra == "pyarrow")
+    extra = next(row.name for row in FORMATS.values() if row.package == "pyarrow")
     library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", extra)
     with _reading(origin):
         opened = library.ParquetFile(file, pre_buffer=False)

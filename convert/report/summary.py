@@ -30,9 +30,7 @@ def summary(result: Result) -> str:
     elif result.resumed and not result.images_per_second:
         lines = [f"{out} is complete, with {records}."]
     else:
-        resumed = (
-            f", going on after {text.count(result.resumed, 'image')}" if result.resumed else ""
-        )
+        resumed = f", resumed after {text.count(result.resumed, 'image')}" if result.resumed else ""
         lines = [
             f"Wrote {records} to {out} in {text.duration(result.seconds)}: "
             f"{result.images_per_second:,.0f} images/s{resumed}."

@@ -112,8 +112,8 @@ def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_
 
 @pytest.mark.parametrize("to", FORMATS)
 def test_it_covers_the_splits_of_any_format(source, tmp_path, to):
-    if extra := FORMATS[to].extra:
-        needs_module(extra, f"pip install {extra}")
+    if package := FORMATS[to].package:
+        needs_module(package, f"pip install {package}")
     options = {"to": to, "resize": 64}
     split = {"train": 0.5, "test": 0.5}
     convert.convert_imageset(job(source, "train", tmp_path / "out", split=split, **options))

@@ -360,8 +360,8 @@ def test_the_splits_share_one_numbering_also_one_at_a_time(tmp_path):
 
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_recipe_gives_way_to_any_format(tmp_path, to):
-    if extra := FORMATS[to].extra:
-        pytest.importorskip(extra, reason=f'needs pip install ".[{to}]"')
+    if package := FORMATS[to].package:
+        pytest.importorskip(package, reason=f'needs pip install ".[{to}]"')
     run(two_splits(tmp_path), tmp_path, out := tmp_path / "out", "--to", to)
     assert load(Job(out / "val", None, "again"))[0].labels.tolist() == [0, 2]
     assert (out / "mean.binaryproto").exists() == (FORMATS[to].shard_is != "file")

@@ -27,8 +27,8 @@ def images(tmp_path_factory):
 @pytest.fixture(params=FORMATS.values(), ids=FORMATS)
 def options(request):
     """Lossless in every format, and with as many shards as it can have."""
-    if (info := request.param).extra:
-        needs_module(info.extra, f"pip install {info.extra}")
+    if (info := request.param).package:
+        needs_module(info.package, f"pip install {info.package}")
     return {"to": info.name, **({} if info.shard_is == "split" else {"shards": 2})}
 
 
@@ -67,7 +67,7 @@ def test_kill_and_resume(images, tmp_path, options):
         second = tmp_path / "out.partial/work/00001/0/.checkpoint.draft"
         kill = injecting("rename:signal=KILL", path=second, threads=True)
     assert status_of(*words, "--checkpoint-seconds=1e-6", prefix=kill)[0] != 0
-    assert "going on after" in cli(*words, "--resume").stderr
+    assert "resumed after" in cli(*words, "--resume").stderr
     assert content(tmp_path / "out") == content(make(images, tmp_path / "unbroken", options))
 
 

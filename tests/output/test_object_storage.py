@@ -78,8 +78,8 @@ def assert_equals_a_local_run(s3, job, local):
 
 @pytest.mark.parametrize("info", FORMATS.values(), ids=FORMATS)
 def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
-    if info.extra:
-        needs_module(info.extra, f"pip install {info.extra}")
+    if info.package:
+        needs_module(info.package, f"pip install {info.package}")
     shards = None if info.shard_is == "split" else 2
     job = replace(job, to=info.name, shards=shards, split={"train": 0.5, "val": 0.5})
     error = fail(s3, job, "PUT", "/work/00001/checkpoint")

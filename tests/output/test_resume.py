@@ -85,7 +85,7 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(
     refusal = cli(*words(images._replace(list=shorter), out, "--resume"), status=1).stderr
     assert "had 2,000 images" in refusal
     assert "now has 9 images" in refusal
-    assert "going on after" in finish(images, out, unbroken).stderr
+    assert "resumed after" in finish(images, out, unbroken).stderr
 
 
 def test_a_signal_while_workers_start_prints_no_traceback(images, tmp_path):

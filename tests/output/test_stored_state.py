@@ -128,7 +128,7 @@ def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
 def test_an_untouched_finished_shard_is_not_read(images, tmp_path):
     stopped = with_one_shard_done(task := job(images, tmp_path / "out", "nntrainer"))
     unreadable = injecting("read:error=EIO", path=stopped / "work/00000/0/store/train.dat")
-    assert "going on after" in cli(*words(task), "--resume", prefix=unreadable).stderr
+    assert "resumed after" in cli(*words(task), "--resume", prefix=unreadable).stderr
 
 
 def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_path):

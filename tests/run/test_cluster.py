@@ -108,7 +108,7 @@ def test_a_stopped_driver_resumes(ray, images, local, tmp_path, stop, then):
         driver.send_signal(stop)
         said = driver.communicate()[1]
     assert stop == signal.SIGKILL or (driver.returncode, "--resume" in said) == (143, True)
-    assert "going on after" in cli(*words(images, out, "--resume", *then), prefix=ray.prefix).stderr
+    assert "resumed after" in cli(*words(images, out, "--resume", *then), prefix=ray.prefix).stderr
     assert outcome(out) == local
 
 

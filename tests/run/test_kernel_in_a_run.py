@@ -55,7 +55,7 @@ def report(images, out, *flags, **options):
         *(
             f"--to={to} --encoded={info.shard_is == 'file'} --resize=33x21 --fit=pad --mean=MEAN"
             for to, info in FORMATS.items()
-            if not info.extra
+            if not info.package
         ),
         "--gray --resize=40 --fit=crop",
         "--encoded",
@@ -81,7 +81,7 @@ def test_a_run_resumes_on_a_machine_without_it(mixed, tmp_path):
     words = ["imageset", "--resize=16", "--workers=1", mixed.root, mixed.list]
     kill = injecting("rename:signal=KILL:when=3", threads=True)
     status_of(*words, "--checkpoint-seconds=1e-6", tmp_path / "out", prefix=kill)
-    assert "going on after" in cli(*words, "--resume", tmp_path / "out", env=NOT_BUILT).stderr
+    assert "resumed after" in cli(*words, "--resume", tmp_path / "out", env=NOT_BUILT).stderr
     cli(*words, tmp_path / "unbroken")
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
 

@@ -126,5 +126,5 @@ def test_repair_it_and_resume(tmp_path, order, fault):
         victim.unlink()
     assert "Repair it" in run("out", "--on-error=stop", status=1)
     victim.write_bytes(sound)
-    assert "going on after" in run("out")
+    assert "resumed after" in run("out")
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")

@@ -159,7 +159,7 @@ def test_a_power_cut_loses_nothing_that_a_checkpoint_claims(images, unbroken, tm
                 os.close(descriptor)
             until(lambda: not subprocess.run([*inside, "umount", volume]).returncode)
             shell(inside, mount)
-        assert "going on after" in cli(*words, prefix=inside).stderr
+        assert "resumed after" in cli(*words, prefix=inside).stderr
         shutil.copytree(f"{seen}{volume}/db", tmp_path / "db")
     assert outcome(tmp_path / "db") == unbroken
 
