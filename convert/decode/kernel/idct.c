@@ -7,14 +7,10 @@ enum { LARGEST_TERM = 16383, LARGEST_SAMPLE = 511 };
 
 void set_quantization(Quantization *q, int which, const uint16_t *steps)
 {
-    int16_t *largest = q->largest + which * 8;
-    for (int column = 0; column < 8; column++)
-        largest[column] = LARGEST_TERM;
     for (int k = 0; k < 64; k++) {
-        int row = NATURAL_ORDER[k] / 8, column = NATURAL_ORDER[k] % 8;
-        q->step[row * 16 + which * 8 + column] = (int16_t)steps[k];
-        if (largest[column] * steps[k] > LARGEST_TERM)
-            largest[column] = (int16_t)(LARGEST_TERM / steps[k]);
+        int at = NATURAL_ORDER[k] / 8 * 16 + which * 8 + NATURAL_ORDER[k] % 8;
+        q->step[at] = (int16_t)steps[k];
+        q->largest[at] = (int16_t)(LARGEST_TERM / (steps[k] ? steps[k] : 1));
     }
 }
 
@@ -96,13 +92,13 @@ INLINE void store(const __m256i *columns, uint8_t *first, uint8_t *second, ptrdi
 bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second,
                  ptrdiff_t stride)
 {
-    __m256i v[8], largest = _mm256_setzero_si256(), *rows = (__m256i *)pair;
+    __m256i v[8], excess = _mm256_setzero_si256(), *rows = (__m256i *)pair;
     for (int i = 0; i < 8; i++) {
-        largest = _mm256_max_epu16(largest, _mm256_abs_epi16(rows[i]));
+        __m256i largest = _mm256_loadu_si256((const __m256i *)q->largest + i);
+        excess = _mm256_or_si256(excess, _mm256_subs_epu16(_mm256_abs_epi16(rows[i]), largest));
         v[i] = _mm256_mullo_epi16(rows[i], _mm256_loadu_si256((const __m256i *)q->step + i));
         rows[i] = _mm256_setzero_si256();
     }
-    __m256i excess = _mm256_subs_epu16(largest, _mm256_loadu_si256((const __m256i *)q->largest));
     /* The first pass keeps two bits of fraction, and the second also divides by eight. */
     excess |= _mm256_subs_epu16(transform(v, 11), _mm256_set1_epi16(LARGEST_TERM));
     transpose(v);

@@ -6,7 +6,7 @@
 /* The quantization steps of two blocks, laid out as their coefficients are. */
 typedef struct {
     int16_t step[128];
-    int16_t largest[16]; /* For each column, a coefficient that any of its steps may multiply. */
+    int16_t largest[128]; /* The largest coefficient that may be multiplied by it. */
 } Quantization;
 
 /* `which` is 0 or 1, and `steps` are in zigzag order. */
