@@ -5,9 +5,7 @@ import logging
 import os
 import re
 import shutil
-import signal
 import sys
-import time
 from typing import NoReturn
 
 import click
@@ -23,7 +21,6 @@ from convert.errors import ConvertError, UsageError, explained, log
 from convert.system import resources, signals, streams
 
 _FAILED, _WRONG_USAGE = 1, 2
-_FORCE_QUIT_SECONDS = 3
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
     r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
@@ -78,10 +75,6 @@ def _imagemagick() -> str:
     return "`magick`" + (f" or {text.show(other)}" if other and ours.endswith("convert") else "")
 
 
-class _Interrupted(BaseException):
-    """Not a KeyboardInterrupt, which Click would swallow along with its notes."""
-
-
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "convert: warning: " if record.levelno >= logging.WARNING else ""
@@ -89,19 +82,9 @@ class _Formatter(logging.Formatter):
 
 
 def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
-    caught: list[tuple[int, float]] = []
-
-    def interrupt(number: int, _: object) -> None:
-        if not caught:
-            caught.append((number, time.monotonic()))
-            raise _Interrupted
-        # A double Ctrl-C must not interrupt the checkpoint. A later one means that it is stuck.
-        if time.monotonic() - caught[0][1] > _FORCE_QUIT_SECONDS:
-            os._exit(128 + number)
-
+    interrupts = signals.Interrupts()
     try:
-        for number in signals.STOPS:
-            signal.signal(number, interrupt)
+        interrupts.install()
         _prepare_process()
         with explained():
             status = command.main(
@@ -118,9 +101,9 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
         say(f"convert: error: {error}")
         status = usage_status
     except BaseException as error:
-        if caught:  # An interrupt inside an import can come out as any error.
-            say(f"convert: stopped by {signal.Signals(caught[0][0]).name}.")
-            status = 128 + caught[0][0]
+        if caught := interrupts.caught:  # An interrupt inside an import can come out as any error.
+            say(f"convert: stopped by {caught.name}.")
+            status = 128 + caught
         elif isinstance(error, ConvertError):
             say(f"convert: error: {error}")
             status = _FAILED
@@ -128,7 +111,7 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
             raise
         for note in getattr(error, "__notes__", ()):
             say(note)
-    caught.append((0, time.monotonic()))  # A signal from now on must not raise.
+    interrupts.stop_raising()
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
 

@@ -1,10 +1,54 @@
 """The signals that stop a run. They reach the whole process group, but are the parent's alone."""
 
 import contextlib
+import os
 import signal
+import sys
+import time
 from collections.abc import Iterator
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
+_FORCE_QUIT_SECONDS = 3
+_RETRY_SECONDS = 0.01
+
+
+class _Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which Click would swallow along with its notes."""
+
+
+class Interrupts:
+    """Turns the first signal into an exception in the main thread."""
+
+    def __init__(self) -> None:
+        self.caught: signal.Signals | None = None
+        self._quiet_since: float | None = None
+
+    def install(self) -> None:
+        sys.unraisablehook = self._on_unraisable
+        for number in STOPS:
+            signal.signal(number, self._on_signal)
+
+    def stop_raising(self) -> None:
+        if self._quiet_since is None:
+            self._quiet_since = time.monotonic()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._quiet_since is None:
+            self.caught = signal.Signals(number)
+            self.stop_raising()
+            raise _Interrupted
+        # A double Ctrl-C must not interrupt the checkpoint. A later one means that it is stuck.
+        if time.monotonic() - self._quiet_since > _FORCE_QUIT_SECONDS:
+            os._exit(128 + number)
+
+    def _on_unraisable(self, dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finalizer or in this hook, so try again after both."""
+        if (number := self.caught) is None or dropped.exc_type is not _Interrupted:
+            sys.__unraisablehook__(dropped)
+            return
+        self._quiet_since = None
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(number))
+        signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
 
 
 @contextlib.contextmanager

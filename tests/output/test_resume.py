@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -94,6 +95,27 @@ def test_a_signal_while_workers_start_prints_no_traceback(images, tmp_path):
         os.killpg(run.pid, signal.SIGINT)
         said = run.communicate(timeout=30)[1]
     assert (run.returncode, "Traceback" in said) == (130, False)
+
+
+SIGNAL_IN_A_FINALIZER = """
+import signal, sys, weakref
+from convert.cli.main import main
+
+def signal_once(event, _, left=[signal.{}]):
+    if event == "os.mkdir" and left and callable(signal.getsignal(signal.SIGTERM)):
+        weakref.finalize(set(), signal.raise_signal, left.pop())
+
+sys.addaudithook(signal_once)
+main()
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run(images, unbroken, tmp_path, stop):
+    program = sys.executable, "-c", SIGNAL_IN_A_FINALIZER.format(stop.name)
+    stopped = cli(*words(images, tmp_path / "db"), status=128 + stop, program=program)
+    assert f"stopped by {stop.name}" in stopped.stderr
+    finish(images, tmp_path / "db", unbroken)
 
 
 def test_workers_follow_a_killed_parent_and_leave_no_shared_memory(images, unbroken, tmp_path):
