@@ -177,14 +177,16 @@ bool entropy_start_interval(Entropy *e, int lane, bool is_last)
     const uint8_t *from = own->next, *end = own->end;
     uint8_t *to = own->bytes;
     for (;; from += 2) {
-        uint32_t plain = 32;
-        while (plain == 32 && end - from >= 32) {
+        /* A branch, so that the next load need not wait for this one, which may miss the cache. */
+        for (; end - from >= 32; from += 32, to += 32) {
             __m256i bytes = _mm256_loadu_si256((const __m256i *)from);
             _mm256_storeu_si256((__m256i *)to, bytes);
-            plain = _tzcnt_u32(
-                (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1))));
-            from += plain;
-            to += plain;
+            int marks = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1)));
+            if (marks) {
+                from += __builtin_ctz((unsigned)marks);
+                to += __builtin_ctz((unsigned)marks);
+                break;
+            }
         }
         while (from < end && *from != 0xFF)
             *to++ = *from++;

@@ -1,8 +1,9 @@
 #include "resize.h"
 
 #include <immintrin.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "cache.h"
 
 enum { WEIGHT_ONE = 2048, GROUP = 8 };
 
@@ -14,7 +15,7 @@ typedef struct {
 
 /* Eight taps along a row, where each four lie within 16 bytes. */
 typedef struct {
-    uint8_t shuffle[32];
+    _Alignas(32) uint8_t shuffle[32];
     int16_t weights[16];
     int32_t start[2];
 } Group;
@@ -29,6 +30,7 @@ struct Resizer {
     const uint8_t *rows[2][3]; /* The last even and the last odd row. */
     int16_t *narrowed[2][3];   /* The same, scaled along their length. */
     uint8_t *line[3];
+    _Alignas(CACHE_LINE) int16_t memory[];
 };
 
 /* The float arithmetic is OpenCV's, as is that an edge changes the weights only across. */
@@ -83,23 +85,22 @@ Resizer *resizer_create(const Request *q, int width, int height, int planes)
         return NULL;
     int length = transposed ? q->height : q->width, count = transposed ? q->width : q->height;
     size_t padded = ((size_t)length + 31) / 32 * 32, taps = (size_t)length + (size_t)count;
-    Resizer *r = malloc(sizeof *r + taps * sizeof(Tap) + padded / GROUP * sizeof(Group) +
-                        padded * (6 * sizeof(int16_t) + 3));
+    Resizer *r = allocate_lines(sizeof *r + padded * (6 * sizeof(int16_t) + 3) +
+                                taps * sizeof(Tap) + padded / GROUP * sizeof(Group));
     if (!r)
         return NULL;
     *r = (Resizer){.request = *q, .planes = planes, .line_count = count, .line_length = length};
     r->is_transposed = transposed;
     r->runs_backwards = transposed ? mirrored : upside_down;
     r->is_copy = turn == 1 && q->width == q->source_width && q->height == q->source_height;
-    r->lines = (Tap *)(r + 1);
-    r->along = r->lines + count;
-    r->groups = (Group *)(r->along + length);
-    int16_t *narrowed = (int16_t *)(r->groups + padded / GROUP);
     for (size_t c = 0; c < 3; c++) {
-        r->narrowed[0][c] = narrowed + c * padded;
-        r->narrowed[1][c] = narrowed + (3 + c) * padded;
-        r->line[c] = (uint8_t *)(narrowed + 6 * padded) + c * padded;
+        r->narrowed[0][c] = r->memory + c * padded;
+        r->narrowed[1][c] = r->memory + (3 + c) * padded;
+        r->line[c] = (uint8_t *)(r->memory + 6 * padded) + c * padded;
     }
+    r->groups = (Group *)(r->line[2] + padded);
+    r->lines = (Tap *)(r->groups + padded / GROUP);
+    r->along = r->lines + count;
     if (r->is_copy)
         return r;
     set_taps(transposed ? r->lines : r->along, q->width, q->source_left, q->source_width,
@@ -222,6 +223,14 @@ static int interleave(const uint8_t *a, const uint8_t *b, const uint8_t *c, int 
     return x;
 }
 
+/* The output is seldom in the cache, so the next row is fetched while it is being decoded. */
+static void copy_row(uint8_t *to, const uint8_t *from, int length, ptrdiff_t stride)
+{
+    memcpy(to, from, (size_t)length);
+    for (int x = 0; x < length; x += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)to + (uintptr_t)(stride + x)), 1);
+}
+
 static void write_line(Resizer *r, uint8_t *const planes[3], int start)
 {
     const Request *q = &r->request;
@@ -238,7 +247,7 @@ static void write_line(Resizer *r, uint8_t *const planes[3], int start)
     for (int c = 0; c < q->channels; c++) {
         uint8_t *to = out + c * q->channel_stride;
         if (step == 1)
-            memcpy(to, from[c], (size_t)length);
+            copy_row(to, from[c], length, q->row_stride);
         else
             for (int x = done; x < length; x++)
                 to[x * step] = from[c][x];

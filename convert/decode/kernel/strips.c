@@ -1,7 +1,6 @@
 #include "strips.h"
 
-#include <stdlib.h>
-
+#include "cache.h"
 #include "colour.h"
 #include "entropy.h"
 #include "idct.h"
@@ -17,7 +16,7 @@ struct Strips {
     Resizer *resizer;
     int planes, rows_done;
     ptrdiff_t stride;
-    Quantization quantization[PAIR_PATTERNS];
+    _Alignas(CACHE_LINE) Quantization quantization[PAIR_PATTERNS];
     uint8_t *samples[3]; /* Two strips of each component, used in turn. */
     uint8_t *unused;     /* For the block that fills an odd chunk's last pair. */
     int16_t *sums;
@@ -27,8 +26,10 @@ struct Strips {
 Strips *strips_create(const Header *h, const Request *request)
 {
     /* An odd number of cache lines, so that the rows of a block do not evict one another. */
-    ptrdiff_t stride = (divide_up(mcus_across(h) * 8 * h->across + ROW_SLACK, 64) | 1) * 64;
-    Strips *s = malloc(sizeof *s + (size_t)stride * (3 * STRIP_ROWS + SPARE_ROWS + WORK_ROWS));
+    ptrdiff_t stride =
+        (divide_up(mcus_across(h) * 8 * h->across + ROW_SLACK, CACHE_LINE) | 1) * CACHE_LINE;
+    Strips *s =
+        allocate_lines(sizeof *s + (size_t)stride * (3 * STRIP_ROWS + SPARE_ROWS + WORK_ROWS));
     if (!s)
         return NULL;
     s->h = h;
