@@ -33,4 +33,5 @@ def collapse(descriptor: int, page: int) -> None:
             descriptor,
             ctypes.c_int64(page * HUGE_PAGE),
         )
+        room[skip]  # Linux declines a stretch that has no page yet.
         room.madvise(_MADV_COLLAPSE, skip, HUGE_PAGE)

@@ -215,8 +215,6 @@ class Pool:
             before, after = margins[size]
             values.append(slot[start : start + size])
             padded.append(slot[start - before : start + size + after])
-        if values and self._setup.record_size:  # These go to the disk from where they lie.
-            self._ring.make_contiguous(batch.slot, outcome.offsets[-1] + len(values[-1]))
         values += map(memoryview, spilled)
         if outcome.sums_shape:
             sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)

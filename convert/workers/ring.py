@@ -19,7 +19,8 @@ _CLOSE_ON_EXEC = 1
 
 
 class RingSize(NamedTuple):
-    """The slots, each of whole disk blocks, and then a status for each lane of each worker."""
+    """The slots, each of whole disk blocks, a status for each lane of each worker, and a byte for
+    each slot that counts its huge pages."""
 
     lanes: int
     slots: int
@@ -27,12 +28,12 @@ class RingSize(NamedTuple):
 
     @property
     def total(self) -> int:
-        return self.lanes * _STATUS_BYTES + self.slots * self.slot_bytes
+        return self.slots * self.slot_bytes + self.lanes * _STATUS_BYTES + self.slots
 
     def within_limits(self) -> "RingSize":
         """Every process maps all of it, and the kernel counts it as a file for `ulimit -f`."""
         room = min(resources.soft_limit(resource.RLIMIT_FSIZE), resources.address_space() // 8)
-        room -= self.lanes * _STATUS_BYTES
+        room -= self._replace(slot_bytes=0).total
         slot_bytes = max(0, min(self.slot_bytes, room // self.slots))
         return self._replace(slot_bytes=slot_bytes - slot_bytes % BLOCK)
 
@@ -53,7 +54,7 @@ class Ring:
     def __init__(self, descriptor: int, size: RingSize) -> None:
         self.descriptor, self.size = descriptor, size
         self._memory = memoryview(mmap.mmap(descriptor, size.total))
-        self._collapsed: set[int] = set()
+        self._huge_pages = self._memory[-size.slots :]
 
     def status(self, lane: int) -> memoryview:
         """Two numbers: the batch that a lane is on, and 1 + the row it is decoding, or 0."""
@@ -65,13 +66,13 @@ class Ring:
         return self._memory[start : start + self.size.slot_bytes]
 
     def make_contiguous(self, index: int, used: int) -> None:
-        """Move the part of a slot that is in use to huge pages, once."""
+        """Back the part of a slot that will be used with huge pages. It is cheapest while empty."""
         start = index * self.size.slot_bytes
         end = min(start + used + memory.HUGE_PAGE - 1, start + self.size.slot_bytes)
-        for page in range(-(-start // memory.HUGE_PAGE), end // memory.HUGE_PAGE):
-            if page not in self._collapsed:
-                self._collapsed.add(page)
-                memory.collapse(self.descriptor, page)
+        pages = range(-(-start // memory.HUGE_PAGE), end // memory.HUGE_PAGE)
+        for page in pages[self._huge_pages[index] :]:
+            memory.collapse(self.descriptor, page)
+            self._huge_pages[index] += 1
 
 
 class SlotFiller:

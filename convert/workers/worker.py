@@ -145,6 +145,9 @@ class _Lane:
     ) -> None:
         metrics, sums, untaken, rows = outcome.metrics, _PixelSums(), iter(reads), []
         self._status[0], size = batch.serial, self._setup.record_size
+        if size:  # These go to the disk from where they lie.
+            room = size + sum(self._setup.packer.margins(size))
+            self._ring.make_contiguous(batch.slot, len(batch.rows) * room)
         if size and batch.offset is not None:  # End to end, whichever decoder is done first.
             for row in batch.rows:
                 if not row.annotation and filler.fits(row.number, size):

@@ -16,3 +16,18 @@ def test_a_slot_keeps_its_bytes_and_stays_shared_when_it_is_made_contiguous():
         assert ours.slot(index) == content
         theirs.slot(index)[:] = content[::-1]
         assert ours.slot(index) == content[::-1]
+
+
+def test_each_huge_page_in_use_is_asked_for_once_among_all_workers(monkeypatch):
+    asked = []
+    monkeypatch.setattr(memory, "collapse", lambda _, page: asked.append(page))
+    size = ring.RingSize(lanes=2, slots=2, slot_bytes=4 * memory.HUGE_PAGE)
+    first = ring.Ring(ring.create(size), size)
+    second = ring.Ring(first.descriptor, size)
+    first.status(1)[0] = first.status(1)[1] = -1
+    first.make_contiguous(1, memory.HUGE_PAGE + 1)
+    assert asked == [4, 5]
+    second.make_contiguous(1, 10 * memory.HUGE_PAGE)
+    first.make_contiguous(1, size.slot_bytes)
+    second.make_contiguous(0, 1)
+    assert asked == [4, 5, 6, 7, 0]
