@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-GC_THRESHOLD = 50_000  # At the default of 700, collecting slows the imports down.
+GC_THRESHOLD = 100_000  # More objects than the imports make, as collecting would slow those down.
 
 
 def usable_cores() -> int:
