@@ -1,4 +1,4 @@
-/* A vector that straddles two cache lines takes twice as long to load or store. */
+/* The size of a cache line, and memory that begins on one, so that no vector straddles two. */
 #pragma once
 
 #include <stdlib.h>

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cache.h"
+
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
@@ -226,7 +228,9 @@ void entropy_start_chunk(Entropy *e, int lane, int blocks)
 INLINE uint64_t refill(uint64_t position)
 {
     uint64_t word;
-    memcpy(&word, (const void *)(uintptr_t)(position / 8), 8);
+    const uint8_t *bytes = (const uint8_t *)(uintptr_t)(position / 8);
+    memcpy(&word, bytes, 8);
+    __builtin_prefetch(bytes + CACHE_LINE); /* The processor does not notice so slow a stream. */
     return ((__builtin_bswap64(word) & ~3ull) | 2) << position % 8;
 }
 
