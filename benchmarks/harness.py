@@ -254,14 +254,9 @@ def peak_memory(command: Command) -> float:
 
 def memory(process: psutil.Process) -> int:
     """Of a process and its children, with shared pages counted once and mapped output left out."""
-    shares, total = {}, 0
+    total = 0
     with contextlib.suppress(psutil.Error):
         for member in (process, *process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                maps = member.memory_maps()
-                shares[member] = sum(m.pss for m in maps if not m.path.endswith(".mdb"))
-    for member, share in shares.items():
-        with contextlib.suppress(psutil.Error):
-            # One that ended meanwhile has left its share to those that were read after it.
-            total += share if member.memory_info().rss else 0
+                total += sum(m.pss for m in member.memory_maps() if not m.path.endswith(".mdb"))
     return total

@@ -35,6 +35,7 @@ def run(bench: Bench) -> None:
 
     peaks = []
     for some in (bench.relisted(images, images.images // 5), images):
+        bench.prepare([images.root])  # From the disk, reading ahead would add its buffers.
         peaks.append(peak_memory(bench.ours(some).command))
         bench.clear()
     bench.target("Peak memory of all processes", peaks[1], 500, " MB", at_most=True)
