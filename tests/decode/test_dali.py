@@ -14,6 +14,7 @@ from samples import (
     ROW,
     by_opencv,
     dali_device,
+    needs_kernel,
     on_cpu,
     policy,
     segment,
@@ -251,3 +252,21 @@ def test_running_out_of_memory_shrinks_the_batch():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "has no memory for even one image" in done.stdout
+
+
+def test_dali_is_asked_the_same_with_and_without_the_kernel(monkeypatch):
+    needs_kernel()
+    resizing = policy(resize=32)
+    chance, files = random.Random(0), [*FILES.values(), *JPEGS, *TURNED]
+    for data in JPEGS * 200:
+        changed = bytearray(data)
+        changed[chance.randrange(2, data.index(b"\xff\xda") + 14)] = chance.randrange(256)
+        files.append(bytes(changed))
+
+    def requests():
+        return [make_request(resizing, b"a.jpg", data) for data in files]
+
+    with_it = requests()
+    monkeypatch.setattr(library, "load", lambda: None)
+    assert with_it == requests()
+    assert 0 < with_it.count(None) < len(files) / 2

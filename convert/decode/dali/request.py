@@ -12,6 +12,7 @@ from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import (
     APP1,
+    JPEG_END,
     JPEG_START,
     ORIENTATION_TAG,
     Header,
@@ -62,18 +63,9 @@ def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | Non
     """
     if _keeps_files(policy) or name[-4:].lower() in _OTHER_ENDINGS or data[:2] != JPEG_START:
         return None
-    segments = jpeg_segments(data)
-    if not (is_single_scan(data, segments) and is_whole_jpeg(data, segments)):
+    if not (found := _plain_already(data) or _parsed(data)):
         return None
-    try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-        header = Header("JPEG", (int(width), int(height)), _MODES[space])
-    except (ValueError, KeyError):
-        return None
-    plain = data
-    if not _is_plain(segments):
-        header = header._replace(orientation=jpeg_orientation(data))
-        plain = _made_plain(data, segments, header.orientation)
+    plain, header = found
     plan = _plan(policy, geometry.upright_size(header.size, header.orientation))
     if not plan or policy.keeps_file(name, data, header):
         return None
@@ -93,6 +85,29 @@ def without_damaged(requests: list[Request | None]) -> list[Request | None]:
         request if request and (next(passed, False) or _decodes(request.data)) else None
         for request in requests
     ]
+
+
+def _plain_already(jpeg: bytes) -> tuple[bytes, Header] | None:
+    """The same as `_parsed` for most files, sooner. The kernel takes none with stray bytes."""
+    kernel = library.load()
+    header = kernel and jpeg.endswith(JPEG_END) and kernel.read_header(jpeg, may_have_exif=False)
+    return (jpeg, header) if header else None
+
+
+def _parsed(jpeg: bytes) -> tuple[bytes, Header] | None:
+    """A whole baseline JPEG as DALI is to get it, and its header."""
+    segments = jpeg_segments(jpeg)
+    if not (is_single_scan(jpeg, segments) and is_whole_jpeg(jpeg, segments)):
+        return None
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(jpeg, strict=False)
+        header = Header("JPEG", (int(width), int(height)), _MODES[space])
+    except (ValueError, KeyError):
+        return None
+    if _is_plain(segments):
+        return jpeg, header
+    orientation = jpeg_orientation(jpeg)
+    return _made_plain(jpeg, segments, orientation), header._replace(orientation=orientation)
 
 
 def _keeps_files(policy: ImagePolicy) -> bool:

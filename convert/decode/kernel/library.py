@@ -59,12 +59,14 @@ class Kernel:
         library.kernel_encode.restype = c_size_t
         self.is_supported = bool(library.kernel_supported())
 
-    def read_header(self, data: bytes) -> Header | None:
+    def read_header(self, data: bytes, may_have_exif: bool = True) -> Header | None:
         """None for a file that it does not take."""
         if not self._library.kernel_summarize(data, len(data), found := _Summary()):
             return None
         mode, orientation = "L" if found.components == 1 else "RGB", 1
         if found.has_exif:
+            if not may_have_exif:
+                return None
             orientation = jpeg_orientation(data)
         return Header("JPEG", (found.width, found.height), mode, orientation)
 
