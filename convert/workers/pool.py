@@ -32,6 +32,7 @@ _SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
 _LANES = 4  # The kernel decodes so many images at once.
 _PATIENCE = 0.1
+_STALLED = 0.25  # A wait for the source, as a share of a batch's work.
 
 
 @dataclass
@@ -77,10 +78,11 @@ class Pool:
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
         self._batch_rows = self._fewest_rows = max(_LANES, (self._wanted_rows or 0) // 4)
-        # Workers beyond the cores would only fill more slots, and in no useful order.
         at_once = min(lanes, resources.usable_cores())
         self._window, self._widest = at_once + 1, max(lanes + 1, (depth + _SPARE_SLOTS) * at_once)
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
+        self._enough_for_cores = self._widest if self._wanted_rows else depth * at_once
+        """More batches help only workers that wait for something else."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
         numbers = iter(range(lanes))
@@ -203,10 +205,11 @@ class Pool:
         by_time = _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
         by_time = min(max(_LANES, by_time // _LANES * _LANES), self._wanted_rows or MAX_ROWS)
         self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
+        stalled = outcome.metrics.seconds["read"] > _STALLED * outcome.busy
+        grows = kept_waiting and (stalled or self._window < self._enough_for_cores)
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
-        widest = self.workers + 1 if oversized else self._widest
-        self._window = min(self._window + kept_waiting, widest)
+        self._window = min(self._window + grows, self.workers + 1 if oversized else self._widest)
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
         slot, values, padded, sums = self._ring.slot(batch.slot), [], [], None
