@@ -50,7 +50,9 @@ def summary(result: Result) -> str:
         lines.append(f"Mean ({channels}): {mean}. Standard deviation: {std}.")
     lines += _decoder_lines(result)
     if result.capacities and result.verdict:
-        lines += [f"  {a:<14}{b:>5}{c:>18}  {d}".rstrip() for a, b, c, d in stage_table(result)]
+        rows = stage_table(result)
+        width = max(18, *(len(rate) + 2 for _, _, rate, _ in rows))
+        lines += [f"  {a:<14}{b:>5}{c:>{width}}  {d}".rstrip() for a, b, c, d in rows]
         lines.append(result.verdict)
     if result.complete and result._load_with:
         lines += ["Load it with:", f"  {result._load_with}"]

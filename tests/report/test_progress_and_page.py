@@ -1,4 +1,4 @@
-"""The progress bar on a narrow terminal, and the HTML report of a resumed run."""
+"""The progress bar on a narrow terminal, the stage table, and a resumed run's HTML report."""
 
 import os
 import pty
@@ -13,6 +13,7 @@ import pytest
 from convert import Result
 from convert.report.html_page import render
 from convert.report.progress import Progress
+from convert.report.summary import summary
 
 
 @pytest.mark.parametrize("columns", [60, 80, 120])
@@ -51,3 +52,22 @@ def test_a_resumed_run_says_so_and_shows_no_empty_figures():
     assert [part in render(fresh) for part in parts] == [True, True, False, True, True]
     assert [part in render(resumed) for part in parts] == [False, False, True, True, True]
     assert "converted already" in render(replace(resumed, resumed=900))
+
+
+def test_a_rate_in_the_millions_stays_apart_from_the_column_before_it():
+    result = Result(
+        **{"out": "out", "format": "lmdb", "written": 10**6, "skipped": 0, "shards": 1},
+        **{"record_bytes": 10**8, "seconds": 35, "images_per_second": 28_524},
+        capacities={
+            "decode": {"busy": 0.99, "images_per_second": 29_420},
+            "write": {"busy": 0.01, "images_per_second": 4_530_627},
+        },
+        read_latency_ms={"p50": 0},
+        verdict="Decoding limits this run.",
+        workers=2,
+    )
+    assert summary(result).splitlines()[1:4] == [
+        "  Stage          Busy        Could handle",
+        "  decoding        99%     29,420 images/s  2 workers",
+        "  disk             1%  4,530,627 images/s",
+    ]
