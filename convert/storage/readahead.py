@@ -99,8 +99,9 @@ class ReadAhead:
         # Little's law gives the reads that must overlap. Twice that absorbs the slow ones.
         wanted = math.ceil(2 * self._latency / max(work, 1e-5)) + 1
         quick = self._latency < max(_TOO_QUICK_FOR_THREADS, 0.15 * work)
+        stalled = any(read.stall > _TOO_QUICK_FOR_THREADS for read in reads)
         with self._lock:
-            if self._limit and not (self._waiting or self._running):
+            if self._limit and not (stalled or self._waiting or self._running):
                 # They are well ahead, so what they took was perhaps a wait for each other.
                 wanted = min(wanted, max(1, self._limit * 7 // 8))
             self._limit = 0 if quick else min(wanted, self._most)

@@ -32,7 +32,6 @@ _SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
 _LANES = 4  # The kernel decodes so many images at once.
 _PATIENCE = 0.1
-_STALLED = 0.25  # A wait for the source, as a share of a batch's work.
 
 
 @dataclass
@@ -82,7 +81,7 @@ class Pool:
         self._window, self._widest = at_once + 1, max(lanes + 1, (depth + _SPARE_SLOTS) * at_once)
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._enough_for_cores = self._widest if self._wanted_rows else depth * at_once
-        """More batches help only workers that wait for something else."""
+        """More batches help only a GPU, and workers that read ahead from slow storage."""
         self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self._supervisors = []
         numbers = iter(range(lanes))
@@ -205,8 +204,8 @@ class Pool:
         by_time = _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
         by_time = min(max(_LANES, by_time // _LANES * _LANES), self._wanted_rows or MAX_ROWS)
         self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
-        stalled = outcome.metrics.seconds["read"] > _STALLED * outcome.busy
-        grows = kept_waiting and (stalled or self._window < self._enough_for_cores)
+        reads_ahead = outcome.metrics.seconds["read_asleep"] > outcome.busy
+        grows = kept_waiting and (reads_ahead or self._window < self._enough_for_cores)
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
         self._window = min(self._window + grows, self.workers + 1 if oversized else self._widest)
