@@ -1,4 +1,4 @@
-"""Where memory lies, which matters to a direct write: it must be aligned, and should be contiguous.
+"""Where memory lies, which matters to I/O: it should be contiguous, and for a direct write aligned.
 
 A disk's driver, and above all a virtual machine's host, pays for each scattered piece.
 """
@@ -15,6 +15,13 @@ _MADV_COLLAPSE = 25  # Linux 6.1. It works where huge pages are off for shared m
 
 def address(memory: memoryview | mmap.mmap, at: int = 0) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory, at))
+
+
+def read_in_huge_pages(mapped: mmap.mmap) -> None:
+    """For a file that will be read through: Linux then fetches it 2 MB at a time, and ahead."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # It may be built without huge pages.
+            mapped.madvise(mmap.MADV_HUGEPAGE)
 
 
 def collapse(descriptor: int, page: int) -> None:

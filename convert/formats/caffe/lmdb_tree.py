@@ -33,7 +33,7 @@ from convert.formats.caffe.lmdb_pages import (
     U64,
 )
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
-from convert.system import resources
+from convert.system import memory, resources
 from convert.system.disk import PinnedFile
 
 _META = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
@@ -145,7 +145,7 @@ class Tree:
 
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""
-        view = holder = self._view or self._map()
+        view = holder = self._view or self._map(in_order=True)
         low, high, start = leaf.low, leaf.high, leaf.page * self.meta.page_size
         if start >= self._stored:
             holder, start = memoryview(self._tail), start - self._stored
@@ -160,10 +160,12 @@ class Tree:
         """The map goes when the last value that points into it does."""
         self._view = None
 
-    def _map(self) -> memoryview:
+    def _map(self, in_order: bool = False) -> memoryview:
         with self._file.open(0) as file:
-            view = memoryview(mmap.mmap(file.fileno(), self._stored, prot=mmap.PROT_READ))
-        self._view = view
+            mapped = mmap.mmap(file.fileno(), self._stored, prot=mmap.PROT_READ)
+        if in_order:
+            memory.read_in_huge_pages(mapped)
+        self._view = view = memoryview(mapped)
         return view
 
     def _read(self, descriptor: int, page: int) -> bytes:
