@@ -15,7 +15,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.system import gpu, resources
 from convert.system.gpu import Device, Problem
-from convert.system.process import Child, reply
+from convert.system.process import reply, spawn
 
 _VERSION = 1
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
@@ -147,7 +147,7 @@ def _has_nvidia_card() -> bool:
 
 def _try_device(name: str, number: int | None) -> dict[str, Any]:
     """A test decode, in a process of its own, which a bad driver may bring down."""
-    child = Child(partial(_test_decode, Device(name, number, 2)), fork=False)
+    child = spawn(partial(_test_decode, Device(name, number, 2)))
     difference, hardware, error = None, None, None
     try:
         if not child.has_answered(gpu.START_SECONDS):

@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import multiprocess
 from multiprocess.connection import wait
 
 from convert import text
 from convert.errors import ConvertError
 from convert.report.progress import Progress
 from convert.system import resources
-from convert.system.process import Child, reply
+from convert.system.process import Child, fork, reply, spawn
 
 if TYPE_CHECKING:
     from convert.dataset.records import Records
@@ -46,9 +45,7 @@ def run(
     try:
         while waiting or busy:
             while waiting and len(busy) < workers:
-                child = (
-                    idle.pop() if idle else Child(partial(_serve, work, tasks, beats), fork=True)
-                )
+                child = idle.pop() if idle else fork(partial(_serve, work, tasks, beats))
                 busy[child] = waiting.popleft()
                 child.send(busy[child])
             started = time.monotonic()
@@ -111,7 +108,7 @@ def over_records(
 
 def in_new_process(work: Callable[[], Answer]) -> Answer:
     """For a caller whose own threads make a fork unsafe. The work and its answer are pickled."""
-    child = Child(partial(_answer, work), fork=False)
+    child = spawn(partial(_answer, work))
     try:
         answer: Answer = child.receive()
     except EOFError:
@@ -122,7 +119,6 @@ def in_new_process(work: Callable[[], Answer]) -> Answer:
 
 
 def _answer(work: Callable[[], object], connection: Any) -> None:
-    multiprocess.current_process().daemon = False  # A daemon may not start workers.
     reply(connection, work())
 
 

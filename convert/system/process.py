@@ -14,6 +14,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import multiprocess
@@ -23,32 +24,31 @@ from convert.errors import ConvertError, explained
 from convert.system import resources, signals
 
 _NAME = "convert-worker"
-_starting = threading.Lock()
+_spawning = threading.Lock()
+
+
+def fork(serve: Callable[..., None], *descriptors: int) -> "Child":
+    """Run `serve(connection, *descriptors)`, which may be any closure. See `may_fork`."""
+    return _start("fork", serve, *descriptors)
+
+
+def spawn(serve: Callable[..., None], *descriptors: int) -> "Child":
+    """The same in a new interpreter, which unpickles `serve` once its environment is set."""
+    with _spawning, _apart_from_the_script():
+        resource_tracker.ensure_running()  # Starting it would undo the signal mask.
+        return _start("spawn", pickle.dumps(serve), *map(_Inherited, descriptors))
+
+
+def may_fork() -> bool:
+    """A fork is safe only while no other thread runs."""
+    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
 
 
 class Child:
-    """Runs `serve(connection, *descriptors)`, and ends when its parent does.
+    """The parent's end of a child process, which ends when its parent does."""
 
-    A fork saves the child its imports, and `serve` may then be any closure. A spawned child gets
-    it by pickle, and imports its module only once the environment is set.
-    """
-
-    def __init__(self, serve: Callable[..., None], *descriptors: int, fork: bool) -> None:
-        context = multiprocess.get_context("fork" if fork else "spawn")
-        with _starting, _apart_from_the_script():
-            self.connection, theirs = context.Pipe()
-            given = (
-                (serve, *descriptors)
-                if fork
-                else (pickle.dumps(serve), *map(_Inherited, descriptors))
-            )
-            self._process = context.Process(
-                target=_boot, name=_NAME, args=(theirs, *given), daemon=True
-            )
-            if not fork:
-                resource_tracker.ensure_running()  # Starting it would undo the mask below.
-            with signals.held_back(), theirs:
-                self._process.start()
+    def __init__(self, connection: Any, pid: int, end: Callable[[bool], str]) -> None:
+        self.connection, self.pid, self._end = connection, pid, end
         self._poller = select.poll()
         self._poller.register(self.connection, select.POLLIN)
         self._progress: object = None
@@ -80,7 +80,7 @@ class Child:
 
         Time in which the child was stopped, swapping or waiting for a core does not count.
         """
-        state, computed = resources.activity(self._process.pid)
+        state, computed = resources.activity(self.pid)
         spent = waited if state == "S" else computed - self._computed
         self._stuck = self._stuck + spent if progress == self._progress else 0
         self._progress, self._computed = progress, computed
@@ -88,12 +88,8 @@ class Child:
 
     def stop(self, has_died: bool = False) -> str:
         """Kill it, and say how it ended: by a signal's name, or as "status 1"."""
-        self._process.join(1 if has_died else 0)
-        self._process.kill()
-        self._process.join(2)  # One stuck in a read from a dead mount may never go.
-        self.connection.close()
-        code = -signal.SIGKILL if self._process.exitcode is None else self._process.exitcode
-        return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
+        with self.connection:
+            return self._end(has_died)
 
 
 def reply(connection: Any, message: object) -> None:
@@ -101,9 +97,21 @@ def reply(connection: Any, message: object) -> None:
     connection.send_bytes(pickle.dumps(message))
 
 
-def may_fork() -> bool:
-    """A fork is safe only while no other thread runs."""
-    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+def _start(method: str, *arguments: object) -> Child:
+    context = multiprocess.get_context(method)
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_boot, name=_NAME, args=(theirs, *arguments), daemon=True)
+    with signals.held_back(), theirs:
+        process.start()
+    return Child(ours, process.pid, partial(_kill, process))
+
+
+def _kill(process: Any, has_died: bool) -> str:
+    process.join(1 if has_died else 0)
+    process.kill()
+    process.join(2)  # One stuck in a read from a dead mount may never go.
+    code = -signal.SIGKILL if process.exitcode is None else process.exitcode
+    return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
 
 
 class _Inherited:
@@ -149,6 +157,7 @@ def _boot(connection: Any, serve: Callable[..., None] | bytes, *descriptors: int
     if callable(serve):
         gc.freeze()
         _close_inherited(connection.fileno())
+    multiprocess.current_process().daemon = False  # A daemon may not have children.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each child starts a thread for every core.
     gc.set_threshold(resources.GC_THRESHOLD)
     warnings.simplefilter("ignore")

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from convert import text
 from convert.errors import ConvertError, log, memory_limit
-from convert.system import gpu
+from convert.system import gpu, process
 from convert.system.gpu import Device, DeviceError, DeviceLostError
 from convert.system.process import Child
 from convert.workers import worker
@@ -56,7 +56,9 @@ class Supervisor(threading.Thread):
 
     def launch(self, fork: bool) -> Child:
         try:
-            self._child = Child(worker.serve, self._ring.descriptor, fork=fork)
+            self._child = (process.fork if fork else process.spawn)(
+                worker.serve, self._ring.descriptor
+            )
         except OSError as error:
             raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
         self._sent, self._has_setup = 0, False
