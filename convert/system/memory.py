@@ -7,10 +7,15 @@ import contextlib
 import ctypes
 import mmap
 import sys
+from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Linux 6.1. It works where huge pages are off for shared memory, as is usual.
+_libc = ctypes.CDLL(None)
+_libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_int64
+_libc.mmap.restype = c_void_p
+_libc.madvise.argtypes = c_void_p, c_size_t, c_int
 
 
 def address(memory: memoryview | mmap.mmap, at: int = 0) -> int:
@@ -24,21 +29,24 @@ def read_in_huge_pages(mapped: mmap.mmap) -> None:
             mapped.madvise(mmap.MADV_HUGEPAGE)
 
 
-def collapse(descriptor: int, page: int) -> None:
-    """Ask Linux to back one stretch of `HUGE_PAGE` bytes with a huge page. Its content stays."""
-    if sys.platform != "linux":
-        return
-    # Linux wants it mapped at an aligned address, which Python's mmap cannot choose.
-    with contextlib.suppress(OSError), mmap.mmap(-1, 2 * HUGE_PAGE) as room:
-        start = address(room)
-        skip = -start % HUGE_PAGE
-        ctypes.CDLL(None).mmap(
-            ctypes.c_void_p(start + skip),
-            ctypes.c_size_t(HUGE_PAGE),
-            mmap.PROT_READ | mmap.PROT_WRITE,
-            mmap.MAP_SHARED | _MAP_FIXED,
-            descriptor,
-            ctypes.c_int64(page * HUGE_PAGE),
-        )
-        room[skip]  # Linux declines a stretch that has no page yet.
-        room.madvise(_MADV_COLLAPSE, skip, HUGE_PAGE)
+def map_aligned(descriptor: int, size: int) -> memoryview:
+    """Map a file, shared. Only at an aligned address does a huge page cost one fault, not 512."""
+    if sys.platform == "linux":
+        # Python's mmap cannot choose an address, so the file is laid over part of a larger map.
+        with contextlib.suppress(OSError):  # Linux may refuse to promise so much.
+            room = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+            skip = -address(room) % HUGE_PAGE
+            start, access = address(room, skip), mmap.PROT_READ | mmap.PROT_WRITE
+            if (
+                _libc.mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+                == start
+            ):
+                return memoryview(room)[skip : skip + size]
+    return memoryview(mmap.mmap(descriptor, size))
+
+
+def collapse(memory: memoryview, page: int) -> None:
+    """Ask Linux to back one stretch of an aligned map with a huge page. Its content stays."""
+    if sys.platform == "linux":
+        memory[page * HUGE_PAGE]  # Linux declines a stretch that has no page yet.
+        _libc.madvise(address(memory, page * HUGE_PAGE), HUGE_PAGE, _MADV_COLLAPSE)

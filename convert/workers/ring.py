@@ -4,7 +4,6 @@ It has no name, so a killed run leaves nothing behind, and a small /dev/shm does
 """
 
 import ctypes
-import mmap
 import os
 import resource
 import tempfile
@@ -53,7 +52,7 @@ class Ring:
 
     def __init__(self, descriptor: int, size: RingSize) -> None:
         self.descriptor, self.size = descriptor, size
-        self._memory = memoryview(mmap.mmap(descriptor, size.total))
+        self._memory = memory.map_aligned(descriptor, size.total)
         self._huge_pages = self._memory[-size.slots :]
 
     def status(self, lane: int) -> memoryview:
@@ -71,7 +70,7 @@ class Ring:
         end = min(start + used + memory.HUGE_PAGE - 1, start + self.size.slot_bytes)
         pages = range(-(-start // memory.HUGE_PAGE), end // memory.HUGE_PAGE)
         for page in pages[self._huge_pages[index] :]:
-            memory.collapse(self.descriptor, page)
+            memory.collapse(self._memory, page)
             self._huge_pages[index] += 1
 
 

@@ -1,6 +1,8 @@
 import mmap
 import random
 
+import pytest
+
 from convert.system import memory
 from convert.workers import ring
 
@@ -31,3 +33,21 @@ def test_each_huge_page_in_use_is_asked_for_once_among_all_workers(monkeypatch):
     first.make_contiguous(1, size.slot_bytes)
     second.make_contiguous(0, 1)
     assert asked == [4, 5, 6, 7, 0]
+
+
+@pytest.mark.parametrize("size", [1, memory.HUGE_PAGE, 3 * memory.HUGE_PAGE + 5])
+def test_an_aligned_map_is_the_file_itself(tmp_path, size):
+    (tmp_path / "file").write_bytes(content := random.Random(size).randbytes(size))
+    with open(tmp_path / "file", "r+b") as file:
+        mapped = memory.map_aligned(file.fileno(), size)
+    assert (memory.address(mapped) % memory.HUGE_PAGE, mapped) == (0, content)
+    mapped[:] = content[::-1]
+    assert (tmp_path / "file").read_bytes() == content[::-1]
+
+
+def test_a_map_that_cannot_be_aligned_is_still_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_MAP_FIXED", 0)  # Linux then puts it elsewhere.
+    (tmp_path / "file").write_bytes(b"old")
+    with open(tmp_path / "file", "r+b") as file:
+        memory.map_aligned(file.fileno(), 3)[:] = b"new"
+    assert (tmp_path / "file").read_bytes() == b"new"
