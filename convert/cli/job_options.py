@@ -87,7 +87,9 @@ OPTIONS = [
     ),
     *_rare(
         "Speed",
-        value("--workers", "N", "Decoding processes. Default: the usable cores.", type=_INT),
+        value(
+            "--workers", "N", "The most decoding processes. Default: the usable cores.", type=_INT
+        ),
         value("--device", "DEVICE", "auto (the default: the faster), cpu, gpu or dali-cpu."),
         value("--gpus", "N,N", "The GPUs to use. Default: 0."),
         switch("--check-jpegs", "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs."),

@@ -116,16 +116,17 @@ class Load:
         """The run's time, split by what it was spent on. The shares add up to 1."""
         seconds = self.metrics.seconds
         parts = {stage: seconds[stage] for stage in ("read", *_CPU_STAGES)}
+        idle = max(0, self.workers * self.converting - sum(parts.values()))
         # Workers also idle behind another worker's slow batch, and then the writer idles too.
         writing = seconds["write"] + seconds["write_wait"]
-        parts["write"] = seconds["idle"] * seconds["write"] / (writing or 1)
+        parts["write"] = idle * seconds["write"] / (writing or 1)
         scale = self.converting / (sum(parts.values()) or 1)
         parts = {stage: part * scale for stage, part in parts.items()}
         parts["read"] += self.first_phase.get("read", 0)
         parts["write"] += self.first_phase.get("scratch", 0)
         busy_and_waiting = {
             "read": (seconds["in_flight"], max(0, self.seconds - seconds["in_flight"])),
-            "decode": (seconds["decode"], seconds["read"] + seconds["idle"]),
+            "decode": (seconds["decode"], seconds["read"] + idle),
             "resize": (seconds["resize"], 0.0),
             "serialize": (seconds["serialize"], 0.0),
             "write": (seconds["write"] + seconds["sweep_write"], seconds["write_wait"]),

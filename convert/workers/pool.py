@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Generator
@@ -18,10 +17,12 @@ from convert.formats.base import Packed
 from convert.picture import Shape
 from convert.plan import Shard
 from convert.stats import Metrics
-from convert.system import process, resources
+from convert.system import resources
+from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device
-from convert.workers import ring
+from convert.workers import ring, worker
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
+from convert.workers.dispatch import Dispatcher
 from convert.workers.supervisor import Pending, Supervisor
 
 _SLOT_BYTES = 12 << 20
@@ -50,7 +51,7 @@ class RecordBatch:
 
 
 class Pool:
-    """A supervised worker for each device, and the ring in which they leave their records.
+    """Up to one supervised worker for each device, and the ring in which they leave records.
 
     If DALI would have nothing to do, workers on the CPU stand in for its devices.
     """
@@ -82,33 +83,30 @@ class Pool:
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._enough_for_cores = self._widest if self._wanted_rows else depth * at_once
         """More batches help only a GPU, and workers that read ahead from slow storage."""
-        self._queue: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
+        self._batches = Dispatcher[Pending]()
+        self._server = ForkServer(worker.serve, self._ring.descriptor)
         self._supervisors = []
         numbers = iter(range(lanes))
         for device in devices:
             own = list(itertools.islice(numbers, device.lanes))
             readers = setup.readers and max(1, (setup.readers + own[0]) // lanes)
+            its_setup = setup._replace(readers=readers)
             self._supervisors.append(
-                Supervisor(
-                    self._queue, depth, setup._replace(readers=readers), device, self._ring, own
-                )
+                Supervisor(self._batches, self._server, depth, its_setup, device, self._ring, own)
             )
 
     def __enter__(self) -> Self:
-        if self._on_cpu and process.may_fork():  # Otherwise each is spawned for its first batch.
-            for supervisor in self._supervisors:
-                supervisor.launch(fork=True)
+        if self._on_cpu:  # CUDA does not survive a fork.
+            self._server.open()
         for supervisor in self._supervisors:
             supervisor.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for supervisor in self._supervisors:
-            supervisor.closing = True
-        for _supervisor in self._supervisors:
-            self._queue.put(None)
+        self._batches.close()
         for supervisor in self._supervisors:
             supervisor.join()
+        self._server.close()
         os.close(self._ring.descriptor)
 
     def stream(
@@ -125,8 +123,8 @@ class Pool:
         try:
             while flying or start < len(shard):
                 while start < len(shard) and (slot := self._take_slot(len(flying))) is not None:
-                    # Batches shrink towards the end, so that all workers finish together.
-                    fair = math.ceil((len(shard) - start) / (2 * self.workers))
+                    # Batches shrink towards the end, so that the workers in use finish together.
+                    fair = math.ceil((len(shard) - start) / (2 * min(self.workers, self._window)))
                     count = min(self._batch_rows, max(fair, self._fewest_rows))
                     rows = shard.rows(start, start + count)
                     places = self.locator.places(shard, start, start + len(rows))
@@ -193,7 +191,7 @@ class Pool:
         size = self._setup.record_size
         expected = None if offset is None or size is None else offset + rows_ahead * size
         pending = Pending(Batch(next(self._serials), slot, rows, places, expected))
-        self._queue.put(pending)
+        self._batches.put(pending)
         return pending
 
     def _adapt(self, outcome: Outcome, kept_waiting: bool) -> None:

@@ -1,6 +1,5 @@
 """The parent's side of one worker: it feeds it, watches it, and replaces it when it dies."""
 
-import queue
 import threading
 from collections import Counter, deque
 from concurrent.futures import Future
@@ -9,11 +8,12 @@ from itertools import chain, islice
 
 from convert import text
 from convert.errors import ConvertError, log, memory_limit
-from convert.system import gpu, process
+from convert.system import gpu
+from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device, DeviceError, DeviceLostError
 from convert.system.process import Child
-from convert.workers import worker
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, Outcome, Setup
+from convert.workers.dispatch import Dispatcher
 from convert.workers.ring import Ring
 
 _TICK = 0.1
@@ -34,11 +34,12 @@ class Pending:
 
 
 class Supervisor(threading.Thread):
-    """Takes up to `depth` batches from the queue that all share, until it finds None there."""
+    """Holds up to `depth` batches at a time, and starts its worker for the first."""
 
     def __init__(
         self,
-        shared: queue.SimpleQueue[Pending | None],
+        batches: Dispatcher[Pending],
+        server: ForkServer,
         depth: int,
         setup: Setup,
         device: Device,
@@ -46,28 +47,18 @@ class Supervisor(threading.Thread):
         lanes: list[int],
     ) -> None:
         super().__init__(daemon=True)
-        self._queue, self._depth, self._ring = shared, depth, ring
+        self._batches, self._server, self._depth, self._ring = batches, server, depth, ring
         self._setup, self._device, self._lanes = setup, device, lanes
         self._statuses = list(map(ring.status, lanes))
         self._held: deque[Pending] = deque()
         self._sent = self._blameless_deaths = self._failed_starts = self._losses = 0
         self._child: Child | None = None
-        self.closing = self._answered = self._has_setup = False
-
-    def launch(self, fork: bool) -> Child:
-        try:
-            self._child = (process.fork if fork else process.spawn)(
-                worker.serve, self._ring.descriptor
-            )
-        except OSError as error:
-            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
-        self._sent, self._has_setup = 0, False
-        return self._child
+        self._answered = self._has_setup = False
 
     def run(self) -> None:
         try:
             while self._take_batches():
-                child = self._child or self.launch(fork=False)
+                child = self._child or self._launch()
                 try:
                     self._exchange(child)
                 except EOFError:
@@ -75,23 +66,28 @@ class Supervisor(threading.Thread):
                 except DeviceLostError as error:
                     self._give_to_cpu(child, error)
         except Exception as error:
-            for pending in chain(self._held, iter(self._queue.get, None)):
+            for pending in chain(self._held, iter(self._batches.take, None)):
                 pending.result.set_exception(error)
         finally:
             if self._child:
+                self._child.connection.close()  # So that all workers leave at once.
                 self._child.stop()
 
     def _take_batches(self) -> bool:
         # Until its worker has answered, it takes one batch, and leaves the rest to others.
-        while len(self._held) < (self._depth if self._answered else 1) and not self.closing:
-            try:
-                pending = self._queue.get(block=not self._held)
-            except queue.Empty:
+        while len(self._held) < (self._depth if self._answered else 1):
+            if not (pending := self._batches.take(wait=not self._held)):
                 break
-            if pending is None:
-                return False
             self._held.append(pending)
-        return not self.closing
+        return not self._batches.closed
+
+    def _launch(self) -> Child:
+        try:
+            self._child = self._server.start_child()
+        except OSError as error:
+            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
+        self._sent, self._has_setup = 0, False
+        return self._child
 
     def _exchange(self, child: Child) -> None:
         """Send the batches that the worker lacks, and wait for an answer."""
@@ -105,7 +101,7 @@ class Supervisor(threading.Thread):
             self._sent += 1
         # Counting ticks, not reading the clock, so that a suspended run is not taken for a hang.
         while not child.has_answered(_TICK):
-            if self.closing:
+            if self._batches.closed:
                 return
             busy = self._busy()
             stuck, starting = child.stuck_for(busy, _TICK), STARTING in busy.values()

@@ -33,7 +33,7 @@ from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Ext
 from convert.workers.ring import Ring, SlotFiller
 
 _SUMS = -1  # In place of a row's number.
-_STAGES = ("idle", "read", "decode", "resize", "serialize")
+_STAGES = ("read", "decode", "resize", "serialize")
 Answer = tuple[Outcome, list[memoryview]]
 """With the records that did not fit in the slot."""
 
@@ -117,10 +117,8 @@ class _Lane:
     def answers(self, decoder: Decoder) -> Iterator[Answer]:
         self._decoder = decoder
         while True:
-            metrics = Metrics()
             batch, reads = self._inbox.get()
-            metrics.lap("idle")
-            outcome = Outcome(batch.serial, metrics=metrics)
+            outcome = Outcome(batch.serial)
             filler = SlotFiller(self._ring.slot(batch.slot), self._setup.packer, batch.offset)
             try:
                 self._convert(batch, reads, outcome, filler)

@@ -60,11 +60,13 @@ def saved(out, shard="*"):
 
 
 def workers(process):
+    """Those that are at work, and so have a second thread, which their fork server never has."""
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
             forked = child.cmdline() == child.parent().cmdline() and "imageset" in child.cmdline()
-            found += [child] if forked or "spawn_main" in " ".join(child.cmdline()) else []
+            if (forked or "spawn_main" in " ".join(child.cmdline())) and child.num_threads() > 1:
+                found.append(child)
     return found
 
 

@@ -119,8 +119,14 @@ def test_a_short_run_gets_no_advice():
     assert (found["verdict"], "gain" in found) == (verdict.TOO_SHORT, False)
 
 
-def judged(**seconds):
-    status = Status(workers=2, writers=1)
+def test_workers_that_a_slow_disk_leaves_without_work_count_against_the_disk():
+    stages = judged(workers=64, converting=10, decode=40, disk=10, write=10)["stages"]
+    assert stages["write"]["share"] == pytest.approx(60 / 64)
+    assert stages["decode"]["waiting_seconds"] == pytest.approx(600)
+
+
+def judged(workers=2, **seconds):
+    status = Status(workers=workers, writers=1)
     status.metrics.seconds.update(seconds)
     status.metrics.counts.update(images=10_000, bytes_written=2 * 10**9)
     setting = RunSetup(Job("a", None, "b"), "cpu", "list", StorageProfile(), cores=2)
