@@ -1,0 +1,69 @@
+"""in_turn.py ROOT LIST OUT WORKERS: the pace of one store once all of its workers are at work.
+
+Decoding is taken out, so a few workers would do, and no more would start. Here all must take
+batches in turn, with as many in flight as on a machine that has a core for each. It prints the
+records a second, and the main process's microseconds for a record, in the middle half of the run.
+"""
+
+import mmap
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.peers.no_decoding import Blank
+from convert import Job, convert_imageset
+from convert.decode.base import Room
+from convert.entries import Row
+from convert.output.shard import ShardWriter
+from convert.picture import Picture
+from convert.stats import Metrics
+from convert.system import resources
+from convert.workers import worker
+from convert.workers.dispatch import Dispatcher, T
+
+_decoded_by = np.frombuffer(mmap.mmap(-1, 1 << 26), np.int32)  # Shared with the workers.
+_clocks: list[tuple[int, float, float]] = []
+_append = ShardWriter.append
+
+
+class Signing(Blank):
+    def pictures(
+        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
+    ) -> Iterator[Picture]:
+        _decoded_by[items[0][0].number] = os.getpid()
+        return super().pictures(items, metrics, room)
+
+
+class InTurn(Dispatcher[T]):
+    def put(self, item: T) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle.append(self._idle.pop(0))
+        super().put(item)
+
+
+def append_and_read_clocks(writer: ShardWriter, *batch: Any) -> None:
+    _append(writer, *batch)
+    _clocks.append((writer.stats.done, time.perf_counter(), time.process_time()))
+
+
+if __name__ == "__main__":
+    root, list_file, out, workers = *sys.argv[1:4], int(sys.argv[4])
+    worker.open_decoder = lambda policy, device: Signing()  # The workers are forked, and keep this.
+    resources.usable_cores = lambda: workers
+    job = Job(root, list_file, out, resize=256, shuffle=True, device="cpu", on_error="stop")
+    with (
+        patch("convert.workers.pool.Dispatcher", InTurn),
+        patch.object(ShardWriter, "append", append_and_read_clocks),
+    ):
+        total = convert_imageset(job).written
+    first, *_, last = (clocks for clocks in _clocks if total / 4 <= clocks[0] <= total * 3 / 4)
+    if (seen := len(set(_decoded_by[first[0] : last[0]]) - {0})) != workers:
+        sys.exit(f"Only {seen} of the {workers} workers took part.")
+    records, seconds, computed = np.subtract(last, first)
+    print(records / seconds, computed / records * 1e6)
