@@ -40,11 +40,12 @@ class Signing(Blank):
 
 
 class InTurn(Dispatcher[T]):
-    def put(self, item: T) -> None:
+    def put(self, item: T) -> bool:
         with self._lock:
             if self._idle:
                 self._idle.append(self._idle.pop(0))
         super().put(item)
+        return False  # So that every worker is started.
 
 
 def append_and_read_clocks(writer: ShardWriter, *batch: Any) -> None:

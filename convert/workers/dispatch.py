@@ -1,8 +1,4 @@
-"""Handing each batch to the worker that has been idle for the shortest time.
-
-That worker's caches are warm. And one that has had no batch comes last, so it never starts unless
-all the others are busy.
-"""
+"""Handing each batch to the worker that has been idle for the shortest time, and so is warm."""
 
 import threading
 from collections import deque
@@ -21,12 +17,14 @@ class Dispatcher(Generic[T]):
         self._lock = threading.Lock()
         self.closed = False
 
-    def put(self, item: T) -> None:
+    def put(self, item: T) -> bool:
+        """Whether a taker was idle. If not, the item waits for the next one."""
         with self._lock:
-            if self._idle:
+            if was_idle := bool(self._idle):
                 self._idle.pop().put(item)
             else:
                 self._items.append(item)
+        return was_idle
 
     def take(self, wait: bool = True) -> T | None:
         """None once it is closed, or if there is no item and we do not `wait`."""

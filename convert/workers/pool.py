@@ -53,7 +53,8 @@ class RecordBatch:
 class Pool:
     """Up to one supervised worker for each device, and the ring in which they leave records.
 
-    If DALI would have nothing to do, workers on the CPU stand in for its devices.
+    A worker starts when a batch finds all others busy. If DALI would have nothing to do, workers on
+    the CPU stand in for its devices.
     """
 
     def __init__(
@@ -94,17 +95,16 @@ class Pool:
             self._supervisors.append(
                 Supervisor(self._batches, self._server, depth, its_setup, device, self._ring, own)
             )
+        self._unstarted = iter(self._supervisors)
 
     def __enter__(self) -> Self:
         if self._on_cpu:  # CUDA does not survive a fork.
             self._server.open()
-        for supervisor in self._supervisors:
-            supervisor.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._batches.close()
-        for supervisor in self._supervisors:
+        for supervisor in filter(Supervisor.is_alive, self._supervisors):
             supervisor.join()
         self._server.close()
         os.close(self._ring.descriptor)
@@ -191,7 +191,8 @@ class Pool:
         size = self._setup.record_size
         expected = None if offset is None or size is None else offset + rows_ahead * size
         pending = Pending(Batch(next(self._serials), slot, rows, places, expected))
-        self._batches.put(pending)
+        if not self._batches.put(pending) and (another := next(self._unstarted, None)):
+            another.start()
         return pending
 
     def _adapt(self, outcome: Outcome, kept_waiting: bool) -> None:

@@ -13,17 +13,16 @@ def test_the_last_to_wait_is_served_first_and_closing_frees_the_rest():
         for _ in range(3):
             takers.append(threads.submit(dispatcher.take))
             until(lambda: len(dispatcher._idle) == len(takers))
-        dispatcher.put("first")
-        dispatcher.put("second")
+        found_idle = [dispatcher.put("first"), dispatcher.put("second")]
         dispatcher.close()
+    assert found_idle == [True, True]
     assert [taker.result() for taker in takers] == [None, "second", "first"]
     assert dispatcher.take() is None
 
 
 def test_items_that_find_no_taker_keep_their_order():
     dispatcher = Dispatcher()
-    for item in "abc":
-        dispatcher.put(item)
+    assert [dispatcher.put(item) for item in "abc"] == [False] * 3
     assert [dispatcher.take(wait=False) for _ in range(4)] == ["a", "b", "c", None]
 
 
