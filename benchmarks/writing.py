@@ -33,7 +33,9 @@ def run(bench: Bench) -> None:
     )
     bench.target("With decoding taken out, of dd", few / disk, 0.8, "%")
     bench.target("With decoding taken out, --workers 64, of 4", many / few, 0.95, "%")
-    _all_at_work(bench)
+    _all_at_work(bench, "to the disk", bench.repeats)
+    # Each is timed for under a second, and costs the disk nothing.
+    _all_at_work(bench, "writes discarded", 20 * bench.repeats, "discard")
     if bench.baseline is None:
         print("\nThe rest of the suite `writing` needs --baseline.")
         return
@@ -42,26 +44,26 @@ def run(bench: Bench) -> None:
     bench.target("The main process's CPU time, of the baseline's", ours / before, 0.25, "%", True)
 
 
-def _all_at_work(bench: Bench) -> None:
+def _all_at_work(bench: Bench, case: str, repeats: int, *options: str) -> None:
     """Few of 64 workers start on a small machine, so the race says little about a large one."""
     blank = _blank(bench, 4 * bench.count)
     program = *_ONE_THREAD, "-m", "benchmarks.peers.in_turn", *blank.paths, bench.out
     runs: dict[int, list[list[float]]] = {4: [], 64: []}
-    for _ in range(bench.repeats):
+    for _ in range(repeats):
         for workers, figures in runs.items():
             bench.prepare()
-            said = subprocess.check_output([*program, str(workers)], cwd=TOP)
+            said = subprocess.check_output([*program, str(workers), *options], cwd=TOP)
             figures.append(list(map(float, said.split())))
     bench.clear()
-    print(f"\nThe middle half of {blank.images:,} records, with every worker taking its turn\n")
-    print(f"| Workers | Records/s, median of {bench.repeats} | Range | Main process, µs a record |")
+    print(f"\nThe middle half of {blank.images:,} records, {case}, all workers taking turns\n")
+    print(f"| Workers | Records/s, median of {repeats} | Range | Main process, µs a record |")
     print("|---|---|---|---|")
     rates = {}
     for workers, figures in runs.items():
         (rates[workers], main), each = np.median(figures, axis=0), [rate for rate, _ in figures]
         spread = f"{min(each):,.0f} to {max(each):,.0f}"
         print(f"| {workers} | {rates[workers]:,.0f} | {spread} | {main:.1f} |")
-    bench.target("With all 64 workers at work, of 4", rates[64] / rates[4], 0.95, "%")
+    bench.target(f"All of 64 workers at work, {case}, of 4", rates[64] / rates[4], 0.95, "%")
 
 
 def _without_decoding(bench: Bench, records: int, workers: int) -> Contender:

@@ -1,15 +1,18 @@
-"""in_turn.py ROOT LIST OUT WORKERS: the pace of one store once all of its workers are at work.
+"""in_turn.py ROOT LIST OUT WORKERS [discard]: the pace of one store with all its workers at work.
 
 Decoding is taken out, so a few workers would do, and no more would start. Here all must take
 batches in turn, with as many in flight as on a machine that has a core for each. It prints the
 records a second, and the main process's microseconds for a record, in the middle half of the run.
+With `discard`, nothing reaches the disk, so that the disk cannot hide what the workers cost.
 """
 
+import contextlib
 import mmap
 import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +25,7 @@ from convert.entries import Row
 from convert.output.shard import ShardWriter
 from convert.picture import Picture
 from convert.stats import Metrics
-from convert.system import resources
+from convert.system import disk, resources
 from convert.workers import worker
 from convert.workers.dispatch import Dispatcher, T
 
@@ -48,22 +51,33 @@ class InTurn(Dispatcher[T]):
         return False  # So that every worker is started.
 
 
+class TimedEnough(Exception):
+    pass
+
+
 def append_and_read_clocks(writer: ShardWriter, *batch: Any) -> None:
     _append(writer, *batch)
-    _clocks.append((writer.stats.done, time.perf_counter(), time.process_time()))
+    if writer.stats.done > total * 3 / 4:
+        raise TimedEnough
+    if writer.stats.done >= total / 4:
+        _clocks.append((writer.stats.done, time.perf_counter(), time.process_time()))
 
 
 if __name__ == "__main__":
     root, list_file, out, workers = *sys.argv[1:4], int(sys.argv[4])
+    total = Path(list_file).read_text().count("\n")
     worker.open_decoder = lambda policy, device: Signing()  # The workers are forked, and keep this.
     resources.usable_cores = lambda: workers
+    if sys.argv[5:] == ["discard"]:
+        disk.write_all = lambda descriptor, pieces: sum(map(len, pieces))
     job = Job(root, list_file, out, resize=256, shuffle=True, device="cpu", on_error="stop")
     with (
         patch("convert.workers.pool.Dispatcher", InTurn),
         patch.object(ShardWriter, "append", append_and_read_clocks),
+        contextlib.suppress(TimedEnough),
     ):
-        total = convert_imageset(job).written
-    first, *_, last = (clocks for clocks in _clocks if total / 4 <= clocks[0] <= total * 3 / 4)
+        convert_imageset(job)
+    first, last = _clocks[0], _clocks[-1]
     if (seen := len(set(_decoded_by[first[0] : last[0]]) - {0})) != workers:
         sys.exit(f"Only {seen} of the {workers} workers took part.")
     records, seconds, computed = np.subtract(last, first)
