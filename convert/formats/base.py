@@ -138,6 +138,7 @@ class Format(ABC):
                 f"--keep {text.show(taken[0])}: {self.info.title} records already have a field of "
                 "that name. Rename the column."
             )
+        _check_class_numbers(entries)
         name = os.path.basename(os.fspath(job.out).rstrip("/"))
         for other in catalog.FORMATS.values():
             if other.suffix and other != self.info and name.lower().endswith(other.suffix):
@@ -225,6 +226,19 @@ def first_invalid(entries: Entries, invalid: NDArray[np.bool_]) -> tuple[str, in
         return None
     row, column = divmod(int(invalid.argmax()), invalid.shape[1])
     return entries.describe(row), row, column
+
+
+def _check_class_numbers(entries: Entries) -> None:
+    """Beside class names, a label is one of the classes, or -1 for none."""
+    if not entries.classes or entries.values is not None or not entries.labelled:
+        return
+    labels, count = entries.labels, len(entries.classes)
+    if labels.min() < -1 or labels.max() >= count:
+        row = int(((labels < -1) | (labels >= count)).argmax())
+        raise ConvertError(
+            f"{entries.describe(row)}: the label {labels[row]} is neither -1 nor one of the "
+            f"classes 0 to {count - 1:,}."
+        )
 
 
 def is_sorted_by_class(entries: Entries) -> bool:

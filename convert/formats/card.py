@@ -2,22 +2,28 @@
 
 from typing import Any
 
+import xxhash
 import yaml
 
 from convert.formats.image_files import nonempty_splits
-from convert.formats.manifest import Manifest
+from convert.formats.manifest import Manifest, ShardEntry
 
 NAME = "README.md"
 DTYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
 
 
+def path_of(shard: ShardEntry) -> str:
+    return f"{shard.path}/{shard.file}".removeprefix("./")
+
+
 def make(manifest: Manifest, features: list[dict[str, Any]] | None = None) -> bytes:
     splits = nonempty_splits(manifest)
-    files = [
-        {"split": name, "path": [f"{s.path}/{s.file}".removeprefix("./") for s in shards]}
-        for name, shards in splits.items()
-    ]
-    head: dict[str, Any] = {"configs": [{"config_name": "default", "data_files": files}]}
+    files = [{"split": name, "path": list(map(path_of, shards))} for name, shards in splits.items()]
+    # `datasets` keys its cache by the folder's name and this header, and never looks at the files.
+    digest = xxhash.xxh3_64("".join(shard.checksum for shard in manifest.shards).encode())
+    description = f"checksum {digest.hexdigest()}"
+    config = {"config_name": "default", "description": description, "data_files": files}
+    head: dict[str, Any] = {"configs": [config]}
     if features:
         head["dataset_info"] = {"features": features}
     rows = (f"| {name} | {sum(s.written for s in shards):,} |\n" for name, shards in splits.items())

@@ -66,7 +66,7 @@ class NNTrainer(AppendFormat):
         return record
 
     def is_own_name(self, path: PurePath) -> bool:
-        return path.parts[0] == _INI
+        return path.as_posix() == _INI
 
     def file_name(self, shard: Shard) -> str:
         return f"{shard.split or 'train'}.dat"
@@ -194,9 +194,10 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
     if found := first_invalid(entries, ~((table >= 0) & (table < counts) & (table % 1 == 0))):
         where, row, column = found
         label = table[row, column]
+        more_would_help = counts[column] <= label < _MAX_CLASSES
         raise ConvertError(
             f"{where}: the label {label:.15g} is not a class from 0 to {counts[column] - 1:,}. "
-            f"Correct it{', or raise --num-classes' if label >= counts[column] else ''}."
+            f"Correct it{', or raise --num-classes' if more_would_help else ''}."
         )
 
 

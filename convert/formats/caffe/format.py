@@ -34,13 +34,15 @@ from convert.picture import Shape
 from convert.plan import Shard
 
 _DECODABLE = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
-_OWN_NAMES = re.compile(r"data\.mdb|lock\.mdb|CURRENT|LOCK|LOG|MANIFEST-\d+|\d+\.(ldb|log)")
+_STORE_FOLDER = re.compile(rf"^(shard-\d{{5}}(/|$))?({LABEL_STORE}(/|$))?")
 
 
 class Caffe(Format):
     """Datums under Caffe's keys."""
 
     backend: Backend
+    store_files: re.Pattern[str]
+    """The names of a store's files, with those that its library adds when it opens the store."""
     open_store: Callable[[Path], Tree | LevelDbReader]
     checkpointed_items: Callable[[Path, State], Iterator[tuple[bytes, memoryview]]]
 
@@ -75,8 +77,10 @@ class Caffe(Format):
         return 9 + entries.name_bytes + 10
 
     def is_own_name(self, path: PurePath) -> bool:
-        name = re.sub(r"^shard-\d{5}(/|$)", "", str(path)).partition("/")[0]
-        return name in ("", LABEL_STORE, prototxt.NAME) or bool(_OWN_NAMES.fullmatch(name))
+        name = _STORE_FOLDER.sub("", path.as_posix())
+        return (
+            path.as_posix() == prototxt.NAME or not name or bool(self.store_files.fullmatch(name))
+        )
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
         return datum.serialize
@@ -111,6 +115,7 @@ class Lmdb(Caffe):
     """Caffe's default store: a B+tree in one file."""
 
     backend, open_store, packer = LmdbWriter, Tree, PagePacker()
+    store_files = re.compile(r"data\.mdb|lock\.mdb")
     checkpointed_items = staticmethod(lmdb.checkpointed_items)
 
     def stored_size(self, entries: Entries, record: int) -> float:
@@ -123,6 +128,7 @@ class LevelDb(Caffe):
     """Caffe's other store: sorted tables and a log."""
 
     backend, open_store, packer = LevelDbWriter, LevelDbReader, DatumPacker()
+    store_files = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d{6,}|\d{6,}\.(ldb|log|sst)")
     checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 

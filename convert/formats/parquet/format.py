@@ -1,6 +1,8 @@
 """Parquet as a format: its shards, and its dataset card."""
 
 import json
+import os
+import re
 import struct
 from functools import partial
 from pathlib import Path
@@ -8,9 +10,9 @@ from pathlib import Path
 from convert.entries import Entries, Row
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Serializer, State, Writer
-from convert.formats.image_files import DEFAULT_SPLIT, Fields, ImageFileFormat, by_split
+from convert.formats.image_files import DEFAULT_SPLIT, Fields, ImageFileFormat, nonempty_splits
 from convert.formats.manifest import Manifest, Store
-from convert.job import Job, is_url
+from convert.job import SPLIT_NAME, Job, is_url
 from convert.picture import Picture
 from convert.plan import Shard
 
@@ -23,7 +25,7 @@ class Parquet(ImageFileFormat):
     """A file cannot be read without its footer, so the shard is the unit of resume."""
 
     streams = False
-    own_names = f"data|{card.NAME}"
+    own_names = rf"data(/{SPLIT_NAME}-\d{{5}}-of-\d{{5,6}}\.parquet)?|{re.escape(card.NAME)}"
     own_columns = ("image", "label", "labels", "objects")
 
     def file_name(self, shard: Shard) -> str:
@@ -52,9 +54,21 @@ class Parquet(ImageFileFormat):
         return {card.NAME: card.make(manifest)}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
-        files = {name: f"{out.rstrip('/')}/{self.path_of(name)}" for name in by_split(manifest)}
-        source = f"{self.info.name!r}, data_files={files!r}" if is_url(out) else repr(out)
+        if is_url(out):
+            source = f"{self.info.name!r}, data_files={self._data_files(out, manifest)!r}"
+        else:  # A bare name such as parquet or imagefolder would mean a loader, not the folder.
+            source = repr(out if "/" in out else os.path.join(".", out))
         return f"import datasets; dataset = datasets.load_dataset({source})"
+
+    def _data_files(self, out: str, manifest: Manifest) -> dict[str, str | list[str]]:
+        """Some releases of `datasets` fail on a shard without rows, so no pattern may match one."""
+        has_empty = not all(shard.written for shard in manifest.shards)
+        return {
+            name: [os.path.join(out, card.path_of(shard)) for shard in shards]
+            if has_empty
+            else os.path.join(out, self.path_of(name))
+            for name, shards in nonempty_splits(manifest).items()
+        }
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         from convert.formats.parquet.reader import ParquetReader

@@ -62,13 +62,13 @@ class SFrame(AppendFormat):
         if entries.boxes:
             return BLOCK_ENTRY.itemsize
         if entries.classes and entries.values is None:
-            lengths = np.array([len(utf8(name).encode()) for name in entries.classes])
-            return 8 + float(lengths[entries.labels].mean())
+            lengths = np.array([len(utf8(name).encode()) for name in (*entries.classes, "")])
+            return 8 + float(lengths[entries.labels].mean())  # -1 takes the last, which is empty.
         return 8 * (entries.labelled + entries.label_values)
 
     def is_own_name(self, path: PurePath) -> bool:
-        name = path.parts[0]
-        return name in index.index_files({}, {}) or bool(re.fullmatch(r"data\.\d+", name))
+        name = path.as_posix()
+        return name in index.index_files({}, {}) or bool(re.fullmatch(r"data\.\d{4,5}", name))
 
     def file_name(self, shard: Shard) -> str:
         return index.segment_name(shard.index)

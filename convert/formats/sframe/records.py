@@ -8,6 +8,7 @@ import numpy as np
 
 from convert.entries import Rect
 from convert.formats.base import Reader
+from convert.formats.image_files import utf8
 from convert.formats.manifest import Manifest
 from convert.formats.record import Image, Labels
 from convert.formats.sframe.reader import SFrameReader
@@ -25,7 +26,7 @@ class SFrameRecords(Reader):
     def __init__(self, frame: SFrameReader, rows: range, manifest: Manifest | None) -> None:
         if rows.stop > len(frame):
             raise ValueError(f"its frame has only {len(frame):,} rows")
-        self._frame, self._rows = frame, rows
+        self._frame, self._rows, self._is_ours = frame, rows, manifest is not None
         kept = (manifest and manifest.columns) or {}
         columns = {name: kind for name, kind in frame.columns.items() if name not in kept}
         images = [name for name, kind in columns.items() if kind == Type.IMAGE]
@@ -56,14 +57,15 @@ class SFrameRecords(Reader):
             return labels
         value = self._frame.value(self._label, row)
         if isinstance(value, str):
-            self._numbers = self._numbers or {name: n for n, name in enumerate(self.classes or ())}
+            self._numbers = self._numbers or _numbered(self.classes or ())
             if value not in self._numbers:
                 raise ValueError(f"its label {value!r} is none of the classes")
             return labels._replace(label=self._numbers[value], class_name=value)
         if self._frame.columns[self._label] in (Type.FLOAT, Type.ARRAY):
             values = np.nan if value is None else value
             return labels._replace(values=tuple(np.atleast_1d(values).astype(float).tolist()))
-        return labels._replace(label=-1 if value is None else value)
+        # In a column of class names, we store the label -1 as a missing value.
+        return labels._replace(label=-1 if value is None and self._is_ours else value)
 
     def image(self, index: int) -> Image:
         image = self._frame.value(self._image, self._rows[index])
@@ -88,6 +90,11 @@ class SFrameRecords(Reader):
         if self._label and self._frame.columns[self._label] == Type.STR:
             return sorted({self._frame.value(self._label, row) for row in self._rows} - {None})
         return None
+
+
+def _numbered(classes: Sequence[str]) -> dict[str, int]:
+    """By each name as it is, and as we store it if it is not UTF-8."""
+    return {form(name): n for form in (utf8, str) for n, name in enumerate(classes)}
 
 
 def _pop_named(columns: dict[str, Type], names: Sequence[str], kinds: Sequence[Type]) -> str | None:

@@ -133,7 +133,6 @@ class SegmentWriter(Writer):
 
     def _write_column(self, name: str) -> list[_Block]:
         entries, blocks = self._shard.entries, []
-        classes = [utf8(title).encode() for title in entries.classes or ()]
         for logged in self._logged():
             for start in range(0, len(logged), _BLOCK_ROWS):
                 picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
@@ -143,8 +142,9 @@ class SegmentWriter(Writer):
                     block = pack.cells(_CELL_TYPES[column.kind], column.cells(picked))
                 elif entries.values is not None:
                     block = pack.arrays(entries.values[picked])
-                elif classes:
-                    block = pack.strings([classes[i] for i in entries.labels[picked].tolist()])
+                elif classes := entries.classes:
+                    labels = entries.labels[picked].tolist()
+                    block = pack.cells(Type.STR, [classes[n] if n >= 0 else None for n in labels])
                 else:
                     block = pack.integers(entries.labels[picked])
                 blocks.append((self._segment.size, len(block), len(picked)))

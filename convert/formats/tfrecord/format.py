@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from convert.entries import Entries, Row
+from convert.errors import UsageError
 from convert.formats.base import Allocate, Reader, Serializer, warn_of_rounding
 from convert.formats.image_files import (
     DEFAULT_SPLIT,
@@ -33,11 +34,19 @@ from convert.formats.tfrecord.reader import (
     NAME,
     TEXT,
 )
-from convert.job import Job
+from convert.job import SPLIT_NAME, Job
 from convert.picture import Picture
 from convert.plan import Shard
 
-_LABEL_MAP = "label_map.pbtxt"
+_LABEL_MAP, _INFO, _FEATURES = "label_map.pbtxt", "dataset_info.json", "features.json"
+_NAME_FILES = {
+    "one": "image.class.label.labels.txt",
+    "boxes": "image.object.class.label.labels.txt",
+}
+"""Where TFDS looks for the class names."""
+_SHARD = rf"{SPLIT_NAME}-\d{{5}}-of-\d{{5,6}}"
+_SYNSET = re.compile(r"n[0-9]{8}")
+_LARGEST_NAMED_OFFSET = 100_000
 _CELLS: dict[str, tuple[Callable[..., bytes], str]] = {
     "str": (lambda *values: strings(*map(str.encode, values)), "string"),
     "int": (integers, "int64"),
@@ -50,11 +59,22 @@ _CELLS: dict[str, tuple[Callable[..., bytes], str]] = {
 class TFRecord(IndexedFormat):
     """One set of shards serves both tf.data with ImageNet's names, and TFDS."""
 
-    own_names = rf"{INDEX_FOLDER}|{_LABEL_MAP}|dataset_info\.json|features\.json|.*\.labels\.txt"
+    own_names = "|".join(
+        [
+            _SHARD,
+            rf"{INDEX_FOLDER}(/{_SHARD}\.idx)?",
+            *map(re.escape, (_LABEL_MAP, _INFO, _FEATURES, *_NAME_FILES.values())),
+        ]
+    )
     own_columns = reader.OWN_FEATURES
 
     def prepare(self, job: Job, entries: Entries) -> Job:
         warn_of_rounding(entries)
+        if entries.classes and job.label_offset > _LARGEST_NAMED_OFFSET:
+            raise UsageError(
+                f"--label-offset is {job.label_offset:,}, but TFDS needs a name for every number "
+                f"below the first class. With class names, give at most {_LARGEST_NAMED_OFFSET:,}."
+            )
         if entries.boxes and not job.label_offset:  # To its object detectors, 0 is the background.
             job = replace(job, label_offset=1)
         return super().prepare(job, entries)
@@ -80,17 +100,16 @@ class TFRecord(IndexedFormat):
     ) -> dict[str, bytes]:
         self.add_index_checksums(manifest)
         fields, files = Fields.of(entries), {}
-        names = _tfds_class_names(fields.classes, job.label_offset)
-        if fields.classes and fields.labels in ("one", "boxes"):
-            feature = LABEL if fields.labels == "one" else BOX_LABEL
-            files[f"{feature.replace('/', '.')}.labels.txt"] = "".join(f"{n}\n" for n in names)
+        if fields.classes and fields.labels in _NAME_FILES:
+            names = _tfds_class_names(fields.classes, job.label_offset)
+            files[_NAME_FILES[fields.labels]] = "".join(f"{name}\n" for name in names)
         if fields.labels == "boxes":
             items = enumerate(fields.classes, job.label_offset)
             quoted = ((n, json.dumps(name, ensure_ascii=False)) for n, name in items)
             files[_LABEL_MAP] = "".join(f"item {{ id: {n} name: {name} }}\n" for n, name in quoted)
-        count = len(names) if fields.classes else int(entries.labels.max()) + 1 + job.label_offset
-        files["features.json"] = json.dumps(_tfds_features(job, entries, count), indent=1)
-        files["dataset_info.json"] = json.dumps(_tfds_info(manifest, fields), indent=1)
+        count = job.label_offset + (len(fields.classes) or int(entries.labels.max()) + 1)
+        files[_FEATURES] = json.dumps(_tfds_features(job, entries, count), indent=1)
+        files[_INFO] = json.dumps(_tfds_info(manifest, fields), indent=1)
         return {name: content.encode() for name, content in files.items()}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
@@ -125,10 +144,12 @@ def _serialize(
         "image/channels": integers(channels),
     }
     if fields.labels == "one":
-        features[LABEL] = integers(row.label + offset)
+        has_class = row.label >= 0  # With the offset, -1 would turn into a class.
+        features[LABEL] = integers(row.label + offset if has_class else row.label)
         if fields.classes:
-            features[TEXT] = strings((name := fields.classes[row.label]).encode())
-            if re.fullmatch(r"n[0-9]{8}", name):
+            name = fields.classes[row.label] if has_class else ""
+            features[TEXT] = strings(name.encode())
+            if _SYNSET.fullmatch(name or fields.classes[0]):
                 features["image/class/synset"] = features[TEXT]
     elif fields.labels == "several":
         features[LABELS] = floats(*row.values)
@@ -147,8 +168,9 @@ def _boxes(offset: int, fields: Fields, row: Row, picture: Picture) -> dict[str,
         (r.left / width, r.top / height, (r.left + r.width) / width, (r.top + r.height) / height)
         for r in picture.rects
     ]
+    source_id = dict(zip(fields.columns, row.cells, strict=True)).get("image_id", row.number)
     return {
-        "image/source_id": strings(b"%d" % row.number),
+        "image/source_id": strings(b"" if source_id is None else str(source_id).encode()),
         BOX_LABEL: integers(*(number + offset for number in numbers)),
         BOX_TEXT: strings(*(fields.classes[number].encode() for number in numbers)),
         **{name: floats(*(box[at] for box in edges)) for at, name in enumerate(BOX_EDGES)},
@@ -172,6 +194,7 @@ def _tfds_info(manifest: Manifest, fields: Fields) -> dict[str, Any]:
             "filepathTemplate": "{SPLIT}-{SHARD_X_OF_Y}",
         }
         for name, shards in by_split(manifest).items()
+        if any(shard.written for shard in shards)  # TFDS fails on a split without records.
     ]
     info = {"name": "images", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
     target = {"one": LABEL, "several": LABELS}.get(fields.labels)

@@ -1,7 +1,10 @@
-"""WebDataset as a format: its samples, and the side files of its four loaders."""
+"""WebDataset as a format: its samples, and the side files of its loaders."""
 
 import json
+import math
+import re
 import zlib
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,22 +22,31 @@ from convert.formats.image_files import (
     utf8,
 )
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.webdataset import reader
-from convert.job import Job, is_url
+from convert.job import SPLIT_NAME, Job, is_url
 from convert.picture import Picture
 from convert.plan import Shard
 
 _BLOCK, _NAME_BYTES = 512, 100
 _SIZE = slice(124, 135)
-_TIMM_INFO = "_info.json"
+_TIMM_INFO, _OPEN_CLIP_SIZES = "_info.json", "sizes.json"
+_CAPTION_TITLES = ("caption", "text")
+_MOST_CLASSES_IN_CARD = 30_000  # ImageNet-21k fits. The Hub refuses a card with 50,000.
 
 
 class WebDataset(IndexedFormat):
     """A sample's key is its number, since a name may have dots, repeat, or be too long."""
 
     ending = bytes(2 * _BLOCK)
-    own_names = rf"{INDEX_FOLDER}|{_TIMM_INFO}|{card.NAME}|wids-.*\.json"
+    own_names = "|".join(
+        [
+            rf"{SPLIT_NAME}-\d{{6}}\.tar",
+            rf"{INDEX_FOLDER}(/{SPLIT_NAME}-\d{{6}}\.idx)?",
+            rf"wids-{SPLIT_NAME}\.json",
+            *map(re.escape, (_TIMM_INFO, _OPEN_CLIP_SIZES, card.NAME)),
+        ]
+    )
     own_columns = reader.OWN_KEYS
 
     def file_name(self, shard: Shard) -> str:
@@ -44,7 +56,8 @@ class WebDataset(IndexedFormat):
         return f"{split}-*.tar"
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, extension(job).encode(), Fields.of(entries))
+        fields = Fields.of(entries)
+        return partial(_serialize, extension(job).encode(), fields, caption_title(fields.columns))
 
     def index_head(self, records: int) -> bytes:
         return b"v1.2 %d\n" % records
@@ -65,7 +78,8 @@ class WebDataset(IndexedFormat):
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
         self.add_index_checksums(manifest)
-        documents: dict[str, Any] = {_TIMM_INFO: {"splits": {}}}
+        sizes = {shard.file: shard.written for shard in manifest.shards}
+        documents: dict[str, Any] = {_TIMM_INFO: {"splits": {}}, _OPEN_CLIP_SIZES: sizes}
         for name, shards in nonempty_splits(manifest).items():
             documents[_TIMM_INFO]["splits"][name] = {
                 "name": name,
@@ -73,7 +87,7 @@ class WebDataset(IndexedFormat):
                 "filenames": [shard.file for shard in shards],
                 "shard_lengths": [shard.written for shard in shards],
             }
-            listed = [{"url": shard.file, "nsamples": shard.written} for shard in shards]
+            listed = [{"url": _wids_url(job, shard), "nsamples": shard.written} for shard in shards]
             documents[f"wids-{name}.json"] = {"wids_version": 1, "name": name, "shardlist": listed}
         files = {name: json.dumps(each, indent=1).encode() for name, each in documents.items()}
         return files | {card.NAME: card.make(manifest, _features(job, Fields.of(entries)))}
@@ -93,15 +107,36 @@ class WebDataset(IndexedFormat):
         return reader.WebDatasetReader(store.path, samples, manifest.classes if manifest else None)
 
 
+def _wids_url(job: Job, shard: ShardEntry) -> str:
+    """wids copies each shard to a cache whose key is this URL, and never looks at it again.
+
+    For a file it ignores the fragment. `aws s3 cp` would take that for part of the name.
+    """
+    return str(shard.file) if is_url(job.out) else f"{shard.file}#{shard.checksum}"
+
+
+def caption_title(columns: Mapping[str, str]) -> str | None:
+    """The column that is also each sample's .txt, without which open_clip drops the sample."""
+    texts = [title for title, kind in columns.items() if kind == "str"]
+    exact = (title for title in _CAPTION_TITLES if title in texts)
+    in_any_case = (title for title in texts if title.lower() in _CAPTION_TITLES)
+    return next(exact, None) or next(in_any_case, None)
+
+
 def _serialize(
-    image_type: bytes, fields: Fields, row: Row, picture: Picture, allocate: Allocate
+    image_type: bytes,
+    fields: Fields,
+    caption: str | None,
+    row: Row,
+    picture: Picture,
+    allocate: Allocate,
 ) -> None:
     assert picture.file is not None
     files, described = {image_type: picture.file}, _describe(fields, row, picture)
     if fields.labels == "one":
         files[b"cls"] = b"%d" % row.label
-    if fields.columns.get("caption") == "str":
-        files[b"txt"] = (described["caption"] or "").encode()
+    if caption:
+        files[b"txt"] = (described[caption] or "").encode()
     files[b"json"] = json.dumps(described).encode()
     pieces: list[bytes] = []
     for ending, content in files.items():
@@ -116,7 +151,7 @@ def _serialize(
 def _describe(fields: Fields, row: Row, picture: Picture) -> dict[str, Any]:
     described: dict[str, Any] = {"file_name": utf8(row.name)}
     if fields.labels == "one" and fields.classes:
-        described["class_name"] = fields.classes[row.label]
+        described["class_name"] = fields.classes[row.label] if row.label >= 0 else None
     elif fields.labels == "several":
         described["labels"] = row.values
     elif fields.labels == "boxes":
@@ -124,7 +159,10 @@ def _describe(fields: Fields, row: Row, picture: Picture) -> dict[str, Any]:
             "bbox": [rect[1:] for rect in picture.rects],
             "category": [fields.number_of[rect.label] for rect in picture.rects],
         }
-    return described | dict(zip(fields.columns, row.cells, strict=True))
+    for title, cell in zip(fields.columns, row.cells, strict=True):
+        # JSON has no NaN and no infinity.
+        described[title] = None if isinstance(cell, float) and not math.isfinite(cell) else cell
+    return described
 
 
 def _header(name: bytes, size: int) -> bytes:
@@ -139,22 +177,23 @@ def _header(name: bytes, size: int) -> bytes:
 
 def _features(job: Job, fields: Fields) -> list[dict[str, Any]]:
     """For the card. Without them `datasets` guesses from five samples, and lacks the classes."""
-    names = dict(zip(map(str, range(len(fields.classes))), fields.classes, strict=True))
-    label = {"class_label": {"names": names}} if names else "int64"
+    label: Any = "int64"
+    if 0 < len(fields.classes) <= _MOST_CLASSES_IN_CARD:
+        label = {"class_label": {"names": {str(n): name for n, name in enumerate(fields.classes)}}}
     described: dict[str, Any] = {"file_name": {"dtype": "string"}}
     features: dict[str, Any] = {
         extension(job): {"dtype": {"image": {"mode": pillow_mode(job.gray)}}}
     }
     if fields.labels == "one":
         features["cls"] = {"dtype": label}
-        described |= {"class_name": {"dtype": "string"}} if names else {}
+        described |= {"class_name": {"dtype": "string"}} if fields.classes else {}
     elif fields.labels == "several":
         described["labels"] = {"sequence": "float64"}
     elif fields.labels == "boxes":
         parts = {"bbox": {"sequence": {"sequence": "float64"}}, "category": {"sequence": label}}
         described["objects"] = {"struct": _named(parts)}
     described |= {title: {"dtype": card.DTYPES[kind]} for title, kind in fields.columns.items()}
-    texts = ["__key__", "__url__", *(["txt"] if fields.columns.get("caption") == "str" else [])]
+    texts = ["__key__", "__url__", *(["txt"] if caption_title(fields.columns) else [])]
     features["json"] = {"struct": _named(described)}
     return _named(features | {name: {"dtype": "string"} for name in texts})
 
