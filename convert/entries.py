@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
@@ -15,8 +16,9 @@ from convert.column import Cell, Column, take_runs
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
 MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
-IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|png|bmp|tiff?|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
+IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
+NO_LABEL = "it has no label, though other images of its source have one"
 _SCAN_BYTES = 8 << 20
 _NAMES_AT_ONCE = 1 << 16
 _MAX_RANDOM_ROWS = 200_000
@@ -56,12 +58,14 @@ class Boxes:
 
     def rarest_classes(self) -> NDArray[np.int32]:
         """The least frequent class among each entry's boxes, or -1 if it has no box."""
-        rarest = np.full(len(self.frames), -1, np.int32)
-        if len(self.labels):
-            by_rank = np.argsort(np.bincount(self.labels), kind="stable")
-            ranks, some = np.argsort(by_rank)[self.labels], np.diff(self.offsets) > 0
-            rarest[some] = by_rank[np.minimum.reduceat(ranks, self.offsets[:-1][some])]
-        return rarest
+        return _rarest_classes(self.offsets, self.labels)
+
+
+class Tags(NamedTuple):
+    """The classes of all entries end to end, where an entry may have any number of them."""
+
+    offsets: NDArray[np.int64]
+    labels: NDArray[np.int32]
 
 
 class Row(NamedTuple):
@@ -79,6 +83,8 @@ class Row(NamedTuple):
     """One for each of the entries' `columns`."""
     span: Sequence[int] = ()
     """Where its root finds it, if not by its name."""
+    lacks_label: bool = False
+    """It is then skipped, with NO_LABEL as the reason."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ class Entries:
     lines: NDArray[np.uint32]
     labelled: bool = True
     classes: tuple[str, ...] | None = None
-    """The name of each label's class, where the source has names."""
+    """The name of each label's class, where the source has names. The label -1 has none."""
     values: NDArray[np.float64] | None = None
     """Under --multi-label, a row of labels for each entry. `labels` then holds the first of each
     if those are all integers, and otherwise zeros."""
@@ -115,6 +121,8 @@ class Entries:
     """What `lines` counts, such as "row". Empty where that would not help to find an entry."""
     reading: str = ""
     """How the source was understood, as a sentence for the user."""
+    lacks_label: NDArray[np.bool_] | None = None
+    """The entries of a labelled source that have no label, and so are skipped."""
 
     @classmethod
     def pack(
@@ -142,6 +150,22 @@ class Entries:
     def label_values(self) -> int:
         """How many labels each entry has under --multi-label, and otherwise 0."""
         return 0 if self.values is None else int(self.values.shape[1])
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        """Several labels that are all 0 or 1 are tags, each of which is a class."""
+        values = self.values
+        if values is None or self.label_values < 2 or not np.isin(values[:100], (0, 1)).all():
+            return None
+        owners, labels = np.nonzero(values)
+        if (values[owners, labels] != 1).any():
+            return None
+        offsets = np.searchsorted(owners, np.arange(len(self) + 1))
+        return Tags(offsets.astype(np.int64), labels.astype(np.int32))
+
+    def main_classes(self) -> NDArray[np.int32]:
+        """The one class that each entry counts as in a split: its rarest, if it has several."""
+        return _rarest_classes(*self.tags) if self.tags else self.labels
 
     def name(self, index: int) -> bytes:
         return bytes(self.names[self.offsets.item(index) : self.offsets.item(index + 1) - 1])
@@ -174,6 +198,7 @@ class Entries:
             map(self._annotation, indices.tolist()) if self.boxes else repeat(None),
             zip(*cells, strict=True) if cells else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
+            repeat(False) if self.lacks_label is None else self.lacks_label[indices].tolist(),
         ]
         return list(map(Row._make, zip(*columns, strict=False)))
 
@@ -205,6 +230,7 @@ class Entries:
             groups=self.groups and self.groups.take(indices),
             folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
+            lacks_label=None if self.lacks_label is None else self.lacks_label[indices],
         )
 
     def spread(self, limit: int) -> NDArray[np.uint32]:
@@ -222,6 +248,8 @@ class Entries:
         arrays: list[NDArray[Any]] = [] if self.values is None else [self.values]
         if boxes := self.boxes:  # job.json stores the checksum, so this order must stay.
             arrays += [boxes.offsets, boxes.coordinates, boxes.labels, boxes.frames]
+        if self.lacks_label is not None and self.lacks_label.any():
+            arrays.append(self.lacks_label)
         for array in arrays:
             digest.update(np.ascontiguousarray(array).reshape(-1).data)
         for column in filter(None, (*self.columns.values(), self.groups, self.folds)):
@@ -250,6 +278,15 @@ def first_labels(values: NDArray[np.float64]) -> NDArray[np.int32]:
     first = values[:, 0]
     whole = (first == np.trunc(first)).all() and np.abs(first).max() < 2**31
     return first.astype(np.int32) if whole else np.zeros(len(first), np.int32)
+
+
+def _rarest_classes(offsets: NDArray[np.int64], labels: NDArray[np.int32]) -> NDArray[np.int32]:
+    rarest = np.full(len(offsets) - 1, -1, np.int32)
+    if len(labels):
+        by_rank = np.argsort(np.bincount(labels), kind="stable")
+        ranks, some = np.argsort(by_rank)[labels], np.diff(offsets) > 0
+        rarest[some] = by_rank[np.minimum.reduceat(ranks, offsets[:-1][some])]
+    return rarest
 
 
 def _take_ragged(

@@ -16,6 +16,7 @@ from convert.column import Column
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.job import MAX_SHARDS, Job
+from convert.names import plain_cell, plain_names
 
 _MAX_SPLITS = 100
 
@@ -119,7 +120,7 @@ def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[n
 
 
 def _split_name(entries: Entries, folds: Column, index: int) -> str:
-    cell = "" if folds.missing[index] else text.show(folds.text(index).strip())
+    cell = "" if folds.missing[index] else text.show(plain_cell(folds.text(index)))
     if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", cell):
         return f"fold{number[1]}"
     if not cell:
@@ -135,10 +136,10 @@ def _split_name(entries: Entries, folds: Column, index: int) -> str:
 def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
     """Each entry's split, by where the hash of its name or group falls among the shares."""
     if groups := entries.groups:
-        if (empty := groups.missing | (np.diff(groups.offsets) == 0)).any():
+        hashes = _cell_hashes(groups, seed)
+        if (empty := groups.missing | (hashes == xxhash.xxh3_64_intdigest(b"", seed))).any():
             where = entries.describe(int(empty.argmax()))
             raise ConvertError(f"{where} has no group. Fill in its cell.")
-        hashes = _cell_hashes(groups, seed)
     else:
         hashes = name_hashes(entries, seed)
     ends = np.cumsum(list(shares.values()))
@@ -165,7 +166,8 @@ def _stratified_splits(
     firsts, copies = _distinct(entries)
     np.random.RandomState([seed, 1]).shuffle(firsts)  # A stream apart from that of --shuffle.
     # Several times quicker than a stable argsort.
-    keyed = entries.labels[firsts].astype(np.uint64) << 32 | np.arange(len(firsts), dtype=np.uint64)
+    classes = entries.main_classes()[firsts]
+    keyed = classes.astype(np.uint64) << 32 | np.arange(len(firsts), dtype=np.uint64)
     keyed.sort()
     left = firsts[keyed.astype(np.uint32)]
     splits = np.zeros(len(entries), np.uint16)
@@ -201,15 +203,16 @@ def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | 
 
 
 def name_hashes(entries: Entries, seed: int = 0) -> NDArray[np.uint64]:
-    """Stable splits follow from these, so no release may change them."""
+    """The same for each spelling of a name. Stable splits follow from these, so they must stay."""
     hashes = np.empty(len(entries), np.uint64)
     for start, names in entries.name_batches():
         hashes[start : start + len(names)] = np.fromiter(
-            map(xxhash.xxh3_64_intdigest, names, repeat(seed)), np.uint64
+            map(xxhash.xxh3_64_intdigest, plain_names(names), repeat(seed)), np.uint64
         )
     return hashes
 
 
 def _cell_hashes(column: Column, seed: int = 0) -> NDArray[np.uint64]:
-    cells = (column.texts[start:end].strip() for start, end in pairwise(column.offsets.data))
+    texts = bytes(column.texts)
+    cells = (plain_cell(texts[start:end]) for start, end in pairwise(column.offsets.data))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, cells, repeat(seed)), np.uint64, len(column))

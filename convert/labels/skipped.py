@@ -41,6 +41,8 @@ def as_written(content: bytes) -> list[tuple[int, bytes]]:
 
 
 def _label_cell(row: Row) -> str:
+    if row.lacks_label:
+        return ""
     if row.values:
         return " ".join(repr(value).removesuffix(".0") for value in row.values)
     return "" if row.annotation else str(row.label)

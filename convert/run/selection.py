@@ -1,6 +1,7 @@
 """Which of a source's images a job takes, and what the user should know of their splits."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,11 @@ from xxhash import xxh3_64_intdigest
 
 from convert import text
 from convert.dataset.records import open_records
-from convert.entries import Entries
+from convert.entries import Entries, Tags
 from convert.errors import ConvertError, log
 from convert.job import Job, PathLike
-from convert.labels.textfile import TextFile
+from convert.labels.textfile import TextFile, as_text
+from convert.names import plain_name
 from convert.plan import Shard, listed_splits, name_hashes
 from convert.storage.locations import open_input
 
@@ -29,7 +31,7 @@ def select(job: Job, entries: Entries) -> tuple[Job, Entries]:
     if job.exclude is not None or job.limit or job.max_per_class:
         kept = np.arange(len(entries), dtype=np.uint32)
         if job.exclude is not None:
-            kept = kept[~_excluded(entries, job.exclude)]
+            kept = kept[~_excluded(entries, job.exclude, job.root)]
         if job.limit or job.max_per_class:
             kept = _subset(job, entries, kept)
         if len(kept) < len(entries):
@@ -48,7 +50,7 @@ def select(job: Job, entries: Entries) -> tuple[Job, Entries]:
     return job, replace(entries, folds=None)
 
 
-def _excluded(entries: Entries, path: PathLike) -> NDArray[np.bool_]:
+def _excluded(entries: Entries, path: PathLike, root: PathLike) -> NDArray[np.bool_]:
     origin = text.show(path)
     with open_input(path) as file:
         lines = {
@@ -58,10 +60,13 @@ def _excluded(entries: Entries, path: PathLike) -> NDArray[np.bool_]:
             if name.strip()
         }
     names, own = list(lines), name_hashes(entries)
-    listed = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(names))
-    # A name that does not match as it stands may do so in a plainer spelling.
-    for at in np.flatnonzero(~np.isin(listed, own)).tolist():
-        listed[at] = xxh3_64_intdigest(names[at].strip().replace(b"\\", b"/").removeprefix(b"./"))
+    listed = np.fromiter(map(_name_hash, names), np.uint64, len(names))
+    # A name that does not match as it stands may be padded, in a code page, or begin with ROOT.
+    tops = [plain_name(os.fsencode(top)) + b"/" for top in (os.path.abspath(root), root)]
+    for top in (b"", *tops):
+        for at in np.flatnonzero(~np.isin(listed, own)).tolist():
+            name = plain_name(as_text(names[at]).strip().encode())
+            listed[at] = _name_hash(name.removeprefix(top))
     if (unknown := ~np.isin(listed, own)).any():
         name = names[unknown.argmax()]
         problem = f"{origin}:{lines[name]}: {text.show(name)} is not in {entries.origin}"
@@ -76,11 +81,17 @@ def _excluded(entries: Entries, path: PathLike) -> NDArray[np.bool_]:
     return excluded
 
 
+def _name_hash(name: bytes) -> int:
+    return xxh3_64_intdigest(plain_name(name))
+
+
 def _subset(job: Job, entries: Entries, among: Indices) -> Indices:
     """Those whose names have the lowest hashes, so that a larger subset holds a smaller one."""
     hashes = name_hashes(entries, _SUBSET_SEEDS + job.seed)
     ranked = among[np.argsort(hashes[among], kind="stable")]
-    if job.max_per_class:
+    if job.max_per_class and entries.tags:
+        ranked = _within_tag_limit(ranked, entries, entries.tags, job.max_per_class)
+    elif job.max_per_class:
         if not _has_classes(entries):
             raise ConvertError(f"--max-per-class needs classes, and {entries.origin} has none.")
         by_class = np.argsort(entries.labels[ranked], kind="stable")
@@ -88,6 +99,23 @@ def _subset(job: Job, entries: Entries, among: Indices) -> Indices:
         place_in_class = np.arange(len(labels)) - np.searchsorted(labels, labels)
         ranked = ranked[np.sort(by_class[place_in_class < job.max_per_class])]
     return np.sort(ranked[: job.limit])
+
+
+def _within_tag_limit(ranked: Indices, entries: Entries, tags: Tags, limit: int) -> Indices:
+    """An image is taken while all its tags have room. Those with a rare tag choose first."""
+    rarest = entries.main_classes()[ranked]
+    # The last place, -1, is for the images without a tag.
+    uses = np.bincount(tags.labels, minlength=entries.label_values + 1)
+    taken, counts = np.zeros(len(ranked), np.bool_), [0] * len(uses)
+    offsets, labels = tags.offsets.data, tags.labels.data
+    for place in np.argsort(uses[rarest], kind="stable").tolist():
+        index = ranked.item(place)
+        own = labels[offsets[index] : offsets[index + 1]].tolist() or [-1]
+        if all(counts[tag] < limit for tag in own):
+            taken[place] = True
+            for tag in own:
+                counts[tag] += 1
+    return ranked[taken]
 
 
 def _has_classes(entries: Entries) -> bool:
@@ -121,13 +149,13 @@ def advise(job: Job, shards: Sequence[Shard], replaced: Path | None) -> None:
 def _warn_of_missing_classes(entries: Entries, splits: dict[str, Indices]) -> None:
     if not _has_classes(entries):
         return
-    boxes = entries.boxes
-    labels = boxes.labels if boxes else entries.labels
-    every = np.unique(labels)
+    several = entries.boxes or entries.tags
+    labels = several.labels if several else entries.labels
+    every = np.unique(labels[labels >= 0] if entries.classes else labels)
     for split, own in splits.items():
         inside = np.zeros(len(entries), np.bool_)
         inside[own] = True
-        present = labels[np.repeat(inside, np.diff(boxes.offsets)) if boxes else inside]
+        present = labels[np.repeat(inside, np.diff(several.offsets)) if several else inside]
         if missing := np.setdiff1d(every, present).tolist():
             names = dict(enumerate(entries.classes or ()))
             shown = [text.show(names.get(label, str(label))) for label in missing[:_EXAMPLES]]
@@ -175,5 +203,5 @@ def _stored_splits(dataset: Path) -> dict[str, Hashes]:
     """The hashes of the names in each split of a finished dataset."""
     with contextlib.closing(open_records(dataset)) as records:
         names = (labels.name for labels in records.all_labels()) if records.splits else ()
-        hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64)
+        hashes = np.fromiter(map(_name_hash, names), np.uint64)
         return {split: hashes[own.start : own.stop] for split, own in records.splits.items()}
