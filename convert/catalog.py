@@ -21,6 +21,8 @@ class FormatInfo:
     """Splits a store into pieces for `verify`, without the implementation's heavy imports."""
     markers: tuple[str, ...] = ()
     """Glob patterns of the files that identify a store without a manifest."""
+    store_files: str = ""
+    """A regular expression for the files in a store that is a folder."""
     shard_is: Literal["folder", "segment", "split", "file"] = "folder"
     """A folder of its own, a file in its split's folder, the one file of a whole split, or a
     file that is named for its split and its number."""
@@ -48,6 +50,8 @@ class FormatInfo:
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
     in_order: bool = False
     """Its records are cheap to read only in sequence."""
+    checkpoints: bool = True
+    """Part of a shard can be saved. If not, the shard is the unit of resume."""
     mergeable: bool = False
     mapped: bool = False
     """A whole store is memory-mapped when it is checked."""
@@ -74,6 +78,7 @@ _ROWS = (
         "convert.formats.caffe.format:Lmdb",
         "convert.formats.caffe.lmdb_tree:check_tasks",
         markers=("data.mdb",),
+        store_files=r"data\.mdb|lock\.mdb",
         raw_order="bgr",
         mergeable=True,
         mapped=True,
@@ -84,6 +89,7 @@ _ROWS = (
         "convert.formats.caffe.format:LevelDb",
         "convert.formats.caffe.leveldb:check_tasks",
         markers=("CURRENT", "MANIFEST-*"),
+        store_files=r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d{6,7}\.(ldb|sst|log|dbtmp)",
         raw_order="bgr",
         mergeable=True,
         package="plyvel",
@@ -106,6 +112,7 @@ _ROWS = (
         shard_names=r".*\.parquet",
         recognizer="convert.formats.parquet.format:is_shard",
         in_order=True,
+        checkpoints=False,
         package="pyarrow",
         **_IMAGE_FILES,
     ),

@@ -7,12 +7,33 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import ModuleType
+from typing import Any
 
 from convert import text
 from convert.system import resources
 
-log = logging.getLogger("convert")
+PROCESS_LIMIT = "the limit on processes and threads is reached (ulimit -u, or a cgroup's pids.max)"
+_NO_THREAD = "can't start new thread"
+_warnings = ContextVar[list[str] | None]("warnings", default=None)
+_is_silenced = ContextVar("is_silenced", default=False)
+
+
+class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
+    """The `convert` logger is the caller's to configure, and all threads share it. So a call's
+    warnings are collected, or dropped, before they reach it."""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if _is_silenced.get():
+            return
+        message = text.without_secrets(str(msg) % args if args else str(msg))
+        if level == logging.WARNING and (warnings := _warnings.get()) is not None:
+            warnings.append(message)
+        self.logger.log(level, message, stacklevel=2, **kwargs)
+
+
+log = _Log(logging.getLogger("convert"))
 
 
 class ConvertError(Exception):
@@ -40,7 +61,10 @@ def explain(error: BaseException) -> str:
     message = getattr(error, "strerror", None) or (
         text.show(first) if isinstance(first, bytes) else str(error)
     )
-    lacks_memory = os.strerror(errno.ENOMEM) in message or "can't start new thread" in message
+    if _NO_THREAD in message:  # The system does not say which of the two it was.
+        or_memory = f", or it is out of memory{memory_limit()}" if memory_limit() else ""
+        return f"cannot start a thread: {PROCESS_LIMIT}{or_memory}"
+    lacks_memory = os.strerror(errno.ENOMEM) in message
     if isinstance(error, MemoryError) or lacks_memory:
         return (f"{message}: " if lacks_memory else "") + f"out of memory{memory_limit()}"
     return message.removesuffix(".")
@@ -55,11 +79,22 @@ def memory_limit() -> str:
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """Drop the warnings of a read that is only a check, or that will be repeated."""
-    was_disabled, log.disabled = log.disabled, True
+    token = _is_silenced.set(True)
     try:
         yield
     finally:
-        log.disabled = was_disabled
+        _is_silenced.reset(token)
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[str]]:
+    """The warnings that this thread logs meanwhile, and those of the threads that work for it."""
+    warnings: list[str] = []
+    token = _warnings.set(warnings)
+    try:
+        yield warnings
+    finally:
+        _warnings.reset(token)
 
 
 @contextlib.contextmanager
@@ -68,7 +103,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (OSError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "can't start new thread" not in str(error):
+        if isinstance(error, RuntimeError) and _NO_THREAD not in str(error):
             raise
         path = getattr(error, "filename", None)
         where = f"{text.show(path)}: " if isinstance(path, str | bytes | os.PathLike) else ""

@@ -35,8 +35,8 @@ def commands() -> None:
     Turn images into training datasets. For example:
       convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
 
-    The exit status is 0 when done, 1 after a failure, 2 for a wrong command line, and 130 or 143
-    when stopped by a signal.
+    The exit status is 0 when done, 1 after a failure, 2 for a wrong command line, and 128 plus
+    the signal's number when stopped by one.
 
     \b
     For completion with Tab, put this in ~/.bashrc (for zsh, zsh_source):
@@ -78,7 +78,7 @@ def _imagemagick() -> str:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "convert: warning: " if record.levelno >= logging.WARNING else ""
-        return prefix + text.without_secrets(record.getMessage())
+        return prefix + record.getMessage()
 
 
 def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
@@ -130,6 +130,6 @@ def _prepare_process() -> None:
     gc.set_threshold(resources.GC_THRESHOLD)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log.logger.addHandler(handler)
+    log.logger.setLevel(logging.INFO)
+    log.logger.propagate = False

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from convert.entries import random_runs
-from convert.errors import UsageError, explained, log
+from convert.errors import UsageError, collected, explained, log
 from convert.job import Job, report_paths
 from convert.output import resume
 from convert.report import advice, verdict
@@ -45,7 +45,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     # It works on the job's own disks, since they may be the limit.
     out_disk = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
     scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
-    with advice.collected() as warnings, disk.writing(out_disk):
+    with collected() as warnings, disk.writing(out_disk):
         sample = Sample.open(job)
         images, predicted, locator, scratch = len(sample.entries), Status(), Locator(), 0
         metrics = predicted.metrics
@@ -117,6 +117,7 @@ def _time_sweep(
 ) -> tuple[Locator, int]:
     """Put the whole sweep's time in the metrics. Return some of the files, and the size of all."""
     images, own, kept = len(sample.entries), Metrics(), list[bytes]()
+    places = random.Random()  # The module's own generator is the caller's.
     size, share = 0, 1.0  # The bytes read so far, and their share of the whole sweep.
 
     def at_random_places() -> Found:
@@ -127,7 +128,7 @@ def _time_sweep(
             for data, share in files:  # noqa: B007
                 if (size := size + len(data)) <= _KEPT_BYTES or not kept:
                     kept.append(data)
-                yield [random.randrange(images)], data
+                yield [places.randrange(images)], data
                 if own.seconds["sweep_read"] + own.seconds["sweep_write"] > _SWEEP_SECONDS:
                     return
 

@@ -38,7 +38,7 @@ class Failure(NamedTuple):
 def run(
     work: Callable[[T, Beat], Answer], tasks: Sequence[T], workers: int, timeout: float = 60
 ) -> Iterator[tuple[T, Answer | Failure]]:
-    """Each task with its answer, as they finish. Close this iterator to stop finished."""
+    """Each task with its answer, as they finish. Close this iterator to stop early."""
     beats = memoryview(mmap.mmap(-1, 8 * len(tasks) + 8)).cast("Q")
     waiting, busy, idle = deque(range(len(tasks))), dict[Child, int](), list[Child]()
     tick = min(1, timeout / 4)

@@ -94,6 +94,8 @@ class Reader(ABC):
     """
 
     classes: Sequence[str] | None = None
+    image_column = ""
+    """The field that holds the image, in a format that names its fields."""
 
     @abstractmethod
     def __len__(self) -> int: ...

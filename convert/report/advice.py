@@ -1,36 +1,14 @@
 """Warnings about a dataset that converts well but would train badly."""
 
-import contextlib
-import logging
-import threading
-from collections.abc import Iterator
-
 import numpy as np
 
 from convert import formats, text
 from convert.catalog import FORMATS
 from convert.entries import Entries
+from convert.errors import collected as collected
 from convert.errors import log
 from convert.job import Job
 from convert.picture import Shape, shape_text
-
-
-@contextlib.contextmanager
-def collected() -> Iterator[list[str]]:
-    """The warnings that this thread logs meanwhile."""
-    warnings: list[str] = []
-    thread = threading.get_ident()
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno == logging.WARNING:
-            warnings.append(record.getMessage())
-        return True
-
-    log.addFilter(keep)
-    try:
-        yield warnings
-    finally:
-        log.removeFilter(keep)
 
 
 def before_run(job: Job, entries: Entries) -> None:

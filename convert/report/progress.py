@@ -38,7 +38,7 @@ class Progress:
                 line(desc=self._phase, initial=done, bar_format=_BAR)
             )
             self._figures = self._stack.enter_context(line(bar_format="{desc}"))
-            self._stack.enter_context(logging_redirect_tqdm([log]))
+            self._stack.enter_context(logging_redirect_tqdm([log.logger]))
         return self
 
     def __exit__(self, *_: object) -> None:

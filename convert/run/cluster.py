@@ -12,12 +12,13 @@ import time
 import uuid
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from convert import formats, text
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, log, require
 from convert.job import Job, is_url
 from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
@@ -33,6 +34,21 @@ from convert.stats import RecordStats, Status
 _RETRIES = 8
 _STOP_SECONDS = 10
 _STATUS, _STATUS_SECONDS = "status", 1
+_UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+
+
+def import_ray() -> ModuleType:
+    """Under `uv run`, Ray would upload the current folder, images and all, to every node.
+
+    It reads the variable that prevents this as it is imported.
+    """
+    was_set = _UV_SWITCH in os.environ
+    os.environ.setdefault(_UV_SWITCH, "0")
+    try:
+        return require("ray", "--cluster", "ray", "ray")
+    finally:
+        if not was_set:
+            os.environ.pop(_UV_SWITCH, None)
 
 
 @contextlib.contextmanager
@@ -40,8 +56,7 @@ def connect(address: str | None) -> Iterator["Cluster | None"]:
     if address is None:
         yield None
         return
-    import ray
-
+    ray = import_ray()
     if ours := not ray.is_initialized():
         with _own_signal_handlers():
             try:
@@ -190,14 +205,14 @@ class _Statuses:
         unfinished = {shard.index for shard in pending}
         for shard in task.shards:
             saved = Status(checkpoint.load(attempts.current(task.home(shard))).stats)
-            if shard.index in unfinished:
-                self._latest.setdefault(shard.index, Status()).add(saved)
-            else:
+            if shard.index not in unfinished:
                 self._ended.add(saved)
+            elif saved.stats.done:  # These are added up at every tick, so only begun ones count.
+                self._latest.setdefault(shard.index, Status()).add(saved)
             (task.home(shard) / _STATUS).unlink(missing_ok=True)
 
     def finish(self, shard: Shard, status: Status) -> None:
-        del self._latest[shard.index]
+        self._latest.pop(shard.index, None)
         self._ended.add(dataclasses.replace(status, workers=0, writers=0))
 
     def total(self, running: Iterable[Shard]) -> Status:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import os
-import random
 import statistics
 import tempfile
 import time
@@ -227,7 +226,7 @@ class Sample:
 def _write_rate(folder: Path) -> float:
     """The bytes a second that a store's file would take there."""
     piece = memoryview(mmap.mmap(-1, 8 << 20))
-    piece[:] = random.randbytes(len(piece))  # Some file systems compress.
+    piece[:] = os.urandom(len(piece))  # Some file systems compress.
     most = min(_MOST_WRITTEN, disk.free_bytes(folder) // 2)
     try:
         with (

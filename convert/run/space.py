@@ -32,16 +32,19 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     reusable = max(0, held - done.record_bytes)
     overhead = len(shards) * _SHARD_BYTES + _mean_bytes(sample, shards)
     buckets, writers = _scratch_bytes(task, images), most_writers(job, len(shards))
-    # Each writer frees a bucket once it is past it.
-    lag = min(buckets, writers * bucket_bytes(buckets))
+    # Each writer frees a bucket once it has saved its records, which may take the whole shard.
+    lengths, info = sorted(map(len, shards)), FORMATS[job.to]
+    unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
+    lag = min(buckets, writers * bucket_bytes(buckets) + buckets * unsaved / images)
     what, advice = "the output needs", "store less with --resize or --encoded"
     if buckets:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
+        advice += "" if info.checkpoints else ", or make smaller shards with --shard-size"
     on_disk = images
     if task.destination:
-        on_disk = min(images, sum(sorted(map(len, shards))[-2 * writers :]))
+        on_disk = min(images, sum(lengths[-2 * writers :]))
         what, advice = "the work before the upload needs", "give --scratch another disk"
-        if FORMATS[job.to].shard_is != "split":
+        if info.shard_is != "split":
             advice += ", or make smaller shards with --shard-size"
 
     def lack(each: float, margin: float) -> str:

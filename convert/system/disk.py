@@ -125,8 +125,12 @@ def try_lock(path: Path, shared: bool = False) -> int | None:
 
 
 def free_bytes(path: Path) -> int:
-    """The room on the file system where `path` is, or would be."""
-    return shutil.disk_usage(nearest_existing(path)).free
+    """The room on the file system where `path` is, or would be.
+
+    One that gives no size, as ramfs and many FUSE mounts do, counts as unlimited.
+    """
+    usage = shutil.disk_usage(nearest_existing(path))
+    return usage.free if usage.total else sys.maxsize
 
 
 def lack_of_room(place: Path, what: str, needed: float, reusable: int = 0, doubt: float = 1) -> str:

@@ -2,41 +2,68 @@
 
 import atexit
 import contextlib
+import errno
 import gc
 import os
 import pickle
 import resource
 import select
 import signal
+import subprocess
 import sys
-import threading
 import traceback
-import types
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import multiprocess
-from multiprocess import reduction, resource_tracker
+import multiprocess.util
+from multiprocess.connection import Connection, Pipe
 
-from convert.errors import ConvertError, explained
+from convert.errors import PROCESS_LIMIT, ConvertError, explained
 from convert.system import resources, signals
 
 _NAME = "convert-worker"
-_spawning = threading.Lock()
+_SPAWN = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from convert.system.process import spawn_main; spawn_main(sys.argv[1])"
+)
 
 
 def fork(serve: Callable[..., None], *descriptors: int) -> "Child":
     """Run `serve(connection, *descriptors)`, which may be any closure. See `may_fork`."""
-    return _start("fork", serve, *descriptors)
+    ours, theirs = Pipe()
+    process = multiprocess.get_context("fork").Process(
+        target=_boot, name=_NAME, args=(theirs, serve, *descriptors), daemon=True
+    )
+    with _starting(), theirs:
+        process.start()
+    return Child(ours, process.pid, partial(_kill_forked, process))
 
 
 def spawn(serve: Callable[..., None], *descriptors: int) -> "Child":
-    """The same in a new interpreter, which unpickles `serve` once its environment is set."""
-    with _spawning, _apart_from_the_script():
-        resource_tracker.ensure_running()  # Starting it would undo the signal mask.
-        return _start("spawn", pickle.dumps(serve), *map(_Inherited, descriptors))
+    """The same in a new interpreter, which unpickles `serve` once its environment is set.
+
+    multiprocess would run the caller's script again in it, and leave a process of its own behind.
+    """
+    pickled, (ours, theirs) = pickle.dumps(serve), Pipe()
+    passed = theirs.fileno(), *descriptors
+    python = sys.executable, *multiprocess.util._args_from_interpreter_flags()
+    path = (str(folder or multiprocess.process.ORIGINAL_DIR) for folder in sys.path)
+    command = [*python, "-c", _SPAWN, ",".join(map(str, passed)), *path]
+    with _starting(), theirs:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+    child = Child(ours, process.pid, partial(_kill_spawned, process))
+    with contextlib.suppress(ConnectionError):
+        ours.send_bytes(pickled)
+    return child
+
+
+def spawn_main(passed: str) -> None:
+    """Where a spawned child begins."""
+    own, *descriptors = map(int, passed.split(","))
+    _boot(Connection(own), None, *descriptors)
 
 
 def may_fork() -> bool:
@@ -97,64 +124,50 @@ def reply(connection: Any, message: object) -> None:
     connection.send_bytes(pickle.dumps(message))
 
 
-def _start(method: str, *arguments: object) -> Child:
-    context = multiprocess.get_context(method)
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_boot, name=_NAME, args=(theirs, *arguments), daemon=True)
-    with signals.held_back(), theirs:
-        process.start()
-    return Child(ours, process.pid, partial(_kill, process))
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        with signals.held_back():
+            yield
+    except BlockingIOError:
+        raise OSError(errno.EAGAIN, PROCESS_LIMIT) from None
 
 
-def _kill(process: Any, has_died: bool) -> str:
+def _kill_forked(process: Any, has_died: bool) -> str:
     process.join(1 if has_died else 0)
     process.kill()
     process.join(2)  # One stuck in a read from a dead mount may never go.
-    code = -signal.SIGKILL if process.exitcode is None else process.exitcode
+    return _ending(process.exitcode)
+
+
+def _kill_spawned(process: subprocess.Popen[bytes], has_died: bool) -> str:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(1 if has_died else 0)
+    process.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(2)
+    return _ending(process.returncode)
+
+
+def _ending(code: int | None) -> str:
+    code = -signal.SIGKILL if code is None else code
     return signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
-
-
-class _Inherited:
-    """A descriptor that arrives in the child as its plain number."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _detach, (reduction.DupFd(self._descriptor),)
-
-
-def _detach(duplicate: Any) -> Any:
-    return duplicate.detach()
 
 
 @atexit.register
 def _kill_strays() -> None:
     """An interrupt can strand a worker. multiprocess would send it SIGTERM, and wait for ever.
 
-    This runs before multiprocess's own handler, which importing `resource_tracker` registered.
+    This runs before multiprocess's own handler, which importing its `util` registered.
     """
     for process in multiprocess.active_children():
         if process.name == _NAME:
             process.kill()
 
 
-@contextlib.contextmanager
-def _apart_from_the_script() -> Iterator[None]:
-    """A child would run its parent's script again, and import a random.py in the folder."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    unset = "PYTHONSAFEPATH" not in os.environ
-    os.environ.setdefault("PYTHONSAFEPATH", "1")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
-        if unset:
-            del os.environ["PYTHONSAFEPATH"]
-
-
-def _boot(connection: Any, serve: Callable[..., None] | bytes, *descriptors: int) -> None:
-    if callable(serve):
+def _boot(connection: Any, serve: Callable[..., None] | None, *descriptors: int) -> None:
+    """A spawned child gets `serve` through its connection."""
+    if serve:
         gc.freeze()
         _close_inherited(connection.fileno())
     multiprocess.current_process().daemon = False  # A daemon may not have children.
@@ -167,7 +180,7 @@ def _boot(connection: Any, serve: Callable[..., None] | bytes, *descriptors: int
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
         with explained():
-            (serve if callable(serve) else pickle.loads(serve))(connection, *descriptors)
+            (serve or pickle.loads(connection.recv_bytes()))(connection, *descriptors)
     except EOFError:
         pass  # The parent has gone.
     except ConvertError as error:

@@ -38,7 +38,7 @@ def cpu_quotas(system: Path = Path("/")) -> Iterator[float]:
 def usable_memory(system: Path = Path("/")) -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in _cgroups("memory", system):
-        for name in ("memory.max", "memory.limit_in_bytes"):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
                 limits.append(int((folder / name).read_text()))
     return min(limits)

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORCE_QUIT_SECONDS = 3
 _RETRY_SECONDS = 0.01
 
@@ -26,7 +26,9 @@ class Interrupts:
     def install(self) -> None:
         sys.unraisablehook = self._on_unraisable
         for number in STOPS:
-            signal.signal(number, self._on_signal)
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, self._on_signal)
 
     def stop_raising(self) -> None:
         if self._quiet_since is None:

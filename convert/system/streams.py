@@ -8,7 +8,10 @@ from convert.system import resources
 
 
 class _Lossy(io.FileIO):
-    """Drops what it cannot write, for the kinds of error that it is given."""
+    """Drops what it cannot write, for the kinds of error that it is given.
+
+    Another error is raised only once, or Python would meet it again as it flushes at its exit.
+    """
 
     def __init__(self, descriptor: int, ignored: type[OSError]) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -19,6 +22,9 @@ class _Lossy(io.FileIO):
             return super().write(data)
         except self._ignored:
             return len(data)
+        except OSError as error:
+            self._ignored = OSError
+            raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def make_harmless() -> None:

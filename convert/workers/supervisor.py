@@ -1,5 +1,6 @@
 """The parent's side of one worker: it feeds it, watches it, and replaces it when it dies."""
 
+import contextvars
 import threading
 from collections import Counter, deque
 from concurrent.futures import Future
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from convert import text
-from convert.errors import ConvertError, log, memory_limit
+from convert.errors import ConvertError, explain, log, memory_limit
 from convert.system import gpu
 from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device, DeviceError, DeviceLostError
@@ -46,7 +47,7 @@ class Supervisor(threading.Thread):
         ring: Ring,
         lanes: list[int],
     ) -> None:
-        super().__init__(daemon=True)
+        super().__init__(target=contextvars.copy_context().run, args=(self._serve,), daemon=True)
         self._batches, self._server, self._depth, self._ring = batches, server, depth, ring
         self._setup, self._device, self._lanes = setup, device, lanes
         self._statuses = list(map(ring.status, lanes))
@@ -55,7 +56,7 @@ class Supervisor(threading.Thread):
         self._child: Child | None = None
         self._answered = self._has_setup = False
 
-    def run(self) -> None:
+    def _serve(self) -> None:
         try:
             while self._take_batches():
                 child = self._child or self._launch()
@@ -85,7 +86,9 @@ class Supervisor(threading.Thread):
         try:
             self._child = self._server.start_child()
         except OSError as error:
-            raise ConvertError(f"cannot start a worker: {error}. Use fewer --workers.") from None
+            raise ConvertError(
+                f"cannot start a worker: {explain(error)}. Use fewer --workers."
+            ) from None
         self._sent, self._has_setup = 0, False
         return self._child
 

@@ -106,18 +106,23 @@ class _Lane:
     def __init__(self, setup: Setup, device: Device, ring: Ring, number: int) -> None:
         self._setup, self._ring, self._uses_dali = setup, ring, device.uses_dali
         self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
-        self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]]]()
+        self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]] | Exception]()
         self._fallback = CpuDecoder(setup.policy)
         self.given = self.done = 0
 
     def give(self, batch: Batch) -> None:
         self.given += 1
-        self._inbox.put((batch, self._reads.add(self._fetches(batch))))
+        try:
+            self._inbox.put((batch, self._reads.add(self._fetches(batch))))
+        except Exception as error:  # Such as no thread for a reader. Only `answers` can report it.
+            self._inbox.put(error)
 
     def answers(self, decoder: Decoder) -> Iterator[Answer]:
         self._decoder = decoder
         while True:
-            batch, reads = self._inbox.get()
+            if isinstance(given := self._inbox.get(), Exception):
+                raise given
+            batch, reads = given
             outcome = Outcome(batch.serial)
             filler = SlotFiller(self._ring.slot(batch.slot), self._setup.packer, batch.offset)
             try:

@@ -201,6 +201,8 @@ def test_usable_memory_is_the_tightest_limit_above_us(tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(content)
     assert usable_memory(tmp_path) == 5_000_000
+    (tmp_path / "sys/fs/cgroup/outer/inner/memory.high").write_text("4000000\n")
+    assert usable_memory(tmp_path) == 4_000_000
 
 
 def test_doctor_decodes_on_each_path():

@@ -81,7 +81,7 @@ def test_children_die_with_a_killed_server_and_later_ones_are_spawned(server):
 
 def refuse_to_fork(serve, connection, answer=fork_server._answer_requests):
     def refuse():
-        raise OSError(errno.EAGAIN, "no more processes")
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     os.fork = refuse
     answer(serve, connection)
@@ -92,5 +92,5 @@ def test_a_refused_fork_is_raised_and_the_server_lives_on(monkeypatch):
     with contextlib.closing(ForkServer(obey)) as server:
         server.open()
         for _ in range(2):
-            with pytest.raises(OSError, match="no more processes"):
+            with pytest.raises(OSError, match="limit on processes"):
                 server.start_child()

@@ -41,8 +41,6 @@ class Caffe(Format):
     """Datums under Caffe's keys."""
 
     backend: Backend
-    store_files: re.Pattern[str]
-    """The names of a store's files, with those that its library adds when it opens the store."""
     open_store: Callable[[Path], Tree | LevelDbReader]
     checkpointed_items: Callable[[Path, State], Iterator[tuple[bytes, memoryview]]]
 
@@ -78,9 +76,8 @@ class Caffe(Format):
 
     def is_own_name(self, path: PurePath) -> bool:
         name = _STORE_FOLDER.sub("", path.as_posix())
-        return (
-            path.as_posix() == prototxt.NAME or not name or bool(self.store_files.fullmatch(name))
-        )
+        in_store = not name or re.fullmatch(self.info.store_files, name)
+        return bool(in_store) or path.as_posix() == prototxt.NAME
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
         return datum.serialize
@@ -115,7 +112,6 @@ class Lmdb(Caffe):
     """Caffe's default store: a B+tree in one file."""
 
     backend, open_store, packer = LmdbWriter, Tree, PagePacker()
-    store_files = re.compile(r"data\.mdb|lock\.mdb")
     checkpointed_items = staticmethod(lmdb.checkpointed_items)
 
     def stored_size(self, entries: Entries, record: int) -> float:
@@ -128,7 +124,6 @@ class LevelDb(Caffe):
     """Caffe's other store: sorted tables and a log."""
 
     backend, open_store, packer = LevelDbWriter, LevelDbReader, DatumPacker()
-    store_files = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d{6,}|\d{6,}\.(ldb|log|sst)")
     checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 

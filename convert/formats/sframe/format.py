@@ -36,7 +36,7 @@ class SFrame(AppendFormat):
 
     def __init__(self, info: FormatInfo) -> None:
         super().__init__(info)
-        self._frames: dict[Path, SFrameReader] = {}
+        self._frames: dict[Path, SFrameRecords] = {}
 
     def prepare(self, job: Job, entries: Entries) -> Job:
         for title in entries.columns:
@@ -100,9 +100,8 @@ class SFrame(AppendFormat):
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         folder = store.path.parent if store.shard else store.path
         if (frame := self._frames.get(folder)) is None:
-            frame = self._frames[folder] = SFrameReader(folder)
-        end = store.first_row + (len(frame) if store.written is None else store.written)
-        return SFrameRecords(frame, range(store.first_row, end), manifest)
+            frame = self._frames[folder] = SFrameRecords(SFrameReader(folder), manifest)
+        return frame if store.written is None else frame.part(store.first_row, store.written)
 
     def load_with(self, out: str, manifest: Manifest) -> str:
         frame = os.path.join(out, manifest.shards[0].split or "").rstrip("/")

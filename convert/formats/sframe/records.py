@@ -1,8 +1,9 @@
 """An SFrame's rows as images and labels. Columns are recognized by their names and types."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,36 +13,42 @@ from convert.formats.image_files import utf8
 from convert.formats.manifest import Manifest
 from convert.formats.record import Image, Labels
 from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.values import Type
+from convert.formats.sframe.values import TuriImage, Type
 
 _BOX_TYPES = (Type.LIST, Type.DICT)
 _LABEL_TYPES = (Type.STR, Type.INT, Type.FLOAT, Type.ARRAY)
-_CELL_TYPES = (Type.STR, Type.INT, Type.FLOAT)
 _LABEL_NAMES = ("label", "labels", "class", "target", "category")
 
 
 class SFrameRecords(Reader):
-    """Some rows of a frame, as images and labels."""
+    """A frame's rows, as images and labels."""
 
-    def __init__(self, frame: SFrameReader, rows: range, manifest: Manifest | None) -> None:
-        if rows.stop > len(frame):
-            raise ValueError(f"its frame has only {len(frame):,} rows")
-        self._frame, self._rows, self._is_ours = frame, rows, manifest is not None
+    def __init__(self, frame: SFrameReader, manifest: Manifest | None) -> None:
+        self._frame, self._rows, self._is_ours = frame, range(len(frame)), manifest is not None
         kept = (manifest and manifest.columns) or {}
         columns = {name: kind for name, kind in frame.columns.items() if name not in kept}
         images = [name for name, kind in columns.items() if kind == Type.IMAGE]
         if not images:
             raise ValueError(f"none of its columns holds images: {', '.join(map(repr, columns))}")
-        self._image = "image" if "image" in images else images[0]
+        self.image_column = "image" if "image" in images else images[0]
         self._name = _pop_named(columns, ("path", "filename", "file"), (Type.STR,))
         self._label = _pop_named(columns, _LABEL_NAMES, _LABEL_TYPES)
         self._boxes = _pop_named(columns, ("annotations", "annotation"), _BOX_TYPES)
         if not self._boxes and (only := _pop_only(columns, _BOX_TYPES)):
             self._boxes = only if self._holds_boxes(only) else None
         self._label = self._label or _pop_only(columns, (Type.STR, Type.INT))
-        self._cells = [*kept, *(name for name, kind in columns.items() if kind in _CELL_TYPES)]
+        own = self.image_column, self._name, self._label, self._boxes
+        self._cells = [name for name in frame.columns if name not in own]
         self.classes = (manifest and manifest.classes) or self._find_classes()
-        self._numbers: Mapping[str, int] | None = None
+        self._numbers = _numbered(self.classes or ())
+
+    def part(self, start: int, count: int) -> Self:
+        """One segment's rows. It shares all that is known of the columns and the classes."""
+        if start + count > len(self):
+            raise ValueError(f"its frame has only {len(self):,} rows")
+        part = copy.copy(self)
+        part._rows = self._rows[start : start + count]
+        return part
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -49,7 +56,7 @@ class SFrameRecords(Reader):
     def labels(self, index: int) -> Labels:
         row = self._rows[index]
         name = (self._name and self._frame.value(self._name, row)) or ""
-        cells = {title: self._frame.value(title, row) for title in self._cells}
+        cells = {title: _cell(self._frame.value(title, row)) for title in self._cells}
         labels = Labels(name.encode("utf-8", "surrogateescape"), cells=cells)
         if self._boxes:
             return labels._replace(rects=_rects(self._frame.value(self._boxes, row)))
@@ -57,18 +64,17 @@ class SFrameRecords(Reader):
             return labels
         value = self._frame.value(self._label, row)
         if isinstance(value, str):
-            self._numbers = self._numbers or _numbered(self.classes or ())
             if value not in self._numbers:
                 raise ValueError(f"its label {value!r} is none of the classes")
             return labels._replace(label=self._numbers[value], class_name=value)
+        if value is None:  # That is how we store the label -1 in a column of class names.
+            return labels._replace(label=-1) if self._is_ours else labels
         if self._frame.columns[self._label] in (Type.FLOAT, Type.ARRAY):
-            values = np.nan if value is None else value
-            return labels._replace(values=tuple(np.atleast_1d(values).astype(float).tolist()))
-        # In a column of class names, we store the label -1 as a missing value.
-        return labels._replace(label=-1 if value is None and self._is_ours else value)
+            return labels._replace(values=tuple(np.atleast_1d(value).astype(float).tolist()))
+        return labels._replace(label=value)
 
     def image(self, index: int) -> Image:
-        image = self._frame.value(self._image, self._rows[index])
+        image = self._frame.value(self.image_column, self._rows[index])
         if image is None:
             raise ValueError("its image is missing")
         if image.encoded:
@@ -90,6 +96,12 @@ class SFrameRecords(Reader):
         if self._label and self._frame.columns[self._label] == Type.STR:
             return sorted({self._frame.value(self._label, row) for row in self._rows} - {None})
         return None
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, TuriImage):
+        return value.data
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _numbered(classes: Sequence[str]) -> dict[str, int]:
