@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,6 +122,8 @@ class Format(ABC):
     """A format's behaviour. Its static facts are in `info`, its row in the catalog."""
 
     packer = Packer()
+    image_library: Literal["OpenCV", "Turi Create", "TensorFlow", "Pillow"] = "OpenCV"
+    """What its consumer decodes image files with. `verify --decode` is as strict as that."""
     own_columns: tuple[str, ...] = ()
     """The names of its own fields, which a --keep column cannot have."""
 

@@ -191,7 +191,10 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
             f"--num-classes has {text.count(len(counts), 'count')}, but {entries.origin} gives "
             f"each image {text.count(held, 'label')}. {advice}"
         )
-    if found := first_invalid(entries, ~((table >= 0) & (table < counts) & (table % 1 == 0))):
+    invalid = ~((table >= 0) & (table < counts) & (table % 1 == 0))
+    if entries.lacks_label is not None:
+        invalid[entries.lacks_label] = False  # These are skipped.
+    if found := first_invalid(entries, invalid):
         where, row, column = found
         label = table[row, column]
         more_would_help = counts[column] <= label < _MAX_CLASSES

@@ -20,12 +20,15 @@ def before_run(job: Job, entries: Entries) -> None:
     if not entries.labelled:
         log.warning(f"{entries.origin} has no labels, so every record gets the label 0.")
         return
-    classes, counts = np.unique(entries.labels, return_counts=True)
-    if classes[0] < 0:
-        first = int(np.argmax(entries.labels < 0))
+    negative = entries.labels < 0
+    classes = np.unique(entries.labels)
+    if entries.lacks_label is not None:
+        negative &= ~entries.lacks_label  # These are skipped.
+    if negative.any():
+        first = int(negative.argmax())
         log.warning(
             f"{entries.where(first)}: the label {entries.labels[first]} is "
-            f"negative ({text.count(int(counts[classes < 0].sum()), 'such label')} in all). "
+            f"negative ({text.count(int(negative.sum()), 'such label')} in all). "
             "A loss layer needs ignore_label for those."
             + (f" The net needs num_output: {int(classes[-1]) + 1}." if classes[-1] >= 0 else "")
         )

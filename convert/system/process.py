@@ -174,6 +174,7 @@ def _boot(connection: Any, serve: Callable[..., None] | None, *descriptors: int)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each child starts a thread for every core.
     gc.set_threshold(resources.GC_THRESHOLD)
     warnings.simplefilter("ignore")
+    _forget_pillow_settings()
     resources.tune_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crashing image is a result, not a dump.
     # Image libraries print complaints that name no file. Reasons and errors go through the pipe.
@@ -191,6 +192,14 @@ def _boot(connection: Any, serve: Callable[..., None] | None, *descriptors: int)
         )
     finally:
         os._exit(0)
+
+
+def _forget_pillow_settings() -> None:
+    """A forked child inherits its caller's, which must not reach the records."""
+    if image_file := sys.modules.get("PIL.ImageFile"):
+        vars(image_file).update(LOAD_TRUNCATED_IMAGES=False)
+    if image := sys.modules.get("PIL.Image"):
+        vars(image).update(MAX_IMAGE_PIXELS=None)
 
 
 def _close_inherited(kept: int) -> None:

@@ -22,7 +22,7 @@ from convert.decode.base import Decoder, ImagePolicy
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
-from convert.entries import Row
+from convert.entries import NO_LABEL, Row
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_of
 from convert.stats import Metrics
@@ -78,10 +78,6 @@ def _listen(connection: Any, lanes: list["_Lane"]) -> None:
 
 def _side_by_side(lanes: list["_Lane"], decoder: Decoder) -> Iterator[Answer]:
     """Each lane in a thread, so that one reads or serializes while another waits for DALI."""
-    from PIL import Image
-
-    Image.init()
-    Image.MAX_IMAGE_PIXELS = None  # Threads that lift this and put it back would undo each other.
     answers = queue.SimpleQueue[Answer | Exception]()
 
     def work(lane: _Lane) -> None:
@@ -141,6 +137,7 @@ class _Lane:
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
             place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
+            place = NO_LABEL if row.lacks_label else place
             yield partial(self._setup.root.read, row) if place is None else partial(_fetch, place)
 
     def _convert(

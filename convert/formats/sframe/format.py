@@ -9,7 +9,7 @@ import numpy as np
 
 from convert.catalog import FormatInfo
 from convert.decode.base import ImagePolicy
-from convert.decode.header import Header
+from convert.decode.header import Header, jpeg_segments
 from convert.entries import Entries
 from convert.errors import UsageError
 from convert.formats import append
@@ -27,11 +27,13 @@ from convert.picture import Shape
 from convert.plan import Shard
 
 _PNG_INTERLACE_AT = 28
+_HUFFMAN_TABLES = 0xC4
 
 
 class SFrame(AppendFormat):
     """Each shard is a segment, and each split's segments are one frame."""
 
+    image_library = "Turi Create"
     own_columns = ("image", "path", "label", "annotations")
 
     def __init__(self, info: FormatInfo) -> None:
@@ -112,4 +114,6 @@ def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> 
     """Turi also takes a PNG of 16-bit gray, but garbles an interlaced one."""
     if header.kind == "PNG" and data[_PNG_INTERLACE_AT]:
         return False
+    if header.kind == "JPEG" and all(m != _HUFFMAN_TABLES for m, _, _ in jpeg_segments(data)):
+        return False  # A webcam's frame leaves them out, and Turi has no default.
     return can_keep_file(policy, name, data, header._replace(mode=header.mode.replace("I;16", "L")))

@@ -66,6 +66,7 @@ class TFRecord(IndexedFormat):
             *map(re.escape, (_LABEL_MAP, _INFO, _FEATURES, *_NAME_FILES.values())),
         ]
     )
+    image_library = "TensorFlow"
     own_columns = reader.OWN_FEATURES
 
     def prepare(self, job: Job, entries: Entries) -> Job:
