@@ -64,7 +64,7 @@ class ColumnBuilder:
         self._nan_rows = array("I")
 
     def add_text(self, cell: bytes) -> None:
-        """From a table, where only its spelling tells a number. An empty cell is missing."""
+        """UTF-8 from a table, where only its spelling tells a number. An empty cell is missing."""
         kind: Kind = "str"
         if _INTEGER.fullmatch(cell) and -(2**63) <= (value := int(cell)) < 2**63:
             kind = "int"

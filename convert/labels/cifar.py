@@ -14,6 +14,7 @@ from convert.errors import ConvertError, UsageError
 from convert.job import Job
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
+from convert.labels.textfile import without_query
 from convert.storage.locations import open_input
 from convert.storage.root import Root
 from convert.system import disk
@@ -26,7 +27,7 @@ _PPM = b"P6 32 32 255\n"
 
 
 def is_cifar(job: Job) -> bool:
-    return os.fsdecode(job.root).endswith(".bin") and not os.path.isdir(job.root)
+    return without_query(job.root).endswith(".bin") and not os.path.isdir(job.root)
 
 
 def refuse_download(entries: Entries) -> None:

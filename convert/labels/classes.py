@@ -11,10 +11,12 @@ from typing import BinaryIO
 from convert import schema, text
 from convert.errors import ConvertError, log
 from convert.labels.lines import INTEGER, LineError
-from convert.labels.textfile import TextFile, as_text, is_encodable, raw
+from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
 
 MAX_CLASSES = 1_000_000
-_MAX_HEADING_LINES = 12
+MAX_UNNAMED_CLASSES = 10_000
+"""Boxes need a name for every number up to their highest."""
+_MAX_HEADING_LINES, _COLUMNS_TRIED = 12, 64
 _NUMBER_LAST = re.compile(r"(?P<name>.*[^\s,;])[\s,;]+(?P<number>[0-9]{1,9})")
 _NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
 _WHOLE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
@@ -57,7 +59,8 @@ class Classes:
         raise LineError(f"the class '{text.show(name[:200])}' is not in {self.origin}. {advice}")
 
     def numbered(self, number: int) -> int:
-        if not 0 <= number < len(self.names):
+        """-1 stands for no class."""
+        if not -1 <= number < len(self.names):
             raise LineError(
                 f"the label {number} is out of range: {self.origin} has the classes 0 to "
                 f"{len(self.names) - 1:,}"
@@ -117,7 +120,7 @@ def _key(name: str) -> str:
 
 
 def read_classes(file: BinaryIO, origin: str) -> Classes:
-    if origin.lower().endswith(".json"):
+    if suffix_of(origin) == ".json":
         return Classes(_from_json(file, origin), origin)
     lines = _lines(file, origin)
     if numbered := _table(list(lines.values())):
@@ -207,7 +210,7 @@ def _table(lines: list[str]) -> dict[int, str]:
         if separator not in lines[-1]:
             continue
         rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
-        for column, cell in enumerate(rows[-1]):
+        for column, cell in enumerate(rows[-1][:_COLUMNS_TRIED]):
             if _WHOLE.fullmatch(cell.strip()) and (found := _numbered_by(column, rows)):
                 return found
     return {}

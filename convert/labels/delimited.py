@@ -16,8 +16,9 @@ from convert.column import ColumnBuilder
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
 from convert.labels.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, is_total
+from convert.labels.numbers import DecimalMarks
 from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table, columns_titled, title
-from convert.labels.textfile import decoded_lines, raw
+from convert.labels.textfile import as_utf8, decoded_lines, raw
 from convert.storage.root import Exists
 
 _NumberedRow = tuple[int, Cells]
@@ -44,6 +45,14 @@ class _Delimited(Table):
     def decimal_comma(self) -> bool:
         return self.separator == ";"
 
+    def point_may_group_thousands(self) -> bool:
+        if self.separator == ",":
+            return False
+        marks = DecimalMarks(self.decimal_comma)
+        for line, cells in self.sample:
+            marks.note(cells, line)
+        return b"," in marks.decimal
+
     @property
     def top(self) -> str:
         return f"{self.origin}:{self.header_line}" if self.header else self.origin
@@ -52,7 +61,7 @@ class _Delimited(Table):
         return values
 
     def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
-        for cell in values:
+        for cell in as_utf8(values):
             builder.add_text(cell)
 
     def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:

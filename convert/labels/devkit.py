@@ -11,7 +11,7 @@ from convert.errors import ConvertError
 from convert.job import PathLike
 from convert.labels.classes import sorted_classes
 from convert.labels.rules import EntriesBuilder, Rules
-from convert.labels.textfile import TextFile
+from convert.labels.textfile import TextFile, without_query
 from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -21,12 +21,15 @@ _NUMBERS = {1: "<b", 2: "<B", 3: "<h", 4: "<H", 5: "<i", 6: "<I", 7: "<f", 9: "<
 
 
 def is_ground_truth(location: PathLike) -> bool:
-    return os.path.basename(location) == _GROUND_TRUTH
+    return os.path.basename(without_query(location)) == _GROUND_TRUTH
 
 
 def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
     """Line N has the class of image N. Classes are numbered by sorted synset, as in Caffe."""
-    origin, meta = text.show(location), os.fspath(location).removesuffix(_GROUND_TRUTH) + "meta.mat"
+    origin, meta = (
+        text.show(location),
+        "meta.mat".join(os.fspath(location).rsplit(_GROUND_TRUTH, 1)),
+    )
     with open_input(meta) as file:
         content = file.read(_MAX_BYTES)
     try:

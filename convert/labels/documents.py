@@ -10,7 +10,7 @@ from convert.entries import Row
 from convert.errors import BadImageError, ConvertError
 from convert.job import is_url
 from convert.labels.folders import is_junk
-from convert.labels.textfile import TextFile
+from convert.labels.textfile import TextFile, suffix_of, without_query
 from convert.storage.archive import Archive
 from convert.storage.locations import open_root
 
@@ -53,7 +53,8 @@ def read_documents(
 
 
 def may_be_folder(location: str, retry_seconds: float) -> bool:
-    if os.path.isdir(location) or (is_url(location) and location.endswith(("/", "/labels"))):
+    path = without_query(location)
+    if os.path.isdir(location) or (is_url(location) and path.endswith(("/", "/labels"))):
         return True
-    archive = None if os.path.splitext(location)[1] else Archive.find(location, retry_seconds)
+    archive = None if suffix_of(location) else Archive.find(location, retry_seconds)
     return bool(archive and archive.inside)

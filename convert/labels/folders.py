@@ -23,7 +23,7 @@ _JUNK = re.compile(
 _NOT_AN_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
-    rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
+    rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5|cls)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
 )
 SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
@@ -34,10 +34,20 @@ def is_junk(name: bytes) -> bool:
     return bool(_JUNK.search(name))
 
 
+def may_be_image(name: bytes) -> bool:
+    return not _NOT_AN_IMAGE.search(name)
+
+
 def class_folders(
     files: dict[bytes, bytearray], others: list[bytes], origin: str, rules: Rules, packed: bool
 ) -> Entries:
     """Where the root is `packed` in an archive, one folder around everything names no class."""
+    if label := next((name for name in others if name.endswith(b".cls")), None):
+        raise ConvertError(
+            f"{origin} holds a WebDataset's labels, such as {text.show(label)}. A WebDataset is "
+            "read only from plain tars on a disk, with each sample's files together. Download or "
+            "decompress it, or pack it with tar --sort=name."
+        )
     if others:
         _warn_of_ignored(
             others, origin, "that is not an image" if len(others) == 1 else "that are not images"
@@ -45,6 +55,8 @@ def class_folders(
     top = enclosing_folder(files) if packed else b""
     if len(files) > 1 and (loose := files.pop(top, None)):
         _warn_of_ignored(loose.split(b"\0")[:-1], origin, "outside the class folders")
+    if not rules.classes:
+        _refuse_unknown_encoding(files, top, origin, packed)
     named = _class_names(files, top, rules.classes)
     labelled = top not in files
     classes = rules.classes or sorted_classes(named.values(), origin)
@@ -70,6 +82,21 @@ def class_folders(
         unit="",
         values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
     )
+
+
+def _refuse_unknown_encoding(
+    folders: Iterable[bytes], top: bytes, origin: str, packed: bool
+) -> None:
+    """On a disk, a Western word with a few accents is read as Windows-1252, like a list's text."""
+    for folder in folders:
+        name = folder[len(top) : -1]
+        is_western = not packed and 2 * sum(byte > 127 for byte in name) < len(name)
+        if not is_western and name.decode(errors="ignore").encode() != name:
+            raise ConvertError(
+                f"{text.child_path(origin, folder)}: this folder's name is not UTF-8, and its "
+                "encoding cannot be known, so it cannot name a class. Rename it, or unpack the "
+                "archive in its own encoding, as with unzip -O gbk."
+            )
 
 
 def _warn_of_numbering(classes: Classes, origin: str) -> None:

@@ -109,7 +109,7 @@ class _Parser:
         if self.labelled:
             name_ends, labels, plain = _trailing_integers(data, starts, ends)
             if classes := self.rules.classes:
-                plain &= (labels >= 0) & (labels < len(classes.names)) & (not classes.numerals)
+                plain &= (labels >= -1) & (labels < len(classes.names)) & (not classes.numerals)
         else:
             name_ends, labels, plain = ends.copy(), np.zeros(len(ends), np.int32), keep.copy()
         plain &= _plain_names(data, starts, name_ends)

@@ -27,11 +27,11 @@ from convert.labels.rows import read_labels
 from convert.labels.rules import Rules, no_images, too_long
 from convert.labels.spelling import respell
 from convert.labels.tables import Table, is_number
-from convert.labels.textfile import TextFile, raw
-from convert.storage.locations import open_input
+from convert.labels.textfile import TextFile, raw, suffix_of, without_query
+from convert.names import plain_name
+from convert.storage.locations import open_input, open_root
 from convert.storage.root import Exists, FileRoot
 
-_ANNOTATIONS = re.compile(rb"\.(?:xml|txt|names|ya?ml)$", re.IGNORECASE)
 _JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
 _JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
 _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
@@ -45,12 +45,17 @@ def read_list(job: Job, location: str, root: FileRoot, rules: Rules) -> Entries:
     if yolo.is_description(location):
         return _yolo_set(job, location, root, rules)
     if may_be_folder(location, job.retry_seconds):
-        documents = read_documents(location, _ANNOTATIONS.search, job.retry_seconds)
-        if documents or os.path.isdir(location):
-            return _check_name_lengths(_annotation_folder(documents, location, root, rules, job.to))
-    exists = root.finder(exact=origin.lower().endswith(".xml"))
+        listing = open_root(location, job.retry_seconds).names()
+        names = [name for name in listing if not folders.is_junk(name)]
+        if names or os.path.isdir(location):
+            return _check_name_lengths(_annotation_folder(job, location, names, root, rules))
+    exists = root.finder(exact=suffix_of(location) == ".xml")
     with open_input(location) as file:
-        return read_entries(file, origin, exists, rules, job.to, Ids(root))
+        return read_entries(file, origin, exists, rules, job.to, Ids(root), _top(job))
+
+
+def _top(job: Job) -> bytes:
+    return os.fsencode(os.path.join(os.path.abspath(job.root), ""))
 
 
 def read_folders(job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules) -> Entries:
@@ -74,29 +79,53 @@ def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Ent
 
 
 def read_entries(
-    file: BinaryIO, origin: str, exists: Exists, rules: Rules, to: str, ids: Ids | None = None
+    file: BinaryIO,
+    origin: str,
+    exists: Exists,
+    rules: Rules,
+    to: str,
+    ids: Ids | None = None,
+    top: bytes = b"/",
 ) -> Entries:
-    reader = _Reader(origin, exists, ids.has if ids else exists, rules, to)
-    entries = respell(reader.read(file), exists)
-    return _check_name_lengths(ids.complete(entries, exists) if ids else entries)
+    """`top` is ROOT's whole path, with a last slash."""
+    listed = _Reader(origin, exists, ids.has if ids else exists, rules, to).read(file)
+    entries = respell(listed, exists, top)
+    entries = ids.complete(entries, exists) if ids else entries
+    if entries.boxes and entries is not listed:
+        _refuse_repeats(entries, listed)
+    return _check_name_lengths(entries)
+
+
+def _refuse_repeats(entries: Entries, listed: Entries) -> None:
+    """Each of the two records would have only some of the image's boxes."""
+    seen: dict[bytes, int] = {}
+    for index in range(len(entries)):
+        if (first := seen.setdefault(plain_name(entries.name(index)), index)) != index:
+            raise ConvertError(
+                f"{listed.describe(index)} is the same file as {text.show(listed.name(first))}. "
+                "Spell them alike."
+            )
 
 
 def _annotation_folder(
-    documents: dict[bytes, bytes], location: str, root: FileRoot, rules: Rules, to: str
+    job: Job, location: str, names: list[bytes], root: FileRoot, rules: Rules
 ) -> Entries:
-    origin, xml = text.show(location), sorted(p for p in documents if p.lower().endswith(b".xml"))
-    if not xml and not yolo.has_boxes(documents):
+    origin, endings = text.show(location), {name[-4:].lower() for name in names}
+    if not endings & {b".xml", b".txt"}:
         raise ConvertError(
             f"{origin} is a folder, and holds neither Pascal VOC's XML files nor YOLO's text "
             "files. Give a file as LIST, or no LIST if ROOT has a folder for each class."
         )
     rules.refuse_columns(origin, "a folder of annotations")
-    _check_boxes_fit(origin, rules, to)
-    if not xml:
-        return yolo.from_labels(documents, location, root, rules.classes)
+    if b".xml" not in endings:
+        entries = yolo.from_labels(location, names, root, rules.classes, job.retry_seconds)
+        _check_boxes_fit(origin, rules, job.to)  # Only now is it known that the texts are boxes.
+        return entries
+    _check_boxes_fit(origin, rules, job.to)
+    documents = read_documents(location, lambda p: p[-4:].lower() == b".xml", job.retry_seconds)
     # Likely names are tried in turn, and an inexact finder would accept the first.
     exists = root.finder(exact=True)
-    named = ((p, text.child_path(origin, p), documents.pop(p)) for p in xml)
+    named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))
     return respell(parse_voc(named, origin, exists, rules.classes), exists)
 
 
@@ -124,13 +153,17 @@ class _Reader:
         if _is_parquet(file):
             return self._table(records.parquet_table(file, origin))
         content = TextFile(file, origin)
-        start, suffix = content.start, os.path.splitext(origin.lower())[1]
+        start, suffix = content.start, suffix_of(origin)
         if _JSON.match(start) or ("{" in start and suffix in (".json", ".jsonl")):
             return self._json(content.whole())
         if _XML.match(start) or ("<" in start and suffix == ".xml"):
             rules.refuse_columns(origin, "Pascal VOC")
             _check_boxes_fit(origin, rules, self.to)
-            document = raw(os.path.basename(origin)), origin, content.whole(MAX_DOCUMENT_BYTES)
+            document = (
+                raw(os.path.basename(without_query(origin))),
+                origin,
+                content.whole(MAX_DOCUMENT_BYTES),
+            )
             return parse_voc([document], origin, self.exists, rules.classes)
         _refuse_long_list(file, origin)
         if not rules.columns and start.startswith(skipped.HEADER.decode()) and "\0" not in start:
@@ -152,17 +185,19 @@ class _Reader:
         document = coco.load_json(content, origin)
         if coco.is_coco(document):
             boxless = not document.get("annotations") and not FORMATS[self.to].boxes
+            keep = list(map(str, rules.columns.get("--keep", ())))
+            kept = keep if FORMATS[self.to].columns else None
             if boxless or coco.has_only_classes(document):
-                rules.refuse_columns(origin, "COCO JSON", but="--tags")
-                return coco.Coco(document, origin).labels(rules)
-            rules.refuse_columns(origin, "COCO JSON")
+                rules.refuse_columns(origin, "COCO JSON", but=["--keep", "--tags"])
+                return coco.Coco(document, origin, kept).labels(rules)
+            rules.refuse_columns(origin, "COCO JSON", but=["--keep"])
             _check_boxes_fit(origin, rules, self.to)
-            return coco.Coco(document, origin).boxes(rules.classes)
+            return coco.Coco(document, origin, kept).boxes(rules.classes)
         if coco.is_create_ml(document) and not rules.columns:
             _check_boxes_fit(origin, rules, self.to)
             return coco.parse_create_ml(document, origin, rules.classes)
         items = document if isinstance(document, list) else [document]
-        is_row = origin.lower().endswith(".jsonl") or (
+        is_row = suffix_of(origin) == ".jsonl" or (
             isinstance(document, dict) and "file_name" in document
         )
         if (items is document or is_row) and all(isinstance(item, dict) for item in items):

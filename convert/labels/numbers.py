@@ -1,6 +1,7 @@
 """Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
 import re
+from collections.abc import Iterable
 
 from convert.labels.lines import LineError
 
@@ -12,6 +13,12 @@ def with_point(cell: bytes) -> bytes:
     return cell.replace(b",", b".") if DECIMAL_COMMA.fullmatch(cell) else cell
 
 
+def may_all_be_thousands(cells: Iterable[bytes]) -> bool:
+    """Whether every cell that has a point is like 1.200."""
+    matches = (_MARKED.fullmatch(cell) for cell in cells if b"." in cell)
+    return all(match and match["either"] for match in matches)
+
+
 class DecimalMarks:
     """1,200 may be twelve hundred. A table's other numbers tell what its decimal mark is."""
 
@@ -19,6 +26,11 @@ class DecimalMarks:
         self._usual = {b"," if decimal_comma else b"."}
         self._decimal: set[bytes] = set()
         self._ambiguous: dict[bytes, tuple[int, bytes]] = {}
+
+    @property
+    def decimal(self) -> set[bytes]:
+        """The marks that are known to be decimal, or else the usual one."""
+        return self._decimal or self._usual
 
     def note(self, cells: list[bytes], line: int) -> None:
         for cell in cells:
@@ -31,7 +43,7 @@ class DecimalMarks:
 
     def check(self, origin: str, unit: str) -> None:
         for mark, (line, cell) in self._ambiguous.items():
-            if mark not in (self._decimal or self._usual):
+            if mark not in self.decimal:
                 raise LineError(
                     f"{cell.decode()} may be a fraction or have a thousands separator. Save the "
                     "table with decimal points, no thousands separators, and commas between cells"

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -11,14 +12,17 @@ from typing import Any, BinaryIO
 from convert import text
 from convert.catalog import FORMATS
 from convert.column import ColumnBuilder
+from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, explain, require
 from convert.labels.classes import class_name
+from convert.labels.rules import too_long
 from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table
 from convert.labels.textfile import as_text, raw
 
 _Record = dict[str, Any]
 PARQUET_MAGIC = b"PAR1"
 _CHUNK_ROWS = 16_384
+_MAX_KEYS = 10_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,11 @@ def json_table(records: Iterable[tuple[int, _Record]], origin: str, unit: str) -
     found: _Record = {}
     for _, record in records:
         found |= record
+        if len(found) > _MAX_KEYS:
+            raise ConvertError(
+                f"{origin}: its objects are past the limit of {_MAX_KEYS:,} different keys. Give "
+                "each image an object of its own, with the same keys as the others."
+            )
     keys = list(found)
     sample = [
         (line, [_as_cell(record.get(key)) for key in keys])
@@ -86,6 +95,8 @@ class JsonLines:
     """The objects of a file that has one on each line."""
 
     def __init__(self, content: bytes, origin: str) -> None:
+        if content.count(b"\n") > MAX_IMAGES:
+            raise too_long(origin)
         self._content, self._origin = content, origin
 
     def __iter__(self) -> Iterator[tuple[int, _Record]]:
@@ -121,16 +132,56 @@ class _Parquet(_Typed):
         wanted, row = {at: self.keys[at] for at in columns or range(self.width)}, 1
         with _reading(self.origin):
             for batch in self.file.iter_batches(_CHUNK_ROWS, columns=list(wanted.values())):
-                values = {at: batch.column(key).to_pylist() for at, key in wanted.items()}
+                values = {at: arrow_values(batch.column(key)) for at, key in wanted.items()}
                 yield Chunk(range(row, row := row + len(batch)), values)
 
     def class_names(self, column: int) -> list[str] | None:
-        """Hugging Face's ClassLabel."""
-        with contextlib.suppress(LookupError, TypeError, ValueError):
+        """Hugging Face's ClassLabel, or a list of them."""
+        try:
             features = json.loads(self.file.schema_arrow.metadata[b"huggingface"])["info"]
-            names = features["features"][self.keys[column]]["names"]
-            return [class_name(str(name)) for name in names]
-        return None
+            feature = features["features"][self.keys[column]]
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            names = [class_name(str(name)) for name in feature["names"]]
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+            return None
+        if len(set(names)) < len(names):
+            repeated = text.show(Counter(names).most_common(1)[0][0])
+            raise ConvertError(f"{self.origin}: several of its classes are named '{repeated}'.")
+        return names
+
+    def categories(self, column: int) -> list[str]:
+        """Arrow's dictionary type, in which pandas saves a Categorical."""
+        from pyarrow import types
+
+        key, found = self.keys[column], set[bytes]()
+        if not types.is_dictionary(self.file.schema_arrow.field(column).type):
+            return []
+        with _reading(self.origin):
+            for group in range(self.file.num_row_groups):
+                for chunk in self.file.read_row_group(group, [key]).column(key).chunks:
+                    found.update(map(_as_cell, arrow_values(chunk.dictionary)))
+        return list(filter(None, map(class_name, found)))
+
+
+def arrow_values(array: Any) -> list[Any]:
+    """Python's values. A time that it cannot hold, such as one in nanoseconds, becomes text."""
+    try:
+        return list(array.to_pylist())
+    except (ValueError, OverflowError):
+        return list(map(_arrow_value, array))
+
+
+def _arrow_value(scalar: Any) -> Any:
+    import pyarrow
+
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(scalar, pyarrow.StructScalar):
+            return {key: _arrow_value(value) for key, value in scalar.items()}
+        if isinstance(scalar, pyarrow.ListScalar):
+            return arrow_values(scalar.values)
+        return scalar.cast(pyarrow.string()).as_py()
 
 
 def parquet_table(file: BinaryIO, origin: str) -> Table:
@@ -138,15 +189,20 @@ def parquet_table(file: BinaryIO, origin: str) -> Table:
     library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", extra)
     with _reading(origin):
         opened = library.ParquetFile(file, pre_buffer=False)
+        if opened.metadata.num_rows > MAX_IMAGES:
+            raise too_long(origin, "row")
         keys, first = opened.schema_arrow.names, next(opened.iter_batches(SAMPLE_ROWS), None)
-        records = [] if first is None else first.to_pylist()
-    for key, value in records[0].items() if records else ():
+        rows = list(zip(*map(arrow_values, first.columns), strict=True)) if first else []
+    for key, value in zip(keys, rows[0] if rows else (), strict=False):
         if isinstance(value, dict) and value.get("bytes"):
             raise ConvertError(
                 f"{origin} holds the images themselves, in the column {text.show(key)}. Give it as "
                 "ROOT, with no LIST."
             )
-    sample = [(at, [_as_cell(row[key]) for key in keys]) for at, row in enumerate(records, 1)]
+    if len(set(keys)) < len(keys):
+        repeated = text.show(Counter(keys).most_common(1)[0][0])
+        raise ConvertError(f"{origin}: several of its columns are titled {repeated}.")
+    sample = [(at, list(map(_as_cell, row))) for at, row in enumerate(rows, 1)]
     return _Parquet(origin, list(map(_as_cell, keys)), sample, None, keys, opened)
 
 

@@ -10,11 +10,14 @@ from convert.errors import ConvertError, log
 from convert.labels.lines import ENDS_AS_IMAGE
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
+from convert.labels.textfile import suffix_of
 from convert.storage.root import Exists
 
-_ROWS_TRIED = 12
+_ROWS_TRIED, _MANY_ROWS = 12, 50
+_ROW_NUMBER = re.compile(rb"[0-9]{1,18}")
 _LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
 _PLAIN_LABEL_TITLE = re.compile(r"(label|class|category|target)(e?s|name|id|idx|index)?|y")
+_TAGS_TITLE = re.compile(r"tags?")
 _COUNTER_TITLE = re.compile(r"|unnamed[0-9]*|(image|img|file)?id|index|idx")
 _OTHER_TITLE = re.compile(
     _COUNTER_TITLE.pattern + r"|(image|img|file)?(width|height|size|url)|no|row|line"
@@ -134,13 +137,16 @@ def with_labels(table: Table, roles: Roles, rules: Rules) -> Roles:
     if not table.header:
         roles = replace(roles, labels=roles.unused(table)) if len(roles.used) > 1 else roles
         columns = roles.unused(table) if roles.labels is None else roles.labels
+        _refuse_row_numbers(table, columns)
         words = [at for at in columns if not table.is_numeric(at)]
         if words and not rules.tags and not (rules.multi_label and rules.classes):
             _refuse_several(table, columns, words[0])
     elif rules.multi_label and not rules.tags:
         return replace(roles, labels=_several_labels(table, roles))
     else:
-        roles = replace(roles, labels=(columns := _one_label(table, roles)))
+        tags = [at for at in roles.unused(table) if _TAGS_TITLE.fullmatch(table.titles[at])]
+        columns = tags if rules.tags and len(tags) == 1 else _one_label(table, roles)
+        roles = replace(roles, labels=columns)
     if len(columns) == 1 and not rules.multi_label and not rules.classes:
         _refuse_other_content(table, columns[0])
     if not columns and not roles.keep and (unused := roles.unused(table)):
@@ -192,8 +198,8 @@ def _one_label(table: Table, roles: Roles) -> list[int]:
 def _several_labels(table: Table, roles: Roles) -> list[int]:
     (titled, useful), titles = label_candidates(table, roles), table.titles
     free = [at for at in roles.unused(table) if not _COUNTER_TITLE.fullmatch(titles[at])]
-    kept = [at for at in useful if at in titled or table.is_numeric(at)] or useful
-    if kept and set(kept) < set(one_hot := _one_hot(table, free)):
+    kept = {*titled, *filter(table.is_numeric, useful)} & set(useful) or set(useful)
+    if kept and kept < (one_hot := set(_one_hot(table, free))):
         kept = one_hot
     if words := [at for at in useful if at not in kept]:
         log.warning(
@@ -204,7 +210,23 @@ def _several_labels(table: Table, roles: Roles) -> list[int]:
             f"{table.top}: by their titles, these columns are not read as labels: "
             f"{table.shown(numbers)}. To choose, name all the labels with --label-column."
         )
-    return kept
+    return sorted(kept)
+
+
+def _refuse_row_numbers(table: Table, columns: list[int]) -> None:
+    """MXNet's .lst files have no header, and begin each row with its number. So may pandas'."""
+    cells = table.cells(0)
+    if columns[:1] != [0] or len(columns) < 2 or not all(map(_ROW_NUMBER.fullmatch, cells)):
+        return
+    numbers = set(map(int, cells))
+    counts_up = len(numbers) > 2 and max(numbers) <= len(numbers)
+    if len(numbers) == len(table.sample) and (
+        counts_up or len(numbers) >= _MANY_ROWS or suffix_of(table.origin) == ".lst"
+    ):
+        raise ConvertError(
+            f"{table.origin}:{table.sample[0][0]}: the first column looks like a row number, not "
+            f"a label. To read the others, add --label-column {option_value(table, columns[1:])}."
+        )
 
 
 def _refuse_several(table: Table, columns: list[int], likely: int) -> None:

@@ -1,23 +1,22 @@
 """From a table's rows to entries with labels, and with the extra columns that a job wants."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
 from convert.errors import ConvertError, log
 from convert.labels.class_warnings import warn_of_unlikely_classes
 from convert.labels.classes import Classes
 from convert.labels.lines import NUMBER, LineError, fields
-from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, with_point
+from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, may_all_be_thousands, with_point
 from convert.labels.roles import Roles, is_titled_as_label, option_value
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.tables import Cells, Chunk, Table
+from convert.names import plain_cell
 
 
 class Rows:
@@ -26,6 +25,7 @@ class Rows:
     def __init__(self, table: Table, roles: Roles) -> None:
         self._table, self._roles = table, roles
         self._builders = {at: ColumnBuilder() for at in (*roles.keep, *roles.group, *roles.split)}
+        self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
 
     def __iter__(self) -> Iterator[Chunk]:
         table, roles = self._table, self._roles
@@ -53,14 +53,22 @@ class Rows:
             entries,
             unit=table.unit,
             reading=roles.describe(table),
-            columns={table.name(at): built[at] for at in roles.keep},
+            columns={table.name(at): self._kept(built[at]) for at in roles.keep},
             groups=built[roles.group[0]] if roles.group else None,
             folds=built[roles.split[0]] if roles.split else None,
         )
 
+    def _kept(self, column: Column) -> Column:
+        """Beside decimal commas, 1.200 is no fraction, and stays as it was typed."""
+        cells = map(column.text, range(len(column)))
+        if column.kind == "float" and self._may_have_thousands and may_all_be_thousands(cells):
+            return dataclasses.replace(column, kind="str")
+        return column
+
     def _of_images(self, column: Column, at: int, owners: NDArray[np.uint32]) -> Column:
         own = column.take(np.unique(owners, return_index=True)[1].astype(np.uint32))
-        if any(column.text(row) != own.text(owner) for row, owner in enumerate(owners.data)):
+        pairs = ((column.text(row), own.text(owner)) for row, owner in enumerate(owners.data))
+        if any(plain_cell(cell) != plain_cell(first) for cell, first in pairs):
             log.warning(
                 f"{self._table.origin}: the rows of one image differ in the column "
                 f"{self._table.shown([at])}. Each image gets the cell of its first row."
@@ -69,19 +77,12 @@ class Rows:
 
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
-    stored = _stored_classes(table, roles, rules)
-    if stored and roles.labels and set(table.cells(roles.labels[0])) == {b"-1"}:
-        stored, roles = [], dataclasses.replace(roles, labels=[])  # A Hugging Face test set.
-    if stored and not rules.classes:
-        rules = dataclasses.replace(rules, classes=Classes(stored, table.origin))
-    name_of = {b"%d" % number: name.encode() for number, name in enumerate(stored)}
+    rules = with_stored_classes(table, roles, rules)
     builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles)
     marks = DecimalMarks(table.decimal_comma)
     for lines, columns in rows:
         names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
-        if stored:
-            wanted = [[name_of.get(cell, cell) for cell in wanted[0]]]
         if roles.labels and len(wanted) > 1 and not rules.tags:
             _refuse_gaps(table, dict(zip(roles.labels, wanted, strict=True)), lines)
         wanted = [cells for cells in wanted if any(cells)]
@@ -98,7 +99,7 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
     marks.check(table.origin, table.unit)
-    entries = builder.entries(allow_names=True)
+    entries = builder.entries(allow_names=True, declared=categories(table, roles))
     if entries.classes and not rules.classes and not rules.tags:
         column = (roles.labels or roles.unused(table))[0]
         trusted = "--label-column" in rules.columns or is_titled_as_label(table, column)
@@ -106,15 +107,18 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     return rows.complete(entries)
 
 
-def _stored_classes(table: Table, roles: Roles, rules: Rules) -> list[str]:
-    """The names that the file itself has for the numbers in its one column of labels."""
-    if rules.tags or not roles.labels or len(roles.labels) > 1:
-        return []
-    names = table.class_names(roles.labels[0]) or []
-    if len(set(names)) < len(names):
-        repeated = text.show(Counter(names).most_common(1)[0][0])
-        raise ConvertError(f"{table.origin}: several of its classes are named '{repeated}'.")
-    return names
+def with_stored_classes(table: Table, roles: Roles, rules: Rules) -> Rules:
+    """The file itself may have names for the numbers in its one column of labels."""
+    if not roles.labels or len(roles.labels) > 1:
+        return rules
+    if not (names := table.class_names(roles.labels[0])):
+        return rules
+    stored = Classes(names, table.origin)
+    return dataclasses.replace(rules, classes=rules.classes or stored, stored=stored)
+
+
+def categories(table: Table, roles: Roles) -> list[str]:
+    return [name for at in roles.labels or () for name in table.categories(at)]
 
 
 def _refuse_gaps(table: Table, labels: dict[int, Cells], lines: Sequence[int]) -> None:

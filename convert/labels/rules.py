@@ -1,12 +1,15 @@
 """What a label's text means, and entries gathered from such texts one at a time."""
 
+import ast
+import contextlib
 import dataclasses
+import json
 import math
 import re
 import shlex
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Self
 
@@ -19,8 +22,10 @@ from convert.errors import ConvertError, UsageError
 from convert.job import ColumnName, Job, column_names, flag
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import INTEGER, NUMBER, LineError, fields
-from convert.labels.textfile import raw
+from convert.labels.textfile import as_text, raw
 
+WHOLE_CELLS = b"\0"
+"""As the separator of tags: each cell is one tag."""
 _COLUMN_OPTIONS = (
     "image_column",
     "label_column",
@@ -31,7 +36,8 @@ _COLUMN_OPTIONS = (
 )
 _THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}\.000")
 _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
-_QUOTED_OR_BARE = re.compile(rb""" *(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
+_QUOTED_OR_BARE = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|([^,]+))""")
+_MAX_TAG_VALUES = 2_000_000_000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NUMBERS = re.compile(rb"[-+0-9.eE \t,;]*[0-9][0-9.]*")
 
@@ -47,6 +53,8 @@ class Rules:
     columns: Mapping[str, tuple[ColumnName, ...]] = dataclasses.field(default_factory=dict)
     """The columns that each option, such as --keep, names."""
     box_format: str = "xyxy"
+    stored: Classes | None = None
+    """The classes by whose numbers a table gives its labels, if it names them itself."""
 
     @classmethod
     def of(cls, job: Job, classes: Classes | None) -> Self:
@@ -56,10 +64,10 @@ class Rules:
         several = job.multi_label or bool(job.tags) or len(column_names(job, "label_column")) > 1
         return cls(classes, several, raw(job.tags) if job.tags else None, columns, job.box_format)
 
-    def refuse_columns(self, origin: str, kind: str, but: str = "") -> None:
+    def refuse_columns(self, origin: str, kind: str, but: Collection[str] = ()) -> None:
         """For a source that is not a table."""
         for option in (*self.columns, *(["--tags"] if self.tags else [])):
-            if option != but:
+            if option not in but:
                 raise UsageError(
                     f"{option} needs a table as LIST, and {origin} is {kind}. Drop {option}, or "
                     "give a CSV, JSON Lines or Parquet file."
@@ -69,10 +77,13 @@ class Rules:
         classes = self.classes
         if not classes:
             return _integer_label(label)
+        if self.stored and _NUMBERS.fullmatch(label):
+            number = self.stored.numbered(_integer_label(label))
+            return -1 if number < 0 else classes.named(self.stored.names[number])
         name = class_name(label)
         if (found := classes.find(name)) is not None:
             return found
-        if _NUMBERS.fullmatch(label) and classes.numerals < len(classes.names):
+        if _NUMBERS.fullmatch(label) and (classes.numerals < len(classes.names) or label == b"-1"):
             return classes.numbered(_integer_label(label))
         for separator in "|;, ":
             if separator in name and all(part.strip() in classes for part in name.split(separator)):
@@ -83,7 +94,7 @@ class Rules:
         return classes.named(name)
 
     def value(self, label: bytes) -> float:
-        if self.classes and (self.classes.numerals or not NUMBER.fullmatch(label)):
+        if self.classes and (self.stored or self.classes.numerals or not NUMBER.fullmatch(label)):
             return self.single(label)
         if not NUMBER.fullmatch(label):
             raise LineError(
@@ -134,16 +145,30 @@ def no_images(origin: str) -> ConvertError:
     return ConvertError(f"{origin}: the list names no images.")
 
 
-def too_long(origin: str) -> ConvertError:
-    return ConvertError(f"{origin}: the list is past the limit of {MAX_IMAGES:,} lines. Split it.")
+def too_long(origin: str, unit: str = "line") -> ConvertError:
+    return ConvertError(
+        f"{origin}: the list is past the limit of {MAX_IMAGES:,} {unit}s. Split it."
+    )
 
 
 def _tags(cell: bytes, separator: bytes) -> list[bytes]:
-    """A cell may also be a list, as JSON or Python writes one."""
-    parts = cell.split(separator)
-    if cell.startswith(b"[") and cell.endswith(b"]"):
-        parts = [b"".join(groups) for groups in _QUOTED_OR_BARE.findall(cell[1:-1])]
-    return [tag for part in parts if (tag := part.strip())]
+    """A cell may also be a list, as JSON, Python or NumPy writes one."""
+    whole = as_text(cell).strip()
+    gap = None if separator == b" " else as_text(separator)  # None is any kind of space.
+    parts = whole.split(gap)
+    if whole.startswith("[") and whole.endswith("]") and separator != WHOLE_CELLS:
+        parts = []
+        for quoted, bare in _QUOTED_OR_BARE.findall(whole[1:-1]):
+            numbers = all(NUMBER.fullmatch(part.encode()) for part in bare.split())
+            parts += [_unescaped(quoted)] if quoted else bare.split() if numbers else [bare]
+    return [tag.encode(errors="backslashreplace") for part in parts if (tag := part.strip())]
+
+
+def _unescaped(quoted: str) -> str:
+    for parse in (json.loads, ast.literal_eval) if "\\" in quoted else ():
+        with contextlib.suppress(ValueError, SyntaxError):
+            return str(parse(quoted))
+    return quoted[1:-1]
 
 
 class EntriesBuilder:
@@ -200,18 +225,19 @@ class EntriesBuilder:
                 + (advice if self._rules.multi_label else "")
             )
 
-    def entries(self, allow_names: bool = False) -> Entries:
-        """With `allow_names`, labels that are words need no --classes."""
+    def entries(self, allow_names: bool = False, declared: Collection[str] = ()) -> Entries:
+        """With `allow_names`, labels that are words need no --classes. Those that are `declared`
+        get a number even if no image has them."""
         if not self._lines:
             raise no_images(self._origin)
         lines = np.frombuffer(self._lines, np.uint32)
         labels, values, classes = np.zeros(len(lines), np.int32), None, self._rules.classes
         if self._rules.tags:
-            values, classes = self._multi_hot()
+            values, classes = self._multi_hot(declared)
         elif self._values:
             values = np.frombuffer(self._values).reshape(len(lines), self._width)
         elif self._width:
-            labels, classes = self._single_labels(allow_names)
+            labels, classes = self._single_labels(allow_names, declared)
         labelled = values is not None or self._width > 0
         return dataclasses.replace(
             Entries.pack(self._origin, self._names, labels, lines, labelled),
@@ -221,35 +247,66 @@ class EntriesBuilder:
             unit=self._unit,
         )
 
-    def _multi_hot(self) -> tuple[NDArray[np.float64], Classes]:
-        if not (classes := self._rules.classes):
-            if not self._label_ids:
+    def _multi_hot(self, declared: Collection[str]) -> tuple[NDArray[np.float64], Classes]:
+        tags, classes = list(self._label_ids), self._rules.classes
+        if all(map(NUMBER.fullmatch, tags)):
+            tags = self._without_zero_fractions(tags)
+        if not classes:
+            if not tags:
                 raise ConvertError(
                     f"{self._origin} has no tags. Name their column with --label-column."
                 )
-            classes = sorted_classes(map(class_name, self._label_ids), self._origin)
+            every = [
+                tag for cell in declared for tag in _tags(cell.encode(), self._rules.tags or b"")
+            ]
+            classes = sorted_classes(map(class_name, tags + every), self._origin)
             if classes.numerals == len(classes.names):
                 classes = Classes(sorted(classes.names, key=float), self._origin)
-        values = np.zeros((len(self._lines), len(classes.names)))
-        values[np.asarray(self._owners), self._numbered(list(self._label_ids), classes)] = 1
+        if len(self._lines) * len(classes.names) > _MAX_TAG_VALUES:
+            raise ConvertError(
+                f"{self._origin}: {len(self._lines):,} images with a value for each of "
+                f"{len(classes.names):,} tags are past the limit of {_MAX_TAG_VALUES:,} values. "
+                "Split the list, or store the column as it is, with --keep."
+            )
+        values, numbers = (
+            np.zeros((len(self._lines), len(classes.names))),
+            self._numbered(tags, classes),
+        )
+        tagged = numbers >= 0  # -1 is no class.
+        values[np.asarray(self._owners)[tagged], numbers[tagged]] = 1
         return values, classes
 
-    def _single_labels(self, allow_names: bool) -> tuple[NDArray[np.int32], Classes | None]:
+    def _single_labels(
+        self, allow_names: bool, declared: Collection[str]
+    ) -> tuple[NDArray[np.int32], Classes | None]:
         labels, classes = list(self._label_ids), self._rules.classes
         if not classes and all(b"." in label for label in labels):  # So the point is decimal.
             labels = [label[:-4] if _THOUSANDS.fullmatch(label) else label for label in labels]
-        if allow_names and not (classes and classes.numerals):
-            labels = [whole[1] if (whole := _WHOLE.fullmatch(cell)) else cell for cell in labels]
+        if allow_names:
+            labels = self._without_zero_fractions(labels)
         if allow_names and not classes:
-            numeric = np.array([bool(_NUMBERS.fullmatch(label)) for label in labels])
+            uses = np.bincount(self._ids) * [label != b"-1" for label in labels]
+            numeric = [bool(_NUMBERS.fullmatch(label)) for label in labels]
             # A few words among numbers are typos, and must not renumber all the classes.
-            if numeric[np.asarray(self._ids)].mean() < 0.5:
-                classes = sorted_classes(map(class_name, labels), self._origin)
+            if 2 * uses[numeric].sum() < uses.sum():
+                names = {*map(class_name, labels), *declared} - {"-1"}
+                classes = sorted_classes(names, self._origin)
         return self._numbered(labels, classes), classes
+
+    def _without_zero_fractions(self, labels: list[bytes]) -> list[bytes]:
+        """3.0 is 3, unless a class has that very name."""
+        named = () if self._rules.stored else self._rules.classes or ()
+        return [
+            whole[1]
+            if (whole := _WHOLE.fullmatch(label)) and label.decode() not in named
+            else label
+            for label in labels
+        ]
 
     def _numbered(self, labels: list[bytes], classes: Classes | None) -> NDArray[np.int32]:
         """The number for each of `_ids`."""
-        numbers, rules, ids = [], Rules(classes), np.asarray(self._ids)
+        numbers, ids = [], np.asarray(self._ids)
+        rules = Rules(classes, stored=self._rules.stored)
         for index, label in enumerate(labels):
             try:
                 numbers.append(rules.single(label))

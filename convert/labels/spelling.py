@@ -39,8 +39,12 @@ _RESPELLINGS: list[tuple[bytes, _Respelling]] = [
 ]
 
 
-def respell(entries: Entries, exists: Exists) -> Entries:
-    """Spell the names as the files are spelled. A list whose names exist as they stand is kept."""
+def respell(entries: Entries, exists: Exists, top: bytes = b"/") -> Entries:
+    """Spell the names as the files are spelled. A list whose names exist as they stand is kept.
+
+    `top` is ROOT's whole path, which a name may begin with.
+    """
+    entries = _under_root(entries, exists, top)
     names = entries.names
     if names.isascii() and b'"' not in names and b"\\" not in names:
         return entries
@@ -53,6 +57,16 @@ def respell(entries: Entries, exists: Exists) -> Entries:
         if any(_is_found(respelling(name), step + 1, exists) for name in changed):
             entries = entries.with_names(respelling(bytes(entries.names)))
     return entries
+
+
+def _under_root(entries: Entries, exists: Exists, top: bytes) -> Entries:
+    names = entries.names
+    start = 0 if names.startswith(top) else names.find(b"\0" + top) + 1
+    if top == b"/" or not names.startswith(top, start):
+        return entries
+    if exists(bytes(names[start : names.index(0, start)])):
+        return entries
+    return entries.with_names((b"\0" + names).replace(b"\0" + top, b"\0")[1:])
 
 
 def _sample_containing(characters: bytes, entries: Entries) -> list[bytes]:

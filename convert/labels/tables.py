@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,6 +56,13 @@ class Table(ABC):
         """The class of each number in a column, if the file stores that."""
         return None
 
+    def categories(self, column: int) -> list[str]:
+        """All the names that a column of names may hold, if the file stores that."""
+        return []
+
+    def point_may_group_thousands(self) -> bool:
+        return False
+
     @property
     def unit(self) -> str:
         """What the numbers of its rows count."""
@@ -78,6 +86,10 @@ class Table(ABC):
     def titles(self) -> list[str]:
         return [title(cell) for cell in self.header] or [""] * self.width
 
+    @cached_property
+    def _title_counts(self) -> Counter[bytes]:
+        return Counter(self.header)
+
     def cells(self, column: int) -> Cells:
         """The column's cells in the sample, without the empty ones."""
         return [row[column] for _, row in self.sample if len(row) > column and row[column]]
@@ -88,7 +100,7 @@ class Table(ABC):
     def name(self, column: int) -> str:
         """The column's title, or its number if the title is missing or repeated."""
         cell = self.header[column] if self.header else b""
-        return as_text(cell) if cell and self.header.count(cell) == 1 else str(column + 1)
+        return as_text(cell) if cell and self._title_counts[cell] == 1 else str(column + 1)
 
     def shown(self, columns: Sequence[int]) -> str:
         names = ", ".join(text.show(self.name(column)[:40]) for column in columns[:_MAX_SHOWN])

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
+from convert.job import PathLike, is_url
 
 _MAX_WHOLE_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536
@@ -88,6 +89,24 @@ def as_text(data: bytes) -> str:
 
     declared = EncodingDetector.find_declared_encoding(data) or "cp1252"
     return UnicodeDammit(data, ["utf-8", declared, "cp1252", "latin-1"]).unicode_markup or ""
+
+
+def as_utf8(cells: list[bytes]) -> list[bytes]:
+    """As `as_text` of each cell, in bulk."""
+    joined = b"\n".join(cells)
+    if joined.decode(errors="ignore").encode() == joined:
+        return cells
+    return [as_text(cell).strip().encode() for cell in cells]
+
+
+def without_query(location: PathLike) -> str:
+    """A signed URL does not end in its file's name."""
+    path = os.fsdecode(location)
+    return path.partition("?")[0] if is_url(path) else path
+
+
+def suffix_of(location: PathLike) -> str:
+    return os.path.splitext(without_query(location))[1].lower()
 
 
 def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:

@@ -33,7 +33,7 @@ def load(job: Job) -> tuple[Entries, Root]:
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin = text.show(job.root)
     if job.list_file is None and is_dataset(job.root):
-        rules.refuse_columns(origin, "a dataset", but="--keep")
+        rules.refuse_columns(origin, "a dataset", but=["--keep", "--image-column"])
         entries, stored = load_dataset(job, rules.classes)
         return replace(entries, unit="record"), stored
     if job.list_file is None and cifar.is_cifar(job):

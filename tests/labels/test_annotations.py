@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import shutil
@@ -283,3 +284,82 @@ def test_coco_without_boxes_needs_its_names_too(name, category, message):
         "annotations": [{"image_id": 1, "category_id": 1}],
     }
     assert message in refusal(json.dumps(document))
+
+
+def test_a_category_without_a_box_keeps_its_number():
+    entries = read(json.dumps(coco({"a.jpg": [("dog", 1, 2, 3, 4)]})), to="sframe")
+    assert (entries.classes, entries.boxes.labels.tolist()) == (("bär", "dog"), [1])
+    assert read(json.dumps(coco({"a.jpg": []})), to="sframe").classes == ("bär", "dog")
+
+
+def test_coco_keeps_its_images_ids_unless_they_are_the_names():
+    document = coco({"a.jpg": [], "b.jpg": []})
+    assert [row.cells for row in rows(read(json.dumps(document), to="sframe"))] == [(0,), (7,)]
+    for image in document["images"]:
+        image["id"] = image["file_name"]
+    assert not read(json.dumps(document), to="sframe").columns
+
+
+def test_keep_takes_a_key_of_cocos_images(tmp_path):
+    (tmp_path / "L").write_text(changed("images", 1, license="CC"))
+    entries = load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="license"))[0]
+    assert [row.cells for row in rows(entries)] == [(0, None), (7, "CC"), (14, None)]
+    with pytest.raises(ConvertError, match=r'no entry of "images" .* has "camera"'):
+        load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="camera"))
+
+
+def test_coco_images_of_one_name_are_one_unless_they_differ():
+    entries = read(changed("images", 2, file_name="./a.jpg"), to="sframe")
+    assert [(row.name, len(row.annotation.rects), row.cells) for row in rows(entries)] == [
+        (b"a.jpg", 3, (0,)),
+        (b"empty.jpg", 0, (7,)),
+    ]
+    said = refusal(changed("images", 2, file_name="a.jpg", width=9), to="sframe")
+    assert 'image 3: the image with the id 0 is called a.jpg too, but has another "width"' in said
+
+
+def test_coco_categories_of_one_name_are_one_unless_they_differ():
+    document = json.loads(changed("categories", 1, name="dog", supercategory="food"))
+    assert read(json.dumps(document), to="sframe").classes == ("dog",)
+    document["categories"][0]["supercategory"] = "animal"
+    assert "18 and 90 are both named 'dog'" in refusal(json.dumps(document), to="sframe")
+    del document["annotations"][-1]  # Roboflow names an unused category like a used one.
+    assert read(json.dumps(document), to="sframe").classes == ("dog",)
+
+
+def test_fractions_are_refused_though_some_boxes_reach_past_1():
+    fractions = [("dog", 0.25, 0.25, 0.5, 0.5), ("dog", 0, 0.25, 1.0000001, 0.5)]
+    for others in ([], [("dog", 5, 5, 20, 20)]):
+        assert "like fractions" in refusal(
+            json.dumps(coco({"a.jpg": fractions + others})), to="sframe"
+        )
+    stray = {"a.jpg": fractions[:1] + TRUTH["a.jpg"]}
+    assert boxes(read(json.dumps(coco(stray)), to="sframe")) == stray
+
+
+def test_a_voc_name_that_fits_two_images_is_refused():
+    assert "may be a.jpg or a.png" in refusal(voc("a", []), ["a.jpg", "a.png"], to="sframe")
+    assert list(boxes(read(voc("a.png", []), ["a.jpg", "a.png"], to="sframe"))) == ["a.png"]
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text("a./\\\0\ud800-17 ", max_size=4),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.just("id"), inner),
+    max_leaves=5,
+)
+
+
+@given(st.data(), st.sampled_from(["sframe", "lmdb"]))
+def test_any_value_in_coco_gives_entries_or_a_clear_error(data, to):
+    document = coco()
+    for item in document["annotations"] if to == "lmdb" else ():
+        item.update(bbox=None, category_id=18)
+    item = data.draw(st.sampled_from([item for part in document.values() for item in part]))
+    item[data.draw(st.sampled_from(list(item)))] = data.draw(JSON)
+    with contextlib.suppress(ConvertError):
+        entries = read(json.dumps(document), to=to)
+        assert {len(row.cells) for row in rows(entries)} == {len(entries.columns)}

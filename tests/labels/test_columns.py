@@ -8,14 +8,16 @@ import re
 import shlex
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from listing import pairs, rows
 
-from convert import Job
+from convert import Job, convert_imageset
 from convert.column import ColumnBuilder
+from convert.entries import NO_LABEL
 from convert.errors import ConvertError
 from convert.plan import make_plan
 from convert.run.source import load
@@ -194,10 +196,20 @@ def coco(*kinds):
 
 
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
-def test_coco_without_boxes_has_classes(read, to, caplog):
+def test_coco_without_boxes_has_classes(read, to):
     entries = read(coco((0, 1), (2, 2)), to=to)
-    assert (pairs(entries), entries.classes) == ([("a.jpg", 1), ("c.jpg", 0)], ("mold", "rust"))
-    assert "left out 1 image without an annotation, such as b.jpg" in caplog.text
+    assert (entries.labels.tolist(), entries.classes) == ([1, -1, 0], ("mold", "rust"))
+    assert [row.lacks_label for row in rows(entries)] == [False, True, False]
+    assert list(entries.columns) == (["image_id"] if to == "sframe" else [])
+
+
+def test_a_coco_image_without_a_class_is_skipped_with_its_reason(tmp_path):
+    for name in NAMES:
+        cv2.imwrite(str(tmp_path / name), np.zeros((8, 8, 3), np.uint8))
+    (tmp_path / "L").write_text(coco((0, 1), (2, 2)))
+    result = convert_imageset(Job(tmp_path, tmp_path / "L", tmp_path / "out", workers=1))
+    assert (result.written, result.skipped) == (2, 1)
+    assert f"b.jpg\t\t2\t{NO_LABEL}" in (tmp_path / "out/skipped.tsv").read_text()
 
 
 @pytest.mark.parametrize(
@@ -216,6 +228,9 @@ def test_coco_without_boxes_has_classes(read, to, caplog):
             " ",
         ),
         (coco((0, 1), (2, 1), (2, 2)), ","),
+        ("image,tags,Remarks\na.jpg,rust,x\nb.jpg,,x\nc.jpg,rust\u00a0mold,x\n", " "),
+        ("image,tags\na.jpg,rust\nb.jpg,\nc.jpg,rust·mold\n".encode("cp1252"), "·"),
+        ("f\ty\na.jpg\t[\"r\\u0075st\"]\nb.jpg\t[]\nc.jpg\t['rust' 'm\\x6fld']\n", ","),
     ],
 )
 def test_tags_become_a_vector(read, saved, separator):
@@ -229,6 +244,12 @@ def test_tags_become_a_vector(read, saved, separator):
 
 def test_tags_that_are_numbers_stand_in_their_order(read):
     assert read("a.jpg,16|0\nb.jpg,7\n", tags="|").classes == ("0", "7", "16")
+    assert read("f,y\na.jpg,[16 7]\nb.jpg,7.0\n", tags="|").classes == ("7", "16")
+
+
+def test_too_many_tags_for_their_images_are_refused(read):
+    with pytest.raises(ConvertError, match="50,000 tags are past the limit"):
+        read("".join(f"a.jpg,t{n}\n" for n in range(50_000)), tags="|")
 
 
 IDS = ["0a1b.tif", "x/007.JPG", "1.2.3.png"]
@@ -364,6 +385,18 @@ ADVICE = {
         "--label-column",
         [1, 0],
     ),
+    "row numbers": (
+        "1\t1.000000\tb.jpg\n2\t0.000000\tc.jpg\n0\t0.000000\ta.jpg\n",
+        {},
+        "--label-column",
+        [1, 0, 0],
+    ),
+    "row numbers among several": (
+        "0,a.jpg,.5\n1,b.jpg,2\n2,c.jpg,3\n",
+        {"multi_label": True},
+        "--label-column",
+        [[0.5], [2], [3]],
+    ),
     "two classes": (coco((0, 1), (0, 2)), {}, "--tags", [[1, 1], [0, 0], [0, 0]]),
 }
 
@@ -473,3 +506,139 @@ def test_a_class_name_that_is_not_unicode_is_refused(read, tmp_path):
     (tmp_path / "classes.json").write_text(r'["cat", "\ud800"]')
     with pytest.raises(ConvertError, match=r"classes\.json: one of the names is not valid Unicode"):
         read("a.jpg 0\n", classes="classes.json")
+
+
+def hub_table(labels, feature, **others):
+    records = [
+        {"file": name, "label": label, **others} for name, label in zip(NAMES, labels, strict=False)
+    ]
+    return as_parquet(
+        records, {"huggingface": json.dumps({"info": {"features": {"label": feature}}})}
+    )
+
+
+def arrow_table(**columns):
+    import pyarrow
+    from pyarrow import parquet
+
+    parquet.write_table(pyarrow.table({"file": NAMES[:2], **columns}), saved := io.BytesIO())
+    return saved.getvalue()
+
+
+@pytest.mark.parametrize("names", [("z", "y", "x"), ("1", "-1", "0"), ("1.0", "2.0", "0.0")])
+@pytest.mark.parametrize("labels", [[2, -1, 0], [-1, -1, -1]])
+def test_a_class_label_keeps_its_numbers_and_its_minus_one(read, names, labels):
+    entries = read(hub_table(labels, {"names": names}))
+    assert (entries.labels.tolist(), entries.classes) == (labels, names)
+    with pytest.raises(ConvertError, match="row 2: the label 3 is out of range"):
+        read(hub_table([0, 3], {"names": names}))
+
+
+def test_a_class_label_is_joined_to_other_classes_by_name(read, tmp_path):
+    (tmp_path / "C").write_text("x\ny\nz\n")
+    saved = hub_table([2, -1, 0], {"names": ["z", "y", "x"]})
+    assert read(saved, classes="C").labels.tolist() == [0, -1, 2]
+
+
+def test_a_class_label_names_tags_and_boxes_too(read):
+    feature = {"names": ["z", "y", "x"]}
+    for several in ([feature], {"feature": feature}):
+        entries = read(hub_table([[2], [0, 2]], several), tags=",")
+        assert (entries.classes, entries.values.tolist()) == (
+            ("z", "y", "x"),
+            [[0, 0, 1], [1, 0, 1]],
+        )
+    entries = read(hub_table([2], feature, x1=2, y1=4, x2=8, y2=12), to="sframe")
+    assert (entries.classes, boxes(entries)) == (("z", "y", "x"), [("x", 2, 4, 6, 8)])
+
+
+def test_unused_categories_take_their_numbers(read):
+    arrow = pytest.importorskip("pyarrow", reason='needs pip install ".[parquet]"')
+    label = arrow.DictionaryArray.from_arrays([0, 0], ["dog", "emu", "cat"])
+    edges = {"x1": [2, 2], "y1": [4, 4], "x2": [8, 8], "y2": [9, 9]}
+    for columns, options in (({}, {}), ({}, {"tags": "|"}), (edges, SFRAME)):
+        assert read(arrow_table(label=label, **columns), **options).classes == ("cat", "dog", "emu")
+
+
+def test_minus_one_among_names_is_no_class(read):
+    entries = read("file,label\na.jpg,-1\nb.jpg,dog\nc.jpg,-1\n")
+    assert (entries.labels.tolist(), entries.classes) == ([-1, 0, -1], ("dog",))
+
+
+def test_a_class_may_be_named_like_a_whole_fraction(read, tmp_path):
+    (tmp_path / "classes.json").write_text('["1.0", "2.0", "3.0"]')
+    assert read("f,y\na.jpg,1.0\nb.jpg,2.0\n", classes="classes.json").labels.tolist() == [0, 1]
+
+
+def test_whole_numbers_as_the_labels_of_boxes_are_kept(read, tmp_path):
+    saved = "f,label,x1,y1,x2,y2\na.jpg,2,1,2,3,4\nb.jpg,{},1,2,3,4\nc.jpg,2.0,1,2,3,4\n"
+    assert read(saved.format(10), **SFRAME).boxes.labels.tolist() == [2, 10, 2]
+    assert read(saved.format(999_999_999), **SFRAME).classes == ("2", "999999999")
+    (tmp_path / "C").write_text("x\ny\nz\n")
+    assert [box[0] for box in boxes(read(saved.format(0), classes="C", **SFRAME))] == list("zxz")
+
+
+def test_the_rows_of_one_image_are_joined_however_it_is_spelled(read, tmp_path):
+    saved = "f,label,x1,y1,x2,y2\nd/a.jpg,cat,1,2,3,4\n{},dog,1,2,3,4\n"
+    for other in ("./d/a.jpg", "d//a.jpg", "d\\a.jpg", "/d/../d/a.jpg"):
+        entries = read(saved.format(other), ["d/a.jpg"], **SFRAME)
+        assert (entries.names, len(boxes(entries))) == (b"d/a.jpg\0", 2)
+    for other in ("d/a", tmp_path / "images/d/a.jpg"):
+        with pytest.raises(ConvertError, match=r"L:3: .* is the same file as d/a\.jpg"):
+            read(saved.format(other), **SFRAME)
+
+
+def test_a_whole_path_under_root_names_its_file(read, tmp_path):
+    entries = read(f"a.jpg 0\n{tmp_path}/images/b.jpg 1\n/c.jpg 2\n")
+    assert pairs(entries) == [("a.jpg", 0), ("b.jpg", 1), ("/c.jpg", 2)]
+
+
+@pytest.mark.parametrize("kind", [as_csv, lambda records: json.dumps(records, ensure_ascii=False)])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
+    saved = kind([{"f": "a.jpg", "label": "café", "légende": "“5 €”", "who": "Zoë"}])
+    entries = read(
+        saved.encode(encoding), keep="légende", group_column="who", split={"a": 1}, **SFRAME
+    )
+    found = entries.classes, rows(entries)[0].cells, cells(entries.groups)
+    assert found == (("café",), ("“5 €”",), ["Zoë"])
+
+
+@pytest.mark.parametrize(
+    ("saved", "kept"),
+    [
+        ("f;s;n\na.jpg;0,75;1.200\nb.jpg;1;7\n", "1.200"),
+        ("f\ts\tn\na.jpg\t0,75\t1.200\n", "1.200"),
+        ("f;s;n\na.jpg;1;1.200\n", "1.200"),
+        ("f;s;n\na.jpg;0.75;1.200\n", 1.2),
+        ("f;s;n\na.jpg;0,75;1.200\nb.jpg;1;0.5\n", 1.2),
+        ("f,s,n\na.jpg,1,1.200\n", 1.2),
+    ],
+)
+def test_a_kept_point_is_decimal_only_if_the_table_bears_that_out(read, saved, kept):
+    assert rows(read(saved, keep=["s", "n"], **SFRAME))[0].cells[1] == kept
+
+
+def test_times_that_python_cannot_hold_are_no_damage(read):
+    arrow = pytest.importorskip("pyarrow", reason='needs pip install ".[parquet]"')
+    kind, time = arrow.timestamp("ns"), 1700000000123456789
+    saved = arrow_table(
+        label=[0, 1],
+        date=arrow.array([time, None], kind),
+        notes=arrow.array([[{"at": time}], []], arrow.list_(arrow.struct([("at", kind)]))),
+        source=arrow.array([2**60, 0], arrow.timestamp("us")),
+    )
+    found = [row.cells for row in rows(read(saved, keep="date", **SFRAME))]
+    assert found == [("2023-11-14 22:13:20.123456789",), (None,)]
+
+
+@pytest.mark.parametrize("kind", [as_parquet, as_lines])
+def test_a_table_past_the_limit_is_refused_before_its_rows_are_read(read, kind, monkeypatch):
+    monkeypatch.setattr("convert.labels.records.MAX_IMAGES", 2)
+    with pytest.raises(ConvertError, match="past the limit"):
+        read(kind([{"no image": 1}] * 3))
+
+
+def test_objects_with_ever_new_keys_are_refused(read):
+    with pytest.raises(ConvertError, match="10,000 different keys"):
+        read(as_lines({f"{n}.jpg": "cat"} for n in range(10_001)))

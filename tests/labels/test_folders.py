@@ -242,3 +242,21 @@ def test_a_file_in_a_class_folder_has_no_line_number(folder, tmp_path):
     assert folder(["cat/a.png", "dog/b.png"]).where(1) == str(tmp_path / "set")
     with pytest.raises(ConvertError, match=r"set: cat/a\.png: the file is empty"):
         convert_imageset(Job(tmp_path / "set", None, tmp_path / "db", on_error="stop", workers=1))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_class_folder_in_an_unknown_encoding_is_refused(tmp_path, packed):
+    (inside := tmp_path / "top" / os.fsdecode("狗".encode("gbk"))).mkdir(parents=True)
+    (tmp_path / "top/dog").mkdir()
+    for folder in (inside, tmp_path / "top/dog"):
+        (folder / "a.jpg").touch()
+    root = tmp_path / "top"
+    with pytest.raises(ConvertError, match="name is not UTF-8"):
+        load(Job(shutil.make_archive(root, "tar", root) if packed else root, None, "out"))
+
+
+def test_an_unpacked_webdataset_is_not_read_without_its_labels(tmp_path):
+    for name in ("0.jpg", "0.cls"):
+        (tmp_path / name).touch()
+    with pytest.raises(ConvertError, match=r"a WebDataset's labels, such as 0\.cls"):
+        load(Job(tmp_path, None, "out"))

@@ -149,7 +149,9 @@ def test_class_names_in_a_plain_list_need_classes():
     assert refusal("a.jpg 0\nb.jpg dgo\n", classes=["dog"]) == (
         "L:2: the class 'dgo' is not in classes.txt. Did you mean 'dog'?"
     )
-    for label in (2, -1):
+    for names in (["dog", "cat"], ["1", "0"]):
+        assert read("a.jpg -1\nb.jpg -1\n", classes=names).labels.tolist() == [-1, -1]
+    for label in (2, -2):
         message = refusal(f"a.jpg 0\nb.jpg {label}\n", classes=["dog", "cat"])
         assert message.startswith(f"L:2: the label {label} is out of range")
 

@@ -8,6 +8,7 @@ from support import photo
 from convert import Job, convert_imageset
 from convert.dataset.records import open_records
 from convert.errors import ConvertError
+from convert.labels.boxes.yolo import is_description
 from convert.run.source import load
 
 LAYOUTS = {
@@ -121,3 +122,79 @@ def test_what_cannot_be_a_name_is_refused(tmp_path, description, message):
     (tmp_path / "train.txt").write_text("train/images/a.jpg\nb\0.jpg\n")
     with pytest.raises(ConvertError, match=message):
         read(tmp_path, tmp_path / "data.yaml")
+
+
+def one_file(top, content, names="names: [a]\n"):
+    (top / "images").mkdir(exist_ok=True)
+    (top / "labels").mkdir(exist_ok=True)
+    (top / "images/0.jpg").touch()
+    (top / "labels/0.txt").write_text(content)
+    (top / "data.yaml").write_text(names)
+    return top
+
+
+BOX = "0 .5 .5 .5 .25"
+OUTLINE = "0 .25 .375 .75 .375 .5 .625"
+
+
+@pytest.mark.parametrize(
+    ("row", "task"),
+    [
+        (f"{BOX} .9", None),
+        (f"{BOX} .9 17", None),
+        (f"{BOX} .5 .5 2 0 0 0", None),
+        (f"{BOX} .5 .5 1 0 0 0 .4 .5 1", None),
+        (OUTLINE, None),
+        ("0 .25 .375 .75 .375 .75 .625 .25 .625", None),
+        (f"{BOX} .9 1", "detect"),
+        (f"{BOX} .4 .5 .6 .45", "detect"),
+        (f"{BOX} .4 .5 .9 .6 .45 .9", "detect"),
+        (f"{OUTLINE} .9", "segment"),
+        (f"{OUTLINE} .9 17", "segment"),
+    ],
+)
+def test_a_long_row_gives_its_box_or_asks_for_the_task(tmp_path, row, task):
+    if task:
+        with pytest.raises(ConvertError, match=f"0.txt:1: this row may be .*task: {task}"):
+            read(one_file(tmp_path, row))
+    (tmp_path / "classes.txt").write_text("a\n")
+    one_file(tmp_path, row, f"task: {task}" if task else "names: [a]")
+    for given in ([tmp_path], [tmp_path / "images", tmp_path / "labels"]):
+        assert boxes(read(*given)) == [[("a", 0.25, 0.375, 0.5, 0.25)]]
+
+
+def test_unnamed_classes_are_as_many_as_declared_and_not_too_many(tmp_path):
+    assert read(one_file(tmp_path, BOX, "nc: 3")).classes == ("0", "1", "2")
+    with pytest.raises(ConvertError, match=r"0\.txt: the class 999999 is past the limit"):
+        read(one_file(tmp_path, "999999 .5 .5 .5 .5", ""))
+
+
+def test_a_label_file_that_fits_two_images_is_refused(tmp_path):
+    (one_file(tmp_path, BOX) / "images/0.png").touch()
+    with pytest.raises(ConvertError, match=r"boxes of images/0\.jpg or of images/0\.png"):
+        read(tmp_path)
+
+
+def test_every_image_finds_its_label_file(tmp_path):
+    one_file(tmp_path, BOX)
+    pairs = {"1.mpo": "1.txt", "2.DNG": "2.TXT", "3.cr2": "3.txt", "e\u0301.jpg": "\xe9.txt"}
+    for image, label in pairs.items():
+        (tmp_path / "images" / image).touch()
+        (tmp_path / "labels" / label).write_text(BOX)
+    (tmp_path / "images/0.pp3").touch()
+    for given in ([tmp_path], [tmp_path / "images", tmp_path / "labels"]):
+        assert list(map(len, boxes(read(*given)))) == [1] * 5
+
+
+def test_other_text_files_are_not_read(tmp_path):
+    one_file(tmp_path, BOX)
+    for name in ("log.txt", "labels/log.txt"):
+        (tmp_path / name).write_bytes(b"\xff\xfe\0\xd8a\0")  # Reading it would be an error.
+    for listed in (None, tmp_path / "data.yaml", tmp_path / "labels"):
+        assert len(read(tmp_path, listed).boxes.labels) == 1
+
+
+def test_a_signed_url_is_known_by_its_files_ending():
+    assert is_description("https://host/data.yaml?sig=a.b")
+    assert not is_description("https://host/list.txt?from=data.yaml")
+    assert is_description("why?.yaml")

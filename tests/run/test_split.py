@@ -12,6 +12,7 @@ import convert
 from convert import ConvertError, Job
 from convert.column import ColumnBuilder
 from convert.entries import Entries
+from convert.names import plain_name, plain_names
 from convert.plan import make_plan
 from convert.run.selection import advise, select
 
@@ -177,6 +178,61 @@ def test_excluded_names_are_left_out_however_the_file_was_saved(tmp_path, caplog
     (path := tmp_path / "drop").write_bytes("é 1\r\n\r\n.\\d\\2 \r\ngone\r\n 3".encode(encoding))
     assert list(placed(listed(["é 1", "d/2", " 3", "3", "4"]), exclude=path)) == ["3", "4"]
     assert caplog.messages == [f"{path}:4: gone is not in list (1 such name in all)."]
+
+
+SPELLINGS = ["./é/{}", "é//{}", "é/../é/{}", "/é/{}", "é\\{}", "e\u0301/{}", ".\\é/./{}"]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_spelling_of_a_name_decides_nothing(spelling, tmp_path):
+    plain, other = ([form.format(n) for n in range(60)] for form in ("é/{}", spelling))
+    (tmp_path / "plain").write_text("\n".join(plain[:9]))
+    (tmp_path / "other").write_text("\n".join(other[:9]))
+    for options in ({"split": SHARES, "split_stable": True}, {"limit": 9}, {"max_per_class": 9}):
+        expected = {other[plain.index(n)]: s for n, s in placed(listed(plain), **options).items()}
+        assert placed(listed(other), **options) == expected
+    assert list(placed(listed(other), exclude=tmp_path / "plain")) == other[9:]
+    assert list(placed(listed(plain), exclude=tmp_path / "other")) == plain[9:]
+    both = placed(listed(plain + other), split=SHARES)
+    assert [both[name] for name in plain] == [both[name] for name in other]
+
+
+@given(st.lists(st.text("a./\\:\0e\u0301", max_size=6).map(str.encode), max_size=3))
+def test_names_are_made_plain_alike_in_bulk(names):
+    assert plain_names(names) == list(map(plain_name, names))
+
+
+def test_an_excluded_name_may_begin_with_root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "drop").write_bytes(f"{tmp_path}/im/a\nim/b\n".encode() + b"\xe9")
+    _, entries = select(Job("im/", "", "out", exclude="drop"), listed("abéc"))
+    assert entries.names == b"c\0"
+
+
+def test_groups_are_the_same_when_their_values_are():
+    def splits(form):
+        entries = listed(range(60), groups=[form.format(n) for n in range(60)])
+        return placed(entries, split=SHARES, group_column="g")
+
+    assert splits("{}") == splits("{}.0") == splits(" {}.00\u00a0") != splits("00{}")
+    assert splits("é{}") == splits("e\u0301{}")
+
+
+def tagged(values):
+    values = np.array(values, float)
+    return replace(listed(range(len(values)), values[:, 0].astype(int).tolist()), values=values)
+
+
+def test_each_tag_is_a_class_of_its_own(caplog):
+    entries = tagged([[1, 0, 0]] * 40 + [[0, 1, 0]] * 40 + [[0, 1, 1]] * 10 + [[0, 0, 0]] * 10)
+    taken = entries.values[list(map(int, placed(entries, max_per_class=4)))]
+    assert (taken.sum(axis=0).tolist(), len(taken)) == ([4, 4, 4], 12)
+    for seed in range(5):
+        val = [int(n) for n, s in placed(entries, split=SHARES, seed=seed).items() if s == "val"]
+        assert entries.values[val].sum(axis=0).tolist() == [8, 10, 2]
+    folds = ColumnBuilder().extend(["train", "val"] * 40 + ["train"] * 20).build()
+    placed(replace(entries, folds=folds, classes=("a", "b", "c")))
+    assert caplog.messages == ["the split val has no image of 1 of the 3 classes: c."]
 
 
 def test_an_exclusion_of_nothing_or_of_everything(tmp_path):

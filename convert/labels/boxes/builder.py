@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import math
+import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from convert import text
 from convert.entries import Boxes, Entries
 from convert.errors import ConvertError, log
-from convert.labels.classes import Classes, class_name, sorted_classes
+from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
 from convert.labels.rules import no_images
+from convert.names import plain_name
 
 _MAX_COORDINATE = 1e9
+_LARGEST_FRACTION = 1.5  # A box may reach past its image's edge.
 Edges = tuple[float, float, float, float]
 """Left, top, width and height."""
 
@@ -67,6 +70,14 @@ def _upright(edges: Edges, degrees: float) -> Edges:
     return from_centre(left + width / 2, top + height / 2, *sides)
 
 
+def _by_number(names: Collection[str], origin: str) -> Classes | None:
+    """Larger numbers are ids, such as a product's, and count as names."""
+    if not names or not all(re.fullmatch("0|[1-9][0-9]{0,8}", name) for name in names):
+        return None
+    count = max(map(int, names)) + 1
+    return Classes(map(str, range(count)), origin) if count <= MAX_UNNAMED_CLASSES else None
+
+
 class BoxesBuilder:
     """Takes images and boxes in any order."""
 
@@ -75,21 +86,24 @@ class BoxesBuilder:
         self._origin, self._classes, self._fractions = origin, classes, fractions
         self._bad, self._first_bad, self._rotated = 0, "", 0
         self._images: dict[bytes, int] = {}
+        """By their plain names. `_names` has each as it was first spelled."""
+        self._names = bytearray()
         self._places, self._frames = array("I"), array("i")
         self._class_ids: dict[str, int] = {}
         self._owners, self._box_classes, self._edges = array("i"), array("i"), array("d")
 
     def __contains__(self, name: bytes) -> bool:
-        return name in self._images
+        return plain_name(name) in self._images
 
     def image(self, name: bytes, place: int, width: object = None, height: object = None) -> int:
         """The image's index. Naming it again adds to its boxes."""
         check_image_name(name)
-        if name not in self._images:
+        if (key := plain_name(name)) not in self._images:
             sides = number(width or 0, "the image's width"), number(height or 0, "its height")
             self._frames.extend(-1 if self._fractions else max(0, round(side)) for side in sides)
             self._places.append(place)
-        return self._images.setdefault(name, len(self._images))
+            self._names += name + b"\0"
+        return self._images.setdefault(key, len(self._images))
 
     @contextlib.contextmanager
     def one_box(self, where: str) -> Iterator[None]:
@@ -112,11 +126,17 @@ class BoxesBuilder:
         self._box_classes.append(self._class_ids.setdefault(name, len(self._class_ids)))
         self._edges.extend(edges)
 
-    def entries(self, unit: str, reading: str) -> Entries:
+    def entries(
+        self, unit: str, reading: str, declared: Collection[str] = (), keep_numbers: bool = False
+    ) -> Entries:
+        """A class that is `declared` gets a number even if it has no box. With `keep_numbers`,
+        labels that are all whole numbers are the classes' numbers."""
         if not self._images:
             raise no_images(self._origin)
         self._report()
-        classes = self._classes or sorted_classes(self._class_ids, self._origin)
+        names = {*self._class_ids, *declared}
+        classes = self._classes or (keep_numbers and _by_number(names, self._origin))
+        classes = classes or sorted_classes(names, self._origin)
         numbers = np.array([classes.named(name) for name in self._class_ids], np.int32)
         owners = np.array(self._owners, np.int32)
         order = np.argsort(owners, kind="stable")
@@ -127,9 +147,8 @@ class BoxesBuilder:
             np.array(self._frames, np.int32).reshape(-1, 2),
         )
         self._refuse_fractions(boxes)
-        names = b"".join(name + b"\0" for name in self._images)
         places = np.array(self._places, np.uint32)
-        entries = Entries.pack(self._origin, names, boxes.rarest_classes(), places)
+        entries = Entries.pack(self._origin, self._names, boxes.rarest_classes(), places)
         return dataclasses.replace(
             entries, classes=classes.names, boxes=boxes, unit=unit, reading=reading
         )
@@ -149,9 +168,13 @@ class BoxesBuilder:
 
     def _refuse_fractions(self, boxes: Boxes) -> None:
         edges = boxes.coordinates
-        if not self._fractions and len(edges) and np.abs(edges).max() <= 1 and (edges % 1).any():
+        small = (np.abs(edges) <= _LARGEST_FRACTION).all(axis=1) & (edges[:, 2:] > 0).all(axis=1)
+        count = np.count_nonzero(small & (edges % 1).any(axis=1))
+        # A large set in pixels may have a few stray clicks in a corner.
+        if not self._fractions and count > min(len(edges) / 2, max(10, len(edges) / 100)):
             raise ConvertError(
-                f"{self._origin}: no coordinate is above 1, so they look like fractions of the "
+                f"{self._origin}: {count:,} of the {len(edges):,} boxes have coordinates from 0 to "
+                "1, so they look like fractions of the "
                 "image. Give them in pixels. In a table, a centre and a size from 0 to 1 are read "
                 "with --box-columns and --box-format yolo."
             )

@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from convert import text
+from convert.column import Column, ColumnBuilder
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import (
@@ -18,10 +21,14 @@ from convert.labels.boxes.builder import (
 )
 from convert.labels.classes import Classes, sorted_classes
 from convert.labels.lines import LineError
-from convert.labels.rules import EntriesBuilder, Rules
+from convert.labels.rules import WHOLE_CELLS, EntriesBuilder, Rules
 from convert.labels.textfile import as_text, is_encodable, raw
+from convert.names import plain_name
 
 _Item = dict[str, Any]
+IMAGE_ID = "image_id"
+_TELL_IMAGES_APART = ("width", "height", "path", "coco_url", "video_id")
+_TELL_CLASSES_APART = ("supercategory", "synset")
 _CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
 
 
@@ -89,25 +96,31 @@ def _name(value: object, key: str) -> bytes:
     return name
 
 
-def _category_name(value: object) -> str:
-    if not (name := label_name(value)):
-        raise LineError('its category has no "name"')
-    return name
-
-
 def _id(item: _Item, key: str) -> str:
     if not isinstance(value := item.get(key), int | float | str):
         raise BoxError(f'"{key}" is missing')
     return ascii(value).strip("'").removesuffix(".0")
 
 
+def _difference(first: _Item, second: _Item, keys: Iterable[str]) -> str | None:
+    """A key to which both give a value, and not the same one."""
+    return next((k for k in keys if first.get(k) and second.get(k) and first[k] != second[k]), None)
+
+
 class Coco:
     """A document's images and categories, and the annotations that join them."""
 
-    def __init__(self, document: _Item, origin: str) -> None:
+    def __init__(self, document: _Item, origin: str, keep: Iterable[str] | None) -> None:
+        """The images' ids and their keys in `keep` become columns, unless that is None."""
         self._origin, self._annotations = origin, document.get("annotations") or []
+        self._keep = keep
         self._images: dict[str, tuple[bytes, _Item]] = {}
-        self._categories: dict[str, object] = {}
+        self._files: dict[bytes, _Item] = {}
+        """The first image that names each file."""
+        self._categories: dict[str, _Item] = {}
+        self._class_names: dict[str, str] = {}
+        self._used: dict[str, _Item] = {}
+        """The first category of each name that an annotation has."""
         self._listed = document["images"]
         _each(self._listed, "image", origin, self._add_image)
         _each(document.get("categories") or [], "category", origin, self._add_category)
@@ -115,21 +128,57 @@ class Coco:
     def _add_image(self, item: _Item, _: int) -> None:
         if (identity := _id(item, "id")) in self._images:
             raise LineError(f"another image has the id {identity} too")
-        self._images[identity] = _name(item.get("file_name"), "file_name"), item
+        name = _name(item.get("file_name"), "file_name")
+        self._images[identity] = name, item
+        first = self._files.setdefault(plain_name(name), item)
+        if first is not item and (key := _difference(first, item, _TELL_IMAGES_APART)):
+            raise LineError(
+                f"the image with the id {_id(first, 'id')} is called {text.show(name)} too, but "
+                f'has another "{key}". Give each its own "file_name"'
+            )
 
     def _add_category(self, item: _Item, _: int) -> None:
         identity = _id(item, "id")
-        if self._categories.setdefault(identity, item.get("name")) != item.get("name"):
+        if self._categories.setdefault(identity, item).get("name") != item.get("name"):
             raise LineError(f"another category has the id {identity} too")
+        self._class_names[identity] = label_name(item.get("name"))
 
-    def _resolve(self, annotation: _Item) -> tuple[str, object]:
+    @property
+    def _declared(self) -> set[str]:
+        """Every file of a set has these, so its splits get the same numbers."""
+        return set(self._class_names.values()) - {""}
+
+    def _columns(self, items: list[_Item]) -> dict[str, Column]:
+        if self._keep is None:
+            return {}
+        cells = {}
+        if any(item["id"] != item["file_name"] for item in items):
+            ids = (item["id"] for item in items)
+            cells[IMAGE_ID] = [int(n) if type(n) is float and n.is_integer() else n for n in ids]
+        for key in self._keep:
+            if any(key in item for item in items):
+                cells[key] = [item.get(key) for item in items]
+            elif key not in cells:
+                raise ConvertError(
+                    f'--keep: no entry of "images" in {self._origin} has "{text.show(key)}".'
+                )
+        return {key: ColumnBuilder().extend(own).build() for key, own in cells.items()}
+
+    def _resolve(self, annotation: _Item) -> tuple[str, str]:
         """The annotation's image id and category name."""
         owner, kind = _id(annotation, "image_id"), _id(annotation, "category_id")
         if owner not in self._images:
             raise BoxError(f"no image has the id {owner}")
         if kind not in self._categories:
             raise BoxError(f"no category has the id {kind}")
-        return owner, self._categories[kind]
+        category, name = self._categories[kind], self._class_names[kind]
+        first = self._used.setdefault(name, category)
+        if first is not category and (key := _difference(first, category, _TELL_CLASSES_APART)):
+            raise LineError(
+                f"the categories {_id(first, 'id')} and {kind} are both named '{text.show(name)}', "
+                f'but differ in "{key}". Give each a name of its own'
+            )
+        return owner, name
 
     def boxes(self, classes: Classes | None) -> Entries:
         builder, indices, crowds = BoxesBuilder(self._origin, classes), {}, []
@@ -156,7 +205,8 @@ class Coco:
                 f"{self._origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), "
                 f"first annotation {crowds[0]}. A detector would learn each as one object."
             )
-        return builder.entries("image", "Read as COCO.")
+        entries = builder.entries("image", "Read as COCO.", self._declared)
+        return dataclasses.replace(entries, columns=self._columns(list(self._files.values())))
 
     def labels(self, rules: Rules) -> Entries:
         """Each image's class, or under --tags its classes."""
@@ -164,28 +214,28 @@ class Coco:
 
         def annotation(item: _Item, _: int) -> None:
             owner, label = self._resolve(item)
-            found[owner][_category_name(label).encode()] = None
+            if not label:
+                raise LineError('its category has no "name"')
+            found[owner][label.encode()] = None
             if len(found[owner]) > 1 and not rules.tags:
                 raise LineError("its image has another class too. To keep all, add --tags ','")
 
         _each(self._annotations, "annotation", self._origin, annotation)
-        names = filter(None, map(label_name, self._categories.values()))
         classes = rules.classes or (
-            sorted_classes(names, self._origin) if self._annotations else None
+            sorted_classes(self._declared, self._origin) if self._annotations else None
         )
-        rules = dataclasses.replace(rules, classes=classes, tags=rules.tags and b"\0")
-        builder, bare = EntriesBuilder(self._origin, rules, "image"), []
-        for place, (identity, (name, _)) in enumerate(self._images.items(), 1):
-            if found[identity] or rules.tags or not self._annotations:
-                builder.add(name, list(found[identity]), place)
-            else:
-                bare.append(name)
-        if bare:
-            log.warning(
-                f"{self._origin}: left out {text.count(len(bare), 'image')} without an "
-                f"annotation, such as {text.show(bare[0])}."
-            )
-        return dataclasses.replace(builder.entries(), reading="Read as COCO, without boxes.")
+        rules = dataclasses.replace(rules, classes=classes, tags=rules.tags and WHOLE_CELLS)
+        builder = EntriesBuilder(self._origin, rules, "image")
+        needs_label = bool(self._annotations) and not rules.tags
+        bare = np.array([needs_label and not own for own in found.values()], np.bool_)
+        for place, (identity, (name, _)) in enumerate(self._images.items()):
+            builder.add(name, [b"-1"] if bare[place] else list(found[identity]), place + 1)
+        return dataclasses.replace(
+            builder.entries(),
+            lacks_label=bare,
+            columns=self._columns([item for _, item in self._images.values()]),
+            reading="Read as COCO, without boxes.",
+        )
 
 
 def _rotation(annotation: _Item) -> float:

@@ -7,6 +7,7 @@ import re
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +24,15 @@ from convert.labels.boxes.builder import (
     number,
 )
 from convert.labels.boxes.coco import add_create_ml
+from convert.labels.classes import class_name
 from convert.labels.lines import NUMBER, LineError
 from convert.labels.numbers import DecimalMarks, with_point
 from convert.labels.roles import Roles, keep_advice, label_candidates, option_value
-from convert.labels.rows import Rows
+from convert.labels.rows import Rows, categories, with_stored_classes
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
 from convert.labels.textfile import as_text
+from convert.names import plain_cell
 
 _TO_EDGES: dict[str, Callable[[float, float, float, float], Edges]] = {
     "xyxy": from_corners,
@@ -197,6 +200,8 @@ def _is_box_size(table: Table, layout: BoxColumns, frame: list[int]) -> bool:
 
 def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> Entries:
     roles = _box_roles(table, roles, layout)
+    rules = with_stored_classes(table, roles, rules)
+    class_of = cache(partial(_class_of, rules))
     builder = BoxesBuilder(table.origin, rules.classes, fractions=layout.convention == "yolo")
     rows, marks = Rows(table, roles), DecimalMarks(table.decimal_comma)
     owners, backwards = array("I"), 0
@@ -213,7 +218,7 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
                         add_create_ml(_parse_cell(row[roles.boxes[0]]), image, builder, where)
                     elif any(row[at] for at in roles.boxes):
                         edges = [number(_text(row[at]), f"column {at + 1}") for at in roles.boxes]
-                        label = row[roles.labels[0]] if roles.labels else "object"
+                        label = class_of(row[roles.labels[0]]) if roles.labels else "object"
                         builder.box(image, label, _TO_EDGES[layout.convention](*edges))
                         backwards += edges[2] < edges[0] or edges[3] < edges[1]
             except LineError as error:
@@ -224,8 +229,18 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
             f"{table.origin}: in {text.count(backwards, 'row')}, the box's second corner is left "
             "of its first or above it. If those columns are a size, add --box-format xywh."
         )
-    entries = rows.complete(builder.entries(table.unit, ""), np.asarray(owners))
+    entries = builder.entries(table.unit, "", categories(table, roles), keep_numbers=True)
+    entries = rows.complete(entries, np.asarray(owners))
     return replace(entries, reading=f"{entries.reading} Box format: {layout.convention}.")
+
+
+def _class_of(rules: Rules, cell: bytes) -> str:
+    """A number stands for its class, where the classes are known. A box cannot do without one."""
+    name, plain = class_name(cell), plain_cell(cell)
+    if not rules.classes or not name:
+        return "" if plain == b"-1" else class_name(plain)
+    number = rules.single(cell if name in rules.classes else plain)
+    return "" if number < 0 else rules.classes.names[number]
 
 
 def _text(cell: bytes) -> str:

@@ -99,7 +99,16 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
         raise LineError("<filename> is missing")
     places = (beside, b"", folder, b"JPEGImages")
     tried = dict.fromkeys(posixpath.join(place, name) for name in names for place in places)
-    return next(filter(exists, tried), next(iter(tried)))
+    found = next(filter(exists, tried), next(iter(tried)))
+    own, extension = posixpath.splitext(found)
+    if not given.endswith(extension):  # It was guessed, so another may fit as well.
+        others = (own + end for end in USUAL_SUFFIXES if end.lower() != extension.lower())
+        if other := next(filter(exists, others), None):
+            raise LineError(
+                f"its image may be {text.show(found)} or {text.show(other)}. Write the whole name "
+                "in <filename>, or move one away"
+            )
+    return found
 
 
 def _tree(content: bytes, shown: str) -> Element:

@@ -4,34 +4,29 @@ import io
 import os
 import posixpath
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from convert import text
 from convert.column import ColumnBuilder
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import (
-    BoxError,
-    BoxesBuilder,
-    Edges,
-    from_centre,
-    from_corners,
-    number,
-)
-from convert.labels.classes import MAX_CLASSES, Classes, class_name
+from convert.labels.boxes import yolo_rows
+from convert.labels.boxes.builder import BoxError, BoxesBuilder, number
+from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name
 from convert.labels.documents import MAX_DOCUMENT_BYTES, read_documents
-from convert.labels.folders import SPLITS, enclosing_folder, is_junk
+from convert.labels.folders import SPLITS, enclosing_folder, is_junk, may_be_image
 from convert.labels.lines import ENDS_AS_IMAGE, LineError
-from convert.labels.textfile import TextFile, as_text, is_encodable, raw
+from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
+from convert.names import plain_name
 from convert.storage.locations import open_input
 from convert.storage.root import FileRoot
 
 _Documents = dict[bytes, bytes]
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
-_DOCUMENT = re.compile(rb"\.(?:txt|names|ya?ml)$", re.IGNORECASE)
-_ROW = re.compile(rb"\s*[0-9]+(?:\.0*)?(?:[ \t]+[-+0-9.e]+){4}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,15 +37,13 @@ class _Description:
     names: list[str] | None = None
     splits: dict[str, list[str]] = field(default_factory=dict)
     top: str = ""
-    keypoints: bool = False
+    task: str = ""
+    """What the rows' further values are for, such as pose or segment."""
+    class_count: int = 0
 
 
 def is_description(location: str) -> bool:
-    return location.lower().endswith((".yaml", ".yml"))
-
-
-def has_boxes(documents: _Documents) -> bool:
-    return any(map(_ROW.match, documents.values()))
+    return suffix_of(location) in (".yaml", ".yml")
 
 
 def has_layout(image_folders: Iterable[bytes], others: Iterable[bytes]) -> bool:
@@ -61,15 +54,24 @@ def has_layout(image_folders: Iterable[bytes], others: Iterable[bytes]) -> bool:
 
 
 def from_labels(
-    documents: _Documents, folder: str, root: FileRoot, classes: Classes | None
+    folder: str, names: list[bytes], root: FileRoot, classes: Classes | None, retry_seconds: float
 ) -> Entries:
-    """LIST is the folder of text files. ROOT is that of the images, or one above it."""
-    origin, files = text.show(folder), {}
-    for image in _images(root):
-        own = _stem(image) + b".txt"
+    """LIST is the folder of text files, which has these `names`. ROOT is that of the images, or
+    one above it."""
+    origin, texts = text.show(folder), _text_files(names)
+
+    def label_file(image: bytes) -> bytes:
+        own = plain_name(_stem(image))
         tried = own, _label_path(own), (b"/" + own).rpartition(b"/images/")[2]
-        files[image] = next((name for name in tried if name in documents), b"")
-    description = _names_among(documents, origin) or _names_above(folder)
+        return next((texts[stem] for stem in tried if stem in texts), b"")
+
+    files = {image: label_file(image) for image in _images(root.names(), texts)}
+    wanted = {*files.values(), *filter(_may_name_classes, names)}
+    documents = read_documents(folder, wanted.__contains__, retry_seconds)
+    description = _combined(
+        chain(_descriptions_among(documents, origin), _descriptions_above(folder))
+    )
+    _check_pairs(files, documents, texts.values(), origin)
     return _entries(files, documents, origin, origin, description, classes)
 
 
@@ -78,30 +80,58 @@ def from_root(
 ) -> Entries:
     """ROOT holds the whole set. LIST, if there is one, is its data.yaml."""
     description = _read_description(listed) if listed else None
-    documents = read_documents(location, _DOCUMENT.search, retry_seconds)
-    shown = text.show(location)
-    description, images = description or _names_among(documents, shown), _images(root)
+    shown, names = text.show(location), [name for name in root.names() if not is_junk(name)]
+    images, texts = _images(names, {}), _text_files(names)
+
+    def label_file(image: bytes) -> bytes:
+        own = plain_name(_stem(image))
+        return texts.get(_label_path(own)) or texts.get(own, b"")
+
+    wanted = {*map(label_file, images), *filter(_may_name_classes, () if listed else names)}
+    documents = read_documents(location, wanted.__contains__, retry_seconds)
+    description = description or _combined(_descriptions_among(documents, shown))
     if description and description.splits:
-        folds = _listed_folds(description, images, documents, shown)
+        lists = _split_lists(description, names, location, retry_seconds)
+        folds = _listed_folds(description, images, lists, shown)
     else:
-        folds = _folder_folds(images)
-    files = {}
-    for image in folds or images:
-        own = _stem(image) + b".txt"
-        files[image] = next((name for name in (_label_path(own), own) if name in documents), b"")
+        lists, folds = {}, _folder_folds(images)
+    files = {image: label_file(image) for image in folds or images}
     origin = text.show(listed) if listed else shown
+    _check_pairs(files, documents, set(texts.values()) - lists.keys(), origin)
     entries = _entries(files, documents, origin, shown, description, classes)
     if not folds:
         return entries
     return replace(entries, folds=ColumnBuilder().extend(folds.values()).build())
 
 
-def _images(root: FileRoot) -> list[bytes]:
-    return sorted(name for name in root.names() if ENDS_AS_IMAGE.search(name) and not is_junk(name))
+def _images(names: Iterable[bytes], texts: dict[bytes, bytes]) -> list[bytes]:
+    """A file with an unknown ending is judged by its content, if it lies in a folder called images
+    or one of the `texts` is its label file. Beside an image of its name, it is that one's own."""
+    images, unknown = set(), []
+    for name in names:
+        if not is_junk(name) and ENDS_AS_IMAGE.search(name):
+            images.add(name)
+        elif not is_junk(name) and may_be_image(name):
+            unknown.append(name)
+    stems = set(map(_stem, images)) if unknown else set()
+    for name in unknown:
+        likely = b"/images/" in b"/" + name or plain_name(_stem(name)) in texts
+        if likely and _stem(name) not in stems:
+            images.add(name)
+    return sorted(images)
+
+
+def _text_files(names: Iterable[bytes]) -> dict[bytes, bytes]:
+    """By their plain names without the ending."""
+    return {plain_name(name[:-4]): name for name in sorted(names) if name[-4:].lower() == b".txt"}
+
+
+def _may_name_classes(path: bytes) -> bool:
+    return is_description(name := os.fsdecode(posixpath.basename(path))) or name in _NAME_FILES
 
 
 def _stem(name: bytes) -> bytes:
-    return name.rpartition(b".")[0]
+    return posixpath.splitext(name)[0]
 
 
 def _label_path(path: bytes) -> bytes:
@@ -115,25 +145,33 @@ def _read_description(location: str) -> _Description:
     return _parse_description(content, text.show(location))
 
 
-def _names_among(documents: _Documents, folder: str) -> _Description | None:
-    """The topmost file that names the classes."""
+def _descriptions_among(documents: _Documents, folder: str) -> Iterator[_Description]:
+    """The topmost comes first."""
 
-    def names_classes(path: bytes) -> bool:
-        if is_description(name := os.fsdecode(posixpath.basename(path))):
-            return bool(re.search(rb"(?m)^names *:", documents[path]))
-        return name in _NAME_FILES
+    def describes(path: bytes) -> bool:
+        name = os.fsdecode(posixpath.basename(path))
+        if not is_description(name):
+            return name in _NAME_FILES
+        keys = rb"names|nc|task|kpt_shape" if name in _NAME_FILES else rb"names"
+        return bool(re.search(rb"(?m)^(?:%b) *:" % keys, documents[path]))
 
-    found = filter(names_classes, documents)
-    path = min(found, key=lambda p: (p.count(b"/"), b".y" not in p[-5:], p), default=None)
-    if path is None:
-        return None
-    return _parse_description(documents[path], text.child_path(folder, path))
+    paths = sorted(
+        filter(describes, documents), key=lambda p: (p.count(b"/"), b".y" not in p[-5:], p)
+    )
+    return (_parse_description(documents[p], text.child_path(folder, p)) for p in paths)
 
 
-def _names_above(folder: str) -> _Description | None:
+def _descriptions_above(folder: str) -> Iterator[_Description]:
     above = (os.path.join(folder, up, name) for up in ("..", "../..") for name in _NAME_FILES)
-    path = next(filter(os.path.isfile, above), None)
-    return _read_description(os.path.normpath(path)) if path else None
+    return (_read_description(os.path.normpath(path)) for path in filter(os.path.isfile, above))
+
+
+def _combined(found: Iterator[_Description]) -> _Description | None:
+    """The first, with the names of a later one if it has none."""
+    first = next(found, None)
+    if first and not first.names and (named := next((one for one in found if one.names), None)):
+        return replace(first, names=named.names, origin=named.origin)
+    return first
 
 
 def _parse_description(content: bytes, origin: str) -> _Description:
@@ -147,7 +185,13 @@ def _parse_description(content: bytes, origin: str) -> _Description:
         mark = getattr(error, "problem_mark", None)
         where, cause = f":{mark.line + 1}" if mark else "", getattr(error, "problem", error)
         raise ConvertError(f"{origin}{where}: this is not valid YAML: {cause}.") from None
-    if not isinstance(top, dict) or not top.keys() & {"names", *_SPLIT_KEYS}:
+    if not isinstance(top, dict) or not top.keys() & {
+        "names",
+        "nc",
+        "task",
+        "kpt_shape",
+        *_SPLIT_KEYS,
+    }:
         raise ConvertError(f"{origin}: this is not YOLO's data.yaml, which has names and train.")
     names = top.get("names")
     if isinstance(names, dict):
@@ -158,10 +202,14 @@ def _parse_description(content: bytes, origin: str) -> _Description:
     splits = {key: paths if isinstance(paths, list) else [paths] for key, paths in given.items()}
     if wrong := [key for key, paths in splits.items() if not _are_texts(paths)]:
         raise ConvertError(f"{origin}: {wrong[0]} must be a path, or a list of paths.")
-    path = top["path"] if _is_text(top.get("path")) else ""
-    return _Description(
-        origin, names and list(map(class_name, names)), splits, path, "kpt_shape" in top
-    )
+    path = _or_blank(top.get("path"))
+    task = "pose" if "kpt_shape" in top else _or_blank(top.get("task"))
+    count = int(top["nc"]) if re.fullmatch("[0-9]{1,9}", _or_blank(top.get("nc"))) else 0
+    return _Description(origin, names and list(map(class_name, names)), splits, path, task, count)
+
+
+def _or_blank(value: object) -> str:
+    return str(value) if _is_text(value) else ""
 
 
 def _is_text(value: object) -> bool:
@@ -174,38 +222,65 @@ def _are_texts(values: object) -> bool:
 
 def _suffixes(path: bytes, top: bytes) -> Iterator[bytes]:
     """The path's suffixes under `top`, longest first: it may come from another machine."""
-    parts = posixpath.normpath(path.replace(b"\\", b"/")).split(b"/")
+    parts = plain_name(path).split(b"/")
     return (top + b"/".join(parts[cut:]) for cut in range(len(parts)))
 
 
-def _split_images(
-    path: bytes, top: bytes, images: set[bytes], documents: _Documents
-) -> list[bytes]:
-    """The images in the folder that a split names, or in its text file."""
-    for cut, ending in enumerate(_suffixes(path, top)):
-        if ending in documents:
-            blocks = TextFile(io.BytesIO(documents[ending]), text.show(ending)).lines()
-            lines = (line.strip() for _, block in blocks for line in block.splitlines())
-            beside = ending[: ending.rfind(b"/") + 1]
-            tried = ([*_suffixes(line, beside), *_suffixes(line, top)] for line in lines if line)
-            return [next((name for name in names if name in images), names[0]) for names in tried]
-        if cut and ending == top + b"images" and SPLITS & set(path.split(b"/")):
-            break  # This is not that split's own folder.
-        if inside := sorted(name for name in images if name.startswith(ending + b"/")):
-            return inside
-    return []
+def _split_lists(
+    description: _Description, names: list[bytes], location: str, retry_seconds: float
+) -> _Documents:
+    """The text files that may list the images of a split."""
+    paths = (raw(path) for own in description.splits.values() for path in own)
+    ends = {
+        posixpath.basename(plain_name(path))
+        for path in paths
+        if suffix_of(os.fsdecode(path)) == ".txt"
+    }
+    wanted = {name for name in names if ends and posixpath.basename(plain_name(name)) in ends}
+    return read_documents(location, wanted.__contains__, retry_seconds) if wanted else {}
+
+
+class _Files:
+    """The images and the lists of a set, by their plain names."""
+
+    def __init__(self, images: list[bytes], lists: _Documents) -> None:
+        self._images = {plain_name(name): name for name in images}
+        self._sorted = sorted((plain_name(name), name) for name in images)
+        self._lists = {plain_name(name): content for name, content in lists.items()}
+
+    def of_split(self, path: bytes, top: bytes) -> list[bytes]:
+        """The images in the folder that a split names, or in its text file."""
+        for cut, ending in enumerate(_suffixes(path, top)):
+            if ending in self._lists:
+                return self._listed_in(ending, top)
+            if cut and ending == top + b"images" and SPLITS & set(path.split(b"/")):
+                break  # This is not that split's own folder.
+            # In sorted order, 0 is the character after the slash.
+            start, stop = (bisect_left(self._sorted, (ending + end,)) for end in (b"/", b"0"))
+            if start < stop:
+                return sorted(name for _, name in self._sorted[start:stop])
+        return []
+
+    def _listed_in(self, path: bytes, top: bytes) -> list[bytes]:
+        blocks = TextFile(io.BytesIO(self._lists[path]), text.show(path)).lines()
+        lines = (line.strip() for _, block in blocks for line in block.splitlines())
+        beside, found = path[: path.rfind(b"/") + 1], []
+        for line in filter(None, lines):
+            tried = [*_suffixes(line, beside), *_suffixes(line, top)]
+            found.append(next(filter(None, map(self._images.get, tried)), tried[0]))
+        return found
 
 
 def _listed_folds(
-    description: _Description, images: list[bytes], documents: _Documents, root: str
+    description: _Description, images: list[bytes], lists: _Documents, root: str
 ) -> dict[bytes, str]:
-    tops = b"", enclosing_folder(images)
-    known, folds, repeats = set(images), dict[bytes, str](), 0
+    tops = b"", enclosing_folder(map(plain_name, images))
+    files, folds, repeats = _Files(images, lists), dict[bytes, str](), 0
     missing = []
     for split, paths in description.splits.items():
         for path in paths:
             whole = raw(posixpath.join(description.top, path))
-            tried = (_split_images(whole, top, known, documents) for top in tops)
+            tried = (files.of_split(whole, top) for top in tops)
             found = next(filter(None, tried), list[bytes]())
             if not found:
                 missing.append(f"{split}: {text.show(path)}")
@@ -220,7 +295,7 @@ def _listed_folds(
             f"{description.origin}: an image that is in several splits ({repeats:,} in all) is "
             "stored only in the first."
         )
-    if unused := known - folds.keys():
+    if unused := set(images) - folds.keys():
         log.warning(
             f"{root}: ignored {text.count(len(unused), 'image')} outside the splits of "
             f"{description.origin}, such as {text.show(min(unused))}."
@@ -243,14 +318,15 @@ def _entries(
     classes: Classes | None,
 ) -> Entries:
     """`files` has each image's text file, or b"". They lie in `folder`."""
-    _check_pairs(files, documents, origin)
     description = description or _Description()
     source = description.origin if description.names else classes.origin if classes else ""
+    contents = {text.child_path(folder, p): documents[p] for p in files.values() if p}
     if not (names := description.names or list(classes.names if classes else ())):
-        names = _numbers_as_names(documents[path] for path in files.values() if path)
+        names = _numbers_as_names(contents, description)
         log.warning(f"{origin}: no file names the classes. Give one as --classes to name them.")
     if len(set(names)) < len(names) or not all(names):
         raise ConvertError(f"{source}: each class needs a name of its own.")
+    to_edges = yolo_rows.reader_for(contents, description.task)
     builder, outlines = BoxesBuilder(origin, classes or Classes(names, source), fractions=True), 0
     for place, (image, path) in enumerate(files.items(), 1):
         index, shown = builder.image(image, place), text.child_path(folder, path)
@@ -262,7 +338,7 @@ def _entries(
                     kind, *values = (number(cell, "a value") for cell in cells)
                     if kind % 1 or not 0 <= kind < len(names):
                         raise BoxError(f"{source or origin} has no class {cells[0]}")
-                    builder.box(index, names[int(kind)], _edges(values, description.keypoints))
+                    builder.box(index, names[int(kind)], to_edges(values))
                     outlines += len(values) > 4
             except LineError as error:
                 raise error.at(shown, line) from None
@@ -274,25 +350,40 @@ def _entries(
     return builder.entries("", f"Read as YOLO{source and f', with the classes of {source}'}.")
 
 
-def _numbers_as_names(contents: Iterable[bytes]) -> list[str]:
-    """The names 0, 1, ... up to the highest class in these label files."""
-    found = (int(n) for content in contents for n in re.findall(rb"(?m)^ *([0-9]{1,9})\b", content))
-    return [str(n) for n in range(max((n for n in found if n < MAX_CLASSES), default=0) + 1)]
+def _numbers_as_names(contents: dict[str, bytes], description: _Description) -> list[str]:
+    """The names 0, 1, ... for all the classes that are declared, or else up to the highest."""
+    count, where = description.class_count, description.origin
+    for shown, content in () if count else contents.items():
+        for row in re.finditer(rb"(?m)^[ \t]*([0-9]{1,9})\b", content):
+            if int(row[1]) >= count:
+                count, where = int(row[1]) + 1, shown
+    if count > MAX_UNNAMED_CLASSES:
+        raise ConvertError(
+            f"{where}: the class {count - 1} is past the limit of {MAX_UNNAMED_CLASSES:,} classes "
+            "without names. Correct it, or give a file of names as --classes."
+        )
+    return list(map(str, range(max(count, 1))))
 
 
-def _edges(values: list[float], keypoints: bool) -> Edges:
-    if len(values) < 4:
-        raise BoxError("it needs a class and four numbers")
-    if keypoints or len(values) == 4 or len(values) % 2:
-        return from_centre(*values[:4])
-    xs, ys = values[::2], values[1::2]
-    return from_corners(min(xs), min(ys), max(xs), max(ys))
-
-
-def _check_pairs(files: dict[bytes, bytes], documents: _Documents, origin: str) -> None:
-    used = set(files.values())
-    unused = [path for path in documents if path not in used and _ROW.match(documents[path])]
-    if not any(used):
+def _check_pairs(
+    files: dict[bytes, bytes], documents: _Documents, texts: Iterable[bytes], origin: str
+) -> None:
+    """`texts` are all the text files. Only those of an image were read."""
+    owners: dict[bytes, bytes] = {}
+    for image, path in files.items():
+        if path and owners.setdefault(path, image) != image and documents[path].strip():
+            raise ConvertError(
+                f"{origin}: {text.show(path)} may hold the boxes of {text.show(owners[path])} or "
+                f"of {text.show(image)}. Rename one of them, or move it away."
+            )
+    folders = set(map(posixpath.dirname, owners))
+    unused = [
+        path
+        for path in texts
+        if path not in owners and not _may_name_classes(path)
+        if not owners or posixpath.dirname(path) in folders or b"/labels/" in b"/" + path
+    ]
+    if not owners:
         example = f", such as {text.show(min(unused))}," if unused else ""
         raise ConvertError(
             f"{origin}: no image under ROOT has a YOLO text file of its name. For a folder of such "
@@ -300,7 +391,7 @@ def _check_pairs(files: dict[bytes, bytes], documents: _Documents, origin: str) 
         )
     if unused:
         log.warning(
-            f"{origin}: ignored {text.count(len(unused), 'label file')} without an image, such as "
+            f"{origin}: ignored {text.count(len(unused), 'text file')} without an image, such as "
             f"{text.show(min(unused))}."
         )
     if bare := [image for image, path in files.items() if not path]:
