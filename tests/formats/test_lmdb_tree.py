@@ -1,7 +1,10 @@
 """Our reader of LMDB's pages, beside the C library."""
 
 import contextlib
+import errno
 import json
+import mmap
+import os
 import random
 import subprocess
 import sys
@@ -48,9 +51,37 @@ def test_a_compacted_copy_reads_the_same(tmp_path):
     assert [tree.item(i) for i in range(len(tree))] == items
 
 
+def test_a_file_may_end_before_pages_that_were_freed(tmp_path):
+    items = [(b"%05d" % i, bytes(5000)) for i in range(20)]
+    with lmdb.open(str(write_lmdb(tmp_path / "db", items)), 1 << 26) as env:
+        for size in (5000, 5000, 5000, 500_000):  # The first ones leave free pages to reuse.
+            with env.begin(write=True) as transaction:
+                transaction.put(b"gone", bytes(size))
+                transaction.delete(b"gone")
+    tree, file = Tree(tmp_path / "db"), tmp_path / "db/data.mdb"
+    assert file.stat().st_size < tree.size
+    assert [tree.item(i) for i in range(len(tree))] == items
+    for size in range(file.stat().st_size - 4096, 8191, -4096):
+        os.truncate(file, size)
+        with contextlib.suppress(ValueError):
+            assert list(Tree(tmp_path / "db").items()) == items
+    with pytest.raises(ValueError, match="truncated"):
+        Tree(tmp_path / "db")
+
+
+def test_a_mount_without_shared_maps_is_read(tmp_path, monkeypatch):
+    def private_only(descriptor, size, flags=mmap.MAP_SHARED, *more, plain=mmap.mmap, **options):
+        if flags & mmap.MAP_SHARED:
+            raise OSError(errno.ENODEV, "No such device")
+        return plain(descriptor, size, flags, *more, **options)
+
+    monkeypatch.setattr(mmap, "mmap", private_only)
+    assert Tree(write_lmdb(tmp_path / "db", [(b"a", b"b")])).item(0) == (b"a", b"b")
+
+
 def test_another_version_of_the_format_is_refused(tmp_path):
     lmdb.open(str(tmp_path), lib_version=1).close()
-    with pytest.raises(ValueError, match=r"64-bit LMDB 0\.9"):
+    with pytest.raises(ValueError, match=r"of LMDB 1\.0, and convert reads LMDB 0\.9"):
         Tree(tmp_path)
 
 

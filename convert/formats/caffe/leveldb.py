@@ -15,7 +15,7 @@ from typing import Any
 from convert import text
 from convert.errors import ConvertError, DamageError, explain, require
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
-from convert.system import disk
+from convert.system import disk, resources
 
 _OPEN_FILES = 64
 _open_locks: dict[int, threading.Lock] = {}
@@ -90,6 +90,7 @@ class _Mirror:
     folder instead, with links to the store's tables and copies of its few other files."""
 
     def __init__(self, store: Path, under: str) -> None:
+        resources.spare_files(_OPEN_FILES)
         folder = tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=under)
         weakref.finalize(self, _remove, folder, os.getpid())
         for file in store.iterdir():
@@ -102,7 +103,8 @@ class _Mirror:
         )
         # Closing waits for LevelDB's background thread, which a forked child does not have.
         _reader_pids.add(os.getpid())
-        if os.getppid() in _reader_pids:
+        self.may_close = os.getppid() not in _reader_pids
+        if not self.may_close:
             _never_closed.append(self)
 
 
@@ -140,7 +142,13 @@ class LevelDbReader:
     def item(self, position: int) -> tuple[bytes, memoryview]:
         key = self.index()[position]
         with self._reading() as db:
-            return key, memoryview(db.get(key, b"", verify_checksums=True, fill_cache=False))
+            value = db.get(key, verify_checksums=True, fill_cache=False)
+        if value is None:  # LevelDB drops the end of a log that was cut, and says nothing.
+            raise disk.replaced(self._folder)
+        return key, memoryview(value)
+
+    def check_unchanged(self) -> None:
+        self._pinned.check()
 
     def _iterate(self, include_value: bool) -> Iterator[Any]:
         with self._reading() as db:
@@ -150,7 +158,8 @@ class LevelDbReader:
 
     def close(self) -> None:
         """The store closes once no thread is reading it."""
-        self._opened.pop(os.getpid(), None)
+        if (mirror := self._opened.get(os.getpid())) and mirror.may_close:
+            self._opened.pop(os.getpid(), None)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import contextlib
 import mmap
 import os
 import struct
+import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ from convert.system.disk import PinnedFile
 _META = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
 _TREE_FLAGS, _MAX_DEPTH = 0x7E, 32
 _LEAVES_MAPPED = 16
+_MAGIC_OF_1_0 = slice(24, 28)  # Its page header is longer.
 
 
 class _Meta(NamedTuple):
@@ -89,8 +91,9 @@ class Tree:
         self.meta = _newest(first, second)
         self.size = (self.meta.last_page + 1) * self.meta.page_size
         self._tail, self._stored = tail, self.size - len(tail)
-        if (size := self._file.size) < self._stored:
-            raise ValueError(f"data.mdb is truncated: it has {size:,} of {self._stored:,} bytes")
+        self._pages = self.meta.last_page + 1
+        if (size := self._file.size) < self._stored and (meta_pages or not self._fits_in(size)):
+            raise ValueError(f"data.mdb is truncated: it has {size:,} of {self.size:,} bytes")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_view": None}
@@ -103,7 +106,11 @@ class Tree:
         pages, starts = self._index or self.index()
         view = self._view or self._map()
         page = pages[leaf := bisect_right(starts, position) - 1]
-        return self._node(view, view, page * self.meta.page_size, page, position - starts[leaf])
+        try:
+            return self._node(view, view, page * self.meta.page_size, page, position - starts[leaf])
+        except ValueError:
+            self.check_unchanged()
+            raise
 
     def index(self) -> tuple["array[int]", "array[int]"]:
         """Each leaf's page, and the position of its first record."""
@@ -128,7 +135,7 @@ class Tree:
                 for page, low in parents:
                     self._check_number(page)
                     level += self._children(self._read(file.fileno(), page), page, low)
-                    if len(level) > meta.last_page:
+                    if len(level) >= self._pages:
                         raise ValueError("its tree has a cycle")
         if (branches, len(level)) != (meta.branches, meta.leaves):
             raise ValueError("its tree does not have the pages that its root counts")
@@ -160,9 +167,26 @@ class Tree:
         """The map goes when the last value that points into it does."""
         self._view = None
 
+    def check_unchanged(self) -> None:
+        self._file.check()
+
+    def _fits_in(self, size: int) -> bool:
+        """LMDB does not write pages that are freed at once, so its file may end before its last."""
+        self._pages = size // self.meta.page_size
+        self._stored = self._pages * self.meta.page_size
+        try:
+            records = sum(1 for _ in self.items())
+        except ValueError:
+            return False
+        finally:
+            self.close()
+        has_free_list = self.meta.free_root == NO_PAGE or self.meta.free_root < self._pages
+        return records == len(self) and has_free_list and self.size <= self.meta.map_size
+
     def _map(self, in_order: bool = False) -> memoryview:
         with self._file.open(0) as file:
-            mapped = mmap.mmap(file.fileno(), self._stored, prot=mmap.PROT_READ)
+            # Some mounts refuse a shared map. Read only, a private one is the same.
+            mapped = mmap.mmap(file.fileno(), self._stored, mmap.MAP_PRIVATE, mmap.PROT_READ)
         if in_order:
             memory.read_in_huge_pages(mapped)
         self._view = view = memoryview(mapped)
@@ -175,7 +199,7 @@ class Tree:
         return os.pread(descriptor, size, page * size)
 
     def _check_number(self, page: int) -> None:
-        if not 2 <= page <= self.meta.last_page:
+        if not 2 <= page < self._pages:
             raise ValueError(f"its tree points to page {page:,}, which it does not have")
 
     def _count(self, content: bytes | memoryview, start: int, page: int, kind: int) -> int:
@@ -263,6 +287,11 @@ def _parse_meta(content: bytes) -> _Meta:
     if len(content) < _META.size:
         raise ValueError("data.mdb is truncated: it ends inside its header")
     meta = _Meta(*_META.unpack_from(content))
+    if content[_MAGIC_OF_1_0] == MAGIC.to_bytes(4, sys.byteorder):
+        raise ValueError(
+            "data.mdb is of LMDB 1.0, and convert reads LMDB 0.9, as Caffe does. Copy its records "
+            "into a store of that version"
+        )
     known = meta.kind & META and (meta.magic, meta.version) == (MAGIC, 1)
     if not known or meta.page_size not in (1 << bits for bits in range(9, 17)):
         raise ValueError("data.mdb does not begin as a 64-bit LMDB 0.9 does")

@@ -65,7 +65,11 @@ class CaffeReader(Reader):
             label = tails.get(bytes(value[end:]))
             if label is not None:
                 return _raw(shape, value, len(head)), label
-        record = datum.parse(value)
+        try:
+            record = datum.parse(value)
+        except ValueError:
+            self._store.check_unchanged()  # A mapped file that is cut reads as zeros at its end.
+            raise
         if record.encoded:
             return Image(record.data), record.label
         if not record.data:
