@@ -10,7 +10,7 @@ from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, log
-from convert.formats.manifest import Manifest
+from convert.formats.manifest import Manifest, class_counts
 from convert.system import resources
 
 if TYPE_CHECKING:
@@ -26,14 +26,16 @@ class _Survey:
     """What the records of a dataset without a manifest hold. It adds up across workers."""
 
     classes: Counter[Any] = field(default_factory=Counter)
-    """Records for each label, or boxes for each class name."""
+    """Records for each pair of a label and a class name, as they are stored."""
+    boxes: Counter[str] = field(default_factory=Counter)
     shapes: set[tuple[int, int, int]] = field(default_factory=set)
     unreadable: int = 0
     encoded: bool = False
     label_values: int = 0
 
     def add(self, other: "_Survey") -> None:
-        self.classes += other.classes
+        self.classes.update(other.classes)
+        self.boxes.update(other.boxes)
         self.shapes |= other.shapes
         self.unreadable += other.unreadable
         self.encoded |= other.encoded
@@ -89,7 +91,9 @@ def _count_boxes(info: DatasetInfo, show_progress: bool) -> dict[str, int] | Non
         return Counter(rect.label for index in piece for rect in records.labels(index).rects or ())
 
     work = len(records), info.size(), resources.usable_cores(), show_progress
-    counts = sum(parallel.over_records(records, count, *work), Counter[str]())
+    counts = Counter[str]()
+    for part in parallel.over_records(records, count, *work):
+        counts.update(part)
     return dict(sorted(counts.items())) or None
 
 
@@ -141,9 +145,9 @@ def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
             found.encoded |= encoded
             found.label_values = max(found.label_values, len(labels.values))
             if labels.rects is not None:
-                found.classes.update(rect.label for rect in labels.rects)
-            elif labels.label is not None and not labels.values:
-                found.classes[labels.label] += 1
+                found.boxes.update(rect.label for rect in labels.rects)
+            elif not labels.values:
+                found.classes[labels.label, labels.class_name] += 1
         return found
 
     total, cores = _Survey(), resources.usable_cores()
@@ -154,15 +158,18 @@ def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
     if total.unreadable:
         unreadable = text.count(total.unreadable, "record")
         log.warning(f"{unreadable} cannot be read. convert verify says why.")
-    counts = {str(label): count for label, count in sorted(total.classes.items())}
-    has_boxes = any(isinstance(label, str) for label in total.classes)
+    counts = Counter[int]()
+    for (label, name), count in total.classes.items():
+        if (number := records.numbering.number(label, name)) is not None:
+            counts[number] += count
     ranges = zip(_AXES, zip(*total.shapes, strict=True), strict=False)
     return {
         "records": len(records),
         "shape": {axis: [min(sides), max(sides)] for axis, sides in ranges} or None,
         "encoded": total.encoded,
         "classes": records.classes and list(records.classes),
-        "box_counts" if has_boxes else "class_counts": counts or None,
+        "box_counts": dict(sorted(total.boxes.items())) or None,
+        "class_counts": class_counts(counts) or None,
         "label_values": total.label_values or None,
     }
 
@@ -183,6 +190,8 @@ def as_text(found: _Facts) -> str:
         "Shape": _shape(found),
         "Size": text.size(found["bytes"]),
         "Labels": found["label_values"] and f"{found['label_values']:,} values for each image",
+        "No label": (unlabelled := (found["class_counts"] or {}).get("-1"))
+        and f"{text.count(unlabelled, 'record')}, stored as -1",
         "Columns": ", ".join(
             f"{title} ({kind})" for title, kind in (found["columns"] or {}).items()
         ),
@@ -224,8 +233,7 @@ def _class_lines(found: _Facts) -> list[str]:
     names = dict(enumerate(found["classes"] or ()))
     if found["box_counts"]:
         counts, unit, units = list(found["box_counts"].items()), "box", "boxes"
-    elif found["class_counts"]:
-        pairs = found["class_counts"].items()
+    elif pairs := [pair for pair in (found["class_counts"] or {}).items() if pair[0] != "-1"]:
         counts = [(f"{n} {names.get(int(n), '')}".strip(), count) for n, count in pairs]
         unit, units = "record", "records"
     else:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convert import text
+from convert.dataset.classes import join
 from convert.errors import ConvertError, log, silenced
 from convert.job import Job
 from convert.labels.cifar import is_cifar
@@ -53,10 +54,8 @@ def _class_names(job: Job) -> _Names | None:
 
 def _shared(found: Mapping[str, _Names], fixed: list[str]) -> _Names:
     """A file of classes keeps its order, and so does a split that has them all."""
-    every = {name for names in found.values() for name in names}
-    complete = (names for names in found.values() if len(names) == len(every))
-    start = found[fixed[0]] if fixed else next(complete, ())
-    return (*start, *sorted(every - set(start)))
+    every = join(list(found.values()))
+    return (*found[fixed[0]], *sorted(set(every) - set(found[fixed[0]]))) if fixed else every
 
 
 def _warn_of_missing(split: str, own: _Names, shared: _Names) -> None:

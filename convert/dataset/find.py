@@ -2,19 +2,22 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from convert import errors, text
 from convert.catalog import FORMATS, FormatInfo
 from convert.dataset.foreign import find_shards
+from convert.dataset.layouts import refuse_shards
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
 from convert.job import PathLike, local_path
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
+_MOST_LISTED = 10_000
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
 
@@ -32,6 +35,12 @@ class DatasetInfo:
     @property
     def classes(self) -> Sequence[str] | None:
         return self.manifest.classes if self.manifest else None
+
+    @property
+    def is_labelled(self) -> bool:
+        """False only if the manifest says so."""
+        content = self.manifest
+        return not (content and content.class_counts == {} and content.boxes is None)
 
     @property
     def is_whole(self) -> bool:
@@ -76,14 +85,35 @@ def find(given: PathLike) -> DatasetInfo:
     if located := manifest.locate(place):
         folder, content, stores = located
         return DatasetInfo(path, folder, FORMATS[content.format], stores, content)
-    folders = [place] if format_of(place) else _shard_folders(place)
+    folders = [place] if format_of(place) else shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
+        if folders != [place] and (other := _other_store(place, folders)):
+            raise ConvertError(
+                f"{text.show(other)} would not be read with the shards of {text.show(path)}. Move "
+                f"it away, or name it shard-{len(folders):05d}."
+            )
         labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
     if foreign := find_shards(place):
         return DatasetInfo(path, place if place.is_dir() else place.parent, *foreign)
     raise ConvertError(f"{text.show(path)} {_why_not_a_dataset(place)}")
+
+
+def find_each(paths: Iterable[PathLike]) -> Iterator[DatasetInfo]:
+    """As `find`, but a manifest is read once, however many of its shards are named."""
+    indexed: set[Path] = set()
+    shards: dict[Path, DatasetInfo] = {}
+    for given in paths:
+        path = Path(local_path("the dataset", given))
+        if known := shards.get(Path(os.path.realpath(path))):
+            yield replace(known, path=path)
+            continue
+        yield (info := find(given))
+        if not info.is_whole and info.folder not in indexed:
+            indexed.add(info.folder)
+            whole = find(info.folder)
+            shards |= {store.path: whole.of_store(store) for store in whole.stores}
 
 
 def find_all(given: PathLike) -> list[DatasetInfo]:
@@ -114,11 +144,15 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
     return ConvertError(f"cannot read {text.show(store)}: {describe_fault(error)}.")
 
 
-def _shard_folders(folder: Path) -> list[Path]:
+def shard_folders(folder: Path) -> list[Path]:
     """For shards without their manifest. Gaps are listed too, so that opening reports them."""
     names = os.listdir(folder) if folder.is_dir() else []
     numbers = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
+
+
+def _other_store(place: Path, shards: list[Path]) -> Path | None:
+    return next(filter(format_of, sorted(set(place.glob("[!.]*/")) - set(shards))), None)
 
 
 def _is_side_file(file: Path) -> bool:
@@ -141,5 +175,8 @@ def _why_not_a_dataset(path: Path) -> str:
         return "is not a dataset, but a file. Name a dataset's folder."
     if inner := next((f for f in sorted(path.glob("*"))[:100] if format_of(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
+    files = (os.fsencode(file.relative_to(path)) for file in path.rglob("*"))
+    for _ in islice(refuse_shards(files, path), _MOST_LISTED):
+        pass
     titles = (kind.title for kind in FORMATS.values() if kind.markers or kind.recognizer)
     return f"is not a dataset: it holds no {text.either([manifest.NAME, *titles])}."

@@ -1,60 +1,182 @@
 """Shard files without a manifest of ours, as other programs write them."""
 
+import contextlib
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
 
-from convert import text
+from convert import formats, text
 from convert.catalog import FORMATS, FormatInfo
-from convert.errors import DamageError
+from convert.errors import ConvertError, DamageError
+from convert.formats import cells, manifest
 from convert.formats.manifest import Store
 
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])|^([a-z]\w*)-\d+-of-")
+IMAGE_NAME = re.compile(
+    r"(?is).*\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
+)
+_SPLIT_WORD = "train|validation|valid|val|dev|test"
+_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])|^([a-z]\w*)-\d+-of-")
 _ONE_OF = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)")
 _NUMBERED = re.compile(r"(\D*)([0-9]+)(\.\w+)")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|lz4)$")
 _ALONE = "To read one shard alone, name its file."
-_IMAGE = re.compile(r"(?i).*\.(jpe?g|png|webp|bmp|tiff?)")
 _OWN_FOLDERS = ("data", "index")
 _MAX_PROBED = 3
+_TEXT_SUFFIXES = (".json", ".txt", ".idx")
+_KINDS = [kind for kind in FORMATS.values() if kind.recognizer]
 
 
 def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
-    """The shards that `place` is or holds. FOLDER/val stands for the shards of that split."""
+    """The shards that `place` is or holds. FOLDER/val stands for the shards of that split.
+
+    A folder that also holds image files is no dataset.
+    """
     if not place.exists():
         kind, stores = (place.parent.is_dir() and find_shards(place.parent)) or (None, [])
         chosen = [store for store in stores if store.split == place.name]
         return (kind, chosen) if kind and chosen else None
-    files = [place] if place.is_file() else _files_in(place)
-    for kind in (kind for kind in FORMATS.values() if kind.recognizer):
-        own = [f for f in files if f == place or re.fullmatch(kind.shard_names, f.name)]
+    files = [place] if place.is_file() else _unless_images(_walk(place, _OWN_FOLDERS))
+    for kind in _KINDS:
+        own = files if place.is_file() else _named_as(kind, files)
         if any(map(resolve_name(kind.recognizer), own[:_MAX_PROBED])):
             if place.is_dir():
+                every = _unless_images(_walk(place))
+                if not every or any(map(_is_image, set(every) - set(own))):
+                    return None
                 _check_complete(own)
+                _check_none_left(place, kind, own, every)
             stores = [Store(file, named_split=_split_of(file)) for file in own]
             return kind, sorted(stores, key=lambda store: store.split or "")
     return None
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Empty if the folder also has images, or subfolders that may hold some."""
-    files = []
-    with os.scandir(folder) as listing:
-        for entry in (entry for entry in listing if not entry.name.startswith(".")):
-            if _IMAGE.fullmatch(entry.name) or (entry.is_dir() and entry.name not in _OWN_FOLDERS):
-                return []
-            if entry.is_file():
-                files.append(Path(entry))
-            elif entry.is_dir():
-                files += _files_in(Path(entry))
-    return sorted(files)
+def format_by_name(name: str) -> FormatInfo | None:
+    """The format of a file that is named as a shard, compressed or not."""
+    plain = _decompressed(name).lower()
+    return next((kind for kind in _KINDS if re.fullmatch(kind.shard_names, plain)), None)
+
+
+def holds_images(kind: FormatInfo, file: Path) -> bool:
+    """Whether a file is a shard, and not a table of captions, say. A damaged shard counts."""
+    try:
+        if os.access(file, os.R_OK) and file.is_file() and resolve_name(kind.recognizer)(file):
+            formats.get(kind.name).open_reader(Store(file), None)
+            return True
+    except cells.NoImagesError:
+        return False
+    except (ConvertError, ValueError, OSError):
+        return True
+    return False
+
+
+def folders_above(shard: Path) -> list[Path]:
+    """A shard's folder, and those above it that belong to the same dataset."""
+    folders = [shard.parent]
+    if re.fullmatch(_SPLIT_WORD, folders[-1].name):
+        folders.append(folders[-1].parent)
+    if folders[-1].name == "data":
+        folders.append(folders[-1].parent)
+    return folders
+
+
+def other_splits(kind: FormatInfo, stores: list[Store]) -> list[Store]:
+    """If these shards are whole splits of a dataset, the shards of its other splits."""
+    folder, own = stores[0].path.parent, {store.path for store in stores}
+    in_folders = bool(re.fullmatch(_SPLIT_WORD, folder.name))
+    places = [folder]
+    if in_folders:
+        places = [f for f in sorted(folder.parent.glob("*/")) if re.fullmatch(_SPLIT_WORD, f.name)]
+    others = [
+        Store(file, named_split=place.name if in_folders else _split_of(file))
+        for place in places
+        for file in _named_as(kind, sorted(place.glob("[!.]*")))
+        if file not in own
+    ]
+    splits = {folder.name} if in_folders else {store.split for store in stores}
+    if None in splits or any(store.split in splits for store in others):
+        return []
+    return sorted((store for store in others if store.split), key=lambda store: store.split or "")
+
+
+def _decompressed(name: str) -> str:
+    return _COMPRESSED.sub("", re.sub(r"\.tgz$", ".tar", name))
+
+
+def _named_as(kind: FormatInfo, files: list[Path]) -> list[Path]:
+    """A compressed shard counts, so that opening it can refuse it, unless it is only a copy."""
+    present = set(files)
+    return [
+        file
+        for file in files
+        if format_by_name(file.name) == kind
+        and ((plain := file.with_name(_decompressed(file.name))) == file or plain not in present)
+    ]
+
+
+def _walk(top: Path, only: tuple[str, ...] | None = None) -> Iterator[Path]:
+    """The files in `top` and in its subfolders, or `only` some. Our own output is passed over."""
+    waiting, seen = [top], {os.path.realpath(top)}
+    while waiting:
+        with contextlib.suppress(PermissionError), os.scandir(waiting.pop()) as listing:
+            for entry in (entry for entry in listing if not entry.name.startswith(".")):
+                if not entry.is_dir():
+                    yield from [Path(entry)] if entry.is_file() or entry.is_symlink() else ()
+                elif (only is None or entry.name in only) and not _is_output(Path(entry)):
+                    waiting += [] if (real := os.path.realpath(entry)) in seen else [Path(entry)]
+                    seen.add(real)
+
+
+def _is_output(folder: Path) -> bool:
+    return folder.suffix == ".partial" or manifest.is_ours(folder)
+
+
+def _unless_images(files: Iterator[Path]) -> list[Path]:
+    """The files in order, or none if one of them is an image."""
+    found = []
+    for file in files:
+        if IMAGE_NAME.fullmatch(file.name):
+            return []
+        found.append(file)
+    return sorted(found)
+
+
+def _is_image(file: Path) -> bool:
+    """For one whose name does not say so."""
+    with contextlib.suppress(OSError):
+        if file.suffix not in _TEXT_SUFFIXES and file.is_file():
+            with open(file, "rb") as opened:
+                return cells.is_image(opened.read(64))
+    return False
 
 
 def _split_of(file: Path) -> str | None:
     match = _SPLIT.search(file.name)
     return match[1] or match[2] if match else None
+
+
+def _check_none_left(place: Path, kind: FormatInfo, own: list[Path], every: list[Path]) -> None:
+    """Raises ConvertError for a shard that would not be read with the others."""
+    # img2dataset puts a table of captions beside each shard, under the same name.
+    read, stems = set(own), {file.with_suffix("") for file in own}
+    for file in (file for file in every if file not in read):
+        named = format_by_name(file.name)
+        is_copy = file.parent / _decompressed(file.name) in read
+        if file.stem == "metadata" or is_copy or (named and file.with_suffix("") in stems):
+            continue
+        if file.suffix not in _TEXT_SUFFIXES and holds_images(named or kind, file):
+            advice = (
+                f"Move it away, or put it beside them and name it like {text.show(own[0].name)}"
+            )
+            if named not in (None, kind):
+                advice = "Keep each format in a folder of its own"
+            raise ConvertError(
+                f"{text.show(file)} would not be read with the {kind.title} shards of "
+                f"{text.show(place)}. {advice}."
+            )
 
 
 def _check_complete(files: list[Path]) -> None:

@@ -2,47 +2,59 @@
 
 import contextlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
 from convert.column import ColumnBuilder
-from convert.dataset.records import RELEASE_EVERY, RecordError, Records
-from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, Boxes, Entries, first_labels
-from convert.errors import ConvertError, log
-from convert.formats.image_files import unique_names
+from convert.dataset.classes import UNLABELLED, Numbering
+from convert.dataset.records import RecordError, Records
+from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Boxes, Entries, first_labels
+from convert.errors import ConvertError
+from convert.formats import cells
 from convert.formats.record import Labels
 
 _TYPES_SAMPLED = 15
-_MAX_CLASSES = 1_000_000
-_UNLABELLED = "unlabelled"
+_NOTHING, _NUMBER, _NAME, _VALUES, _BOXES, _DAMAGE = range(6)
+"""What a record has for a label."""
 
 
-def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
-    """An entry's line is its record's position plus 1.
+class Listing(NamedTuple):
+    """An entry's line is its record's position plus 1. A damaged record has an entry too."""
 
-    A damaged record gets an entry too, and is skipped when its image is read.
-    """
+    entries: Entries
+    examples: Mapping[str, Any]
+    """A value of each field that is not the image, its name or its label."""
+
+
+def check_count(records: Records) -> None:
     if not 0 < (count := len(records)) <= MAX_IMAGES:
         origin = text.show(records.info.path)
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
-    builder = _EntriesBuilder(records, keep)
-    for index in range(count):
-        try:
-            found = records.labels(index)
-        except RecordError:
-            found = Labels(b"")
+
+
+def list_records(records: Records, keep: Sequence[str] = ()) -> Listing:
+    check_count(records)
+    builder = _ListingBuilder(records, keep)
+    for index, found in enumerate(records.scan()):
         builder.add(index, found)
-        if index % RELEASE_EVERY == 0:
-            records.release()
-    records.release()
     return builder.build()
 
 
-class _EntriesBuilder:
+def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
+    """For a caller that cannot skip a record."""
+    entries = list_records(records, keep).entries
+    if entries.lacks_label is not None:
+        advice = "Convert the dataset first, which skips such records"
+        raise records.fault(int(entries.lacks_label.argmax()), f"{NO_LABEL}. {advice}")
+    return entries
+
+
+class _ListingBuilder:
     """Collects the records' labels in arrays. Classes are numbered once all have been seen."""
 
     def __init__(self, records: Records, keep: Sequence[str]) -> None:
@@ -51,79 +63,67 @@ class _EntriesBuilder:
         holds_files = records.info.format.shard_is == "file"
         self._suffix = ((holds_files and self._image_type) or "png").encode()
         """For the records that have no name."""
-        self._names, self._labels, self._lacks_label = bytearray(), array("i"), bytearray()
-        classes = records.classes or ()
-        if len(set(classes)) < len(classes):  # Only another program's file can repeat a name.
-            classes = unique_names(classes)
-        self._number_of = _numbered(classes)
-        """The classes, in the order of their numbers."""
-        self._name_of: dict[int, str] = {}
-        """From records that have both a number and a class name."""
-        self._provisional: dict[str, int] = {}
-        """Numbers in order of appearance, for records that have only a class name."""
-        self._has_numbers = self._has_boxes = False
+        self._names, self._labels, self._kinds = bytearray(), array("i"), bytearray()
+        self._classes: dict[tuple[int | None, str], int] = {}
+        """A provisional number for each pair of a label and a class name."""
         self._values: NDArray[np.float64] | None = None
         self._box_ends, self._box_edges, self._box_labels = array("q", [0]), array("d"), array("i")
+        self._box_classes: dict[str, int] = {}
         self._columns = {title: ColumnBuilder() for title in keep}
+        self._examples: dict[str, Any] = {}
 
-    def add(self, index: int, found: Labels) -> None:
-        name, label, class_name, values, rects, cells = found
+    def add(self, index: int, found: Labels | None) -> None:
+        name, label, class_name, values, rects, fields = found or Labels(b"")
         name = name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, self._suffix)
         self._names += name + b"\0"
-        if label is not None:
-            self._has_numbers = True
-            if class_name is not None:
-                self._name_of.setdefault(label, class_name)
-        elif class_name is not None:
-            label = self._provisional.setdefault(class_name, len(self._provisional))
-        if self._provisional and self._has_numbers:
-            raise self._records.fault(index, "the labels up to here mix numbers and names")
-        try:
-            self._labels.append(label or 0)
-        except OverflowError:
-            raise self._records.fault(index, "its label does not fit in 32 bits") from None
-        self._lacks_label.append(label is None)
+        if label is not None and not -(2**31) <= label < 2**31:
+            raise self._records.fault(index, "its label does not fit in 32 bits")
+        kind = _DAMAGE if found is None else _NOTHING if label is None else _NUMBER
         if values:
+            kind = _VALUES
             self._add_values(index, values)
-        if rects is not None:
-            self._has_boxes = True
+        elif rects is not None:
+            kind, known = _BOXES, self._box_classes
             for rect in rects:
-                self._box_labels.append(
-                    self._number_of.setdefault(rect.label, len(self._number_of))
-                )
+                self._box_labels.append(known.setdefault(rect.label, len(known)))
                 self._box_edges.extend(rect[1:])
+        elif class_name is not None:
+            kind, label = _NAME, self._classes.setdefault((label, class_name), len(self._classes))
+        self._labels.append(label or 0)
+        self._kinds.append(kind)
         self._box_ends.append(len(self._box_labels))
-        for title, column in self._columns.items():
-            column.add(cells.get(title))
+        if fields or self._columns:
+            self._add_fields(index, fields)
 
-    def build(self) -> Entries:
-        info, count = self._records.info, len(self._labels)
-        labels, boxes = self._final_labels(), None
-        labelled = self._has_numbers or bool(self._provisional) or self._values is not None
-        if labelled and not info.manifest:
-            labels[np.frombuffer(self._lacks_label, np.bool_)] = -1
-        if self._has_boxes:
-            edges, frames = np.array(self._box_edges).reshape(-1, 4), np.zeros((count, 2), np.int32)
-            boxes = Boxes(np.array(self._box_ends), edges, np.array(self._box_labels), frames)
+    def build(self) -> Listing:
+        count, kinds = len(self._labels), np.frombuffer(self._kinds, np.uint8)
+        numbering, labels, boxes = self._records.numbering, np.array(self._labels, np.int32), None
+        has_label, unlabelled = (kinds == _NUMBER) | (kinds == _NAME), np.zeros(count, np.bool_)
+        # Some of ImageNet's records have boxes too, so boxes alone may mean a missing label.
+        if np.count_nonzero(kinds == _BOXES) > np.count_nonzero(has_label):
+            boxes, numbering = self._boxes(numbering)
             labels = boxes.rarest_classes()
         elif self._values is not None:
+            unlabelled = self._mark_unlabelled(self._values, kinds == _VALUES)
             # A Datum has a label of its own, which the 32-bit floats may have rounded.
-            labels = labels if info.stores[0].labels else first_labels(self._values)
-        elif self._number_of and (missing := labels < 0).any():
-            log.warning(
-                f"{self._origin}: {missing.sum():,} records have no label, so they get "
-                f"{_UNLABELLED!r}."
-            )
-            labels[missing] = self._number_of.setdefault(_UNLABELLED, len(self._number_of))
+            labels = labels if self._records.info.stores[0].labels else first_labels(self._values)
+        elif has_label.any():
+            table = np.array([numbering.number(*pair) for pair in self._classes], np.int32)
+            labels[kinds == _NAME] = table[labels[kinds == _NAME]]
+            unlabelled = self._mark_unlabelled(labels, has_label)
+        labelled = bool(boxes or self._values is not None or has_label.any())
+        unlabelled &= kinds != _DAMAGE
         lines = np.arange(1, count + 1, dtype=np.uint32)
-        return replace(
-            Entries.pack(self._origin, self._names, labels, lines, labelled or self._has_boxes),
-            classes=tuple(self._number_of) or None,
+        entries = replace(
+            Entries.pack(self._origin, self._names, labels, lines, labelled),
+            classes=(numbering.names or None) if labelled else None,
             values=self._values,
             boxes=boxes,
             columns={title: column.build() for title, column in self._columns.items()},
             image_type=self._image_type,
+            lacks_label=unlabelled if unlabelled.any() else None,
         )
+        return Listing(entries, self._examples)
 
     def _add_values(self, index: int, values: tuple[float, ...]) -> None:
         if self._values is None:
@@ -132,21 +132,38 @@ class _EntriesBuilder:
             raise self._records.fault(index, f"it lacks some of its {width} labels")
         self._values[index] = values
 
-    def _final_labels(self) -> NDArray[np.int32]:
-        """Also sets the classes, if only the records name them."""
-        labels = np.array(self._labels, np.int32)
-        if self._provisional:
-            self._number_of = _numbered(sorted(self._provisional))
-            return np.array([self._number_of[name] for name in self._provisional], np.int32)[labels]
-        names, highest = self._name_of, int(labels.max())
-        if names and not self._number_of and min(names) >= 0 and highest <= _MAX_CLASSES:
-            classes = [names.get(number, str(number)) for number in range(highest + 1)]
-            self._number_of = _numbered(unique_names(classes))
-        return labels
+    def _add_fields(self, index: int, fields: Mapping[str, Any]) -> None:
+        for title, value in fields.items():
+            if not self._examples.get(title):
+                self._examples[title] = value
+        for title, column in self._columns.items():
+            if not isinstance(value := fields.get(title), str) and cells.is_binary(value):
+                what = "an image" if cells.is_image(value) else "binary data"
+                raise self._records.fault(
+                    index, f"its {text.show(title)} is {what}, which --keep cannot store"
+                )
+            column.add(value)
 
+    def _mark_unlabelled(
+        self, labels: NDArray[Any], has_label: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Returns the records to skip. A split without any labels is kept, with -1 for each."""
+        gaps = ~has_label
+        if not self._records.info.manifest:  # In ours, such a record is damaged.
+            labels[gaps] = UNLABELLED
+        for own in self._records.parts():
+            if not has_label[own.start : own.stop].any():
+                gaps[own.start : own.stop] = False
+        return gaps
 
-def _numbered(classes: Sequence[str]) -> dict[str, int]:
-    return {name: number for number, name in enumerate(classes)}
+    def _boxes(self, numbering: Numbering) -> tuple[Boxes, Numbering]:
+        if unknown := [name for name in self._box_classes if name not in numbering.number_of]:
+            numbering = Numbering.of([*numbering.names, *unknown], keeps_numbers=False)
+        table = np.array([numbering.number_of[name] for name in self._box_classes], np.int32)
+        edges = np.array(self._box_edges).reshape(-1, 4)
+        frames = np.zeros((len(self._labels), 2), np.int32)
+        labels = table[np.array(self._box_labels, np.int32)]
+        return Boxes(np.array(self._box_ends), edges, labels, frames), numbering
 
 
 def _image_type(records: Records) -> str:

@@ -1,31 +1,41 @@
 """A dataset as one sequence of images and labels, whatever its format and its shards."""
 
+import contextlib
 import operator
 import os
+import threading
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import formats, text
+from convert.dataset import foreign
+from convert.dataset.classes import UNLABELLED, ClassSurvey, Numbering
+from convert.dataset.declared import declared_classes
 from convert.dataset.find import DatasetInfo, find, find_split, unreadable
+from convert.entries import NO_LABEL
 from convert.errors import BadImageError, ConvertError, explained, log
 from convert.formats import manifest
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels, target
 from convert.job import PathLike
-from convert.system import disk
+from convert.system import disk, resources
 
 T = TypeVar("T")
 _Transform = Callable[[Any], Any]
 RELEASE_EVERY = 512
-_MAX_OPEN = 96  # Each holds up to eight descriptors, and a process often has only 1,024.
+_MAX_OPEN = 96
+_FILES_PER_READER = 8
 _MAX_CACHING = 2  # Each holds a group of records in memory.
+_RECORDS_PROBED, _SHARDS_PROBED = 256, 2
+_locks: dict[int, threading.Lock] = {}
+"""By process id, since a fork may copy one that another thread holds."""
 
 
 class RecordError(ConvertError):
@@ -35,26 +45,54 @@ class RecordError(ConvertError):
 
 
 class Records:
-    """Every record by its position, as it is stored. Stores are opened as they are needed."""
+    """Every record by its position, as it is stored. Stores are opened as they are needed.
+
+    Safe to pickle, to fork and to share between threads.
+    """
 
     def __init__(self, info: DatasetInfo) -> None:
         self.info = info
         self._readers: dict[int, Reader] = {}
         self._format = formats.get(info.format.name)
         self._open: dict[int, Reader] = {}
-        self._open_order: deque[int] = deque()
+        """The readers that may hold files or memory, the oldest first."""
+        self._most_open = _most_open(info)
+        content = info.manifest
+        self._unlabelled = not info.is_labelled
+        self._numbering = Numbering.of(content.classes or (), True) if content else None
         counts = [
             len(self._reader(number)) if store.written is None else store.written
             for number, store in enumerate(info.stores)
         ]
         self._starts = [0, *accumulate(counts)]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_open": {}, "_most_open": _most_open(state["info"])}
+
     def __len__(self) -> int:
         return self._starts[-1]
 
     @property
     def classes(self) -> Sequence[str] | None:
-        return self.info.classes if self.info.manifest else self._reader(0).classes
+        return self.numbering.names or None
+
+    @property
+    def numbering(self) -> Numbering:
+        """If only the records name their classes, this reads all their labels once."""
+        if self._numbering is None:
+            survey = self._survey()
+            for number, store in enumerate(self.info.stores):
+                own = range(self._starts[number], self._starts[number + 1])
+                if not self._reader(number).classes:
+                    survey.add(store.path, self._first_label(own[:_RECORDS_PROBED]) or Labels(b""))
+            if survey.has_named_records:
+                self._add_records(survey)
+            self._numbering = self._complete(survey)
+        return self._numbering
+
+    @property
+    def image_column(self) -> str:
+        return self._reader(0).image_column
 
     @property
     def splits(self) -> dict[str, range]:
@@ -64,6 +102,12 @@ class Records:
                 start = found[store.split].start if store.split in found else self._starts[number]
                 found[store.split] = range(start, self._starts[number + 1])
         return found
+
+    def parts(self) -> list[range]:
+        """The positions of each split's records, and of those that belong to none."""
+        runs = groupby(enumerate(self.info.stores), lambda pair: pair[1].split)
+        starts = [self._starts[next(run)[0]] for _, run in runs]
+        return list(map(range, starts, [*starts[1:], len(self)]))
 
     def prepare(self) -> "Records":
         """Open every store now, so that damage shows early and forks inherit the indexes."""
@@ -83,7 +127,38 @@ class Records:
             reader.release(close=True)
 
     def labels(self, index: int) -> Labels:
-        return self.read(index, lambda reader, at: reader.labels(at))
+        """Its label is its shard's own number. `numbering` gives that of the whole dataset."""
+        found = self.read(index, lambda reader, at: reader.labels(at))
+        if self._unlabelled:  # A Datum has a label even so.
+            return found._replace(label=None)
+        if found.rects and not self.info.manifest and (names := self._box_names):
+            rects = (rect._replace(label=names.get(rect.label, rect.label)) for rect in found.rects)
+            return found._replace(rects=tuple(rects))
+        return found
+
+    def scan(self) -> Iterator[Labels | None]:
+        """All labels, with None for a damaged record. After this, `numbering` costs nothing."""
+        survey = self._survey() if self._numbering is None else None
+        for number, found in self._labels_by_store():
+            if survey and found:
+                survey.add(number, found)
+            yield found
+        if survey:
+            self._numbering = self._complete(survey)
+
+    def target(self, index: int) -> Any:
+        """A record's label as training code gets it."""
+        found = self.labels(index)
+        if self.info.manifest or found.values or found.rects is not None:
+            return target(found)
+        if (label := self.numbering.number(found.label, found.class_name)) is not None:
+            return label
+        examples = self._labelled_parts
+        if examples and all(example.rects for example in examples.values()):
+            return []
+        if any(index in own for own in examples):
+            raise self.fault(index, NO_LABEL)
+        return UNLABELLED if examples else 0
 
     def all_labels(self) -> Iterator[Labels]:
         for index in range(len(self)):
@@ -107,6 +182,9 @@ class Records:
             raise self.fault(index, str(error)) from None
         except OSError as error:
             raise unreadable(self.info.stores[number].path, error) from None
+        finally:
+            if number not in self._open:  # Another thread has closed it, and this read reopened it.
+                reader.release(close=True)
 
     def fault(self, index: int, cause: str) -> RecordError:
         number = bisect_right(self._starts, index) - 1
@@ -114,6 +192,79 @@ class Records:
         error = RecordError(f"{where}: record {index - self._starts[number]:,}: {cause}.")
         error.cause = cause
         return error
+
+    @cached_property
+    def _declared(self) -> dict[int, str]:
+        if self.info.format.shard_is != "file":
+            return {}
+        return declared_classes(foreign.folders_above(self.info.stores[0].path))
+
+    @cached_property
+    def _box_names(self) -> dict[str, str]:
+        """For boxes that have only their class's number."""
+        names = set(self._declared.values())
+        return {str(n): name for n, name in self._declared.items() if str(n) not in names}
+
+    @cached_property
+    def _labelled_parts(self) -> dict[range, Labels]:
+        """Judged by a sample, as a large set of captions would otherwise be read for nothing."""
+        spread = ((own, own[:: len(own) // _RECORDS_PROBED + 1]) for own in self.parts())
+        return {own: found for own, sample in spread if (found := self._first_label(sample))}
+
+    def _first_label(self, indices: range) -> Labels | None:
+        for index in indices:
+            with contextlib.suppress(RecordError):
+                found = self.labels(index)
+                if (found.label, found.class_name) != (None, None) or found.values or found.rects:
+                    return found
+        return None
+
+    def _labels_by_store(self) -> Iterator[tuple[int, Labels | None]]:
+        for number, own in enumerate(map(range, self._starts, self._starts[1:])):
+            for index in own:
+                try:
+                    yield number, self.labels(index)
+                except RecordError:
+                    yield number, None
+                if index % RELEASE_EVERY == 0:
+                    self.release()
+        self.release()
+
+    def _survey(self) -> ClassSurvey:
+        survey = ClassSurvey(text.show(self.info.path), self._declared)
+        for number in range(len(self.info.stores)):
+            survey.add_list(self._reader(number).classes)
+        return survey
+
+    def _add_records(self, survey: ClassSurvey) -> None:
+        for number, found in self._labels_by_store():
+            if found:
+                survey.add(self.info.stores[number].path, found)
+
+    def _complete(self, survey: ClassSurvey) -> Numbering:
+        """A split is numbered together with the others, even if it is read alone."""
+        if self.info.format.shard_is != "file" or not (
+            survey.has_lists or survey.has_named_records
+        ):
+            return survey.numbering()
+        others = foreign.other_splits(self.info.format, self.info.stores)
+        splits = [list(own) for _, own in groupby(others, lambda store: store.split)]
+        firsts = [store for own in splits for store in own[:_SHARDS_PROBED]]
+        for place, store in enumerate(dict.fromkeys([*firsts, *others])):
+            # If the first shards of each split agree on the numbers, the rest need not be read.
+            if place == len(firsts) and not (survey.has_lists or survey.goes_by_name()):
+                break
+            try:
+                other = Records(replace(self.info, stores=[store]))
+                other._declared = self._declared
+                if classes := other._reader(0).classes:
+                    survey.add_list(classes)
+                else:
+                    other._add_records(survey)
+            except ConvertError as error:
+                if survey.goes_by_name():
+                    raise ConvertError(f"the splits are numbered together, but {error}") from None
+        return survey.numbering()
 
     def _reader(self, number: int) -> Reader:
         if (reader := self._readers.get(number)) is None:
@@ -124,15 +275,20 @@ class Records:
                     raise ValueError(f"it holds {len(reader):,} of {store.written:,} records")
             except (ValueError, OSError) as error:
                 raise unreadable(store.path, error) from None
-            self._readers[number] = reader
-        if number not in self._open:
+            reader = self._readers.setdefault(number, reader)
+        with _locks.setdefault(os.getpid(), threading.Lock()):
             self._open[number] = reader
-            self._open_order.append(number)
-            if len(self._open_order) > (_MAX_CACHING if self.info.format.in_order else _MAX_OPEN):
-                oldest = self._open_order.popleft()
-                self._open.pop(oldest, None)
-                self._readers[oldest].release(close=True)
+            if len(self._open) > self._most_open:
+                self._open.pop(next(iter(self._open))).release(close=True)
         return reader
+
+
+def _most_open(info: DatasetInfo) -> int:
+    """How many readers may stay open. They take at most half of the files that are left."""
+    if info.format.shard_is != "folder" or len(info.stores) == 1:  # The others hold no file open.
+        return _MAX_CACHING if info.format.in_order else _MAX_OPEN
+    wanted, share = min(len(info.stores), _MAX_OPEN), 2 * _FILES_PER_READER
+    return max(1, min(wanted, resources.spare_files(wanted * share) // share))
 
 
 class Dataset:
@@ -149,11 +305,13 @@ class Dataset:
         self._records, self._force_color, self._pil = records, force_color, pil
         self._transform, self._target_transform = transform, target_transform
         self._length = len(records)
+        self._classes = records.classes  # Now, so that a DataLoader's workers inherit the numbers.
+        self._labels_as_stored = bool(records.info.manifest) or not records.info.format.columns
 
     @property
     def classes(self) -> tuple[str, ...] | None:
         """The name of each label, where the dataset has names."""
-        return tuple(classes) if (classes := self._records.classes) else None
+        return tuple(self._classes) if self._classes else None
 
     @property
     def splits(self) -> dict[str, range]:
@@ -163,7 +321,9 @@ class Dataset:
     @cached_property
     def targets(self) -> list[Any]:
         """Each record's label, before `target_transform`. No image is decoded for it."""
-        return [target(labels) for labels in self._records.all_labels()]
+        if self._labels_as_stored:
+            return [target(labels) for labels in self._records.all_labels()]
+        return list(map(self._records.target, range(self._length)))
 
     @cached_property
     def names(self) -> list[str]:
@@ -178,7 +338,11 @@ class Dataset:
         if not -self._length <= at < self._length:
             raise IndexError(f"there is no record {at:,} among {self._length:,}")
         image: Any
-        image, label = self._records.read(at % self._length, _decoded)
+        if self._labels_as_stored:
+            image, label = self._records.read(at % self._length, _decoded)
+        else:
+            image = self._records.rgb(at % self._length)
+            label = self._records.target(at % self._length)
         if (self._force_color or self._pil) and image.shape[2] == 1:
             image = np.repeat(image, 3, axis=2)
         if self._pil:

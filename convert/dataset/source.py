@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
@@ -13,13 +14,14 @@ import numpy as np
 from convert import catalog, text
 from convert.catalog import FORMATS
 from convert.dataset.checks import check_store
-from convert.dataset.find import format_of
+from convert.dataset.classes import UNLABELLED
+from convert.dataset.find import format_of, shard_folders
 from convert.dataset.foreign import find_shards
-from convert.dataset.listing import list_entries
+from convert.dataset.listing import Listing, check_count, list_records
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records, open_records
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
-from convert.formats import manifest
+from convert.formats import cells, manifest
 from convert.formats.record import Image
 from convert.job import Job, PathLike, column_names, is_url, stores_encoded
 from convert.labels.classes import Classes, class_name
@@ -35,7 +37,7 @@ def is_dataset(path: PathLike) -> bool:
         return False
     place = Path(os.fsdecode(path))
     try:
-        if format_of(place) or format_of(place / "shard-00000") or manifest.locate(place):
+        if format_of(place) or manifest.locate(place) or any(map(format_of, shard_folders(place))):
             return True
     except (ConvertError, OSError):  # Ours will say why. A folder of images may have another's.
         return manifest.is_ours(place.parent if place.is_file() else place)
@@ -58,12 +60,16 @@ def own_classes(path: PathLike) -> Classes | None:
 
 
 def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
-    records = open_records(job.root).prepare()
-    info = records.info
+    records = open_records(job.root)
+    check_count(records)
+    info = records.prepare().info
     if info.manifest and info.format.shard_is == "file":  # A tar has no checksums of its own.
         for store in info.stores:
             check_store(info.format, store, read_all=True)
-    entries = list_entries(records, _columns_to_keep(job, records))
+    listing = list_records(records, _columns_to_keep(job, records))
+    _check_fields(job, records, listing)
+    records.close()  # A file that is cut while it is mapped would crash this process.
+    entries = listing.entries
     if classes and entries.labelled:
         entries = _with_classes(entries, classes)
     if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
@@ -85,26 +91,42 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
 
 def _columns_to_keep(job: Job, records: Records) -> list[str]:
     """The --keep columns, or else the dataset's kept columns, if the output can store any."""
-    origin, content, found = text.show(records.info.path), records.info.manifest, []
-    with contextlib.suppress(RecordError):
-        found = list(records.labels(0).cells) if len(records) else []
-    wanted = list(map(str, column_names(job, "keep")))
-    if absent := [title for title in wanted if title not in found]:
+    content, wanted = records.info.manifest, list(map(str, column_names(job, "keep")))
+    if not wanted and content and FORMATS[job.to].columns:
+        return list(content.columns or ())
+    return wanted
+
+
+def _check_fields(job: Job, records: Records, listing: Listing) -> None:
+    """No field is left out in silence, and no image unless the user has chosen another."""
+    origin, kept, found = listing.entries.origin, listing.entries.columns, listing.examples
+    if absent := [title for title in kept if title not in found]:
         has = f"It has {', '.join(map(text.show, found))}." if found else "It has none to keep."
         raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. {has}")
-    if not wanted and content and FORMATS[job.to].columns:
-        wanted = list(content.columns or ())
-    if unused := [text.show(title) for title in found if title not in wanted]:
+    first, unused = records.image_column, [title for title in found if title not in kept]
+    if job.image_column not in (None, first):
+        how = f"from {text.show(first)}, and no other field" if first else "without it"
+        raise UsageError(f"--image-column: the images of {origin} are read {how}.")
+    images = [title for title in unused if cells.is_image(found[title])]
+    if images and job.image_column is None:
+        raise ConvertError(
+            f"{origin} has more images in {', '.join(map(text.show, images))}, and a record holds "
+            f"one. To convert only those in {text.show(first)}, add --image-column "
+            f"{shlex.quote(text.show(first))}."
+        )
+    unused = [title for title in unused if title not in images]
+    if binary := [text.show(title) for title in unused if cells.is_binary(found[title])]:
+        log.warning(f"{origin} also holds binary data in {', '.join(binary)}, which is left out.")
+    if plain := [text.show(title) for title in unused if not cells.is_binary(found[title])]:
         advice = "--keep" if FORMATS[job.to].columns else f"--keep and --to {catalog.FOR_COLUMNS}"
-        log.warning(f"{origin} also holds {', '.join(unused)}. To store those, add {advice}.")
-    return wanted
+        log.warning(f"{origin} also holds {', '.join(plain)}. To store those, add {advice}.")
 
 
 def _with_classes(entries: Entries, classes: Classes) -> Entries:
     """Labels that have names take their numbers from `classes`, and plain numbers their names."""
     boxes, labels, names = entries.boxes, entries.labels, entries.classes
     if entries.values is None:
-        used = np.unique(boxes.labels if boxes else labels).tolist()
+        used = np.setdiff1d(boxes.labels if boxes else labels, [UNLABELLED]).tolist()
         try:
             if names:
                 wanted = (names[n] if names[n] in classes else class_name(names[n]) for n in used)
@@ -113,7 +135,7 @@ def _with_classes(entries: Entries, classes: Classes) -> Entries:
                 new = list(map(classes.numbered, used))
         except LineError as error:
             raise error.at(entries.origin, " its labels") from None
-        table = np.full(len(names or classes.names) + 1, -1, np.int32)  # -1, for no box, stays.
+        table = np.full(len(names or classes.names) + 1, -1, np.int32)  # -1 stays.
         table[used] = new
         labels, boxes = table[labels], boxes and replace(boxes, labels=table[boxes.labels])
     return replace(entries, labels=labels, boxes=boxes, classes=classes.names)

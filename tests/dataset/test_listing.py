@@ -49,7 +49,7 @@ def test_classes_of_one_name_keep_their_numbers(tmp_path):
 @pytest.mark.parametrize("labels", [(0, "cat"), ("cat", 7)])
 def test_a_mix_of_numbers_and_names_is_refused(tmp_path, labels):
     shard = write_tar(tmp_path / "0.tar", *({"label": label} for label in labels))
-    with pytest.raises(ConvertError, match=r"0\.tar: record 1: .* mix numbers and names"):
+    with pytest.raises(ConvertError, match=r"0\.tar has classes .* the label [07] comes without"):
         entries_of(shard)
 
 

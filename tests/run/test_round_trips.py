@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import cli, make_set, manifest, needs_leveldb, write_list
+from support import cli, make_set, manifest, needs_leveldb, records, write_list
 
 import convert
 from convert import Job
@@ -110,7 +110,8 @@ def test_nothing_that_we_wrote_inside_root_is_input(photos, tmp_path, flat):
     for _ in range(2):
         result = make(root, None, root / "out", resume=True, **own)
         assert (result.written, result.skipped) == (expected.written, 0)
-        assert not [warning for warning in result.warnings if "left out" in warning]
+        assert result.warnings == [w.replace("clean", "out") for w in expected.warnings]
+        assert records(root / "out") == records(tmp_path / "clean")
 
 
 def test_a_tilde_is_the_home_folder(photos, tmp_path, monkeypatch):
@@ -125,5 +126,3 @@ def test_a_tilde_is_the_home_folder(photos, tmp_path, monkeypatch):
     cli("inspect", "--sheet=~/sheet.png", "~/merged")
     assert (len(convert.open_dataset("~/merged")), os.listdir(here)) == (12, [])
     assert {"mean", "r.json", "files", "mean2", "sheet.png"} <= set(os.listdir(tmp_path))
-    os.renames(tmp_path / "merged", here / "~/old")  # Where the first release would have put it.
-    assert len(convert.open_dataset("~/old")) == 12

@@ -4,6 +4,7 @@ import contextlib
 import json
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +15,14 @@ from convert import text
 from convert.errors import DamageError
 from convert.formats import checksum
 from convert.formats.base import Reader
+from convert.formats.cells import NoImagesError
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, coco_rects
+from convert.labels.records import arrow_values
 from convert.system.disk import PinnedFile
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png")
+_TEXT_TYPES = (pa.string(), pa.large_string())
 
 
 class ParquetReader(Reader):
@@ -28,59 +32,71 @@ class ParquetReader(Reader):
         checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
         self._file, self._is_ours = PinnedFile(store.path), manifest is not None
         self._cached: dict[bool, tuple[int, Any]] = {}
+        self._footer: Any = None
         with self._opened() as file:
             schema, groups = file.schema_arrow, range(file.num_row_groups)
             self._starts = [0, *accumulate(file.metadata.row_group(n).num_rows for n in groups)]
-        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        features = described.get("info", {}).get("features") or {}
-        self._image, self._is_struct = _image_column(schema)
-        class_names = {
-            title: feature["names"]
-            for title, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
+        if len(set(schema.names)) < len(schema.names):
+            raise ValueError("two of its columns have the same name")
+        self.image_column, self._is_struct = _image_column(schema)
+        class_names = {} if manifest else _class_names((schema.metadata or {}).get(b"huggingface"))
         self._label = "label" if "label" in schema.names else next(iter(class_names), "")
         self.classes = manifest.classes if manifest else class_names.get(self._label)
-        self._others = [title for title in schema.names if title != self._image]
-        self._others += [f"{self._image}.path"] if self._is_struct else []
+        if not (manifest or self.classes) and self._label in schema.names:
+            self.classes = self._categories(schema.field(self._label).type)
+        self._others = [title for title in schema.names if title != self.image_column]
+        self._others += [f"{self.image_column}.path"] if self._is_struct else []
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cached": {}}
+        return self.__dict__ | {"_cached": {}, "_footer": None}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def labels(self, index: int) -> Labels:
         cells = dict(self._row(index, images=False))
-        name = (cells.pop(self._image, None) or {}).get("path") or ""
-        labels = Labels(name.encode(), cells=cells)
+        name = (cells.pop(self.image_column, None) or {}).get("path") or ""
+        labels = Labels(name if isinstance(name, bytes) else str(name).encode(), cells=cells)
         if self._is_ours and "objects" in cells:  # Others' box conventions are unknown.
             return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes or ()))
         if self._is_ours and "labels" in cells:
             return labels._replace(values=tuple(cells.pop("labels")))
-        if type(cells.get(self._label)) not in (int, str):
+        if type(cells.get(self._label)) not in (int, str, type(None)):
             return labels
-        if isinstance(label := cells.pop(self._label), str):
-            return labels._replace(class_name=label)
+        if not isinstance(label := cells.pop(self._label, None), int):
+            return labels._replace(class_name=label or None)
+        if self.classes and not -1 <= label < len(self.classes):
+            raise ValueError(f"its label {label} is none of its {len(self.classes):,} classes")
         return labels._replace(label=label, class_name=self.class_name(label))
 
     def image(self, index: int) -> Image:
         cell = self._row(index, images=True).as_py()
-        if (file := cell["bytes"] if cell and self._is_struct else cell) is None:
+        if not isinstance(file := cell["bytes"] if cell and self._is_struct else cell, bytes):
             raise ValueError("its image is not stored in the file")
         return Image(file)
 
     def release(self, close: bool = False) -> None:
         if close:
-            self._cached = {}
+            self._cached, self._footer = {}, None
+
+    def _categories(self, kind: Any) -> list[str] | None:
+        """pandas saves a Categorical as a dictionary, with the classes that no row has too."""
+        if not pa.types.is_dictionary(kind) or kind.value_type not in _TEXT_TYPES:
+            return None
+        with self._opened() as file:
+            chunks = file.read([self._label], use_threads=False).column(0).chunks
+            names = {name for chunk in chunks for name in chunk.dictionary.to_pylist()}
+        return sorted(filter(None, names))
 
     def _row(self, index: int, images: bool) -> Any:
         group, cached = bisect_right(self._starts, index) - 1, self._cached.get(images)
         if not cached or cached[0] != group:
-            wanted = [self._image] if images else self._others
+            wanted = [self.image_column] if images else self._others
             with self._opened() as file:
                 table = file.read_row_group(group, wanted, use_threads=False)
-            rows = table.column(0) if images else table.to_pylist() or [{}] * table.num_rows
+                if table.num_rows != self._starts[group + 1] - self._starts[group]:
+                    raise pa.ArrowInvalid("a row group lacks some of its rows")
+                rows = table.column(0) if images else _rows(table)
             self._cached[images] = cached = group, rows
         return cached[1][index - self._starts[group]]
 
@@ -88,13 +104,36 @@ class ParquetReader(Reader):
     def _opened(self) -> Iterator[Any]:
         with self._file.open() as file:
             try:
-                yield pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+                opened = pq.ParquetFile(
+                    file, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                )
+                self._footer = opened.metadata  # Parsing it takes time for every row group.
+                yield opened
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
                 if getattr(error, "errno", None) or isinstance(error, MemoryError):
                     raise
                 cause = " ".join(str(error).split()).rstrip(".")
                 where = text.show(self._file.path)
                 raise DamageError(f"{where} is truncated or damaged: {cause}.") from None
+
+
+def _rows(table: Any) -> list[dict[str, Any]]:
+    columns = {title: arrow_values(table.column(title)) for title in table.column_names}
+    return [{title: own[row] for title, own in columns.items()} for row in range(table.num_rows)]
+
+
+@lru_cache(maxsize=4)  # A dataset's shards then share one list.
+def _class_names(metadata: bytes | None) -> dict[str, tuple[str, ...]]:
+    """For each column that is a ClassLabel of Hugging Face's, and has names."""
+    try:
+        features = json.loads(metadata or b"{}").get("info", {}).get("features") or {}
+        return {
+            title: tuple(map(str, feature.get("names") or ()))
+            for title, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise ValueError("its Hugging Face metadata is damaged") from None
 
 
 def _image_column(schema: Any) -> tuple[str, bool]:
@@ -106,7 +145,7 @@ def _image_column(schema: Any) -> tuple[str, bool]:
         or field.type in (pa.binary(), pa.large_binary())
     }
     if not found:
-        raise ValueError(
+        raise NoImagesError(
             f"none of its columns holds images: {', '.join(map(repr, schema.names))}. If it lists "
             "image files, give it as LIST"
         )

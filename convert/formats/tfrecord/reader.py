@@ -1,6 +1,9 @@
 """Reading a TFRecord shard by position: ours, or any in ImageNet's or TFDS's style."""
 
+import contextlib
+import math
 import os
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Any
 from convert import text
 from convert.entries import Rect
 from convert.errors import DamageError
+from convert.formats import cells
 from convert.formats.base import Reader
 from convert.formats.manifest import Manifest
 from convert.formats.record import Image, Labels
@@ -25,11 +29,20 @@ OWN_FEATURES = (
     *(f"image/{name}" for name in _DESCRIPTIVE),
 )
 _IMAGES = (IMAGE, "image", "image_raw", "img")
+_GZIP = 16 + zlib.MAX_WBITS
+_BOXES = (BOX_LABEL, BOX_TEXT, *BOX_EDGES)
+_READ = frozenset(OWN_FEATURES) - {LABEL, *_BOXES}
+"""The features that never count as columns. A label or boxes do, if they cannot be used."""
 
 
 def is_shard(path: Path) -> bool:
+    """A compressed one counts too, so that opening it can say so."""
     with open(path, "rb") as file:
-        return example.framed_size(file.read(example.HEAD.size)) is not None
+        head = file.read(4096)
+    with contextlib.suppress(zlib.error):
+        if example.framed_size(head) is None:
+            head = zlib.decompressobj(_GZIP).decompress(head, example.HEAD.size)
+    return example.framed_size(head) is not None
 
 
 def ends(path: Path) -> Iterator[int]:
@@ -60,32 +73,43 @@ class TFRecordReader(Reader):
         self._file, self._starts = PinnedFile(path), array("q", [0, *record_ends])
         self.classes = manifest.classes if manifest else None
         self._offset, self._kinds = label_offset(manifest), (manifest and manifest.columns) or {}
+        with contextlib.suppress(DamageError):  # Reading that record will report it.
+            self.image_column = (len(self) and _image_feature(self._features(0))) or IMAGE
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def labels(self, index: int) -> Labels:
         features = self._features(index)
-        cells = {
+        own = _image_feature(features)
+        fields = {
             title: self._cell(title, values)
             for title, values in features.items()
-            if title not in OWN_FEATURES and (title in self._kinds or title not in _IMAGES)
+            if title != own and title not in _READ
         }
+        if own and (more := features[own][1:]):
+            fields[f"{own}[1:]"] = self._cell(own, more)
         name = _strings(features, NAME) or _strings(features, "file_name") or [b""]
-        labels = Labels(bytes(name[0]), cells=cells)
+        labels = Labels(bytes(name[0]), cells=fields)
         if values := _numbers(features, LABELS):
+            fields.pop(LABEL, None)
             return labels._replace(values=tuple(values))
         # ImageNet's records also have boxes, for some images, but are for classification.
         if BOX_EDGES[0] in features and LABEL not in features:
+            for title in _BOXES:
+                fields.pop(title, None)
             return labels._replace(rects=self._rects(features))
-        if "label" not in self._kinds and isinstance(cells.get("label"), int):
-            features.setdefault(LABEL, [cells.pop("label")])
-        if not (number := features.get(LABEL)) or not isinstance(number[0], int):
-            return labels
-        titles = _strings(features, "image/class/synset") or _strings(features, TEXT)
-        return labels._replace(
-            label=number[0] - self._offset, class_name=_text(titles[0]) if titles else None
-        )
+        title = LABEL if LABEL in features or "label" in self._kinds else "label"
+        if type(number := fields.get(title)) is int or number is None:
+            fields.pop(title, None)
+        elif title == LABEL and isinstance(number, list):
+            raise ValueError(f"it has {len(number):,} values in {LABEL!r}, and not one")
+        titles = _strings(features, "image/class/synset") or _strings(features, TEXT) or [b""]
+        if type(number) is not int:
+            return labels._replace(class_name=_text(titles[0]) or None)
+        if number < 0:
+            return labels._replace(label=number)
+        return labels._replace(label=number - self._offset, class_name=_text(titles[0]) or None)
 
     def image(self, index: int) -> Image:
         return _image(self._features(index))
@@ -101,7 +125,8 @@ class TFRecordReader(Reader):
             raise DamageError(f"{where}: {error}.") from None
 
     def _cell(self, title: str, values: list[Any]) -> Any:
-        values = [_text(value) if isinstance(value, memoryview) else value for value in values]
+        as_text = _text if title in self._kinds else cells.text_or_bytes
+        values = [as_text(value) if isinstance(value, memoryview) else value for value in values]
         if len(values) != 1:
             return values or None
         return bool(values[0]) if self._kinds.get(title) == "bool" else values[0]
@@ -119,11 +144,34 @@ class TFRecordReader(Reader):
         )
 
 
+def _image_feature(features: dict[str, list[Any]]) -> str | None:
+    filled = (name for name in _IMAGES if features.get(name))
+    return next((name for name in filled if isinstance(features[name][0], memoryview)), None)
+
+
 def _image(features: dict[str, list[Any]]) -> Image:
-    for name in _IMAGES:
-        if (values := features.get(name)) and isinstance(values[0], memoryview):
-            return Image(values[0])
-    raise ValueError(f"none of its features is an image: {', '.join(map(repr, features))}")
+    name = _image_feature(features)
+    if name is None and not (
+        name := next((n for n in _IMAGES if len(features.get(n, ())) > 1), "")
+    ):
+        raise ValueError(f"none of its features is an image: {', '.join(map(repr, features))}")
+    if _is_raw(name, features):
+        raise ValueError(
+            f"its feature {name!r} holds raw pixels, and not an image file. Store each as a PNG "
+            "or a JPEG"
+        )
+    return Image(features[name][0])
+
+
+def _is_raw(name: str, features: dict[str, list[Any]]) -> bool:
+    """Nothing says in which order, type and shape such pixels lie, so they are not read."""
+    if not isinstance(content := features[name][0], memoryview):
+        return True
+    if cells.is_image(content):
+        return False
+    sides = [features.get(side) or features.get(f"image/{side}") for side in ("height", "width")]
+    area = math.prod(side[0] if side and type(side[0]) is int else 0 for side in sides)
+    return name == "image_raw" or (0 < area <= len(content) and len(content) % area == 0)
 
 
 def _strings(features: dict[str, list[Any]], name: str) -> list[Any]:
@@ -138,5 +186,5 @@ def _numbers(features: dict[str, list[Any]], name: str) -> list[Any]:
     return values
 
 
-def _text(value: memoryview) -> str:
+def _text(value: bytes | memoryview) -> str:
     return str(value, "utf-8", "backslashreplace")
