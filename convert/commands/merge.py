@@ -4,15 +4,16 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from convert import catalog, formats, text
 from convert.dataset.checks import expectations
-from convert.dataset.find import DatasetInfo, find, unreadable
+from convert.dataset.classes import UNLABELLED, join
+from convert.dataset.find import DatasetInfo, find_each, unreadable
 from convert.entries import MAX_IMAGES
-from convert.errors import BadImageError, ConvertError, UsageError, explained, log
+from convert.errors import BadImageError, ConvertError, UsageError, collected, explained
 from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.format import Caffe
@@ -40,6 +41,8 @@ class _Input(NamedTuple):
     dataset: DatasetInfo
     store: Store
     records: int
+    new_labels: Mapping[int, int]
+    """The labels that change, so that all inputs number their classes alike."""
 
 
 @explained()
@@ -59,10 +62,12 @@ def merge(
     if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
         raise UsageError("merge needs a list of one or more inputs.")
     out, kind = local_path("OUT", out), _format(to)
-    found = [one for path in paths for one in _find(path)]
+    datasets = list(find_each(paths))
+    classes, new_labels = _joined_classes(datasets)
+    found = [one for info in datasets for one in _inputs(info, new_labels[info.folder])]
     if not 0 < (total := sum(one.records for one in found)) <= MAX_IMAGES:
         raise ConvertError(f"the inputs hold {total:,} records; a store holds 1 to {MAX_IMAGES:,}.")
-    with advice.collected() as warnings, Workspace(out) as workspace:
+    with collected() as warnings, Workspace(out) as workspace:
         if workspace.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {workspace.shown} unfinished. --overwrite discards it.")
         sources = [path for one in found for path in (one.dataset.path, one.store.path)]
@@ -79,7 +84,9 @@ def merge(
             if has_labels:
                 _copy_labels(found, workspace.draft / manifest.LABEL_STORE, kind, content)
             files = _carry_over(found, content)
-            content.classes, content.merged_from = _class_names(found), list(map(text.show, paths))
+            content.classes, content.merged_from = classes, list(map(text.show, paths))
+            if not any(info.is_labelled for info in datasets):
+                content.class_counts = {}
             files |= prototxt.files(content, workspace.out)
             destination.commit(content, {name: [data] for name, data in files.items()})
     figures = {"bytes_read": content.record_bytes}
@@ -90,8 +97,8 @@ def _format(name: str) -> Caffe:
     return cast(Caffe, formats.get(name))
 
 
-def _find(path: PathLike) -> Iterator[_Input]:
-    info = find(path)
+def _inputs(info: DatasetInfo, new_labels: Mapping[int, int]) -> Iterator[_Input]:
+    path = info.path
     if not info.format.mergeable:
         raise ConvertError(
             f"{text.show(path)} has the format {info.format.name}, and merge joins LMDBs and "
@@ -106,7 +113,7 @@ def _find(path: PathLike) -> Iterator[_Input]:
         if (records := store.written) is None:
             with _reading(info, store.path) as reader:
                 records = len(reader)
-        yield _Input(info, store, records)
+        yield _Input(info, store, records, new_labels)
 
 
 @contextlib.contextmanager
@@ -147,8 +154,11 @@ def _copy(
             images, *labels = expectations(one.store)
             expected = (labels[0] if of_labels else images)._replace(records=one.records)
             for keys, values in _batches(one.dataset, expected):
-                for key, value in zip(keys, values, strict=True):
-                    label, shape = _label_and_shape(expected.path, key, value)
+                for at, key in enumerate(keys):
+                    label, shape = _label_and_shape(expected.path, key, values[at])
+                    if label in one.new_labels:
+                        label = one.new_labels[label]
+                        values[at] = datum.relabelled(values[at], label)
                     classes[label] += 1
                     if shape not in stats.shapes:
                         where = f"{text.show(expected.path)}: {text.show(key)}"
@@ -219,11 +229,29 @@ def _carry_over(inputs: list[_Input], content: Manifest) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
 
 
-def _class_names(inputs: list[_Input]) -> list[str] | None:
-    named = {tuple(one.dataset.classes or ()) for one in inputs}
-    if len(named - {()}) > 1:
-        log.warning(
-            "the inputs number their classes differently, and merge keeps each record's number. "
-            "Convert them with the same --classes to make them agree."
+def _joined_classes(
+    datasets: list[DatasetInfo],
+) -> tuple[list[str] | None, dict[Path, dict[int, int]]]:
+    """The classes of all inputs, and for each dataset's folder the labels that must change."""
+    unique = {info.folder: info for info in datasets}
+    labelled = [info for info in unique.values() if info.is_labelled]
+    named = [info for info in labelled if info.classes]
+    classes = join([info.classes or () for info in named])
+    number_of = {name: number for number, name in enumerate(classes)}
+    changes = {folder: dict[int, int]() for folder in unique}
+    for info in unique.values():
+        if not info.is_labelled:
+            changes[info.folder] = {0: UNLABELLED} if labelled else {}
+            continue
+        moves = enumerate(number_of[name] for name in info.classes or ())
+        changes[info.folder] = {old: new for old, new in moves if old != new}
+    plain = [info for info in labelled if not info.classes]
+    several = [info for info in labelled if info.stores[0].labels]
+    if (moved := [info for info in named if changes[info.folder]]) and (fixed := plain or several):
+        why = "has labels without names" if plain else "has several labels for each image"
+        raise ConvertError(
+            f"{text.show(moved[0].path)} numbers its classes differently from another input. They "
+            f"cannot be joined by name, as {text.show(fixed[0].path)} {why}. Convert all inputs "
+            "with the same --classes."
         )
-    return (list(named.pop()) or None) if len(named) == 1 else None
+    return None if plain else list(classes) or None, changes

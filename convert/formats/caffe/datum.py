@@ -71,6 +71,13 @@ def _framed(head: bytes, size: int, ending: bytes, allocate: Allocate) -> memory
     return record[len(head) : end]
 
 
+def relabelled(value: memoryview, label: int) -> memoryview:
+    record = parse(value)
+    # Only our own stores have class names, and their records all end alike.
+    rest = bytes(value).removesuffix(tail(record.label, record.encoded))
+    return memoryview(rest + tail(label, record.encoded))
+
+
 def of_floats(values: Sequence[float]) -> bytes:
     """A Datum of len(values) x 1 x 1 floats. Each has its own tag, as the field is not packed."""
     fields = np.empty(len(values), [("tag", "u1"), ("value", "<f4")])
