@@ -10,12 +10,13 @@ import threading
 import time
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Generator, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,19 +28,25 @@ from convert.errors import BadImageError, ConvertError, log
 from convert.job import is_url
 from convert.stats import Metrics
 from convert.storage import members, url
-from convert.storage.members import Member, Span, clean
+from convert.storage.folder import is_named_as_folder, missing_folder
+from convert.storage.links import Links, Target, Tree
+from convert.storage.members import Member, Span, clean, is_utf8
 from convert.storage.profile import SLOW_READ
 from convert.storage.retry import Backoff
 from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
-from convert.storage.stream import RetryingFile, read_failure, stamp
+from convert.storage.stream import RetryingFile, changed, read_failure, stamp
 from convert.system import resources
 
-_NEAR_MISSES_TO_WARN = 100
-_MOST_LINK_HOPS = 4
+T = TypeVar("T")
+_NEAR_MISSES_TO_WARN, _DEEPEST_HINT = 100, 32
+_MOST_PATHS_PER_MEMBER, _FEW_PATHS = 100, 100_000
 _SEEKS_TIMED = 9
 _FIRST_FILES = 200  # These show whether the archive's images have extensions.
 _MANY_FILES = 200_000  # Finding more takes long enough to be announced.
-_IN_URL = re.compile(r"(?i)([^?]+?\.(?:tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip))(?:/([^?]*))?(\?.*)?")
+_IN_URL = re.compile(
+    r"(?i)([^?]+?\.(?:tar(?:\.(?:gz|bz2|xz|zst|lz4))?|tgz|tbz2|txz|zip))(?:/([^?]*))?(\?.*)?"
+)
+_REPLACED = re.compile(rb"\.~[0-9]+~$")  # As tar --backup=numbered names such a file.
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
 _NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
 # A commented line, several cells of a row, or a URL.
@@ -54,7 +61,9 @@ class Archive(FileRoot):
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
         self.is_packed = not inside
-        self._stamp_when_located = (0, 0)
+        self._first_version: object = None
+        """Every pass must find the same archive."""
+        self.aliases: set[bytes] = set()
 
     @classmethod
     def find(cls, location: str, retry_seconds: float) -> Self | None:
@@ -83,7 +92,9 @@ class Archive(FileRoot):
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def open(self) -> RetryingFile:
-        return RetryingFile(self.location, self._retry_seconds)
+        file = RetryingFile(self.location, self._retry_seconds, self._first_version)
+        self._first_version = file.version
+        return file
 
     @contextlib.contextmanager
     def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Iterator[Member]]:
@@ -103,12 +114,14 @@ class Archive(FileRoot):
                 times.append(sum(stopwatch.read()))
         return statistics.median(times) < SLOW_READ
 
-    def relative(self, member: Member) -> bytes | None:
-        """Its name under ROOT, or None if it lies elsewhere in the archive."""
+    def under_root(self, name: bytes) -> bytes | None:
+        """A member's name under ROOT, or None if it lies elsewhere in the archive."""
         if not self.inside:
-            return member.name
-        name = member.name.removeprefix(self.inside + b"/")
-        return None if name == member.name else name
+            return name
+        return name[len(self.inside) + 1 :] if name.startswith(self.inside + b"/") else None
+
+    def relative(self, member: Member) -> bytes | None:
+        return self.under_root(member.name)
 
     def finder(self, exact: bool) -> Exists:
         names = _Names(self)
@@ -123,7 +136,6 @@ class Archive(FileRoot):
                 return entries
         if len(entries) > _MANY_FILES:
             log.info(f"Finding the files in {text.show(self.location)}.")
-        self._stamp_when_located = stamp(self.location)
         count = len(entries)
         spans = np.full((count, len(Span._fields)), -1, np.int64)
         have = np.zeros(count, np.bool_)
@@ -132,46 +144,81 @@ class Archive(FileRoot):
         with contextlib.closing(self._wanted(sweep, skim=True)) as found:
             for places, member in found:
                 for place in places:
-                    if not member.span or max(member.span) >= 2**63:
+                    if isinstance(member, str):
+                        spans[place] = -1
+                    elif not member.span or max(member.span) >= 2**63:
                         return entries
-                    spans[place], have[place] = member.span, True
+                    else:
+                        spans[place], have[place] = member.span, True
         self.orders = ("list", "archive")
         return replace(entries, spans=spans)
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         with contextlib.closing(self._wanted(sweep, skim=False)) as found:
             for places, member in found:
-                content: bytes | str = b""
-                if places:
+                content: bytes | str = member if isinstance(member, str) else b""
+                if places and not isinstance(member, str):
                     started = time.perf_counter()
                     content = content_or_reason(member.read)
                     metrics.source_read(len(content), time.perf_counter() - started)
                 yield places, content
+        self.open().close()  # Behind a URL, only this shows that it was replaced meanwhile.
 
-    def _wanted(self, sweep: Sweep, skim: bool) -> Generator[tuple[list[int], Member]]:
-        """Every member in turn, with the places that want its content."""
-        lookup, notes = _Lookup(sweep.entries, sweep.order), sweep.notes
-        links: dict[str, list[int]] = notes.setdefault("links", {})
-        hint = _RootHint(self, sweep.entries, lookup)
-        with self.walk(notes.get("cursor", 0), skim) as walk:
-            for member in walk:
-                notes["cursor"], name = member.cursor, self.relative(member)
-                if places := [] if name is None else lookup.places(name):
+    def _wanted(self, sweep: Sweep, skim: bool) -> Generator[tuple[list[int], Member | str]]:
+        """Every member in turn, with the places that want its content, and then the places that
+        have none, with the reason. The last that a place is given counts."""
+        lookup, notes = _Lookup(sweep.entries, sweep.order, sweep.have), sweep.notes
+        hint, links, start = _RootHint(self, sweep.entries, lookup), Links(), notes.get("cursor", 0)
+        linked: dict[int, bytes] = {}
+        with self.walk(start, skim) as walk:
+            for position, member in enumerate(walk):
+                notes["cursor"] = member.cursor
+                links.add(position, member)
+                if places := self._places(member, lookup):
                     notes["matched"] = True
                 elif not notes.get("matched"):
                     hint.consider(member)
-                yield _follow(member, [p for p in places if sweep.wanted[p]], links)
+                if member.link is not None:
+                    notes["links"] = True
+                    linked |= dict.fromkeys(places, member.name)
+                    places = []
+                yield [place for place in places if sweep.wanted[place]], member
+        if start and (notes.get("links") or not sweep.have[sweep.wanted].all()):
+            links = self._listing()[1]  # An earlier run saw the first of them.
+            for name in links.targets:
+                linked |= dict.fromkeys(lookup.places(self.under_root(name) or b""), name)
+        # A link's content went by before anything had asked for it, so links cost one more pass.
+        missing = set(np.flatnonzero(sweep.wanted & ~sweep.have).tolist())
+        missing.update(p for p, name in linked.items() if sweep.wanted[p] and name in links.targets)
+        waiting: dict[Target | None, list[int]] = defaultdict(list)
+        for place in sorted(missing) if links.targets else ():
+            name = linked.get(place) or clean(self.inside + b"/" + lookup.name(place))
+            if (target := links.follow(name)) != Target(name):
+                waiting[target].append(place)
+        for places, member in self._led_to(waiting, skim):
+            missing.difference_update(places)
+            yield places, member
         if not notes.get("matched") and not sweep.have.any():
             raise hint.error(text.show(self.location), int(sweep.order[0]))
-        # A link's content went by before anything had asked for it, so links cost one more pass.
-        for _ in range(_MOST_LINK_HOPS):
-            known = len(links)
-            unread = {os.fsencode(t): p for t, p in links.items() if not sweep.have[p].all()}
-            if unread:
-                with self.walk(0, skim) as walk:
-                    yield from (_follow(m, unread.get(m.name, []), links) for m in walk)
-            if len(links) == known:
-                break
+        yield from (([place], _why_missing(lookup.name(place))) for place in sorted(missing))
+
+    def _places(self, member: Member, lookup: "_Lookup") -> list[int]:
+        name, alias = self.under_root(member.name), member.alias and self.under_root(member.alias)
+        return (lookup.claim(name) if name else []) or (lookup.claim(alias, False) if alias else [])
+
+    def _led_to(
+        self, waiting: Mapping[Target | None, list[T]], skim: bool
+    ) -> Iterator[tuple[list[T], Member]]:
+        """Every member in turn, with those who wait for it. The last that one is given counts."""
+        by_name: dict[bytes, list[Target]] = defaultdict(list)
+        for target in filter(None, waiting):
+            by_name[target.name].append(target)
+        if not by_name:
+            return
+        with self.walk(0, skim) as walk:
+            for position, member in enumerate(walk):
+                targets = by_name.get(member.name, ()) if member.link is None else ()
+                yield [one for t in targets if position < t.before for one in waiting[t]], member
 
     def sweep_sample(
         self, entries: Entries, readers: int | None, metrics: Metrics
@@ -179,14 +226,50 @@ class Archive(FileRoot):
         """Its first images, as it cannot be sampled at random."""
         with self.open() as file, contextlib.closing(members.walk(file)) as walk:
             for member in walk:
-                is_image = _IMAGE_NAME.fullmatch(member.name) and not member.link
+                is_image = _IMAGE_NAME.fullmatch(member.name) and member.link is None
                 if is_image and not members.is_macos_metadata(member.name):
                     with contextlib.suppress(BadImageError):
                         yield member.read(), file.position / file.size
 
     def names(self, skip: object = None) -> Iterator[bytes]:
+        counts, links = self._listing()
+        for path, name in self._paths(counts, links, is_source=skip is not None):
+            yield path
+            if skip is not None and counts[name] > 1 and HAS_IMAGE.search(path):
+                yield from (b"%b.~%d~" % (path, number) for number in range(1, counts[name]))
+
+    def _listing(self) -> tuple[Counter[bytes], Links]:
+        """How many members have each name, and the links."""
+        counts, links = Counter[bytes](), Links()
         with self.walk(skim=self._has_fast_seeks) as walk:
-            yield from dict.fromkeys(filter(None, map(self.relative, walk)))
+            for position, member in enumerate(walk):
+                counts[member.name] += 1
+                links.add(position, member)
+                if member.alias:
+                    self.aliases.add(self.under_root(member.alias) or b"")
+        return counts, links
+
+    def _paths(
+        self, counts: Counter[bytes], links: Links, is_source: bool = False
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """The files that ROOT would have once unpacked, each with the name of its member."""
+        if all(target.name in counts for target in links.targets.values()):  # None to a folder.
+            yield from ((path, name) for name in counts if (path := self.under_root(name)))
+            return
+        tree, most = Tree(counts, links), _FEW_PATHS + _MOST_PATHS_PER_MEMBER * len(counts)
+        for count, (path, name) in enumerate(tree.walk(self.inside)):
+            if count > most:
+                raise ConvertError(
+                    f"{text.show(self.location)} has links to folders that make over {most:,} "
+                    f"paths of {text.count(len(counts), 'member')}, such as {text.show(path)}."
+                )
+            if name is None:
+                continue
+            is_link = is_source and name in links.targets
+            if is_link and is_named_as_folder(path) and tree.is_missing_folder(name):
+                where = text.child_path(text.show(self.place), name)
+                raise missing_folder(where, links.targets[name].name)
+            yield path, name
 
     def check(self, entries: Entries) -> None:
         with self.walk() as walk:
@@ -196,7 +279,7 @@ class Archive(FileRoot):
     def read(self, row: Row) -> bytes:
         span, backoff = Span(*row.span), Backoff(self._retry_seconds)
         if span.offset < 0:
-            raise BadImageError("the file is missing")
+            raise BadImageError(_why_missing(row.name))
         while True:
             try:
                 return self._read_once(span)
@@ -211,20 +294,47 @@ class Archive(FileRoot):
         finally:
             now = stamp(descriptor)
             os.close(descriptor)
-            if now != self._stamp_when_located:  # Another image may lie there, and get this label.
-                raise ConvertError(f"{text.show(self.location)} has changed during the run.")
+            if now != self._first_version:  # Another image may lie there, and get this label.
+                raise changed(self.location)
 
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
-        name = self.inside
-        for _ in range(_MOST_LINK_HOPS + 1):
-            with self.walk() as walk:
-                if (member := next((m for m in walk if m.name == name), None)) is None:
-                    break
-                if not member.link:
-                    return self.document(member)
-                name = member.link
-        raise FileNotFoundError(errno.ENOENT, "the archive has no such file")
+        links, content = Links(), None
+        with self.walk(skim=self._has_fast_seeks) as walk:
+            for position, member in enumerate(walk):
+                links.add(position, member)
+                if member.name == self.inside and member.link is None:
+                    content = self.document(member)
+                    if not member.span or is_url(self.location):
+                        return content  # To look for a later one would be to read all the rest.
+        if (target := links.follow(self.inside)) != Target(self.inside):
+            content = None
+            for found, member in self._led_to({target: [True]}, skim=False):
+                content = self.document(member) if found else content
+        if content is None:
+            raise FileNotFoundError(errno.ENOENT, "the archive has no such file")
+        return content
+
+    def documents(self, wanted: Callable[[bytes], object]) -> Iterator[tuple[bytes, bytes]]:
+        """The wanted files under ROOT, by name. Of two with one name, the later counts."""
+        counts, links = Counter[bytes](), Links()
+        with self.walk() as walk:
+            for position, member in enumerate(walk):
+                counts[member.name] += 1
+                links.add(position, member)
+                if member.link is None and (name := self.under_root(member.name)) and wanted(name):
+                    yield name, self.document(member)
+        waiting: dict[Target | None, list[bytes]] = defaultdict(list)
+        for path, name in self._paths(counts, links) if links.targets else ():
+            if wanted(path) and (name in links.targets or path != self.under_root(name)):
+                waiting[links.follow(name)].append(path)
+        unread = {path for paths in waiting.values() for path in paths}
+        for paths, member in self._led_to(waiting, skim=False):
+            unread.difference_update(paths)
+            yield from dict.fromkeys(paths, self.document(member) if paths else b"").items()
+        if unread:
+            where = text.child_path(text.show(self.place), clean(self.inside + b"/" + min(unread)))
+            raise ConvertError(f"cannot read {where}: it is a link to a file that is missing.")
 
     def document(self, member: Member) -> bytes:
         """The content of a member that is no image, so that it cannot be skipped."""
@@ -235,13 +345,10 @@ class Archive(FileRoot):
             raise ConvertError(f"cannot read {where}: {error}.") from None
 
 
-def _follow(
-    member: Member, places: list[int], links: dict[str, list[int]]
-) -> tuple[list[int], Member]:
-    """The places of a link are noted in `links`, to wait for the member that it leads to."""
-    if places and member.link:
-        links.setdefault(os.fsdecode(member.link), []).extend(places)
-    return [] if member.link else places, member
+def _why_missing(name: bytes) -> str:
+    if _REPLACED.search(name):
+        return "a later file in the archive has the same name, and replaces it"
+    return "the file is missing"
 
 
 class _RootHint:
@@ -252,8 +359,10 @@ class _RootHint:
         self._advice, self._near_misses = "", 0
 
     def consider(self, member: Member) -> None:
-        self._advice = self._advice or f"Its first file is {text.show(member.name)}."
-        parts = member.name.split(b"/")
+        if not self._advice:
+            encoding = "" if is_utf8(member.name) else ", a name whose encoding is not UTF-8"
+            self._advice = f"Its first file is {text.show(member.name)}{encoding}."
+        parts = member.name.split(b"/", _DEEPEST_HINT)
         for depth in range(len(parts)):
             if self._lookup.places(b"/".join(parts[depth:])):
                 root = os.path.join(os.fsencode(self._archive.place), *parts[:depth])
@@ -289,7 +398,7 @@ class _Names:
             return not self._has_extensions and self.holds(name)
         if not _IMAGE_NAME.fullmatch(name):
             return False
-        ambiguous = _AMBIGUOUS.search(name) or not _is_utf8(name) or self._accents_differ(name)
+        ambiguous = _AMBIGUOUS.search(name) or not is_utf8(name) or self._accents_differ(name)
         return self.holds(name) if ambiguous else True
 
     def _accents_differ(self, name: bytes) -> bool:
@@ -299,22 +408,18 @@ class _Names:
     @cached_property
     def _first_accent_form(self) -> frozenset[str] | None:
         with self._archive.walk() as walk:
-            names = filter(None, map(self._archive.relative, walk))
+            names = filter(None, (self._archive.under_root(member.name) for member in walk))
             return next(filter(None, map(_accent_form, names)), None)
 
     @cached_property
     def _names(self) -> frozenset[bytes]:
         log.info("Listing the archive, as only its files can settle which ones LIST names.")
-        return frozenset(self._archive.names())
+        return frozenset(self._archive.names()) | self._archive.aliases
 
     @cached_property
     def _has_extensions(self) -> bool:
         with self._archive.walk() as walk:
             return any(HAS_IMAGE.search(member.name) for member in islice(walk, _FIRST_FILES))
-
-
-def _is_utf8(name: bytes) -> bool:
-    return name.decode(errors="ignore").encode() == name
 
 
 def _accent_form(name: bytes) -> frozenset[str]:
@@ -338,20 +443,42 @@ def canonical(name: bytes) -> bytes:
 class _Lookup:
     """Finds entries by the name of a file, without a dictionary of eight million strings."""
 
-    def __init__(self, entries: Entries, order: NDArray[np.uint32]) -> None:
+    def __init__(
+        self, entries: Entries, order: NDArray[np.uint32], have: NDArray[np.bool_]
+    ) -> None:
         self._entries, self._order = entries, order.data
+        self._is_exact = have.copy().data
         names = (canonical(entries.name(index)) for index in order.data)
         hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
         places = np.argsort(hashes).astype(np.uint32)
         self._places, self._hashes = places.data, hashes[places].data  # Quicker to index.
 
+    def name(self, place: int) -> bytes:
+        return self._entries.name(self._order[place])
+
     def places(self, name: bytes) -> list[int]:
         """Where in the order this file stands. A list may name it more than once."""
-        name, found = canonical(name), []
-        at = bisect_left(self._hashes, wanted := xxh3_64_intdigest(name))
+        return [place for place, _ in self._spellings(name)]
+
+    def claim(self, name: bytes, is_own: bool = True) -> list[int]:
+        """Its places, but for those whose own spelling an earlier member had: an archive may hold
+        two files whose names differ only in how an accent is written."""
+        found = []
+        for place, listed in self._spellings(name):
+            if is_own and (listed == name or clean(listed) == name):
+                self._is_exact[place] = True
+            elif self._is_exact[place]:
+                continue
+            found.append(place)
+        return found
+
+    def _spellings(self, name: bytes) -> list[tuple[int, bytes]]:
+        plain, found = canonical(name), []
+        at = bisect_left(self._hashes, wanted := xxh3_64_intdigest(plain))
         while at < len(self._hashes) and self._hashes[at] == wanted:
             place = self._places[at]
-            if canonical(self._entries.name(self._order[place])) == name:
-                found.append(place)
+            listed = self._entries.name(self._order[place])
+            if listed == name or canonical(listed) == plain:
+                found.append((place, listed))
             at += 1
         return found

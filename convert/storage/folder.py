@@ -6,6 +6,7 @@ import glob
 import itertools
 import os
 import random
+import re
 import stat
 import threading
 from array import array
@@ -31,6 +32,7 @@ _READERS = 4  # Enough that the disk never waits for us, and too few to make it 
 _AHEAD = 256
 _LOOKED_AT, _USUAL_ENDS = 20_000, (b".jpg", b".png")
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
+_HIDDEN = re.compile(rb"(?:^|/)\.")
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
 
@@ -57,6 +59,10 @@ class Folder(FileRoot):
         self._retry_seconds = retry_seconds
         self._witnesses: dict[int, bytes] = {}
         """A file known to exist on each device. While it still does, the device is there."""
+        self._has_listed = False
+        """Whether the entries come from a listing, so that each of their files was there."""
+        self._folders: set[bytes] = set()
+        """Some that were there when the run began."""
 
     def path(self, name: bytes) -> bytes:
         return self._prefix + name
@@ -73,6 +79,7 @@ class Folder(FileRoot):
     def names(
         self, skip: Callable[[Path, Container[bytes]], bool] | None = None
     ) -> Iterator[bytes]:
+        self._has_listed |= skip is not None
         waiting = [(b"", frozenset[tuple[int, int]]())]
         try:
             while waiting:
@@ -84,6 +91,8 @@ class Folder(FileRoot):
                     found = {entry.name: entry.is_dir() for entry in listing}
                 if folder and skip and skip(Path(os.fsdecode(path)), found):
                     continue
+                if skip and any(found.values()):
+                    self._check_links(folder + name for name in found if not found[name])
                 for name, is_folder in found.items():
                     if is_folder:
                         waiting.append((folder + name + b"/", above | {identity}))
@@ -95,6 +104,12 @@ class Folder(FileRoot):
                 f"cannot list {text.show(error.filename)}: {error.strerror}.{advice}"
             ) from None
 
+    def _check_links(self, names: Iterable[bytes]) -> None:
+        """Among folders, a link that leads nowhere is likely a class on a volume that is away."""
+        for path in map(self.path, filter(is_named_as_folder, names)):
+            if os.path.islink(path) and not os.path.exists(path):
+                raise missing_folder(text.show(path), os.readlink(path))
+
     def names_in(self, folders: Iterable[bytes]) -> Iterator[bytes]:
         """Of what lies directly in these folders, each given with its last slash."""
         for folder in folders:
@@ -103,7 +118,9 @@ class Folder(FileRoot):
 
     def check(self, entries: Entries) -> None:
         probes = entries.spread(self.probes).tolist()
-        if any(self.exists(entries.name(index)) for index in probes):
+        self._has_listed &= not entries.boxes  # A YOLO set may have lists of its own.
+        if found := next(filter(self.exists, map(entries.name, probes)), None):
+            self._folders = self._folders_around(found)
             return
         name, folder = entries.name(0), os.path.dirname(self._prefix)
         if "disk" in self.orders and self._prefix and not self._begins_a_name():
@@ -114,6 +131,15 @@ class Folder(FileRoot):
             f"{entries.where(0)}: there is no file {text.show(self.path(name))}{others}. "
             + self._advice(name)
         )
+
+    def _folders_around(self, name: bytes) -> set[bytes]:
+        """The folder of this file and those beside it, which are often the classes."""
+        parent = os.path.dirname(os.path.dirname(self.path(name)))
+        if b"/" in name:
+            with contextlib.suppress(OSError), os.scandir(parent or b".") as found:
+                inner = (entry.name for entry in islice(found, _LOOKED_AT) if entry.is_dir())
+                return {os.path.join(parent, folder) for folder in inner}
+        return set()
 
     def _begins_a_name(self) -> bool:
         """Whether ROOT exists, or at least is the start of a file's name, as Caffe allows."""
@@ -151,10 +177,10 @@ class Folder(FileRoot):
         backoff, confirming = None, False
         while True:
             try:
-                return self._read_once(path)
+                return self._read_once(row.name)
             except OSError as error:
                 reason = self.faults.get(error.errno or 0)
-                lost = reason and self._lost_witness()
+                lost = reason and (self._lost_witness() or self._removed(row.name, error))
                 if reason and not lost:
                     if confirming:
                         raise BadImageError(reason) from None
@@ -241,7 +267,8 @@ class Folder(FileRoot):
             self._witnesses[status.st_dev] = path
         return is_file
 
-    def _read_once(self, path: bytes) -> bytes:
+    def _read_once(self, name: bytes) -> bytes:
+        path = self.path(name)
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would block.
         try:
             status = os.fstat(descriptor)
@@ -267,8 +294,20 @@ class Folder(FileRoot):
                 return witness
         return None
 
+    def _removed(self, name: bytes, error: OSError) -> bytes | None:
+        """The file or its folder, if that is known to have been there when the run began."""
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            return None
+        path = self.path(name)
+        for known, place in (self._has_listed, path), (False, os.path.dirname(path)):
+            if (known or place in self._folders) and not os.path.lexists(place):
+                return place
+        return None
+
     def _outage(self, path: bytes, error: OSError, lost: bytes | None) -> ConvertError:
         failure = f"reading {text.show(path)} failed for {self._retry_seconds:g} s"
+        if lost == path:
+            return removed(path)
         if lost:
             return ConvertError(
                 f"the source has gone away: {failure}, and {text.show(lost)}, which was there "
@@ -278,6 +317,24 @@ class Folder(FileRoot):
             f"{failure}: {error.strerror}. Check the storage. If this file alone is damaged, "
             "move it away, and it will be skipped."
         )
+
+
+def is_named_as_folder(name: bytes) -> bool:
+    return not _HIDDEN.search(name) and b"." not in name.rpartition(b"/")[2]
+
+
+def missing_folder(link: str, target: bytes) -> ConvertError:
+    return ConvertError(
+        f"{link} is a link to {text.show(target)}, which is missing, so a folder of images may be "
+        "lost. Mend the link, or remove it."
+    )
+
+
+def removed(path: bytes) -> ConvertError:
+    return ConvertError(
+        f"the source has gone away, or a part of it: {text.show(path)} was there when the run "
+        "began. Put it back, or start again."
+    )
 
 
 def check_file_size(size: int) -> None:

@@ -19,6 +19,7 @@ from pathlib import PurePath
 from typing import IO, Any, NamedTuple, cast
 
 from convert import text
+from convert.entries import HAS_IMAGE
 from convert.errors import BadImageError, ConvertError, explain
 from convert.storage.folder import check_file_size
 from convert.storage.stream import RetryingFile
@@ -29,12 +30,22 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+_UNSUPPORTED = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\x04\x22\x4d\x18": "compressed with lz4",
+    b"7z\xbc\xaf\x27\x1c": "a 7z archive",
+    b"Rar!\x1a\x07": "a RAR archive",
+}
 # tarfile and zipfile trust their input, so damage comes out of them as almost any error.
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, ValueError, IndexError, OverflowError, RecursionError),
 )
 _LARGEST_HEADER = 16 << 20
+_END_MARKER = 2 * tarfile.BLOCKSIZE
+# A tar is filled up with zeros to a whole record. These are the sizes that `tar -b` is given.
+_RECORD_SIZES = (126 * tarfile.BLOCKSIZE, *(1 << bits for bits in range(14, 25)))
+_UTF8_NAME, _UNICODE_PATH = 0x800, 0x7075  # A zip's flag, and one of its extra fields.
 _TAR_MARK_AT, _NAME_PREFIX_AT = 257, 345
 _PLAIN_NAME = re.compile(rb"(?:\.?/)?((?:[^./\0][^/\0]*/)*[^./\0][^/\0]*)")
 _ZIP_LOCKED = 0x61  # The flags of an encrypted member, and of a patch.
@@ -61,9 +72,12 @@ class Member(NamedTuple):
     cursor: int
     """A walk from here finds this member again, and all after it."""
     link: bytes | None = None
-    """The member whose content it shares."""
+    """The file or folder that it leads to. It starts with `..` if that is outside the archive."""
     span: Span | None = None
     """None if it cannot be read by itself, as in a compressed tar."""
+    is_hard_link: bool = False
+    alias: bytes | None = None
+    """Another spelling of its name, where a zip holds that in a code page."""
 
 
 def clean(name: bytes) -> bytes:
@@ -79,7 +93,11 @@ def is_archive(path: PurePath) -> bool:
     with open(path, "rb") as file:
         start = file.read(tarfile.BLOCKSIZE)
     is_tar = start.startswith(b"ustar", _TAR_MARK_AT) or path.suffix.lower() == ".tar"
-    return is_tar or start.startswith((*_ZIP_STARTS, *_COMPRESSIONS))
+    return is_tar or start.startswith((*_ZIP_STARTS, *_COMPRESSIONS, *_UNSUPPORTED))
+
+
+def is_utf8(name: bytes) -> bool:
+    return name.decode(errors="ignore").encode() == name
 
 
 def is_macos_metadata(name: bytes) -> bool:
@@ -97,12 +115,29 @@ def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[M
     with contextlib.suppress(*_DAMAGE):
         tarfile.TarInfo.frombuf(magic, "utf-8", "surrogateescape")
         magic = b""  # A plain tar begins with a name, which may look like another format's mark.
+    if kind := next((k for start, k in _UNSUPPORTED.items() if magic.startswith(start)), None):
+        raise ConvertError(
+            f"{file.shown} is {kind}, which cannot be read. Unpack it, or make it a zip or a tar "
+            "(plain, gzip, bzip2 or xz)."
+        )
     if magic.startswith(_ZIP_STARTS):
         yield from _walk_zip(file, source, cursor)
     else:
         opener = next((o for start, o in _COMPRESSIONS.items() if magic.startswith(start)), None)
         tar = opener(source) if opener else source
         yield from _TarWalk(file, compressed=bool(opener)).members(tar, cursor)
+
+
+def _link_target(name: bytes, written: bytes) -> bytes:
+    """Of a symbolic link. A whole path starts at the top, as it does in a member's name."""
+    if written.startswith(b"/"):
+        return clean(written)
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(name), written))
+    return b"" if target == b"." else target
+
+
+def _raw(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
 
 
 def read_span(descriptor: int, span: Span) -> bytes:
@@ -161,22 +196,25 @@ class _TarWalk:
         with self._explained():
             source.seek(cursor)
             for tar, info in self._infos(source):
-                name = clean(os.fsencode(info.name))
-                if not (info.isreg() and name.lower().endswith(b".tar")) or is_macos_metadata(name):
-                    yield from self._member(tar, info, name, b"", None)
-                    continue
-                # ImageNet's n01440764.tar is flat, and stands for the folder n01440764.
-                parent, folder = posixpath.split(name[:-4])
-                for inner, entry in self._infos(cast(IO[bytes], tar.extractfile(info))):
-                    has_folder = clean(own := os.fsencode(entry.name)).startswith(folder + b"/")
-                    prefix = (parent if has_folder else name[:-4]) + b"/"
-                    yield from self._member(inner, entry, clean(prefix + own), prefix, info)
-            while self._compressed and source.read(1 << 20):  # Its checksum comes last.
-                pass
+                name = clean(_raw(info.name))
+                if not name.lower().endswith(b".tar") or is_macos_metadata(name):
+                    yield from self._member(tar, info, name, None)
+                elif info.isreg():
+                    self._reached = name
+                    for inner, entry in self._infos(cast(IO[bytes], tar.extractfile(info))):
+                        yield from self._member(inner, entry, _inner_name(name, entry.name), info)
+                else:  # A link to an inner tar leads to the folder that it stands for.
+                    for member in self._member(tar, info, name, None):
+                        if member.link and member.link.lower().endswith(b".tar"):
+                            yield Member(
+                                name[:-4], member.read, member.cursor, member.link[:-4], member.span
+                            )
+                        else:
+                            yield member
 
     def _infos(self, source: IO[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
         watched = _LastBlock(source)
-        with tarfile.open(fileobj=cast(IO[bytes], watched), mode="r:") as tar:
+        with tarfile.open(fileobj=cast(IO[bytes], watched), mode="r:", encoding="utf-8") as tar:
             while info := (not self._compressed and _plain_file(tar)) or tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                 if info.size < 0 or tar.offset <= info.offset:
@@ -184,15 +222,17 @@ class _TarWalk:
                 watched.in_header = False
                 yield tar, info
                 watched.in_header = True
+        if not watched.last:
+            raise tarfile.ReadError("the end marker is missing, so more files may have followed")
         if watched.last != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError("the end marker is missing")
+            raise tarfile.ReadError("the next header is cut short or wrong")
+        _check_padding(source)
 
     def _member(
         self,
         tar: tarfile.TarFile,
         info: tarfile.TarInfo,
         name: bytes,
-        prefix: bytes,
         outer: tarfile.TarInfo | None,
     ) -> Iterator[Member]:
         """`outer` is the member that holds `tar`, if that is an inner one."""
@@ -200,11 +240,19 @@ class _TarWalk:
         link = span = None
         if not (self._compressed or info.issparse() or (outer and outer.issparse())):
             span = Span(info.offset_data + (outer.offset_data if outer else 0), info.size)
-        if info.islnk() or info.issym():
-            base = prefix if info.islnk() else posixpath.dirname(name) + b"/"
-            link = clean(base + os.fsencode(info.linkname))
-        if info.isreg() or link:
-            yield Member(name, partial(self._read, tar, info), (outer or info).offset, link, span)
+        if info.isreg():
+            pass
+        elif info.issym():
+            link = _link_target(name, _raw(info.linkname))
+        elif info.islnk():
+            link = clean(_raw(info.linkname))
+            link = _inner_name(clean(_raw(outer.name)), info.linkname) if outer else link
+            if link == name:  # tar was given the same file twice.
+                return
+        elif info.type in tarfile.SUPPORTED_TYPES or not HAS_IMAGE.search(name):
+            return  # A folder, a device or a tar's own notes. tar unpacks other types as files.
+        read = partial(self._read, tar, info)
+        yield Member(name, read, (outer or info).offset, link, span, info.islnk())
 
     def _read(self, tar: tarfile.TarFile, info: tarfile.TarInfo) -> bytes:
         check_file_size(info.size)
@@ -229,6 +277,37 @@ class _TarWalk:
             ) from None
 
 
+def _inner_name(tar: bytes, written: str) -> bytes:
+    """ImageNet's n01440764.tar is flat, and stands for the folder n01440764."""
+    parent, folder = posixpath.split(tar[:-4])
+    name = clean(_raw(written))
+    return posixpath.join(parent if name.startswith(folder + b"/") else tar[:-4], name)
+
+
+def _check_padding(source: IO[bytes]) -> None:
+    """Read on from a tar's first block of zeros, which is its end only if no more was meant to
+    follow. That also brings a compressed stream to its checksum."""
+    zeros = tarfile.BLOCKSIZE
+    while zeros < _END_MARKER + max(_RECORD_SIZES) and (piece := source.read(1 << 20)):
+        rest = piece.lstrip(b"\0")
+        zeros += len(piece) - len(rest)
+        if rest:
+            end = source.tell() - len(rest)
+            if zeros < _END_MARKER or len(rest + source.read(_END_MARKER)) >= _END_MARKER:
+                raise tarfile.ReadError(
+                    f"more data follows {zeros:,} bytes of zeros. If it is several tars joined "
+                    "with cat, unpack it with tar --ignore-zeros"
+                )
+            break  # Too little to be a file: a checksum or a signature.
+    else:
+        end = source.tell()
+    record = max([tarfile.RECORDSIZE, *(size for size in _RECORD_SIZES if end % size == 0)])
+    if zeros >= _END_MARKER + record:
+        raise tarfile.ReadError(
+            "more zeros follow than a tar ends with, as after an unfinished download"
+        )
+
+
 def _plain_file(tar: Any) -> tarfile.TarInfo | None:
     """The next member, if it is an ordinary file with one header. tarfile is far slower.
 
@@ -244,7 +323,7 @@ def _plain_file(tar: Any) -> tarfile.TarInfo | None:
     # The checksum is the bytes' sum, with spaces for its own. Adler-32 begins with 1 + that sum.
     if (zlib.adler32(block) & 0xFFFF) - 1 - sum(fields[3]) + 8 * 32 != int(fields[3][:6], 8):
         return None
-    info = tarfile.TarInfo(os.fsdecode(fields[1].partition(b"\0")[0]))
+    info = tarfile.TarInfo(fields[1].partition(b"\0")[0].decode("utf-8", "surrogateescape"))
     info.offset, info.offset_data = tar.offset, tar.offset + tarfile.BLOCKSIZE
     info.size = int(fields[2], 8)
     tar.offset = info.offset_data + info.size + -info.size % tarfile.BLOCKSIZE
@@ -254,6 +333,7 @@ def _plain_file(tar: Any) -> tarfile.TarInfo | None:
 def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Member]:
     try:
         archive = zipfile.ZipFile(source)
+        _check_listed(archive, source)
     except (NotImplementedError, *_DAMAGE) as error:
         raise ConvertError(
             f"{file.shown} is truncated or damaged: it ends at byte {file.size:,} without a whole "
@@ -273,18 +353,51 @@ def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Me
 
     with archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
-            # Not `filename`, which Python 3.12 takes from another field than 3.11 does.
-            spelled = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
-            spelled = spelled.replace(b"\\", b"/")
+            spelled, alias = _zip_names(info)
             if info.header_offset >= cursor and spelled and not spelled.endswith(b"/"):
                 name, link = clean(spelled), None
                 if stat.S_ISLNK(info.external_attr >> 16) and info.file_size < 4096:
                     with contextlib.suppress(BadImageError):  # Reading it will say so again.
-                        link = clean(posixpath.dirname(name) + b"/" + read(info))
+                        link = _link_target(name, read(info))
                 span = Span(info.header_offset, info.file_size, info.compress_size, info.CRC)
                 usual = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
                 alone = usual and not info.flag_bits & _ZIP_LOCKED and 0 <= span.offset < file.size
-                yield Member(name, partial(read, info), span.offset, link, span if alone else None)
+                place = span if alone else None
+                yield Member(name, partial(read, info), span.offset, link, place, alias=alias)
+
+
+def _check_listed(archive: zipfile.ZipFile, source: IO[bytes]) -> None:
+    """zipfile takes the last list of files that it finds, and as much of it as makes sense."""
+    infos = archive.infolist()
+    count = zipfile._EndRecData(source)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+    if len(infos) < count and count != 0xFFFF:
+        raise zipfile.BadZipFile(f"it has {len(infos):,} of {count:,}")
+    source.seek(0)
+    if source.read(4) == _ZIP_STARTS[0] and all(info.header_offset > 0 for info in infos):
+        raise zipfile.BadZipFile("it lacks the first, as when zips are joined with cat")
+
+
+def _zip_names(info: zipfile.ZipInfo) -> tuple[bytes, bytes | None]:
+    """A member's name, and its alias. Not `filename`, which differs from one Python to the next."""
+    written = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+    if unicode := _unicode_path(info.extra, written):
+        return unicode.replace(b"\\", b"/"), clean(written)
+    if info.flag_bits & _UTF8_NAME or is_utf8(written):
+        return written.replace(b"\\", b"/"), None
+    # The code page is unknown. In Shift JIS and GBK, a backslash may be half of a character.
+    name = written if b"/" in written else re.sub(rb"\\(?!\.\w+$)", b"/", written)
+    return name, clean(name.decode("cp437").encode())
+
+
+def _unicode_path(extra: bytes, written: bytes) -> bytes | None:
+    """The field counts only if its checksum is that of the name, which may have been changed."""
+    at, head = 0, struct.pack("<BI", 1, zlib.crc32(written))
+    while at + 4 <= len(extra):
+        kind, size = struct.unpack_from("<HH", extra, at)
+        if kind == _UNICODE_PATH and extra.startswith(head, at + 4):
+            return extra[at + 4 + len(head) : at + 4 + size]
+        at += 4 + size
+    return None
 
 
 def _inflated(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:

@@ -78,7 +78,8 @@ class FileRoot(Root):
     def names(
         self, skip: Callable[[Path, Container[bytes]], bool] | None = None
     ) -> Iterator[bytes]:
-        """Of all its files. On a disk, `skip` is asked about each folder, with what it holds."""
+        """Of all its files. `skip` is given where there is no LIST, so that whatever this leaves
+        out would be lost. On a disk, it is asked about each folder, with what that holds."""
 
     @abstractmethod
     def finder(self, exact: bool) -> Exists:

@@ -22,12 +22,13 @@ _UNTRANSLATED = contextlib.nullcontext()
 class RetryingFile(io.RawIOBase):
     """After a failed read it opens the file again, and goes on from the same byte."""
 
-    def __init__(self, location: str, retry_seconds: float) -> None:
+    def __init__(self, location: str, retry_seconds: float, version: object = None) -> None:
+        """`version` is that of an earlier reading, which this one must agree with."""
         self._location, self._retry_seconds = location, retry_seconds
         self.shown, self._is_url = text.show(location), is_url(location)
         self.position = 0
         self._file: BinaryIO | None = None
-        self._version: object = None
+        self.version = version
         backoff = Backoff(retry_seconds)
         while True:
             try:
@@ -60,6 +61,10 @@ class RetryingFile(io.RawIOBase):
                     if self.size:
                         self._file.seek(self.position)
                     count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
+                    if self.size and not self._is_url:
+                        self._check(stamp(self._file.fileno()))
+                if not count and self.position < self.size and memoryview(buffer).nbytes:
+                    raise changed(self._location)
                 self.position += count
                 return count
             except OSError as error:
@@ -74,18 +79,20 @@ class RetryingFile(io.RawIOBase):
 
     def _open(self) -> BinaryIO:
         """To go on in a file that has been replaced would join parts of the two."""
-        if self._is_url:
-            file = url.open_url(self._location)
-            with url.as_os_errors(self._location):
-                version: object = url.version_of(getattr(file, "details", {}))
-        else:
-            file = io.FileIO(self._location)
-            version = stamp(file.fileno())
-        if self._version not in (None, version):
-            file.close()
-            raise ConvertError(f"{self.shown} was replaced while it was read. Run this again.")
-        self._version = version
+        file = url.open_url(self._location) if self._is_url else io.FileIO(self._location)
+        with contextlib.ExitStack() as stack:
+            stack.callback(file.close)
+            if self._is_url:
+                self._check(url.version_of_open(file, self._location))
+            elif file.seekable():  # A pipe has no version.
+                self._check(stamp(file.fileno()))
+            stack.pop_all()
         return file
+
+    def _check(self, version: object) -> None:
+        if self.version not in (None, version):
+            raise changed(self._location)
+        self.version = version
 
     def _drop(self) -> None:
         file, self._file = self._file, None
@@ -97,6 +104,13 @@ def stamp(file: int | str) -> tuple[int, int]:
     """Changes when a file on a disk is written or replaced."""
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns
+
+
+def changed(location: str) -> ConvertError:
+    return ConvertError(
+        f"{text.show(location)} has changed during the run: it was written or replaced while it "
+        "was read. Run this again."
+    )
 
 
 def read_failure(location: str, offset: int, backoff: Backoff, error: OSError) -> ConvertError:

@@ -1,17 +1,22 @@
-"""Files original an fsspec URL, such as s3://bucket/images."""
+"""Files behind an fsspec URL, such as s3://bucket/images."""
 
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO, ClassVar, cast
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, ClassVar, TypeVar, cast
+from urllib.parse import quote, unquote_to_bytes
+
+import numpy as np
 
 from convert import text
 from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError, explain, require
-from convert.storage.folder import Folder, check_file_size
+from convert.storage.folder import Folder, check_file_size, removed
 from convert.storage.retry import Backoff
 
+T = TypeVar("T")
 _BLOCK_BYTES = 16 << 20
 CHECK_ACCESS = "Check the credentials, and what they may do there."
 
@@ -86,6 +91,13 @@ def version(url: str) -> str:
         return version_of(system.info(path))
 
 
+def version_of_open(file: BinaryIO, url: str) -> str:
+    if url.startswith("http"):  # Its open file knows only its size.
+        return version(url)
+    with as_os_errors(url):
+        return version_of(getattr(file, "details", {}))
+
+
 def version_of(info: dict[str, Any]) -> str:
     return str(
         [info.get(key) for key in ("size", "ETag", "LastModified", "Last-Modified", "mtime")]
@@ -117,19 +129,21 @@ class UrlFolder(Folder):
         self._connection: tuple[Any, str] | None = None
         self._refusal: str | None = None
         """What the server said of a name that may or may not be there."""
+        self._is_http = url.startswith("http")
+        self._odd_folders: dict[bytes, list[bytes]] = {}
+        """How the listed keys spell a folder, where that is like `cat//` or `./cat/`."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connection": None}
 
     def path(self, name: bytes) -> bytes:
-        # An object's name is taken as it stands, so drop what a file system would overlook.
-        return self._prefix + os.path.normpath(b"/" + name).lstrip(b"/")
+        return self._prefix + _tidy(name)
 
     def exists(self, name: bytes) -> bool:
         backoff = Backoff(min(self._retry_seconds, 3))
         while True:
             try:
-                return self._is_file(self.path(name))
+                return self._first_spelling(name, self._is_file)
             except OSError as error:
                 if error.errno == errno.EPERM:  # Many web servers refuse a name that is not there.
                     self._refusal = error.strerror
@@ -152,6 +166,26 @@ class UrlFolder(Folder):
             ) from None
 
     def names(self, skip: object = None) -> Iterator[bytes]:
+        """As a file system would spell them, so that `cat//1.jpg` is in the folder `cat`."""
+        self._has_listed |= skip is not None
+        hashes, odd = array("q"), {}
+        for key in self._keys():
+            if (name := _tidy(key)) != key:
+                odd[hash(name)] = key
+                spellings = self._odd_folders.setdefault(_folder_of(name), [])
+                if _folder_of(key) not in spellings:
+                    spellings.append(_folder_of(key))
+            hashes.append(hash(name))
+            yield name
+        if odd:
+            values, counts = np.unique(hashes, return_counts=True)
+            for twice in odd.keys() & values[counts > 1].tolist():
+                raise ConvertError(
+                    f"{text.show(self._prefix + odd[twice])} and another object are both "
+                    f"{text.show(_tidy(odd[twice]))} as a path. Rename one."
+                )
+
+    def _keys(self) -> Iterator[bytes]:
         system, folder = self._locate(self._prefix)
         try:
             with as_os_errors(self._url):
@@ -160,7 +194,30 @@ class UrlFolder(Folder):
             raise ConvertError(
                 f"cannot list {text.show(self._prefix)}: {error.strerror}."
             ) from None
-        return (os.fsencode(path[len(folder) :]) for path in found if not path.endswith("/"))
+        keys = (path[len(folder) :] for path in found if not path.endswith("/"))
+        if self._is_http:
+            return map(unquote_to_bytes, keys)
+        return (key.encode("utf-8", "surrogateescape") for key in keys)
+
+    def _first_spelling(self, name: bytes, use: Callable[[bytes], T]) -> T:
+        """`use` gets the path of the object that a name stands for."""
+        tidy = _tidy(name)
+        if self._is_http:  # A list may also give its names as a URL writes them.
+            spellings = [quote(tidy, "/!$&'()*+,;=:@").encode()]
+            spellings += [tidy] if b"%" in tidy or b"?" in tidy else []
+        else:
+            folder = _folder_of(tidy)
+            spellings = [odd + tidy[len(folder) :] for odd in self._odd_folders.get(folder, ())]
+            spellings += [tidy] if b".." in name else [tidy, name]
+        errors = []
+        for spelling in dict.fromkeys(spellings):
+            try:
+                return use(self._prefix + spelling)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.EPERM):
+                    raise
+                errors.append(error)
+        raise next((error for error in errors if error.errno == errno.EPERM), errors[0])
 
     def _is_file(self, path: bytes) -> bool:
         system, key = self._locate(path)
@@ -169,7 +226,18 @@ class UrlFolder(Folder):
                 self._witnesses[0] = path
         return is_file
 
-    def _read_once(self, path: bytes) -> bytes:
+    def _folders_around(self, name: bytes) -> set[bytes]:
+        return set()
+
+    def _removed(self, name: bytes, error: OSError) -> bytes | None:
+        """A web page, or a folder with links, may list what is not there."""
+        is_certain = self._has_listed and not self._url.startswith(("http", "file"))
+        return self.path(name) if is_certain else None
+
+    def _read_once(self, name: bytes) -> bytes:
+        return self._first_spelling(name, self._get)
+
+    def _get(self, path: bytes) -> bytes:
         system, key = self._locate(path)
         with as_os_errors(self._url):
             data: bytes = system.cat_file(key)
@@ -178,6 +246,8 @@ class UrlFolder(Folder):
 
     def _outage(self, path: bytes, error: OSError, lost: bytes | None) -> ConvertError:
         failure = f"reading {text.show(path)} failed for {self._retry_seconds:g} s"
+        if lost == path:
+            return removed(path)
         if lost:
             return ConvertError(
                 f"{failure}, and so does {text.show(lost)}, which was there before. Check the "
@@ -200,3 +270,12 @@ class UrlFolder(Folder):
             return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}{mark}{query}"
         except UnicodeDecodeError:
             raise OSError(errno.ENOENT, "No such file") from None  # Objects have UTF-8 names.
+
+
+def _tidy(name: bytes) -> bytes:
+    """Without what a file system would overlook."""
+    return os.path.normpath(b"/" + name).lstrip(b"/")
+
+
+def _folder_of(name: bytes) -> bytes:
+    return name[: name.rfind(b"/") + 1]

@@ -13,6 +13,7 @@ from faults import slowdisk, started, until
 from hypothesis import given
 from hypothesis import strategies as st
 from listing import pairs
+from packing import tar_of, zip_of
 from readback import flip
 from support import all_records, cli, make_set, records, skipped_rows, write_list
 
@@ -23,24 +24,6 @@ from convert.storage.locations import open_input
 from convert.storage.stream import RetryingFile
 
 FIELDS = {"resize": 16, "shuffle": True, "workers": 1}
-
-
-def tar_of(files, mode="w"):
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode=mode) as tar:
-        for name, data in files.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            tar.addfile(info, io.BytesIO(data))
-    return content.getvalue()
-
-
-def zip_of(files):
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return content.getvalue()
 
 
 def tar_of_tars(files):

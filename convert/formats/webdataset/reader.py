@@ -5,25 +5,33 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from convert import text
 from convert.entries import IMAGE_SUFFIX
-from convert.errors import ConvertError, DamageError
+from convert.errors import BadImageError, ConvertError, DamageError
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels, coco_rects
 from convert.storage import members
+from convert.storage.links import Links
 from convert.storage.stream import RetryingFile
 from convert.system.disk import PinnedFile
 
 OWN_KEYS = ("file_name", "class_name", "labels", "objects")
 """The keys of the JSON that we write."""
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
-_KEY = re.compile(rb"(?:.*/)?[^.]*", re.S)
-_PARTS = (b"image", b"cls", b"json", b"txt")
+_NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
+_OWN_NAME = re.compile(rb"[0-9]{8}\.[a-z]+")
+_LABELS = (b"cls", b"json", b"txt")
+_PARTS = (b"image", *_LABELS)
+_ABSENT, _BROKEN_LINK = -1, -2  # In place of an offset.
+_PROBED, _PROBED_IF_COMPRESSED = 1000, 60
+_HEAD_BYTES = 512
 _RETRY_SECONDS = 10
 
 
@@ -39,26 +47,137 @@ class Member(NamedTuple):
         return self.name.rpartition(b"/")[2].partition(b".")[2].lower()
 
 
-def samples(path: Path) -> Generator[list[Member]]:
+def samples(path: Path) -> Iterator[list[Member]]:
     """Raises ConvertError for a shard that is cut short or damaged."""
     with RetryingFile(os.fspath(path), _RETRY_SECONDS) as file:
-        walk = members.walk(file, skim=True)
-        files = (m for m in walk if not m.link and not m.name.rpartition(b"/")[2].startswith(b"."))
-        for _, group in groupby(files, lambda member: _KEY.findall(member.name)[0]):
-            sample = [(member.name, member.span) for member in group]
-            if any(span is None or span.crc >= 0 for _, span in sample):
-                raise ConvertError(f"{file.shown} is not a plain tar. Decompress it first.")
-            yield [Member(name, span.offset, span.size) for name, span in sample if span]
+        files = _files(file)
+    found: list[dict[bytes, Member]] = []
+    latest: dict[bytes, dict[bytes, Member]] = {}
+    repeated = []
+    for key, group in groupby(files, lambda member: _key(member.name)):
+        # A sample's files need not lie together. But where a name comes again, another begins.
+        run, sample = list(group), latest.get(key)
+        is_new = sample is None or any(member.name in sample for member in run)
+        for member in run:
+            if is_new or member.name in latest[key]:
+                latest[key], is_new, is_repeat = {}, False, key in latest
+                found.append(latest[key])
+                repeated += found[-1:] if is_repeat else []
+            latest[key][member.name] = member
+    for sample in repeated:
+        if not any(map(_IMAGE.fullmatch, sample)):
+            raise ConvertError(
+                f"{file.shown} holds {text.show(min(sample))} twice, so its sample is in doubt. "
+                "Unpack it, which keeps the later one, and pack it again."
+            )
+    return (part for sample in found for part in _by_last_dot(list(sample.values())))
+
+
+def _files(file: RetryingFile) -> list[Member]:
+    """A link has the place of the file that it leads to."""
+    found: list[Member] = []
+    links, positions = Links(), []
+    for position, member in enumerate(members.walk(file, skim=True)):
+        links.add(position, member)
+        if member.link is not None:
+            positions.append((position, links.targets[member.name]))
+            found.append(Member(member.name, _BROKEN_LINK, 0))
+        elif member.span and member.span.crc < 0:
+            found.append(Member(member.name, member.span.offset, member.span.size))
+        else:
+            raise ConvertError(
+                f"{file.shown} is a WebDataset's shard, but a compressed or sparse one, or a zip. "
+                "Make it a plain tar first, as with gunzip."
+            )
+    named: dict[bytes, list[int]] = defaultdict(list)
+    for position, stored in enumerate(found if positions else ()):
+        if stored.offset >= 0:
+            named[stored.name].append(position)
+    for position, written in positions:
+        target = written if written.is_hard else links.follow(written.name)
+        if target and (before := bisect_left(named[target.name], target.before)):
+            stored = found[named[target.name][before - 1]]
+            found[position] = stored._replace(name=found[position].name)
+    return [member for member in found if not _is_hidden(member.name)]
+
+
+def _by_last_dot(files: list[Member]) -> list[list[Member]]:
+    """A key ends at the first dot, so that 0.left.jpg and 0.right.jpg share 0.cls. But
+    photo.1.png and photo.2.png are two samples if each has labels of its own."""
+    key = _key(files[0].name)
+    if all(_stem(member.name) == key for member in files):
+        return [files]
+    stems = {_stem(member.name) for member in files if _IMAGE.fullmatch(member.name)}
+    parts: dict[bytes, list[Member]] = defaultdict(list)
+    labels: dict[bytes, set[bytes]] = defaultdict(set)
+    for member in files:
+        stem = _stem(member.name)
+        if stem in stems and (ending := member.name[len(stem) + 1 :].lower()) in _LABELS:
+            labels[stem].add(ending)
+        while stem not in stems and len(stem) > len(key):
+            stem = _stem(stem)
+        parts[stem].append(member)
+    # Not if the key itself has a label that a second image, such as a mask, would then lack.
+    shared = {member.ending for member in parts.get(key, ())} & set(_LABELS)
+    others = [own for stem, own in labels.items() if stem != key]
+    if others and (not shared or (key in stems and any(shared <= own for own in others))):
+        return list(parts.values())
+    return [files]
+
+
+def _main_image(sample: list[Member]) -> tuple[Member | None, int]:
+    """The image with the shortest name, and where the endings start in the sample's names."""
+    images = [member for member in sample if _IMAGE.fullmatch(member.name)]
+    if len(images) > 1:
+        images.sort(key=lambda member: (len(member.name), member.name))
+    start = len(_key(sample[0].name)) + 1
+    if images and (last := images[0].name.rfind(b".") + 1) > start:
+        stem = images[0].name[:last]
+        start = last if all(member.name.startswith(stem) for member in sample) else start
+    return images[0] if images else None, start
 
 
 def is_shard(path: Path) -> bool:
     """A tar of class folders may also have notes beside its images, but no .cls."""
-    with contextlib.suppress(ConvertError), contextlib.closing(samples(path)) as found:
-        for sample in islice(found, 3):
-            endings, is_flat = {member.ending for member in sample}, b"/" not in sample[0].name
-            if any(_IMAGE.fullmatch(member.name) for member in sample):
-                return b"cls" in endings or bool(is_flat and endings & {b"json", b"txt"})
-    return False
+    names, is_plain, has_label = [], True, False
+    with contextlib.suppress(ConvertError), RetryingFile(os.fspath(path), _RETRY_SECONDS) as file:
+        for member in islice(members.walk(file, skim=True), _PROBED):
+            if not _is_hidden(member.name):
+                names.append(member.name)
+            if member.link is None and not (member.span and member.span.crc < 0):
+                is_plain = False
+                if member.name.endswith(b".json") and not has_label:
+                    with contextlib.suppress(BadImageError):
+                        has_label = b'"label"' in member.read()
+                if len(names) >= _PROBED_IF_COMPRESSED:
+                    break
+    if not (images := list(filter(_IMAGE.fullmatch, names))):
+        return False
+    beside: dict[bytes, set[bytes]] = defaultdict(set)
+    for name in names:
+        beside[_stem(name)].add(name.rpartition(b".")[2].lower())
+    endings = [beside[_key(image)] | beside[_stem(image)] for image in images]
+    if any(b"cls" in own for own in endings):
+        return True
+    # What is compressed cannot be read as a WebDataset, so it is one only if labels depend on that.
+    is_flat = b"/" not in images[0] and (is_plain or has_label)
+    described = [bool(own & {b"json", b"txt"}) for own in endings]
+    is_described = described[0] or 2 * sum(described) > len(described)
+    return is_described and (is_flat or bool(_NUMBERED.search(path.name)))
+
+
+def _key(name: bytes) -> bytes:
+    dot = name.find(b".", name.rfind(b"/") + 1)
+    return name if dot < 0 else name[:dot]
+
+
+def _stem(name: bytes) -> bytes:
+    dot = name.rfind(b".", name.rfind(b"/") + 1)
+    return name if dot < 0 else name[:dot]
+
+
+def _is_hidden(name: bytes) -> bool:
+    return name.startswith(b".", name.rfind(b"/") + 1)
 
 
 def index_line(sample: Iterable[Member]) -> bytes:
@@ -77,15 +196,28 @@ class WebDatasetReader(Reader):
         self, path: Path, found: Iterable[list[Member]], classes: Sequence[str] | None
     ) -> None:
         self.classes, self._file = classes, PinnedFile(path)
+        self.image_column = ""
         self._spans, self._names, self._name_ends = array("q"), bytearray(), array("q", [0])
+        # The files that are neither the image nor a label: each one's kind, offset and size.
+        self._others, self._other_ends = array("q"), array("q", [0])
+        kinds: dict[bytes, int] = {}
         for sample in found:
-            parts = {member.ending: member for member in sample}
-            if images := sorted(member for member in sample if _IMAGE.fullmatch(member.name)):
-                parts[b"image"] = min(images, key=lambda member: len(member.name))
+            image, start = _main_image(sample)
+            parts, others = {b"image": image} if image else {}, list[int]()
+            for member in sample:
+                if member is not image:
+                    ending = member.name[start:].lower()
+                    if ending not in _LABELS or parts.setdefault(ending, member) is not member:
+                        others += kinds.setdefault(ending, len(kinds)), member.offset, member.size
             for part in _PARTS:
-                self._spans.extend(parts[part][1:] if part in parts else (-1, 0))
-            self._names += parts.get(b"image", sample[0]).name
+                self._spans.extend(parts[part][1:] if part in parts else (_ABSENT, 0))
+            self._others.extend(others)
+            self._other_ends.append(len(self._others))
+            self._names += (image or sample[0]).name
             self._name_ends.append(len(self._names))
+            if image and not self.image_column:
+                self.image_column = text.show(image.name[start:].lower())
+        self._kinds = list(map(text.show, kinds))
 
     def __len__(self) -> int:
         return len(self._name_ends) - 1
@@ -93,9 +225,16 @@ class WebDatasetReader(Reader):
     def labels(self, index: int) -> Labels:
         name = bytes(self._names[self._name_ends[index] : self._name_ends[index + 1]])
         number, document, caption = self._read(index, b"cls", b"json", b"txt")
+        others = self._read_others(index)
         try:
             cells = json.loads(document or b"{}")
-            return self._labels(name, number, cells if isinstance(cells, dict) else {}, caption)
+            cells = cells if isinstance(cells, dict) else {}
+            is_ours = "file_name" in cells and bool(_OWN_NAME.fullmatch(name))
+            if caption is not None:
+                _add_caption(cells, caption, is_ours)
+            for ending, content in others.items():
+                cells[f".{ending}" if ending in cells else ending] = content
+            return self._labels(name, number, cells, is_ours)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             where = f"{text.show(self._file.path)} is damaged at {text.show(name)}"
             raise DamageError(f"{where}: its label or its JSON cannot be read ({error}).") from None
@@ -107,10 +246,8 @@ class WebDatasetReader(Reader):
         return Image(file)
 
     def _labels(
-        self, name: bytes, number: bytes | None, cells: dict[str, Any], caption: bytes | None
+        self, name: bytes, number: bytes | None, cells: dict[str, Any], is_ours: bool
     ) -> Labels:
-        if caption is not None:
-            cells.setdefault("caption", caption.decode("utf-8", "backslashreplace"))
         if isinstance(cells.get("file_name"), str):
             name = cells.pop("file_name").encode("utf-8", "backslashreplace")
         labels = Labels(name, cells=cells)
@@ -119,16 +256,48 @@ class WebDatasetReader(Reader):
         values = cells.get("labels")
         if values and isinstance(values, list) and all(type(v) in (int, float) for v in values):
             return labels._replace(values=tuple(map(float, cells.pop("labels"))))
-        label = cells.get("label") if number is None else int(number)
-        if number is None and type(label) in (int, str):
-            del cells["label"]
-        if type(label) is int:
-            title = cells.pop("class_name") if isinstance(cells.get("class_name"), str) else None
-            return labels._replace(label=label, class_name=title)
-        return labels._replace(class_name=label if isinstance(label, str) else None)
+        said = cells.get("label")
+        label = int(number) if number and number.strip() else None
+        if label is None and (type(said) in (int, str) or (said is None and not is_ours)):
+            cells.pop("label", None)
+            label = said if type(said) is int else None
+        elif is_ours:  # Beside our .cls it is a kept column, and need not name the class.
+            said = None
+        title = said if isinstance(said, str) and said else None
+        if cells.get("class_name", "") is None:
+            del cells["class_name"]
+        elif label is not None and isinstance(cells.get("class_name"), str):
+            title = cells.pop("class_name")
+        return labels._replace(label=label, class_name=title)
 
     def _read(self, index: int, *parts: bytes) -> list[bytes | None]:
         places = (2 * (index * len(_PARTS) + _PARTS.index(part)) for part in parts)
         with self._file.open(0) as file:
             spans = (self._spans[at : at + 2] for at in places)
-            return [os.pread(file.fileno(), size, at) if at >= 0 else None for at, size in spans]
+            return [None if at == _ABSENT else _content(file, at, size) for at, size in spans]
+
+    def _read_others(self, index: int) -> dict[str, bytes]:
+        """Text is read whole. Of anything else, its start is enough to say what it is."""
+        found: dict[str, bytes] = {}
+        for start in range(self._other_ends[index], self._other_ends[index + 1], 3):
+            kind, at, size = self._others[start : start + 3]
+            with self._file.open(0) as file:
+                head = _content(file, at, min(size, _HEAD_BYTES))
+                found[self._kinds[kind]] = head if b"\0" in head else _content(file, at, size)
+        return found
+
+
+def _content(file: IO[bytes], offset: int, size: int) -> bytes:
+    if offset == _BROKEN_LINK:
+        raise ValueError("one of its files is a link to a file that is not in the shard")
+    return os.pread(file.fileno(), size, offset)
+
+
+def _add_caption(cells: dict[str, Any], content: bytes, is_ours: bool) -> None:
+    """We write the .txt as a copy of a column in the JSON. Another program's may differ from it."""
+    if is_ours and any(title.lower() in ("caption", "text") for title in cells):
+        return
+    encoding = json.detect_encoding(content)  # By its byte order mark, as a list's is.
+    caption = content.decode(encoding, "surrogateescape")
+    if (cells.setdefault("caption", caption) or "") != caption:
+        cells.setdefault("txt", caption)
