@@ -2,6 +2,7 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import jpegs
 import numpy as np
@@ -177,6 +178,13 @@ def test_the_encoder_gives_opencvs_bytes_at_every_quality(seed):
         pixels = hard_to_encode(chance, *size)
         file = encoder_for(needs_kernel(), size, quality).encode(pixels)
         assert (file == by_opencv(".jpg", pixels, 1, quality)) is True, (size, quality)
+
+
+def test_threads_may_share_an_encoder():
+    encoder = encoder_for(needs_kernel(), (256, 256), 95)
+    images = [photo(seed, 256, 256) for seed in range(4)] * 50
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(encoder.encode, images)) == list(map(encoder.encode, images))
 
 
 def test_the_encoder_declines_other_sizes_and_a_scan_that_outgrows_its_room():

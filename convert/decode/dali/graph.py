@@ -38,13 +38,14 @@ class Output(NamedTuple):
     """A batch's results, still in DALI's memory. They outlast the graph's next run."""
 
     images: Any
-    gpu: int | None
+    pinned: PinnedMemory | None
+    """If they are on a GPU."""
     planar: bool
     rgb: bool
 
     def fetch(self) -> list[Pixels]:
         """Views as B, G, R. The memory stays in the order that the format stores."""
-        images = self._from_cpu() if self.gpu is None else self._from_gpu(self.gpu)
+        images = self._from_gpu(self.pinned) if self.pinned else self._from_cpu()
         if self.planar:
             images = [image.transpose(1, 2, 0) for image in images]
         return [image[..., ::-1] for image in images] if self.rgb else images
@@ -52,11 +53,11 @@ class Output(NamedTuple):
     def _from_cpu(self) -> list[Pixels]:
         return [np.asarray(self.images[index]) for index in range(len(self.images))]
 
-    def _from_gpu(self, gpu: int) -> list[Pixels]:
+    def _from_gpu(self, pinned: PinnedMemory) -> list[Pixels]:
         """In one copy, as a pipeline's outputs lie end to end."""
         shapes = self.images.shape()
         *starts, size = accumulate(map(math.prod, shapes), initial=0)
-        memory = _pinned_memory(gpu).fetch(self.images.data_ptr(), size)
+        memory = pinned.fetch(self.images.data_ptr(), size)
         places = zip(shapes, starts, strict=True)
         return [np.ndarray(shape, np.uint8, memory, start) for shape, start in places]
 
@@ -84,7 +85,9 @@ class Graph:
         }
         files = [np.frombuffer(request.data, np.uint8) for request in requests]
         (images,) = self._pipeline.run(files=files, **inputs)
-        return Output(images, self._gpu, self._planar, self._rgb)
+        # Here, where threads take turns, so that they cannot each make one.
+        pinned = None if self._gpu is None else _pinned_memory(self._gpu)
+        return Output(images, pinned, self._planar, self._rgb)
 
     def _define(self, policy: ImagePolicy, decoder: dict[str, Any]) -> Any:
         fn, types = self._dali.fn, self._dali.types

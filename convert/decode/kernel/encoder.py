@@ -32,7 +32,7 @@ class Encoder:
         self._kernel, self._tables = kernel, np.zeros(2, _TABLES)
         segments = jpeg_segments(model)
         self._headers = model[: segments[-1][2]]
-        self._scan = np.empty(size[0] * size[1] * 2 + _SPARE_BYTES, np.uint8)
+        self._most_bytes = size[0] * size[1] * 2 + _SPARE_BYTES
         for marker, start, end in segments:
             if marker == _QUANTIZATION:
                 self._tables["steps"][model[start] % 2] = list(model[start + 1 : end])[:64]
@@ -46,8 +46,9 @@ class Encoder:
     def encode(self, pixels: Pixels) -> bytes | None:
         """None if the scan is unusually large. Pixels that lie in planes are not copied."""
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
-        size = self._kernel.encode(planes, self._tables, self._scan)
-        return b"".join([self._headers, self._scan.data[:size], b"\xff\xd9"]) if size else None
+        scan = np.empty(self._most_bytes, np.uint8)  # For each call, as threads share an encoder.
+        size = self._kernel.encode(planes, self._tables, scan)
+        return b"".join([self._headers, scan.data[:size], b"\xff\xd9"]) if size else None
 
 
 def encoder_for(kernel: Kernel, size: Size, quality: int) -> Encoder | None:
