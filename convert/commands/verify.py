@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from convert import text
+from convert import formats, text
 from convert.commands import parallel
 from convert.commands.parallel import Beat, Failure
 from convert.dataset import checks, named
@@ -129,6 +129,8 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
     from convert.dataset.records import Records
     from convert.decode import pixels  # noqa: F401  Before the fork, for all workers.
 
+    # Another program's dataset may well hold photos with an orientation. Ours promise upright ones.
+    strictness = formats.get(info.format.name).image_library, info.manifest is not None
     faults: list[str] = []
     tasks: list[tuple[Records, range]] = []
     current: list[Records] = []  # In a worker, the store that it has open.
@@ -151,7 +153,7 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
         for index in piece:
             try:
                 records.labels(index)
-                records.read(index, lambda reader, at: reader.image(at).check())
+                records.read(index, lambda reader, at: reader.image(at).check(*strictness))
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from convert.decode import geometry, png
+from convert.decode import geometry, loaders
 from convert.decode.header import Header
 from convert.entries import Row
 from convert.errors import BadImageError
@@ -44,12 +44,20 @@ class ImagePolicy(NamedTuple):
     def keeps_file(self, name: bytes, data: bytes, header: Header) -> bool:
         if not self.encoded or self.quality is not None or self.keeps is None:
             return False
-        if header.bits > 16 or header.only_opencv or (header.transparent and self.background):
+        if header.bits > 16 or header.only_opencv or header.misread or _is_animated_webp(data):
             return False
-        if not self.keeps(self, name, data, header):
+        if (page := header.page) and (page.rare_compression or page.in_front(data) is not data):
             return False
-        # Types come from names only for Caffe, whose libpng does not mind odd metadata.
-        return self.type_from_name or header.kind != "PNG" or not png.has_odd_metadata(data)
+        return not (header.transparent and self.background) and self.keeps(self, name, data, header)
+
+    def as_stored(self, data: bytes, header: Header) -> bytes:
+        """A file that is kept. Types come from names only for Caffe, which reads no metadata."""
+        return loaders.mended(data, header, for_pillow=not self.type_from_name)
+
+
+def _is_animated_webp(data: bytes) -> bool:
+    """Caffe's OpenCV cannot read one."""
+    return data.startswith(b"WEBPVP8X", 8) and bool(data[20] & 0x02)
 
 
 Room = Callable[[Row, Shape], Pixels | None]

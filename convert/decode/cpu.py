@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from convert.decode import boxes, geometry, memory, png, transparency
+from convert.decode import boxes, geometry, memory, transparency
 from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, read_header, with_orientation
-from convert.decode.pixels import decode, with_channel_axis
+from convert.decode.pixels import decode, is_read_by_opencv, with_channel_axis
 from convert.entries import Rect, Row
 from convert.errors import BadImageError
 from convert.job import ENCODE_TYPES
@@ -42,12 +42,14 @@ class CpuDecoder:
 
 def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Picture:
     header = read_header(data)
+    if header.refusal:
+        raise BadImageError(header.refusal)
     if policy.exif_in_any_format or row.annotation:
         header = with_orientation(data, header)
-    if policy.keeps_file(row.name, data, header):
+    if policy.keeps_file(row.name, data, header) and (
+        (policy.for_mean and header.kind == "JPEG") or is_read_by_opencv(data, header)
+    ):
         seen = decode(data, header, policy.gray) if policy.for_mean else None
-        if seen is None and not (header.kind == "PNG" and png.is_plainly_sound(data)):
-            decode(data, header, gray=True, reduction=8)  # The cheapest that finds all damage.
         metrics.lap("decode")
         return kept(policy, row, header, data, seen, metrics)
     size, upright = policy.size, geometry.upright_size(header.size, header.orientation)
@@ -88,12 +90,13 @@ def kept(
     pixels: Pixels | None,
     metrics: Metrics,
 ) -> Picture:
-    """A file that is stored as it is, with its pixels if the mean needs them."""
+    """A file that is stored without being encoded again, with its pixels if the mean needs them."""
     sides = header.size[::-1] if pixels is None else shape_of(pixels)[1:]
     # Every reader turns a TIFF.
     if header.kind != "TIFF" and with_orientation(data, header).orientation > 1:
         metrics.note("images_sideways", row.name)
-    return Picture((header.channels, *sides), pixels, data, _rects(policy, row, header, metrics))
+    file = policy.as_stored(data, header)
+    return Picture((header.channels, *sides), pixels, file, _rects(policy, row, header, metrics))
 
 
 def finished(

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from convert.decode import memory
+from convert.decode import heif, jpeg_xl, memory
 from convert.decode.geometry import Size
 from convert.errors import BadImageError, install_hint
 from convert.picture import Pixels
 
 _HEIC, _JPEG_XL = KINDS = "HEIC", "JPEG XL"
-_PACKAGES = {_HEIC: "pi-heif", _JPEG_XL: "pylibjxl"}
+_MODULES = {_HEIC: ("pillow_heif", "pi_heif"), _JPEG_XL: ("pylibjxl",)}  # The extra has the last.
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"}
+_FROM_VIDEO_RANGE = np.interp(range(256), (16, 235), (0, 255)).round().astype(np.uint8)
 _JPEG_XL_SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
 
 
@@ -27,32 +28,41 @@ def kind_of(data: bytes) -> str | None:
     return _JPEG_XL if data.startswith(_JPEG_XL_SIGNATURES) else None
 
 
-def layout(data: bytes, kind: str) -> tuple[Size, str]:
-    """The size, and Pillow's name for the channels."""
+def layout(data: bytes, kind: str) -> tuple[Size, str, int | None]:
+    """The size, Pillow's name for the channels, and the number of the transfer curve."""
     with _library(kind, (0, 0)) as library:
         if kind == _HEIC:
             image = library.open_heif(io.BytesIO(data))
-            return image.size, "RGBA" if image.has_alpha else "RGB"
+            return image.size, "RGBA" if image.has_alpha else "RGB", heif.colours(data).transfer
         found = library.probe(data)
-        colours = "L" if found["color_channels"] == 1 else "RGB"
-        return (found["width"], found["height"]), colours + "A" * found["has_alpha"]
+        mode = ("L" if found["color_channels"] == 1 else "RGB") + "A" * found["has_alpha"]
+        return (found["width"], found["height"]), mode, jpeg_xl.transfer(library, data)
 
 
 def samples(data: bytes, kind: str, size: Size) -> Pixels:
     """Gray or R, G, B, and then alpha if it has any, in 8 bits."""
     with _library(kind, size) as library:
-        if kind == _HEIC:
-            return np.atleast_3d(np.array(library.open_heif(io.BytesIO(data))))
-        return np.atleast_3d(library.decode(data))
+        if kind == _JPEG_XL:
+            return jpeg_xl.first_frame(library, data)
+        found: Pixels = np.atleast_3d(np.array(library.open_heif(io.BytesIO(data))))
+    # libheif hands gray over as it is coded: with all its bits, and in its own range.
+    if found.itemsize > 1:
+        found = (found >> 8).astype(np.uint8)
+    if (colours := heif.colours(data)).is_gray and colours.is_video_range:
+        gray = found[:, :, : 1 if found.shape[2] < 3 else 3]
+        gray[...] = _FROM_VIDEO_RANGE[gray]
+    return found
 
 
 @contextlib.contextmanager
 def _library(kind: str, size: Size) -> Iterator[Any]:
-    try:
-        library = importlib.import_module(_PACKAGES[kind].replace("-", "_"))
-    except ImportError:
-        hint = install_hint("codecs", _PACKAGES[kind])
-        raise BadImageError(f"it is a {kind} image, which needs a decoder. {hint}") from None
+    for module in _MODULES[kind]:
+        with contextlib.suppress(ImportError):
+            library = importlib.import_module(module)
+            break
+    else:
+        hint = install_hint("codecs", module.replace("_", "-"))
+        raise BadImageError(f"it is a {kind} image, which needs a decoder. {hint}")
     try:
         yield library
     except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:

@@ -1,30 +1,25 @@
 """What an image is, judged by its first bytes and its EXIF, without decoding it."""
 
-import io
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
 
-from convert.decode import extra_codecs, memory, png, signatures, tiff
+from convert.decode import extra_codecs, heif, memory, netpbm, pillow, png, signatures, tiff
 from convert.decode.geometry import Size, check_pixels, upright_size
 from convert.errors import BadImageError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Pillow knows more, but some start outside programs, as EPS does.
-_PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "JPEG2000", "AVIF")
 ORIENTATION_TAG = 0x0112
 _WITH_ALPHA = ("LA", "PA", "RGBA")
-_PPM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})(?!\d)){3}")
-_PAM = re.compile(rb"(?m)^(WIDTH|HEIGHT|DEPTH|MAXVAL)\s+(\d{1,9})")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _RADIANCE = re.compile(rb"(?s)#\?(?:RADIANCE|RGBE).{0,4096}?\n-Y (\d{1,9}) \+X (\d{1,9})")
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 APP1 = 0xE1  # The segment of EXIF and XMP.
+EXIF = b"Exif\0\0"
 _START_OF_SCAN, _JPEG_LS = 0xDA, 0xF7
 _FRAMES = {*range(0xC0, 0xD0), _JPEG_LS} - {0xC4, 0xC8, 0xCC}
 Segments = list[tuple[int, int, int]]
@@ -41,7 +36,7 @@ class Header(NamedTuple):
     mode: str
     """Pillow's name for the pixel layout, such as L, RGB or CMYK."""
     orientation: int = 1
-    """From EXIF. Known for JPEG and AVIF; OpenCV turns the others as it decodes them."""
+    """From EXIF. Known for JPEG and AVIF; `with_orientation` finds it for the others."""
     transparent: bool = False
     """It has alpha or a transparent colour, though perhaps no pixel uses it."""
     bits: int = 8
@@ -50,6 +45,14 @@ class Header(NamedTuple):
     """What kind its samples are. The others are signed, floating-point and complex."""
     only_opencv: bool = False
     """Pillow cannot open it."""
+    misread: bool = False
+    """OpenCV would give wrong pixels, so we make them from its samples."""
+    bare: bool = False
+    """The kernel has read this JPEG, and found neither metadata nor stray bytes."""
+    refusal: str | None = None
+    """Why it makes no record, though it may decode. An older dataset that holds it still opens."""
+    page: tiff.Page | None = None
+    """Of a TIFF."""
 
     @property
     def channels(self) -> int:
@@ -62,51 +65,77 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header:
     if not data:
         raise BadImageError("the file is empty")
-    header = _jpeg_header(data) if data.startswith(JPEG_START) else None
-    if kind := extra_codecs.kind_of(data):
-        size, mode = extra_codecs.layout(data, kind)
-        header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA)
-    elif header is None:
+    if data.startswith(JPEG_START):
+        header = _jpeg_header(data) or _pillow_header(data)
+    elif data.startswith(tiff.SIGNATURES):
+        header = _tiff_header(data)
+    elif kind := extra_codecs.kind_of(data):
+        size, mode, transfer = extra_codecs.layout(data, kind)
+        refusal = signatures.why_hdr(transfer)
+        header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA, refusal=refusal)
+    elif (layout := netpbm.layout(data)) and layout.is_misread:
+        header = _misread_header(layout.kind, layout.size, layout.channels, layout.white == 65535)
+    else:
         try:
             header = _pillow_header(data)
         except BadImageError:
-            header = _opencv_header(data)
-            if header is None or min(header.size) < 1:
+            if not (found := _opencv_header(data)) or min(found.size) < 1:
                 raise
+            header = found
     check_pixels(header.size)
     return header
 
 
+def _misread_header(kind: str, size: Size, channels: int, has_16_bits: bool) -> Header:
+    mode, bits = _MODES[channels], 16 if has_16_bits else 8
+    return Header(kind, size, mode, transparent=mode in _WITH_ALPHA, bits=bits, misread=True)
+
+
 def _pillow_header(data: bytes) -> Header:
-    with open_with_pillow(data) as image:
-        kind = "JPEG" if image.format == "MPO" else image.format or ""
+    with _open(data) as image:
+        kind = image.format or ""
         has_key = "transparency" in image.info
         mode = "PA" if image.mode == "P" and has_key else image.mode
         header = Header(kind, image.size, mode, transparent=has_key or mode in _WITH_ALPHA)
         if kind == "AVIF":
-            return header._replace(orientation=_orientation(image) or 1)
+            refusal = signatures.why_hdr(heif.colours(data).transfer)
+            return header._replace(orientation=_orientation(image), refusal=refusal)
     if kind == "JPEG":
         return header._replace(orientation=jpeg_orientation(data))
     if kind == "PNG":
-        return header._replace(bits=16 if data[png.BITS_AT] == 16 else 8)
-    if kind == "TIFF" and (page := tiff.first_page(data)):
-        return header._replace(bits=max(8, page.bits), numbers=page.numbers)
+        refusal = signatures.why_hdr(png.transfer(data))
+        return header._replace(bits=16 if data[png.BITS_AT] == 16 else 8, refusal=refusal)
     if mode == "F":
         return header._replace(bits=32, numbers="floating-point")
-    if (ppm := _PPM_MAXIMUM.match(data)) and int(ppm[1]) > 255:
+    if (layout := netpbm.layout(data)) and layout.white > 255:
         return header._replace(bits=16)
     return header
 
 
+def _tiff_header(data: bytes) -> Header:
+    """Its size is as it is once upright, since every reader turns a TIFF."""
+    page, refusal = tiff.main_page(data)
+    if page is None or min(page.size) < 1:
+        raise BadImageError(refusal or signatures.why_unreadable(data))
+    size = upright_size(page.size, page.orientation)
+    if page.is_misread and not refusal:
+        page.check_samples()
+        channels = min(page.colours, 3) + bool(page.alpha)
+        header = _misread_header("TIFF", size, channels, page.bits == 16)
+        return header._replace(numbers=page.numbers, page=page)
+    try:
+        header = _pillow_header(page.in_front(data))
+    except BadImageError:
+        if refusal or not page.is_within(data):
+            raise BadImageError(refusal or "the TIFF is truncated") from None
+        if page.rare_compression:  # OpenCV would give black.
+            raise BadImageError(signatures.unsupported(str(page))) from None
+        header = Header("TIFF", size, "L" if page.channels == 1 else "RGB", only_opencv=True)
+    return header._replace(bits=max(8, page.bits), numbers=page.numbers, refusal=refusal, page=page)
+
+
 def _opencv_header(data: bytes) -> Header | None:
     """Of the files that Caffe converts and Pillow does not open."""
-    if data.startswith(tiff.SIGNATURES) and (page := tiff.first_page(data)):
-        if not page.is_whole:
-            raise BadImageError("the TIFF is truncated")
-        if page.rare_compression:  # OpenCV would give black.
-            raise BadImageError(signatures.unsupported(str(page)))
-        mode, bits = "L" if page.channels == 1 else "RGB", max(8, page.bits)
-        return Header("TIFF", page.size, mode, bits=bits, numbers=page.numbers, only_opencv=True)
     if data.startswith(b"BM") and data[14:18] in (b"(\0\0\0", b"l\0\0\0", b"|\0\0\0"):
         width, height = struct.unpack_from("<ii", data[:26].ljust(26, b"\0"), 18)
         return Header("BMP", (width, abs(height)), "RGB", only_opencv=True)
@@ -115,49 +144,29 @@ def _opencv_header(data: bytes) -> Header | None:
     if radiance := _RADIANCE.match(data):
         size = int(radiance[2]), int(radiance[1])
         return Header("Radiance HDR", size, "RGB", numbers="floating-point", only_opencv=True)
-    fields = {name: int(value) for name, value in _PAM.findall(data[:4096].partition(b"ENDHDR")[0])}
-    if data.startswith(b"P7") and len(fields) == 4 and 1 <= fields[b"DEPTH"] <= 4:
-        size = fields[b"WIDTH"], fields[b"HEIGHT"]
-        mode = ("L", "LA", "RGB", "RGBA")[fields[b"DEPTH"] - 1]
-        bits = 16 if fields[b"MAXVAL"] > 255 else 8
-        has_alpha = mode in _WITH_ALPHA
-        return Header("PAM", size, mode, transparent=has_alpha, bits=bits, only_opencv=True)
+    # Pillow applies its own limit on pixels to these two as it opens them.
+    if data.startswith(b"GIF8") and len(data) > 10:
+        return Header("GIF", struct.unpack_from("<HH", data, 6), "RGB", only_opencv=True)
+    if data.startswith(b"WEBP", 8):
+        return Header("WEBP", memory.canvas_of_webp(data), "RGB", only_opencv=True)
     return None
 
 
-@contextmanager
-def open_with_pillow(data: bytes) -> Iterator["Image"]:
-    from PIL import Image  # A set of JPEGs never needs it.
-
-    # Our own limit is checked on the header. Pillow checks its smaller one again as it decodes.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with _open(data) as image:
-            yield image
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
-
-
 def _open(data: bytes) -> "Image":
-    from PIL import Image, UnidentifiedImageError
-
-    Image.init()
-    if data.startswith(png.SIGNATURE):
-        data = png.without_metadata(data)
     try:
-        return Image.open(io.BytesIO(data), formats=[f for f in _PILLOW_FORMATS if f in Image.OPEN])
+        return pillow.opened(png.without_metadata(data) if data.startswith(png.SIGNATURE) else data)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
         memory.check_room(memory.canvas_of_webp(data))
-        if not isinstance(error, UnidentifiedImageError):
+        if not isinstance(error, SyntaxError):
             raise BadImageError(
                 f"the image is truncated or damaged in its header: {error}"
             ) from None
-    raise BadImageError(_why_rare_jpeg(data) or signatures.why_unreadable(data))
+    raise BadImageError(why_rare_jpeg(data) or signatures.why_unreadable(data))
 
 
-def _why_rare_jpeg(data: bytes) -> str | None:
+def why_rare_jpeg(data: bytes) -> str | None:
     for marker, start, _ in jpeg_segments(data) if data.startswith(JPEG_START) else ():
         if marker == _JPEG_LS:
             return signatures.unsupported("a JPEG-LS image")
@@ -174,10 +183,18 @@ def jpeg_segments(data: bytes) -> Segments:
             at += 1
             continue
         start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if at < start:  # Its length is too small to count itself, so it is only stray bytes.
+            continue
         segments.append((marker, start, at))
         if marker == _START_OF_SCAN:
             break
     return segments
+
+
+def without_stray_bytes(jpeg: bytes, segments: Segments) -> bytes:
+    """With only these segments before its first scan."""
+    parts = [jpeg[start - 4 : end] for _, start, end in segments]
+    return b"".join([JPEG_START, *parts, jpeg[segments[-1][2] :]]) if segments else jpeg
 
 
 def is_whole_jpeg(data: bytes, segments: Segments) -> bool:
@@ -195,58 +212,66 @@ def is_single_scan(jpeg: bytes, segments: Segments) -> bool:
 
 
 def _jpeg_header(data: bytes) -> Header | None:
+    segments = jpeg_segments(data)
+    if (
+        not segments
+        or segments[-1][0] != _START_OF_SCAN
+        or _FRAMES.isdisjoint(s[0] for s in segments)
+    ):
+        return None  # TurboJPEG would take it for a file of tables, and leave the size unset.
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=False)
     except (ValueError, KeyError):
         return None
     mode = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
     size = int(width), int(height)
-    return Header("JPEG", size, mode, jpeg_orientation(data)) if min(size) > 0 else None
+    return Header("JPEG", size, mode, jpeg_orientation(data, segments)) if min(size) > 0 else None
 
 
-def jpeg_orientation(jpeg: bytes) -> int:
-    """Read by hand, as Pillow's EXIF parser would add a tenth to a small photo's decoding."""
-    for marker, start, end in jpeg_segments(jpeg):
-        if marker == APP1 and jpeg.startswith(b"Exif\0\0", start):
-            exif = memoryview(jpeg)[start + 6 : end]
-            order = "<" if bytes(exif[:2]) == b"II" else ">"
-            try:
-                (table,) = struct.unpack_from(order + "I", exif, 4)
-                (tags,) = struct.unpack_from(order + "H", exif, table)
-                for at in range(table + 2, table + 2 + 12 * tags, 12):
-                    tag, value = struct.unpack_from(order + "H6xH", exif, at)
-                    if tag == ORIENTATION_TAG:
-                        return int(value) if 1 <= value <= 8 else 1
-            except struct.error:
-                pass  # Broken EXIF does not spoil the pixels.
-            break
+def jpeg_orientation(jpeg: bytes, segments: Segments | None = None) -> int:
+    for marker, start, end in segments or jpeg_segments(jpeg):
+        if marker == APP1 and jpeg.startswith(EXIF, start):
+            return _exif_orientation(memoryview(jpeg)[start + len(EXIF) : end])
+    return 1
+
+
+def _exif_orientation(exif: bytes | memoryview) -> int:
+    """As OpenCV reads it. Pillow's parser would add a tenth to a small photo's decoding."""
+    order = "<" if bytes(exif[:2]) == b"II" else ">"
+    try:
+        (table,) = struct.unpack_from(order + "I", exif, 4)
+        (tags,) = struct.unpack_from(order + "H", exif, table)
+        for at in range(table + 2, table + 2 + 12 * tags, 12):
+            tag, value = struct.unpack_from(order + "H6xH", exif, at)
+            if tag == ORIENTATION_TAG:
+                return int(value) if 1 <= value <= 8 else 1
+    except struct.error:
+        pass  # Broken EXIF does not spoil the pixels.
     return 1
 
 
 def with_orientation(data: bytes, header: Header) -> Header:
-    """Outside JPEG, OpenCV applies the orientation as it decodes, but does not tell of it."""
-    may_turn = header.kind in ("TIFF", "WEBP") or (header.kind == "PNG" and b"eXIf" in data)
-    if not may_turn or header.only_opencv or header.orientation > 1:
-        return header
-    with open_with_pillow(data) as image:
-        if not (orientation := _orientation(image)):
-            return header
-    # Pillow gives a TIFF's size as it is once upright.
-    size = upright_size(header.size, orientation) if header.kind == "TIFF" else header.size
-    return header._replace(size=size, orientation=orientation)
+    """With the orientation of a PNG, a TIFF or a WebP too, and the size as it is stored."""
+    if header.page:
+        return header._replace(size=header.page.size, orientation=header.page.orientation)
+    if header.kind == "PNG":
+        return header._replace(orientation=_exif_orientation(png.exif(data)))
+    if header.kind == "WEBP" and not header.only_opencv and b"EXIF" in data:
+        with _open(data) as image:
+            return header._replace(orientation=_orientation(image))
+    return header
 
 
-def _orientation(image: "Image") -> int | None:
+def _orientation(image: "Image") -> int:
+    """From EXIF alone. `getexif` adds what XMP says, and OpenCV does not."""
     from PIL.Image import Exif
 
     try:
-        exif = image.getexif()  # For a PNG, this also finds EXIF that follows the pixels.
-        if image.format != "TIFF":  # Pillow adds what XMP says, and OpenCV does not.
-            exif = Exif()
-            exif.load(image.info.get("exif", b""))
+        exif = Exif()
+        exif.load(image.info.get("exif", b""))
         orientation = exif.get(ORIENTATION_TAG)
     except MemoryError:
         raise
     except Exception:  # Broken EXIF does not spoil the pixels, and decoding judges those.
-        return None
-    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else None
+        return 1
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1

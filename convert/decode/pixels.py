@@ -1,4 +1,7 @@
-"""Decoding on the CPU, to the pixels that `cv2.imread` gives. Half an image is never accepted."""
+"""Decoding on the CPU, to the pixels that `cv2.imread` gives, wherever those are right.
+
+Half an image is never accepted.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,16 +11,26 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from convert.decode import extra_codecs, geometry, memory, png, signatures, tiff
+from convert.decode import (
+    extra_codecs,
+    geometry,
+    heif,
+    memory,
+    netpbm,
+    pillow,
+    png,
+    signatures,
+    tiff_samples,
+)
 from convert.decode.header import (
     JPEG_END,
     Header,
-    Segments,
     is_single_scan,
     is_whole_jpeg,
     jpeg_segments,
-    open_with_pillow,
+    why_rare_jpeg,
     with_orientation,
+    without_stray_bytes,
 )
 from convert.errors import BadImageError
 from convert.picture import Pixels
@@ -30,13 +43,12 @@ _UNWRITTEN = bytes(64)  # How a download ends that stopped inside space set asid
 _HARMLESS = ("extraneous bytes", "JFIF revision", "SOS parameters", "Adobe color", "ICC marker")
 _CORRUPT = ("Corrupt JPEG data", "Inconsistent progression")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # From EXIF's orientation to cv2.flip's code.
-_FROM_SAMPLES = (*extra_codecs.KINDS, "PAM")
 _TO_BGRA = {1: [0, 0, 0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}
 
 
 def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixels:
     """The upright image. A JPEG is `reduction` times smaller, which its decoder does cheaply."""
-    if header.kind in _FROM_SAMPLES:
+    if header.misread or header.kind in extra_codecs.KINDS:
         return from_bgr(_from_samples(data, header), gray)
     pixels = _turbo(data, header, gray, reduction) if header.kind == "JPEG" else None
     if pixels is None:
@@ -44,9 +56,28 @@ def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixel
     return upright(pixels, header)
 
 
+def is_read_by_opencv(data: bytes, header: Header) -> bool:
+    """Whether a file may be kept: it is sound, and needs no stand-in. Damage may also raise."""
+    if header.kind == "JPEG":
+        decode(data, header, gray=True, reduction=8)  # The cheapest that finds all damage.
+        return True
+    if header.kind == "PNG" and png.is_plainly_sound(data):
+        return True
+    if header.kind == "PNG" and png.damage(data):
+        return False
+    if header.kind == "TIFF" or (header.kind == "PNG" and not png.ends_with_its_pixels(data)):
+        try:
+            with _loaded(data, header):
+                pass
+        except BadImageError:
+            return False
+    data = png.without_metadata(data) if header.kind == "PNG" else data
+    return _opencv(data, header, cv2.IMREAD_GRAYSCALE) is not None
+
+
 def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
     """B, G, R and alpha of the upright image, and whether the colours are those of `decode`."""
-    if header.kind in _FROM_SAMPLES:
+    if header.misread or header.kind in extra_codecs.KINDS:
         return _from_samples(data, header), True
     header = with_orientation(data, header)
     if header.kind in ("PNG", "WEBP") and header.orientation == 1:
@@ -107,7 +138,7 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
         return attempt(data)
     except ValueError as error:
         complaint = str(error)
-    repaired = _without_stray_bytes(data, segments := jpeg_segments(data))
+    repaired = without_stray_bytes(data, segments := jpeg_segments(data))
     if not (whole := is_whole_jpeg(data, segments)):
         # Some cameras leave only the end marker out. A file that was cut between two scans, or
         # anywhere in arithmetic coding, would look the same.
@@ -144,6 +175,7 @@ def _despite_warnings(jpeg: bytes, header: Header, gray: bool, reduction: int) -
 
 
 def _opencv(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike | None":
+    data = header.page.in_front(data) if header.page else data
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error as error:
@@ -153,11 +185,6 @@ def _opencv(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike | No
     if pixels is None:
         memory.check_room(header.size)
     return pixels
-
-
-def _without_stray_bytes(jpeg: bytes, segments: Segments) -> bytes:
-    parts = [jpeg[start - 4 : end] for _, start, end in segments]
-    return b"".join([jpeg[:2], *parts, jpeg[segments[-1][2] :]]) if segments else jpeg
 
 
 def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.MatLike":
@@ -172,19 +199,22 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
         _check_levels(data, header)
     if header.only_opencv:
         return _by_opencv_alone(data, header, flags)
-    checked = _pillow(data, header) if header.kind in ("TIFF", "JPEG") else None
-    # OpenCV does not see AVIF's own kind of rotation, nor before 4.12 that of a WebP.
-    if we_turn := header.kind == "AVIF" or (header.kind == "WEBP" and b"EXIF" in data):
+    # OpenCV leaves a gray AVIF in video range.
+    only_pillow = header.kind == "AVIF" and heif.colours(data).is_gray
+    checked = _pillow(data, header) if only_pillow or header.kind in ("TIFF", "JPEG") else None
+    if header.kind == "TIFF":  # Both libraries turn it.
+        header = header._replace(orientation=1)
+    else:  # OpenCV does not see AVIF's own kind of rotation, nor before 4.12 that of a WebP.
         header, flags = with_orientation(data, header), flags | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels = _opencv(data, header, flags)
+    pixels = None if only_pillow else _opencv(data, header, flags)
     if pixels is None and header.kind == "PNG":  # OpenCV has a limit on a chunk's size.
         pixels = _opencv(png.without_metadata(data), header, flags)
-    if pixels is not None:
-        return upright(with_channel_axis(pixels), header) if we_turn else pixels
-    if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
-        raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
-    rgb = _pillow(data, header) if checked is None else checked
-    return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
+    if pixels is None:
+        if data.startswith((b"P2", b"P3")) and data[-1:].isdigit():
+            raise BadImageError("the PPM is truncated")  # Pillow would take half of a number.
+        rgb = _pillow(data, header) if checked is None else checked
+        pixels = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
+    return upright(with_channel_axis(pixels), header)
 
 
 def _check_levels(data: bytes, header: Header) -> None:
@@ -216,14 +246,17 @@ def _why_rare(data: bytes, header: Header) -> str | None:
     """The reason, if a file that did not decode is of a variant that no decoder here takes."""
     if header.kind == "PNG" and data.startswith(b"CgBI", 12):
         return signatures.unsupported("Apple's variant of PNG (CgBI)")
-    page = tiff.first_page(data) if header.kind == "TIFF" else None
-    return signatures.unsupported(str(page)) if page and page.is_whole and page.is_rare else None
+    if (page := header.page) and page.is_rare and page.is_within(data):
+        return signatures.unsupported(str(page))
+    return why_rare_jpeg(data)
 
 
 def _from_samples(data: bytes, header: Header) -> Pixels:
-    """B, G, R, and alpha if it has any. OpenCV leaves a PAM's channels in the file's order."""
-    if header.kind == "PAM":
-        samples = _high_bytes(_by_opencv_alone(data, header, cv2.IMREAD_UNCHANGED))
+    """B, G, R, and alpha if it has any."""
+    if header.page:
+        samples = upright(tiff_samples.samples(data, header.page), with_orientation(data, header))
+    elif layout := netpbm.layout(data):
+        samples = netpbm.samples(data, layout)
     else:
         samples = extra_codecs.samples(data, header.kind, header.size)
     planes = cv2.split(samples)
@@ -235,27 +268,26 @@ def _high_bytes(samples: "cv2.typing.MatLike") -> Pixels:
 
 
 def _pillow(data: bytes, header: Header) -> Pixels:
-    from PIL import ImageOps
-
     with _loaded(data, header) as image:
-        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
             return np.dstack([_high_bytes(np.asarray(image))] * 3)
-        return np.asarray(image.convert("RGB"))
+        rgb = np.asarray(image.convert("RGB"))
+        if header.kind == "JPEG2000" and image.mode != "P" and (bits := _jpeg_2000_bits(data)) < 8:
+            white = 256 - (256 >> bits)  # Pillow only shifts them.
+            return with_channel_axis(cv2.convertScaleAbs(rgb, alpha=255 / white))
+        return rgb
+
+
+def _jpeg_2000_bits(data: bytes) -> int:
+    """Of the first channel, from the codestream's first segment."""
+    return (data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
 
 
 @contextmanager
 def _loaded(data: bytes, header: Header) -> Iterator["Image"]:
-    with open_with_pillow(data) as image:
-        try:
-            if header.kind == "PNG":  # Decoding alone would not look at the checksums.
-                with open_with_pillow(data) as copy:
-                    copy.verify()
-            image.load()
+    data = header.page.in_front(data) if header.page else data
+    try:
+        with pillow.loaded(data, header.kind, header.size) as image:
             yield image
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's decoders raise all kinds on damaged input.
-            memory.check_room(header.size)
-            damaged = f"the {header.kind} is truncated or damaged: {error}"
-            raise BadImageError(_why_rare(data, header) or damaged) from None
+    except BadImageError as error:
+        raise BadImageError(_why_rare(data, header) or str(error)) from None

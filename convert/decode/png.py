@@ -1,6 +1,5 @@
 """A PNG's chunks. libpng passes over metadata that is large or damaged, and Pillow refuses it."""
 
-import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 BITS_AT = 24
 _SHAPE_THE_PIXELS = (b"tRNS", b"eXIf", b"acTL", b"fcTL", b"fdAT")
+_CRITICAL = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _GAMMA_SIZES = {b"gAMA": 4, b"sRGB": 1, b"cHRM": 32}  # libpng's gray depends on these.
 _FRAME_BYTES = 12  # A chunk's length, type and checksum.
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
@@ -15,24 +15,51 @@ _LAST_FILTER = 4
 _MOST_CHECKED_BYTES = 64 << 20
 
 
-def without_metadata(png: bytes) -> bytes:
-    kept = [chunk for kind, chunk in _chunks(png) if not _is_metadata(kind, chunk)]
+def without_metadata(png: bytes, keep_exif: bool = True) -> bytes:
+    kept = [
+        chunk
+        for kind, chunk in _chunks(png)
+        if not _is_metadata(kind, chunk) and (keep_exif or kind != b"eXIf")
+    ]
     whole = sum(map(len, kept)) == len(png) - len(SIGNATURE)
     return png if whole else b"".join([SIGNATURE, *kept])
 
 
-def has_odd_metadata(png: bytes) -> bool:
-    """Whether Pillow, which most training code decodes with, would refuse the file for it."""
-    if not (metadata := [chunk for kind, chunk in _chunks(png) if _is_metadata(kind, chunk)]):
-        return False
-    from PIL.PngImagePlugin import PngImageFile
+def only_metadata(png: bytes) -> bytes | None:
+    """A file that ends where its pixels begin, with all of this one's metadata before that."""
+    (_, header), *chunks = _chunks(png)
+    metadata = [chunk for kind, chunk in chunks if kind == b"eXIf" or _is_metadata(kind, chunk)]
+    return b"".join([SIGNATURE, header, *metadata, b"\0\0\0\0IDAT"]) if metadata else None
 
-    (_, header), *_ = _chunks(png)
-    try:  # It reads as far as the first pixels.
-        PngImageFile(io.BytesIO(b"".join([SIGNATURE, header, *metadata, b"\0\0\0\0IDAT"])))
-    except (SyntaxError, ValueError, OSError):
-        return True
-    return False
+
+def exif(png: bytes) -> bytes:
+    found = (chunk for kind, chunk in _chunks(png) if kind == b"eXIf" and _checksum_holds(chunk))
+    return bytes(next(found, b"")[8:-4])
+
+
+def transfer(png: bytes) -> int | None:
+    """The number of its transfer curve in ITU-T H.273, if it gives one."""
+    for kind, chunk in _chunks(png):
+        if kind in (b"cICP", b"IDAT"):
+            return chunk[9] if kind == b"cICP" else None
+    return None
+
+
+def damage(png: bytes) -> str | None:
+    """What libpng stops at, apart from the pixels. It only warns of an ancillary chunk."""
+    kind = b""
+    for kind, chunk in _chunks(png):
+        if kind[:1].isupper() and not _checksum_holds(chunk):
+            return f"the checksum of its {kind.decode('latin-1')} chunk is wrong"
+        if kind[:1].isupper() and kind not in _CRITICAL:
+            return f"it has an unknown critical chunk, {kind.decode('latin-1')}"
+    return None if kind == b"IEND" else "it has no end chunk"
+
+
+def ends_with_its_pixels(png: bytes) -> bool:
+    """If so, Pillow has seen all that it could refuse once it has opened the file."""
+    kinds = [kind for kind, chunk in _chunks(png) if not _is_metadata(kind, chunk)]
+    return b"acTL" not in kinds and kinds[-2:] == [b"IDAT", b"IEND"]
 
 
 def is_plainly_sound(png: bytes) -> bool:

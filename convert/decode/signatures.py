@@ -2,6 +2,8 @@
 
 import re
 
+CAMERA_RAW = "a camera's raw file"
+_HDR_CURVES = {16: "PQ", 18: "HLG"}  # By their numbers in ITU-T H.273.
 _DAMAGED = rb"\xff\xd8|\x89PNG|II[*+]\0|MM\0[*+]|GIF8|RIFF....WEBP|....ftypavi[fs]|....jP  "
 _OTHER_IMAGES = {
     rb"8BPS": "a Photoshop image",
@@ -13,7 +15,7 @@ _OTHER_IMAGES = {
     rb"qoif": "a QOI image",
     rb"DDS ": "a DDS texture",
     rb"II\xbc": "a JPEG XR image",
-    rb"....ftypcrx |FUJIFILMCCD-RAW|IIRO|IIU\0": "a camera's raw file",
+    rb"....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0|\0MRM|FOVb|II....HEAPCCDR": CAMERA_RAW,
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!DOCTYPE )?svg": "an SVG drawing",
 }
 _NO_IMAGES = {
@@ -29,6 +31,13 @@ _NO_IMAGES = {
 
 def unsupported(what: str) -> str:
     return f"it is {what}, which is not supported. Save it as an ordinary PNG or JPEG"
+
+
+def why_hdr(transfer: int | None) -> str | None:
+    """The codes of an HDR curve are not levels. Taken for levels, they give a dull image."""
+    if transfer not in _HDR_CURVES:
+        return None
+    return unsupported(f"an HDR image in the {_HDR_CURVES[transfer]} curve")
 
 
 def why_unreadable(data: bytes) -> str:

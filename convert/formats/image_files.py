@@ -49,7 +49,8 @@ class ImageFileFormat(Format):
     """A format whose records are encoded image files, in numbered shards."""
 
     own_names: str
-    """A regular expression for the names of its side files and folders."""
+    """A regular expression for the paths of all that it writes in OUT."""
+    image_library: Literal["TensorFlow", "Pillow"] = "Pillow"
     streams = True
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
 
@@ -85,7 +86,7 @@ class ImageFileFormat(Format):
         return record
 
     def is_own_name(self, path: PurePath) -> bool:
-        return any(re.fullmatch(p, path.parts[0]) for p in (self.info.shard_names, self.own_names))
+        return bool(re.fullmatch(self.own_names, path.as_posix()))
 
 
 def _most_common_type(entries: Entries) -> str:
@@ -106,7 +107,9 @@ def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header)
     fixes_channels = policy.gray or policy.size or policy.for_mean
     if fixes_channels and header.channels != (1 if policy.gray else 3):
         return False
-    return header.kind == "PNG" or any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
+    if header.kind == "PNG" or header.bare:
+        return True
+    return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
 
 
 def extension(job: Job) -> str:

@@ -60,19 +60,13 @@ class Image(NamedTuple):
         # Not cvtColor, which starts a pool of threads that would not survive a fork.
         return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])
 
-    def check(self) -> None:
-        """Raises ValueError or BadImageError if Caffe or Turi Create could not decode the file."""
-        if self.file is None:
-            return
-        self.rgb()
-        if self.file[:4] == b"\x89PNG":  # We decode one with a wrong CRC, but they do not.
-            from convert.decode.header import open_with_pillow
+    def check(self, library: str, must_be_upright: bool) -> None:
+        """Raises ValueError or BadImageError if this library could not decode the file."""
+        if self.file is not None:
+            from convert.decode import loaders
 
-            with open_with_pillow(bytes(self.file)) as image:
-                try:
-                    image.verify()
-                except (SyntaxError, OSError) as error:
-                    raise ValueError(f"the PNG is damaged: {error}") from None
+            self.rgb()
+            loaders.check(bytes(self.file), library, must_be_upright)
 
 
 def coco_rects(objects: Mapping[str, Any], classes: Sequence[str]) -> tuple[Rect, ...]:

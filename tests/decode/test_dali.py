@@ -264,7 +264,8 @@ def test_dali_is_asked_the_same_with_and_without_the_kernel(monkeypatch):
         files.append(bytes(changed))
 
     def requests():
-        return [make_request(resizing, b"a.jpg", data) for data in files]
+        found = [make_request(resizing, b"a.jpg", data) for data in files]
+        return [r and r._replace(header=r.header._replace(bare=False)) for r in found]
 
     with_it = requests()
     monkeypatch.setattr(library, "load", lambda: None)

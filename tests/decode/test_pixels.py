@@ -2,7 +2,9 @@
 
 import random
 import struct
+import subprocess
 import sys
+import types
 import zlib
 
 import cv2
@@ -25,6 +27,7 @@ from samples import (
 from support import difference, photo
 
 from convert.errors import BadImageError
+from convert.formats.record import Image as Stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 FILES = variants()
@@ -204,10 +207,11 @@ def test_corruption_gives_a_record_or_a_reason(name):
         (b"<!DOCTYPE html><html>", "it is not an image: it begins with b'<!DOCTYPE"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n", "it is not an image"),
         (JPEG[:30], "truncated or damaged in its header"),
+        (JPEG[: JPEG.index(b"\xff\xc0")] + END, "truncated or damaged in its header"),
         (JPEG[:-200], "the JPEG is truncated"),
         (FILES["png-RGB"][:-200], "the PNG is truncated or damaged"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_reasons(data, reason):
     with pytest.raises(BadImageError, match=reason):
@@ -235,11 +239,36 @@ def test_the_pixel_limit_is_judged_from_the_header(kind):
         on_cpu(_claiming(kind, 60_000))
 
 
-def test_pillows_own_smaller_limit_does_not_apply(monkeypatch):
+@pytest.mark.filterwarnings("error")
+def test_pillows_own_limit_neither_applies_nor_is_lifted_for_a_moment(monkeypatch):
+    class Watched(types.ModuleType):
+        def __setattr__(self, name, value):
+            assert name != "MAX_IMAGE_PIXELS"
+            super().__setattr__(name, value)
+
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    for name in ("png-RGB", "tiff-lzw", "gif"):
-        assert on_cpu(FILES[name]).shape == (3, 45, 61)
-    assert Image.MAX_IMAGE_PIXELS == 100
+    Image.__class__ = Watched
+    try:
+        for data in FILES.values():
+            assert on_cpu(data).shape == (3, 45, 61)
+            assert Stored(data).rgb().shape[:2] == (45, 61)
+    finally:
+        Image.__class__ = types.ModuleType
+
+
+def test_a_caller_that_lets_pillow_load_half_an_image_gets_none_stored(tmp_path):
+    (tmp_path / "in/a").mkdir(parents=True)
+    (tmp_path / "in/a/whole.bmp").write_bytes(FILES["bmp-RGB"])
+    (tmp_path / "in/a/half.bmp").write_bytes(FILES["bmp-RGB"][:4000])
+    program = """if True:
+        import os
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # With one thread, it forks its workers.
+        import convert, PIL.ImageFile
+        PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True
+        assert convert.convert_imageset(convert.Job("in", None, "out", workers=1)).written == 1
+        assert PIL.ImageFile.LOAD_TRUNCATED_IMAGES
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 def test_a_sliver_that_would_grow_past_the_limit_is_refused():

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from samples import ROW, by_opencv, by_pillow, on_cpu, policy, turned, variants
+from samples import ROW, by_opencv, by_pillow, chunk, on_cpu, policy, turned, variants
 from support import difference, needs_module, photo
 
 from convert.decode import cpu, png
@@ -46,11 +46,6 @@ def saved(kind, samples, **options):
     image = samples if isinstance(samples, Image.Image) else Image.fromarray(samples)
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
-
-
-def chunk(kind, content, spoil=0):
-    checksum = zlib.crc32(kind + content) ^ spoil
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", checksum)
 
 
 def tiff(samples, order="<", big=False, compression=1):
@@ -113,7 +108,8 @@ def test_jpeg_xl_gives_its_exact_pixels():
     ids=["heic", "jxl"],
 )
 def test_without_the_extra_the_reason_has_the_command(data, module, name, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
+    for each in (module, "pillow_heif"):
+        monkeypatch.setitem(sys.modules, each, None)
     assert f"it is a {name} image" in reason(data)
     assert f"pip install {module.replace('_', '-')}" in reason(data)
 

@@ -64,6 +64,11 @@ def segment(marker, content):
     return struct.pack(">BBH", 0xFF, marker, len(content) + 2) + content
 
 
+def chunk(kind, content, spoil=0):
+    checksum = zlib.crc32(kind + content) ^ spoil
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", checksum)
+
+
 def with_stray_bytes(jpeg):
     at = jpeg.index(b"\xff\xdb")
     return jpeg[:at] + b"\x01\x02\x03" + jpeg[at:]

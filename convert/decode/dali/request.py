@@ -106,7 +106,7 @@ def _parsed(jpeg: bytes) -> tuple[bytes, Header] | None:
         return None
     if _is_plain(segments):
         return jpeg, header
-    orientation = jpeg_orientation(jpeg)
+    orientation = jpeg_orientation(jpeg, segments)
     return _made_plain(jpeg, segments, orientation), header._replace(orientation=orientation)
 
 

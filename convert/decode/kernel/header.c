@@ -71,6 +71,7 @@ static bool read_application(int marker, const uint8_t *at, int size, Header *h,
         seen->jfif = true;
         return at[5] == 1;
     }
+    h->has_metadata |= marker != COM;
     if (marker == APP14 && size >= 12 && !memcmp(at, "Adobe", 5)) {
         seen->adobe = true;
         seen->adobe_transform = at[11];

@@ -13,7 +13,7 @@ typedef struct {
     int width, height, components;
     int across, down; /* The luma blocks in an MCU. Each chroma component has one. */
     int restart_interval;
-    bool has_exif;
+    bool has_exif, has_metadata;
     Component component[3];
     uint16_t quantization[4][64];           /* In zigzag order. */
     const uint8_t *huffman[HUFFMAN_TABLES]; /* Sixteen counts, and then the symbols. */

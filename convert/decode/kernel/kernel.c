@@ -23,7 +23,7 @@ bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary)
 {
     Header h;
     bool taken = read_header(data, size, &h);
-    *summary = (Summary){h.width, h.height, h.components, h.has_exif};
+    *summary = (Summary){h.width, h.height, h.components, h.has_exif, h.has_metadata};
     return taken;
 }
 

@@ -9,7 +9,7 @@
 
 typedef struct {
     int32_t width, height, components;
-    int32_t has_exif;
+    int32_t has_exif, has_metadata;
 } Summary;
 
 typedef struct {

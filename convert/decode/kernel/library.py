@@ -20,7 +20,9 @@ _REINSTALL = "Install a C compiler (Debian: apt install gcc), then reinstall con
 
 
 class _Summary(ctypes.Structure):
-    _fields_ = [(name, c_int32) for name in ("width", "height", "components", "has_exif")]
+    _fields_ = tuple(
+        (name, c_int32) for name in ("width", "height", "components", "has_exif", "has_metadata")
+    )
 
 
 class Request(ctypes.Structure):
@@ -68,7 +70,9 @@ class Kernel:
             if not may_have_exif:
                 return None
             orientation = jpeg_orientation(data)
-        return Header("JPEG", (found.width, found.height), mode, orientation)
+        return Header(
+            "JPEG", (found.width, found.height), mode, orientation, bare=not found.has_metadata
+        )
 
     def run(self, requests: Sequence[Request]) -> list[bool]:
         """Whether each was done. The largest start first, so that the lanes end together."""
