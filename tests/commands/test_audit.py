@@ -78,14 +78,15 @@ def job(source, part, out, **options):
 def test_it_finds_copies_leaks_conflicts_and_blanks_worst_first(source):
     report = found(source / "both")
     assert groups(report) == [
+        ["black-too.jpg", "black.jpg"],
         ["rough.jpg", "1.jpg", "half.jpg"],
         ["2.jpg", HOSTILE],
         ["0.jpg", "exact.jpg"],
     ]
     kinds = [[key for key in ("exact", "leaks", "conflicts") if g[key]] for g in report["groups"]]
-    assert kinds == [["leaks"], ["conflicts"], ["exact"]]
+    assert kinds == [["exact", "leaks", "conflicts"], ["leaks"], ["conflicts"], ["exact"]]
     assert [record["name"] for record in report["blank"]] == ["black.jpg", "black-too.jpg"]
-    assert (report["format_version"], report["exact_copies"], report["near_copies"]) == (1, 1, 3)
+    assert (report["format_version"], report["exact_copies"], report["near_copies"]) == (1, 2, 3)
     assert report == found(source / "both/train", source / "both/val")
 
 
@@ -94,19 +95,20 @@ def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_
     words = "audit", "train", "val", "--list", tmp_path / "drop", "--report", tmp_path / "a.html"
     assert cli(*words, cwd=source / "both").stdout.splitlines() == [
         "Audited 20 records: 16 in train, 4 in val.",
-        "  Copies     1 exact and 3 near, of 3 images",
-        "  Leaks      1 of the 4 images in val (25.0%) has a copy in train",
-        "  Conflicts  the copies of 1 image have different labels",
+        "  Copies     2 exact and 3 near, of 4 images",
+        "  Leaks      2 of the 4 images in val (50.0%) have a copy in train",
+        "  Conflicts  the copies of 2 images have different labels",
         "  Blank      2 images",
     ]
     assert records(source / "both/train") == before
     page = (tmp_path / "a.html").read_text()
-    assert page.count("<img") == 9
+    assert page.count("<img") == 11
     assert HOSTILE not in page
     assert page.index("rough.jpg") < page.index("&lt;b&gt;&amp;") < page.index("exact.jpg")
-    assert (tmp_path / "drop").read_text().split() == ["1.jpg", "exact.jpg", "half.jpg", HOSTILE]
+    dropped = ["1.jpg", "black.jpg", "exact.jpg", "half.jpg", HOSTILE]
+    assert sorted((tmp_path / "drop").read_text().split()) == sorted(dropped)
     cured = job(source, "all", tmp_path / "cured", exclude=tmp_path / "drop")
-    assert convert.convert_imageset(cured).written == 16
+    assert convert.convert_imageset(cured).written == 15
     assert not found(tmp_path / "cured")["groups"]
 
 
@@ -127,6 +129,26 @@ def test_it_covers_the_splits_of_any_format(source, tmp_path, to):
         splits = [record["split"] for record in group["records"]]
         assert group["leaks"] == (splits == ["test", "train"])
     assert report["leaks"]
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_drawings_in_alpha_are_told_apart(tmp_path, ink):
+    (tmp_path / "in/a").mkdir(parents=True)
+    for name, seed, side in (
+        ("one", 0, 160),
+        ("same", 0, 160),
+        ("small", 0, 80),
+        ("other", 1, 160),
+    ):
+        alpha = cv2.resize(picture(seed)[..., 0], (side, side * 3 // 4))
+        cv2.imwrite(str(tmp_path / f"in/a/{name}.png"), np.dstack([alpha * 0 + ink] * 3 + [alpha]))
+    for out, options in (("files", {"to": "webdataset"}), ("raw", {})):
+        convert.convert_imageset(Job(tmp_path / "in", None, tmp_path / out, workers=1, **options))
+    report = found(tmp_path / "files")
+    assert groups(report) == [["a/one.png", "a/same.png", "a/small.png"]]
+    assert (report["exact_copies"], report["blank_images"]) == (1, 0)
+    report = found(tmp_path / "raw")  # These have lost their alpha.
+    assert (report["groups"], report["blank_images"]) == ([], 4)
 
 
 def test_raw_and_gray_records_are_copies_of_their_files(source, tmp_path):

@@ -3,6 +3,7 @@
 from convert import text
 from convert.commands.audit.findings import Findings, Group, Member
 from convert.commands.audit.output import headline, summary_rows
+from convert.commands.audit.signature import as_shown
 from convert.formats.record import Labels
 from convert.report import sheet
 from convert.report.markup import Markup, page, picture, tag
@@ -42,7 +43,10 @@ def _group(findings: Findings, group: Group) -> Markup:
 
 def _figure(findings: Findings, member: Member, kept: bool = False) -> Markup:
     records, index = findings.collection.locate(member.number)
-    pixels, labels = records.rgb(index), member.labels
+    pixels, labels = (
+        records.read(index, lambda reader, at: as_shown(reader.image(at))),
+        member.labels,
+    )
     lines = (
         tag("b", member.part.title, ", keep" if kept else ""),
         text.show(labels.name) or f"record {member.number - member.part.numbers.start:,}",

@@ -70,12 +70,13 @@ class Signatures(NamedTuple):
     digests: NDArray[np.uint64]
     fingerprints: NDArray[np.uint64]
     blank: NDArray[np.bool_]
+    is_file: NDArray[np.bool_]
 
     @classmethod
     def zeros(cls, count: int) -> "Signatures":
         names, digests = np.zeros((2, count), np.uint64)
         fingerprints = np.zeros((count, signature.WORDS), np.uint64)
-        return cls(names, digests, fingerprints, np.zeros(count, np.bool_))
+        return cls(names, digests, fingerprints, *np.zeros((2, count), np.bool_))
 
 
 def read_signatures(collection: Collection, workers: int, show_progress: bool) -> Signatures:
@@ -93,24 +94,30 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
 
 
 def _signatures_of(records: Records, indices: Iterator[int]) -> Signatures:
-    def sign(reader: Reader, at: int) -> tuple[int, int, bytes | None]:
+    def sign(reader: Reader, at: int) -> tuple[int, int, bytes | None, bool]:
         name, image = reader.labels(at).name, reader.image(at)
-        return xxhash.xxh3_64_intdigest(name), signature.digest(image), signature.fingerprint(image)
+        hashes = xxhash.xxh3_64_intdigest(name), signature.digest(image)
+        return *hashes, signature.fingerprint(image), image.file is not None
 
-    names, digests, prints = zip(*(records.read(index, sign) for index in indices), strict=True)
+    names, digests, prints, is_file = zip(
+        *(records.read(index, sign) for index in indices), strict=True
+    )
     joined = b"".join(bits or bytes(8 * signature.WORDS) for bits in prints)
     return Signatures(
         np.array(names, np.uint64),
         np.array(digests, np.uint64),
         np.frombuffer(joined, np.uint64).reshape(len(names), -1),
         np.array([bits is None for bits in prints]),
+        np.array(is_file),
     )
 
 
 def propose(signatures: Signatures) -> tuple[Numbers, Pairs]:
     """Each record's first exact copy, and the pairs among those firsts that may be near copies."""
     numbers = np.arange(len(signatures.digests))
-    originals = np.where(signatures.blank, numbers, matching.originals(signatures.digests))
+    # Different files can give the same blank pixels, but files with the same bytes are copies.
+    stands_alone = signatures.blank & ~signatures.is_file
+    originals = np.where(stands_alone, numbers, matching.originals(signatures.digests))
     distinct = numbers[(originals == numbers) & ~signatures.blank]
     pairs = matching.close_pairs(signatures.fingerprints, distinct)
     # One worker then gets all the pairs of a group, and decodes each of its images once.

@@ -1,13 +1,14 @@
 """What makes two images copies: a fingerprint proposes a pair, and their thumbnails confirm it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from convert.decode.header import read_header
+from convert.decode import transparency
+from convert.decode.header import Header, read_header
 from convert.decode.pixels import decode, with_channel_axis
 from convert.formats.record import Image
 from convert.picture import Pixels
@@ -69,6 +70,13 @@ def thumbnail(image: Image) -> Thumbnail:
     return Thumbnail(_squashed(pixels, _THUMBNAIL_SIDE), int(side))
 
 
+def as_shown(image: Image) -> NDArray[Any]:
+    """The record's R, G and B, with a ground behind any transparency."""
+    if image.file is not None and read_header(bytes(image.file)).transparent:
+        return _pixels(image, None, gray=False)[:, :, ::-1]
+    return image.rgb()
+
+
 def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     """Whether their detail agrees, and no spot differs by much once their brightness is equal."""
     side = min(one.side, other.side)
@@ -104,8 +112,18 @@ def _pixels(image: Image, least_side: int | None, gray: bool) -> Pixels:
             cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
         )
     header = read_header(data := bytes(image.file or b""))
+    if header.transparent:
+        return _on_a_ground(data, header, gray)
     reduction = next((r for r in (8, 4, 2) if least_side and min(header.size) >= r * least_side), 1)
     return decode(data, header, gray, reduction)
+
+
+def _on_a_ground(data: bytes, header: Header, gray: bool) -> Pixels:
+    """A drawing may lie in its alpha alone. It is seen on white, or on black if it is white."""
+    pixels, _ = transparency.decode(data, header, gray, "white")
+    if pixels.min() >= 255 - _BLANK_RANGE:
+        pixels, _ = transparency.decode(data, header, gray, "black")
+    return pixels
 
 
 def _squashed(pixels: Pixels, side: int) -> Pixels:
