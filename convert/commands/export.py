@@ -2,16 +2,12 @@
 
 import contextlib
 import errno
-import io
-import json
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,19 +15,15 @@ from numpy.typing import NDArray
 
 from convert import formats, text
 from convert.commands import parallel
+from convert.commands.export_lists import IMAGES, write_lists
 from convert.dataset.listing import list_entries
 from convert.dataset.records import Records
 from convert.dataset.source import as_file
 from convert.entries import MAX_NAME_BYTES, Entries
-from convert.errors import ConvertError, log, silenced
-from convert.formats import manifest
-from convert.job import Job
-from convert.labels import skipped
-from convert.labels.classes import class_name, read_classes
-from convert.labels.textfile import raw
+from convert.errors import ConvertError, log
+from convert.names import plain_name
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
-from convert.run.source import load
 from convert.system import disk
 
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
@@ -47,15 +39,13 @@ _EXTENSIONS = {
     rb"GIF8": (b".gif",),
     rb"P[1-6]": (b".pnm", b".ppm", b".pgm", b".pbm"),
 }
-_IMAGES = "images"
-_NameOf = Callable[[int], bytes]
 
 
 class _Written(NamedTuple):
     names: dict[int, bytes | None]
     """The names that changed, and None for a record whose name is taken or unusable."""
     kinds: Counter[str]
-    """Counts of encoded, gray and colour records, and of misnamed and renamed files."""
+    """Counts of encoded, gray and colour records, of extensions, and of misnamed and renamed."""
 
 
 def export_dataset(
@@ -63,18 +53,20 @@ def export_dataset(
 ) -> list[str]:
     """Returns the commands that convert the files back. The lists come last, once all is there."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise ConvertError(f"{text.show(folder)} already exists. _NameOf a new or empty folder.")
-    entries, images = list_entries(records.prepare()), folder / _IMAGES
-    with Workspace(images) as workspace, disk.writing(folder):
+        raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
+    kept, left_out = _columns(records.prepare())
+    entries = list_entries(records, kept)
+    with Workspace(folder / IMAGES) as workspace, disk.writing(folder):
         workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         changed, kinds = _write_images(
             records, entries, workspace.draft, fix_extensions, workers, show_progress
         )
         LocalFolder(workspace, overwrite=False).publish()
-        commands = _write_lists(records, entries, changed, kinds, folder)
-    with contextlib.suppress(ConvertError):
-        if cells := ", ".join(map(text.show, records.labels(0).cells)):
-            log.warning(f"the lists have only names and labels, and not the columns {cells}.")
+        to, flags = records.info.format.name, _flags(records, kinds)
+        listed = _with_names(entries, changed)
+        commands = write_lists(listed, _splits(records), folder.resolve(), to, flags)
+    if left_out:
+        log.warning(f"the lists lack the columns {', '.join(map(text.show, left_out))}.")
     if kinds["misnamed"]:
         log.warning(
             f"{text.count(kinds['misnamed'], 'file')} kept a name whose extension is not that of "
@@ -85,11 +77,25 @@ def export_dataset(
     return commands
 
 
+def _columns(records: Records) -> tuple[list[str], list[str]]:
+    """Those that a conversion can store again, and the others of another program's dataset."""
+    if content := records.info.manifest:
+        return list(content.columns or ()), []
+    cells: dict[str, Any] = {}
+    with contextlib.suppress(ConvertError):
+        cells = dict(records.labels(0).cells) if len(records) else {}
+    own = formats.get(records.info.format.name).own_columns
+    kept = [t for t, cell in cells.items() if isinstance(cell, str | int | float) and t not in own]
+    return kept, [title for title in cells if title not in kept]
+
+
 def _write_images(
     records: Records, entries: Entries, images: Path, fix: bool, workers: int, show_progress: bool
 ) -> tuple[dict[int, bytes], Counter[str]]:
     """Workers write the records whose names are free. The rest follow here, in order."""
-    root, firsts = os.fsencode(images) + b"/", _first_of_each_name(entries)
+    root = os.fsencode(images) + b"/"
+    # The first record with a name gets it, whichever worker is the quickest.
+    firsts = _firsts(entries, lambda name: plain_name(name).lower())
 
     def read(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
         records.labels(index)  # Fails on damaged labels, which `entries` has replaced by 0.
@@ -99,7 +105,9 @@ def _write_images(
             kinds["encoded"] += 1
         else:
             kinds["gray" if image.shape()[0] == 1 else "colour"] += 1
-        if (extensions := _extensions(content)) and not name.lower().endswith(extensions):
+        if extensions := _extensions(content):
+            kinds[extensions[0].decode()] += 1
+        if extensions and not name.lower().endswith(extensions):
             if fix:
                 name += extensions[0]
             else:
@@ -127,12 +135,14 @@ def _write_images(
         names |= written.names
         kinds += written.kinds
     changed = {index: name for index, name in names.items() if name is not None}
+    distinct = _firsts(entries, plain_name) if entries.boxes else None
     for index in sorted(names.keys() - changed.keys()):
         name, content = read(index, own := Counter[str]())
-        # A list may name a file twice, but annotations cannot.
-        if not _create(root, name, content) and (
-            entries.boxes or not _has_content(root, name, content)
-        ):
+        if distinct is None:
+            keeps_name = _create(root, name, content) or _has_content(root, name, content)
+        else:  # A list may name a file twice, but annotations cannot, in any spelling.
+            keeps_name = bool(distinct[index]) and _create(root, name, content)
+        if not keeps_name:
             name = _create_numbered(root, index, content)
             own["renamed"], own["misnamed"] = 1, 0
         changed[index] = name
@@ -140,9 +150,9 @@ def _write_images(
     return changed, kinds
 
 
-def _first_of_each_name(entries: Entries) -> NDArray[np.bool_]:
-    """The first record with a name gets it, whichever worker is the quickest."""
-    paths = (os.path.normpath(b"./" + entries.name(i)).lower() for i in range(len(entries)))
+def _firsts(entries: Entries, spelling: Callable[[bytes], bytes]) -> NDArray[np.bool_]:
+    """Whether each entry is the first with its name, in this spelling."""
+    paths = (spelling(entries.name(index)) for index in range(len(entries)))
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, paths), np.uint64, len(entries))
     firsts = np.zeros(len(entries), np.bool_)
     firsts[np.unique(hashes, return_index=True)[1]] = True
@@ -183,133 +193,44 @@ def _create_numbered(root: bytes, index: int, content: bytes) -> bytes:
     raise ConvertError(f"cannot write {text.show(root)}: no name for record {index:,} is free.")
 
 
-def _write_lists(
-    records: Records, entries: Entries, changed: dict[int, bytes], kinds: Counter[str], folder: Path
-) -> list[str]:
-    """Each file has its usual form if that reads back the same, and otherwise an exact one."""
-
-    def name(index: int) -> bytes:
-        return changed.get(index) or entries.name(index)
-
-    base, classes = folder.resolve(), None
-    flags = _flags(records, entries, kinds)
-    if entries.classes:
-        titles = map(class_name if entries.boxes else _one_line, entries.classes)
-        entries = replace(entries, classes=tuple(titles))
-        classes = _write_classes(entries.classes or (), base)
-        flags.append(f"--classes={classes}")
-    commands = []
-    for split, chosen in (records.splits or {"": range(len(entries))}).items():
-        stem, suffix = ("annotations", ".json") if entries.boxes else ("list", ".txt")
-        listed = base / (f"{stem}-{split}{suffix}" if split else stem + suffix)
-        out = base.with_name("-".join(filter(None, (base.name, split, records.info.format.name))))
-        with open(listed, "xb") as file:
-            file.writelines((_coco if entries.boxes else _lines)(entries, chosen, name))
-        job = Job(
-            base / _IMAGES, listed, out, classes=classes, multi_label=entries.values is not None
-        )
-        if chosen and not entries.boxes and not _reads_back(job, entries, chosen, name):
-            rows = entries.rows(np.array(chosen, np.uint32), chosen.start)
-            table = ((row._replace(name=name(row.number)), "") for row in rows)
-            listed.write_bytes(skipped.HEADER + skipped.format_rows(table, entries.labelled))
-        words = ["convert", "imageset", *flags, *map(os.fspath, (base / _IMAGES, listed, out))]
-        commands += [shlex.join(words)] if chosen else []
-    return commands
+def _with_names(entries: Entries, changed: dict[int, bytes]) -> Entries:
+    if not changed:
+        return entries
+    names = (changed.get(index) or entries.name(index) for index in range(len(entries)))
+    return entries.with_names(b"".join(name + b"\0" for name in names))
 
 
-def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
-    # With its number beside it, a name such as "class 1" cannot be taken for something else.
-    content = raw("".join(f"{_quoted(name)} {number}\n" for number, name in enumerate(names)))
-    path, read = folder / manifest.LABELS, None
-    with silenced(), contextlib.suppress(ConvertError):
-        read = read_classes(io.BytesIO(content), path.name).names
-    if read != names:
-        path, content = path.with_suffix(".json"), json.dumps(names).encode()
-    with open(path, "xb") as file:
-        file.write(content)
-    return path
+def _splits(records: Records) -> dict[str, range]:
+    """One list for all, unless the splits hold each record exactly once."""
+    ranges = sorted(records.splits.values(), key=lambda own: (own.start, own.stop))
+    starts, stops = [own.start for own in ranges], [own.stop for own in ranges]
+    is_whole = ranges and [*starts, len(records)] == [0, *stops]
+    return records.splits if is_whole else {"": range(len(records))}
 
 
-def _reads_back(job: Job, entries: Entries, chosen: range, name: _NameOf) -> bool:
-    with silenced(), contextlib.suppress(ConvertError):
-        read, own = load(job)[0], slice(chosen.start, chosen.stop)
-        if entries.values is not None:
-            same = read.values is not None and np.array_equal(read.values, entries.values[own])
-        else:
-            same = read.labelled == entries.labelled and np.array_equal(
-                read.labels, entries.labels[own]
-            )
-        return same and read.names == b"".join(name(index) + b"\0" for index in chosen)
-    return False
-
-
-def _lines(entries: Entries, chosen: range, name: _NameOf) -> Iterator[bytes]:
-    classes, by_name = entries.classes or (), _has_numeric_names(entries)
-    for index in chosen:
-        if entries.values is not None:
-            labels = [_number(value) for value in entries.values[index].tolist()]
-        elif entries.labelled:
-            labels = [classes[entries.labels[index]] if by_name else str(entries.labels[index])]
-        else:
-            labels = []
-        yield name(index) + " ".join(["", *labels]).encode("utf-8", "surrogateescape") + b"\n"
-
-
-def _one_line(title: str) -> str:
-    """As a conversion would spell it. Only another program's SFrame can have such a name."""
-    return " ".join(title.splitlines())
-
-
-def _quoted(title: str) -> str:
-    """--classes would take these ends for a spreadsheet's quotes or separators."""
-    return '"' + title.replace('"', '""') + '"' if title.endswith(('"', ",", ";")) else title
-
-
-def _has_numeric_names(entries: Entries) -> bool:
-    """Where a class is called "10", a list's 10 means that class, and not the eleventh."""
-    return any(title.lstrip("+-").isdigit() for title in entries.classes or ())
-
-
-def _coco(entries: Entries, chosen: range, name: _NameOf) -> Iterator[bytes]:
-    boxes = entries.boxes
-    assert boxes is not None
-    document = {
-        "categories": [{"id": n, "name": title} for n, title in enumerate(entries.classes or ())],
-        "images": [
-            {"id": index, "file_name": name(index).decode("utf-8", "surrogateescape")}
-            for index in chosen
-        ],
-        "annotations": [
-            {
-                "id": box,
-                "image_id": index,
-                "category_id": int(boxes.labels[box]),
-                "bbox": boxes.coordinates[box].tolist(),
-            }
-            for index in chosen
-            for box in range(boxes.offsets[index], boxes.offsets[index + 1])
-        ],
-    }
-    yield json.dumps(document).encode() + b"\n"
-
-
-def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]:
-    info = records.info
-    flags = [f"--to={info.format.name}"]
+def _flags(records: Records, kinds: Counter[str]) -> list[str]:
+    """Those with which the files become the same images again."""
+    info, flags = records.info, []
     present = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
+    types = [kind for kind, _ in kinds.most_common() if kind.startswith(".")]
     if len(present) > 1:
-        log.warning(
-            f"the dataset mixes {' and '.join(present)} records, which one conversion cannot "
-            "make. The files are exact, but the command will store them all alike."
-        )
+        _warn_of_mix(present)
     if present[0] == "encoded":
         flags.append("--encoded")
     elif info.format.encoded_by_default:
         flags.append("--noencoded")
-    flags += ["--gray"] if present == ["gray"] else []
-    flags += ["--multi-label"] if entries.values is not None else []
+    is_gray = present == ["gray"]
+    if info.format.shard_is == "file":  # It holds one type of file, and declares its channels.
+        is_gray = bool(info.manifest and (info.manifest.settings or {}).get("gray"))
+        flags.append(f"--encode-type={'jpg' if types[:1] == ['.jpg'] else 'png'}")
+        if len(types) > 1:
+            _warn_of_mix(types)
+    flags += ["--gray"] if is_gray else []
     return flags + formats.get(info.format.name).flags_to_remake(info.manifest)
 
 
-def _number(value: float) -> str:
-    return repr(value).removesuffix(".0")
+def _warn_of_mix(kinds: list[str]) -> None:
+    log.warning(
+        f"the dataset mixes {' and '.join(kinds)} records, which one conversion cannot make. "
+        "The files are exact, but the command will store them all alike."
+    )

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shlex
 import shutil
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readback import KINDS, caffe_converts, raw_datum, same, write_lmdb
+from readback import CLASSES, KINDS, boxes, caffe_converts, raw_datum, same, write_lmdb
 from readback import made as made
-from support import cli, manifest, photo, pixels, records
+from support import cli, make_set, manifest, needs_module, photo, pixels, records
 
-from convert import ConvertError, Job
+from convert import ConvertError, Job, convert_imageset
+from convert.catalog import FORMATS
+from convert.cli.main import commands
 from convert.commands.export import export_dataset
 from convert.dataset.records import open_records
 from convert.run.source import load
@@ -23,7 +26,7 @@ def export(dataset, folder, fix=False):
 
 def convert_back(command):
     words = shlex.split(command)
-    cli(*words[1:], "--workers=1")
+    commands.main([*words[1:], "--workers=1"], standalone_mode=False)
     return words[-1]
 
 
@@ -46,6 +49,109 @@ def test_the_commands_give_the_same_records_back(made, tmp_path, kind):
                 assert file.read() == (made.dataset(kind) / name).read_bytes()
     elif manifest(again[0])["format"] != "sframe":
         assert manifest(again[0])["checksum"] == manifest(made.dataset(kind))["checksum"]
+
+
+def rows(**columns):
+    return [{key: cell(at) for key, cell in columns.items()} for at in range(6)]
+
+
+CELLS = {
+    "caption": lambda at: ["007", 'a "b",\nc', None, "", " é ", "1"][at],
+    "id": lambda at: 2**60 + at,
+    "width": lambda at: [1.0, None, 2.5][at % 3],
+    "a,b": lambda at: at % 2 == 0,
+}
+ONE, TAGS = {"label_column": "y"}, {"label_column": "y", "tags": ","}
+KEEP = {"keep": tuple(CELLS)}
+# Each source's rows, and the options that read them.
+SOURCES = {
+    "numbers": (rows(y=lambda at: at % 3), ONE),
+    "no labels": (rows(), {}),
+    "names and -1": (rows(y=lambda at: at % 3 - 1), ONE | {"classes": ["a b", "a\nb"]}),
+    "numerals": (rows(y=lambda at: str(at % 3)), ONE | {"classes": ["2", "0", "1"]}),
+    "fractions": (rows(y=lambda at: [at / 3, -1]), ONE | {"multi_label": True}),
+    "tags": (rows(y=lambda at: ["7", "1"][: at % 3]), TAGS),
+    "captions alone": (rows(**CELLS), KEEP),
+    "columns and -1": (rows(y=lambda at: at % 3 - 1, **CELLS), ONE | KEEP | {"classes": CLASSES}),
+    "columns and numerals": (
+        rows(y=lambda at: str(at % 2), **CELLS),
+        ONE | KEEP | {"classes": ["1", "0"]},
+    ),
+    "columns and tags": (rows(y=lambda at: ["7", "1"][: at % 3], **CELLS), TAGS | KEEP),
+    "columns and words": (rows(y=lambda at: ["b", "a"][: at % 3], **CELLS), TAGS | KEEP),
+    "boxes": (rows(id=lambda at: 9 - at), {}),
+    "boxes cropped": (rows(), {"resize": (7, 23), "fit": "crop"}),
+    "boxes without ids": (rows(), {}),
+    "boxes and columns": (rows(id=lambda at: at, note=CELLS["caption"]), {"keep": "note"}),
+}
+OPTIONS = {
+    "png from jpg": {"encode_type": "png", "resize": 16},
+    "gray files": {"gray": True, "quality": 60, "encoded": True},
+    "gray pixels": {"gray": True, "encoded": False},
+    "raw": {"encoded": False, "resize": 9, "fit": "pad"},
+    "splits": {"split": {"train": 0.5, "val": 0.5}, "shuffle": True},
+    "offset": {"label_offset": 3},
+    "scaled": {"scale": -0.1, "pixel_mean": (-3,), "channel_order": "bgr", "num_classes": (9,)},
+}
+
+
+def cases():
+    """Each source and each option, in every format that takes it."""
+    for to, info in FORMATS.items():
+        for source, (_, options) in SOURCES.items():
+            refusals = (
+                "boxes" in source and not info.boxes,
+                "keep" in options and not info.columns,
+                "-1" in source and info.one_shape,
+            )
+            if not any(refusals):
+                yield pytest.param(to, source, {}, id=f"{to}-{source}")
+        for name, options in OPTIONS.items():
+            with contextlib.suppress(ConvertError):
+                Job("root", None, "out", to=to, **options)
+                yield pytest.param(to, "numbers", options, id=f"{to}-{name}")
+
+
+def write_source(folder, source):
+    images, (cells, options) = make_set(folder, 6, size=(20, 14)), SOURCES[source]
+    table = [{"file_name": name} | row for name, row in zip(images.names, cells, strict=True)]
+    if "classes" in options:
+        (folder / "classes.json").write_text(json.dumps(options["classes"]))
+        options = options | {"classes": folder / "classes.json"}
+    if "boxes" in source:
+        table = [{"id": row["file_name"]} | row for row in table]
+        coco = {
+            "images": table,
+            "categories": [{"id": n, "name": name} for n, name in enumerate(CLASSES)],
+            "annotations": [
+                {"image_id": row["id"], "category_id": n, "bbox": box}
+                for at, row in enumerate(table)
+                for n, box in enumerate(boxes(at))
+            ],
+        }
+        table = [coco]
+    listed = folder / ("coco.json" if "boxes" in source else "table.jsonl")
+    listed.write_text("".join(json.dumps(row) + "\n" for row in table))
+    return images.root, listed, options
+
+
+def stored_bytes(*datasets):
+    """Each shard's checksum, and the side files that declare its features."""
+    sums = [shard["checksum"] for out in datasets for shard in manifest(out)["shards"]]
+    first = manifest(datasets[0])
+    return sums, [first.get(key) for key in ("classes", "columns", "sample")]
+
+
+@pytest.mark.parametrize(("to", "source", "options"), list(cases()))
+def test_every_format_and_option_comes_back_byte_for_byte(tmp_path, caplog, to, source, options):
+    if package := FORMATS[to].package:
+        needs_module(package, f"pip install {package}")
+    root, listed, reading = write_source(tmp_path, source)
+    first = tmp_path / f"files-{to}"  # Where the command would usually write.
+    convert_imageset(Job(root, listed, first, to=to, workers=1, **reading, **options))
+    again = [convert_back(command) for command in export(first, tmp_path / "files")]
+    assert stored_bytes(*again) == stored_bytes(first)
+    assert "differently" not in caplog.text
 
 
 def test_a_store_that_caffe_wrote_comes_back_byte_for_byte(photos, tmp_path):
@@ -115,4 +221,4 @@ def test_class_names_that_look_like_syntax_come_back(made, tmp_path):
     content = manifest(store) | {"classes": ["two\nlines", '"b"', "c;"]}
     (store / "manifest.json").write_text(json.dumps(content))
     (command,) = export(store, tmp_path / "files")
-    assert manifest(convert_back(command))["classes"] == ["two lines", '"b"', "c;"]
+    assert manifest(convert_back(command))["classes"] == ["two\nlines", '"b"', "c;"]

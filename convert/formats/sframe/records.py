@@ -38,7 +38,7 @@ class SFrameRecords(Reader):
             self._boxes = only if self._holds_boxes(only) else None
         self._label = self._label or _pop_only(columns, (Type.STR, Type.INT))
         own = self.image_column, self._name, self._label, self._boxes
-        self._cells = [name for name in frame.columns if name not in own]
+        self._cells = {name: kept.get(name) for name in frame.columns if name not in own}
         self.classes = (manifest and manifest.classes) or self._find_classes()
         self._numbers = _numbered(self.classes or ())
 
@@ -56,7 +56,7 @@ class SFrameRecords(Reader):
     def labels(self, index: int) -> Labels:
         row = self._rows[index]
         name = (self._name and self._frame.value(self._name, row)) or ""
-        cells = {title: _cell(self._frame.value(title, row)) for title in self._cells}
+        cells = {t: _cell(self._frame.value(t, row), kind) for t, kind in self._cells.items()}
         labels = Labels(name.encode("utf-8", "surrogateescape"), cells=cells)
         if self._boxes:
             return labels._replace(rects=_rects(self._frame.value(self._boxes, row)))
@@ -98,7 +98,9 @@ class SFrameRecords(Reader):
         return None
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, kind: str | None) -> Any:
+    if kind == "bool" and value is not None:  # Turi has only integers for those.
+        return bool(value)
     if isinstance(value, TuriImage):
         return value.data
     return value.tolist() if isinstance(value, np.ndarray) else value
