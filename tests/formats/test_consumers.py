@@ -4,16 +4,21 @@ import csv
 import hashlib
 import json
 import sys
+import tarfile
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 from frameworks import in_frameworks
 from PIL import Image, ImageOps
 from samples import turned, variants
-from support import make_set, needs_module, photo
+from support import make_set, needs_module, photo, write_list
+from turi import in_turi
 
-from convert import Job, convert_imageset
+from convert import ConvertError, Job, convert_imageset, formats, open_dataset
+from convert.formats import manifest
+from convert.formats.tfrecord import example
 
 FORMATS = ["webdataset", "parquet", "tfrecord"]
 CLASSES = ["cat", "no: 'dog'", "émeu 🦤"]
@@ -227,3 +232,109 @@ def test_dali(made):
     assert found["labels"] == [[at % 3 for at in range(COUNT) if at != MISSING]] * 3
     assert found["images"] == [found["images"][0]] * 3
     assert found["images"][0][-1][0] == [32, 48, 3]
+
+
+def convert_list(folder, to, labels, out="out", classes=CLASSES, **options):
+    """Tiny images with these labels. One whose label is None is missing."""
+    images = make_set(folder, len(labels), size=(8, 8))
+    names = [f"gone-{n}" if at is None else n for n, at in zip(images.names, labels, strict=True)]
+    write_list(images.list, names, [label or 0 for label in labels])
+    (folder / "classes.json").write_text(json.dumps(classes))
+    options |= {"classes": classes and folder / "classes.json", "overwrite": True, "workers": 1}
+    return convert_imageset(Job(images.root, images.list, folder / out, to=to, **options))
+
+
+def test_a_cache_never_gives_another_dataset(tmp_path):
+    needs_module("pyarrow", "pip install pyarrow")
+    versions = [([0, 1], CLASSES), ([1, 0], CLASSES), ([1, 0], CLASSES[::-1])]
+    for number, (labels, classes) in enumerate(versions):
+        for to in ("parquet", "webdataset"):
+            convert_list(tmp_path / str(number), to, labels, to, classes)
+    script = """
+        import datasets, os, wids
+        for number in "012":
+            os.rename(number, "same")  # As after --overwrite.
+            rows = datasets.load_dataset("same/parquet")["train"]
+            samples = datasets.load_dataset("same/webdataset")["train"]
+            indexed = wids.ShardListDataset("same/webdataset/wids-train.json")
+            result[number] = [
+                [rows.features["label"].names[row["label"]] for row in rows],
+                [samples.features["cls"].names[sample["cls"]] for sample in samples],
+                [indexed[at][".json"]["class_name"] for at in range(2)],
+            ]
+            os.rename("same", number)
+    """
+    found = list(in_frameworks(script, tmp_path).values())
+    assert found == [[[classes[n] for n in labels]] * 3 for labels, classes in versions]
+
+
+def test_the_label_minus_one_empty_shards_and_a_huge_offset(tmp_path, monkeypatch):
+    needs_module("pyarrow", "pip install pyarrow")
+    monkeypatch.chdir(tmp_path)
+    labels, here = [None, 2, -1], Path()
+    line = convert_list(here, "parquet", labels, "parquet", shards=3)._load_with
+    convert_list(here, "webdataset", labels, "tars", shards=3)
+    convert_list(here, "tfrecord", labels, "named", shards=3, label_offset=1)
+    convert_list(here, "tfrecord", labels, "huge", None, label_offset=2 * 10**9)
+    script = f"""
+        import tensorflow_datasets as tfds
+        {line}
+        result["parquet"] = [row["label"] for row in dataset["train"]]
+        samples = datasets.load_dataset("tars")["train"]
+        result["tars"] = [[sample["cls"], sample["json"]["class_name"]] for sample in samples]
+        for name in ("named", "huge"):
+            records = tfds.builder_from_directory(name).as_dataset()["train"]
+            result[name] = sorted(int(record["image/class/label"]) for record in records)
+    """
+    assert in_frameworks(script, tmp_path) == {
+        "parquet": [2, -1],
+        "tars": [[2, CLASSES[2]], [-1, None]],
+        "named": [-1, 3],
+        "huge": [-1, 2 * 10**9 + 2],
+    }
+    with pytest.raises(ConvertError, match="With class names, give at most 100,000"):
+        convert_list(here, "tfrecord", labels, label_offset=2 * 10**9)
+
+
+def test_turi_has_no_class_for_the_label_minus_one(tmp_path):
+    convert_list(tmp_path, "sframe", [2, -1])
+    assert open_dataset(tmp_path / "out").targets == [2, -1]
+    found = in_turi("result['labels'] = list(tc.SFrame('out')['label'])", tmp_path)
+    assert found["labels"] == [CLASSES[2], None]
+
+
+def test_the_line_for_parquet_in_a_bucket_names_no_empty_shard(tmp_path):
+    needs_module("pyarrow", "pip install pyarrow")
+    convert_list(tmp_path, "parquet", [None, 1], shards=2)
+    line = formats.get("parquet").load_with("s3://b/out", manifest.read(tmp_path / "out"))
+    assert "{'train': ['s3://b/out/data/train-00001-of-00002.parquet']}" in line
+
+
+def test_a_sample_has_what_open_clip_reads_and_strict_json(tmp_path):
+    images, out = make_set(tmp_path, 2, size=(8, 8)), tmp_path / "out"
+    rows = [{"file_name": name, "TEXT": f"№ {name}", "score": np.nan} for name in images.names]
+    (table := tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    convert_imageset(Job(images.root, table, out, to="webdataset", keep=("TEXT", "score")))
+    with tarfile.open(out / "train-000000.tar") as tar:
+        files = {member.name: tar.extractfile(member).read() for member in tar}
+    assert files["00000001.txt"].decode() == rows[1]["TEXT"]
+    assert json.loads(files["00000001.json"]) == rows[1] | {"score": None}
+    assert json.loads((out / "sizes.json").read_text()) == {"train-000000.tar": 2}
+
+
+def test_a_card_names_no_more_classes_than_the_hub_takes(tmp_path):
+    convert_list(tmp_path, "webdataset", [0, 1], classes=[f"c{n}" for n in range(50_000)])
+    assert (tmp_path / "out/README.md").stat().st_size < 2000
+
+
+def test_a_tfrecord_of_boxes_has_cocos_id_as_its_source(tmp_path):
+    images = make_set(tmp_path, 1, size=(8, 8))
+    coco = {
+        "images": [{"id": 139, "file_name": images.names[0]}],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 139, "category_id": 1, "bbox": [1, 1, 4, 4]}],
+    }
+    (listed := tmp_path / "coco.json").write_text(json.dumps(coco))
+    convert_imageset(Job(images.root, listed, tmp_path / "out", to="tfrecord", workers=1))
+    record = (tmp_path / "out/train-00000-of-00001").read_bytes()
+    assert example.parse(example.unframed(record))["image/source_id"] == [b"139"]

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 from faults import content, own_mounts, saved, shell, started, until
-from support import cli, make_set, needs_leveldb, skipped_rows, write_list
+from support import cli, make_set, needs_leveldb, needs_module, skipped_rows, write_list
 
 import convert
 from convert.catalog import FORMATS
@@ -78,6 +78,21 @@ def test_buckets_are_freed_as_the_output_grows(tmp_path):
     with own_mounts() as (inside, _):
         shell(inside, f"mount -t tmpfs -o size=165m none {disk}")  # Each alone takes 120 MB.
         cli("imageset", *flags, images.root, images.list, disk / "out", prefix=inside)
+
+
+def test_the_buckets_that_a_parquet_shard_cannot_free_are_counted(tmp_path):
+    needs_module("pyarrow", "pip install pyarrow")
+    images = make_set(tmp_path, 10)
+    for image in images.root.rglob("*.jpg"):
+        image.write_bytes(image.read_bytes().ljust(200_000, b"\0"))
+    write_list(images.list, images.names * 60, images.labels * 60)
+    (disk := tmp_path / "disk").mkdir()
+    words = ["imageset", "--to=parquet", "--read-order=disk", "--workers=1"]
+    words += [images.root, images.list, disk / "out"]
+    with own_mounts() as (inside, _):
+        shell(inside, f"mount -t tmpfs -o size=175m none {disk}")  # Each alone takes 120 MB.
+        assert "make smaller shards" in cli(*words, "--shards=1", prefix=inside, status=1).stderr
+        cli(*words, "--shard-size=10MB", prefix=inside)
 
 
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
