@@ -88,11 +88,15 @@ class Folder(FileRoot):
                 if (identity := (status.st_dev, status.st_ino)) in above:
                     continue  # A link back to a folder above would never end.
                 with os.scandir(path) as listing:
-                    found = {entry.name: entry.is_dir() for entry in listing}
+                    found, links = {}, []
+                    for entry in listing:
+                        found[entry.name] = entry.is_dir()
+                        if entry.is_symlink():
+                            links.append(entry.name)
                 if folder and skip and skip(Path(os.fsdecode(path)), found):
                     continue
                 if skip and any(found.values()):
-                    self._check_links(folder + name for name in found if not found[name])
+                    self._check_links(folder + name for name in links if not found[name])
                 for name, is_folder in found.items():
                     if is_folder:
                         waiting.append((folder + name + b"/", above | {identity}))
@@ -107,7 +111,7 @@ class Folder(FileRoot):
     def _check_links(self, names: Iterable[bytes]) -> None:
         """Among folders, a link that leads nowhere is likely a class on a volume that is away."""
         for path in map(self.path, filter(is_named_as_folder, names)):
-            if os.path.islink(path) and not os.path.exists(path):
+            if not os.path.exists(path):
                 raise missing_folder(text.show(path), os.readlink(path))
 
     def names_in(self, folders: Iterable[bytes]) -> Iterator[bytes]:
@@ -173,7 +177,6 @@ class Folder(FileRoot):
         return ""
 
     def read(self, row: Row) -> bytes:
-        path = self.path(row.name)
         backoff, confirming = None, False
         while True:
             try:
@@ -189,7 +192,7 @@ class Folder(FileRoot):
                 confirming = False
                 backoff = backoff or Backoff(self._retry_seconds)
                 if not backoff.wait():
-                    raise self._outage(path, error, lost or None) from None
+                    raise self._outage(self.path(row.name), error, lost or None) from None
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         places = np.flatnonzero(sweep.wanted & ~sweep.have)

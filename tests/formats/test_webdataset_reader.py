@@ -46,6 +46,14 @@ def test_second_images_and_other_files_are_fields(tmp_path):
     assert (reader.image_column, reader.labels(0).cells) == ("left.jpg", {"right.jpg": b"r"})
 
 
+def test_a_mask_does_not_stand_in_for_a_missing_image(tmp_path):
+    reader = opened(
+        tmp_path, dict.fromkeys(["0.cls", "0.jpg", "0.m.png", "1.cls", "1.m.png"], b"0")
+    )
+    with pytest.raises(ValueError, match="has no image"):
+        reader.image(1)
+
+
 def test_a_key_may_come_again_for_another_sample(tmp_path):
     files = [("0.png", b"a"), ("0.cls", b"0"), ("0.png", b"b"), ("0.cls", b"1")]
     files += [("1.png", b"c"), ("1.cls", b"2"), ("0.jpg", b"d"), ("0.cls", b"3")]
@@ -78,6 +86,7 @@ def test_links_are_followed(tmp_path):
         ({"0.cls": b"3", "0.json": b'{"label": "cat"}'}, 3, "cat", {"label": "cat"}),
         ({"0.txt": "été".encode("utf-8-sig")}, None, None, {"caption": "été"}),
         ({"0.txt": "été".encode("utf-16")}, None, None, {"caption": "été"}),
+        ({"0.txt": "狗".encode("gbk")}, None, None, {"caption": "狗".encode("gbk")}),
         ({"0.txt": b"b", "0.json": b'{"caption": "a"}'}, None, None, {"caption": "a", "txt": "b"}),
     ],
 )

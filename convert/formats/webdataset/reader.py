@@ -203,6 +203,9 @@ class WebDatasetReader(Reader):
         kinds: dict[bytes, int] = {}
         for sample in found:
             image, start = _main_image(sample)
+            if kinds and image and (ending := image.name[start:].lower()) in kinds:
+                # Elsewhere it is a second image, such as a mask, so the first is missing.
+                image = image if text.show(ending) == self.image_column else None
             parts, others = {b"image": image} if image else {}, list[int]()
             for member in sample:
                 if member is not image:
@@ -297,7 +300,8 @@ def _add_caption(cells: dict[str, Any], content: bytes, is_ours: bool) -> None:
     """We write the .txt as a copy of a column in the JSON. Another program's may differ from it."""
     if is_ours and any(title.lower() in ("caption", "text") for title in cells):
         return
-    encoding = json.detect_encoding(content)  # By its byte order mark, as a list's is.
-    caption = content.decode(encoding, "surrogateescape")
+    caption: str | bytes = content  # Unless it is Unicode, nothing says what its letters are.
+    with contextlib.suppress(UnicodeDecodeError):
+        caption = content.decode(json.detect_encoding(content))
     if (cells.setdefault("caption", caption) or "") != caption:
         cells.setdefault("txt", caption)
