@@ -18,7 +18,7 @@ from convert.errors import ConvertError
 from convert.job import MAX_SHARDS, Job
 from convert.names import plain_cell, plain_names
 
-_MAX_SPLITS = 100
+_MAX_SPLITS, _MAX_SHARES = 100, 1000
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ def _splits(
 ) -> dict[str | None, NDArray[np.uint32]]:
     if not job.split:
         return {None: order}
+    if len(job.split) > _MAX_SHARES:
+        raise ConvertError(f"--split is past the limit of {_MAX_SHARES:,} splits.")
     if entries.folds:
         _, assigned = listed_splits(entries, entries.folds)
     elif job.split_stable or entries.groups:

@@ -17,7 +17,7 @@ from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
 from convert.labels.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, is_total
 from convert.labels.numbers import DecimalMarks
-from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table, columns_titled, title
+from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table, Titles, title
 from convert.labels.textfile import as_utf8, decoded_lines, raw
 from convert.storage.root import Exists
 
@@ -211,12 +211,7 @@ class TableFinder:
     def by_titles(self, names: Collection[str], exists: Exists) -> _Delimited | None:
         """The header is the first row that has most of these titles."""
         found = [
-            (
-                sum(bool(columns_titled(cells, name)) for name in names),
-                len(cells) > 1,
-                -at,
-                separator,
-            )
+            (sum(map(bool, map(Titles(cells).columns, names))), len(cells) > 1, -at, separator)
             for separator, rows in self._rows.items()
             for at, (_, cells) in enumerate(rows[:_MAX_HEADING_ROWS])
         ]

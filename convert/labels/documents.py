@@ -2,14 +2,13 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 
 from convert import text
 from convert.entries import Row
 from convert.errors import BadImageError, ConvertError
 from convert.job import is_url
-from convert.labels.folders import is_junk
 from convert.labels.textfile import TextFile, suffix_of, without_query
 from convert.storage.archive import Archive
 from convert.storage.locations import open_root
@@ -18,10 +17,8 @@ MAX_DOCUMENT_BYTES = 200_000_000
 _URL_READERS = 32
 
 
-def read_documents(
-    folder: str, wanted: Callable[[bytes], object], retry_seconds: float
-) -> dict[bytes, bytes]:
-    """The text of each wanted file, by its path in the folder."""
+def read_documents(folder: str, names: Set[bytes], retry_seconds: float) -> dict[bytes, bytes]:
+    """The text of each of these files, by its path in the folder."""
 
     def shown(name: bytes) -> str:
         return text.child_path(text.show(folder), name)
@@ -29,14 +26,11 @@ def read_documents(
     def as_utf8(name: bytes, content: bytes) -> bytes:
         return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES)
 
-    if archive := Archive.find(folder, retry_seconds):
-        with archive.walk() as walk:
-            return {
-                name: as_utf8(name, archive.document(member))
-                for member in walk
-                if (name := archive.relative(member))
-                if wanted(name) and not is_junk(name) and not member.link
-            }
+    if names and (archive := Archive.find(folder, retry_seconds)):
+        found = {name: as_utf8(name, data) for name, data in archive.documents(names.__contains__)}
+        if absent := names - found.keys():
+            raise ConvertError(f"cannot read {shown(min(absent))}: it is not a plain file.")
+        return found
 
     def read(name: bytes) -> bytes:
         try:
@@ -44,12 +38,11 @@ def read_documents(
         except BadImageError as error:
             raise ConvertError(f"cannot read {shown(name)}: {error}.") from None
 
-    root = open_root(folder, retry_seconds)
-    names = [name for name in root.names() if wanted(name) and not is_junk(name)]
+    root, ordered = open_root(folder, retry_seconds), sorted(names)
     if not is_url(folder):
-        return {name: read(name) for name in names}
+        return {name: read(name) for name in ordered}
     with ThreadPoolExecutor(_URL_READERS) as pool:
-        return dict(zip(names, pool.map(read, names), strict=True))
+        return dict(zip(ordered, pool.map(read, ordered), strict=True))
 
 
 def may_be_folder(location: str, retry_seconds: float) -> bool:

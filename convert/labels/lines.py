@@ -2,7 +2,7 @@
 
 import re
 
-from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, place
+from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, MAX_NAME_BYTES, place
 from convert.errors import ConvertError
 from convert.storage.root import Exists
 
@@ -68,6 +68,8 @@ def split_label(line: bytes, exists: Exists) -> tuple[bytes, bytes]:
     if not NUMBER.fullmatch(label):
         return (line, b"") if exists(line) else (name, label)
     shorter = name
+    if name[MAX_NAME_BYTES:] and (field := _LAST_FIELD.match(name, 0, MAX_NAME_BYTES + 2)):
+        shorter = field[1]  # No name is longer, so thousands of labels need not each be tried.
     while (field := _LAST_FIELD.fullmatch(shorter)) and NUMBER.fullmatch(field[2]):
         if exists(shorter):
             break

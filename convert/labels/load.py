@@ -122,7 +122,8 @@ def _annotation_folder(
         _check_boxes_fit(origin, rules, job.to)  # Only now is it known that the texts are boxes.
         return entries
     _check_boxes_fit(origin, rules, job.to)
-    documents = read_documents(location, lambda p: p[-4:].lower() == b".xml", job.retry_seconds)
+    xml = {name for name in names if name[-4:].lower() == b".xml"}
+    documents = read_documents(location, xml, job.retry_seconds)
     # Likely names are tried in turn, and an inexact finder would accept the first.
     exists = root.finder(exact=True)
     named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))

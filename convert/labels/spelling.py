@@ -35,6 +35,7 @@ _RESPELLINGS: list[tuple[bytes, _Respelling]] = [
     (rb"\\", _slashed),
     (rb"[\x80-\xff]", lambda names: names.decode("cp1252", "replace").encode()),
     (rb"[\x80-\xff]", lambda names: _normalized(names, composed=True)),
+    (rb"\xcc", lambda names: _normalized(names, composed=True)),  # Accents far down a mixed list.
     (rb"[\x80-\xff]", lambda names: _normalized(names, composed=False)),
 ]
 

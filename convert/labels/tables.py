@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,8 +87,8 @@ class Table(ABC):
         return [title(cell) for cell in self.header] or [""] * self.width
 
     @cached_property
-    def _title_counts(self) -> Counter[bytes]:
-        return Counter(self.header)
+    def _by_title(self) -> "Titles":
+        return Titles(self.header)
 
     def cells(self, column: int) -> Cells:
         """The column's cells in the sample, without the empty ones."""
@@ -100,7 +100,7 @@ class Table(ABC):
     def name(self, column: int) -> str:
         """The column's title, or its number if the title is missing or repeated."""
         cell = self.header[column] if self.header else b""
-        return as_text(cell) if cell and self._title_counts[cell] == 1 else str(column + 1)
+        return as_text(cell) if cell and len(self._by_title.exact[cell]) == 1 else str(column + 1)
 
     def shown(self, columns: Sequence[int]) -> str:
         names = ", ".join(text.show(self.name(column)[:40]) for column in columns[:_MAX_SHOWN])
@@ -109,7 +109,7 @@ class Table(ABC):
 
     def find(self, name: ColumnName, option: str) -> int:
         """A title wins over a number that is spelled alike."""
-        found = columns_titled(self.header, name) if isinstance(name, str) else []
+        found = self._by_title.columns(name) if isinstance(name, str) else []
         if len(found) > 1:
             numbers = " or ".join(str(column + 1) for column in found)
             raise ConvertError(
@@ -137,8 +137,18 @@ def is_number(name: ColumnName) -> bool:
     return bool(re.fullmatch("[0-9]{1,10}", str(name)))
 
 
-def columns_titled(header: Cells, name: str) -> list[int]:
-    """The columns with exactly this title, or else those that differ only in case or encoding."""
-    exact = [at for at, cell in enumerate(header) if cell == raw(name)]
-    loose = name.strip().casefold()
-    return exact or [at for at, cell in enumerate(header) if as_text(cell).casefold() == loose]
+class Titles:
+    """Finds a header's columns. There may be thousands."""
+
+    def __init__(self, header: Cells) -> None:
+        self.exact, self._loose = (
+            defaultdict[bytes, list[int]](list),
+            defaultdict[str, list[int]](list),
+        )
+        for at, cell in enumerate(header):
+            self.exact[cell].append(at)
+            self._loose[as_text(cell).casefold()].append(at)
+
+    def columns(self, name: str) -> list[int]:
+        """Those with exactly this title, or else those that differ only in case or encoding."""
+        return self.exact.get(raw(name)) or self._loose.get(name.strip().casefold(), [])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from convert import text
+from convert.dataset.layouts import refuse_shards
 from convert.dataset.source import is_dataset, load_dataset, own_classes
 from convert.entries import Entries
 from convert.errors import UsageError, log
@@ -44,7 +45,8 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     root = open_root(job.root, job.retry_seconds)
     if job.list_file is not None:
         return read_list(job, os.fsdecode(job.list_file), root, rules), root
-    entries = read_folders(job, _without_outputs(root.names(_is_our_output), job), root, rules)
+    names = _without_outputs(root.names(_is_our_output), job)
+    entries = read_folders(job, refuse_shards(names, job.root), root, rules)
     cifar.refuse_download(entries)
     if entries.labelled and not (entries.boxes or rules.classes) and os.path.isdir(job.root):
         _warn_of_empty_folders(job)

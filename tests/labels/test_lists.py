@@ -348,3 +348,18 @@ def test_the_command_names_a_wrong_line_and_writes_nothing(photos, tmp_path):
     done = cli("imageset", photos.root, photos.list, tmp_path / "out", status=1)
     assert f"{photos.list}:13: there are several labels (1 2)" in done.stderr
     assert not list(tmp_path.glob("out*"))
+
+
+def test_a_list_may_mix_both_forms_of_an_accent():
+    names = [f"\xe9{n}.jpg" for n in range(20)]
+    saved = "".join(f"{name} 0\n" for name in [*names, "e\u03010.jpg"])
+    assert pairs(read(saved, names))[-1] == (names[0], 0)
+
+
+def test_many_labels_after_a_bare_name_cost_few_looks_for_files():
+    asked = []
+    name, labels = lines.split_label(
+        b"a" + b" 1" * 9000, lambda name: asked.append(name) or name == b"a"
+    )
+    assert (name, len(labels.split())) == (b"a", 9000)
+    assert len(asked) < 300

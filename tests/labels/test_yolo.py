@@ -198,3 +198,10 @@ def test_a_signed_url_is_known_by_its_files_ending():
     assert is_description("https://host/data.yaml?sig=a.b")
     assert not is_description("https://host/list.txt?from=data.yaml")
     assert is_description("why?.yaml")
+
+
+def test_label_files_that_are_links_in_an_archive_keep_their_boxes(tmp_path):
+    (root := tmp_path / "x").mkdir()
+    (one_file(root, BOX) / "images/1.jpg").touch()
+    (root / "labels/1.txt").hardlink_to(root / "labels/0.txt")
+    assert list(map(len, boxes(read(shutil.make_archive(root, "tar", root))))) == [1, 1]

@@ -67,7 +67,7 @@ def from_labels(
 
     files = {image: label_file(image) for image in _images(root.names(), texts)}
     wanted = {*files.values(), *filter(_may_name_classes, names)}
-    documents = read_documents(folder, wanted.__contains__, retry_seconds)
+    documents = read_documents(folder, wanted - {b""}, retry_seconds)
     description = _combined(
         chain(_descriptions_among(documents, origin), _descriptions_above(folder))
     )
@@ -88,7 +88,7 @@ def from_root(
         return texts.get(_label_path(own)) or texts.get(own, b"")
 
     wanted = {*map(label_file, images), *filter(_may_name_classes, () if listed else names)}
-    documents = read_documents(location, wanted.__contains__, retry_seconds)
+    documents = read_documents(location, wanted - {b""}, retry_seconds)
     description = description or _combined(_descriptions_among(documents, shown))
     if description and description.splits:
         lists = _split_lists(description, names, location, retry_seconds)
@@ -237,7 +237,7 @@ def _split_lists(
         if suffix_of(os.fsdecode(path)) == ".txt"
     }
     wanted = {name for name in names if ends and posixpath.basename(plain_name(name)) in ends}
-    return read_documents(location, wanted.__contains__, retry_seconds) if wanted else {}
+    return read_documents(location, wanted, retry_seconds)
 
 
 class _Files:
