@@ -118,8 +118,9 @@ def _tiff_header(data: bytes) -> Header:
     if page is None or min(page.size) < 1:
         raise BadImageError(refusal or signatures.why_unreadable(data))
     size = upright_size(page.size, page.orientation)
-    if page.is_misread and not refusal:
-        page.check_samples()
+    if page.lacks_pieces:
+        refusal = refusal or "the TIFF is damaged: it has too few strips or tiles for its size"
+    if page.is_misread and not (refusal := refusal or page.why_no_picture):
         channels = min(page.colours, 3) + bool(page.alpha)
         header = _misread_header("TIFF", size, channels, page.bits == 16)
         return header._replace(numbers=page.numbers, page=page)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from convert.decode import signatures
 from convert.decode.geometry import Size
-from convert.errors import BadImageError
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, CMYK = 0, 1, 2, 5
@@ -143,10 +142,11 @@ class Page(NamedTuple):
             return self.colours > 1 or (has_extra and (self.is_planar or Tag.TILES in self.tags))
         return has_extra and self.is_planar and not (self.alpha and self.channels == 4)
 
-    def check_samples(self) -> None:
-        """Raises BadImageError unless `tiff_samples` can make a picture of this page."""
+    @property
+    def why_no_picture(self) -> str | None:
+        """For a page that is misread: the reason, if `tiff_samples` cannot read it either."""
         if self.photometric in (WHITE_IS_ZERO, BLACK_IS_ZERO) and self.colours not in (1, 3):
-            raise BadImageError(
+            return (
                 f"it is {self}, and nothing says which are red, green and blue. "
                 "Save one or three of its bands"
             )
@@ -154,8 +154,20 @@ class Page(NamedTuple):
         are_alike = len(set(self.tags.get(Tag.BITS, ()))) == 1
         has_channels = self.colours + bool(self.alpha) <= self.channels
         is_lossless = self.value(Tag.COMPRESSION) in _BYTE_COMPRESSIONS
-        if not (are_integers and are_alike and has_channels and is_lossless):
-            raise BadImageError(signatures.unsupported(str(self)))
+        if are_integers and are_alike and has_channels and is_lossless:
+            return None
+        return signatures.unsupported(str(self))
+
+    @property
+    def lacks_pieces(self) -> bool:
+        """Whether it has too few strips or tiles for its size. Pillow leaves the rest black."""
+        (width, height), starts, sizes = self.size, *(self.tags.get(t, ()) for t in self.piece_tags)
+        across = self.value(Tag.TILE_WIDTH, 0) or width
+        down = self.value(Tag.TILE_HEIGHT, 0) or self.value(Tag.ROWS_PER_STRIP, 0) or height
+        needed = -(-width // across) * -(-height // down) * (self.channels if self.is_planar else 1)
+        return (
+            0 < len(starts) < needed and 8 * sum(sizes) < width * height * self.channels * self.bits
+        )
 
     def is_within(self, tiff: bytes) -> bool:
         """Whether all its strips or tiles lie inside the file."""

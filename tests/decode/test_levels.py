@@ -155,6 +155,11 @@ def test_other_numbers_of_bands_are_skipped(bands):
     assert_skipped(data, f"{bands} channels .* nothing says which are red")
 
 
+@pytest.mark.parametrize("layout", ["", "tiled", "planar"])
+def test_a_tiff_is_not_filled_up_with_black(layout):
+    assert_skipped(tiff(RGB, 2, {257: [60]}, layout=layout), "too few strips or tiles")
+
+
 def test_the_alpha_of_bands_shows_the_background():
     data = tiff(np.dstack([RGB, OPAQUE * 0]), 1, {338: [0, 0, 2]})
     assert (on_cpu(data, background="red").pixels == (0, 0, 255)).all()
