@@ -63,8 +63,9 @@ def test_a_key_may_come_again_for_another_sample(tmp_path):
         (b"c", 2),
         (b"d", 3),
     ]
-    with pytest.raises(ConvertError, match=r"holds 1\.cls twice"):
-        read(tmp_path, [*files, ("1.cls", b"9")])
+    for updated in "1.cls", "1.png":
+        with pytest.raises(ConvertError, match=f"holds {updated} twice"):
+            read(tmp_path, [*files, (updated, b"9")])
 
 
 def test_links_are_followed(tmp_path):

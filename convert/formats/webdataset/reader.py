@@ -56,16 +56,17 @@ def samples(path: Path) -> Iterator[list[Member]]:
     repeated = []
     for key, group in groupby(files, lambda member: _key(member.name)):
         # A sample's files need not lie together. But where a name comes again, another begins.
-        run, sample = list(group), latest.get(key)
-        is_new = sample is None or any(member.name in sample for member in run)
+        run = list(group)
+        is_new = key not in latest or any(member.name in latest[key] for member in run)
         for member in run:
             if is_new or member.name in latest[key]:
-                latest[key], is_new, is_repeat = {}, False, key in latest
-                found.append(latest[key])
-                repeated += found[-1:] if is_repeat else []
+                found.append({})
+                if key in latest:
+                    repeated.append(found[-1])
+                latest[key], is_new = found[-1], False
             latest[key][member.name] = member
     for sample in repeated:
-        if not any(map(_IMAGE.fullmatch, sample)):
+        if not 0 < sum(bool(_IMAGE.fullmatch(name)) for name in sample) < len(sample):
             raise ConvertError(
                 f"{file.shown} holds {text.show(min(sample))} twice, so its sample is in doubt. "
                 "Unpack it, which keeps the later one, and pack it again."
