@@ -120,9 +120,6 @@ class Archive(FileRoot):
             return name
         return name[len(self.inside) + 1 :] if name.startswith(self.inside + b"/") else None
 
-    def relative(self, member: Member) -> bytes | None:
-        return self.under_root(member.name)
-
     def finder(self, exact: bool) -> Exists:
         names = _Names(self)
         return names.holds if exact else names.seems_to_hold
@@ -304,13 +301,13 @@ class Archive(FileRoot):
             for position, member in enumerate(walk):
                 links.add(position, member)
                 if member.name == self.inside and member.link is None:
-                    content = self.document(member)
+                    content = self._document(member)
                     if not member.span or is_url(self.location):
                         return content  # To look for a later one would be to read all the rest.
         if (target := links.follow(self.inside)) != Target(self.inside):
             content = None
             for found, member in self._led_to({target: [True]}, skim=False):
-                content = self.document(member) if found else content
+                content = self._document(member) if found else content
         if content is None:
             raise FileNotFoundError(errno.ENOENT, "the archive has no such file")
         return content
@@ -323,7 +320,7 @@ class Archive(FileRoot):
                 counts[member.name] += 1
                 links.add(position, member)
                 if member.link is None and (name := self.under_root(member.name)) and wanted(name):
-                    yield name, self.document(member)
+                    yield name, self._document(member)
         waiting: dict[Target | None, list[bytes]] = defaultdict(list)
         for path, name in self._paths(counts, links) if links.targets else ():
             if wanted(path) and (name in links.targets or path != self.under_root(name)):
@@ -331,12 +328,12 @@ class Archive(FileRoot):
         unread = {path for paths in waiting.values() for path in paths}
         for paths, member in self._led_to(waiting, skim=False):
             unread.difference_update(paths)
-            yield from dict.fromkeys(paths, self.document(member) if paths else b"").items()
+            yield from dict.fromkeys(paths, self._document(member) if paths else b"").items()
         if unread:
             where = text.child_path(text.show(self.place), clean(self.inside + b"/" + min(unread)))
             raise ConvertError(f"cannot read {where}: it is a link to a file that is missing.")
 
-    def document(self, member: Member) -> bytes:
+    def _document(self, member: Member) -> bytes:
         """The content of a member that is no image, so that it cannot be skipped."""
         try:
             return member.read()
