@@ -138,7 +138,11 @@ class _ListingBuilder:
                 self._examples[title] = value
         for title, column in self._columns.items():
             if not isinstance(value := fields.get(title), str) and cells.is_binary(value):
-                what = "an image" if cells.is_image(value) else "binary data"
+                what = (
+                    "an image"
+                    if cells.is_image(value)
+                    else "binary data, or text that is not UTF-8"
+                )
                 raise self._records.fault(
                     index, f"its {text.show(title)} is {what}, which --keep cannot store"
                 )

@@ -116,7 +116,10 @@ def _check_fields(job: Job, records: Records, listing: Listing) -> None:
         )
     unused = [title for title in unused if title not in images]
     if binary := [text.show(title) for title in unused if cells.is_binary(found[title])]:
-        log.warning(f"{origin} also holds binary data in {', '.join(binary)}, which is left out.")
+        log.warning(
+            f"{origin} also holds binary data in {', '.join(binary)}, or text that is not UTF-8. "
+            "That cannot be stored."
+        )
     if plain := [text.show(title) for title in unused if not cells.is_binary(found[title])]:
         advice = "--keep" if FORMATS[job.to].columns else f"--keep and --to {catalog.FOR_COLUMNS}"
         log.warning(f"{origin} also holds {', '.join(plain)}. To store those, add {advice}.")

@@ -87,7 +87,8 @@ def _warn_of_empty_folders(job: Job) -> None:
     for folder in sorted(folders, key=lambda entry: entry.name):
         with os.scandir(folder.path) as inside:
             empty = all(is_junk(entry.name) for entry in inside)
-        if empty and os.path.realpath(os.fsdecode(folder.path)) not in ours:
+        path = Path(os.fsdecode(folder.path))
+        if empty and os.path.realpath(path) not in ours and not _is_our_output(path, ()):
             log.warning(
                 f"{text.show(folder.path)} is empty, so it is no class and takes no number. For "
                 "the numbers of another set, give that set's labels.txt as --classes."
