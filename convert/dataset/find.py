@@ -173,10 +173,11 @@ def _why_not_a_dataset(path: Path) -> str:
             )
     if not path.is_dir():
         return "is not a dataset, but a file. Name a dataset's folder."
-    if inner := next((f for f in sorted(path.glob("*"))[:100] if format_of(f)), None):
+    children = sorted(path.glob("*"))[:100]
+    if inner := next((f for f in children if format_of(f) or manifest.is_ours(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
     files = (os.fsencode(file.relative_to(path)) for file in path.rglob("*"))
-    for _ in islice(refuse_shards(files, path), _MOST_LISTED):
+    for _ in islice(refuse_shards(files, path), _MOST_LISTED):  # It raises a better reason.
         pass
     titles = (kind.title for kind in FORMATS.values() if kind.markers or kind.recognizer)
     return f"is not a dataset: it holds no {text.either([manifest.NAME, *titles])}."
