@@ -25,9 +25,10 @@ from convert.errors import PROCESS_LIMIT, ConvertError, explained
 from convert.system import resources, signals
 
 _NAME = "convert-worker"
+_CHILD_MARK = "--multiprocessing-fork"  # By this, other tools tell a Python's child from a program.
 _SPAWN = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from convert.system.process import spawn_main; spawn_main(sys.argv[1])"
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from convert.system.process import spawn_main; spawn_main(sys.argv[2])"
 )
 
 
@@ -51,7 +52,7 @@ def spawn(serve: Callable[..., None], *descriptors: int) -> "Child":
     passed = theirs.fileno(), *descriptors
     python = sys.executable, *multiprocess.util._args_from_interpreter_flags()
     path = (str(folder or multiprocess.process.ORIGINAL_DIR) for folder in sys.path)
-    command = [*python, "-c", _SPAWN, ",".join(map(str, passed)), *path]
+    command = [*python, "-c", _SPAWN, _CHILD_MARK, ",".join(map(str, passed)), *path]
     with _starting(), theirs:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
     child = Child(ours, process.pid, partial(_kill_spawned, process))
