@@ -14,7 +14,7 @@ _SITE = """
 import os, sys
 from convert.system import gpu
 gpu.START_SECONDS = int(os.environ.get("FAKE_START_SECONDS", gpu.START_SECONDS))
-if "--multiprocessing-fork" in sys.orig_argv and "FAKE_GPU" in os.environ:
+if "spawn_main" in " ".join(sys.orig_argv) and "FAKE_GPU" in os.environ:
     import fake_gpu
     fake_gpu.install(os.environ["FAKE_GPU"], fake_gpu.Path(__file__).parents[1])
 """

@@ -16,7 +16,7 @@ OFF = os.environ | {"CONVERT_KERNEL": "0"}
 NOT_BUILT = os.environ | {"CONVERT_KERNEL_LIBRARY": "/no/such/library.so"}
 BROKEN_KERNEL = """
 import ctypes, sys
-if "imageset" in sys.argv or "--multiprocessing-fork" in sys.argv:
+if "imageset" in sys.argv or "spawn_main" in " ".join(sys.orig_argv):
     from convert.decode.kernel.library import Kernel
     run = Kernel.run
     def broken(self, requests):
