@@ -1,9 +1,16 @@
 import os
+import re
 import threading
 import time
 
+import cv2
 import pytest
 from hypothesis import HealthCheck, settings
+
+from convert.system import process
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python a thousand times.
+cv2.setNumThreads(0)  # Its pool of threads would not survive a fork.
 
 settings.register_profile(
     "seeded",
@@ -14,6 +21,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow matrices")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        slow = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 @pytest.fixture
@@ -22,6 +41,19 @@ def photos(tmp_path):
     from support import make_set
 
     return make_set(tmp_path, 12)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def workers_are_forked():
+    """As for a plain script. The idle threads of xdist and of libraries would have each run spawn
+    its workers, which takes ten times as long. A test's own threads still make it do so."""
+
+    def is_alone():
+        return all(map(_IDLE.match, (thread.name for thread in threading.enumerate())))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "may_fork", is_alone)
+        yield
 
 
 @pytest.fixture(autouse=True)

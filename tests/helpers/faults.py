@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import CONVERT, TOP, all_records, cli, make_set, program, write_list
+from support import CONVERT, TOP, all_records, make_set, program, write_list
 
+import convert
 from benchmarks import local_ray
 
 
@@ -140,7 +141,7 @@ def status_of(*words, prefix=(), **options):
 
 def content(out):
     """The same as `outcome`, for any format. It also proves the checksums."""
-    cli("verify", "--workers=1", out)
+    assert convert.verify(out, workers=1).faults == []
     files = ("manifest.json", "skipped.tsv", "mean.binaryproto")
     return {name: (out / name).read_bytes() for name in files if (out / name).exists()}
 

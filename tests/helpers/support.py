@@ -129,6 +129,19 @@ def peer(name):
     return folder / "bin"
 
 
+def matrix(cases, quick):
+    """Parameters of which only the `quick` ones run without --exhaustive."""
+    cases, quick = list(cases), list(quick)
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.exhaustive,
+        )
+        for case in cases
+    ]
+
+
 def program(name, package):
     return shutil.which(name) or pytest.skip(f"needs {name}: install the package {package}")
 
