@@ -196,10 +196,10 @@ def _stored_channel_order(job: Job) -> str:
 
 
 def expand_home(path: Any) -> Any:
-    """Expand `~` as a shell would, unless the path exists as it is written."""
+    """Expand `~` as a shell would."""
     if isinstance(path, tuple | list):
         return type(path)(map(expand_home, path))
-    if not isinstance(path, str | os.PathLike) or os.path.lexists(path):
+    if not isinstance(path, str | os.PathLike):
         return path
     if (expanded := os.path.expanduser(path)) == os.fspath(path):
         return path

@@ -1,4 +1,4 @@
-"""What all commands share: gflags' spellings, help with options in groups, and completion."""
+"""What all commands share: help with options in groups, and completion."""
 
 import textwrap
 from typing import Any
@@ -63,7 +63,7 @@ def given(context: click.Context) -> dict[str, Any]:
 
 
 class Command(click.Command):
-    """A command that takes gflags' spellings."""
+    """A command whose help names its rare options, and whose --help-all describes them."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -79,15 +79,6 @@ class Command(click.Command):
                 callback=_show_all_help,
             )
         )
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if ctx.resilient_parsing:  # A line that the shell is completing may end anywhere.
-            return super().parse_args(ctx, args)
-        try:
-            return super().parse_args(ctx, normalize(args, self.get_params(ctx)))
-        except click.UsageError as error:
-            error.ctx = ctx
-            raise
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         """Each switch has an opposite, which would crowd the list."""
@@ -110,6 +101,19 @@ class Command(click.Command):
         if named:
             with formatter.section("More options, which --help-all describes"):
                 _write_rows(formatter, [(title, " ".join(flags)) for title, flags in named.items()])
+
+
+class CaffeCommand(Command):
+    """A command that Caffe has too, and that takes gflags' spellings."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # A line that the shell is completing may end anywhere.
+            return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, normalize(args, self.get_params(ctx)))
+        except click.UsageError as error:
+            error.ctx = ctx
+            raise
 
 
 def _write_rows(formatter: click.HelpFormatter, rows: list[tuple[str, str]]) -> None:

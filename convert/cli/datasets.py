@@ -8,7 +8,7 @@ import click
 
 import convert
 from convert import catalog, text
-from convert.cli.command import Command, say, switch, value
+from convert.cli.command import CaffeCommand, Command, say, switch, value
 from convert.errors import ConvertError, UsageError, log
 from convert.job import MAX_WORKERS, is_object_storage, local_path
 from convert.report.summary import summary
@@ -26,9 +26,7 @@ WORKERS = value(
 @click.command(
     cls=Command,
     params=[
-        value(
-            "--to --backend", "FORMAT", "lmdb (the default) or leveldb.", default=catalog.DEFAULT
-        ),
+        value("--to", "FORMAT", "lmdb (the default) or leveldb.", default=catalog.DEFAULT),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
     ],
     short_help="Join shards or stores into one.",
@@ -169,7 +167,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
 
 
 @click.command(
-    cls=Command,
+    cls=CaffeCommand,
     params=[
         value(
             "--backend",

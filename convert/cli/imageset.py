@@ -4,14 +4,14 @@ import click
 
 import convert
 from convert import Forecast, Job, text
-from convert.cli.command import Command, given, say
+from convert.cli.command import CaffeCommand, given, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import UsageError, log
 from convert.report.summary import forecast_summary, summary
 
 
 @click.command(
-    cls=Command, params=[*OPTIONS, *DRY_RUN_OPTIONS], short_help="Convert images to a dataset."
+    cls=CaffeCommand, params=[*OPTIONS, *DRY_RUN_OPTIONS], short_help="Convert images to a dataset."
 )
 @click.argument("paths", nargs=-1, metavar="ROOT [LIST] OUT")
 @click.pass_context

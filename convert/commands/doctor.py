@@ -17,7 +17,7 @@ from convert.system import gpu, resources
 from convert.system.gpu import Device, Problem
 from convert.system.process import reply, spawn
 
-_VERSION = 1
+_VERSION = 2
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
 _GET_DECODERS = f"{_REINSTALL} --only-binary :all: simplejpeg opencv-python-headless"
 _TOLERANCE = 1.0
@@ -50,7 +50,7 @@ def examine() -> dict[str, Any]:
     problems += [_trial_problem(trial, builds) for trial in trials if not trial["works"]]
     lacks_hardware = any(trial["hardware_decoder"] is False for trial in trials)
     return {
-        "version": _VERSION,
+        "format_version": _VERSION,
         "convert": metadata.version("convert"),
         "python": platform.python_version(),
         "cores": resources.usable_cores(),

@@ -19,7 +19,7 @@ from convert.cli.main import commands
 @pytest.mark.parametrize("command", ["imageset", "run"])
 def test_the_short_help_names_every_flag_and_the_whole_describes_it(command):
     short, whole = (
-        CliRunner().invoke(commands, [command, flag]).stdout for flag in ("--help", "--help_all")
+        CliRunner().invoke(commands, [command, flag]).stdout for flag in ("--help", "--help-all")
     )
     for option in OPTIONS:
         assert set(option.opts) <= set(re.findall(r"--[a-z-]+", short))
