@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from convert.errors import ConvertError
 from convert.job import Job
 from convert.report.result import Forecast, Result
+from convert.version import VERSION
 
+__version__ = VERSION
 __all__ = [
     "ConvertError",
     "Dataset",
@@ -37,13 +39,9 @@ if TYPE_CHECKING:
     from convert.commands.verify import Verification, verify
     from convert.dataset.records import Dataset, open_dataset
     from convert.run.imageset import convert_imageset
-
-    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "__version__":
-            return import_module("importlib.metadata").version("convert")
         if name not in _MODULES:
             raise AttributeError(f"module 'convert' has no attribute {name!r}")
         return getattr(import_module(f"convert.{_MODULES[name]}"), name)

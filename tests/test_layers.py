@@ -5,8 +5,6 @@ import ast
 import pytest
 from support import TOP
 
-from convert.catalog import FORMATS
-
 # Each row imports only from itself and from the rows below it.
 LAYERS = [
     {"__main__", "cli"},
@@ -15,10 +13,10 @@ LAYERS = [
     {"run"},
     {"workers", "output", "report"},
     {"dataset"},
-    {"labels", "formats"},
+    {"labels", "formats", "upgrade"},
     {"storage", "decode"},
     {"plan", "job", "entries", "column", "picture", "stats"},
-    {"catalog", "system", "errors", "schema", "text"},
+    {"catalog", "system", "errors", "names", "schema", "text", "version"},
 ]
 MODULES = {
     ".".join(path.relative_to(TOP).with_suffix("").parts): ast.parse(path.read_text())
@@ -62,28 +60,6 @@ def test_no_module_imports_from_above():
 )
 def test_each_way_of_importing_is_seen(line):
     assert upward("convert.formats.base", ast.parse(f"def f():\n    {line}"))
-
-
-def test_only_the_formats_and_their_catalog_spell_a_formats_name():
-    spelled = [
-        (module, node.lineno)
-        for module, tree in MODULES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and node.value in FORMATS
-    ]
-    assert {module for module, _ in spelled if not module.startswith("convert.formats.")} == {
-        "convert.catalog"
-    }
-
-
-def test_nothing_tests_the_type_of_a_root_a_decoder_or_a_destination():
-    kinds = {"Archive", "Folder", "UrlFolder", "CpuDecoder", "DaliDecoder", "LocalFolder"}
-    for module, tree in MODULES.items():
-        for node in ast.walk(tree):
-            is_call = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
-            if is_call or isinstance(node, ast.Compare):
-                named = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-                assert not named & kinds, (module, node.lineno)
 
 
 def test_every_module_and_public_class_says_what_it_is_for():

@@ -44,11 +44,11 @@ class IndexedFormat(ImageFileFormat):
 
     def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
         path, saved = folder / self.file_name(shard), b""
-        with contextlib.suppress(FileNotFoundError):
+        if (folder / _INDEX).is_file():
             saved = (folder / _INDEX).read_bytes()
         index = saved[_CHECKSUM_BYTES:]
         if _checksum(index).encode() != saved[:_CHECKSUM_BYTES]:
-            if not path.exists():  # The shard is already at the destination, and so is its index.
+            if not path.exists():  # It has moved on, and is scanned where it is now.
                 return {}
             index = self.whole_index(self.scan(path))
         return {_index_path(path.name): index}

@@ -13,6 +13,8 @@ from convert.catalog import FORMATS
 from convert.errors import ConvertError
 from convert.formats.checksum import ALGORITHM, to_text
 from convert.schema import count, fields, list_of, map_of, name, number, positive
+from convert.upgrade.manifest import upgrade
+from convert.version import VERSION as CONVERT_VERSION
 
 if TYPE_CHECKING:
     from convert.stats import RecordStats
@@ -92,6 +94,7 @@ class ShardEntry(_JsonObject):
 class Manifest(_JsonObject):
     """The whole of manifest.json. docs/formats.md describes the fields."""
 
+    convert_version: str = _key("convert_version", name)
     format: str = _key("format", name, required=True)
     written: int = _key("written", count, required=True)
     skipped: int = _key("skipped", count, required=True)
@@ -109,6 +112,7 @@ class Manifest(_JsonObject):
     boxes: dict[str, int] | None = _key("boxes")
     sample: dict[str, Any] | None = _key("sample", _SAMPLE)
     index_files: dict[str, str] | None = _key("index_files", map_of(name, schema.checksum))
+    side_files: list[str] = _key("side_files", list_of(name))
     settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": schema.switch}))
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
@@ -121,6 +125,7 @@ class Manifest(_JsonObject):
         cls, to: str, stats: "RecordStats", labels: Counter[int], shards: list[ShardEntry]
     ) -> Self:
         return cls(
+            convert_version=CONVERT_VERSION,
             format=to,
             written=stats.written,
             skipped=stats.skipped,
@@ -187,7 +192,8 @@ def read(folder: Path) -> Manifest | None:
         return None
     check_version(folder / NAME, content, VERSION)
     try:
-        found = Manifest.from_json(content)
+        Manifest.from_json(content)  # An upgrade needs the fields to have their types.
+        found = Manifest.from_json(upgrade(content))
         shards = found.shards = list(map(ShardEntry.from_json, content["shards"]))
         if found.format not in FORMATS:
             raise ConvertError(

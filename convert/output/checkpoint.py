@@ -10,6 +10,7 @@ from convert import schema
 from convert.output import state
 from convert.stats import RecordStats
 from convert.system import disk
+from convert.upgrade.run import upgrade_checkpoint
 
 NAME, STORE = "checkpoint", "store"
 _ADVICE = "Delete it to convert that shard again."
@@ -55,7 +56,7 @@ class Checkpoint:
     finished: dict[str, Any] | None = None
     """What the manifest says of the store, once that is complete."""
     owner: str | None = None
-    """The run and the shard that it is of. Version 1 lacks this and all below."""
+    """The run and the shard that it is of."""
     skipped_checksum: str | None = None
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
@@ -103,6 +104,7 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
 def load(folder: Path) -> Checkpoint:
     try:
         fields, sums = state.load(folder / NAME, _CHECKPOINT, _ADVICE)
+        fields = upgrade_checkpoint(fields, folder)
         stats = RecordStats.decode(fields["tally"], sums)
     except FileNotFoundError:
         return Checkpoint()
@@ -113,9 +115,9 @@ def load(folder: Path) -> Checkpoint:
         writer=fields["writer"],
         skipped_bytes=fields["skipped_bytes"],
         finished=fields["finished"],
-        owner=fields.get("owner"),
-        skipped_checksum=fields.get("skipped_checksum"),
-        files=fields.get("files"),
+        owner=fields["owner"],
+        skipped_checksum=fields["skipped_checksum"],
+        files=fields["files"],
         uploaded=fields.get("uploaded"),
     )
 

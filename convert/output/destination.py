@@ -1,9 +1,9 @@
 """Where a finished dataset goes, and what it may replace there."""
 
-import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from posixpath import normpath
 from typing import Protocol
 
 from convert import text
@@ -15,6 +15,7 @@ from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.job import PathLike
 from convert.output.checkpoint import Checkpoint
+from convert.output.inputs import input_in_folder
 from convert.output.shard import collect
 from convert.output.workspace import LOCK, Workspace
 from convert.plan import Shard
@@ -68,7 +69,7 @@ class LocalFolder:
 
     def check(self) -> None:
         """Before any work. `publish` decides again."""
-        if source := self._input_in(self._work.folder):
+        if source := input_in_folder(self._inputs, self._work.folder):
             raise ConvertError(
                 f"{text.show(source)} lies in the folder where {self.shown} is made, which "
                 "would delete it. Move it, or choose another output."
@@ -80,6 +81,7 @@ class LocalFolder:
             )
         if obstacle := self._obstacle():
             raise ConvertError(" ".join(obstacle))
+        self._work.check_renames()
 
     def published(self) -> Manifest:
         content = find(self.out).manifest
@@ -101,7 +103,7 @@ class LocalFolder:
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        draft, files = self._work.draft, with_labels(files, content)
+        draft, files = self._work.draft, side_files(files, content)
         for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
             disk.make_folder((draft / name).parent)
             disk.replace(draft / name, pieces)
@@ -137,14 +139,13 @@ class LocalFolder:
         if not self._overwrite:
             return f"{self.shown} already exists.", "Add --overwrite to replace it."
         elsewhere = "Choose another output."
-        if source := self._input_in(self.out):
+        if source := input_in_folder(self._inputs, self.out):
             return f"replacing {self.shown} would delete the input {text.show(source)}.", elsewhere
         if whole := self._dataset_around():
             cause = f"{self.shown} is a part of the dataset {text.show(whole)}"
             return f"{cause}, which replacing it would damage.", elsewhere
-        if not (_is_store(self.out) or manifest.is_ours(self.out)):
-            cause = f"{self.shown} is not a dataset, so --overwrite will not delete it."
-            return cause, "Remove it yourself, or choose another output."
+        if not _is_store(self.out) and (lack := self._lack_of_manifest()):
+            return lack, "Remove it yourself, or choose another output."
         for inner in (*self.out.glob("*/"), *self.out.glob("*/*/")):
             is_other = manifest.is_ours(inner) or (inner / LOCK).exists() or inner.is_mount()
             if is_other and inner.resolve() == inner:
@@ -152,9 +153,14 @@ class LocalFolder:
                 return cause, "Move that away, or choose another output."
         return None
 
-    def _input_in(self, folder: Path) -> PathLike | None:
-        inside = (p for p in self._inputs if Path(os.path.realpath(p)).is_relative_to(folder))
-        return next(inside, None)
+    def _lack_of_manifest(self) -> str | None:
+        if not manifest.is_ours(self.out):
+            return f"{self.shown} is not a dataset, so --overwrite will not delete it."
+        try:
+            manifest.read(self.out)
+        except ConvertError as error:
+            return f"{error} So --overwrite cannot tell the dataset's files from yours."
+        return None
 
     def _dataset_around(self) -> Path | None:
         """The dataset of which OUT is a split, a shard, or the store of labels."""
@@ -178,11 +184,14 @@ class LocalFolder:
         )
 
 
-def with_labels(
+def side_files(
     files: Mapping[str, Iterable[bytes]], content: Manifest
 ) -> dict[str, Iterable[bytes]]:
+    """These files and labels.txt, by their plain paths. The manifest gets their names."""
     labels = {manifest.LABELS: [manifest.labels_file(content.classes)]} if content.classes else {}
-    return {**files, **labels}
+    files = {normpath(name): pieces for name, pieces in {**files, **labels}.items()}
+    content.side_files = sorted(files)
+    return files
 
 
 def put_file(path: Path, content: bytes, overwrite: bool) -> bool:

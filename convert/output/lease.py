@@ -43,6 +43,15 @@ class Lease:
                     return
         raise ConvertError(f"another run has taken {self._shown} over.")
 
+    def check(self) -> None:
+        """The same, but it writes the lock only if that is about to lapse.
+
+        It asks the server, since this machine's clocks may have stood still while it slept.
+        """
+        found = self._place.head(LOCK)
+        if not found or not self._is_ours(found) or found.age > self._seconds / 2:
+            self.renew()
+
     def release(self) -> None:
         self._stop.set()
         self._thread.join()

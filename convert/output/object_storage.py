@@ -4,7 +4,6 @@ Objects cannot be renamed, so shards go straight to OUT. Where that holds a data
 OUT.partial, and are copied over it at the end.
 """
 
-import json
 import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,10 +19,12 @@ from convert.formats.manifest import Manifest
 from convert.job import PathLike
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.destination import TakenError, put_file, with_labels
+from convert.output.destination import TakenError, put_file, side_files
+from convert.output.inputs import input_under_url
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.shard import skipped_rows
-from convert.output.workspace import LOCK, RECORD, REPLACED
+from convert.output.swap import delete_in_turn, foreign, publish
+from convert.output.workspace import LOCK, RECORD
 from convert.plan import Shard
 from convert.storage.s3 import ConflictError, Listed, in_parallel
 from convert.system import disk
@@ -87,7 +88,6 @@ class ObjectStorage:
                 etags[name] = self._upload(name, store / own)
             saved.uploaded = etags
             checkpoint.save(folder, saved)
-            self._work.lease.renew()
             if saved.skipped_bytes:
                 self._checkpoints.write(f"{home}/{manifest.SKIPPED}", skipped_rows(folder, saved))
             self._checkpoints.write(
@@ -99,7 +99,7 @@ class ObjectStorage:
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        files = {normpath(n): list(pieces) for n, pieces in with_labels(files, content).items()}
+        files = {name: list(pieces) for name, pieces in side_files(files, content).items()}
         etags = in_parallel(lambda name: self._put(name, files[name]), files)
         self._uploaded.update(zip(files, etags, strict=True))
         new = dict(self._draft.objects())
@@ -112,28 +112,13 @@ class ObjectStorage:
             path = Path(os.path.realpath(mean))
             if not put_file(path, b"".join(files[manifest.MEAN]), self._overwrite):
                 raise TakenError(f"{text.show(mean)} already exists. {_THEN_RESUME}")
-        self._work.lease.renew()
+        # An earlier try's tables would spoil a LevelDB.
+        delete_in_turn(self._draft, new.keys() - self._uploaded.keys() - {manifest.NAME})
         if self._work.is_staged:
-            self._replace(old, new)
-        # Those of the old dataset, or an earlier try's tables, which would spoil a LevelDB.
-        self._target.delete(old.keys() - self._uploaded.keys() - {manifest.NAME})
-        self._publish(content)
-
-    def _replace(self, old: Collection[str], new: Mapping[str, Listed]) -> None:
-        """Until the new manifest is there, only the list of names shows that OUT is ours."""
-        self._work.partial.write(REPLACED, json.dumps(sorted({*old, *new})).encode())
-        self._target.delete([manifest.NAME])
-        in_parallel(
-            lambda name: self._target.copy(name, self._draft, new[name].size), self._uploaded
-        )
-        self._work.lease.renew()
-
-    def _publish(self, content: Manifest) -> None:
-        try:
-            self._target.write(manifest.NAME, content.encode(), self._work.mark, IfNoneMatch="*")
-        except ConflictError:  # It may be our own, whose answer was lost.
-            if not self._work.made(self._target, [manifest.NAME]):
-                raise TakenError(_foreign(self._target.show(manifest.NAME))) from None
+            self._work.swap.begin(content.encode(), self._work.mark)
+            self._work.swap.complete(self._work.mark)
+        else:
+            publish(self._target, content.encode(), self._work.mark)
         try:
             self._work.clear()
         except ConvertError as error:
@@ -153,10 +138,9 @@ class ObjectStorage:
     def _upload(self, name: str, file: Path) -> str:
         """It replaces no object but one of this work. Returns the ETag."""
         while True:
-            self._work.lease.renew()
             found = self._draft.head(name)
             if found and not self._work.is_own(found):
-                raise TakenError(_foreign(self._draft.show(name)))
+                raise TakenError(foreign(self._draft.show(name)))
             try:
                 with disk.busy:
                     self._draft.upload(name, file, self._work.mark, replace=found is not None)
@@ -199,16 +183,15 @@ class ObjectStorage:
         if not others:
             return None
         if self._begun and not self._work.is_staged:
-            return _foreign(self._target.show(min(others)))
+            return foreign(self._target.show(min(others)))
         if not self._overwrite:
             return f"{shown} already exists. Add --overwrite to replace it."
-        for source in self._inputs:
-            if f"{source}/".startswith(f"{self._target.url}/"):
-                return (
-                    f"replacing {shown} would delete the input {text.show(source)}. "
-                    "Choose another output."
-                )
-        if not (self._work.has_dataset() or others <= self._being_replaced()):
+        if source := input_under_url(self._inputs, self._target.url):
+            return (
+                f"replacing {shown} would delete the input {text.show(source)}. "
+                "Choose another output."
+            )
+        if not (self._work.has_dataset() or self._work.swap.has_begun()):
             return (
                 f"{shown} is not a whole dataset, so --overwrite will not delete it. Remove it "
                 "yourself, or choose another output."
@@ -220,14 +203,5 @@ class ObjectStorage:
                     f"replacing {shown} would delete {self._target.show(inner)}, inside it. Move "
                     "that away, or choose another output."
                 )
+        self._work.swap.old_names()  # Raises if the manifest cannot tell them.
         return None
-
-    def _being_replaced(self) -> set[str]:
-        try:
-            return set(json.loads(self._work.partial.read(REPLACED) or b"[]"))
-        except (ValueError, TypeError):
-            return set()
-
-
-def _foreign(shown: str) -> str:
-    return f"{shown} is in the way, and this conversion did not write it. {_THEN_RESUME}"

@@ -6,6 +6,7 @@ shard again, and is cleared unless it is of the same work.
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,7 @@ from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
 from convert.job import Job, PathLike
 from convert.output.lease import Lease
+from convert.output.swap import Swap, delete_in_turn
 from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
 from convert.storage.s3 import Head, Prefix, in_parallel
 from convert.system import disk
@@ -31,9 +33,12 @@ class RemoteWorkspace(Workspace):
         name = scratch_name(f"{os.getuid()} {url}".encode())
         super().__init__(Path(job.scratch or tempfile.gettempdir(), name))
         self.shown = text.show(url)
-        self.target = Prefix(url, job.retry_seconds)
-        self.partial = Prefix(f"{url}.partial", job.retry_seconds)
-        self.lease = Lease(self.partial, self.shown, job.retry_seconds)
+        self.lease = Lease(
+            Prefix(f"{url}.partial", job.retry_seconds), self.shown, job.retry_seconds
+        )
+        self.target = Prefix(url, job.retry_seconds, self.lease.check)
+        self.partial = Prefix(f"{url}.partial", job.retry_seconds, self.lease.check)
+        self.swap = Swap(self.target, self.partial, self.draft.name)
         self.mark: dict[str, str] = {}
         """The metadata of each object that this work makes. Empty until it has begun."""
 
@@ -84,6 +89,7 @@ class RemoteWorkspace(Workspace):
 
     def begin(self, record: dict[str, Any] | None) -> None:
         assert record
+        self.swap.check_dispensable()
         super().begin(None)
         staged = record["overwrite"] and any(self.target.objects())
         self.mark = {"run": record["id"], "staged": "yes" if staged else "no"}
@@ -91,7 +97,6 @@ class RemoteWorkspace(Workspace):
 
     def amend(self, record: dict[str, Any]) -> None:
         super().amend(record)
-        self.lease.renew()
         self.partial.write(RECORD, (self.folder / RECORD).read_bytes(), self.mark)
 
     def made(self, place: Prefix, names: Iterable[str]) -> set[str]:
@@ -109,11 +114,10 @@ class RemoteWorkspace(Workspace):
         if not self.mark:
             return
         try:
-            self.lease.renew()
             if self._is_published():
                 self.partial.delete([REPLACED])
             elif not self.is_staged:
-                self.target.delete(self.made(self.target, dict(self.target.objects())))
+                delete_in_turn(self.target, self.made(self.target, dict(self.target.objects())))
             for place in (self.partial / self.shards.name, self.partial / self.draft.name):
                 place.delete(dict(place.objects()))
             self.partial.delete([RECORD])
@@ -132,8 +136,15 @@ class RemoteWorkspace(Workspace):
             if head and record is not None:
                 self.mark = {"run": "unknown"} | head.metadata
                 disk.replace(local, record)
+                if self.is_staged and not self._is_published():
+                    self.swap.recover(self.mark)
                 if self._is_published():
                     self.clear()
+
+
+def _lies_in_root(url: str, root: str) -> bool:
+    root = re.sub(r"^(\w+::)*s3a?://", "s3://", root).rstrip("/")
+    return url.startswith(f"{root}/")
 
 
 def _check(job: Job, url: str) -> None:
@@ -147,5 +158,5 @@ def _check(job: Job, url: str) -> None:
             "--cluster and --only-shard need OUT on a disk that every machine shares. Drop them, "
             "or upload the dataset afterwards."
         )
-    if job.list_file is None and url.startswith(os.fspath(job.root).rstrip("/") + "/"):
+    if job.list_file is None and _lies_in_root(url, os.fspath(job.root)):
         raise UsageError("OUT lies inside ROOT, where it would become a class. Choose another.")

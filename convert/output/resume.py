@@ -1,16 +1,16 @@
 """Whether a job starts afresh, goes on from unfinished output, or is already done."""
 
-import json
 import os
 from pathlib import Path, PurePath
 from typing import Any
 
 from convert import formats, text
-from convert.catalog import FORMATS
+from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job, flag, is_object_storage, report_paths, settings
+from convert.job import Job, is_object_storage, report_paths
 from convert.output.destination import Destination, LocalFolder
+from convert.output.inputs import inputs_of, local_paths
 from convert.output.object_storage import ObjectStorage
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
@@ -25,6 +25,15 @@ def workspace_for(job: Job) -> Workspace:
     if is_object_storage(job.out):
         return RemoteWorkspace(job)
     return Workspace(job.out, shared=job.only_shard is not None)
+
+
+def stored_run(job: Job, workspace: Workspace) -> dict[str, Any] | None:
+    """The job.json of the unfinished run that the job resumes, or else its dataset's manifest."""
+    if resumes(job) and workspace.is_unfinished():
+        return workspace.record()
+    if resumes(job) and workspace.has_dataset():
+        return destination(job, workspace, begun=False).published().to_json()
+    return None
 
 
 def check_outputs(job: Job, workspace: Workspace) -> None:
@@ -52,44 +61,8 @@ def destination(job: Job, workspace: Workspace, begun: bool) -> Destination:
     """Where the work has `begun`, the run that began it may have had --overwrite."""
     overwrite = job.overwrite or (begun and workspace.record()["overwrite"])
     if isinstance(workspace, RemoteWorkspace):
-        return ObjectStorage(workspace, overwrite, _inputs(job), begun)
-    return LocalFolder(workspace, overwrite, _inputs(job))
-
-
-def _inputs(job: Job) -> list[str]:
-    return [os.fspath(path) for path in (job.root, job.list_file, job.classes, job.exclude) if path]
-
-
-def differences(job: Job, stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """What has changed since the stored run, with both values."""
-    recorded, now = stored.get("settings", {}), identity["settings"]
-    # A setting that is newer than the stored run had its default there.
-    before = settings(Job("", None, "unused")) | recorded
-    before["root"] = text.without_secrets(str(recorded.get("root")))
-    if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
-        before["channel_order"] = now["channel_order"]
-    changes = [
-        f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
-        f"and is now {json.dumps(now.get(name))}"
-        for name in now | before
-        if before.get(name) != now.get(name)
-    ]
-    if job.device not in ("auto", "cpu", stored.get("device")):  # Their pixels differ a little.
-        changes.append(f"--device was {stored.get('device')} and is now {job.device}")
-    if stored.get("list") != identity["list"]:
-        lists = [
-            f"{text.count(side['images'], 'image')} (checksum {side['checksum']})"
-            for side in (stored.get("list", {"images": 0, "checksum": None}), identity["list"])
-        ]
-        changes.append(f"the list had {lists[0]} and now has {lists[1]}")
-    return changes
-
-
-def mismatch(workspace: Workspace, changes: list[str]) -> ConvertError:
-    return ConvertError(
-        f"cannot resume {workspace.shown}: {'; '.join(changes)}. Change that back, or start again "
-        "with --overwrite in place of --resume."
-    )
+        return ObjectStorage(workspace, overwrite, inputs_of(job), begun)
+    return LocalFolder(workspace, overwrite, inputs_of(job))
 
 
 def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
@@ -100,7 +73,7 @@ def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
     if workspace is None and is_object_storage(job.out):
         raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
     workspace = workspace or Workspace(job.out)
-    taken = {Path(os.path.realpath(path)) for path in (*_inputs(job), job.out)}
+    taken = {path for _, path in local_paths([*inputs_of(job), job.out])}
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue
@@ -111,6 +84,8 @@ def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
             raise ConvertError(
                 f"{name} {text.show(path)} would replace something else of this job."
             )
+        if real.exists() and HAS_IMAGE.search(os.fsencode(real.suffix)):
+            raise ConvertError(f"{name} {text.show(path)} would replace an image.")
         taken.add(real)
         parent = disk.nearest_existing(real.parent)
         # A report is written in place, and the mean by a rename.

@@ -88,7 +88,7 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
     place, done = folder / STORE, saved.stats.done
     with _as_damage(folder / manifest.SKIPPED):
         listed = skipped_rows(folder, saved)
-        changed = saved.skipped_checksum not in (None, xxhash.xxh3_64_hexdigest(listed))
+        changed = saved.skipped_checksum != xxhash.xxh3_64_hexdigest(listed)
         if changed or len(listed) < saved.skipped_bytes:
             raise ValueError("it has changed")
     with _as_damage(place):
@@ -99,9 +99,9 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
             return kind.check_unfinished(shard, place, saved.writer or {})
     if saved.uploaded is not None:
         return None  # Its destination checks the objects.
-    if any(draft.iterdir()):  # Once one store has moved there, this one may be on its way too.
+    if _has_moved(saved, draft / shard.path):
         with _as_damage(place):
-            collect(kind, shard, saved, folder, draft)
+            saved.collect(folder, draft / shard.path)
         place = draft / shard.path
     if touched := not saved.files or saved.stamps(place, saved.files) != saved.files:
         _announce(shard, saved)
@@ -112,13 +112,19 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
         checkpoint.save(folder, saved)
 
 
+def _has_moved(saved: Checkpoint, target: Path) -> bool:
+    """Whether some of a complete store is in the draft already."""
+    return any((target / name).is_file() for name in saved.files or saved.own_files(target))
+
+
 def collect(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
-    """Move a complete store into the draft, after the files that only its folder can give."""
-    if saved.own_files(folder / STORE) == list(saved.files or ()):  # Nothing has moved yet.
-        for name, content in kind.shard_files(shard, folder / STORE).items():
-            disk.make_folder((draft / name).parent)
-            disk.replace(draft / name, content)
-    saved.collect(folder, draft / shard.path)
+    """Move a complete store into the draft, and write its side files there anew."""
+    store, target = folder / STORE, draft / shard.path
+    files = kind.shard_files(shard, store)
+    saved.collect(folder, target)
+    for name, content in (files or kind.shard_files(shard, target)).items():
+        disk.make_folder((draft / name).parent)
+        disk.replace(draft / name, content)
 
 
 def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:

@@ -1,5 +1,5 @@
 """The small files from which a run goes on: JSON with a version and a checksum, perhaps with a
-binary tail. Version 1 has no checksum, so only its shape can be checked."""
+binary tail."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from convert.errors import DamageError
 from convert.formats.manifest import check_version
 from convert.schema import Test
 from convert.system import disk
+from convert.upgrade.run import predates_checksums
 
 VERSION = 2
 
@@ -25,17 +26,14 @@ def save(path: Path, fields: dict[str, Any], tail: bytes = b"") -> None:
 def load(path: Path, shape: Test, advice: str) -> tuple[dict[str, Any], bytes]:
     """The fields and the tail. Raises DamageError with the `advice`."""
     content = path.read_bytes()
-    # Version 1 of job.json spreads over many lines.
-    line, _, tail = (content, b"", b"") if content[:2] == b"{\n" else content.partition(b"\n")
     try:
-        fields = json.loads(line)
+        fields, end = json.JSONDecoder().raw_decode(content.decode("latin-1"))
+        tail = content[end + 1 :]
         if not isinstance(fields, dict) or "format_version" not in fields:
             raise ValueError("it is not what convert writes")
         check_version(path, fields, VERSION)
-        if fields["format_version"] > 1 or "checksum" in fields:
-            stored = fields.pop("checksum", None)
-            if stored != _checksum(fields, tail):
-                raise ValueError("its checksum is wrong")
+        if not predates_checksums(fields) and fields.pop("checksum", 0) != _checksum(fields, tail):
+            raise ValueError("its checksum is wrong")
         shape(fields)
     except (ValueError, RecursionError) as error:
         raise damaged(path, error, advice) from None

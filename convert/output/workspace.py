@@ -1,6 +1,7 @@
 """OUT.partial, where a run works. OUT itself appears whole, by one rename, or not at all."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -16,11 +17,13 @@ from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.job import CHOICES, PathLike
 from convert.output import state
+from convert.output.replace import retire
 from convert.system import disk
+from convert.upgrade.run import upgrade_record
 
 LOCK, RECORD, REPLACED = "convert.lock", "job.json", "replaced"
 _FINISHED = "finished"
-_OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|{REPLACED}|\..*\.draft|seen-\w+|.*\.lock")
+_OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock")
 _RECORD_SHAPE = schema.fields(
     {
         "settings": schema.of_type(dict),
@@ -29,7 +32,8 @@ _RECORD_SHAPE = schema.fields(
         "device": lambda device: device in CHOICES["device"][1:],
         "overwrite": schema.or_none(schema.of_type(bool, int)),
         "scratch": schema.or_none(schema.name),
-    }
+    },
+    {"convert_version": schema.name},
 )
 
 
@@ -73,6 +77,7 @@ class Workspace:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error and self._published:
             error.add_note(f"The new {self.shown} is complete, and in place.")
+        is_done = False
         try:
             # Under a shared lock, another run may be just about to begin.
             needed = self.is_unfinished() or self.is_finished()
@@ -81,11 +86,13 @@ class Workspace:
                     self.clear()
                 if os.listdir(self.folder) == [LOCK]:
                     (self.folder / LOCK).unlink()
-                    self.folder.rmdir()
+                    is_done = True
         except OSError:
             pass  # The next run clears what is left, or has already moved in.
         finally:
             os.close(self._lock)
+        if is_done:  # NFS and FUSE keep the deleted lock in the folder until it is closed.
+            _remove_once_empty(self.folder)
 
     @contextlib.contextmanager
     def turn(self, name: str, wait: bool) -> Iterator[bool]:
@@ -120,7 +127,7 @@ class Workspace:
 
     def record(self) -> dict[str, Any]:
         advice = "Start again with --overwrite in place of --resume."
-        return state.load(self.folder / RECORD, _RECORD_SHAPE, advice)[0]
+        return upgrade_record(state.load(self.folder / RECORD, _RECORD_SHAPE, advice)[0])
 
     def begin(self, record: dict[str, Any] | None) -> None:
         """Start afresh. Only with a record can the work be resumed."""
@@ -146,6 +153,28 @@ class Workspace:
         """Where to write a file now so that it ends up at `path`, which may lie inside OUT."""
         real = Path(os.path.realpath(path))
         return self.draft / real.relative_to(self.out) if real.is_relative_to(self.out) else real
+
+    def check_renames(self) -> None:
+        """Some mounts cannot rename a folder, which would otherwise show only at the end."""
+        first, second = (f".{uuid.uuid4().hex}.draft" for _ in range(2))
+        with disk.writing(self.folder):
+            (self.folder / first).mkdir()
+            parent = os.open(self.folder, os.O_PATH)
+        try:
+            os.rename(first, second, src_dir_fd=parent, dst_dir_fd=parent)
+            if self.has_output():  # The target is not empty, so at best this fails for that.
+                os.rename(self.out, self.folder, src_dir_fd=parent)
+        except OSError as error:
+            # A run that shares the lock may have cleared the folder meanwhile.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+                raise ConvertError(
+                    f"cannot rename a folder at {self.shown}, which publishing needs: "
+                    f"{error.strerror}. Choose an output elsewhere."
+                ) from None
+        finally:
+            os.close(parent)
+            for name in (first, second):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def mark_finished(self) -> None:
         """From now on the draft is kept, whatever happens."""
@@ -177,6 +206,10 @@ class Workspace:
                 if int(inode) != self.draft.stat().st_ino:
                     self.draft.rename(replaced)
                 disk.replace(mark, b"")
+        if replaced.exists():
+            if self.has_output():
+                retire(replaced, self.out)
+            _set_aside(replaced, "some of the old dataset's folder could not be moved or deleted")
 
     def clear(self) -> None:
         """Delete what runs have put in the folder, and nothing else."""
@@ -190,10 +223,7 @@ class Workspace:
                 continue
             with contextlib.suppress(RecursionError):
                 shutil.rmtree(path, ignore_errors=True)
-            if path.exists():
-                left = path.rename(path.with_name(f"undeleted-{uuid.uuid4().hex[:8]}"))
-                what = "the old dataset" if path.name == REPLACED else "earlier work"
-                log.warning(f"some of {what} could not be deleted, and is in {text.show(left)}.")
+            _set_aside(path, "some of earlier work could not be deleted")
 
 
 def scratch_name(owner: bytes) -> str:
@@ -207,6 +237,23 @@ def is_scratch_name(name: str) -> bool:
 
 def busy(shown: str) -> ConvertError:
     return ConvertError(f"another run is writing {shown}. Wait for it, or stop it.")
+
+
+def _set_aside(path: Path, what: str) -> None:
+    """What is left of a folder gets a name that no run clears."""
+    if path.exists():
+        left = path.rename(path.with_name(f"undeleted-{uuid.uuid4().hex[:8]}"))
+        log.warning(f"{what}, and is in {text.show(left)}.")
+
+
+def _remove_once_empty(folder: Path) -> None:
+    """FUSE drops a file that was deleted while open only a moment after it is closed."""
+    for _ in range(20):
+        if not any(folder.glob(".fuse_hidden*")):
+            break
+        time.sleep(0.05)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _is_taken(path: Path) -> bool:

@@ -26,7 +26,7 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
     kind = formats.get(job.to)
     total, described, skipped = RecordStats(), [], [HEADER]
     by_split = defaultdict[str | None, RecordStats](RecordStats)
-    labels = defaultdict[str | None, Counter[int]](Counter)
+    labels, all_labels = defaultdict[str | None, Counter[int]](Counter), Counter[int]()
     for shard in task.shards:
         folder = attempts.current(task.home(shard))
         saved = checkpoint.load(folder)
@@ -38,17 +38,19 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
         skipped.append(skipped_rows(folder, saved))
         total.add(saved.stats, pixels=False)
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
-        if not entries.boxes:
-            labels[shard.split] += _listed_labels(shard) - saved.stats.skipped_labels
+        if entries.labelled and not (entries.boxes or entries.tags):
+            written = _listed_labels(shard) - saved.stats.skipped_labels
+            labels[shard.split].update(written)
+            all_labels.update(written)
     _check_written(by_split)
     notices.warn(job, entries, total)
 
     content = replace(
-        Manifest.of(job.to, total, sum(labels.values(), Counter()), described),
+        Manifest.of(job.to, total, all_labels, described),
         classes=list(entries.classes or ()) or None,
         label_values=entries.label_values or None,
         boxes=notices.box_counts(total) if entries.boxes else None,
-        columns={title: column.kind for title, column in entries.columns.items()} or None,
+        columns=identity["columns"] or None,
         settings=identity["settings"],
         source=identity["list"],
         device=task.strategy.device,

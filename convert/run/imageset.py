@@ -11,26 +11,28 @@ from pathlib import Path
 from typing import Any
 
 from convert import formats, text
-from convert.errors import ConvertError, explained, log, require
+from convert.errors import ConvertError, collected, explained, log
 from convert.formats import manifest
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
-from convert.job import Job, report_paths, settings
+from convert.job import Job, report_paths
 from convert.output import attempts, checkpoint, resume
 from convert.output.destination import TakenError, put_file
+from convert.output.identity import Identity, RevisedError, check_same, entries_to_resume, identify
 from convert.output.workspace import Workspace
 from convert.report import advice
 from convert.report.load import RunSetup
 from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result, save_report
 from convert.run import machine, selection, space
-from convert.run.cluster import Cluster, connect
+from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.devices import check_device
 from convert.run.finish import finish
 from convert.run.machine import Task
 from convert.run.sample import Sample
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
+from convert.version import VERSION
 
 Figures = dict[str, Any]
 
@@ -40,14 +42,16 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     """Carry `job` out, or raise ConvertError. Warnings also go to the `convert` logger."""
     started = time.monotonic()
     check_machine(job)
-    with advice.collected() as warnings:
+    with collected() as warnings:
         with resume.workspace_for(job) as workspace:
             if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
                 job = replace(job, scratch=None)  # Inside OUT, it would take its place.
             resume.check_outputs(job, workspace)
-            sample = Sample.open(job)
-            identity = {"settings": settings(sample.job), "list": sample.entries.fingerprint()}
-            if content := _already_done(job, workspace, identity):
+            stored, sample = resume.stored_run(job, workspace), Sample.open(job)
+            if stored:
+                sample.entries = entries_to_resume(sample.job, sample.entries, stored)
+            identity = identify(sample.job, sample.entries)
+            if content := _already_done(sample, workspace, identity):
                 figures: Figures = {"resumed": len(sample.entries)}
             else:
                 with connect(job.cluster) as cluster:
@@ -71,19 +75,17 @@ def check_machine(job: Job) -> None:
     if job.cluster is None:
         check_device(job.device, job.gpus)
     else:
-        # Under `uv run`, Ray would upload the current folder, images and all, to every node.
-        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        require("ray", "--cluster", "ray", "ray")
+        import_ray()
 
 
-def _already_done(job: Job, workspace: Workspace, identity: dict[str, Any]) -> Manifest | None:
+def _already_done(sample: Sample, workspace: Workspace, identity: Identity) -> Manifest | None:
+    job = sample.job
     if not resume.resumes(job) or workspace.is_unfinished() or not workspace.has_dataset():
         return None
     destination = resume.destination(job, workspace, begun=False)
     content = destination.published()
     try:
-        if changes := resume.differences(job, content.to_json(), identity):
-            raise resume.mismatch(workspace, changes)
+        check_same(job, sample.entries, identity, content.to_json(), workspace.shown)
         destination.check_published()
     except ConvertError:
         if not job.overwrite:
@@ -102,7 +104,7 @@ def _already_done(job: Job, workspace: Workspace, identity: dict[str, Any]) -> M
 def _convert(
     sample: Sample,
     workspace: Workspace,
-    identity: dict[str, Any],
+    identity: Identity,
     cluster: Cluster | None,
     progress: bool,
 ) -> tuple[Manifest, Figures]:
@@ -133,13 +135,19 @@ def _convert(
 
 
 def _begin(
-    sample: Sample, workspace: Workspace, identity: dict[str, Any], cluster: Cluster | None
+    sample: Sample, workspace: Workspace, identity: Identity, cluster: Cluster | None
 ) -> tuple[Task, Path]:
     """The task, as it is decided now or was by an earlier run, and that run's scratch folder."""
     job, scratch = sample.job, workspace.scratch(sample.job.scratch)
-    record = workspace.record() if resume.resumes(job) and workspace.is_unfinished() else None
-    if record and (changes := resume.differences(job, record, identity)):
-        raise resume.mismatch(workspace, changes)
+    record, overwrite = None, job.overwrite
+    if resume.resumes(job) and workspace.is_unfinished():
+        record = workspace.record()
+        try:
+            check_same(job, sample.entries, identity, record, workspace.shown)
+        except RevisedError as error:
+            log.warning(f"{error.cause} So the conversion starts again.")
+            overwrite = overwrite or record["overwrite"]
+            record = None
     sample.locate()
     entries = sample.entries
     if cluster:
@@ -164,16 +172,17 @@ def _begin(
     strategy = sample.choose_strategy(device, scratch)
     if not record:
         record = identity | {
+            "convert_version": VERSION,
             "records_per_shard": per_shard,
             "device": device,
             "id": uuid.uuid4().hex,
         }
-        record |= {"overwrite": job.overwrite, "scratch": job.scratch and os.fspath(scratch)}
+        record |= {"overwrite": overwrite, "scratch": job.scratch and os.fspath(scratch)}
         shutil.rmtree(scratch, ignore_errors=True)
         workspace.begin(record)
     for folder in (workspace.draft, workspace.shards):
         disk.make_folder(folder)
-    remote, run_id = job.only_shard is not None, record.get("id", "")
+    remote, run_id = job.only_shard is not None, record["id"]
     task = Task(job, sample.root, strategy, shards, workspace.shards, remote, run_id)
     return task, workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
 

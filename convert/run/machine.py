@@ -13,7 +13,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ from convert.run.totals import RunTotals
 from convert.stats import Metrics, RecordStats, Status
 from convert.storage.root import Root, Sweep
 from convert.system import disk
+from convert.system.threads import Executor
 from convert.workers.batch import BucketError, Locator, Setup
 from convert.workers.pool import Pool, RecordBatch
 
@@ -67,7 +68,7 @@ class Task:
         return f"{self.run_id}/{shard.index}"
 
     def check(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
-        if saved.owner not in (None, self.owner(shard)):
+        if saved.owner != self.owner(shard):
             raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
         check_shard(formats.get(self.job.to), shard, saved, folder, self.work.with_name("out"))
 
@@ -147,7 +148,7 @@ def write_shards(
 ) -> None:
     """One shard is uploaded while the next converts, so a writer has at most two on the disk."""
     upload: Future[None] | None = None
-    with ThreadPoolExecutor(1) as uploader:
+    with Executor(1) as uploader:
         for shard in itertools.takewhile(lambda _: not stop.is_set(), shards):
             _write_shard(task, shard, pool, totals, stop)
             if upload:
@@ -225,7 +226,7 @@ def in_threads(work: Callable[[threading.Event], None], threads: int) -> Generat
     """Yields at every tick, and at the end. After an interrupt or one thread's failure, the
     others are told to stop, and waited for."""
     stop = threading.Event()
-    with ThreadPoolExecutor(threads) as executor:
+    with Executor(threads) as executor:
         try:
             running = {executor.submit(work, stop) for _ in range(threads)}
             while running:

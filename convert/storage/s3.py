@@ -5,7 +5,6 @@ import errno
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.storage import url
 from convert.storage.retry import Backoff
+from convert.system.threads import Executor
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
@@ -47,13 +47,16 @@ class Head(NamedTuple):
 class Prefix:
     """A folder of objects. A request that fails for good raises ConvertError."""
 
-    def __init__(self, location: str, retry_seconds: float) -> None:
-        self.url, self._retry_seconds = location.rstrip("/"), retry_seconds
+    def __init__(
+        self, location: str, retry_seconds: float, fence: Callable[[], None] = lambda: None
+    ) -> None:
+        """`fence` is called before each try at a change, and raises if none may be made."""
+        self.url, self._retry_seconds, self._fence = location.rstrip("/"), retry_seconds, fence
         self._system, path = url.connect(self.url)
         self._bucket, _, self._key = path.partition("/")
 
     def __truediv__(self, name: str) -> "Prefix":
-        return Prefix(f"{self.url}/{name}", self._retry_seconds)
+        return Prefix(f"{self.url}/{name}", self._retry_seconds, self._fence)
 
     def show(self, name: str = "") -> str:
         return text.show(f"{self.url}/{name}" if name else self.url)
@@ -114,10 +117,11 @@ class Prefix:
         )
         self._request("write", name, put)
 
-    def copy(self, name: str, source: "Prefix", size: int) -> None:
+    def copy(self, name: str, source: "Prefix", size: int, source_name: str = "") -> None:
         """On the server. s3fs would copy one part after another, and none past 500 GB."""
         call = partial(self._call, "write", name, Key=self._key_of(name))
-        origin, step = source._address(name), max(_COPIED_PART, math.ceil(size / _MOST_PARTS))
+        origin = source._address(source_name or name)
+        step = max(_COPIED_PART, math.ceil(size / _MOST_PARTS))
         if size <= step:
             call("copy_object", CopySource=origin)
             return
@@ -176,6 +180,8 @@ class Prefix:
     def _request(self, verb: str, name: str, send: Callable[[], Any]) -> Any:
         backoff = Backoff(self._retry_seconds)
         while True:
+            if verb in ("write", "delete"):
+                self._fence()
             try:
                 return send()
             except Exception as error:
@@ -199,8 +205,8 @@ class Prefix:
 class S3Folder(url.UrlFolder):
     """Images under an s3:// prefix."""
 
-    def names(self, skip: object = None) -> Iterator[bytes]:
-        return (os.fsencode(name) for name, _ in Prefix(self._url, self._retry_seconds).objects())
+    def _keys(self) -> Iterator[bytes]:
+        return (name.encode() for name, _ in Prefix(self._url, self._retry_seconds).objects())
 
     def _is_file(self, path: bytes) -> bool:
         system, key = self._locate(path)
@@ -232,7 +238,7 @@ class S3Folder(url.UrlFolder):
 
 def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]:
     """After a failure or an interrupt, no more are begun."""
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
+    with Executor(_AT_ONCE) as threads:
         return list(threads.map(work, items))
 
 

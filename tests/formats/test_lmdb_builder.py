@@ -22,6 +22,7 @@ from convert.formats.caffe.lmdb import LmdbWriter, checkpointed_items
 from convert.formats.caffe.lmdb_builder import TreeBuilder
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import PagePacker
+from convert.upgrade.lmdb import upgrade_tree
 from convert.workers.ring import SlotFiller
 
 # On both sides of what a leaf takes with a short key and a long one, and of a page's end.
@@ -110,7 +111,7 @@ def test_a_store_that_the_library_began_is_finished_in_place(tmp_path, count):
                 transaction.put(key, value, append=True)
     content, size = (tmp_path / "data.mdb").read_bytes(), Tree(tmp_path).meta.page_size
     roots = [content[at : at + 152].hex() for at in (0, size)]
-    state = {"size": Tree(tmp_path).size, "page_size": size, "roots": roots}
+    state = upgrade_tree({"size": Tree(tmp_path).size, "page_size": size, "roots": roots}, tmp_path)
     with contextlib.closing(LmdbWriter(tmp_path, state)) as writer:
         put(writer, pairs[count:-9])
         state = json.loads(json.dumps(writer.checkpoint()))

@@ -167,10 +167,60 @@ def test_overwrite_keeps_the_old_until_the_new_is_complete(s3, job, tmp_path):
     fail(s3, new, "PUT", "/skipped.tsv", overwrite=True)
     fail(s3, new, "PUT", "/replaced", resume=True)
     assert old.items() <= objects(s3, job).items()
-    fail(s3, new, "PUT", "/out/manifest.json", resume=True, scratch=tmp_path / "second")
+    last = f"{job.out.partition(BUCKET)[2]}/manifest.json"
+    fail(s3, new, "PUT", last, resume=True, scratch=tmp_path / "second")
+    assert faults(f"{job.out}.partial/out") == []
     assert "out/manifest.json" not in objects(s3, job)
     assert run(new, resume=True, scratch=tmp_path / "third").resumed == 24
     assert_equals_a_local_run(s3, new, tmp_path / "local")
+
+
+def test_a_second_overwrite_first_completes_an_interrupted_swap(s3, job, tmp_path):
+    run(job)
+    new = replace(job, shards=2, gray=True)
+    fail(s3, new, "DELETE", "/out/shard-00002/", overwrite=True)
+    with pytest.raises(ConvertError, match="the file is missing"):
+        run(job, overwrite=True, on_error="stop")
+    assert_equals_a_local_run(s3, new, tmp_path / "local")
+
+
+def test_staged_shards_without_a_manifest_are_not_dropped_during_a_swap(s3, job, tmp_path):
+    run(job)
+    new = replace(job, shards=2, gray=True)
+    fail(s3, new, "DELETE", "/out/shard-00002/", overwrite=True)
+    s3.client.rm_file(f"{job.out}.partial/out/manifest.json")
+    with pytest.raises(ConvertError, match="Run that command with --resume"):
+        run(job, overwrite=True)
+    assert run(new, resume=True).resumed == 24
+    assert_equals_a_local_run(s3, new, tmp_path / "local")
+
+
+def test_overwrite_keeps_the_objects_that_the_user_added(s3, job, tmp_path):
+    run(job)
+    added = ["LICENSE", "model.pth.tar", "shard-00001/notes", "README.md"]
+    for name in added:
+        s3.client.pipe_file(f"{job.out}/{name}", name.encode())
+    run(new := replace(job, to="webdataset"), overwrite=True)
+    for name in added:
+        kept = f"{job.out}/{name}".replace("README.md", "README.md.old")
+        assert s3.client.cat_file(kept) == name.encode()
+        s3.client.rm_file(kept)
+    assert_equals_a_local_run(s3, new, tmp_path / "local")
+
+
+def test_a_run_that_loses_its_lease_in_the_swap_deletes_nothing_more(s3, job):
+    run(job, shards=6)
+    deleted = []
+
+    def take_over(verb, path):
+        if verb == "DELETE" and "/out/shard-" in path:
+            deleted.append(path)
+            s3.client.pipe_file(f"{job.out}.partial/convert.lock", b"theirs")
+
+    s3.fault = take_over
+    with pytest.raises(ConvertError, match=r"another run has taken .* over"):
+        run(job, shards=None, overwrite=True)
+    assert len(deleted) == 1
 
 
 def test_unfinished_work_is_resumed_or_replaced_only_when_asked(s3, job, tmp_path):
@@ -226,8 +276,10 @@ def test_nor_is_an_input_or_another_dataset(s3, job):
         s3.client.pipe_file(f"{place}/manifest.json", b'{"made_by": "convert"}')
     with pytest.raises(ConvertError, match=f"would delete {job.out}/inner, inside it"):
         run(job, overwrite=True)
-    with pytest.raises(ConvertError, match="would delete the input"):
-        run(job, overwrite=True, list_file=f"{job.out}/list.txt")
+    path = job.out.removeprefix("s3://")
+    for url in (job.out, f"s3a://{path}", f"simplecache::{job.out}", f"http://localhost/{path}"):
+        with pytest.raises(ConvertError, match="would delete the input"):
+            run(job, overwrite=True, list_file=f"{url}/list.txt")
 
 
 def test_an_object_that_appears_during_the_run_stays(s3, job):

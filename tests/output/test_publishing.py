@@ -2,20 +2,24 @@
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import threading
+from dataclasses import replace
 
 import psutil
 import pytest
 from faults import content, injecting, own_mounts, shell, started, status_of
-from support import cli, manifest, program, records
+from readback import write_lmdb
+from support import cli, manifest, needs_module, program, records, write_list
 
 import convert
 from convert import ConvertError, Job
+from convert.catalog import FORMATS
 
 NO_EXCHANGE = "renameat2:error=EINVAL"  # As on NFS.
 
@@ -122,6 +126,7 @@ def test_a_fault_at_any_rename_leaves_the_old_or_the_new(
         ]
     cli(*words)
     either = [records(old), records(out)]
+    add(old, added := ["LICENSE", "runs/model"])
     for when in itertools.count(1):
         shutil.rmtree(out)
         shutil.copytree(old, out)
@@ -134,8 +139,13 @@ def test_a_fault_at_any_rename_leaves_the_old_or_the_new(
         if status > 0:
             assert ("is complete, and in place" in said) == (records(out) == either[1])
         cli(*words)
-        assert (records(out), (tmp_path / "out.partial").exists()) == (either[1], False)
-        if status == 0:
+        assert records(out) == either[1]
+        for left in tmp_path.glob("out.partial/undeleted-*"):
+            assert (fault, str(left) in said) == ("error=EIO", True)
+            shutil.copytree(left, out, dirs_exist_ok=True)
+            shutil.rmtree(left.parent)
+        assert (files_in(out) >= set(added), (tmp_path / "out.partial").exists()) == (True, False)
+        if status == 0 and "warning" not in said:
             break
     assert when > 4
 
@@ -153,18 +163,142 @@ def test_a_kill_just_after_the_swap_never_takes_the_old_for_the_new(photos, tmp_
 
 
 def test_an_old_dataset_that_cannot_be_deleted_costs_one_warning(photos, tmp_path):
-    out = make(photos, tmp_path / "out")
-    (out / "x").mkdir()
-    (out / "x/y").touch()
-    (out / "x").chmod(0o555)
+    out = make(photos, tmp_path / "out", shards=2)
+    (out / "shard-00001").chmod(0o555)
     as_user = []
     if not os.geteuid():
         as_user = [program("setpriv", "util-linux"), "--bounding-set=-dac_override,-fowner"]
     words = ["imageset", "--overwrite", "--resize=8", photos.root, photos.list, out]
-    left = re.search("could not be deleted, and is in (.*)\\.", cli(*words, prefix=as_user).stderr)
-    assert os.listdir(f"{left[1]}/x") == ["y"]
+    left = re.search("or deleted, and is in (.*)\\.", cli(*words, prefix=as_user).stderr)
+    assert os.listdir(left[1]) == ["shard-00001"]
     assert "warning" not in cli(*words, "--shuffle", prefix=as_user).stderr
     assert manifest(out)["settings"]["shuffle"]
+
+
+ADDED = ["LICENSE", "model.pth.tar", "20260101.log", "data/notes", "index/mine", "runs/a/b.ckpt"]
+
+
+def add(out, names):
+    for name in names:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text(name)
+
+
+def files_in(out):
+    return {str(path.relative_to(out)) for path in out.rglob("*") if not path.is_dir()}
+
+
+@pytest.mark.parametrize("info", FORMATS.values(), ids=FORMATS)
+def test_overwriting_deletes_all_of_the_old_dataset_and_nothing_else(photos, tmp_path, info):
+    if info.package:
+        needs_module(info.package, f"pip install {info.package}")
+    shards, split = None if info.shard_is == "split" else 2, {"first": 0.5, "second": 0.5}
+    out = make(photos, tmp_path / "out", to=info.name, resize=8, shards=shards, split=split)
+    add(out, added := [*ADDED, "first/shard-00000/notes", "second/notes"])
+    (out / "link").symlink_to(photos.root)
+    make(photos, out, to="webdataset", overwrite=True)
+    fresh = make(photos, tmp_path / "fresh", to="webdataset")
+    assert files_in(out) == files_in(fresh) | set(added)
+    assert [(out / name).read_text() for name in added] == added
+    assert (out / "link").readlink() == photos.root
+    assert (convert.verify(out).faults, (tmp_path / "out.partial").exists()) == ([], False)
+
+
+def test_a_file_whose_name_the_new_dataset_needs_is_kept_under_another(photos, tmp_path):
+    out, options = tmp_path / "out", {"resize": 8, "mean": tmp_path / "out/mean"}
+    add(make(photos, out, **options), ["README.md", "README.md.old", "index"])
+    job = Job(photos.root, photos.list, out, to="webdataset", gray=True, overwrite=True, **options)
+    warnings = convert.convert_imageset(job).warnings
+    kept = {path.read_text() for path in out.glob("*.old*")}
+    assert kept == {"README.md", "README.md.old", "index"}
+    assert any(warning.endswith("is now index.old.") for warning in warnings)
+    assert (out / "mean").read_bytes() == (out / "mean.binaryproto").read_bytes()
+
+
+def test_caffes_own_store_is_replaced_and_what_lies_beside_it_stays(photos, tmp_path):
+    add(out := write_lmdb(tmp_path / "out", [(b"key", b"value")]), ADDED)
+    convert.merge([source := make(photos, tmp_path / "source")], out, overwrite=True)
+    assert (records(out), files_in(out)) == (records(source), files_in(source) | set(ADDED))
+
+
+@pytest.mark.parametrize("way", ["list", "link"])
+def test_listed_images_inside_out_are_kept(photos, tmp_path, way):
+    out = make(photos, tmp_path / "out")
+    before = files_in(inside := shutil.copytree(photos.root, out / "photos"))
+    job = Job(tmp_path / "classes", None, out, resize=4, overwrite=True)
+    if way == "link":
+        job.root.mkdir()
+        (job.root / "all").symlink_to(inside)
+    else:
+        names = [f"out/photos/{name}" for name in photos.names]
+        job = replace(job, root=tmp_path, list_file=write_list(photos.list, names, photos.labels))
+    assert (convert.convert_imageset(job).written, files_in(inside)) == (12, before)
+
+
+def test_a_dataset_is_not_replaced_while_it_is_the_source_under_any_name(photos, tmp_path):
+    out = make(photos, tmp_path / "out", to="webdataset", shards=2)
+    (links := tmp_path / "links").mkdir()
+    for shard in out.glob("*.tar"):
+        (links / shard.name).symlink_to(shard)
+    for root in (links, f"file://{shard}", f"simplecache::{shard}"):
+        with pytest.raises(ConvertError, match="would delete the input"):
+            convert.convert_imageset(Job(root, None, out, overwrite=True))
+    with own_mounts() as (inside, _):
+        shell(inside, f"mount --bind {out} {links}")
+        said = cli("imageset", "--overwrite", links, out, prefix=inside, status=1).stderr
+    assert "would delete the input" in said
+
+
+def test_the_mean_never_replaces_an_image(photos, tmp_path):
+    with pytest.raises(ConvertError, match="would replace an image"):
+        make(photos, tmp_path / "out", resize=8, overwrite=True, mean=photos.root / photos.names[0])
+
+
+def test_a_manifest_that_cannot_tell_the_datasets_files_stops_overwrite(photos, tmp_path):
+    out = make(photos, tmp_path / "out", to="webdataset")
+    (out / "manifest.json").write_text(json.dumps(manifest(out) | {"format_version": 99}))
+    with pytest.raises(ConvertError, match="cannot tell the dataset's files from yours"):
+        make(photos, out, overwrite=True)
+
+
+def test_a_mount_that_cannot_rename_a_folder_is_refused_at_the_start(photos, tmp_path):
+    words = ["imageset", "--overwrite", photos.root, photos.list]
+    said = cli(*words, tmp_path / "new", prefix=injecting("renameat:error=ENOSYS"), status=1).stderr
+    assert said.startswith("convert: error: cannot rename a folder")
+    make(photos, tmp_path / "lower/out")
+    layers = f"lowerdir={tmp_path}/lower,upperdir=rw/upper,workdir=rw/work,redirect_dir=nofollow"
+    with own_mounts() as (inside, _):
+        shell(
+            inside,
+            f"cd {tmp_path}; mkdir rw all; mount -t tmpfs none rw; mkdir rw/upper rw/work;"
+            f"mount -t overlay -o {layers} none all",
+        )
+        said = cli(*words, tmp_path / "all/out", prefix=inside, status=1).stderr
+    assert said.startswith("convert: error: cannot rename a folder")
+
+
+@pytest.mark.parametrize("to", ["webdataset", "tfrecord"])
+@pytest.mark.parametrize("also_lost", ["nothing", "work/*/*/store/*"])
+def test_an_index_that_is_lost_from_the_draft_is_made_again(photos, tmp_path, to, also_lost):
+    with meanwhile(photos, f"--to={to}", "--shards=2", out := tmp_path / "out"):
+        add(out, ["in the way"])
+    shutil.rmtree(out)
+    lost, cut = (work := tmp_path / "out.partial").glob("out/index/*")
+    for path in (lost, *work.glob(also_lost)):
+        path.unlink()
+    os.truncate(cut, 10)
+    make(photos, out, to=to, shards=2, resume=True)
+    assert content(out) == content(make(photos, tmp_path / "unbroken", to=to, shards=2))
+
+
+def test_the_folders_that_a_run_lists_grow_with_its_shards_alone(photos, tmp_path, monkeypatch):
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(
+        os, "listdir", lambda *path: listed.extend(listdir(*path)) or listdir(*path)
+    )
+    write_list(photos.list, photos.names * 5, photos.labels * 5)
+    make(photos, tmp_path / "out", to="tfrecord", shards=60)
+    assert len(listed) < 60 * 10
 
 
 def test_overwriting_spares_other_datasets_and_mounts_inside(photos, tmp_path):

@@ -166,6 +166,23 @@ def test_a_shards_work_in_another_shards_place_is_not_taken(images, tmp_path):
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
 
 
+def test_a_resume_refuses_a_kept_column_of_another_type(images, tmp_path):
+    def listed(kind):
+        rows = [{"image": name, "label": 0, "id": kind(at)} for at, name in enumerate(images.names)]
+        (tmp_path / "list.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return images._replace(list=tmp_path / "list.jsonl")
+
+    options = {"to": "webdataset", "keep": "id", "split": None, "shards": 2}
+    convert.convert_imageset(job(listed(int), tmp_path / "out", only_shard=0, **options))
+    with pytest.raises(ConvertError, match="the column id held int and now holds str"):
+        convert.convert_imageset(job(listed(str), tmp_path / "out", **options))
+
+
+def test_a_run_on_the_cpu_resumes_whatever_it_was_told_of_dalis_check(images, tmp_path):
+    convert.convert_imageset(job(images, tmp_path / "out", only_shard=0))
+    assert convert.convert_imageset(job(images, tmp_path / "out", check_jpegs=False)).resumed == 54
+
+
 def test_purged_empty_folders_cost_nothing(images, tmp_path):
     stopped = with_one_shard_done(task := job(images, tmp_path / "out"))
     (stopped / "out").rmdir()
@@ -299,6 +316,7 @@ def test_an_open_dataset_keeps_its_data_or_says_that_it_was_replaced(
     if read_before:
         dataset[0]
     convert.convert_imageset(job(images, out, to, shuffle=True, overwrite=True))
+    assert [(image.tolist(), label) for image, label in convert.open_dataset(out)] != old
     for index, expected in enumerate(old):
         try:
             image, label = dataset[index]

@@ -1,16 +1,14 @@
-"""Records what a release writes and offers, for the tests beside this file.
+"""Records what a release stores, for the tests beside this file.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python -P tests/release/record.py NAME
+    CHECKOUT_OF_THE_RELEASE/tools/run python -P tests/release/record.py COMMIT
 
-It writes NAME.tar.xz and NAME.json here, and needs strace. Never record a release again.
+It writes COMMIT.tar.xz and COMMIT.json here, and needs strace. Never record a release again.
 """
 
 import contextlib
-import dataclasses
 import hashlib
-import inspect
 import json
-import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,19 +20,28 @@ import numpy as np
 import convert
 
 HERE = Path(__file__).resolve().parent
-COMMANDS = ["imageset", "run", "merge", "inspect", "verify", "export", "mean", "doctor"]
 SPLIT = "--split=train=0.7,val=0.3"
-# The flags, the list, and which rename of a thread kills the run that is left unfinished.
+# Each job's flags and LIST.
 JOBS = {
-    "lmdb": ("--resize=16 --shuffle --mean=lmdb/mean.binaryproto", "list.txt", 3),
-    "lmdb-shards": (f"--encoded --shards=2 {SPLIT} --classes=classes.txt", "list.txt", 5),
-    "lmdb-labels": ("--resize=12x8 --fit=crop --multi-label --shard-size=10", "scores.txt", 6),
-    "lmdb-scratch": ("--resize=16 --gray --shuffle --seed=7 --read-order=disk", "list.txt", 3),
-    "leveldb": ("--to=leveldb --resize=16 --fit=pad --multi-label --shards=2", "scores.txt", 18),
-    "sframe-boxes": ("--to=sframe --resize=24 --quality=80 --shards=2", "boxes.json", 6),
-    "sframe-raw": (f"--to=sframe --resize=8 --resample=fast --noencoded {SPLIT}", "list.txt", 7),
-    "nntrainer": (f"--to=nntrainer --resize=8 --scale=1/255 {SPLIT}", "list.txt", 3),
-    "nntrainer-labels": ("--to=nntrainer --resize=8 --multi-label", "scores.txt", 3),
+    "lmdb": "--resize=16 --shuffle --mean=lmdb/mean.binaryproto list.txt",
+    "lmdb-shards": f"--encoded --shards=2 {SPLIT} --classes=classes.txt list.txt",
+    "lmdb-labels": "--resize=12x8 --fit=crop --multi-label --shard-size=10 scores.txt",
+    "lmdb-scratch": "--resize=16 --gray --shuffle --seed=7 --read-order=disk list.txt",
+    "leveldb": "--to=leveldb --resize=16 --fit=pad --multi-label --shards=2 scores.txt",
+    "sframe-boxes": "--to=sframe --resize=24 --quality=80 --shards=2 boxes.json",
+    "sframe-columns": f"--to=sframe --resize=8 --noencoded --keep=caption {SPLIT} table.csv",
+    "nntrainer": f"--to=nntrainer --resize=8 --scale=1/255 {SPLIT} list.txt",
+    "webdataset": f"--to=webdataset --shuffle --keep=caption,id {SPLIT} --split-stable table.csv",
+    "webdataset-coco": "--to=webdataset --resize=24 --fit=pad --shards=2 coco.json",
+    "webdataset-tags": "--to=webdataset --label-column=tags --tags=' ' --shards=2 table.csv",
+    "parquet": "--to=parquet --resize=16 --keep=id --split-column=fold --shards=2 table.csv",
+    "parquet-coco": "--to=parquet --shards=3 --read-order=disk coco.json",
+    "tfrecord": f"--to=tfrecord --resize=16 --encode-type=png {SPLIT} --group-column=id table.csv",
+    "tfrecord-coco": "--to=tfrecord --shards=2 coco.json",
+    "lacking-class": "--to=webdataset --shards=2 lacking.json",
+    "dotted-names": f"--resize=8 {SPLIT} --split-stable dotted.txt",
+    "split-tags": f"--to=tfrecord --label-column=tags --tags=' ' {SPLIT} table.csv",
+    "text-column": "--to=webdataset --keep=text --shards=2 table.csv",
 }
 RECIPE = """format_version = 1
 source = "The example images."
@@ -59,10 +66,10 @@ optional = true
 """
 
 
-def job_words(name):
+def job_words(job, out):
     """An empty ROOT keeps this folder's path out of the stored settings."""
-    flags, listed, _ = JOBS[name]
-    return ["imageset", *flags.split(), "", listed, name]
+    *flags, listed = shlex.split(job)
+    return ["imageset", *flags, "", listed, out]
 
 
 def records_digest(path):
@@ -73,25 +80,14 @@ def records_digest(path):
     return digest.hexdigest()
 
 
-def parameters(function):
-    return {
-        name: [given.kind.name, None if given.default is given.empty else repr(given.default)]
-        for name, given in inspect.signature(function).parameters.items()
-    }
+def checkpoints(work):
+    paths = Path(work).glob("work/*/*/checkpoint")
+    return [json.loads(path.read_bytes().partition(b"\n")[0]) for path in paths]
 
 
-def api():
-    found = {}
-    for name in convert.__all__:
-        value = getattr(convert, name)
-        is_made_by_users = inspect.isfunction(value) or dataclasses.is_dataclass(value)
-        found[name] = parameters(value) if is_made_by_users else {}
-    return found
-
-
-def flags(help_text):
-    terms = re.findall(r"(?m)^  (--[a-z-]+(?:, --[a-z-]+)*) ", help_text)
-    return sorted(flag for term in terms for flag in term.split(", "))
+def images_done(work):
+    tallies = (saved["tally"] for saved in checkpoints(work))
+    return sum(t["written"] + sum(count for _, count in t["skipped_labels"]) for t in tallies)
 
 
 def _run(*words, prefix=(), check=True):
@@ -99,12 +95,29 @@ def _run(*words, prefix=(), check=True):
     return subprocess.run(command, check=check, capture_output=True, text=True).stdout
 
 
-def _kill_at(rename, name):
-    strace = f"strace -f -o /dev/null -e trace=rename -e inject=rename:signal=KILL:when={rename}"
-    often = "--workers=1", "--checkpoint-seconds=0.000001"
-    _run(*job_words(name), *often, prefix=strace.split(), check=False)
-    assert not Path(name).exists()
-    return Path(f"{name}.partial")
+def _interrupt(name, is_far_enough, threads):
+    """Kills the job at one rename after another, until its unfinished work will do."""
+    work = Path(f"{name}.partial")
+    for rename in range(2, 40):
+        strace = f"strace -o /dev/null -e trace=rename -e inject=rename:signal=KILL:when={rename}"
+        often = "--workers=1", "--checkpoint-seconds=0.000001"
+        prefix = [*strace.split(), *(["-f"] if threads else [])]
+        _run(*job_words(JOBS[name], name), *often, prefix=prefix, check=False)
+        assert not Path(name).exists(), name
+        if is_far_enough(work):
+            return work
+        shutil.rmtree(work)
+    raise AssertionError(name)
+
+
+def _is_inside_a_shard(work):
+    has_checkpoints = "parquet" not in work.name
+    is_open = any(saved["writer"] for saved in checkpoints(work))
+    return images_done(work) > 2 and (is_open or not has_checkpoints)
+
+
+def _has_moved_a_shard(work):
+    return any(path.suffix in (".tar", ".mdb", ".parquet") for path in work.glob("out/**/*"))
 
 
 def _write_sources():
@@ -114,11 +127,29 @@ def _write_sources():
     classes = ["circle", "square", "triangle"]
     Path("classes.txt").write_text("\n".join(classes))
     Path("list.txt").write_text("".join(f"{n} {i % 3}\n" for i, n in enumerate(names)))
+    Path("dotted.txt").write_text("".join(f"./{n} {i % 3}\n" for i, n in enumerate(names)))
     Path("scores.txt").write_text("".join(f"{n} {i % 3} {i / 4}\n" for i, n in enumerate(names)))
+    rows = (
+        f"{n},{classes[i % 3]},Shape {i},Text {i},{i // 2},{'val' if i % 4 == 1 else 'train'},"
+        f"{'abc'[i % 3]} {'de'[i % 2]}\n"
+        for i, n in enumerate(names)
+    )
+    Path("table.csv").write_text("image,label,caption,text,id,fold,tags\n" + "".join(rows))
     where = {"x": 30, "y": 25, "width": 20, "height": 15}
     boxes = [{"label": name, "coordinates": where} for name in classes]
     annotated = [{"image": n, "annotations": boxes[: i % 3]} for i, n in enumerate(names)]
     Path("boxes.json").write_text(json.dumps(annotated))
+    for file, first_class in (("coco.json", 0), ("lacking.json", 1)):
+        coco = {
+            "images": [{"id": 100 + i, "file_name": name} for i, name in enumerate(names)],
+            "categories": [{"id": 9 - i, "name": name} for i, name in enumerate(classes)],
+            "annotations": [
+                {"image_id": 100 + i, "category_id": 9 - label, "bbox": [20, 17, 20, 15]}
+                for i in range(len(names))
+                for label in range(first_class, i % 4)
+            ],
+        }
+        Path(file).write_text(json.dumps(coco))
     Path("recipe.toml").write_text(RECIPE)
 
 
@@ -126,26 +157,21 @@ def _record(release):
     _write_sources()
     for folder in ("unfinished", "assembling", "finished"):
         Path(folder).mkdir()
-    for name, (_, _, rename) in JOBS.items():
-        shutil.move(_kill_at(rename, name), "unfinished")
-        _run(*job_words(name), "--report=report.json")
+    for name in ("lmdb-shards", "webdataset", "parquet"):
+        shutil.move(_interrupt(name, _has_moved_a_shard, threads=False), "assembling")
+    for name, job in JOBS.items():
+        shutil.move(_interrupt(name, _is_inside_a_shard, threads=True), "unfinished")
+        _run(*job_words(job, name))
         shutil.move(name, "finished")
-    # The main thread's fifth rename falls among the moves of the finished shards.
-    strace = "strace -o /dev/null -e trace=rename -e inject=rename:signal=KILL:when=5"
-    _run(*job_words("lmdb-shards"), prefix=strace.split(), check=False)
-    shutil.move("lmdb-shards.partial", "assembling")
     _run("merge", "finished/lmdb-labels", "finished/merged")
     _run("run", "recipe.toml", "--root=.", "--out=finished/recipe")
-    _run(*job_words("lmdb"), "--dry-run", "--report=dry-run.json")
     datasets = sorted(str(path.parent) for path in Path("finished").rglob("manifest.json"))
     facts = {
+        "jobs": JOBS,
         "records": {dataset: records_digest(dataset) for dataset in datasets},
         "inspect": {
             dataset: json.loads(_run("inspect", "--json", dataset)) for dataset in datasets
         },
-        "doctor": sorted(json.loads(_run("doctor", "--json"))),
-        "flags": {command: flags(_run(command, "--help")) for command in COMMANDS},
-        "api": api(),
     }
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in facts.items())
     (HERE / f"{release}.json").write_text(f"{{\n{lines}\n}}\n")
@@ -155,6 +181,8 @@ def _record(release):
 
 if __name__ == "__main__":
     Path(folder := "/tmp/example").mkdir()  # Caffe's layers and NNTrainer's INI name this folder.
-    with contextlib.chdir(folder):
-        _record(sys.argv[1])
-    shutil.rmtree(folder)
+    try:
+        with contextlib.chdir(folder):
+            _record(sys.argv[1])
+    finally:
+        shutil.rmtree(folder)

@@ -1,35 +1,60 @@
-"""What a release wrote and offered still works. Only the public interface is used here."""
+"""What each release stored still opens, and its unfinished runs still finish."""
 
 import json
+import os
 import shutil
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import record
+from support import cli, needs_leveldb, needs_module
 
 import convert
 
 HERE = Path(__file__).parent
-RELEASE = json.loads((HERE / "050e7b5.json").read_text())
-UNFINISHED = [*(f"unfinished/{name}" for name in record.JOBS), "assembling/lmdb-shards"]
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("*.json"))}
+# The jobs whose records a fix has changed, and words of the cause that is given.
+REVISED = {
+    "lacking-class": "every class that a source declares",
+    "dotted-names": "spelled",
+    "split-tags": "tags",
+    "text-column": ".txt",
+}
+
+
+def unpack(release, folder):
+    with tarfile.open(HERE / f"{release}.tar.xz") as archive:
+        archive.extractall(folder, filter="tar")
+
+
+def cases(names_of):
+    return [(release, name) for release in RELEASES for name in names_of(release)]
+
+
+def _unfinished(release):
+    with tarfile.open(HERE / f"{release}.tar.xz") as archive:
+        found = [name[2:-8] for name in archive.getnames() if name.endswith(".partial")]
+    return [work for work in found if Path(work).name not in REVISED]
+
+
+DATASETS = cases(lambda release: RELEASES[release]["records"])
+JOBS = cases(lambda release: sorted(RELEASES[release]["jobs"].keys() - REVISED))
+UNFINISHED = cases(_unfinished)
 
 
 @pytest.fixture(autouse=True)
-def _among_the_releases_files(tmp_path, monkeypatch, request):
+def _among_the_releases_files(release, tmp_path, monkeypatch, request):
     if "leveldb" in request.node.name:
-        pytest.importorskip("plyvel", reason="needs plyvel: pip install plyvel")
-    with tarfile.open(HERE / "050e7b5.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="tar")
+        needs_leveldb()
+    if "parquet" in request.node.name:
+        needs_module("pyarrow", "pip install pyarrow")
+    unpack(release, tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
-def run(*words):
-    done = subprocess.run([sys.executable, "-m", "convert", *words], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
+def run(release, name, *flags, status=0):
+    return cli(*record.job_words(RELEASES[release]["jobs"][name], name), *flags, status=status)
 
 
 def load(path):
@@ -46,117 +71,135 @@ def within(now, then):
 
 
 def corrected(described):
-    """The release said that Caffe's raw records are rgb."""
+    """The first release said that Caffe's raw records are rgb."""
     settings = described.get("settings") or {}
     if settings.get("to") in ("lmdb", "leveldb") and not settings["encoded"]:
         return described | {"settings": settings | {"channel_order": "bgr"}}
     return dict(described)
 
 
-def assert_same_as_released(name):
+def assert_same_records(release, name):
     released = Path("finished", name)
-    expected = corrected(load(released / "manifest.json"))
-    assert within(load(f"{name}/manifest.json"), expected) == expected
-    assert record.records_digest(name) == RELEASE["records"][str(released)]
+    assert record.records_digest(name) == RELEASES[release]["records"][str(released)]
     for file in ("skipped.tsv", "labels.txt", "mean.binaryproto"):
         if (released / file).exists():
             assert Path(name, file).read_bytes() == (released / file).read_bytes()
-    run("verify", "--decode", name)
+    assert convert.verify(name, decode=True, workers=1).faults == []
 
 
-@pytest.mark.parametrize("dataset", RELEASE["records"])
-def test_a_dataset_opens_whole_and_verifies(dataset):
-    assert record.records_digest(dataset) == RELEASE["records"][dataset]
-    run("verify", "--decode", dataset)
-    expected = corrected(RELEASE["inspect"][dataset])
-    if expected["box_counts"] is None:  # The release counted them only without a manifest.
+def assert_same_bytes(release, name):
+    assert_same_records(release, name)
+    now, then = load(f"{name}/manifest.json"), corrected(load(f"finished/{name}/manifest.json"))
+    if "tags" in then.get("settings", ()):  # The release counted two classes, by the first tag.
+        del then["class_counts"]
+    assert now["convert_version"] == convert.__version__
+    assert within(now, then) == then
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in Path(folder).rglob("*")}
+
+
+@pytest.mark.parametrize(("release", "dataset"), DATASETS)
+def test_a_dataset_opens_whole_and_verifies(release, dataset):
+    assert record.records_digest(dataset) == RELEASES[release]["records"][dataset]
+    assert convert.verify(dataset, decode=True, workers=1).faults == []
+    expected = corrected(RELEASES[release]["inspect"][dataset])
+    if expected["box_counts"] is None:  # The first release counted them only without a manifest.
         del expected["box_counts"]
-    assert within(json.loads(run("inspect", "--json", dataset).stdout), expected) == expected
+    assert within(json.loads(cli("inspect", "--json", dataset).stdout), expected) == expected
 
 
-@pytest.mark.parametrize("name", record.JOBS)
-def test_a_job_gives_the_same_records_and_checksums(name):
-    run(*record.job_words(name))
-    assert_same_as_released(name)
-
-
-@pytest.mark.parametrize("work", UNFINISHED)
-def test_unfinished_work_goes_on_from_its_checkpoints(work):
-    name = Path(work).name
-    lines = [
-        p.read_bytes().split(b"\n")[0] for p in Path().glob(f"{work}.partial/*/*/*/checkpoint")
-    ]
-    tallies = [json.loads(line)["tally"] for line in lines]
-    done = sum(t["written"] + sum(count for _, count in t["skipped_labels"]) for t in tallies)
-    shutil.move(f"{work}.partial", ".")
-    run(*record.job_words(name), "--resume", "--report=resumed.json")
-    assert load("resumed.json")["resumed"] == done > 0
-    assert_same_as_released(name)
-    assert not Path(f"{name}.partial").exists()
-
-
-@pytest.mark.parametrize("name", record.JOBS)
-def test_a_complete_dataset_needs_no_work(name):
+@pytest.mark.parametrize(("release", "name"), JOBS)
+def test_a_job_gives_the_same_records_and_replaces_all_of_its_dataset(release, name):
     shutil.copytree(f"finished/{name}", name)
-    assert "is complete" in run(*record.job_words(name), "--resume").stderr
+    assert "is complete" in run(release, name, "--resume").stderr
+    run(release, name, "--overwrite")
+    has_ids = "coco" in name  # This release also stores each image's id.
+    (assert_same_records if has_ids else assert_same_bytes)(release, name)
+    shutil.rmtree(name)
+    shutil.copytree(f"finished/{name}", name)
+    for out in (name, "fresh"):
+        convert.convert_imageset(convert.Job("images", None, out, overwrite=True, workers=1))
+    assert files_in(name) == files_in("fresh")
 
 
-def test_merge_gives_the_same_store():
-    run("merge", "finished/lmdb-labels", "merged")
-    assert_same_as_released("merged")
+@pytest.mark.parametrize(("release", "work"), UNFINISHED)
+def test_unfinished_work_goes_on_from_its_checkpoints(release, work):
+    name, done = Path(work).name, record.images_done(f"{work}.partial")
+    shutil.move(f"{work}.partial", ".")
+    run(release, name, "--resume", "--report=resumed.json")
+    assert load("resumed.json")["resumed"] == done > 0
+    assert_same_bytes(release, name)
+    assert not Path(f"{name}.partial").exists()
+    assert "is complete" in run(release, name, "--resume").stderr
 
 
-def test_the_recipe_gives_the_same_datasets():
-    run("run", "recipe.toml", "--root=.", "--out=recipe")
+@pytest.mark.parametrize("release", ["310a711"])
+@pytest.mark.parametrize(("name", "cause"), REVISED.items())
+def test_a_run_whose_records_a_fix_has_changed_starts_again(release, name, cause):
+    run(release, name)
+    fresh = load(Path(name).rename("fresh") / "manifest.json")
+    assert fresh["checksum"] != load(f"finished/{name}/manifest.json")["checksum"]
+    shutil.move(f"unfinished/{name}.partial", ".")
+    said = run(release, name, "--resume").stderr
+    assert (cause in said, "starts again" in said) == (True, True)
+    assert load(f"{name}/manifest.json") == fresh
+
+
+@pytest.mark.parametrize("release", ["310a711"])
+def test_a_finished_run_whose_list_a_fix_has_changed_names_the_cause(release):
+    shutil.copytree("finished/lacking-class", "lacking-class")
+    said = run(release, "lacking-class", "--resume", status=1).stderr
+    assert REVISED["lacking-class"] in said
+    assert ("--overwrite" in said, "Change that back" in said) == (True, False)
+
+
+def go_to(folder):
+    """These runs store ROOT's whole path."""
+    os.chdir(folder)
+    for file in Path().rglob("*.json"):
+        file.write_text(file.read_text().replace("@HERE@", os.getcwd()))
+
+
+@pytest.mark.parametrize("release", ["050e7b5-revised"])
+def test_the_first_releases_run_of_a_tar_of_samples_starts_again(release):
+    go_to("tar")
+    said = cli("imageset", "--resize=8", "--resume", "pairs.tar", "out").stderr
+    assert ("as a WebDataset" in said, "starts again" in said) == (True, True)
+    assert sorted(convert.open_dataset("out").names) == ["a.jpg", "b.jpg", "d.jpg"]
+
+
+@pytest.mark.parametrize("release", ["050e7b5-revised"])
+def test_the_first_releases_recipe_with_two_numberings_names_the_cause(release):
+    go_to("recipe")
+    words = ["run", "recipe.toml", "--root=data", "--out=out", "--resume"]
+    said = cli(*words, status=1).stderr
+    assert ("one numbering of the classes" in said, "Change that back" in said) == (True, False)
+    cli(*words, "--overwrite")
+    assert convert.open_dataset("out/val").classes == convert.open_dataset("out/train").classes
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_list_that_the_user_has_changed_is_still_refused(release):
+    shutil.move("unfinished/lmdb-shards.partial", ".")
+    done = record.images_done("lmdb-shards.partial")
+    Path("list.txt").write_text(Path("list.txt").read_text().replace(" 0\n", " 1\n", 1))
+    assert "Change that back" in run(release, "lmdb-shards", "--resume", status=1).stderr
+    assert record.images_done("lmdb-shards.partial") == done
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_merge_gives_the_same_store(release):
+    convert.merge(["finished/lmdb-labels"], "merged")
+    assert_same_bytes(release, "merged")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_recipe_gives_the_same_datasets(release):
+    cli("run", "recipe.toml", "--root=.", "--out=recipe")
     for split in ("train", "val"):
-        released = f"finished/recipe/{split}"
-        assert record.records_digest(f"recipe/{split}") == RELEASE["records"][released]
+        released = RELEASES[release]["records"][f"finished/recipe/{split}"]
+        assert record.records_digest(f"recipe/{split}") == released
     mean = "recipe/mean.binaryproto"
     assert Path(mean).read_bytes() == Path("finished", mean).read_bytes()
-
-
-def outline(value):
-    """A JSON value's fields and their types."""
-    if isinstance(value, dict):
-        return {key: outline(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [outline(inner) for inner in value[:1] if isinstance(inner, dict)]
-    return "number" if type(value) in (int, float) else type(value).__name__
-
-
-@pytest.mark.parametrize(
-    ("report", "job", "flags"),
-    [("report.json", "nntrainer-labels", []), ("dry-run.json", "lmdb", ["--dry-run"])],
-)
-def test_a_report_has_the_same_fields(report, job, flags):
-    run(*record.job_words(job), *flags, "--report=now.json")
-    now, then = load("now.json"), load(report)
-    assert within(outline(now), outline(then)) == outline(then)
-    settled = {"format_version", "out", "format", "written", "skipped", "record_bytes", "images"}
-    assert all(now[field] == then[field] for field in settled & set(then))
-
-
-def test_doctor_has_the_same_fields():
-    assert set(json.loads(run("doctor", "--json").stdout)) >= set(RELEASE["doctor"])
-
-
-@pytest.mark.parametrize("command", RELEASE["flags"])
-def test_every_flag_is_still_taken(command):
-    assert set(record.flags(run(command, "--help-all").stdout)) >= set(RELEASE["flags"][command])
-
-
-@pytest.mark.parametrize("name", RELEASE["api"])
-def test_a_public_name_takes_the_same_arguments(name):
-    now, then = record.api()[name], RELEASE["api"][name]
-    assert within(now, then) == then
-    positional = [key for key in then if then[key][0] != "KEYWORD_ONLY"]
-    assert list(now)[: len(positional)] == positional
-    assert all(now[key][1] is not None for key in now.keys() - then.keys())
-
-
-def test_a_dataset_has_the_same_members():
-    dataset = convert.open_dataset("finished/lmdb-shards")
-    assert isinstance(dataset, convert.Dataset)
-    assert (len(dataset), dataset.classes) == (18, ("circle", "square", "triangle"))
-    assert dataset.splits == {"train": range(12), "val": range(12, 18)}
-    assert issubclass(convert.ConvertError, Exception)

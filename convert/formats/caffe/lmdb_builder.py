@@ -44,6 +44,10 @@ def margins(size: int) -> tuple[int, int]:
     return OVERFLOW_HEADER.size, -(OVERFLOW_HEADER.size + size) % PAGE
 
 
+def child_node(first_key: bytes, page: int) -> bytes:
+    return NODE.pack(page % 2**32, page >> 32, len(first_key)) + first_key
+
+
 @dataclass
 class Counts:
     """The numbers of a tree's pages by kind, and of its records. Checkpoints store these names."""
@@ -65,7 +69,7 @@ class TreeBuilder:
     edge: list[list[bytes]] = field(default_factory=lambda: [[]])
     """The nodes of the open page of each level, from the leaf up."""
     unused: list[int] = field(default_factory=list)
-    """Pages that are in no tree. Only a store that the library began has any."""
+    """Pages that are in no tree, for LMDB's list of free pages."""
 
     def __post_init__(self) -> None:
         self._filled = [
@@ -75,9 +79,12 @@ class TreeBuilder:
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> Self:
-        edge = [list(map(bytes.fromhex, nodes)) for nodes in state["edge"]]
         pages, counts = state["size"] // state["page_size"], Counts(**state["counts"])
-        return cls(state["page_size"], pages, counts, edge, list(state["unused"]))
+        builder = cls(state["page_size"], pages, counts, unused=list(state["unused"]))
+        for level, nodes in enumerate(state["edge"]):
+            for node in nodes:
+                builder.add_node(level, bytes.fromhex(node))
+        return builder
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -125,7 +132,7 @@ class TreeBuilder:
         self._filled[level] += len(node) + 2
 
     def add_child(self, level: int, first_key: bytes, page: int) -> None:
-        self.add_node(level, NODE.pack(page % 2**32, page >> 32, len(first_key)) + first_key)
+        self.add_node(level, child_node(first_key, page))
 
     def take(self) -> list[bytes | memoryview]:
         done, self._done = self._done, []

@@ -1,0 +1,4 @@
+"""What older releases stored, brought up to date as it is read. No other code knows of them."""
+
+UNRECORDED = "0.1.0"
+"""The version of the releases that did not record theirs."""

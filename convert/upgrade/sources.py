@@ -1,0 +1,82 @@
+"""The sources that an older release read in another way, so that its runs cannot simply go on.
+
+No old parser is kept. Each test tells only that a fix may apply to a job.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convert.entries import Entries
+from convert.formats.webdataset.format import caption_title
+from convert.job import Job, is_url
+from convert.names import plain_cell, plain_names
+from convert.plan import name_hashes
+from convert.upgrade import UNRECORDED
+
+
+def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
+    """A run that began without COCO's image ids goes on without them."""
+    columns = {title: column for title, column in entries.columns.items() if title != "image_id"}
+    if len(columns) == len(entries.columns) or not entries.reading.startswith("Read as COCO"):
+        return entries
+    without = replace(entries, columns=columns)
+    return without if without.fingerprint() == stored.get("list") else entries
+
+
+def revision(stored: dict[str, Any], job: Job, entries: Entries, list_differs: bool) -> str | None:
+    """What this release does otherwise than the one that wrote `stored`, for this job."""
+    if stored["convert_version"] != UNRECORDED:
+        return None
+    if not list_differs:
+        return next(_other_records(job, entries), None)
+    cause = next(_other_lists(job, entries, stored["list"]["images"]), None)
+    return cause and f"{cause} (unless the source itself has changed)"
+
+
+def _other_lists(job: Job, entries: Entries, images_before: int) -> Iterator[str]:
+    same_length = images_before == len(entries)
+    if same_length and os.path.basename(job.classes or "") == "classes.json":
+        yield "gives all the splits of a recipe one numbering of the classes"
+    if (job.limit or job.max_per_class or job.exclude) and _has_odd_names(entries):
+        yield "chooses an image in the same way however its name is spelled"
+    if job.max_per_class and entries.tags:
+        yield "counts each of the tags as a class"
+    if job.list_file is None and entries.unit == "record":
+        yield "reads a tar of samples as a WebDataset, and joins a dataset's classes by name"
+    elif job.list_file is None and (is_url(job.root) or not os.path.isdir(job.root)):
+        yield "reads the links and the names in an archive, or at a URL, in another way"
+    if entries.boxes or entries.reading.startswith("Read as COCO"):
+        yield "numbers every class that a source declares, and matches its images more exactly"
+    if same_length and (entries.columns or entries.groups or entries.tags or entries.unit == "row"):
+        yield "reads a table's text, tags and declared classes in another way"
+    if entries.classes and (entries.labels == -1).any():
+        yield "keeps the label -1, and makes no class of it"
+
+
+def _other_records(job: Job, entries: Entries) -> Iterator[str]:
+    groups, is_drawn = entries.groups, job.split and not entries.folds
+    if is_drawn and groups:
+        cells = map(groups.text, range(len(groups)))
+        if any(plain_cell(cell) != cell.strip() for cell in cells):
+            yield "keeps a group together however it is spelled"
+    elif is_drawn and _has_odd_names(entries) and (job.split_stable or _has_repeats(entries)):
+        yield "gives an image the same split however its name is spelled"
+    elif is_drawn and entries.tags and not job.split_stable:
+        yield "gives each split its share of all the tags"
+    kinds = {title: column.kind for title, column in entries.columns.items()}
+    if job.to == "webdataset" and caption_title(kinds) not in (None, "caption"):
+        yield "also stores the text as each sample's .txt"
+    if job.label_offset and not entries.boxes and (entries.labels < 0).any():
+        yield "does not add --label-offset to a negative label"
+
+
+def _has_odd_names(entries: Entries) -> bool:
+    return any(plain_names(names) != names for _, names in entries.name_batches())
+
+
+def _has_repeats(entries: Entries) -> bool:
+    return len(np.unique(name_hashes(entries))) < len(entries)
