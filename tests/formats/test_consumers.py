@@ -5,6 +5,7 @@ import hashlib
 import json
 import sys
 import tarfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from support import make_set, needs_module, photo, write_list
 from turi import in_turi
 
 from convert import ConvertError, Job, convert_imageset, formats, open_dataset
+from convert.entries import Entries
 from convert.formats import manifest
 from convert.formats.tfrecord import example
 
@@ -338,3 +340,11 @@ def test_a_tfrecord_of_boxes_has_cocos_id_as_its_source(tmp_path):
     convert_imageset(Job(images.root, listed, tmp_path / "out", to="tfrecord", workers=1))
     record = (tmp_path / "out/train-00000-of-00001").read_bytes()
     assert example.parse(example.unframed(record))["image/source_id"] == [b"139"]
+
+
+@pytest.mark.parametrize("label", [-2, 3])
+def test_a_label_that_is_no_class_is_refused_by_its_line(label):
+    labels, lines = np.array([-1, label], np.int32), np.array([1, 2], np.uint32)
+    entries = replace(Entries.pack("list", b"a\0b\0", labels, lines), classes=tuple(CLASSES))
+    with pytest.raises(ConvertError, match=f"list:2: b: the label {label} is neither -1 nor"):
+        formats.get("webdataset").prepare(Job("root", "list", "out", to="webdataset"), entries)
