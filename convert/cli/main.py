@@ -19,6 +19,7 @@ from convert.cli.imageset import imageset
 from convert.cli.run import run
 from convert.errors import ConvertError, UsageError, explained, log
 from convert.system import resources, signals, streams
+from convert.version import VERSION
 
 _FAILED, _WRONG_USAGE = 1, 2
 _MAGICK = re.compile(
@@ -29,7 +30,7 @@ _MAGICK = re.compile(
 
 
 @click.group(commands=[imageset, run, merge, inspect, verify, audit, export, mean, doctor])
-@click.version_option(package_name="convert", message="convert %(version)s")
+@click.version_option(VERSION, message="convert %(version)s")
 def commands() -> None:
     """\b
     Turn images into training datasets. For example:

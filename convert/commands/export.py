@@ -1,13 +1,12 @@
 """A dataset as image files and lists, with the commands that make the same records again."""
 
-import contextlib
 import errno
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from convert import formats, text
 from convert.commands import parallel
 from convert.commands.export_lists import IMAGES, write_lists
-from convert.dataset.listing import list_entries
+from convert.dataset.listing import list_entries, list_records
 from convert.dataset.records import Records
 from convert.dataset.source import as_file
 from convert.entries import MAX_NAME_BYTES, Entries
@@ -81,9 +80,7 @@ def _columns(records: Records) -> tuple[list[str], list[str]]:
     """Those that a conversion can store again, and the others of another program's dataset."""
     if content := records.info.manifest:
         return list(content.columns or ()), []
-    cells: dict[str, Any] = {}
-    with contextlib.suppress(ConvertError):
-        cells = dict(records.labels(0).cells) if len(records) else {}
+    cells = list_records(records).examples
     own = formats.get(records.info.format.name).own_columns
     kept = [t for t, cell in cells.items() if isinstance(cell, str | int | float) and t not in own]
     return kept, [title for title in cells if title not in kept]

@@ -5,7 +5,6 @@ import numpy as np
 from convert import formats, text
 from convert.catalog import FORMATS
 from convert.entries import Entries
-from convert.errors import collected as collected
 from convert.errors import log
 from convert.job import Job
 from convert.picture import Shape, shape_text

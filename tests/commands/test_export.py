@@ -1,7 +1,9 @@
 import contextlib
+import io
 import json
 import shlex
 import shutil
+import tarfile
 
 import cv2
 import numpy as np
@@ -93,6 +95,25 @@ OPTIONS = {
     "offset": {"label_offset": 3},
     "scaled": {"scale": -0.1, "pixel_mean": (-3,), "channel_order": "bgr", "num_classes": (9,)},
 }
+QUICK = {
+    "lmdb-names and -1",
+    "lmdb-tags",
+    "leveldb-gray pixels",
+    "webdataset-png from jpg",
+    "webdataset-columns and tags",
+    "webdataset-boxes without ids",
+    "parquet-gray files",
+    "parquet-boxes and columns",
+    "tfrecord-boxes",
+    "tfrecord-offset",
+    "sframe-columns and -1",
+    "nntrainer-scaled",
+}
+
+
+def case(to, source, options, name):
+    marks = () if name in QUICK else pytest.mark.exhaustive
+    return pytest.param(to, source, options, id=name, marks=marks)
 
 
 def cases():
@@ -105,11 +126,11 @@ def cases():
                 "-1" in source and info.one_shape,
             )
             if not any(refusals):
-                yield pytest.param(to, source, {}, id=f"{to}-{source}")
+                yield case(to, source, {}, f"{to}-{source}")
         for name, options in OPTIONS.items():
             with contextlib.suppress(ConvertError):
                 Job("root", None, "out", to=to, **options)
-                yield pytest.param(to, "numbers", options, id=f"{to}-{name}")
+                yield case(to, "numbers", options, f"{to}-{name}")
 
 
 def write_source(folder, source):
@@ -152,6 +173,22 @@ def test_every_format_and_option_comes_back_byte_for_byte(tmp_path, caplog, to, 
     again = [convert_back(command) for command in export(first, tmp_path / "files")]
     assert stored_bytes(*again) == stored_bytes(first)
     assert "differently" not in caplog.text
+
+
+def test_another_programs_fields_are_kept_or_named_though_its_first_sample_lacks_them(
+    tmp_path, caplog
+):
+    image = cv2.imencode(".png", photo(0))[1].tobytes()
+    files = {"0.png": image, "0.cls": b"1", "1.png": image, "1.cls": b"0"}
+    files["1.json"] = b'{"note": "late", "exif": {"a": 1}}'
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    (command,) = export(tmp_path / "a.tar", tmp_path / "files")
+    assert "the lists lack the columns exif." in caplog.messages
+    again = [labels for labels, *_ in contents(convert_back(command))]
+    assert [(each.label, each.cells["note"]) for each in again] == [(1, None), (0, "late")]
 
 
 def test_a_store_that_caffe_wrote_comes_back_byte_for_byte(photos, tmp_path):
