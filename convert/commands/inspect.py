@@ -76,8 +76,6 @@ def gather(info: DatasetInfo, show_progress: bool) -> _Facts:
         order = info.format.raw_order or (found["sample"] or {}).get("channel_order", "rgb")
         if found["shape"] and found["shape"]["channels"][1] == 3:
             found["channel_order"] = order
-        if "channel_order" in (found["settings"] or ()):  # Older manifests always say rgb.
-            found["settings"] = found["settings"] | {"channel_order": order}
     return found
 
 
@@ -111,8 +109,6 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
         if chosen[name] == every[name]
     }
     counts, settings = content.class_counts, content.settings
-    if settings and "root" in settings:  # Older manifests keep a URL's user name.
-        settings = settings | {"root": text.without_secrets(str(settings["root"]))}
     if not info.is_whole:  # The manifest counts the classes of splits, but not of shards.
         counts = next((split["class_counts"] for split in splits.values()), None)
     return {
