@@ -120,7 +120,9 @@ def test_the_stored_channel_order(photos, tmp_path, options, order):
     out = tmp_path / "out"
     convert.convert_imageset(Job(photos.root, photos.list, out, resize=8, workers=1, **options))
     content = manifest(out)
-    content["settings"]["channel_order"] = "rgb"  # As the first release said of a Datum.
+    if content["format"] == "lmdb":  # As the first release described a Datum.
+        content["settings"]["channel_order"] = "rgb"
+        del content["convert_version"]
     (out / "manifest.json").write_text(json.dumps(content))
     found = gather(out)
     assert found["channel_order"] == order
