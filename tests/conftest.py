@@ -1,15 +1,20 @@
+import faulthandler
 import os
 import re
 import threading
 import time
+from pathlib import Path
 
 import cv2
 import pytest
+import tqdm
 from hypothesis import HealthCheck, settings
 
 from convert.system import process
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python a thousand times.
+os.register_at_fork(after_in_child=faulthandler.disable)  # Some children are made to crash.
+tqdm.tqdm.monitor_interval = 0  # Or its thread would outlive the first bar.
 cv2.setNumThreads(0)  # Its pool of threads would not survive a fork.
 
 settings.register_profile(
@@ -21,6 +26,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+_PASSED = os.environ.get("CONVERT_TESTS_PASSED", "")
 _IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_")
 
 
@@ -29,10 +35,21 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        slow = [item for item in items if item.get_closest_marker("exhaustive")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    passed = set(Path(_PASSED).read_text().splitlines()) if os.path.exists(_PASSED) else ()
+
+    def is_wanted(item):
+        is_slow = item.get_closest_marker("exhaustive")
+        return item.nodeid not in passed and (config.getoption("--exhaustive") or not is_slow)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_logreport(report):
+    """`.ci/run` runs the tests before and after it installs the outside programs."""
+    if _PASSED and report.when == "call" and report.passed and hasattr(report, "node"):
+        with open(_PASSED, "a") as file:
+            print(report.nodeid, file=file)
 
 
 @pytest.fixture

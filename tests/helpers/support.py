@@ -13,6 +13,7 @@ import cv2
 import lmdb
 import numpy as np
 import pytest
+import warm
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 TOP = Path(__file__).parents[2]
@@ -75,8 +76,10 @@ def write_list(path, names, labels):
 
 def cli(*words, status=0, prefix=(), program=CONVERT, **options):
     """Run the real command, and check its exit status and that it printed no traceback."""
-    command = [*map(os.fspath, prefix), *program, *map(str, words)]
-    done = subprocess.run(
+    words, is_plain = list(map(str, words)), not prefix and program is CONVERT
+    done = warm.run(words, **options) if is_plain and options.keys() <= {"cwd"} else None
+    command = [*map(os.fspath, prefix), *program, *words]
+    done = done or subprocess.run(
         command, capture_output=True, text=True, errors="surrogateescape", **options
     )
     assert done.returncode == status, done.stderr
