@@ -4,9 +4,25 @@ Nothing heavy is imported here, since `--help` and `Job` need this and must be q
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from convert import text
+
+
+class Conventions(NamedTuple):
+    """The defaults on which the users of different formats differ."""
+
+    resample: str
+    fit: str
+    fit_with_boxes: str
+    shuffle: bool
+    """For a labelled list or class folders. A dataset keeps its order."""
+    srgb: bool
+
+
+# Caffe's nets are served with Caffe's preprocessing, so its stores keep that.
+CAFFE = Conventions("linear", "squash", "squash", shuffle=False, srgb=False)
+_USUAL = Conventions("antialias", "crop", "pad", shuffle=True, srgb=True)
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,7 @@ class FormatInfo:
     encodings: tuple[str, ...] | None = None
     """The image types that it can hold, if not all."""
     encoded_by_default: bool = False
+    conventions: Conventions = _USUAL
     raw_order: str | None = None
     """The channel order of raw records, unless --channel-order sets it."""
     boxes: bool = False
@@ -79,6 +96,7 @@ _ROWS = (
         "convert.formats.caffe.lmdb_tree:check_tasks",
         markers=("data.mdb",),
         store_files=r"data\.mdb|lock\.mdb",
+        conventions=CAFFE,
         raw_order="bgr",
         mergeable=True,
         mapped=True,
@@ -90,6 +108,7 @@ _ROWS = (
         "convert.formats.caffe.leveldb:check_tasks",
         markers=("CURRENT", "MANIFEST-*"),
         store_files=r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d{6,7}\.(ldb|sst|log|dbtmp)",
+        conventions=CAFFE,
         raw_order="bgr",
         mergeable=True,
         package="plyvel",

@@ -23,13 +23,13 @@ SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 CHOICES = {
     "to": tuple(FORMATS),
-    "box_frame": ("stored", "upright"),
+    "box_frame": ("auto", "stored", "upright"),
     "box_format": ("xyxy", "xywh", "cxcywh", "yolo"),
     "channel_order": ("rgb", "bgr"),
     "device": ("auto", "cpu", "gpu", "dali-cpu"),
     "read_order": ("auto", "list", "disk"),
-    "fit": ("squash", "crop", "pad", "shorter"),
-    "resample": ("linear", "antialias", "fast"),
+    "fit": ("auto", "squash", "crop", "pad", "shorter"),
+    "resample": ("auto", "linear", "antialias", "fast"),
     "on_error": ("skip", "stop"),
 }
 _WHOLE_NUMBERS = {
@@ -39,7 +39,6 @@ _WHOLE_NUMBERS = {
     "workers": (1, MAX_WORKERS),
     "readers": (1, 4096),
     "only_shard": (0, MAX_SHARDS - 1),
-    "max_skipped": (0, 2**63),
     "limit": (1, 2**63),
     "max_per_class": (1, 2**63),
     "label_offset": (0, 2**31),
@@ -49,11 +48,12 @@ _OUTPUT_SETTINGS = (
     *("to", "fit", "resample", "gray", "shuffle", "seed"),
     *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
     *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
+    *("srgb", "range", "keep_metadata", "background", "split_stable"),
 )
-# These are stored only when they differ from their defaults.
+# These are stored only when they are given.
 _OUTPUT_SETTINGS_IF_GIVEN = (
-    *("image_column", "label_column", "box_columns", "box_format", "tags", "keep", "background"),
-    *("split_stable", "group_column", "split_column", "limit", "max_per_class", "label_offset"),
+    *("image_column", "label_column", "box_columns", "box_format", "tags", "keep"),
+    *("group_column", "split_column", "limit", "max_per_class", "label_offset"),
 )
 _ONE_COLUMN = ("image_column", "group_column", "split_column")
 _SEVERAL_COLUMNS = ("label_column", "box_columns", "keep")
@@ -61,7 +61,10 @@ _SEVERAL_COLUMNS = ("label_column", "box_columns", "keep")
 
 @dataclass(frozen=True)
 class Job:
-    """What to convert, and how. Each field is the `convert imageset` option of the same name."""
+    """What to convert, and how. Each field is the `convert imageset` option of the same name.
+
+    None or "auto" leaves the choice to the format and the source.
+    """
 
     root: PathLike
     list_file: PathLike | None
@@ -71,10 +74,14 @@ class Job:
     to: str = catalog.DEFAULT
     resize: int | tuple[int, int] | None = None
     """One side of a square, or (width, height)."""
-    fit: str = "squash"
-    resample: str = "linear"
-    gray: bool = False
-    shuffle: bool = False
+    fit: str = "auto"
+    resample: str = "auto"
+    gray: bool | None = None
+    srgb: bool | None = None
+    range: Sequence[float] | None = None
+    """The samples of deep, signed or floating-point images that become 0 and 255."""
+    keep_metadata: bool = False
+    shuffle: bool | None = None
     seed: int = 0
     encoded: bool | None = None
     """By default, all but Caffe's formats and NNTrainer hold encoded images."""
@@ -87,25 +94,25 @@ class Job:
     """Records, or bytes with a unit, such as "2GB"."""
     split: Mapping[str, float] | None = None
     """Each split's name and share, such as {"train": 0.9, "val": 0.1}."""
-    split_stable: bool = False
+    split_stable: bool | None = None
     group_column: ColumnName | None = None
     split_column: ColumnName | None = None
     limit: int | None = None
     max_per_class: int | None = None
     exclude: PathLike | None = None
     classes: PathLike | None = None
-    multi_label: bool = False
+    multi_label: bool | None = None
     image_column: ColumnName | None = None
     label_column: ColumnName | Sequence[ColumnName] | None = None
     tags: str | None = None
     """What separates the tags in a label's cell."""
     box_columns: Sequence[ColumnName] | None = None
     box_format: str = "xyxy"
-    box_frame: str = "stored"
+    box_frame: str = "auto"
     keep: ColumnName | Sequence[ColumnName] | None = None
-    label_offset: int = 0
+    label_offset: int | None = None
     background: str | None = None
-    """A colour's name, or #rrggbb."""
+    """A colour's name, #rrggbb, or "none" to drop alpha."""
     scale: float = 1
     pixel_mean: Sequence[float] | None = None
     pixel_std: Sequence[float] | None = None
@@ -121,7 +128,8 @@ class Job:
     cluster: str | None = None
     only_shard: int | None = None
     on_error: str = "skip"
-    max_skipped: int | None = None
+    max_skipped: int | str | None = None
+    """A count, or a share such as "10%"."""
     overwrite: bool = False
     resume: bool = False
     report: PathLike | Sequence[PathLike] | None = None
@@ -224,6 +232,8 @@ def settings(job: Job) -> dict[str, Any]:
     given = (name for name in _OUTPUT_SETTINGS_IF_GIVEN if getattr(job, name) != getattr(Job, name))
     values = {name: getattr(job, name) for name in (*_OUTPUT_SETTINGS, *given)}
     values |= {name: column_names(job, name) for name in _SEVERAL_COLUMNS if name in values}
+    if not job.label_offset:
+        values.pop("label_offset", None)
     values["channel_order"] = _stored_channel_order(job)
     return {
         "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
@@ -315,6 +325,10 @@ def _check_ranges(job: Job) -> None:
         raise UsageError(
             f"--encode-type is {job.encode_type!r}. Choose from {', '.join(ENCODE_TYPES)}."
         )
+    most = job.max_skipped
+    is_share = isinstance(most, str) and re.fullmatch(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%", most)
+    if not (most is None or is_share or _is_whole(most, 0, 2**63)):
+        raise UsageError(f"--max-skipped is {most!r}. Give a count (100) or a share (10%).")
     shard = job.shard_size
     if shard is not None and not _is_whole(
         text.parse_size(shard) if isinstance(shard, str) else shard, 1, 2**63
@@ -345,6 +359,13 @@ def _check_lists(job: Job) -> None:
             and all(map(is_valid, values))
         ):
             raise UsageError(f"{flag(name)} is {_option_text(values)}. Give {advice}.")
+    if job.range is not None and not (
+        isinstance(job.range, tuple | list)
+        and len(job.range) == 2
+        and all(map(_is_number, job.range))
+        and job.range[0] < job.range[1]
+    ):
+        raise UsageError(f"--range is {_option_text(job.range)}. Give LO,HI, such as 0,4095.")
     if not _is_number(job.scale) or not job.scale:
         raise UsageError(f"--scale is {_option_text(job.scale)}. Give a number other than 0.")
     if job.split is not None and not (
@@ -376,10 +397,10 @@ def _check_columns(job: Job) -> None:
     for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
         if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):
             raise UsageError(f"{flag(option)} is {given!r}. Give some text, such as {example}.")
-    if job.background is not None:
+    if job.background not in (None, "none"):
         from convert.picture import background_colour  # Too heavy for every job to import.
 
-        background_colour(job.background)
+        background_colour(str(job.background))
     if job.split_column is not None and (job.split or job.split_stable or job.group_column):
         raise UsageError("--split-column sets the splits. Drop the other options for them.")
     if not job.split and (job.split_stable or job.group_column is not None):
@@ -390,7 +411,7 @@ def _check_columns(job: Job) -> None:
 def _check_format(job: Job) -> None:
     info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
     for name, owner in catalog.foreign_options(job.to).items():
-        if getattr(job, name) != getattr(Job, name):
+        if getattr(job, name) != getattr(Job, name) and getattr(job, name) != 0:
             raise UsageError(f"{flag(name)} is for --to {owner}.")
     if job.keep is not None and not info.columns:
         raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
@@ -417,7 +438,7 @@ def _check_combinations(job: Job) -> None:
     if job.only_shard is not None and (job.cluster is not None or job.overwrite):
         raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
     for name in ("fit", "resample"):
-        if job.resize is None and getattr(job, name) != getattr(Job, name):
+        if job.resize is None and getattr(job, name) not in ("auto", getattr(catalog.CAFFE, name)):
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
     if job.mean is not None and job.fit == "shorter":
         raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")

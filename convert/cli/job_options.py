@@ -24,10 +24,9 @@ OPTIONS = [
             "--to --backend", "FORMAT", f"{_FIRST} (the default), {', '.join(_OTHERS)} or {_LAST}."
         ),
         value("--resize", "WxH|N", "The size of the records. Default: each image's own."),
-        value("--fit", "HOW", "squash (the default), crop, pad or shorter."),
-        switch("--shuffle", "Store the images in a random order."),
+        value("--fit", "HOW", "crop, pad, shorter or squash. Default: crop, or for Caffe squash."),
+        switch("--shuffle", "Store the images in a random order. The default, but for Caffe."),
         value("--split", "SHARES", "Splits, such as train=0.9,val=0.1."),
-        switch("--split-stable", "Choose each image's split by its name, so that it never moves."),
         value("--limit", "N", "Take only N images, chosen at random.", type=_INT),
         switch("--resume", "Continue from the last checkpoint, if there is one."),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
@@ -44,6 +43,7 @@ OPTIONS = [
     ),
     *_rare(
         "Splits and subsets",
+        switch("--split-stable", "An image never changes its split, unless --nosplit-stable."),
         value("--group-column", "COLUMN", "Keep rows with the same value here in one split."),
         value("--split-column", "COLUMN", "Take each image's split from this column."),
         value("--max-per-class", "N", "Take at most N of each class.", type=_INT),
@@ -55,9 +55,12 @@ OPTIONS = [
             "--resize-width", "N", "With --resize-height, Caffe's way to say --resize.", type=_INT
         ),
         value("--resize-height", "N", "0 for both means no resizing.", type=_INT),
-        value("--resample", "HOW", "linear (the default), antialias, or fast: scaled decoding."),
+        value("--resample", "HOW", "antialias (the default), linear (Caffe's default), or fast."),
         switch("--gray", "Store one channel."),
-        value("--background", "COLOUR", "What shows through transparency, such as white."),
+        switch("--srgb", "Convert pixels by their colour profile. The default, but for Caffe."),
+        value("--range", "LO,HI", "The samples of deep or signed images that become 0 and 255."),
+        value("--background", "COLOUR", "Behind transparency. Default: white; or none."),
+        switch("--keep-metadata", "Leave EXIF and the like in files that are stored as they are."),
         switch("--encoded", f"Store image files, not pixels. The default for {_ENCODED}."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
         value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=_INT),
@@ -72,13 +75,13 @@ OPTIONS = [
         value("--keep", "COLUMNS", "Also store these columns, such as caption,id."),
         value("--box-columns", "A,B,C,D", "The four columns that give a box."),
         value("--box-format", "FORMAT", "Their layout: xyxy (the default), xywh, cxcywh or yolo."),
-        value("--box-frame", "FRAME", "Boxes lie on the stored (default) or upright image."),
+        value("--box-frame", "FRAME", "Boxes lie on the stored or on the upright image."),
     ),
     *_rare(
         "Checks",
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
-        value("--max-skipped", "N", "Stop when more than N images are bad.", type=_INT),
+        value("--max-skipped", "N|N%", "Stop when more images are bad than this. Default: 5%."),
         switch("--check-space", "Refuse output that will not fit, unless --nocheck-space."),
         value(
             "--image-timeout", "S", "Seconds that one image may decode. Default: 60.", type=float
@@ -105,7 +108,7 @@ OPTIONS = [
     ),
     *_rare(
         "For TFRecord",
-        value("--label-offset", "N", "The number of the first class. Default: 0.", type=_INT),
+        value("--label-offset", "N", "The first class's number: 0, or for boxes 1.", type=_INT),
     ),
     *_rare(
         "For NNTrainer",
@@ -141,8 +144,9 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
         )
         if fields.get("encoded") and max(width, height) > 0:
             fields.setdefault("quality", 95)  # Caffe encodes the files again in this case.
-    if re.fullmatch(r"[0-9]{1,18}", fields.get("shard_size", "")):
-        fields["shard_size"] = int(fields["shard_size"])
+    for name in ("shard_size", "max_skipped"):
+        if re.fullmatch(r"[0-9]{1,18}", fields.get(name, "")):
+            fields[name] = int(fields[name])
     for name, (parse, example) in _PARSERS.items():
         if name in fields:
             try:
@@ -172,6 +176,7 @@ def _several(parse: Callable[[str], object]) -> Callable[[str], object]:
 _PARSERS: dict[str, tuple[Callable[[str], object], str]] = {
     "split": (_shares, "different names with shares, such as train=0.9,val=0.1"),
     "scale": (_number, "a number, such as 0.5 or 1/255"),
+    "range": (_several(_number), "two numbers, such as 0,4095"),
     "pixel_mean": (_several(_number), "numbers, such as 0.485,0.456,0.406"),
     "pixel_std": (_several(_number), "numbers, such as 0.229,0.224,0.225"),
     "num_classes": (_several(int), "counts, such as 20,100"),

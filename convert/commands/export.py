@@ -223,6 +223,10 @@ def _flags(records: Records, kinds: Counter[str]) -> list[str]:
         if len(types) > 1:
             _warn_of_mix(types)
     flags += ["--gray"] if is_gray else []
+    if info.format.conventions.shuffle:
+        flags.append("--noshuffle")
+    if present[0] == "encoded":  # The files stay as they are.
+        flags += ["--keep-metadata", "--background=none"]
     return flags + formats.get(info.format.name).flags_to_remake(info.manifest)
 
 

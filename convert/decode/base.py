@@ -18,6 +18,10 @@ class ImagePolicy(NamedTuple):
     fit: str = "squash"
     resample: str = "linear"
     gray: bool = False
+    srgb: bool = False
+    """Decoded pixels are converted by the file's colour profile."""
+    range: tuple[float, float] | None = None
+    """The samples of a deep, signed or floating-point image that become 0 and 255."""
     box_frame: str = "stored"
     check_jpegs: bool = True
     for_mean: bool = False
@@ -25,6 +29,7 @@ class ImagePolicy(NamedTuple):
     encoded: bool = False
     encode_type: str = ""
     quality: int | None = None
+    keep_metadata: bool = False
     type_from_name: bool = False
     """Without an `encode_type`, a file's extension tells, and not its content."""
     exif_in_any_format: bool = False

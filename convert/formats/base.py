@@ -156,9 +156,22 @@ class Format(ABC):
         """Warn of settings that convert well, but would train badly in this format's consumer."""
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        pixels = target_size(job), job.fit, job.resample, job.gray, job.box_frame, job.check_jpegs
-        encoding = stores_encoded(job), job.encode_type, job.quality
-        return ImagePolicy(*pixels, job.mean is not None, *encoding, background=job.background)
+        return ImagePolicy(
+            size=target_size(job),
+            fit=job.fit,
+            resample=job.resample,
+            gray=bool(job.gray),
+            srgb=bool(job.srgb),
+            range=(job.range[0], job.range[1]) if job.range else None,
+            background=None if job.background == "none" else job.background,
+            box_frame=job.box_frame,
+            check_jpegs=job.check_jpegs,
+            for_mean=job.mean is not None,
+            encoded=stores_encoded(job),
+            encode_type=job.encode_type,
+            quality=job.quality,
+            keep_metadata=job.keep_metadata,
+        )
 
     def known_size(self, job: Job) -> int | None:
         """The size that all records have, if the settings alone decide it."""

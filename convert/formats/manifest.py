@@ -114,6 +114,7 @@ class Manifest(_JsonObject):
     index_files: dict[str, str] | None = _key("index_files", map_of(name, schema.checksum))
     side_files: list[str] = _key("side_files", list_of(name))
     settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": schema.switch}))
+    defaults_of: str | None = _key("defaults_of", name)
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
     began_on: str | None = _key("began_on")

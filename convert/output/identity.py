@@ -1,14 +1,17 @@
 """What decides a job's output, and how that differs from a stored run's."""
 
 import json
+import os
 from typing import Any
+
+import xxhash
 
 from convert import text
 from convert.catalog import FORMATS
 from convert.entries import Entries
 from convert.errors import ConvertError
 from convert.job import Job, flag, settings
-from convert.upgrade.sources import as_begun, revision
+from convert.upgrade.sources import revision
 
 Identity = dict[str, Any]
 
@@ -21,15 +24,20 @@ class RevisedError(ConvertError):
         super().__init__(f"{self.cause} To convert it again, add --overwrite.")
 
 
-def identify(job: Job, entries: Entries) -> Identity:
-    columns = {title: column.kind for title, column in entries.columns.items()}
-    return {"settings": settings(job), "list": entries.fingerprint(), "columns": columns}
+def identify(job: Job, entries: Entries, defaults_of: str | None) -> Identity:
+    return {
+        "settings": settings(job),
+        "defaults_of": defaults_of,
+        "list": entries.fingerprint(),
+        "columns": {title: column.kind for title, column in entries.columns.items()},
+    }
 
 
-def entries_to_resume(job: Job, entries: Entries, stored: Identity) -> Entries:
-    """Without what this release would add to the stored run's, if that is of the same job."""
-    is_same = "settings" in stored and not _changed_settings(job, stored, settings(job))
-    return as_begun(stored, entries) if is_same else entries
+def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """For the manifest, which is shared. A checksum of ROOT is all that a resume needs."""
+    if not os.path.isabs(root := settings["root"]):
+        return settings
+    return settings | {"root": f"checksum {xxhash.xxh3_64_hexdigest(os.fsencode(root))}"}
 
 
 def check_same(job: Job, entries: Entries, now: Identity, stored: Identity, shown: str) -> None:
@@ -53,17 +61,25 @@ def _changed_settings(job: Job, stored: Identity, now: dict[str, Any]) -> list[s
     before, ignored = stored["settings"], set()
     if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
         ignored.add("channel_order")
+    if before.get("root") == without_local_paths(now)["root"]:
+        ignored.add("root")
     if "cpu" in (job.device, stored.get("device")):  # Only DALI reads it.
         ignored.add("check_jpegs")
     changes = [
-        f"{'ROOT' if name == 'root' else flag(name)} was {json.dumps(before.get(name))} "
-        f"and is now {json.dumps(now.get(name))}"
+        _change(name, before.get(name), now.get(name))
         for name in now | before
         if before.get(name) != now.get(name) and name not in ignored
     ]
     if job.device not in ("auto", "cpu", stored.get("device")):  # Their pixels differ a little.
         changes.append(f"--device was {stored.get('device')} and is now {job.device}")
     return changes
+
+
+def _change(name: str, before: object, now: object) -> str:
+    was = (
+        "another" if name == "root" and str(before).startswith("checksum ") else json.dumps(before)
+    )
+    return f"{'ROOT' if name == 'root' else flag(name)} was {was} and is now {json.dumps(now)}"
 
 
 def _changed_list(stored: Identity, now: Identity) -> list[str]:

@@ -14,6 +14,7 @@ from convert.formats.manifest import Manifest, ShardEntry, class_counts
 from convert.labels.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
+from convert.output.identity import without_local_paths
 from convert.output.shard import skipped_rows
 from convert.plan import Shard
 from convert.report import notices
@@ -51,7 +52,8 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
         label_values=entries.label_values or None,
         boxes=notices.box_counts(total) if entries.boxes else None,
         columns=identity["columns"] or None,
-        settings=identity["settings"],
+        settings=without_local_paths(identity["settings"]),
+        defaults_of=identity["defaults_of"],
         source=identity["list"],
         device=task.strategy.device,
         began_on=identity["began_on"],

@@ -18,7 +18,7 @@ from convert.formats.manifest import Manifest, ShardEntry
 from convert.job import Job, report_paths
 from convert.output import attempts, checkpoint, resume
 from convert.output.destination import TakenError, put_file
-from convert.output.identity import Identity, RevisedError, check_same, entries_to_resume, identify
+from convert.output.identity import Identity, RevisedError, check_same, identify
 from convert.output.workspace import Workspace
 from convert.report import advice
 from convert.report.load import RunSetup
@@ -32,6 +32,8 @@ from convert.run.machine import Task
 from convert.run.sample import Sample
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
+from convert.upgrade.defaults import with_old_defaults
+from convert.upgrade.sources import as_begun
 from convert.version import VERSION
 
 Figures = dict[str, Any]
@@ -47,13 +49,13 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
             if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
                 job = replace(job, scratch=None)  # Inside OUT, it would take its place.
             resume.check_outputs(job, workspace)
-            stored, sample = resume.stored_run(job, workspace), Sample.open(job)
-            if stored:
-                sample.entries = entries_to_resume(sample.job, sample.entries, stored)
-            identity = identify(sample.job, sample.entries)
+            stored = resume.stored_run(job, workspace)
+            sample, identity = _open(job, stored)
             if content := _already_done(sample, workspace, identity):
                 figures: Figures = {"resumed": len(sample.entries)}
             else:
+                if identity["defaults_of"] and not workspace.is_unfinished():
+                    sample, identity = _open(job, None)  # It replaces the older release's dataset.
                 with connect(job.cluster) as cluster:
                     content, figures = _convert(sample, workspace, identity, cluster, progress)
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
@@ -76,6 +78,15 @@ def check_machine(job: Job) -> None:
         check_device(job.device, job.gpus)
     else:
         import_ray()
+
+
+def _open(job: Job, stored: dict[str, Any] | None) -> tuple[Sample, Identity]:
+    """The job and its source, as the `stored` run that it resumes has them."""
+    defaults_of = stored.get("defaults_of") if stored else None
+    sample = Sample.open(with_old_defaults(job, stored) if stored else job)
+    if stored and defaults_of:
+        sample.entries = as_begun(stored, sample.entries)
+    return sample, identify(sample.job, sample.entries, defaults_of)
 
 
 def _already_done(sample: Sample, workspace: Workspace, identity: Identity) -> Manifest | None:

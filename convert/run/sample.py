@@ -25,6 +25,7 @@ from convert.formats.base import Format
 from convert.job import Job, fixed_shape, is_url
 from convert.plan import Shard, make_plan
 from convert.run import selection
+from convert.run.defaults import with_defaults
 from convert.run.devices import ONE_MACHINE, Limits, Pace, Tasks, choose_device, devices_for
 from convert.run.source import load
 from convert.run.strategy import Strategy, choose_read_order, choose_workers
@@ -78,7 +79,7 @@ class Sample:
         """Read the source, and complete the job with what its labels decide."""
         entries, root = load(job)
         job, entries = selection.select(job, entries)
-        return cls(formats.get(job.to).prepare(job, entries), entries, root)
+        return cls(formats.get(job.to).prepare(with_defaults(job, entries), entries), entries, root)
 
     def locate(self) -> None:
         """Check that the entries are in the root, and make ready to read them."""

@@ -18,7 +18,10 @@ class RunTotals:
 
     def __init__(self, job: Job, entries: Entries) -> None:
         self._origin, self._unit = entries.origin, entries.unit
-        self._stops, self._max_skipped = job.on_error == "stop", job.max_skipped
+        self._stops, most = job.on_error == "stop", job.max_skipped
+        self._max_skipped = (
+            int(len(entries) * float(most[:-1]) / 100) if isinstance(most, str) else most
+        )
         info = FORMATS[job.to]
         needs = {
             "--check-size": job.check_size,

@@ -4,7 +4,7 @@ from typing import Any
 
 from convert import text
 from convert.catalog import FORMATS
-from convert.upgrade import UNRECORDED
+from convert.upgrade import OLD_RELEASE
 
 # What 0.1.0 could write for each split, or for the whole, beside the stores and their indexes.
 _SIDE_FILES = {
@@ -24,7 +24,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """`content` has passed the manifest's checks."""
     if "convert_version" in content:
         return content
-    added: dict[str, Any] = {"convert_version": UNRECORDED, "side_files": _side_files(content)}
+    added: dict[str, Any] = OLD_RELEASE | {"side_files": _side_files(content)}
     if "settings" in content:
         added["settings"] = upgrade_settings(content["settings"])
     return content | added
@@ -32,7 +32,8 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The first release kept a URL's user name, and called Caffe's raw records rgb."""
-    settings = settings | {"root": text.without_secrets(str(settings.get("root")))}
+    unstored = {"srgb": False, "keep_metadata": True, "background": "none", "split_stable": False}
+    settings = unstored | settings | {"root": text.without_secrets(str(settings.get("root")))}
     info = FORMATS.get(str(settings.get("to")))
     if info and info.raw_order and not settings.get("encoded"):
         settings["channel_order"] = info.raw_order

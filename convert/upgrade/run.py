@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from convert.formats.manifest import LABEL_STORE, SKIPPED
-from convert.upgrade import UNRECORDED
+from convert.upgrade import OLD_RELEASE
 from convert.upgrade.manifest import upgrade_settings
 
 
@@ -19,7 +19,7 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
     if "convert_version" in record:
         return record
     settings = upgrade_settings(record["settings"])
-    return {"id": "", **record, "convert_version": UNRECORDED, "settings": settings}
+    return {"id": "", **record, **OLD_RELEASE, "settings": settings}
 
 
 def upgrade_checkpoint(fields: dict[str, Any], folder: Path) -> dict[str, Any]:

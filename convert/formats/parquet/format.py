@@ -38,7 +38,7 @@ class Parquet(ImageFileFormat):
         return record + entries.name_bytes
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, Fields.of(entries), job.gray)
+        return partial(_serialize, Fields.of(entries), bool(job.gray))
 
     def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
         from convert.formats.parquet.writer import ParquetWriter

@@ -71,12 +71,12 @@ class TFRecord(IndexedFormat):
 
     def prepare(self, job: Job, entries: Entries) -> Job:
         warn_of_rounding(entries)
-        if entries.classes and job.label_offset > _LARGEST_NAMED_OFFSET:
+        if entries.classes and (job.label_offset or 0) > _LARGEST_NAMED_OFFSET:
             raise UsageError(
                 f"--label-offset is {job.label_offset:,}, but TFDS needs a name for every number "
                 f"below the first class. With class names, give at most {_LARGEST_NAMED_OFFSET:,}."
             )
-        if entries.boxes and not job.label_offset:  # To its object detectors, 0 is the background.
+        if entries.boxes and job.label_offset is None:  # To its detectors, 0 is the background.
             job = replace(job, label_offset=1)
         return super().prepare(job, entries)
 
@@ -88,7 +88,7 @@ class TFRecord(IndexedFormat):
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
         kind = b"PNG" if extension(job) == "png" else b"JPEG"
-        return partial(_serialize, kind, job.label_offset, Fields.of(entries))
+        return partial(_serialize, kind, job.label_offset or 0, Fields.of(entries))
 
     def index_line(self, record: memoryview, offset: int) -> bytes:
         return b"%d %d\n" % (offset, len(record))
@@ -100,15 +100,16 @@ class TFRecord(IndexedFormat):
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
         self.add_index_checksums(manifest)
+        offset = job.label_offset or 0
         fields, files = Fields.of(entries), {}
         if fields.classes and fields.labels in _NAME_FILES:
-            names = _tfds_class_names(fields.classes, job.label_offset)
+            names = _tfds_class_names(fields.classes, offset)
             files[_NAME_FILES[fields.labels]] = "".join(f"{name}\n" for name in names)
         if fields.labels == "boxes":
-            items = enumerate(fields.classes, job.label_offset)
+            items = enumerate(fields.classes, offset)
             quoted = ((n, json.dumps(name, ensure_ascii=False)) for n, name in items)
             files[_LABEL_MAP] = "".join(f"item {{ id: {n} name: {name} }}\n" for n, name in quoted)
-        count = job.label_offset + (len(fields.classes) or int(entries.labels.max()) + 1)
+        count = offset + (len(fields.classes) or int(entries.labels.max()) + 1)
         files[_FEATURES] = json.dumps(_tfds_features(job, entries, count), indent=1)
         files[_INFO] = json.dumps(_tfds_info(manifest, fields), indent=1)
         return {name: content.encode() for name, content in files.items()}

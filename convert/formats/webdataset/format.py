@@ -182,7 +182,7 @@ def _features(job: Job, fields: Fields) -> list[dict[str, Any]]:
         label = {"class_label": {"names": {str(n): name for n, name in enumerate(fields.classes)}}}
     described: dict[str, Any] = {"file_name": {"dtype": "string"}}
     features: dict[str, Any] = {
-        extension(job): {"dtype": {"image": {"mode": pillow_mode(job.gray)}}}
+        extension(job): {"dtype": {"image": {"mode": pillow_mode(bool(job.gray))}}}
     }
     if fields.labels == "one":
         features["cls"] = {"dtype": label}

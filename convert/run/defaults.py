@@ -1,0 +1,44 @@
+"""The options that the user left open, as the format's conventions and the source decide them."""
+
+from dataclasses import replace
+from typing import Any
+
+from convert.catalog import CAFFE, FORMATS
+from convert.entries import Entries
+from convert.errors import log
+from convert.job import Job, flag
+
+
+def with_defaults(job: Job, entries: Entries) -> Job:
+    """The job with nothing left open. A line says which conventions were chosen."""
+    info = FORMATS[job.to]
+    # Without a size, the way to resize shapes nothing.
+    usual, resizing = info.conventions, info.conventions if job.resize else CAFFE
+    is_dataset = job.list_file is None and entries.unit == "record"
+    conventions = {
+        "fit": resizing.fit_with_boxes if entries.boxes else resizing.fit,
+        "resample": resizing.resample,
+        "shuffle": usual.shuffle and entries.labelled and not is_dataset,
+        "srgb": usual.srgb,
+    }
+    others = {
+        "split_stable": bool(job.split and not entries.folds),
+        "background": "white",
+        "gray": False,
+        "multi_label": False,
+    }
+    chosen = _left_open(job, conventions)
+    shown = (name for name in chosen if job.resize or name not in ("fit", "resample"))
+    if flags := " ".join(_as_flag(name, chosen[name]) for name in shown):
+        log.info(f"Defaults for {info.title}: {flags}")
+    return replace(job, **chosen, **_left_open(job, others))
+
+
+def _left_open(job: Job, defaults: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if getattr(job, name) in (None, "auto")}
+
+
+def _as_flag(name: str, value: str | bool) -> str:
+    if isinstance(value, str):
+        return f"{flag(name)} {value}"
+    return flag(name if value else f"no{name}")
