@@ -92,9 +92,6 @@ def kept(
 ) -> Picture:
     """A file that is stored without being encoded again, with its pixels if the mean needs them."""
     sides = header.size[::-1] if pixels is None else shape_of(pixels)[1:]
-    # Every reader turns a TIFF.
-    if header.kind != "TIFF" and with_orientation(data, header).orientation > 1:
-        metrics.note("images_sideways", row.name)
     file = policy.as_stored(data, header)
     return Picture((header.channels, *sides), pixels, file, _rects(policy, row, header, metrics))
 
@@ -110,23 +107,18 @@ def finished(
     """The last steps, for pixels that any device has decoded, resized and perhaps encoded."""
     if policy.encoded and file is None:
         file = _encode(policy, row.name, header, pixels)
+    rects = _rects(policy, row, header, metrics)
+    if policy.encoded and not policy.size and policy.quality is None:
+        metrics.note("images_encoded_again", row.name)
     seen: Pixels | None = pixels
     if file is not None:
         # The mean is of what training will see, after the encoder's losses.
         seen = decode(file, read_header(file), policy.gray) if policy.for_mean else None
-    return Picture(shape_of(pixels), seen, file, _rects(policy, row, header, metrics))
+    return Picture(shape_of(pixels), seen, file, rects)
 
 
 def _rects(policy: ImagePolicy, row: Row, header: Header, metrics: Metrics) -> tuple[Rect, ...]:
-    if not (annotation := row.annotation):
-        return ()
-    if (
-        annotation.rects
-        and header.orientation > 1
-        and boxes.lie_on_stored(policy, annotation, header)
-    ):
-        metrics.note("images_with_turned_boxes", row.name)
-    return boxes.moved(policy, annotation, header, metrics.counts)
+    return boxes.moved(policy, row.annotation, header, metrics.counts) if row.annotation else ()
 
 
 def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:

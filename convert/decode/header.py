@@ -49,6 +49,10 @@ class Header(NamedTuple):
     """OpenCV would give wrong pixels, so we make them from its samples."""
     bare: bool = False
     """The kernel has read this JPEG, and found neither metadata nor stray bytes."""
+    end: int = 0
+    """Of a JPEG that the kernel has read whole: where its end marker ends."""
+    lossy: bool = False
+    """A WebP or an AVIF that has lost detail already."""
     refusal: str | None = None
     """Why it makes no record, though it may decode. An older dataset that holds it still opens."""
     page: tiff.Page | None = None

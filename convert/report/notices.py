@@ -34,16 +34,6 @@ _IMAGE_NOTICES = {
         "the signed, 32-bit or floating-point samples of {images} were not scaled to their range",
         "Look at the records, and if they are wrong, save such images with 8 or 16 unsigned bits.",
     ),
-    "images_sideways": (
-        "the EXIF rotation of {images} was not applied",
-        "--encoded stores files untouched, so they may be read sideways or upside down. "
-        "To store them upright, add --quality 95, which encodes all images again.",
-    ),
-    "images_with_turned_boxes": (
-        "the boxes of {images} with an EXIF rotation were turned with the pixels",
-        "That is right if they were drawn on the pixels as the file stores them. "
-        "If they were drawn on the photo as a viewer shows it, add --box-frame upright.",
-    ),
 }
 
 
@@ -60,6 +50,12 @@ def warn(job: Job, entries: Entries, total: RecordStats) -> None:
     for outcome, count in box_counts(total).items():
         if count:
             log.warning(f"{entries.origin}: boxes that {_BOX_OUTCOMES[outcome]}: {count:,}.")
+    if count := total.counts["images_encoded_again"]:
+        example = "such as " * (count > 1) + total.examples["images_encoded_again"]
+        log.info(
+            f"Encoded {text.count(count, 'image')} again ({example}), "
+            "since the format or the options do not take every file as it is."
+        )
     for what, (fact, advice) in _IMAGE_NOTICES.items():
         if count := total.counts[what]:
             example = f" ({'such as ' * (count > 1)}{total.examples.get(what)})"

@@ -72,7 +72,7 @@ class DaliDecoder:
     ) -> Picture | BadImageError:
         try:
             return cpu.finished(self._policy, row, request.header, pixels, metrics)
-        except BadImageError as error:  # It cannot be encoded.
+        except BadImageError as error:  # Its boxes do not fit, or it cannot be encoded.
             return error.with_traceback(None)  # Which would keep the batch's memory.
 
     def decode(self, requests: list[Request], metrics: Metrics) -> list[Pixels | None]:

@@ -64,8 +64,11 @@ class KernelDecoder:
             metrics.lap("decode")
             while group:
                 row, data, work = group.popleft()
-                if work and next(done):
-                    yield self._finish(row, data, work, metrics)
+                if work and (end := next(done)):
+                    try:
+                        yield self._finish(row, data, work, end, metrics)
+                    except BadImageError as error:  # Its boxes do not fit, or it cannot be encoded.
+                        yield error.with_traceback(None)
                 else:
                     work = None  # The next decoder needs that memory.
                     yield from self._fallback.pictures([(row, data)], metrics)
@@ -108,9 +111,7 @@ class KernelDecoder:
         request = library.to_decode(data, header.orientation, source, into)
         return _Work(header, request, pixels, in_place=in_slot is not None, encoder=encoder)
 
-    def _finish(
-        self, row: Row, data: bytes, work: _Work, metrics: Metrics
-    ) -> Picture | BadImageError:
+    def _finish(self, row: Row, data: bytes, work: _Work, end: int, metrics: Metrics) -> Picture:
         policy, header, pixels = self._policy, work.header, work.pixels
         metrics.counts["kernel_decoded"] += 1
         if pixels is not None and work.placement:
@@ -118,11 +119,8 @@ class KernelDecoder:
             pixels = cpu.resize(pixels, work.placement, policy.resample == "antialias")
             metrics.lap("resize")
         if work.keeps_file or pixels is None:
-            return cpu.kept(policy, row, header, data, pixels, metrics)
+            return cpu.kept(policy, row, header._replace(end=end), data, pixels, metrics)
         if work.in_place:
             return Picture(shape_of(pixels), pixels, in_place=True)
         file = work.encoder.encode(pixels) if work.encoder else None
-        try:
-            return cpu.finished(policy, row, header, pixels, metrics, file)
-        except BadImageError as error:  # It cannot be encoded.
-            return error.with_traceback(None)
+        return cpu.finished(policy, row, header, pixels, metrics, file)

@@ -69,9 +69,10 @@ static bool read_application(int marker, const uint8_t *at, int size, Header *h,
 {
     if (marker == APP0 && size >= 14 && !memcmp(at, "JFIF", 5)) {
         seen->jfif = true;
+        h->has_metadata |= size > 14; /* A thumbnail. */
         return at[5] == 1;
     }
-    h->has_metadata |= marker != COM;
+    h->has_metadata = true;
     if (marker == APP14 && size >= 12 && !memcmp(at, "Adobe", 5)) {
         seen->adobe = true;
         seen->adobe_transform = at[11];

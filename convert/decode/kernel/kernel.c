@@ -73,6 +73,7 @@ static bool next_chunk(Entropy *e, int lane, Image *image)
         image->row++;
     }
     image->request->done = image->row == mcus_down(h);
+    image->request->used = (size_t)(e->lanes[lane].next - image->request->data);
     return !image->request->done && start_chunk(e, lane, image);
 }
 

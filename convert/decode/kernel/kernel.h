@@ -25,6 +25,7 @@ typedef struct {
     int32_t width, height;
     /* Set if the file is plainly valid. Otherwise the pixels are undefined. */
     int32_t done;
+    size_t used; /* Once done: the file's size through its end marker. */
 } Request;
 
 enum { SMALL_VALUE = 64 };

@@ -34,6 +34,7 @@ class Request(ctypes.Structure):
         *((name, c_int32) for name in ("channels", "orientation")),
         *((f"source_{name}", c_int32) for name in Region._fields),
         *((name, c_int32) for name in ("width", "height", "done")),
+        ("used", c_size_t),
     )
 
 
@@ -74,13 +75,14 @@ class Kernel:
             "JPEG", (found.width, found.height), mode, orientation, bare=not found.has_metadata
         )
 
-    def run(self, requests: Sequence[Request]) -> list[bool]:
-        """Whether each was done. The largest start first, so that the lanes end together."""
+    def run(self, requests: Sequence[Request]) -> list[int]:
+        """The size of each file through its end marker, or 0 if it was not done."""
+        # The largest start first, so that the lanes end together.
         order = sorted(range(len(requests)), key=lambda at: -requests[at].size)
         batch = (Request * len(order))(*(requests[at] for at in order))
         self._library.kernel_decode(batch, len(order))
-        done = {at: bool(request.done) for at, request in zip(order, batch, strict=True)}
-        return [done[at] for at in range(len(order))]
+        used = {at: each.used * each.done for at, each in zip(order, batch, strict=True)}
+        return [used[at] for at in range(len(order))]
 
     def encode(
         self, planes: NDArray[np.uint8], tables: NDArray[np.void], scan: NDArray[np.uint8]
@@ -134,4 +136,4 @@ def _agrees_with_the_libraries(kernel: Kernel) -> bool:
     data = simplejpeg.encode_jpeg(noise, 90, colorsubsampling="420")
     ours, theirs = np.empty((23, 50, 3), np.uint8), simplejpeg.decode_jpeg(data, "BGR")
     (done,) = kernel.run([to_decode(data, 1, Region(0, 0, 45, 37), ours)])
-    return done and np.array_equal(ours, cv2.resize(theirs, (50, 23)))
+    return bool(done) and np.array_equal(ours, cv2.resize(theirs, (50, 23)))
