@@ -1,6 +1,6 @@
 """Photos to JPEG records in today's formats, beside the scripts and tools that people use."""
 
-from benchmarks.harness import PEERS, Bench, Command, Contender, peak_memory, peer
+from benchmarks.harness import AS_CAFFE, PEERS, Bench, Command, Contender, peak_memory, peer
 from benchmarks.local_ray import loopback_only
 from convert.system import resources
 
@@ -21,7 +21,10 @@ def run(bench: Bench) -> None:
 
 def _race(bench: Bench, offline: Command) -> None:
     images, cores = bench.image_set(), str(resources.usable_cores())
-    contenders = {f"convert --to {to}": bench.ours(images, f"--to={to}") for to in _FORMATS}
+    contenders = {
+        f"convert --to {to}": bench.ours(images, f"--to={to}", "--encode-type=jpg", *AS_CAFFE)
+        for to in _FORMATS
+    }
     for title, (environment, tool) in _RIVALS.items():
         script = *offline, peer(environment) / "python", "-P", PEERS / "jpeg_records.py"
         command = (*script, tool, cores, *images.paths, bench.out)

@@ -25,6 +25,8 @@ Command = Sequence[str | Path]
 CONVERT: Command = (sys.executable, "-m", "convert")
 PEERS = TOP / "benchmarks/peers"
 RESIZE = ("--resize_width=256", "--resize_height=256")
+AS_CAFFE = ("--fit=squash", "--resample=linear", "--nosrgb")
+"""For the other formats, so that they make the same pixels as their rivals."""
 
 
 class ImageSet(NamedTuple):
@@ -130,10 +132,8 @@ class Bench:
 
     def checkout(self, checkout: Path, images: ImageSet, flag: str) -> Contender:
         """A shuffled LMDB, by the code in that folder."""
-        python = "env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "convert"
-        return Contender(
-            (*python, "imageset", flag, "--shuffle", *images.paths, self.out), images.images
-        )
+        words = "imageset", flag, "--shuffle", *images.paths, self.out
+        return Contender((*program_of(checkout), *words), images.images)
 
     def cpu_time(self, checkout: Path) -> tuple[float, float]:
         """The main job's median microseconds for an image: in the main process, and in all."""
@@ -211,6 +211,10 @@ class Bench:
                 f"{measured:.{2 if abs(measured) < 10 else 1}f}{target.unit} | "
                 f"{'yes' if target.holds else 'NO'} |"
             )
+
+
+def program_of(checkout: Path) -> Command:
+    return "env", f"PYTHONPATH={checkout.resolve()}", sys.executable, "-P", "-m", "convert"
 
 
 def peer(name: str) -> Path:

@@ -1,6 +1,6 @@
 """`--to sframe` beside Turi Create's load_images, resize and save."""
 
-from benchmarks.harness import CONVERT, PEERS, Bench, Contender, ImageSet, peer
+from benchmarks.harness import AS_CAFFE, CONVERT, PEERS, Bench, Contender, ImageSet, peer
 
 _TURI = PEERS / "turi_sframe.py"
 
@@ -37,4 +37,5 @@ def _turi(bench: Bench, images: ImageSet, kind: str, resample: str = "nearest") 
 
 def _ours(bench: Bench, images: ImageSet, *options: str) -> Contender:
     words = ("--to", "sframe", "--resize", "256", "--device", "cpu", "--on-error", "stop", *options)
+    words += ("--noshuffle", *AS_CAFFE)
     return Contender((*CONVERT, "imageset", *images.paths, bench.out, *words), images.images)

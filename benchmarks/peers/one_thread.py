@@ -40,7 +40,10 @@ def main(folder: Path) -> None:
     files = [path.read_bytes() for path in sorted(folder.iterdir())]
     items = [(Row(0, b"a.jpg", 0, 1), data) for data in files if kernel.read_header(data)]
     found = {}
-    jobs = {"decode": Job("", None, "out", resize=256), "check": Job("", None, "out", encoded=True)}
+    jobs = {
+        "decode": Job("", None, "out", resize=256, fit="squash", resample="linear"),
+        "check": Job("", None, "out", encoded=True, keep_metadata=True),
+    }
     for work, job in jobs.items():
         policy = formats.get(job.to).image_policy(job)
         sides: list[Decoder] = [KernelDecoder(policy, kernel), CpuDecoder(policy)]

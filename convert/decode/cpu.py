@@ -5,11 +5,18 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from convert.decode import boxes, geometry, memory, transparency
+from convert.decode import boxes, geometry, levels, memory, srgb, transparency
 from convert.decode.base import ImagePolicy, Room
-from convert.decode.geometry import Placement, Size
+from convert.decode.geometry import Placement, Region, Size
 from convert.decode.header import Header, read_header, with_orientation
-from convert.decode.pixels import decode, is_read_by_opencv, with_channel_axis
+from convert.decode.pixels import (
+    decode,
+    from_bgr,
+    inks,
+    is_read_by_opencv,
+    with_alpha,
+    with_channel_axis,
+)
 from convert.entries import Rect, Row
 from convert.errors import BadImageError
 from convert.job import ENCODE_TYPES
@@ -17,7 +24,6 @@ from convert.picture import Picture, Pixels, shape_of
 from convert.stats import Metrics
 
 DEFAULT_QUALITY = 95
-_DARK = 16  # The high byte of a sample of 12 bits is below this.
 
 
 class CpuDecoder:
@@ -46,40 +52,60 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         raise BadImageError(header.refusal)
     if policy.exif_in_any_format or row.annotation:
         header = with_orientation(data, header)
-    if policy.keeps_file(row.name, data, header) and (
-        (policy.for_mean and header.kind == "JPEG") or is_read_by_opencv(data, header)
-    ):
+    pixels, is_changed = None, False
+    if span := policy.range if levels.is_deep(header) else None:
+        pixels, is_changed = levels.scaled(data, header, span), True
+    else:
+        levels.check_kind(data, header)
+        if header.transparent and policy.background:
+            bgra, as_decoded = with_alpha(data, header)
+            header = header._replace(transparent=(is_changed := transparency.shows_through(bgra)))
+            pixels = bgra if is_changed or (as_decoded and not policy.gray) else None
+    if not is_changed and _may_keep(policy, row, data, header):
         seen = decode(data, header, policy.gray) if policy.for_mean else None
+        levels.check_brightness(data, header, seen)
         metrics.lap("decode")
         return kept(policy, row, header, data, seen, metrics)
-    size, upright = policy.size, geometry.upright_size(header.size, header.orientation)
+    conversion = srgb.conversion(data, header) if policy.srgb else None
+    upright = geometry.upright_size(header.size, header.orientation)
     reduction = policy.reduction(upright)
-    if header.transparent:
-        pixels, shows_through = transparency.decode(data, header, policy.gray, policy.background)
-    else:
-        pixels, shows_through = decode(data, header, policy.gray, reduction), False
-    lost_alpha = shows_through and not policy.background
-    notice = "images_transparent" if lost_alpha else _notice_on_levels(header, pixels)
+    if pixels is None:
+        pixels = decode(data, header, policy.gray and not srgb.needs_colour(conversion), reduction)
+        if policy.srgb and (for_inks := srgb.for_inks(data, header)):
+            pixels = pixels if (cmyk := inks(data, header)) is None else for_inks.to_bgr(cmyk)
+    if not span:
+        levels.check_brightness(data, header, pixels)
+    if is_changed and pixels.shape[2] == 4 and policy.background:
+        if conversion:  # Now, since the background is in sRGB already.
+            conversion.apply(pixels[..., :3])
+        pixels, conversion = transparency.blended(pixels, policy.background), None
+    pixels = from_bgr(pixels, policy.gray and not srgb.needs_colour(conversion))
     metrics.lap("decode")
-    if size:
-        decoded = pixels.shape[1], pixels.shape[0]
-        if reduction > 1 and header.kind == "JPEG":
-            placement = geometry.within(geometry.place(upright, size, policy.fit), upright, decoded)
-        else:
-            placement = geometry.place(decoded, size, policy.fit)
+    decoded = pixels.shape[1], pixels.shape[0]
+    if reduction > 1 and header.kind == "JPEG":
+        whole = geometry.place(upright, policy.size, policy.fit)
+        placement = geometry.within(whole, upright, decoded)
+    else:
+        placement = geometry.place(decoded, policy.size, policy.fit)
+    if policy.size:
         pixels = resize(pixels, placement, policy.resample == "antialias")
         metrics.lap("resize")
-    result = finished(policy, row, header, pixels, metrics)
-    if notice:
-        metrics.note(notice, row.name)
-    return result
+    if conversion:
+        pixels = converted(pixels, placement.target, conversion, policy.gray)
+    return finished(policy, row, header, pixels, metrics)
 
 
-def _notice_on_levels(header: Header, pixels: Pixels) -> str | None:
-    """The count to raise, if the image's samples may not have become the levels that were meant."""
-    if header.numbers != "unsigned" or header.bits > 16:
-        return "images_unscaled"
-    return "images_dark" if header.bits > 8 and pixels.max() < _DARK else None
+def _may_keep(policy: ImagePolicy, row: Row, data: bytes, header: Header) -> bool:
+    return policy.keeps_file(row.name, data, header) and (
+        (policy.for_mean and header.kind == "JPEG") or is_read_by_opencv(data, header)
+    )
+
+
+def converted(pixels: Pixels, image: Region, conversion: srgb.Conversion, gray: bool) -> Pixels:
+    """In sRGB, and in place where that can be. A pad around the `image` stays as it is."""
+    pixels = np.require(pixels, requirements="W")
+    conversion.apply(pixels[image.slices])
+    return from_bgr(pixels, gray)
 
 
 def kept(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convert.decode import heif, jpeg_xl, memory
 from convert.decode.geometry import Size
@@ -28,15 +29,32 @@ def kind_of(data: bytes) -> str | None:
     return _JPEG_XL if data.startswith(_JPEG_XL_SIGNATURES) else None
 
 
-def layout(data: bytes, kind: str) -> tuple[Size, str, int | None]:
-    """The size, Pillow's name for the channels, and the number of the transfer curve."""
+def layout(data: bytes, kind: str) -> tuple[Size, str, int, int | None]:
+    """The size, Pillow's name for the channels, the bits, and the number of the transfer curve."""
     with _library(kind, (0, 0)) as library:
         if kind == _HEIC:
-            image = library.open_heif(io.BytesIO(data))
-            return image.size, "RGBA" if image.has_alpha else "RGB", heif.colours(data).transfer
+            image, colours = library.open_heif(io.BytesIO(data)), heif.colours(data)
+            return image.size, "RGBA" if image.has_alpha else "RGB", colours.bits, colours.transfer
         found = library.probe(data)
         mode = ("L" if found["color_channels"] == 1 else "RGB") + "A" * found["has_alpha"]
-        return (found["width"], found["height"]), mode, jpeg_xl.transfer(library, data)
+        # Its floats have a black and a white, so they are as good as levels.
+        bits = 8 if found["exponent_bits_per_sample"] else min(max(8, found["bits_per_sample"]), 16)
+        return (found["width"], found["height"]), mode, bits, jpeg_xl.transfer(library, data)
+
+
+def jpeg_xl_profile(data: bytes) -> bytes:
+    with _library(_JPEG_XL, (0, 0)) as library:
+        return jpeg_xl.profile(library, data)
+
+
+def stored(data: bytes, kind: str, size: Size, bits: int) -> NDArray[Any]:
+    """Like `samples`, but the values that a file of more than 8 bits holds."""
+    with _library(kind, size) as library:
+        if kind == _HEIC:
+            image = library.open_heif(io.BytesIO(data), False, hdr_to_16bit=False)
+            return np.atleast_3d(np.array(image))
+        found = jpeg_xl.first_frame(library, data, deep=True)
+    return np.asarray(np.rint(found * np.float32(((1 << bits) - 1) / 65535)), np.uint16)
 
 
 def samples(data: bytes, kind: str, size: Size) -> Pixels:

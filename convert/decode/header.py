@@ -17,6 +17,7 @@ ORIENTATION_TAG = 0x0112
 _WITH_ALPHA = ("LA", "PA", "RGBA")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _RADIANCE = re.compile(rb"(?s)#\?(?:RADIANCE|RGBE).{0,4096}?\n-Y (\d{1,9}) \+X (\d{1,9})")
+_COLOUR_PFM = re.compile(rb"PF\s+(\d{1,9})\s+(\d{1,9})\s")
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 APP1 = 0xE1  # The segment of EXIF and XMP.
 EXIF = b"Exif\0\0"
@@ -40,7 +41,7 @@ class Header(NamedTuple):
     transparent: bool = False
     """It has alpha or a transparent colour, though perhaps no pixel uses it."""
     bits: int = 8
-    """Of a sample, where that is more than 8 and OpenCV does not scale by it."""
+    """Of a sample, where that is more than 8."""
     numbers: str = "unsigned"
     """What kind its samples are. The others are signed, floating-point and complex."""
     only_opencv: bool = False
@@ -74,11 +75,15 @@ def read_header(data: bytes) -> Header:
     elif data.startswith(tiff.SIGNATURES):
         header = _tiff_header(data)
     elif kind := extra_codecs.kind_of(data):
-        size, mode, transfer = extra_codecs.layout(data, kind)
+        size, mode, bits, transfer = extra_codecs.layout(data, kind)
         refusal = signatures.why_hdr(transfer)
-        header = Header(kind, size, mode, transparent=mode in _WITH_ALPHA, refusal=refusal)
+        header = Header(
+            kind, size, mode, transparent=mode in _WITH_ALPHA, bits=bits, refusal=refusal
+        )
     elif (layout := netpbm.layout(data)) and layout.is_misread:
-        header = _misread_header(layout.kind, layout.size, layout.channels, layout.white == 65535)
+        header = _misread_header(
+            layout.kind, layout.size, layout.channels, layout.white.bit_length()
+        )
     else:
         try:
             header = _pillow_header(data)
@@ -90,8 +95,8 @@ def read_header(data: bytes) -> Header:
     return header
 
 
-def _misread_header(kind: str, size: Size, channels: int, has_16_bits: bool) -> Header:
-    mode, bits = _MODES[channels], 16 if has_16_bits else 8
+def _misread_header(kind: str, size: Size, channels: int, bits: int) -> Header:
+    mode, bits = _MODES[channels], max(8, bits)
     return Header(kind, size, mode, transparent=mode in _WITH_ALPHA, bits=bits, misread=True)
 
 
@@ -102,8 +107,12 @@ def _pillow_header(data: bytes) -> Header:
         mode = "PA" if image.mode == "P" and has_key else image.mode
         header = Header(kind, image.size, mode, transparent=has_key or mode in _WITH_ALPHA)
         if kind == "AVIF":
-            refusal = signatures.why_hdr(heif.colours(data).transfer)
-            return header._replace(orientation=_orientation(image), refusal=refusal)
+            colours, turn = heif.colours(data), _orientation(image)
+            refusal = signatures.why_hdr(colours.transfer)
+            return header._replace(orientation=turn, bits=colours.bits, lossy=True, refusal=refusal)
+    if kind == "JPEG2000":
+        bits, is_signed = jpeg_2000_samples(data)
+        return header._replace(bits=max(8, bits), numbers="signed" if is_signed else "unsigned")
     if kind == "JPEG":
         return header._replace(orientation=jpeg_orientation(data))
     if kind == "PNG":
@@ -116,6 +125,13 @@ def _pillow_header(data: bytes) -> Header:
     return header
 
 
+def jpeg_2000_samples(data: bytes) -> tuple[int, bool]:
+    """The first channel's bits, and whether it is signed, from the codestream's first segment."""
+    at = data.find(b"\xff\x4f\xff\x51")
+    is_signed, bits = divmod(data[at + 42] if 0 <= at < len(data) - 42 else 7, 0x80)
+    return bits + 1, bool(is_signed)
+
+
 def _tiff_header(data: bytes) -> Header:
     """Its size is as it is once upright, since every reader turns a TIFF."""
     page, refusal = tiff.main_page(data)
@@ -126,7 +142,7 @@ def _tiff_header(data: bytes) -> Header:
         refusal = refusal or "the TIFF is damaged: it has too few strips or tiles for its size"
     if page.is_misread and not (refusal := refusal or page.why_no_picture):
         channels = min(page.colours, 3) + bool(page.alpha)
-        header = _misread_header("TIFF", size, channels, page.bits == 16)
+        header = _misread_header("TIFF", size, channels, page.bits)
         return header._replace(numbers=page.numbers, page=page)
     try:
         header = _pillow_header(page.in_front(data))
@@ -146,9 +162,11 @@ def _opencv_header(data: bytes) -> Header | None:
         return Header("BMP", (width, abs(height)), "RGB", only_opencv=True)
     if data.startswith(b"Y\xa6j\x95") and len(data) > 12:
         return Header("Sun raster", struct.unpack_from(">II", data, 4), "RGB", only_opencv=True)
+    floats = Header("PFM", (0, 0), "RGB", bits=32, numbers="floating-point", only_opencv=True)
     if radiance := _RADIANCE.match(data):
-        size = int(radiance[2]), int(radiance[1])
-        return Header("Radiance HDR", size, "RGB", numbers="floating-point", only_opencv=True)
+        return floats._replace(kind="Radiance HDR", size=(int(radiance[2]), int(radiance[1])))
+    if pfm := _COLOUR_PFM.match(data):
+        return floats._replace(size=(int(pfm[1]), int(pfm[2])))
     # Pillow applies its own limit on pixels to these two as it opens them.
     if data.startswith(b"GIF8") and len(data) > 10:
         return Header("GIF", struct.unpack_from("<HH", data, 6), "RGB", only_opencv=True)

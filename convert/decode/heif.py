@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _MONOCHROME = 0x10  # In the third byte of an AV1 configuration.
+_AV1_BITS = {0x40: 10, 0x60: 12}  # By two other bits of that byte.
 
 
 class Colours(NamedTuple):
@@ -15,27 +16,44 @@ class Colours(NamedTuple):
     is_video_range: bool = False
     """Black is 16 and white is 235."""
     is_gray: bool = False
+    bits: int = 8
+    primaries: int = 0
+    """Their number in ITU-T H.273."""
+    profile: bytes = b""
+    """An ICC profile, which goes before the numbers."""
 
 
 def colours(data: bytes) -> Colours:
     try:
-        meta = dict(_boxes(dict(_boxes(memoryview(data)))[b"meta"][4:]))
-        groups = dict(_boxes(meta[b"iprp"]))
-        properties = list(_boxes(groups[b"ipco"]))
+        meta = dict(boxes(dict(boxes(memoryview(data)))[b"meta"][4:]))
+        groups = dict(boxes(meta[b"iprp"]))
+        properties = list(boxes(groups[b"ipco"]))
         # Alpha is coded as gray too, and a grid's tiles have the configuration in its place.
         gray = [bool(box[2] & _MONOCHROME) for kind, box in properties if kind == b"av1C"]
         gray += [box[16] & 3 == 0 for kind, box in properties if kind == b"hvcC"]
         found = Colours(is_gray=bool(gray) and all(gray))
-        for number in _property_numbers(groups[b"ipma"], int.from_bytes(meta[b"pitm"][4:])):
-            kind, box = properties[number - 1]
+        numbers = _property_numbers(groups[b"ipma"], int.from_bytes(meta[b"pitm"][4:]))
+        own = [properties[number - 1] for number in numbers]
+        for kind, box in own:
             if kind == b"colr" and bytes(box[:4]) == b"nclx":
-                return Colours(int.from_bytes(box[6:8]), box[10] < 0x80, found.is_gray)
+                primaries, transfer, levels = struct.unpack_from(">HH2xB", box, 4)
+                found = found._replace(
+                    primaries=primaries, transfer=transfer, is_video_range=levels < 0x80
+                )
+            elif kind == b"colr" and bytes(box[:4]) in (b"prof", b"rICC"):
+                found = found._replace(profile=bytes(box[4:]))
+        for kind, box in own + properties:
+            if kind == b"av1C":
+                return found._replace(bits=_AV1_BITS.get(box[2] & 0x60, 8))
+            if kind == b"hvcC":
+                return found._replace(bits=8 + (box[17] & 7))
     except (LookupError, struct.error):
         return Colours()  # The decoder judges damage.
     return found
 
 
-def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+def boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """The type and the content of each. JPEG 2000 has the same."""
     while len(data) >= 8:
         (size, kind), start = struct.unpack_from(">I4s", data), 8
         if size == 1:

@@ -13,11 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-
-from convert.picture import Pixels
+from numpy.typing import NDArray
 
 _SUCCESS, _NEEDS_BUFFER, _COLOUR_ENCODING, _FULL_IMAGE = 0, 5, 0x100, 0x1000
-_OF_THE_ORIGINAL, _UINT8 = 0, 2
+_OF_THE_ORIGINAL, _OF_THE_PIXELS, _UINT8, _UINT16 = 0, 1, 2, 3
 
 
 class _ColourEncoding(ctypes.Structure):
@@ -38,17 +37,26 @@ def transfer(binding: ModuleType, data: bytes) -> int:
         return _transfer(library, decoder)
 
 
-def first_frame(binding: ModuleType, data: bytes) -> Pixels:
+def profile(binding: ModuleType, data: bytes) -> bytes:
+    """The ICC profile of the pixels that `first_frame` gives."""
+    with _started(library := _library(binding), data) as decoder:
+        _prefer_srgb(library, decoder, binding.probe(data)["color_channels"] == 1)
+        library.JxlDecoderGetICCProfileSize(decoder, _OF_THE_PIXELS, byref(size := c_size_t()))
+        found = ctypes.create_string_buffer(size.value)
+        library.JxlDecoderGetColorAsICCProfile(decoder, _OF_THE_PIXELS, found, size)
+    return found.raw
+
+
+def first_frame(binding: ModuleType, data: bytes, deep: bool = False) -> NDArray[Any]:
+    """In 8 bits, or if `deep`, scaled to 16."""
     found = binding.probe(data)
     channels = found["color_channels"] + found["has_alpha"]
-    pixels = np.empty((found["height"], found["width"], channels), np.uint8)
+    pixels = np.empty((found["height"], found["width"], channels), np.uint16 if deep else np.uint8)
     with _started(library := _library(binding), data) as decoder:
-        if not _transfer(library, decoder):  # A lossless image stays as it is.
-            library.JxlColorEncodingSetToSRGB(byref(srgb := _ColourEncoding()), channels < 3)
-            library.JxlDecoderSetPreferredColorProfile(decoder, byref(srgb))
+        _prefer_srgb(library, decoder, channels < 3)
         _expect(_NEEDS_BUFFER, library.JxlDecoderProcessInput(decoder))
-        layout = byref(_PixelFormat(channels, _UINT8))
-        buffer = c_void_p(pixels.ctypes.data), c_size_t(pixels.size)
+        layout = byref(_PixelFormat(channels, _UINT16 if deep else _UINT8))
+        buffer = c_void_p(pixels.ctypes.data), c_size_t(pixels.nbytes)
         _expect(_SUCCESS, library.JxlDecoderSetImageOutBuffer(decoder, layout, *buffer))
         _expect(_FULL_IMAGE, library.JxlDecoderProcessInput(decoder))
     return pixels
@@ -74,6 +82,12 @@ def _started(library: ctypes.CDLL, data: bytes) -> Iterator[c_void_p]:
         yield decoder
     finally:
         library.JxlDecoderDestroy(decoder)
+
+
+def _prefer_srgb(library: ctypes.CDLL, decoder: c_void_p, gray: bool) -> None:
+    if not _transfer(library, decoder):  # A lossless image stays as it is.
+        library.JxlColorEncodingSetToSRGB(byref(srgb := _ColourEncoding()), gray)
+        library.JxlDecoderSetPreferredColorProfile(decoder, byref(srgb))
 
 
 def _transfer(library: ctypes.CDLL, decoder: c_void_p) -> int:

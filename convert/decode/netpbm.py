@@ -1,9 +1,10 @@
 """PGM, PPM and PAM, whose header says which value is white. OpenCV mostly ignores that."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convert.decode.geometry import Size
 from convert.errors import BadImageError
@@ -55,6 +56,13 @@ def layout(data: bytes) -> Layout | None:
 
 def samples(data: bytes, found: Layout) -> Pixels:
     """Gray or R, G, B, and then alpha if it has any, in 8 bits."""
+    levels, white = np.arange(found.white + 1), found.white
+    levels = levels >> 8 if white == 65535 else (levels * 255 + white // 2) // white
+    return levels.astype(np.uint8).take(stored(data, found))
+
+
+def stored(data: bytes, found: Layout) -> NDArray[Any]:
+    """The same, as the values that the file holds."""
     shape, white = (*found.size[::-1], found.channels), found.white
     count = shape[0] * shape[1] * shape[2]
     try:
@@ -67,6 +75,4 @@ def samples(data: bytes, found: Layout) -> Pixels:
         raise BadImageError(f"the {found.kind} is truncated or damaged") from None
     if values.min() < 0 or values.max() > white:
         raise BadImageError(f"the {found.kind} is damaged: it has samples outside 0 to {white}")
-    levels = np.arange(white + 1)
-    levels = levels >> 8 if white == 65535 else (levels * 255 + white // 2) // white
-    return levels.astype(np.uint8)[values].reshape(shape)
+    return values.reshape(shape)

@@ -5,11 +5,12 @@ Half an image is never accepted.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import cv2
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
 from convert.decode import (
     extra_codecs,
@@ -27,6 +28,7 @@ from convert.decode.header import (
     Header,
     is_single_scan,
     is_whole_jpeg,
+    jpeg_2000_samples,
     jpeg_segments,
     why_rare_jpeg,
     with_orientation,
@@ -67,7 +69,7 @@ def is_read_by_opencv(data: bytes, header: Header) -> bool:
         return False
     if header.kind == "TIFF" or (header.kind == "PNG" and not png.ends_with_its_pixels(data)):
         try:
-            with _loaded(data, header):
+            with loaded(data, header):
                 pass
         except BadImageError:
             return False
@@ -84,7 +86,7 @@ def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
         found = _opencv(data, header, cv2.IMREAD_UNCHANGED)
         if found is not None and found.shape[2:] == (4,):
             return _high_bytes(found), header.bits == 8
-    with _loaded(data, header) as image:
+    with loaded(data, header) as image:
         if image.mode.startswith("I;16"):
             levels = np.asarray(image)
             alpha = (levels != image.info["transparency"]).astype(np.uint8) * 255
@@ -95,9 +97,38 @@ def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
     return bgra if header.kind == "TIFF" else upright(bgra, header), False
 
 
+def unchanged(data: bytes, header: Header) -> NDArray[Any]:
+    """The values that the file holds, in OpenCV's order of channels and not turned upright."""
+    data = png.without_metadata(data) if header.kind == "PNG" else data
+    if (found := _opencv(data, header, cv2.IMREAD_UNCHANGED)) is None:
+        decode(data, header, gray=False)  # Which has the better reason.
+        raise BadImageError(f"the {header.kind} is truncated or damaged")
+    return np.atleast_3d(found)
+
+
+def inks(data: bytes, header: Header) -> Pixels | None:
+    """C, M, Y and K of an upright image that `decode` has taken. None if Pillow does not."""
+    if header.page and header.misread:
+        return upright(tiff_samples.levels(data, header.page), with_orientation(data, header))
+    if header.kind == "JPEG":
+        data = without_stray_bytes(data, jpeg_segments(data)) + JPEG_END
+    try:
+        with loaded(data, header) as image:
+            found = np.asarray(image) if image.mode == "CMYK" else None
+    except BadImageError:
+        return None
+    return found if found is None or header.kind == "TIFF" else upright(found, header)
+
+
+def to_bgr(samples: Pixels) -> Pixels:
+    """From gray or R, G, B. Alpha stays last."""
+    planes = cv2.split(samples)
+    return with_channel_axis(cv2.merge([planes[at] for at in _TO_BGRA[len(planes)]]))
+
+
 def from_bgr(pixels: Pixels, gray: bool) -> Pixels:
     """Without alpha, if they have any."""
-    if not gray and pixels.shape[2] == 3:
+    if pixels.shape[2] == (1 if gray else 3):
         return pixels
     return with_channel_axis(
         cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY if gray else cv2.COLOR_BGRA2BGR)
@@ -195,8 +226,6 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
     variants and gives no reasons, so Pillow checks those, stands in, and explains.
     """
     flags = cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR
-    if header.bits > 16:
-        _check_levels(data, header)
     if header.only_opencv:
         return _by_opencv_alone(data, header, flags)
     # OpenCV leaves a gray AVIF in video range.
@@ -215,25 +244,6 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
         rgb = _pillow(data, header) if checked is None else checked
         pixels = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
     return upright(with_channel_axis(pixels), header)
-
-
-def _check_levels(data: bytes, header: Header) -> None:
-    """Samples of 32 bits or more are taken only where they look like levels from 0 to 255."""
-    span = ""
-    if not header.only_opencv:
-        with _loaded(data, header) as image:
-            samples = np.asarray(image)
-        if header.numbers == "unsigned":
-            samples = samples.view(np.uint32)  # Pillow reads them as signed.
-        low, high = samples.min(), samples.max()
-        are_fractions = header.numbers == "floating-point" and 0 < high <= 1
-        if low >= 0 and high <= 255 and not are_fractions:
-            return
-        span = f" from {low:g} to {high:g}"
-    raise BadImageError(
-        f"it has {header.bits}-bit {header.numbers} samples{span}, and nothing says which values "
-        "are black and white. Scale it to 8 or 16 bits"
-    )
 
 
 def _by_opencv_alone(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike":
@@ -259,8 +269,7 @@ def _from_samples(data: bytes, header: Header) -> Pixels:
         samples = netpbm.samples(data, layout)
     else:
         samples = extra_codecs.samples(data, header.kind, header.size)
-    planes = cv2.split(samples)
-    return with_channel_axis(cv2.merge([planes[at] for at in _TO_BGRA[len(planes)]]))
+    return to_bgr(samples)
 
 
 def _high_bytes(samples: "cv2.typing.MatLike") -> Pixels:
@@ -268,23 +277,19 @@ def _high_bytes(samples: "cv2.typing.MatLike") -> Pixels:
 
 
 def _pillow(data: bytes, header: Header) -> Pixels:
-    with _loaded(data, header) as image:
+    with loaded(data, header) as image:
         if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
             return np.dstack([_high_bytes(np.asarray(image))] * 3)
         rgb = np.asarray(image.convert("RGB"))
-        if header.kind == "JPEG2000" and image.mode != "P" and (bits := _jpeg_2000_bits(data)) < 8:
+        bits = jpeg_2000_samples(data)[0] if header.kind == "JPEG2000" else 8
+        if bits < 8 and image.mode != "P":
             white = 256 - (256 >> bits)  # Pillow only shifts them.
             return with_channel_axis(cv2.convertScaleAbs(rgb, alpha=255 / white))
         return rgb
 
 
-def _jpeg_2000_bits(data: bytes) -> int:
-    """Of the first channel, from the codestream's first segment."""
-    return (data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
-
-
 @contextmanager
-def _loaded(data: bytes, header: Header) -> Iterator["Image"]:
+def loaded(data: bytes, header: Header) -> Iterator["Image"]:
     data = header.page.in_front(data) if header.page else data
     try:
         with pillow.loaded(data, header.kind, header.size) as image:

@@ -8,7 +8,6 @@ _DAMAGED = rb"\xff\xd8|\x89PNG|II[*+]\0|MM\0[*+]|GIF8|RIFF....WEBP|....ftypavi[f
 _OTHER_IMAGES = {
     rb"8BPS": "a Photoshop image",
     rb"v/1\x01": "an OpenEXR image",
-    rb"PF\s": "a PFM image of floating-point samples",
     rb".{128}DICM": "a DICOM image",
     rb"SIMPLE  =": "a FITS image",
     rb"\0\0\x01\0.\0": "a Windows icon",

@@ -53,6 +53,8 @@ class Tag(IntEnum):
     SUB_PAGES = 330
     EXTRA_SAMPLES = 338
     SAMPLE_FORMAT = 339
+    PROFILE = 34675
+    """We note only its offset and its size."""
     DNG_VERSION = 50706
 
 
@@ -150,11 +152,18 @@ class Page(NamedTuple):
                 f"it is {self}, and nothing says which are red, green and blue. "
                 "Save one or three of its bands"
             )
-        are_integers = self.numbers in ("unsigned", "signed") and 8 <= self.bits <= 16
+        return self.why_no_samples
+
+    @property
+    def why_no_samples(self) -> str | None:
+        """The reason, if `tiff_samples` cannot read its values."""
+        widths = (16, 32, 64) if self.numbers == "floating-point" else (*range(8, 17), 32, 64)
+        are_numbers = self.numbers != "complex" and self.bits in widths
+        is_picture = self.photometric in _COLOUR_CHANNELS and self.colours in (1, 3, 4)
         are_alike = len(set(self.tags.get(Tag.BITS, ()))) == 1
         has_channels = self.colours + bool(self.alpha) <= self.channels
         is_lossless = self.value(Tag.COMPRESSION) in _BYTE_COMPRESSIONS
-        if are_integers and are_alike and has_channels and is_lossless:
+        if are_numbers and is_picture and are_alike and has_channels and is_lossless:
             return None
         return signatures.unsupported(str(self))
 
@@ -243,10 +252,13 @@ def _page_at(tiff: bytes, table: int) -> Page:
     length = struct.Struct(order + ("Q" if is_big else "H"))
     entry = struct.Struct(order + ("HHQ8s" if is_big else "HHI4s"))
     (entries,) = length.unpack_from(tiff, table)
-    tags, end = {}, table + length.size + entries * entry.size
+    tags: dict[int, tuple[int, ...]] = {}
+    end = table + length.size + entries * entry.size
     for at in range(table + length.size, end, entry.size):
         tag, kind, count, field = entry.unpack_from(tiff, at)
-        if kind in _INTEGERS and count and tag in _TAGS and tag not in tags:
+        if tag == Tag.PROFILE:
+            tags[tag] = offset.unpack(field)[0], count
+        elif kind in _INTEGERS and count and tag in _TAGS and tag not in tags:
             values = struct.Struct(f"{order}{count}{_INTEGERS[kind]}")
             inline = values.size <= len(field)
             place = (field, 0) if inline else (tiff, offset.unpack(field)[0])

@@ -1,4 +1,4 @@
-"""Warnings about images and boxes that were stored, but perhaps not as the user meant.
+"""What a run tells of the boxes that it changed, and of the files that it encoded again.
 
 The decoders count them. The counts go into each shard's checkpoint, so they survive a resume and
 add up over machines, and they are reported once, at the end.
@@ -17,23 +17,6 @@ _BOX_OUTCOMES = {
     "dropped": "had no area inside the image or its crop, and were dropped",
     "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
     "misframed": "come with an image size that is not the image's, and were left as they are",
-}
-# What was done to the images, and then what the user can do.
-_IMAGE_NOTICES = {
-    "images_transparent": (
-        "transparency was dropped from {images}",
-        "The colours under it show, so a drawing may come out blank. "
-        "To choose what shows, add --background white or another colour.",
-    ),
-    "images_dark": (
-        "the 16-bit samples of {images} came out nearly black",
-        "Only the high 8 bits are kept, and all values are below 4,096. "
-        "Scale such images to the full range first.",
-    ),
-    "images_unscaled": (
-        "the signed, 32-bit or floating-point samples of {images} were not scaled to their range",
-        "Look at the records, and if they are wrong, save such images with 8 or 16 unsigned bits.",
-    ),
 }
 
 
@@ -56,7 +39,3 @@ def warn(job: Job, entries: Entries, total: RecordStats) -> None:
             f"Encoded {text.count(count, 'image')} again ({example}), "
             "since the format or the options do not take every file as it is."
         )
-    for what, (fact, advice) in _IMAGE_NOTICES.items():
-        if count := total.counts[what]:
-            example = f" ({'such as ' * (count > 1)}{total.examples.get(what)})"
-            log.warning(f"{fact.format(images=text.count(count, 'image') + example)}. {advice}")

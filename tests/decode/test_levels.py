@@ -146,7 +146,10 @@ def test_a_tiff_in_every_layout(name, bits):
     layouts = ["", "planar", "tiled", "planar tiled"]
     for layout in layouts + [f"{each} deflated" for each in layouts if bits != 12]:
         for order in "<>":
-            assert_stored_as(tiff(*arguments, bits=bits, layout=layout, order=order), picture)
+            data = tiff(*arguments, bits=bits, layout=layout, order=order)
+            assert_stored_as(data, picture)
+            ranged = on_cpu(data, range=(0, 2**bits - 1)).pixels
+            assert difference(ranged, on_cpu(data).pixels).max() <= 1
 
 
 @pytest.mark.parametrize("bands", [2, 4, 13])
@@ -169,7 +172,9 @@ def test_the_alpha_of_bands_shows_the_background():
 def test_boxes_turn_with_a_tiff(photometric):
     row = ROW._replace(annotation=Annotation((Rect("a", 0, 0, 4, 2),), None))
     data = tiff(RGB, photometric, {274: [6]})
-    found = cpu.picture(policy(to="sframe", encode_type="png"), row, data, Metrics())
+    found = cpu.picture(
+        policy(to="sframe", encode_type="png", box_frame="stored"), row, data, Metrics()
+    )
     assert np.array_equal(Stored(found.file).rgb(), np.rot90(RGB, -1))
     assert found.rects == (Rect("a", 22, 0, 2, 4),)
 
@@ -225,6 +230,11 @@ def test_a_ramp_runs_from_black_to_white(path, within):
     assert_stored_as(sample(path), RAMP, within)
 
 
+def test_twelve_bits_in_a_jpeg_xl_of_sixteen():
+    assert_skipped(data := sample("jxl/12-bits-in-16.jxl"), "--range 0,4095")
+    assert difference(on_cpu(data, range=(0, 4095), gray=True).pixels, RAMP).max() <= 1
+
+
 def test_either_binding_of_libheif_will_do(monkeypatch):
     data = sample("heic/gray-10-bits.heic")
     monkeypatch.setitem(sys.modules, "pillow_heif", sys.modules["pi_heif"])
@@ -269,7 +279,8 @@ def test_corruption_gives_a_record_or_a_reason():
         data = bytearray(sound)
         data[chance.randrange(-150, 60)] = chance.choice([0, 1, 2, chance.randrange(256)])
         try:
-            assert on_cpu(bytes(data), resize=(9, 7)).pixels.shape == (7, 9, 3)
+            options = {"srgb": True, "range": chance.choice([None, (0, 255)])}
+            assert on_cpu(bytes(data), resize=(9, 7), **options).pixels.shape == (7, 9, 3)
         except BadImageError:
             continue
         converted += 1

@@ -1,7 +1,8 @@
-"""Files that are sound but unusual give the right pixels, a warning, or the true reason."""
+"""Files that are sound but unusual give the right pixels, or the true reason."""
 
 import io
 import random
+import re
 import struct
 import sys
 import zlib
@@ -11,13 +12,12 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from samples import ROW, by_opencv, by_pillow, chunk, on_cpu, policy, turned, variants
+from samples import by_opencv, chunk, on_cpu, turned
 from support import difference, needs_module, photo
 
-from convert.decode import cpu, png
+from convert.decode import png
 from convert.errors import BadImageError, UsageError
 from convert.picture import background_colour
-from convert.stats import Metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 BGR = photo(0, 40, 24)
@@ -28,12 +28,6 @@ PNG = by_opencv(".png", BGR)
 # other's lower half is transparent.
 HEIC = {path.stem: path.read_bytes() for path in Path(__file__).with_name("heic").iterdir()}
 CODECS = 'pip install ".[codecs]"'
-
-
-def notices(data, **options):
-    cpu.picture(policy(**options), ROW, data, metrics := Metrics())
-    assert metrics.examples == dict.fromkeys(metrics.counts, "image.jpg")
-    return set(metrics.counts)
 
 
 def reason(data, **options):
@@ -150,14 +144,12 @@ def on_colour(rgba, colour):
 
 
 @pytest.mark.parametrize("name", transparent_files())
-def test_transparency_shows_the_background_or_is_counted(name):
+def test_transparency_shows_the_background(name):
     data, rgba = transparent_files()[name]
     expected = on_colour(rgba, "#336699")
     assert difference(on_cpu(data, background="#336699").pixels, expected).max() <= 1
     gray = on_cpu(data, background="#336699", gray=True).pixels
     assert difference(gray, cv2.cvtColor(expected, cv2.COLOR_BGR2GRAY)).max() <= 1
-    assert notices(data) == notices(data, gray=True) == {"images_transparent"}
-    assert not notices(data, background="white")
     if name != "pam":
         by_caffe = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
         assert np.array_equal(on_cpu(data).pixels, by_caffe)
@@ -174,7 +166,8 @@ def test_a_blended_image_is_turned_once(kind):
 def test_alpha_that_hides_nothing_changes_nothing():
     data = saved("PNG", np.dstack([RGB, np.full_like(ALPHA, 255)]))
     assert np.array_equal(on_cpu(data, background="red").pixels, BGR)
-    assert not notices(data)
+    for to in ("lmdb", "sframe"):
+        assert on_cpu(data, to=to, encoded=True, background="red").file == data
 
 
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
@@ -197,18 +190,8 @@ def test_a_bad_colour_is_refused(colour):
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        (tiff(GRAY / np.float32(GRAY.max())), "32-bit floating-point samples from"),
-        (tiff(GRAY + np.float32(280)), "32-bit floating-point samples from"),
-        (tiff(np.where(ALPHA, GRAY, np.nan).astype(np.float32)), "32-bit floating-point"),
-        (tiff(np.uint32([[7, 2**32 - 1]])), "32-bit unsigned samples from 7 to 4.29"),
-        (tiff(np.int32([[-7, 9]])), "32-bit signed samples from -7 to 9"),
-        (tiff(RGB / np.float32(255)), "32-bit floating-point samples"),
-        (tiff(GRAY / 255), "64-bit floating-point samples"),
-        (tiff(GRAY.astype(np.float16)), "a TIFF with 1 channel of 16-bit floating-point samples"),
         (tiff(np.dstack([RGB, RGB, GRAY])), "a TIFF with 7 channels"),
         (tiff(RGB, compression=34712), "compressed as JPEG 2000"),
-        (by_opencv(".pfm", GRAY / np.float32(255)), "32-bit floating-point samples from"),
-        (by_opencv(".pfm", BGR / np.float32(255)), "a PFM image"),
         (by_opencv(".jpg", BGR).replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), "12-bit samples"),
         (b"8BPS" + bytes(40), "a Photoshop image"),
         (b'<?xml version="1.0"?>\n<!-- A ring -->\n<svg>', "an SVG drawing"),
@@ -222,32 +205,89 @@ def test_the_reason_says_what_the_file_is(data, said):
     assert reason(data, encoded=True) == reason(data)
 
 
-@pytest.mark.parametrize("kind", [np.int32, np.float32])
-def test_wide_samples_that_are_levels_are_taken_and_counted(kind):
-    data = tiff(GRAY.astype(kind))
-    assert np.array_equal(on_cpu(data, gray=True).pixels[..., 0], GRAY)
-    assert notices(data) == notices(tiff(GRAY.astype(np.int16) - 99)) == {"images_unscaled"}
+FRACTIONS = RGB / np.float32(255)
+# Each file, what its reason says, and the picture in it.
+DEEP = {
+    "png": (by_opencv(".png", TWELVE_BITS := (BGR / 255 * 4095).astype(np.uint16)), "0,4095", BGR),
+    "gray png": (by_opencv(".png", TWELVE_BITS[..., 0]), "0,4095", GRAY),
+    "tiff": (by_opencv(".tif", TWELVE_BITS), "0,4095", BGR),
+    "ppm": (by_opencv(".ppm", TWELVE_BITS), "0,4095", BGR),
+    "jpeg 2000": (saved("JPEG2000", TWELVE_BITS[..., 0].copy()), "0,4095", GRAY),
+    "8 bits in 16": (by_opencv(".png", BGR.astype(np.uint16)), "0,255", BGR),
+    "ct": (tiff(ALPHA.astype(np.int16) * 8 - 1024, ">"), "-1024,1016", ALPHA),
+    "signed bytes": (tiff((ALPHA - np.int16(128)).astype(np.int8)), "-128,127", ALPHA),
+    "signed jpeg 2000": (saved("JPEG2000", ALPHA ^ 128, signed=True), "-128,127", ALPHA),
+    "int32": (tiff(GRAY.astype(np.int32)), "0,255", GRAY),
+    "uint32": (tiff(ALPHA.astype(np.uint32) * 0x01010101), "0,4294967295", ALPHA),
+    "float16": (tiff(FRACTIONS.astype(np.float16)), "0,1", BGR),
+    "float32": (tiff(FRACTIONS), "0,1", BGR),
+    "float64": (tiff(RGB / 255, big=True), "0,1", BGR),
+    "predictor": (
+        saved("TIFF", FRACTIONS[..., 2].copy(), compression="tiff_lzw", tiffinfo={317: 3}),
+        "0,1",
+        GRAY,
+    ),
+    "no data": (tiff(np.where(ALPHA, GRAY, np.nan).astype("f4")), "0,255", GRAY * (ALPHA > 0)),
+    "gray pfm": (by_opencv(".pfm", FRACTIONS[..., 2].copy()), "0,1", GRAY),
+    "pfm": (by_opencv(".pfm", BGR / np.float32(255)), "0,1", BGR),
+    "radiance": (by_opencv(".hdr", BGR / np.float32(256)), "0,1", BGR),
+}
 
 
-@pytest.mark.parametrize("extension", [".png", ".tif", ".pnm"])
-@pytest.mark.parametrize("samples", [GRAY, BGR], ids=["gray", "colour"])
-def test_twelve_bits_in_sixteen_are_counted(extension, samples):
-    assert notices(by_opencv(extension, samples.astype(np.uint16) * 15)) == {"images_dark"}
-    assert not notices(by_opencv(extension, samples.astype(np.uint16) * 257))
-    assert not notices(by_opencv(extension, samples // 32))
+@pytest.mark.parametrize("name", DEEP)
+def test_samples_without_a_white_are_skipped_and_the_range_in_the_reason_shows_them(name):
+    data, span, picture = DEEP[name]
+    assert reason(data).endswith(f"--range {span}")
+    for options in ({"encoded": True}, {"to": "parquet"}, {"gray": True, "resize": 8}):
+        assert reason(data, **options) == reason(data)
+    options = {"range": tuple(map(float, span.split(","))), "gray": picture.ndim == 2}
+    assert difference(on_cpu(data, **options).pixels, picture).max() <= 1 + 2 * (name == "radiance")
+    stored = on_cpu(data, to="parquet", encode_type="png", **options).file
+    assert np.array_equal(on_cpu(stored, **options).pixels, on_cpu(data, **options).pixels)
+
+
+@pytest.mark.parametrize("options", [{}, {"encoded": True}, {"gray": True}], ids=str)
+def test_one_pixel_never_decides(options):
+    hot, black = TWELVE_BITS.copy(), np.zeros_like(TWELVE_BITS)
+    hot[3, 3], black[3, 3] = 65535, 100
+    assert "to 4095, but for 1 of its pixels" in reason(by_opencv(".png", hot), **options)
+    spiked = FRACTIONS.copy()
+    spiked[3, 3], spiked[4, 4] = 1000, -9999
+    assert re.search("from -9999 to 1000.*--range 0,1$", reason(tiff(spiked), **options))
+    mask = np.pad(np.full((2, 2), 65535, np.uint16), 50)
+    for samples in (black, mask, TWELVE_BITS * 2):
+        assert on_cpu(by_opencv(".png", samples), **options).shape[1:] == samples.shape[:2]
+
+
+def test_a_range_clips_and_leaves_alpha_orientation_and_8_bit_images_alone():
+    data = by_opencv(".png", np.dstack([TWELVE_BITS, ALPHA * np.uint16(257)]))
+    assert "--range 0,4095" in reason(data, background="white")
+    exif = chunk(b"eXIf", b"MM\0*" + struct.pack(">IHHHIH6x", 8, 1, 0x0112, 3, 1, 6))
+    found = on_cpu(data[:33] + exif + data[33:], range=(1024, 3072), background="red").pixels
+    rgb = np.interp(TWELVE_BITS[..., ::-1], (1024, 3072), (0, 255)).round()
+    assert difference(found, np.rot90(on_colour(np.dstack([rgb, ALPHA]), "red"), -1)).max() <= 1
+    assert np.array_equal(on_cpu(PNG, range=(0, 4095)).pixels, BGR)
+    assert on_cpu(PNG, encoded=True, range=(0, 4095)).file == PNG
+
+
+def test_a_range_is_in_the_values_of_a_file_that_gives_its_depth():
+    needs_module("pi_heif", CODECS)
+    pgm = b"P5 2 1 1023\n" + struct.pack(">HH", 100, 1000)
+    assert on_cpu(pgm, gray=True, range=(0, 510)).pixels.ravel().tolist() == [50, 255]
+    ramp = on_cpu(HEIC["gray-10-bits"]).pixels
+    assert difference(on_cpu(HEIC["gray-10-bits"], range=(0, 2046)).pixels, ramp // 2).max() <= 1
 
 
 ONLY_OPENCV = {
     "big-endian BigTIFF": tiff(RGB, ">", big=True),
     "Sun raster": by_opencv(".ras", BGR),
-    "Radiance": by_opencv(".hdr", BGR / np.float32(255)),
     "PAM": pam(RGB, "RGB"),
 }
 
 
 @pytest.mark.parametrize("name", ONLY_OPENCV)
 def test_what_caffe_converts_is_converted(name):
-    assert difference(on_cpu(ONLY_OPENCV[name]).pixels, BGR).max() <= 2 * (name == "Radiance")
+    assert np.array_equal(on_cpu(ONLY_OPENCV[name]).pixels, BGR)
     assert on_cpu(ONLY_OPENCV[name], gray=True).pixels.shape == (24, 40, 1)
     assert "truncated" in reason(ONLY_OPENCV[name][:-300])
 
@@ -295,20 +335,6 @@ def test_a_png_that_passes_the_check_decodes():
     assert 30 < passed < 150
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-def test_a_file_that_stays_sideways_is_counted(kind):
-    data = turned(kind, BGR, 6)
-    assert notices(data, encoded=True) == {"images_sideways"}
-    assert not notices(turned(kind, BGR, 1), encoded=True)
-    assert not notices(data) | notices(data, to="sframe")
-
-
-def test_ordinary_files_raise_no_warning():
-    noticed = {name for name, data in variants().items() if notices(data)}
-    assert noticed == {"png-RGBA", "png-LA", "tiff-RGBA", "webp-alpha"}
-    assert not notices(by_pillow("JPEG2000", BGR))
-
-
 def test_corruption_of_an_unusual_file_gives_a_record_or_a_reason():
     files = [*ONLY_OPENCV.values(), *HEIC.values(), tiff(GRAY.astype(np.float32))]
     files += [data for data, _ in transparent_files().values()]
@@ -317,6 +343,7 @@ def test_corruption_of_an_unusual_file_gives_a_record_or_a_reason():
         data = bytearray(sound)
         data[chance.randrange(-130, 130)] = chance.randrange(256)
         options = {"gray": chance.random() < 0.3, "background": chance.choice([None, "red"])}
+        options |= {"srgb": True, "range": chance.choice([None, (0, 255)])}
         try:
             shape = on_cpu(bytes(data), resize=(9, 7), **options).pixels.shape
         except BadImageError:

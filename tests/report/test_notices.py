@@ -1,9 +1,11 @@
-"""Warnings about images add up over a whole run, and their advice works."""
+"""What a run tells about its images adds up over the whole run."""
+
+import logging
 
 import numpy as np
 import pytest
-from samples import by_opencv, turned
-from support import all_records, photo, pixels, write_list
+from samples import by_opencv
+from support import all_records, pixels, write_list
 
 import convert
 from convert.errors import ConvertError
@@ -20,32 +22,19 @@ def job_for(folder, files, **options):
 
 
 def test_counts_and_examples_survive_a_resume_and_add_up_over_shards(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "convert")
     files = {f"{name}.png": by_opencv(".png", DRAWING) for name in "bacdef"}
-    options = {"shards": 3, "on_error": "stop"}
+    options = {"shards": 3, "on_error": "stop", "encoded": True}
     with pytest.raises(ConvertError, match="empty"):
         convert.convert_imageset(job_for(tmp_path, files | {"f.png": b""}, **options))
     convert.convert_imageset(job_for(tmp_path, files, resume=True, **options))
-    (warning,) = [message for message in caplog.messages if "transparency" in message]
-    assert "6 images (such as a.png)" in warning
-    assert "--background white" in warning
+    assert caplog.text.count("Encoded 6 images again (such as a.png)") == 1
 
 
-def test_the_advised_background_shows_the_drawing(tmp_path, caplog):
-    convert.convert_imageset(
-        job_for(tmp_path, {"a.png": by_opencv(".png", DRAWING)}, background="white")
-    )
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_drawing_shows_by_default_and_needs_no_warning(tmp_path, caplog, encoded):
+    files = {"a.png": by_opencv(".png", DRAWING)}
+    convert.convert_imageset(job_for(tmp_path, files, encoded=encoded))
     ((_, value),) = all_records(tmp_path / "out")
     assert np.array_equal(pixels(value)[..., 0], 255 - DRAWING[..., 3])
-    assert "transparency" not in caplog.text
-
-
-def test_the_advice_for_sideways_photos_stores_them_upright(tmp_path, caplog):
-    files = {"a.jpg": turned("JPEG", photo(0, 32, 24), 6)}
-    convert.convert_imageset(job_for(tmp_path, files, encoded=True))
-    assert "EXIF rotation of 1 image (a.jpg)" in caplog.text
-    assert "--quality 95" in caplog.text
-    caplog.clear()
-    convert.convert_imageset(job_for(tmp_path, files, encoded=True, quality=95, overwrite=True))
-    ((_, value),) = all_records(tmp_path / "out")
-    assert pixels(value).shape == (32, 24, 3)
-    assert "EXIF" not in caplog.text
+    assert "--background" not in caplog.text

@@ -70,6 +70,8 @@ class DaliDecoder:
     def _finish(
         self, row: Row, request: Request, pixels: Pixels, metrics: Metrics
     ) -> Picture | BadImageError:
+        if conversion := request.conversion:
+            pixels = cpu.converted(pixels, request.placement.target, conversion, self._policy.gray)
         try:
             return cpu.finished(self._policy, row, request.header, pixels, metrics)
         except BadImageError as error:  # Its boxes do not fit, or it cannot be encoded.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import simplejpeg
 
-from convert.decode import geometry
+from convert.decode import geometry, srgb
 from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import (
@@ -44,6 +44,8 @@ class Request(NamedTuple):
     """Within the upright image, once that is `reduction` times smaller."""
     pixels: int
     """Before or after resizing, whichever is more."""
+    conversion: srgb.Conversion | None = None
+    """What the CPU is to do with the result."""
 
     @property
     def upright(self) -> Size:
@@ -69,7 +71,10 @@ def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | Non
     plan = _plan(policy, geometry.upright_size(header.size, header.orientation))
     if not plan or policy.keeps_file(name, data, header):
         return None
-    return Request(plain, header, *plan)
+    conversion = srgb.conversion(data, header) if policy.srgb else None
+    if policy.gray and srgb.needs_colour(conversion):
+        return None
+    return Request(plain, header, *plan, conversion)
 
 
 def without_damaged(requests: list[Request | None]) -> list[Request | None]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convert.decode import cpu, geometry
+from convert.decode import cpu, geometry, srgb
 from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Region
 from convert.decode.header import Header
@@ -32,6 +32,8 @@ class _Work(NamedTuple):
     keeps_file: bool = False
     in_place: bool = False
     encoder: Encoder | None = None
+    to_srgb: tuple[Region, srgb.Conversion] | None = None
+    """Where the image lies in its record, and how its colours are to be converted."""
 
     @property
     def bytes_outside_ring(self) -> int:
@@ -91,10 +93,15 @@ class KernelDecoder:
             return None  # That is libjpeg-turbo's scaled decoding.
         source, target, canvas = placement = geometry.place(sides, policy.size, policy.fit)
         scales = source[2:] != target[2:]
-        if keeps or (policy.resample == "antialias" if scales else header.orientation > 1):
+        conversion = srgb.conversion(data, header) if policy.srgb and not keeps else None
+        to_srgb = (target, conversion) if conversion else None
+        if gray_last := policy.gray and srgb.needs_colour(conversion):
+            channels = 3
+        in_steps = policy.resample == "antialias" if scales else header.orientation > 1
+        if keeps or gray_last or in_steps:
             stored = np.empty((*header.size[::-1], channels), np.uint8)
             request = library.to_decode(data, 1, Region(0, 0, *header.size), stored)
-            return _Work(header, request, stored, placement, keeps)
+            return _Work(header, request, stored, placement, keeps, to_srgb=to_srgb)
         shape = channels, canvas[1], canvas[0]
         pixels = in_slot = room(row, shape) if room else None
         encoder = self._encoder
@@ -109,7 +116,8 @@ class KernelDecoder:
             pixels[...] = 0
             into = pixels[target.slices]
         request = library.to_decode(data, header.orientation, source, into)
-        return _Work(header, request, pixels, in_place=in_slot is not None, encoder=encoder)
+        in_place = in_slot is not None
+        return _Work(header, request, pixels, in_place=in_place, encoder=encoder, to_srgb=to_srgb)
 
     def _finish(self, row: Row, data: bytes, work: _Work, end: int, metrics: Metrics) -> Picture:
         policy, header, pixels = self._policy, work.header, work.pixels
@@ -120,6 +128,8 @@ class KernelDecoder:
             metrics.lap("resize")
         if work.keeps_file or pixels is None:
             return cpu.kept(policy, row, header._replace(end=end), data, pixels, metrics)
+        if work.to_srgb:
+            pixels = cpu.converted(pixels, *work.to_srgb, policy.gray)
         if work.in_place:
             return Picture(shape_of(pixels), pixels, in_place=True)
         file = work.encoder.encode(pixels) if work.encoder else None

@@ -52,3 +52,10 @@ EXPORT void kernel_decode(Request *requests, size_t count);
  * 0 if it may not fit. */
 EXPORT size_t kernel_encode(const uint8_t *planes, int32_t width, int32_t height,
                             const CodingTables tables[2], uint8_t *scan, size_t room);
+
+enum { LINEAR_WHITE = 16383 };
+
+/* Changes the B, G and R of `image` in place. `shares` has what each level of each channel adds to
+ * the three in linear light, and `levels` the level of each sum from 0 to LINEAR_WHITE. */
+EXPORT void kernel_recolour(const Request *image, const int32_t shares[3][256][4],
+                            const uint8_t *levels);

@@ -60,6 +60,8 @@ class Kernel:
         library.kernel_decode.restype = None
         library.kernel_encode.argtypes = c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_size_t
         library.kernel_encode.restype = c_size_t
+        library.kernel_recolour.argtypes = ctypes.POINTER(Request), c_void_p, c_void_p
+        library.kernel_recolour.restype = None
         self.is_supported = bool(library.kernel_supported())
 
     def read_header(self, data: bytes, may_have_exif: bool = True) -> Header | None:
@@ -83,6 +85,11 @@ class Kernel:
         self._library.kernel_decode(batch, len(order))
         used = {at: each.used * each.done for at, each in zip(order, batch, strict=True)}
         return [used[at] for at in range(len(order))]
+
+    def recolour(self, bgr: Pixels, shares: NDArray[np.int32], levels: NDArray[np.uint8]) -> None:
+        """In place, whatever its strides."""
+        image = to_decode(b"", 1, Region(0, 0, 0, 0), bgr)
+        self._library.kernel_recolour(image, shares.ctypes.data, levels.ctypes.data)
 
     def encode(
         self, planes: NDArray[np.uint8], tables: NDArray[np.void], scan: NDArray[np.uint8]
