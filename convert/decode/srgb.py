@@ -115,10 +115,10 @@ def _for_file(data: bytes, header: Header) -> Conversion | None:
     if not (profile := profiles.find(data, header)):
         return None
     space = profile[16:20] if isinstance(profile, bytes) else b"RGB "
-    own = b"GRAY" if header.channels == 1 or header.mode == "LA" else b"RGB "
-    own = b"CMYK" if _has_inks(header) else own
-    # As viewers do, ignore one that is for other channels. Gray HEIC and AVIF are decoded as RGB.
-    if space != own and not (space == b"GRAY" and header.kind in ("HEIC", "AVIF")):
+    may_be_gray = header.channels == 1 or header.mode == "LA" or header.kind in ("HEIC", "AVIF")
+    # As in browsers, an RGB profile also serves for a gray image, and other mismatches are ignored.
+    usable = [b"CMYK"] if _has_inks(header) else [b"RGB ", b"GRAY"] if may_be_gray else [b"RGB "]
+    if space not in usable:
         return None
     return _large(profile) if len(profile) > _LARGE_PROFILE else _small(profile)
 
@@ -182,7 +182,7 @@ def _curve(tag: memoryview) -> _Floats:
         raise ValueError("it is no curve")
     kind = int.from_bytes(tag[8:10])
     given = _fixed(tag, 12, _PARAMETERS[kind])
-    gamma, a, b, c, d, e, f = [*given, *[1, 1, 0, 0, 0, 0, 0][len(given) :]]
+    gamma, a, b, c, d, e, f = np.append(given, (1, 1, 0, 0, 0, 0, 0)[len(given) :])
     power = (a * _CODES + b).clip(0) ** gamma
     return np.asarray(power + c if kind < 3 else np.where(d <= _CODES, power + e, c * _CODES + f))
 

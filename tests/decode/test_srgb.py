@@ -196,6 +196,11 @@ def test_a_gray_profile(kind):
     assert difference(on_cpu(data, srgb=True, gray=True).pixels, expected[..., 1]).max() <= 1
 
 
+def test_a_gray_image_with_an_rgb_profile():
+    profile = RGB_PROFILES["ProPhoto"]
+    assert_converted(by_pillow("JPEG", BGR, "L", icc_profile=profile), profile)
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
 def test_a_cmyk_profile_on_a_turned_image(kind):
     exif = Image.Exif()
