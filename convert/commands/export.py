@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,8 +19,11 @@ from convert.commands.export_lists import IMAGES, write_lists
 from convert.dataset.listing import list_entries, list_records
 from convert.dataset.records import Records
 from convert.dataset.source import as_file
+from convert.decode.header import JPEG_START, jpeg_orientation
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError, log
+from convert.formats import cells
+from convert.formats.image_files import ImageFileFormat
 from convert.names import plain_name
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
@@ -44,7 +48,7 @@ class _Written(NamedTuple):
     names: dict[int, bytes | None]
     """The names that changed, and None for a record whose name is taken or unusable."""
     kinds: Counter[str]
-    """Counts of encoded, gray and colour records, of extensions, and of misnamed and renamed."""
+    """Counts of encoded, gray and colour records, of extensions, and of what gets a warning."""
 
 
 def export_dataset(
@@ -71,6 +75,11 @@ def export_dataset(
             f"{text.count(kinds['misnamed'], 'file')} kept a name whose extension is not that of "
             "the content, so that the keys come back the same. --fix-extensions changes that."
         )
+    if sideways := kinds["sideways"]:
+        log.warning(
+            f"the command will encode {text.count(sideways, 'file')} again, to apply an EXIF "
+            "rotation. The files are exact."
+        )
     if renamed := kinds["renamed"]:
         log.warning(f"numbers replace {text.count(renamed, 'name')} that no file could take.")
     return commands
@@ -80,10 +89,17 @@ def _columns(records: Records) -> tuple[list[str], list[str]]:
     """Those that a conversion can store again, and the others of another program's dataset."""
     if content := records.info.manifest:
         return list(content.columns or ()), []
-    cells = list_records(records).examples
-    own = formats.get(records.info.format.name).own_columns
-    kept = [t for t, cell in cells.items() if isinstance(cell, str | int | float) and t not in own]
-    return kept, [title for title in cells if title not in kept]
+    found, info = list_records(records).examples, records.info
+    if images := [text.show(title) for title, cell in found.items() if cells.is_image(cell)]:
+        first = text.show(records.image_column)
+        raise ConvertError(
+            f"{text.show(info.path)} has more images in {', '.join(images)}, and a line of a list "
+            f"names one. To export only those in {first}, first run convert imageset on it with "
+            f"--to {info.format.name} --image-column {shlex.quote(first)}."
+        )
+    own = formats.get(info.format.name).own_columns
+    kept = [t for t, cell in found.items() if isinstance(cell, str | int | float) and t not in own]
+    return kept, [title for title in found if title not in kept]
 
 
 def _write_images(
@@ -102,6 +118,7 @@ def _write_images(
             kinds["encoded"] += 1
         else:
             kinds["gray" if image.shape()[0] == 1 else "colour"] += 1
+        kinds["sideways"] += content.startswith(JPEG_START) and jpeg_orientation(content) > 1
         if extensions := _extensions(content):
             kinds[extensions[0].decode()] += 1
         if extensions and not name.lower().endswith(extensions):
@@ -208,6 +225,7 @@ def _splits(records: Records) -> dict[str, range]:
 def _flags(records: Records, kinds: Counter[str]) -> list[str]:
     """Those with which the files become the same images again."""
     info, flags = records.info, []
+    output = formats.get(info.format.name)
     present = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
     types = [kind for kind, _ in kinds.most_common() if kind.startswith(".")]
     if len(present) > 1:
@@ -217,17 +235,18 @@ def _flags(records: Records, kinds: Counter[str]) -> list[str]:
     elif info.format.encoded_by_default:
         flags.append("--noencoded")
     is_gray = present == ["gray"]
-    if info.format.shard_is == "file":  # It holds one type of file, and declares its channels.
+    if isinstance(output, ImageFileFormat):  # It declares its channels.
         is_gray = bool(info.manifest and (info.manifest.settings or {}).get("gray"))
-        flags.append(f"--encode-type={'jpg' if types[:1] == ['.jpg'] else 'png'}")
-        if len(types) > 1:
-            _warn_of_mix(types)
+        if output.has_one_type:
+            flags.append(f"--encode-type={'jpg' if types[:1] == ['.jpg'] else 'png'}")
+            if len(types) > 1:
+                _warn_of_mix(types)
     flags += ["--gray"] if is_gray else []
     if info.format.conventions.shuffle:
         flags.append("--noshuffle")
     if present[0] == "encoded":  # The files stay as they are.
         flags += ["--keep-metadata", "--background=none"]
-    return flags + formats.get(info.format.name).flags_to_remake(info.manifest)
+    return flags + output.flags_to_remake(info.manifest)
 
 
 def _warn_of_mix(kinds: list[str]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from convert.decode import geometry, loaders
+from convert.decode import geometry, loaders, metadata
 from convert.decode.header import Header
 from convert.entries import Row
 from convert.errors import BadImageError
@@ -30,6 +30,8 @@ class ImagePolicy(NamedTuple):
     encode_type: str = ""
     quality: int | None = None
     keep_metadata: bool = False
+    lossy_as_jpeg: bool = False
+    """Without an `encode_type`, a lossy WebP or an AVIF becomes a JPEG, and not a PNG."""
     type_from_name: bool = False
     """Without an `encode_type`, a file's extension tells, and not its content."""
     exif_in_any_format: bool = False
@@ -53,10 +55,17 @@ class ImagePolicy(NamedTuple):
             return False
         if (page := header.page) and (page.rare_compression or page.in_front(data) is not data):
             return False
-        return not (header.transparent and self.background) and self.keeps(self, name, data, header)
+        if header.transparent and self.background:
+            return False
+        is_safe = self.keep_metadata or metadata.can_strip(data, header)
+        return is_safe and self.keeps(self, name, data, header)
 
     def as_stored(self, data: bytes, header: Header) -> bytes:
         """A file that is kept. Types come from names only for Caffe, which reads no metadata."""
+        if not self.keep_metadata:
+            data = metadata.stripped(data, header)
+            if header.kind == "JPEG":  # Nothing is left that a loader could trip on.
+                return data
         return loaders.mended(data, header, for_pillow=not self.type_from_name)
 
 

@@ -53,6 +53,17 @@ def mended(data: bytes, header: Header, for_pillow: bool) -> bytes:
     return without_stray_bytes(data, [each for each in segments if _is_needed(data, *each)])
 
 
+def suits_pillow(data: bytes, header: Header) -> bool:
+    """For a type whose metadata is not mended. Pillow and OpenCV share their WebP decoder."""
+    if header.kind == "WEBP":
+        return _is_plain_to_pillow(data)
+    try:
+        _check_with_pillow(data, must_be_upright=True)
+    except ValueError:
+        return False
+    return True
+
+
 def check(data: bytes, library: str, must_be_upright: bool) -> None:
     """Raises ValueError for a file that we decode, and this library fails on or gets wrong."""
     if data.startswith(JPEG_START):

@@ -9,16 +9,26 @@ BITS_AT = 24
 _SHAPE_THE_PIXELS = (b"tRNS", b"eXIf", b"acTL", b"fcTL", b"fdAT")
 _CRITICAL = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _GAMMA_SIZES = {b"gAMA": 4, b"sRGB": 1, b"cHRM": 32}  # libpng's gray depends on these.
+_COLOURS = (b"tRNS", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP", b"mDCV", b"cLLI", b"sBIT")
+_KEPT = frozenset((b"IHDR", b"PLTE", b"IDAT", *_COLOURS, b"bKGD", b"pHYs"))
+_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 _FRAME_BYTES = 12  # A chunk's length, type and checksum.
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
 _LAST_FILTER = 4
 _MOST_CHECKED_BYTES = 64 << 20
 
 
+def stripped(png: bytes) -> bytes:
+    """Only its first image, and what says how that looks."""
+    kept = [chunk for kind, chunk in chunks(png) if kind in _KEPT]
+    whole = len(SIGNATURE) + sum(map(len, kept)) + len(_END) == len(png)
+    return png if whole else b"".join([SIGNATURE, *kept, _END])
+
+
 def without_metadata(png: bytes, keep_exif: bool = True) -> bytes:
     kept = [
         chunk
-        for kind, chunk in _chunks(png)
+        for kind, chunk in chunks(png)
         if not _is_metadata(kind, chunk) and (keep_exif or kind != b"eXIf")
     ]
     whole = sum(map(len, kept)) == len(png) - len(SIGNATURE)
@@ -27,19 +37,19 @@ def without_metadata(png: bytes, keep_exif: bool = True) -> bytes:
 
 def only_metadata(png: bytes) -> bytes | None:
     """A file that ends where its pixels begin, with all of this one's metadata before that."""
-    (_, header), *chunks = _chunks(png)
-    metadata = [chunk for kind, chunk in chunks if kind == b"eXIf" or _is_metadata(kind, chunk)]
+    (_, header), *others = chunks(png)
+    metadata = [chunk for kind, chunk in others if kind == b"eXIf" or _is_metadata(kind, chunk)]
     return b"".join([SIGNATURE, header, *metadata, b"\0\0\0\0IDAT"]) if metadata else None
 
 
 def exif(png: bytes) -> bytes:
-    found = (chunk for kind, chunk in _chunks(png) if kind == b"eXIf" and _checksum_holds(chunk))
+    found = (chunk for kind, chunk in chunks(png) if kind == b"eXIf" and _checksum_holds(chunk))
     return bytes(next(found, b"")[8:-4])
 
 
 def transfer(png: bytes) -> int | None:
     """The number of its transfer curve in ITU-T H.273, if it gives one."""
-    for kind, chunk in _chunks(png):
+    for kind, chunk in chunks(png):
         if kind in (b"cICP", b"IDAT"):
             return chunk[9] if kind == b"cICP" else None
     return None
@@ -48,7 +58,7 @@ def transfer(png: bytes) -> int | None:
 def damage(png: bytes) -> str | None:
     """What libpng stops at, apart from the pixels. It only warns of an ancillary chunk."""
     kind = b""
-    for kind, chunk in _chunks(png):
+    for kind, chunk in chunks(png):
         if kind[:1].isupper() and not _checksum_holds(chunk):
             return f"the checksum of its {kind.decode('latin-1')} chunk is wrong"
         if kind[:1].isupper() and kind not in _CRITICAL:
@@ -58,25 +68,25 @@ def damage(png: bytes) -> str | None:
 
 def ends_with_its_pixels(png: bytes) -> bool:
     """If so, Pillow has seen all that it could refuse once it has opened the file."""
-    kinds = [kind for kind, chunk in _chunks(png) if not _is_metadata(kind, chunk)]
+    kinds = [kind for kind, chunk in chunks(png) if not _is_metadata(kind, chunk)]
     return b"acTL" not in kinds and kinds[-2:] == [b"IDAT", b"IEND"]
 
 
 def is_plainly_sound(png: bytes) -> bool:
     """Checks all that decoding would, without making pixels. If not, only decoding can tell."""
-    chunks = [(kind, chunk) for kind, chunk in _chunks(png) if not _is_metadata(kind, chunk)]
-    kinds = [kind for kind, _ in chunks if kind not in _GAMMA_SIZES]
+    needed = [(kind, chunk) for kind, chunk in chunks(png) if not _is_metadata(kind, chunk)]
+    kinds = [kind for kind, _ in needed if kind not in _GAMMA_SIZES]
     if kinds != [b"IHDR", *[b"IDAT"] * (len(kinds) - 2), b"IEND"]:
         return False
-    if not all(_checksum_holds(chunk) for _, chunk in chunks):
+    if not all(_checksum_holds(chunk) for _, chunk in needed):
         return False
-    width, height, bits, colour, methods = struct.unpack_from(">IIBB3s", chunks[0][1], 8)
+    width, height, bits, colour, methods = struct.unpack_from(">IIBB3s", needed[0][1], 8)
     if colour not in _CHANNELS or bits not in (8, 16) or any(methods):
         return False
     line = 1 + width * _CHANNELS[colour] * bits // 8
     if (size := line * height) > _MOST_CHECKED_BYTES:
         return False
-    stream, inflater = (c[8:-4] for kind, c in chunks if kind == b"IDAT"), zlib.decompressobj()
+    stream, inflater = (c[8:-4] for kind, c in needed if kind == b"IDAT"), zlib.decompressobj()
     try:
         lines = inflater.decompress(b"".join(stream), size + 1)
     except zlib.error:
@@ -84,7 +94,7 @@ def is_plainly_sound(png: bytes) -> bool:
     return inflater.eof and len(lines) == size and max(lines[::line]) <= _LAST_FILTER
 
 
-def _chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
+def chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
     """The type and the whole of each, to the end chunk. One that is cut short has no type."""
     view, at, kind = memoryview(png), len(SIGNATURE), b""
     while at < len(png) and kind != b"IEND":

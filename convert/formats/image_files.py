@@ -1,4 +1,4 @@
-"""What WebDataset, Parquet and TFRecord share: upright image files of one type, in many shards."""
+"""What WebDataset, Parquet and TFRecord share: upright image files, in many shards."""
 
 import re
 from abc import abstractmethod
@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Literal, NamedTuple, Self
 
 from convert.column import Kind
+from convert.decode import loaders
 from convert.decode.base import ImagePolicy
 from convert.decode.header import Header, jpeg_segments
 from convert.entries import Entries
@@ -20,10 +21,10 @@ from convert.plan import Shard
 
 DEFAULT_SPLIT = "train"
 """The split name that loaders see when a dataset has no splits."""
-_DECODABLE = {"JPEG": ("L", "RGB"), "PNG": ("1", "L", "P", "RGB", "RGBA")}
+_MODES = ("1", "L", "P", "RGB", "RGBA")
+_PILLOWS_OTHER_TYPES = ("WEBP", "TIFF", "BMP", "GIF", "PPM")
+_PPM_NAMES = (b".ppm", b".pgm", b".pbm", b".pnm")
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
-_LOSSLESS = re.compile(rb"(?i).*\.(png|bmp|tiff?|gif|p[bgpn]m)", re.S)
-_NAMES_SAMPLED = 1000
 
 
 class Fields(NamedTuple):
@@ -53,6 +54,8 @@ class ImageFileFormat(Format):
     image_library: Literal["TensorFlow", "Pillow"] = "Pillow"
     streams = True
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
+    has_one_type = False
+    """Its consumer needs all the files of a dataset to be of the same type."""
 
     @abstractmethod
     def file_name(self, shard: Shard) -> str: ...
@@ -65,19 +68,19 @@ class ImageFileFormat(Format):
                     "name other than 'all', without a hyphen."
                 )
         job = super().prepare(job, entries)
-        if job.encode_type:
-            return job
-        return replace(job, encode_type="jpg" if job.quality else _most_common_type(entries))
+        return replace(job, encode_type="jpg") if job.quality and not job.encode_type else job
 
     def advise(self, job: Job, entries: Entries) -> None:
-        if self.streams and not job.shuffle and is_sorted_by_class(entries):
+        keeps_order = entries.unit == "record" and not job.shuffle  # A dataset does, by default.
+        if self.streams and keeps_order and is_sorted_by_class(entries):
             log.warning(
                 f"{entries.origin} is sorted by class, and {self.info.title} is shuffled only "
                 "within a buffer as it is read. For a training set, add --shuffle."
             )
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(exif_in_any_format=True, keeps=can_keep_file)
+        policy = super().image_policy(job)._replace(lossy_as_jpeg=bool(job.resize))
+        return policy._replace(exif_in_any_format=True, keeps=can_keep_file)
 
     def record_size(self, job: Job, shape: Shape) -> None:
         return None
@@ -89,27 +92,36 @@ class ImageFileFormat(Format):
         return bool(re.fullmatch(self.own_names, path.as_posix()))
 
 
-def _most_common_type(entries: Entries) -> str:
-    names = [entries.name(index) for index in entries.spread(_NAMES_SAMPLED).tolist()]
-    is_lossless = 2 * sum(bool(_LOSSLESS.fullmatch(name)) for name in names) > len(names)
-    return entries.image_type or ("png" if is_lossless else "jpg")
-
-
 def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
-    """Whether a file needs no change. Loaders differ on EXIF, CMYK and arithmetic coding."""
+    """Whether a JPEG or a PNG needs no change. Loaders differ on CMYK and arithmetic coding."""
     wanted = policy.encode_type.lower().removeprefix(".")
-    if header.mode not in _DECODABLE.get(header.kind, ()) or header.orientation != 1:
+    if header.kind not in ("JPEG", "PNG") or not _has_wanted_pixels(policy, header):
         return False
     if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
-        return False
-    if policy.size not in (None, header.size):
-        return False
-    fixes_channels = policy.gray or policy.size or policy.for_mean
-    if fixes_channels and header.channels != (1 if policy.gray else 3):
         return False
     if header.kind == "PNG" or header.bare:
         return True
     return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
+
+
+def can_keep_for_pillow(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+    """The same for all the types that every build of Pillow decodes."""
+    if header.kind not in _PILLOWS_OTHER_TYPES or policy.encode_type or policy.size:
+        return can_keep_file(policy, name, data, header)
+    if header.kind == "PPM" and not name.lower().endswith(_PPM_NAMES):
+        return False  # That is how raw pixels come from a dataset.
+    if header.bits > 8 or not _has_wanted_pixels(policy, header):
+        return False
+    return loaders.suits_pillow(policy.as_stored(data, header), header)
+
+
+def _has_wanted_pixels(policy: ImagePolicy, header: Header) -> bool:
+    if header.mode not in _MODES or header.orientation != 1:
+        return False
+    fixes_channels = policy.gray or policy.size or policy.for_mean
+    if fixes_channels and header.channels != (1 if policy.gray else 3):
+        return False
+    return policy.size in (None, header.size)
 
 
 def extension(job: Job) -> str:

@@ -27,6 +27,7 @@ from convert.plan import Shard, make_plan
 from convert.run import selection
 from convert.run.defaults import with_defaults
 from convert.run.devices import ONE_MACHINE, Limits, Pace, Tasks, choose_device, devices_for
+from convert.run.image_type import with_one_type
 from convert.run.source import load
 from convert.run.strategy import Strategy, choose_read_order, choose_workers
 from convert.stats import Metrics
@@ -79,7 +80,8 @@ class Sample:
         """Read the source, and complete the job with what its labels decide."""
         entries, root = load(job)
         job, entries = selection.select(job, entries)
-        return cls(formats.get(job.to).prepare(with_defaults(job, entries), entries), entries, root)
+        job = formats.get(job.to).prepare(with_defaults(job, entries), entries)
+        return cls(with_one_type(job, entries, root), entries, root)
 
     def locate(self) -> None:
         """Check that the entries are in the root, and make ready to read them."""

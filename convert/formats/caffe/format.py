@@ -49,8 +49,6 @@ class Caffe(Format):
         return super().prepare(job, entries)
 
     def advise(self, job: Job, entries: Entries) -> None:
-        if job.gray and job.encoded and not (job.resize or job.encode_type or job.quality):
-            log.warning("--encoded keeps the files in colour. For gray, add --encode-type jpg.")
         if not job.shuffle and is_sorted_by_class(entries):
             log.warning(
                 f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
@@ -58,7 +56,8 @@ class Caffe(Format):
             )
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(type_from_name=True, keeps=_can_keep)
+        policy = super().image_policy(job)._replace(type_from_name=True, keeps=_can_keep)
+        return policy._replace(exif_in_any_format=policy.encoded)
 
     def record_size(self, job: Job, shape: Shape) -> int:
         return math.prod(shape) + 16
@@ -129,6 +128,8 @@ class LevelDb(Caffe):
 
 def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
     """Caffe 1.0's rule: a type with its dot keeps the files of that extension, and one without
-    encodes them all again."""
+    encodes them all again. Caffe would also keep a file that is on its side, or not gray."""
+    if header.orientation != 1 or (policy.gray and header.channels != 1):
+        return False
     as_named = policy.encode_type.lower() in ("", "." + extension(name))
     return policy.size is None and header.kind in _DECODABLE and as_named

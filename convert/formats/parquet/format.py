@@ -7,10 +7,17 @@ import struct
 from functools import partial
 from pathlib import Path
 
+from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Serializer, State, Writer
-from convert.formats.image_files import DEFAULT_SPLIT, Fields, ImageFileFormat, nonempty_splits
+from convert.formats.image_files import (
+    DEFAULT_SPLIT,
+    Fields,
+    ImageFileFormat,
+    can_keep_for_pillow,
+    nonempty_splits,
+)
 from convert.formats.manifest import Manifest, Store
 from convert.job import SPLIT_NAME, Job, is_url
 from convert.picture import Picture
@@ -33,6 +40,9 @@ class Parquet(ImageFileFormat):
 
     def path_of(self, split: str) -> str:
         return f"{self.info.subfolder}/{split}-*.parquet"
+
+    def image_policy(self, job: Job) -> ImagePolicy:
+        return super().image_policy(job)._replace(keeps=can_keep_for_pillow)
 
     def stored_size(self, entries: Entries, record: int) -> float:
         return record + entries.name_bytes

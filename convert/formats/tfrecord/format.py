@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from convert.decode.header import JPEG_START
 from convert.entries import Entries, Row
 from convert.errors import UsageError
 from convert.formats.base import Allocate, Reader, Serializer, warn_of_rounding
@@ -16,7 +17,6 @@ from convert.formats.image_files import (
     DEFAULT_SPLIT,
     Fields,
     by_split,
-    extension,
     unique_names,
     utf8,
 )
@@ -57,7 +57,11 @@ _CELLS: dict[str, tuple[Callable[..., bytes], str]] = {
 
 
 class TFRecord(IndexedFormat):
-    """One set of shards serves both tf.data with ImageNet's names, and TFDS."""
+    """One set of shards serves both tf.data with ImageNet's names, and TFDS.
+
+    It holds JPEG and PNG. TensorFlow gives a WebP or a GIF a fourth axis, and `decode_jpeg`
+    refuses a BMP.
+    """
 
     own_names = "|".join(
         [
@@ -87,8 +91,7 @@ class TFRecord(IndexedFormat):
         return f"{split}-*"
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
-        kind = b"PNG" if extension(job) == "png" else b"JPEG"
-        return partial(_serialize, kind, job.label_offset or 0, Fields.of(entries))
+        return partial(_serialize, job.label_offset or 0, Fields.of(entries))
 
     def index_line(self, record: memoryview, offset: int) -> bytes:
         return b"%d %d\n" % (offset, len(record))
@@ -128,18 +131,17 @@ class TFRecord(IndexedFormat):
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         offset = reader.label_offset(manifest)
-        return [f"--label-offset={offset}"] if offset else []
+        has_boxes = manifest is not None and manifest.boxes is not None
+        return [f"--label-offset={offset}"] if offset or has_boxes else []
 
 
-def _serialize(
-    kind: bytes, offset: int, fields: Fields, row: Row, picture: Picture, allocate: Allocate
-) -> None:
+def _serialize(offset: int, fields: Fields, row: Row, picture: Picture, allocate: Allocate) -> None:
     assert picture.file is not None
     channels, height, width = picture.shape
     features = {
         IMAGE: strings(picture.file),
         NAME: strings(utf8(row.name).encode()),
-        "image/format": strings(kind),
+        "image/format": strings(b"JPEG" if picture.file.startswith(JPEG_START) else b"PNG"),
         "image/colorspace": strings(b"GRAY" if channels == 1 else b"RGB"),
         "image/height": integers(height),
         "image/width": integers(width),

@@ -39,6 +39,7 @@ class WebDataset(IndexedFormat):
     """A sample's key is its number, since a name may have dots, repeat, or be too long."""
 
     ending = bytes(2 * _BLOCK)
+    has_one_type = True
     own_names = "|".join(
         [
             rf"{SPLIT_NAME}-\d{{6}}\.tar",
