@@ -41,7 +41,8 @@ def with_one_type(job: Job, entries: Entries, root: Root) -> Job:
     files = _sample(entries, root)
     lossy_share = fmean([file.is_lossy for file in files] or [True])
     # An archive shows only its first files, and those need not be the list's.
-    if not files or ("archive" in root.orders and entries.unit != "record"):
+    is_partial = "archive" in root.orders and entries.unit != "record"
+    if not files or (is_partial and not len(entries) == len(files) < _FILES):
         names = map(entries.name, entries.spread(_NAMES).tolist())
         lossy_share = fmean(_chance_of_lossy(name, lossy_share) for name in names)
     sizes = [file.size for file in files] or [1]

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from readback import CLASSES, KINDS, boxes, caffe_converts, raw_datum, same, write_lmdb
 from readback import made as made
+from samples import by_pillow
 from support import cli, make_set, manifest, needs_module, photo, pixels, records
 
 from convert import ConvertError, Job, convert_imageset
@@ -189,6 +190,44 @@ def test_another_programs_fields_are_kept_or_named_though_its_first_sample_lacks
     assert "the lists lack the columns exif." in caplog.messages
     again = [labels for labels, *_ in contents(convert_back(command))]
     assert [(each.label, each.cells["note"]) for each in again] == [(1, None), (0, "late")]
+
+
+def test_a_second_image_is_an_error_whose_advice_works(tmp_path):
+    image = cv2.imencode(".png", photo(0))[1].tobytes()
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name, content in {"0.png": image, "0.mask.png": image, "0.cls": b"1"}.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    with pytest.raises(ConvertError, match=r"in mask\.png, .* --to webdataset --image-column png"):
+        export(tmp_path / "a.tar", tmp_path / "files")
+    assert not (tmp_path / "files").exists()
+    job = Job(tmp_path / "a.tar", None, tmp_path / "first", to="webdataset", image_column="png")
+    convert_imageset(job)
+    export(tmp_path / "first", tmp_path / "files")
+    assert [file.read_bytes() for file in tmp_path.glob("files/images/*")] == [image]
+
+
+@pytest.mark.parametrize("to", ["lmdb", "parquet", "tfrecord"])
+def test_mixed_types_with_metadata_and_alpha_come_back(tmp_path, caplog, to):
+    if package := FORMATS[to].package:
+        needs_module(package, f"pip install {package}")
+    for at, kind in enumerate(("JPEG", "PNG", "WEBP", "JPEG")):
+        (folder := tmp_path / "images" / "ab"[at // 2]).mkdir(parents=True, exist_ok=True)
+        data = by_pillow(kind, photo(at), "RGBA" if kind == "PNG" else "RGB", xmp=b"private")
+        (folder / f"{at}.{kind.lower()}").write_bytes(data)
+    options = {"encoded": True, "keep_metadata": True, "background": "none", "workers": 1}
+    convert_imageset(Job(tmp_path / "images", None, tmp_path / "first", to=to, **options))
+    (command,) = export(tmp_path / "first", tmp_path / "files")
+    assert stored_bytes(convert_back(command)) == stored_bytes(tmp_path / "first")
+    assert "dataset mixes" not in caplog.text
+
+
+def test_boxes_numbered_from_0_come_back(tmp_path):
+    root, listed, _ = write_source(tmp_path, "boxes")
+    first = tmp_path / "first"
+    convert_imageset(Job(root, listed, first, to="tfrecord", label_offset=0, workers=1))
+    (command,) = export(first, tmp_path / "files")
+    assert stored_bytes(convert_back(command)) == stored_bytes(first)
 
 
 def test_a_store_that_caffe_wrote_comes_back_byte_for_byte(photos, tmp_path):

@@ -73,8 +73,9 @@ def sound(data):
     return PNG if data.startswith(PNG[:8]) else JPEG
 
 
-def options(data, to):
-    return {"to": to, "encode_type": "png" if sound(data) is PNG else "jpg"}
+def options(data, to, keep_metadata=True):
+    kind = "png" if sound(data) is PNG else "jpg"
+    return {"to": to, "encode_type": kind, "keep_metadata": keep_metadata}
 
 
 def is_refused(data, library):
@@ -86,10 +87,11 @@ def is_refused(data, library):
 
 
 @pytest.mark.parametrize("name", ODD)
-def test_it_is_mended_without_loss_and_its_boxes_stay(name):
+@pytest.mark.parametrize("keep", [False, True])
+def test_it_is_mended_without_loss_and_its_boxes_stay(name, keep):
     data, box = ODD[name], Rect("a", 1, 2, 30, 5)
     row = ROW._replace(annotation=Annotation((box,), None))
-    found = cpu.picture(policy(**options(data, "webdataset")), row, data, Metrics())
+    found = cpu.picture(policy(**options(data, "webdataset", keep)), row, data, Metrics())
     image = Image.open(io.BytesIO(found.file))
     assert np.array_equal(image, Image.open(io.BytesIO(sound(data))))
     assert image.getexif().get(0x112, 1) == 1
@@ -99,7 +101,7 @@ def test_it_is_mended_without_loss_and_its_boxes_stay(name):
 
 @pytest.mark.parametrize("name", [name for name, data in ODD.items() if sound(data) is JPEG])
 def test_opencv_reads_what_is_stored_for_caffe(name):
-    stored = on_cpu(ODD[name], encoded=True).file
+    stored = on_cpu(ODD[name], encoded=True, keep_metadata=True).file
     found = cv2.imdecode(np.frombuffer(stored, np.uint8), cv2.IMREAD_UNCHANGED)
     assert np.array_equal(found, on_cpu(JPEG).pixels)
     assert (stored == ODD[name]) == (not is_refused(ODD[name], "OpenCV"))
@@ -111,13 +113,13 @@ def test_the_kernel_stores_the_same():
     assert [each.file for each in found] == [on_cpu(d, to="webdataset").file for d in ODD.values()]
 
 
-def test_ordinary_metadata_is_kept_and_pillow_is_not_asked(monkeypatch):
+def test_pillow_is_not_asked_about_ordinary_metadata(monkeypatch):
     data = png_with(chunk(b"eXIf", exif(UPRIGHT)))
     assert on_cpu(data, **options(data, "webdataset")).file == data
     monkeypatch.setattr(loaders, "_is_plain_to_pillow", None)
     xmp = segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + XMP.replace(b"6", b"1"))
     data = jpeg_with(segment(0xE1, b"Exif\0\0" + exif(UPRIGHT)) + xmp)
-    assert on_cpu(data, to="webdataset").file == data
+    assert on_cpu(data, **options(data, "webdataset")).file == data
 
 
 def test_pillow_takes_what_is_stored_whatever_happened_to_the_metadata():
@@ -129,7 +131,7 @@ def test_pillow_takes_what_is_stored_whatever_happened_to_the_metadata():
         for _ in range(2):
             data[chance.randrange(2, len(metadata) + 20)] = chance.choice([0, 1, 2, 4, 6, 255])
         try:
-            stored = on_cpu(bytes(data), to="webdataset").file
+            stored = on_cpu(bytes(data), to="webdataset", keep_metadata=True).file
         except BadImageError:
             continue
         (image := Image.open(io.BytesIO(stored))).load()
@@ -153,7 +155,11 @@ TRY_EACH = """
 
 def assert_as_strict(run, readers, to, files, folder, laxer=()):
     """The library fails on none of what we store, and on the sources that `verify` refuses."""
-    stored = [on_cpu(data, **options(data, to)).file for data in files.values()]
+    stored = [
+        on_cpu(data, **options(data, to, keep)).file
+        for data in files.values()
+        for keep in (False, True)
+    ]
     (folder / "files").write_bytes(pickle.dumps([(JPEG, PNG), list(files.values()), stored], 2))
     for library, (before, after) in run(readers + TRY_EACH, folder).items():
         failed = {name for name, fails in zip(files, before, strict=True) if fails}

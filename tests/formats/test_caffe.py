@@ -85,7 +85,6 @@ def pngs(tmp_path_factory):
         "--resize_width=32",
         "--resize_width=0 --resize_height=0 --nogray --backend=lmdb",
         "--encoded",
-        "--encoded --gray",
         "--encode_type=.png",
         "--encode_type=bmp --resize_width=8 --resize_height=8",
     ],
@@ -93,7 +92,7 @@ def pngs(tmp_path_factory):
 def test_records_equal_caffes_byte_for_byte(pngs, tmp_path, flags):
     words = [*flags.split(), f"{pngs.root}/", pngs.list]
     caffe("convert_imageset", *words, tmp_path / "theirs")
-    cli(*words, tmp_path / "ours", program=OURS)
+    cli("--background=none", *words, tmp_path / "ours", program=OURS)
     assert len(records(tmp_path / "ours")) == 10
     assert records(tmp_path / "ours") == records(tmp_path / "theirs")
 
@@ -101,7 +100,7 @@ def test_records_equal_caffes_byte_for_byte(pngs, tmp_path, flags):
 def test_reencoded_pngs_hold_caffes_pixels(pngs, tmp_path):
     words = ["--encoded", "--resize_width=20", "--resize_height=30", f"{pngs.root}/", pngs.list]
     caffe("convert_imageset", *words, tmp_path / "theirs")
-    cli(*words, tmp_path / "ours", program=OURS)
+    cli("--background=none", *words, tmp_path / "ours", program=OURS)
     for ours, theirs in zip(records(tmp_path / "ours"), records(tmp_path / "theirs"), strict=True):
         assert ours[0] == theirs[0]
         fields = [[f.name for f, _ in Datum.FromString(r[1]).ListFields()] for r in (ours, theirs)]

@@ -73,6 +73,7 @@ def _make(folder):
     for to in FORMATS:
         for kind, options in jobs.items():
             job = Job(images.root, out=folder / f"{to}-{kind}", to=to, workers=1, **options)
+            job = replace(job, shuffle=False)
             lines[to, kind] = convert_imageset(job)._load_with
     return images, lines
 

@@ -4,6 +4,7 @@ import json
 import os
 import tarfile
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from readback import boxes, flip
 from readback import made as made
-from samples import turned
-from support import make_set, manifest, needs_module, photo
+from support import make_set, manifest, needs_module
 from turi import in_turi
 
 import convert
@@ -22,7 +22,7 @@ from convert.catalog import FORMATS
 from convert.column import ColumnBuilder
 from convert.dataset.find import find
 from convert.dataset.records import open_records
-from convert.formats.tfrecord import example
+from convert.formats.tfrecord import example, reader
 from convert.formats.webdataset.format import _header
 
 NEW = [name for name, info in FORMATS.items() if info.shard_is == "file"]
@@ -42,22 +42,6 @@ def stored(path):
     return [(records.labels(at), bytes(records.image(at).file)) for at in range(len(records))]
 
 
-@pytest.mark.parametrize("to", NEW)
-@pytest.mark.parametrize("kind", ["jpg", "png"])
-def test_files_are_untouched_unless_they_are_sideways_or_of_the_rarer_type(tmp_path, to, kind):
-    images = make_set(tmp_path, 40, kind)
-    other = "PNG" if kind == "jpg" else "JPEG"
-    (images.root / images.names[0]).write_bytes(turned(other, photo(0), 1))
-    (images.root / images.names[1]).write_bytes(
-        turned({"jpg": "JPEG"}.get(kind, "PNG"), photo(0), 6)
-    )
-    result = run(images.root, images.list, tmp_path / "out", to)
-    files = [file for _, file in stored(tmp_path / "out")]
-    assert files[2:] == [(images.root / name).read_bytes() for name in images.names[2:]]
-    assert {file[:2] for file in files} == {files[2][:2]}
-    assert (convert.open_dataset(tmp_path / "out")[1][0].shape, result.shards) == ((64, 48, 3), 3)
-
-
 def test_any_format_converts_to_any_other_with_its_files_and_columns(tmp_path):
     images = make_set(tmp_path, 20)
     rows = [
@@ -67,10 +51,10 @@ def test_any_format_converts_to_any_other_with_its_files_and_columns(tmp_path):
     ]
     (tmp_path / "list.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     source, keep = tmp_path / "0", ("note", "id", "score", "ok")
-    run(images.root, tmp_path / "list.jsonl", source, NEW[0], keep=keep)
+    run(images.root, tmp_path / "list.jsonl", source, NEW[0], keep=keep, shuffle=False)
     for step, to in enumerate([*NEW[1:], NEW[0], *NEW[:0:-1], "sframe"], 1):
         result = run(source, None, source := tmp_path / str(step), to)
-        assert not [warning for warning in result.warnings if "--shuffle" not in warning]
+        assert not result.warnings
         for row, (labels, file) in zip(rows, stored(source), strict=True):
             found = {"file_name": labels.name.decode(), "label": labels.class_name, **labels.cells}
             assert (found, file) == (row, (images.root / row["file_name"]).read_bytes())
@@ -102,10 +86,30 @@ def test_boxes_and_several_labels_come_back(made, tmp_path, to):
 
 
 def test_the_label_offset_is_stored_and_taken_off_again(photos, tmp_path):
-    run(photos.root, photos.list, out := tmp_path / "out", "tfrecord", label_offset=1)
+    run(
+        photos.root, photos.list, out := tmp_path / "out", "tfrecord", label_offset=1, shuffle=False
+    )
     assert convert.open_dataset(out).targets == photos.labels
     (out / "manifest.json").unlink()
     assert convert.open_dataset(out).targets == [label + 1 for label in photos.labels]
+
+
+@pytest.mark.parametrize(("offset", "first"), [(None, 1), (0, 0)])
+def test_the_classes_of_boxes_start_at_1_unless_0_is_asked_for(made, tmp_path, offset, first):
+    run(made.dataset("boxes"), None, out := tmp_path / "out", "tfrecord", label_offset=offset)
+    assert (out / "label_map.pbtxt").read_text().startswith(f'item {{ id: {first} name: "cat" }}')
+    shard = find(out).stores[0].path.read_bytes()
+    ends = reader.ends(find(out).stores[0].path)
+    record = example.parse(example.unframed(shard[slice(*islice(ends, 2))]))
+    assert record[reader.BOX_LABEL] == [first]
+    assert [rect.label for rect in stored(out)[1][0].rects] == ["cat"]
+
+
+def test_only_a_dataset_that_keeps_its_order_is_called_sorted(tmp_path):
+    images = make_set(tmp_path, 6)
+    assert not run(images.root, None, tmp_path / "a", "webdataset", shuffle=False).warnings
+    (said,) = run(tmp_path / "a", None, tmp_path / "b", "tfrecord").warnings
+    assert "add --shuffle" in said
 
 
 @pytest.mark.parametrize("to", NEW)

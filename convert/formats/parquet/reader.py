@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -44,6 +46,8 @@ class ParquetReader(Reader):
         self.classes = manifest.classes if manifest else class_names.get(self._label)
         if not (manifest or self.classes) and self._label in schema.names:
             self.classes = self._categories(schema.field(self._label).type)
+        is_foreign_label = not manifest and self._label in schema.names
+        self._has_whole_floats = is_foreign_label and self._is_whole(schema.field(self._label).type)
         self._others = [title for title in schema.names if title != self.image_column]
         self._others += [f"{self.image_column}.path"] if self._is_struct else []
 
@@ -61,6 +65,8 @@ class ParquetReader(Reader):
             return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes or ()))
         if self._is_ours and "labels" in cells:
             return labels._replace(values=tuple(cells.pop("labels")))
+        if self._has_whole_floats and (number := cells[self._label]) is not None:
+            cells[self._label] = None if math.isnan(number) else int(number)
         if type(cells.get(self._label)) not in (int, str, type(None)):
             return labels
         if not isinstance(label := cells.pop(self._label, None), int):
@@ -87,6 +93,15 @@ class ParquetReader(Reader):
             chunks = file.read([self._label], use_threads=False).column(0).chunks
             names = {name for chunk in chunks for name in chunk.dictionary.to_pylist()}
         return sorted(filter(None, names))
+
+    def _is_whole(self, kind: Any) -> bool:
+        """pandas turns integers into floats, to hold NaN for a missing one."""
+        if not pa.types.is_floating(kind):
+            return False
+        with self._opened() as file:
+            values = file.read([self._label], use_threads=False).column(0).to_numpy()
+        known = values[~np.isnan(values)]
+        return bool(((abs(known) < 2**31) & (known.round() == known)).all())
 
     def _row(self, index: int, images: bool) -> Any:
         group, cached = bisect_right(self._starts, index) - 1, self._cached.get(images)
