@@ -109,7 +109,9 @@ def _ppm(ppm: bytes) -> bytes | None:
         row = width * (3 if ppm.startswith(b"P6") else 1) * (2 if white[0] > 255 else 1)
     if (end := found.end() + row * height) > len(ppm):
         return None
-    return re.sub(rb"#[^\r\n]*", b"", found[0]) + memoryview(ppm)[found.end() : end]
+    numbers = b"%d %d\n" % (width, height) + b"".join(b"%d\n" % level for level in white)
+    head = ppm[:2] + b"\n" + numbers if b"#" in found[0] else found[0]
+    return head + memoryview(ppm)[found.end() : end]
 
 
 def _gif(gif: bytes) -> bytes | None:

@@ -80,7 +80,7 @@ def private_files():
     described = {"icc_profile": PROFILE, "exif": exif(), "xmp": SECRET}
     found["webp"] = "webp", by_pillow("WEBP", PIXELS, "RGBA", **described)
     found["lossless"] = "lossless", by_pillow("WEBP", PIXELS, lossless=True, **described)
-    found["ppm"] = "ppm", inserted(CLEAN["ppm"], 2, b"#" + SECRET)
+    found["ppm"] = "ppm", inserted(CLEAN["ppm"], 3, b"#" + SECRET + b"\n")
     found["gif"] = "gif", by_pillow("GIF", PIXELS, "P", transparency=3, comment=SECRET)
     bmp = CLEAN["bmp"]
     (start,) = struct.unpack_from("<I", bmp, 10)
@@ -99,7 +99,7 @@ def strip(data):
 
 
 def by_both(data):
-    found = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    found = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
     return np.asarray(Image.open(io.BytesIO(data))).tolist(), found.tolist()
 
 
