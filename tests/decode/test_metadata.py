@@ -35,7 +35,7 @@ CLEAN = {
     "tiff": by_pillow("TIFF", PIXELS, icc_profile=PROFILE),
     "bmp": by_pillow("BMP", PIXELS, "P"),
     "ppm": by_pillow("PPM", PIXELS),
-    "gif": by_pillow("GIF", PIXELS, "P", transparency=3),
+    "gif": by_pillow("GIF", PIXELS, "P", transparency=3, duration=10),
 }
 
 
@@ -81,7 +81,7 @@ def private_files():
     found["webp"] = "webp", by_pillow("WEBP", PIXELS, "RGBA", **described)
     found["lossless"] = "lossless", by_pillow("WEBP", PIXELS, lossless=True, **described)
     found["ppm"] = "ppm", inserted(CLEAN["ppm"], 3, b"#" + SECRET + b"\n")
-    found["gif"] = "gif", by_pillow("GIF", PIXELS, "P", transparency=3, comment=SECRET)
+    found["gif"] = "gif", by_pillow("GIF", PIXELS, "P", transparency=3, duration=10, comment=SECRET)
     bmp = CLEAN["bmp"]
     (start,) = struct.unpack_from("<I", bmp, 10)
     gap = bmp[:10] + struct.pack("<I", start + len(SECRET)) + inserted(bmp, start, SECRET)[14:]
