@@ -36,7 +36,7 @@ def _of_jpeg(data: bytes) -> bytes:
 
 
 def _of_png(data: bytes) -> Profile:
-    chunks = {kind: chunk[8:-4] for kind, chunk in png._chunks(data)}
+    chunks = {kind: chunk[8:-4] for kind, chunk in png.chunks(data)}
     if b"cICP" in chunks:
         return chunks[b"cICP"][0], chunks[b"cICP"][1]
     _, _, packed = bytes(chunks.get(b"iCCP", b"")).partition(b"\0")
