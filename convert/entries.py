@@ -68,6 +68,35 @@ class Tags(NamedTuple):
     labels: NDArray[np.int32]
 
 
+class Faults(NamedTuple):
+    """Why some entries are skipped, where the source shows that before any image is read."""
+
+    codes: NDArray[np.uint32]
+    """For each entry, an index into `reasons`."""
+    reasons: tuple[str, ...]
+    """The first is empty, and stands for no fault."""
+
+    @classmethod
+    def of(cls, count: int, reasons: Mapping[int, str]) -> Self | None:
+        """From the reasons of some among `count` entries, by their indices."""
+        if not reasons:
+            return None
+        known, codes = {"": 0}, np.zeros(count, np.uint32)
+        codes[list(reasons)] = [known.setdefault(why, len(known)) for why in reasons.values()]
+        return cls(codes, tuple(known))
+
+    @classmethod
+    def where(cls, mask: NDArray[np.bool_], reason: str) -> Self | None:
+        return cls(mask.astype(np.uint32), ("", reason)) if mask.any() else None
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        return self.codes.astype(np.bool_)
+
+    def at(self, indices: NDArray[np.uint32]) -> list[str]:
+        return [self.reasons[code] for code in self.codes[indices].tolist()]
+
+
 class Row(NamedTuple):
     """One image on its way to a store."""
 
@@ -85,6 +114,8 @@ class Row(NamedTuple):
     """Where its root finds it, if not by its name."""
     lacks_label: bool = False
     """It is then skipped, with NO_LABEL as the reason."""
+    fault: str = ""
+    """If there is one, the image is not read, and is skipped with this reason."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +154,10 @@ class Entries:
     """How the source was understood, as a sentence for the user."""
     lacks_label: NDArray[np.bool_] | None = None
     """The entries of a labelled source that have no label, and so are skipped."""
+    faults: Faults | None = None
+    """An image that the layout leaves out has a fault and the label -1, and comes last."""
+    classes_inferred: bool = False
+    """Whether the classes have their numbers only from the sorted order of the names in use."""
 
     @classmethod
     def pack(
@@ -199,6 +234,7 @@ class Entries:
             zip(*cells, strict=True) if cells else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
             repeat(False) if self.lacks_label is None else self.lacks_label[indices].tolist(),
+            self.faults.at(indices) if self.faults else repeat(""),
         ]
         return list(map(Row._make, zip(*columns, strict=False)))
 
@@ -231,6 +267,7 @@ class Entries:
             folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
             lacks_label=None if self.lacks_label is None else self.lacks_label[indices],
+            faults=self.faults and self.faults._replace(codes=self.faults.codes[indices]),
         )
 
     def spread(self, limit: int) -> NDArray[np.uint32]:
@@ -250,6 +287,8 @@ class Entries:
             arrays += [boxes.offsets, boxes.coordinates, boxes.labels, boxes.frames]
         if self.lacks_label is not None and self.lacks_label.any():
             arrays.append(self.lacks_label)
+        elif self.faults:
+            arrays.append(self.faults.mask)
         for array in arrays:
             digest.update(np.ascontiguousarray(array).reshape(-1).data)
         for column in filter(None, (*self.columns.values(), self.groups, self.folds)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from convert import text
 from convert.column import Column, ColumnBuilder
-from convert.entries import Entries
+from convert.entries import NO_LABEL, Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import (
     BoxError,
@@ -233,6 +233,7 @@ class Coco:
         return dataclasses.replace(
             builder.entries(),
             lacks_label=bare,
+            faults=Faults.where(bare, NO_LABEL),
             columns=self._columns([item for _, item in self._images.values()]),
             reading="Read as COCO, without boxes.",
         )
