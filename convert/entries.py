@@ -155,7 +155,8 @@ class Entries:
     lacks_label: NDArray[np.bool_] | None = None
     """The entries of a labelled source that have no label, and so are skipped."""
     faults: Faults | None = None
-    """An image that the layout leaves out has a fault and the label -1, and comes last."""
+    left_out: int = 0
+    """How many of the last entries are images that the layout gives no label. Each has a fault."""
     classes_inferred: bool = False
     """Whether the classes have their numbers only from the sorted order of the names in use."""
 
@@ -267,6 +268,7 @@ class Entries:
             folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
             lacks_label=None if self.lacks_label is None else self.lacks_label[indices],
+            left_out=0,
             faults=self.faults and self.faults._replace(codes=self.faults.codes[indices]),
         )
 

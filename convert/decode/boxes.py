@@ -7,6 +7,7 @@ from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header
 from convert.entries import Annotation, Rect
+from convert.errors import BadImageError
 
 _ROUNDING = 1e-6
 _FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the upright image.
@@ -15,10 +16,15 @@ _FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the up
 def moved(
     policy: ImagePolicy, annotation: Annotation | None, header: Header, counts: Counter[str]
 ) -> tuple[Rect, ...]:
-    """The boxes on the stored record. `counts` gains those that could not simply follow."""
-    if not annotation:
+    """The boxes on the stored record. `counts` gains those that could not simply follow.
+
+    Raises BadImageError if it is not known where on the image they lie.
+    """
+    if not annotation or not annotation.rects:
         return ()
     upright = geometry.upright_size(header.size, header.orientation)
+    if policy.box_frame == "auto" and header.orientation > 1:
+        _check_frame_is_settled(annotation.frame, header.size, upright)
     turns = lie_on_stored(policy, annotation, header)
     if annotation.frame == _FRACTIONS:
         annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
@@ -34,10 +40,22 @@ def moved(
 
 def lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -> bool:
     """Whether the boxes are taken to lie on the image as its file stores it, before any turn."""
-    if policy.box_frame != "stored" or annotation.frame == _FRACTIONS:
+    if policy.box_frame == "upright" or annotation.frame == _FRACTIONS:
         return False
     upright = geometry.upright_size(header.size, header.orientation)
     return not _was_drawn_upright(annotation.frame, header.size, upright)
+
+
+def _check_frame_is_settled(frame: Size | None, stored: Size, upright: Size) -> None:
+    """Only a size that fits the image one way round tells how it was shown to the annotator."""
+    if frame == _FRACTIONS or (stored != upright and frame in (stored, upright)):
+        return
+    if frame is None or (_similar(frame, stored) and _similar(frame, upright)):
+        raise BadImageError(
+            "its EXIF orientation turns it, and the annotation does not tell whether the boxes "
+            "were drawn before or after that. Add --box-frame upright if they were drawn on the "
+            "image as viewers show it, or else --box-frame stored"
+        )
 
 
 def _was_drawn_upright(frame: Size | None, stored: Size, upright: Size) -> bool:
@@ -52,13 +70,14 @@ def _similar(first: Size, second: Size) -> bool:
 
 
 def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> list[Rect]:
-    """Images are often shrunk after they were annotated. Any other mismatch is only counted."""
+    """Images are often shrunk after they were annotated."""
     rects, frame = annotation
     if frame is None or frame == image:
         return list(rects)
     if not _similar(frame, image):
-        counts["boxes_misframed"] += len(rects)
-        return list(rects)
+        raise BadImageError(
+            f"its boxes are for an image of {frame[0]}x{frame[1]}, but it is {image[0]}x{image[1]}"
+        )
     counts["boxes_rescaled"] += len(rects)
     return _scaled(rects, image[0] / frame[0], image[1] / frame[1])
 

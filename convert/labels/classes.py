@@ -20,6 +20,7 @@ _MAX_HEADING_LINES, _COLUMNS_TRIED = 12, 64
 _NUMBER_LAST = re.compile(r"(?P<name>.*[^\s,;])[\s,;]+(?P<number>[0-9]{1,9})")
 _NUMBER_FIRST = re.compile(r"(?P<number>[0-9]{1,9})[\s,;:]+(?P<name>.+)")
 _WHOLE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
+_NUMERAL = re.compile(r"[+-]?[0-9]+")
 _SYNSET = re.compile(r"(n[0-9]{8})\s.*")
 _TITLE = re.compile(r"(?i)(?:class(?:es)?|labels?|categor(?:y|ies))?[ _]?(?:names?)?")
 
@@ -100,8 +101,14 @@ def _parent_folders(names: tuple[str, ...]) -> list[str]:
     return [parent for parent, _, _ in parts if parent]
 
 
-def sorted_classes(names: Iterable[str], origin: str) -> Classes:
+def in_order(names: Iterable[str]) -> list[str]:
+    """Alphabetical, unless all are numerals."""
     ordered = sorted(set(names))
+    return sorted(ordered, key=float) if all(map(_NUMERAL.fullmatch, ordered)) else ordered
+
+
+def sorted_classes(names: Iterable[str], origin: str) -> Classes:
+    ordered = in_order(names)
     by_letters: dict[str, str] = {}
     for name in ordered:
         letters = unicodedata.normalize("NFKC", name).strip()
@@ -131,14 +138,16 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
         return Classes((numbered[number] for number in range(len(numbered))), origin)
     line, first = next(iter(lines.items()))
     names = _in_line_order(lines, origin)
-    if numbered or _TITLE.fullmatch(first):
-        advice = "If it is a header, remove the line."
-        if numbered:
-            advice = "Its number is dropped if the labels are written without it."
-        log.warning(
-            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. {advice}"
+    if _TITLE.fullmatch(first) or 0 < len(numbered) < len(names):
+        raise ConvertError(
+            f"{origin}:{line}: '{text.show(first)}' looks like a heading, and would be class 0. "
+            "Remove the line. If it is a class, give the names as an array in a .json file."
         )
-    if len(numbered) == len(names):
+    if numbered:
+        log.warning(
+            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. Its number is "
+            "dropped if the labels are written without it."
+        )
         return _PerhapsNumbered(names, numbered.values(), origin)
     return Classes(names, origin)
 

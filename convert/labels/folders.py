@@ -1,18 +1,21 @@
 """A root with a folder for each class, and no list."""
 
 import dataclasses
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Set
 
 import numpy as np
 
 from convert import text
-from convert.entries import MAX_IMAGES, Entries
+from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, log
 from convert.labels.classes import Classes, class_name, sorted_classes
+from convert.labels.left_out import is_archive_name, unopened_archives, with_left_out
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
+from convert.storage.root import FileRoot
 
 _JUNK = re.compile(
     rb"(?:^|/)(?:\.(?!\.?/)|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)/"
@@ -23,8 +26,15 @@ _JUNK = re.compile(
 _NOT_AN_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
+    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data)"
     rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5|cls)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
+)
+_SIDECAR = re.compile(rb"(?i)\.(?:json|txt)$")
+_SHARD = re.compile(r"[0-9]{4}\.(?:tar|tgz)")
+_OUTSIDE = (
+    "it lies outside the class folders. Move it into one, or if ROOT has no classes, move its "
+    "folders away"
 )
 SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
 
@@ -39,49 +49,133 @@ def may_be_image(name: bytes) -> bool:
 
 
 def class_folders(
-    files: dict[bytes, bytearray], others: list[bytes], origin: str, rules: Rules, packed: bool
+    files: dict[bytes, bytearray],
+    others: list[bytes],
+    folders: Set[bytes],
+    origin: str,
+    rules: Rules,
+    root: FileRoot,
 ) -> Entries:
-    """Where the root is `packed` in an archive, one folder around everything names no class."""
+    """`folders` may be empty ones. In an archive, one folder around everything names no class."""
     if label := next((name for name in others if name.endswith(b".cls")), None):
         raise ConvertError(
             f"{origin} holds a WebDataset's labels, such as {text.show(label)}. A WebDataset is "
             "read only from plain tars on a disk, with each sample's files together. Download or "
             "decompress it, or pack it with tar --sort=name."
         )
-    if others:
-        _warn_of_ignored(
-            others, origin, "that is not an image" if len(others) == 1 else "that are not images"
-        )
-    top = enclosing_folder(files) if packed else b""
-    if len(files) > 1 and (loose := files.pop(top, None)):
-        _warn_of_ignored(loose.split(b"\0")[:-1], origin, "outside the class folders")
-    if not rules.classes:
-        _refuse_unknown_encoding(files, top, origin, packed)
-    named = _class_names(files, top, rules.classes)
+    top = enclosing_folder(files) if root.is_packed else b""
+    if root.is_packed:
+        _refuse_late_labels(files, others, origin)
+    left_out = unopened_archives(others, files, origin, root.is_archive, rules.may_skip)
+    ignored = [name for name in others if name not in left_out]
+    for name in bytes(files.pop(top, b"")).split(b"\0")[:-1] if len(files) > 1 else ():
+        if HAS_IMAGE.search(name) or b"." not in name:
+            left_out[top + name] = _OUTSIDE
+        else:
+            ignored.append(top + name)
     labelled = top not in files
+    empty = _empty_folders(folders, files, others, top) if labelled and not rules.classes else []
+    if not rules.classes:
+        _refuse_other_layouts(files, others, top, origin)
+        _refuse_unknown_encoding([*files, *empty], top, origin, root.is_packed)
+    named = _class_names([*files, *empty], top, rules.classes)
     classes = rules.classes or sorted_classes(named.values(), origin)
     numbers = {f: _class_number(f, named[f], classes, origin) if labelled else 0 for f in files}
-    if len(tops := {f[len(top) :].partition(b"/")[0] for f in files}) > 1 and tops <= SPLITS:
+    if ignored:
+        what = "that is not an image" if len(ignored) == 1 else "that are not images"
         log.warning(
-            f"the folders of {origin} look like splits, not classes. Convert each of them alone."
+            f"{origin}: ignored {text.count(len(ignored), 'file')} {what}, such as "
+            f"{text.show(min(ignored))}."
         )
-    if labelled and not rules.classes:
-        _warn_of_numbering(classes, origin)
+    if empty:
+        log.warning(
+            f"{text.child_path(origin, empty[0])} is empty, so class "
+            f"{classes.named(named[empty[0]])} has no images."
+        )
+    elif labelled and not rules.classes and len(classes.names) == 1:
+        log.warning(
+            f"{origin} has images in only one folder, so all get the class "
+            f"'{text.show(classes.names[0])}'. If a file has their labels, give that as LIST."
+        )
 
     joined, counts = bytearray(), []
-    folders = sorted(files, key=lambda folder: (numbers[folder], folder))
-    for folder in folders:
+    ordered = sorted(files, key=lambda folder: (numbers[folder], folder))
+    for folder in ordered:
         own = sorted(bytes(files.pop(folder)).split(b"\0")[:-1])
         joined += b"".join(folder + name + b"\0" for name in own)
         counts.append(len(own))
-    labels = np.repeat(np.array([numbers[folder] for folder in folders], np.int32), counts)
+    labels = np.repeat(np.array([numbers[folder] for folder in ordered], np.int32), counts)
     places = np.arange(1, len(labels) + 1, dtype=np.uint32)
-    return dataclasses.replace(
+    are_own_numbers = classes.names == tuple(map(str, range(len(classes.names))))
+    entries = dataclasses.replace(
         Entries.pack(origin, joined, labels, places, labelled),
         classes=classes.names if labelled else None,
         unit="",
         values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
+        classes_inferred=labelled and not rules.classes and not are_own_numbers,
     )
+    return with_left_out(entries, left_out)
+
+
+def _parents(name: bytes) -> Iterator[bytes]:
+    """The folders above a file or a folder, from the nearest on."""
+    while name:
+        yield (name := name[: name.rfind(b"/", 0, -1) + 1])
+
+
+def _empty_folders(
+    folders: Set[bytes], files: Collection[bytes], others: list[bytes], top: bytes
+) -> list[bytes]:
+    """Those that stand where a class would, and so not inside one."""
+    if not (bare := {f for f in folders if f not in files and f != top and not is_junk(f)}):
+        return []
+    around_classes = {parent for folder in files for parent in _parents(folder)}
+    with_others = {name[: name.rfind(b"/") + 1] for name in others}
+    filled = with_others.union(around_classes, *map(_parents, bare | with_others))
+    last_parts = {folder.rsplit(b"/", 2)[-2] for folder in files}  # As in ant/images/.
+    return sorted(
+        folder
+        for folder in bare - filled
+        if folder.startswith(top) and not any(parent in files for parent in _parents(folder))
+        if next(_parents(folder)) in around_classes or folder.rsplit(b"/", 2)[-2] in last_parts
+    )
+
+
+def _refuse_other_layouts(
+    files: Iterable[bytes], others: list[bytes], top: bytes, origin: str
+) -> None:
+    """Folders that name no classes."""
+    parts = [folder[len(top) :].split(b"/") for folder in files]
+    around = len(os.path.commonprefix(parts)) if len(parts) > 1 else 0
+    names = {own[around] for own in parts if own[around:]}
+    if len(splits := sorted(name for name in names if name.lower() in SPLITS)) > 1:
+        first = top + b"/".join([*parts[0][:around], splits[0]])
+        raise ConvertError(
+            f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
+            f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
+            "are classes, list them in a file, and give that as --classes."
+        )
+    xml = next((name for name in others if re.search(rb"(?:^|/)Annotations/.*\.xml$", name)), None)
+    if xml and b"JPEGImages" in names:
+        raise ConvertError(
+            f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
+            "ROOT, and its Annotations as LIST."
+        )
+
+
+def _refuse_late_labels(files: dict[bytes, bytearray], others: list[bytes], origin: str) -> None:
+    """A WebDataset's shard is known by its first samples, so this one was not."""
+    stems = {name.rpartition(b".")[0]: name for name in others if _SIDECAR.search(name)}
+    if not stems or not (len(files) == 1 or _SHARD.search(origin)):
+        return
+    images = (f + name for f, own in files.items() for name in bytes(own).split(b"\0")[:-1])
+    found = (stems.get(image.rpartition(b".")[0]) for image in images)
+    if not next(found) and (label := next(filter(None, found), None)):
+        raise ConvertError(
+            f"{origin} holds labels or captions, such as {text.show(label)}, but its first images "
+            "have none, so it is not read as a WebDataset. Pack it again without the images that "
+            "have none, or give a table of the labels as LIST."
+        )
 
 
 def _refuse_unknown_encoding(
@@ -96,23 +190,6 @@ def _refuse_unknown_encoding(
                 f"{text.child_path(origin, folder)}: this folder's name is not UTF-8, and its "
                 "encoding cannot be known, so it cannot name a class. Rename it, or unpack the "
                 "archive in its own encoding, as with unzip -O gbk."
-            )
-
-
-def _warn_of_numbering(classes: Classes, origin: str) -> None:
-    names = classes.names
-    if len(names) == 1:
-        log.warning(
-            f"{origin} has images in only one folder, so all get the class "
-            f"'{text.show(names[0])}'. If a file has their labels, give that as LIST."
-        )
-    elif classes.numerals == len(names):
-        moved = [(name, label) for label, name in enumerate(names) if int(name) != label]
-        if moved:
-            log.warning(
-                f"{origin}: folders are numbered in alphabetical order, so the folder "
-                f"{moved[0][0]} gets the label {moved[0][1]}. For other labels, list the folders' "
-                "names from label 0 on in a file, and give that as --classes."
             )
 
 
@@ -144,15 +221,15 @@ def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearra
         if (total := total + 1) > MAX_IMAGES:
             raise ConvertError(f"{origin} is past the limit of {MAX_IMAGES:,} images. Split it.")
     if not files:
+        if archive := next(filter(is_archive_name, others), None):
+            raise ConvertError(
+                f"{origin} holds no images, but archives such as {text.show(archive)}. Unpack "
+                "them, and give their folder as ROOT."
+            )
         raise ConvertError(
             f"{origin} holds no images. Without a LIST, ROOT needs a folder of them for each class."
         )
     return files, others
-
-
-def _warn_of_ignored(names: list[bytes] | list[bytearray], origin: str, why: str) -> None:
-    example = text.show(bytes(min(names)))
-    log.warning(f"{origin}: ignored {text.count(len(names), 'file')} {why}, such as {example}.")
 
 
 def enclosing_folder(paths: Iterable[bytes]) -> bytes:

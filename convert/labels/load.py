@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -18,10 +18,12 @@ from convert.labels import devkit, folders, records, roles, skipped
 from convert.labels.boxes import coco, yolo
 from convert.labels.boxes.table import check_for_lost_boxes, find_boxes, read_boxes
 from convert.labels.boxes.voc import parse_voc
+from convert.labels.class_checks import refuse_two_classes
 from convert.labels.delimited import TableFinder
 from convert.labels.documents import MAX_DOCUMENT_BYTES, may_be_folder, read_documents
 from convert.labels.ids import Ids
-from convert.labels.lines import fields
+from convert.labels.left_out import with_left_out
+from convert.labels.lines import ENDS_AS_IMAGE, fields
 from convert.labels.listfile import parse_list, warn_of_heading
 from convert.labels.rows import read_labels
 from convert.labels.rules import Rules, no_images, too_long
@@ -29,6 +31,7 @@ from convert.labels.spelling import respell
 from convert.labels.tables import Table, is_number
 from convert.labels.textfile import TextFile, raw, suffix_of, without_query
 from convert.names import plain_name
+from convert.storage.folder import Folder
 from convert.storage.locations import open_input, open_root
 from convert.storage.root import Exists, FileRoot
 
@@ -58,14 +61,19 @@ def _top(job: Job) -> bytes:
     return os.fsencode(os.path.join(os.path.abspath(job.root), ""))
 
 
-def read_folders(job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules) -> Entries:
-    """The entries of a ROOT that has no LIST: class folders, or a YOLO set."""
+def read_folders(
+    job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules, outputs: list[bytes]
+) -> Entries:
+    """The entries of a ROOT that has no LIST: class folders, or a YOLO set. `outputs` are the
+    paths that the job writes, from ROOT on."""
     origin = text.show(job.root)
     rules.refuse_columns(origin, "a folder of images")
     files, others = folders.by_folder(names, origin)
     if yolo.has_layout(files, others):
         return _yolo_set(job, None, root, rules)
-    return _check_name_lengths(folders.class_folders(files, others, origin, rules, root.is_packed))
+    ours = [path + b"/" for path in outputs]
+    own = {f for f in root.folders if not any(p.startswith(f) or f.startswith(p) for p in ours)}
+    return _check_name_lengths(folders.class_folders(files, others, own, origin, rules, root))
 
 
 def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Entries:
@@ -73,9 +81,7 @@ def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Ent
     rules.refuse_columns(origin, "a YOLO set")
     _check_boxes_fit(origin, rules, job.to)
     location = os.fsdecode(job.root)
-    return _check_name_lengths(
-        yolo.from_root(location, root, listed, rules.classes, job.retry_seconds)
-    )
+    return _check_name_lengths(yolo.from_root(location, root, listed, rules, job.retry_seconds))
 
 
 def read_entries(
@@ -127,7 +133,24 @@ def _annotation_folder(
     # Likely names are tried in turn, and an inexact finder would accept the first.
     exists = root.finder(exact=True)
     named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))
-    return respell(parse_voc(named, origin, exists, rules.classes), exists)
+    entries = respell(parse_voc(named, origin, exists, rules.classes), exists)
+    reason = f"it has no XML file in {origin}. If it shows no object, give it one without <object>"
+    return with_left_out(entries, dict.fromkeys(_unlisted_neighbours(entries, root), reason))
+
+
+def _unlisted_neighbours(entries: Entries, root: FileRoot) -> list[bytes]:
+    """The other images in the folders of these. Those elsewhere may be masks, or another split."""
+    listed = {plain_name(name) for _, names in entries.name_batches() for name in names}
+    places = {name[: name.rfind(b"/") + 1] for name in listed}
+    names = cast(Folder, root).names_in(places) if "disk" in root.orders else root.names()
+    images = (name for name in names if ENDS_AS_IMAGE.search(name) and not folders.is_junk(name))
+    stems = {name.rpartition(b".")[0] for name in listed}
+    return [
+        name
+        for name in images
+        if (plain := plain_name(name)).rpartition(b".")[0] not in stems
+        and plain[: plain.rfind(b"/") + 1] in places
+    ]
 
 
 def _check_name_lengths(entries: Entries) -> Entries:
@@ -190,7 +213,7 @@ class _Reader:
             kept = keep if FORMATS[self.to].columns else None
             if boxless or coco.has_only_classes(document):
                 rules.refuse_columns(origin, "COCO JSON", but=["--keep", "--tags"])
-                return coco.Coco(document, origin, kept).labels(rules)
+                return refuse_two_classes(coco.Coco(document, origin, kept).labels(rules))
             rules.refuse_columns(origin, "COCO JSON", but=["--keep"])
             _check_boxes_fit(origin, rules, self.to)
             return coco.Coco(document, origin, kept).boxes(rules.classes)
@@ -229,6 +252,8 @@ class _Reader:
         if not needs_table and table.has_only_integers() and _may_have_labels(table):
             # It is a Caffe list in all but its header, and that parser is faster.
             entries = parse_list(_below_header(blocks, table), origin, exists, rules)
+            if table.header or table.separator != "\t":  # Caffe's own lists may repeat an image.
+                refuse_two_classes(entries)
             return replace(entries, reading=roles.Roles(0, [1]).describe(table))
         return self._table(table, guess_image=has_ids or b"://" in first[:4096])
 
@@ -254,7 +279,7 @@ class _Reader:
             return read_boxes(table, found, layout, rules)
         if found.labels is None and not rules.multi_label:
             check_for_lost_boxes(table, found, holds_boxes)
-        return read_labels(table, roles.with_labels(table, found, rules), rules)
+        return refuse_two_classes(read_labels(table, roles.with_labels(table, found, rules), rules))
 
 
 def _may_have_labels(table: Table) -> bool:

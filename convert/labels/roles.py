@@ -23,6 +23,12 @@ _OTHER_TITLE = re.compile(
     _COUNTER_TITLE.pattern + r"|(image|img|file)?(width|height|size|url)|no|row|line"
     r"|notes?|comments?|reason|date|split|set|fold|source|license"
 )
+_GROUPS = ("patient", "subject", "study", "video")
+_GROUP_TITLE = re.compile(
+    rf"(?:id|source|src|anon|anonymi[sz]ed|original|orig)?({'|'.join(_GROUPS)})s?"
+    r"(?:u?u?ids?|identifier|instanceuid|no|nr|num|number|name|code|key|idx|index|hash|ref"
+    r"|file|filename|path|url)?"
+)
 _STRUCTURE = re.compile(rb"\[\s*[-0-9\"'{[\]].*|\{\s*[\"'}].*|\([-0-9., ]+,[-0-9., ]+\)", re.S)
 _FILE = re.compile(rb".*\.(?:txt|json|xml|np[yz]|mat|nii(?:\.gz)?|dcm|exr|wav|mp[34])", re.I)
 
@@ -37,6 +43,8 @@ class Roles:
     boxes: list[int] = field(default_factory=list)
     frame: list[int] = field(default_factory=list)
     """The image's width and height, beside boxes."""
+    angle: list[int] = field(default_factory=list)
+    """By which a box is rotated."""
     keep: list[int] = field(default_factory=list)
     group: list[int] = field(default_factory=list)
     split: list[int] = field(default_factory=list)
@@ -44,7 +52,7 @@ class Roles:
     @property
     def used(self) -> set[int]:
         parts = self.labels or (), self.boxes, self.frame, self.keep, self.group, self.split
-        return {self.image}.union(*parts)
+        return {self.image}.union(*parts, self.angle)
 
     def unused(self, table: Table) -> list[int]:
         """Empty columns without a title do not count."""
@@ -149,7 +157,8 @@ def with_labels(table: Table, roles: Roles, rules: Rules) -> Roles:
         roles = replace(roles, labels=columns)
     if len(columns) == 1 and not rules.multi_label and not rules.classes:
         _refuse_other_content(table, columns[0])
-    if not columns and not roles.keep and (unused := roles.unused(table)):
+    unused = label_candidates(table, roles)[1] if roles.keep else roles.unused(table)
+    if not columns and unused:
         log.warning(
             f"{table.top}: no column is read as the label. If one of these is, name it with "
             f"--label-column: {table.shown(unused)}."
@@ -167,16 +176,14 @@ def label_candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
 
 def _one_label(table: Table, roles: Roles) -> list[int]:
     (titled, useful), titles = label_candidates(table, roles), table.titles
-    columns, free = titled or useful, roles.unused(table)
+    # A table with captions need have no label, so beside them only a title makes one.
+    columns, free = titled if roles.keep else titled or useful, roles.unused(table)
     if len(columns) == 1 and not _PLAIN_LABEL_TITLE.fullmatch(titles[columns[0]]):
         one_hot = _one_hot(table, free)
         if columns[0] in one_hot and (len(one_hot) > 2 or len(useful) > 1):
             columns = one_hot
         elif len(useful) > 1:
-            log.warning(
-                f"{table.top}: of the columns {table.shown(useful)}, {table.shown(columns)} is "
-                "read as the label, by its title. Confirm or change that with --label-column."
-            )
+            columns = sorted({*columns, *useful})
     if len(columns) > 1:
         exact = [at for at in columns if titles[at] == "label"]
         if len(exact) != 1:
@@ -185,10 +192,6 @@ def _one_label(table: Table, roles: Roles) -> list[int]:
                 f"{table.top}: several columns may hold the label ({table.shown(columns)}). Choose "
                 f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}."
             )
-        log.warning(
-            f"{table.top}: of the columns {table.shown(columns)}, only label is read. "
-            "Confirm or change that with --label-column."
-        )
         return exact
     if not columns and table.width == 2 and len(free) == 1 and not titles[free[0]]:
         return free
@@ -264,6 +267,13 @@ def _refuse_other_content(table: Table, column: int) -> None:
         f"{text.show(cells[0][:60])}, and no classes. {advice}{keep_advice(name)} To take "
         f"them as classes anyway, add --label-column {name}."
     )
+
+
+def likely_groups(table: Table, roles: Roles) -> list[int]:
+    """The columns that are titled for a patient, subject, study or video, in that order."""
+    spare = sorted({*roles.unused(table), *roles.keep}) if table.header else []
+    matches = ((_GROUP_TITLE.fullmatch(table.titles[at]), at) for at in spare)
+    return [at for _, at in sorted((_GROUPS.index(m[1]), at) for m, at in matches if m)]
 
 
 def is_titled_as_label(table: Table, column: int) -> bool:

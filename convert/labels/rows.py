@@ -2,34 +2,45 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from convert import text
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
-from convert.errors import ConvertError, log
-from convert.labels.class_warnings import warn_of_unlikely_classes
+from convert.errors import ConvertError
+from convert.labels.class_checks import refuse_unlikely_classes
 from convert.labels.classes import Classes
 from convert.labels.lines import NUMBER, LineError, fields
 from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, may_all_be_thousands, with_point
-from convert.labels.roles import Roles, is_titled_as_label, option_value
-from convert.labels.rules import EntriesBuilder, Rules
+from convert.labels.roles import Roles, likely_groups, option_value
+from convert.labels.rules import MISSING, EntriesBuilder, Rules
 from convert.labels.tables import Cells, Chunk, Table
 from convert.names import plain_cell
+
+
+class Owners(NamedTuple):
+    """For each row of a table, its entry and its line."""
+
+    entries: Sequence[int]
+    lines: Sequence[int]
 
 
 class Rows:
     """A table's chunks as text. It gathers the columns to keep, to group and to split by."""
 
-    def __init__(self, table: Table, roles: Roles) -> None:
+    def __init__(self, table: Table, roles: Roles, rules: Rules) -> None:
         self._table, self._roles = table, roles
-        self._builders = {at: ColumnBuilder() for at in (*roles.keep, *roles.group, *roles.split)}
+        self._likely_groups = likely_groups(table, roles) if rules.draws_splits else []
+        gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
+        self._builders = {at: ColumnBuilder() for at in gathered}
         self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
 
     def __iter__(self) -> Iterator[Chunk]:
         table, roles = self._table, self._roles
-        for lines, columns in table.chunks(None if roles.labels is None else roles.used):
+        wanted = None if roles.labels is None else roles.used | {*self._likely_groups}
+        for lines, columns in table.chunks(wanted):
             for at, builder in self._builders.items():
                 table.collect(columns[at], builder)
             texts = {at: table.texts(values) for at, values in columns.items()}
@@ -43,18 +54,23 @@ class Rows:
                 )
             yield Chunk(lines, texts)
 
-    def complete(self, entries: Entries, owners: NDArray[np.uint32] | None = None) -> Entries:
-        """`owners` has each row's entry, where an entry may have several rows."""
+    def complete(self, entries: Entries, owners: Owners | None = None) -> Entries:
+        """`owners` are given where an entry may have several rows."""
         table, roles = self._table, self._roles
         built: dict[int, Column] = {at: builder.build() for at, builder in self._builders.items()}
+        for at in self._likely_groups:
+            self._refuse_ungrouped(entries, built[at], at, owners)
+        # An image's rows stay together anyway, so to group by its column is to have no groups.
+        group = [at for at in roles.group if at != roles.image]
         if owners is not None:
-            built = {at: self._of_images(column, at, owners) for at, column in built.items()}
+            wanted = *roles.keep, *group, *roles.split
+            built = {at: self._of_images(entries, built[at], at, owners) for at in wanted}
         return dataclasses.replace(
             entries,
             unit=table.unit,
             reading=roles.describe(table),
             columns={table.name(at): self._kept(built[at]) for at in roles.keep},
-            groups=built[roles.group[0]] if roles.group else None,
+            groups=built[group[0]] if group else None,
             folds=built[roles.split[0]] if roles.split else None,
         )
 
@@ -65,24 +81,51 @@ class Rows:
             return dataclasses.replace(column, kind="str")
         return column
 
-    def _of_images(self, column: Column, at: int, owners: NDArray[np.uint32]) -> Column:
-        own = column.take(np.unique(owners, return_index=True)[1].astype(np.uint32))
-        pairs = ((column.text(row), own.text(owner)) for row, owner in enumerate(owners.data))
-        if any(plain_cell(cell) != plain_cell(first) for cell, first in pairs):
-            log.warning(
-                f"{self._table.origin}: the rows of one image differ in the column "
-                f"{self._table.shown([at])}. Each image gets the cell of its first row."
-            )
+    def _refuse_ungrouped(
+        self, entries: Entries, column: Column, at: int, owners: Owners | None
+    ) -> None:
+        first: dict[bytes, int] = {}
+        shared = None
+        for row in np.flatnonzero(~column.missing).data:
+            cell, entry = plain_cell(column.text(row)), owners.entries[row] if owners else row
+            if not cell or cell in MISSING:
+                continue
+            other = first.setdefault(cell, entry)
+            if not shared and other != entry and entries.name(other) != entries.name(entry):
+                shared = cell
+            if shared and len(first) > 1:
+                table = self._table
+                raise ConvertError(
+                    f"{table.top}: several images share a value of the column {table.shown([at])}, "
+                    f"such as {text.show(shared[:60])}, and --split would put them in different "
+                    f"splits. To keep them together, add --group-column {option_value(table, [at])}"
+                    f". To split image by image, add --group-column "
+                    f"{option_value(table, [self._roles.image])}."
+                )
+
+    def _of_images(self, entries: Entries, column: Column, at: int, owners: Owners) -> Column:
+        own = column.take(np.unique(owners.entries, return_index=True)[1].astype(np.uint32))
+        for row, entry in enumerate(owners.entries):
+            if at != self._roles.image and plain_cell(column.text(row)) != plain_cell(
+                own.text(entry)
+            ):
+                table = self._table
+                raise LineError(
+                    f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
+                    f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
+                    f"agree{', or drop the column from --keep' if at in self._roles.keep else ''}"
+                ).at(table.origin, owners.lines[row], table.unit)
         return own
 
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     rules = with_stored_classes(table, roles, rules)
-    builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles)
+    builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles, rules)
     marks = DecimalMarks(table.decimal_comma)
     for lines, columns in rows:
         names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
+        wanted = [without_missing(cells, rules) for cells in wanted]
         if roles.labels and len(wanted) > 1 and not rules.tags:
             _refuse_gaps(table, dict(zip(roles.labels, wanted, strict=True)), lines)
         wanted = [cells for cells in wanted if any(cells)]
@@ -100,11 +143,17 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
             builder.add(name, labels, line)
     marks.check(table.origin, table.unit)
     entries = builder.entries(allow_names=True, declared=categories(table, roles))
-    if entries.classes and not rules.classes and not rules.tags:
-        column = (roles.labels or roles.unused(table))[0]
-        trusted = "--label-column" in rules.columns or is_titled_as_label(table, column)
-        warn_of_unlikely_classes(entries, option_value(table, [column]), trusted)
+    if entries.classes and not (rules.classes or rules.tags or "--label-column" in rules.columns):
+        refuse_unlikely_classes(entries, table, (roles.labels or roles.unused(table))[0])
     return rows.complete(entries)
+
+
+def without_missing(cells: Cells, rules: Rules) -> Cells:
+    """NaN is an empty cell, unless it is listed as a class."""
+    if MISSING.isdisjoint(cells):
+        return cells
+    missing = {cell for cell in MISSING if cell.decode() not in (rules.classes or ())}
+    return [b"" if cell in missing else cell for cell in cells]
 
 
 def with_stored_classes(table: Table, roles: Roles, rules: Rules) -> Rules:

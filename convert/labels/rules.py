@@ -26,6 +26,8 @@ from convert.labels.textfile import as_text, raw
 
 WHOLE_CELLS = b"\0"
 """As the separator of tags: each cell is one tag."""
+MISSING = frozenset((b"NaN", b"nan", b"NAN", b"<NA>", b"#N/A"))
+"""What pandas, NumPy and spreadsheets write for an empty cell."""
 _COLUMN_OPTIONS = (
     "image_column",
     "label_column",
@@ -55,6 +57,11 @@ class Rules:
     box_format: str = "xyxy"
     stored: Classes | None = None
     """The classes by whose numbers a table gives its labels, if it names them itself."""
+    box_format_given: bool = False
+    draws_splits: bool = False
+    """Whether --split divides the images, with no column to group or to split them by."""
+    may_skip: bool = False
+    """Whether --max-skipped is given."""
 
     @classmethod
     def of(cls, job: Job, classes: Classes | None) -> Self:
@@ -62,7 +69,17 @@ class Rules:
             flag(name): names for name in _COLUMN_OPTIONS if (names := column_names(job, name))
         }
         several = job.multi_label or bool(job.tags) or len(column_names(job, "label_column")) > 1
-        return cls(classes, several, raw(job.tags) if job.tags else None, columns, job.box_format)
+        given = job.box_format != Job.box_format
+        return cls(
+            classes,
+            several,
+            raw(job.tags) if job.tags else None,
+            columns,
+            job.box_format if given else cls.box_format,
+            box_format_given=given,
+            draws_splits=bool(job.split) and not {"--group-column", "--split-column"} & {*columns},
+            may_skip=job.max_skipped is not None,
+        )
 
     def refuse_columns(self, origin: str, kind: str, but: Collection[str] = ()) -> None:
         """For a source that is not a table."""
@@ -218,6 +235,12 @@ class EntriesBuilder:
         if not self._lines:
             self._width = len(labels)
         elif len(labels) != self._width:
+            if len(labels) + self._width == 1:
+                here, there = ("a", "none") if labels else ("no", "one")
+                raise LineError(
+                    f"it has {here} label, but {self._unit} {self._lines[0]} has {there}. Give "
+                    "each image a label, or -1 for no class"
+                )
             advice = ", unless they are tags: then add --tags with their separator"
             raise LineError(
                 f"it has {text.count(len(labels), 'label')}, but {self._unit} {self._lines[0]} has "
@@ -245,6 +268,7 @@ class EntriesBuilder:
             classes=classes.names if classes and labelled else None,
             values=values,
             unit=self._unit,
+            classes_inferred=bool(classes and not self._rules.classes and not declared),
         )
 
     def _multi_hot(self, declared: Collection[str]) -> tuple[NDArray[np.float64], Classes]:
@@ -260,8 +284,6 @@ class EntriesBuilder:
                 tag for cell in declared for tag in _tags(cell.encode(), self._rules.tags or b"")
             ]
             classes = sorted_classes(map(class_name, tags + every), self._origin)
-            if classes.numerals == len(classes.names):
-                classes = Classes(sorted(classes.names, key=float), self._origin)
         if len(self._lines) * len(classes.names) > _MAX_TAG_VALUES:
             raise ConvertError(
                 f"{self._origin}: {len(self._lines):,} images with a value for each of "

@@ -5,8 +5,10 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
+import numpy as np
+
 from convert import text
-from convert.entries import Entries, Row
+from convert.entries import NO_LABEL, Entries, Faults, Row
 from convert.errors import ConvertError
 from convert.labels.lines import LineError, fields
 from convert.labels.rules import EntriesBuilder, Rules
@@ -41,7 +43,7 @@ def as_written(content: bytes) -> list[tuple[int, bytes]]:
 
 
 def _label_cell(row: Row) -> str:
-    if row.lacks_label:
+    if row.fault and (row.label == -1 or row.fault == NO_LABEL):
         return ""
     if row.values:
         return " ".join(repr(value).removesuffix(".0") for value in row.values)
@@ -51,7 +53,7 @@ def _label_cell(row: Row) -> str:
 def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules) -> Entries:
     """Its labels are numbers already, even where the classes have numerals for names."""
     reader = csv.reader(decoded_lines(blocks), "excel-tab")
-    builder, rows = EntriesBuilder(origin, Rules(None, rules.multi_label)), 0
+    builder, rows = EntriesBuilder(origin, Rules(None, rules.multi_label)), []
     try:
         for cells in reader:
             if cells:
@@ -61,13 +63,16 @@ def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules
                 continue
             name, label = (*cells, "")[:2]
             name = name.removeprefix("./") if _FORMULA.match(name) else name
-            builder.add(raw(name), fields(raw(label)), reader.line_num)
-            rows += 1
+            rows.append((raw(name), fields(raw(label)), reader.line_num))
     except csv.Error as error:
         raise ConvertError(f"{origin}:{reader.line_num}: {error}.") from None
     if not rows:
         raise ConvertError(f"{origin}: the list names no images, as none was skipped.")
-    entries = builder.entries()
+    no_class = [b"-1"] * max(len(labels) for _, labels, _ in rows)
+    for image, labels, line in rows:
+        builder.add(image, labels or no_class, line)
+    bare = np.array([bool(no_class) and not labels for _, labels, _ in rows])
+    entries = dataclasses.replace(builder.entries(), faults=Faults.where(bare, NO_LABEL))
     if not (rules.classes and entries.labelled):
         return entries
     for index in () if rules.multi_label else (entries.labels.argmin(), entries.labels.argmax()):

@@ -1,7 +1,7 @@
 """From a job's ROOT and LIST to its entries, and a reader for their bytes."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,24 +11,34 @@ from convert import text
 from convert.dataset.layouts import refuse_shards
 from convert.dataset.source import is_dataset, load_dataset, own_classes
 from convert.entries import Entries
-from convert.errors import UsageError, log
+from convert.errors import ConvertError, UsageError, log, silenced
 from convert.formats import manifest
 from convert.job import Job, report_paths
 from convert.labels import cifar
 from convert.labels.boxes.yolo import is_description
 from convert.labels.classes import Classes, read_classes
-from convert.labels.folders import is_junk
+from convert.labels.documents import may_be_folder
 from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
+from convert.labels.siblings import check_siblings
 from convert.output import workspace
 from convert.storage.locations import open_input, open_root
-from convert.storage.root import Root
+from convert.storage.root import FileRoot, Root
 
 
 def load(job: Job) -> tuple[Entries, Root]:
     entries, root = _read(job, Rules.of(job, _classes(job)))
+    if job.list_file is None and entries.classes and isinstance(root, FileRoot):
+        is_sorted = not (job.classes or entries.boxes)
+        if is_sorted and check_siblings(entries.classes, os.fsdecode(job.root), root):
+            entries = replace(entries, classes_inferred=False)
     log.info(_summary(entries, job))
     return entries, root
+
+
+def class_names(job: Job) -> tuple[str, ...] | None:
+    """As the source has them by itself, whatever lies beside it."""
+    return _read(job, Rules.of(job, _classes(job)))[0].classes
 
 
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
@@ -45,11 +55,18 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     root = open_root(job.root, job.retry_seconds)
     if job.list_file is not None:
         return read_list(job, os.fsdecode(job.list_file), root, rules), root
-    names = _without_outputs(root.names(_is_our_output), job)
-    entries = read_folders(job, refuse_shards(names, job.root), root, rules)
+    if os.path.isfile(job.root) and not root.is_archive:
+        raise UsageError(
+            f"{origin} is a file, and ROOT must be a folder, a tar or a zip. If it is the LIST, "
+            "give the folder of its images before it."
+        )
+    outputs = _outputs(job)
+    inside_out = outputs[0] + b"/"
+    names = (
+        n for n in root.names(_is_our_output) if not n.startswith(inside_out) and n not in outputs
+    )
+    entries = read_folders(job, refuse_shards(names, job.root), root, rules, outputs)
     cifar.refuse_download(entries)
-    if entries.labelled and not (entries.boxes or rules.classes) and os.path.isdir(job.root):
-        _warn_of_empty_folders(job)
     return entries, root
 
 
@@ -76,34 +93,27 @@ def _classes(job: Job) -> Classes | None:
         return None
     if own := own_classes(job.classes):
         return own
+    if may_be_folder(location := os.fsdecode(job.classes), job.retry_seconds):
+        return _classes_of_folders(job, location)
     with open_input(job.classes) as file:
         return read_classes(file, text.show(job.classes))
 
 
-def _warn_of_empty_folders(job: Job) -> None:
-    ours = {os.path.realpath(path) for path in (job.out, job.scratch or job.out)}
-    with os.scandir(os.fsencode(job.root)) as listing:
-        folders = [entry for entry in listing if entry.is_dir() and not is_junk(entry.name + b"/")]
-    for folder in sorted(folders, key=lambda entry: entry.name):
-        with os.scandir(folder.path) as inside:
-            empty = all(is_junk(entry.name) for entry in inside)
-        path = Path(os.fsdecode(folder.path))
-        if empty and os.path.realpath(path) not in ours and not _is_our_output(path, ()):
-            log.warning(
-                f"{text.show(folder.path)} is empty, so it is no class and takes no number. For "
-                "the numbers of another set, give that set's labels.txt as --classes."
-            )
-            return
+def _classes_of_folders(job: Job, location: str) -> Classes:
+    """The classes that another ROOT would get."""
+    with silenced():
+        other = replace(job, root=location, list_file=None)
+        names = _read(other, Rules(may_skip=True))[0].classes
+    if not names:
+        raise ConvertError(f"--classes: {text.show(location)} has no class folders.")
+    return Classes(names, text.show(location))
 
 
-def _without_outputs(names: Iterator[bytes], job: Job) -> Iterator[bytes]:
-    """In `convert imageset . out`, what the job writes is no image."""
+def _outputs(job: Job) -> list[bytes]:
+    """From ROOT on, and OUT first. In `convert imageset . out`, they are no images or classes."""
     root = os.path.realpath(job.root)
-    out, *files = (
-        os.fsencode(os.path.relpath(os.path.realpath(path), root))
-        for path in (job.out, *report_paths(job), job.mean or job.out)
-    )
-    return (name for name in names if not name.startswith(out + b"/") and name not in files)
+    paths = job.out, *report_paths(job), job.mean, job.scratch
+    return [os.fsencode(os.path.relpath(os.path.realpath(path), root)) for path in paths if path]
 
 
 def _is_our_output(folder: Path, names: Container[bytes]) -> bool:

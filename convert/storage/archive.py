@@ -57,6 +57,7 @@ class Archive(FileRoot):
     """A tar or a zip, on a disk or behind a URL."""
 
     orders: tuple[str, ...] = ("archive",)
+    is_archive = True
 
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
@@ -64,6 +65,8 @@ class Archive(FileRoot):
         self._first_version: object = None
         """Every pass must find the same archive."""
         self.aliases: set[bytes] = set()
+        self._all_folders: set[bytes] = set()
+        """Of the whole archive, once it is listed, and without a last slash."""
 
     @classmethod
     def find(cls, location: str, retry_seconds: float) -> Self | None:
@@ -98,7 +101,10 @@ class Archive(FileRoot):
 
     @contextlib.contextmanager
     def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Iterator[Member]]:
-        with self.open() as file, contextlib.closing(members.walk(file, cursor, skim)) as walk:
+        with (
+            self.open() as file,
+            contextlib.closing(members.walk(file, cursor, skim, self._all_folders)) as walk,
+        ):
             yield walk
 
     @cached_property
@@ -230,10 +236,24 @@ class Archive(FileRoot):
 
     def names(self, skip: object = None) -> Iterator[bytes]:
         counts, links = self._listing()
+        if skip is not None:
+            self._all_folders.update(name.rpartition(b"/")[0] for name in counts)
+            self.folders = {f + b"/" for f in map(self.under_root, self._all_folders) if f}
         for path, name in self._paths(counts, links, is_source=skip is not None):
             yield path
             if skip is not None and counts[name] > 1 and HAS_IMAGE.search(path):
                 yield from (b"%b.~%d~" % (path, number) for number in range(1, counts[name]))
+
+    def siblings(self) -> set[bytes]:
+        return {folder[:-1] for folder in self._folders_in(os.path.dirname(self.inside), 1)}
+
+    def folders_of_sibling(self, name: bytes, depth: int) -> set[bytes]:
+        return self._folders_in(os.path.join(os.path.dirname(self.inside), name), depth)
+
+    def _folders_in(self, folder: bytes, depth: int) -> set[bytes]:
+        top = os.path.join(folder, b"")
+        inner = (f[len(top) :].split(b"/") for f in self._all_folders if f and f.startswith(top))
+        return {b"/".join(parts[: cut + 1]) + b"/" for parts in inner for cut in range(depth)}
 
     def _listing(self) -> tuple[Counter[bytes], Links]:
         """How many members have each name, and the links."""

@@ -80,6 +80,7 @@ class Folder(FileRoot):
         self, skip: Callable[[Path, Container[bytes]], bool] | None = None
     ) -> Iterator[bytes]:
         self._has_listed |= skip is not None
+        self.folders = folders = set[bytes]()
         waiting = [(b"", frozenset[tuple[int, int]]())]
         try:
             while waiting:
@@ -94,7 +95,10 @@ class Folder(FileRoot):
                         if entry.is_symlink():
                             links.append(entry.name)
                 if folder and skip and skip(Path(os.fsdecode(path)), found):
+                    folders.discard(folder[: folder.rfind(b"/", 0, -1) + 1])  # It is not empty.
                     continue
+                if skip:
+                    folders.add(folder)
                 if skip and any(found.values()):
                     self._check_links(folder + name for name in links if not found[name])
                 for name, is_folder in found.items():
@@ -107,6 +111,23 @@ class Folder(FileRoot):
             raise ConvertError(
                 f"cannot list {text.show(error.filename)}: {error.strerror}.{advice}"
             ) from None
+
+    def siblings(self) -> Iterable[bytes]:
+        return self._subfolders(self._parent())
+
+    def folders_of_sibling(self, name: bytes, depth: int) -> Iterator[bytes]:
+        top, level = self._parent() + name + b"/", [b""]
+        for _ in range(depth):
+            level = [f + inner + b"/" for f in level for inner in self._subfolders(top + f)]
+            yield from level
+
+    def _parent(self) -> bytes:
+        return os.path.join(os.path.dirname(os.path.abspath(self._prefix)), b"")
+
+    def _subfolders(self, path: bytes) -> list[bytes]:
+        with contextlib.suppress(OSError), os.scandir(path) as found:
+            return [entry.name for entry in found if entry.is_dir()]
+        return []
 
     def _check_links(self, names: Iterable[bytes]) -> None:
         """Among folders, a link that leads nowhere is likely a class on a volume that is away."""
@@ -174,6 +195,14 @@ class Folder(FileRoot):
             if any(self.exists(inner + b"/" + name + end) for end in ends):
                 better = os.path.normpath(self.path(inner))
                 return f"The list's names fit if ROOT is {text.show(better)}."
+        parts = name.replace(b"\\", b"/").split(b"/")
+        for cut in range(1, len(parts)):
+            if self.exists(rest := b"/".join(parts[cut:])):
+                start = name[: len(name) - len(rest)]
+                return (
+                    f"There is a file {text.show(self.path(rest))}. If that is the image, remove "
+                    f"{text.show(start)} from the names."
+                )
         return ""
 
     def read(self, row: Row) -> bytes:

@@ -105,8 +105,12 @@ def is_macos_metadata(name: bytes) -> bool:
     return b"/._" in b"/" + name
 
 
-def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[Member]:
-    """To `skim` is to seek from header to header, and not to read ahead."""
+def walk(
+    file: RetryingFile, cursor: int = 0, skim: bool = False, folders: set[bytes] | None = None
+) -> Generator[Member]:
+    """To `skim` is to seek from header to header, and not to read ahead. `folders` gains those
+    that have an entry of their own."""
+    folders = set() if folders is None else folders
     if not file.seekable():
         raise ConvertError(f"cannot read {file.shown}: it is empty, or its size is unknown.")
     source = file.buffered(3 * tarfile.BLOCKSIZE) if skim else file.buffered()
@@ -121,11 +125,11 @@ def walk(file: RetryingFile, cursor: int = 0, skim: bool = False) -> Generator[M
             "(plain, gzip, bzip2 or xz)."
         )
     if magic.startswith(_ZIP_STARTS):
-        yield from _walk_zip(file, source, cursor)
+        yield from _walk_zip(file, source, cursor, folders)
     else:
         opener = next((o for start, o in _COMPRESSIONS.items() if magic.startswith(start)), None)
         tar = opener(source) if opener else source
-        yield from _TarWalk(file, compressed=bool(opener)).members(tar, cursor)
+        yield from _TarWalk(file, bool(opener), folders).members(tar, cursor)
 
 
 def _link_target(name: bytes, written: bytes) -> bytes:
@@ -188,8 +192,8 @@ class _LastBlock:
 class _TarWalk:
     """The members of a tar and of the tars in it. An error names the last one that was reached."""
 
-    def __init__(self, file: RetryingFile, compressed: bool) -> None:
-        self._file, self._compressed = file, compressed
+    def __init__(self, file: RetryingFile, compressed: bool, folders: set[bytes]) -> None:
+        self._file, self._compressed, self._folders = file, compressed, folders
         self._reached = b"its start"
 
     def members(self, source: IO[bytes], cursor: int) -> Iterator[Member]:
@@ -201,6 +205,7 @@ class _TarWalk:
                     yield from self._member(tar, info, name, None)
                 elif info.isreg():
                     self._reached = name
+                    self._folders.add(name[:-4])
                     for inner, entry in self._infos(cast(IO[bytes], tar.extractfile(info))):
                         yield from self._member(inner, entry, _inner_name(name, entry.name), info)
                 else:  # A link to an inner tar leads to the folder that it stands for.
@@ -242,6 +247,10 @@ class _TarWalk:
             span = Span(info.offset_data + (outer.offset_data if outer else 0), info.size)
         if info.isreg():
             pass
+        elif info.isdir():
+            if not outer:
+                self._folders.add(name)
+            return
         elif info.issym():
             link = _link_target(name, _raw(info.linkname))
         elif info.islnk():
@@ -250,7 +259,7 @@ class _TarWalk:
             if link == name:  # tar was given the same file twice.
                 return
         elif info.type in tarfile.SUPPORTED_TYPES or not HAS_IMAGE.search(name):
-            return  # A folder, a device or a tar's own notes. tar unpacks other types as files.
+            return  # A device or a tar's own notes. tar unpacks other types as files.
         read = partial(self._read, tar, info)
         yield Member(name, read, (outer or info).offset, link, span, info.islnk())
 
@@ -330,7 +339,9 @@ def _plain_file(tar: Any) -> tarfile.TarInfo | None:
     return info
 
 
-def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Member]:
+def _walk_zip(
+    file: RetryingFile, source: IO[bytes], cursor: int, folders: set[bytes]
+) -> Iterator[Member]:
     try:
         archive = zipfile.ZipFile(source)
         _check_listed(archive, source)
@@ -354,7 +365,9 @@ def _walk_zip(file: RetryingFile, source: IO[bytes], cursor: int) -> Iterator[Me
     with archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
             spelled, alias = _zip_names(info)
-            if info.header_offset >= cursor and spelled and not spelled.endswith(b"/"):
+            if spelled.endswith(b"/"):
+                folders.add(clean(spelled))
+            elif info.header_offset >= cursor and spelled:
                 name, link = clean(spelled), None
                 if stat.S_ISLNK(info.external_attr >> 16) and info.file_size < 4096:
                     with contextlib.suppress(BadImageError):  # Reading it will say so again.

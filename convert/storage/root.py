@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +73,10 @@ class FileRoot(Root):
 
     is_packed = False
     """One folder around everything is then no class."""
+    is_archive = False
+    folders: Set[bytes] = frozenset()
+    """Once `names` has run with `skip`: its folders, each with its last slash. All that hold no
+    file are among them."""
 
     @abstractmethod
     def names(
@@ -80,6 +84,14 @@ class FileRoot(Root):
     ) -> Iterator[bytes]:
         """Of all its files. `skip` is given where there is no LIST, so that whatever this leaves
         out would be lost. On a disk, it is asked about each folder, with what that holds."""
+
+    @abstractmethod
+    def siblings(self) -> Iterable[bytes]:
+        """The names of the folders that lie beside it. It is asked after `names`."""
+
+    @abstractmethod
+    def folders_of_sibling(self, name: bytes, depth: int) -> Iterable[bytes]:
+        """Those in one of the `siblings`, down to `depth`, each with its last slash."""
 
     @abstractmethod
     def finder(self, exact: bool) -> Exists:

@@ -194,10 +194,27 @@ class UrlFolder(Folder):
             raise ConvertError(
                 f"cannot list {text.show(self._prefix)}: {error.strerror}."
             ) from None
+        markers = (path[len(folder) :] for path in found if path.endswith("/"))
+        self.folders = set(map(self._as_name, markers))
         keys = (path[len(folder) :] for path in found if not path.endswith("/"))
-        if self._is_http:
-            return map(unquote_to_bytes, keys)
-        return (key.encode("utf-8", "surrogateescape") for key in keys)
+        return map(self._as_name, keys)
+
+    def _as_name(self, key: str) -> bytes:
+        return unquote_to_bytes(key) if self._is_http else key.encode("utf-8", "surrogateescape")
+
+    def _parent(self) -> bytes:
+        return self._prefix[: self._prefix.rfind(b"/", 0, -1) + 1]
+
+    def _subfolders(self, path: bytes) -> list[bytes]:
+        """None where that may not be listed, as a key may be allowed only ROOT."""
+        if path.endswith(b"://"):
+            return []
+        system, folder = self._locate(path)
+        with contextlib.suppress(OSError), as_os_errors(self._url):
+            found = (one["name"] for one in system.ls(folder, detail=True) if one["type"] != "file")
+            inner = (name[len(folder) :].strip("/") for name in found if name.startswith(folder))
+            return [self._as_name(name) for name in inner if name]
+        return []
 
     def _first_spelling(self, name: bytes, use: Callable[[bytes], T]) -> T:
         """`use` gets the path of the object that a name stands for."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from convert import text
-from convert.entries import Boxes, Entries
+from convert.entries import Boxes, Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
@@ -19,12 +19,13 @@ from convert.names import plain_name
 
 _MAX_COORDINATE = 1e9
 _LARGEST_FRACTION = 1.5  # A box may reach past its image's edge.
+_UNREADABLE = "one of its boxes cannot be read: "
 Edges = tuple[float, float, float, float]
 """Left, top, width and height."""
 
 
 class BoxError(LineError):
-    """A box that cannot be read. It is skipped, and its image is kept."""
+    """A box that cannot be read. Its image is skipped, or the object would pass for background."""
 
 
 def number(value: object, what: str) -> float:
@@ -84,7 +85,8 @@ class BoxesBuilder:
     def __init__(self, origin: str, classes: Classes | None, fractions: bool = False) -> None:
         """With `fractions`, coordinates run from 0 to 1 across the image."""
         self._origin, self._classes, self._fractions = origin, classes, fractions
-        self._bad, self._first_bad, self._rotated = 0, "", 0
+        self._faults: dict[int, str] = {}
+        self._rotated = 0
         self._images: dict[bytes, int] = {}
         """By their plain names. `_names` has each as it was first spelled."""
         self._names = bytearray()
@@ -106,18 +108,23 @@ class BoxesBuilder:
         return self._images.setdefault(key, len(self._images))
 
     @contextlib.contextmanager
-    def one_box(self, where: str) -> Iterator[None]:
-        """Count a BoxError instead of raising it, so that only this box is lost."""
+    def one_box(self, image: int, where: str) -> Iterator[None]:
+        """Note a BoxError instead of raising it, so that only this image is lost."""
         try:
             yield
         except BoxError as error:
-            self._bad, self._first_bad = self._bad + 1, self._first_bad or f"{where}: {error}."
+            self.skip(image, f"{_UNREADABLE}{where}: {error}")
+
+    def skip(self, image: int, reason: str) -> None:
+        self._faults.setdefault(image, reason)
 
     def box(self, image: int, label: object, edges: Edges, degrees: float = 0) -> None:
         if not (name := label_name(label)):
             raise BoxError("the box has no label")
         if self._fractions and max(map(abs, edges)) > 2:
             raise BoxError("its coordinates are not between 0 and 1")
+        if min(edges[2:]) < 0:
+            raise BoxError("its width or height is negative")
         if degrees % 180:
             edges, self._rotated = _upright(edges, degrees), self._rotated + 1
         if self._classes:
@@ -136,6 +143,7 @@ class BoxesBuilder:
         self._report()
         names = {*self._class_ids, *declared}
         classes = self._classes or (keep_numbers and _by_number(names, self._origin))
+        inferred = not classes and not declared
         classes = classes or sorted_classes(names, self._origin)
         numbers = np.array([classes.named(name) for name in self._class_ids], np.int32)
         owners = np.array(self._owners, np.int32)
@@ -150,14 +158,19 @@ class BoxesBuilder:
         places = np.array(self._places, np.uint32)
         entries = Entries.pack(self._origin, self._names, boxes.rarest_classes(), places)
         return dataclasses.replace(
-            entries, classes=classes.names, boxes=boxes, unit=unit, reading=reading
+            entries,
+            classes=classes.names,
+            boxes=boxes,
+            unit=unit,
+            reading=reading,
+            faults=Faults.of(len(entries), self._faults),
+            classes_inferred=inferred,
         )
 
     def _report(self) -> None:
-        if self._bad and not self._owners:
-            raise ConvertError(f"{self._first_bad} No box can be read.")
-        if self._bad:
-            log.warning(f"{self._first_bad} Unreadable boxes skipped: {self._bad:,}.")
+        if self._faults and not self._owners:
+            first = next(iter(self._faults.values())).removeprefix(_UNREADABLE)
+            raise ConvertError(f"{first}. No box can be read.")
         if self._rotated:
             log.warning(
                 f"{self._origin}: each rotated box ({self._rotated:,} in all) is stored as the "

@@ -182,14 +182,18 @@ class Coco:
 
     def boxes(self, classes: Classes | None) -> Entries:
         builder, indices, crowds = BoxesBuilder(self._origin, classes), {}, []
+        strays: list[int] = []
 
         def image(item: _Item, place: int) -> None:
             name = self._images[identity := _id(item, "id")][0]
             indices[identity] = builder.image(name, place, item.get("width"), item.get("height"))
 
         def annotation(item: _Item, place: int) -> None:
-            with builder.one_box(f"{self._origin}: annotation {place}"):
-                owner, label = self._resolve(item)
+            if item.get("image_id") is None or (owner := _id(item, "image_id")) not in indices:
+                strays.append(place)
+                return
+            with builder.one_box(indices[owner], f"{self._origin}: annotation {place}"):
+                label = self._resolve(item)[1]
                 if not isinstance(box := item.get("bbox"), list) or len(box) != 4:
                     raise BoxError('"bbox" is not four numbers: left, top, width and height')
                 if item.get("iscrowd") in (1, "1"):
@@ -200,6 +204,11 @@ class Coco:
 
         _each(self._listed, "image", self._origin, image)
         _each(self._annotations, "annotation", self._origin, annotation)
+        if strays:
+            problem = f'{self._origin}: annotation {strays[0]}: no image has its "image_id".'
+            if len(strays) == len(self._annotations):
+                raise ConvertError(f"{problem} No box can be read.")
+            log.warning(f"{problem} Annotations without an image: {len(strays):,}.")
         if crowds:
             log.warning(
                 f"{self._origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), "
@@ -261,7 +270,7 @@ def parse_create_ml(document: list[Any], origin: str, classes: Classes | None) -
 
 def add_create_ml(boxes: object, image: int, builder: BoxesBuilder, where: str) -> None:
     for box in boxes if isinstance(boxes, list) else [boxes] if boxes else []:
-        with builder.one_box(where):
+        with builder.one_box(image, where):
             sides = _object((item := _object(box, "a box")).get("coordinates"), '"coordinates"')
             edges = (number(sides.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
             builder.box(image, item.get("label"), from_centre(*edges))

@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-import numpy as np
-
 from convert import text
 from convert.entries import Entries, place
 from convert.errors import ConvertError, log
@@ -28,7 +26,7 @@ from convert.labels.classes import class_name
 from convert.labels.lines import NUMBER, LineError
 from convert.labels.numbers import DecimalMarks, with_point
 from convert.labels.roles import Roles, keep_advice, label_candidates, option_value
-from convert.labels.rows import Rows, categories, with_stored_classes
+from convert.labels.rows import Owners, Rows, categories, with_stored_classes, without_missing
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
 from convert.labels.textfile import as_text
@@ -54,6 +52,7 @@ _CONVENTIONS = [
     ),
     (("x", "y", *_SIZE), _UNKNOWN),
 ]
+_ANGLE = "(?:b?box)?(?:angle|rotation|theta)(?:angle|deg|degrees|rad|radians)?"
 _NUMBERED = re.compile("[xy][0-9]")
 _COORDINATE = re.compile(
     r".*?(?:(?:^|box|roi|rect)[xy]|[xy](?:[0-9]|min|max)|left|top|right|bottom)"
@@ -148,7 +147,7 @@ def _advice(table: Table, columns: list[int]) -> str:
     return f"Name the box's four columns with --box-columns {example}, and add {_FORMAT_ADVICE}."
 
 
-def _box_roles(table: Table, roles: Roles, layout: BoxColumns) -> Roles:
+def _box_roles(table: Table, roles: Roles, layout: BoxColumns, format_given: bool) -> Roles:
     guessed, titles = not roles.boxes, table.titles
     roles = replace(roles, boxes=layout.columns)
     if layout.convention == _IN_ONE_CELL:
@@ -168,10 +167,12 @@ def _box_roles(table: Table, roles: Roles, layout: BoxColumns) -> Roles:
     frame = _titled(table, roles.unused(table), "(?:image|img)?width", "(?:image|img)?height")
     if len(frame) == 2 and layout.convention != "yolo" and not _is_box_size(table, layout, frame):
         roles = replace(roles, frame=frame)
-    if angles := _titled(table, roles.unused(table), ".*(angle|rotation|theta).*"):
-        log.warning(
-            f"{table.top}: the column {table.shown(angles)} is not read: no box is rotated."
+    if layout.convention == "xyxy" and not format_given and _are_titled_as_size(table, layout):
+        raise ConvertError(
+            f"{table.top}: by their titles, {table.shown(layout.columns[2:])} are a size, and "
+            f"would be read as a corner. Add {_FORMAT_ADVICE}."
         )
+    roles = replace(roles, angle=_titled(table, roles.unused(table), _ANGLE))
     if roles.labels is not None:
         return roles
     labels = _titled(table, roles.unused(table) + roles.keep, *_LABEL_TITLES)[:1]
@@ -187,6 +188,13 @@ def _box_roles(table: Table, roles: Roles, layout: BoxColumns) -> Roles:
     return replace(roles, labels=labels)
 
 
+def _are_titled_as_size(table: Table, layout: BoxColumns) -> bool:
+    return (
+        len(_titled(table, layout.columns[2:], r".*width.*|(.*box)?w", r".*height.*|(.*box)?h"))
+        == 2
+    )
+
+
 def _is_box_size(table: Table, layout: BoxColumns, frame: list[int]) -> bool:
     """Whether columns titled width and height repeat the box's own, and are not the image's."""
     matches = []
@@ -199,13 +207,16 @@ def _is_box_size(table: Table, layout: BoxColumns, frame: list[int]) -> bool:
 
 
 def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> Entries:
-    roles = _box_roles(table, roles, layout)
+    roles = _box_roles(table, roles, layout, rules.box_format_given)
     rules = with_stored_classes(table, roles, rules)
     class_of = cache(partial(_class_of, rules))
     builder = BoxesBuilder(table.origin, rules.classes, fractions=layout.convention == "yolo")
-    rows, marks = Rows(table, roles), DecimalMarks(table.decimal_comma)
-    owners, backwards = array("I"), 0
+    rows, marks = Rows(table, roles, rules), DecimalMarks(table.decimal_comma)
+    owners, all_lines, backwards = array("I"), array("I"), array("I")
     for lines, columns in rows:
+        all_lines.extend(lines)
+        for at in (*roles.boxes, *roles.frame, *roles.angle, *(roles.labels or ())):
+            columns[at] = without_missing(columns[at], rules)
         for index, line in enumerate(lines):
             row = {at: cells[index] for at, cells in columns.items()}
             where = place(table.origin, table.unit, line)
@@ -213,24 +224,34 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
             try:
                 image = builder.image(row[roles.image], line, *(_text(row[a]) for a in roles.frame))
                 owners.append(image)
-                with builder.one_box(where):
+                with builder.one_box(image, where):
                     if layout.convention == _IN_ONE_CELL:
                         add_create_ml(_parse_cell(row[roles.boxes[0]]), image, builder, where)
                     elif any(row[at] for at in roles.boxes):
                         edges = [number(_text(row[at]), f"column {at + 1}") for at in roles.boxes]
+                        for at in roles.angle:
+                            if number(_text(row[at]) or 0, f"column {at + 1}"):
+                                raise BoxError(
+                                    f"the column {table.shown([at])} rotates it. Give the upright "
+                                    "box around it, and remove that column"
+                                )
                         label = class_of(row[roles.labels[0]]) if roles.labels else "object"
                         builder.box(image, label, _TO_EDGES[layout.convention](*edges))
-                        backwards += edges[2] < edges[0] or edges[3] < edges[1]
+                        if edges[2] < edges[0] or edges[3] < edges[1]:
+                            backwards.append(line)
             except LineError as error:
                 raise error.at(table.origin, line, table.unit) from None
     marks.check(table.origin, table.unit)
-    if layout.convention == "xyxy" and backwards > len(owners) / 10:
-        log.warning(
-            f"{table.origin}: in {text.count(backwards, 'row')}, the box's second corner is left "
-            "of its first or above it. If those columns are a size, add --box-format xywh."
-        )
+    is_assumed = layout.convention == "xyxy" and not rules.box_format_given
+    if is_assumed and len(backwards) > len(owners) / 10:
+        raise LineError(
+            f"the box's second corner is left of its first or above it, as in "
+            f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a size, "
+            f"add --box-columns {option_value(table, layout.columns)} --box-format xywh. If they "
+            "are a corner, add the same with xyxy"
+        ).at(table.origin, backwards[0], table.unit)
     entries = builder.entries(table.unit, "", categories(table, roles), keep_numbers=True)
-    entries = rows.complete(entries, np.asarray(owners))
+    entries = rows.complete(entries, Owners(owners, all_lines))
     return replace(entries, reading=f"{entries.reading} Box format: {layout.convention}.")
 
 

@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError
 from convert.labels.boxes.builder import BoxesBuilder, Edges, from_centre, from_corners, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
@@ -25,10 +25,15 @@ def parse_voc(
     classes: Classes | None,
 ) -> Entries:
     """Each document is its path inside LIST, its name for messages, and its content."""
-    builder, place, stale = BoxesBuilder(origin, classes), 0, []
+    builder, place = BoxesBuilder(origin, classes), 0
     for path, shown, content in documents:
         top = _tree(content, shown)
         annotations = [top] if top.tag == "annotation" else top.findall("annotation")
+        if not annotations and top.tag == "annotations" and top.find("meta") is not None:
+            raise ConvertError(
+                f"{shown}: this is CVAT's own format, which is not read. Export the task as "
+                "COCO, PASCAL VOC or YOLO."
+            )
         if not annotations:
             raise ConvertError(f"{shown}: this is not Pascal VOC XML, which has <annotation>.")
         for annotation in annotations:
@@ -41,22 +46,18 @@ def parse_voc(
                         "remove it to use the image that has the XML file's name"
                     )
                 if annotation is top and (other := _image_named_like_file(path, name, exists)):
-                    stale.append(
-                        f"{shown}: <filename> is {text.show(name)}, but there is also an image "
-                        f"{text.show(other)}."
+                    raise LineError(
+                        f"<filename> is {text.show(name)}, but there is also an image "
+                        f"{text.show(other)}, so the boxes may belong to either. Correct "
+                        "<filename>, or give the XML file the name of its image"
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
                 image = builder.image(name, place, *frame)
                 for at in annotation.findall("object"):
-                    with builder.one_box(f"{shown}:{at.attrib['line']}"):
+                    with builder.one_box(image, f"{shown}:{at.attrib['line']}"):
                         builder.box(image, _text(at, "name"), *_box(at))
             except LineError as error:
                 raise error.at(shown, at.attrib["line"]) from None
-    if stale:
-        log.warning(
-            f"{stale[0]} The boxes go to the image that <filename> names. If the files were "
-            f"renamed after labelling, remove <filename>. XML files like this: {len(stale):,}."
-        )
     return builder.entries("", "Read as Pascal VOC.")
 
 

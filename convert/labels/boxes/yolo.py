@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -18,7 +18,9 @@ from convert.labels.boxes.builder import BoxError, BoxesBuilder, number
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name
 from convert.labels.documents import MAX_DOCUMENT_BYTES, read_documents
 from convert.labels.folders import SPLITS, enclosing_folder, is_junk, may_be_image
+from convert.labels.left_out import unopened_archives, with_left_out
 from convert.labels.lines import ENDS_AS_IMAGE, LineError
+from convert.labels.rules import Rules
 from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
 from convert.names import plain_name
 from convert.storage.locations import open_input
@@ -26,6 +28,7 @@ from convert.storage.root import FileRoot
 
 _Documents = dict[bytes, bytes]
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_BACKGROUND = re.compile(rb"(?i)background|negative|(?:^|/)(?:bg|neg|empty)(?:/|$)")
 _NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
 
 
@@ -46,11 +49,19 @@ def is_description(location: str) -> bool:
     return suffix_of(location) in (".yaml", ".yml")
 
 
-def has_layout(image_folders: Iterable[bytes], others: Iterable[bytes]) -> bool:
-    """Whether a folder called images has a counterpart called labels, with text files in it."""
+def has_layout(files: Mapping[bytes, bytearray], others: Collection[bytes]) -> bool:
+    """Whether a folder called images has a counterpart called labels, with text files in it, or
+    the text files lie beside the images, as Darknet has them. `files` are the images by folder."""
     folders = {name[: name.rfind(b"/") + 1] for name in others if name.endswith(b".txt")}
-    pairs = ((folder, _label_path(folder)) for folder in image_folders)
-    return any(labels != images and labels in folders for images, labels in pairs)
+    pairs = ((folder, _label_path(folder)) for folder in files)
+    if any(labels != images and labels in folders for images, labels in pairs):
+        return True
+    # Class folders may have a classes.txt too, and a caption beside each image.
+    marks = {b"obj.names", b"data.yaml"} | ({b"classes.txt"} if len(files) == 1 else set())
+    if marks.isdisjoint(map(posixpath.basename, others)):
+        return False
+    images = (f + name for f in folders & files.keys() for name in bytes(files[f]).split(b"\0"))
+    return not {_stem(name) + b".txt" for name in images}.isdisjoint(others)
 
 
 def from_labels(
@@ -71,12 +82,12 @@ def from_labels(
     description = _combined(
         chain(_descriptions_among(documents, origin), _descriptions_above(folder))
     )
-    _check_pairs(files, documents, texts.values(), origin)
-    return _entries(files, documents, origin, origin, description, classes)
+    doubts = _check_pairs(files, documents, texts.values(), origin)
+    return _entries(files, doubts, documents, origin, origin, description, classes)
 
 
 def from_root(
-    location: str, root: FileRoot, listed: str | None, classes: Classes | None, retry_seconds: float
+    location: str, root: FileRoot, listed: str | None, rules: Rules, retry_seconds: float
 ) -> Entries:
     """ROOT holds the whole set. LIST, if there is one, is its data.yaml."""
     description = _read_description(listed) if listed else None
@@ -97,11 +108,16 @@ def from_root(
         lists, folds = {}, _folder_folds(images)
     files = {image: label_file(image) for image in folds or images}
     origin = text.show(listed) if listed else shown
-    _check_pairs(files, documents, set(texts.values()) - lists.keys(), origin)
-    entries = _entries(files, documents, origin, shown, description, classes)
-    if not folds:
-        return entries
-    return replace(entries, folds=ColumnBuilder().extend(folds.values()).build())
+    doubts = _check_pairs(files, documents, set(texts.values()) - lists.keys(), origin)
+    entries = _entries(files, doubts, documents, origin, shown, description, rules.classes)
+    if folds:
+        entries = replace(entries, folds=ColumnBuilder().extend(folds.values()).build())
+    unpacked = {name[: name.find(b"/") + 1] for name in images}
+    left_out = unopened_archives(names, unpacked, shown, root.is_archive, rules.may_skip)
+    if description:
+        reason = f"it is in none of the splits of {description.origin}. Correct the paths there"
+        left_out |= {image: reason for image in images if image not in files}
+    return with_left_out(entries, left_out)
 
 
 def _images(names: Iterable[bytes], texts: dict[bytes, bytes]) -> list[bytes]:
@@ -295,11 +311,6 @@ def _listed_folds(
             f"{description.origin}: an image that is in several splits ({repeats:,} in all) is "
             "stored only in the first."
         )
-    if unused := set(images) - folds.keys():
-        log.warning(
-            f"{root}: ignored {text.count(len(unused), 'image')} outside the splits of "
-            f"{description.origin}, such as {text.show(min(unused))}."
-        )
     return folds
 
 
@@ -311,6 +322,7 @@ def _folder_folds(images: list[bytes]) -> dict[bytes, str]:
 
 def _entries(
     files: dict[bytes, bytes],
+    doubts: dict[bytes, str],
     documents: _Documents,
     origin: str,
     folder: str,
@@ -330,11 +342,13 @@ def _entries(
     builder, outlines = BoxesBuilder(origin, classes or Classes(names, source), fractions=True), 0
     for place, (image, path) in enumerate(files.items(), 1):
         index, shown = builder.image(image, place), text.child_path(folder, path)
+        if image in doubts:
+            builder.skip(index, doubts[image])
         for line, row in enumerate(documents.get(path, b"").splitlines(), 1):
             if not (cells := row.decode(errors="replace").split()):
                 continue
             try:
-                with builder.one_box(f"{shown}:{line}"):
+                with builder.one_box(index, f"{shown}:{line}"):
                     kind, *values = (number(cell, "a value") for cell in cells)
                     if kind % 1 or not 0 <= kind < len(names):
                         raise BoxError(f"{source or origin} has no class {cells[0]}")
@@ -367,8 +381,11 @@ def _numbers_as_names(contents: dict[str, bytes], description: _Description) -> 
 
 def _check_pairs(
     files: dict[bytes, bytes], documents: _Documents, texts: Iterable[bytes], origin: str
-) -> None:
-    """`texts` are all the text files. Only those of an image were read."""
+) -> dict[bytes, str]:
+    """The images that lack a label file and yet may not be background, each with the reason.
+
+    `texts` are all the text files. Only those of an image were read.
+    """
     owners: dict[bytes, bytes] = {}
     for image, path in files.items():
         if path and owners.setdefault(path, image) != image and documents[path].strip():
@@ -394,8 +411,27 @@ def _check_pairs(
             f"{origin}: ignored {text.count(len(unused), 'text file')} without an image, such as "
             f"{text.show(min(unused))}."
         )
-    if bare := [image for image, path in files.items() if not path]:
+    labelled = set(map(posixpath.dirname, owners.values()))
+    strays, doubts, bare = {_loose_stem(path): path for path in unused}, {}, []
+    for image in (image for image, path in files.items() if not path):
+        folder = posixpath.dirname(image)
+        if stray := strays.get(_loose_stem(image)):
+            doubts[image] = f"it has no label file, but there is {text.show(stray)}. Rename that"
+        elif folder not in labelled and not _BACKGROUND.search(folder):
+            doubts[image] = (
+                "no image in its folder has a label file. If they show no objects, give one of "
+                "them an empty label file"
+            )
+        else:
+            bare.append(image)
+    if bare:
         log.warning(
             f"{origin}: an image without a label file, such as {text.show(bare[0])}, is stored "
-            f"without boxes ({len(bare):,} in all)."
+            f"as background ({len(bare):,} in all)."
         )
+    return doubts
+
+
+def _loose_stem(path: bytes) -> bytes:
+    """The same for a.jpg, A.txt and a.jpg.txt."""
+    return ENDS_AS_IMAGE.sub(b"", _stem(posixpath.basename(path))).strip().lower()

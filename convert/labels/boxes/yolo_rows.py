@@ -97,6 +97,11 @@ def _box(values: _Values) -> Edges:
 
 def _outline(values: _Values, has_ids: bool = False) -> Edges:
     """A number that is left over is a confidence. A row that is too short for one is a box."""
+    if len(values) == 5:
+        raise BoxError(
+            "a fifth value follows the box, and may be an angle. If it is a confidence or an id, "
+            "add a line to data.yaml: 'task: detect'"
+        )
     points = values[: (len(values) - has_ids) // 2 * 2]
     if len(points) < 6:
         return _box(values)
