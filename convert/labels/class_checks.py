@@ -8,7 +8,7 @@ import numpy as np
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.labels.roles import is_titled_as_label, keep_advice, option_value
 from convert.labels.tables import Table
 from convert.names import plain_name, plain_names
@@ -27,6 +27,11 @@ def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None
         what, example = "several tags in a cell", next(one for one in names if separator in one)
         advice = f"To keep them all, add --tags {shlex.quote(separator)}."
     else:
+        if _are_made_of_others(names, " "):
+            log.warning(
+                f"{table.top}: some classes in the column {table.shown([column])} are made of "
+                "other classes' names. If a cell holds several tags, add --tags ' '."
+            )
         return
     raise ConvertError(
         f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
@@ -49,17 +54,21 @@ def _are_texts(entries: Entries, title: str) -> bool:
 
 def _tag_separator(names: Collection[str]) -> str | None:
     """The character at which some names fall into parts that look like classes of their own."""
-    whole = set(names)
     for separator in "|;,+/":
         parts = [{part.strip() for part in name.split(separator)} - {""} for name in names]
         if not (several := [some for some in parts if len(some) > 1]):
             continue
         uses = sum(map(len, parts)) / len(set().union(*parts))
         reused = separator in ",+" and len(several) > 1 and uses >= 1.3
-        made_of_others = sum(some <= whole for some in several) > len(several) / 4
-        if separator in "|;" or reused or made_of_others:
+        if separator in "|;" or reused or _are_made_of_others(names, separator):
             return separator
     return None
+
+
+def _are_made_of_others(names: Collection[str], separator: str) -> bool:
+    whole = set(names)
+    several = [{*map(str.strip, name.split(separator))} for name in names if separator in name]
+    return sum(parts <= whole for parts in several) > len(several) / 4
 
 
 def refuse_two_classes(entries: Entries) -> Entries:

@@ -1,7 +1,6 @@
 """A root with a folder for each class, and no list."""
 
 import dataclasses
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
@@ -146,7 +145,9 @@ def _refuse_other_layouts(
 ) -> None:
     """Folders that name no classes."""
     parts = [folder[len(top) :].split(b"/") for folder in files]
-    around = len(os.path.commonprefix(parts)) if len(parts) > 1 else 0
+    around = next(
+        (at for at, level in enumerate(zip(*parts, strict=False)) if len({*level}) > 1), 0
+    )
     names = {own[around] for own in parts if own[around:]}
     if len(splits := sorted(name for name in names if name.lower() in SPLITS)) > 1:
         first = top + b"/".join([*parts[0][:around], splits[0]])

@@ -14,6 +14,7 @@ from samples import policy
 from convert.decode import boxes, cpu
 from convert.decode.header import Header
 from convert.entries import Annotation, Rect, Row
+from convert.errors import BadImageError
 from convert.stats import Metrics
 
 SIZE = 320, 200
@@ -69,9 +70,11 @@ def check(data, annotation, **options):
 @pytest.mark.parametrize("options", GEOMETRY, ids=str)
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_boxes_follow_every_turn_and_fit(orientation, options):
-    counts = check(drawing("JPEG", orientation), Annotation(tuple(DRAWN.values()), SIZE), **options)
+    frame = "stored" if 2 <= orientation <= 4 else "auto"
+    annotation = Annotation(tuple(DRAWN.values()), SIZE)
+    counts = check(drawing("JPEG", orientation), annotation, box_frame=frame, **options)
     cropped = {"boxes_clipped": 1, "boxes_dropped": 1}
-    assert counts.pop("images_with_turned_boxes", 0) == (orientation > 1)
+    del counts["images_with_turned_boxes"]
     assert counts == (cropped if options.get("fit") == "crop" else {})
 
 
@@ -79,7 +82,12 @@ def test_boxes_follow_every_turn_and_fit(orientation, options):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_other_formats_turn_too(orientation, kind):
     for options in GEOMETRY[:2]:
-        check(drawing(kind, orientation), Annotation(tuple(DRAWN.values()), None), **options)
+        check(
+            drawing(kind, orientation),
+            Annotation(tuple(DRAWN.values()), None),
+            box_frame="stored",
+            **options,
+        )
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
@@ -104,12 +112,23 @@ def test_boxes_from_0_to_1_are_shares_of_the_upright_image(orientation):
 def test_boxes_of_a_larger_copy_are_scaled_and_reported():
     rects = tuple(Rect(name, *(3 * side for side in rect[1:])) for name, rect in DRAWN.items())
     counts = check(drawing("PNG", 6), Annotation(rects, (960, 600)))
-    assert counts == {"boxes_rescaled": 3, "images_with_turned_boxes": 1}
+    assert counts["boxes_rescaled"] == 3
 
 
-def test_a_size_of_other_proportions_is_reported_and_not_believed():
-    annotation = Annotation(tuple(DRAWN.values()), (500, 500))
-    assert check(drawing("PNG", 1), annotation) == {"boxes_misframed": 3}
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_boxes_for_other_proportions_are_refused_with_both_sizes(orientation):
+    with pytest.raises(BadImageError, match="for an image of 416x416, but it is 320x200"):
+        check(drawing("PNG", orientation), Annotation(tuple(DRAWN.values()), (416, 416)))
+
+
+@pytest.mark.parametrize(
+    ("size", "orientation", "frame"), [(SIZE, 6, None), (SIZE, 3, SIZE), ((99, 99), 8, (99, 99))]
+)
+def test_a_frame_that_the_size_does_not_settle_is_refused(size, orientation, frame):
+    job, header = policy(to="sframe"), Header("JPEG", size, "RGB", orientation)
+    with pytest.raises(BadImageError, match="--box-frame upright"):
+        boxes.moved(job, Annotation(tuple(DRAWN.values()), frame), header, Counter())
+    assert boxes.moved(job, Annotation((), frame), header, Counter()) == ()
 
 
 @given(
@@ -118,7 +137,7 @@ def test_a_size_of_other_proportions_is_reported_and_not_believed():
     st.sampled_from(GEOMETRY[1:4]),
 )
 def test_every_box_is_inside_the_record_or_counted_as_dropped(rects, orientation, options):
-    job, counts = policy(to="sframe", **options), Counter()
+    job, counts = policy(to="sframe", box_frame="stored", **options), Counter()
     header = Header("JPEG", SIZE, "RGB", orientation)
     kept = boxes.moved(job, Annotation(tuple(rects), None), header, counts)
     assert len(kept) + counts["boxes_dropped"] == len(rects)

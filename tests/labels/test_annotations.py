@@ -183,7 +183,6 @@ def test_wrong_annotations_are_refused_with_their_place(message):
 
 
 ONE_BAD = {
-    r"L: annotation 2: no image has the id 5": changed("annotations", 1, image_id=5),
     r"L: annotation 1: no category has the id 5": changed("annotations", 0, category_id=5),
     r'L: annotation 3: "bbox" is not four': changed("annotations", 2, bbox=[1, 2]),
     r"L: annotation 1: .*'nan', not a number": changed("annotations", 0, bbox=[1, 2, 3, "nan"]),
@@ -195,11 +194,17 @@ ONE_BAD = {
 
 
 @pytest.mark.parametrize("message", ONE_BAD)
-def test_one_bad_box_costs_that_box(message, caplog):
-    found = boxes(read(ONE_BAD[message], to="sframe"))
-    assert list(found) == list(TRUTH)
-    assert sum(box in TRUTH[name] for name in found for box in found[name]) == 2
-    assert re.match(message + ".* Unreadable boxes skipped: 1", caplog.messages[0])
+def test_one_bad_box_costs_its_image(message):
+    entries = read(ONE_BAD[message], to="sframe")
+    ((name, fault),) = [(row.name.decode(), row.fault) for row in rows(entries) if row.fault]
+    assert re.search(message, fault)
+    found = boxes(entries)
+    assert [other for other in TRUTH if sorted(found[other]) != sorted(TRUTH[other])] == [name]
+
+
+def test_a_box_of_no_image_costs_nothing_else(caplog):
+    assert not read(changed("annotations", 1, image_id=5), to="sframe").faults
+    assert 'annotation 2: no image has its "image_id"' in caplog.text
 
 
 def test_edges_may_be_labels_to_regress():
@@ -254,15 +259,13 @@ def test_a_rotated_box_becomes_the_upright_one_around_it(saved, caplog):
     assert "each rotated box (1 in all)" in caplog.text
 
 
-def test_a_stale_voc_filename_is_named_with_advice_that_mends_it(tmp_path, caplog):
+def test_a_stale_voc_filename_is_named_with_advice_that_mends_it(tmp_path):
     for stem, other in ("12", "21"):
         (tmp_path / f"{stem}.jpg").touch()
         (tmp_path / f"{stem}.xml").write_text(voc(f"{other}.jpg", [(f"of {stem}", 1, 1, 2, 2)]))
     job = Job(tmp_path, tmp_path, "out", to="sframe")
-    load(job)
-    assert re.search(
-        r"1\.xml: <filename> is 2\.jpg, but .* 1\.jpg.* remove <filename>", caplog.text
-    )
+    with pytest.raises(ConvertError, match=r"1\.xml:1: .* 2\.jpg, but .* remove <filename>"):
+        load(job)
     for path in tmp_path.glob("*.xml"):
         path.write_text(re.sub("<filename>.*</filename>", "", path.read_text()))
     assert boxes(load(job)[0])["1.jpg"] == [("of 1", 1, 1, 2, 2)]

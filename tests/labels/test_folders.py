@@ -5,7 +5,7 @@ import shutil
 import unicodedata
 
 import pytest
-from listing import pairs
+from listing import pairs, rows
 from support import Datum, cli, records
 
 from convert import Job, convert_imageset
@@ -56,9 +56,9 @@ def test_the_folder_around_an_archive_names_no_class(folder, tmp_path, kind):
 
 def test_what_is_left_out_is_said(folder, caplog):
     entries = folder(["cat/1.jpg", "cat/1.xml", "docs/README", "preview.jpg"])
-    assert (pairs(entries), entries.classes) == ([("cat/1.jpg", 0)], ("cat",))
+    assert (pairs(entries), entries.classes) == ([("cat/1.jpg", 0), ("preview.jpg", -1)], ("cat",))
     assert "ignored 2 files that are not images, such as cat/1.xml" in caplog.text
-    assert "1 file outside the class folders, such as preview.jpg" in caplog.text
+    assert "outside the class folders" in rows(entries)[1].fault
 
 
 def test_a_flat_folder_has_no_labels(folder):
@@ -67,9 +67,12 @@ def test_a_flat_folder_has_no_labels(folder):
     assert (entries.labelled, entries.classes) == (False, None)
 
 
-def test_splits_taken_for_classes_get_a_warning(folder, caplog):
-    folder(["train/cat/1.jpg", "val/cat/1.jpg"])
-    assert "look like splits" in caplog.text
+@pytest.mark.parametrize("above", ["", "data/"])
+def test_splits_are_classes_only_if_they_are_listed(folder, above):
+    names = [f"{above}{split}/cat/1.jpg" for split in ("Train", "extra", "val")]
+    with pytest.raises(ConvertError, match=f"Train, val of .* are splits.*set/{above}Train"):
+        folder(names)
+    assert len(folder(names, f"{above}Train\n{above}extra\n{above}val").classes) == 3
 
 
 def test_a_folder_without_images_is_refused(folder):
@@ -131,10 +134,15 @@ def test_a_wrong_classes_file(saved, message):
         read_classes(io.BytesIO(saved), "C")
 
 
-@pytest.mark.parametrize("names", [("class_name", "cat"), ("1 cat", "2 dog")])
-def test_a_first_class_that_may_be_none_gets_a_warning(caplog, names):
-    assert read_classes(io.BytesIO("\n".join(names).encode()), "C").names == names
-    assert f"C:1: '{names[0]}' is read as the name of class 0" in caplog.text
+@pytest.mark.parametrize("saved", [b"class_name\ncat", b"id name\n1 cat\n2 dog"])
+def test_a_heading_is_no_class(saved):
+    with pytest.raises(ConvertError, match=r"C:1: .* looks like a heading"):
+        read_classes(io.BytesIO(saved), "C")
+
+
+def test_a_number_that_may_be_part_of_a_name_gets_a_warning(caplog):
+    assert read_classes(io.BytesIO(b"1 cat\n2 dog"), "C").names == ("1 cat", "2 dog")
+    assert "C:1: '1 cat' is read as the name of class 0" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -182,18 +190,15 @@ def test_an_outputs_own_labels_number_the_next_set_alike(photos, tmp_path, caplo
         load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))
 
 
-def test_numbered_folders_keep_their_sorted_order_with_advice_that_mends_it(folder, caplog):
+def test_folders_that_are_all_numerals_sort_as_numbers(folder):
     names = [f"{number}/a.png" for number in range(11)]
-    assert dict(pairs(folder(names)))["10/a.png"] == 2
-    assert "the folder 10 gets the label 2" in caplog.text
-    listed = "\n".join(map(str, range(11)))
-    assert pairs(folder(names, listed)) == list(zip(names, range(11), strict=True))
+    assert pairs(folder(names)) == list(zip(names, range(11), strict=True))
+    assert folder(["x/a.png"]).classes[:3] == ("0", "1", "10")
 
 
-def test_an_empty_class_folder_is_mentioned(folder, tmp_path, caplog):
-    (tmp_path / "set/bee").mkdir(parents=True)
-    assert folder(["ant/1.jpg", "cat/1.jpg", "bee/.DS_Store"]).classes == ("ant", "cat")
-    assert "set/bee is empty" in caplog.text
+def test_an_empty_class_folder_is_mentioned(folder, caplog):
+    assert folder(["ant/1.jpg", "cat/1.jpg", "bee/.DS_Store"]).classes == ("ant", "bee", "cat")
+    assert "set/bee/ is empty, so class 1 has no images" in caplog.text
 
 
 @pytest.mark.parametrize(

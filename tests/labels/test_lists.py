@@ -18,6 +18,7 @@ from convert.labels import lines, listfile, rules, skipped
 from convert.labels import load as load_module
 from convert.labels.rules import Rules
 from convert.labels.textfile import MAX_LINE_BYTES, TextFile
+from convert.names import plain_name
 from convert.run.source import load
 
 CLEAN = [("a/x.jpg", 0), ("b/two words.png", 12), ("b/café 7.JPEG", -1), ("c/bare", 3)]
@@ -240,7 +241,13 @@ def test_memory_is_the_names_and_a_few_numbers_for_each_line():
 
 
 NAME = st.from_regex(r"[a-z0-9é/_-][a-z0-9é /,_-]{0,12}\.(jpg|PNG|jpeg)", fullmatch=True)
-LISTED = st.lists(st.tuples(NAME, st.integers(-(2**31), 2**31 - 1)), min_size=1, max_size=12)
+LABEL = st.integers(-(2**31), 2**31 - 1)
+LISTED = st.lists(
+    st.tuples(NAME, LABEL),
+    min_size=1,
+    max_size=12,
+    unique_by=lambda row: plain_name(row[0].encode()),
+)
 
 
 @given(

@@ -94,7 +94,7 @@ def test_a_table_may_have_no_labels(saved):
         ("file;label\na.jpg;0,5\n", "L:2: .*--multi-label"),
         ("a.jpg,1,2\n", "L:1: there are several labels.*--multi-label"),
         ("file,coarse,fine\na.jpg,1,2\n", r"L:1: several columns .*\(coarse, fine\)"),
-        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: it has 0 labels, but line 2 has 1"),
+        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: it has no label, but line 2 has one"),
         ("file,label\na.jpg,cat\n,dog\n", "L:3: column 1 holds no image"),
         ("file,label\na.jpg,cat\nb.jpg,cat, tabby\n", "L:3: this row has more cells"),
         ('file,label\na.jpg,cat\nb.jpg,"dog\nc.jpg,cat\n', "L:3: a quote opens here"),
@@ -162,8 +162,11 @@ def test_a_column_that_is_not_read_as_a_label_is_named(caplog):
 WORD = st.from_regex(r"[a-zé]([a-z,;\"' \t]{0,6}[a-z])?", fullmatch=True)
 
 
-@given(st.lists(st.tuples(WORD, WORD), min_size=1, max_size=6), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.tuples(WORD, WORD), min_size=1, max_size=6, unique_by=lambda row: row[0]),
+    st.sampled_from(",;\t"),
+)
 def test_any_table_reads_back(body, gap):
-    body = [(f"{name}.jpg", label) for name, label in body]
-    entries = read(table([("path", "label"), *body], gap), [name for name, _ in body])
+    body, classes = [(f"{name}.jpg", label) for name, label in body], [*{row[1] for row in body}]
+    entries = read(table([("path", "label"), *body], gap), [name for name, _ in body], classes)
     assert [(name, entries.classes[label]) for name, label in pairs(entries)] == body

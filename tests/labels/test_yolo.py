@@ -79,7 +79,8 @@ def test_all_that_is_odd_is_said_and_costs_only_itself(tmp_path, caplog):
     (root / "train/labels/b.txt").unlink()
     (root / "val/labels/gone.txt").write_text(LABELS["val/c"])
     assert boxes(read(root)) == [[("no", 0, 0, 0.5, 1)], *BOXES[1:]]
-    for said in ("a.txt:1: it needs", "skipped: 3", "outline", "labels/gone.txt", "images/b.jpg"):
+    assert ["a.txt:1: it needs" in row.fault for row in rows(read(root))] == [True, False, False]
+    for said in ("outline", "labels/gone.txt", "images/b.jpg"):
         assert said in caplog.text
 
 
@@ -100,7 +101,7 @@ def test_a_set_is_refused_without_room_for_boxes_and_stored_in_pixels_with_it(tm
     root, out = make(tmp_path / "x"), tmp_path / "out"
     with pytest.raises(ConvertError, match=r"no place for boxes. Use --to .*webdataset"):
         load(Job(root, None, out))
-    convert_imageset(Job(root, None, out, to="webdataset", workers=1))
+    convert_imageset(Job(root, None, out, to="webdataset", workers=1, shuffle=False))
     assert {split: len(own) for split, own in open_records(out).splits.items()} == {
         "train": 2,
         "val": 1,
@@ -140,7 +141,6 @@ OUTLINE = "0 .25 .375 .75 .375 .5 .625"
 @pytest.mark.parametrize(
     ("row", "task"),
     [
-        (f"{BOX} .9", None),
         (f"{BOX} .9 17", None),
         (f"{BOX} .5 .5 2 0 0 0", None),
         (f"{BOX} .5 .5 1 0 0 0 .4 .5 1", None),
@@ -161,6 +161,13 @@ def test_a_long_row_gives_its_box_or_asks_for_the_task(tmp_path, row, task):
     one_file(tmp_path, row, f"task: {task}" if task else "names: [a]")
     for given in ([tmp_path], [tmp_path / "images", tmp_path / "labels"]):
         assert boxes(read(*given)) == [[("a", 0.25, 0.375, 0.5, 0.25)]]
+
+
+def test_a_fifth_value_may_be_an_angle_until_the_task_is_given(tmp_path):
+    with pytest.raises(ConvertError, match=r"0\.txt:1: a fifth value .*task: detect"):
+        read(one_file(tmp_path, f"{BOX} .9"))
+    root = one_file(tmp_path, f"{BOX} .9", "names: [a]\ntask: detect")
+    assert boxes(read(root)) == [[("a", 0.25, 0.375, 0.5, 0.25)]]
 
 
 def test_unnamed_classes_are_as_many_as_declared_and_not_too_many(tmp_path):

@@ -243,7 +243,8 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
                 raise error.at(table.origin, line, table.unit) from None
     marks.check(table.origin, table.unit)
     is_assumed = layout.convention == "xyxy" and not rules.box_format_given
-    if is_assumed and len(backwards) > len(owners) / 10:
+    # Turi Create's example has xMin, xMax, yMin, yMax. No size is written in that order.
+    if is_assumed and layout.columns[1] < layout.columns[2] and len(backwards) > len(owners) / 10:
         raise LineError(
             f"the box's second corner is left of its first or above it, as in "
             f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a size, "
