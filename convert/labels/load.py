@@ -134,7 +134,7 @@ def _annotation_folder(
     exists = root.finder(exact=True)
     named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))
     entries = respell(parse_voc(named, origin, exists, rules.classes), exists)
-    reason = f"it has no XML file in {origin}. If it shows no object, give it one without <object>"
+    reason = "it has no XML file. If it shows no object, give it one without <object>"
     return with_left_out(entries, dict.fromkeys(_unlisted_neighbours(entries, root), reason))
 
 

@@ -206,10 +206,11 @@ class UrlFolder(Folder):
         return self._prefix[: self._prefix.rfind(b"/", 0, -1) + 1]
 
     def _subfolders(self, path: bytes) -> list[bytes]:
-        """None where that may not be listed, as a key may be allowed only ROOT."""
-        if path.endswith(b"://"):
+        """Under the folder above ROOT. There are none if that may not be listed."""
+        if self._is_http or self._parent().endswith(b"://"):
             return []
-        system, folder = self._locate(path)
+        system, own = self._locate(self._prefix)
+        folder = own[: own.rfind("/", 0, -1) + 1] + os.fsdecode(path[len(self._parent()) :])
         with contextlib.suppress(OSError), as_os_errors(self._url):
             found = (one["name"] for one in system.ls(folder, detail=True) if one["type"] != "file")
             inner = (name[len(folder) :].strip("/") for name in found if name.startswith(folder))

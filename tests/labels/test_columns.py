@@ -199,7 +199,7 @@ def coco(*kinds):
 def test_coco_without_boxes_has_classes(read, to):
     entries = read(coco((0, 1), (2, 2)), to=to)
     assert (entries.labels.tolist(), entries.classes) == ([1, -1, 0], ("mold", "rust"))
-    assert [row.lacks_label for row in rows(entries)] == [False, True, False]
+    assert [row.fault for row in rows(entries)] == ["", NO_LABEL, ""]
     assert list(entries.columns) == (["image_id"] if to == "sframe" else [])
 
 

@@ -6,8 +6,8 @@ from convert import Job
 from convert.errors import ConvertError
 from convert.run.source import load
 
-SPLIT = {"split": "train=0.5,val=0.5"}
-CORNERS = {"box_columns": "a,b,c,d"}
+SPLIT = {"split": {"train": 0.5, "val": 0.5}}
+CORNERS = {"box_columns": list("abcd")}
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def read(tmp_path):
         ("file,text / a.jpg,A kite / b.jpg,A kite", {}, "--keep text", {"keep": "text"}, None),
         (
             "file,label,x,y,w,h / a.jpg,owl,1,2,30,40",
-            {"box_columns": "x,y,w,h"},
+            {"box_columns": list("xywh")},
             "w, h are a size.*--box-format",
             {"box_format": "xywh"},
             ("owl",),
@@ -88,7 +88,7 @@ def test_a_contradiction_is_refused_with_its_lines(read, table, options, message
     "names",
     [
         ["red fox", "red wolf", "grey fox", "grey wolf"],
-        ["a/abbey", "a/arena", "b/abbey", "b/arena"],
+        ["a/abbey", "a/arena", "b/abbey", "b/abbey"],
         ["Nan", "None", "NA"],
         ["great white shark", "tiger shark"],
     ],
@@ -96,7 +96,7 @@ def test_a_contradiction_is_refused_with_its_lines(read, table, options, message
 def test_ordinary_names_are_classes(read, names, caplog):
     body = (f"{file}.jpg,{name}" for file, name in zip("abcd", names, strict=False))
     entries = read(" / ".join(["file,species", *body]))
-    assert (entries.classes, entries.classes_inferred) == (tuple(sorted(names)), True)
+    assert (entries.classes, entries.classes_inferred) == (tuple(sorted({*names})), True)
     assert not caplog.messages
 
 

@@ -114,7 +114,7 @@ def test_skipped_rows_without_a_label_are_skipped_again(tmp_path):
 @pytest.mark.parametrize("inner", ["dog.zip", "cat/more.tar.gz", "dog.tar.xz"])
 def test_an_archive_in_an_archive_stops_or_is_a_skip(tmp_path, inner):
     archive = shutil.make_archive(
-        tmp_path / "all", "tar", make(tmp_path / "set", "cat/1.jpg", inner)
+        tmp_path / "all", "tar", make(tmp_path / "set", "cat/1.jpg", "cat/2.jpg", inner)
     )
     with pytest.raises(ConvertError, match=f"such as {inner}.*--max-skipped 1"):
         read(archive)

@@ -19,7 +19,6 @@ from convert.names import plain_name
 
 _MAX_COORDINATE = 1e9
 _LARGEST_FRACTION = 1.5  # A box may reach past its image's edge.
-_UNREADABLE = "one of its boxes cannot be read: "
 Edges = tuple[float, float, float, float]
 """Left, top, width and height."""
 
@@ -86,7 +85,7 @@ class BoxesBuilder:
         """With `fractions`, coordinates run from 0 to 1 across the image."""
         self._origin, self._classes, self._fractions = origin, classes, fractions
         self._faults: dict[int, str] = {}
-        self._rotated = 0
+        self._first_bad, self._rotated = "", 0
         self._images: dict[bytes, int] = {}
         """By their plain names. `_names` has each as it was first spelled."""
         self._names = bytearray()
@@ -113,7 +112,11 @@ class BoxesBuilder:
         try:
             yield
         except BoxError as error:
-            self.skip(image, f"{_UNREADABLE}{where}: {error}")
+            self._first_bad = self._first_bad or f"{where}: {error}."
+            # The reason is published, so it names the file without its folders.
+            self.skip(
+                image, f"one of its boxes cannot be read: {where.rpartition('/')[2]}: {error}"
+            )
 
     def skip(self, image: int, reason: str) -> None:
         self._faults.setdefault(image, reason)
@@ -168,9 +171,8 @@ class BoxesBuilder:
         )
 
     def _report(self) -> None:
-        if self._faults and not self._owners:
-            first = next(iter(self._faults.values())).removeprefix(_UNREADABLE)
-            raise ConvertError(f"{first}. No box can be read.")
+        if self._first_bad and not self._owners:
+            raise ConvertError(f"{self._first_bad} No box can be read.")
         if self._rotated:
             log.warning(
                 f"{self._origin}: each rotated box ({self._rotated:,} in all) is stored as the "

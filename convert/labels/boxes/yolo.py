@@ -115,7 +115,8 @@ def from_root(
     unpacked = {name[: name.find(b"/") + 1] for name in images}
     left_out = unopened_archives(names, unpacked, shown, root.is_archive, rules.may_skip)
     if description:
-        reason = f"it is in none of the splits of {description.origin}. Correct the paths there"
+        name = posixpath.basename(description.origin)
+        reason = f"it is in none of the splits of {name}. Correct the paths there"
         left_out |= {image: reason for image in images if image not in files}
     return with_left_out(entries, left_out)
 
@@ -351,7 +352,7 @@ def _entries(
                 with builder.one_box(index, f"{shown}:{line}"):
                     kind, *values = (number(cell, "a value") for cell in cells)
                     if kind % 1 or not 0 <= kind < len(names):
-                        raise BoxError(f"{source or origin} has no class {cells[0]}")
+                        raise BoxError(f"the set has no class {cells[0]}")
                     builder.box(index, names[int(kind)], to_edges(values))
                     outlines += len(values) > 4
             except LineError as error:
