@@ -19,6 +19,7 @@ ColumnName: TypeAlias = str | int
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
 MAX_WORKERS = 4096
+STANDARD_OUTPUT = "-"
 SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 CHOICES = {
@@ -179,6 +180,15 @@ def stores_encoded(job: Job) -> bool:
 
 
 def report_paths(job: Job) -> list[PathLike]:
+    """The reports that are files."""
+    return [path for path in _reports(job) if path != STANDARD_OUTPUT]
+
+
+def prints_report(job: Job) -> bool:
+    return STANDARD_OUTPUT in _reports(job)
+
+
+def _reports(job: Job) -> list[PathLike]:
     return [job.report] if isinstance(job.report, str | os.PathLike) else list(job.report or ())
 
 

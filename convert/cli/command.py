@@ -1,5 +1,6 @@
 """What all commands share: help with options in groups, and completion."""
 
+import logging
 import textwrap
 from typing import Any
 
@@ -9,9 +10,10 @@ from click.shell_completion import CompletionItem
 
 from convert import text
 from convert.cli.gflags import normalize
+from convert.errors import log
 from convert.job import CHOICES
 
-_HELP_ALL = "convert.help_all"
+_HELP_ALL, _QUIET = "convert.help_all", "convert.quiet"
 
 
 class Option(click.Option):
@@ -70,6 +72,13 @@ class Command(click.Command):
         for param in self.params:
             if isinstance(param, click.Argument) and param.type is click.STRING:
                 param.type = _Path()
+        quiet = Option(
+            ["--quiet/--noquiet"],
+            help="Show no progress and no summary. Warnings and errors stay.",
+            expose_value=False,
+            callback=_set_quiet,
+        )
+        self.params.append(quiet)
         self.params.append(
             click.Option(
                 ["--help-all", "--helpfull"],
@@ -138,6 +147,22 @@ def _show_all_help(ctx: click.Context, _: click.Parameter, wanted: bool) -> None
         ctx.exit()
 
 
+def _set_quiet(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    ctx.meta[_QUIET] = wanted
+    if wanted:
+        log.logger.setLevel(logging.WARNING)
+
+
+def is_quiet() -> bool:
+    return bool(click.get_current_context().meta[_QUIET])
+
+
 def say(message: str) -> None:
+    """A summary or a hint, which --quiet drops."""
+    if not is_quiet():
+        complain(message)
+
+
+def complain(message: str) -> None:
     """Messages go to standard error, as those of Caffe's tools do."""
     click.echo(text.without_secrets(message), err=True)

@@ -12,7 +12,7 @@ import click
 
 from convert import text
 from convert.cli.audit import audit
-from convert.cli.command import say
+from convert.cli.command import complain
 from convert.cli.datasets import export, inspect, mean, merge, verify
 from convert.cli.doctor import doctor
 from convert.cli.imageset import imageset
@@ -51,7 +51,7 @@ def main() -> NoReturn:
     streams.make_harmless()
     words = sys.argv[1:]
     if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
-        say(
+        complain(
             "convert: error: these arguments look meant for ImageMagick, but this convert makes "
             f"training datasets. Use {_imagemagick()} for that, or see convert --help."
         )
@@ -92,26 +92,26 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
                 prog_name=name, standalone_mode=False, obj=mode, help_option_names=["--help", "-h"]
             )
     except click.exceptions.NoArgsIsHelpError as error:
-        say(error.format_message())
+        complain(error.format_message())
         status = usage_status
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
-        say(f"convert: error: {_reworded(error)} See {path} --help.")
+        complain(f"convert: error: {_reworded(error)} See {path} --help.")
         status = usage_status
     except UsageError as error:
-        say(f"convert: error: {error}")
+        complain(f"convert: error: {error}")
         status = usage_status
     except BaseException as error:
         if caught := interrupts.caught:  # An interrupt inside an import can come out as any error.
-            say(f"convert: stopped by {caught.name}.")
+            complain(f"convert: stopped by {caught.name}.")
             status = 128 + caught
         elif isinstance(error, ConvertError):
-            say(f"convert: error: {error}")
+            complain(f"convert: error: {error}")
             status = _FAILED
         else:
             raise
         for note in getattr(error, "__notes__", ()):
-            say(note)
+            complain(note)
     interrupts.stop_raising()
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)

@@ -13,7 +13,15 @@ from convert import text
 from convert.column import ColumnBuilder
 from convert.dataset.classes import UNLABELLED, Numbering
 from convert.dataset.records import RecordError, Records
-from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Boxes, Entries, first_labels
+from convert.entries import (
+    MAX_IMAGES,
+    MAX_NAME_BYTES,
+    NO_LABEL,
+    Boxes,
+    Entries,
+    Faults,
+    first_labels,
+)
 from convert.errors import ConvertError
 from convert.formats import cells
 from convert.formats.record import Labels
@@ -48,9 +56,9 @@ def list_records(records: Records, keep: Sequence[str] = ()) -> Listing:
 def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
     """For a caller that cannot skip a record."""
     entries = list_records(records, keep).entries
-    if entries.lacks_label is not None:
+    if entries.faults:
         advice = "Convert the dataset first, which skips such records"
-        raise records.fault(int(entries.lacks_label.argmax()), f"{NO_LABEL}. {advice}")
+        raise records.fault(int(entries.faults.mask.argmax()), f"{NO_LABEL}. {advice}")
     return entries
 
 
@@ -121,7 +129,7 @@ class _ListingBuilder:
             boxes=boxes,
             columns={title: column.build() for title, column in self._columns.items()},
             image_type=self._image_type,
-            lacks_label=unlabelled if unlabelled.any() else None,
+            faults=Faults.where(unlabelled, NO_LABEL),
         )
         return Listing(entries, self._examples)
 

@@ -192,8 +192,8 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
             f"each image {text.count(held, 'label')}. {advice}"
         )
     invalid = ~((table >= 0) & (table < counts) & (table % 1 == 0))
-    if entries.lacks_label is not None:
-        invalid[entries.lacks_label] = False  # These are skipped.
+    if entries.faults:
+        invalid[entries.faults.mask] = False  # These are skipped.
     if found := first_invalid(entries, invalid):
         where, row, column = found
         label = table[row, column]

@@ -21,8 +21,8 @@ def before_run(job: Job, entries: Entries) -> None:
         return
     negative = entries.labels < 0
     classes = np.unique(entries.labels)
-    if entries.lacks_label is not None:
-        negative &= ~entries.lacks_label  # These are skipped.
+    if entries.faults:
+        negative &= ~entries.faults.mask  # These are skipped.
     if negative.any():
         first = int(negative.argmax())
         log.warning(

@@ -8,6 +8,7 @@ from convert.entries import Entries, Row, place
 from convert.errors import ConvertError, log
 from convert.job import Job
 from convert.picture import shape_text
+from convert.run.skips import SkipRule
 from convert.stats import Metrics, RecordStats, Status
 
 _SKIPS_SHOWN = 10
@@ -16,12 +17,10 @@ _SKIPS_SHOWN = 10
 class RunTotals:
     """Shared by the writers' threads."""
 
-    def __init__(self, job: Job, entries: Entries) -> None:
+    def __init__(self, job: Job, entries: Entries, rule: SkipRule | None = None) -> None:
+        """Without a `rule`, any number of images may be skipped."""
         self._origin, self._unit = entries.origin, entries.unit
-        self._stops, most = job.on_error == "stop", job.max_skipped
-        self._max_skipped = (
-            int(len(entries) * float(most[:-1]) / 100) if isinstance(most, str) else most
-        )
+        self._stops, self._rule = job.on_error == "stop", rule
         info = FORMATS[job.to]
         needs = {
             "--check-size": job.check_size,
@@ -39,7 +38,7 @@ class RunTotals:
     def admit(self, stats: RecordStats, skips: list[tuple[Row, str]]) -> None:
         """Count a batch before it is written, or raise if the run must stop instead."""
         with self._lock:
-            self._check_skips(skips)
+            self._check_skips(stats, skips)
             self._check_shapes(stats)
             self.stats.add(stats, pixels=False)
             for row, reason in skips[: max(0, _SKIPS_SHOWN - self._shown)]:
@@ -59,16 +58,12 @@ class RunTotals:
     def where(self, row: Row) -> str:
         return f"{place(self._origin, self._unit, row.line)}: {text.show(row.name)}"
 
-    def _check_skips(self, skips: list[tuple[Row, str]]) -> None:
+    def _check_skips(self, stats: RecordStats, skips: list[tuple[Row, str]]) -> None:
         if skips and self._stops:
             row, reason = skips[0]
             raise ConvertError(f"{self.where(row)}: {reason}. Repair it, or drop --on-error stop.")
-        limit = self._max_skipped
-        if limit is not None and (excess := self.stats.skipped + len(skips) - limit) > 0:
-            last = ""
-            if excess <= len(skips):
-                last = f" The one too many is {self.where(skips[-excess][0])}: {skips[-excess][1]}."
-            raise ConvertError(f"more images are bad than --max-skipped {limit} allows.{last}")
+        if self._rule and stats.skipped:
+            self._rule.check(self.stats, stats)
 
     def _check_shapes(self, stats: RecordStats) -> None:
         if not self._needs_one_shape:

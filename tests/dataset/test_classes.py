@@ -66,7 +66,7 @@ def test_minus_one_stays_and_an_unlabelled_split_is_kept(tmp_path, suffix):
     write_shard(tmp_path / f"test{suffix}", [None, None])
     write_shard(tmp_path / f"train{suffix}", [0, -1, 1], ["b", "a"])
     assert labels_and_classes(tmp_path) == ([-1, -1, 0, -1, 1], ("b", "a"))
-    assert entries_of(tmp_path).lacks_label is None
+    assert entries_of(tmp_path).faults is None
     assert not entries_of(tmp_path / "test").labelled
     (tmp_path / "names").write_text("a\nb")
     assert entries_of(tmp_path, classes=tmp_path / "names").labels.tolist() == [-1, -1, 1, -1, 0]

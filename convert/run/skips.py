@@ -1,0 +1,125 @@
+"""How many images a run may skip, and still publish the rest."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from convert import text
+from convert.entries import Entries, Row, place
+from convert.errors import ConvertError
+from convert.job import Job
+from convert.plan import Shard
+from convert.stats import RecordStats
+
+_USUAL_PERCENT, _FEW = 5, 10
+# Names among a shard's counts and examples, which checkpoints store.
+_ANY, _OF_SPLIT, _OF_CLASS = "skipped", "skipped of split {}", "skipped of class {}"
+_TO_ACCEPT = "To convert the rest without them, add --max-skipped 100%, or a lower limit."
+
+
+class TooManySkipsError(ConvertError):
+    """A run that resumes after this tries the skipped images again."""
+
+
+class SkipRule:
+    """The limits of a whole job. A part of it that breaks them is enough to stop."""
+
+    def __init__(self, job: Job, shards: Sequence[Shard]) -> None:
+        self._images, self._given = sum(map(len, shards)), job.max_skipped
+        sizes = Counter[str | None]()
+        for shard in shards:
+            sizes[shard.split] += len(shard)
+        self._groups = {
+            _OF_SPLIT.format(name): (size, f" of the split {name}" if name else "")
+            for name, size in sizes.items()
+        }
+        """What must keep an image, with its size and its words in a message."""
+        self._first_split = _OF_SPLIT.format(shards[0].split)
+        if self._given is None:
+            self._most = max(_FEW, self._images * _USUAL_PERCENT // 100)
+            self._groups |= dict(_large_classes(shards[0].entries))
+            return
+        given = self._given
+        self._most = (
+            int(self._images * float(given[:-1]) / 100) if isinstance(given, str) else given
+        )
+        self._groups = {self._first_split: self._groups[self._first_split]}
+
+    def check_listed(self, shards: Sequence[Shard]) -> None:
+        """Before any work, by the skips that the source itself shows."""
+        entries, stats = shards[0].entries, RecordStats()
+        if not (faults := entries.faults):
+            return
+        for shard in shards:
+            rows = entries.rows(shard.order[faults.codes[shard.order] > 0], 0)
+            count_losses(stats, shard, [(row, row.fault) for row in rows])
+        commonest = np.bincount(faults.codes)[1:].argmax() + 1
+        first = int((faults.codes == commonest).argmax())
+        stats.examples[_ANY] = f"{entries.describe(first)}: {faults.reasons[commonest]}"
+        self.check(RecordStats(), stats)
+
+    def check(self, before: RecordStats, more: RecordStats) -> None:
+        """Raises TooManySkipsError unless `more` may be added to what was counted `before`."""
+        for name in sorted(more.counts.keys() & self._groups.keys()):
+            size, words = self._groups[name]
+            if before.counts[name] + more.counts[name] >= size:
+                raise TooManySkipsError(
+                    f"none of the {text.count(size, 'image')}{words} could be converted."
+                    + _example(more, name)
+                    + ("" if name == self._first_split else f" {_TO_ACCEPT}")
+                )
+        if (skipped := before.skipped + max(more.skipped, more.counts[_ANY])) <= self._most:
+            return
+        lost = (
+            f"at least {skipped:,} of the {text.count(self._images, 'image')} cannot be converted"
+        )
+        if self._given is None:
+            cause, advice = f"over {_USUAL_PERCENT}%", _TO_ACCEPT
+        else:
+            cause, advice = f"more than --max-skipped {self._given} allows", "Or raise that limit."
+        raise TooManySkipsError(f"{lost}, which is {cause}.{_example(more, _ANY)} {advice}")
+
+
+def count_losses(stats: RecordStats, shard: Shard, skips: Sequence[tuple[Row, str]]) -> None:
+    """Count the skips by split and class, in a way that adds up across shards and machines."""
+    entries = shard.entries
+    for row, reason in skips:
+        for name in (
+            _ANY,
+            _OF_SPLIT.format(shard.split),
+            *map(_OF_CLASS.format, _of(row, entries)),
+        ):
+            stats.counts[name] += 1
+            if name not in stats.examples:
+                where = place(entries.origin, entries.unit, row.line)
+                stats.examples[name] = f"{where}: {text.show(row.name)}: {reason}"
+
+
+def _example(stats: RecordStats, name: str) -> str:
+    return f" One is {stats.examples[name]}. Repair them." if name in stats.examples else ""
+
+
+def _of(row: Row, entries: Entries) -> set[int | str]:
+    """A row's classes. Those of boxes go by name."""
+    if row.annotation:
+        return {rect.label for rect in row.annotation.rects}
+    if row.values:
+        return {tag for tag, value in enumerate(row.values) if value and entries.tags}
+    return {row.label}
+
+
+def _large_classes(entries: Entries) -> Iterator[tuple[str, tuple[int, str]]]:
+    if several := entries.boxes or entries.tags:
+        owners = np.repeat(np.arange(len(entries)), np.diff(several.offsets))
+        labels = np.unique(owners << 32 | several.labels).astype(np.int32)  # Once for each image.
+    elif entries.labelled and entries.values is None:
+        labels = entries.labels
+    else:
+        return
+    found, sizes = np.unique(labels, return_counts=True)
+    large, names = (sizes > _FEW) & (found >= 0), dict(enumerate(entries.classes or ()))
+    for label, size in zip(found[large].tolist(), sizes[large].tolist(), strict=True):
+        name = names.get(label, str(label))
+        words = f" of the class {text.show(name)}"
+        yield _OF_CLASS.format(name if entries.boxes else label), (size, words)
