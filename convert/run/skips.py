@@ -13,6 +13,7 @@ from convert.plan import Shard
 from convert.stats import RecordStats
 
 _USUAL_PERCENT, _FEW = 5, 10
+_ROWS_AT_ONCE = 1 << 16
 # Names among a shard's counts and examples, which checkpoints store.
 _ANY, _OF_SPLIT, _OF_CLASS = "skipped", "skipped of split {}", "skipped of class {}"
 _TO_ACCEPT = "To convert the rest without them, add --max-skipped 100%, or a lower limit."
@@ -52,8 +53,10 @@ class SkipRule:
         if not (faults := entries.faults):
             return
         for shard in shards:
-            rows = entries.rows(shard.order[faults.codes[shard.order] > 0], 0)
-            count_losses(stats, shard, [(row, row.fault) for row in rows])
+            faulty = shard.order[faults.codes[shard.order] > 0]
+            for start in range(0, len(faulty), _ROWS_AT_ONCE):
+                rows = entries.rows(faulty[start : start + _ROWS_AT_ONCE], 0)
+                count_losses(stats, shard, [(row, row.fault) for row in rows])
         commonest = np.bincount(faults.codes)[1:].argmax() + 1
         first = int((faults.codes == commonest).argmax())
         stats.examples[_ANY] = f"{entries.describe(first)}: {faults.reasons[commonest]}"
