@@ -1,7 +1,7 @@
 """Every record's split, shard and place, fixed from the job's seed before any image is read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from pathlib import PurePosixPath
@@ -19,6 +19,9 @@ from convert.job import MAX_SHARDS, Job
 from convert.names import plain_cell, plain_names
 
 _MAX_SPLITS, _MAX_SHARES = 100, 1000
+Kept = NDArray[np.int16]
+"""The split in which each entry must stay, or FREE."""
+FREE = -1
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class Shard:
         return self.entries.rows(self.order[start:stop], self.first_number + start)
 
 
-def make_plan(job: Job, entries: Entries, records_per_shard: int | None) -> list[Shard]:
+def make_plan(
+    job: Job, entries: Entries, records_per_shard: int | None, kept: Kept | None = None
+) -> list[Shard]:
     order = np.arange(len(entries), dtype=np.uint32)
     if job.shuffle:
         # NumPy promises that RandomState's stream never changes; Generator's may.
@@ -53,7 +58,7 @@ def make_plan(job: Job, entries: Entries, records_per_shard: int | None) -> list
     if not job.split and (job.shards or 1) > len(order):
         raise ConvertError(f"--shards is {job.shards:,}, but there are only {len(order):,} images.")
     shards: list[Shard] = []
-    for name, own in _splits(job, entries, order).items():
+    for name, own in _splits(job, entries, order, kept).items():
         if records_per_shard is None:
             count = min(job.shards or 1, len(own))
             starts = (len(own) * number // count for number in range(count))
@@ -74,20 +79,37 @@ def make_plan(job: Job, entries: Entries, records_per_shard: int | None) -> list
 
 
 def _splits(
-    job: Job, entries: Entries, order: NDArray[np.uint32]
+    job: Job, entries: Entries, order: NDArray[np.uint32], kept: Kept | None
 ) -> dict[str | None, NDArray[np.uint32]]:
     if not job.split:
         return {None: order}
+    assigned = assign_splits(job, entries, kept)[order]
+    return {name: order[assigned == number] for number, name in enumerate(job.split)}
+
+
+def draws_splits(job: Job, entries: Entries) -> bool:
+    """Whether we choose among several splits, and not the source."""
+    return len(job.split or ()) > 1 and not entries.folds
+
+
+def assign_splits(job: Job, entries: Entries, kept: Kept | None = None) -> NDArray[np.uint16]:
+    """Each entry's split, by its place in the job's."""
+    assert job.split
     if len(job.split) > _MAX_SHARES:
         raise ConvertError(f"--split is past the limit of {_MAX_SHARES:,} splits.")
     if entries.folds:
-        _, assigned = listed_splits(entries, entries.folds)
-    elif job.split_stable or entries.groups:
-        assigned = _stable_splits(entries, job.split, job.seed)
-    else:
-        assigned = _stratified_splits(entries, job.split, job.seed)
-    assigned = assigned[order]
-    return {name: order[assigned == number] for number, name in enumerate(job.split)}
+        return listed_splits(entries, entries.folds)[1]
+    if job.split_stable is not False or entries.groups:
+        return _stable_splits(entries, job.split, job.seed, kept)
+    return _stratified_splits(entries, job.split, job.seed, kept)
+
+
+def split_numbers(shards: Sequence[Shard]) -> NDArray[np.uint16]:
+    """Each entry's split in a whole plan."""
+    numbers, splits = dict[str | None, int](), np.zeros(len(shards[0].entries), np.uint16)
+    for shard in shards:
+        splits[shard.order] = numbers.setdefault(shard.split, len(numbers))
+    return splits
 
 
 def _folder(job: Job, split_name: str | None, number: int | None) -> str:
@@ -135,30 +157,53 @@ def _split_name(entries: Entries, folds: Column, index: int) -> str:
     return cell
 
 
-def _stable_splits(entries: Entries, shares: Mapping[str, float], seed: int) -> NDArray[np.uint16]:
+def _stable_splits(
+    entries: Entries, shares: Mapping[str, float], seed: int, kept: Kept | None
+) -> NDArray[np.uint16]:
     """Each entry's split, by where the hash of its name or group falls among the shares."""
+    sound = ~entries.faults.mask if entries.faults else np.ones(len(entries), np.bool_)
     if groups := entries.groups:
         hashes = _cell_hashes(groups, seed)
-        if (empty := groups.missing | (hashes == xxhash.xxh3_64_intdigest(b"", seed))).any():
+        empty = groups.missing | (hashes == xxhash.xxh3_64_intdigest(b"", seed))
+        if (empty := empty & sound).any():
             where = entries.describe(int(empty.argmax()))
             raise ConvertError(f"{where} has no group. Fill in its cell.")
     else:
         hashes = name_hashes(entries, seed)
-    ends = np.cumsum(list(shares.values()))
-    splits = np.searchsorted(ends[:-1] / ends[-1], hashes / 2.0**64, "right").astype(np.uint16)
-    sizes = np.bincount(splits, minlength=len(shares))
-    for (name, share), size in zip(shares.items(), sizes, strict=True):
-        if not size:
-            among = text.count(len(np.unique(hashes)), "group" if groups else "image")
-            raise ConvertError(
-                f"--split {name}={share:g} would get none of the {among}. "
-                "Give it a larger share, or try another --seed."
-            )
+    ends = np.cumsum([0, *shares.values()])
+    ends = ends / ends[-1]
+    splits = np.searchsorted(ends[1:-1], hashes / 2.0**64, "right").astype(np.uint16)
+    if kept is not None:
+        kept = _kept_by_group(hashes, kept) if groups else kept
+        splits[kept != FREE] = kept[kept != FREE]
+    sizes = np.bincount(splits[sound], minlength=len(shares))
+    for number in np.flatnonzero(sizes == 0).tolist():
+        units, firsts = np.unique(hashes[sound], return_index=True)
+        firsts = np.flatnonzero(sound)[firsts]
+        if len(units) < len(shares):
+            raise _too_few(shares, text.count(len(units), "group" if groups else "image"))
+        places = units / 2.0**64
+        distance = np.maximum(ends[number] - places, places - ends[number + 1])
+        if kept is not None:  # A new image goes before any that has a split.
+            distance[kept[firsts] != FREE] += 2
+        distance[np.bincount(splits[firsts])[splits[firsts]] == 1] = np.inf
+        splits[hashes == units[distance.argmin()]] = number
     return splits
 
 
+def _kept_by_group(hashes: NDArray[np.uint64], kept: Kept) -> Kept:
+    """A whole group stays where most of its images were."""
+    groups, inverse = np.unique(hashes, return_inverse=True)
+    pairs, votes = np.unique((inverse * _MAX_SHARES + kept)[kept != FREE], return_counts=True)
+    pairs = pairs[np.lexsort((-votes, pairs // _MAX_SHARES))]
+    voted, firsts = np.unique(pairs // _MAX_SHARES, return_index=True)
+    splits = np.full(len(groups), FREE, np.int16)
+    splits[voted] = pairs[firsts] % _MAX_SHARES
+    return splits[inverse]
+
+
 def _stratified_splits(
-    entries: Entries, shares: Mapping[str, float], seed: int
+    entries: Entries, shares: Mapping[str, float], seed: int, kept: Kept | None
 ) -> NDArray[np.uint16]:
     """Each entry's split, as an index into `shares`.
 
@@ -173,23 +218,31 @@ def _stratified_splits(
     keyed.sort()
     left = firsts[keyed.astype(np.uint32)]
     splits = np.zeros(len(entries), np.uint16)
-    for number, size in enumerate(_split_sizes(len(firsts), shares)):
-        taken = (2 * np.arange(size) + 1) * len(left) // (2 * size)
+    sizes = _split_sizes(len(firsts), list(shares.values()))
+    if len(firsts) < len(shares):
+        raise _too_few(shares, text.count(len(firsts), "image"))
+    if kept is not None:  # The new images make up what each split lacks.
+        staying, left = left[kept[left] != FREE], left[kept[left] == FREE]
+        splits[staying] = kept[staying]
+        held = np.bincount(splits[staying], minlength=len(shares))
+        lacking = np.maximum(np.array(sizes) - held, 0).tolist()
+        sizes = _split_sizes(len(left), lacking) if len(left) else []
+    for number, size in enumerate(sizes):
+        taken = (2 * np.arange(size) + 1) * len(left) // (2 * size or 1)
         splits[left[taken]] = number
         left = np.delete(left, taken)
+    while not (held := np.bincount(splits[firsts], minlength=len(shares))).all():
+        splits[firsts[splits[firsts] == held.argmax()][0]] = held.argmin()
     return splits if copies is None else splits[copies]
 
 
-def _split_sizes(images: int, shares: Mapping[str, float]) -> list[int]:
-    ends = np.cumsum([0, *shares.values()])
-    sizes = np.diff(np.round(ends / ends[-1] * images)).astype(int).tolist()
-    for (name, share), size in zip(shares.items(), sizes, strict=True):
-        if not size:
-            raise ConvertError(
-                f"--split {name}={share:g} would get none of the {text.count(images, 'image')}. "
-                "Give it a larger share."
-            )
-    return list(sizes)
+def _too_few(shares: Mapping[str, float], among: str) -> ConvertError:
+    return ConvertError(f"--split names {len(shares):,} splits, too many for {among}. Name fewer.")
+
+
+def _split_sizes(images: int, shares: Sequence[float]) -> list[int]:
+    ends = np.cumsum([0, *shares])
+    return list(np.diff(np.round(ends / ends[-1] * images)).astype(int).tolist())
 
 
 def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | None]:

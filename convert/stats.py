@@ -113,19 +113,26 @@ class RecordStats:
     """What happened to images and boxes, such as "boxes_clipped"."""
     examples: dict[str, str] = field(default_factory=dict)
     """An image's name for some of the counts."""
+    dropped_labels: Counter[int] = field(default_factory=Counter)
+    """Of the sound images that are left out because a later split has the same file."""
 
     @property
     def skipped(self) -> int:
         return self.skipped_labels.total()
 
     @property
+    def dropped(self) -> int:
+        return self.dropped_labels.total()
+
+    @property
     def done(self) -> int:
-        return self.written + self.skipped
+        return self.written + self.skipped + self.dropped
 
     def add(self, other: "RecordStats", pixels: bool = True) -> None:
         self.written += other.written
         self.record_bytes += other.record_bytes
         self.skipped_labels.update(other.skipped_labels)
+        self.dropped_labels.update(other.dropped_labels)
         self.counts.update(other.counts)
         _add_examples(self.examples, other.examples)
         self.shapes = extremes(other.shapes | self.shapes)
@@ -155,6 +162,7 @@ class RecordStats:
             "written": self.written,
             "record_bytes": self.record_bytes,
             "skipped_labels": list(self.skipped_labels.items()),
+            "dropped_labels": list(self.dropped_labels.items()),
             "shapes": list(self.shapes.items()),
             "sums_shape": None if self.sums is None else self.sums.shape,
             "squares": self.squares,
@@ -181,6 +189,7 @@ class RecordStats:
             fields["squares"],
             Counter(fields["counts"]),
             {what: str(name) for what, name in dict(fields.get("examples", {})).items()},
+            Counter(dict(fields.get("dropped_labels", ()))),
         )
 
 

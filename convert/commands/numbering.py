@@ -33,7 +33,10 @@ def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterat
     numbered = {split: jobs[split] for split in chosen}
     with tempfile.TemporaryDirectory(prefix="convert-") as folder:
         (path := Path(folder, "classes.json")).write_text(json.dumps(shared))
-        for split in (split for split in chosen if found.get(split, shared) != shared):
+        for split in (split for split in chosen if split in found):
+            # Under --overwrite, an old dataset's numbers would win over any that are not given.
+            if found[split] == shared and (jobs[split].classes or not jobs[split].overwrite):
+                continue
             if jobs[split].classes:
                 log.warning(
                     f"the classes of {split} are not those of the other splits. For one numbering, "

@@ -23,6 +23,8 @@ NAME = "manifest.json"
 VERSION = 1
 MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
+DROPPED = "dropped.tsv"
+SPLITS = "splits.bin"
 LABELS = "labels.txt"
 LABEL_STORE = "labels"
 """The subfolder of an image store that holds the store of its multi-label values."""
@@ -98,6 +100,7 @@ class Manifest(_JsonObject):
     format: str = _key("format", name, required=True)
     written: int = _key("written", count, required=True)
     skipped: int = _key("skipped", count, required=True)
+    dropped: int | None = _key("dropped", count)
     record_bytes: int = _key("record_bytes", count)
     shape: dict[str, list[int]] = _key("shape", _SHAPE)
     checksum_algorithm: str = _key("checksum_algorithm")
@@ -130,6 +133,7 @@ class Manifest(_JsonObject):
             format=to,
             written=stats.written,
             skipped=stats.skipped,
+            dropped=stats.dropped or None,
             record_bytes=stats.record_bytes,
             shape=stats.shape_ranges(),
             checksum_algorithm=ALGORITHM,

@@ -15,20 +15,22 @@ from convert.upgrade.run import upgrade_checkpoint
 NAME, STORE = "checkpoint", "store"
 _ADVICE = "Delete it to convert that shard again."
 _IMAGE_SHAPE = schema.list_of(schema.positive, 3)
+_LABEL_COUNTS = schema.list_of(
+    lambda pair: schema.list_of(schema.of_type(int), 2)(pair) and pair[1] > 0
+)
 _STATS = schema.fields(
     {
         "written": schema.count,
         "record_bytes": schema.count,
-        "skipped_labels": schema.list_of(
-            lambda pair: schema.list_of(schema.of_type(int), 2)(pair) and pair[1] > 0
-        ),
+        "skipped_labels": _LABEL_COUNTS,
         "shapes": schema.list_of(
             lambda pair: schema.list_of(bool, 2)(pair) and _IMAGE_SHAPE(pair[0])
         ),
         "sums_shape": schema.or_none(_IMAGE_SHAPE),
         "squares": schema.list_of(schema.of_type(int)),
         "counts": schema.map_of(schema.string, schema.count),
-    }
+    },
+    {"dropped_labels": _LABEL_COUNTS},
 )
 _FINISHED = schema.fields(
     {"checksum": schema.checksum},

@@ -97,7 +97,13 @@ def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
 def _is_own_name(job: Job, path: PurePath) -> bool:
     """Whether the job may itself write at this path inside OUT, or needs it for a folder."""
     kind, (first, *rest) = formats.get(job.to), path.parts
-    if first in (manifest.NAME, manifest.SKIPPED, manifest.LABELS):
+    if first in (
+        manifest.NAME,
+        manifest.SKIPPED,
+        manifest.DROPPED,
+        manifest.SPLITS,
+        manifest.LABELS,
+    ):
         return True
     if kind.info.shard_is == "split":
         files = [name + kind.info.suffix for name in job.split or ["train"]]

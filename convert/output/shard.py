@@ -21,6 +21,8 @@ from convert.plan import Shard
 from convert.stats import RecordStats
 from convert.system import disk
 
+COPY_OF = "="
+"""In a shard's list, a dropped copy has this and its original's entry in place of a reason."""
 _LONG_READ = 1 << 30
 
 
@@ -51,10 +53,12 @@ class ShardWriter:
         values: list[memoryview],
         packed: Packed,
         skips: list[tuple[Row, str]],
+        copies: list[tuple[Row, int]],
         stats: RecordStats,
     ) -> None:
         self._writer.append(rows, values, packed)
-        self._unsaved_skips += format_rows(skips, self._labelled)
+        dropped = [(row, f"{COPY_OF}{original}") for row, original in copies]
+        self._unsaved_skips += format_rows(skips + dropped, self._labelled)
         self.stats.add(stats)
 
     def save(self) -> None:

@@ -18,14 +18,21 @@ VERSION = 2
 
 
 def save(path: Path, fields: dict[str, Any], tail: bytes = b"") -> None:
+    disk.replace(path, [head(fields, tail), tail])
+
+
+def head(fields: dict[str, Any], tail: bytes) -> bytes:
+    """The line before the tail."""
     fields = {"format_version": VERSION, **fields}
-    line = json.dumps(fields | {"checksum": _checksum(fields, tail)})
-    disk.replace(path, line.encode() + b"\n" + tail)
+    return json.dumps(fields | {"checksum": _checksum(fields, tail)}).encode() + b"\n"
 
 
 def load(path: Path, shape: Test, advice: str) -> tuple[dict[str, Any], bytes]:
     """The fields and the tail. Raises DamageError with the `advice`."""
-    content = path.read_bytes()
+    return parse(path.read_bytes(), path, shape, advice)
+
+
+def parse(content: bytes, path: Path, shape: Test, advice: str) -> tuple[dict[str, Any], bytes]:
     try:
         fields, end = json.JSONDecoder().raw_decode(content.decode("latin-1"))
         tail = content[end + 1 :]

@@ -23,7 +23,9 @@ from convert.upgrade.run import upgrade_record
 
 LOCK, RECORD, REPLACED = "convert.lock", "job.json", "replaced"
 _FINISHED = "finished"
-_OUR_NAMES = re.compile(rf"out|work|scratch|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock")
+_OUR_NAMES = re.compile(
+    rf"out|work|scratch|hashes(\.old)?|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock"
+)
 _RECORD_SHAPE = schema.fields(
     {
         "settings": schema.of_type(dict),
@@ -33,7 +35,11 @@ _RECORD_SHAPE = schema.fields(
         "overwrite": schema.or_none(schema.of_type(bool, int)),
         "scratch": schema.or_none(schema.name),
     },
-    {"convert_version": schema.name},
+    {
+        "convert_version": schema.name,
+        "classes": schema.list_of(schema.string),
+        "kept_splits": schema.string,
+    },
 )
 
 
@@ -54,6 +60,7 @@ class Workspace:
         self.draft = self.folder / "out"
         """What will become OUT."""
         self.shards = self.folder / "work"
+        self.hashes = self.folder / "hashes"
 
     def __enter__(self) -> Self:
         with disk.writing(self.folder):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,19 @@ from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.identity import without_local_paths
 from convert.output.shard import skipped_rows
-from convert.plan import Shard
+from convert.output.split_record import SplitRecord, name_keys
+from convert.plan import Shard, split_numbers
 from convert.report import notices
+from convert.run import copies
 from convert.run.machine import Task
 from convert.stats import RecordStats
+from convert.workers import held_out
 
 
 def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Manifest:
     job, entries, first_split = task.job, task.shards[0].entries, task.shards[0].split
     kind = formats.get(job.to)
-    total, described, skipped = RecordStats(), [], [HEADER]
+    total, described, skipped = RecordStats(), [], []
     by_split = defaultdict[str | None, RecordStats](RecordStats)
     labels, all_labels = defaultdict[str | None, Counter[int]](Counter), Counter[int]()
     for shard in task.shards:
@@ -40,7 +44,9 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
         total.add(saved.stats, pixels=False)
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
         if entries.labelled and not (entries.boxes or entries.tags):
-            written = _listed_labels(shard) - saved.stats.skipped_labels
+            written = (
+                _listed_labels(shard) - saved.stats.skipped_labels - saved.stats.dropped_labels
+            )
             labels[shard.split].update(written)
             all_labels.update(written)
     _check_written(by_split)
@@ -65,9 +71,15 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
                 "skipped": own.skipped,
                 "class_counts": class_counts(labels[name]),
             }
+            | ({"dropped": own.dropped} if own.dropped else {})
             for name, own in by_split.items()
         }
-    files = {manifest.SKIPPED: skipped}
+    files = {manifest.SKIPPED: [HEADER, *skipped]}
+    if total.dropped:
+        bad, dropped = copies.separate(skipped, task.shards)
+        files = {manifest.SKIPPED: [HEADER, bad], manifest.DROPPED: [copies.HEADER, dropped]}
+    if task.hashes:
+        files[manifest.SPLITS] = _split_record(task, task.hashes).encode()
     if (first := by_split[first_split]).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
@@ -75,6 +87,13 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
         files[name] = [data]
     destination.commit(content, files, job.mean)
     return content
+
+
+def _split_record(task: Task, hashes: Path) -> SplitRecord:
+    if (table := held_out.load(hashes, task.run_id)) is None:
+        raise DamageError(f"{text.show(hashes)} has gone, or is damaged.")
+    keys = name_keys(names for _, names in task.shards[0].entries.name_batches())
+    return SplitRecord(keys, split_numbers(task.shards), table[:2])
 
 
 def _listed_labels(shard: Shard) -> Counter[int]:
@@ -85,6 +104,11 @@ def _listed_labels(shard: Shard) -> Counter[int]:
 def _check_written(by_split: dict[str | None, RecordStats]) -> None:
     """Only the first split must have records."""
     for number, (name, stats) in enumerate(by_split.items()):
+        if not stats.written and stats.dropped:
+            raise ConvertError(
+                f"the split {name} would be empty, since a later split has a copy of each of its "
+                "images. Remove the copies from the source, or try another --seed."
+            )
         if not stats.written:
             images = text.count(stats.skipped, "image") + (f" of the split {name}" if name else "")
             if number == 0:

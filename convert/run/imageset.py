@@ -20,15 +20,17 @@ from convert.output import attempts, checkpoint, resume
 from convert.output.destination import TakenError, put_file
 from convert.output.identity import Identity, RevisedError, check_same, identify
 from convert.output.workspace import Workspace
+from convert.plan import Shard, draws_splits
 from convert.report import advice
 from convert.report.load import RunSetup
 from convert.report.monitor import Monitor
 from convert.report.result import Result, make_result, save_report
-from convert.run import machine, selection, space
+from convert.run import copies, machine, selection, space
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.devices import check_device
 from convert.run.finish import finish
 from convert.run.machine import Task
+from convert.run.replaced import Replaced, kept_as_text, kept_from_text
 from convert.run.sample import Sample
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
@@ -50,14 +52,18 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
                 job = replace(job, scratch=None)  # Inside OUT, it would take its place.
             resume.check_outputs(job, workspace)
             stored = resume.stored_run(job, workspace)
-            sample, identity = _open(job, stored)
+            goes_on = stored is not None and workspace.is_unfinished()
+            replaced = None if goes_on else Replaced.find(job, workspace)
+            sample, identity = _open(job, stored, replaced)
             if content := _already_done(sample, workspace, identity):
                 figures: Figures = {"resumed": len(sample.entries)}
             else:
-                if identity["defaults_of"] and not workspace.is_unfinished():
-                    sample, identity = _open(job, None)  # It replaces the older release's dataset.
+                if identity["defaults_of"] and not goes_on:  # It replaces an older release's.
+                    sample, identity = _open(job, None, replaced)
                 with connect(job.cluster) as cluster:
-                    content, figures = _convert(sample, workspace, identity, cluster, progress)
+                    content, figures = _convert(
+                        sample, workspace, identity, replaced, cluster, progress
+                    )
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
         for path in map(Path, report_paths(job)):
             try:
@@ -80,10 +86,12 @@ def check_machine(job: Job) -> None:
         import_ray()
 
 
-def _open(job: Job, stored: dict[str, Any] | None) -> tuple[Sample, Identity]:
+def _open(
+    job: Job, stored: dict[str, Any] | None, replaced: Replaced | None
+) -> tuple[Sample, Identity]:
     """The job and its source, as the `stored` run that it resumes has them."""
     defaults_of = stored.get("defaults_of") if stored else None
-    sample = Sample.open(with_old_defaults(job, stored) if stored else job)
+    sample = Sample.open(with_old_defaults(job, stored) if stored else job, stored, replaced)
     if stored and defaults_of:
         sample.entries = as_begun(stored, sample.entries)
     return sample, identify(sample.job, sample.entries, defaults_of)
@@ -116,17 +124,20 @@ def _convert(
     sample: Sample,
     workspace: Workspace,
     identity: Identity,
+    replaced: Replaced | None,
     cluster: Cluster | None,
     progress: bool,
 ) -> tuple[Manifest, Figures]:
     job, totals = sample.job, RunTotals(sample.job, sample.entries)
     with workspace.turn("begin", wait=True):
-        task, earlier_scratch = _begin(sample, workspace, identity, cluster)
+        task, plan, earlier_scratch = _begin(sample, workspace, identity, replaced, cluster)
         destination = resume.destination(job, workspace, begun=True)
         destination.recover()
     if destination.takes_shards_early:
         task = replace(task, destination=destination)
     try:
+        with workspace.turn("hashes", wait=True):
+            copies.prepare(task, plan, progress)
         with workspace.turn(f"shard-{job.only_shard}", wait=False) as ours:
             if not ours:
                 raise ConvertError(f"another run is converting shard {job.only_shard}.")
@@ -146,9 +157,13 @@ def _convert(
 
 
 def _begin(
-    sample: Sample, workspace: Workspace, identity: Identity, cluster: Cluster | None
-) -> tuple[Task, Path]:
-    """The task, as it is decided now or was by an earlier run, and that run's scratch folder."""
+    sample: Sample,
+    workspace: Workspace,
+    identity: Identity,
+    replaced: Replaced | None,
+    cluster: Cluster | None,
+) -> tuple[Task, list[Shard], Path]:
+    """The task and the whole plan, as decided now or by an earlier run, and that run's scratch."""
     job, scratch = sample.job, workspace.scratch(sample.job.scratch)
     record, overwrite = None, job.overwrite
     if resume.resumes(job) and workspace.is_unfinished():
@@ -164,9 +179,13 @@ def _begin(
     if cluster:
         cluster.check_nodes(sample, workspace.folder)
     advice.before_run(job, entries)
-    shards, per_shard = sample.plan(record["records_per_shard"] if record else None)
+    kept = replaced.splits(job, entries, sample.root) if replaced else None
+    if record and "kept_splits" in record:
+        kept = kept_from_text(record["kept_splits"])
+    plan, per_shard = sample.plan(record["records_per_shard"] if record else None, kept)
     if not record:
-        selection.advise(job, shards, workspace.out if manifest.is_ours(workspace.out) else None)
+        selection.advise(job, plan, kept)
+    shards = plan
     if job.only_shard is not None:
         if job.only_shard >= len(shards):
             raise ConvertError(
@@ -189,13 +208,19 @@ def _begin(
             "id": uuid.uuid4().hex,
         }
         record |= {"overwrite": overwrite, "scratch": job.scratch and os.fspath(scratch)}
+        if replaced and entries.classes:
+            record["classes"] = list(entries.classes)
+        if kept is not None:
+            record["kept_splits"] = kept_as_text(kept)
         shutil.rmtree(scratch, ignore_errors=True)
         workspace.begin(record)
     for folder in (workspace.draft, workspace.shards):
         disk.make_folder(folder)
     remote, run_id = job.only_shard is not None, record["id"]
     task = Task(job, sample.root, strategy, shards, workspace.shards, remote, run_id)
-    return task, workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
+    if draws_splits(job, entries) and not identity["defaults_of"]:
+        task = replace(task, hashes=workspace.hashes)
+    return task, plan, workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
 
 
 def _run(
@@ -233,6 +258,8 @@ def _keep_or_clear(
         saved = sum(checkpoint.load(folder).stats.written for folder in folders)
     except ConvertError:
         return
+    if isinstance(error, ConvertError):
+        copies.doubt(task)
     if saved or totals.in_buckets:
         kept = text.count(saved, "record") if saved else text.count(totals.in_buckets, "file")
         error.add_note(

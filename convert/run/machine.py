@@ -32,12 +32,14 @@ from convert.plan import Shard
 from convert.report import notices
 from convert.run.buckets import Buckets
 from convert.run.devices import devices_for
+from convert.run.hashing import hash_held_out
 from convert.run.strategy import Strategy, choose_workers, choose_writers, most_writers
 from convert.run.totals import RunTotals
 from convert.stats import Metrics, RecordStats, Status
 from convert.storage.root import Root, Sweep
 from convert.system import disk
 from convert.system.threads import Executor
+from convert.workers import held_out
 from convert.workers.batch import BucketError, Locator, Setup
 from convert.workers.pool import Pool, RecordBatch
 
@@ -60,6 +62,8 @@ class Task:
     """Tells this job's checkpoints and buckets from those of any other."""
     destination: Destination | None = None
     """If it takes each shard as soon as that is finished."""
+    hashes: Path | None = None
+    """Where those of the held-out files are kept, if their copies are to be dropped."""
 
     def home(self, shard: Shard) -> Path:
         return self.work / f"{shard.index:05d}"
@@ -124,7 +128,8 @@ def convert_shards(
     workers = choose_workers(task.job.workers)
     devices = devices_for(task.job, task.strategy.device, workers)
     writers = choose_writers(workers, len(shards))
-    with Pool(Setup.of(task.job, task.root, shards[0].entries), devices, locator, writers) as pool:
+    setup = Setup.of(task.job, task.root, shards[0].entries)._replace(hashes=task.hashes)
+    with Pool(setup, devices, locator, writers) as pool:
         totals.status.workers, totals.status.writers = pool.workers, writers
         work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
         with contextlib.closing(in_threads(work, writers)) as ticks:
@@ -192,7 +197,9 @@ def _write(
                 raise
             metrics.lap("write_wait")
             if batch:
-                writer.append(batch.rows, batch.values, batch.packed, batch.skips, stats)
+                writer.append(
+                    batch.rows, batch.values, batch.packed, batch.skips, batch.copies, stats
+                )
                 metrics.add(batch.metrics)
                 metrics.counts.update(images=stats.done, bytes_written=stats.record_bytes)
             if ended := writer.stats.done == len(shard):
@@ -214,6 +221,7 @@ def _stats_of(batch: RecordBatch, totals: RunTotals) -> RecordStats:
         written=len(batch.rows),
         record_bytes=sum(map(len, batch.values)),
         skipped_labels=Counter(row.label for row, _ in batch.skips),
+        dropped_labels=Counter(row.label for row, _ in batch.copies),
         shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
         sums=batch.sums,
         squares=batch.squares,
@@ -263,6 +271,9 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
                 with contextlib.closing(in_threads(sweep, 1)) as ticks:
                     yield from (totals.snapshot() for _ in ticks)
                 totals.status.to_sweep = 0
+            if task.hashes and not task.hashes.exists():
+                table = hash_held_out(task.job, task.root, task.shards, buckets)
+                held_out.save(task.hashes, task.run_id, table)
             yield from convert_shards(task, pending, totals, buckets)
     except BucketError:
         shutil.rmtree(folder, ignore_errors=True)

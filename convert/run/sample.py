@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +23,12 @@ from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
 from convert.job import Job, fixed_shape, is_url
-from convert.plan import Shard, make_plan
+from convert.plan import Kept, Shard, make_plan
 from convert.run import selection
 from convert.run.defaults import with_defaults
 from convert.run.devices import ONE_MACHINE, Limits, Pace, Tasks, choose_device, devices_for
 from convert.run.image_type import with_one_type
+from convert.run.replaced import Replaced, renumbered
 from convert.run.source import load
 from convert.run.strategy import Strategy, choose_read_order, choose_workers
 from convert.stats import Metrics
@@ -76,10 +77,22 @@ class Sample:
     _archive_rate: float = field(default=math.inf, init=False)
 
     @classmethod
-    def open(cls, job: Job) -> "Sample":
-        """Read the source, and complete the job with what its labels decide."""
+    def open(
+        cls, job: Job, stored: dict[str, Any] | None = None, replaced: Replaced | None = None
+    ) -> "Sample":
+        """Read the source, and complete the job with what its labels decide.
+
+        `stored` is the run that it resumes, and `replaced` the dataset that it overwrites.
+        """
         entries, root = load(job)
+        by_column = job.split_column is not None or entries.groups
         job, entries = selection.select(job, entries)
+        if by_column and not stored:
+            selection.refuse_shared_names(job, entries)
+        if replaced:
+            entries = replaced.numbered(job, entries)
+        elif stored:
+            entries = renumbered(job, entries, stored.get("classes", ()))
         job = formats.get(job.to).prepare(with_defaults(job, entries), entries)
         return cls(with_one_type(job, entries, root), entries, root)
 
@@ -98,12 +111,14 @@ class Sample:
         order = choose_read_order(self.job, self.root, self._profile)
         return Strategy(device, order, self._profile, scratch)
 
-    def plan(self, per_shard: int | None = None) -> tuple[list[Shard], int | None]:
+    def plan(
+        self, per_shard: int | None = None, kept: Kept | None = None
+    ) -> tuple[list[Shard], int | None]:
         """The shards, and the records for each, which an earlier run may have settled."""
         wanted = per_shard or self.job.shard_size or self._usual_shard_size()
         if isinstance(wanted, str):
             wanted = max(1, int((text.parse_size(wanted) or 0) / (self.bytes_each or 1)))
-        return make_plan(self.job, self.entries, wanted), wanted
+        return make_plan(self.job, self.entries, wanted, kept), wanted
 
     def _usual_shard_size(self) -> int | None:
         """Enough shards for a loader's workers to share, and none too large."""

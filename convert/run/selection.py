@@ -1,27 +1,23 @@
 """Which of a source's images a job takes, and what the user should know of their splits."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from convert import text
-from convert.dataset.records import open_records
 from convert.entries import Entries, Tags
 from convert.errors import ConvertError, log
 from convert.job import Job, PathLike
 from convert.labels.textfile import TextFile, as_text
 from convert.names import plain_name
-from convert.plan import Shard, listed_splits, name_hashes
+from convert.plan import FREE, Kept, Shard, assign_splits, listed_splits, name_hashes, split_numbers
 from convert.storage.locations import open_input
 
 Indices = NDArray[np.uint32]
-Hashes = NDArray[np.uint64]
 _SUBSET_SEEDS = 1 << 32  # Past any --seed. With the splits' own, a subset would fill one split.
 _EXAMPLES = 5
 
@@ -123,38 +119,56 @@ def _has_classes(entries: Entries) -> bool:
     return entries.labelled and (values is None or np.array_equal(values[:, 0], entries.labels))
 
 
-def advise(job: Job, shards: Sequence[Shard], replaced: Path | None) -> None:
-    """Before a fresh run. `replaced` is the dataset that it will overwrite, if there is one."""
+def refuse_shared_names(job: Job, entries: Entries) -> None:
+    """A column must not put one image in two splits."""
+    if rows := _in_two_splits(job, entries):
+        cell = "--group-column" if entries.groups else "--split-column"
+        raise ConvertError(f"{rows} Give those rows the same {cell} cell, or remove one.")
+
+
+def _in_two_splits(job: Job, entries: Entries) -> str | None:
+    """A sentence on the first name that is."""
+    hashes = name_hashes(entries)
+    if not job.split or np.diff(np.sort(hashes)).all():
+        return None
+    splits, names = assign_splits(job, entries), list(job.split)
+    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    if not (differs := splits != splits[firsts[inverse]]).any():
+        return None
+    second = int(differs.argmax())
+    first = int(firsts[inverse[second]])
+    return (
+        f"{entries.describe(first)} is in the split {names[splits[first]]}, and "
+        f"{entries.where(second)} puts it in {names[splits[second]]} too "
+        f"({text.count(len(np.unique(hashes[differs])), 'such image')} in all)."
+    )
+
+
+def advise(job: Job, shards: Sequence[Shard], kept: Kept | None = None) -> None:
+    """Before a fresh run."""
     if not job.split:
         return
-    entries = shards[0].entries
-    splits = {
-        name: np.concatenate([shard.order for shard in shards if shard.split == name])
-        for name in job.split
-    }
-    if job.split_stable or entries.groups or entries.folds:
-        _warn_of_missing_classes(entries, splits)
-    elif len(splits) > 1:
-        log.info(
-            "These splits are drawn again whenever the source changes. "
-            "With --split-stable, an image always stays in its split."
+    entries, numbers = shards[0].entries, split_numbers(shards)
+    _warn_of_missing_classes(entries, list(job.split), numbers)
+    if entries.folds and (rows := _in_two_splits(job, entries)):  # A YOLO set may mean that.
+        log.warning(rows)
+    if kept is not None and (moved := (kept != FREE) & (kept != numbers)).any():
+        log.warning(
+            f"{entries.describe(int(moved.argmax()))} changes its split, to join its group or to "
+            f"fill an empty split ({text.count(int(moved.sum()), 'such image')} in all)."
         )
-    if entries.groups or entries.folds:
-        _warn_of_shared_names(entries, splits)
-    if replaced:
-        with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-            _warn_of_moves(entries, splits, _stored_splits(replaced), text.show(job.out))
 
 
-def _warn_of_missing_classes(entries: Entries, splits: dict[str, Indices]) -> None:
+def _warn_of_missing_classes(
+    entries: Entries, splits: list[str], numbers: NDArray[np.uint16]
+) -> None:
     if not _has_classes(entries):
         return
     several = entries.boxes or entries.tags
     labels = several.labels if several else entries.labels
     every = np.unique(labels[labels >= 0] if entries.classes else labels)
-    for split, own in splits.items():
-        inside = np.zeros(len(entries), np.bool_)
-        inside[own] = True
+    for number, split in enumerate(splits):
+        inside = numbers == number
         present = labels[np.repeat(inside, np.diff(several.offsets)) if several else inside]
         if missing := np.setdiff1d(every, present).tolist():
             names = dict(enumerate(entries.classes or ()))
@@ -163,45 +177,3 @@ def _warn_of_missing_classes(entries: Entries, splits: dict[str, Indices]) -> No
                 f"the split {split} has no image of {len(missing):,} of the {len(every):,} "
                 f"classes: {', '.join(shown)}{' and others' if missing[_EXAMPLES:] else ''}."
             )
-
-
-def _warn_of_shared_names(entries: Entries, splits: dict[str, Indices]) -> None:
-    hashes = name_hashes(entries)
-    distinct = np.sort(np.concatenate([np.unique(hashes[own]) for own in splits.values()]))
-    if len(shared := np.unique(distinct[1:][np.diff(distinct) == 0])):
-        first = int(np.isin(hashes, shared).argmax())
-        log.warning(
-            f"{entries.describe(first)} is listed again, and lands in another split too "
-            f"({text.count(len(shared), 'such image')} in all)."
-        )
-
-
-def _warn_of_moves(
-    entries: Entries, splits: dict[str, Indices], before: dict[str, Hashes], out: str
-) -> None:
-    if not before:
-        return
-    hashes, moved = name_hashes(entries), 0
-    every = np.concatenate(list(before.values()))
-    if (every == xxh3_64_intdigest(b"")).all():
-        log.warning(
-            f"{out} keeps no names, so there is no telling whether --overwrite "
-            "moves images to another split."
-        )
-        return
-    for split, own in splits.items():
-        new = np.setdiff1d(hashes[own], before.get(split, every[:0]))
-        moved += int(np.isin(new, every).sum())
-    if moved:
-        log.warning(
-            f"--overwrite moves {text.count(moved, 'image')} of {out} to another "
-            "split. A model that was trained on the old splits cannot be judged on the new ones."
-        )
-
-
-def _stored_splits(dataset: Path) -> dict[str, Hashes]:
-    """The hashes of the names in each split of a finished dataset."""
-    with contextlib.closing(open_records(dataset)) as records:
-        names = (labels.name for labels in records.all_labels()) if records.splits else ()
-        hashes = np.fromiter(map(_name_hash, names), np.uint64)
-        return {split: hashes[own.start : own.stop] for split, own in records.splits.items()}

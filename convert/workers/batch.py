@@ -1,6 +1,7 @@
 """What passes between the parent and a worker. The records themselves go through the ring."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from convert import formats
@@ -66,6 +67,11 @@ class Setup(NamedTuple):
     image_timeout: float
     needs_dali: bool
     """False if DALI would be given none of the images."""
+    splits: tuple[str, ...] = ()
+    hashes: Path | None = None
+    """Those of the held-out files, whose copies in earlier splits are dropped."""
+    only_hashes: bool = False
+    """The files are hashed, and no records are made."""
 
     @classmethod
     def of(cls, job: Job, root: Root, entries: Entries) -> "Setup":
@@ -74,7 +80,15 @@ class Setup(NamedTuple):
         frame = None if policy.encoded else kind.framer(job)
         records = serialize, frame, kind.packer, kind.known_size(job)
         needs_dali = job.device != "cpu" and takes_any(policy, entries)
-        return cls(root, policy, *records, job.readers, job.image_timeout, needs_dali)
+        return cls(
+            root,
+            policy,
+            *records,
+            job.readers,
+            job.image_timeout,
+            needs_dali,
+            tuple(job.split or ()),
+        )
 
 
 @dataclass
@@ -87,6 +101,7 @@ class Batch:
     places: list[Place] | None = None
     offset: int | None = None
     """Where its records will lie in their file, unless an image before them is skipped."""
+    split: str | None = None
     one_by_one: bool = False
     """A worker died on this batch, so find the row that is to blame."""
     lost_device: bool = False
@@ -115,6 +130,9 @@ class Outcome:
     handled: int = 0
     """How many of the rows. Fewer than all when their records filled the slot."""
     skips: dict[int, str] = field(default_factory=dict)
+    copies: dict[int, int] = field(default_factory=dict)
+    """The rows that are dropped, each with the entry of a later split that has the same file."""
+    hashes: list[int] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """Of the records, and then of the pixel sums if there are any."""

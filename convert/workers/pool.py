@@ -48,6 +48,8 @@ class RecordBatch:
     sums: NDArray[np.uint16] | None
     squares: list[int]
     metrics: Metrics
+    copies: list[tuple[Row, int]]
+    hashes: list[int]
 
 
 class Pool:
@@ -129,7 +131,7 @@ class Pool:
                     rows = shard.rows(start, start + count)
                     places = self.locator.places(shard, start, start + len(rows))
                     ahead = rows[0].number - (flying[0].batch.rows if flying else rows)[0].number
-                    flying.append(self._submit(slot, rows, places, offset, ahead))
+                    flying.append(self._submit(shard, slot, rows, places, offset, ahead))
                     start += len(rows)
                 kept_waiting |= not (flying and flying[0].result.done())
                 try:
@@ -143,7 +145,7 @@ class Pool:
                 self._adapt(outcome, kept_waiting)
                 kept_waiting = False
                 if places := self._second_try(batch, outcome):
-                    flying.appendleft(self._submit(batch.slot, batch.rows, places, offset))
+                    flying.appendleft(self._submit(shard, batch.slot, batch.rows, places, offset))
                     continue
                 lent.append(batch.slot)
                 yield self._unpack(batch, outcome, spilled)
@@ -151,7 +153,7 @@ class Pool:
                     offset += sum(outcome.sizes[: len(outcome.shapes)])
                 if rest := batch.rows[outcome.handled :]:
                     places = batch.places and batch.places[outcome.handled :]
-                    flying.appendleft(self._submit(lent.pop(0), rest, places, offset))
+                    flying.appendleft(self._submit(shard, lent.pop(0), rest, places, offset))
                 else:
                     self._release(lent.pop(0))
         finally:
@@ -182,6 +184,7 @@ class Pool:
 
     def _submit(
         self,
+        shard: Shard,
         slot: int,
         rows: list[Row],
         places: list[Place] | None,
@@ -190,7 +193,7 @@ class Pool:
     ) -> Pending:
         size = self._setup.record_size
         expected = None if offset is None or size is None else offset + rows_ahead * size
-        pending = Pending(Batch(next(self._serials), slot, rows, places, expected))
+        pending = Pending(Batch(next(self._serials), slot, rows, places, expected, shard.split))
         if not self._batches.put(pending) and (another := next(self._unstarted, None)):
             another.start()
         return pending
@@ -223,8 +226,16 @@ class Pool:
         if self._stands_in:
             outcome.metrics.counts["cpu_decoded"] = len(outcome.shapes)
         handled = batch.rows[: outcome.handled]
-        rows = [row for index, row in enumerate(handled) if index not in outcome.skips]
-        skips = [(handled[index], reason) for index, reason in outcome.skips.items()]
+        left_out = outcome.skips.keys() | outcome.copies.keys()
         return RecordBatch(
-            rows, values, packed, outcome.shapes, skips, sums, outcome.squares, outcome.metrics
+            rows=[row for index, row in enumerate(handled) if index not in left_out],
+            values=values,
+            packed=packed,
+            shapes=outcome.shapes,
+            skips=[(handled[index], reason) for index, reason in outcome.skips.items()],
+            sums=sums,
+            squares=outcome.squares,
+            metrics=outcome.metrics,
+            copies=[(handled[index], original) for index, original in outcome.copies.items()],
+            hashes=outcome.hashes,
         )

@@ -30,6 +30,7 @@ from convert.storage.readahead import Read, ReadAhead
 from convert.system.gpu import Device
 from convert.system.process import reply
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
+from convert.workers.held_out import HeldOut, file_hash
 from convert.workers.ring import Ring, SlotFiller
 
 _SUMS = -1  # In place of a row's number.
@@ -104,6 +105,7 @@ class _Lane:
         self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
         self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]] | Exception]()
         self._fallback = CpuDecoder(setup.policy)
+        self._held_out = HeldOut(setup.hashes, setup.splits) if setup.hashes else None
         self.given = self.done = 0
 
     def give(self, batch: Batch) -> None:
@@ -122,7 +124,10 @@ class _Lane:
             outcome = Outcome(batch.serial)
             filler = SlotFiller(self._ring.slot(batch.slot), self._setup.packer, batch.offset)
             try:
-                self._convert(batch, reads, outcome, filler)
+                if self._setup.only_hashes:
+                    self._hash(reads, outcome)
+                else:
+                    self._convert(batch, reads, outcome, filler)
             except (MemoryError, cv2.error) as error:
                 if isinstance(error, cv2.error) and not memory.ran_out(error):
                     raise
@@ -137,8 +142,17 @@ class _Lane:
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
             place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
-            place = NO_LABEL if row.lacks_label else place
+            place = NO_LABEL if row.lacks_label else row.fault or place
             yield partial(self._setup.root.read, row) if place is None else partial(_fetch, place)
+
+    def _hash(self, reads: list[Read], outcome: Outcome) -> None:
+        for index, read in enumerate(reads):
+            if isinstance(file := self._take(read, outcome.metrics, False), bytes):
+                outcome.hashes.append(file_hash(file))
+            else:
+                outcome.skips[index] = str(file)
+            outcome.handled += 1
+        self._reads.tune(reads, outcome.busy / outcome.handled)
 
     def _convert(
         self, batch: Batch, reads: list[Read], outcome: Outcome, filler: SlotFiller
@@ -155,6 +169,9 @@ class _Lane:
         for index, result in enumerate(self._pictures(batch, untaken, metrics, filler)):
             if isinstance(result, BadImageError):
                 outcome.skips[index] = str(result)
+                metrics.lap("decode")
+            elif isinstance(result, int):
+                outcome.copies[index] = result
                 metrics.lap("decode")
             else:
                 rows.append(row := batch.rows[index])
@@ -182,8 +199,11 @@ class _Lane:
 
     def _pictures(
         self, batch: Batch, reads: Iterator[Read], metrics: Metrics, filler: SlotFiller
-    ) -> Iterator[Picture | BadImageError]:
-        """The status says what is being decoded, so that the parent knows what to blame."""
+    ) -> Iterator[Picture | BadImageError | int]:
+        """A copy of a later split's file gives that file's entry.
+
+        The status says what is being decoded, so that the parent knows what to blame.
+        """
         start, at_once = 0, 0 if batch.one_by_one else self._decoder.bytes_at_once
         while start < len(batch.rows):
             self._status[1], files, size = 0, list[bytes | BadImageError](), 0
@@ -194,14 +214,29 @@ class _Lane:
             self._status[1] = WHOLE_BATCH if at_once else start + 1
             # Only DALI's pixels differ from the CPU decoder's, so only it gets a second try.
             gives_way = batch.avoids_dali(start) or (batch.one_by_one and not self._uses_dali)
-            pairs = zip(batch.rows[start:], files, strict=False)
+            items = [
+                (row, file, self._original(file, batch.split))
+                for row, file in zip(batch.rows[start : start + len(files)], files, strict=True)
+            ]
             pictures = (self._fallback if gives_way else self._decoder).pictures(
-                [(row, file) for row, file in pairs if isinstance(file, bytes)],
+                [(row, file) for row, file, of in items if isinstance(file, bytes) and of is None],
                 metrics,
                 partial(self._room, filler),
             )
-            yield from (next(pictures) if isinstance(file, bytes) else file for file in files)
+            for row, file, original in items:
+                if not isinstance(file, bytes):
+                    yield file
+                elif original is None:
+                    yield next(pictures)
+                else:  # Bad files are often all alike, and each must count as a skip.
+                    tried = next(self._fallback.pictures([(row, file)], Metrics()))
+                    yield tried if isinstance(tried, BadImageError) else original
             start += len(files)
+
+    def _original(self, file: bytes | BadImageError, split: str | None) -> int | None:
+        if self._held_out and isinstance(file, bytes):
+            return self._held_out.original(file, split)
+        return None
 
     def _room(self, filler: SlotFiller, row: Row, shape: Shape) -> Pixels | None:
         if self._setup.frame and not row.annotation and filler.fits(row.number, math.prod(shape)):

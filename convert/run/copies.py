@@ -1,0 +1,97 @@
+"""Identical files stay in one split: the last that has them. The others drop their copies.
+
+The later splits are hashed before any shard is converted, and the workers compare as they read.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from convert.entries import Entries
+from convert.errors import log
+from convert.labels.skipped import format_rows
+from convert.output import attempts, checkpoint
+from convert.output.shard import COPY_OF
+from convert.plan import Shard, split_numbers
+from convert.run.hashing import hash_files, hash_held_out
+from convert.run.machine import Task
+from convert.workers import held_out
+from convert.workers.batch import Locator
+
+HEADER = b"name\tlabel\tline\tcopy_of\tsplit\n"
+_ROW = re.compile(rb'((?:"(?:[^"]|"")*"|[^\t]*)\t[^\t]*\t[^\t]*\t)([^\n]*)\n')
+
+
+def prepare(task: Task, plan: Sequence[Shard], shown: bool) -> None:
+    """Save the hashes, unless they are there, or this run's buckets are about to give them."""
+    if not task.hashes or held_out.load(task.hashes, task.run_id) is not None:
+        return
+    task.hashes.unlink(missing_ok=True)
+    before = held_out.load(_doubted(task.hashes), task.run_id)
+    done = [checkpoint.load(attempts.current(task.home(shard))).stats.done for shard in plan]
+    locator = Locator() if task.strategy.read_order == "list" else None
+    if not (locator or task.remote or task.job.cluster or any(done) or before is not None):
+        return
+    table = hash_held_out(task.job, task.root, plan, locator, shown)
+    if before is not None and (added := table[:, ~np.isin(table[0], before[0])]).size:
+        _discard_leaks(task, plan, done, added, locator)
+    held_out.save(task.hashes, task.run_id, table)
+
+
+def doubt(task: Task) -> None:
+    """After an error the user may repair files, so a resume hashes them again."""
+    if task.hashes and not task.remote:
+        with contextlib.suppress(OSError):
+            task.hashes.rename(_doubted(task.hashes))
+
+
+def _doubted(hashes: Path) -> Path:
+    return hashes.with_suffix(".old")
+
+
+def _discard_leaks(
+    task: Task,
+    plan: Sequence[Shard],
+    done: list[int],
+    added: held_out.Table,
+    locator: Locator | None,
+) -> None:
+    """The shards that already hold a copy of a repaired file are converted again."""
+    parts = [
+        (shard, shard.order[:count])
+        for shard, count in zip(plan, done, strict=True)
+        if count and shard.split != plan[-1].split
+    ]
+    if not parts:
+        return
+    order, splits = np.concatenate([own for _, own in parts]), split_numbers(plan)
+    hashes = hash_files(task.job, task.root, replace(plan[0], order=order), locator)
+    at = np.searchsorted(added[0], hashes).clip(max=added.shape[1] - 1)
+    leaks = order[(added[0, at] == hashes) & (added[1, at] > splits[order])]
+    for shard, own in parts:
+        if np.isin(leaks, own).any():
+            log.info(f"Shard {shard.index} has a copy of a repaired file, so it starts again.")
+            checkpoint.discard(attempts.fenced(task.home(shard)))
+
+
+def separate(listed: Iterable[bytes], plan: Sequence[Shard]) -> tuple[bytes, bytes]:
+    """The shards list both in one file. Returns the rows of skipped.tsv and of dropped.tsv."""
+    entries, splits = plan[0].entries, split_numbers(plan)
+    names = list(dict.fromkeys(str(shard.split).encode() for shard in plan))
+    skipped, dropped = bytearray(), bytearray()
+    for row in (row for rows in listed for row in _ROW.finditer(rows)):
+        if copy := re.fullmatch(COPY_OF.encode() + rb"([0-9]+)", row[2]):
+            entry = int(copy[1])
+            dropped += b"%b%b\t%b\n" % (row[1], _name_cell(entries, entry), names[splits[entry]])
+        else:
+            skipped += row[0]
+    return bytes(skipped), bytes(dropped)
+
+
+def _name_cell(entries: Entries, index: int) -> bytes:
+    (row,) = entries.rows(np.array([index], np.uint32), 0)
+    return format_rows([(row, "")], labelled=False).rsplit(b"\t", 3)[0]

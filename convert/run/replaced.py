@@ -1,0 +1,226 @@
+"""What --overwrite keeps of the dataset that it replaces: class numbers, and images' splits."""
+
+import base64
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert.dataset import remote
+from convert.dataset.find import DatasetInfo, find
+from convert.dataset.records import Records
+from convert.entries import Entries, first_labels
+from convert.errors import ConvertError, log
+from convert.formats import manifest
+from convert.formats.manifest import Manifest
+from convert.job import Job, flag, settings
+from convert.output import resume
+from convert.output.identity import without_local_paths
+from convert.output.remote_workspace import RemoteWorkspace
+from convert.output.split_record import SplitRecord, name_keys
+from convert.output.workspace import Workspace
+from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
+from convert.run.hashing import hash_files
+from convert.storage.root import Root
+from convert.workers.batch import Locator
+
+_SPLIT_OPTIONS = ("split", "seed", "group_column", "split_stable")
+_NAMES_AT_ONCE = 1 << 16
+_UNCLEAR = -2
+
+
+class Replaced:
+    """The dataset at OUT. Nothing is kept of it unless it holds images of the job's source."""
+
+    def __init__(self, job: Job, workspace: Workspace, content: Manifest) -> None:
+        self._workspace, self._content = workspace, content
+        self._destination = resume.destination(job, workspace, begun=False)
+        self._settings = content.settings or {}
+        now = settings(job)
+        self._same_root = self._settings.get("root") in (
+            now["root"],
+            without_local_paths(now)["root"],
+        )
+
+    @classmethod
+    def find(cls, job: Job, workspace: Workspace) -> Self | None:
+        if job.overwrite and workspace.has_dataset():
+            with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
+                destination = resume.destination(job, workspace, begun=False)
+                return cls(job, workspace, destination.published())
+        return None
+
+    def numbered(self, job: Job, entries: Entries) -> Entries:
+        """With the old classes' numbers, even those of classes that have gone."""
+        old = self._content.classes or []
+        if (new := renumbered(job, entries, old)) is entries:
+            return entries
+        if new.fingerprint() != self._content.source:
+            shared = len(set(old) & set(entries.classes or ()))
+            # A bucket's shards are not downloaded only for this.
+            is_remote = isinstance(self._workspace, RemoteWorkspace)
+            if shared and (record := self._saved or (None if is_remote else self._from_records)):
+                is_same = self._is_of_source(record, _keys_of(entries))
+            else:
+                is_same = self._same_root and 2 * shared > len(old)
+            if not is_same:
+                return entries
+        log.info(f"The classes keep the numbers that they have in {self._workspace.shown}.")
+        return new
+
+    def splits(self, job: Job, entries: Entries, root: Root) -> Kept | None:
+        """The split that each entry has in the old dataset."""
+        if not (draws_splits(job, entries) and self._content.splits):
+            return None
+        shown, same_list = self._workspace.shown, entries.fingerprint() == self._content.source
+        if changed := self._changed_option(job):
+            if self._same_root or same_list:
+                log.warning(
+                    f"{flag(changed)} has changed, so the splits of {shown} are drawn again. A "
+                    "model that was trained on the old splits cannot be judged on the new ones."
+                )
+            return None
+        if self._content.defaults_of and same_list:  # Then they followed from the list alone.
+            as_then = replace(job, split_stable=self._settings["split_stable"])
+            if not (record := self._from_records):
+                return assign_splits(as_then, entries).astype(np.int16)
+        elif not (record := self._saved or self._from_records):
+            by_listed_name = self._settings["split_stable"] and job.list_file is not None
+            if self._same_root and not (entries.groups or by_listed_name):
+                raise self._unknown(job, f"{shown} does not say which images its splits hold")
+            return None
+        kept = self._matched(record, job, entries, root)
+        if kept is not None:
+            log.info(f"{(kept != FREE).sum():,} of the images keep their splits in {shown}.")
+        return kept
+
+    def _matched(self, record: SplitRecord, job: Job, entries: Entries, root: Root) -> Kept | None:
+        keys = _keys_of(entries)
+        kept, is_same = _by_name(record, keys), self._is_of_source(record, keys)
+        # If all class folders have new names, then no whole name is left.
+        may_be_renamed = self._same_root and job.list_file is None
+        if not (is_same or (may_be_renamed and 2 * (kept != FREE).sum() > len(record.splits))):
+            return None
+        unclear = kept == _UNCLEAR
+        if record.files is None:
+            if is_same and unclear.any():
+                name = entries.describe(int(unclear.argmax()))
+                raise self._unknown(job, f"{name} may be any of several images that have gone")
+            return None if unclear.any() else kept
+        # Where names do not settle it, the held-out files are known by their bytes.
+        asked = np.flatnonzero(unclear if is_same else kept != FREE).astype(np.uint32)
+        if len(asked):
+            locator = Locator() if "list" in root.orders else None
+            hashes = hash_files(job, root, Shard(0, "", 0, entries, asked), locator)
+            known = np.isin(hashes, record.files[0])
+            if not (is_same or known.any()):
+                return None
+            kept[unclear] = 0
+            kept[asked[known]] = record.files[1, np.searchsorted(record.files[0], hashes[known])]
+        return kept
+
+    def _is_of_source(self, record: SplitRecord, keys: NDArray[np.uint64]) -> bool:
+        """Under another ROOT, a few names such as cat/0.jpg may be alike by chance."""
+        shared = int(np.isin(record.keys[0], keys[0]).sum())
+        return shared > (0 if self._same_root else min(len(record.splits), keys.shape[1]) / 2)
+
+    def _changed_option(self, job: Job) -> str | None:
+        before, now = self._settings, settings(job)
+        # An older release's plain --split was not stable, and groups always are.
+        was_default = self._content.defaults_of and not before.get("split_stable")
+        options = _SPLIT_OPTIONS[: -1 if was_default or job.group_column is not None else None]
+        return next((name for name in options if before.get(name) != now.get(name)), None)
+
+    def _unknown(self, job: Job, cause: str) -> ConvertError:
+        return ConvertError(
+            f"{cause}, so --overwrite could move images to another split. To draw the splits "
+            f"again, add --seed {(job.seed + 1) % 2**32}, or remove {self._workspace.shown}."
+        )
+
+    @cached_property
+    def _saved(self) -> SplitRecord | None:
+        with contextlib.suppress(ConvertError, OSError):
+            if manifest.SPLITS in self._content.side_files:
+                return SplitRecord.decode(self._destination.read(manifest.SPLITS))
+        return None
+
+    @cached_property
+    def _from_records(self) -> SplitRecord | None:
+        """None if the records have no names, or cannot be read."""
+        names, keys, splits = list(self._content.splits or ()), [], []
+        try:
+            for info in self._parts():
+                with contextlib.closing(Records(info)) as records:
+                    if len(records) and not records.labels(0).name:
+                        return None
+                    keys.append(name_keys(_name_batches(records)))
+                    splits.append(np.zeros(len(records), np.uint16))
+                    for split, own in records.splits.items():
+                        splits[-1][own.start : own.stop] = names.index(split)
+        except ConvertError:
+            return None
+        return SplitRecord(np.concatenate(keys, axis=1), np.concatenate(splits))
+
+    def _parts(self) -> Iterator[DatasetInfo]:
+        if not isinstance(self._workspace, RemoteWorkspace):
+            yield find(self._workspace.out)
+            return
+        with remote.opened(self._workspace.target) as dataset:
+            if dataset.info.format.shard_is == "split":  # These have no names to download.
+                raise ConvertError("it keeps no names.")
+            dataset.fetch_side_files(every=True)
+            yield from dataset.parts(readable=True)
+
+
+def renumbered(job: Job, entries: Entries, first: Sequence[str]) -> Entries:
+    """These classes come first, and then its others. Declared classes stay as they are."""
+    own, values, boxes = entries.classes or (), entries.values, entries.boxes
+    numbers = {name: number for number, name in enumerate(dict.fromkeys((*first, *own)))}
+    if not entries.classes_inferred or tuple(numbers) == own or not (values is None or job.tags):
+        return entries
+    table = np.array([*map(numbers.get, own), -1], np.int32)  # The label -1 stays.
+    entries = replace(entries, classes=tuple(numbers))
+    if values is None:
+        boxes = boxes and replace(boxes, labels=table[boxes.labels])
+        return replace(entries, labels=table[entries.labels], boxes=boxes)
+    tags = np.zeros((len(entries), len(numbers)))
+    tags[:, table[:-1]] = values
+    return replace(entries, values=tags, labels=first_labels(tags))
+
+
+def kept_as_text(kept: Kept) -> str:
+    """For job.json, since the old dataset may have gone by the time of a resume."""
+    return base64.b64encode(zlib.compress(kept.astype("<i2").data)).decode()
+
+
+def kept_from_text(stored: str) -> Kept:
+    return np.frombuffer(zlib.decompress(base64.b64decode(stored)), "<i2")
+
+
+def _keys_of(entries: Entries) -> NDArray[np.uint64]:
+    return name_keys(names for _, names in entries.name_batches())
+
+
+def _name_batches(records: Records) -> Iterator[list[bytes]]:
+    names = (labels.name for labels in records.all_labels())
+    while batch := list(islice(names, _NAMES_AT_ONCE)):
+        yield batch
+
+
+def _by_name(record: SplitRecord, keys: NDArray[np.uint64]) -> Kept:
+    """A new name takes the split of an old one that has gone, and differs only in its folders."""
+    kept, left = np.full(keys.shape[1], FREE, np.int16), np.arange(len(record.splits))
+    for level, (old, new) in enumerate(zip(record.keys, keys, strict=True)):
+        left, asked = left[np.lexsort((record.splits[left], old[left]))], np.flatnonzero(kept < 0)
+        start, stop = (np.searchsorted(old[left], new[asked], side) for side in ("left", "right"))
+        found = start < stop
+        first, last = (record.splits[left[at[found]]].astype(np.int16) for at in (start, stop - 1))
+        kept[asked[found]] = np.where((first == last) | (level == 0), last, _UNCLEAR)
+        left = left[~np.isin(old[left], new[asked])]
+    return kept
