@@ -19,11 +19,12 @@ from convert.job import Job, report_paths
 from convert.output import resume
 from convert.report import advice, verdict
 from convert.report.load import Load, RunSetup
-from convert.report.result import Forecast, is_html, save_report
+from convert.report.result import Forecast, is_html, print_report, remove_reports, save_report
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine
 from convert.run.machine import Task, convert_shards
 from convert.run.sample import InMemory, Sample
+from convert.run.skips import SkipRule
 from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
 from convert.stats import Metrics, Status
@@ -40,6 +41,7 @@ _CACHED_SHARE = 0.1  # Of the memory. Linux makes a writer wait for the disk bey
 def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     """Try `job` on a sample for a few seconds, and predict the whole. Nothing is left behind."""
     started = time.monotonic()
+    remove_reports(report_paths(job))
     _check(job, price_per_hour)
     check_machine(job)
     # It works on the job's own disks, since they may be the limit.
@@ -81,6 +83,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     )
     for path in report_paths(job):
         save_report(Path(path), result)
+    print_report(job, result)
     return result
 
 
@@ -105,10 +108,11 @@ def _check(job: Job, price_per_hour: float | None) -> None:
 def _trial(sample: Sample, strategy: Strategy) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
     shards = sample.plan()[0]
+    SkipRule(sample.job, shards).check_listed(shards)
     order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
     parts = np.array_split(order, choose_writers(choose_workers(sample.job.workers), len(shards)))
     shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
-    lenient = replace(sample.job, on_error="skip", max_skipped=None)
+    lenient = replace(sample.job, on_error="skip")
     return Task(lenient, sample.root, strategy, shards, strategy.scratch / "work")
 
 

@@ -33,15 +33,15 @@ def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterat
     numbered = {split: jobs[split] for split in chosen}
     with tempfile.TemporaryDirectory(prefix="convert-") as folder:
         (path := Path(folder, "classes.json")).write_text(json.dumps(shared))
-        for split in (split for split in chosen if split in found):
-            # Under --overwrite, an old dataset's numbers would win over any that are not given.
-            if found[split] == shared and (jobs[split].classes or not jobs[split].overwrite):
-                continue
+        # Neither a sibling folder nor an overwritten dataset may then decide the numbers.
+        differ = any(names != shared for names in found.values())
+        for split in (s for s in chosen if s in found and (differ or jobs[s].overwrite)):
             if jobs[split].classes:
-                log.warning(
-                    f"the classes of {split} are not those of the other splits. For one numbering, "
-                    "give all splits the same file of classes, with every class in it."
-                )
+                if found[split] != shared:
+                    raise ConvertError(
+                        f"the classes of {split} are not those of the other splits. Give all "
+                        "splits the same file of classes, with every class in it."
+                    )
                 continue
             numbered[split] = replace(jobs[split], classes=path)
             _warn_of_missing(split, found[split], shared)

@@ -159,7 +159,9 @@ class Cluster:
         remote = self._ray.remote(_convert_on_node).options(
             max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
         )
-        template = dataclasses.replace(task, job=_on_node(task.job, needs), remote=True)
+        template = dataclasses.replace(
+            task, job=_on_node(task.job, needs), remote=True, skip_rule=None
+        )
         slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
         waiting, running = list(reversed(pending)), dict[Any, Shard]()
         statuses = _Statuses(task, pending)
@@ -221,7 +223,7 @@ class _Statuses:
                 reported = json.loads((self._task.home(shard) / _STATUS).read_bytes())
                 self._latest[shard.index] = Status.decode(*reported)
         # --max-skipped and the need for one shape hold for all nodes together.
-        totals = RunTotals(self._task.job, self._task.shards[0].entries)
+        totals = RunTotals(self._task.job, self._task.shards[0].entries, self._task.skip_rule)
         for status in (self._ended, *self._latest.values()):
             totals.admit(status.stats, [])
             totals.status.add(dataclasses.replace(status, stats=RecordStats()))

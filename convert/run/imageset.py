@@ -24,14 +24,16 @@ from convert.plan import Shard, draws_splits
 from convert.report import advice
 from convert.report.load import RunSetup
 from convert.report.monitor import Monitor
-from convert.report.result import Result, make_result, save_report
+from convert.report.result import Result, make_result, print_report, remove_reports, save_report
 from convert.run import copies, machine, selection, space
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.devices import check_device
 from convert.run.finish import finish
 from convert.run.machine import Task
 from convert.run.replaced import Replaced, kept_as_text, kept_from_text
+from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
+from convert.run.skips import SkipRule
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
 from convert.upgrade.defaults import with_old_defaults
@@ -45,6 +47,7 @@ Figures = dict[str, Any]
 def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     """Carry `job` out, or raise ConvertError. Warnings also go to the `convert` logger."""
     started = time.monotonic()
+    remove_reports(report_paths(job))
     check_machine(job)
     with collected() as warnings:
         with resume.workspace_for(job) as workspace:
@@ -73,6 +76,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
                 save_report(workspace.drafted(path) if inside else path, result)
             except ConvertError as error:  # The status tells whether the dataset was made.
                 log.warning(f"the report is not saved: {error}")
+    print_report(job, result)
     return result
 
 
@@ -128,11 +132,12 @@ def _convert(
     cluster: Cluster | None,
     progress: bool,
 ) -> tuple[Manifest, Figures]:
-    job, totals = sample.job, RunTotals(sample.job, sample.entries)
+    job = sample.job
     with workspace.turn("begin", wait=True):
         task, plan, earlier_scratch = _begin(sample, workspace, identity, replaced, cluster)
         destination = resume.destination(job, workspace, begun=True)
         destination.recover()
+    totals = RunTotals(task.job, sample.entries, task.skip_rule)
     if destination.takes_shards_early:
         task = replace(task, destination=destination)
     try:
@@ -141,7 +146,8 @@ def _convert(
         with workspace.turn(f"shard-{job.only_shard}", wait=False) as ours:
             if not ours:
                 raise ConvertError(f"another run is converting shard {job.only_shard}.")
-            figures = _run(task, sample, totals, cluster, progress)
+            with retrying_skips(task, workspace):
+                figures = _run(task, sample, totals, cluster, progress)
         if task.remote:
             own = ShardEntry.of(task.shards[0].path, None, totals.stats, {"checksum": to_text(0)})
             content = Manifest.of(job.to, totals.stats, Counter(), [own])
@@ -185,6 +191,7 @@ def _begin(
     plan, per_shard = sample.plan(record["records_per_shard"] if record else None, kept)
     if not record:
         selection.advise(job, plan, kept)
+    (rule := SkipRule(job, plan)).check_listed(plan)
     shards = plan
     if job.only_shard is not None:
         if job.only_shard >= len(shards):
@@ -217,7 +224,9 @@ def _begin(
     for folder in (workspace.draft, workspace.shards):
         disk.make_folder(folder)
     remote, run_id = job.only_shard is not None, record["id"]
-    task = Task(job, sample.root, strategy, shards, workspace.shards, remote, run_id)
+    task = Task(
+        job, sample.root, strategy, shards, workspace.shards, remote, run_id, skip_rule=rule
+    )
     if draws_splits(job, entries) and not identity["defaults_of"]:
         task = replace(task, hashes=workspace.hashes)
     return task, plan, workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))

@@ -33,6 +33,7 @@ from convert.report import notices
 from convert.run.buckets import Buckets
 from convert.run.devices import devices_for
 from convert.run.hashing import hash_held_out
+from convert.run.skips import SkipRule, count_losses
 from convert.run.strategy import Strategy, choose_workers, choose_writers, most_writers
 from convert.run.totals import RunTotals
 from convert.stats import Metrics, RecordStats, Status
@@ -62,6 +63,8 @@ class Task:
     """Tells this job's checkpoints and buckets from those of any other."""
     destination: Destination | None = None
     """If it takes each shard as soon as that is finished."""
+    skip_rule: SkipRule | None = None
+    """The whole job's, even where the task has only one of its shards."""
     hashes: Path | None = None
     """Where those of the held-out files are kept, if their copies are to be dropped."""
 
@@ -191,7 +194,8 @@ def _write(
             metrics = Metrics()
             try:
                 if batch := next(batches, None):
-                    totals.admit(stats := _stats_of(batch, totals), batch.skips)
+                    count_losses(stats := _stats_of(batch, totals), shard, batch.skips)
+                    totals.admit(stats, batch.skips)
             except ConvertError:
                 writer.save()  # The store is sound. After a failed write it is not, and is left.
                 raise

@@ -22,7 +22,7 @@ from convert.decode.base import Decoder, ImagePolicy
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
-from convert.entries import NO_LABEL, Row
+from convert.entries import Row
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_of
 from convert.stats import Metrics
@@ -142,7 +142,7 @@ class _Lane:
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], bytes]]:
         for index, row in enumerate(batch.rows):
             place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
-            place = NO_LABEL if row.lacks_label else row.fault or place
+            place = row.fault or place
             yield partial(self._setup.root.read, row) if place is None else partial(_fetch, place)
 
     def _hash(self, reads: list[Read], outcome: Outcome) -> None:

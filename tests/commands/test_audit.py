@@ -93,7 +93,7 @@ def test_it_finds_copies_leaks_conflicts_and_blanks_worst_first(source):
 def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_path):
     before = records(source / "both/train")
     words = "audit", "train", "val", "--list", tmp_path / "drop", "--report", tmp_path / "a.html"
-    assert cli(*words, cwd=source / "both").stdout.splitlines() == [
+    assert cli(*words, cwd=source / "both", status=1).stdout.splitlines() == [
         "Audited 20 records: 16 in train, 4 in val.",
         "  Copies     2 exact and 3 near, of 4 images",
         "  Leaks      2 of the 4 images in val (50.0%) have a copy in train",
@@ -117,8 +117,11 @@ def test_it_covers_the_splits_of_any_format(source, tmp_path, to):
     if package := FORMATS[to].package:
         needs_module(package, f"pip install {package}")
     options = {"to": to, "resize": 64}
-    split = {"train": 0.5, "test": 0.5}
-    convert.convert_imageset(job(source, "train", tmp_path / "out", split=split, **options))
+    names = [line.split()[0] for line in (source / "train.txt").read_text().splitlines()]
+    rows = (f"{name},0,{'train' if at < 8 else 'test'}\n" for at, name in enumerate(names))
+    (table := tmp_path / "table.csv").write_text("image,label,fold\n" + "".join(rows))
+    options |= {"split_column": "fold", "workers": 1}
+    convert.convert_imageset(Job(source, table, tmp_path / "out", **options))
     report = found(tmp_path / "out")
     assert [(part["split"], part["records"]) for part in report["parts"]] == [
         ("train", 8),
@@ -164,6 +167,14 @@ def test_the_list_never_drops_the_only_name_of_an_image(source, tmp_path, caplog
     run(tmp_path / "out", "--list", tmp_path / "drop")
     assert (tmp_path / "drop").read_text() == "exact.jpg\n"
     assert "is not listed, since a record that stays has the same name" in caplog.text
+
+
+def test_the_largest_copy_in_a_split_is_kept_and_only_a_leak_fails(source, tmp_path):
+    (source / "sizes.txt").write_text("half.jpg 1\n1.jpg 1\n")
+    convert.convert_imageset(job(source, "sizes", tmp_path / "out", encoded=True))
+    done = cli("audit", tmp_path / "out", "--list", tmp_path / "drop", "--report=-", "--quiet")
+    assert (tmp_path / "drop").read_text() == "half.jpg\n"
+    assert (done.stdout[:15], done.stderr) == ("<!doctype html>", "")
 
 
 def test_a_damaged_record_is_named(source, tmp_path):

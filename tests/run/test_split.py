@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Blob, cli, make_set, manifest, pixels, records, write_list
+from support import Blob, cli, make_set, manifest, pixels, records
 
 import convert
 from convert import ConvertError, Job
 from convert.column import ColumnBuilder
 from convert.entries import Entries
 from convert.names import plain_name, plain_names
-from convert.plan import make_plan
-from convert.run.selection import advise, select
+from convert.plan import make_plan, name_hashes
+from convert.run.selection import advise, refuse_shared_names, select
 
 SHARES = {"train": 0.7, "val": 0.2, "test": 0.1}
 
@@ -22,7 +22,9 @@ SHARES = {"train": 0.7, "val": 0.2, "test": 0.1}
 def plan(labels, names=None, per_shard=None, **options):
     packed = b"".join(b"%d\0" % name for name in names or range(len(labels)))
     entries = Entries.pack("list", packed, np.array(labels, np.int32), np.ones(len(labels), "u4"))
-    return make_plan(Job("", "", "out", **{"split": SHARES} | options), entries, per_shard)
+    return make_plan(
+        Job("", "", "out", **{"split": SHARES, "split_stable": False} | options), entries, per_shard
+    )
 
 
 def members(shards):
@@ -69,9 +71,10 @@ def test_each_split_has_its_own_shards_and_numbers():
     assert layout(shards=2, to="sframe") == [("a", 0, 4), ("a", 4, 5), ("b", 0, 1)]
 
 
-def test_a_split_that_would_be_empty_is_refused():
-    with pytest.raises(ConvertError, match=r"test=0\.1 would get none of the 3 images"):
-        plan([0, 0, 0])
+def test_exact_shares_leave_no_split_empty():
+    assert list(map(len, plan([0, 0, 0]))) == [1, 1, 1]
+    with pytest.raises(ConvertError, match="3 splits, too many for 2 images"):
+        plan([0, 0])
 
 
 def listed(names, labels=None, **columns):
@@ -84,7 +87,7 @@ def listed(names, labels=None, **columns):
 def placed(entries, **options):
     """Each chosen name's split, after the steps that come before a run."""
     job, entries = select(Job("", "", "out", **options), entries)
-    advise(job, shards := make_plan(job, entries, None), None)
+    advise(job, shards := make_plan(job, entries, None))
     return {entries.name(i).decode(): shard.split for shard in shards for i in shard.order}
 
 
@@ -104,6 +107,14 @@ def test_a_stable_split_has_about_its_shares_and_follows_the_seed():
     # No release may move these.
     assert [n for n in range(30) if found[str(n)] == "val"] == [4, 5, 6, 10, 15, 20, 26]
     assert found != placed(listed(range(5000)), split=SHARES, split_stable=True, seed=1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_empty_split_takes_the_image_nearest_to_it(seed):
+    entries, shares = listed(range(8)), {"train": 0.999999, "val": 0.000001}
+    found = placed(entries, split=shares, seed=seed)
+    assert [n for n in found if found[n] == "val"] == [str(name_hashes(entries, seed).argmax())]
+    assert sorted(placed(listed("abc"), split=SHARES, seed=seed).values()) == sorted(SHARES)
 
 
 def test_groups_stay_together_and_do_not_move():
@@ -134,7 +145,7 @@ def test_the_list_names_the_splits_and_training_comes_first():
         ({}, {"split": {f"s{n}": 1 / 1001 for n in range(1001)}}, "limit of 1,000 splits"),
         ({"groups": ["p", " "]}, {"split": SHARES}, "list:2: b has no group"),
         ({"groups": ["p", None]}, {"split": SHARES}, "list:2: b has no group"),
-        ({"groups": ["p", "p"]}, {"split": SHARES}, "would get none of the 1 group"),
+        ({"groups": ["p", "p"]}, {"split": SHARES}, "too many for 1 group"),
     ],
 )
 def test_cells_that_make_no_splits_are_refused(columns, options, message):
@@ -142,21 +153,21 @@ def test_cells_that_make_no_splits_are_refused(columns, options, message):
         placed(listed("ab", **columns), **options)
 
 
-def test_a_missing_class_and_a_name_in_two_splits_are_warned_of(caplog):
-    entries = listed("abca", [0, 1, 0, 0], folds=["train", "train", "val", "val"])
+def test_a_missing_class_is_warned_of(caplog):
+    entries = listed("abc", [0, 1, 0], folds=["train", "train", "val"])
     placed(replace(entries, classes=("cat", "dog")))
-    assert caplog.messages == [
-        "the split val has no image of 1 of the 2 classes: dog.",
-        "list:1: a is listed again, and lands in another split too (1 such image in all).",
-    ]
+    assert caplog.messages == ["the split val has no image of 1 of the 2 classes: dog."]
 
 
-def test_only_a_plain_split_says_that_it_is_drawn_again(caplog):
-    caplog.set_level("INFO", "convert")
-    placed(listed(range(100)), split=SHARES, split_stable=True)
-    assert not caplog.messages
-    placed(listed(range(100)), split=SHARES)
-    assert ["--split-stable" in message for message in caplog.messages] == [True]
+@pytest.mark.parametrize(("column", "split"), [("folds", None), ("groups", {"a": 0.5, "b": 0.5})])
+def test_a_column_may_not_put_a_name_in_two_splits(column, split):
+    def check(names):
+        entries = listed(names, **{column: ["a", "a", "b"]})
+        refuse_shared_names(*select(Job("", "", "out", split=split), entries))
+
+    check(["x", "./x", "y"])
+    with pytest.raises(ConvertError, match=r"list:2: y is in the split ., and list:3 puts it in"):
+        check(["x", "y", "./y"])
 
 
 def test_subsets_are_seeded_nested_and_fall_in_every_split():
@@ -230,7 +241,8 @@ def test_each_tag_is_a_class_of_its_own(caplog):
     taken = entries.values[list(map(int, placed(entries, max_per_class=4)))]
     assert (taken.sum(axis=0).tolist(), len(taken)) == ([4, 4, 4], 12)
     for seed in range(5):
-        val = [int(n) for n, s in placed(entries, split=SHARES, seed=seed).items() if s == "val"]
+        found = placed(entries, split=SHARES, split_stable=False, seed=seed)
+        val = [int(n) for n, s in found.items() if s == "val"]
         assert entries.values[val].sum(axis=0).tolist() == [8, 10, 2]
     folds = ColumnBuilder().extend(["train", "val"] * 40 + ["train"] * 20).build()
     placed(replace(entries, folds=folds, classes=("a", "b", "c")))
@@ -244,23 +256,6 @@ def test_an_exclusion_of_nothing_or_of_everything(tmp_path):
         path.write_text(content)
         with pytest.raises(ConvertError, match=message):
             placed(listed("ab"), exclude=path)
-
-
-@pytest.mark.parametrize("stable", [False, True])
-def test_overwriting_counts_the_images_that_move(tmp_path, stable):
-    images, out = make_set(tmp_path, 40, size=(8, 8)), tmp_path / "out"
-    job = Job(images.root, images.list, out, split=SHARES, split_stable=stable, workers=1)
-
-    def run(count):
-        write_list(images.list, images.names[:count], images.labels[:count])
-        warnings = convert.convert_imageset(replace(job, overwrite=True)).warnings
-        found = {key[9:]: split for split in SHARES for key, _ in records(out / split)}
-        return found, [warning.split()[2] for warning in warnings if "moves" in warning]
-
-    (before, _), (after, said) = run(39), run(40)
-    moved = sum(after[name] != split for name, split in before.items())
-    assert (moved == 0) == stable
-    assert said == ([] if stable else [str(moved)])
 
 
 def test_a_table_gives_the_groups_and_the_splits_of_a_run(tmp_path):
@@ -291,7 +286,7 @@ def test_a_table_gives_the_groups_and_the_splits_of_a_run(tmp_path):
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
     images = make_set(folder, 30)
-    words = "--split train=0.8,val=0.2 --shards 2 --shuffle --resize 8 --workers 1 --mean"
+    words = "--split train=0.8,val=0.2 --nosplit-stable --shards 2 --shuffle --resize 8 --mean"
     cli("imageset", images.root, images.list, folder / "out", *words.split(), folder / "mean")
     return folder / "out"
 

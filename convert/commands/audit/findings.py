@@ -12,6 +12,7 @@ from convert import text
 from convert.commands.audit.search import Collection, Signatures, find_copies, read_signatures
 from convert.dataset.records import RELEASE_EVERY
 from convert.errors import ConvertError
+from convert.formats.base import Reader
 from convert.formats.record import Labels
 
 # The words in a split's name, or else in a dataset's, in the order in which their copies are kept.
@@ -90,7 +91,7 @@ def audit(collection: Collection, workers: int, show_progress: bool) -> Findings
     by_first: dict[int, list[Member]] = {}
     for member in members(np.flatnonzero(np.bincount(firsts)[firsts] > 1).tolist()):
         by_first.setdefault(firsts.item(member.number), []).append(member)
-    groups = list(map(_group, by_first.values()))
+    groups = [_group(collection, members) for members in by_first.values()]
     groups.sort(key=lambda group: (not group.leaks, not group.conflicts, -len(group.members)))
     blanks = members(np.flatnonzero(signatures.blank).tolist())
     return Findings(collection, signatures, parts, groups, blanks)
@@ -126,10 +127,20 @@ def _labels(collection: Collection, number: int) -> Labels:
     return labels
 
 
-def _group(members: list[Member]) -> Group:
-    members.sort(key=lambda member: member.part.preference)
+def _group(collection: Collection, members: list[Member]) -> Group:
+    numbers = {member.digest: member.number for member in members}
+    areas = dict.fromkeys(numbers, 0)
+    if len(numbers) > 1:
+        areas = {digest: collection.read(number, _area) for digest, number in numbers.items()}
+        collection.release()
+    members.sort(key=lambda member: (member.part.preference, -areas[member.digest]))
     leaks = len({member.part.numbers for member in members}) > 1
     return Group(members, leaks, _disagree([member.labels for member in members]))
+
+
+def _area(reader: Reader, at: int) -> int:
+    _, height, width = reader.image(at).shape()
+    return height * width
 
 
 def _disagree(labels: list[Labels]) -> bool:
