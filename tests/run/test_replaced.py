@@ -35,7 +35,7 @@ def run(job, **changes):
     """Each image's split and label."""
     out = convert.convert_imageset(replace(job, **changes)).out
     return {
-        round(float(image[0, 0, 0])): (split, int(label.argmax() if job.to != "lmdb" else label))
+        round(float(image[0, 0, 0])): (split, label)
         for split in SHARES
         for image, label in convert.open_dataset(out, split=split)
     }
@@ -80,9 +80,10 @@ def test_a_resume_needs_the_old_dataset_no_more(job, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(imageset, "finish", interrupt)
-        run(job)
+        with pytest.raises(KeyboardInterrupt):
+            run(job)
     shutil.rmtree(job.out)
     found = run(job, overwrite=False, resume=True)
     assert (splits(found), found[30][1]) == (splits(first), 2)
