@@ -145,8 +145,9 @@ def test_drawings_in_alpha_are_told_apart(tmp_path, ink):
     ):
         alpha = cv2.resize(picture(seed)[..., 0], (side, side * 3 // 4))
         cv2.imwrite(str(tmp_path / f"in/a/{name}.png"), np.dstack([alpha * 0 + ink] * 3 + [alpha]))
-    for out, options in (("files", {"to": "webdataset"}), ("raw", {})):
-        convert.convert_imageset(Job(tmp_path / "in", None, tmp_path / out, workers=1, **options))
+    for out, options in (("files", {"to": "webdataset", "shuffle": False}), ("raw", {})):
+        options |= {"workers": 1, "background": "none"}
+        convert.convert_imageset(Job(tmp_path / "in", None, tmp_path / out, **options))
     report = found(tmp_path / "files")
     assert groups(report) == [["a/one.png", "a/same.png", "a/small.png"]]
     assert (report["exact_copies"], report["blank_images"]) == (1, 0)

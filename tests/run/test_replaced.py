@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import cv2
 import pytest
+from seaweed import BUCKET
+from seaweed import s3 as s3
+from seaweed import s3_server as s3_server
 from support import manifest, photo
 
 import convert
@@ -87,6 +90,22 @@ def test_a_resume_needs_the_old_dataset_no_more(job, monkeypatch):
     shutil.rmtree(job.out)
     found = run(job, overwrite=False, resume=True)
     assert (splits(found), found[30][1]) == (splits(first), 2)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_bucket_gives_what_a_folder_does(job, s3, tmp_path, has_record):
+    url = f"s3://{BUCKET}/kept-{has_record}/out"
+    job = replace(job, to="webdataset", scratch=tmp_path / "scratch")
+    for out in (url, job.out):
+        convert.convert_imageset(replace(job, out=out))
+    if not has_record:
+        s3.client.rm_file(f"{url}/splits.bin")
+    relabel(job)
+    add(job.root, "ant", range(12, 24), first_name=100)
+    for out in (url, job.out):
+        convert.convert_imageset(replace(job, out=out))
+    for name in ("manifest.json", "dropped.tsv", "splits.bin"):
+        assert s3.client.cat_file(f"{url}/{name}") == (job.out / name).read_bytes()
 
 
 def test_a_class_that_has_gone_keeps_its_number_unless_classes_are_given(job, tmp_path):
