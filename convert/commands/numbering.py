@@ -12,7 +12,7 @@ from convert.dataset.classes import join
 from convert.errors import ConvertError, log, silenced
 from convert.job import Job
 from convert.labels.cifar import is_cifar
-from convert.run.source import load
+from convert.run.source import class_names
 
 _Names = tuple[str, ...]
 _EXAMPLES = 5
@@ -52,7 +52,7 @@ def _class_names(job: Job) -> _Names | None:
     if job.list_file is None and is_cifar(job):
         return None
     with silenced():  # The conversion reads the labels again, and warns then.
-        return load(job)[0].classes
+        return class_names(job)
 
 
 def _shared(found: Mapping[str, _Names], fixed: list[str]) -> _Names:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 import xxhash
@@ -35,7 +36,7 @@ def identify(job: Job, entries: Entries, defaults_of: str | None) -> Identity:
 
 def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """For the manifest, which is shared. A checksum of ROOT is all that a resume needs."""
-    if not os.path.isabs(root := settings["root"]):
+    if not re.search(r"(^|::)(file://|local://|/)", root := settings["root"]):
         return settings
     return settings | {"root": f"checksum {xxhash.xxh3_64_hexdigest(os.fsencode(root))}"}
 

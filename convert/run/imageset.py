@@ -29,6 +29,7 @@ from convert.run import copies, machine, selection, space
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.devices import check_device
 from convert.run.finish import finish
+from convert.run.image_type import with_type_as_begun
 from convert.run.machine import Task
 from convert.run.replaced import Replaced, kept_as_text, kept_from_text
 from convert.run.retry import retrying_skips
@@ -95,7 +96,10 @@ def _open(
 ) -> tuple[Sample, Identity]:
     """The job and its source, as the `stored` run that it resumes has them."""
     defaults_of = stored.get("defaults_of") if stored else None
-    sample = Sample.open(with_old_defaults(job, stored) if stored else job, stored, replaced)
+    if stored:
+        job = with_old_defaults(job, stored)
+        job = with_type_as_begun(job, stored) if "id" in stored else job  # Only job.json has one.
+    sample = Sample.open(job, stored, replaced)
     if stored and defaults_of:
         sample.entries = as_begun(stored, sample.entries)
     return sample, identify(sample.job, sample.entries, defaults_of)
