@@ -212,11 +212,13 @@ class _Reader:
             keep = list(map(str, rules.columns.get("--keep", ())))
             kept = keep if FORMATS[self.to].columns else None
             if boxless or coco.has_only_classes(document):
-                rules.refuse_columns(origin, "COCO JSON", but=["--keep", "--tags"])
+                rules.refuse_columns(
+                    origin, "COCO JSON", but=["--keep", "--group-column", "--tags"]
+                )
                 return refuse_two_classes(coco.Coco(document, origin, kept).labels(rules))
-            rules.refuse_columns(origin, "COCO JSON", but=["--keep"])
+            rules.refuse_columns(origin, "COCO JSON", but=["--keep", "--group-column"])
             _check_boxes_fit(origin, rules, self.to)
-            return coco.Coco(document, origin, kept).boxes(rules.classes)
+            return coco.Coco(document, origin, kept).boxes(rules)
         if coco.is_create_ml(document) and not rules.columns:
             _check_boxes_fit(origin, rules, self.to)
             return coco.parse_create_ml(document, origin, rules.classes)

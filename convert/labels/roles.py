@@ -23,12 +23,6 @@ _OTHER_TITLE = re.compile(
     _COUNTER_TITLE.pattern + r"|(image|img|file)?(width|height|size|url)|no|row|line"
     r"|notes?|comments?|reason|date|split|set|fold|source|license"
 )
-_GROUPS = ("patient", "subject", "study", "video")
-_GROUP_TITLE = re.compile(
-    rf"(?:id|source|src|anon|anonymi[sz]ed|original|orig)?({'|'.join(_GROUPS)})s?"
-    r"(?:u?u?ids?|identifier|instanceuid|no|nr|num|number|name|code|key|idx|index|hash|ref"
-    r"|file|filename|path|url)?"
-)
 _STRUCTURE = re.compile(rb"\[\s*[-0-9\"'{[\]].*|\{\s*[\"'}].*|\([-0-9., ]+,[-0-9., ]+\)", re.S)
 _FILE = re.compile(rb".*\.(?:txt|json|xml|np[yz]|mat|nii(?:\.gz)?|dcm|exr|wav|mp[34])", re.I)
 
@@ -267,13 +261,6 @@ def _refuse_other_content(table: Table, column: int) -> None:
         f"{text.show(cells[0][:60])}, and no classes. {advice}{keep_advice(name)} To take "
         f"them as classes anyway, add --label-column {name}."
     )
-
-
-def likely_groups(table: Table, roles: Roles) -> list[int]:
-    """The columns that are titled for a patient, subject, study or video, in that order."""
-    spare = sorted({*roles.unused(table), *roles.keep}) if table.header else []
-    matches = ((_GROUP_TITLE.fullmatch(table.titles[at]), at) for at in spare)
-    return [at for _, at in sorted((_GROUPS.index(m[1]), at) for m, at in matches if m)]
 
 
 def is_titled_as_label(table: Table, column: int) -> bool:

@@ -12,9 +12,10 @@ from convert.entries import Entries, place
 from convert.errors import ConvertError
 from convert.labels.class_checks import refuse_unlikely_classes
 from convert.labels.classes import Classes
+from convert.labels.groups import refuse_ungrouped, titled_as_groups
 from convert.labels.lines import NUMBER, LineError, fields
 from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, may_all_be_thousands, with_point
-from convert.labels.roles import Roles, likely_groups, option_value
+from convert.labels.roles import Roles, option_value
 from convert.labels.rules import MISSING, EntriesBuilder, Rules
 from convert.labels.tables import Cells, Chunk, Table
 from convert.names import plain_cell
@@ -32,7 +33,10 @@ class Rows:
 
     def __init__(self, table: Table, roles: Roles, rules: Rules) -> None:
         self._table, self._roles = table, roles
-        self._likely_groups = likely_groups(table, roles) if rules.draws_splits else []
+        spare = {*roles.unused(table), *roles.keep} if rules.draws_splits else set()
+        self._likely_groups = (
+            [at for at in titled_as_groups(table.titles) if at in spare] if spare else []
+        )
         gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
         self._builders = {at: ColumnBuilder() for at in gathered}
         self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
@@ -59,7 +63,9 @@ class Rows:
         table, roles = self._table, self._roles
         built: dict[int, Column] = {at: builder.build() for at, builder in self._builders.items()}
         for at in self._likely_groups:
-            self._refuse_ungrouped(entries, built[at], at, owners)
+            names = option_value(table, [at]), option_value(table, [roles.image])
+            of_rows = owners.entries if owners else range(len(entries))
+            refuse_ungrouped(entries, built[at], of_rows, *names)
         # An image's rows stay together anyway, so to group by its column is to have no groups.
         group = [at for at in roles.group if at != roles.image]
         if owners is not None:
@@ -80,28 +86,6 @@ class Rows:
         if column.kind == "float" and self._may_have_thousands and may_all_be_thousands(cells):
             return dataclasses.replace(column, kind="str")
         return column
-
-    def _refuse_ungrouped(
-        self, entries: Entries, column: Column, at: int, owners: Owners | None
-    ) -> None:
-        first: dict[bytes, int] = {}
-        shared = None
-        for row in np.flatnonzero(~column.missing).data:
-            cell, entry = plain_cell(column.text(row)), owners.entries[row] if owners else row
-            if not cell or cell in MISSING:
-                continue
-            other = first.setdefault(cell, entry)
-            if not shared and other != entry and entries.name(other) != entries.name(entry):
-                shared = cell
-            if shared and len(first) > 1:
-                table = self._table
-                raise ConvertError(
-                    f"{table.top}: several images share a value of the column {table.shown([at])}, "
-                    f"such as {text.show(shared[:60])}, and --split would put them in different "
-                    f"splits. To keep them together, add --group-column {option_value(table, [at])}"
-                    f". To split image by image, add --group-column "
-                    f"{option_value(table, [self._roles.image])}."
-                )
 
     def _of_images(self, entries: Entries, column: Column, at: int, owners: Owners) -> Column:
         own = column.take(np.unique(owners.entries, return_index=True)[1].astype(np.uint32))

@@ -35,7 +35,7 @@ def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> boo
     for number, (name, other) in enumerate(zip(classes, theirs, strict=False)):
         if name != other:
             sibling = text.show(os.path.join(os.path.dirname(path), os.fsdecode(training[0])))
-            advice = f"Add --classes {shlex.quote(sibling)}"
+            advice = f"Add --classes {shlex.quote(sibling + '/' * is_url(location))}"
             if not names.issuperset(classes):
                 advice = "List the classes of both in a file, and give that to each as --classes"
             raise ConvertError(

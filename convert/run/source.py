@@ -18,6 +18,7 @@ from convert.labels import cifar
 from convert.labels.boxes.yolo import is_description
 from convert.labels.classes import Classes, read_classes
 from convert.labels.documents import may_be_folder
+from convert.labels.groups import with_groups
 from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
 from convert.labels.siblings import check_siblings
@@ -44,9 +45,11 @@ def class_names(job: Job) -> tuple[str, ...] | None:
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin = text.show(job.root)
     if job.list_file is None and is_dataset(job.root):
-        rules.refuse_columns(origin, "a dataset", but=["--keep", "--image-column"])
+        rules.refuse_columns(
+            origin, "a dataset", but=["--keep", "--image-column", "--group-column"]
+        )
         entries, stored = load_dataset(job, rules.classes)
-        return replace(entries, unit="record"), stored
+        return with_groups(replace(entries, unit="record"), entries.columns, rules), stored
     if job.list_file is None and cifar.is_cifar(job):
         rules.refuse_columns(origin, "CIFAR-100")
         return cifar.load_cifar(job, rules)

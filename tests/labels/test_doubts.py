@@ -1,8 +1,12 @@
 """A table that may mean two things stops the run, and the flag that it names settles that."""
 
-import pytest
+import json
+from dataclasses import replace
 
-from convert import Job
+import pytest
+from PIL import Image
+
+from convert import Job, convert_imageset
 from convert.errors import ConvertError
 from convert.run.source import load
 
@@ -135,3 +139,27 @@ def test_a_split_stops_for_a_column_of_groups(read, title, box):
 def test_a_column_that_groups_nothing_stops_no_split(read, title, cells):
     body = (f"{file}.jpg,owl,{cell}" for file, cell in zip("abc", cells, strict=True))
     assert len(read(" / ".join([f"file,label,{title}", *body]), **SPLIT)) == 3
+
+
+@pytest.mark.parametrize("box", [{}, {"bbox": [1, 1, 5, 5]}])
+def test_a_split_of_coco_stops_for_its_videos(read, box):
+    images = [{"id": n, "file_name": f"{'abc'[n]}.jpg", "video_id": n // 2} for n in range(3)]
+    annotations = [{"image_id": n, "category_id": 1, **box} for n in range(3)]
+    categories = [{"id": 1, "name": "owl"}]
+    saved = json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    with pytest.raises(ConvertError, match=r"--group-column video_id.*--group-column file_name"):
+        read(saved, **SPLIT)
+    assert read(saved, group_column="video_id", **SPLIT).groups.text(2) == b"1"
+    assert read(saved, group_column="file_name", **SPLIT).groups is None
+
+
+def test_a_split_of_a_dataset_stops_for_its_patients(tmp_path):
+    for shade, name in enumerate("abc"):
+        Image.new("RGB", (8, 8), shade).save(tmp_path / f"{name}.png")
+    (tmp_path / "L").write_text("file,patient\na.png,p\nb.png,p\nc.png,q\n")
+    whole = tmp_path / "whole"
+    convert_imageset(Job(tmp_path, tmp_path / "L", whole, to="webdataset", keep="patient"))
+    job = Job(whole, None, tmp_path / "out", to="webdataset", **SPLIT)
+    with pytest.raises(ConvertError, match="--group-column patient"):
+        load(job)
+    assert load(replace(job, group_column="patient"))[0].groups.text(2) == b"q"

@@ -20,6 +20,7 @@ from convert.labels.boxes.builder import (
     number,
 )
 from convert.labels.classes import Classes, sorted_classes
+from convert.labels.groups import titled_as_groups, with_groups
 from convert.labels.lines import LineError
 from convert.labels.rules import WHOLE_CELLS, EntriesBuilder, Rules
 from convert.labels.textfile import as_text, is_encodable, raw
@@ -164,6 +165,20 @@ class Coco:
                 )
         return {key: ColumnBuilder().extend(own).build() for key, own in cells.items()}
 
+    def _complete(self, entries: Entries, items: list[_Item], rules: Rules) -> Entries:
+        """With the columns and the groups of these images."""
+        keys = sorted(set().union(*items)) if rules.draws_splits else []
+        wanted = [keys[at] for at in titled_as_groups(keys)]
+        wanted += map(str, rules.columns.get("--group-column", ()))
+        groups = {
+            key: ColumnBuilder().extend(item.get(key) for item in items).build()
+            for key in wanted
+            if any(key in item for item in items)
+        }
+        return with_groups(
+            dataclasses.replace(entries, columns=self._columns(items)), groups, rules
+        )
+
     def _resolve(self, annotation: _Item) -> tuple[str, str]:
         """The annotation's image id and category name."""
         owner, kind = _id(annotation, "image_id"), _id(annotation, "category_id")
@@ -180,8 +195,8 @@ class Coco:
             )
         return owner, name
 
-    def boxes(self, classes: Classes | None) -> Entries:
-        builder, indices, crowds = BoxesBuilder(self._origin, classes), {}, []
+    def boxes(self, rules: Rules) -> Entries:
+        builder, indices, crowds = BoxesBuilder(self._origin, rules.classes), {}, []
         strays: list[int] = []
 
         def image(item: _Item, place: int) -> None:
@@ -215,7 +230,7 @@ class Coco:
                 f"first annotation {crowds[0]}. A detector would learn each as one object."
             )
         entries = builder.entries("image", "Read as COCO.", self._declared)
-        return dataclasses.replace(entries, columns=self._columns(list(self._files.values())))
+        return self._complete(entries, list(self._files.values()), rules)
 
     def labels(self, rules: Rules) -> Entries:
         """Each image's class, or under --tags its classes."""
@@ -239,13 +254,13 @@ class Coco:
         bare = np.array([needs_label and not own for own in found.values()], np.bool_)
         for place, (identity, (name, _)) in enumerate(self._images.items()):
             builder.add(name, [b"-1"] if bare[place] else list(found[identity]), place + 1)
-        return dataclasses.replace(
+        entries = dataclasses.replace(
             builder.entries(),
             lacks_label=bare,
             faults=Faults.where(bare, NO_LABEL),
-            columns=self._columns([item for _, item in self._images.values()]),
             reading="Read as COCO, without boxes.",
         )
+        return self._complete(entries, [item for _, item in self._images.values()], rules)
 
 
 def _rotation(annotation: _Item) -> float:
