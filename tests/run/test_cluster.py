@@ -33,9 +33,9 @@ def local(images):
     return outcome(out)
 
 
-@pytest.fixture(scope="module")
-def ray():
-    """Two nodes with a core each."""
+@contextlib.contextmanager
+def two_nodes():
+    """With a core each."""
     needs_module("ray", "pip install ray")
     with (
         own_network() as network,
@@ -44,6 +44,19 @@ def ray():
     ):
         cluster.start_node(1)
         cluster.second = cluster.start_node(1)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with two_nodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def own_ray():
+    """For a test that changes the cluster's nodes."""
+    with two_nodes() as cluster:
         yield cluster
 
 
@@ -70,6 +83,7 @@ def test_the_result_and_the_figures_add_up_across_nodes(ray, images, local, tmp_
 def test_other_formats_sources_and_devices_give_the_local_files(ray, tmp_path, packed, flags):
     needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
     root = make_set(tmp_path, 30).root
+    shutil.copytree(root / "c0", root / "c0/copies")
     source = shutil.make_archive(tmp_path / "all", "tar", root) if packed else root
     job = ["imageset", "--resize=16", "--shuffle", *flags, source, out := tmp_path / "out"]
 
@@ -82,6 +96,7 @@ def test_other_formats_sources_and_devices_give_the_local_files(ray, tmp_path, p
     expected = taken()
     cli(*job, ON_RAY, prefix=ray.prefix)
     assert len(expected) > 4
+    assert (out / "dropped.tsv" in expected) == packed
     assert taken() == expected
 
 
@@ -112,8 +127,8 @@ def test_a_stopped_driver_resumes(ray, images, local, tmp_path, stop, then):
     assert outcome(out) == local
 
 
-def test_a_node_that_dies_costs_only_its_last_moments(ray, images, local, tmp_path):
-    out = tmp_path / "db"
+def test_a_node_that_dies_costs_only_its_last_moments(own_ray, images, local, tmp_path):
+    ray, out = own_ray, tmp_path / "db"
     with started(
         *words(images, out, ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix
     ) as driver:
@@ -127,10 +142,10 @@ def test_a_node_that_dies_costs_only_its_last_moments(ray, images, local, tmp_pa
     assert last_tasks < sum(sizes) - 200 * min(sizes)
 
 
-def test_a_node_that_cannot_see_the_source_is_named(ray, images, tmp_path):
+def test_a_node_that_cannot_see_the_source_is_named(own_ray, images, tmp_path):
     hide = f'mount -t tmpfs none {images.root} && exec "$@"'
-    ray.start_node(1, ["unshare", "--mount", "sh", "-c", hide, "sh"])
-    said = cli(*words(images, tmp_path / "db", ON_RAY), prefix=ray.prefix, status=1).stderr
+    own_ray.start_node(1, ["unshare", "--mount", "sh", "-c", hide, "sh"])
+    said = cli(*words(images, tmp_path / "db", ON_RAY), prefix=own_ray.prefix, status=1).stderr
     assert "node 127.0.0.4" in said
     assert f"there is no file {images.root}" in said
     assert not list(tmp_path.iterdir())

@@ -101,6 +101,7 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
     if device != "cpu":
         dali_device(device)
     fields = {"to": to, "device": device, "resize": 12, **LAYOUTS[layout]}
+    fields |= {"fit": "squash", "resample": "linear"}  # The same pixels in every format.
     fields |= {"encode_type": "png"} if FORMATS[to].shard_is == "file" else {"encoded": False}
     arguments = (*sources[source], tmp_path / "out")
     if reason := refusal(*combination):
@@ -118,7 +119,8 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
     result = convert.convert_imageset(dataclasses.replace(job, resume=True))
     goes_on = history == "resumed" and to != "parquet"  # It has no checkpoints inside a shard.
     assert (result.written, 0 < result.resumed < 48) == (48, goes_on)
-    found = list(convert.open_dataset(tmp_path / "out"))
+    parts = (convert.open_dataset(tmp_path / "out", split=name) for name in job.split or [None])
+    found = list(itertools.chain.from_iterable(parts))
     for pixels, label in sources["expected"]:
         (twin,) = [own for image, own in found if difference(image, pixels).max() <= 1]
         assert source == "boxes" or twin == label

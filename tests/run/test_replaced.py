@@ -1,5 +1,6 @@
 """What --overwrite keeps of the dataset that it replaces."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -114,6 +115,31 @@ def test_a_class_that_has_gone_keeps_its_number_unless_classes_are_given(job, tm
     assert run(job)[12][1] == 1
     (tmp_path / "classes.txt").write_text("dog\nemu\n")
     assert run(job, classes=tmp_path / "classes.txt")[12][1] == 0
+
+
+def test_a_dataset_that_has_lost_a_store_is_made_again_as_it_was(job):
+    first = run(job)
+    relabel(job)
+    shutil.rmtree(job.out / "val")
+    assert splits(run(job)) == splits(first)
+
+
+def test_boxes_keep_their_classes_numbers(job, tmp_path):
+    def convert_boxes(*labels):
+        place = {"x": 4, "y": 4, "width": 4, "height": 4}
+        listed = [
+            {"image": f"cat/{n}.png", "annotations": [{"label": label, "coordinates": place}]}
+            for n, label in enumerate(labels)
+        ]
+        (path := tmp_path / "boxes.json").write_text(json.dumps(listed))
+        convert.convert_imageset(replace(job, list_file=path, to="sframe", split=None))
+        found = convert.open_dataset(job.out)
+        by_name = sorted(zip(found.names, found.targets, strict=True))
+        assert tuple(boxes[0]["label"] for _, boxes in by_name) == labels
+        return found.classes
+
+    assert convert_boxes("paw", "ear") == ("ear", "paw")
+    assert convert_boxes("paw", "ear", "chin") == ("ear", "paw", "chin")
 
 
 def test_another_seed_draws_the_splits_again(job, tmp_path):
