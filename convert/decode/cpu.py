@@ -57,9 +57,10 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         pixels, is_changed = levels.scaled(data, header, span), True
     else:
         levels.check_kind(data, header)
-        if header.transparent and policy.background:
+        if header.transparent and policy.background:  # Only its pixels tell if it may be kept.
             bgra, as_decoded = with_alpha(data, header)
-            header = header._replace(transparent=(is_changed := transparency.shows_through(bgra)))
+            is_changed = transparency.shows_through(bgra)
+            header = header._replace(transparent=is_changed)
             pixels = bgra if is_changed or (as_decoded and not policy.gray) else None
     if not is_changed and _may_keep(policy, row, data, header):
         seen = decode(data, header, policy.gray) if policy.for_mean else None
@@ -67,12 +68,8 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         metrics.lap("decode")
         return kept(policy, row, header, data, seen, metrics)
     conversion = srgb.conversion(data, header) if policy.srgb else None
-    upright = geometry.upright_size(header.size, header.orientation)
-    reduction = policy.reduction(upright)
     if pixels is None:
-        pixels = decode(data, header, policy.gray and not srgb.needs_colour(conversion), reduction)
-        if policy.srgb and (for_inks := srgb.for_inks(data, header)):
-            pixels = pixels if (cmyk := inks(data, header)) is None else for_inks.to_bgr(cmyk)
+        pixels = _decoded(policy, data, header, policy.gray and not srgb.needs_colour(conversion))
     if not span:
         levels.check_brightness(data, header, pixels)
     if is_changed and pixels.shape[2] == 4 and policy.background:
@@ -81,12 +78,7 @@ def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Pic
         pixels, conversion = transparency.blended(pixels, policy.background), None
     pixels = from_bgr(pixels, policy.gray and not srgb.needs_colour(conversion))
     metrics.lap("decode")
-    decoded = pixels.shape[1], pixels.shape[0]
-    if reduction > 1 and header.kind == "JPEG":
-        whole = geometry.place(upright, policy.size, policy.fit)
-        placement = geometry.within(whole, upright, decoded)
-    else:
-        placement = geometry.place(decoded, policy.size, policy.fit)
+    placement = _placement(policy, header, (pixels.shape[1], pixels.shape[0]))
     if policy.size:
         pixels = resize(pixels, placement, policy.resample == "antialias")
         metrics.lap("resize")
@@ -99,6 +91,23 @@ def _may_keep(policy: ImagePolicy, row: Row, data: bytes, header: Header) -> boo
     return policy.keeps_file(row.name, data, header) and (
         (policy.for_mean and header.kind == "JPEG") or is_read_by_opencv(data, header)
     )
+
+
+def _decoded(policy: ImagePolicy, data: bytes, header: Header, gray: bool) -> Pixels:
+    """Inks are converted here, since their profile needs all four channels."""
+    upright = geometry.upright_size(header.size, header.orientation)
+    pixels = decode(data, header, gray, policy.reduction(upright))  # It also finds any damage.
+    transform = srgb.for_inks(data, header) if policy.srgb else None
+    if transform and (cmyk := inks(data, header)) is not None:
+        return transform.to_bgr(cmyk)
+    return pixels
+
+
+def _placement(policy: ImagePolicy, header: Header, decoded: Size) -> Placement:
+    upright = geometry.upright_size(header.size, header.orientation)
+    if header.kind == "JPEG" and decoded != upright:  # It was reduced as it was decoded.
+        return geometry.within(geometry.place(upright, policy.size, policy.fit), upright, decoded)
+    return geometry.place(decoded, policy.size, policy.fit)
 
 
 def converted(pixels: Pixels, image: Region, conversion: srgb.Conversion, gray: bool) -> Pixels:
@@ -186,7 +195,8 @@ def encoding(policy: ImagePolicy, name: bytes, header: Header) -> str:
     if not kind and policy.type_from_name:
         kind = extension(name)
     if kind not in ENCODE_TYPES:
-        kind = "jpg" if header.kind in ("JPEG", "HEIC") else "png"
+        is_lossy = header.kind in ("JPEG", "HEIC") or (header.lossy and policy.lossy_as_jpeg)
+        kind = "jpg" if is_lossy else "png"
     # PNM is the same files, with the variant chosen by the channels.
     return "pnm" if kind in ("ppm", "pgm") else kind
 

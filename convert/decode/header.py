@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import simplejpeg
 
-from convert.decode import extra_codecs, heif, memory, netpbm, pillow, png, signatures, tiff
+from convert.decode import extra_codecs, heif, memory, netpbm, pillow, png, signatures, tiff, webp
 from convert.decode.geometry import Size, check_pixels, upright_size
 from convert.errors import BadImageError
 
@@ -110,6 +110,8 @@ def _pillow_header(data: bytes) -> Header:
             colours, turn = heif.colours(data), _orientation(image)
             refusal = signatures.why_hdr(colours.transfer)
             return header._replace(orientation=turn, bits=colours.bits, lossy=True, refusal=refusal)
+    if kind == "WEBP":
+        return header._replace(lossy=webp.is_lossy(data))
     if kind == "JPEG2000":
         bits, is_signed = jpeg_2000_samples(data)
         return header._replace(bits=max(8, bits), numbers="signed" if is_signed else "unsigned")

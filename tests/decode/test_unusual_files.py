@@ -309,14 +309,14 @@ def test_odd_metadata_does_not_cost_a_png(name, at):
     data = PNG[:at] + ODD_CHUNKS[name] + PNG[at:]
     assert np.array_equal(on_cpu(data).pixels, BGR)
     assert np.array_equal(on_cpu(data, gray=True).pixels, on_cpu(PNG, gray=True).pixels)
-    assert (on_cpu(data, encoded=True).file == data) is True
+    assert (on_cpu(data, encoded=True, keep_metadata=True).file == data) is True
     assert np.array_equal(Image.open(io.BytesIO(on_cpu(data, to="sframe").file)), RGB)
 
 
 def test_a_png_with_ordinary_metadata_is_kept_without_being_decoded():
     data = PNG[:33] + chunk(b"tEXt", b"k\0v") + PNG[33:]
     assert png.is_plainly_sound(data)
-    assert on_cpu(data, to="sframe").file == data
+    assert on_cpu(data, to="sframe").file == PNG
 
 
 def test_a_png_that_passes_the_check_decodes():
