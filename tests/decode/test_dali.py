@@ -137,8 +137,8 @@ def test_memory_is_laid_out_as_the_format_stores_it(device, options, as_stored):
 
 
 def test_a_file_that_is_stored_as_it_is_stays_the_same(device):
-    results, _ = through(device, TURNED, encoded=True)
-    assert [result.file for result in results] == TURNED
+    results, _ = through(device, JPEGS, encoded=True)
+    assert [result.file for result in results] == JPEGS
 
 
 def damaged():
