@@ -112,8 +112,6 @@ class Row(NamedTuple):
     """One for each of the entries' `columns`."""
     span: Sequence[int] = ()
     """Where its root finds it, if not by its name."""
-    lacks_label: bool = False
-    """It is then skipped, with NO_LABEL as the reason."""
     fault: str = ""
     """If there is one, the image is not read, and is skipped with this reason."""
 
@@ -152,8 +150,6 @@ class Entries:
     """What `lines` counts, such as "row". Empty where that would not help to find an entry."""
     reading: str = ""
     """How the source was understood, as a sentence for the user."""
-    lacks_label: NDArray[np.bool_] | None = None
-    """The entries of a labelled source that have no label, and so are skipped."""
     faults: Faults | None = None
     left_out: int = 0
     """How many of the last entries are images that the layout gives no label. Each has a fault."""
@@ -234,7 +230,6 @@ class Entries:
             map(self._annotation, indices.tolist()) if self.boxes else repeat(None),
             zip(*cells, strict=True) if cells else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
-            repeat(False) if self.lacks_label is None else self.lacks_label[indices].tolist(),
             self.faults.at(indices) if self.faults else repeat(""),
         ]
         return list(map(Row._make, zip(*columns, strict=False)))
@@ -267,7 +262,6 @@ class Entries:
             groups=self.groups and self.groups.take(indices),
             folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
-            lacks_label=None if self.lacks_label is None else self.lacks_label[indices],
             left_out=0,
             faults=self.faults and self.faults._replace(codes=self.faults.codes[indices]),
         )
@@ -287,9 +281,7 @@ class Entries:
         arrays: list[NDArray[Any]] = [] if self.values is None else [self.values]
         if boxes := self.boxes:  # job.json stores the checksum, so this order must stay.
             arrays += [boxes.offsets, boxes.coordinates, boxes.labels, boxes.frames]
-        if self.lacks_label is not None and self.lacks_label.any():
-            arrays.append(self.lacks_label)
-        elif self.faults:
+        if self.faults and self.faults.codes.any():
             arrays.append(self.faults.mask)
         for array in arrays:
             digest.update(np.ascontiguousarray(array).reshape(-1).data)

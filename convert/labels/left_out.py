@@ -46,8 +46,7 @@ def with_left_out(entries: Entries, reasons: Mapping[bytes, str]) -> Entries:
 def without_left_out(entries: Entries) -> Entries:
     if not entries.left_out:
         return entries
-    own = entries.take(np.arange(len(entries) - entries.left_out, dtype=np.uint32))
-    return replace(own, faults=own.faults if own.faults and own.faults.codes.any() else None)
+    return entries.take(np.arange(len(entries) - entries.left_out, dtype=np.uint32))
 
 
 def is_archive_name(name: bytes) -> bool:

@@ -280,7 +280,7 @@ def test_flags_override_a_recipe_and_dry_run_and_resume_work(photos, tmp_path):
     recipe, out = put(tmp_path / "own.toml", OWN.encode("utf-16")), tmp_path / "out"
     run(recipe, tmp_path, out, "--dry-run", "--only=val")
     assert not list(out.glob("*"))
-    words = ["--resize_width=6", "--resize_height=4", "--shards=1", "--resume"]
+    words = ["--resize-width=6", "--resize-height=4", "--shards=1", "--resume"]
     run(recipe, tmp_path, out, *words, "--only=train")
     assert not (out / "val").exists()
     before = (out / "train/data.mdb").stat().st_mtime_ns

@@ -256,7 +256,6 @@ class Coco:
             builder.add(name, [b"-1"] if bare[place] else list(found[identity]), place + 1)
         entries = dataclasses.replace(
             builder.entries(),
-            lacks_label=bare,
             faults=Faults.where(bare, NO_LABEL),
             reading="Read as COCO, without boxes.",
         )
