@@ -16,7 +16,6 @@ _BOX_OUTCOMES = {
     "clipped": "reached past the edge of the image or of its crop, and were clipped",
     "dropped": "had no area inside the image or its crop, and were dropped",
     "rescaled": "were drawn on a larger or smaller copy of the image, and were scaled to it",
-    "misframed": "come with an image size that is not the image's, and were left as they are",
 }
 
 

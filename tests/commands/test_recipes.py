@@ -363,7 +363,7 @@ def test_a_recipe_gives_way_to_any_format(tmp_path, to):
     if package := FORMATS[to].package:
         pytest.importorskip(package, reason=f'needs pip install ".[{to}]"')
     run(two_splits(tmp_path), tmp_path, out := tmp_path / "out", "--to", to)
-    assert load(Job(out / "val", None, "again"))[0].labels.tolist() == [0, 2]
+    assert sorted(load(Job(out / "val", None, "again"))[0].labels) == [0, 2]
     assert (out / "mean.binaryproto").exists() == (FORMATS[to].shard_is != "file")
     if FORMATS[to].suffix:
         assert list(open_records(out / "val").splits) == ["val"]

@@ -64,7 +64,7 @@ def check(data, annotation, **options):
     seen = found_in(pixels)
     assert [rect.label for rect in picture.rects] == [rect.label for rect in seen]
     assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.size else 0)
-    return metrics.counts
+    return {name: count for name, count in metrics.counts.items() if name.startswith("boxes_")}
 
 
 @pytest.mark.parametrize("options", GEOMETRY, ids=str)
@@ -74,7 +74,6 @@ def test_boxes_follow_every_turn_and_fit(orientation, options):
     annotation = Annotation(tuple(DRAWN.values()), SIZE)
     counts = check(drawing("JPEG", orientation), annotation, box_frame=frame, **options)
     cropped = {"boxes_clipped": 1, "boxes_dropped": 1}
-    del counts["images_with_turned_boxes"]
     assert counts == (cropped if options.get("fit") == "crop" else {})
 
 

@@ -119,5 +119,5 @@ def test_an_object_that_is_replaced_while_it_is_read(s3, monkeypatch):
         assert len(file.read(10)) == 10
         s3.client.pipe_file(name, bytes(9000))
         file.seek(5000)
-        with pytest.raises(ConvertError, match="was replaced while it was read"):
+        with pytest.raises(ConvertError, match="written or replaced while it was read"):
             file.read(10)

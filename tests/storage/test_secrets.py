@@ -118,6 +118,7 @@ def test_the_api_and_an_older_manifest(photos, tmp_path):
         Job(photos.root, None, "out", cluster=["ray://SECRET@head"])
     convert.convert_imageset(Job(photos.root, photos.list, tmp_path / "db", workers=1))
     content = manifest(tmp_path / "db")
+    del content["convert_version"]
     content["settings"]["root"] = "http://SECRET@host/images"
     (tmp_path / "db/manifest.json").write_text(json.dumps(content))
     shown = [cli("inspect", *flags, tmp_path / "db").stdout for flags in ([], ["--json"])]
