@@ -44,6 +44,10 @@ class FormatInfo:
     file that is named for its split and its number."""
     suffix: str = ""
     """The extension of a shard that is a file."""
+    other_endings: tuple[str, ...] = ()
+    """What else people call a dataset of this format, beside its suffix and its name."""
+    largest_file: int | None = None
+    """The most bytes of a shard that its consumer reads without loss."""
     subfolder: str = "."
     """The folder in OUT that holds the shard files."""
     shard_names: str = ""
@@ -95,6 +99,7 @@ _ROWS = (
         "convert.formats.caffe.format:Lmdb",
         "convert.formats.caffe.lmdb_tree:check_tasks",
         markers=("data.mdb",),
+        other_endings=(".mdb",),
         store_files=r"data\.mdb|lock\.mdb",
         conventions=CAFFE,
         raw_order="bgr",
@@ -140,6 +145,7 @@ _ROWS = (
         "TFRecord",
         "convert.formats.tfrecord.format:TFRecord",
         suffix=".tfrecord",
+        other_endings=(".tfrecords", ".tfrec", ".record"),
         shard_names=r".*(\.(tfrecords?|tfrec|record)|-[0-9]+-of-[0-9]+)",
         recognizer="convert.formats.tfrecord.reader:is_shard",
         options=("label_offset",),
@@ -163,6 +169,7 @@ _ROWS = (
         "convert.formats.nntrainer:NNTrainer",
         shard_is="split",
         suffix=".dat",
+        largest_file=2**32 - 1,  # It cuts a file's size to 32 bits before it counts the samples.
         encodings=(),
         one_shape=True,
         options=("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes"),
@@ -173,6 +180,16 @@ DEFAULT = _ROWS[0].name
 MERGEABLE = [row.name for row in _ROWS if row.mergeable]
 FOR_BOXES = text.either(row.name for row in _ROWS if row.boxes)
 FOR_COLUMNS = text.either(row.name for row in _ROWS if row.columns)
+
+
+def named_by(out: str) -> FormatInfo | None:
+    """The format that the ending of an output's name stands for."""
+    name = out.rstrip("/").lower()
+    return next((row for row in _ROWS if name.endswith(_endings(row))), None)
+
+
+def _endings(row: FormatInfo) -> tuple[str, ...]:
+    return tuple(filter(None, (row.suffix, f".{row.name}", *row.other_endings)))
 
 
 def foreign_options(name: str) -> dict[str, str]:

@@ -22,6 +22,7 @@ MAX_WORKERS = 4096
 STANDARD_OUTPUT = "-"
 SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
+LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
 CHOICES = {
     "to": tuple(FORMATS),
     "box_frame": ("auto", "stored", "upright"),
@@ -117,7 +118,7 @@ class Job:
     scale: float = 1
     pixel_mean: Sequence[float] | None = None
     pixel_std: Sequence[float] | None = None
-    channel_order: str = "rgb"
+    channel_order: str | None = None
     num_classes: Sequence[int] | None = None
     """One count for each of an image's labels."""
     device: str = "auto"
@@ -210,7 +211,8 @@ def column_names(job: Job, option: str) -> tuple[ColumnName, ...]:
 
 def _stored_channel_order(job: Job) -> str:
     """Encoded images count as rgb."""
-    return "rgb" if stores_encoded(job) else FORMATS[job.to].raw_order or job.channel_order
+    raw_order = FORMATS[job.to].raw_order or job.channel_order or "rgb"
+    return "rgb" if stores_encoded(job) else raw_order
 
 
 def expand_home(path: Any) -> Any:
@@ -311,7 +313,7 @@ def _check_types(job: Job) -> None:
 
 def _check_ranges(job: Job) -> None:
     for name, choices in CHOICES.items():
-        if (value := getattr(job, name)) not in choices:
+        if (value := getattr(job, name)) not in (*choices, getattr(Job, name)):
             raise UsageError(f"{flag(name)} is {value!r}. Choose from {', '.join(choices)}.")
     for name, (low, high) in _WHOLE_NUMBERS.items():
         value = getattr(job, name)
@@ -418,10 +420,21 @@ def _check_columns(job: Job) -> None:
         raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
 
 
+def check_ending(out: PathLike, to: str) -> None:
+    if (named := catalog.named_by(os.fspath(out))) and named.name != to:
+        raise UsageError(
+            f"{text.show(out)} is named like {named.title}, but the format is {to}. Give "
+            f"--to {named.name}, or another name."
+        )
+
+
 def _check_format(job: Job) -> None:
     info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
+    check_ending(job.out, job.to)
+    # What the format does anyway may be asked for.
+    anyway = {"label_offset": 0, "channel_order": info.raw_order or "rgb"}
     for name, owner in catalog.foreign_options(job.to).items():
-        if getattr(job, name) != getattr(Job, name) and getattr(job, name) != 0:
+        if getattr(job, name) not in (getattr(Job, name), anyway.get(name)):
             raise UsageError(f"{flag(name)} is for --to {owner}.")
     if job.keep is not None and not info.columns:
         raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
@@ -438,11 +451,17 @@ def _check_format(job: Job) -> None:
         )
     if kind and info.encodings is not None and kind not in info.encodings:
         raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
+    if kind and kind not in LOSSY_TYPES and job.quality is not None:
+        raise UsageError(f"{kind} is lossless, and has no quality. Drop --quality.")
 
 
 def _check_combinations(job: Job) -> None:
     if job.gpus is not None and job.device not in ("auto", "gpu"):
         raise UsageError(f"--gpus has no use with --device {job.device}.")
+    if job.gpus is not None and job.cluster is not None:
+        raise UsageError("Ray gives each task its GPU. Drop --gpus.")
+    if job.encoded is False and job.encode_type:
+        raise UsageError("--encode-type stores image files, and --noencoded pixels. Drop one.")
     if job.read_order == "disk" and is_url(job.root):
         raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
     if job.only_shard is not None and (job.cluster is not None or job.overwrite):

@@ -8,12 +8,13 @@ import click
 
 import convert
 from convert import catalog, text
-from convert.cli.command import CaffeCommand, Command, say, switch, value
+from convert.cli.command import CaffeCommand, Command, complain, is_quiet, say, switch, value
 from convert.errors import ConvertError, UsageError, log
 from convert.job import MAX_WORKERS, is_object_storage, local_path
 from convert.report.summary import summary
 from convert.system import resources
 
+_VERIFY_VERSION = 1
 WORKERS = value(
     "--workers",
     "N",
@@ -42,7 +43,7 @@ def merge(inputs: tuple[str, ...], out: str, to: str, overwrite: bool) -> None:
     Records are copied without decoding. One dataset's shards keep their keys; the keys of several
     stores, which may be Caffe's, are renumbered.
     """
-    say(summary(convert.merge(inputs, out, to=to, overwrite=overwrite, progress=True)))
+    say(summary(convert.merge(inputs, out, to=to, overwrite=overwrite, progress=not is_quiet())))
 
 
 @click.command(
@@ -74,7 +75,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
             raise UsageError("--sheet needs the dataset on a disk. Copy it there first.")
     facts = {}
     for one in named.datasets(dataset):
-        facts[one.split] = gather_one(one, show_progress=True)
+        facts[one.split] = gather_one(one, show_progress=not is_quiet())
         if not options["json"]:
             heading = ("\n" if len(facts) > 1 else "") + f"{one.shown}\n" if one.split else ""
             click.echo(heading + as_text(facts[one.split]))
@@ -94,11 +95,15 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
 
 @click.command(
     cls=Command,
-    params=[switch("--decode", "Decode every record even where there are checksums."), WORKERS],
+    params=[
+        switch("--decode", "Decode every record even where there are checksums."),
+        switch("--json", "Print the result as JSON."),
+        WORKERS,
+    ],
     short_help="Check a dataset for damage.",
 )
 @click.argument("dataset")
-def verify(dataset: str, decode: bool, workers: int) -> None:
+def verify(dataset: str, decode: bool, workers: int, **options: bool) -> None:
     """\b
     Examples:
       convert verify train_lmdb
@@ -112,20 +117,26 @@ def verify(dataset: str, decode: bool, workers: int) -> None:
     from convert.commands.verify import verify_one
     from convert.dataset import named
 
-    damaged = []
+    damaged, faults, total = [], [], 0
     for one in named.datasets(dataset):
-        found = verify_one(one, decode, workers, show_progress=True)
+        found = verify_one(one, decode, workers, show_progress=not is_quiet())
         for fault in found.faults:
-            say(fault)
+            complain(fault)
+        faults, total = [*faults, *found.faults], total + found.records
         if found.faults:
             damaged.append(one.shown)
             continue
         checks = ["the checksums match"] if one.info.manifest else []
         checks += ["every record decodes"] if decode or not one.info.manifest else []
         records = text.count(found.records, "record")
-        click.echo(f"{one.shown} is sound: {records}, and {' and '.join(checks)}.")
+        if not (options["json"] or is_quiet()):
+            click.echo(f"{one.shown} is sound: {records}, and {' and '.join(checks)}.")
     for line in (unfinished := named.unfinished_splits(dataset)):
-        say(line)
+        complain(line)
+    if options["json"]:
+        faults += unfinished
+        result = {"sound": not faults, "records": total, "faults": faults}
+        click.echo(json.dumps({"format_version": _VERIFY_VERSION, **result}, indent=1))
     if damaged:
         raise ConvertError(
             f"{' and '.join(damaged)} {'is' if len(damaged) == 1 else 'are'} damaged."
@@ -160,7 +171,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
 
     path = Path(local_path("DIR", folder))
     records = open_records(dataset)
-    commands = export_dataset(records, path, fix_extensions, workers, show_progress=True)
+    commands = export_dataset(records, path, fix_extensions, workers, show_progress=not is_quiet())
     say(f"Wrote {text.count(len(records), 'record')} to {text.show(folder)}. To convert them back:")
     for command in commands:
         click.echo(command.encode("utf-8", "surrogateescape"))
@@ -196,11 +207,12 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
     path = None if file is None else Path(local_path("FILE", file))
     if path:
         check_replaceable(path)
-    result = compute_mean(open_records(dataset), workers, show_progress=True)
+    result = compute_mean(open_records(dataset), workers, show_progress=not is_quiet())
     if path:
         save(result, path)
     # Scripts look for these lines in the log of Caffe's tool.
-    say(f"Processed {result.records} files.")
-    say(f"Number of channels: {len(result.planes)}")
+    show = say if path else complain  # Without FILE, they are the result.
+    show(f"Processed {result.records} files.")
+    show(f"Number of channels: {len(result.planes)}")
     for channel, plane in enumerate(result.planes):
-        say(f"mean_value channel [{channel}]: {plane.mean():g}")
+        show(f"mean_value channel [{channel}]: {plane.mean():g}")

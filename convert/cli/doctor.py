@@ -4,7 +4,7 @@ import json
 
 import click
 
-from convert.cli.command import Command, switch
+from convert.cli.command import Command, is_quiet, switch
 
 
 @click.command(
@@ -25,5 +25,6 @@ def doctor(context: click.Context, /, **options: bool) -> None:
     from convert.commands.doctor import describe, examine
 
     found = examine()
-    click.echo(json.dumps(found, indent=2) if options["json"] else describe(found))
+    if options["json"] or found["problems"] or not is_quiet():
+        click.echo(json.dumps(found, indent=2) if options["json"] else describe(found))
     context.exit(1 if found["problems"] else 0)

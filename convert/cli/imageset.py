@@ -4,9 +4,11 @@ import click
 
 import convert
 from convert import Forecast, Job, text
-from convert.cli.command import CaffeCommand, given, say
+from convert.cli.command import CaffeCommand, given, is_quiet, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import UsageError, log
+from convert.job import STANDARD_OUTPUT, expand_home
+from convert.report.result import remove_reports
 from convert.report.summary import forecast_summary, summary
 
 
@@ -20,7 +22,7 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     Examples:
       convert imageset --resize 256 --shuffle images/ train.txt train_lmdb
       convert imageset --to parquet photos/ photos_parquet
-      convert imageset --split train=0.9,val=0.1 --split-stable photos/ sets
+      convert imageset --split train=0.9,val=0.1 photos/ sets
       convert imageset --to webdataset --resume photos.tar s3://bucket/photos
 
     ROOT is a folder, an archive or a URL. Each line of LIST has the path of an image under ROOT,
@@ -29,6 +31,7 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
 
     Caffe's spellings work too: -gray, --gray=true, --resize_width 256.
     """
+    remove_reports(expand_home(p) for p in context.params["report"] if p != STANDARD_OUTPUT)
     if context.obj == "caffe" and len(paths) > 3:
         log.warning(f"as in Caffe, {text.show(' '.join(paths[3:]))} is ignored.")
         paths = paths[:3]
@@ -38,7 +41,8 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     typed = given(context)
     del typed["paths"]
     dry_run, price_per_hour = typed.pop("dry_run", False), typed.pop("price_per_hour", None)
-    job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **job_fields(typed))
+    fields = job_fields(typed, as_caffe=context.obj == "caffe")
+    job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **fields)
     run_job(job, dry_run, price_per_hour)
 
 
@@ -50,5 +54,5 @@ def run_job(job: Job, dry_run: bool, price_per_hour: float | None) -> Forecast |
         return forecast
     if price_per_hour is not None:
         raise UsageError("--price-per-hour is for --dry-run.")
-    say(summary(convert.convert_imageset(job, progress=True)))
+    say(summary(convert.convert_imageset(job, progress=not is_quiet())))
     return None

@@ -9,7 +9,7 @@ from convert.catalog import FORMATS
 from convert.cli.command import section, switch, value
 from convert.cli.gflags import Integer
 from convert.errors import UsageError, log
-from convert.job import flag
+from convert.job import LOSSY_TYPES, flag
 
 _INT = Integer()
 _FIRST, *_OTHERS, _LAST = FORMATS
@@ -39,7 +39,12 @@ OPTIONS = [
             "--shards", "N", f"Write N shards. Default: 1, but several for {_SHARDED}.", type=_INT
         ),
         value("--shard-size", "SIZE", "Or shards of this many records (50000) or bytes (2GB)."),
-        value("--report", "FILE", "Save figures as FILE.json or FILE.html.", multiple=True),
+        value(
+            "--report",
+            "FILE",
+            "Save figures as FILE.json or FILE.html; - prints them.",
+            multiple=True,
+        ),
     ),
     *_rare(
         "Splits and subsets",
@@ -63,11 +68,20 @@ OPTIONS = [
         switch("--keep-metadata", "Leave EXIF and the like in files that are stored as they are."),
         switch("--encoded", f"Store image files, not pixels. The default for {_ENCODED}."),
         value("--encode-type", "TYPE", "Encode them again as jpg, png, webp, bmp or tiff."),
-        value("--quality", "N", "Encode again at this quality, 1 to 100. Default: 95.", type=_INT),
+        value(
+            "--quality",
+            "N",
+            "Encode again as JPEG or WebP at this quality, 1 to 100. Default: 95.",
+            type=_INT,
+        ),
     ),
     *_rare(
         "Labels",
-        value("--classes", "FILE", "Class names, one on each line, in the order of their numbers."),
+        value(
+            "--classes",
+            "FILE",
+            "Class names in order, one on each line, or a folder of class folders.",
+        ),
         switch("--multi-label", "Take several labels, or fractions, for each image."),
         value("--image-column", "COLUMN", "LIST's column of images: a title, or a number from 1."),
         value("--label-column", "COLUMNS", "LIST's column of labels, or several."),
@@ -81,7 +95,11 @@ OPTIONS = [
         "Checks",
         switch("--check-size", "Stop if the records differ in shape."),
         value("--on-error", "HOW", "At a bad image: skip (the default) or stop."),
-        value("--max-skipped", "N|N%", "Stop when more images are bad than this. Default: 5%."),
+        value(
+            "--max-skipped",
+            "N|N%",
+            "How many images may be skipped. Default: 5%, but no whole split or class.",
+        ),
         switch("--check-space", "Refuse output that will not fit, unless --nocheck-space."),
         value(
             "--image-timeout", "S", "Seconds that one image may decode. Default: 60.", type=float
@@ -127,7 +145,7 @@ DRY_RUN_OPTIONS = section(
 )
 
 
-def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
+def job_fields(typed: dict[str, Any], as_caffe: bool = False) -> dict[str, Any]:
     """The typed options as fields of a Job."""
     fields = dict(typed)
     width, height = fields.pop("resize_width", 0), fields.pop("resize_height", 0)
@@ -137,13 +155,22 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
         fields["resize"] = _parse_resize(fields["resize"])
     elif width > 0 and height > 0:
         fields["resize"] = width, height
+    elif (width or height) and not as_caffe:
+        raise UsageError(
+            f"--resize-width is {width} and --resize-height is {height}. Give both above 0, or "
+            f"for a square --resize {max(width, height, 0) or 256}."
+        )
     elif width or height:
         log.warning(
             f"--resize_width is {width} and --resize_height is {height}, so, as in Caffe, nothing "
             "is resized. Give both, or use --resize."
         )
-        if fields.get("encoded") and max(width, height) > 0:
+        kind = fields.get("encode_type", "").lower().removeprefix(".")
+        if fields.get("encoded") and max(width, height) > 0 and kind in ("", *LOSSY_TYPES):
             fields.setdefault("quality", 95)  # Caffe encodes the files again in this case.
+    if as_caffe and fields.get("encode_type"):
+        fields.pop("encoded", None)  # There, a type wins over --encoded=false.
+    _check_typed(fields)
     for name in ("shard_size", "max_skipped"):
         if re.fullmatch(r"[0-9]{1,18}", fields.get(name, "")):
             fields[name] = int(fields[name])
@@ -154,6 +181,15 @@ def job_fields(typed: dict[str, Any]) -> dict[str, Any]:
             except (ValueError, ArithmeticError):
                 raise UsageError(f"{flag(name)} is {fields[name]!r}. Give {example}.") from None
     return fields
+
+
+def _check_typed(fields: dict[str, Any]) -> None:
+    """Pairs of which one would be ignored. In a Job, that one may be a default."""
+    if fields.get("on_error") == "stop" and "max_skipped" in fields:
+        raise UsageError("--on-error stop skips no image. Drop it, or --max-skipped.")
+    several = fields.get("tags") or "," in fields.get("label_column", "")
+    if several and fields.get("multi_label") is False:
+        raise UsageError("--tags and several columns give several labels. Drop --nomulti-label.")
 
 
 def _number(word: str) -> float:

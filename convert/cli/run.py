@@ -14,8 +14,16 @@ from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import run_job
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
-from convert.job import expand_home, flag, is_object_storage, is_url, local_path
-from convert.report.result import Forecast
+from convert.job import (
+    LOSSY_TYPES,
+    STANDARD_OUTPUT,
+    expand_home,
+    flag,
+    is_object_storage,
+    is_url,
+    local_path,
+)
+from convert.report.result import Forecast, remove_reports
 
 if TYPE_CHECKING:
     from convert.commands.recipes import Split
@@ -53,11 +61,16 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
 
     splits, root = read_recipe(expand_home(recipe), _BY_NAME), expand_home(root)
     typed = {name: word for name, word in given(context).items() if name in _BY_NAME}
+    only = options["only"] and [word.strip() for word in options["only"].split(",")]
+    for split in (split for split in splits if not only or split.name in only):
+        remove_reports(set(_reports(split, typed, out)) - {STANDARD_OUTPUT})
     if is_url(root) or not os.path.isdir(root):
         raise ConvertError(f"--root {text.show(root)} is not a folder. {splits[0].source}".strip())
     out = out if is_object_storage(out) else os.fspath(local_path("--out", out))
     with_mean = next((split for split in splits if "mean" in split.options), splits[0])
-    chosen = [split.name for split in _chosen(splits, options["only"], Path(root))]
+    chosen = [split.name for split in _chosen(splits, only, Path(root))]
+    if typed.get("mean") and with_mean.name not in chosen:
+        raise UsageError(f"--mean is of {with_mean.name}, which is left out. Drop --mean.")
     # All jobs are built first, so that a fault in the last does not show after a day's work.
     # Splits that are not chosen are tried too, since they decide how the classes are numbered.
     jobs = {}
@@ -92,9 +105,9 @@ def _total(forecasts: list[Forecast]) -> str:
     return f"Total for all splits: {', '.join(parts)}."
 
 
-def _chosen(splits: list["Split"], only: str | None, root: Path) -> list["Split"]:
+def _chosen(splits: list["Split"], only: list[str] | None, root: Path) -> list["Split"]:
     if only is not None:
-        names, wanted = [split.name for split in splits], [w.strip() for w in only.split(",")]
+        names, wanted = [split.name for split in splits], only or [""]
         if unknown := [word for word in wanted if word not in names]:
             raise UsageError(f"--only is {unknown[0]!r}. Choose from {', '.join(names)}.")
         return [split for split in splits if split.name in wanted]
@@ -113,7 +126,7 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
         raise UsageError(f"{place}, {error}") from None
     fields = from_recipe | job_fields({k: v for k, v in typed.items() if k != "mean" or with_mean})
     fields["mean"] = fields.get("mean") or None
-    fields["report"] = [_for_split(Path(p), split.name) for p in fields.get("report", ())] or None
+    fields["report"] = _reports(split, typed, out) or None
     info = FORMATS.get(fields.get("to", ""))
     files_name_the_split = info and info.shard_is in ("split", "file")
     if files_name_the_split and split.name != "train" and not fields.get("split_column"):
@@ -130,17 +143,19 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
 
 
 def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
-    """The recipe's options that no flag overrides. Its mean and reports go into `folder`."""
+    """The recipe's options that no flag overrides. Its mean goes into `folder`."""
     overridden = set(typed).union(*(names for names in _ALTERNATIVES if names & set(typed)))
     if typed.get("to") in FORMATS and typed["to"] != split.options.get("to", catalog.DEFAULT):
         overridden |= _inapplicable(split.options, FORMATS[typed["to"]])
+    if typed.get("encoded") is False:
+        overridden |= {"encode_type", "quality"}
+    if kind := typed.get("encode_type", "").lower().removeprefix("."):
+        overridden |= {"encoded"} if kind in LOSSY_TYPES else {"encoded", "quality"}
     fields = job_fields(
         {k: _option_value(k, v) for k, v in split.options.items() if k not in overridden}
     )
     if fields.get("mean"):
         fields["mean"] = folder / fields["mean"]
-    if "report" in fields:
-        fields["report"] = [folder / path for path in fields["report"]]
     return fields
 
 
@@ -158,8 +173,17 @@ def _inapplicable(options: _Fields, to: FormatInfo) -> set[str]:
     return names
 
 
-def _for_split(report: Path, split: str) -> Path:
-    return report.parent / f"{report.stem}-{split}{report.suffix}"
+def _reports(split: "Split", typed: _Fields, out: str) -> list[str]:
+    """Each has the split's name in its own. A recipe's go into the output folder."""
+    folder, given = "", typed.get("report")
+    if given is None:
+        folder, given = "" if is_object_storage(out) else out, split.options.get("report", [])
+    reports = []
+    for word in map(str, given if isinstance(given, tuple | list) else [given]):
+        path = Path(expand_home(os.path.join(folder, word)))
+        own = path.parent / f"{path.stem}-{split.name}{path.suffix}"
+        reports.append(word if word == STANDARD_OUTPUT else os.fspath(own))
+    return reports
 
 
 def _option_value(name: str, setting: object) -> object:

@@ -204,6 +204,8 @@ def as_text(found: _Facts) -> str:
 def _applies(setting: str, value: object, found: _Facts) -> bool:
     if (setting, value) == ("box_frame", "stored"):
         return False
+    if setting == "root" and str(value).startswith("checksum "):  # It stands for a local path.
+        return False
     return setting not in ("to", *catalog.foreign_options(found["format"]))
 
 

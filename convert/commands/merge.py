@@ -24,7 +24,7 @@ from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.checksum import Expected, of_records, to_text
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image
-from convert.job import PathLike, local_path
+from convert.job import PathLike, check_ending, local_path
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
 from convert.picture import Shape
@@ -62,6 +62,7 @@ def merge(
     if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
         raise UsageError("merge needs a list of one or more inputs.")
     out, kind = local_path("OUT", out), _format(to)
+    check_ending(out, to)
     datasets = list(find_each(paths))
     classes, new_labels = _joined_classes(datasets)
     found = [one for info in datasets for one in _inputs(info, new_labels[info.folder])]
@@ -84,7 +85,8 @@ def merge(
             if has_labels:
                 _copy_labels(found, workspace.draft / manifest.LABEL_STORE, kind, content)
             files = _carry_over(found, content)
-            content.classes, content.merged_from = classes, list(map(text.show, paths))
+            content.classes = classes
+            content.merged_from = [text.show(Path(os.path.abspath(path)).name) for path in paths]
             if not any(info.is_labelled for info in datasets):
                 content.class_counts = {}
             files |= prototxt.files(content, workspace.out)

@@ -130,7 +130,10 @@ def find_all(given: PathLike) -> list[DatasetInfo]:
 def find_split(given: PathLike, name: str) -> DatasetInfo:
     found = find_all(given)
     inner = (info for info in found if info.path == Path(given, name))
-    return next(inner, None) or found[0].of_split(name)
+    if own := next(inner, None):
+        return own
+    joins = name == "all" and name not in found[0].splits
+    return find(given) if joins else found[0].of_split(name)
 
 
 def describe_fault(error: Exception) -> str:

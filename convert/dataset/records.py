@@ -20,7 +20,7 @@ from convert.dataset.classes import UNLABELLED, ClassSurvey, Numbering
 from convert.dataset.declared import declared_classes
 from convert.dataset.find import DatasetInfo, find, find_split, unreadable
 from convert.entries import NO_LABEL
-from convert.errors import BadImageError, ConvertError, explained, log
+from convert.errors import BadImageError, ConvertError, explained
 from convert.formats import manifest
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels, target
@@ -102,6 +102,23 @@ class Records:
                 start = found[store.split].start if store.split in found else self._starts[number]
                 found[store.split] = range(start, self._starts[number + 1])
         return found
+
+    def is_gray(self) -> bool:
+        """Whether every image has one channel. Without a manifest, this reads up to the first that
+        has more. Raw records are of one kind, so a sample of those tells."""
+        if (content := self.info.manifest) and content.shape:
+            return content.shape["channels"][1] == 1
+        index, seen = 0, False
+        while index < len(self):
+            step = 1
+            with contextlib.suppress(ConvertError):
+                channels, is_raw = self.read(index, _channels_and_raw)
+                if channels != 1:
+                    return False
+                seen, step = True, len(self) // _RECORDS_PROBED + 1 if is_raw else 1
+            if (index := index + step) % RELEASE_EVERY == 0:
+                self.release()
+        return seen
 
     def parts(self) -> list[range]:
         """The positions of each split's records, and of those that belong to none."""
@@ -302,7 +319,8 @@ class Dataset:
         target_transform: _Transform | None = None,
         pil: bool = False,
     ) -> None:
-        self._records, self._force_color, self._pil = records, force_color, pil
+        self._records, self._pil = records, pil
+        self._gray = not (force_color or pil) and records.is_gray()
         self._transform, self._target_transform = transform, target_transform
         self._length = len(records)
         self._classes = records.classes  # Now, so that a DataLoader's workers inherit the numbers.
@@ -343,7 +361,9 @@ class Dataset:
         else:
             image = self._records.rgb(at % self._length)
             label = self._records.target(at % self._length)
-        if (self._force_color or self._pil) and image.shape[2] == 1:
+        if self._gray and image.shape[2] == 3:  # WebP stores gray as colour.
+            image = image[:, :, :1].copy()
+        elif not self._gray and image.shape[2] == 1:
             image = np.repeat(image, 3, axis=2)
         if self._pil:
             from PIL.Image import fromarray
@@ -374,20 +394,26 @@ def open_dataset(
 ) -> Dataset:
     """Open a dataset, or one of its splits or shards. Raises ConvertError.
 
-    Images are arrays of height, width and channels: R, G, B, or gray alone unless `force_color`
-    is set. With `pil` they are Pillow's RGB images, as torchvision's transforms want them.
+    Of several splits, `split` must name one, or be "all". Images are arrays of height, width and
+    channels: R, G, B, or one channel if all are gray and `force_color` is not set. With `pil` they
+    are Pillow's RGB images, as torchvision's transforms want them.
     """
     info = find(path) if split is None else find_split(path, split)
-    if len(info.splits) > 1:
-        log.warning(
-            f"{text.show(path)} has the splits {', '.join(info.splits)}, which are read as one. "
-            f"To train on one, give split={info.splits[0]!r}."
+    if split is None and len(info.splits) > 1:
+        raise ConvertError(
+            f"{text.show(path)} has the splits {', '.join(info.splits)}. Give "
+            f"split={info.splits[0]!r} for that one, or split='all' to read them as one."
         )
     return Dataset(Records(info).prepare(), force_color, transform, target_transform, pil)
 
 
 def open_records(path: PathLike) -> Records:
     return Records(find(path))
+
+
+def _channels_and_raw(reader: Reader, index: int) -> tuple[int, bool]:
+    image = reader.image(index)
+    return image.shape()[0], image.pixels is not None
 
 
 def _decoded(reader: Reader, index: int) -> tuple[NDArray[Any], Any]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +30,13 @@ from convert.stats import Metrics
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 
 _PROBES = 200
+
+
+@dataclass(frozen=True)
+class DatasetEntries(Entries):
+    """The entries of a dataset, which also tells how its images were stored."""
+
+    gray: bool = False
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -68,14 +75,18 @@ def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
             check_store(info.format, store, read_all=True)
     listing = list_records(records, _columns_to_keep(job, records))
     _check_fields(job, records, listing)
+    gray = job.gray is None and records.is_gray()
     records.close()  # A file that is cut while it is mapped would crash this process.
-    entries = listing.entries
+    listed = {field.name: getattr(listing.entries, field.name) for field in fields(Entries)}
+    entries: Entries = DatasetEntries(**listed, gray=gray)
     if classes and entries.labelled:
         entries = _with_classes(entries, classes)
     if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
         entries = replace(entries, values=entries.labels[:, None].astype(float), classes=None)
-    if entries.values is not None and not job.multi_label:
-        raise UsageError(f"{entries.origin} has several labels, or fractions. Add --multi-label.")
+    if entries.values is not None and job.multi_label is False:
+        raise UsageError(
+            f"{entries.origin} has several labels, or fractions. Drop --nomulti-label."
+        )
     if len(records.splits) > 1:
         example = info.path / next(iter(records.splits))
         log.warning(
@@ -115,6 +126,12 @@ def _check_fields(job: Job, records: Records, listing: Listing) -> None:
             f"{shlex.quote(text.show(first))}."
         )
     unused = [title for title in unused if title not in images]
+    if "label" in unused and (listing.entries.faults or not listing.entries.labelled):
+        to = "" if FORMATS[job.to].columns else f" and --to {catalog.FOR_COLUMNS}"
+        raise ConvertError(
+            f"{origin} has labels that are neither whole numbers nor names. To store them as a "
+            f"column, add --keep label{to}."
+        )
     if binary := [text.show(title) for title in unused if cells.is_binary(found[title])]:
         log.warning(
             f"{origin} also holds binary data in {', '.join(binary)}, or text that is not UTF-8. "

@@ -1,6 +1,6 @@
 """The interface of an output format, with its writer and its reader."""
 
-import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
@@ -13,7 +13,7 @@ from convert import catalog, text
 from convert.catalog import FormatInfo
 from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
-from convert.errors import ConvertError, UsageError, log
+from convert.errors import ConvertError, UsageError
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
 from convert.job import Job, fixed_shape, is_url, stores_encoded, target_size
@@ -26,6 +26,8 @@ Serializer = Callable[[Row, Picture, Allocate], None]
 Framer = Callable[[Row, Shape, Allocate], Pixels]
 """Builds a raw record except for its pixels, and returns a B, G, R view for the decoder to fill."""
 State = dict[str, Any]
+_LOSSLESS_NAME = re.compile(rb"(?is).*\.(png|bmp|tiff?|gif|p[bgpn]m)")
+_NAMES_SAMPLED, _USUAL_QUALITY = 1000, 95
 
 
 class Packer:
@@ -143,13 +145,7 @@ class Format(ABC):
                 "that name. Rename the column."
             )
         _check_class_numbers(entries)
-        name = os.path.basename(os.fspath(job.out).rstrip("/"))
-        for other in catalog.FORMATS.values():
-            if other.suffix and other != self.info and name.lower().endswith(other.suffix):
-                log.warning(
-                    f"{text.show(name)} will be a folder in the format {job.to}. For "
-                    f"{other.title}, add --to {other.name}."
-                )
+        _check_options_apply(job, entries)
         return job
 
     def advise(self, job: Job, entries: Entries) -> None:  # noqa: B027
@@ -245,6 +241,26 @@ def first_invalid(entries: Entries, invalid: NDArray[np.bool_]) -> tuple[str, in
     return entries.describe(row), row, column
 
 
+def _check_options_apply(job: Job, entries: Entries) -> None:
+    """Refuse what this source would make us ignore."""
+    if job.multi_label and entries.boxes:
+        raise UsageError(f"{entries.origin} holds boxes, which have one class. Drop --multi-label.")
+    if job.label_offset and entries.values is not None:
+        raise UsageError(
+            f"{entries.origin} has several labels or fractions, which are stored as they are. "
+            "Drop --label-offset."
+        )
+    # The usual quality only asks that files are encoded again.
+    type_follows_source = not job.encode_type and catalog.FORMATS[job.to].shard_is != "file"
+    if type_follows_source and job.quality not in (None, _USUAL_QUALITY):
+        names = map(entries.name, entries.spread(_NAMES_SAMPLED).tolist())
+        if all(map(_LOSSLESS_NAME.fullmatch, names)):
+            raise UsageError(
+                f"the images of {entries.origin} would stay lossless, and have no quality. Add "
+                "--encode-type jpg, or drop --quality."
+            )
+
+
 def _check_class_numbers(entries: Entries) -> None:
     """Beside class names, a label is one of the classes, or -1 for none."""
     if not entries.classes or entries.values is not None or not entries.labelled:
@@ -270,14 +286,17 @@ def is_sorted_by_class(entries: Entries) -> bool:
     return len(counts) > 1 and (in_blocks or changes < changes_if_shuffled / 10)
 
 
-def warn_of_rounding(entries: Entries) -> None:
-    """For a format that stores several labels as 32-bit floats."""
+def check_float32_labels(entries: Entries) -> None:
+    """For a format that stores several labels as 32-bit floats. Only fractions may be rounded."""
     if (values := entries.values) is None:
         return
     stored = values.astype(np.float32)
-    if found := first_invalid(entries, (np.abs(stored) >= 2**24) & (stored != values)):
+    if found := first_invalid(entries, (stored != values) & (values == np.trunc(values))):
         where, row, column = found
-        log.warning(
-            f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} becomes "
-            f"{stored[row, column]:.15g}."
+        raise ConvertError(
+            f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
+            f"become {stored[row, column]:.15g}. Scale such labels down, or use --to webdataset."
         )
+
+
+warn_of_rounding = check_float32_labels

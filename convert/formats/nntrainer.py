@@ -18,16 +18,15 @@ from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
 from convert.formats.append import AppendFormat
-from convert.formats.base import Allocate, Reader, Serializer, first_invalid, warn_of_rounding
+from convert.formats.base import Allocate, Reader, Serializer, check_float32_labels, first_invalid
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
-from convert.job import Job, fixed_shape, flag
+from convert.job import Job, flag
 from convert.picture import Picture, Shape, copy_planes
 from convert.plan import Shard
 from convert.system.disk import PinnedFile
 
 _INI = "dataset.ini"
-_SIZE_LIMIT = 2**32  # NNTrainer cuts a file's size to 32 bits before it counts the samples.
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}
 # NNTrainer drops spaces and brackets from a value and cuts it at = and |. Its INI parser has no
 # escapes, and takes lines of up to 1,023 bytes.
@@ -44,19 +43,15 @@ class NNTrainer(AppendFormat):
         if job.num_classes:
             _check_one_hot(entries, list(job.num_classes))
         else:
-            warn_of_rounding(entries)
+            check_float32_labels(entries)
         if not np.isfinite(_lookup_tables(job)).all():
             raise UsageError(
                 "--scale, --pixel-mean and --pixel-std give more than a float32 holds."
             )
-        if shape := fixed_shape(job):
-            size = _sample_bytes(_describe_sample(job, shape, entries.label_values))
-            for split, share in (job.split or {"train": 1}).items():
-                _warn_if_too_large(f"{split}.dat", round(share * len(entries)), size)
         return job
 
     def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(rgb=job.channel_order == "rgb")
+        return super().image_policy(job)._replace(rgb=job.channel_order != "bgr")
 
     def record_size(self, job: Job, shape: Shape) -> int | None:
         unknown = job.multi_label and not job.num_classes
@@ -72,18 +67,14 @@ class NNTrainer(AppendFormat):
         return f"{shard.split or 'train'}.dat"
 
     def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, _lookup_tables(job), job.channel_order == "rgb", job.num_classes)
+        return partial(_serialize, _lookup_tables(job), job.channel_order != "bgr", job.num_classes)
 
     def side_files(
         self, job: Job, entries: Entries, manifest: Manifest, out: Path
     ) -> dict[str, bytes]:
         channels, height, width = (least for least, _ in manifest.shape.values())
         manifest.sample = _describe_sample(job, (channels, height, width), entries.label_values)
-        files = {_INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
-        if fixed_shape(job) is None:  # Otherwise the size was checked before the run.
-            for shard in manifest.shards:
-                _warn_if_too_large(str(shard.file), shard.written, _sample_bytes(manifest.sample))
-        return files
+        return {_INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         assert manifest
@@ -204,23 +195,13 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
         )
 
 
-def _warn_if_too_large(name: str, samples: int, sample: int) -> None:
-    if samples * sample >= _SIZE_LIMIT:
-        log.warning(
-            f"{name} takes {text.size(samples * sample)}. NNTrainer builds since March 2024 "
-            f"silently lose samples from a file of 4 GiB or more, so only "
-            f"{(_SIZE_LIMIT - 1) // sample:,} of these {samples:,} fit. Use a smaller --resize or "
-            "fewer images, or train with NNTrainer 0.5.0."
-        )
-
-
 def _describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
     """The manifest's "sample". Nothing in the file itself says how to read it."""
     return {
         "input_shape": list(shape),
         "label_lengths": list(job.num_classes or ([values] if values else [])),
         "one_hot": bool(job.num_classes),
-        "channel_order": job.channel_order,
+        "channel_order": job.channel_order or "rgb",
         "scale": job.scale,
         "pixel_mean": list(job.pixel_mean or (0,)),
         "pixel_std": list(job.pixel_std or (1,)),

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from convert.catalog import CAFFE, FORMATS
+from convert.dataset.source import DatasetEntries
 from convert.entries import Entries
 from convert.errors import log
 from convert.job import Job, flag
@@ -14,7 +15,7 @@ def with_defaults(job: Job, entries: Entries) -> Job:
     info = FORMATS[job.to]
     # Without a size, the way to resize shapes nothing.
     usual, resizing = info.conventions, info.conventions if job.resize else CAFFE
-    is_dataset = job.list_file is None and entries.unit == "record"
+    is_dataset = isinstance(entries, DatasetEntries)
     conventions = {
         "fit": resizing.fit_with_boxes if entries.boxes else resizing.fit,
         "resample": resizing.resample,
@@ -27,11 +28,15 @@ def with_defaults(job: Job, entries: Entries) -> Job:
         "gray": False,
         "multi_label": False,
     }
+    if isinstance(entries, DatasetEntries):
+        for_colour = any(len(each or ()) == 3 for each in (job.pixel_mean, job.pixel_std))
+        own = {"gray": entries.gray and not for_colour, "multi_label": entries.values is not None}
+        conventions |= {name: True for name, holds in own.items() if holds}
     chosen = _left_open(job, conventions)
     shown = (name for name in chosen if job.resize or name not in ("fit", "resample"))
     if flags := " ".join(_as_flag(name, chosen[name]) for name in shown):
         log.info(f"Defaults for {info.title}: {flags}")
-    return replace(job, **chosen, **_left_open(job, others))
+    return replace(job, **_left_open(job, others) | chosen)
 
 
 def _left_open(job: Job, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth 
 
 def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStats) -> None:
     """For what is left of these shards, with all else that the run keeps on OUT's disk."""
+    check_file_sizes(sample, shards)
     job, folder, shape = sample.job, task.work.parent, fixed_shape(sample.job)
     if not (job.check_space and (images := sum(map(len, task.shards)) - done.done)):
         return
@@ -64,6 +65,29 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
             f"{cause} Make room, or {advice}. "
             "On a file system that compresses, add --nocheck-space."
         )
+
+
+def check_file_sizes(sample: Sample, shards: list[Shard]) -> None:
+    """For a consumer that misreads a large file. Its samples are floats, and all of one shape."""
+    job, info = sample.job, FORMATS[sample.job.to]
+    if not (info.largest_file and shards):
+        return
+    shard, shape = max(shards, key=len), fixed_shape(job)
+    values = math.prod(shape) if shape else sample.converted.most_values
+    labels = sum(job.num_classes or ()) or sample.entries.label_values
+    if (size := _FLOAT_BYTES * (values + labels) * len(shard)) <= info.largest_file:
+        return
+    room = info.largest_file // _FLOAT_BYTES // len(shard) - labels
+    side = math.isqrt(max(0, room) // (1 if job.gray else 3))
+    limit = info.largest_file * len(sample.entries) // size
+    if len(shard) < len(sample.entries):  # A subset's splits have only about their shares.
+        limit = limit * 9 // 10
+    raise ConvertError(
+        f"{shard.split or 'train'}{info.suffix} would take {text.size(size)}, and {info.title} "
+        "loses samples of a file of 4 GiB or more. Give "
+        + (f"--resize {side} or " if side else "")
+        + f"--limit {limit}, or less."
+    )
 
 
 def _mean_bytes(sample: Sample, shards: list[Shard]) -> int:
