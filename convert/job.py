@@ -26,7 +26,7 @@ LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
 CHOICES = {
     "to": tuple(FORMATS),
     "box_frame": ("auto", "stored", "upright"),
-    "box_format": ("xyxy", "xywh", "cxcywh", "yolo"),
+    "box_format": ("auto", "xyxy", "xywh", "cxcywh", "yolo"),
     "channel_order": ("rgb", "bgr"),
     "device": ("auto", "cpu", "gpu", "dali-cpu"),
     "read_order": ("auto", "list", "disk"),
@@ -109,7 +109,8 @@ class Job:
     tags: str | None = None
     """What separates the tags in a label's cell."""
     box_columns: Sequence[ColumnName] | None = None
-    box_format: str = "xyxy"
+    box_format: str = "auto"
+    """As "xyxy", unless the columns seem to hold a width and a height."""
     box_frame: str = "auto"
     keep: ColumnName | Sequence[ColumnName] | None = None
     label_offset: int | None = None
@@ -244,6 +245,8 @@ def settings(job: Job) -> dict[str, Any]:
     given = (name for name in _OUTPUT_SETTINGS_IF_GIVEN if getattr(job, name) != getattr(Job, name))
     values = {name: getattr(job, name) for name in (*_OUTPUT_SETTINGS, *given)}
     values |= {name: column_names(job, name) for name in _SEVERAL_COLUMNS if name in values}
+    if job.box_format == "xyxy":
+        del values["box_format"]
     if not job.label_offset:
         values.pop("label_offset", None)
     values["channel_order"] = _stored_channel_order(job)
@@ -404,7 +407,7 @@ def _check_columns(job: Job) -> None:
         raise UsageError(
             f"--box-columns is {_option_text(job.box_columns)}. Give four, such as x0,y0,x1,y1."
         )
-    if job.box_columns is None and job.box_format != Job.box_format:
+    if job.box_columns is None and job.box_format not in ("auto", "xyxy"):
         raise UsageError("--box-format says how to read --box-columns. Add those.")
     for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
         if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):

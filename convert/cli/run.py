@@ -69,8 +69,6 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     out = out if is_object_storage(out) else os.fspath(local_path("--out", out))
     with_mean = next((split for split in splits if "mean" in split.options), splits[0])
     chosen = [split.name for split in _chosen(splits, only, Path(root))]
-    if typed.get("mean") and with_mean.name not in chosen:
-        raise UsageError(f"--mean is of {with_mean.name}, which is left out. Drop --mean.")
     # All jobs are built first, so that a fault in the last does not show after a day's work.
     # Splits that are not chosen are tried too, since they decide how the classes are numbered.
     jobs = {}

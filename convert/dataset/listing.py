@@ -67,9 +67,8 @@ class _ListingBuilder:
 
     def __init__(self, records: Records, keep: Sequence[str]) -> None:
         self._records, self._origin = records, text.show(records.info.path)
-        self._image_type = _image_type(records)
         holds_files = records.info.format.shard_is == "file"
-        self._suffix = ((holds_files and self._image_type) or "png").encode()
+        self._suffix = ((holds_files and _image_type(records)) or "png").encode()
         """For the records that have no name."""
         self._names, self._labels, self._kinds = bytearray(), array("i"), bytearray()
         self._classes: dict[tuple[int | None, str], int] = {}
@@ -128,7 +127,6 @@ class _ListingBuilder:
             values=self._values,
             boxes=boxes,
             columns={title: column.build() for title, column in self._columns.items()},
-            image_type=self._image_type,
             faults=Faults.where(unlabelled, NO_LABEL),
         )
         return Listing(entries, self._examples)

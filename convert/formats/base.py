@@ -295,7 +295,7 @@ def check_float32_labels(entries: Entries) -> None:
         where, row, column = found
         raise ConvertError(
             f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
-            f"become {stored[row, column]:.15g}. Scale such labels down, or use --to webdataset."
+            f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
         )
 
 
