@@ -202,7 +202,7 @@ def as_text(found: _Facts) -> str:
 
 
 def _applies(setting: str, value: object, found: _Facts) -> bool:
-    if (setting, value) == ("box_frame", "stored"):
+    if setting == "box_frame" and value in ("auto", "stored"):
         return False
     if setting == "root" and str(value).startswith("checksum "):  # It stands for a local path.
         return False

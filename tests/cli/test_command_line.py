@@ -24,7 +24,7 @@ CAFFE = [str(Path(sys.executable).parent / "convert_imageset")]
 
 def parsed(line):
     typed = given(imageset.make_context("imageset", line.split()))
-    return typed.pop("paths", ()), job_fields(typed)
+    return typed.pop("paths", ()), job_fields(typed, as_caffe=True)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,11 @@ def test_what_gflags_refuses(line):
         ({"split": {"train": 0.5}}, "add up to 1"),
         ({"split": {"../up": 1}}, "plain names"),
         ({"gray": "false"}, "--gray is 'false'. Give True or False"),
-        ({"to": "tfrecord", "label_offset": None}, "--label-offset is None. Give a whole number"),
+        ({"channel_order": "rgb"}, "--channel-order is for --to nntrainer"),
+        ({"to": "parquet", "channel_order": "bgr"}, "--channel-order is for --to nntrainer"),
+        ({"encode_type": "png", "quality": 80}, "Drop --quality"),
+        ({"encode_type": "jpg", "encoded": False}, "Drop one"),
+        ({"cluster": "auto", "gpus": [1]}, "Drop --gpus"),
         ({"report": ["run.json", None]}, "--report is None. Give a path"),
         ({"split": {None: 1}}, "--split is None=1. Give plain names"),
         ({"mean": True}, "--mean is True. Give a path"),
@@ -169,12 +173,54 @@ def test_help_opens_with_examples_and_imports_nothing_heavy():
     assert not imported & {"numpy", "cv2", "multiprocess", "PIL", "lmdb", "tqdm", "ray"}
 
 
-def test_one_resize_flag_warns_and_the_report_has_the_figures(photos, tmp_path):
-    words = ["--resize_width=9", "--report", tmp_path / "r.json", photos.root, photos.list]
-    assert "nothing is resized" in cli("imageset", *words, tmp_path / "db").stderr
-    report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["written"], report["skipped"], report["format_version"]) == (12, 0, 1)
+@pytest.mark.parametrize("name", ["x.parquet", "x.TAR/", "x.tfrecords", "x.sframe", "x.dat"])
+def test_an_ending_that_promises_another_format_is_refused(name):
+    with pytest.raises(ConvertError, match="named like") as refusal:
+        Job("root", None, name)
+    assert Job("root", None, name, to=re.search(r"--to (\w+)", str(refusal.value))[1]).out == name
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"resize_height": 9},
+        {"on_error": "stop", "max_skipped": "5"},
+        {"tags": "|", "multi_label": False},
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(typed):
+    with pytest.raises(ConvertError, match=r"--resize 9|Drop"):
+        job_fields(typed)
+
+
+def test_a_quality_that_no_image_would_get_is_refused(tmp_path):
+    images = make_set(tmp_path, 2, "png")
+    with pytest.raises(ConvertError, match="Add --encode-type jpg"):
+        convert.convert_imageset(Job(images.root, None, tmp_path / "db", encoded=True, quality=50))
+
+
+def test_caffes_command_resizes_nothing_by_one_side(photos, tmp_path):
+    words = "--resize_width=9", "--quiet", photos.root, photos.list, tmp_path / "db"
+    assert "nothing is resized" in cli(*words, program=CAFFE).stderr
+
+
+def test_a_script_gets_json_and_silence(photos, tmp_path):
+    words = "imageset", "--quiet", "--resize=8", photos.root, photos.list, "db"
+    done = cli(*words, "--report", "-", "--report=r.json", "--report=r.html", cwd=tmp_path)
+    report = json.loads(done.stdout)
+    assert (report["written"], report["format_version"], done.stderr) == (12, 1, "")
+    assert report == json.loads((tmp_path / "r.json").read_text())
     assert report["images_per_second"] == pytest.approx(12 / report["seconds"])
+    done = cli("verify", "--json", "--quiet", tmp_path / "db")
+    sound = {"format_version": 1, "sound": True, "records": 12, "faults": []}
+    assert (json.loads(done.stdout), done.stderr) == (sound, "")
+
+    reports = "--report=r.json", "--report=r.html", "--report=list.txt"
+    assert "error" in cli(*words, *reports, "--seed=-1", cwd=tmp_path, status=2).stderr
+    assert sorted(os.listdir(tmp_path)) == ["db", "images", "list.txt"]
+    os.truncate(tmp_path / "db/data.mdb", 9000)
+    found = json.loads(cli("verify", "--json", tmp_path / "db", status=1).stdout)
+    assert (found["sound"], len(found["faults"])) == (False, 1)
 
 
 def test_a_terminal_gets_a_bar(tmp_path):

@@ -37,6 +37,7 @@ def test_json_and_text(made):
         assert words in told
     told = inspect.as_text(gather(made.dataset("nntrainer")))
     assert "split=train=0.75,val=0.25, " in told
+    assert "root=" not in inspect.as_text(gather(made.dataset("several")))
     assert "box_frame" not in inspect.as_text(gather(made.dataset("several")))
 
 

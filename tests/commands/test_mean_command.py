@@ -27,7 +27,7 @@ def test_every_format_gives_the_exact_mean(made, kind):
 
 @pytest.mark.parametrize("kind", ["split", "nntrainer"])
 def test_of_splits_the_first_counts(made, kind):
-    train = [image for image, _ in open_dataset(made.dataset(kind))][:9]
+    train = [image for image, _ in open_dataset(made.dataset(kind), split="train")]
     assert np.array_equal(mean_of(made.dataset(kind)), as_planes(train))
 
 

@@ -16,7 +16,7 @@ def convert(source, out, **settings):
 
 
 def test_an_lmdb_becomes_a_smaller_sframe(made, tmp_path):
-    flags = "--to", "sframe", "--resize", 8, "--workers", 1
+    flags = "--to", "sframe", "--resize", 8, "--fit=squash", "--resample=linear", "--workers", 1
     cli("imageset", made.dataset("lmdb"), tmp_path / "new.sframe", *flags)
     for index, (image, label) in enumerate(open_dataset(tmp_path / "new.sframe")):
         assert same(image, cv2.resize(made.rgb[index], (8, 8)))
@@ -34,14 +34,22 @@ def test_the_records_are_those_that_the_files_give(made, tmp_path, kind):
 def test_raw_records_become_pngs_when_they_are_to_be_encoded(made, tmp_path):
     dataset = convert(made.dataset("nntrainer") / "val.dat", tmp_path / "out", encoded=True)
     assert all(Datum.FromString(v).data[:4] == b"\x89PNG" for _, v in records(tmp_path / "out"))
-    assert same(dataset[2][0], open_dataset(made.dataset("nntrainer"))[11][0])
+    assert same(dataset[2][0], open_dataset(made.dataset("nntrainer"), split="val")[2][0])
 
 
 def test_several_labels_carry_over(made, tmp_path):
-    with pytest.raises(ConvertError, match="Add --multi-label"):
-        convert(made.dataset("several"), tmp_path / "out")
-    dataset = convert(made.dataset("several"), tmp_path / "out", multi_label=True, to="nntrainer")
+    with pytest.raises(ConvertError, match="Drop --nomulti-label"):
+        convert(made.dataset("several"), tmp_path / "out", multi_label=False)
+    dataset = convert(made.dataset("several"), tmp_path / "out", to="nntrainer")
     assert [label.tolist() for _, label in dataset] == [values(i) for i in range(COUNT)]
+
+
+def test_a_gray_dataset_stays_gray_unless_told(made, tmp_path):
+    source, before = made.dataset("gray"), open_dataset(made.dataset("gray"))[0][0]
+    assert same(convert(source, tmp_path / "gray", to="nntrainer")[0][0], before)
+    assert convert(source, tmp_path / "colour", gray=False)[0][0].shape[2] == 3
+    foreign = write_lmdb(tmp_path / "db", [(b"a", raw_datum(before, 5))])
+    assert same(convert(foreign, tmp_path / "again")[0][0], before)
 
 
 def test_boxes_follow_a_resize(made, tmp_path):

@@ -161,3 +161,12 @@ def test_a_damaged_shard_is_read_or_refused(tmp_path, suffix):
             assert len(entries_of(shard)) == len(list(open_dataset(shard))) <= 3
             refused -= 1
     assert refused
+
+
+def test_whole_floats_are_labels_and_fractions_are_not_lost(tmp_path):
+    entries = entries_of(write_shard(tmp_path / "whole.parquet", [2.0, float("nan"), 0.0]))
+    assert (entries.labels.tolist(), entries.faults.mask.tolist()) == ([2, -1, 0], [0, 1, 0])
+    shard = write_shard(tmp_path / "fractions.parquet", [2.0, 0.5])
+    with pytest.raises(ConvertError, match="add --keep label and --to"):
+        entries_of(shard)
+    assert list(entries_of(shard, keep="label", to="parquet").columns) == ["label"]

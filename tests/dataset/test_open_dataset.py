@@ -60,7 +60,7 @@ def test_one_shard_opens_by_its_path(made, kind, part):
 
 @pytest.mark.parametrize(("kind", "part"), [("split", "val"), ("nntrainer", "val.dat")])
 def test_splits_open_together_or_alone(made, kind, part):
-    whole = open_dataset(made.dataset(kind))
+    whole = open_dataset(made.dataset(kind), split="all")
     found = [[same(image, rgb) for rgb in made.rgb].index(True) for image, _ in whole]
     assert sorted(found) == list(range(COUNT))
     assert_holds(whole, made, found)
@@ -82,6 +82,18 @@ def test_gray_keeps_its_axis_unless_colour_is_forced(made):
     assert gray.shape == (HEIGHT, WIDTH, 1)
     dataset = open_dataset(made.dataset("gray"), force_color=True, transform=np.transpose)
     assert same(dataset[0][0], np.dstack([gray] * 3).T)
+
+
+@pytest.mark.parametrize("to", ["lmdb", "webdataset"])
+@pytest.mark.parametrize(("gray", "channels"), [([0], 3), (range(11), 3), (range(12), 1)])
+def test_all_images_have_one_channel_count(photos, tmp_path, to, gray, channels):
+    for at in gray:
+        cv2.imwrite(str(photos.root / photos.names[at]), photo(at)[:, :, 0])
+    out, fields = tmp_path / "out", {"encoded": True, "shuffle": False, "workers": 1}
+    convert_imageset(Job(photos.root, photos.list, out, to=to, **fields))
+    assert {image.shape[2] for image, _ in open_dataset(out)} == {channels}
+    (out / "manifest.json").unlink()
+    assert {image.shape[2] for image, _ in open_dataset(out)} == {channels}
 
 
 def test_reading_leaves_a_store_as_it_was_and_free_for_others(made):
@@ -124,7 +136,7 @@ def test_records_that_look_alike_read_as_protobuf_reads_them(tmp_path_factory, d
         tmp_path_factory.mktemp("db"), [(b"%03d" % n, v) for n, v in enumerate(stored)]
     )
     for (image, label), rgb, value in zip(open_dataset(store), images, stored, strict=True):
-        assert same(image, rgb)
+        assert same(image, np.broadcast_to(rgb, (*rgb.shape[:2], max(i.shape[2] for i in images))))
         assert label == Datum.FromString(value).label
 
 
@@ -243,9 +255,9 @@ def test_the_manuals_dali_example_reads_our_shards(made, tmp_path):
 
 @pytest.mark.parametrize("kind", ["split", "nntrainer"])
 def test_one_split_with_its_targets_names_and_transforms(made, caplog, kind):
-    whole = open_dataset(made.dataset(kind))
-    assert "give split='train'" in caplog.text
-    caplog.clear()
+    with pytest.raises(ConvertError, match=r"Give split='train' .* or split='all'"):
+        open_dataset(made.dataset(kind))
+    whole = open_dataset(made.dataset(kind), split="all")
     val = open_dataset(made.dataset(kind), split="val", pil=True, target_transform=str)
     assert (len(val), caplog.text) == (3, "")
     for (image, label), target, at in zip(val, val.targets, whole.splits["val"], strict=True):

@@ -39,7 +39,7 @@ def test_a_source_that_is_cut_stops_the_run(photos, tmp_path, to):
 @pytest.mark.parametrize("to", ["lmdb", "parquet"])
 def test_threads_share_a_dataset_whose_readers_take_turns(photos, tmp_path, monkeypatch, to):
     monkeypatch.setattr(records, "_MAX_OPEN", 2)
-    dataset = open_dataset(make(photos, tmp_path / "set", to, shards=6))
+    dataset = open_dataset(make(photos, tmp_path / "set", to, shards=6, shuffle=False))
     files, interval = len(os.listdir("/dev/fd")), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:

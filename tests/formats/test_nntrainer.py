@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cli, make_set, manifest, photo
+from support import cli, make_set, manifest, photo, write_list
 
 from convert import ConvertError, Job, convert_imageset, formats
 from convert.dataset.records import open_dataset
@@ -15,6 +15,8 @@ from convert.entries import Entries
 from convert.formats import nntrainer
 from convert.formats.manifest import locate
 from convert.formats.nntrainer import NNTrainerReader
+from convert.run.sample import Sample
+from convert.run.space import check_file_sizes
 
 SAMPLE = {"input_shape": [3, 2, 2], "label_lengths": [2]}
 
@@ -45,7 +47,7 @@ def prepare(given, to="nntrainer", **options):
 
 def test_the_default_is_rgb_from_0_to_255_and_a_one_hot_label(images, tmp_path):
     out = tmp_path / "out"
-    cli("imageset", images.root, images.list, out, "--to", "nntrainer", "--workers", 1)
+    cli("imageset", images.root, images.list, out, "--to", "nntrainer", "--noshuffle")
     stored = samples(out / "train.dat", 3072 + 3)
     assert np.array_equal(stored[:, :3072], [planes(i)[::-1].ravel() for i in range(30)])
     assert np.array_equal(stored[:, 3072:], np.eye(3)[images.labels])
@@ -88,7 +90,7 @@ def test_coarse_and_fine_labels_with_normalized_bgr_in_three_sets(images, tmp_pa
 def test_without_class_counts_several_labels_are_stored_as_they_are(images, tmp_path):
     (tmp_path / "list").write_text(f"{images.names[0]} 0.5 -2\nx.png 1 1\n{images.names[1]} 3 0\n")
     job = Job(images.root, tmp_path / "list", tmp_path / "out", to="nntrainer", workers=1)
-    convert_imageset(replace(job, multi_label=True, gray=True, resize=(3, 2)))
+    convert_imageset(replace(job, multi_label=True, shuffle=False, gray=True, resize=(3, 2)))
     assert samples(tmp_path / "out/train.dat", 8)[:, 6:].tolist() == [[0.5, -2], [3, 0]]
     sample = manifest(tmp_path / "out")["sample"]
     assert (sample["input_shape"], sample["label_lengths"]) == ([1, 2, 3], [2])
@@ -129,16 +131,32 @@ def test_labels_that_may_not_be_what_was_meant_get_a_warning(caplog):
     assert not caplog.text
     prepare(entries([0], [[19, 99]]))
     assert "add --num-classes" in caplog.text
-    prepare(entries([0], [[2**24 + 1]]), to="lmdb")
-    assert "16777217 becomes 16777216" in caplog.text
 
 
-def test_the_warning_comes_with_the_first_sample_past_4_gib(caplog):
-    prepare(entries([364] * 5451), resize=256)
-    prepare(entries([364] * 6000), resize=256, split={"train": 0.9, "val": 0.1})
-    assert not caplog.text
-    prepare(entries([364] * 5452), resize=256)
-    assert "only 5,451 of these 5,452 fit" in caplog.text
+@pytest.mark.parametrize("to", ["nntrainer", "lmdb", "tfrecord"])
+def test_whole_labels_are_never_rounded(to):
+    prepare(entries([0], [[2**24, 2**30, 0.1, 123456789.5]]), to=to)
+    with pytest.raises(ConvertError, match=r"txt:2: .* 16777217 would become 16777216"):
+        prepare(entries([0, 0], [[0, 1], [1, 2**24 + 1]]), to=to)
+
+
+def test_a_file_must_stay_under_4_gib(images, tmp_path):
+    def check(count, **options):
+        write_list(tmp_path / "list", images.names[:1] * count, [364] * count)
+        job = Job(images.root, tmp_path / "list", tmp_path / "out", to="nntrainer", **options)
+        check_file_sizes(sample := Sample.open(job), sample.plan()[0])
+        return job
+
+    job = check(5451, resize=256)
+    with pytest.raises(ConvertError, match=r"train.dat would .* --resize 255 or --limit 5451,"):
+        check(5452, resize=256)
+    with pytest.raises(ConvertError, match="4 GiB"):
+        convert_imageset(job)
+    assert not list(tmp_path.glob("out*"))
+    check(5452, resize=255)
+    check(5452, resize=256, limit=5451)
+    with pytest.raises(ConvertError, match="--resize 2 or"):  # Its own size is 32x32.
+        check(1000, num_classes=(1_073_720 + 5,), workers=1)
 
 
 def test_a_scale_that_overflows_is_refused():

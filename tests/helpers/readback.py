@@ -74,7 +74,7 @@ def _make(folder):
     def dataset(kind):
         if kind == "leveldb":
             needs_leveldb()
-        settings = dict(KINDS[kind])
+        settings = {"shuffle": False, "split_stable": False} | KINDS[kind]  # For known places.
         listed = folder / settings.pop("list", "list.txt")
         if "classes" in settings:
             settings["classes"] = folder / settings["classes"]

@@ -15,6 +15,7 @@ from support import (
     difference,
     make_set,
     manifest,
+    needs_module,
     photo,
     pixels,
     records,
@@ -23,6 +24,7 @@ from support import (
 )
 
 from convert import ConvertError, Job, convert_imageset, merge
+from convert.catalog import FORMATS
 
 
 def run(images, out, **fields):
@@ -296,3 +298,16 @@ def test_overwriting_never_takes_a_part_out_of_a_dataset(photos, tmp_path, part)
 def test_a_file_in_the_place_of_a_folder_is_named(photos):
     with pytest.raises(ConvertError, match=f"{photos.list} is not a folder"):
         run(photos, photos.list / "sets/db")
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_no_finished_file_has_a_local_path_that_its_consumer_does_not_need(spoiled, tmp_path, to):
+    if package := FORMATS[to].package:
+        needs_module(package, f"pip install {package}")
+    run(spoiled, outs := tmp_path / "outs/first", to=to, resize=8, workers=1)
+    convert_imageset(Job(outs, None, outs.with_name("again"), to=to, workers=1))
+    if FORMATS[to].mergeable:
+        merge([outs, outs.with_name("again")], outs.with_name("merged"), to=to)
+    files = (file for file in outs.parent.rglob("*") if file.is_file())
+    telling = {file.name for file in files if bytes(tmp_path) in file.read_bytes()}
+    assert telling <= {"dataset.ini"}
