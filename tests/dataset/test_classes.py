@@ -19,7 +19,7 @@ every_format = pytest.mark.parametrize("suffix", SUFFIXES)
 
 def labels_and_classes(path):
     """As ROOT. open_dataset must say the same."""
-    entries, dataset = entries_of(path), open_dataset(path)
+    entries, dataset = entries_of(path), open_dataset(path, split="all")
     assert [label for _, label in dataset] == dataset.targets == entries.labels.tolist()
     assert dataset.classes == entries.classes
     return entries.labels.tolist(), entries.classes
