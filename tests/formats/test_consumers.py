@@ -63,9 +63,10 @@ def _make(folder):
     }
     (folder / "boxes.json").write_text(json.dumps(coco))
     table = {"list_file": folder / "table.csv", "image_column": "file"}
+    shares = {"train": 0.75, "holdout": 0.25}
     jobs = {
         "plain": table | {"label_column": "kind", "keep": ("caption", "id", "score")},
-        "split": {"list_file": None, "resize": 16, "split": {"train": 0.75, "holdout": 0.25}},
+        "split": {"list_file": None, "resize": 16, "split": shares, "split_stable": False},
         "tags": table | {"label_column": "tags", "tags": " ", "shards": 1},
         "boxes": {"list_file": folder / "boxes.json"},
     }
@@ -149,7 +150,7 @@ def test_datasets_and_pyarrow(made):
         result["splits"] = datasets.load_dataset("parquet-split").num_rows
         result["tags"] = datasets.load_dataset("parquet-tags")["train"][1]["labels"]
         boxes = datasets.load_dataset("parquet-boxes")["train"]
-        assert boxes.features["objects"]["category"].feature.names == result["classes"][:2]
+        assert boxes.features["objects"]["category"].feature.names == result["classes"]
         result["boxes"] = [sample["objects"] for sample in boxes]
     """
     found = in_frameworks(script, images.list.parent)
@@ -197,7 +198,7 @@ def test_tf_data_and_tfds(made):
     assert (found["classes"], found["tags"]) == (CLASSES, [1, 1])
     assert found["splits"] == {"train": 29, "holdout": 10}
     names, empty, (left, bottom, labels) = found["boxes"]
-    assert (names, empty, labels) == (["background", *CLASSES[:2]], [[], [], []], [1, 2])
+    assert (names, empty, labels) == (["background", *CLASSES], [[], [], []], [1, 2])
     assert [*left, *bottom] == pytest.approx([2 / 48, 1 / 48, 9 / 32, 4 / 32])
 
 
@@ -244,7 +245,8 @@ def convert_list(folder, to, labels, out="out", classes=CLASSES, **options):
     write_list(images.list, names, [label or 0 for label in labels])
     (folder / "classes.json").write_text(json.dumps(classes))
     options |= {"classes": classes and folder / "classes.json", "overwrite": True, "workers": 1}
-    return convert_imageset(Job(images.root, images.list, folder / out, to=to, **options))
+    job = Job(images.root, images.list, folder / out, to=to, shuffle=False, **options)
+    return convert_imageset(job)
 
 
 def test_a_cache_never_gives_another_dataset(tmp_path):

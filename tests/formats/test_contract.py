@@ -26,10 +26,10 @@ def images(tmp_path_factory):
 
 @pytest.fixture(params=FORMATS.values(), ids=FORMATS)
 def options(request):
-    """Lossless in every format, and with as many shards as it can have."""
+    """Lossless and in order in every format, and with as many shards as it can have."""
     if (info := request.param).package:
         needs_module(info.package, f"pip install {info.package}")
-    return {"to": info.name, **({} if info.shard_is == "split" else {"shards": 2})}
+    return {"to": info.name, "shuffle": False} | ({} if info.shard_is == "split" else {"shards": 2})
 
 
 def make(images, out, options, **more):

@@ -149,7 +149,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     write_list(images.list, [*images.names, "missing.jpg"] * 250, labels)
     words = ["imageset", images.root, images.list, out := tmp_path / "out", "--to", to]
     words += ["--resize", "16", "--shuffle", "--multi-label", "--workers", "1"]
-    words += ["--split", "train=0.8,val=0.2"]
+    words += ["--split", "train=0.8,val=0.2", "--nosplit-stable", "--max-skipped", "100%"]
 
     def contents():
         shards = manifest(out)["shards"]

@@ -117,11 +117,12 @@ def made(tmp_path_factory):
     images = make_set(folder, 30, "png", (20, 14))
 
     def run(source, name, root=images.root, **options):
-        convert_imageset(Job(root, source, folder / name, to="sframe", workers=1, **options))
+        options |= {"to": "sframe", "shuffle": False, "workers": 1}
+        convert_imageset(Job(root, source, folder / name, **options))
 
     names = [*images.names * 20, *["missing.png"] * 300]
     write_list(folder / "long.txt", names, [*images.labels * 20, *[0] * 300])
-    run(folder / "long.txt", "raw", encoded=False, shards=3)
+    run(folder / "long.txt", "raw", encoded=False, shards=3, max_skipped=300)
     (folder / "vectors.txt").write_text("c0/00000.png 1 -0.1\nc1/00001.png 1e30 3\n")
     run(folder / "vectors.txt", "vectors", multi_label=True, gray=True, encoded=False)
     (folder / "bare.txt").write_text("c0/00000.png\n")
@@ -129,7 +130,8 @@ def made(tmp_path_factory):
 
     rows = [f"{name},{CLASSES[i % 3]}\n" for i, name in enumerate(images.names)]
     (folder / "named.csv").write_text("path,label\n" + "".join(rows))
-    words = "--to sframe --split train=0.8,val=0.2 --shuffle --shards 2 --resize 8 --workers 1"
+    words = "--to sframe --split train=0.8,val=0.2 --nosplit-stable --shards 2 --workers 1"
+    words += " --resize 8 --fit squash --resample linear"
     cli("imageset", images.root, folder / "named.csv", folder / "split", *words.split())
 
     coco = {
@@ -202,14 +204,14 @@ def test_the_classifier_fits(turi):
 
 
 def test_the_detector_accepts_the_boxes(made, turi):
-    assert turi["boxes"]["types"] == ["Image", "str", "list"]
+    assert turi["boxes"]["types"] == ["Image", "str", "list", "int"]
     first, second, third = turi["boxes"]["annotations"]
     assert first == [{"label": CLASSES[2], "type": "rectangle", "coordinates": BOX}]
     assert second == []
     assert [box["coordinates"] for box in third] == [{"x": 35, "y": 7, "width": 10, "height": 14}]
     assert [(box["row_id"], box["x"]) for box in turi["stacked"]] == [(0, 20), (2, 35)]
     counts = manifest(made[0] / "boxes")["boxes"]
-    assert counts == {"clipped": 1, "dropped": 1, "rescaled": 0, "misframed": 0}
+    assert counts == {"clipped": 1, "dropped": 1, "rescaled": 0}
 
 
 def test_several_labels_are_an_array_and_none_are_no_column(made, turi):
@@ -230,6 +232,8 @@ def test_files_are_untouched_exactly_where_turi_decodes_them(made):
 def test_turi_sees_the_right_picture_in_every_kind_of_file(made, turi):
     for name, pixels in zip(turi["odd"]["path"], turi_pixels(made[0], "odd"), strict=True):
         rgb = cv2.imread(str(made[0] / "files" / name), cv2.IMREAD_COLOR_RGB)
+        if name == "transparent.png":
+            rgb[np.asarray(Image.open(made[0] / "files" / name)) == 0] = 255
         error = difference(np.broadcast_to(pixels[..., :3], rgb.shape), rgb)
         lossy = name in ("cmyk.jpg", "turned.jpg")
         assert error.mean() < 4 if lossy else error.max() <= 1, name
