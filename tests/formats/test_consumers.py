@@ -173,8 +173,8 @@ def test_tf_data_and_tfds(made):
         wanted["score"], result["tf.data"] = tf.io.VarLenFeature(tf.float32), []
         for record in tf.data.TFRecordDataset(sorted(tf.io.gfile.glob("tfrecord-plain/train-*"))):
             s = tf.io.parse_single_example(record, wanted)
-            assert tf.io.extract_jpeg_shape(s["image/encoded"])[0] == int(s["image/height"])
             image = tf.io.decode_jpeg(s["image/encoded"], 3, dct_method="INTEGER_ACCURATE")
+            assert image.shape[0] == int(s["image/height"])
             result["tf.data"].append(row(image, s, s["score"].values))
         samples = sorted(dataset, key=lambda sample: int(sample["id"]))
         result["tfds"] = [row(s["image/encoded"], s, s["score"]) for s in samples]
@@ -234,7 +234,9 @@ def test_dali(made):
     """
     found = in_frameworks(script, images.list.parent, sys.executable)
     assert found["labels"] == [[at % 3 for at in range(COUNT) if at != MISSING]] * 3
-    assert found["images"] == [found["images"][0]] * 3
+    indexed, scanned, records = found["images"]
+    assert indexed == scanned
+    assert indexed[:3] + indexed[5:] == records[:3] + records[5:]  # Two are PNGs in TFRecord.
     assert found["images"][0][-1][0] == [32, 48, 3]
 
 
