@@ -20,6 +20,7 @@ from convert.output import resume
 from convert.report import advice, verdict
 from convert.report.load import Load, RunSetup
 from convert.report.result import Forecast, is_html, print_report, remove_reports, save_report
+from convert.run import space
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine
 from convert.run.machine import Task, convert_shards
@@ -109,6 +110,7 @@ def _trial(sample: Sample, strategy: Strategy) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
     shards = sample.plan()[0]
     SkipRule(sample.job, shards).check_listed(shards)
+    space.check_file_sizes(sample, shards)
     order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
     parts = np.array_split(order, choose_writers(choose_workers(sample.job.workers), len(shards)))
     shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
