@@ -297,6 +297,3 @@ def check_float32_labels(entries: Entries) -> None:
             f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
             f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
         )
-
-
-warn_of_rounding = check_float32_labels

@@ -3,7 +3,6 @@
 import json
 import os
 import tarfile
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -181,7 +180,7 @@ def test_other_programs_shards(photos, tmp_path):
         ]
         assert manifest(out).get("classes") == classes
         assert stored(out)[3][0].cells == ({"caption": "№ 3"} if keep else {})
-    assert convert.open_dataset(tmp_path / "hub").splits == {
+    assert convert.open_dataset(tmp_path / "hub", split="all").splits == {
         "test": range(1),
         "train": range(1, 13),
     }
@@ -197,10 +196,10 @@ def test_a_tar_of_class_folders_with_notes_is_no_webdataset(photos, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "to"), [("x.parquet", "parquet"), ("x.TAR", "webdataset")])
-def test_an_out_that_is_named_as_another_format_is_warned_of(photos, tmp_path, name, to):
-    job = Job(photos.root, photos.list, tmp_path / name, resize=8, overwrite=True)
-    assert [f"add --to {to}" in said for said in convert.convert_imageset(job).warnings] == [True]
-    assert not convert.convert_imageset(replace(job, to=to)).warnings
+def test_an_out_that_is_named_as_another_format_is_refused(name, to):
+    with pytest.raises(ConvertError, match=f"Give --to {to}"):
+        Job("root", None, name)
+    assert Job("root", None, name, to=to).out == name
 
 
 @given(st.integers(0, 8**11 - 1), st.integers(0, 10**8 - 1))

@@ -211,7 +211,7 @@ def test_the_detector_accepts_the_boxes(made, turi):
     assert [box["coordinates"] for box in third] == [{"x": 35, "y": 7, "width": 10, "height": 14}]
     assert [(box["row_id"], box["x"]) for box in turi["stacked"]] == [(0, 20), (2, 35)]
     counts = manifest(made[0] / "boxes")["boxes"]
-    assert counts == {"clipped": 1, "dropped": 1, "rescaled": 0, "misframed": 0}
+    assert counts == {"clipped": 1, "dropped": 1, "rescaled": 0}
 
 
 def test_several_labels_are_an_array_and_none_are_no_column(made, turi):

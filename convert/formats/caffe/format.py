@@ -17,8 +17,8 @@ from convert.formats.base import (
     Serializer,
     State,
     Writer,
+    check_float32_labels,
     is_sorted_by_class,
-    warn_of_rounding,
 )
 from convert.formats.caffe import datum, leveldb, lmdb, prototxt
 from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
@@ -45,7 +45,7 @@ class Caffe(Format):
     checkpointed_items: Callable[[Path, State], Iterator[tuple[bytes, memoryview]]]
 
     def prepare(self, job: Job, entries: Entries) -> Job:
-        warn_of_rounding(entries)
+        check_float32_labels(entries)
         return super().prepare(job, entries)
 
     def advise(self, job: Job, entries: Entries) -> None:

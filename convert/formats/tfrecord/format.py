@@ -12,7 +12,7 @@ from typing import Any
 from convert.decode.header import JPEG_START
 from convert.entries import Entries, Row
 from convert.errors import UsageError
-from convert.formats.base import Allocate, Reader, Serializer, warn_of_rounding
+from convert.formats.base import Allocate, Reader, Serializer, check_float32_labels
 from convert.formats.image_files import (
     DEFAULT_SPLIT,
     Fields,
@@ -74,7 +74,7 @@ class TFRecord(IndexedFormat):
     own_columns = reader.OWN_FEATURES
 
     def prepare(self, job: Job, entries: Entries) -> Job:
-        warn_of_rounding(entries)
+        check_float32_labels(entries)
         if entries.classes and (job.label_offset or 0) > _LARGEST_NAMED_OFFSET:
             raise UsageError(
                 f"--label-offset is {job.label_offset:,}, but TFDS needs a name for every number "
