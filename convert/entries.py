@@ -142,8 +142,6 @@ class Entries:
     """Each entry's group, from --group-column."""
     folds: Column | None = None
     """Each entry's split, from --split-column or a YOLO set."""
-    image_type: str = ""
-    """jpg or png, where the content of a dataset tells that better than the names."""
     spans: NDArray[np.int64] | None = None
     """A row of numbers for each entry, by which the root finds it."""
     unit: str = "line"

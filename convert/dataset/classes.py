@@ -8,6 +8,7 @@ from convert import text
 from convert.errors import ConvertError, log
 from convert.formats.image_files import unique_names
 from convert.formats.record import Labels
+from convert.labels.classes import in_order
 
 UNLABELLED = -1
 """A source's own way to say that an image has no label, as in a test set."""
@@ -15,9 +16,9 @@ _MAX_UNNAMED = 100_000
 
 
 def join(lists: Sequence[Sequence[str]], others: Iterable[str] = ()) -> tuple[str, ...]:
-    """A list that has every class keeps its order. Otherwise the order is alphabetical."""
+    """A list that has every class keeps its order. Otherwise they are sorted."""
     every = set(others).union(*lists)
-    return tuple(next((names for names in lists if len(set(names)) == len(every)), sorted(every)))
+    return tuple(next((names for names in lists if len(set(names)) == len(every)), in_order(every)))
 
 
 class Numbering(NamedTuple):

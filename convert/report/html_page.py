@@ -44,7 +44,7 @@ def _headline(result: Result) -> str:
     pace = f"in {text.duration(result.seconds)} at {result.images_per_second:,.0f} images/s"
     if not result.resumed:
         return f"{whole}, {pace}."
-    if not (rest := result.written + result.skipped - result.resumed):
+    if not (rest := result.written + result.skipped + result.dropped - result.resumed):
         return f"{whole}. This run was resumed, and found all the images converted already."
     return (
         f"{whole}. This run was resumed after {text.count(result.resumed, 'image')}, and did the "

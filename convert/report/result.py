@@ -31,6 +31,8 @@ class Result:
     format: str
     written: int
     skipped: int
+    dropped: int = 0
+    """The images that are left out of a split because a later one has a copy."""
     shards: int
     record_bytes: int
     seconds: float
@@ -103,13 +105,15 @@ def make_result(
         name: {"written": split["written"], "path": os.path.join(out, kind.path_of(name))}
         for name, split in (content.splits or {}).items()
     }
+    done = content.written + content.skipped + (content.dropped or 0)
     return Result(
+        dropped=content.dropped or 0,
         splits=splits,
         _load_with=kind.load_with(os.fspath(out), content),
         out=os.fspath(out),
         shards=len(content.shards),
         seconds=seconds,
-        images_per_second=(content.written + content.skipped - figures.get("resumed", 0)) / seconds,
+        images_per_second=(done - figures.get("resumed", 0)) / seconds,
         warnings=warnings,
         **{name: getattr(content, name) for name in copied},
         **figures,

@@ -42,6 +42,10 @@ def summary(result: Result) -> str:
     if result.skipped and result.complete:
         listed = text.show(os.path.join(result.out, "skipped.tsv"))
         lines.append(f"Skipped {text.count(result.skipped, 'image')}; {listed} says why.")
+    if result.dropped and result.complete:
+        listed = text.show(os.path.join(result.out, "dropped.tsv"))
+        images = text.count(result.dropped, "image")
+        lines.append(f"Dropped {images} that a later split has too; {listed} lists them.")
     if result.channel_mean and result.channel_std:
         channels = "B, G, R" if len(result.channel_mean) == 3 else "gray"
         mean, std = (

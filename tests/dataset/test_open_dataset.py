@@ -226,11 +226,13 @@ np.savez(sys.argv[1], **results)
 
 
 def test_a_pytorch_loader_with_workers_under_fork_and_spawn(made, tmp_path):
-    needs_module("torch", "pip install torch")
-    paths = [made.dataset(kind) for kind in ("lmdb", "shards", "leveldb", "sframe", "nntrainer")]
-    command = [sys.executable, "-c", LOADER, tmp_path / "out.npz", *paths]
+    paths = [made.dataset(kind) for kind in ("lmdb", "shards", "leveldb", "sframe")]
+    paths.append(made.dataset("nntrainer") / "val.dat")
+    command = [peer("frameworks") / "python", "-c", LOADER, tmp_path / "out.npz", *paths]
     with tempfile.TemporaryDirectory() as temporary:  # Short enough for PyTorch's sockets.
-        subprocess.run(command, check=True, env=os.environ | {"TMPDIR": temporary})
+        subprocess.run(
+            command, check=True, env=os.environ | {"TMPDIR": temporary, "PYTHONPATH": str(TOP)}
+        )
         assert not list(Path(temporary).glob("convert-*"))
     results = np.load(tmp_path / "out.npz")
     assert same(results["own"][: 4 * COUNT], np.stack(made.rgb * 4))

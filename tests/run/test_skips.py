@@ -122,6 +122,22 @@ def test_a_resume_takes_repaired_images_of_finished_shards(images, originals, tm
     assert open_dataset(tmp_path / "out").targets == images.labels
 
 
+def test_a_repaired_file_of_val_is_not_in_train_too(images):
+    fields = {"split": {"train": 0.8, "val": 0.2}, "shards": 2}
+    train, val = (
+        run(images, "whole", **fields, resume=True).splits[s]["path"] for s in ("train", "val")
+    )
+    train, val = open_dataset(train).names, open_dataset(val).names
+    spoil(images, map(images.names.index, val[:13]))
+    with pytest.raises(ConvertError, match="over 5%"):
+        run(images, **fields)
+    for name in val[:13]:
+        shutil.copy(images.root / train[0], images.root / name)
+    result = run(images, **fields, resume=True)
+    assert (result.skipped, result.dropped) == (0, 1)
+    assert train[0] not in open_dataset(result.out, split="train").names
+
+
 def test_the_rule_covers_shards_that_were_converted_apart(images, originals, tmp_path):
     spoil(images, [*range(8), *range(220, 228)])
     for shard in (0, 1):

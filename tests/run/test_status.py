@@ -10,7 +10,6 @@ import tarfile
 
 import pytest
 from faults import injecting, own_mounts, shell
-from samples import zip_with_unicode_path
 from support import CONVERT, cli, manifest, needs_leveldb, records
 
 import convert
@@ -162,10 +161,3 @@ def test_a_tar_whose_first_name_looks_like_another_formats_mark(photos, tmp_path
     with tarfile.open(tmp_path / "all.tar", "w", format=tarfile.GNU_FORMAT) as archive:
         archive.add(photos.root, first)
     assert convert.convert_imageset(Job(tmp_path / "all.tar", None, tmp_path / "db")).written == 12
-
-
-def test_a_zip_with_a_unicode_path_field_keeps_its_raw_names(tmp_path):
-    """`.ci/installs` converts the same zip on the newest Python, whose zipfile reads that field."""
-    (tmp_path / "a.zip").write_bytes(zip_with_unicode_path())
-    cli("imageset", tmp_path / "a.zip", tmp_path / "db")
-    assert [key for key, _ in records(tmp_path / "db")] == ["00000000_a/кот.jpg".encode("cp866")]
