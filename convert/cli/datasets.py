@@ -117,7 +117,7 @@ def verify(dataset: str, decode: bool, workers: int, **options: bool) -> None:
     from convert.commands.verify import verify_one
     from convert.dataset import named
 
-    damaged, faults, total = [], [], 0
+    damaged, faults, total = [], list[str](), 0
     for one in named.datasets(dataset):
         found = verify_one(one, decode, workers, show_progress=not is_quiet())
         for fault in found.faults:

@@ -223,6 +223,17 @@ def test_a_script_gets_json_and_silence(photos, tmp_path):
     assert (found["sound"], len(found["faults"])) == (False, 1)
 
 
+def test_a_recipe_that_fails_leaves_no_earlier_report(photos, tmp_path):
+    (tmp_path / "own.toml").write_text('[options]\nreport="r.json"\n[splits.val]\nroot="images"')
+    words = "run", "own.toml", "--out=sets", "--resize=8", "--quiet", "--resume"
+    assert not cli(*words, "--root=.", "--shuffle", cwd=tmp_path).stderr
+    done = cli(*words, "--root=.", "--shuffle", "--report=-", cwd=tmp_path)
+    assert json.loads(done.stdout)["written"] == 12
+    assert (tmp_path / "sets/r-val.json").exists()
+    cli(*words, "--root=absent", cwd=tmp_path, status=1)
+    assert os.listdir(tmp_path / "sets") == ["val"]
+
+
 def test_a_terminal_gets_a_bar(tmp_path):
     images = make_set(tmp_path, 60)
     ours, theirs = pty.openpty()

@@ -48,7 +48,7 @@ def test_skipped_tsv_lists_any_names(tmp_path_factory, names):
     shutil.copytree(image.parent, folder / "flat")
     for file in files:
         file.write_text("bad")
-    assert make(folder / "flat", None, folder / "db").skipped == len(names)
+    assert make(folder / "flat", None, folder / "db", max_skipped=12).skipped == len(names)
     for file in files:
         shutil.copy(image, file)
     repaired = make(folder / "flat", folder / "db/skipped.tsv", folder / "again")
