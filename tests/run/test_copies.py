@@ -9,6 +9,7 @@ from support import make_set, manifest, skipped_rows
 
 import convert
 from convert import ConvertError, Job
+from convert.report.summary import summary
 
 SHARES = {"train": 0.5, "val": 0.3, "test": 0.2}
 
@@ -46,7 +47,8 @@ def test_the_later_split_wins_and_drops_are_not_skips(job, to):
     with open(job.out / "dropped.tsv", newline="") as file:
         rows = list(csv.DictReader(file, dialect="excel-tab"))
     found, content = names(job.out), manifest(job.out)
-    assert 0 < len(rows) == content["dropped"] == 40 - result.written
+    assert 0 < len(rows) == content["dropped"] == result.dropped == 40 - result.written
+    assert f"Dropped {len(rows)} images" in summary(result)
     assert (result.skipped, skipped_rows(job.out)) == (0, [])
     assert sum(content["class_counts"].values()) == result.written
     assert {row["split"] for row in rows} == {"val", "test"}
