@@ -17,6 +17,7 @@ from convert.system import resources
 PROCESS_LIMIT = "the limit on processes and threads is reached (ulimit -u, or a cgroup's pids.max)"
 _NO_THREAD = "can't start new thread"
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
+_is_sure = ContextVar("is_sure", default=False)
 _is_silenced = ContextVar("is_silenced", default=False)
 
 
@@ -74,6 +75,22 @@ def memory_limit() -> str:
     """Words to follow "out of memory", where a limit of this process may be the cause."""
     limit = resources.address_space()
     return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
+
+
+def doubt(error: ConvertError) -> None:
+    """Stop at a source that can be read, but likely not as its author meant."""
+    if not _is_sure.get():
+        raise error
+
+
+@contextlib.contextmanager
+def without_doubts() -> Iterator[None]:
+    """For work that has begun, and that a stop would only throw away."""
+    token = _is_sure.set(True)
+    try:
+        yield
+    finally:
+        _is_sure.reset(token)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from convert import catalog, text
 from convert.catalog import FormatInfo
 from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
-from convert.errors import ConvertError, UsageError
+from convert.errors import ConvertError, UsageError, doubt
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
 from convert.job import Job, fixed_shape, is_url, stores_encoded, target_size
@@ -293,7 +293,9 @@ def check_float32_labels(entries: Entries) -> None:
     stored = values.astype(np.float32)
     if found := first_invalid(entries, (stored != values) & (values == np.trunc(values))):
         where, row, column = found
-        raise ConvertError(
-            f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
-            f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
+        doubt(
+            ConvertError(
+                f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
+                f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
+            )
         )

@@ -1,6 +1,5 @@
 """Stops for a table whose labels are likely not what its author meant."""
 
-import re
 import shlex
 from collections.abc import Collection
 
@@ -8,13 +7,12 @@ import numpy as np
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError, log
-from convert.labels.roles import is_titled_as_label, keep_advice, option_value
+from convert.errors import ConvertError, doubt, log
+from convert.labels.roles import CAPTION_TITLE, is_titled_as_label, keep_advice, option_value
 from convert.labels.tables import Table
 from convert.names import plain_name, plain_names
 
 _NAMES_SAMPLED, _FEW_CLASSES, _WORDS_IN_A_CAPTION = 20_000, 20, 4
-_CAPTION_TITLE = re.compile(r".*(caption|prompt|sentence|transcript).*|(alt)?text|description")
 
 
 def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None:
@@ -33,10 +31,12 @@ def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None
                 "other classes' names. If a cell holds several tags, add --tags ' '."
             )
         return
-    raise ConvertError(
-        f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
-        f"'{text.show(example[:60])}'. {advice} To take each cell as a class, add --label-column "
-        f"{name}."
+    doubt(
+        ConvertError(
+            f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
+            f"'{text.show(example[:60])}'. {advice} To take each cell as a class, add --label-column "
+            f"{name}."
+        )
     )
 
 
@@ -45,7 +45,7 @@ def _are_texts(entries: Entries, title: str) -> bool:
     names, count = (entries.classes or ())[:_NAMES_SAMPLED], len(entries.classes or ())
     words = sum(len(name.split()) for name in names) / len(names)
     is_long = words >= _WORDS_IN_A_CAPTION
-    if _CAPTION_TITLE.fullmatch(title) and (words > 1 or count == len(entries)):
+    if CAPTION_TITLE.fullmatch(title) and (words > 1 or count == len(entries)):
         return True
     if count == len(entries) > 1:
         return is_long or count > _FEW_CLASSES or all("/" in name for name in names)
@@ -88,9 +88,11 @@ def refuse_two_classes(entries: Entries) -> Entries:
     differ = (labels[firsts] != labels[seconds]).any(axis=1)
     for second, first in sorted(zip(seconds[differ].data, firsts[differ].data, strict=True)):
         if plain_name(entries.name(first)) == plain_name(entries.name(second)):
-            raise ConvertError(
-                f"{entries.describe(second)} has another label on {entries.unit} "
-                f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
-                "add --tags with their separator."
+            doubt(
+                ConvertError(
+                    f"{entries.describe(second)} has another label on {entries.unit} "
+                    f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
+                    "add --tags with their separator."
+                )
             )
     return entries

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import BinaryIO
 
 from convert import schema, text
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, doubt, log
 from convert.labels.lines import INTEGER, LineError
 from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
 
@@ -139,9 +139,11 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
     line, first = next(iter(lines.items()))
     names = _in_line_order(lines, origin)
     if _TITLE.fullmatch(first) or 0 < len(numbered) < len(names):
-        raise ConvertError(
-            f"{origin}:{line}: '{text.show(first)}' looks like a heading, and would be class 0. "
-            "Remove the line. If it is a class, give the names as an array in a .json file."
+        doubt(
+            ConvertError(
+                f"{origin}:{line}: '{text.show(first)}' looks like a heading, and would be class 0. "
+                "Remove the line. If it is a class, give the names as an array in a .json file."
+            )
         )
     if numbered:
         log.warning(

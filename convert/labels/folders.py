@@ -9,7 +9,7 @@ import numpy as np
 
 from convert import text
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, doubt, log
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.left_out import is_archive_name, unopened_archives, with_left_out
 from convert.labels.lines import LineError
@@ -151,16 +151,20 @@ def _refuse_other_layouts(
     names = {own[around] for own in parts if own[around:]}
     if len(splits := sorted(name for name in names if name.lower() in SPLITS)) > 1:
         first = top + b"/".join([*parts[0][:around], splits[0]])
-        raise ConvertError(
-            f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
-            f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
-            "are classes, list them in a file, and give that as --classes."
+        doubt(
+            ConvertError(
+                f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
+                f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
+                "are classes, list them in a file, and give that as --classes."
+            )
         )
     xml = next((name for name in others if re.search(rb"(?:^|/)Annotations/.*\.xml$", name)), None)
     if xml and b"JPEGImages" in names:
-        raise ConvertError(
-            f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
-            "ROOT, and its Annotations as LIST."
+        doubt(
+            ConvertError(
+                f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
+                "ROOT, and its Annotations as LIST."
+            )
         )
 
 

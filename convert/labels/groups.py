@@ -10,7 +10,7 @@ import numpy as np
 from convert import text
 from convert.column import Column
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, doubt
 from convert.labels.rules import MISSING, Rules
 from convert.labels.tables import title
 from convert.labels.textfile import raw
@@ -45,11 +45,13 @@ def refuse_ungrouped(
         if not shared and other != entry and entries.name(other) != entries.name(entry):
             shared = cell
         if shared and len(first) > 1:
-            raise ConvertError(
-                f"{entries.origin}: several images share a value of the column {name}, such as "
-                f"{text.show(shared[:60])}, and --split would put them in different splits. To "
-                f"keep them together, add --group-column {name}. To split image by image, add "
-                f"--group-column {image_column}."
+            doubt(
+                ConvertError(
+                    f"{entries.origin}: several images share a value of the column {name}, such as "
+                    f"{text.show(shared[:60])}, and --split would put them in different splits. To "
+                    f"keep them together, add --group-column {name}. To split image by image, add "
+                    f"--group-column {image_column}."
+                )
             )
 
 

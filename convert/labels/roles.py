@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from convert import catalog, text
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, doubt, log
 from convert.labels.lines import ENDS_AS_IMAGE
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
@@ -17,6 +17,7 @@ _ROWS_TRIED, _MANY_ROWS = 12, 50
 _ROW_NUMBER = re.compile(rb"[0-9]{1,18}")
 _LABEL_TITLE = re.compile(r".*(label|class|categor|target).*|y[0-9]*")
 _PLAIN_LABEL_TITLE = re.compile(r"(label|class|category|target)(e?s|name|id|idx|index)?|y")
+CAPTION_TITLE = re.compile(r".*(caption|prompt|sentence|transcript).*|(alt)?text|description")
 _TAGS_TITLE = re.compile(r"tags?")
 _COUNTER_TITLE = re.compile(r"|unnamed[0-9]*|(image|img|file)?id|index|idx")
 _OTHER_TITLE = re.compile(
@@ -170,26 +171,32 @@ def label_candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
 
 def _one_label(table: Table, roles: Roles) -> list[int]:
     (titled, useful), titles = label_candidates(table, roles), table.titles
-    # A table with captions need have no label, so beside them only a title makes one.
-    columns, free = titled if roles.keep else titled or useful, roles.unused(table)
+    columns, free = titled or useful, roles.unused(table)
+    has_captions = any(CAPTION_TITLE.fullmatch(titles[at]) for at in roles.keep)
+    if has_captions and not titled:  # Such a table need have no label.
+        columns = [at for at in useful if 1 < len(set(table.cells(at))) < len(table.cells(at))]
     if len(columns) == 1 and not _PLAIN_LABEL_TITLE.fullmatch(titles[columns[0]]):
         one_hot = _one_hot(table, free)
         if columns[0] in one_hot and (len(one_hot) > 2 or len(useful) > 1):
             columns = one_hot
         elif len(useful) > 1:
-            columns = sorted({*columns, *useful})
+            doubt(_which_label(table, sorted({*columns, *useful})))
     if len(columns) > 1:
         exact = [at for at in columns if titles[at] == "label"]
         if len(exact) != 1:
-            numbers = all(map(table.is_numeric, columns))
-            raise ConvertError(
-                f"{table.top}: several columns may hold the label ({table.shown(columns)}). Choose "
-                f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}."
-            )
+            raise _which_label(table, columns)
         return exact
     if not columns and table.width == 2 and len(free) == 1 and not titles[free[0]]:
         return free
     return columns
+
+
+def _which_label(table: Table, columns: list[int]) -> ConvertError:
+    numbers = all(map(table.is_numeric, columns))
+    return ConvertError(
+        f"{table.top}: several columns may hold the label ({table.shown(columns)}). Choose "
+        f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}."
+    )
 
 
 def _several_labels(table: Table, roles: Roles) -> list[int]:
@@ -220,9 +227,11 @@ def _refuse_row_numbers(table: Table, columns: list[int]) -> None:
     if len(numbers) == len(table.sample) and (
         counts_up or len(numbers) >= _MANY_ROWS or suffix_of(table.origin) == ".lst"
     ):
-        raise ConvertError(
-            f"{table.origin}:{table.sample[0][0]}: the first column looks like a row number, not "
-            f"a label. To read the others, add --label-column {option_value(table, columns[1:])}."
+        doubt(
+            ConvertError(
+                f"{table.origin}:{table.sample[0][0]}: the first column looks like a row number, not "
+                f"a label. To read the others, add --label-column {option_value(table, columns[1:])}."
+            )
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from convert import text
 from convert.column import Column, ColumnBuilder
 from convert.entries import Entries, place
-from convert.errors import ConvertError
+from convert.errors import ConvertError, doubt
 from convert.labels.class_checks import refuse_unlikely_classes
 from convert.labels.classes import Classes
 from convert.labels.groups import refuse_ungrouped, titled_as_groups
@@ -94,11 +94,13 @@ class Rows:
                 own.text(entry)
             ):
                 table = self._table
-                raise LineError(
-                    f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
-                    f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
-                    f"agree{', or drop the column from --keep' if at in self._roles.keep else ''}"
-                ).at(table.origin, owners.lines[row], table.unit)
+                doubt(
+                    LineError(
+                        f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
+                        f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
+                        f"agree{', or drop the column from --keep' if at in self._roles.keep else ''}"
+                    ).at(table.origin, owners.lines[row], table.unit)
+                )
         return own
 
 

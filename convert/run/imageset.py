@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from convert import formats, text
-from convert.errors import ConvertError, collected, explained, log
+from convert.errors import ConvertError, collected, explained, log, without_doubts
 from convert.formats import manifest
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
@@ -99,7 +99,8 @@ def _open(
     if stored:
         job = with_old_defaults(job, stored)
         job = with_type_as_begun(job, stored) if "id" in stored else job  # Only job.json has one.
-    sample = Sample.open(job, stored, replaced)
+    with without_doubts() if defaults_of else contextlib.nullcontext():
+        sample = Sample.open(job, stored, replaced)
     if stored and defaults_of:
         sample.entries = as_begun(stored, sample.entries)
     return sample, identify(sample.job, sample.entries, defaults_of)

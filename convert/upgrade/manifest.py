@@ -37,6 +37,8 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     info = FORMATS.get(str(settings.get("to")))
     if info and info.raw_order and not settings.get("encoded"):
         settings["channel_order"] = info.raw_order
+    if "png" in str(settings.get("encode_type")).lower():
+        settings["quality"] = None  # It had no effect, and is refused.
     return settings
 
 

@@ -13,18 +13,21 @@ import numpy as np
 from convert.entries import Entries
 from convert.formats.webdataset.format import caption_title
 from convert.job import Job, is_url
+from convert.labels.left_out import without_left_out
 from convert.names import plain_cell, plain_names
 from convert.plan import name_hashes
 from convert.upgrade import UNRECORDED
 
 
 def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
-    """A run that began without COCO's image ids goes on without them."""
-    columns = {title: column for title, column in entries.columns.items() if title != "image_id"}
-    if len(columns) == len(entries.columns) or not entries.reading.startswith("Read as COCO"):
+    """A run goes on without what this release adds to its list, if it began without that."""
+    if entries.fingerprint() == stored.get("list"):
         return entries
-    without = replace(entries, columns=columns)
-    return without if without.fingerprint() == stored.get("list") else entries
+    before = without_left_out(entries)
+    if entries.reading.startswith("Read as COCO"):
+        columns = {title: cells for title, cells in before.columns.items() if title != "image_id"}
+        before = replace(before, columns=columns)
+    return before if before.fingerprint() == stored.get("list") else entries
 
 
 def revision(stored: dict[str, Any], job: Job, entries: Entries, list_differs: bool) -> str | None:
@@ -38,7 +41,7 @@ def revision(stored: dict[str, Any], job: Job, entries: Entries, list_differs: b
 
 
 def _other_lists(job: Job, entries: Entries, images_before: int) -> Iterator[str]:
-    same_length = images_before == len(entries)
+    same_length, classes = images_before == len(without_left_out(entries)), entries.classes or ()
     if same_length and os.path.basename(job.classes or "") == "classes.json":
         yield "gives all the splits of a recipe one numbering of the classes"
     if (job.limit or job.max_per_class or job.exclude) and _has_odd_names(entries):
@@ -49,10 +52,18 @@ def _other_lists(job: Job, entries: Entries, images_before: int) -> Iterator[str
         yield "reads a tar of samples as a WebDataset, and joins a dataset's classes by name"
     elif job.list_file is None and (is_url(job.root) or not os.path.isdir(job.root)):
         yield "reads the links and the names in an archive, or at a URL, in another way"
+    if same_length and all(map(str.isdigit, classes)) and list(classes) != sorted(classes):
+        yield "sorts classes whose names are numerals as numbers"
+    if job.list_file is None and len(np.setdiff1d(entries.labels, -1)) < len(classes):
+        yield "gives an empty class folder its number"
+    if entries.boxes and entries.faults:
+        yield "skips an image that has an unreadable box"
     if entries.boxes or entries.reading.startswith("Read as COCO"):
         yield "numbers every class that a source declares, and matches its images more exactly"
-    if same_length and (entries.columns or entries.groups or entries.tags or entries.unit == "row"):
-        yield "reads a table's text, tags and declared classes in another way"
+    if same_length and (
+        entries.columns or job.group_column or entries.tags or entries.unit == "row"
+    ):
+        yield "reads a table's text, columns, tags and declared classes in another way"
     if entries.classes and (entries.labels == -1).any():
         yield "keeps the label -1, and makes no class of it"
 
@@ -70,6 +81,9 @@ def _other_records(job: Job, entries: Entries) -> Iterator[str]:
     kinds = {title: column.kind for title, column in entries.columns.items()}
     if job.to == "webdataset" and caption_title(kinds) not in (None, "caption"):
         yield "also stores the text as each sample's .txt"
+    keeps_files = job.encoded and not (job.resize or job.quality or job.encode_type[:1].isalpha())
+    if job.to in ("lmdb", "leveldb") and job.gray and keeps_files:
+        yield "applies --gray to the files that --encoded keeps"
     if job.label_offset and not entries.boxes and (entries.labels < 0).any():
         yield "does not add --label-offset to a negative label"
 

@@ -73,7 +73,8 @@ def job_words(job, out):
 
 
 def records_digest(path):
-    dataset, digest = convert.open_dataset(path), hashlib.sha256()
+    split = "all" if "splits" in json.loads(Path(path, "manifest.json").read_text()) else None
+    dataset, digest = convert.open_dataset(path, split=split), hashlib.sha256()
     for image, label in dataset:
         digest.update(repr((image.shape, np.asarray(label).tolist())).encode() + image.tobytes())
     digest.update(repr((dataset.classes, dataset.splits)).encode())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import record
-from support import cli, needs_leveldb, needs_module
+from support import cli, matrix, needs_leveldb, needs_module
 
 import convert
 
@@ -21,6 +21,13 @@ REVISED = {
     "split-tags": "tags",
     "text-column": ".txt",
 }
+
+
+# With these, a new run gives what the releases gave.
+OLD_DEFAULTS = [
+    *("--fit=squash", "--resample=linear", "--noshuffle", "--nosrgb", "--nosplit-stable"),
+    *("--background=none", "--keep-metadata", "--box-frame=stored"),
+]
 
 
 def unpack(release, folder):
@@ -40,7 +47,9 @@ def _unfinished(release):
 
 DATASETS = cases(lambda release: RELEASES[release]["records"])
 JOBS = cases(lambda release: sorted(RELEASES[release]["jobs"].keys() - REVISED))
+JOBS = matrix(JOBS, quick=[case for case in JOBS if case[0] == "310a711" and "-" not in case[1]])
 UNFINISHED = cases(_unfinished)
+UNFINISHED = matrix(UNFINISHED, quick=[case for case in UNFINISHED if "-" not in case[1]])
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +63,9 @@ def _among_the_releases_files(release, tmp_path, monkeypatch, request):
 
 
 def run(release, name, *flags, status=0):
-    return cli(*record.job_words(RELEASES[release]["jobs"][name], name), *flags, status=status)
+    """The job's own flags come last, and so win."""
+    command, *words = record.job_words(RELEASES[release]["jobs"][name], name)
+    return cli(command, *flags, *words, status=status)
 
 
 def load(path):
@@ -92,6 +103,8 @@ def assert_same_bytes(release, name):
     now, then = load(f"{name}/manifest.json"), corrected(load(f"finished/{name}/manifest.json"))
     if "tags" in then.get("settings", ()):  # The release counted two classes, by the first tag.
         del then["class_counts"]
+    then.get("boxes", {}).pop("misframed", None)  # Such an image is skipped.
+    then.pop("merged_from", None)  # It has lost its folders.
     assert now["convert_version"] == convert.__version__
     assert within(now, then) == then
 
@@ -114,7 +127,8 @@ def test_a_dataset_opens_whole_and_verifies(release, dataset):
 def test_a_job_gives_the_same_records_and_replaces_all_of_its_dataset(release, name):
     shutil.copytree(f"finished/{name}", name)
     assert "is complete" in run(release, name, "--resume").stderr
-    run(release, name, "--overwrite")
+    kept_type = ["--encode-type=jpg"] if name.startswith(("parquet", "tfrecord")) else []
+    run(release, name, "--overwrite", *OLD_DEFAULTS, *kept_type)
     has_ids = "coco" in name  # This release also stores each image's id.
     (assert_same_records if has_ids else assert_same_bytes)(release, name)
     shutil.rmtree(name)
@@ -138,13 +152,13 @@ def test_unfinished_work_goes_on_from_its_checkpoints(release, work):
 @pytest.mark.parametrize("release", ["310a711"])
 @pytest.mark.parametrize(("name", "cause"), REVISED.items())
 def test_a_run_whose_records_a_fix_has_changed_starts_again(release, name, cause):
-    run(release, name)
+    run(release, name, *OLD_DEFAULTS)
     fresh = load(Path(name).rename("fresh") / "manifest.json")
     assert fresh["checksum"] != load(f"finished/{name}/manifest.json")["checksum"]
     shutil.move(f"unfinished/{name}.partial", ".")
     said = run(release, name, "--resume").stderr
     assert (cause in said, "starts again" in said) == (True, True)
-    assert load(f"{name}/manifest.json") == fresh
+    assert load(f"{name}/manifest.json")["shards"] == fresh["shards"]
 
 
 @pytest.mark.parametrize("release", ["310a711"])
@@ -180,6 +194,16 @@ def test_the_first_releases_recipe_with_two_numberings_names_the_cause(release):
     assert convert.open_dataset("out/val").classes == convert.open_dataset("out/train").classes
 
 
+@pytest.mark.parametrize("release", ["310a711"])
+def test_a_run_finishes_although_a_new_one_would_stop_at_its_source(release):
+    table = Path("table.csv")
+    table.write_text(table.read_text().replace(",fold,", ",patient_id,"))
+    assert "--group-column patient_id" in run(release, "webdataset", status=1).stderr
+    shutil.move("unfinished/webdataset.partial", ".")
+    run(release, "webdataset", "--resume")
+    assert_same_bytes(release, "webdataset")
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_list_that_the_user_has_changed_is_still_refused(release):
     shutil.move("unfinished/lmdb-shards.partial", ".")
@@ -187,6 +211,15 @@ def test_a_list_that_the_user_has_changed_is_still_refused(release):
     Path("list.txt").write_text(Path("list.txt").read_text().replace(" 0\n", " 1\n", 1))
     assert "Change that back" in run(release, "lmdb-shards", "--resume", status=1).stderr
     assert record.images_done("lmdb-shards.partial") == done
+
+
+@pytest.mark.parametrize("release", ["310a711"])
+def test_a_dataset_that_is_replaced_gets_todays_defaults(release):
+    shutil.copytree("finished/tfrecord", "tfrecord")
+    run(release, "tfrecord", "--resume", "--overwrite", "--seed=1")
+    now = load("tfrecord/manifest.json")
+    assert (now["settings"]["fit"], now["settings"]["shuffle"]) == ("crop", True)
+    assert "defaults_of" not in now
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -197,7 +230,7 @@ def test_merge_gives_the_same_store(release):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_recipe_gives_the_same_datasets(release):
-    cli("run", "recipe.toml", "--root=.", "--out=recipe")
+    cli("run", "recipe.toml", "--root=.", "--out=recipe", "--fit=squash", "--resample=linear")
     for split in ("train", "val"):
         released = RELEASES[release]["records"][f"finished/recipe/{split}"]
         assert record.records_digest(f"recipe/{split}") == released

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from convert import text
 from convert.entries import Entries, place
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, doubt, log
 from convert.labels.boxes.builder import (
     BoxError,
     BoxesBuilder,
@@ -168,9 +168,11 @@ def _box_roles(table: Table, roles: Roles, layout: BoxColumns, format_given: boo
     if len(frame) == 2 and layout.convention != "yolo" and not _is_box_size(table, layout, frame):
         roles = replace(roles, frame=frame)
     if layout.convention == "xyxy" and not format_given and _are_titled_as_size(table, layout):
-        raise ConvertError(
-            f"{table.top}: by their titles, {table.shown(layout.columns[2:])} are a size, and "
-            f"would be read as a corner. Add {_FORMAT_ADVICE}."
+        doubt(
+            ConvertError(
+                f"{table.top}: by their titles, {table.shown(layout.columns[2:])} are a size, and "
+                f"would be read as a corner. Add {_FORMAT_ADVICE}."
+            )
         )
     roles = replace(roles, angle=_titled(table, roles.unused(table), _ANGLE))
     if roles.labels is not None:
@@ -245,12 +247,14 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
     is_assumed = layout.convention == "xyxy" and not rules.box_format_given
     # Turi Create's example has xMin, xMax, yMin, yMax. No size is written in that order.
     if is_assumed and layout.columns[1] < layout.columns[2] and len(backwards) > len(owners) / 10:
-        raise LineError(
-            f"the box's second corner is left of its first or above it, as in "
-            f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a size, "
-            f"add --box-columns {option_value(table, layout.columns)} --box-format xywh. If they "
-            "are a corner, add the same with xyxy"
-        ).at(table.origin, backwards[0], table.unit)
+        doubt(
+            LineError(
+                f"the box's second corner is left of its first or above it, as in "
+                f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a size, "
+                f"add --box-columns {option_value(table, layout.columns)} --box-format xywh. If they "
+                "are a corner, add the same with xyxy"
+            ).at(table.origin, backwards[0], table.unit)
+        )
     entries = builder.entries(table.unit, "", categories(table, roles), keep_numbers=True)
     entries = rows.complete(entries, Owners(owners, all_lines))
     return replace(entries, reading=f"{entries.reading} Box format: {layout.convention}.")

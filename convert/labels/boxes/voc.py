@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, doubt
 from convert.labels.boxes.builder import BoxesBuilder, Edges, from_centre, from_corners, number
 from convert.labels.classes import Classes
 from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
@@ -46,11 +46,13 @@ def parse_voc(
                         "remove it to use the image that has the XML file's name"
                     )
                 if annotation is top and (other := _image_named_like_file(path, name, exists)):
-                    raise LineError(
-                        f"<filename> is {text.show(name)}, but there is also an image "
-                        f"{text.show(other)}, so the boxes may belong to either. If the files were "
-                        "renamed after labelling, remove <filename>. Otherwise give the XML file "
-                        "the name of its image"
+                    doubt(
+                        LineError(
+                            f"<filename> is {text.show(name)}, but there is also an image "
+                            f"{text.show(other)}, so the boxes may belong to either. If the files were "
+                            "renamed after labelling, remove <filename>. Otherwise give the XML file "
+                            "the name of its image"
+                        )
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
                 image = builder.image(name, place, *frame)
