@@ -82,6 +82,7 @@ def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
         needs_module(info.package, f"pip install {info.package}")
     shards = None if info.shard_is == "split" else 2
     job = replace(job, to=info.name, shards=shards, split={"train": 0.5, "val": 0.5})
+    job = replace(job, split_stable=False)
     error = fail(s3, job, "PUT", "/work/00001/checkpoint")
     assert "--resume" in error.__notes__[0]
     assert "out/manifest.json" not in objects(s3, job)

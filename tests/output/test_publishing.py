@@ -15,7 +15,7 @@ import psutil
 import pytest
 from faults import content, injecting, own_mounts, shell, started, status_of
 from readback import write_lmdb
-from support import cli, manifest, needs_module, program, records, write_list
+from support import cli, manifest, matrix, needs_module, program, records, write_list
 
 import convert
 from convert import ConvertError, Job
@@ -106,9 +106,16 @@ def test_other_commands_keep_their_work_and_say_how_to_publish_it(photos, tmp_pa
         assert len(list(place.glob("*/*"))) == 12
 
 
-@pytest.mark.parametrize("exchange", [True, False], ids=["exchange", "two-renames"])
-@pytest.mark.parametrize("fault", ["signal=KILL", "signal=TERM", "error=EIO"])
-@pytest.mark.parametrize("command", ["imageset", "merge"])
+FAULTS = ["signal=KILL", "signal=TERM", "error=EIO"]
+
+
+@pytest.mark.parametrize(
+    ("command", "fault", "exchange"),
+    matrix(
+        itertools.product(["imageset", "merge"], FAULTS, [True, False]),
+        quick=[("merge", "signal=KILL", False)],
+    ),
+)
 def test_a_fault_at_any_rename_leaves_the_old_or_the_new(
     photos, tmp_path, command, fault, exchange
 ):
@@ -145,7 +152,7 @@ def test_a_fault_at_any_rename_leaves_the_old_or_the_new(
             shutil.copytree(left, out, dirs_exist_ok=True)
             shutil.rmtree(left.parent)
         assert (files_in(out) >= set(added), (tmp_path / "out.partial").exists()) == (True, False)
-        if status == 0 and "warning" not in said:
+        if status == 0 and "undeleted" not in said:
             break
     assert when > 4
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from faults import gone, long_set, outcome, saved, started, until, workers
-from support import cli, needs_leveldb, records, write_list
+from support import cli, matrix, needs_leveldb, records, write_list
 
 FLAGS = ["imageset", "--resize=48", "--shuffle", "--checkpoint-seconds=0.05"]
 
@@ -38,7 +38,7 @@ def finish(images, out, unbroken, *more):
     return done
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", matrix(range(4), quick=[2]))
 def test_kill_9_at_seeded_moments(images, unbroken, tmp_path, seed):
     """Six kills for each seed: two in start-up, three under way, and one while finishing."""
     out, chance = tmp_path / "db", random.Random(seed)

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 from faults import content, injecting, long_set, saved, started, status_of, until
 from readback import flip
-from support import TOP, cli, make_set, needs_leveldb, records
+from support import TOP, cli, make_set, matrix, needs_leveldb, records
 
 import convert
 from convert import ConvertError, Job
@@ -36,7 +36,7 @@ def job(images, out, to="lmdb", **options):
 
 def words(job):
     flags = [f"--to={job.to}", "--resize=24", "--split=train=0.6,val=0.4", f"--mean={job.mean}"]
-    flags += [f"--read-order={job.read_order}", f"--multi-label={job.multi_label}"]
+    flags += [f"--read-order={job.read_order}", f"--multi-label={bool(job.multi_label)}"]
     often = ["--workers=1", "--checkpoint-seconds=0.000001"]
     return ["imageset", *flags, *often, job.root, job.list_file, job.out]
 
@@ -75,6 +75,7 @@ def damage(path, chance):
     return how
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("to", FORMATS)
 def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp_path, to):
     chance, rounds = random.Random(to), int(os.environ.get("CONVERT_TESTS_ROUNDS", 4))
@@ -104,10 +105,16 @@ def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp
     assert refused < tried / 2
 
 
-@pytest.mark.parametrize("how", ["removed", "cut", "changed"])
+SHARDS = [(to, "00000") for to in FORMATS]
+SHARDS += [(to, "00001") for to in FORMATS if to not in WHOLE_SHARDS]
+
+
 @pytest.mark.parametrize(
-    ("to", "shard"),
-    [(to, "00000") for to in FORMATS] + [(to, "00001") for to in FORMATS if to not in WHOLE_SHARDS],
+    ("to", "shard", "how"),
+    matrix(
+        [(*shard, how) for shard in SHARDS for how in ("removed", "cut", "changed")],
+        quick=[("lmdb", "00001", "changed"), ("tfrecord", "00000", "cut")],
+    ),
 )
 def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
     convert.convert_imageset(job(images, tmp_path / "unbroken", to))
@@ -179,8 +186,9 @@ def test_a_resume_refuses_a_kept_column_of_another_type(images, tmp_path):
 
 
 def test_a_run_on_the_cpu_resumes_whatever_it_was_told_of_dalis_check(images, tmp_path):
-    convert.convert_imageset(job(images, tmp_path / "out", only_shard=0))
-    assert convert.convert_imageset(job(images, tmp_path / "out", check_jpegs=False)).resumed == 54
+    first = convert.convert_imageset(job(images, out := tmp_path / "out", only_shard=0))
+    resumed = convert.convert_imageset(job(images, out, check_jpegs=False)).resumed
+    assert resumed == first.written + first.skipped
 
 
 def test_purged_empty_folders_cost_nothing(images, tmp_path):
@@ -305,18 +313,19 @@ def test_another_runs_buckets_in_the_same_scratch_folder_are_not_taken(long, tmp
     assert content(out) == long[1]
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", matrix(FORMATS, quick=["lmdb", "webdataset"]))
 @pytest.mark.parametrize("read_before", [False, True])
 def test_an_open_dataset_keeps_its_data_or_says_that_it_was_replaced(
     images, tmp_path, to, read_before
 ):
     convert.convert_imageset(job(images, out := tmp_path / "out", to))
-    old = [(image.tolist(), label) for image, label in convert.open_dataset(out)]
-    dataset = convert.open_dataset(out)
+    old = [(image.tolist(), label) for image, label in convert.open_dataset(out, split="all")]
+    dataset = convert.open_dataset(out, split="all")
     if read_before:
         dataset[0]
-    convert.convert_imageset(job(images, out, to, shuffle=True, overwrite=True))
-    assert [(image.tolist(), label) for image, label in convert.open_dataset(out)] != old
+    convert.convert_imageset(job(images, out, to, shuffle=True, seed=1, overwrite=True))
+    new = convert.open_dataset(out, split="all")
+    assert [(image.tolist(), label) for image, label in new] != old
     for index, expected in enumerate(old):
         try:
             image, label = dataset[index]
