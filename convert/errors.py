@@ -77,10 +77,10 @@ def memory_limit() -> str:
     return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
 
 
-def doubt(error: ConvertError) -> None:
+def doubt(error: str | Exception) -> None:
     """Stop at a source that can be read, but likely not as its author meant."""
     if not _is_sure.get():
-        raise error
+        raise ConvertError(error) if isinstance(error, str) else error
 
 
 @contextlib.contextmanager

@@ -433,7 +433,8 @@ def check_ending(out: PathLike, to: str) -> None:
 
 def _check_format(job: Job) -> None:
     info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
-    check_ending(job.out, job.to)
+    if not (job.resume and any(os.path.exists(f"{job.out}{end}") for end in ("", ".partial"))):
+        check_ending(job.out, job.to)
     # What the format does anyway may be asked for.
     anyway = {"label_offset": 0, "channel_order": info.raw_order or "rgb"}
     for name, owner in catalog.foreign_options(job.to).items():

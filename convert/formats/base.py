@@ -294,8 +294,6 @@ def check_float32_labels(entries: Entries) -> None:
     if found := first_invalid(entries, (stored != values) & (values == np.trunc(values))):
         where, row, column = found
         doubt(
-            ConvertError(
-                f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
-                f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
-            )
+            f"{where}: labels are stored as 32-bit floats, so {values[row, column]:.15g} would "
+            f"become {stored[row, column]:.15g}. Scale such labels down, or use --to parquet."
         )

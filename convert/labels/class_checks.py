@@ -7,7 +7,7 @@ import numpy as np
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError, doubt, log
+from convert.errors import doubt, log
 from convert.labels.roles import CAPTION_TITLE, is_titled_as_label, keep_advice, option_value
 from convert.labels.tables import Table
 from convert.names import plain_name, plain_names
@@ -32,11 +32,9 @@ def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None
             )
         return
     doubt(
-        ConvertError(
-            f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
-            f"'{text.show(example[:60])}'. {advice} To take each cell as a class, add --label-column "
-            f"{name}."
-        )
+        f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
+        f"'{text.show(example[:60])}'. {advice} To take each cell as a class, add --label-column "
+        f"{name}."
     )
 
 
@@ -89,10 +87,8 @@ def refuse_two_classes(entries: Entries) -> Entries:
     for second, first in sorted(zip(seconds[differ].data, firsts[differ].data, strict=True)):
         if plain_name(entries.name(first)) == plain_name(entries.name(second)):
             doubt(
-                ConvertError(
-                    f"{entries.describe(second)} has another label on {entries.unit} "
-                    f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
-                    "add --tags with their separator."
-                )
+                f"{entries.describe(second)} has another label on {entries.unit} "
+                f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
+                "add --tags with their separator."
             )
     return entries

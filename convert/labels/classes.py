@@ -140,10 +140,8 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
     names = _in_line_order(lines, origin)
     if _TITLE.fullmatch(first) or 0 < len(numbered) < len(names):
         doubt(
-            ConvertError(
-                f"{origin}:{line}: '{text.show(first)}' looks like a heading, and would be class 0. "
-                "Remove the line. If it is a class, give the names as an array in a .json file."
-            )
+            f"{origin}:{line}: '{text.show(first)}' looks like a heading, and would be class 0. "
+            "Remove the line. If it is a class, give the names as an array in a .json file."
         )
     if numbered:
         log.warning(

@@ -152,19 +152,15 @@ def _refuse_other_layouts(
     if len(splits := sorted(name for name in names if name.lower() in SPLITS)) > 1:
         first = top + b"/".join([*parts[0][:around], splits[0]])
         doubt(
-            ConvertError(
-                f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
-                f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
-                "are classes, list them in a file, and give that as --classes."
-            )
+            f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
+            f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
+            "are classes, list them in a file, and give that as --classes."
         )
     xml = next((name for name in others if re.search(rb"(?:^|/)Annotations/.*\.xml$", name)), None)
     if xml and b"JPEGImages" in names:
         doubt(
-            ConvertError(
-                f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
-                "ROOT, and its Annotations as LIST."
-            )
+            f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
+            "ROOT, and its Annotations as LIST."
         )
 
 

@@ -46,12 +46,10 @@ def refuse_ungrouped(
             shared = cell
         if shared and len(first) > 1:
             doubt(
-                ConvertError(
-                    f"{entries.origin}: several images share a value of the column {name}, such as "
-                    f"{text.show(shared[:60])}, and --split would put them in different splits. To "
-                    f"keep them together, add --group-column {name}. To split image by image, add "
-                    f"--group-column {image_column}."
-                )
+                f"{entries.origin}: several images share a value of the column {name}, such as "
+                f"{text.show(shared[:60])}, and --split would put them in different splits. To "
+                f"keep them together, add --group-column {name}. To split image by image, add "
+                f"--group-column {image_column}."
             )
 
 

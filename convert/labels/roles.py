@@ -228,10 +228,8 @@ def _refuse_row_numbers(table: Table, columns: list[int]) -> None:
         counts_up or len(numbers) >= _MANY_ROWS or suffix_of(table.origin) == ".lst"
     ):
         doubt(
-            ConvertError(
-                f"{table.origin}:{table.sample[0][0]}: the first column looks like a row number, not "
-                f"a label. To read the others, add --label-column {option_value(table, columns[1:])}."
-            )
+            f"{table.origin}:{table.sample[0][0]}: the first column looks like a row number, not "
+            f"a label. To read the others, add --label-column {option_value(table, columns[1:])}."
         )
 
 

@@ -94,11 +94,12 @@ class Rows:
                 own.text(entry)
             ):
                 table = self._table
+                other_way = ", or drop the column from --keep" if at in self._roles.keep else ""
                 doubt(
                     LineError(
                         f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
                         f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
-                        f"agree{', or drop the column from --keep' if at in self._roles.keep else ''}"
+                        f"agree{other_way}"
                     ).at(table.origin, owners.lines[row], table.unit)
                 )
         return own

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from convert import text
-from convert.errors import ConvertError, doubt
+from convert.errors import doubt
 from convert.job import is_url
 from convert.labels.classes import class_name, in_order
 from convert.labels.folders import SPLITS, is_junk
@@ -39,9 +39,7 @@ def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> boo
             if not names.issuperset(classes):
                 advice = "List the classes of both in a file, and give that to each as --classes"
             doubt(
-                ConvertError(
-                    f"the number {number} would be '{text.show(name)}' in {text.show(location)}, but "
-                    f"'{text.show(other)}' in {sibling}. {advice}."
-                )
+                f"the number {number} would be '{text.show(name)}' in {text.show(location)}, but "
+                f"'{text.show(other)}' in {sibling}. {advice}."
             )
     return True

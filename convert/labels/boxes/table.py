@@ -169,10 +169,8 @@ def _box_roles(table: Table, roles: Roles, layout: BoxColumns, format_given: boo
         roles = replace(roles, frame=frame)
     if layout.convention == "xyxy" and not format_given and _are_titled_as_size(table, layout):
         doubt(
-            ConvertError(
-                f"{table.top}: by their titles, {table.shown(layout.columns[2:])} are a size, and "
-                f"would be read as a corner. Add {_FORMAT_ADVICE}."
-            )
+            f"{table.top}: by their titles, {table.shown(layout.columns[2:])} are a size, and "
+            f"would be read as a corner. Add {_FORMAT_ADVICE}."
         )
     roles = replace(roles, angle=_titled(table, roles.unused(table), _ANGLE))
     if roles.labels is not None:
@@ -250,9 +248,9 @@ def read_boxes(table: Table, roles: Roles, layout: BoxColumns, rules: Rules) -> 
         doubt(
             LineError(
                 f"the box's second corner is left of its first or above it, as in "
-                f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a size, "
-                f"add --box-columns {option_value(table, layout.columns)} --box-format xywh. If they "
-                "are a corner, add the same with xyxy"
+                f"{text.count(len(backwards), 'row')} of {len(owners):,}. If those columns are a "
+                f"size, add --box-columns {option_value(table, layout.columns)} --box-format xywh. "
+                "If they are a corner, add the same with xyxy"
             ).at(table.origin, backwards[0], table.unit)
         )
     entries = builder.entries(table.unit, "", categories(table, roles), keep_numbers=True)

@@ -49,9 +49,9 @@ def parse_voc(
                     doubt(
                         LineError(
                             f"<filename> is {text.show(name)}, but there is also an image "
-                            f"{text.show(other)}, so the boxes may belong to either. If the files were "
-                            "renamed after labelling, remove <filename>. Otherwise give the XML file "
-                            "the name of its image"
+                            f"{text.show(other)}, so the boxes may belong to either. If the files "
+                            "were renamed after labelling, remove <filename>. Otherwise give the "
+                            "XML file the name of its image"
                         )
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
