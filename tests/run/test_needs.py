@@ -87,7 +87,7 @@ def test_the_buckets_that_a_parquet_shard_cannot_free_are_counted(tmp_path):
         image.write_bytes(image.read_bytes().ljust(200_000, b"\0"))
     write_list(images.list, images.names * 60, images.labels * 60)
     (disk := tmp_path / "disk").mkdir()
-    words = ["imageset", "--to=parquet", "--read-order=disk", "--workers=1"]
+    words = ["imageset", "--to=parquet", "--keep-metadata", "--read-order=disk", "--workers=1"]
     words += [images.root, images.list, disk / "out"]
     with own_mounts() as (inside, _):
         shell(inside, f"mount -t tmpfs -o size=175m none {disk}")  # Each alone takes 120 MB.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from faults import content, started, status_of, until, with_site, workers
 from PIL import Image
-from support import cli, make_set, manifest, skipped_rows, write_list
+from support import cli, make_set, manifest, matrix, skipped_rows, write_list
 
 FLAGS = ["imageset", "--device=cpu", "--workers=1", "--resize=8", "--to=sframe"]
 # Stands in for the kernel's killer, and for a library that aborts when it gets no memory.
@@ -39,7 +39,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", matrix(LARGE, ["a.png"]))
 def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatch, name):
     side = 3000 if name.endswith(("jp2", "avif")) else 5500
     Image.fromarray(np.full((side, side, 3), 99, np.uint8)).save(photos.root / name, **LARGE[name])
@@ -48,6 +48,7 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatc
     if name == "for-the-kernel.jpg":
         words.append("--resample=antialias")  # Otherwise it never holds the whole image.
     else:
+        words.append("--resample=linear")
         monkeypatch.setenv("CONVERT_KERNEL", "0")
     too_little, enough, refusal = 450, 1474, ""
     while enough - too_little > 16:  # A wrong skip would lie between the two.
