@@ -58,7 +58,8 @@ def images(tmp_path_factory):
 
 
 def words(images, flags, out):
-    return ["imageset", "--resize=255", "--workers=1", *flags, images.root, images.list, out]
+    common = "--resize=255", "--noshuffle", "--workers=1"
+    return ["imageset", *common, *flags, images.root, images.list, out]
 
 
 @pytest.mark.parametrize("flags", FORMATS, ids=str)
