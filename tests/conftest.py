@@ -3,6 +3,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import cv2
@@ -37,12 +38,15 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     passed = set(Path(_PASSED).read_text().splitlines()) if os.path.exists(_PASSED) else ()
 
-    def is_wanted(item):
-        is_slow = item.get_closest_marker("exhaustive")
-        return item.nodeid not in passed and (config.getoption("--exhaustive") or not is_slow)
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    wanted, others, cases = [], [], Counter()
+    for item in items:
+        mark = item.get_closest_marker("exhaustive")
+        is_quick = not mark or cases[item.path, item.originalname] < mark.kwargs.get("after", 0)
+        cases[item.path, item.originalname] += 1
+        runs = item.nodeid not in passed and (is_quick or config.getoption("--exhaustive"))
+        (wanted if runs else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = wanted
 
 
 def pytest_runtest_logreport(report):

@@ -17,13 +17,10 @@ from convert.output.shard import skipped_rows
 from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.run import machine
-from convert.run.hashing import hash_held_out
 from convert.run.machine import Task
 from convert.run.skips import TooManySkipsError
 from convert.run.totals import RunTotals
 from convert.system import disk
-from convert.workers import held_out
-from convert.workers.batch import Locator
 
 _STOPPED = "stopped_for_skips"
 _LINE = re.compile(rb"\t([0-9]{1,10})\t[^\t\n]*\n")
@@ -33,28 +30,12 @@ _LINE = re.compile(rb"\t([0-9]{1,10})\t[^\t\n]*\n")
 def retrying_skips(task: Task, workspace: Workspace) -> Iterator[None]:
     """Around a run. It notes such a stop in job.json, and acts on the note of an earlier run."""
     if workspace.record().get(_STOPPED):
-        _hash_again(task)
         _reopen_repaired(task)
     try:
         yield
     except TooManySkipsError:
         workspace.amend(workspace.record() | {_STOPPED: True})
         raise
-
-
-def _hash_again(task: Task) -> None:
-    """A held-out file that has been repaired may have a copy in an earlier split's shards."""
-    if task.remote or not task.hashes:  # The last step of a job array does it for all shards.
-        return
-    if (before := held_out.load(task.hashes, task.run_id)) is None:
-        return
-    locator = Locator() if task.strategy.read_order == "list" else None
-    table = hash_held_out(task.job, task.root, task.shards, locator)
-    if not np.array_equal(table, before):
-        for shard in task.shards:
-            if shard.split != task.shards[-1].split:
-                checkpoint.discard(attempts.fenced(task.home(shard)))
-        held_out.save(task.hashes, task.run_id, table)
 
 
 def _reopen_repaired(task: Task) -> None:

@@ -42,6 +42,7 @@ def contents(*datasets):
     return found
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_commands_give_the_same_records_back(made, tmp_path, kind):
     again = [convert_back(line) for line in export(made.dataset(kind), tmp_path / "it's $(here)")]
@@ -267,6 +268,7 @@ def test_no_key_writes_outside_or_over_another(tmp_path):
 PIECES = [b"a", b"/", b".", b"..", b" ", b"1", b".png", b",", b'"', b"\\", b"#", b"\xff", b"\t"]
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=80)
 @given(
     st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map(b"".join), min_size=1, max_size=5)

@@ -376,6 +376,7 @@ def test_a_dry_run_ends_with_the_total(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_carries_the_recipes(tmp_path):
     build = [program("uv", "uv"), "build", "--quiet", "--wheel", "--out-dir", tmp_path, TOP]
     subprocess.run(build, check=True)

@@ -139,6 +139,7 @@ PAGES = {
 }
 
 
+@pytest.mark.exhaustive(after=9)
 @pytest.mark.parametrize("name", PAGES)
 @pytest.mark.parametrize("bits", [8, 12, 16])
 def test_a_tiff_in_every_layout(name, bits):

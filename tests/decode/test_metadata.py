@@ -173,6 +173,7 @@ def test_whatever_happened_to_a_file_it_is_skipped_or_keeps_its_pixels():
     assert stored > 100
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("to", [to for to, info in FORMATS.items() if info.encodings != ()])
 def test_no_format_stores_private_data_unless_it_is_asked_to(tmp_path, to):
     if package := FORMATS[to].package:

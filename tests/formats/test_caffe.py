@@ -188,7 +188,7 @@ def test_merge_of_shards_that_lost_their_manifest(shards, tmp_path):
 def test_merge_takes_an_iterator(shards, tmp_path):
     paths = sorted(shards.glob("shard-*"))
     convert.merge(iter(paths), tmp_path / "all")
-    assert manifest(tmp_path / "all")["merged_from"] == list(map(str, paths))
+    assert manifest(tmp_path / "all")["merged_from"] == [path.name for path in paths]
 
 
 def test_merge_cannot_replace_a_shard_of_the_input(shards):

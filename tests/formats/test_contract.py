@@ -53,12 +53,14 @@ def test_round_trip(images, tmp_path, options):
     cli("verify", "--decode", out)
 
 
+@pytest.mark.exhaustive(after=3)
 def test_one_worker_against_several(images, tmp_path, options):
     more = {"shuffle": True, "split": SHARES}
     made = [make(images, tmp_path / str(n), options, workers=n, **more) for n in (1, 3)]
     assert content(made[0]) == content(made[1])
 
 
+@pytest.mark.exhaustive(after=1)
 def test_kill_and_resume(images, tmp_path, options):
     flags = [f"--{name}={value}" for name, value in options.items()]
     words = ["imageset", *flags, "--workers=1", images.root, images.list, tmp_path / "out"]

@@ -142,6 +142,7 @@ def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_
         assert path == f"\\xff{label}"
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("to", ["sframe", "nntrainer", "lmdb"])
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     images = make_set(tmp_path, 9, size=(200, 200))
@@ -163,7 +164,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
 
     command = [*CONVERT, *words, "--checkpoint-seconds", "0.05"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as run:
-        while not any(tmp_path.glob("out.partial/**/checkpoint")) and run.poll() is None:
+        while not any(tmp_path.glob("out.partial/work/*/*/checkpoint")) and run.poll() is None:
             time.sleep(0.01)
         time.sleep(0.03)
         os.killpg(run.pid, signal.SIGKILL)

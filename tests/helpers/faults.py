@@ -41,6 +41,14 @@ def started(*words, prefix=(), **options):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            until(lambda: gone(_group_of(process.pid)))  # One behind a prefix may hold a lock.
+
+
+def _group_of(leader):
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getpgid(pid) == leader:
+                yield psutil.Process(pid)
 
 
 def until(condition, seconds=120):
@@ -74,7 +82,7 @@ def workers(process):
 def gone(processes):
     def runs(process):
         with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
     return not any(map(runs, processes))
 

@@ -76,6 +76,7 @@ def assert_equals_a_local_run(s3, job, local):
     assert faults(job.out, decode=True) == []
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("info", FORMATS.values(), ids=FORMATS)
 def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
     if info.package:

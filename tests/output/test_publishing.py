@@ -15,7 +15,7 @@ import psutil
 import pytest
 from faults import content, injecting, own_mounts, shell, started, status_of
 from readback import write_lmdb
-from support import cli, manifest, matrix, needs_module, program, records, write_list
+from support import cli, manifest, needs_module, program, records, write_list
 
 import convert
 from convert import ConvertError, Job
@@ -40,6 +40,7 @@ def meanwhile(photos, *words):
         run.said = run.communicate()[1]
 
 
+@pytest.mark.exhaustive(after=2)
 @pytest.mark.parametrize(
     ("flags", "intruder"),
     [
@@ -80,6 +81,7 @@ def test_a_mean_that_appears_during_a_run_stays(photos, tmp_path):
     assert "is another mean" in cli(*again, status=1).stderr
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("command", ["merge", "export"])
 def test_other_commands_keep_their_work_and_say_how_to_publish_it(photos, tmp_path, command):
     source, out = make(photos, tmp_path / "source"), tmp_path / "it's out"
@@ -87,7 +89,7 @@ def test_other_commands_keep_their_work_and_say_how_to_publish_it(photos, tmp_pa
     held = injecting("rename:delay_enter=1s:when=1")
 
     def intrude():
-        while not any(tmp_path.rglob("*out.partial/out")) and not any(out.glob("*.partial/out")):
+        while not any(tmp_path.glob("*out.partial/out")) and not any(out.glob("*.partial/out")):
             pass
         place.mkdir()
         (place / "notes.txt").write_text("my only copy")
@@ -106,16 +108,10 @@ def test_other_commands_keep_their_work_and_say_how_to_publish_it(photos, tmp_pa
         assert len(list(place.glob("*/*"))) == 12
 
 
-FAULTS = ["signal=KILL", "signal=TERM", "error=EIO"]
-
-
-@pytest.mark.parametrize(
-    ("command", "fault", "exchange"),
-    matrix(
-        itertools.product(["imageset", "merge"], FAULTS, [True, False]),
-        quick=[("merge", "signal=KILL", False)],
-    ),
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("exchange", [True, False], ids=["exchange", "two-renames"])
+@pytest.mark.parametrize("fault", ["signal=KILL", "signal=TERM", "error=EIO"])
+@pytest.mark.parametrize("command", ["imageset", "merge"])
 def test_a_fault_at_any_rename_leaves_the_old_or_the_new(
     photos, tmp_path, command, fault, exchange
 ):

@@ -132,12 +132,14 @@ def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
     assert content(task.out) == content(tmp_path / "unbroken")
 
 
+@pytest.mark.exhaustive
 def test_an_untouched_finished_shard_is_not_read(images, tmp_path):
     stopped = with_one_shard_done(task := job(images, tmp_path / "out", "nntrainer"))
     unreadable = injecting("read:error=EIO", path=stopped / "work/00000/0/store/train.dat")
     assert "resumed after" in cli(*words(task), "--resume", prefix=unreadable).stderr
 
 
+@pytest.mark.exhaustive
 def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_path):
     stopped = with_one_shard_done(task := job(images, tmp_path / "out", "nntrainer"))
     unreadable = injecting("read:error=EIO", path=stopped / "work/00001/0/store/val.dat")
@@ -148,6 +150,7 @@ def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_pat
     assert saved(task.out) == before
 
 
+@pytest.mark.exhaustive
 def test_no_byte_of_an_unfinished_lmdbs_tree_can_spoil_what_follows(images, tmp_path):
     """Reading the records does not look at a page's spare room."""
     convert.convert_imageset(job(images, tmp_path / "unbroken"))
@@ -197,6 +200,7 @@ def test_purged_empty_folders_cost_nothing(images, tmp_path):
     assert convert.convert_imageset(task).resumed > 54
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("name", ["job.json", "work/00000/0/checkpoint"])
 def test_state_of_any_wrong_shape_is_refused_by_name(tmp_path, monkeypatch, name):
     """On the first release's files, which have no checksum to refuse them by."""
@@ -249,6 +253,7 @@ def test_the_scratch_folder_named_in_stored_state_is_not_trusted(tmp_path, monke
     assert len(list(tmp_path.glob("images/*/*"))) == 18
 
 
+@pytest.mark.exhaustive(after=2)
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_complete_dataset_that_lost_a_file_is_not_called_complete(images, tmp_path, to):
     convert.convert_imageset(task := job(images, tmp_path / "out", to))
@@ -270,6 +275,7 @@ def long(tmp_path_factory):
     return command, content(images.list.parent / "unbroken")
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("how", ["changed", "removed"])
 def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(long, tmp_path, how):
     with started(*long[0], out := tmp_path / "out") as run:

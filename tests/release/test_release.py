@@ -46,6 +46,7 @@ def _unfinished(release):
 
 
 DATASETS = cases(lambda release: RELEASES[release]["records"])
+DATASETS = matrix(DATASETS, quick=[case for case in DATASETS if "-" not in case[1]])
 JOBS = cases(lambda release: sorted(RELEASES[release]["jobs"].keys() - REVISED))
 JOBS = matrix(JOBS, quick=[case for case in JOBS if case[0] == "310a711" and "-" not in case[1]])
 UNFINISHED = cases(_unfinished)

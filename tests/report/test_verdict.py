@@ -40,6 +40,7 @@ def assert_the_promise_is_kept(before, after):
     assert gained > 1
 
 
+@pytest.mark.exhaustive
 def test_read_latency(images, tmp_path):
     network = slowdisk("network", images.root)
     before = run(images, tmp_path, "--readers=1", "--workers=1", prefix=network)
@@ -52,6 +53,7 @@ def test_read_latency(images, tmp_path):
     assert [rate in table for rate in rates] == [True] * max(1, len(rates))
 
 
+@pytest.mark.exhaustive
 def test_slow_seeks(images, tmp_path):
     spinning = slowdisk("spinning", images.root)
     before = run(images, tmp_path, "--read-order=list", prefix=spinning)
@@ -59,6 +61,7 @@ def test_slow_seeks(images, tmp_path):
     assert_the_promise_is_kept(before, run(images, tmp_path, "--read-order=disk", prefix=spinning))
 
 
+@pytest.mark.exhaustive
 def test_read_bandwidth(tmp_path):
     images = make_set(tmp_path, 100)
     for number, name in enumerate(images.names):
@@ -71,6 +74,7 @@ def test_read_bandwidth(tmp_path):
     assert_the_promise_is_kept(before, run(images, tmp_path, "--read-order=disk", prefix=faster))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("disk", "rate", "flags"), [("OUT", 1.5e6, []), ("--scratch", 2e7, ["--read-order=disk"])]
 )
@@ -83,6 +87,7 @@ def test_a_slow_disk(images, tmp_path, disk, rate, flags):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_finds_slow_scratch_space(images, tmp_path, tmp_path_factory):
     flags = "--read-order=disk", f"--scratch={tmp_path}/new/scratch", "--dry-run"
     found = run(images, tmp_path, *flags, prefix=slow_writes(tmp_path_factory.mktemp("c"), 1e7))
@@ -90,6 +95,7 @@ def test_a_dry_run_finds_slow_scratch_space(images, tmp_path, tmp_path_factory):
     assert os.listdir(tmp_path) == ["r.json"]
 
 
+@pytest.mark.exhaustive
 def test_too_few_workers(images, tmp_path):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
@@ -106,6 +112,7 @@ def test_too_few_workers(images, tmp_path):
     ) == pytest.approx(1800, rel=0.1)
 
 
+@pytest.mark.exhaustive
 def test_waiting_for_a_core_is_not_slow_storage(images, tmp_path):
     """Twelve workers share one core, and read the same cached file."""
     one = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]

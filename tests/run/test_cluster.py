@@ -165,6 +165,7 @@ def test_a_job_array(images, local, tmp_path):
     assert outcome(out) == local
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
 def test_a_task_given_up_for_dead_cannot_damage_its_successors_shard(images, tmp_path, to):
     out = tmp_path / "db"

@@ -93,6 +93,7 @@ def sources(tmp_path_factory):
     }
 
 
+@pytest.mark.exhaustive(after=16)
 @pytest.mark.parametrize("combination", combinations(), ids="-".join)
 def test_combination(sources, tmp_path, monkeypatch, combination):
     source, to, device, layout, history = combination

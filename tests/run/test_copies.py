@@ -57,6 +57,7 @@ def test_the_later_split_wins_and_drops_are_not_skips(job, to):
         assert (job.root / row["name"]).read_bytes() == (job.root / row["copy_of"]).read_bytes()
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("by_shard", [False, True])
 @pytest.mark.parametrize("source", ["disk", "gztar", "zip", "dataset"])
 def test_every_way_of_reading_drops_the_same(job, tmp_path, source, by_shard):

@@ -99,7 +99,7 @@ def test_a_resume_keeps_the_device_and_gives_the_same_bytes(mixed, tmp_path, dev
     imageset(images, tmp_path / "whole", device, *options, "--workers", 2)
     words = "--device", device, "--workers", "1", *options, images.root, images.list
     with subprocess.Popen([*CONVERT, "imageset", *words, tmp_path / "broken"]) as run:
-        while run.poll() is None and not list(tmp_path.glob("*broken*/**/checkpoint*")):
+        while run.poll() is None and not list(tmp_path.glob("*broken*/work/*/*/checkpoint*")):
             time.sleep(0.005)
         time.sleep(0.02)
         run.send_signal(signal.SIGKILL)

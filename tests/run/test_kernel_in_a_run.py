@@ -49,6 +49,7 @@ def report(images, out, *flags, **options):
     return json.loads(out.with_suffix(".json").read_text())
 
 
+@pytest.mark.exhaustive(after=2)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -86,6 +87,7 @@ def test_a_run_resumes_on_a_machine_without_it(mixed, tmp_path):
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(
     "fault", ["ctypes.string_at(0)", "ctypes.PyDLL(None).sleep(9999)"], ids=["crash", "hang"]
 )
@@ -109,6 +111,7 @@ def judged(images, folder, *flags, env):
     return found
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("environment", "said"),
     [(None, "in use"), (OFF, "unset CONVERT_KERNEL"), (NOT_BUILT, "Install a C compiler")],
@@ -123,6 +126,7 @@ def test_doctor_and_the_verdict_tell_of_it(tmp_path, environment, said):
         assert (said in words, "not in use" in words) == (True, environment is not None)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("environment", "resample", "advised"),
     [(None, "linear", False), (None, "antialias", True), (OFF, "linear", True)],

@@ -23,6 +23,7 @@ def repeated(tmp_path):
     return images.root, images.list
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("to", list(FORMATS))
 def test_a_small_job_fits_a_small_address_space(repeated, tmp_path, to):
     if to == "leveldb":
@@ -34,6 +35,7 @@ def test_a_small_job_fits_a_small_address_space(repeated, tmp_path, to):
         cli(*words, prefix=ONE_GB)
 
 
+@pytest.mark.exhaustive
 def test_an_lmdb_past_the_address_space_is_refused_with_advice_that_works(repeated, tmp_path):
     words = ["imageset", "--resize=1000", "--workers=1", *repeated, tmp_path / "out"]
     said = cli(*words, prefix=ONE_GB, status=1).stderr
@@ -46,6 +48,7 @@ def test_an_lmdb_past_the_address_space_is_refused_with_advice_that_works(repeat
         shutil.rmtree(tmp_path / made)
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -95,6 +98,7 @@ def test_the_buckets_that_a_parquet_shard_cannot_free_are_counted(tmp_path):
         cli(*words, "--shard-size=10MB", prefix=inside)
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
 def test_one_shard_resumes_in_the_room_that_it_needs(repeated, tmp_path, to):
     (disk := tmp_path / "disk").mkdir()
@@ -118,6 +122,7 @@ def test_one_shard_resumes_in_the_room_that_it_needs(repeated, tmp_path, to):
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_a_zip_member_is_not_inflated_past_its_stated_size(photos, tmp_path, method):
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w", method, compresslevel=1) as archive:

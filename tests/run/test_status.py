@@ -19,6 +19,7 @@ from convert.catalog import FORMATS
 RECIPE = '[splits.train]\nroot="images"\n[splits.val]\nroot="images"\n'
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("redirection", ["2>&-", "<&- >&- 2>&-", "2>/dev/full", "2>&$BROKEN >&2"])
 def test_lost_messages_change_nothing(photos, tmp_path, redirection):
     (photos.root / photos.names[0]).write_text("bad")
@@ -76,6 +77,7 @@ def test_a_failed_write_has_the_systems_own_cause(photos, tmp_path, error, cause
     assert (cause in said, "data.0000" in said) == (True, True)
 
 
+@pytest.mark.exhaustive(after=2)
 @pytest.mark.parametrize("to", list(FORMATS))
 def test_an_output_whose_name_is_not_utf8(photos, tmp_path, to):
     if to == "leveldb":
@@ -130,6 +132,7 @@ def test_an_odd_tar_is_named(tmp_path, data):
         convert.convert_imageset(Job(tmp_path / "odd.tar", None, tmp_path / "db"))
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_changed_headers_never_give_a_traceback(photos, tmp_path, kind):
     """The list is in the archive too, where a fault cannot be a skip."""

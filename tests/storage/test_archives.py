@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from listing import pairs
 from packing import tar_of, zip_of
 from readback import flip
-from support import all_records, cli, make_set, records, skipped_rows, write_list
+from support import all_records, cli, make_set, needs_module, records, skipped_rows, write_list
 
 from convert import ConvertError, Job, convert_imageset
 from convert.run.source import load
@@ -261,6 +261,7 @@ def test_an_empty_archive_is_named(tmp_path):
 
 @pytest.mark.parametrize("given_as", ["ROOT", "LIST"])
 def test_a_url_of_a_folder_where_a_file_is_needed(tmp_path, given_as):
+    needs_module("fsspec", "pip install fsspec")
     (folder := tmp_path / "set.tar").mkdir()
     source = (folder.as_uri(), None) if given_as == "ROOT" else (tmp_path, folder.as_uri())
     with pytest.raises(ConvertError, match=r"cannot read .*set\.tar: it is a folder"):

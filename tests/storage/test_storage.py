@@ -70,6 +70,7 @@ def test_dear_seeks_choose_disk_order(images, plain, tmp_path):
     assert not os.listdir(scratch)
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("scratch_is_lost", [False, True])
 def test_resume_in_both_phases(images, plain, tmp_path, scratch_is_lost):
     out, scratch = tmp_path / "db", tmp_path / "scratch"
@@ -153,6 +154,7 @@ def test_fixed_readers_are_exactly_that_many():
     assert max(seen) == 5
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(
     "fields",
     [{"resize": 40}, {"read_order": "disk"}, {"to": "sframe"}, {"to": "nntrainer", "resize": 9}],

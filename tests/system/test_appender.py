@@ -75,6 +75,7 @@ def test_records_go_from_the_ring_to_the_file(images, tmp_path, flags):
     assert sum(abs(size - record) < 2 * BLOCK for size in sizes) > 120
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("flags", FORMATS, ids=str)
 def test_plain_writes_give_the_same_files(images, tmp_path, flags):
     """ramfs refuses direct I/O at once, and a disk with larger blocks at the first write."""

@@ -87,6 +87,7 @@ def test_a_worker_that_the_system_kills_stops_the_run(photos, tmp_path, number, 
     assert manifest(tmp_path / "out")["written"] == 12
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_is_kept_from_running_is_not_hung(photos, tmp_path):
     with open(photos.root / photos.names[5], "ab") as file:
         file.write(b"slow")
@@ -101,6 +102,7 @@ def test_a_worker_that_is_kept_from_running_is_not_hung(photos, tmp_path):
     assert manifest(tmp_path / "out")["written"] == 12
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("fault", ["missing", "cut", "crash"])
 @pytest.mark.parametrize("order", ["list", "disk", "archive"])
 def test_repair_it_and_resume(tmp_path, order, fault):

@@ -38,6 +38,7 @@ def unbroken(images):
     return outcome(out)
 
 
+@pytest.mark.exhaustive
 def test_an_image_that_crashes_or_hangs_the_decoder_is_skipped_alone(photos, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FRAGILE_DECODER)
     for index, mark in ((1, b"crash"), (6, b"hang")):
@@ -108,6 +109,7 @@ def test_a_read_that_keeps_failing_stops_the_run(photos, tmp_path):
     assert len(records(tmp_path / "db")) == 12
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_the_sources_mount_goes_away(images, unbroken, tmp_path, comes_back):
     root, out = tmp_path / "mounted", tmp_path / "db"

@@ -57,6 +57,7 @@ def test_a_small_job_on_many_cores_starts_few_workers(photos, tmp_path):
     assert len(starts(photos, tmp_path, cores=64)) <= 3  # It has three batches.
 
 
+@pytest.mark.exhaustive
 def test_all_start_where_there_is_work_for_all(images, with_one_worker, tmp_path):
     assert len(starts(images, tmp_path, cores=16, latency=0.02)) == 16
     assert outcome(tmp_path / "db") == with_one_worker
