@@ -412,7 +412,7 @@ def _check_columns(job: Job) -> None:
     for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
         if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):
             raise UsageError(f"{flag(option)} is {given!r}. Give some text, such as {example}.")
-    if job.background not in (None, "none"):
+    if job.background not in (None, "none", "white"):
         from convert.picture import background_colour  # Too heavy for every job to import.
 
         background_colour(str(job.background))

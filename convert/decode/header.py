@@ -50,6 +50,8 @@ class Header(NamedTuple):
     """OpenCV would give wrong pixels, so we make them from its samples."""
     bare: bool = False
     """The kernel has read this JPEG, and found neither metadata nor stray bytes."""
+    baseline: bool = False
+    """The kernel has read this JPEG, so it has Huffman's coding."""
     end: int = 0
     """Of a JPEG that the kernel has read whole: where its end marker ends."""
     lossy: bool = False

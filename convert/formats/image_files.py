@@ -99,7 +99,7 @@ def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header)
         return False
     if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
         return False
-    if header.kind == "PNG" or header.bare:
+    if header.kind == "PNG" or header.baseline:
         return True
     return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
 

@@ -73,9 +73,8 @@ class Kernel:
             if not may_have_exif:
                 return None
             orientation = jpeg_orientation(data)
-        return Header(
-            "JPEG", (found.width, found.height), mode, orientation, bare=not found.has_metadata
-        )
+        size, bare = (found.width, found.height), not found.has_metadata
+        return Header("JPEG", size, mode, orientation, bare=bare, baseline=True)
 
     def run(self, requests: Sequence[Request]) -> list[int]:
         """The size of each file through its end marker, or 0 if it was not done."""
