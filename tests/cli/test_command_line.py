@@ -234,6 +234,7 @@ def test_a_recipe_that_fails_leaves_no_earlier_report(photos, tmp_path):
     assert os.listdir(tmp_path / "sets") == ["val"]
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_gets_a_bar(tmp_path):
     images = make_set(tmp_path, 60)
     ours, theirs = pty.openpty()

@@ -112,6 +112,7 @@ def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_
     assert not found(tmp_path / "cured")["groups"]
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("to", FORMATS)
 def test_it_covers_the_splits_of_any_format(source, tmp_path, to):
     if package := FORMATS[to].package:

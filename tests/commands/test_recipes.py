@@ -358,6 +358,7 @@ def test_the_splits_share_one_numbering_also_one_at_a_time(tmp_path):
     assert (out / "train/labels.txt").read_text() == (out / "val/labels.txt").read_text()
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_recipe_gives_way_to_any_format(tmp_path, to):
     if package := FORMATS[to].package:

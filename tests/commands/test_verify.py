@@ -54,6 +54,7 @@ def test_what_we_write_is_sound(made, kind):
     assert faults(made.dataset(kind), decode=True) == []
 
 
+@pytest.mark.exhaustive(after=2)
 def test_a_flipped_byte(victim):
     dataset, shard, file = victim
     content = file.read_bytes()

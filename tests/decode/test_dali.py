@@ -265,7 +265,9 @@ def test_dali_is_asked_the_same_with_and_without_the_kernel(monkeypatch):
 
     def requests():
         found = [make_request(resizing, b"a.jpg", data) for data in files]
-        return [r and r._replace(header=r.header._replace(bare=False, baseline=False)) for r in found]
+        return [
+            r and r._replace(header=r.header._replace(bare=False, baseline=False)) for r in found
+        ]
 
     with_it = requests()
     monkeypatch.setattr(library, "load", lambda: None)

@@ -73,6 +73,7 @@ def test_kill_and_resume(images, tmp_path, options):
     assert content(tmp_path / "out") == content(make(images, tmp_path / "unbroken", options))
 
 
+@pytest.mark.exhaustive(after=3)
 def test_the_size_estimate(images, tmp_path, options):
     job = Job(images.root, images.list, tmp_path / "out", workers=1, resize=128, **options)
     predicted = convert.dry_run(job).output_bytes

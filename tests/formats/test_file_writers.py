@@ -142,7 +142,7 @@ def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_
         assert path == f"\\xff{label}"
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("to", ["sframe", "nntrainer", "lmdb"])
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     images = make_set(tmp_path, 9, size=(200, 200))

@@ -111,6 +111,7 @@ def test_only_a_dataset_that_keeps_its_order_is_called_sorted(tmp_path):
     assert "add --shuffle" in said
 
 
+@pytest.mark.exhaustive(after=6)
 @pytest.mark.parametrize("to", NEW)
 @pytest.mark.parametrize("ours", [True, False])
 @pytest.mark.parametrize("how", ["cut", "flipped", "gone"])

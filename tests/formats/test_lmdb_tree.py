@@ -102,6 +102,7 @@ with open(sys.argv[1] + "/data.mdb", "r+b", buffering=0) as file:
 """
 
 
+@pytest.mark.exhaustive
 def test_a_flipped_byte_is_either_found_or_nothing_to_the_library(tmp_path):
     chance = random.Random(1)
     items = [(b"%04d" % i * 100, chance.randbytes(5000 if i % 9 == 0 else 30)) for i in range(90)]

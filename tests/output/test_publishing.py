@@ -81,7 +81,7 @@ def test_a_mean_that_appears_during_a_run_stays(photos, tmp_path):
     assert "is another mean" in cli(*again, status=1).stderr
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("command", ["merge", "export"])
 def test_other_commands_keep_their_work_and_say_how_to_publish_it(photos, tmp_path, command):
     source, out = make(photos, tmp_path / "source"), tmp_path / "it's out"
@@ -191,6 +191,7 @@ def files_in(out):
     return {str(path.relative_to(out)) for path in out.rglob("*") if not path.is_dir()}
 
 
+@pytest.mark.exhaustive(after=3)
 @pytest.mark.parametrize("info", FORMATS.values(), ids=FORMATS)
 def test_overwriting_deletes_all_of_the_old_dataset_and_nothing_else(photos, tmp_path, info):
     if info.package:
@@ -280,6 +281,7 @@ def test_a_mount_that_cannot_rename_a_folder_is_refused_at_the_start(photos, tmp
     assert said.startswith("convert: error: cannot rename a folder")
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("to", ["webdataset", "tfrecord"])
 @pytest.mark.parametrize("also_lost", ["nothing", "work/*/*/store/*"])
 def test_an_index_that_is_lost_from_the_draft_is_made_again(photos, tmp_path, to, also_lost):
@@ -337,6 +339,7 @@ def test_the_jobs_own_files_inside_out_do_not_take_its_place(photos, tmp_path):
     assert len(convert.open_dataset(out)) == 12
 
 
+@pytest.mark.exhaustive
 def test_mean_does_not_replace_a_file_that_appears_meanwhile(photos, tmp_path):
     store, target = make(photos, tmp_path / "db", resize=8), tmp_path / "mean"
     prefix = injecting("clone:delay_exit=2s:when=1")

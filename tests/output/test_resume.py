@@ -65,6 +65,7 @@ def test_kill_9_at_seeded_moments(images, unbroken, tmp_path, seed):
     finish(images, out, unbroken)
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(
     images, unbroken, tmp_path, number, status
@@ -110,6 +111,7 @@ main()
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run(images, unbroken, tmp_path, stop):
     program = sys.executable, "-c", SIGNAL_IN_A_FINALIZER.format(stop.name)
@@ -153,6 +155,7 @@ def test_a_second_run_is_refused(images, unbroken, tmp_path):
     assert outcome(out) == unbroken
 
 
+@pytest.mark.exhaustive
 def test_leveldb_resumes(images, unbroken, tmp_path):
     needs_leveldb()
     out = tmp_path / "db"

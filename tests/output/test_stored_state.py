@@ -200,7 +200,7 @@ def test_purged_empty_folders_cost_nothing(images, tmp_path):
     assert convert.convert_imageset(task).resumed > 54
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["job.json", "work/00000/0/checkpoint"])
 def test_state_of_any_wrong_shape_is_refused_by_name(tmp_path, monkeypatch, name):
     """On the first release's files, which have no checksum to refuse them by."""
@@ -275,7 +275,7 @@ def long(tmp_path_factory):
     return command, content(images.list.parent / "unbroken")
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["changed", "removed"])
 def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(long, tmp_path, how):
     with started(*long[0], out := tmp_path / "out") as run:
@@ -288,6 +288,7 @@ def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(long, tmp_pa
     assert (run.returncode, content(out)) == (0, long[1])
 
 
+@pytest.mark.exhaustive
 def test_a_shard_that_is_lost_while_the_run_works_is_not_published(long, tmp_path):
     with started(*long[0], out := tmp_path / "out") as run:
         until(lambda: saved(out, "00001"))
@@ -300,6 +301,7 @@ def test_a_shard_that_is_lost_while_the_run_works_is_not_published(long, tmp_pat
     assert content(out) == long[1]
 
 
+@pytest.mark.exhaustive
 def test_buckets_filled_while_a_shard_was_done_do_not_call_its_files_missing(long, tmp_path):
     cli(*long[0], out := tmp_path / "out", "--only-shard=0")
     with started(*long[0], out, "--resume"):
@@ -309,6 +311,7 @@ def test_buckets_filled_while_a_shard_was_done_do_not_call_its_files_missing(lon
     assert content(out) == long[1]
 
 
+@pytest.mark.exhaustive
 def test_another_runs_buckets_in_the_same_scratch_folder_are_not_taken(long, tmp_path):
     out, scratch = tmp_path / "out", f"--scratch={tmp_path}/scratch"
     for flags in ([scratch, "--shuffle"], ["--overwrite"]):

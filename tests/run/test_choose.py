@@ -183,6 +183,7 @@ def test_a_gpu_has_to_beat_the_nodes_that_it_would_leave_idle():
     assert race("gpu", 10**7, trial(900, 2500), Tasks(cpu=8, gpu=4))[0] == "gpu"
 
 
+@pytest.mark.exhaustive
 def test_the_outputs_limit_is_measured_on_its_disk(photos, tmp_path):
     paths = ", ".join(repr(str(path)) for path in (photos.root, photos.list, tmp_path / "out"))
     sample = f"__import__('convert.run.sample').run.sample.Sample.open(Job({paths}, resize=256))"

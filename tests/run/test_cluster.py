@@ -151,6 +151,7 @@ def test_a_node_that_cannot_see_the_source_is_named(own_ray, images, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_a_job_array(images, local, tmp_path):
     out = tmp_path / "db"
     with (

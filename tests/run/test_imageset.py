@@ -106,6 +106,7 @@ def test_quality_and_the_mean_of_encoded_records(photos, tmp_path):
     assert rough.channel_mean == pytest.approx(stack.mean((0, 1, 2)), rel=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_very_large_images_among_small_ones(photos, tmp_path):
     cv2.imwrite(str(photos.root / "large.jpg"), photo(0, 4000, 3000))
     names = [*photos.names * 20, "large.jpg", "large.jpg", *photos.names]

@@ -23,7 +23,7 @@ def repeated(tmp_path):
     return images.root, images.list
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("to", list(FORMATS))
 def test_a_small_job_fits_a_small_address_space(repeated, tmp_path, to):
     if to == "leveldb":
@@ -83,6 +83,7 @@ def test_buckets_are_freed_as_the_output_grows(tmp_path):
         cli("imageset", *flags, images.root, images.list, disk / "out", prefix=inside)
 
 
+@pytest.mark.exhaustive
 def test_the_buckets_that_a_parquet_shard_cannot_free_are_counted(tmp_path):
     needs_module("pyarrow", "pip install pyarrow")
     images = make_set(tmp_path, 10)
@@ -98,7 +99,7 @@ def test_the_buckets_that_a_parquet_shard_cannot_free_are_counted(tmp_path):
         cli(*words, "--shard-size=10MB", prefix=inside)
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
 def test_one_shard_resumes_in_the_room_that_it_needs(repeated, tmp_path, to):
     (disk := tmp_path / "disk").mkdir()

@@ -62,6 +62,7 @@ def test_the_first_releases_skipped_tsv_with_a_bare_carriage_return(photos, tmp_
     assert labels(tmp_path / "db") == [3]
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=10)
 @given(st.lists(st.tuples(FOLDER_NAME, FILE_NAME), min_size=2, max_size=6), st.booleans())
 def test_folders_are_classes_and_exports_command_brings_them_back(tmp_path_factory, files, several):

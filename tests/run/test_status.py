@@ -90,6 +90,7 @@ def test_an_output_whose_name_is_not_utf8(photos, tmp_path, to):
     assert len(convert.open_dataset(out)) == 12
 
 
+@pytest.mark.exhaustive
 def test_deep_folders(photos, tmp_path):
     deep = "d/" * 1100
     try:
@@ -132,7 +133,7 @@ def test_an_odd_tar_is_named(tmp_path, data):
         convert.convert_imageset(Job(tmp_path / "odd.tar", None, tmp_path / "db"))
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_changed_headers_never_give_a_traceback(photos, tmp_path, kind):
     """The list is in the archive too, where a fault cannot be a skip."""

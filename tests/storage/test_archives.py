@@ -45,6 +45,7 @@ def tree(tmp_path_factory):
     return images.list, files, images.list.parent / "db"
 
 
+@pytest.mark.exhaustive(after=4)
 @pytest.mark.parametrize(
     ("root", "pack"),
     [
@@ -231,6 +232,7 @@ def test_a_truncated_archive_names_its_last_file_and_resumes_once_repaired(tree,
     assert records(tmp_path / "db") == records(tree[2])
 
 
+@pytest.mark.exhaustive
 def test_a_killed_pass_goes_on_from_where_it_was(tree, tmp_path):
     """Bytes after a JPEG's end make the files large enough for the pass to take some seconds."""
     listed, files, expected = tree

@@ -70,7 +70,7 @@ def test_dear_seeks_choose_disk_order(images, plain, tmp_path):
     assert not os.listdir(scratch)
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scratch_is_lost", [False, True])
 def test_resume_in_both_phases(images, plain, tmp_path, scratch_is_lost):
     out, scratch = tmp_path / "db", tmp_path / "scratch"
@@ -171,6 +171,7 @@ def test_a_dry_run_leaves_nothing_and_predicts_the_size(images, tmp_path, fields
     assert forecast.output_bytes == pytest.approx(size, rel=0.05)
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("packing", ["tar", "gztar", "zip"])
 def test_a_dry_run_of_an_archive_predicts_its_scratch_space(images, tmp_path, packing):
     archive = shutil.make_archive(tmp_path / "all", packing, images.root)

@@ -62,6 +62,7 @@ def words(images, flags, out):
     return ["imageset", *common, *flags, images.root, images.list, out]
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize("flags", FORMATS, ids=str)
 def test_records_go_from_the_ring_to_the_file(images, tmp_path, flags):
     calls = "-e", "trace=writev,fcntl", "-e", "abbrev=none", "-s", "1"

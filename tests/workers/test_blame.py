@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from faults import content, started, status_of, until, with_site, workers
 from PIL import Image
-from support import cli, make_set, manifest, matrix, skipped_rows, write_list
+from support import cli, make_set, manifest, skipped_rows, write_list
 
 FLAGS = ["imageset", "--device=cpu", "--workers=1", "--resize=8", "--to=sframe"]
 # Stands in for the kernel's killer, and for a library that aborts when it gets no memory.
@@ -39,7 +39,8 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", matrix(LARGE, ["a.png"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LARGE)
 def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatch, name):
     side = 3000 if name.endswith(("jp2", "avif")) else 5500
     Image.fromarray(np.full((side, side, 3), 99, np.uint8)).save(photos.root / name, **LARGE[name])
@@ -73,6 +74,7 @@ def test_a_damaged_image_is_still_skipped_under_a_limit(photos, tmp_path):
     assert [row[0] for row in skipped_rows(tmp_path / "out")] == photos.names[:1]
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(
     ("number", "prefix"),
     [(signal.SIGKILL, []), (signal.SIGBUS, []), (signal.SIGABRT, ["prlimit", "--as=3000000000"])],

@@ -78,6 +78,7 @@ def test_a_file_size_limit_stops_the_run_until_it_is_lifted(images, unbroken, tm
     assert outcome(tmp_path / "db") == unbroken
 
 
+@pytest.mark.exhaustive
 def test_a_small_dev_shm_and_few_open_files(images, unbroken, tmp_path):
     words = [*FLAGS, "--workers=8", "--shards=30", "--readers=99", images.root, images.list]
     with own_mounts() as (inside, _):
@@ -92,6 +93,7 @@ def failing(path, call, error, when, log):
     return [*strace, "-e", f"trace={call}", "-e", f"inject={call}:error={error}:when={when}"]
 
 
+@pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(("call", "error"), [("read", "EIO"), ("openat", "ESTALE")])
 def test_a_read_that_fails_for_a_moment_is_tried_again(photos, tmp_path, call, error):
     prefix = failing(photos.root / photos.names[5], call, error, "1..3", tmp_path / "log")
@@ -109,7 +111,7 @@ def test_a_read_that_keeps_failing_stops_the_run(photos, tmp_path):
     assert len(records(tmp_path / "db")) == 12
 
 
-@pytest.mark.exhaustive(after=1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_the_sources_mount_goes_away(images, unbroken, tmp_path, comes_back):
     root, out = tmp_path / "mounted", tmp_path / "db"
