@@ -117,8 +117,11 @@ SHARDS += [(to, "00001") for to in FORMATS if to not in WHOLE_SHARDS]
     ),
 )
 def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
-    convert.convert_imageset(job(images, tmp_path / "unbroken", to))
-    work = with_one_shard_done(task := job(images, tmp_path / "out", to)) / "work"
+    made, task = images.list.parent / to, job(images, tmp_path / "out", to)
+    if not made.exists():  # Once for all the cases of a format.
+        convert.convert_imageset(job(images, made / "unbroken", to))
+        with_one_shard_done(job(images, made / "out", to))
+    work = shutil.copytree(made / "out.partial", tmp_path / "out.partial") / "work"
     files = (work / shard / "0/store").iterdir()
     path = max(files, key=lambda file: file.stat().st_size)
     if how == "removed":
@@ -129,7 +132,7 @@ def test_a_damaged_shard_is_converted_again(images, tmp_path, to, shard, how):
         flip(path, 1000 if to != "lmdb" else path.read_bytes().index(b"\x08\x03\x10\x18") + 50)
     (warning,) = [w for w in convert.convert_imageset(task).warnings if "converted again" in w]
     assert f"{work}/{shard}" in warning
-    assert content(task.out) == content(tmp_path / "unbroken")
+    assert content(task.out) == content(made / "unbroken")
 
 
 @pytest.mark.exhaustive

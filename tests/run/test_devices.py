@@ -95,7 +95,7 @@ def test_the_other_formats(mixed, tmp_path, device, options):
 
 def test_a_resume_keeps_the_device_and_gives_the_same_bytes(mixed, tmp_path, device):
     images = mixed._replace(list=write_list(tmp_path / "list", mixed.names * 40, mixed.labels * 40))
-    options = "--resize", "24", "--shards", "40"
+    options = "--resize", "24", "--shards", "40", "--max-skipped=100%"
     imageset(images, tmp_path / "whole", device, *options, "--workers", 2)
     words = "--device", device, "--workers", "1", *options, images.root, images.list
     with subprocess.Popen([*CONVERT, "imageset", *words, tmp_path / "broken"]) as run:
