@@ -174,7 +174,8 @@ def _one_label(table: Table, roles: Roles) -> list[int]:
     columns, free = titled or useful, roles.unused(table)
     has_captions = any(CAPTION_TITLE.fullmatch(titles[at]) for at in roles.keep)
     if has_captions and not titled:  # Such a table need have no label.
-        columns = [at for at in useful if 1 < len(set(table.cells(at))) < len(table.cells(at))]
+        cells = table.cells(useful[0]) if len(useful) == 1 else []
+        columns = useful if 1 < len(set(cells)) < len(cells) else []
     if len(columns) == 1 and not _PLAIN_LABEL_TITLE.fullmatch(titles[columns[0]]):
         one_hot = _one_hot(table, free)
         if columns[0] in one_hot and (len(one_hot) > 2 or len(useful) > 1):

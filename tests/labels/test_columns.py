@@ -642,3 +642,20 @@ def test_a_table_past_the_limit_is_refused_before_its_rows_are_read(read, kind, 
 def test_objects_with_ever_new_keys_are_refused(read):
     with pytest.raises(ConvertError, match="10,000 different keys"):
         read(as_lines({f"{n}.jpg": "cat"} for n in range(10_001)))
+
+
+@pytest.mark.parametrize(
+    ("kept", "spare", "classes"),
+    [
+        ("caption", ["pug", "pug", "husky"], ("husky", "pug")),
+        ("caption", ["checked"] * 3, None),
+        ("weight", ["pug", "boxer", "husky"], ("boxer", "husky", "pug")),
+    ],
+)
+def test_a_spare_column_is_the_label_unless_it_is_a_remark_on_captions(
+    photos, tmp_path, kept, spare, classes
+):
+    rows = (f"{photos.names[at]},{at},{cell}\n" for at, cell in enumerate(spare))
+    photos.list.write_text(f"image,{kept},breed\n{''.join(rows)}")
+    job = Job(photos.root, photos.list, tmp_path / "out", to="webdataset", keep=kept)
+    assert load(job)[0].classes == classes
