@@ -9,13 +9,14 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from convert import text
 from convert.system import resources
 
 PROCESS_LIMIT = "the limit on processes and threads is reached (ulimit -u, or a cgroup's pids.max)"
 _NO_THREAD = "can't start new thread"
+_Value = TypeVar("_Value")
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
 _is_sure = ContextVar("is_sure", default=False)
 _is_silenced = ContextVar("is_silenced", default=False)
@@ -77,6 +78,15 @@ def memory_limit() -> str:
     return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
 
 
+@contextlib.contextmanager
+def _set(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def doubt(error: str | Exception) -> None:
     """Stop at a source that can be read, but likely not as its author meant."""
     if not _is_sure.get():
@@ -86,32 +96,23 @@ def doubt(error: str | Exception) -> None:
 @contextlib.contextmanager
 def without_doubts() -> Iterator[None]:
     """For work that has begun, and that a stop would only throw away."""
-    token = _is_sure.set(True)
-    try:
+    with _set(_is_sure, True):
         yield
-    finally:
-        _is_sure.reset(token)
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """Drop the warnings of a read that is only a check, or that will be repeated."""
-    token = _is_silenced.set(True)
-    try:
+    with _set(_is_silenced, True):
         yield
-    finally:
-        _is_silenced.reset(token)
 
 
 @contextlib.contextmanager
 def collected() -> Iterator[list[str]]:
     """The warnings that this thread logs meanwhile, and those of the threads that work for it."""
     warnings: list[str] = []
-    token = _warnings.set(warnings)
-    try:
+    with _set(_warnings, warnings):
         yield warnings
-    finally:
-        _warnings.reset(token)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,11 @@ def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"root": f"checksum {xxhash.xxh3_64_hexdigest(os.fsencode(root))}"}
 
 
+def has_same_root(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Stored settings have ROOT itself, or in a manifest its checksum."""
+    return before.get("root") in (now["root"], without_local_paths(now)["root"])
+
+
 def check_same(job: Job, entries: Entries, now: Identity, stored: Identity, shown: str) -> None:
     """Raises ConvertError with both values. `stored` is a job.json or a manifest."""
     if "settings" not in stored:
@@ -62,7 +67,7 @@ def _changed_settings(job: Job, stored: Identity, now: dict[str, Any]) -> list[s
     before, ignored = stored["settings"], set()
     if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
         ignored.add("channel_order")
-    if before.get("root") == without_local_paths(now)["root"]:
+    if has_same_root(before, now):
         ignored.add("root")
     if "cpu" in (job.device, stored.get("device")):  # Only DALI reads it.
         ignored.add("check_jpegs")

@@ -21,7 +21,7 @@ from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job, flag, settings
 from convert.output import resume
-from convert.output.identity import without_local_paths
+from convert.output.identity import has_same_root
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.split_record import SplitRecord, name_keys
 from convert.output.workspace import Workspace
@@ -42,11 +42,7 @@ class Replaced:
         self._workspace, self._content = workspace, content
         self._destination = resume.destination(job, workspace, begun=False)
         self._settings = content.settings or {}
-        now = settings(job)
-        self._same_root = self._settings.get("root") in (
-            now["root"],
-            without_local_paths(now)["root"],
-        )
+        self._same_root = has_same_root(self._settings, settings(job))
 
     @classmethod
     def find(cls, job: Job, workspace: Workspace) -> Self | None:
