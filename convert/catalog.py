@@ -3,10 +3,17 @@
 Nothing heavy is imported here, since `--help` and `Job` need this and must be quick.
 """
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from convert import text
+from convert.errors import UsageError
+from convert.paths import PathLike
+
+DEVICES = ("cpu", "gpu", "dali-cpu")
+ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
+LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
 
 
 class Conventions(NamedTuple):
@@ -76,8 +83,6 @@ class FormatInfo:
     mergeable: bool = False
     mapped: bool = False
     """A whole store is memory-mapped when it is checked."""
-    options: tuple[str, ...] = ()
-    """The fields of a Job that are for this format alone."""
     package: str | None = None
     """The optional package that it needs. The pip extra that installs it has the format's name."""
 
@@ -148,7 +153,6 @@ _ROWS = (
         other_endings=(".tfrecords", ".tfrec", ".record"),
         shard_names=r".*(\.(tfrecords?|tfrec|record)|-[0-9]+-of-[0-9]+)",
         recognizer="convert.formats.tfrecord.reader:is_shard",
-        options=("label_offset",),
         **_IMAGE_FILES,
     ),
     FormatInfo(
@@ -172,7 +176,6 @@ _ROWS = (
         largest_file=2**32 - 1,  # It cuts a file's size to 32 bits before it counts the samples.
         encodings=(),
         one_shape=True,
-        options=("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes"),
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}
@@ -182,16 +185,13 @@ FOR_BOXES = text.either(row.name for row in _ROWS if row.boxes)
 FOR_COLUMNS = text.either(row.name for row in _ROWS if row.columns)
 
 
-def named_by(out: str) -> FormatInfo | None:
-    """The format that the ending of an output's name stands for."""
-    name = out.rstrip("/").lower()
-    return next((row for row in _ROWS if name.endswith(_endings(row))), None)
-
-
-def _endings(row: FormatInfo) -> tuple[str, ...]:
-    return tuple(filter(None, (row.suffix, f".{row.name}", *row.other_endings)))
-
-
-def foreign_options(name: str) -> dict[str, str]:
-    """The options that do not apply to this format, each with the format that it is for."""
-    return {option: row.name for row in _ROWS if row.name != name for option in row.options}
+def check_ending(out: PathLike, to: str) -> None:
+    """Refuse an output that is named like a dataset of another format."""
+    name = os.fspath(out).rstrip("/").lower()
+    for row in _ROWS:
+        endings = filter(None, (row.suffix, f".{row.name}", *row.other_endings))
+        if row.name != to and name.endswith(tuple(endings)):
+            raise UsageError(
+                f"{text.show(out)} is named like {row.title}, but the format is {to}. Give "
+                f"--to {row.name}, or another name."
+            )

@@ -1,67 +1,92 @@
-"""The validated settings of a conversion. The command line and Python build the same Job."""
+"""A request for a conversion. Each option is declared here, for Python and the command line."""
 
-import math
+# ruff: noqa: RUF009
+
+import dataclasses
 import os
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from convert import catalog, text
-from convert.catalog import FORMATS
+from convert import catalog, options, text
+from convert.catalog import ENCODE_TYPES, FORMATS, LOSSY_TYPES
 from convert.errors import UsageError
+from convert.options import (
+    ANY_PATH,
+    COLUMN,
+    COLUMNS,
+    LOCAL_PATH,
+    SECONDS,
+    SWITCH,
+    ColumnName,
+    Kind,
+    choice,
+    flag,
+    several,
+    whole,
+    words,
+)
+from convert.paths import STANDARD_OUTPUT, PathLike, any_path, is_object_storage, is_url, local_path
 
-PathLike: TypeAlias = str | os.PathLike[str]
-ColumnName: TypeAlias = str | int
-"""A column's title, or its number from 1."""
-
-MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 MAX_SHARDS = 100_000  # Their names have five digits.
 MAX_WORKERS = 4096
-STANDARD_OUTPUT = "-"
-SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
-ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
-LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
-CHOICES = {
-    "to": tuple(FORMATS),
-    "box_frame": ("auto", "stored", "upright"),
-    "box_format": ("auto", "xyxy", "xywh", "cxcywh", "yolo"),
-    "channel_order": ("rgb", "bgr"),
-    "device": ("auto", "cpu", "gpu", "dali-cpu"),
-    "read_order": ("auto", "list", "disk"),
-    "fit": ("auto", "squash", "crop", "pad", "shorter"),
-    "resample": ("auto", "linear", "antialias", "fast"),
-    "on_error": ("skip", "stop"),
-}
-_WHOLE_NUMBERS = {
-    "seed": (0, 2**32 - 1),
-    "quality": (1, 100),
-    "shards": (1, MAX_SHARDS),
-    "workers": (1, MAX_WORKERS),
-    "readers": (1, 4096),
-    "only_shard": (0, MAX_SHARDS - 1),
-    "limit": (1, 2**63),
-    "max_per_class": (1, 2**63),
-    "label_offset": (0, 2**31),
-}
-_SECONDS = ("checkpoint_seconds", "image_timeout", "retry_seconds")
-_OUTPUT_SETTINGS = (
-    *("to", "fit", "resample", "gray", "shuffle", "seed"),
-    *("encode_type", "quality", "shards", "shard_size", "multi_label", "box_frame"),
-    *("scale", "pixel_mean", "pixel_std", "channel_order", "num_classes", "check_jpegs"),
-    *("srgb", "range", "keep_metadata", "background", "split_stable"),
+_ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
+_SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
+_TYPE = Kind(
+    lambda value: str(value).lower().removeprefix(".") in ENCODE_TYPES,
+    f"Choose from {', '.join(ENCODE_TYPES)}",
 )
-# These are stored only when they are given.
-_OUTPUT_SETTINGS_IF_GIVEN = (
-    *("image_column", "label_column", "box_columns", "box_format", "tags", "keep"),
-    *("group_column", "split_column", "limit", "max_per_class", "label_offset"),
+_SHARD_SIZE = options.count_or(
+    1, lambda word: 0 < (text.parse_size(word) or 0) < 2**63, "records (50000) or bytes (2GB)"
 )
-_ONE_COLUMN = ("image_column", "group_column", "split_column")
-_SEVERAL_COLUMNS = ("label_column", "box_columns", "keep")
+_PERCENT = re.compile(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%")
+_SOME = range(1, 1025)
+_PER_CHANNEL = "one number, or one for each channel"
 
 
-@dataclass(frozen=True)
+class Option(NamedTuple):
+    """The declaration of a Job's field."""
+
+    section: str
+    """Its heading in the help."""
+    metavar: str
+    kind: Kind
+    help: str
+    default: Any
+    is_setting: bool
+    """It is stored with the output, and a resume must have the same value."""
+    only_for: str | None
+    """The one format that takes it."""
+
+    def checked(self, name: str, value: Any) -> Any:
+        is_default = type(value) is type(self.default) and value == self.default
+        is_off = self.kind is SWITCH and value is None
+        return value if is_default or is_off else self.kind.checked(name, value)
+
+
+class _Section(NamedTuple):
+    title: str
+    are_settings: bool = True
+    only_for: str | None = None
+
+    def __call__(
+        self, metavar: str, kind: Kind, help: str, default: Any = None, setting: bool | None = None
+    ) -> Any:
+        is_setting = self.are_settings if setting is None else setting
+        option = Option(self.title, metavar, kind, help, default, is_setting, self.only_for)
+        return dataclasses.field(default=default, metadata={"option": option})
+
+
+COMMON = "Common options"
+_common, _output, _subset = _Section(COMMON), _Section("Output"), _Section("Splits and subsets")
+_pixels, _labels = _Section("Pixels"), _Section("Labels")
+_checks, _speed = _Section("Checks", are_settings=False), _Section("Speed", are_settings=False)
+_machines = _Section("Many machines", are_settings=False)
+_tfrecord = _Section("For TFRecord", only_for="tfrecord")
+_nntrainer = _Section("For NNTrainer", only_for="nntrainer")
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
     """What to convert, and how. Each field is the `convert imageset` option of the same name.
 
@@ -72,92 +97,309 @@ class Job:
     list_file: PathLike | None
     """None if `root` has a folder for each class, or is a dataset."""
     out: PathLike
-    _: KW_ONLY
-    to: str = catalog.DEFAULT
-    resize: int | tuple[int, int] | None = None
-    """One side of a square, or (width, height)."""
-    fit: str = "auto"
-    resample: str = "auto"
-    gray: bool | None = None
-    srgb: bool | None = None
-    range: Sequence[float] | None = None
-    """The samples of deep, signed or floating-point images that become 0 and 255."""
-    keep_metadata: bool = False
-    shuffle: bool | None = None
-    seed: int = 0
-    encoded: bool | None = None
-    """By default, all but Caffe's formats and NNTrainer hold encoded images."""
-    encode_type: str = ""
-    quality: int | None = None
-    check_size: bool = False
-    mean: PathLike | None = None
-    shards: int | None = None
-    shard_size: int | str | None = None
-    """Records, or bytes with a unit, such as "2GB"."""
-    split: Mapping[str, float] | None = None
-    """Each split's name and share, such as {"train": 0.9, "val": 0.1}."""
-    split_stable: bool | None = None
-    group_column: ColumnName | None = None
-    split_column: ColumnName | None = None
-    limit: int | None = None
-    max_per_class: int | None = None
-    exclude: PathLike | None = None
-    classes: PathLike | None = None
-    multi_label: bool | None = None
-    image_column: ColumnName | None = None
-    label_column: ColumnName | Sequence[ColumnName] | None = None
-    tags: str | None = None
-    """What separates the tags in a label's cell."""
-    box_columns: Sequence[ColumnName] | None = None
-    box_format: str = "auto"
-    """As "xyxy", unless the columns seem to hold a width and a height."""
-    box_frame: str = "auto"
-    keep: ColumnName | Sequence[ColumnName] | None = None
-    label_offset: int | None = None
-    background: str | None = None
-    """A colour's name, #rrggbb, or "none" to drop alpha."""
-    scale: float = 1
-    pixel_mean: Sequence[float] | None = None
-    pixel_std: Sequence[float] | None = None
-    channel_order: str | None = None
-    num_classes: Sequence[int] | None = None
-    """One count for each of an image's labels."""
-    device: str = "auto"
-    gpus: Sequence[int] | None = None
-    workers: int | None = None
-    readers: int | None = None
-    read_order: str = "auto"
-    scratch: PathLike | None = None
-    cluster: str | None = None
-    only_shard: int | None = None
-    on_error: str = "skip"
-    max_skipped: int | str | None = None
-    """A count, or a share such as "10%"."""
-    overwrite: bool = False
-    resume: bool = False
-    report: PathLike | Sequence[PathLike] | None = None
-    check_space: bool = True
-    check_jpegs: bool = True
-    checkpoint_seconds: float = 10
-    image_timeout: float = 60
-    retry_seconds: float = 30
+    _: dataclasses.KW_ONLY
+
+    to: str = _common(
+        "FORMAT",
+        choice(*FORMATS),
+        f"{text.either(FORMATS)}. Default: {catalog.DEFAULT}.",
+        catalog.DEFAULT,
+    )
+    resize: int | tuple[int, int] | None = _common(
+        "WxH|N", options.SIZE, "The size of the records. Default: each image's own."
+    )
+    fit: str = _common(
+        "HOW",
+        choice("auto", "squash", "crop", "pad", "shorter"),
+        "crop, pad, shorter or squash. Default: crop, or for Caffe squash.",
+        "auto",
+    )
+    shuffle: bool | None = _common(
+        "", SWITCH, "Store the images in a random order. The default, but for Caffe."
+    )
+    split: Mapping[str, float] | None = _common(
+        "SHARES", options.SHARES, "Splits, such as train=0.9,val=0.1."
+    )
+    limit: int | None = _common("N", whole(1), "Take only N images, chosen at random.")
+    resume: bool = _common(
+        "", SWITCH, "Continue from the last checkpoint, if there is one.", False, setting=False
+    )
+    overwrite: bool = _common(
+        "", SWITCH, "Replace existing output, once the new one is complete.", False, setting=False
+    )
+
+    seed: int = _output(
+        "N", whole(0, 2**32 - 1), "Chooses the order, the splits and a subset. Default: 0.", 0
+    )
+    mean: PathLike | None = _output(
+        "FILE", LOCAL_PATH, "Also write the mean image, as Caffe's BlobProto."
+    )
+    shards: int | None = _output(
+        "N", whole(1, MAX_SHARDS), f"Write N shards. Default: 1, but several for {_SHARDED}."
+    )
+    shard_size: int | str | None = _output(
+        "SIZE", _SHARD_SIZE, "Or shards of this many records (50000) or bytes (2GB)."
+    )
+    report: PathLike | Sequence[PathLike] | None = _output(
+        "FILE",
+        options.LOCAL_PATHS,
+        "Save figures as FILE.json or FILE.html; - prints them.",
+        setting=False,
+    )
+
+    split_stable: bool | None = _subset(
+        "", SWITCH, "An image never changes its split, unless --nosplit-stable."
+    )
+    group_column: ColumnName | None = _subset(
+        "COLUMN", COLUMN, "Keep rows with the same value here in one split."
+    )
+    split_column: ColumnName | None = _subset(
+        "COLUMN", COLUMN, "Take each image's split from this column."
+    )
+    max_per_class: int | None = _subset("N", whole(1), "Take at most N of each class.")
+    # The list's checksum covers what this file and that of --classes hold, wherever they lie.
+    exclude: PathLike | None = _subset(
+        "FILE", ANY_PATH, "Leave out the names in it, one on each line.", setting=False
+    )
+
+    resample: str = _pixels(
+        "HOW",
+        choice("auto", "linear", "antialias", "fast"),
+        "antialias (the default), linear (Caffe's default), or fast.",
+        "auto",
+    )
+    gray: bool | None = _pixels("", SWITCH, "Store one channel.")
+    srgb: bool | None = _pixels(
+        "", SWITCH, "Convert pixels by their colour profile. The default, but for Caffe."
+    )
+    range: Sequence[float] | None = _pixels(
+        "LO,HI", options.RANGE, "The samples of deep or signed images that become 0 and 255."
+    )
+    background: str | None = _pixels(
+        "COLOUR", options.COLOUR, "Behind transparency. Default: white; or none."
+    )
+    keep_metadata: bool = _pixels(
+        "", SWITCH, "Leave EXIF and the like in files that are stored as they are.", False
+    )
+    encoded: bool | None = _pixels(
+        "", SWITCH, f"Store image files, not pixels. The default for {_ENCODED}."
+    )
+    encode_type: str = _pixels(
+        "TYPE", _TYPE, "Encode them again as jpg, png, webp, bmp or tiff.", ""
+    )
+    quality: int | None = _pixels(
+        "N", whole(1, 100), "Encode again as JPEG or WebP at this quality, 1 to 100. Default: 95."
+    )
+
+    classes: PathLike | None = _labels(
+        "FILE",
+        ANY_PATH,
+        "Class names in order, one on each line, or a folder of class folders.",
+        setting=False,
+    )
+    multi_label: bool | None = _labels(
+        "", SWITCH, "Take several labels, or fractions, for each image."
+    )
+    image_column: ColumnName | None = _labels(
+        "COLUMN", COLUMN, "LIST's column of images: a title, or a number from 1."
+    )
+    label_column: ColumnName | Sequence[ColumnName] | None = _labels(
+        "COLUMNS", COLUMNS, "LIST's column of labels, or several."
+    )
+    tags: str | None = _labels(
+        "SEPARATOR",
+        words("some text, such as ' ' or '|'"),
+        "The label is a list of tags, with this between them.",
+    )
+    keep: ColumnName | Sequence[ColumnName] | None = _labels(
+        "COLUMNS", COLUMNS, "Also store these columns, such as caption,id."
+    )
+    box_columns: Sequence[ColumnName] | None = _labels(
+        "A,B,C,D",
+        several(COLUMN, (4,), "four columns, such as x0,y0,x1,y1"),
+        "The four columns that give a box.",
+    )
+    box_format: str = _labels(
+        "FORMAT",
+        choice("auto", "xyxy", "xywh", "cxcywh", "yolo"),
+        "Their layout: xyxy (the default), xywh, cxcywh or yolo.",
+        "auto",
+    )
+    box_frame: str = _labels(
+        "FRAME",
+        choice("auto", "stored", "upright"),
+        "Boxes lie on the stored or on the upright image.",
+        "auto",
+    )
+
+    check_size: bool = _checks("", SWITCH, "Stop if the records differ in shape.", False)
+    on_error: str = _checks(
+        "HOW", choice("skip", "stop"), "At a bad image: skip (the default) or stop.", "skip"
+    )
+    max_skipped: int | str | None = _checks(
+        "N|N%",
+        options.count_or(0, _PERCENT.fullmatch, "a count (100) or a share (10%)"),
+        "How many images may be skipped. Default: 5%, but no whole split or class.",
+    )
+    check_space: bool = _checks(
+        "", SWITCH, "Refuse output that will not fit, unless --nocheck-space.", True
+    )
+    image_timeout: float = _checks(
+        "S", SECONDS, "Seconds that one image may decode. Default: 60.", 60
+    )
+    retry_seconds: float = _checks(
+        "S", SECONDS, "How long to retry a failing read. Default: 30.", 30
+    )
+
+    workers: int | None = _speed(
+        "N", whole(1, MAX_WORKERS), "The most decoding processes. Default: the usable cores."
+    )
+    device: str = _speed(
+        "DEVICE",
+        choice("auto", *catalog.DEVICES),
+        "auto (the default: the faster), cpu, gpu or dali-cpu.",
+        "auto",
+    )
+    gpus: Sequence[int] | None = _speed(
+        "N,N",
+        several(whole(0, 1023), _SOME, "GPU numbers, such as 0,1"),
+        "The GPUs to use. Default: 0.",
+    )
+    check_jpegs: bool = _speed(
+        "",
+        SWITCH,
+        "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.",
+        True,
+        setting=True,
+    )
+    readers: int | None = _speed(
+        "N", whole(1, 4096), "Reads in flight. Default: tuned while running."
+    )
+    read_order: str = _speed(
+        "ORDER",
+        choice("auto", "list", "disk"),
+        "auto (the default), list, or disk where seeks are slow.",
+        "auto",
+    )
+    scratch: PathLike | None = _speed(
+        "DIR", LOCAL_PATH, "Where a pass in disk order keeps its files. Default: near OUT."
+    )
+    checkpoint_seconds: float = _speed("S", SECONDS, "Time between checkpoints. Default: 10.", 10)
+
+    cluster: str | None = _machines(
+        "ADDRESS",
+        words("auto, or an address"),
+        "Run the shards on a Ray cluster: auto, or its address.",
+    )
+    only_shard: int | None = _machines(
+        "N", whole(0, MAX_SHARDS - 1), "Convert this shard alone, as in a job array."
+    )
+
+    label_offset: int | None = _tfrecord(
+        "N", whole(0, 2**31), "The first class's number: 0, or for boxes 1."
+    )
+
+    scale: float = _nntrainer("X", options.FACTOR, "Multiply pixels by this, such as 1/255.", 1)
+    pixel_mean: Sequence[float] | None = _nntrainer(
+        "X,X,X",
+        several(options.NUMBER, (1, 3), _PER_CHANNEL),
+        "Then subtract this from each channel.",
+    )
+    pixel_std: Sequence[float] | None = _nntrainer(
+        "X,X,X",
+        several(options.POSITIVE, (1, 3), f"{_PER_CHANNEL}, above 0"),
+        "Then divide each channel by this.",
+    )
+    channel_order: str | None = _nntrainer(
+        "ORDER", choice("rgb", "bgr"), "rgb (the default) or bgr."
+    )
+    num_classes: Sequence[int] | None = _nntrainer(
+        "N,N",
+        several(whole(1, 10**7), _SOME, "counts, such as 20,100"),
+        "The length of each one-hot label.",
+    )
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            object.__setattr__(self, field.name, _without_numpy(getattr(self, field.name)))
-        _check_paths(self)
-        for name in ("root", "list_file", "out", "classes", "exclude", "mean", "scratch", "report"):
-            object.__setattr__(self, name, expand_home(getattr(self, name)))
-        _check_types(self)
-        _check_ranges(self)
-        _check_lists(self)
-        _check_columns(self)
+        checked = {
+            "root": any_path("ROOT", self.root),
+            "list_file": None if self.list_file is None else any_path("LIST", self.list_file),
+            "out": self.out if is_object_storage(self.out) else local_path("OUT", self.out),
+        }
+        for name, option in OPTIONS.items():
+            checked[name] = option.checked(name, getattr(self, name))
+        vars(self).update(checked)
         _check_combinations(self)
         _check_format(self)
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+OPTIONS: dict[str, Option] = {
+    field.name: field.metadata["option"] for field in dataclasses.fields(Job) if field.metadata
+}
+
+
+def foreign_options(to: str) -> list[str]:
+    """The options that are for other formats."""
+    return [name for name, option in OPTIONS.items() if option.only_for not in (None, to)]
+
+
+def _check_combinations(job: Job) -> None:
+    if job.box_columns is None and job.box_format not in ("auto", "xyxy"):
+        raise UsageError("--box-format says how to read --box-columns. Add those.")
+    if job.split_column is not None and (job.split or job.split_stable or job.group_column):
+        raise UsageError("--split-column sets the splits. Drop the other options for them.")
+    if not job.split and (job.split_stable or job.group_column is not None):
+        needs = "--split-stable" if job.split_stable else "--group-column"
+        raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
+    for name in ("pixel_mean", "pixel_std"):
+        if job.gray and len(getattr(job, name) or ()) > 1:
+            raise UsageError(f"{flag(name)} has three numbers, and --gray stores one channel.")
+    if job.gpus is not None and job.device not in ("auto", "gpu"):
+        raise UsageError(f"--gpus has no use with --device {job.device}.")
+    if job.gpus is not None and job.cluster is not None:
+        raise UsageError("Ray gives each task its GPU. Drop --gpus.")
+    if job.encoded is False and job.encode_type:
+        raise UsageError("--encode-type stores image files, and --noencoded pixels. Drop one.")
+    if job.read_order == "disk" and is_url(job.root):
+        raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
+    if job.only_shard is not None and (job.cluster is not None or job.overwrite):
+        raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
+    for name in ("fit", "resample"):
+        if job.resize is None and getattr(job, name) not in ("auto", getattr(catalog.CAFFE, name)):
+            raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
+    if job.mean is not None and job.fit == "shorter":
+        raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")
+    if job.quality is not None and not stores_encoded(job):
+        raise UsageError("--quality is for encoded records. Add --encoded or --encode-type jpg.")
+    if job.shards is not None and job.shard_size is not None:
+        raise UsageError("--shards and --shard-size both set the shards. Give one of them.")
+
+
+def _check_format(job: Job) -> None:
+    info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
+    if not (job.resume and any(os.path.exists(f"{job.out}{end}") for end in ("", ".partial"))):
+        catalog.check_ending(job.out, job.to)
+    # What the format does anyway may be asked for.
+    anyway = {"label_offset": 0, "channel_order": info.raw_order or "rgb"}
+    for name in foreign_options(job.to):
+        if getattr(job, name) not in (OPTIONS[name].default, anyway.get(name)):
+            raise UsageError(f"{flag(name)} is for --to {OPTIONS[name].only_for}.")
+    if job.keep is not None and not info.columns:
+        raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
+    if info.shard_is == "file" and not stores_encoded(job):
+        raise UsageError(
+            f"{info.title} holds image files. For exact pixels, add --encode-type png."
+        )
+    if info.shard_is == "split" and ((job.shards or 1) > 1 or job.shard_size is not None):
+        raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
+    if info.one_shape and (stores_encoded(job) or job.fit == "shorter"):
+        raise UsageError(
+            f"{info.title} reads raw samples of one shape. Drop --encoded, --encode-type and "
+            "--fit shorter."
+        )
+    if kind and info.encodings is not None and kind not in info.encodings:
+        raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
+    if kind and kind not in LOSSY_TYPES and job.quality is not None:
+        raise UsageError(f"{kind} is lossless, and has no quality. Drop --quality.")
 
 
 def target_size(job: Job) -> tuple[int, int] | None:
@@ -194,14 +436,6 @@ def _reports(job: Job) -> list[PathLike]:
     return [job.report] if isinstance(job.report, str | os.PathLike) else list(job.report or ())
 
 
-def is_url(location: PathLike) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9+]+(://|::)", os.fspath(location)))
-
-
-def is_object_storage(out: PathLike) -> bool:
-    return isinstance(out, str) and out.startswith("s3://")
-
-
 def column_names(job: Job, option: str) -> tuple[ColumnName, ...]:
     """The columns that an option names, as a tuple even if there is one or none."""
     given = getattr(job, option)
@@ -216,266 +450,18 @@ def _stored_channel_order(job: Job) -> str:
     return "rgb" if stores_encoded(job) else raw_order
 
 
-def expand_home(path: Any) -> Any:
-    """Expand `~` as a shell would."""
-    if isinstance(path, tuple | list):
-        return type(path)(map(expand_home, path))
-    if not isinstance(path, str | os.PathLike):
-        return path
-    if (expanded := os.path.expanduser(path)) == os.fspath(path):
-        return path
-    return expanded if isinstance(path, str) else Path(expanded)
-
-
-def local_path(name: str, path: PathLike) -> PathLike:
-    """Check and expand a path that must be local. A URL would make a folder called `s3:`."""
-    _check_path(name, path)
-    if not os.fspath(path):
-        raise UsageError(f"{name} is empty. Give a path.")
-    if is_url(path):
-        raise UsageError(f"{name} is the URL {text.show(path)}. Give a path on a disk or a mount.")
-    expanded: PathLike = expand_home(path)
-    return expanded
-
-
 def settings(job: Job) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     root = os.fsdecode(job.root)
-    size = target_size(job)
-    given = (name for name in _OUTPUT_SETTINGS_IF_GIVEN if getattr(job, name) != getattr(Job, name))
-    values = {name: getattr(job, name) for name in (*_OUTPUT_SETTINGS, *given)}
-    values |= {name: column_names(job, name) for name in _SEVERAL_COLUMNS if name in values}
-    if job.box_format == "xyxy":
-        del values["box_format"]
-    if not job.label_offset:
-        values.pop("label_offset", None)
-    values["channel_order"] = _stored_channel_order(job)
-    return {
+    given = {name: getattr(job, name) for name, option in OPTIONS.items() if option.is_setting}
+    values = {name: v if v is None else OPTIONS[name].kind.plain(v) for name, v in given.items()}
+    values |= {
         "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
-        "resize": size and list(size),
         "encoded": stores_encoded(job),
         "mean": job.mean is not None,
         "split": job.split and [list(pair) for pair in job.split.items()],
-        **{name: list(v) if isinstance(v, tuple) else v for name, v in values.items()},
+        "box_format": "xyxy" if job.box_format == "auto" else job.box_format,
+        "label_offset": job.label_offset or 0,
+        "channel_order": _stored_channel_order(job),
     }
-
-
-def _option_text(value: object, separator: str = ",") -> str:
-    """A value as it would be written on the command line."""
-    if isinstance(value, Mapping) and value:
-        return ",".join(f"{name}={_option_text(share)}" for name, share in value.items())
-    if isinstance(value, tuple | list) and value:
-        return separator.join(map(_option_text, value))
-    return f"{value:g}" if isinstance(value, float) else repr(value)
-
-
-def _is_whole(value: object, low: int, high: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
-
-
-def _without_numpy(value: Any) -> Any:
-    """NumPy's numbers and arrays as Python's, which a manifest can hold."""
-    if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(map(_without_numpy, value))
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _check_path(name: str, path: object) -> None:
-    spelled = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(spelled, str) or "\0" in spelled:
-        raise UsageError(f"{name} is {path!r}. Give a path.")
-
-
-def _check_paths(job: Job) -> None:
-    _check_path("ROOT", job.root)
-    if not is_object_storage(job.out):
-        local_path("OUT", job.out)
-    for name, path in (
-        ("LIST", job.list_file),
-        ("--classes", job.classes),
-        ("--exclude", job.exclude),
-    ):
-        if path is not None:
-            _check_path(name, path)
-    for name, path in (("--mean", job.mean), ("--scratch", job.scratch)):
-        if path is not None:
-            local_path(name, path)
-    if job.report is not None:
-        reports: Any = job.report if isinstance(job.report, tuple | list) else [job.report]
-        for report in reports:
-            local_path("--report", report)
-
-
-def _check_types(job: Job) -> None:
-    for name in (field.name for field in fields(job) if field.type in (bool, bool | None)):
-        if (value := getattr(job, name)) not in (True, False, None):
-            raise UsageError(f"{flag(name)} is {value!r}. Give True or False.")
-    if not isinstance(job.cluster, str | None):
-        raise UsageError(f"--cluster is {job.cluster!r}. Give auto, or an address.")
-
-
-def _check_ranges(job: Job) -> None:
-    for name, choices in CHOICES.items():
-        if (value := getattr(job, name)) not in (*choices, getattr(Job, name)):
-            raise UsageError(f"{flag(name)} is {value!r}. Choose from {', '.join(choices)}.")
-    for name, (low, high) in _WHOLE_NUMBERS.items():
-        value = getattr(job, name)
-        is_unset = value is None and getattr(Job, name) is None
-        if not is_unset and not _is_whole(value, low, high):
-            raise UsageError(f"{flag(name)} is {value!r}. Give a whole number, {low} to {high:,}.")
-    for name in _SECONDS:
-        if not isinstance(value := getattr(job, name), int | float) or not value > 0:
-            raise UsageError(
-                f"{flag(name)} is {_option_text(value)}. Give a number of seconds above 0."
-            )
-    if job.resize is not None:
-        sides = job.resize if isinstance(job.resize, tuple | list) else (job.resize, job.resize)
-        if len(sides) != 2 or not all(_is_whole(side, 1, MAX_PIXELS) for side in sides):
-            raise UsageError(
-                f"--resize is {_option_text(job.resize, 'x')}. Give one or two sizes above 0."
-            )
-        if math.prod(sides) > MAX_PIXELS:
-            raise UsageError(f"--resize is past the limit of {MAX_PIXELS:,} pixels.")
-    if job.encode_type != "" and str(job.encode_type).lower().removeprefix(".") not in ENCODE_TYPES:
-        raise UsageError(
-            f"--encode-type is {job.encode_type!r}. Choose from {', '.join(ENCODE_TYPES)}."
-        )
-    most = job.max_skipped
-    is_share = isinstance(most, str) and re.fullmatch(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%", most)
-    if not (most is None or is_share or _is_whole(most, 0, 2**63)):
-        raise UsageError(f"--max-skipped is {most!r}. Give a count (100) or a share (10%).")
-    shard = job.shard_size
-    if shard is not None and not _is_whole(
-        text.parse_size(shard) if isinstance(shard, str) else shard, 1, 2**63
-    ):
-        raise UsageError(f"--shard-size is {shard!r}. Give records (50000) or bytes (2GB).")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _check_lists(job: Job) -> None:
-    channels = (1,) if job.gray else (1, 3)
-    wanted: dict[str, tuple[Callable[[Any], bool], Container[int], str]] = {
-        "gpus": (lambda v: _is_whole(v, 0, 1023), range(1, 1025), "GPU numbers, such as 0,1"),
-        "num_classes": (lambda v: _is_whole(v, 1, 10**7), range(1, 1025), "counts, such as 20,100"),
-        "pixel_mean": (_is_number, channels, "one number, or one for each channel"),
-        "pixel_std": (
-            lambda v: _is_number(v) and v > 0,
-            channels,
-            "numbers above 0, like the mean",
-        ),
-    }
-    for name, (is_valid, lengths, advice) in wanted.items():
-        if (values := getattr(job, name)) is not None and not (
-            isinstance(values, tuple | list)
-            and len(values) in lengths
-            and all(map(is_valid, values))
-        ):
-            raise UsageError(f"{flag(name)} is {_option_text(values)}. Give {advice}.")
-    if job.range is not None and not (
-        isinstance(job.range, tuple | list)
-        and len(job.range) == 2
-        and all(map(_is_number, job.range))
-        and job.range[0] < job.range[1]
-    ):
-        raise UsageError(f"--range is {_option_text(job.range)}. Give LO,HI, such as 0,4095.")
-    if not _is_number(job.scale) or not job.scale:
-        raise UsageError(f"--scale is {_option_text(job.scale)}. Give a number other than 0.")
-    if job.split is not None and not (
-        isinstance(job.split, Mapping)
-        and all(isinstance(name, str) and re.fullmatch(SPLIT_NAME, name) for name in job.split)
-        and all(_is_number(share) and share > 0 for share in job.split.values())
-        and math.isclose(sum(job.split.values()), 1, abs_tol=1e-6)
-    ):
-        raise UsageError(
-            f"--split is {_option_text(job.split)}. Give plain names with shares that add up to 1, "
-            "such as train=0.9,val=0.1."
-        )
-
-
-def _check_columns(job: Job) -> None:
-    for option in (*_ONE_COLUMN, *_SEVERAL_COLUMNS):
-        names, given = column_names(job, option), getattr(job, option)
-        valid = all(_is_whole(name, 1, 2**31) or (name and isinstance(name, str)) for name in names)
-        if not valid or (option in _ONE_COLUMN and isinstance(given, tuple | list)):
-            raise UsageError(
-                f"{flag(option)} is {_option_text(given)}. Give a title, or a number from 1."
-            )
-    if job.box_columns is not None and len(column_names(job, "box_columns")) != 4:
-        raise UsageError(
-            f"--box-columns is {_option_text(job.box_columns)}. Give four, such as x0,y0,x1,y1."
-        )
-    if job.box_columns is None and job.box_format not in ("auto", "xyxy"):
-        raise UsageError("--box-format says how to read --box-columns. Add those.")
-    for option, example in (("tags", "' ' or '|'"), ("background", "white or '#336699'")):
-        if (given := getattr(job, option)) is not None and not (given and isinstance(given, str)):
-            raise UsageError(f"{flag(option)} is {given!r}. Give some text, such as {example}.")
-    if job.background not in (None, "none", "white"):
-        from convert.picture import background_colour  # Too heavy for every job to import.
-
-        background_colour(str(job.background))
-    if job.split_column is not None and (job.split or job.split_stable or job.group_column):
-        raise UsageError("--split-column sets the splits. Drop the other options for them.")
-    if not job.split and (job.split_stable or job.group_column is not None):
-        needs = "--split-stable" if job.split_stable else "--group-column"
-        raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
-
-
-def check_ending(out: PathLike, to: str) -> None:
-    if (named := catalog.named_by(os.fspath(out))) and named.name != to:
-        raise UsageError(
-            f"{text.show(out)} is named like {named.title}, but the format is {to}. Give "
-            f"--to {named.name}, or another name."
-        )
-
-
-def _check_format(job: Job) -> None:
-    info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
-    if not (job.resume and any(os.path.exists(f"{job.out}{end}") for end in ("", ".partial"))):
-        check_ending(job.out, job.to)
-    # What the format does anyway may be asked for.
-    anyway = {"label_offset": 0, "channel_order": info.raw_order or "rgb"}
-    for name, owner in catalog.foreign_options(job.to).items():
-        if getattr(job, name) not in (getattr(Job, name), anyway.get(name)):
-            raise UsageError(f"{flag(name)} is for --to {owner}.")
-    if job.keep is not None and not info.columns:
-        raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
-    if info.shard_is == "file" and not stores_encoded(job):
-        raise UsageError(
-            f"{info.title} holds image files. For exact pixels, add --encode-type png."
-        )
-    if info.shard_is == "split" and ((job.shards or 1) > 1 or job.shard_size is not None):
-        raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
-    if info.one_shape and (stores_encoded(job) or job.fit == "shorter"):
-        raise UsageError(
-            f"{info.title} reads raw samples of one shape. Drop --encoded, --encode-type and "
-            "--fit shorter."
-        )
-    if kind and info.encodings is not None and kind not in info.encodings:
-        raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
-    if kind and kind not in LOSSY_TYPES and job.quality is not None:
-        raise UsageError(f"{kind} is lossless, and has no quality. Drop --quality.")
-
-
-def _check_combinations(job: Job) -> None:
-    if job.gpus is not None and job.device not in ("auto", "gpu"):
-        raise UsageError(f"--gpus has no use with --device {job.device}.")
-    if job.gpus is not None and job.cluster is not None:
-        raise UsageError("Ray gives each task its GPU. Drop --gpus.")
-    if job.encoded is False and job.encode_type:
-        raise UsageError("--encode-type stores image files, and --noencoded pixels. Drop one.")
-    if job.read_order == "disk" and is_url(job.root):
-        raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
-    if job.only_shard is not None and (job.cluster is not None or job.overwrite):
-        raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
-    for name in ("fit", "resample"):
-        if job.resize is None and getattr(job, name) not in ("auto", getattr(catalog.CAFFE, name)):
-            raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
-    if job.mean is not None and job.fit == "shorter":
-        raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")
-    if job.quality is not None and not stores_encoded(job):
-        raise UsageError("--quality is for encoded records. Add --encoded or --encode-type jpg.")
-    if job.shards is not None and job.shard_size is not None:
-        raise UsageError("--shards and --shard-size both set the shards. Give one of them.")
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.entries import Rect
-from convert.errors import UsageError
 
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height, width, channels: B, G, R, or gray alone."""
@@ -36,21 +35,6 @@ def shape_of(pixels: Pixels) -> Shape:
 
 def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape))
-
-
-def background_colour(spelled: str) -> tuple[int, int, int]:
-    """R, G and B of the colour that --background names."""
-    from PIL import ImageColor
-
-    try:
-        red, green, blue, *alpha = ImageColor.getrgb(spelled)
-        if alpha in ([], [255]) and max(red, green, blue) <= 255:
-            return red, green, blue
-    except ValueError:
-        pass
-    raise UsageError(
-        f"--background is {spelled!r}. Give a solid colour, such as white or '#336699'."
-    )
 
 
 def copy_planes(pixels: Pixels, into: memoryview) -> None:

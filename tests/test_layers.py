@@ -16,7 +16,7 @@ LAYERS = [
     {"labels", "formats", "upgrade"},
     {"storage", "decode"},
     {"plan", "job", "entries", "column", "picture", "stats"},
-    {"catalog", "system", "errors", "names", "schema", "text", "version"},
+    {"catalog", "options", "paths", "system", "errors", "names", "validate", "text", "version"},
 ]
 MODULES = {
     ".".join(path.relative_to(TOP).with_suffix("").parts): ast.parse(path.read_text())

@@ -12,7 +12,7 @@ from convert import text
 from convert.cli.command import Command, is_quiet, say, switch, value
 from convert.cli.datasets import WORKERS
 from convert.errors import UsageError
-from convert.job import local_path
+from convert.paths import local_path
 from convert.report.result import is_html, remove_reports, write_in_place
 
 

@@ -11,7 +11,6 @@ from click.shell_completion import CompletionItem
 from convert import text
 from convert.cli.gflags import normalize
 from convert.errors import log
-from convert.job import CHOICES
 
 _HELP_ALL, _QUIET = "convert.help_all", "convert.quiet"
 
@@ -22,13 +21,14 @@ class Option(click.Option):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.section = "Options"
+        self.choices: tuple[str, ...] = ()
         self.is_rare = False
         """If so, --help only names it."""
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if (self.metavar or "").startswith(("FILE", "DIR")):
             return [CompletionItem(incomplete, "dir" if self.metavar == "DIR" else "file")]
-        choices = [word for word in CHOICES.get(self.name or "", ()) if word.startswith(incomplete)]
+        choices = [word for word in self.choices if word.startswith(incomplete)]
         return [*map(CompletionItem, choices)] or super().shell_complete(ctx, incomplete)
 
 

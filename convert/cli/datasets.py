@@ -10,7 +10,8 @@ import convert
 from convert import catalog, text
 from convert.cli.command import CaffeCommand, Command, complain, is_quiet, say, switch, value
 from convert.errors import ConvertError, UsageError, log
-from convert.job import MAX_WORKERS, is_object_storage, local_path
+from convert.job import MAX_WORKERS
+from convert.paths import is_object_storage, local_path
 from convert.report.summary import summary
 from convert.system import resources
 

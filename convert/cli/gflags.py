@@ -1,7 +1,6 @@
 """Caffe's command line is gflags'. This rewrites each of its spellings as one that Click reads."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 
 import click
@@ -14,20 +13,6 @@ _LOG_SWITCHES = ("logtostderr", "alsologtostderr", "colorlogtostderr", "log-pref
 _LOG_VALUES = ("v", "vmodule", "minloglevel", "stderrthreshold", "log-dir", "logbuflevel")
 _GFLAGS_VALUES = ("flagfile", "undefok", "fromenv", "tryfromenv")
 _MAX_DEPTH = 16
-
-
-class Integer(click.ParamType[int]):
-    """A whole number as gflags reads it, in hexadecimal too."""
-
-    name = "N"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> int:
-        word = str(value).strip()
-        if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}|[+-]?[0-9]{1,20}", word):
-            self.fail(f"{value!r} is not a whole number.", param, ctx)
-        return int(word, 16 if word[:2] in ("0x", "0X") else 10)
 
 
 def normalize(words: list[str], options: Iterable[click.Parameter]) -> list[str]:

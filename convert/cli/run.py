@@ -9,20 +9,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from convert import Job, catalog, text
-from convert.catalog import FORMATS, FormatInfo
+from convert.catalog import FORMATS, LOSSY_TYPES, FormatInfo
 from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import run_job
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
-from convert.job import (
-    LOSSY_TYPES,
-    STANDARD_OUTPUT,
-    expand_home,
-    flag,
-    is_object_storage,
-    is_url,
-    local_path,
-)
+from convert.job import foreign_options
+from convert.options import flag
+from convert.paths import STANDARD_OUTPUT, expand_home, is_object_storage, is_url, local_path
 from convert.report.result import Forecast, remove_reports
 
 if TYPE_CHECKING:
@@ -159,7 +153,7 @@ def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
 
 def _inapplicable(options: _Fields, to: FormatInfo) -> set[str]:
     """A recipe's options that are dropped for a format which it was not written for."""
-    names = set(catalog.foreign_options(to.name))
+    names = set(foreign_options(to.name))
     if to.shard_is == "file":
         names |= {"mean"} if options.get("encoded", True) else {"mean", "encoded"}
     if to.shard_is == "split":
@@ -194,9 +188,4 @@ def _option_value(name: str, setting: object) -> object:
     if isinstance(setting, dict):
         setting = [f"{key}={share}" for key, share in setting.items()]
     words = [str(part) for part in (setting if isinstance(setting, list) else [setting])]
-    if option.multiple:
-        return tuple(words)
-    try:
-        return option.type.convert(("x" if name == "resize" else ",").join(words), None, None)
-    except click.BadParameter as error:
-        raise UsageError(f"{name}: {error.message}") from None
+    return tuple(words) if option.multiple else ("x" if name == "resize" else ",").join(words)

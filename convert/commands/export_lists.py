@@ -23,10 +23,11 @@ from convert.entries import Entries, Row
 from convert.errors import ConvertError, log, silenced
 from convert.formats import manifest
 from convert.formats.image_files import unique_names
-from convert.job import Job, flag
+from convert.job import Job
 from convert.labels import skipped
 from convert.labels.classes import class_name, read_classes
 from convert.labels.textfile import raw
+from convert.options import flag
 from convert.run.source import load
 
 IMAGES = "images"

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from convert import catalog, text
+from convert import text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, log
 from convert.formats.manifest import Manifest, class_counts
+from convert.job import foreign_options
 from convert.system import resources
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ def _applies(setting: str, value: object, found: _Facts) -> bool:
         return False
     if setting == "root" and str(value).startswith("checksum "):  # It stands for a local path.
         return False
-    return setting not in ("to", *catalog.foreign_options(found["format"]))
+    return setting not in ("to", *foreign_options(found["format"]))
 
 
 def _option_text(setting: str, value: object, separator: str = ",") -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from convert import catalog, formats, text
+from convert.catalog import check_ending
 from convert.dataset.checks import expectations
 from convert.dataset.classes import UNLABELLED, join
 from convert.dataset.find import DatasetInfo, find_each, unreadable
@@ -24,9 +25,9 @@ from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.checksum import Expected, of_records, to_text
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image
-from convert.job import PathLike, check_ending, local_path
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
+from convert.paths import PathLike, local_path
 from convert.picture import Shape
 from convert.report import advice
 from convert.report.progress import Progress

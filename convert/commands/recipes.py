@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from convert import text
 from convert.errors import ConvertError, UsageError
-from convert.job import SPLIT_NAME
 from convert.labels.textfile import TextFile, as_text
+from convert.options import SPLIT_NAME
 
 _VERSION = 1
 _MAX_BYTES = 1_000_000

@@ -14,7 +14,7 @@ from convert.dataset.find import DatasetInfo, describe_fault, unreadable
 from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, UsageError, explained, require
 from convert.formats.checksum import CheckTask, Expected, Sum
-from convert.job import PathLike
+from convert.paths import PathLike
 from convert.report.progress import Progress
 from convert.system import process, resources
 

@@ -14,7 +14,7 @@ from convert.dataset.layouts import refuse_shards
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
-from convert.job import PathLike, local_path
+from convert.paths import PathLike, local_path
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _MOST_LISTED = 10_000

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from convert import text
 from convert.dataset.foreign import IMAGE_NAME, format_by_name, holds_images
 from convert.errors import ConvertError
-from convert.job import PathLike, is_url
+from convert.paths import PathLike, is_url
 
 _UNREAD_FORMATS = {
     r".*\.arrow": "Arrow files, as save_to_disk writes them",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from convert import text
 from convert.dataset.find import UNFINISHED, DatasetInfo, find_all
-from convert.job import PathLike, expand_home, is_object_storage
+from convert.paths import PathLike, expand_home, is_object_storage
 
 if TYPE_CHECKING:
     from convert.dataset.remote import RemoteDataset

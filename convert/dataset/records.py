@@ -24,7 +24,7 @@ from convert.errors import BadImageError, ConvertError, explained
 from convert.formats import manifest
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels, target
-from convert.job import PathLike
+from convert.paths import PathLike
 from convert.system import disk, resources
 
 T = TypeVar("T")

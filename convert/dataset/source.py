@@ -23,9 +23,10 @@ from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
 from convert.formats import cells, manifest
 from convert.formats.record import Image
-from convert.job import Job, PathLike, column_names, is_url, stores_encoded
+from convert.job import Job, column_names, stores_encoded
 from convert.labels.classes import Classes, class_name
 from convert.labels.lines import LineError
+from convert.paths import PathLike, is_url
 from convert.stats import Metrics
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
+from convert.catalog import ENCODE_TYPES
 from convert.decode import boxes, geometry, levels, memory, srgb, transparency
 from convert.decode.base import ImagePolicy, Room
 from convert.decode.geometry import Placement, Region, Size
@@ -19,7 +20,6 @@ from convert.decode.pixels import (
 )
 from convert.entries import Rect, Row
 from convert.errors import BadImageError
-from convert.job import ENCODE_TYPES
 from convert.picture import Picture, Pixels, shape_of
 from convert.stats import Metrics
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from convert.errors import BadImageError
-from convert.job import MAX_PIXELS
+from convert.options import MAX_PIXELS
 
 Size = tuple[int, int]
 """Width, height."""

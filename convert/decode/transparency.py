@@ -1,16 +1,13 @@
 """Images with transparent parts, which are shown on a background."""
 
-from functools import cache
-
 import cv2
 import numpy as np
 
 from convert.decode import pixels
 from convert.decode.header import Header
-from convert.picture import Pixels, background_colour
+from convert.picture import Pixels
 
 _OPAQUE = 255
-_colour = cache(background_colour)
 
 
 def decode(data: bytes, header: Header, gray: bool, background: str) -> tuple[Pixels, bool]:
@@ -26,10 +23,12 @@ def shows_through(bgra: Pixels) -> bool:
 
 
 def blended(bgra: Pixels, background: str) -> Pixels:
+    from PIL.ImageColor import getrgb  # Most runs never need Pillow.
+
     *planes, alpha = cv2.split(bgra)
     share = alpha.astype(np.uint16)
     mixed = [
         (plane * share + level * (_OPAQUE - share) + _OPAQUE // 2) // _OPAQUE
-        for plane, level in zip(planes, _colour(background)[::-1], strict=True)
+        for plane, level in zip(planes, getrgb(background)[2::-1], strict=True)
     ]
     return np.dstack(mixed).astype(np.uint8)

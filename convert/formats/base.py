@@ -16,7 +16,8 @@ from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, doubt
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
-from convert.job import Job, fixed_shape, is_url, stores_encoded, target_size
+from convert.job import Job, fixed_shape, stores_encoded, target_size
+from convert.paths import is_url
 from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from convert import schema, text
+from convert import text, validate
 from convert.catalog import FORMATS
 from convert.errors import ConvertError
 from convert.formats.checksum import ALGORITHM, to_text
-from convert.schema import count, fields, list_of, map_of, name, number, positive
 from convert.upgrade.manifest import upgrade
+from convert.validate import count, fields, list_of, map_of, name, number, positive
 from convert.version import VERSION as CONVERT_VERSION
 
 if TYPE_CHECKING:
@@ -29,15 +29,15 @@ LABELS = "labels.txt"
 LABEL_STORE = "labels"
 """The subfolder of an image store that holds the store of its multi-label values."""
 
-_CLASS_COUNTS = map_of(schema.matching("-?[0-9]{1,10}"), count)
+_CLASS_COUNTS = map_of(validate.matching("-?[0-9]{1,10}"), count)
 _SPLIT = fields({"class_counts": _CLASS_COUNTS, "written": count, "skipped": count})
 _SHAPE = fields(dict.fromkeys(("channels", "height", "width"), list_of(count, 2)))
 _SAMPLE = fields(
     {
         "input_shape": list_of(positive, 3),
         "label_lengths": list_of(positive),
-        "one_hot": schema.switch,
-        "channel_order": schema.matching("rgb|bgr"),
+        "one_hot": validate.switch,
+        "channel_order": validate.matching("rgb|bgr"),
         "scale": lambda value: number(value) and value,
         "pixel_mean": list_of(number, 1, 3),
         "pixel_std": list_of(number, 1, 3),
@@ -45,7 +45,7 @@ _SAMPLE = fields(
 )
 
 
-def _key(key: str, test: schema.Test = lambda _: True, required: bool = False) -> Any:
+def _key(key: str, test: validate.Test = lambda _: True, required: bool = False) -> Any:
     """A field with its key in the JSON, which must never change, and the test of its value."""
     return dataclasses.field(
         default=None, metadata={"key": key, "test": test, "required": required}
@@ -81,9 +81,9 @@ class ShardEntry(_JsonObject):
     split: str | None = _key("split", name)
     file: str | None = _key("file", name)
     file_bytes: int | None = _key("file_bytes", count)
-    checksum: str = _key("checksum", schema.checksum, required=True)
-    index_checksum: str | None = _key("index_checksum", schema.checksum)
-    labels_checksum: str | None = _key("labels_checksum", schema.checksum)
+    checksum: str = _key("checksum", validate.checksum, required=True)
+    index_checksum: str | None = _key("index_checksum", validate.checksum)
+    labels_checksum: str | None = _key("labels_checksum", validate.checksum)
 
     @classmethod
     def of(cls, path: str, split: str | None, stats: "RecordStats", store: dict[str, Any]) -> Self:
@@ -104,24 +104,24 @@ class Manifest(_JsonObject):
     record_bytes: int = _key("record_bytes", count)
     shape: dict[str, list[int]] = _key("shape", _SHAPE)
     checksum_algorithm: str = _key("checksum_algorithm")
-    checksum: str = _key("checksum", schema.checksum, required=True)
-    shards: list[ShardEntry] = _key("shards", list_of(schema.of_type(dict)), required=True)
+    checksum: str = _key("checksum", validate.checksum, required=True)
+    shards: list[ShardEntry] = _key("shards", list_of(validate.of_type(dict)), required=True)
     class_counts: dict[str, int] | None = _key("class_counts", _CLASS_COUNTS)
     channel_mean: list[float] | None = _key("channel_mean", list_of(number))
     channel_std: list[float] | None = _key("channel_std", list_of(number))
     splits: dict[str, dict[str, Any]] | None = _key("splits", map_of(name, _SPLIT))
-    classes: list[str] | None = _key("classes", list_of(schema.string))
+    classes: list[str] | None = _key("classes", list_of(validate.string))
     label_values: int | None = _key("label_values", count)
     boxes: dict[str, int] | None = _key("boxes")
     sample: dict[str, Any] | None = _key("sample", _SAMPLE)
-    index_files: dict[str, str] | None = _key("index_files", map_of(name, schema.checksum))
+    index_files: dict[str, str] | None = _key("index_files", map_of(name, validate.checksum))
     side_files: list[str] = _key("side_files", list_of(name))
-    settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": schema.switch}))
+    settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": validate.switch}))
     defaults_of: str | None = _key("defaults_of", name)
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
     began_on: str | None = _key("began_on")
-    columns: dict[str, str] | None = _key("columns", map_of(schema.string, name))
+    columns: dict[str, str] | None = _key("columns", map_of(validate.string, name))
     merged_from: list[str] | None = _key("merged_from")
 
     @classmethod

@@ -21,7 +21,8 @@ from convert.formats.append import AppendFormat
 from convert.formats.base import Allocate, Reader, Serializer, check_float32_labels, first_invalid
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
-from convert.job import Job, flag
+from convert.job import Job
+from convert.options import flag
 from convert.picture import Picture, Shape, copy_planes
 from convert.plan import Shard
 from convert.system.disk import PinnedFile
@@ -82,7 +83,9 @@ class NNTrainer(AppendFormat):
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         sample = (manifest and manifest.sample) or {}
-        options = {name: sample[name] for name in self.info.options if name in sample}
+        options = {
+            name: sample[name] for name in ("scale", "pixel_mean", "pixel_std", "channel_order")
+        }
         options |= {"num_classes": sample["label_lengths"]} if sample["one_hot"] else {}
         return [f"{flag(name)}={','.join(map(str, np.ravel(v)))}" for name, v in options.items()]
 

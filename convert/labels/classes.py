@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from convert import schema, text
+from convert import text, validate
 from convert.errors import ConvertError, doubt, log
 from convert.labels.lines import INTEGER, LineError
 from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
@@ -175,7 +175,7 @@ def _from_json(file: BinaryIO, origin: str) -> list[str]:
         names = json.loads(TextFile(file, origin).whole())
     except (ValueError, RecursionError) as error:
         raise ConvertError(f"{origin}: this is not valid JSON: {error}.") from None
-    if not schema.list_of(schema.string)(names) or not 0 < len(names) == len(set(names)):
+    if not validate.list_of(validate.string)(names) or not 0 < len(names) == len(set(names)):
         raise ConvertError(f'{origin}: give an array of different names, such as ["cat", "dog"].')
     if not all(map(is_encodable, names)):
         raise ConvertError(f"{origin}: one of the names is not valid Unicode.")

@@ -8,10 +8,10 @@ import zlib
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.job import PathLike
 from convert.labels.classes import sorted_classes
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import TextFile, without_query
+from convert.paths import PathLike
 from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"

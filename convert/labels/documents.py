@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from convert import text
 from convert.entries import Row
 from convert.errors import BadImageError, ConvertError
-from convert.job import is_url
 from convert.labels.textfile import TextFile, suffix_of, without_query
+from convert.paths import is_url
 from convert.storage.archive import Archive
 from convert.storage.locations import open_root
 

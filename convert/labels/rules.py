@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 from convert import text
 from convert.entries import MAX_IMAGES, Entries, first_labels
 from convert.errors import ConvertError, UsageError
-from convert.job import ColumnName, Job, column_names, flag
+from convert.job import Job, column_names
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import INTEGER, NUMBER, LineError, fields
 from convert.labels.textfile import as_text, raw
+from convert.options import ColumnName, flag
 
 WHOLE_CELLS = b"\0"
 """As the separator of tags: each cell is one tag."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from convert import text
 from convert.errors import doubt
-from convert.job import is_url
 from convert.labels.classes import class_name, in_order
 from convert.labels.folders import SPLITS, is_junk
 from convert.labels.textfile import without_query
+from convert.paths import is_url
 from convert.storage.root import FileRoot
 
 _TRAINING = (b"train", b"training")

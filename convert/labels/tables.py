@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from convert import text
 from convert.column import ColumnBuilder
 from convert.errors import ConvertError
-from convert.job import ColumnName
 from convert.labels.lines import NUMBER
 from convert.labels.numbers import with_point
 from convert.labels.textfile import as_text, raw
+from convert.options import ColumnName
 
 Cells = list[bytes]
 SAMPLE_ROWS = 1000

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import PathLike, is_url
+from convert.paths import PathLike, is_url
 
 _MAX_WHOLE_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536

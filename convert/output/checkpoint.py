@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from convert import schema
+from convert import validate
 from convert.output import state
 from convert.stats import RecordStats
 from convert.system import disk
@@ -14,36 +14,36 @@ from convert.upgrade.run import upgrade_checkpoint
 
 NAME, STORE = "checkpoint", "store"
 _ADVICE = "Delete it to convert that shard again."
-_IMAGE_SHAPE = schema.list_of(schema.positive, 3)
-_LABEL_COUNTS = schema.list_of(
-    lambda pair: schema.list_of(schema.of_type(int), 2)(pair) and pair[1] > 0
+_IMAGE_SHAPE = validate.list_of(validate.positive, 3)
+_LABEL_COUNTS = validate.list_of(
+    lambda pair: validate.list_of(validate.of_type(int), 2)(pair) and pair[1] > 0
 )
-_STATS = schema.fields(
+_STATS = validate.fields(
     {
-        "written": schema.count,
-        "record_bytes": schema.count,
+        "written": validate.count,
+        "record_bytes": validate.count,
         "skipped_labels": _LABEL_COUNTS,
-        "shapes": schema.list_of(
-            lambda pair: schema.list_of(bool, 2)(pair) and _IMAGE_SHAPE(pair[0])
+        "shapes": validate.list_of(
+            lambda pair: validate.list_of(bool, 2)(pair) and _IMAGE_SHAPE(pair[0])
         ),
-        "sums_shape": schema.or_none(_IMAGE_SHAPE),
-        "squares": schema.list_of(schema.of_type(int)),
-        "counts": schema.map_of(schema.string, schema.count),
+        "sums_shape": validate.or_none(_IMAGE_SHAPE),
+        "squares": validate.list_of(validate.of_type(int)),
+        "counts": validate.map_of(validate.string, validate.count),
     },
     {"dropped_labels": _LABEL_COUNTS},
 )
-_FINISHED = schema.fields(
-    {"checksum": schema.checksum},
-    {"file": schema.name, "file_bytes": schema.count, "labels_checksum": schema.checksum},
+_FINISHED = validate.fields(
+    {"checksum": validate.checksum},
+    {"file": validate.name, "file_bytes": validate.count, "labels_checksum": validate.checksum},
 )
-_CHECKPOINT = schema.fields(
+_CHECKPOINT = validate.fields(
     {
         "tally": _STATS,
-        "writer": schema.or_none(schema.of_type(dict)),
-        "skipped_bytes": schema.count,
-        "finished": schema.or_none(_FINISHED),
+        "writer": validate.or_none(validate.of_type(dict)),
+        "skipped_bytes": validate.count,
+        "finished": validate.or_none(_FINISHED),
     },
-    {"uploaded": schema.map_of(schema.string, schema.string)},
+    {"uploaded": validate.map_of(validate.string, validate.string)},
 )
 
 

@@ -13,11 +13,11 @@ from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
-from convert.job import PathLike
 from convert.output.checkpoint import Checkpoint
 from convert.output.inputs import input_in_folder
 from convert.output.shard import collect
 from convert.output.workspace import LOCK, Workspace
+from convert.paths import PathLike
 from convert.plan import Shard
 from convert.system import disk, signals
 

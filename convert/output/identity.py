@@ -8,10 +8,10 @@ from typing import Any
 import xxhash
 
 from convert import text
-from convert.catalog import FORMATS
 from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.job import Job, flag, settings
+from convert.job import Job, foreign_options, settings
+from convert.options import flag
 from convert.upgrade.sources import revision
 
 Identity = dict[str, Any]
@@ -65,7 +65,7 @@ def check_same(job: Job, entries: Entries, now: Identity, stored: Identity, show
 
 def _changed_settings(job: Job, stored: Identity, now: dict[str, Any]) -> list[str]:
     before, ignored = stored["settings"], set()
-    if "channel_order" not in FORMATS[job.to].options:  # Then it follows from the others.
+    if "channel_order" in foreign_options(job.to):  # Then it follows from the others.
         ignored.add("channel_order")
     if has_same_root(before, now):
         ignored.add("root")

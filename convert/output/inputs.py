@@ -10,7 +10,8 @@ from urllib.parse import unquote
 from convert.dataset.find import find
 from convert.dataset.source import is_dataset
 from convert.errors import ConvertError
-from convert.job import Job, PathLike, is_url
+from convert.job import Job
+from convert.paths import PathLike, is_url
 
 _LOCAL_URL = re.compile(r"^(.*::)?(file|local)://|^(\w+::)+(?!\w+://)")
 

@@ -16,7 +16,6 @@ from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
-from convert.job import PathLike
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import STORE, Checkpoint
 from convert.output.destination import TakenError, put_file, side_files
@@ -25,6 +24,7 @@ from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.shard import skipped_rows
 from convert.output.swap import delete_in_turn, foreign, publish
 from convert.output.workspace import LOCK, RECORD
+from convert.paths import PathLike
 from convert.plan import Shard
 from convert.storage.s3 import ConflictError, Listed, in_parallel
 from convert.system import disk

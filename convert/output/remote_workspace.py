@@ -16,10 +16,11 @@ from convert import text
 from convert.dataset import remote
 from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job, PathLike
+from convert.job import Job
 from convert.output.lease import Lease
 from convert.output.swap import Swap, delete_in_turn
 from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
+from convert.paths import PathLike
 from convert.storage.s3 import Head, Prefix, in_parallel
 from convert.system import disk
 

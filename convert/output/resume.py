@@ -8,12 +8,13 @@ from convert import formats, text
 from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job, is_object_storage, report_paths
+from convert.job import Job, report_paths
 from convert.output.destination import Destination, LocalFolder
 from convert.output.inputs import inputs_of, local_paths
 from convert.output.object_storage import ObjectStorage
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
+from convert.paths import is_object_storage
 from convert.system import disk
 
 

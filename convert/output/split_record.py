@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from convert import schema
+from convert import validate
 from convert.formats import manifest
 from convert.names import plain_names
 from convert.output import state
 
 _VERSION = 1
-_SHAPE = schema.fields({"splits_version": lambda found: found == _VERSION, "images": schema.count})
+_SHAPE = validate.fields(
+    {"splits_version": lambda found: found == _VERSION, "images": validate.count}
+)
 
 
 class SplitRecord(NamedTuple):

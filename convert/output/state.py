@@ -10,9 +10,9 @@ import xxhash
 from convert import text
 from convert.errors import DamageError
 from convert.formats.manifest import check_version
-from convert.schema import Test
 from convert.system import disk
 from convert.upgrade.run import predates_checksums
+from convert.validate import Test
 
 VERSION = 2
 

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from convert import schema, text
+from convert import text, validate
+from convert.catalog import DEVICES
 from convert.errors import ConvertError, log
 from convert.formats import manifest
-from convert.job import CHOICES, PathLike
 from convert.output import state
 from convert.output.replace import retire
+from convert.paths import PathLike
 from convert.system import disk
 from convert.upgrade.run import upgrade_record
 
@@ -26,19 +27,19 @@ _FINISHED = "finished"
 _OUR_NAMES = re.compile(
     rf"out|work|scratch|hashes(\.old)?|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock"
 )
-_RECORD_SHAPE = schema.fields(
+_RECORD_SHAPE = validate.fields(
     {
-        "settings": schema.of_type(dict),
-        "list": schema.fields({"images": schema.count, "checksum": schema.checksum}),
-        "records_per_shard": schema.or_none(schema.positive),
-        "device": lambda device: device in CHOICES["device"][1:],
-        "overwrite": schema.or_none(schema.of_type(bool, int)),
-        "scratch": schema.or_none(schema.name),
+        "settings": validate.of_type(dict),
+        "list": validate.fields({"images": validate.count, "checksum": validate.checksum}),
+        "records_per_shard": validate.or_none(validate.positive),
+        "device": lambda device: device in DEVICES,
+        "overwrite": validate.or_none(validate.of_type(bool, int)),
+        "scratch": validate.or_none(validate.name),
     },
     {
-        "convert_version": schema.name,
-        "classes": schema.list_of(schema.string),
-        "kept_splits": schema.string,
+        "convert_version": validate.name,
+        "classes": validate.list_of(validate.string),
+        "kept_splits": validate.string,
     },
 )
 

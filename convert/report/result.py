@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from convert.job import Job, PathLike, prints_report
+from convert.job import Job, prints_report
+from convert.paths import PathLike
 from convert.system import disk
 
 if TYPE_CHECKING:

@@ -19,9 +19,10 @@ import numpy as np
 
 from convert import formats, text
 from convert.errors import ConvertError, log, require
-from convert.job import Job, is_url
+from convert.job import Job
 from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
+from convert.paths import is_url
 from convert.plan import Shard
 from convert.run import machine
 from convert.run.devices import Tasks, check_device

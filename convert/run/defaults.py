@@ -7,7 +7,8 @@ from convert.catalog import CAFFE, FORMATS
 from convert.dataset.source import DatasetEntries
 from convert.entries import Entries
 from convert.errors import log
-from convert.job import Job, flag
+from convert.job import Job
+from convert.options import flag
 
 
 def with_defaults(job: Job, entries: Entries) -> Job:

@@ -19,7 +19,8 @@ from convert.entries import Entries, first_labels
 from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
-from convert.job import Job, flag, settings
+from convert.job import Job, settings
+from convert.options import flag
 from convert.output import resume
 from convert.output.identity import has_same_root
 from convert.output.remote_workspace import RemoteWorkspace

@@ -22,7 +22,8 @@ from convert.decode.dali.request import takes_any
 from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
-from convert.job import Job, fixed_shape, is_url
+from convert.job import Job, fixed_shape
+from convert.paths import is_url
 from convert.plan import Kept, Shard, make_plan
 from convert.run import selection
 from convert.run.defaults import with_defaults

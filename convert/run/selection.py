@@ -11,9 +11,10 @@ from xxhash import xxh3_64_intdigest
 from convert import text
 from convert.entries import Entries, Tags
 from convert.errors import ConvertError, log
-from convert.job import Job, PathLike
+from convert.job import Job
 from convert.labels.textfile import TextFile, as_text
 from convert.names import plain_name
+from convert.paths import PathLike
 from convert.plan import FREE, Kept, Shard, assign_splits, listed_splits, name_hashes, split_numbers
 from convert.storage.locations import open_input
 

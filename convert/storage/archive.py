@@ -25,7 +25,7 @@ from xxhash import xxh3_64_intdigest
 from convert import text
 from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, Entries, Row
 from convert.errors import BadImageError, ConvertError, log
-from convert.job import is_url
+from convert.paths import is_url
 from convert.stats import Metrics
 from convert.storage import members, url
 from convert.storage.folder import is_named_as_folder, missing_folder

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import PathLike, is_object_storage, is_url
+from convert.paths import PathLike, is_object_storage, is_url
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
 from convert.storage.root import FileRoot

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import is_url
+from convert.paths import is_url
 from convert.storage import url
 from convert.storage.retry import Backoff
 

@@ -32,7 +32,13 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The first release kept a URL's user name, and called Caffe's raw records rgb."""
-    unstored = {"srgb": False, "keep_metadata": True, "background": "none", "split_stable": False}
+    unstored: dict[str, Any] = {
+        "srgb": False,
+        "keep_metadata": True,
+        "background": "none",
+        "split_stable": False,
+    }
+    unstored |= {"box_format": "xyxy", "label_offset": 0}
     settings = unstored | settings | {"root": text.without_secrets(str(settings.get("root")))}
     info = FORMATS.get(str(settings.get("to")))
     if info and info.raw_order and not settings.get("encoded"):

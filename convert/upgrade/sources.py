@@ -12,9 +12,10 @@ import numpy as np
 
 from convert.entries import Entries
 from convert.formats.webdataset.format import caption_title
-from convert.job import Job, is_url
+from convert.job import Job
 from convert.labels.left_out import without_left_out
 from convert.names import plain_cell, plain_names
+from convert.paths import is_url
 from convert.plan import name_hashes
 from convert.upgrade import UNRECORDED
 

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from convert import schema
+from convert import validate
 from convert.errors import DamageError
 from convert.output import state
 from convert.system import disk
 
 _VERSION = 1
-_SHAPE = schema.fields({"hashes_version": schema.count, "run": schema.string})
+_SHAPE = validate.fields({"hashes_version": validate.count, "run": validate.string})
 Table = NDArray[np.uint64]
 """Three rows: the distinct hashes in order, the last split that has each, and its entry there."""
 

@@ -69,7 +69,7 @@ def test_flags_from_files_and_the_environment(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("line", ["--gra", "--no-gray", "--gray=on", "--seed=1.5", "--seed"])
 def test_what_gflags_refuses(line):
-    with pytest.raises(click.UsageError):
+    with pytest.raises((click.UsageError, ConvertError)):
         parsed(line)
 
 
@@ -78,7 +78,7 @@ def test_what_gflags_refuses(line):
     [
         ({"to": "LMDB"}, "--to is 'LMDB'"),
         ({"resize": (0, 5)}, "--resize"),
-        ({"resize": 10**5}, "limit"),
+        ({"resize": 10**5}, "1 to 500,000,000 pixels"),
         ({"workers": 0}, "--workers is 0"),
         ({"seed": -1}, "--seed"),
         ({"fit": "crop"}, "needs a size"),
@@ -97,7 +97,7 @@ def test_what_gflags_refuses(line):
         ({"encode_type": "jpg", "encoded": False}, "Drop one"),
         ({"cluster": "auto", "gpus": [1]}, "Drop --gpus"),
         ({"report": ["run.json", None]}, "--report is None. Give a path"),
-        ({"split": {None: 1}}, "--split is None=1. Give plain names"),
+        ({"split": {None: 1}}, "--split is None=1. Give different plain names"),
         ({"mean": True}, "--mean is True. Give a path"),
         ({"mean": ""}, "--mean is empty"),
         ({"classes": ["cat", "dog"]}, "--classes is .* Give a path"),

@@ -303,7 +303,7 @@ def test_flags_override_a_recipe_and_dry_run_and_resume_work(photos, tmp_path):
         ("gray = true", "quality = 200", "own.toml: in val, --quality is 200."),
         ("gray = true", "shards = 2", "own.toml: in val, --shards and --shard-size both"),
         ("gray = true", 'gray = "no"', "own.toml: in val, gray must be true or false."),
-        ("gray = true", "seed = 1.5", "own.toml: in val, seed: '1.5' is not a whole number."),
+        ("gray = true", "seed = 1.5", "own.toml: in val, --seed is '1.5'. Give a whole number"),
         ("gray = true", "gray = yes", "not valid TOML: Invalid value (at line 12"),
         ("splits.val", 'splits."../val"', "../val cannot name a split."),
         ('"list.txt"', "7", "own.toml:8: list must be a path"),

@@ -15,9 +15,9 @@ from PIL import Image, ImageOps
 from samples import by_opencv, chunk, on_cpu, turned
 from support import difference, needs_module, photo
 
+from convert import Job
 from convert.decode import png
 from convert.errors import BadImageError, UsageError
-from convert.picture import background_colour
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 BGR = photo(0, 40, 24)
@@ -184,7 +184,7 @@ def test_a_file_is_not_kept_if_the_background_would_change_it(to):
 @pytest.mark.parametrize("colour", ["whit", "#12345", "#ffffff80", "rgb(300,0,0)", "255"])
 def test_a_bad_colour_is_refused(colour):
     with pytest.raises(UsageError, match="--background is"):
-        background_colour(colour)
+        Job("root", None, "out", background=colour)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from convert.formats.image_files import (
     nonempty_splits,
 )
 from convert.formats.manifest import Manifest, Store
-from convert.job import SPLIT_NAME, Job, is_url
+from convert.job import Job
+from convert.options import SPLIT_NAME
+from convert.paths import is_url
 from convert.picture import Picture
 from convert.plan import Shard
 

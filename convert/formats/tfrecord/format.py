@@ -34,7 +34,8 @@ from convert.formats.tfrecord.reader import (
     NAME,
     TEXT,
 )
-from convert.job import SPLIT_NAME, Job
+from convert.job import Job
+from convert.options import SPLIT_NAME
 from convert.picture import Picture
 from convert.plan import Shard
 

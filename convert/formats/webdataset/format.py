@@ -24,7 +24,9 @@ from convert.formats.image_files import (
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.webdataset import reader
-from convert.job import SPLIT_NAME, Job, is_url
+from convert.job import Job
+from convert.options import SPLIT_NAME
+from convert.paths import is_url
 from convert.picture import Picture
 from convert.plan import Shard
 

@@ -1,0 +1,210 @@
+"""The kinds of value that an option takes: how each is typed, checked and printed."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from convert import text
+from convert.errors import UsageError
+from convert.paths import any_path, local_path
+
+ColumnName: TypeAlias = str | int
+"""A column's title, or its number from 1."""
+MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
+SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
+
+
+class Kind(NamedTuple):
+    """The values that an option takes."""
+
+    accepts: Callable[[Any], object]
+    advice: str
+    """Follows the refusal of any other."""
+    parse: Callable[[str], Any] = str
+    """From the command line's word. It may raise ValueError."""
+    plain: Callable[[Any], Any] = lambda value: value
+    """One form for all the ways to give the same value."""
+    choices: tuple[str, ...] = ()
+    locate: Callable[[str, Any], Any] | None = None
+    """For a path: checks it, and expands `~`."""
+
+    def parsed(self, name: str, word: Any) -> Any:
+        try:
+            return self.parse(word) if isinstance(word, str) else word
+        except (ValueError, ArithmeticError):
+            raise UsageError(f"{flag(name)} is {word!r}. {self.advice}.") from None
+
+    def checked(self, name: str, value: Any) -> Any:
+        value = _without_numpy(value)
+        if not self.accepts(value):
+            raise UsageError(f"{flag(name)} is {_spelled(name, value, repr)}. {self.advice}.")
+        return self.locate(flag(name), value) if self.locate else value
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """Options as a user would type them."""
+    return " ".join(
+        flag(name if value else f"no{name}")
+        if isinstance(value, bool)
+        else f"{flag(name)} {shlex.quote(text.show(_spelled(name, value, str)))}"
+        for name, value in values.items()
+    )
+
+
+def _spelled(name: str, value: Any, show: Callable[[Any], str]) -> str:
+    if name == "split" and isinstance(value, Mapping | list) and value:
+        pairs = value.items() if isinstance(value, Mapping) else value
+        return ",".join(_spelled("=", pair, str) for pair in pairs)
+    if isinstance(value, tuple | list) and value:
+        separator = {"resize": "x", "=": "="}.get(name, ",")
+        return separator.join(_spelled("", part, show) for part in value)
+    return f"{value:g}" if isinstance(value, float) else show(value)
+
+
+def _without_numpy(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, which a manifest can hold."""
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_without_numpy, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def parse_integer(word: str) -> int:
+    """As gflags reads one, in hexadecimal too."""
+    if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}|[+-]?[0-9]{1,20}", word := word.strip()):
+        raise ValueError(f"{word!r} is not a whole number.")
+    return int(word, 16 if word[:2] in ("0x", "0X") else 10)
+
+
+def _parse_number(word: str) -> float:
+    numerator, slash, denominator = word.partition("/")
+    return float(numerator) / float(denominator) if slash else float(word)
+
+
+def _parse_size(word: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,10})(?:[xX]([0-9]{1,10}))?", word)):
+        raise ValueError(word)
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _parse_shares(word: str) -> dict[str, float]:
+    pairs = [part.split("=") for part in word.split(",")]
+    shares = {name.strip(): _parse_number(share) for name, share in pairs}
+    if len(shares) < len(pairs):
+        raise ValueError("a name is repeated")
+    return shares
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _is_size(value: Any) -> object:
+    sides = SIZE.plain(value)
+    return several(whole(1, MAX_PIXELS), (2,), "").accepts(sides) and math.prod(sides) <= MAX_PIXELS
+
+
+def _are_shares(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and all(isinstance(name, str) and re.fullmatch(SPLIT_NAME, name) for name in value)
+        and all(map(POSITIVE.accepts, value.values()))
+        and math.isclose(sum(value.values()), 1, abs_tol=1e-6)
+    )
+
+
+def _is_colour(value: Any) -> bool:
+    if value in ("none", "white") or not isinstance(value, str):
+        return isinstance(value, str)
+    from PIL import ImageColor  # Too slow to import for every job.
+
+    try:
+        red, green, blue, *alpha = ImageColor.getrgb(value)
+    except ValueError:
+        return False
+    return alpha in ([], [255]) and max(red, green, blue) <= 255
+
+
+def choice(*choices: str) -> Kind:
+    return Kind(choices.__contains__, f"Choose from {', '.join(choices)}", choices=choices)
+
+
+def whole(low: int, high: int = 2**63) -> Kind:
+    advice = f"Give a whole number, {low} to {high:,}"
+    return Kind(lambda value: type(value) is int and low <= value <= high, advice, parse_integer)
+
+
+def words(example: str) -> Kind:
+    return Kind(lambda value: value and isinstance(value, str), f"Give {example}")
+
+
+def several(each: Kind, lengths: Container[int], example: str) -> Kind:
+    return Kind(
+        lambda v: isinstance(v, tuple | list) and len(v) in lengths and all(map(each.accepts, v)),
+        f"Give {example}",
+        lambda word: tuple(map(each.parse, word.split(","))),
+        tuple,
+    )
+
+
+def count_or(least: int, is_other: Callable[[str], object], example: str) -> Kind:
+    """A whole number, or an amount with its unit."""
+    return Kind(
+        lambda value: is_other(value) if isinstance(value, str) else whole(least).accepts(value),
+        f"Give {example}",
+        lambda word: int(word) if re.fullmatch(r"[0-9]{1,18}", word) else word,
+    )
+
+
+SWITCH = Kind(lambda value: value in (True, False), "Give True or False", plain=bool)
+NUMBER = Kind(_is_number, "Give a number", _parse_number)
+POSITIVE = Kind(lambda value: _is_number(value) and value > 0, "Give one above 0", _parse_number)
+FACTOR = Kind(lambda v: _is_number(v) and v, "Give a number but 0, such as 1/255", _parse_number)
+SECONDS = Kind(
+    lambda value: isinstance(value, int | float) and value > 0,
+    "Give a number of seconds above 0",
+    float,
+)
+_PAIR = several(NUMBER, (2,), "LO,HI, such as 0,4095")
+RANGE = _PAIR._replace(accepts=lambda value: _PAIR.accepts(value) and value[0] < value[1])
+SIZE = Kind(
+    _is_size,
+    f"Give a side (256), or width x height (320x240), of 1 to {MAX_PIXELS:,} pixels",
+    _parse_size,
+    lambda value: tuple(value) if isinstance(value, tuple | list) else (value, value),
+)
+SHARES = Kind(
+    _are_shares,
+    "Give different plain names with shares that add up to 1, such as train=0.9,val=0.1",
+    _parse_shares,
+)
+COLOUR = Kind(_is_colour, "Give a solid colour, such as white or '#336699', or none")
+COLUMN = Kind(
+    lambda value: value if isinstance(value, str) else whole(1, 2**31).accepts(value),
+    "Give a title, or a number from 1",
+)
+COLUMNS = Kind(
+    lambda value: all(map(COLUMN.accepts, _as_tuple(value))),
+    COLUMN.advice,
+    lambda word: tuple(word.split(",")),
+    _as_tuple,
+)
+ANY_PATH = Kind(lambda _: True, "", locate=any_path)
+LOCAL_PATH = ANY_PATH._replace(locate=local_path)
+LOCAL_PATHS = ANY_PATH._replace(
+    plain=_as_tuple,
+    locate=lambda name, paths: (
+        type(paths)(local_path(name, path) for path in paths)
+        if isinstance(paths, tuple | list)
+        else local_path(name, paths)
+    ),
+)
