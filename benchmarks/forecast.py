@@ -5,7 +5,7 @@ import pickle
 import timeit
 
 from benchmarks.harness import Bench, timed
-from convert.stats import Metrics
+from convert.metrics import WORKER_STAGES, Metrics
 from convert.system import disk, resources
 
 
@@ -36,9 +36,9 @@ def _meter_a_batch() -> None:
     """The calls that 16 images cause. They cannot be switched off, so they are timed alone."""
     metrics, total = Metrics(), Metrics()
     for _ in range(16):
-        for stage in ("read", "decode", "resize", "serialize"):
-            metrics.lap(stage)
-        metrics.counts["bytes_decoded"] += 1
+        for _ in WORKER_STAGES:
+            metrics.seconds.decode += metrics.lap()
+        metrics.counts.bytes_decoded += 1
         metrics.source_read(100_000, 1e-4)
     for _ in range(2):
         total.add(pickle.loads(pickle.dumps(metrics)))

@@ -4,13 +4,15 @@ Nothing heavy is imported here, since `--help` and `Job` need this and must be q
 """
 
 import os
+import posixpath
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from convert import text
 from convert.errors import UsageError
 from convert.paths import PathLike
 
+MAX_SHARDS = 100_000  # Their names have five digits.
 DEVICES = ("cpu", "gpu", "dali-cpu")
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
@@ -46,17 +48,18 @@ class FormatInfo:
     """Glob patterns of the files that identify a store without a manifest."""
     store_files: str = ""
     """A regular expression for the files in a store that is a folder."""
-    shard_is: Literal["folder", "segment", "split", "file"] = "folder"
-    """A folder of its own, a file in its split's folder, the one file of a whole split, or a
-    file that is named for its split and its number."""
+    shard_folder: str = "."
+    """The folder in OUT that holds a shard. It may depend on the {split} and the {shard}."""
+    has_shards: bool = True
+    """If not, its consumer reads each split from one file."""
+    shards_share_index: bool = False
+    """A shard can be read only beside the others of its split."""
     suffix: str = ""
     """The extension of a shard that is a file."""
     other_endings: tuple[str, ...] = ()
     """What else people call a dataset of this format, beside its suffix and its name."""
     largest_file: int | None = None
     """The most bytes of a shard that its consumer reads without loss."""
-    subfolder: str = "."
-    """The folder in OUT that holds the shard files."""
     shard_names: str = ""
     """A regular expression for the names of shard files, ours or another program's."""
     recognizer: str = ""
@@ -69,15 +72,16 @@ class FormatInfo:
     conventions: Conventions = _USUAL
     raw_order: str | None = None
     """The channel order of raw records, unless --channel-order sets it."""
-    boxes: bool = False
-    columns: bool = False
-    """It can hold a list's other columns."""
-    one_shape: bool = False
-    """All its records must be raw, and of the same shape."""
+    holds_pixels: bool = True
+    """If not, it holds only image files."""
     tolerant_consumer: bool = False
     """Its consumer takes any labels and any mix of shapes, so they need no warnings."""
     in_order: bool = False
     """Its records are cheap to read only in sequence."""
+    checks_records: bool = False
+    """Its reader finds damage by checksums in the shard itself."""
+    manifest_keys: tuple[str, ...] = ()
+    """The fields of the manifest without which its records cannot be read."""
     checkpoints: bool = True
     """Part of a shard can be saved. If not, the shard is the unit of resume."""
     mergeable: bool = False
@@ -86,15 +90,23 @@ class FormatInfo:
     package: str | None = None
     """The optional package that it needs. The pip extra that installs it has the format's name."""
 
+    @property
+    def has_split_folders(self) -> bool:
+        """If not, the names of its files tell their split."""
+        return "{split}" in self.shard_folder
+
+    def folder_of(self, split: str | None, number: int | None) -> str:
+        """`number` is None for a split that is not cut into shards."""
+        shard = "." if number is None else f"shard-{number:05d}"
+        return posixpath.normpath(self.shard_folder.format(split=split or ".", shard=shard))
+
 
 _JPEG_OR_PNG = ("jpg", "jpeg", "jpe", "png")
 _IMAGE_FILES: dict[str, Any] = {
-    "shard_is": "file",
+    "holds_pixels": False,
     "shard_bytes": 256_000_000,
     "encodings": _JPEG_OR_PNG,
     "encoded_by_default": True,
-    "boxes": True,
-    "columns": True,
     "tolerant_consumer": True,
 }
 _ROWS = (
@@ -106,6 +118,7 @@ _ROWS = (
         markers=("data.mdb",),
         other_endings=(".mdb",),
         store_files=r"data\.mdb|lock\.mdb",
+        shard_folder="{split}/{shard}",
         conventions=CAFFE,
         raw_order="bgr",
         mergeable=True,
@@ -118,6 +131,7 @@ _ROWS = (
         "convert.formats.caffe.leveldb:check_tasks",
         markers=("CURRENT", "MANIFEST-*"),
         store_files=r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d{6,7}\.(ldb|sst|log|dbtmp)",
+        shard_folder="{split}/{shard}",
         conventions=CAFFE,
         raw_order="bgr",
         mergeable=True,
@@ -137,10 +151,11 @@ _ROWS = (
         "Parquet",
         "convert.formats.parquet.format:Parquet",
         suffix=".parquet",
-        subfolder="data",
+        shard_folder="data",
         shard_names=r".*\.parquet",
         recognizer="convert.formats.parquet.format:is_shard",
         in_order=True,
+        checks_records=True,
         checkpoints=False,
         package="pyarrow",
         **_IMAGE_FILES,
@@ -153,6 +168,7 @@ _ROWS = (
         other_endings=(".tfrecords", ".tfrec", ".record"),
         shard_names=r".*(\.(tfrecords?|tfrec|record)|-[0-9]+-of-[0-9]+)",
         recognizer="convert.formats.tfrecord.reader:is_shard",
+        checks_records=True,
         **_IMAGE_FILES,
     ),
     FormatInfo(
@@ -160,29 +176,26 @@ _ROWS = (
         "SFrame",
         "convert.formats.sframe.format:SFrame",
         markers=("dir_archive.ini",),
-        shard_is="segment",
+        shard_folder="{split}",
+        shards_share_index=True,
         encodings=_JPEG_OR_PNG,
         encoded_by_default=True,
-        boxes=True,
-        columns=True,
         tolerant_consumer=True,
     ),
     FormatInfo(
         "nntrainer",
         "NNTrainer",
         "convert.formats.nntrainer:NNTrainer",
-        shard_is="split",
+        has_shards=False,
+        manifest_keys=("sample",),
         suffix=".dat",
         largest_file=2**32 - 1,  # It cuts a file's size to 32 bits before it counts the samples.
         encodings=(),
-        one_shape=True,
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
 MERGEABLE = [row.name for row in _ROWS if row.mergeable]
-FOR_BOXES = text.either(row.name for row in _ROWS if row.boxes)
-FOR_COLUMNS = text.either(row.name for row in _ROWS if row.columns)
 
 
 def check_ending(out: PathLike, to: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convert import catalog, options, text
-from convert.catalog import ENCODE_TYPES, FORMATS, LOSSY_TYPES
+from convert.catalog import ENCODE_TYPES, FORMATS, LOSSY_TYPES, MAX_SHARDS
 from convert.errors import UsageError
 from convert.options import (
     ANY_PATH,
@@ -28,7 +28,6 @@ from convert.options import (
 )
 from convert.paths import STANDARD_OUTPUT, PathLike, any_path, is_object_storage, is_url, local_path
 
-MAX_SHARDS = 100_000  # Their names have five digits.
 MAX_WORKERS = 4096
 _ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
 _SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
@@ -361,6 +360,18 @@ def _check_combinations(job: Job) -> None:
         raise UsageError("--encode-type stores image files, and --noencoded pixels. Drop one.")
     if job.read_order == "disk" and is_url(job.root):
         raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
+    if is_object_storage(job.out) and (job.cluster is not None or job.only_shard is not None):
+        raise UsageError(
+            "--cluster and --only-shard need OUT on a disk that every machine shares. Drop them, "
+            "or upload the dataset afterwards."
+        )
+    root = re.sub(r"^(\w+::)*s3a?://", "s3://", os.fspath(job.root)).rstrip("/")
+    if (
+        job.list_file is None
+        and is_object_storage(job.out)
+        and str(job.out).rstrip("/").startswith(f"{root}/")
+    ):
+        raise UsageError("OUT lies inside ROOT, where it would become a class. Choose another.")
     if job.only_shard is not None and (job.cluster is not None or job.overwrite):
         raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
     for name in ("fit", "resample"):
@@ -368,7 +379,7 @@ def _check_combinations(job: Job) -> None:
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
     if job.mean is not None and job.fit == "shorter":
         raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")
-    if job.quality is not None and not stores_encoded(job):
+    if job.quality is not None and not _stores_encoded(job):
         raise UsageError("--quality is for encoded records. Add --encoded or --encode-type jpg.")
     if job.shards is not None and job.shard_size is not None:
         raise UsageError("--shards and --shard-size both set the shards. Give one of them.")
@@ -383,85 +394,37 @@ def _check_format(job: Job) -> None:
     for name in foreign_options(job.to):
         if getattr(job, name) not in (OPTIONS[name].default, anyway.get(name)):
             raise UsageError(f"{flag(name)} is for --to {OPTIONS[name].only_for}.")
-    if job.keep is not None and not info.columns:
-        raise UsageError(f"{info.title} has no place for --keep. Use --to {catalog.FOR_COLUMNS}.")
-    if info.shard_is == "file" and not stores_encoded(job):
+    if not info.holds_pixels and not _stores_encoded(job):
         raise UsageError(
             f"{info.title} holds image files. For exact pixels, add --encode-type png."
         )
-    if info.shard_is == "split" and ((job.shards or 1) > 1 or job.shard_size is not None):
+    if not info.has_shards and ((job.shards or 1) > 1 or job.shard_size is not None):
         raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
-    if info.one_shape and (stores_encoded(job) or job.fit == "shorter"):
-        raise UsageError(
-            f"{info.title} reads raw samples of one shape. Drop --encoded, --encode-type and "
-            "--fit shorter."
-        )
+    if info.encodings == () and _stores_encoded(job):
+        raise UsageError(f"{info.title} reads raw samples. Drop --encoded and --encode-type.")
     if kind and info.encodings is not None and kind not in info.encodings:
         raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
     if kind and kind not in LOSSY_TYPES and job.quality is not None:
         raise UsageError(f"{kind} is lossless, and has no quality. Drop --quality.")
 
 
-def target_size(job: Job) -> tuple[int, int] | None:
-    if job.resize is None:
-        return None
-    if isinstance(job.resize, int):
-        return job.resize, job.resize
-    return job.resize[0], job.resize[1]
-
-
-def fixed_shape(job: Job) -> tuple[int, int, int] | None:
-    """Channels, height and width, where the settings make them the same for every record."""
-    size = target_size(job)
-    if size is None or job.fit == "shorter":
-        return None
-    return 1 if job.gray else 3, size[1], size[0]
-
-
-def stores_encoded(job: Job) -> bool:
-    default = FORMATS[job.to].encoded_by_default
-    return bool(job.encode_type) or (default if job.encoded is None else job.encoded)
-
-
 def report_paths(job: Job) -> list[PathLike]:
     """The reports that are files."""
-    return [path for path in _reports(job) if path != STANDARD_OUTPUT]
+    return [path for path in values_of(job)["report"] or () if path != STANDARD_OUTPUT]
 
 
 def prints_report(job: Job) -> bool:
-    return STANDARD_OUTPUT in _reports(job)
+    return STANDARD_OUTPUT in (values_of(job)["report"] or ())
 
 
-def _reports(job: Job) -> list[PathLike]:
-    return [job.report] if isinstance(job.report, str | os.PathLike) else list(job.report or ())
-
-
-def column_names(job: Job, option: str) -> tuple[ColumnName, ...]:
-    """The columns that an option names, as a tuple even if there is one or none."""
-    given = getattr(job, option)
-    if given is None:
-        return ()
-    return tuple(given) if isinstance(given, tuple | list) else (given,)
-
-
-def _stored_channel_order(job: Job) -> str:
-    """Encoded images count as rgb."""
-    raw_order = FORMATS[job.to].raw_order or job.channel_order or "rgb"
-    return "rgb" if stores_encoded(job) else raw_order
-
-
-def settings(job: Job) -> dict[str, Any]:
-    """All that decides the output, as JSON values. A resume must match it; the rest may change."""
-    root = os.fsdecode(job.root)
-    given = {name: getattr(job, name) for name, option in OPTIONS.items() if option.is_setting}
-    values = {name: v if v is None else OPTIONS[name].kind.plain(v) for name, v in given.items()}
-    values |= {
-        "root": text.without_secrets(root) if is_url(root) else root and os.path.abspath(root),
-        "encoded": stores_encoded(job),
-        "mean": job.mean is not None,
-        "split": job.split and [list(pair) for pair in job.split.items()],
-        "box_format": "xyxy" if job.box_format == "auto" else job.box_format,
-        "label_offset": job.label_offset or 0,
-        "channel_order": _stored_channel_order(job),
+def values_of(job: Job) -> dict[str, Any]:
+    """All its fields, each in its plain form."""
+    return {
+        name: OPTIONS[name].kind.plain(value) if name in OPTIONS and value is not None else value
+        for name, value in vars(job).items()
     }
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+def _stores_encoded(job: Job) -> bool:
+    default = FORMATS[job.to].encoded_by_default
+    return bool(job.encode_type) or (default if job.encoded is None else job.encoded)

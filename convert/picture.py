@@ -5,32 +5,32 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.entries import Rect
-
 Pixels: TypeAlias = NDArray[np.uint8]
 """Height, width, channels: B, G, R, or gray alone."""
 
+Content: TypeAlias = bytes | Pixels
+"""An image as a source gives it: a file, or the pixels of a raw record."""
 Shape: TypeAlias = tuple[int, int, int]
 """Channels, height, width."""
 
 
 class Picture(NamedTuple):
-    """Decoded pixels, or an image file, with the boxes on them."""
+    """Decoded pixels, or an image file."""
 
     shape: Shape
     pixels: Pixels | None
     """Left out of an encoded record, unless the mean needs them."""
     file: bytes | None = None
     """The content of an encoded record."""
-    rects: tuple[Rect, ...] = ()
-    """Its boxes, where they lie on these pixels."""
-    in_place: bool = False
-    """The pixels already lie in their record."""
 
 
 def shape_of(pixels: Pixels) -> Shape:
     height, width, channels = pixels.shape
     return channels, height, width
+
+
+def size_of(content: Content) -> int:
+    return len(content) if isinstance(content, bytes) else content.size
 
 
 def shape_text(shape: Shape) -> str:

@@ -1,27 +1,39 @@
 """Every record's split, shard and place, fixed from the job's seed before any image is read."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
-from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from convert import text
-from convert.catalog import FORMATS
-from convert.column import Column
+from convert.catalog import MAX_SHARDS, FormatInfo
+from convert.columns import ScalarColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
-from convert.job import MAX_SHARDS, Job
 from convert.names import plain_cell, plain_names
+from convert.options import SPLIT_NAME
 
 _MAX_SPLITS, _MAX_SHARES = 100, 1000
 Kept = NDArray[np.int16]
 """The split in which each entry must stay, or FREE."""
 FREE = -1
+
+
+class Sharding(NamedTuple):
+    """The options of the same names: those that decide where each record goes."""
+
+    split: Mapping[str, float] | None = None
+    split_stable: bool = True
+    seed: int = 0
+    shuffle: bool = False
+    shards: int | None = None
+    shard_size: int | str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,23 +56,33 @@ class Shard:
     def __len__(self) -> int:
         return len(self.order)
 
+    def classes_of(self, rows: Iterable[Row]) -> Counter[int]:
+        places = [row.number - self.first_number for row in rows]
+        return Counter(self.entries.main_classes[self.order[places]].tolist())
+
     def rows(self, start: int, stop: int) -> list[Row]:
         return self.entries.rows(self.order[start:stop], self.first_number + start)
 
 
 def make_plan(
-    job: Job, entries: Entries, records_per_shard: int | None, kept: Kept | None = None
+    sharding: Sharding,
+    to: FormatInfo,
+    entries: Entries,
+    records_per_shard: int | None,
+    kept: Kept | None = None,
 ) -> list[Shard]:
     order = np.arange(len(entries), dtype=np.uint32)
-    if job.shuffle:
+    if sharding.shuffle:
         # NumPy promises that RandomState's stream never changes; Generator's may.
-        np.random.RandomState(job.seed).shuffle(order)
-    if not job.split and (job.shards or 1) > len(order):
-        raise ConvertError(f"--shards is {job.shards:,}, but there are only {len(order):,} images.")
+        np.random.RandomState(sharding.seed).shuffle(order)
+    if not sharding.split and (sharding.shards or 1) > len(order):
+        raise ConvertError(
+            f"--shards is {sharding.shards:,}, but there are only {len(order):,} images."
+        )
     shards: list[Shard] = []
-    for name, own in _splits(job, entries, order, kept).items():
+    for name, own in _splits(sharding, entries, order, kept).items():
         if records_per_shard is None:
-            count = min(job.shards or 1, len(own))
+            count = min(sharding.shards or 1, len(own))
             starts = (len(own) * number // count for number in range(count))
         else:
             count = -(-len(own) // records_per_shard)
@@ -70,38 +92,40 @@ def make_plan(
                 f"that would make more than {MAX_SHARDS:,} shards. "
                 + ("Raise --shard-size." if records_per_shard else "Lower --shards.")
             )
-        sharded = (job.shards or 1) > 1 or records_per_shard is not None
+        sharded = (sharding.shards or 1) > 1 or records_per_shard is not None
         for number, (start, stop) in enumerate(pairwise([*starts, len(own)])):
-            path = _folder(job, name, number if sharded else None)
-            place = name, number, count
-            shards.append(Shard(len(shards), path, start, entries, own[start:stop], *place))
+            path = to.folder_of(name, number if sharded else None)
+            part = own[start:stop]
+            shards.append(Shard(len(shards), path, start, entries, part, name, number, count))
     return shards
 
 
 def _splits(
-    job: Job, entries: Entries, order: NDArray[np.uint32], kept: Kept | None
+    sharding: Sharding, entries: Entries, order: NDArray[np.uint32], kept: Kept | None
 ) -> dict[str | None, NDArray[np.uint32]]:
-    if not job.split:
+    if not sharding.split:
         return {None: order}
-    assigned = assign_splits(job, entries, kept)[order]
-    return {name: order[assigned == number] for number, name in enumerate(job.split)}
+    assigned = assign_splits(sharding, entries, kept)[order]
+    return {name: order[assigned == number] for number, name in enumerate(sharding.split)}
 
 
-def draws_splits(job: Job, entries: Entries) -> bool:
+def draws_splits(sharding: Sharding, entries: Entries) -> bool:
     """Whether we choose among several splits, and not the source."""
-    return len(job.split or ()) > 1 and not entries.folds
+    return len(sharding.split or ()) > 1 and not entries.folds
 
 
-def assign_splits(job: Job, entries: Entries, kept: Kept | None = None) -> NDArray[np.uint16]:
+def assign_splits(
+    sharding: Sharding, entries: Entries, kept: Kept | None = None
+) -> NDArray[np.uint16]:
     """Each entry's split, by its place in the job's."""
-    assert job.split
-    if len(job.split) > _MAX_SHARES:
+    assert sharding.split
+    if len(sharding.split) > _MAX_SHARES:
         raise ConvertError(f"--split is past the limit of {_MAX_SHARES:,} splits.")
     if entries.folds:
         return listed_splits(entries, entries.folds)[1]
-    if job.split_stable is not False or entries.groups:
-        return _stable_splits(entries, job.split, job.seed, kept)
-    return _stratified_splits(entries, job.split, job.seed, kept)
+    if sharding.split_stable or entries.groups:
+        return _stable_splits(entries, sharding.split, sharding.seed, kept)
+    return _stratified_splits(entries, sharding.split, sharding.seed, kept)
 
 
 def split_numbers(shards: Sequence[Shard]) -> NDArray[np.uint16]:
@@ -112,15 +136,7 @@ def split_numbers(shards: Sequence[Shard]) -> NDArray[np.uint16]:
     return splits
 
 
-def _folder(job: Job, split_name: str | None, number: int | None) -> str:
-    kind = FORMATS[job.to].shard_is
-    if kind in ("split", "file"):
-        return FORMATS[job.to].subfolder
-    own = f"shard-{number:05d}" if kind == "folder" and number is not None else ""
-    return str(PurePosixPath(split_name or "", own))
-
-
-def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[np.uint16]]:
+def listed_splits(entries: Entries, folds: ScalarColumn) -> tuple[list[str], NDArray[np.uint16]]:
     """The splits that the source names, and each entry's by its place among them.
 
     They are in the source's order, but training comes first, since the mean is the first split's.
@@ -143,13 +159,13 @@ def listed_splits(entries: Entries, folds: Column) -> tuple[list[str], NDArray[n
     return splits, np.array([splits.index(names[first]) for first in firsts], np.uint16)[inverse]
 
 
-def _split_name(entries: Entries, folds: Column, index: int) -> str:
+def _split_name(entries: Entries, folds: ScalarColumn, index: int) -> str:
     cell = "" if folds.missing[index] else text.show(plain_cell(folds.text(index)))
     if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0)?", cell):
         return f"fold{number[1]}"
     if not cell:
         raise ConvertError(f"{entries.describe(index)} has no split. Fill in its cell.")
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", cell):
+    if not re.fullmatch(SPLIT_NAME, cell):
         raise ConvertError(
             f"{entries.describe(index)} is in the split '{cell[:60]}', which cannot name a folder. "
             "Use a whole number, or up to 40 letters, digits, - and _ that begin with a letter."
@@ -213,7 +229,7 @@ def _stratified_splits(
     firsts, copies = _distinct(entries)
     np.random.RandomState([seed, 1]).shuffle(firsts)  # A stream apart from that of --shuffle.
     # Several times quicker than a stable argsort.
-    classes = entries.main_classes()[firsts]
+    classes = entries.main_classes[firsts]
     keyed = classes.astype(np.uint64) << 32 | np.arange(len(firsts), dtype=np.uint64)
     keyed.sort()
     left = firsts[keyed.astype(np.uint32)]
@@ -267,7 +283,7 @@ def name_hashes(entries: Entries, seed: int = 0) -> NDArray[np.uint64]:
     return hashes
 
 
-def _cell_hashes(column: Column, seed: int = 0) -> NDArray[np.uint64]:
+def _cell_hashes(column: ScalarColumn, seed: int = 0) -> NDArray[np.uint64]:
     texts = bytes(column.texts)
     cells = (plain_cell(texts[start:end]) for start, end in pairwise(column.offsets.data))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, cells, repeat(seed)), np.uint64, len(column))

@@ -1,9 +1,8 @@
-"""What a run counts. All of it adds up across batches, workers and machines, in any order."""
+"""Totals over records. They add up across batches, workers and machines, in any order."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
@@ -12,77 +11,8 @@ from numpy.typing import NDArray
 from convert import text
 from convert.picture import Shape
 
-_STEPS_PER_DOUBLING = 8
-
-
-@dataclass
-class Metrics:
-    """Where the time went, and how much was read. None of it reaches the output."""
-
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    counts: Counter[str] = field(default_factory=Counter)
-    latencies: Counter[int] = field(default_factory=Counter)
-    """A histogram of the source's reads, on a logarithmic scale."""
-    examples: dict[str, str] = field(default_factory=dict)
-    """An image's name for each count that `note` has raised."""
-    _lap_start: float = field(default_factory=perf_counter)
-
-    def note(self, what: str, name: bytes) -> None:
-        """Count something about an image that the user will be warned of."""
-        self.counts[what] += 1
-        _add_examples(self.examples, {what: text.show(name)})
-
-    def lap(self, stage: str) -> None:
-        """Charge the time since the last lap to `stage`."""
-        now = perf_counter()
-        self.seconds[stage] += now - self._lap_start
-        self._lap_start = now
-
-    def source_read(self, size: int, seconds: float) -> None:
-        self.counts["bytes_read"] += size
-        self.seconds["in_flight"] += seconds
-        self.latencies[round(_STEPS_PER_DOUBLING * math.log2(max(seconds, 1e-7)))] += 1
-
-    def latency_at(self, share: float) -> float:
-        """The seconds within which this share of the reads ended, to within 5%."""
-        left = share * self.latencies.total()
-        for step, reads in sorted(self.latencies.items()):
-            if (left := left - reads) <= 0:
-                return float(2 ** (step / _STEPS_PER_DOUBLING))
-        return 0
-
-    def add(self, other: "Metrics") -> None:
-        for stage, seconds in other.seconds.items():
-            self.seconds[stage] += seconds
-        self.counts.update(other.counts)
-        self.latencies.update(other.latencies)
-
-    def take(self) -> "Metrics":
-        """Return the totals and reset them. The current lap keeps running."""
-        taken = Metrics(self.seconds, self.counts, self.latencies)
-        self.seconds, self.counts, self.latencies = defaultdict(float), Counter(), Counter()
-        return taken
-
-    def since(self, earlier: "Metrics") -> "Metrics":
-        change = Metrics(counts=self.counts - earlier.counts)
-        change.latencies = self.latencies - earlier.latencies
-        for stage, seconds in self.seconds.items():
-            change.seconds[stage] = max(0, seconds - earlier.seconds.get(stage, 0))
-        return change
-
-    def scaled(self, scale: float) -> "Metrics":
-        """The time and reads of `scale` times as many images."""
-        whole = Metrics(counts=Counter({name: round(n * scale) for name, n in self.counts.items()}))
-        whole.seconds.update({stage: seconds * scale for stage, seconds in self.seconds.items()})
-        whole.latencies.update({step: round(n * scale) for step, n in self.latencies.items()})
-        return whole
-
-    def encode(self) -> list[Any]:
-        return [self.seconds, self.counts, list(self.latencies.items())]
-
-    @classmethod
-    def decode(cls, fields: list[Any]) -> Self:
-        return cls(defaultdict(float, fields[0]), Counter(fields[1]), Counter(dict(fields[2])))
+ENCODED_AGAIN = "images_encoded_again"
+"""Among the `counts`, whose names checkpoints store."""
 
 
 def _add_examples(examples: dict[str, str], more: dict[str, str]) -> None:
@@ -98,7 +28,7 @@ def sums_type(images: int) -> np.dtype[Any]:
 
 @dataclass
 class RecordStats:
-    """Totals over some records. Checkpoints store them, so a resumed run has the same."""
+    """Checkpoints store these, so a resumed run has the same."""
 
     written: int = 0
     record_bytes: int = 0
@@ -127,6 +57,11 @@ class RecordStats:
     @property
     def done(self) -> int:
         return self.written + self.skipped + self.dropped
+
+    def note(self, what: str, name: bytes) -> None:
+        """Count something about an image that the user will be told of."""
+        self.counts[what] += 1
+        _add_examples(self.examples, {what: text.show(name)})
 
     def add(self, other: "RecordStats", pixels: bool = True) -> None:
         self.written += other.written
@@ -199,30 +134,3 @@ def extremes(shapes: dict[Shape, str]) -> dict[Shape, str]:
         return shapes
     kept = [pick(shapes, key=lambda shape: shape[axis]) for axis in range(3) for pick in (min, max)]
     return {shape: shapes[shape] for shape in kept}
-
-
-@dataclass
-class Status:
-    """How far a run has come, on one machine or on all."""
-
-    stats: RecordStats = field(default_factory=RecordStats)
-    metrics: Metrics = field(default_factory=Metrics)
-    workers: int = 0
-    writers: int = 0
-    to_sweep: int = 0
-    """The files that a first phase has to read, while there is such a phase."""
-
-    def add(self, other: "Status") -> None:
-        self.stats.add(other.stats, pixels=False)
-        self.metrics.add(other.metrics)
-        self.workers += other.workers
-        self.writers += other.writers
-        self.to_sweep += other.to_sweep
-
-    def encode(self) -> list[Any]:
-        counts = self.workers, self.writers, self.to_sweep
-        return [self.stats.encode()[0], self.metrics.encode(), *counts]
-
-    @classmethod
-    def decode(cls, stats: dict[str, Any], metrics: list[Any], *counts: int) -> Self:
-        return cls(RecordStats.decode(stats, b""), Metrics.decode(metrics), *counts)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 # A URL's credentials, up to the last @ before the path. A password may have an unescaped / ? or #.
@@ -37,7 +37,8 @@ def secrets_of(url: str) -> list[str]:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    ending = "" if number == 1 else "es" if noun.endswith(("s", "x")) else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def either(words: Iterable[str]) -> str:
@@ -72,3 +73,19 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days} d {hours} h"
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {whole} s"
+
+
+def utf8(name: str | bytes) -> str:
+    """Loaders raise on bytes that are not UTF-8, so those become backslash escapes."""
+    raw = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Loaders refuse two classes of one name, so the later one gets its number."""
+    seen: dict[str, None] = {}
+    for number, name in enumerate(names):
+        while not name or name in seen:
+            name = f"{name} ({number})".lstrip()
+        seen[name] = None
+    return list(seen)

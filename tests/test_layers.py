@@ -15,7 +15,8 @@ LAYERS = [
     {"dataset"},
     {"labels", "formats", "upgrade"},
     {"storage", "decode"},
-    {"plan", "job", "entries", "column", "picture", "stats"},
+    {"plan", "job", "entries", "columns", "column_builders", "picture", "stats", "metrics"},
+    {"fields", "policy", "runtime"},
     {"catalog", "options", "paths", "system", "errors", "names", "validate", "text", "version"},
 ]
 MODULES = {

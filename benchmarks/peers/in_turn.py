@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,26 +20,21 @@ import numpy as np
 
 from benchmarks.peers.no_decoding import Blank
 from convert import Job, convert_imageset
-from convert.decode.base import Room
+from convert.decode.base import Step
 from convert.entries import Row
 from convert.output.shard import ShardWriter
-from convert.picture import Picture
-from convert.stats import Metrics
 from convert.system import disk, resources
-from convert.workers import worker
+from convert.workers import stages, worker
 from convert.workers.dispatch import Dispatcher, T
 
 _decoded_by = np.frombuffer(mmap.mmap(-1, 1 << 26), np.int32)  # Shared with the workers.
 _clocks: list[tuple[int, float, float]] = []
-_append = ShardWriter.append
+_append, _frame = ShardWriter.append, stages.frame
 
 
-class Signing(Blank):
-    def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
-    ) -> Iterator[Picture]:
-        _decoded_by[items[0][0].number] = os.getpid()
-        return super().pictures(items, metrics, room)
+def sign_and_frame(images: Iterable[Step], rows: Sequence[Row], *more: Any) -> Iterator[Step]:
+    _decoded_by[rows[0].number] = os.getpid()
+    return _frame(images, rows, *more)
 
 
 class InTurn(Dispatcher[T]):
@@ -66,7 +61,7 @@ def append_and_read_clocks(writer: ShardWriter, *batch: Any) -> None:
 if __name__ == "__main__":
     root, list_file, out, workers = *sys.argv[1:4], int(sys.argv[4])
     total = Path(list_file).read_text().count("\n")
-    worker.open_decoder = lambda policy, device: Signing()  # The workers are forked, and keep this.
+    worker.open_decoder = lambda policy, device: Blank()  # The workers are forked, and keep this.
     resources.usable_cores = lambda: workers
     if sys.argv[5:] == ["discard"]:
         disk.write_all = lambda descriptor, pieces: sum(map(len, pieces))
@@ -74,6 +69,7 @@ if __name__ == "__main__":
     with (
         patch("convert.workers.pool.Dispatcher", InTurn),
         patch.object(ShardWriter, "append", append_and_read_clocks),
+        patch.object(stages, "frame", sign_and_frame),
         contextlib.suppress(TimedEnough),
     ):
         convert_imageset(job)

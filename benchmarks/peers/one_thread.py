@@ -17,18 +17,20 @@ from convert.decode.base import Decoder
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
-from convert.entries import Row
-from convert.job import Job
-from convert.stats import Metrics
+from convert.metrics import Metrics
+from convert.policy import ImagePolicy
 from convert.system import resources
+from convert.workers import stages
 
 _BATCH, _TURNS = 32, 7
 
 
-def microseconds(decoder: Decoder, items: list[tuple[Row, bytes]]) -> float:
+def microseconds(decoder: Decoder, items: list[stages.File]) -> float:
     started = time.perf_counter()
     for at in range(0, len(items), _BATCH):
-        deque(decoder.pictures(items[at : at + _BATCH], Metrics()), maxlen=0)
+        metrics = Metrics()
+        planned = stages.plan(items[at : at + _BATCH], decoder, metrics)
+        deque(stages.encode(stages.decode(planned, decoder, metrics), metrics), maxlen=0)
     return (time.perf_counter() - started) / len(items) * 1e6
 
 
@@ -38,15 +40,15 @@ def main(folder: Path) -> None:
     if not (kernel := library.load()):
         sys.exit(f"The kernel is not in use: {library.why_not()}")
     files = [path.read_bytes() for path in sorted(folder.iterdir())]
-    items = [(Row(0, b"a.jpg", 0, 1), data) for data in files if kernel.read_header(data)]
     found = {}
-    jobs = {
-        "decode": Job("", None, "out", resize=256, fit="squash", resample="linear"),
-        "check": Job("", None, "out", encoded=True, keep_metadata=True),
+    policies = {
+        "decode": ImagePolicy(resize=(256, 256), fit="squash", resample="linear"),
+        "check": ImagePolicy(encoded=True, keep_metadata=True),
     }
-    for work, job in jobs.items():
-        policy = formats.get(job.to).image_policy(job)
-        sides: list[Decoder] = [KernelDecoder(policy, kernel), CpuDecoder(policy)]
+    sides: list[Decoder] = [KernelDecoder(kernel), CpuDecoder()]
+    for work, asked in policies.items():
+        policy = formats.get("lmdb").image_policy(asked)
+        items = [stages.File(policy, b"a.jpg", data) for data in files if kernel.read_header(data)]
         turns = [[microseconds(side, items) for side in sides] for _ in range(_TURNS)]
         found[work] = list(map(statistics.median, zip(*turns, strict=True)))
     print(json.dumps(found))

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from convert import Job, convert_imageset
-from convert.decode.base import Decoder, ImagePolicy
+from convert.decode.base import Decoder
+from convert.policy import ImagePolicy
 from convert.system.gpu import Device
 from convert.workers import worker
 

@@ -82,7 +82,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
             click.echo(heading + as_text(facts[one.split]))
         if sheet is not None:
             from convert.dataset.records import Records
-            from convert.report.sheet import draw_sheet
+            from convert.report.contact_sheet import draw_sheet
 
             path = Path(sheet)
             draw_sheet(

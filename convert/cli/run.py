@@ -17,7 +17,8 @@ from convert.errors import ConvertError, UsageError
 from convert.job import foreign_options
 from convert.options import flag
 from convert.paths import STANDARD_OUTPUT, expand_home, is_object_storage, is_url, local_path
-from convert.report.result import Forecast, remove_reports
+from convert.report.files import remove_reports
+from convert.report.result import Forecast
 
 if TYPE_CHECKING:
     from convert.commands.recipes import Split
@@ -120,7 +121,7 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
     fields["mean"] = fields.get("mean") or None
     fields["report"] = _reports(split, typed, out) or None
     info = FORMATS.get(fields.get("to", ""))
-    files_name_the_split = info and info.shard_is in ("split", "file")
+    files_name_the_split = info and not info.has_split_folders
     if files_name_the_split and split.name != "train" and not fields.get("split_column"):
         fields.setdefault("split", {split.name: 1})
     try:
@@ -154,11 +155,11 @@ def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
 def _inapplicable(options: _Fields, to: FormatInfo) -> set[str]:
     """A recipe's options that are dropped for a format which it was not written for."""
     names = set(foreign_options(to.name))
-    if to.shard_is == "file":
+    if not to.holds_pixels:
         names |= {"mean"} if options.get("encoded", True) else {"mean", "encoded"}
-    if to.shard_is == "split":
+    if not to.has_shards:
         names |= {"shards", "shard_size"}
-    if to.one_shape:
+    if to.encodings == ():
         names |= {"encoded", "encode_type", "quality"}
     if to.encodings is not None and options.get("encode_type") not in to.encodings:
         names.add("encode_type")

@@ -178,20 +178,22 @@ def _test_decode(device: Device, connection: Any) -> None:
     import cv2
     import numpy as np
 
-    from convert.decode.base import ImagePolicy
-    from convert.entries import Row
-    from convert.stats import Metrics
+    from convert.metrics import Metrics
+    from convert.policy import ImagePolicy
+    from convert.workers import stages
     from convert.workers.worker import open_decoder
 
     colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
     file, metrics = cv2.imencode(".jpg", cv2.resize(colours, (500, 375)))[1], Metrics()
-    decoder = open_decoder(ImagePolicy(size=(256, 256)), device)
-    (picture,) = decoder.pictures([(Row(0, b"test.jpg", 0, 1), file.tobytes())], metrics)
-    if metrics.counts["dali_fell_back"]:
+    policy = ImagePolicy(resize=(256, 256))
+    decoder = open_decoder(policy, device)
+    planned = stages.plan([stages.File(policy, b"test.jpg", file.tobytes())], decoder, metrics)
+    (picture,) = stages.decode(planned, decoder, metrics)
+    if metrics.counts.dali_fell_back:
         raise ConvertError("DALI decoded on the CPU instead, so nvJPEG does not work")
-    if metrics.counts["cpu_decoded"] or isinstance(picture, Exception) or picture.pixels is None:
+    if metrics.counts.cpu_decoded or isinstance(picture, Exception) or picture.pixels is None:
         raise ConvertError("it refused a valid JPEG")
     reference = cv2.resize(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), (256, 256))
     difference = round(float(cv2.absdiff(picture.pixels, reference).mean()), 2)
-    hardware = None if device.gpu is None else bool(metrics.counts["hardware_decoded"])
+    hardware = None if device.gpu is None else bool(metrics.counts.hardware_decoded)
     reply(connection, (difference, hardware))

@@ -15,20 +15,21 @@ import numpy as np
 
 from convert.entries import random_runs
 from convert.errors import UsageError, collected, explained, log
-from convert.job import Job, report_paths
+from convert.job import Job, prints_report, report_paths
+from convert.metrics import Metrics, Status
 from convert.output import resume
-from convert.report import advice, verdict
-from convert.report.load import Load, RunSetup
-from convert.report.result import Forecast, is_html, print_report, remove_reports, save_report
-from convert.run import space
+from convert.report import verdict
+from convert.report.files import is_html, print_report, remove_reports, save_report
+from convert.report.result import Forecast
+from convert.report.stage_load import Load
+from convert.report.warnings import ShapeWatch
+from convert.run import begin, space
 from convert.run.buckets import Buckets
-from convert.run.imageset import check_machine
+from convert.run.imageset import check_machine, open_job, output_of, run_setup
 from convert.run.machine import Task, convert_shards
 from convert.run.sample import InMemory, Sample
-from convert.run.skips import SkipRule
 from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
-from convert.stats import Metrics, Status
 from convert.storage.root import Found
 from convert.system import disk, resources
 from convert.workers.batch import Locator
@@ -49,19 +50,17 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     out_disk = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
     scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
     with collected() as warnings, disk.writing(out_disk):
-        sample = Sample.open(job)
+        sample = begin.locate(open_job(job)[0])
         images, predicted, locator, scratch = len(sample.entries), Status(), Locator(), 0
         metrics = predicted.metrics
-        sample.locate()
-        advice.before_run(sample.job, sample.entries)
         with _temporary(out_disk) as folder:
-            strategy = sample.choose_strategy(sample.choose_device(images), folder)
+            strategy = begin.choose_strategy(sample, folder)
             trial = _trial(sample, strategy)
             seconds = time.monotonic() - started
             if strategy.read_order != "list":
                 with _temporary(scratch_disk) as buckets:
                     locator, scratch = _time_sweep(sample, strategy, buckets, metrics)
-            seconds += metrics.seconds["sweep_read"] + metrics.seconds["sweep_write"]
+            seconds += metrics.seconds.sweep_read + metrics.seconds.sweep_write
             converting, output = _time_converting(trial, sample, locator, predicted)
         for what, size, place in (
             ("the output needs", output, out_disk),
@@ -69,7 +68,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         ):
             if lack := disk.lack_of_room(place, what, size):
                 log.warning(lack)
-    figures = verdict.figures(Load(predicted, RunSetup(job, *strategy[:3])))
+    figures = verdict.figures(Load(predicted, run_setup(sample.settings, strategy)))
     result = Forecast(
         images=images,
         seconds=seconds + converting,
@@ -84,7 +83,8 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     )
     for path in report_paths(job):
         save_report(Path(path), result)
-    print_report(job, result)
+    if prints_report(job):
+        print_report(result)
     return result
 
 
@@ -103,18 +103,20 @@ def _check(job: Job, price_per_hour: float | None) -> None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
     if any(map(is_html, report_paths(job))):
         raise UsageError("a dry run has no HTML report. Give --report a .json file.")
-    resume.check_side_files(job)
+    resume.check_side_files(output_of(job))
 
 
 def _trial(sample: Sample, strategy: Strategy) -> Task:
     """As many shards as the real run would write at once, cut from all over its plan."""
-    shards = sample.plan()[0]
-    SkipRule(sample.job, shards).check_listed(shards)
+    begin.announce(sample, per_shard := begin.records_per_shard(sample))
+    shards, _ = begin.checked_plan(sample, per_shard)
     space.check_file_sizes(sample, shards)
     order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
-    parts = np.array_split(order, choose_writers(choose_workers(sample.job.workers), len(shards)))
+    parts = np.array_split(
+        order, choose_writers(choose_workers(sample.settings.runtime.workers), len(shards))
+    )
     shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
-    lenient = replace(sample.job, on_error="skip")
+    lenient = sample.settings.with_runtime(on_error="skip")
     return Task(lenient, sample.root, strategy, shards, strategy.scratch / "work")
 
 
@@ -129,13 +131,13 @@ def _time_sweep(
     def at_random_places() -> Found:
         nonlocal size, share
         with contextlib.closing(
-            sample.root.sweep_sample(sample.entries, sample.job.readers, own)
+            sample.root.sweep_sample(sample.entries, sample.settings.runtime.readers, own)
         ) as files:
             for data, share in files:  # noqa: B007
                 if (size := size + len(data)) <= _KEPT_BYTES or not kept:
                     kept.append(data)
                 yield [places.randrange(images)], data
-                if own.seconds["sweep_read"] + own.seconds["sweep_write"] > _SWEEP_SECONDS:
+                if own.seconds.sweep_read + own.seconds.sweep_write > _SWEEP_SECONDS:
                     return
 
     wanted = np.ones(images, np.bool_)
@@ -143,18 +145,18 @@ def _time_sweep(
         Buckets(folder, wanted, strategy.profile.file_bytes, "", {})
     ) as buckets:
         deque(buckets.fill(at_random_places(), own, math.inf), maxlen=0)
-        own.lap("sweep_write")
-    own.lap("sync")  # Closing waits for the last checkpoint.
+        own.seconds.sweep_write += own.lap()
+    syncing = own.lap()  # Closing waits for the last checkpoint.
     # An archive's first images may be unlike the rest, but its size gives the total.
-    files = max(1, own.counts["swept"])
+    files = max(1, own.counts.swept)
     total = size / share if 0.5 < files / share / images < 2 else size / files * images
-    reading, writing = own.seconds["sweep_read"], own.seconds["sweep_write"]
+    reading, writing = own.seconds.sweep_read, own.seconds.sweep_write
     if total > _CACHED_SHARE * resources.usable_memory():
-        writing = max(writing, own.seconds["sync"] - reading)
+        writing = max(writing, syncing - reading)
     predicted.add(own.scaled(1 / share))
-    predicted.counts["bytes_read"] = round(size / share)
-    predicted.seconds["sweep_read"] += own.seconds["listing"]
-    predicted.seconds["sweep_write"] = writing * total / max(1, size)
+    predicted.counts.bytes_read = round(size / share)
+    predicted.seconds.sweep_read += own.seconds.listing
+    predicted.seconds.sweep_write = writing * total / max(1, size)
     return InMemory(kept), round(total)
 
 
@@ -162,8 +164,11 @@ def _time_converting(
     trial: Task, sample: Sample, locator: Locator, predicted: Status
 ) -> tuple[float, int]:
     """The seconds and the disk bytes that all images would take."""
-    totals, started = RunTotals(trial.job, sample.entries), time.monotonic()
-    shapes, images = advice.ShapeWatch(trial.job), len(sample.entries)
+    totals, started = RunTotals(trial.settings, sample.entries), time.monotonic()
+    shapes, images = (
+        ShapeWatch(trial.settings.format.info, trial.settings.schema.policy),
+        len(sample.entries),
+    )
     points: list[tuple[float, int, Metrics]] = []  # The time, the images done, and the metrics.
     with contextlib.closing(convert_shards(trial, trial.shards, totals, locator)) as run:
         for status in run:

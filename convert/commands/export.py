@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from convert import formats, text
+from convert.columns import BoxColumn
 from convert.commands import parallel
 from convert.commands.export_lists import IMAGES, write_lists
 from convert.dataset.listing import list_entries, list_records
 from convert.dataset.records import Records
-from convert.dataset.source import as_file
 from convert.decode.header import JPEG_START, jpeg_orientation
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError, log
@@ -27,6 +28,7 @@ from convert.formats.image_files import ImageFileFormat
 from convert.names import plain_name
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
+from convert.picture import Content
 from convert.system import disk
 
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
@@ -87,8 +89,8 @@ def export_dataset(
 
 def _columns(records: Records) -> tuple[list[str], list[str]]:
     """Those that a conversion can store again, and the others of another program's dataset."""
-    if content := records.info.manifest:
-        return list(content.columns or ()), []
+    if records.info.manifest:
+        return list(records.scalars), []
     found, info = list_records(records).examples, records.info
     if images := [text.show(title) for title, cell in found.items() if cells.is_image(cell)]:
         first = text.show(records.image_column)
@@ -113,7 +115,7 @@ def _write_images(
     def read(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
         records.labels(index)  # Fails on damaged labels, which `entries` has replaced by 0.
         name, image = entries.name(index), records.image(index)
-        content = records.read(index, lambda reader, at: as_file(reader.image(at), compressed=True))
+        content = records.read(index, lambda reader, at: _as_file(reader.image(at).content()))
         if image.pixels is None:
             kinds["encoded"] += 1
         else:
@@ -149,7 +151,7 @@ def _write_images(
         names |= written.names
         kinds += written.kinds
     changed = {index: name for index, name in names.items() if name is not None}
-    distinct = _firsts(entries, plain_name) if entries.boxes else None
+    distinct = _firsts(entries, plain_name) if isinstance(entries.label, BoxColumn) else None
     for index in sorted(names.keys() - changed.keys()):
         name, content = read(index, own := Counter[str]())
         if distinct is None:
@@ -162,6 +164,17 @@ def _write_images(
         changed[index] = name
         kinds += own
     return changed, kinds
+
+
+def _as_file(content: Content) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    encoded, file = cv2.imencode(".png", content)
+    if not encoded:
+        raise ValueError(
+            f"its {content.shape[1]}x{content.shape[0]} pixels cannot be encoded as PNG"
+        )
+    return file.tobytes()
 
 
 def _firsts(entries: Entries, spelling: Callable[[bytes], bytes]) -> NDArray[np.bool_]:
@@ -237,7 +250,7 @@ def _flags(records: Records, kinds: Counter[str]) -> list[str]:
     is_gray = present == ["gray"]
     if isinstance(output, ImageFileFormat):  # It declares its channels.
         is_gray = bool(info.manifest and (info.manifest.settings or {}).get("gray"))
-        if output.has_one_type:
+        if output.needs_one_type:
             flags.append(f"--encode-type={'jpg' if types[:1] == ['.jpg'] else 'png'}")
             if len(types) > 1:
                 _warn_of_mix(types)

@@ -18,22 +18,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convert import text
-from convert.column import Column
+from convert.columns import BoxColumn, ClassColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, log, silenced
+from convert.fields import Boxes, Class, Label, Vector, free_name
 from convert.formats import manifest
-from convert.formats.image_files import unique_names
 from convert.job import Job
 from convert.labels import skipped
 from convert.labels.classes import class_name, read_classes
 from convert.labels.textfile import raw
 from convert.options import flag
 from convert.run.source import load
+from convert.text import unique_names
 
 IMAGES = "images"
 _IMAGE_ID = "image_id"
 _EDGES = ("left", "top", "box_width", "box_height")
-_ROWS_AT_ONCE = 1 << 14
+_ROWS_AT_ONCE = 1 << 10
 
 
 class _Form(NamedTuple):
@@ -51,12 +52,9 @@ def write_lists(
     """Returns a command for each split that has records."""
     shared: dict[str, Any] = {"to": to}
     if names := entries.classes:
-        if (
-            entries.boxes
-        ):  # Annotations have only the names, in the spelling that is read from them.
-            entries = replace(
-                entries, classes=(names := tuple(unique_names([*map(class_name, names)])))
-            )
+        # Annotations have only the names, in the spelling that is read from them.
+        if isinstance(entries.label, BoxColumn):
+            entries = entries.with_classes(names := tuple(unique_names([*map(class_name, names)])))
         shared["classes"] = _write_classes(names, folder)
     commands = []
     for split, chosen in splits.items():
@@ -110,15 +108,16 @@ def _quoted(title: str) -> str:
 
 def _forms(entries: Entries, ending: str) -> Iterator[_Form]:
     """The usual one first. A list or COCO's file is written even if it lacks some columns."""
-    options = {} if entries.values is None else {"multi_label": True}
-    if entries.boxes:
+    label = entries.label_field
+    options = {"multi_label": True} if isinstance(label, Vector) else {}
+    if isinstance(label, Boxes):
         yield _Form(f"annotations{ending}.json", _coco(entries), {})
     else:
         yield _Form(f"list{ending}.txt", _lines(entries), options)
-    if entries.boxes or entries.columns:
+    if isinstance(label, Boxes) or entries.columns:
         yield _table(entries, f"metadata{ending}.jsonl")
     else:
-        table = skipped.format_rows(((row, "") for row in _rows(entries)), entries.labelled)
+        table = skipped.format_rows(((row, "") for row in _rows(entries)), label)
         yield _Form(f"list{ending}.txt", [skipped.HEADER, table], options)
 
 
@@ -132,35 +131,39 @@ def _name(row: Row) -> str:
     return row.name.decode("utf-8", "surrogateescape")
 
 
-def _has_numeric_names(entries: Entries) -> bool:
+def _numeric_names(entries: Entries) -> Sequence[str]:
     """Where a class is called "10", a list's 10 means that class, and not the eleventh."""
-    return any(title.lstrip("+-").isdigit() for title in entries.classes or ())
+    is_numeric = any(title.lstrip("+-").isdigit() for title in entries.classes)
+    return entries.classes if is_numeric else ()
 
 
-def _label(row: Row, names: Sequence[str] | None) -> int | str:
-    return names[row.label] if names and row.label >= 0 else row.label
+def _labels(row: Row, label: Label | None, names: Sequence[str]) -> Sequence[float | str]:
+    if isinstance(label, Class) and names and row.values[0] >= 0:
+        return [names[row.values[0]]]
+    return label.numbers(row.values[0]) if label else ()
 
 
 def _lines(entries: Entries) -> Iterator[bytes]:
-    names = entries.classes if _has_numeric_names(entries) else None
+    label, names = entries.label_field, _numeric_names(entries)
     for row in _rows(entries):
-        labels = [repr(value).removesuffix(".0") for value in row.values]
-        if entries.labelled and not labels:
-            labels = [str(_label(row, names))]
-        yield raw(" ".join([_name(row), *labels]) + "\n")
+        words = (
+            w if isinstance(w, str) else repr(w).removesuffix(".0")
+            for w in _labels(row, label, names)
+        )
+        yield raw(" ".join([_name(row), *words]) + "\n")
 
 
 def _coco(entries: Entries) -> Iterator[bytes]:
     """An image that had no id gets its name for one, so that it gains none on the way back."""
     numbers = {name: number for number, name in enumerate(entries.classes or ())}
     ids = entries.columns.get(_IMAGE_ID)
-    cells = ids.cells(np.arange(len(ids), dtype=np.uint32)) if ids else []
+    cells = ids.values(np.arange(len(ids), dtype=np.uint32)) if ids else []
     has_ids = len(set(cells) - {None}) == len(entries)
     images, boxes = [], list[dict[str, Any]]()
     for row in _rows(entries):
         identity = cells[row.number] if has_ids else _name(row)
         images.append({"id": identity, "file_name": _name(row)})
-        for label, *edges in row.annotation.rects if row.annotation else ():
+        for label, *edges in row.values[0].rects:
             box = {"image_id": identity, "category_id": numbers[label], "bbox": edges}
             boxes.append({"id": len(boxes), **box})
     categories = [{"id": number, "name": name} for name, number in numbers.items()]
@@ -172,62 +175,49 @@ def _table(entries: Entries, name: str) -> _Form:
     """JSON Lines, which keeps each cell's type. The kept columns come first."""
     titles = list(entries.columns)
     taken = {title.lower() for title in titles}
-    image, label, *edges = (_free_title(each, taken) for each in ("file_name", "label", *_EDGES))
+    image, label, *edges = (free_name(each, taken) for each in ("file_name", "label", *_EDGES))
     options: dict[str, Any] = {"image_column": image}
     if titles:  # The command line would split a title at its comma.
         options["keep"] = [
             str(n) if "," in t or t != t.strip() else t for n, t in enumerate(titles, 1)
         ]
-    if entries.labelled:
+    field, names = entries.label_field, _numeric_names(entries)
+    if field:
         options["label_column"] = label
-    if entries.boxes:
+    if isinstance(field, Boxes):
         options |= {"box_columns": edges, "box_format": "xywh"}
-    names, values = entries.classes if _has_numeric_names(entries) else None, entries.values
-    as_tags = bool(names and values is not None and values.shape[1] == len(names))
-    if values is not None:
+    as_tags = isinstance(field, Vector) and field.length == len(names)
+    if isinstance(field, Vector):
         options |= {"tags": ","} if as_tags else {"multi_label": True}
 
     def labels_of(row: Row) -> list[dict[str, Any]]:
-        if row.annotation:
-            boxes = row.annotation.rects or [[None] * 5]
+        if isinstance(field, Boxes):
+            boxes = row.values[0].rects or [[None] * 5]
             return [dict(zip((label, *edges), box, strict=True)) for box in boxes]
+        own = _labels(row, field, names)
         if as_tags:
-            return [{label: list(itertools.compress(names or (), row.values))}]
-        return [{label: row.values or _label(row, names)} if entries.labelled else {}]
+            return [{label: list(itertools.compress(names, own))}]
+        return [{label: own if isinstance(field, Vector) else own[0]} if field else {}]
 
     def lines() -> Iterator[bytes]:
         for row in _rows(entries):
-            cells = dict(zip(titles, row.cells, strict=True)) | {image: _name(row)}
+            cells = dict(zip(titles, row.values[bool(field) :], strict=True)) | {image: _name(row)}
             yield from (json.dumps(cells | each).encode() + b"\n" for each in labels_of(row))
 
     return _Form(name, lines(), options)
 
 
-def _free_title(title: str, taken: set[str]) -> str:
-    while title in taken:
-        title += "_"
-    return title
-
-
 def _reads_back(job: Job, entries: Entries) -> bool:
     with silenced(), contextlib.suppress(ConvertError):
         read = load(job)[0]
-        same_outline = read.names == entries.names and read.labelled == entries.labelled
-        return same_outline and _same_labels(read, entries) and _same_columns(read, entries)
+        return read.names == entries.names and _digest(read) == _digest(entries)
     return False
 
 
-def _same_labels(read: Entries, entries: Entries) -> bool:
-    if entries.boxes:
-        return read.boxes is not None and np.array_equal(read.boxes.labels, entries.boxes.labels)
-    if entries.values is not None:
-        return read.values is not None and np.array_equal(read.values, entries.values)
-    return np.array_equal(read.labels, entries.labels)
-
-
-def _same_columns(read: Entries, entries: Entries) -> bool:
-    def content(columns: Iterable[Column]) -> list[tuple[object, ...]]:
-        return [(c.texts, c.offsets.data, c.missing.data) for c in columns]
-
-    same_titles = list(read.columns) == list(entries.columns)
-    return same_titles and content(read.columns.values()) == content(entries.columns.values())
+def _digest(entries: Entries) -> tuple[object, ...]:
+    """All but the names of the classes, and where the boxes lie, which may be rounded."""
+    label = entries.label and entries.label.named(())
+    if isinstance(label, BoxColumn):
+        label = ClassColumn(label.labels)
+    bare = replace(entries, label=label, groups=None, folds=None, faults=None)
+    return bool(label), list(entries.columns), bare.fingerprint()

@@ -10,8 +10,10 @@ from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
 from convert.errors import ConvertError, log
+from convert.fields import Vector
 from convert.formats.manifest import Manifest, class_counts
 from convert.job import foreign_options
+from convert.options import as_flags
 from convert.system import resources
 
 if TYPE_CHECKING:
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
 _Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
 _MOST_CLASSES = 20
+_USUAL_SETTINGS = (
+    ("box_frame", "auto"),
+    ("box_frame", "stored"),
+    ("box_format", "xyxy"),
+    ("check_jpegs", True),
+)
 
 
 @dataclass
@@ -116,11 +124,12 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
         "records": sum(shard.written for shard in shards),
         "skipped": sum(shard.skipped for shard in shards) if not info.is_whole else content.skipped,
         "encoded": (settings or {}).get("encoded"),
-        "class_counts": None if content.label_values else counts or None,
+        "class_counts": None if isinstance(content.schema.label, Vector) else counts or None,
         "splits": splits or None,
-        **{key: getattr(content, key) for key in ("shape", "classes", "label_values", "sample")},
+        "shape": content.shape,
+        "sample": content.sample,
         "settings": settings,
-        "columns": content.columns,
+        **content.outline(),
     }
 
 
@@ -192,29 +201,20 @@ def as_text(found: _Facts) -> str:
         "Columns": ", ".join(
             f"{title} ({kind})" for title, kind in (found["columns"] or {}).items()
         ),
-        "Settings": ", ".join(
-            f"{name}={_option_text(name, value)}"
-            for name, value in (found["settings"] or {}).items()
-            if value not in (None, "") and value is not False and _applies(name, value, found)
-        ),
+        "Settings": as_flags(_given_settings(found)),
     }
     lines = [f"{title:<9} {text.show(value)}" for title, value in rows.items() if value]
     return "\n".join(lines + _class_lines(found))
 
 
-def _applies(setting: str, value: object, found: _Facts) -> bool:
-    if setting == "box_frame" and value in ("auto", "stored"):
-        return False
-    if setting == "root" and str(value).startswith("checksum "):  # It stands for a local path.
-        return False
-    return setting not in ("to", *foreign_options(found["format"]))
-
-
-def _option_text(setting: str, value: object, separator: str = ",") -> str:
-    """As the command line takes it: 320x240, or train=0.9,val=0.1."""
-    if not isinstance(value, list):
-        return str(value)
-    return ("x" if setting == "resize" else separator).join(_option_text("", v, "=") for v in value)
+def _given_settings(found: _Facts) -> dict[str, Any]:
+    """Those that say something, and that the lines above do not show."""
+    silent = {"root", "to", *foreign_options(found["format"])}
+    return {
+        name: value
+        for name, value in (found["settings"] or {}).items()
+        if value and name not in silent and (name, value) not in _USUAL_SETTINGS
+    }
 
 
 def _shape(found: _Facts) -> str:

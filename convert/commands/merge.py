@@ -15,6 +15,7 @@ from convert.dataset.classes import UNLABELLED, join
 from convert.dataset.find import DatasetInfo, find_each, unreadable
 from convert.entries import MAX_IMAGES
 from convert.errors import BadImageError, ConvertError, UsageError, collected, explained
+from convert.fields import Class, Label, Schema, Vector
 from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.format import Caffe
@@ -29,9 +30,10 @@ from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
 from convert.paths import PathLike, local_path
 from convert.picture import Shape
-from convert.report import advice
+from convert.policy import ImagePolicy
 from convert.report.progress import Progress
 from convert.report.result import Result, make_result
+from convert.report.warnings import ShapeWatch
 from convert.stats import RecordStats, extremes
 from convert.system import disk, resources
 
@@ -83,13 +85,15 @@ def merge(
         has_labels = _have_label_stores(found)
         with Progress(total, 0, progress) as shown, disk.writing(workspace.draft):
             content = _copy(found, workspace.draft, kind, shown)
+            label: Label | None = Class(classes)
             if has_labels:
-                _copy_labels(found, workspace.draft / manifest.LABEL_STORE, kind, content)
+                folder = workspace.draft / manifest.LABEL_STORE
+                label = Vector(classes, _copy_labels(found, folder, kind, content))
             files = _carry_over(found, content)
-            content.classes = classes
             content.merged_from = [text.show(Path(os.path.abspath(path)).name) for path in paths]
             if not any(info.is_labelled for info in datasets):
-                content.class_counts = {}
+                label, content.class_counts = None, {}
+            content.schema = Schema.of(ImagePolicy(), label, {})
             files |= prototxt.files(content, workspace.out)
             destination.commit(content, {name: [data] for name, data in files.items()})
     figures = {"bytes_read": content.record_bytes}
@@ -173,17 +177,19 @@ def _copy(
                 stats.add(RecordStats(len(keys), sum(map(len, values))))
                 progress.update(stats.written, 0, stats.record_bytes)
         shard = ShardEntry.of(".", None, stats, writer.finish())
-    advice.ShapeWatch(None).check(stats.shapes)
-    return Manifest.of(kind.info.name, stats, classes, [shard])
+    ShapeWatch(kind.info, ImagePolicy()).check(stats.shapes)
+    return Manifest.of(kind.info.name, Schema(), stats, classes, [shard])
 
 
-def _copy_labels(inputs: list[_Input], folder: Path, kind: Caffe, content: Manifest) -> None:
+def _copy_labels(inputs: list[_Input], folder: Path, kind: Caffe, content: Manifest) -> int:
+    """Returns how many each image has."""
     disk.make_folder(folder)
     copied = _copy(inputs, folder, kind, Progress(0, 0, False), of_labels=True)
     fewest, most = copied.shape["channels"]
     if fewest != most:
         raise ConvertError(f"some inputs have {fewest} labels for each image, and some {most}.")
-    content.label_values, content.shards[0].labels_checksum = most, copied.checksum
+    content.shards[0].labels_checksum = copied.checksum
+    return most
 
 
 def _batches(
@@ -234,7 +240,7 @@ def _carry_over(inputs: list[_Input], content: Manifest) -> dict[str, bytes]:
 
 def _joined_classes(
     datasets: list[DatasetInfo],
-) -> tuple[list[str] | None, dict[Path, dict[int, int]]]:
+) -> tuple[tuple[str, ...], dict[Path, dict[int, int]]]:
     """The classes of all inputs, and for each dataset's folder the labels that must change."""
     unique = {info.folder: info for info in datasets}
     labelled = [info for info in unique.values() if info.is_labelled]
@@ -257,4 +263,4 @@ def _joined_classes(
             f"cannot be joined by name, as {text.show(fixed[0].path)} {why}. Convert all inputs "
             "with the same --classes."
         )
-    return None if plain else list(classes) or None, changes
+    return () if plain else classes, changes

@@ -49,7 +49,7 @@ def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterat
 
 
 def _class_names(job: Job) -> _Names | None:
-    if job.list_file is None and is_cifar(job):
+    if job.list_file is None and is_cifar(job.root):
         return None
     with silenced():  # The conversion reads the labels again, and warns then.
         return class_names(job)

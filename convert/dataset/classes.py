@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from convert import text
 from convert.errors import ConvertError, log
-from convert.formats.image_files import unique_names
 from convert.formats.record import Labels
 from convert.labels.classes import in_order
+from convert.text import unique_names
 
 UNLABELLED = -1
 """A source's own way to say that an image has no label, as in a test set."""

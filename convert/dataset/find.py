@@ -39,8 +39,7 @@ class DatasetInfo:
     @property
     def is_labelled(self) -> bool:
         """False only if the manifest says so."""
-        content = self.manifest
-        return not (content and content.class_counts == {} and content.boxes is None)
+        return not self.manifest or self.manifest.schema.label is not None
 
     @property
     def is_whole(self) -> bool:
@@ -168,8 +167,10 @@ def _why_not_a_dataset(path: Path) -> str:
     if not path.exists():
         return "is missing."
     for kind in FORMATS.values():
-        if kind.shard_is == "split" and (
-            path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}"))
+        if (
+            kind.suffix
+            and not kind.recognizer
+            and (path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}")))
         ):
             return (
                 f"has no {manifest.NAME}, and {kind.title}'s files do not say what shape they hold."

@@ -7,21 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convert import text
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder, VectorsBuilder
+from convert.columns import BoxColumn, ClassColumn, Indices, LabelColumn, VectorColumn
 from convert.dataset.classes import UNLABELLED, Numbering
 from convert.dataset.records import RecordError, Records
-from convert.entries import (
-    MAX_IMAGES,
-    MAX_NAME_BYTES,
-    NO_LABEL,
-    Boxes,
-    Entries,
-    Faults,
-    first_labels,
-)
+from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Entries, Faults
 from convert.errors import ConvertError
 from convert.formats import cells
 from convert.formats.record import Labels
@@ -45,12 +37,26 @@ def check_count(records: Records) -> None:
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
 
 
-def list_records(records: Records, keep: Sequence[str] = ()) -> Listing:
+def list_names(records: Records) -> Entries:
+    names, suffix = bytearray(), _suffix(records)
+    for index in range(len(records)):
+        name = b""
+        with contextlib.suppress(RecordError):
+            name = records.read(index, lambda reader, at: reader.name(at))
+        names += _listed_name(name, index, suffix)
+    return Entries.pack(text.show(records.info.path), names, None, unit="record")
+
+
+def list_records(
+    records: Records, keep: Sequence[str] = (), among: Indices | None = None
+) -> Listing:
+    """Of all records, or of those at the positions `among`."""
     check_count(records)
+    positions = np.arange(len(records), dtype=np.uint32) if among is None else among
     builder = _ListingBuilder(records, keep)
-    for index, found in enumerate(records.scan()):
+    for found, index in zip(records.scan(among), positions.data, strict=True):
         builder.add(index, found)
-    return builder.build()
+    return builder.build(positions)
 
 
 def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
@@ -67,28 +73,27 @@ class _ListingBuilder:
 
     def __init__(self, records: Records, keep: Sequence[str]) -> None:
         self._records, self._origin = records, text.show(records.info.path)
-        holds_files = records.info.format.shard_is == "file"
-        self._suffix = ((holds_files and _image_type(records)) or "png").encode()
-        """For the records that have no name."""
+        self._suffix = _suffix(records)
+        self._no_label = 0 if records.info.manifest else UNLABELLED  # In ours, it is damaged.
         self._names, self._labels, self._kinds = bytearray(), array("i"), bytearray()
         self._classes: dict[tuple[int | None, str], int] = {}
         """A provisional number for each pair of a label and a class name."""
-        self._values: NDArray[np.float64] | None = None
+        self._vectors: VectorsBuilder | None = None
         self._box_ends, self._box_edges, self._box_labels = array("q", [0]), array("d"), array("i")
         self._box_classes: dict[str, int] = {}
-        self._columns = {title: ColumnBuilder() for title in keep}
+        self._columns = {title: ScalarsBuilder() for title in keep}
         self._examples: dict[str, Any] = {}
 
     def add(self, index: int, found: Labels | None) -> None:
         name, label, class_name, values, rects, fields = found or Labels(b"")
-        name = name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, self._suffix)
-        self._names += name + b"\0"
+        self._names += _listed_name(name, index, self._suffix)
         if label is not None and not -(2**31) <= label < 2**31:
             raise self._records.fault(index, "its label does not fit in 32 bits")
         kind = _DAMAGE if found is None else _NOTHING if label is None else _NUMBER
+        if values or self._vectors:
+            self._add_values(index, values)
         if values:
             kind = _VALUES
-            self._add_values(index, values)
         elif rects is not None:
             kind, known = _BOXES, self._box_classes
             for rect in rects:
@@ -102,41 +107,49 @@ class _ListingBuilder:
         if fields or self._columns:
             self._add_fields(index, fields)
 
-    def build(self) -> Listing:
-        count, kinds = len(self._labels), np.frombuffer(self._kinds, np.uint8)
-        numbering, labels, boxes = self._records.numbering, np.array(self._labels, np.int32), None
-        has_label, unlabelled = (kinds == _NUMBER) | (kinds == _NAME), np.zeros(count, np.bool_)
+    def build(self, positions: Indices) -> Listing:
+        kinds, labels = np.frombuffer(self._kinds, np.uint8), np.array(self._labels, np.int32)
+        numbering, has_label = self._records.numbering, (kinds == _NUMBER) | (kinds == _NAME)
+        label: LabelColumn | None = None
         # Some of ImageNet's records have boxes too, so boxes alone may mean a missing label.
         if np.count_nonzero(kinds == _BOXES) > np.count_nonzero(has_label):
-            boxes, numbering = self._boxes(numbering)
-            labels = boxes.rarest_classes()
-        elif self._values is not None:
-            unlabelled = self._mark_unlabelled(self._values, kinds == _VALUES)
-            # A Datum has a label of its own, which the 32-bit floats may have rounded.
-            labels = labels if self._records.info.stores[0].labels else first_labels(self._values)
+            label, has_label = self._boxes(numbering), np.ones(len(kinds), np.bool_)
+        elif self._vectors:
+            label, has_label = self._vectors.build().named(numbering.names), kinds == _VALUES
+            if isinstance(label, VectorColumn) and (labels.astype("f4") == label.rows[:, 0]).all():
+                label = replace(label, firsts=labels)  # A Datum's own, which floats may round.
         elif has_label.any():
             table = np.array([numbering.number(*pair) for pair in self._classes], np.int32)
             labels[kinds == _NAME] = table[labels[kinds == _NAME]]
-            unlabelled = self._mark_unlabelled(labels, has_label)
-        labelled = bool(boxes or self._values is not None or has_label.any())
-        unlabelled &= kinds != _DAMAGE
-        lines = np.arange(1, count + 1, dtype=np.uint32)
-        entries = replace(
-            Entries.pack(self._origin, self._names, labels, lines, labelled),
-            classes=(numbering.names or None) if labelled else None,
-            values=self._values,
-            boxes=boxes,
-            columns={title: column.build() for title, column in self._columns.items()},
-            faults=Faults.where(unlabelled, NO_LABEL),
+            labels[~has_label] = self._no_label
+            label = ClassColumn(labels).named(numbering.names)
+        gaps = ~has_label & (kinds != _DAMAGE)
+        for own in self._records.parts():  # A split without any labels is kept, with -1 for each.
+            inside = slice(*np.searchsorted(positions, (own.start, own.stop)))
+            gaps[inside] &= has_label[inside].any()
+        columns = {title: column.build() for title, column in self._columns.items()}
+        for title in columns.keys() & self._records.scalars.keys():
+            columns[title] = replace(columns[title], field=self._records.scalars[title])
+        entries = Entries.pack(
+            self._origin,
+            self._names,
+            label,
+            positions + 1,
+            columns=columns,
+            unit="record",
+            faults=Faults.where(gaps, NO_LABEL),
         )
         return Listing(entries, self._examples)
 
     def _add_values(self, index: int, values: tuple[float, ...]) -> None:
-        if self._values is None:
-            self._values = np.zeros((len(self._records), len(values)))
-        if len(values) != (width := self._values.shape[1]) or not np.isfinite(values).all():
+        if self._vectors is None:
+            self._vectors = VectorsBuilder(len(values))
+            for _ in self._kinds:
+                self._vectors.add([self._no_label] * len(values))
+        width = self._vectors.length
+        if values and (len(values) != width or not np.isfinite(values).all()):
             raise self._records.fault(index, f"it lacks some of its {width} labels")
-        self._values[index] = values
+        self._vectors.add(values or [self._no_label] * width)
 
     def _add_fields(self, index: int, fields: Mapping[str, Any]) -> None:
         for title, value in fields.items():
@@ -154,35 +167,26 @@ class _ListingBuilder:
                 )
             column.add(value)
 
-    def _mark_unlabelled(
-        self, labels: NDArray[Any], has_label: NDArray[np.bool_]
-    ) -> NDArray[np.bool_]:
-        """Returns the records to skip. A split without any labels is kept, with -1 for each."""
-        gaps = ~has_label
-        if not self._records.info.manifest:  # In ours, such a record is damaged.
-            labels[gaps] = UNLABELLED
-        for own in self._records.parts():
-            if not has_label[own.start : own.stop].any():
-                gaps[own.start : own.stop] = False
-        return gaps
-
-    def _boxes(self, numbering: Numbering) -> tuple[Boxes, Numbering]:
+    def _boxes(self, numbering: Numbering) -> BoxColumn:
         if unknown := [name for name in self._box_classes if name not in numbering.number_of]:
             numbering = Numbering.of([*numbering.names, *unknown], keeps_numbers=False)
         table = np.array([numbering.number_of[name] for name in self._box_classes], np.int32)
         edges = np.array(self._box_edges).reshape(-1, 4)
         frames = np.zeros((len(self._labels), 2), np.int32)
         labels = table[np.array(self._box_labels, np.int32)]
-        return Boxes(np.array(self._box_ends), edges, labels, frames), numbering
+        return BoxColumn.of(np.array(self._box_ends), labels, edges, frames).named(numbering.names)
 
 
-def _image_type(records: Records) -> str:
-    """The type of most of the first files, or "" for raw pixels."""
+def _listed_name(name: bytes, index: int, suffix: bytes) -> bytes:
+    return (name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, suffix)) + b"\0"
+
+
+def _suffix(records: Records) -> bytes:
+    """For records that have no name: the type of most of the first files."""
     is_jpeg = []
-    for index in range(min(len(records), _TYPES_SAMPLED)):
+    for index in range(
+        0 if records.info.format.holds_pixels else min(len(records), _TYPES_SAMPLED)
+    ):
         with contextlib.suppress(RecordError):
-            if (file := records.image(index).file) is not None:
-                is_jpeg.append(file[:2] == b"\xff\xd8")
-    if not is_jpeg:
-        return ""
-    return "jpg" if 2 * sum(is_jpeg) >= len(is_jpeg) else "png"
+            is_jpeg.append(bytes(records.image(index).file or b"").startswith(b"\xff\xd8"))
+    return b"jpg" if is_jpeg and 2 * sum(is_jpeg) >= len(is_jpeg) else b"png"

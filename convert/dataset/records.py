@@ -5,7 +5,7 @@ import operator
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -21,8 +21,10 @@ from convert.dataset.declared import declared_classes
 from convert.dataset.find import DatasetInfo, find, find_split, unreadable
 from convert.entries import NO_LABEL
 from convert.errors import BadImageError, ConvertError, explained
+from convert.fields import Scalar, Text
 from convert.formats import manifest
 from convert.formats.base import Reader
+from convert.formats.manifest import Store
 from convert.formats.record import Image, Labels, target
 from convert.paths import PathLike
 from convert.system import disk, resources
@@ -50,8 +52,8 @@ class Records:
     Safe to pickle, to fork and to share between threads.
     """
 
-    def __init__(self, info: DatasetInfo) -> None:
-        self.info = info
+    def __init__(self, info: DatasetInfo, skims: bool = False) -> None:
+        self.info, self._skims = info, skims
         self._readers: dict[int, Reader] = {}
         self._format = formats.get(info.format.name)
         self._open: dict[int, Reader] = {}
@@ -59,7 +61,7 @@ class Records:
         self._most_open = _most_open(info)
         content = info.manifest
         self._unlabelled = not info.is_labelled
-        self._numbering = Numbering.of(content.classes or (), True) if content else None
+        self._numbering = Numbering.of(content.classes, True) if content else None
         counts = [
             len(self._reader(number)) if store.written is None else store.written
             for number, store in enumerate(info.stores)
@@ -89,6 +91,15 @@ class Records:
                 self._add_records(survey)
             self._numbering = self._complete(survey)
         return self._numbering
+
+    @property
+    def has_known_fields(self) -> bool:
+        """From the manifest, or because all of the format's records have the same."""
+        return bool(self.info.manifest) or not self._format.holds(Text())
+
+    @property
+    def scalars(self) -> Mapping[str, Scalar]:
+        return self.info.manifest.schema.scalars if self.info.manifest else {}
 
     @property
     def image_column(self) -> str:
@@ -126,6 +137,10 @@ class Records:
         starts = [self._starts[next(run)[0]] for _, run in runs]
         return list(map(range, starts, [*starts[1:], len(self)]))
 
+    def stores_of(self, indices: NDArray[np.uint32]) -> list[Store]:
+        numbers = np.unique(np.searchsorted(self._starts, indices, "right")) - 1
+        return [self.info.stores[number] for number in numbers.tolist()]
+
     def prepare(self) -> "Records":
         """Open every store now, so that damage shows early and forks inherit the indexes."""
         for number in range(len(self.info.stores)):
@@ -153,8 +168,11 @@ class Records:
             return found._replace(rects=tuple(rects))
         return found
 
-    def scan(self) -> Iterator[Labels | None]:
-        """All labels, with None for a damaged record. After this, `numbering` costs nothing."""
+    def scan(self, among: NDArray[np.uint32] | None = None) -> Iterator[Labels | None]:
+        """The labels, with None for a damaged record. After all, `numbering` costs nothing."""
+        if among is not None:
+            yield from map(self._sound_labels, among.data)
+            return
         survey = self._survey() if self._numbering is None else None
         for number, found in self._labels_by_store():
             if survey and found:
@@ -212,7 +230,7 @@ class Records:
 
     @cached_property
     def _declared(self) -> dict[int, str]:
-        if self.info.format.shard_is != "file":
+        if not self.info.format.recognizer:
             return {}
         return declared_classes(foreign.folders_above(self.info.stores[0].path))
 
@@ -239,13 +257,16 @@ class Records:
     def _labels_by_store(self) -> Iterator[tuple[int, Labels | None]]:
         for number, own in enumerate(map(range, self._starts, self._starts[1:])):
             for index in own:
-                try:
-                    yield number, self.labels(index)
-                except RecordError:
-                    yield number, None
-                if index % RELEASE_EVERY == 0:
-                    self.release()
+                yield number, self._sound_labels(index)
         self.release()
+
+    def _sound_labels(self, index: int) -> Labels | None:
+        if index % RELEASE_EVERY == 0:
+            self.release()
+        try:
+            return self.labels(index)
+        except RecordError:
+            return None
 
     def _survey(self) -> ClassSurvey:
         survey = ClassSurvey(text.show(self.info.path), self._declared)
@@ -260,9 +281,7 @@ class Records:
 
     def _complete(self, survey: ClassSurvey) -> Numbering:
         """A split is numbered together with the others, even if it is read alone."""
-        if self.info.format.shard_is != "file" or not (
-            survey.has_lists or survey.has_named_records
-        ):
+        if not self.info.format.recognizer or not (survey.has_lists or survey.has_named_records):
             return survey.numbering()
         others = foreign.other_splits(self.info.format, self.info.stores)
         splits = [list(own) for _, own in groupby(others, lambda store: store.split)]
@@ -272,7 +291,7 @@ class Records:
             if place == len(firsts) and not (survey.has_lists or survey.goes_by_name()):
                 break
             try:
-                other = Records(replace(self.info, stores=[store]))
+                other = Records(replace(self.info, stores=[store]), self._skims)
                 other._declared = self._declared
                 if classes := other._reader(0).classes:
                     survey.add_list(classes)
@@ -287,7 +306,11 @@ class Records:
         if (reader := self._readers.get(number)) is None:
             store = self.info.stores[number]
             try:
-                reader = self._format.open_reader(store, self.info.manifest)
+                manifest = self.info.manifest
+                if manifest and not all(map(self._format.holds, manifest.schema.values())):
+                    raise ValueError("its manifest has a field that its format cannot hold")
+                reader = self._format.open_reader(store, manifest)
+                reader.skims = self._skims
                 if store.written not in (None, len(reader)):
                     raise ValueError(f"it holds {len(reader):,} of {store.written:,} records")
             except (ValueError, OSError) as error:
@@ -302,7 +325,7 @@ class Records:
 
 def _most_open(info: DatasetInfo) -> int:
     """How many readers may stay open. They take at most half of the files that are left."""
-    if info.format.shard_is != "folder" or len(info.stores) == 1:  # The others hold no file open.
+    if not info.format.store_files or len(info.stores) == 1:  # The others hold no file open.
         return _MAX_CACHING if info.format.in_order else _MAX_OPEN
     wanted, share = min(len(info.stores), _MAX_OPEN), 2 * _FILES_PER_READER
     return max(1, min(wanted, resources.spare_files(wanted * share) // share))
@@ -324,7 +347,7 @@ class Dataset:
         self._transform, self._target_transform = transform, target_transform
         self._length = len(records)
         self._classes = records.classes  # Now, so that a DataLoader's workers inherit the numbers.
-        self._labels_as_stored = bool(records.info.manifest) or not records.info.format.columns
+        self._labels_as_stored = records.has_known_fields
 
     @property
     def classes(self) -> tuple[str, ...] | None:

@@ -65,7 +65,7 @@ class RemoteDataset:
 
     def parts(self, readable: bool) -> Iterator[DatasetInfo]:
         """A few stores at a time, each part on the disk until the next is asked for."""
-        whole_splits = readable and self.info.format.shard_is == "segment"
+        whole_splits = readable and self.info.format.shards_share_index
         for stores in self._by_split() if whole_splits else self._by_size():
             paths = [store.path for store in stores]
             if whole_splits:  # A segment is read through the index of them all.

@@ -1,43 +1,38 @@
-"""An existing dataset as the source of another: its labels as entries, and its images as files."""
+"""An existing dataset as the source of another: its records as entries, and as a root."""
 
 import contextlib
 import os
 import shlex
 from collections.abc import Generator
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 
-from convert import catalog, text
-from convert.catalog import FORMATS
+from convert import formats, text
+from convert.columns import ClassColumn, Indices, LabelColumn, VectorColumn
 from convert.dataset.checks import check_store
 from convert.dataset.classes import UNLABELLED
-from convert.dataset.find import format_of, shard_folders
+from convert.dataset.find import find, format_of, shard_folders
 from convert.dataset.foreign import find_shards
-from convert.dataset.listing import Listing, check_count, list_records
-from convert.dataset.records import RELEASE_EVERY, RecordError, Records, open_records
+from convert.dataset.listing import Listing, check_count, list_names, list_records
+from convert.dataset.records import RELEASE_EVERY, RecordError, Records
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
+from convert.fields import Text, Vector
 from convert.formats import cells, manifest
-from convert.formats.record import Image
-from convert.job import Job, column_names, stores_encoded
 from convert.labels.classes import Classes, class_name
+from convert.labels.groups import with_groups
 from convert.labels.lines import LineError
+from convert.labels.rules import Rules
+from convert.metrics import Metrics
+from convert.options import ColumnName
 from convert.paths import PathLike, is_url
-from convert.stats import Metrics
+from convert.picture import Content
 from convert.storage.root import Found, Root, Sweep, content_or_reason
 
 _PROBES = 200
-
-
-@dataclass(frozen=True)
-class DatasetEntries(Entries):
-    """The entries of a dataset, which also tells how its images were stored."""
-
-    gray: bool = False
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -61,77 +56,78 @@ def own_classes(path: PathLike) -> Classes | None:
     if is_url(path) or file.name != manifest.LABELS or not manifest.is_ours(file.parent):
         return None
     located = manifest.locate(file.parent)
-    names = tuple(located[1].classes or ()) if located else ()
+    names = located[1].classes if located else ()
     if names and file.is_file() and file.read_bytes() == manifest.labels_file(names):
         return Classes(names, text.show(path))
     return None
 
 
-def load_dataset(job: Job, classes: Classes | None) -> tuple[Entries, Root]:
-    records = open_records(job.root)
-    check_count(records)
-    info = records.prepare().info
-    if info.manifest and info.format.shard_is == "file":  # A tar has no checksums of its own.
-        for store in info.stores:
-            check_store(info.format, store, read_all=True)
-    listing = list_records(records, _columns_to_keep(job, records))
-    _check_fields(job, records, listing)
-    gray = job.gray is None and records.is_gray()
-    records.close()  # A file that is cut while it is mapped would crash this process.
-    listed = {field.name: getattr(listing.entries, field.name) for field in fields(Entries)}
-    entries: Entries = DatasetEntries(**listed, gray=gray)
-    if classes and entries.labelled:
-        entries = _with_classes(entries, classes)
-    if job.multi_label and entries.values is None and entries.labelled and not entries.boxes:
-        entries = replace(entries, values=entries.labels[:, None].astype(float), classes=None)
-    if entries.values is not None and job.multi_label is False:
-        raise UsageError(
-            f"{entries.origin} has several labels, or fractions. Drop --nomulti-label."
+class DatasetSource:
+    """With `is_sampled`, only some of its records are wanted, and little else is read."""
+
+    def __init__(self, path: PathLike, is_sampled: bool = False) -> None:
+        self._records, self._is_sampled = Records(find(path), skims=is_sampled), is_sampled
+        check_count(self._records)
+        self._records.prepare()
+
+    def names(self) -> Entries | None:
+        """Entries without labels. None if only all the labels can tell what its fields are."""
+        return list_names(self._records) if self._records.has_known_fields else None
+
+    def entries(self, rules: Rules, among: Indices | None = None) -> Entries:
+        records, info = self._records, self._records.info
+        origin = text.show(info.path)
+        rules.refuse_columns(
+            origin, "a dataset", but=["--keep", "--image-column", "--group-column"]
         )
-    if len(records.splits) > 1:
-        example = info.path / next(iter(records.splits))
-        log.warning(
-            f"the splits of {entries.origin} ({', '.join(records.splits)}) are joined. To keep "
-            f"them apart, convert each by its own path, such as {text.show(example)}."
-        )
-    # An encoded record keeps the file that it is given, unless something must change.
-    kept = stores_encoded(job) and job.resize is None and job.quality is None
-    compressed = kept and job.encode_type[:1] in ("", ".")
-    root = _SequentialDatasetRoot if info.format.in_order else _DatasetRoot
-    return entries, root(records, compressed)
+        keep = list(map(str, rules.columns.get("--keep", ())))
+        listing = list_records(records, keep or list(records.scalars), among)
+        _check_fields(records, listing, next(iter(rules.columns.get("--image-column", ())), None))
+        entries, label = listing.entries, listing.entries.label
+        if rules.classes and label:
+            label = _with_classes(label, rules.classes, origin)
+        if rules.multi_label and isinstance(label, ClassColumn):
+            label = VectorColumn.of(label.labels[:, None])
+        if len(records.splits) > 1:
+            example = info.path / next(iter(records.splits))
+            log.warning(
+                f"the splits of {origin} ({', '.join(records.splits)}) are joined. To keep them "
+                f"apart, convert each by its own path, such as {text.show(example)}."
+            )
+        return with_groups(replace(entries, label=label), entries.columns, rules)
+
+    def root(self, entries: Entries) -> Root:
+        """Checks the files that hold these entries against the manifest."""
+        records, kind = self._records, self._records.info.format
+        if not kind.holds_pixels and not (self._is_sampled and kind.checks_records):
+            for store in records.stores_of(entries.lines - 1) if records.info.manifest else ():
+                check_store(kind, store, read_all=True)
+        records.close()  # A file that is cut while it is mapped would crash this process.
+        return (_SequentialDatasetRoot if kind.in_order else _DatasetRoot)(records)
 
 
-def _columns_to_keep(job: Job, records: Records) -> list[str]:
-    """The --keep columns, or else the dataset's kept columns, if the output can store any."""
-    content, wanted = records.info.manifest, list(map(str, column_names(job, "keep")))
-    if not wanted and content and FORMATS[job.to].columns:
-        return list(content.columns or ())
-    return wanted
-
-
-def _check_fields(job: Job, records: Records, listing: Listing) -> None:
+def _check_fields(records: Records, listing: Listing, image_column: ColumnName | None) -> None:
     """No field is left out in silence, and no image unless the user has chosen another."""
     origin, kept, found = listing.entries.origin, listing.entries.columns, listing.examples
     if absent := [title for title in kept if title not in found]:
         has = f"It has {', '.join(map(text.show, found))}." if found else "It has none to keep."
         raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. {has}")
     first, unused = records.image_column, [title for title in found if title not in kept]
-    if job.image_column not in (None, first):
+    if image_column not in (None, first):
         how = f"from {text.show(first)}, and no other field" if first else "without it"
         raise UsageError(f"--image-column: the images of {origin} are read {how}.")
     images = [title for title in unused if cells.is_image(found[title])]
-    if images and job.image_column is None:
+    if images and image_column is None:
         raise ConvertError(
             f"{origin} has more images in {', '.join(map(text.show, images))}, and a record holds "
             f"one. To convert only those in {text.show(first)}, add --image-column "
             f"{shlex.quote(text.show(first))}."
         )
     unused = [title for title in unused if title not in images]
-    if "label" in unused and (listing.entries.faults or not listing.entries.labelled):
-        to = "" if FORMATS[job.to].columns else f" and --to {catalog.FOR_COLUMNS}"
+    if "label" in unused and (listing.entries.faults or not listing.entries.label):
         raise ConvertError(
             f"{origin} has labels that are neither whole numbers nor names. To store them as a "
-            f"column, add --keep label{to}."
+            f"column, add --keep label and --to {formats.that_hold(Text())}."
         )
     if binary := [text.show(title) for title in unused if cells.is_binary(found[title])]:
         log.warning(
@@ -139,60 +135,61 @@ def _check_fields(job: Job, records: Records, listing: Listing) -> None:
             "That cannot be stored."
         )
     if plain := [text.show(title) for title in unused if not cells.is_binary(found[title])]:
-        advice = "--keep" if FORMATS[job.to].columns else f"--keep and --to {catalog.FOR_COLUMNS}"
-        log.warning(f"{origin} also holds {', '.join(plain)}. To store those, add {advice}.")
+        log.warning(f"{origin} also holds {', '.join(plain)}. To store those, add --keep.")
 
 
-def _with_classes(entries: Entries, classes: Classes) -> Entries:
+def _with_classes(label: LabelColumn, classes: Classes, origin: str) -> LabelColumn:
     """Labels that have names take their numbers from `classes`, and plain numbers their names."""
-    boxes, labels, names = entries.boxes, entries.labels, entries.classes
-    if entries.values is None:
-        used = np.setdiff1d(boxes.labels if boxes else labels, [UNLABELLED]).tolist()
-        try:
-            if names:
-                wanted = (names[n] if names[n] in classes else class_name(names[n]) for n in used)
-                new = list(map(classes.named, wanted))
-            else:
-                new = list(map(classes.numbered, used))
-        except LineError as error:
-            raise error.at(entries.origin, " its labels") from None
-        table = np.full(len(names or classes.names) + 1, -1, np.int32)  # -1 stays.
-        table[used] = new
-        labels, boxes = table[labels], boxes and replace(boxes, labels=table[boxes.labels])
-    return replace(entries, labels=labels, boxes=boxes, classes=classes.names)
+    if isinstance(label.field, Vector):
+        return label.named(classes.names)
+    names, used = label.field.classes, sorted(label.class_sizes().keys() - {UNLABELLED})
+    try:
+        if names:
+            wanted = (names[n] if names[n] in classes else class_name(names[n]) for n in used)
+            new = list(map(classes.named, wanted))
+        else:
+            new = list(map(classes.numbered, used))
+    except LineError as error:
+        raise error.at(origin, " its labels") from None
+    table = np.full(len(names or classes.names) + 1, -1, np.int32)
+    table[used] = new
+    return label.renumbered(table, classes.names)
 
 
 class _DatasetRoot(Root):
     """Names may repeat in a dataset, so a row's image is found by its position."""
 
-    def __init__(self, records: Records, compressed: bool) -> None:
-        self._records, self._compressed = records, compressed
-        self._reads = 0
+    keeps_order = True
+
+    def __init__(self, records: Records) -> None:
+        self._records, self._reads = records, 0
+
+    def is_gray(self) -> bool:
+        with contextlib.closing(self._records):
+            return self._records.is_gray()
 
     def check(self, entries: Entries) -> None:
         failure = None
         for index in entries.spread(_PROBES).tolist():
             try:
-                self._file(int(entries.lines[index]) - 1)
+                self._content(int(entries.lines[index]) - 1)
                 return
             except RecordError as error:
                 failure = failure or error
         raise ConvertError(f"{failure} None of the records that were tried is an image.")
 
-    def read(self, row: Row) -> bytes:
+    def read(self, row: Row) -> Content:
         self._reads += 1
         if self._reads % RELEASE_EVERY == 0:
             self._records.release()
         try:
-            return self._file(row.line - 1)
+            return self._content(row.line - 1)
         except RecordError as error:
             raise BadImageError(error.cause) from None
 
-    def _file(self, index: int) -> bytes:
+    def _content(self, index: int) -> Content:
         self._records.labels(index)  # Raises if they are damaged, as its entry's are then made up.
-        return self._records.read(
-            index, lambda reader, at: as_file(reader.image(at), self._compressed)
-        )
+        return self._records.read(index, lambda reader, at: reader.image(at).content())
 
 
 class _SequentialDatasetRoot(_DatasetRoot):
@@ -207,8 +204,8 @@ class _SequentialDatasetRoot(_DatasetRoot):
         places = np.flatnonzero(sweep.wanted & ~sweep.have)
         lines = sweep.entries.lines[sweep.order[places]]
         for at in np.argsort(lines).data:
-            content = content_or_reason(partial(self.read, Row(0, b"", 0, int(lines[at]))))
-            metrics.counts["bytes_read"] += len(content)
+            content = content_or_reason(partial(self._file, int(lines[at])))
+            metrics.counts.bytes_read += len(content)
             yield [int(places[at])], content
 
     def sweep_sample(
@@ -216,26 +213,10 @@ class _SequentialDatasetRoot(_DatasetRoot):
     ) -> Generator[tuple[bytes, float]]:
         for number, line in enumerate(np.sort(entries.lines).data, 1):
             with contextlib.suppress(BadImageError):
-                yield self.read(Row(0, b"", 0, line)), number / len(entries)
+                yield self._file(line), number / len(entries)
 
     def version(self) -> str:
         return str([file.stat().st_mtime_ns for file in self._records.info.files()])
 
-
-def as_file(image: Image, compressed: bool) -> bytes:
-    """An encoded record's own file. Raw pixels become a PNG, or the far quicker PPM or PGM."""
-    if image.pixels is None:
-        return bytes(image.file or b"")
-    height, width, channels = image.pixels.shape
-    if image.pixels.dtype != np.uint8:
-        raise ValueError("it holds floats, which no image file can")
-    if channels not in (1, 3):
-        raise ValueError(f"it has {channels} channels, and an image has 1 or 3")
-    if not compressed:
-        head = b"P%d\n%d %d\n255\n" % (5 if channels == 1 else 6, width, height)
-        return head + image.rgb().data
-    bgr = image._replace(pixels=image.pixels[:, :, ::-1]).rgb()
-    encoded, file = cv2.imencode(".png", bgr)
-    if not encoded:
-        raise ValueError(f"its {width}x{height} pixels cannot be encoded as PNG")
-    return file.tobytes()
+    def _file(self, line: int) -> bytes:
+        return bytes(self.read(Row(0, b"", line)))

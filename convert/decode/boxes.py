@@ -3,37 +3,35 @@
 from collections import Counter
 
 from convert.decode import geometry
-from convert.decode.base import ImagePolicy
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header
-from convert.entries import Annotation, Rect
+from convert.decode.plan import Plan
 from convert.errors import BadImageError
+from convert.fields import Annotation, Rect
+from convert.policy import ImagePolicy
 
 _ROUNDING = 1e-6
 _FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the upright image.
 
 
-def moved(
-    policy: ImagePolicy, annotation: Annotation | None, header: Header, counts: Counter[str]
-) -> tuple[Rect, ...]:
+def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rect, ...]:
     """The boxes on the stored record. `counts` gains those that could not simply follow.
 
     Raises BadImageError if it is not known where on the image they lie.
     """
-    if not annotation or not annotation.rects:
+    if not annotation.rects:
         return ()
-    upright = geometry.upright_size(header.size, header.orientation)
+    policy, header, upright = plan.policy, plan.header, plan.upright
     if policy.box_frame == "auto" and header.orientation > 1:
         _check_frame_is_settled(annotation.frame, header.size, upright)
     turns = lie_on_stored(policy, annotation, header)
     if annotation.frame == _FRACTIONS:
         annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
     drawn_on = header.size if turns else upright
-    placement = geometry.place(upright, policy.size, policy.fit)
     kept = []
     for rect in _in_pixels(annotation, drawn_on, counts):
         turned = _turned(rect, header.orientation, upright) if turns else rect
-        if placed := _placed(turned, placement, counts):
+        if placed := _placed(turned, plan.placement, counts):
             kept.append(placed)
     return tuple(kept)
 

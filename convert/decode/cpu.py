@@ -1,15 +1,14 @@
-"""One image's way through the CPU: decode, resize, and encode again if the record wants that."""
+"""Decoding and resizing with the CPU's libraries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import cv2
 import numpy as np
 
-from convert.catalog import ENCODE_TYPES
-from convert.decode import boxes, geometry, levels, memory, srgb, transparency
-from convert.decode.base import ImagePolicy, Room
-from convert.decode.geometry import Placement, Region, Size
-from convert.decode.header import Header, read_header, with_orientation
+from convert.decode import levels, srgb, transparency
+from convert.decode.base import Step, Work
+from convert.decode.geometry import Placement, Size
+from convert.decode.header import read_header
 from convert.decode.pixels import (
     decode,
     from_bgr,
@@ -18,142 +17,110 @@ from convert.decode.pixels import (
     with_alpha,
     with_channel_axis,
 )
-from convert.entries import Rect, Row
+from convert.decode.plan import Plan, plan_file
 from convert.errors import BadImageError
-from convert.picture import Picture, Pixels, shape_of
-from convert.stats import Metrics
+from convert.metrics import Metrics
+from convert.picture import Pixels
 
-DEFAULT_QUALITY = 95
+_GRAY_WEIGHTS, _GRAY_BITS = np.array([1868, 9617, 4899], np.int32), 14
 
 
 class CpuDecoder:
     """Takes every kind of file. The other decoders leave it to decide which ones are skipped."""
 
     bytes_at_once = 0
+    read_header = staticmethod(read_header)
 
-    def __init__(self, policy: ImagePolicy) -> None:
-        self._policy = policy
-
-    def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
-    ) -> Iterator[Picture | BadImageError]:
-        for row, data in items:
-            result: Picture | BadImageError
-            try:
-                result = picture(self._policy, row, data, metrics)
-            except BadImageError as error:
-                result = error.with_traceback(None)  # Which would keep the image's memory.
-            yield result
+    def decode(self, images: Iterable[Step], metrics: Metrics) -> Iterator[Step]:
+        for image in images:
+            yield decode_one(image, metrics) if isinstance(image, Work) else image
 
 
-def picture(policy: ImagePolicy, row: Row, data: bytes, metrics: Metrics) -> Picture:
-    header = read_header(data)
-    if header.refusal:
-        raise BadImageError(header.refusal)
-    if policy.exif_in_any_format or row.annotation:
-        header = with_orientation(data, header)
-    pixels, is_changed = None, False
+def decode_one(image: Work, metrics: Metrics) -> Step:
+    try:
+        if image.plan.header.baseline:  # The kernel read that, and has not vouched for the rest.
+            image.plan = plan_file(
+                image.plan.policy, image.name, image.data, read_header(image.data)
+            )
+        pixels = (
+            _from_file(image) if image.pixels is None else _from_pixels(image.pixels, image.plan)
+        )
+        metrics.seconds.decode += metrics.lap()
+        if pixels is not None:
+            image.pixels = fitted(pixels, image.plan, metrics)
+    except BadImageError as error:
+        return error.with_traceback(None)  # Which would keep the image's memory.
+    return image
+
+
+def _from_pixels(pixels: Pixels, plan: Plan) -> Pixels:
+    """Gray has the weights of OpenCV's readers, from which `cvtColor` differs a little."""
+    if pixels.shape[2] == plan.shape[0]:
+        return pixels
+    if not plan.policy.gray:
+        return np.repeat(pixels, 3, axis=2)
+    gray = (pixels @ _GRAY_WEIGHTS + (1 << _GRAY_BITS - 1)) >> _GRAY_BITS
+    return gray.astype(np.uint8)[..., None]
+
+
+def _from_file(image: Work) -> Pixels | None:
+    """Upright, and at its own size. This revises the plan if the file cannot be kept after all."""
+    data, (policy, header, *_) = image.data, image.plan
+    pixels, shows_through = None, False
     if span := policy.range if levels.is_deep(header) else None:
-        pixels, is_changed = levels.scaled(data, header, span), True
+        pixels = levels.scaled(data, header, span)
     else:
         levels.check_kind(data, header)
         if header.transparent and policy.background:  # Only its pixels tell if it may be kept.
             bgra, as_decoded = with_alpha(data, header)
-            is_changed = transparency.shows_through(bgra)
-            header = header._replace(transparent=is_changed)
-            pixels = bgra if is_changed or (as_decoded and not policy.gray) else None
-    if not is_changed and _may_keep(policy, row, data, header):
-        seen = decode(data, header, policy.gray) if policy.for_mean else None
-        levels.check_brightness(data, header, seen)
-        metrics.lap("decode")
-        return kept(policy, row, header, data, seen, metrics)
-    conversion = srgb.conversion(data, header) if policy.srgb else None
+            shows_through = transparency.shows_through(bgra)
+            header = header._replace(transparent=shows_through)
+            pixels = bgra if shows_through or (as_decoded and not policy.gray) else None
+    if image.plan.keeps_file:
+        is_decoded_anyway = policy.for_mean and header.kind == "JPEG"
+        if not shows_through and (is_decoded_anyway or is_read_by_opencv(data, header)):
+            seen = decode(data, header, policy.gray) if policy.for_mean else None
+            levels.check_brightness(data, header, seen)
+            return seen
+        image.plan = plan_file(policy, image.name, data, header, may_keep=False)
     if pixels is None:
-        pixels = _decoded(policy, data, header, policy.gray and not srgb.needs_colour(conversion))
+        pixels = _decoded(data, image.plan._replace(header=header))
     if not span:
         levels.check_brightness(data, header, pixels)
-    if is_changed and pixels.shape[2] == 4 and policy.background:
-        if conversion:  # Now, since the background is in sRGB already.
+    if (span or shows_through) and pixels.shape[2] == 4 and policy.background:
+        if conversion := image.plan.conversion:  # Now, since the background is in sRGB already.
             conversion.apply(pixels[..., :3])
-        pixels, conversion = transparency.blended(pixels, policy.background), None
-    pixels = from_bgr(pixels, policy.gray and not srgb.needs_colour(conversion))
-    metrics.lap("decode")
-    placement = _placement(policy, header, (pixels.shape[1], pixels.shape[0]))
-    if policy.size:
-        pixels = resize(pixels, placement, policy.resample == "antialias")
-        metrics.lap("resize")
-    if conversion:
-        pixels = converted(pixels, placement.target, conversion, policy.gray)
-    return finished(policy, row, header, pixels, metrics)
+            image.plan = image.plan._replace(conversion=None)
+        pixels = transparency.blended(pixels, policy.background)
+    return from_bgr(pixels, image.plan.decodes_gray)
 
 
-def _may_keep(policy: ImagePolicy, row: Row, data: bytes, header: Header) -> bool:
-    return policy.keeps_file(row.name, data, header) and (
-        (policy.for_mean and header.kind == "JPEG") or is_read_by_opencv(data, header)
-    )
-
-
-def _decoded(policy: ImagePolicy, data: bytes, header: Header, gray: bool) -> Pixels:
+def _decoded(data: bytes, plan: Plan) -> Pixels:
     """Inks are converted here, since their profile needs all four channels."""
-    upright = geometry.upright_size(header.size, header.orientation)
-    pixels = decode(data, header, gray, policy.reduction(upright))  # It also finds any damage.
-    transform = srgb.for_inks(data, header) if policy.srgb else None
-    if transform and (cmyk := inks(data, header)) is not None:
+    pixels = decode(data, plan.header, plan.decodes_gray, plan.reduction)  # It finds any damage.
+    transform = srgb.for_inks(data, plan.header) if plan.policy.srgb else None
+    if transform and (cmyk := inks(data, plan.header)) is not None:
         return transform.to_bgr(cmyk)
     return pixels
 
 
-def _placement(policy: ImagePolicy, header: Header, decoded: Size) -> Placement:
-    upright = geometry.upright_size(header.size, header.orientation)
-    if header.kind == "JPEG" and decoded != upright:  # It was reduced as it was decoded.
-        return geometry.within(geometry.place(upright, policy.size, policy.fit), upright, decoded)
-    return geometry.place(decoded, policy.size, policy.fit)
+def fitted(upright: Pixels, plan: Plan, metrics: Metrics) -> Pixels:
+    """Resized, and in sRGB."""
+    placement, pixels = plan.placement_in((upright.shape[1], upright.shape[0])), upright
+    if plan.policy.resize:
+        pixels = resize(pixels, placement, plan.policy.resample == "antialias")
+    pixels = in_srgb(pixels, plan, placement)
+    metrics.seconds.resize += metrics.lap()
+    return pixels
 
 
-def converted(pixels: Pixels, image: Region, conversion: srgb.Conversion, gray: bool) -> Pixels:
-    """In sRGB, and in place where that can be. A pad around the `image` stays as it is."""
+def in_srgb(pixels: Pixels, plan: Plan, placement: Placement) -> Pixels:
+    """In place where that can be. A pad around the image stays as it is."""
+    if not plan.conversion:
+        return pixels
     pixels = np.require(pixels, requirements="W")
-    conversion.apply(pixels[image.slices])
-    return from_bgr(pixels, gray)
-
-
-def kept(
-    policy: ImagePolicy,
-    row: Row,
-    header: Header,
-    data: bytes,
-    pixels: Pixels | None,
-    metrics: Metrics,
-) -> Picture:
-    """A file that is stored without being encoded again, with its pixels if the mean needs them."""
-    sides = header.size[::-1] if pixels is None else shape_of(pixels)[1:]
-    file = policy.as_stored(data, header)
-    return Picture((header.channels, *sides), pixels, file, _rects(policy, row, header, metrics))
-
-
-def finished(
-    policy: ImagePolicy,
-    row: Row,
-    header: Header,
-    pixels: Pixels,
-    metrics: Metrics,
-    file: bytes | None = None,
-) -> Picture:
-    """The last steps, for pixels that any device has decoded, resized and perhaps encoded."""
-    if policy.encoded and file is None:
-        file = _encode(policy, row.name, header, pixels)
-    rects = _rects(policy, row, header, metrics)
-    if policy.encoded and not policy.size and policy.quality is None:
-        metrics.note("images_encoded_again", row.name)
-    seen: Pixels | None = pixels
-    if file is not None:
-        # The mean is of what training will see, after the encoder's losses.
-        seen = decode(file, read_header(file), policy.gray) if policy.for_mean else None
-    return Picture(shape_of(pixels), seen, file, rects)
-
-
-def _rects(policy: ImagePolicy, row: Row, header: Header, metrics: Metrics) -> tuple[Rect, ...]:
-    return boxes.moved(policy, row.annotation, header, metrics.counts) if row.annotation else ()
+    plan.conversion.apply(pixels[placement.target.slices])
+    return from_bgr(pixels, plan.policy.gray)
 
 
 def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
@@ -187,37 +154,3 @@ def _antialiased(pixels: Pixels, size: Size) -> Pixels:
     options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType.bilinear))
     fast.Resizer().resize(fast.ImageData(width, height, kind, pixels.tobytes()), result, options)
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], channels)
-
-
-def encoding(policy: ImagePolicy, name: bytes, header: Header) -> str:
-    """The extension of the type in which an image is encoded again."""
-    kind = policy.encode_type.lower().removeprefix(".")
-    if not kind and policy.type_from_name:
-        kind = extension(name)
-    if kind not in ENCODE_TYPES:
-        is_lossy = header.kind in ("JPEG", "HEIC") or (header.lossy and policy.lossy_as_jpeg)
-        kind = "jpg" if is_lossy else "png"
-    # PNM is the same files, with the variant chosen by the channels.
-    return "pnm" if kind in ("ppm", "pgm") else kind
-
-
-def _encode(policy: ImagePolicy, name: bytes, header: Header, pixels: Pixels) -> bytes:
-    kind = encoding(policy, name, header)
-    options = []
-    if kind.startswith("jp"):
-        options = [cv2.IMWRITE_JPEG_QUALITY, policy.quality or DEFAULT_QUALITY]
-    elif kind == "webp" and policy.quality:
-        options = [cv2.IMWRITE_WEBP_QUALITY, policy.quality]
-    try:
-        encoded, data = cv2.imencode("." + kind, pixels, options)
-    except cv2.error:
-        encoded = False
-    if not encoded:
-        height, width, _ = pixels.shape
-        memory.check_room((width, height))
-        raise BadImageError(f"its {width}x{height} pixels cannot be encoded as {kind}")
-    return data.tobytes()
-
-
-def extension(name: bytes) -> str:
-    return name.rpartition(b".")[2].lower().decode("latin-1") if b"." in name else ""

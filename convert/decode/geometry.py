@@ -48,12 +48,12 @@ def place(image: Size, size: Size | None, fit: str) -> Placement:
     return Placement(_centred(source, image), _centred(target, canvas), canvas)
 
 
-def reduction(image: Size, size: Size | None, fit: str) -> int:
+def reduction(placement: Placement) -> int:
     """How many times smaller a JPEG may be decoded without then being enlarged.
 
     The decoder also scales by other eighths, but those are slower than a full decode.
     """
-    source, target, _ = place(image, size, fit)
+    source, target, _ = placement
     spare = min(source.width // target.width, source.height // target.height)
     return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
 

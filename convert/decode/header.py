@@ -52,6 +52,8 @@ class Header(NamedTuple):
     """The kernel has read this JPEG, and found neither metadata nor stray bytes."""
     baseline: bool = False
     """The kernel has read this JPEG, so it has Huffman's coding."""
+    lacks_exif: bool = False
+    """The kernel has read this JPEG, and found no EXIF."""
     end: int = 0
     """Of a JPEG that the kernel has read whole: where its end marker ends."""
     lossy: bool = False

@@ -8,6 +8,7 @@ from pathlib import Path
 from convert import text
 from convert.entries import Row
 from convert.errors import ConvertError
+from convert.fields import Schema
 from convert.formats import checksum
 from convert.formats.base import UNPACKED, Format, Packed, Packer, State, Writer
 from convert.formats.checksum import PIECE, RunningSum
@@ -48,7 +49,9 @@ class AppendFormat(Format):
     @abstractmethod
     def file_name(self, shard: Shard) -> str: ...
 
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
         return AppendFile(folder / self.file_name(shard), state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:

@@ -1,34 +1,41 @@
 """The interface of an output format, with its writer and its reader."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import catalog, text
+from convert import formats, text
 from convert.catalog import FormatInfo
-from convert.decode.base import ImagePolicy
+from convert.columns import ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, doubt
+from convert.fields import Field, Schema
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
-from convert.job import Job, fixed_shape, stores_encoded, target_size
 from convert.paths import is_url
-from convert.picture import Picture, Pixels, Shape
+from convert.picture import Pixels, Shape
 from convert.plan import Shard
+from convert.policy import ImagePolicy
 
 Allocate = Callable[[int], memoryview]
-Serializer = Callable[[Row, Picture, Allocate], None]
-"""Builds one record in the memory that it allocates. It is pickled, and runs in the workers."""
-Framer = Callable[[Row, Shape, Allocate], Pixels]
-"""Builds a raw record except for its pixels, and returns a B, G, R view for the decoder to fill."""
+"""Gives the memory for one record."""
+Sample = dict[str, Any]
+"""The values of a record, by the names in its schema."""
 State = dict[str, Any]
-_LOSSLESS_NAME = re.compile(rb"(?is).*\.(png|bmp|tiff?|gif|p[bgpn]m)")
-_NAMES_SAMPLED, _USUAL_QUALITY = 1000, 95
+
+
+class Codec(NamedTuple):
+    """How a format stores one type of field. Each function takes the field first."""
+
+    write: Callable[..., Any]
+    declare: Callable[..., Any]
+    """Describes it to the format's consumer."""
+    read: Callable[..., Any]
 
 
 class Packer:
@@ -99,6 +106,8 @@ class Reader(ABC):
     classes: Sequence[str] | None = None
     image_column = ""
     """The field that holds the image, in a format that names its fields."""
+    skims = False
+    """If so, `labels` need not check a record where that would mean reading its image."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -108,6 +117,9 @@ class Reader(ABC):
 
     @abstractmethod
     def image(self, index: int) -> Image: ...
+
+    def name(self, index: int) -> bytes:
+        return self.labels(index).name
 
     def sample(self, index: int) -> tuple[Image, Any]:
         """The image, and the label as training code gets it."""
@@ -121,85 +133,90 @@ class Reader(ABC):
         """Unmap pages, and with `close` also close the files. The next read opens them again."""
 
 
+@dataclass
 class Format(ABC):
-    """A format's behaviour. Its static facts are in `info`, its row in the catalog."""
+    """A format's behaviour. It is pickled, and builds records in the workers.
 
-    packer = Packer()
-    image_library: Literal["OpenCV", "Turi Create", "TensorFlow", "Pillow"] = "OpenCV"
+    Its static facts are in `info`, its row in the catalog. A subclass's other fields are the
+    options that are for it alone.
+    """
+
+    info: FormatInfo
+    codecs: ClassVar[Mapping[type[Field], Any]]
+    """How it stores each type of field that it has a place for."""
+    packer: ClassVar[Packer] = Packer()
+    image_library: ClassVar[str] = "OpenCV"
     """What its consumer decodes image files with. `verify --decode` is as strict as that."""
-    own_columns: tuple[str, ...] = ()
+    own_columns: ClassVar[tuple[str, ...]] = ()
     """The names of its own fields, which a --keep column cannot have."""
+    keeps_names: ClassVar[bool] = True
+    needs_one_shape: ClassVar[bool] = False
+    needs_one_type: ClassVar[bool] = False
+    """Its consumer needs all the files of a dataset to be of the same type."""
 
-    def __init__(self, info: FormatInfo) -> None:
-        self.info = info
+    def defaults(self, entries: Entries) -> dict[str, Any]:
+        """What it would choose for options that are left open."""
+        return {}
 
-    def prepare(self, job: Job, entries: Entries) -> Job:
-        """Refuse labels that the format cannot hold, and fill in the settings that they decide."""
-        if entries.boxes and not self.info.boxes:
-            raise ConvertError(
-                f"{entries.origin} holds boxes, which --to {job.to} cannot store. "
-                f"Use --to {catalog.FOR_BOXES}."
-            )
+    def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
+        """The user's policy, with what the format needs."""
+        return policy
+
+    def holds(self, field: Field) -> bool:
+        return type(field) in self.codecs
+
+    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
+        """Refuse what the format cannot hold."""
+        for field in schema.values():
+            if not self.holds(field):
+                raise ConvertError(
+                    f"{entries.origin} holds {field.noun}, and {self.info.title} records have no "
+                    f"place for {field.noun}. Use --to {formats.that_hold(field)}."
+                )
         if taken := sorted(set(entries.columns) & set(self.own_columns)):
             raise UsageError(
                 f"--keep {text.show(taken[0])}: {self.info.title} records already have a field of "
                 "that name. Rename the column."
             )
-        _check_class_numbers(entries)
-        _check_options_apply(job, entries)
-        return job
 
-    def advise(self, job: Job, entries: Entries) -> None:  # noqa: B027
+    def advise(self, entries: Entries, is_shuffled: bool) -> None:  # noqa: B027
         """Warn of settings that convert well, but would train badly in this format's consumer."""
 
-    def image_policy(self, job: Job) -> ImagePolicy:
-        return ImagePolicy(
-            size=target_size(job),
-            fit=job.fit,
-            resample=job.resample,
-            gray=bool(job.gray),
-            srgb=bool(job.srgb),
-            range=(job.range[0], job.range[1]) if job.range else None,
-            background=None if job.background == "none" else job.background,
-            box_frame=job.box_frame,
-            check_jpegs=job.check_jpegs,
-            for_mean=job.mean is not None,
-            encoded=stores_encoded(job),
-            encode_type=job.encode_type,
-            quality=job.quality,
-            keep_metadata=job.keep_metadata,
-        )
+    def known_size(self, schema: Schema) -> int | None:
+        """The size that all records have, to within a few bytes, if the settings decide it."""
+        shape = None if schema.policy.encoded else schema.policy.shape
+        return shape and self.raw_size(schema, shape)
 
-    def known_size(self, job: Job) -> int | None:
-        """The size that all records have, if the settings alone decide it."""
-        shape = fixed_shape(job)
-        return None if shape is None or stores_encoded(job) else self.record_size(job, shape)
+    def raw_size(self, schema: Schema, shape: Shape) -> int:
+        raise NotImplementedError
 
-    @abstractmethod
-    def record_size(self, job: Job, shape: Shape) -> int | None:
-        """The size of a raw record, to within a few bytes, if the settings decide it."""
-
-    @abstractmethod
     def stored_size(self, entries: Entries, record: int) -> float:
         """The disk space that a record of this size takes, with its name."""
+        return record
 
     def label_size(self, entries: Entries) -> float:
         """The disk space that an image's labels take beyond `stored_size`, on average."""
         return 0
 
     @abstractmethod
-    def is_own_name(self, path: PurePath) -> bool:
-        """Whether the format may write at this path inside a split's folder."""
+    def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
+        """Whether it may write at this path in a split's folder, or in OUT if there are none."""
 
     @abstractmethod
-    def serializer(self, job: Job, entries: Entries) -> Serializer: ...
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        """Build one record."""
 
-    def framer(self, job: Job) -> Framer | None:
-        """Lets a decoder write an image without boxes straight into its raw record."""
+    def frame(self, schema: Schema, row: Row, shape: Shape, allocate: Allocate) -> Pixels | None:
+        """Build a raw record but for its pixels, and return a B, G, R view for a decoder to fill.
+
+        None if the record cannot be built before its pixels.
+        """
         return None
 
     @abstractmethod
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer: ...
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer: ...
 
     @abstractmethod
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
@@ -210,9 +227,7 @@ class Format(ABC):
         return {}
 
     @abstractmethod
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         """The files by which the consumer finds and reads the records. May add to the manifest."""
 
     @abstractmethod
@@ -234,6 +249,14 @@ class Format(ABC):
         return []
 
 
+def join(pieces: Sequence[bytes], allocate: Allocate) -> None:
+    """Make a record of these pieces, each of which is copied only once."""
+    record, at = allocate(sum(map(len, pieces))), 0
+    for piece in pieces:
+        record[at : at + len(piece)] = piece
+        at += len(piece)
+
+
 def first_invalid(entries: Entries, invalid: NDArray[np.bool_]) -> tuple[str, int, int] | None:
     """The source line, row and column of the first true cell. The table has a row per entry."""
     if not invalid.any():
@@ -242,44 +265,11 @@ def first_invalid(entries: Entries, invalid: NDArray[np.bool_]) -> tuple[str, in
     return entries.describe(row), row, column
 
 
-def _check_options_apply(job: Job, entries: Entries) -> None:
-    """Refuse what this source would make us ignore."""
-    if job.multi_label and entries.boxes:
-        raise UsageError(f"{entries.origin} holds boxes, which have one class. Drop --multi-label.")
-    if job.label_offset and entries.values is not None:
-        raise UsageError(
-            f"{entries.origin} has several labels or fractions, which are stored as they are. "
-            "Drop --label-offset."
-        )
-    # The usual quality only asks that files are encoded again.
-    type_follows_source = not job.encode_type and catalog.FORMATS[job.to].shard_is != "file"
-    if type_follows_source and job.quality not in (None, _USUAL_QUALITY):
-        names = map(entries.name, entries.spread(_NAMES_SAMPLED).tolist())
-        if all(map(_LOSSLESS_NAME.fullmatch, names)):
-            raise UsageError(
-                f"the images of {entries.origin} would stay lossless, and have no quality. Add "
-                "--encode-type jpg, or drop --quality."
-            )
-
-
-def _check_class_numbers(entries: Entries) -> None:
-    """Beside class names, a label is one of the classes, or -1 for none."""
-    if not entries.classes or entries.values is not None or not entries.labelled:
-        return
-    labels, count = entries.labels, len(entries.classes)
-    if labels.min() < -1 or labels.max() >= count:
-        row = int(((labels < -1) | (labels >= count)).argmax())
-        raise ConvertError(
-            f"{entries.describe(row)}: the label {labels[row]} is neither -1 nor one of the "
-            f"classes 0 to {count - 1:,}."
-        )
-
-
 def is_sorted_by_class(entries: Entries) -> bool:
     """Whether the class changes far less often than in a shuffled list."""
-    if entries.values is not None or entries.boxes:
+    if not isinstance(entries.label, ClassColumn):
         return False
-    labels = entries.labels
+    labels = entries.label.labels
     counts = np.unique(labels, return_counts=True)[1]
     changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
     changes_if_shuffled = len(labels) * (1 - float(np.square(counts / len(labels)).sum()))
@@ -289,8 +279,9 @@ def is_sorted_by_class(entries: Entries) -> bool:
 
 def check_float32_labels(entries: Entries) -> None:
     """For a format that stores several labels as 32-bit floats. Only fractions may be rounded."""
-    if (values := entries.values) is None:
+    if not isinstance(entries.label, VectorColumn):
         return
+    values = entries.label.rows
     stored = values.astype(np.float32)
     if found := first_invalid(entries, (stored != values) & (values == np.trunc(values))):
         where, row, column = found

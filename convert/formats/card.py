@@ -5,11 +5,17 @@ from typing import Any
 import xxhash
 import yaml
 
+from convert import fields
 from convert.formats.image_files import nonempty_splits
 from convert.formats.manifest import Manifest, ShardEntry
 
 NAME = "README.md"
-DTYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
+DTYPES: dict[type[fields.Field], str] = {
+    fields.Text: "string",
+    fields.Integer: "int64",
+    fields.Float: "float64",
+    fields.Boolean: "bool",
+}
 
 
 def path_of(shard: ShardEntry) -> str:

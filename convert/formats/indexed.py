@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from convert.entries import Row
+from convert.fields import Schema
 from convert.formats import append, checksum
 from convert.formats.append import AppendFile
 from convert.formats.base import UNPACKED, Packed, State, Writer
@@ -35,7 +36,9 @@ class IndexedFormat(ImageFileFormat):
     def index_head(self, records: int) -> bytes:
         return b""
 
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
         return _IndexedWriter(self, folder / self.file_name(shard), state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:

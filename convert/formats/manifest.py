@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from convert import text, validate
 from convert.catalog import FORMATS
 from convert.errors import ConvertError
+from convert.fields import Schema, Vector
 from convert.formats.checksum import ALGORITHM, to_text
 from convert.upgrade.manifest import upgrade
 from convert.validate import count, fields, list_of, map_of, name, number, positive
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from convert.stats import RecordStats
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
 MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
 DROPPED = "dropped.tsv"
@@ -110,27 +111,32 @@ class Manifest(_JsonObject):
     channel_mean: list[float] | None = _key("channel_mean", list_of(number))
     channel_std: list[float] | None = _key("channel_std", list_of(number))
     splits: dict[str, dict[str, Any]] | None = _key("splits", map_of(name, _SPLIT))
-    classes: list[str] | None = _key("classes", list_of(validate.string))
-    label_values: int | None = _key("label_values", count)
+    schema: Schema = _key("schema", validate.of_type(dict), required=True)
     boxes: dict[str, int] | None = _key("boxes")
     sample: dict[str, Any] | None = _key("sample", _SAMPLE)
     index_files: dict[str, str] | None = _key("index_files", map_of(name, validate.checksum))
     side_files: list[str] = _key("side_files", list_of(name))
     settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": validate.switch}))
+    chosen: dict[str, Any] | None = _key("chosen", validate.of_type(dict))
     defaults_of: str | None = _key("defaults_of", name)
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
     began_on: str | None = _key("began_on")
-    columns: dict[str, str] | None = _key("columns", map_of(validate.string, name))
     merged_from: list[str] | None = _key("merged_from")
 
     @classmethod
     def of(
-        cls, to: str, stats: "RecordStats", labels: Counter[int], shards: list[ShardEntry]
+        cls,
+        to: str,
+        schema: Schema,
+        stats: "RecordStats",
+        labels: Counter[int],
+        shards: list[ShardEntry],
     ) -> Self:
         return cls(
             convert_version=CONVERT_VERSION,
             format=to,
+            schema=schema,
             written=stats.written,
             skipped=stats.skipped,
             dropped=stats.dropped or None,
@@ -142,6 +148,23 @@ class Manifest(_JsonObject):
             class_counts=class_counts(labels),
         )
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.schema.label.classes if self.schema.label else ()
+
+    def outline(self) -> dict[str, Any]:
+        """The schema in short, for people and for other programs."""
+        label, scalars = self.schema.label, self.schema.scalars
+        return {
+            "classes": list(self.classes) or None,
+            "label_values": label.length if isinstance(label, Vector) else None,
+            "columns": {title: field.type_name for title, field in scalars.items()} or None,
+        }
+
+    def stored_run(self) -> dict[str, Any]:
+        """What a resume compares, under the keys that job.json has for it."""
+        return self.to_json() | {key: value for key, value in self.outline().items() if value}
+
     def by_folder(self) -> dict[str, list[ShardEntry]]:
         """The shards of each split, or all of them under ".", in order."""
         groups: dict[str, list[ShardEntry]] = {}
@@ -150,7 +173,10 @@ class Manifest(_JsonObject):
         return groups
 
     def encode(self) -> bytes:
-        content = self.to_json() | {"shards": [shard.to_json() for shard in self.shards]}
+        content = self.stored_run() | {
+            "schema": self.schema.to_json(),
+            "shards": [s.to_json() for s in self.shards],
+        }
         versioned = {"made_by": "convert", "format_version": VERSION, **content}
         return json.dumps(versioned, indent=1).encode() + b"\n"
 
@@ -197,16 +223,16 @@ def read(folder: Path) -> Manifest | None:
         return None
     check_version(folder / NAME, content, VERSION)
     try:
-        Manifest.from_json(content)  # An upgrade needs the fields to have their types.
+        Manifest.from_json({"schema": {}} | content)  # An upgrade needs fields of the right types.
         found = Manifest.from_json(upgrade(content))
+        found.schema = Schema.from_json(found.schema)
         shards = found.shards = list(map(ShardEntry.from_json, content["shards"]))
         if found.format not in FORMATS:
             raise ConvertError(
                 f"{text.show(folder)} has the format {found.format!r:.40}, which this release does "
                 "not know. Upgrade convert."
             )
-        if FORMATS[found.format].shard_is == "split" and not found.sample:
-            raise ValueError("'sample' is missing")
+        fields(dict.fromkeys(FORMATS[found.format].manifest_keys, bool))(content)
         if {shard.split for shard in shards} - {None, *(found.splits or ())}:
             raise ValueError("a shard belongs to none of its splits")
         if sum(shard.written for shard in shards) != found.written:

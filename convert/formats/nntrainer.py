@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,18 +13,19 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import text
-from convert.decode.base import ImagePolicy
+from convert import fields, text
+from convert.columns import ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
+from convert.fields import Schema
 from convert.formats.append import AppendFormat
-from convert.formats.base import Allocate, Reader, Serializer, check_float32_labels, first_invalid
+from convert.formats.base import Allocate, Reader, Sample, check_float32_labels, first_invalid
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
-from convert.job import Job
 from convert.options import flag
-from convert.picture import Picture, Shape, copy_planes
+from convert.picture import Shape, copy_planes
 from convert.plan import Shard
+from convert.policy import ImagePolicy
 from convert.system.disk import PinnedFile
 
 _INI = "dataset.ini"
@@ -35,50 +36,105 @@ _USABLE_PATH = re.compile(rb'[^\s\[\]=|"\\]{1,1000}')
 _MAX_CLASSES = 10**7
 
 
+@dataclass
 class NNTrainer(AppendFormat):
     """One file for each split. Only the manifest's "sample" says how to read it."""
 
-    def prepare(self, job: Job, entries: Entries) -> Job:
-        job = replace(job, multi_label=entries.values is not None)  # --tags implies it.
-        job = _with_class_counts(super().prepare(job, entries), entries)
-        if job.num_classes:
-            _check_one_hot(entries, list(job.num_classes))
+    scale: float = 1
+    pixel_mean: Sequence[float] | None = None
+    pixel_std: Sequence[float] | None = None
+    channel_order: str | None = None
+    num_classes: Sequence[int] | None = None
+
+    codecs = dict.fromkeys((fields.Image, fields.Class, fields.Vector, fields.Tags))
+    """A label is stored as its `numbers`, or one-hot."""
+    keeps_names, needs_one_shape = False, True
+
+    def defaults(self, entries: Entries) -> dict[str, Any]:
+        if not isinstance(label := entries.label, ClassColumn):
+            return {"multi_label": True} if label else {}  # --tags implies it.
+        count = len(entries.classes) or int(label.labels.max()) + 1
+        return {"num_classes": (min(max(count, 1), _MAX_CLASSES),)}
+
+    def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
+        return policy._replace(rgb=self.channel_order != "bgr")
+
+    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
+        super().check(entries, schema, splits)
+        if schema.policy.fit == "shorter":
+            raise UsageError("NNTrainer reads samples of one shape. Drop --fit shorter.")
+        if self.num_classes:
+            _check_one_hot(entries, list(self.num_classes))
         else:
             check_float32_labels(entries)
-        if not np.isfinite(_lookup_tables(job)).all():
+        if not np.isfinite(self._tables).all():
             raise UsageError(
                 "--scale, --pixel-mean and --pixel-std give more than a float32 holds."
             )
-        return job
 
-    def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(rgb=job.channel_order != "bgr")
+    def advise(self, entries: Entries, is_shuffled: bool) -> None:
+        if self.num_classes or not isinstance(label := entries.label, VectorColumn):
+            return
+        if label.rows.max() > 1 and not (label.rows % 1).any():
+            log.warning(
+                f"the labels of {entries.origin} are stored as plain numbers. If they are classes, "
+                "NNTrainer wants them one-hot: add --num-classes with a count for each label."
+            )
 
-    def record_size(self, job: Job, shape: Shape) -> int | None:
-        unknown = job.multi_label and not job.num_classes
-        return None if unknown else 4 * (math.prod(shape) + sum(job.num_classes or ()))
+    def raw_size(self, schema: Schema, shape: Shape) -> int:
+        return 4 * (math.prod(shape) + sum(self._label_lengths(schema)))
 
-    def stored_size(self, entries: Entries, record: int) -> float:
-        return record
-
-    def is_own_name(self, path: PurePath) -> bool:
-        return path.as_posix() == _INI
+    def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
+        return path.parts[0] in (_INI, *map(self.path_of, splits or ["train"]))
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or 'train'}.dat"
+        return self.path_of(shard.split or "train")
 
-    def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, _lookup_tables(job), job.channel_order != "bgr", job.num_classes)
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        picture, *_ = sample.values()
+        floats = np.frombuffer(allocate(self.raw_size(schema, picture.shape)), "<f4")
+        planes = np.empty(picture.shape, np.uint8)
+        copy_planes(picture.pixels, planes.reshape(-1).data)
+        inputs, labels = floats[: planes.size].reshape(planes.shape), floats[planes.size :]
+        ordered = planes[::-1] if schema.policy.rgb else planes
+        for plane, table, into in zip(ordered, self._tables, inputs, strict=False):
+            cv2.LUT(plane, table, into)
+        numbers = schema.label.numbers(row.values[0]) if schema.label else ()
+        if not self.num_classes:
+            labels[:] = numbers
+            return
+        labels[:] = start = 0
+        for label, classes in zip(numbers, self.num_classes, strict=True):
+            labels[start + int(label)] = 1
+            start += classes
 
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
-        channels, height, width = (least for least, _ in manifest.shape.values())
-        manifest.sample = _describe_sample(job, (channels, height, width), entries.label_values)
-        return {_INI: ini(manifest.sample, [out / str(shard.file) for shard in manifest.shards])}
+    @cached_property
+    def _tables(self) -> NDArray[np.float32]:
+        """For each stored channel, the float that each of the 256 levels becomes."""
+        scaled = np.tile(np.arange(256.0) * self.scale, (3, 1)).T
+        with np.errstate(over="ignore"):
+            tables = (scaled - (self.pixel_mean or 0)) / (self.pixel_std or 1)
+            return np.ascontiguousarray(tables.T, np.float32)
+
+    def _label_lengths(self, schema: Schema) -> list[int]:
+        plain = [schema.label.length] if isinstance(schema.label, fields.Vector) else []
+        return list(self.num_classes or plain)
+
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
+        manifest.sample = {
+            "input_shape": [least for least, _ in manifest.shape.values()],
+            "label_lengths": self._label_lengths(manifest.schema),
+            "one_hot": bool(self.num_classes),
+            "channel_order": self.channel_order or "rgb",
+            "scale": self.scale,
+            "pixel_mean": list(self.pixel_mean or (0,)),
+            "pixel_std": list(self.pixel_std or (1,)),
+        }
+        return {_INI: ini(manifest.sample, [out / str(s.file) for s in manifest.shards])}
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
-        assert manifest
+        if not (manifest and manifest.sample):
+            raise ValueError("its manifest has no 'sample'")
         return NNTrainerReader(store.path, manifest)
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
@@ -95,7 +151,7 @@ class NNTrainerReader(Reader):
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._file, self._sample = PinnedFile(path), manifest.sample or {}
-        self.classes, self._multi_label = manifest.classes, bool(manifest.label_values)
+        self.classes, self._schema = manifest.classes, manifest.schema
         self._count, spare = divmod(self._file.size, _sample_bytes(self._sample))
         if spare:
             raise ValueError(f"it is truncated, {spare:,} bytes into a sample")
@@ -108,10 +164,10 @@ class NNTrainerReader(Reader):
         floats = self._floats(index, math.prod(self._sample["input_shape"]), sum(lengths))
         if self._sample["one_hot"]:
             floats = np.array([part.argmax() for part in np.split(floats, np.cumsum(lengths)[:-1])])
-        if self._multi_label or not lengths:
-            return Labels(b"", values=tuple(map(float, floats)))
-        label = int(floats[0])
-        return Labels(b"", label, self.class_name(label))
+        value = (
+            int(floats[0]) if isinstance(self._schema.label, fields.Class) else map(float, floats)
+        )
+        return Labels.of(b"", self._schema, lambda *_: value)
 
     def image(self, index: int) -> Image:
         sample, shape = self._sample, self._sample["input_shape"]
@@ -126,65 +182,19 @@ class NNTrainerReader(Reader):
             return np.frombuffer(os.pread(file.fileno(), 4 * count, at), "<f4", count)
 
 
-def _serialize(
-    tables: NDArray[np.float32],
-    rgb: bool,
-    class_counts: Sequence[int] | None,
-    row: Row,
-    picture: Picture,
-    allocate: Allocate,
-) -> None:
-    assert picture.pixels is not None
-    size = picture.pixels.size
-    label_floats = sum(class_counts) if class_counts else len(row.values)
-    sample = np.frombuffer(allocate(4 * (size + label_floats)), "<f4")
-    planes = np.empty(picture.shape, np.uint8)
-    copy_planes(picture.pixels, planes.reshape(-1).data)
-    inputs, labels = sample[:size].reshape(planes.shape), sample[size:]
-    for plane, table, into in zip(planes[::-1] if rgb else planes, tables, inputs, strict=True):
-        cv2.LUT(plane, table, into)
-    if not class_counts:
-        labels[:] = row.values
-        return
-    labels[:] = start = 0
-    for label, classes in zip(row.values or (row.label,), class_counts, strict=True):
-        labels[start + int(label)] = 1
-        start += classes
-
-
-def _lookup_tables(job: Job) -> NDArray[np.float32]:
-    """For each stored channel, the float that each of the 256 levels becomes."""
-    scaled = np.tile(np.arange(256.0) * job.scale, (1 if job.gray else 3, 1)).T
-    with np.errstate(over="ignore"):
-        tables = (scaled - (job.pixel_mean or 0)) / (job.pixel_std or 1)
-        return np.ascontiguousarray(tables.T, np.float32)
-
-
-def _with_class_counts(job: Job, entries: Entries) -> Job:
-    if job.num_classes:
-        return job
-    if entries.values is not None:
-        if entries.values.max() > 1 and not (entries.values % 1).any():
-            log.warning(
-                f"the labels of {entries.origin} are stored as plain numbers. If they are classes, "
-                "NNTrainer wants them one-hot: add --num-classes with a count for each label."
-            )
-        return job
-    if not entries.labelled:
-        return job
-    count = len(entries.classes) if entries.classes else int(entries.labels.max()) + 1
-    return replace(job, num_classes=(min(max(count, 1), _MAX_CLASSES),))
-
-
 def _check_one_hot(entries: Entries, counts: list[int]) -> None:
-    table = entries.labels[:, None] if entries.values is None else entries.values
-    held = table.shape[1] if entries.labelled else 0
+    field = entries.label_field
+    held = field.length if isinstance(field, fields.Vector) else int(bool(field))
     if held != len(counts):
         advice = "Give one count for each label." if held else "Drop --num-classes."
         raise ConvertError(
             f"--num-classes has {text.count(len(counts), 'count')}, but {entries.origin} gives "
             f"each image {text.count(held, 'label')}. {advice}"
         )
+    if isinstance(entries.label, ClassColumn):
+        table = entries.label.labels[:, None]
+    else:
+        table = np.concatenate(list(entries.all_columns()[0].content()))
     invalid = ~((table >= 0) & (table < counts) & (table % 1 == 0))
     if entries.faults:
         invalid[entries.faults.mask] = False  # These are skipped.
@@ -196,19 +206,6 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
             f"{where}: the label {label:.15g} is not a class from 0 to {counts[column] - 1:,}. "
             f"Correct it{', or raise --num-classes' if more_would_help else ''}."
         )
-
-
-def _describe_sample(job: Job, shape: Shape, values: int) -> dict[str, Any]:
-    """The manifest's "sample". Nothing in the file itself says how to read it."""
-    return {
-        "input_shape": list(shape),
-        "label_lengths": list(job.num_classes or ([values] if values else [])),
-        "one_hot": bool(job.num_classes),
-        "channel_order": job.channel_order or "rgb",
-        "scale": job.scale,
-        "pixel_mean": list(job.pixel_mean or (0,)),
-        "pixel_std": list(job.pixel_std or (1,)),
-    }
 
 
 def _sample_bytes(sample: dict[str, Any]) -> int:

@@ -1,14 +1,16 @@
 """One record, whichever format held it, as it is read back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.entries import Rect
-from convert.picture import Shape
+from convert import fields
+from convert.fields import Rect, Schema
+from convert.picture import Content, Shape
 
 
 class Labels(NamedTuple):
@@ -24,6 +26,25 @@ class Labels(NamedTuple):
     """None unless the dataset is one of boxes."""
     cells: Mapping[str, Any] = MappingProxyType({})
     """Whatever else it holds, such as a caption."""
+
+    @classmethod
+    def of(cls, name: bytes, schema: Schema, read: Callable[[str, Any], Any]) -> Self:
+        """Of a record whose schema is known. `read` gives a value from a field's name and type."""
+        own: dict[str, Any] = {"cells": {}}
+        for title, field in islice(schema.items(), 1, None):
+            value = read(title, field)
+            if isinstance(field, fields.Class):
+                if field.classes and not -1 <= value < len(field.classes):
+                    raise ValueError(
+                        f"its label {value} is none of its {len(field.classes):,} classes"
+                    )
+                own["label"] = value
+                own["class_name"] = field.classes[value] if field.classes and value >= 0 else None
+            elif isinstance(field, fields.Label):
+                own["rects" if isinstance(field, fields.Boxes) else "values"] = tuple(value)
+            else:
+                own["cells"][title] = value
+        return cls(name, **own)
 
 
 class Image(NamedTuple):
@@ -60,6 +81,16 @@ class Image(NamedTuple):
         # Not cvtColor, which starts a pool of threads that would not survive a fork.
         return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])
 
+    def content(self) -> Content:
+        """A copy, as a decoder takes it. Raises ValueError for pixels that make no image."""
+        if self.pixels is None:
+            return bytes(self.file or b"")
+        if self.pixels.dtype != np.uint8:
+            raise ValueError("it holds floats, which no image file can")
+        if (channels := self.pixels.shape[2]) not in (1, 3):
+            raise ValueError(f"it has {channels} channels, and an image has 1 or 3")
+        return self._replace(pixels=self.pixels[:, :, ::-1]).rgb()
+
     def check(self, library: str, must_be_upright: bool) -> None:
         """Raises ValueError or BadImageError if this library could not decode the file."""
         if self.file is not None:
@@ -69,10 +100,20 @@ class Image(NamedTuple):
             loaders.check(bytes(self.file), library, must_be_upright)
 
 
-def coco_rects(objects: Mapping[str, Any], classes: Sequence[str]) -> tuple[Rect, ...]:
-    """`objects` has two parallel lists: `category`, and `bbox` as left, top, width, height."""
+def as_stored(field: fields.Field, value: Any) -> Any:
+    """The part of a codec that has nothing to do."""
+    return value
+
+
+def to_objects(field: fields.Boxes, rects: Sequence[Rect]) -> dict[str, Any]:
+    """Hugging Face's two parallel lists. A `bbox` is left, top, width, height."""
+    numbers = [field.number_of[rect.label] for rect in rects]
+    return {"bbox": [rect[1:] for rect in rects], "category": numbers}
+
+
+def from_objects(field: fields.Boxes, objects: Mapping[str, Any]) -> list[Rect]:
     pairs = zip(objects["category"], objects["bbox"], strict=True)
-    return tuple(Rect(classes[category], *box) for category, box in pairs)
+    return [Rect(field.classes[category], *box) for category, box in pairs]
 
 
 def target(labels: Labels) -> Any:

@@ -1,6 +1,5 @@
 """CIFAR-100's binary version as a root. Its Python version is a pickle, which can run code."""
 
-import dataclasses
 import os
 import tempfile
 import weakref
@@ -9,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from convert import text
+from convert.columns import ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError
-from convert.job import Job
 from convert.labels.lines import LineError
 from convert.labels.rules import Rules
 from convert.labels.textfile import without_query
+from convert.paths import PathLike
 from convert.storage.locations import open_input
 from convert.storage.root import Root
 from convert.system import disk
@@ -26,8 +26,8 @@ _OPEN_FILES = "/proc/self/fd"
 _PPM = b"P6 32 32 255\n"
 
 
-def is_cifar(job: Job) -> bool:
-    return without_query(job.root).endswith(".bin") and not os.path.isdir(job.root)
+def is_cifar(path: PathLike) -> bool:
+    return without_query(path).endswith(".bin") and not os.path.isdir(path)
 
 
 def refuse_download(entries: Entries) -> None:
@@ -55,16 +55,18 @@ class _Cifar(Root):
         return _PPM + np.frombuffer(record, np.uint8, offset=2).reshape(3, -1).T.tobytes()
 
 
-def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
+def load_cifar(
+    path: PathLike, rules: Rules, scratch: PathLike | None, on_cluster: bool
+) -> tuple[Entries, _Cifar]:
     """The label is the fine one, and under --multi-label the coarse and then the fine one."""
-    origin, packed = text.show(job.root), not os.path.isfile(job.root)
-    if packed and (job.cluster is not None or not os.path.isdir(_OPEN_FILES)):
-        readers = "workers on this system" if job.cluster is None else "the nodes of --cluster"
+    origin, packed = text.show(path), not os.path.isfile(path)
+    if packed and (on_cluster or not os.path.isdir(_OPEN_FILES)):
+        readers = "workers on this system" if not on_cluster else "the nodes of --cluster"
         raise UsageError(
             f"{origin} is not a plain file, and {readers} cannot see a copy of it. Unpack or "
             "download it to where they can, and give that path."
         )
-    with open_input(job.root) as file:
+    with open_input(path) as file:
         content = file.read(_MAX_BYTES + 1)
     count, spare = divmod(len(content), _RECORD_BYTES)
     if spare or not count:
@@ -84,19 +86,17 @@ def load_cifar(job: Job, rules: Rules) -> tuple[Entries, _Cifar]:
     except LineError as error:
         raise error.at(origin, int(both[:, 1].argmax()) + 1, "record") from None
 
-    root = _unpacked(content, job) if packed else _Cifar(os.path.abspath(job.root))
+    root = _unpacked(content, scratch) if packed else _Cifar(os.path.abspath(path))
     names = b"".join(b"%05d.ppm\0" % index for index in range(count))
-    labels = both[:, 0 if rules.multi_label else 1].copy()
-    entries = Entries.pack(origin, names, labels, np.arange(1, count + 1, dtype=np.uint32))
-    values = both.astype(np.float64) if rules.multi_label else None
-    return dataclasses.replace(
-        entries, values=values, classes=classes.names if classes else None, unit="record"
+    label = VectorColumn.of(both) if rules.multi_label else ClassColumn(both[:, 1].copy())
+    return Entries.pack(
+        origin, names, label.named(classes.names if classes else ()), unit="record"
     ), root
 
 
-def _unpacked(content: bytes, job: Job) -> _Cifar:
+def _unpacked(content: bytes, scratch: PathLike | None) -> _Cifar:
     """One copy for all workers. It has no name, so it goes with this process however that ends."""
-    place = Path(job.scratch or tempfile.gettempdir())
+    place = Path(scratch or tempfile.gettempdir())
     with disk.writing(place):
         disk.make_folder(place)
         with tempfile.TemporaryFile(dir=place) as file:

@@ -1,5 +1,6 @@
 """Stops for a table whose labels are likely not what its author meant."""
 
+import operator
 import shlex
 from collections.abc import Collection
 
@@ -8,6 +9,7 @@ import numpy as np
 from convert import text
 from convert.entries import Entries
 from convert.errors import doubt, log
+from convert.fields import Vector
 from convert.labels.roles import CAPTION_TITLE, is_titled_as_label, keep_advice, option_value
 from convert.labels.tables import Table
 from convert.names import plain_name, plain_names
@@ -71,7 +73,7 @@ def _are_made_of_others(names: Collection[str], separator: str) -> bool:
 
 def refuse_two_classes(entries: Entries) -> Entries:
     """An image may stand on several rows, but each would be a record with its own label."""
-    if not entries.labelled or (entries.values is not None and not entries.classes):
+    if not (label := entries.label) or (isinstance(label.field, Vector) and not entries.classes):
         return entries
     hashes = np.empty(len(entries), np.int64)
     for start, names in entries.name_batches():
@@ -82,8 +84,8 @@ def refuse_two_classes(entries: Entries) -> Entries:
     order = np.argsort(hashes, kind="stable")
     repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
     firsts, seconds = order[repeats], order[repeats + 1]
-    labels = entries.labels[:, None] if entries.values is None else entries.values
-    differ = (labels[firsts] != labels[seconds]).any(axis=1)
+    pairs = (label.values(own.astype(np.uint32)) for own in (firsts, seconds))
+    differ = np.fromiter(map(operator.ne, *pairs), np.bool_)
     for second, first in sorted(zip(seconds[differ].data, firsts[differ].data, strict=True)):
         if plain_name(entries.name(first)) == plain_name(entries.name(second)):
             doubt(

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
 from convert.labels.lines import ENDS_AS_IMAGE, INTEGER, NUMBER, is_total
@@ -60,7 +60,7 @@ class _Delimited(Table):
     def texts(self, values: list[Any]) -> Cells:
         return values
 
-    def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
+    def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
         for cell in as_utf8(values):
             builder.add_text(cell)
 

@@ -34,7 +34,7 @@ def read_documents(folder: str, names: Set[bytes], retry_seconds: float) -> dict
 
     def read(name: bytes) -> bytes:
         try:
-            return as_utf8(name, root.read(Row(0, name, 0, 0)))
+            return as_utf8(name, root.read(Row(0, name, 0)))
         except BadImageError as error:
             raise ConvertError(f"cannot read {shown(name)}: {error}.") from None
 

@@ -1,6 +1,5 @@
 """A root with a folder for each class, and no list."""
 
-import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
@@ -8,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Set
 import numpy as np
 
 from convert import text
+from convert.columns import ClassColumn, VectorColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt, log
 from convert.labels.classes import Classes, class_name, sorted_classes
@@ -104,13 +104,13 @@ def class_folders(
         joined += b"".join(folder + name + b"\0" for name in own)
         counts.append(len(own))
     labels = np.repeat(np.array([numbers[folder] for folder in ordered], np.int32), counts)
-    places = np.arange(1, len(labels) + 1, dtype=np.uint32)
     are_own_numbers = classes.names == tuple(map(str, range(len(classes.names))))
-    entries = dataclasses.replace(
-        Entries.pack(origin, joined, labels, places, labelled),
-        classes=classes.names if labelled else None,
+    column = VectorColumn.of(labels[:, None]) if rules.multi_label else ClassColumn(labels)
+    entries = Entries.pack(
+        origin,
+        joined,
+        column.named(classes.names) if labelled else None,
         unit="",
-        values=labels[:, None].astype(np.float64) if labelled and rules.multi_label else None,
         classes_inferred=labelled and not rules.classes and not are_own_numbers,
     )
     return with_left_out(entries, left_out)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from convert import text
-from convert.column import Column
+from convert.columns import ScalarColumn
 from convert.entries import Entries
 from convert.errors import ConvertError, doubt
 from convert.labels.rules import MISSING, Rules
@@ -32,7 +32,7 @@ def titled_as_groups(titles: Sequence[str]) -> list[int]:
 
 
 def refuse_ungrouped(
-    entries: Entries, column: Column, owners: Sequence[int], name: str, image_column: str
+    entries: Entries, column: ScalarColumn, owners: Sequence[int], name: str, image_column: str
 ) -> None:
     """`owners` has the entry of each cell. The columns' names are quoted for a shell."""
     first: dict[bytes, int] = {}
@@ -53,7 +53,7 @@ def refuse_ungrouped(
             )
 
 
-def with_groups(entries: Entries, columns: Mapping[str, Column], rules: Rules) -> Entries:
+def with_groups(entries: Entries, columns: Mapping[str, ScalarColumn], rules: Rules) -> Entries:
     """For a source that is no table, but has `columns` with a cell for each entry."""
     names = list(columns)
     for at in titled_as_groups(names) if rules.draws_splits else ():

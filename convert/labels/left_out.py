@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from convert import text
-from convert.entries import Boxes, Entries, Faults
+from convert.entries import Entries, Faults
 from convert.errors import ConvertError
 
 _ARCHIVE = re.compile(
@@ -25,18 +25,11 @@ def with_left_out(entries: Entries, reasons: Mapping[bytes, str]) -> Entries:
     if entries.faults:
         earlier = np.flatnonzero(entries.faults.codes).astype(np.uint32)
         faults |= dict(zip(earlier.tolist(), entries.faults.at(earlier), strict=True))
-    boxes, folds, values = entries.boxes, entries.folds, entries.values
-    if boxes:
-        offsets, frames = np.pad(boxes.offsets, (0, added), "edge"), ((0, added), (0, 0))
-        boxes = Boxes(offsets, boxes.coordinates, boxes.labels, np.pad(boxes.frames, frames))
-    if values is not None:
-        values = np.pad(values, ((0, added), (0, 0)), constant_values=-1)
+    folds = entries.folds
     return replace(
         entries,
-        labels=np.pad(entries.labels, (0, added), constant_values=-1 if entries.labelled else 0),
+        label=entries.label and entries.label.padded(added),
         lines=np.append(entries.lines, np.arange(count + 1, count + added + 1, dtype=np.uint32)),
-        values=values,
-        boxes=boxes,
         folds=folds and folds.take(np.pad(np.arange(count, dtype=np.uint32), (0, added))),
         faults=Faults.of(count + added, faults),
         left_out=added,

@@ -4,7 +4,6 @@ A loop over eight million lines takes Python most of a minute, so NumPy reads th
 meaning is plain, a block at a time. The others go through `lines`, one by one.
 """
 
-import dataclasses
 import string
 from collections.abc import Iterable
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
+from convert.columns import ClassColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import log
 from convert.labels import lines
@@ -58,12 +58,9 @@ def _one_label(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entrie
             raise too_long(origin)
     if not total:
         raise no_images(origin)
-    entries = Entries.pack(
-        origin, names, np.concatenate(labels), np.concatenate(numbers), parser.labelled
-    )
-    if classes and entries.labelled:
-        return dataclasses.replace(entries, classes=classes.names)
-    return entries
+    label = ClassColumn(np.concatenate(labels)) if parser.labelled else None
+    entries = Entries.pack(origin, names, label, np.concatenate(numbers))
+    return entries.with_classes(classes.names) if classes else entries
 
 
 def _several_labels(blocks: Iterable[tuple[int, bytes]], parser: "_Parser") -> Entries:

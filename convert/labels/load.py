@@ -9,11 +9,11 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from convert import catalog, text
-from convert.catalog import FORMATS
+from convert import formats, text
+from convert.columns import BoxColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
-from convert.job import Job
+from convert.fields import Boxes
 from convert.labels import devkit, folders, records, roles, skipped
 from convert.labels.boxes import coco, yolo
 from convert.labels.boxes.table import check_for_lost_boxes, find_boxes, read_boxes
@@ -40,48 +40,48 @@ _JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
 _XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
 
 
-def read_list(job: Job, location: str, root: FileRoot, rules: Rules) -> Entries:
+def read_list(top: str, location: str, root: FileRoot, rules: Rules) -> Entries:
     origin = text.show(location)
     if devkit.is_ground_truth(location):
         rules.refuse_columns(origin, "ImageNet's list of classes")
         return devkit.load_ground_truth(location, rules)
     if yolo.is_description(location):
-        return _yolo_set(job, location, root, rules)
-    if may_be_folder(location, job.retry_seconds):
-        listing = open_root(location, job.retry_seconds).names()
+        return _yolo_set(top, location, root, rules)
+    if may_be_folder(location, rules.retry_seconds):
+        listing = open_root(location, rules.retry_seconds).names()
         names = [name for name in listing if not folders.is_junk(name)]
         if names or os.path.isdir(location):
-            return _check_name_lengths(_annotation_folder(job, location, names, root, rules))
+            return _check_name_lengths(_annotation_folder(top, location, names, root, rules))
     exists = root.finder(exact=suffix_of(location) == ".xml")
     with open_input(location) as file:
-        return read_entries(file, origin, exists, rules, job.to, Ids(root), _top(job))
+        return read_entries(file, origin, exists, rules, Ids(root), _whole_path(top))
 
 
-def _top(job: Job) -> bytes:
-    return os.fsencode(os.path.join(os.path.abspath(job.root), ""))
+def _whole_path(top: str) -> bytes:
+    return os.fsencode(os.path.join(os.path.abspath(top), ""))
 
 
 def read_folders(
-    job: Job, names: Iterable[bytes], root: FileRoot, rules: Rules, outputs: list[bytes]
+    top: str, names: Iterable[bytes], root: FileRoot, rules: Rules, outputs: list[bytes]
 ) -> Entries:
     """The entries of a ROOT that has no LIST: class folders, or a YOLO set. `outputs` are the
     paths that the job writes, from ROOT on."""
-    origin = text.show(job.root)
+    origin = text.show(top)
     rules.refuse_columns(origin, "a folder of images")
     files, others = folders.by_folder(names, origin)
     if yolo.has_layout(files, others):
-        return _yolo_set(job, None, root, rules)
+        return _yolo_set(top, None, root, rules)
     ours = [path + b"/" for path in outputs]
     own = {f for f in root.folders if not any(p.startswith(f) or f.startswith(p) for p in ours)}
     return _check_name_lengths(folders.class_folders(files, others, own, origin, rules, root))
 
 
-def _yolo_set(job: Job, listed: str | None, root: FileRoot, rules: Rules) -> Entries:
-    origin = text.show(listed or job.root)
+def _yolo_set(top: str, listed: str | None, root: FileRoot, rules: Rules) -> Entries:
+    origin = text.show(listed or top)
     rules.refuse_columns(origin, "a YOLO set")
-    _check_boxes_fit(origin, rules, job.to)
-    location = os.fsdecode(job.root)
-    return _check_name_lengths(yolo.from_root(location, root, listed, rules, job.retry_seconds))
+    _check_boxes_fit(origin, rules)
+    location = top
+    return _check_name_lengths(yolo.from_root(location, root, listed, rules, rules.retry_seconds))
 
 
 def read_entries(
@@ -89,15 +89,14 @@ def read_entries(
     origin: str,
     exists: Exists,
     rules: Rules,
-    to: str,
     ids: Ids | None = None,
     top: bytes = b"/",
 ) -> Entries:
     """`top` is ROOT's whole path, with a last slash."""
-    listed = _Reader(origin, exists, ids.has if ids else exists, rules, to).read(file)
+    listed = _Reader(origin, exists, ids.has if ids else exists, rules).read(file)
     entries = respell(listed, exists, top)
     entries = ids.complete(entries, exists) if ids else entries
-    if entries.boxes and entries is not listed:
+    if isinstance(entries.label, BoxColumn) and entries is not listed:
         _refuse_repeats(entries, listed)
     return _check_name_lengths(entries)
 
@@ -114,7 +113,7 @@ def _refuse_repeats(entries: Entries, listed: Entries) -> None:
 
 
 def _annotation_folder(
-    job: Job, location: str, names: list[bytes], root: FileRoot, rules: Rules
+    top: str, location: str, names: list[bytes], root: FileRoot, rules: Rules
 ) -> Entries:
     origin, endings = text.show(location), {name[-4:].lower() for name in names}
     if not endings & {b".xml", b".txt"}:
@@ -124,12 +123,12 @@ def _annotation_folder(
         )
     rules.refuse_columns(origin, "a folder of annotations")
     if b".xml" not in endings:
-        entries = yolo.from_labels(location, names, root, rules.classes, job.retry_seconds)
-        _check_boxes_fit(origin, rules, job.to)  # Only now is it known that the texts are boxes.
+        entries = yolo.from_labels(location, names, root, rules.classes, rules.retry_seconds)
+        _check_boxes_fit(origin, rules)  # Only now is it known that the texts are boxes.
         return entries
-    _check_boxes_fit(origin, rules, job.to)
+    _check_boxes_fit(origin, rules)
     xml = {name for name in names if name[-4:].lower() == b".xml"}
-    documents = read_documents(location, xml, job.retry_seconds)
+    documents = read_documents(location, xml, rules.retry_seconds)
     # Likely names are tried in turn, and an inexact finder would accept the first.
     exists = root.finder(exact=True)
     named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))
@@ -170,7 +169,6 @@ class _Reader:
     exists: Exists
     is_id: Exists
     rules: Rules
-    to: str
 
     def read(self, file: BinaryIO) -> Entries:
         origin, rules = self.origin, self.rules
@@ -182,7 +180,7 @@ class _Reader:
             return self._json(content.whole())
         if _XML.match(start) or ("<" in start and suffix == ".xml"):
             rules.refuse_columns(origin, "Pascal VOC")
-            _check_boxes_fit(origin, rules, self.to)
+            _check_boxes_fit(origin, rules)
             document = (
                 raw(os.path.basename(without_query(origin))),
                 origin,
@@ -208,19 +206,18 @@ class _Reader:
             )
         document = coco.load_json(content, origin)
         if coco.is_coco(document):
-            boxless = not document.get("annotations") and not FORMATS[self.to].boxes
+            boxless = not document.get("annotations") and not rules.holds_boxes
             keep = list(map(str, rules.columns.get("--keep", ())))
-            kept = keep if FORMATS[self.to].columns else None
             if boxless or coco.has_only_classes(document):
                 rules.refuse_columns(
                     origin, "COCO JSON", but=["--keep", "--group-column", "--tags"]
                 )
-                return refuse_two_classes(coco.Coco(document, origin, kept).labels(rules))
+                return refuse_two_classes(coco.Coco(document, origin, keep).labels(rules))
             rules.refuse_columns(origin, "COCO JSON", but=["--keep", "--group-column"])
-            _check_boxes_fit(origin, rules, self.to)
-            return coco.Coco(document, origin, kept).boxes(rules)
+            _check_boxes_fit(origin, rules)
+            return coco.Coco(document, origin, keep).boxes(rules)
         if coco.is_create_ml(document) and not rules.columns:
-            _check_boxes_fit(origin, rules, self.to)
+            _check_boxes_fit(origin, rules)
             return coco.parse_create_ml(document, origin, rules.classes)
         items = document if isinstance(document, list) else [document]
         is_row = suffix_of(origin) == ".jsonl" or (
@@ -271,13 +268,13 @@ class _Reader:
                 table, name_column=roles.image_column(table, rules, self.exists, self.is_id)
             )
         found = roles.named_roles(table, rules)
-        table, holds_boxes = replace(table, name_column=found.image), FORMATS[self.to].boxes
+        table, holds_boxes = replace(table, name_column=found.image), rules.holds_boxes
         layout = find_boxes(table, found, rules)
         if layout and (found.boxes or holds_boxes or found.labels is None):
             advice = (
                 " For labels alone, add --label-column. For edges as labels, add --multi-label."
             )
-            _check_boxes_fit(origin, rules, self.to, "" if found.boxes else advice)
+            _check_boxes_fit(origin, rules, "" if found.boxes else advice)
             return read_boxes(table, found, layout, rules)
         if found.labels is None and not rules.multi_label:
             check_for_lost_boxes(table, found, holds_boxes)
@@ -303,11 +300,11 @@ def _has_ids(block: bytes, exists: Exists) -> bool:
     return not HAS_IMAGE.search(start) and not any(map(exists, names))
 
 
-def _check_boxes_fit(origin: str, rules: Rules, to: str, advice: str = "") -> None:
-    if not FORMATS[to].boxes:
+def _check_boxes_fit(origin: str, rules: Rules, advice: str = "") -> None:
+    if advice and not rules.holds_boxes:
         raise ConvertError(
-            f"{origin} is read as object annotations, and {FORMATS[to].title} records have no "
-            f"place for boxes. Use --to {catalog.FOR_BOXES}.{advice}"
+            f"{origin} is read as object annotations, and this format has no place for boxes. "
+            f"Use --to {formats.that_hold(Boxes())}.{advice}"
         )
     if rules.multi_label:
         raise ConvertError(

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from convert import text
 from convert.catalog import FORMATS
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
 from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, explain, require
 from convert.labels.classes import class_name
@@ -32,7 +32,7 @@ class _Typed(Table):
     def texts(self, values: list[Any]) -> Cells:
         return list(map(_as_cell, values))
 
-    def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
+    def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
         builder.extend(values)
 
 

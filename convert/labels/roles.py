@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from convert import catalog, text
+from convert import formats, text
 from convert.errors import ConvertError, doubt, log
+from convert.fields import Text
 from convert.labels.lines import ENDS_AS_IMAGE
 from convert.labels.rules import Rules
 from convert.labels.tables import Table
@@ -276,7 +277,7 @@ def is_titled_as_label(table: Table, column: int) -> bool:
 
 
 def keep_advice(name: str) -> str:
-    return f"To store it as it is, add --keep {name}, with --to {catalog.FOR_COLUMNS}."
+    return f"To store it as it is, add --keep {name}, with --to {formats.that_hold(Text())}."
 
 
 def option_value(table: Table, columns: Iterable[int]) -> str:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from convert import text
-from convert.column import Column, ColumnBuilder
+from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarColumn
 from convert.entries import Entries, place
 from convert.errors import ConvertError, doubt
+from convert.fields import Float, Text
 from convert.labels.class_checks import refuse_unlikely_classes
 from convert.labels.classes import Classes
 from convert.labels.groups import refuse_ungrouped, titled_as_groups
@@ -38,7 +40,7 @@ class Rows:
             [at for at in titled_as_groups(table.titles) if at in spare] if spare else []
         )
         gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
-        self._builders = {at: ColumnBuilder() for at in gathered}
+        self._builders = {at: ScalarsBuilder() for at in gathered}
         self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -61,7 +63,9 @@ class Rows:
     def complete(self, entries: Entries, owners: Owners | None = None) -> Entries:
         """`owners` are given where an entry may have several rows."""
         table, roles = self._table, self._roles
-        built: dict[int, Column] = {at: builder.build() for at, builder in self._builders.items()}
+        built: dict[int, ScalarColumn] = {
+            at: builder.build() for at, builder in self._builders.items()
+        }
         for at in self._likely_groups:
             names = option_value(table, [at]), option_value(table, [roles.image])
             of_rows = owners.entries if owners else range(len(entries))
@@ -80,14 +84,16 @@ class Rows:
             folds=built[roles.split[0]] if roles.split else None,
         )
 
-    def _kept(self, column: Column) -> Column:
+    def _kept(self, column: ScalarColumn) -> ScalarColumn:
         """Beside decimal commas, 1.200 is no fraction, and stays as it was typed."""
         cells = map(column.text, range(len(column)))
-        if column.kind == "float" and self._may_have_thousands and may_all_be_thousands(cells):
-            return dataclasses.replace(column, kind="str")
+        if column.field == Float() and self._may_have_thousands and may_all_be_thousands(cells):
+            return dataclasses.replace(column, field=Text())
         return column
 
-    def _of_images(self, entries: Entries, column: Column, at: int, owners: Owners) -> Column:
+    def _of_images(
+        self, entries: Entries, column: ScalarColumn, at: int, owners: Owners
+    ) -> ScalarColumn:
         own = column.take(np.unique(owners.entries, return_index=True)[1].astype(np.uint32))
         for row, entry in enumerate(owners.entries):
             if at != self._roles.image and plain_cell(column.text(row)) != plain_cell(

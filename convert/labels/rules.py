@@ -11,32 +11,24 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import count
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import MAX_IMAGES, Entries, first_labels
+from convert.column_builders import VectorsBuilder
+from convert.columns import ClassColumn, LabelColumn, TagColumn
+from convert.entries import MAX_IMAGES, Entries
 from convert.errors import ConvertError, UsageError
-from convert.job import Job, column_names
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.lines import INTEGER, NUMBER, LineError, fields
-from convert.labels.textfile import as_text, raw
-from convert.options import ColumnName, flag
+from convert.labels.textfile import as_text
+from convert.options import ColumnName
 
 WHOLE_CELLS = b"\0"
 """As the separator of tags: each cell is one tag."""
 MISSING = frozenset((b"NaN", b"nan", b"NAN", b"<NA>", b"#N/A"))
 """What pandas, NumPy and spreadsheets write for an empty cell."""
-_COLUMN_OPTIONS = (
-    "image_column",
-    "label_column",
-    "box_columns",
-    "keep",
-    "group_column",
-    "split_column",
-)
 _THOUSANDS = re.compile(rb"[+-]?[1-9][0-9]{0,2}\.000")
 _WHOLE = re.compile(rb"([+-]?[0-9]+)[.,]0{1,2}")
 _QUOTED_OR_BARE = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|([^,]+))""")
@@ -63,24 +55,8 @@ class Rules:
     """Whether --split divides the images, with no column to group or to split them by."""
     may_skip: bool = False
     """Whether --max-skipped is given."""
-
-    @classmethod
-    def of(cls, job: Job, classes: Classes | None) -> Self:
-        columns = {
-            flag(name): names for name in _COLUMN_OPTIONS if (names := column_names(job, name))
-        }
-        several = job.multi_label or bool(job.tags) or len(column_names(job, "label_column")) > 1
-        given = job.box_format != Job.box_format
-        return cls(
-            classes,
-            several,
-            raw(job.tags) if job.tags else None,
-            columns,
-            job.box_format if given else cls.box_format,
-            box_format_given=given,
-            draws_splits=bool(job.split) and not {"--group-column", "--split-column"} & {*columns},
-            may_skip=job.max_skipped is not None,
-        )
+    retry_seconds: float = 30
+    holds_boxes: bool = True
 
     def refuse_columns(self, origin: str, kind: str, but: Collection[str] = ()) -> None:
         """For a source that is not a table."""
@@ -197,7 +173,8 @@ class EntriesBuilder:
         self._names, self._lines = bytearray(), array("I")
         self._label_ids: dict[bytes, int] = defaultdict(count().__next__)
         """A number for each distinct text of a label. `_ids` has one for each use."""
-        self._ids, self._values = array("i"), array("d")
+        self._ids = array("i")
+        self._vectors: VectorsBuilder | None = None
         self._owners = array("I")
         """Under --tags, the entry that has each of `_ids`."""
         self._width = 0
@@ -210,8 +187,9 @@ class EntriesBuilder:
         else:
             try:
                 self._check_count(labels)
-                if self._rules.multi_label:
-                    self._values.extend(map(self._rules.value, labels))
+                if self._rules.multi_label and labels:
+                    self._vectors = self._vectors or VectorsBuilder(len(labels))
+                    self._vectors.add(list(map(self._rules.value, labels)))
                 elif labels:
                     self._ids.append(self._label_ids[labels[0]])
             except LineError as error:
@@ -254,25 +232,25 @@ class EntriesBuilder:
         get a number even if no image has them."""
         if not self._lines:
             raise no_images(self._origin)
-        lines = np.frombuffer(self._lines, np.uint32)
-        labels, values, classes = np.zeros(len(lines), np.int32), None, self._rules.classes
+        label: LabelColumn | None = None
+        classes = self._rules.classes
         if self._rules.tags:
-            values, classes = self._multi_hot(declared)
-        elif self._values:
-            values = np.frombuffer(self._values).reshape(len(lines), self._width)
+            label, classes = self._tag_column(declared)
+        elif self._vectors:
+            label = self._vectors.build()
         elif self._width:
             labels, classes = self._single_labels(allow_names, declared)
-        labelled = values is not None or self._width > 0
-        return dataclasses.replace(
-            Entries.pack(self._origin, self._names, labels, lines, labelled),
-            labels=labels if values is None else first_labels(values),
-            classes=classes.names if classes and labelled else None,
-            values=values,
+            label = ClassColumn(labels)
+        return Entries.pack(
+            self._origin,
+            self._names,
+            label.named(classes.names) if label and classes else label,
+            np.frombuffer(self._lines, np.uint32),
             unit=self._unit,
             classes_inferred=bool(classes and not self._rules.classes and not declared),
         )
 
-    def _multi_hot(self, declared: Collection[str]) -> tuple[NDArray[np.float64], Classes]:
+    def _tag_column(self, declared: Collection[str]) -> tuple[TagColumn, Classes]:
         tags, classes = list(self._label_ids), self._rules.classes
         if all(map(NUMBER.fullmatch, tags)):
             tags = self._without_zero_fractions(tags)
@@ -291,13 +269,10 @@ class EntriesBuilder:
                 f"{len(classes.names):,} tags are past the limit of {_MAX_TAG_VALUES:,} values. "
                 "Split the list, or store the column as it is, with --keep."
             )
-        values, numbers = (
-            np.zeros((len(self._lines), len(classes.names))),
-            self._numbered(tags, classes),
-        )
+        numbers = self._numbered(tags, classes)
         tagged = numbers >= 0  # -1 is no class.
-        values[np.asarray(self._owners)[tagged], numbers[tagged]] = 1
-        return values, classes
+        owners = np.asarray(self._owners)[tagged]
+        return TagColumn.of(owners, numbers[tagged], len(self._lines), len(classes.names)), classes
 
     def _single_labels(
         self, allow_names: bool, declared: Collection[str]

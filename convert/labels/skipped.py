@@ -10,6 +10,7 @@ import numpy as np
 from convert import text
 from convert.entries import NO_LABEL, Entries, Faults, Row
 from convert.errors import ConvertError
+from convert.fields import Label
 from convert.labels.lines import LineError, fields
 from convert.labels.rules import EntriesBuilder, Rules
 from convert.labels.textfile import decoded_lines, raw
@@ -19,12 +20,17 @@ HEADER = b"name\tlabel\tline\treason\n"
 _FORMULA = re.compile(r"(\./)*[=+\-@\t\r]")
 
 
-def format_rows(skips: Iterable[tuple[Row, str]], labelled: bool) -> bytes:
+def format_rows(skips: Iterable[tuple[Row, str]], label: Label | None) -> bytes:
     lines = []
     for row, reason in skips:
         name = text.without_secrets(row.name.decode("utf-8", "surrogateescape"))
         name = "./" + name if _FORMULA.match(name) else name
-        cells = name, _label_cell(row) if labelled else "", str(row.line), " ".join(reason.split())
+        cells = (
+            name,
+            _label_cell(row, label) if label else "",
+            str(row.line),
+            " ".join(reason.split()),
+        )
         lines.append("\t".join(map(_quoted, cells)) + "\n")
     return raw("".join(lines))
 
@@ -42,12 +48,11 @@ def as_written(content: bytes) -> list[tuple[int, bytes]]:
     return [(1, content.replace(b"\r", b"\0"))]
 
 
-def _label_cell(row: Row) -> str:
-    if row.fault and (row.label == -1 or row.fault == NO_LABEL):
+def _label_cell(row: Row, label: Label) -> str:
+    numbers = label.numbers(row.values[0])
+    if row.fault and (row.fault == NO_LABEL or set(numbers) == {-1}):
         return ""
-    if row.values:
-        return " ".join(repr(value).removesuffix(".0") for value in row.values)
-    return "" if row.annotation else str(row.label)
+    return " ".join(repr(number).removesuffix(".0") for number in numbers)
 
 
 def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules) -> Entries:
@@ -73,11 +78,13 @@ def parse_skipped(blocks: Iterable[tuple[int, bytes]], origin: str, rules: Rules
         builder.add(image, labels or no_class, line)
     bare = np.array([bool(no_class) and not labels for _, labels, _ in rows])
     entries = dataclasses.replace(builder.entries(), faults=Faults.where(bare, NO_LABEL))
-    if not (rules.classes and entries.labelled):
+    if not (rules.classes and entries.label):
         return entries
-    for index in () if rules.multi_label else (entries.labels.argmin(), entries.labels.argmax()):
+    for index in (
+        () if rules.multi_label else (entries.main_classes.argmin(), entries.main_classes.argmax())
+    ):
         try:
-            rules.classes.numbered(int(entries.labels[index]))
+            rules.classes.numbered(int(entries.main_classes[index]))
         except LineError as error:
             raise error.at(origin, int(entries.lines[index])) from None
-    return dataclasses.replace(entries, classes=rules.classes.names)
+    return entries.with_classes(rules.classes.names)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from convert import text
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
 from convert.errors import ConvertError
 from convert.labels.lines import NUMBER
 from convert.labels.numbers import with_point
@@ -49,7 +49,7 @@ class Table(ABC):
         """One column of a chunk, as a CSV would spell it."""
 
     @abstractmethod
-    def collect(self, values: list[Any], builder: ColumnBuilder) -> None:
+    def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
         """Add one column of a chunk, with its types."""
 
     def class_names(self, column: int) -> list[str] | None:

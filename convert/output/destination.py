@@ -30,7 +30,7 @@ class Destination(Protocol):
     """Takes each finished shard, and then commits the whole."""
 
     out: Path
-    """Where the paths in side files start."""
+    """Where the paths in side files start. They are relative in a bucket."""
     takes_shards_early: bool
     """It frees a shard's room, so each is added as soon as it is finished."""
 
@@ -205,4 +205,4 @@ def put_file(path: Path, content: bytes, overwrite: bool) -> bool:
 
 
 def _is_store(folder: Path) -> bool:
-    return bool((kind := format_of(folder)) and kind.shard_is == "folder")
+    return bool((kind := format_of(folder)) and kind.store_files)

@@ -7,24 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from convert.dataset.find import find
-from convert.dataset.source import is_dataset
-from convert.errors import ConvertError
-from convert.job import Job
 from convert.paths import PathLike, is_url
 
 _LOCAL_URL = re.compile(r"^(.*::)?(file|local)://|^(\w+::)+(?!\w+://)")
-
-
-def inputs_of(job: Job) -> list[str]:
-    """The paths and URLs that the job names. A dataset's files may be links to anywhere."""
-    named = [
-        os.fspath(path) for path in (job.root, job.list_file, job.classes, job.exclude) if path
-    ]
-    with contextlib.suppress(ConvertError, OSError):  # Reading it will say what is wrong.
-        if job.list_file is None and is_dataset(job.root):
-            named += map(os.fspath, find(job.root).files())
-    return named
 
 
 def local_paths(inputs: Iterable[PathLike]) -> Iterator[tuple[PathLike, Path]]:

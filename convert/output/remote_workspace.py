@@ -6,7 +6,6 @@ shard again, and is cleared unless it is of the same work.
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +15,6 @@ from convert import text
 from convert.dataset import remote
 from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job
 from convert.output.lease import Lease
 from convert.output.swap import Swap, delete_in_turn
 from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
@@ -28,17 +26,19 @@ from convert.system import disk
 class RemoteWorkspace(Workspace):
     """Holds the lease on an s3:// OUT, and knows which objects its work has made."""
 
-    def __init__(self, job: Job) -> None:
-        url = os.fspath(job.out).rstrip("/")
-        _check(job, url)
+    def __init__(self, out: PathLike, scratch: PathLike | None, retry_seconds: float) -> None:
+        url = os.fspath(out).rstrip("/")
+        parts = url.removeprefix("s3://").split("/")
+        if len(parts) < 2 or {"", ".", ".."} & set(parts) or text.without_secrets(url) != url:
+            raise UsageError(
+                f"OUT is {text.show(out)}. Name a folder in a bucket, such as s3://bucket/train."
+            )
         name = scratch_name(f"{os.getuid()} {url}".encode())
-        super().__init__(Path(job.scratch or tempfile.gettempdir(), name))
+        super().__init__(Path(scratch or tempfile.gettempdir(), name))
         self.shown = text.show(url)
-        self.lease = Lease(
-            Prefix(f"{url}.partial", job.retry_seconds), self.shown, job.retry_seconds
-        )
-        self.target = Prefix(url, job.retry_seconds, self.lease.check)
-        self.partial = Prefix(f"{url}.partial", job.retry_seconds, self.lease.check)
+        self.lease = Lease(Prefix(f"{url}.partial", retry_seconds), self.shown, retry_seconds)
+        self.target = Prefix(url, retry_seconds, self.lease.check)
+        self.partial = Prefix(f"{url}.partial", retry_seconds, self.lease.check)
         self.swap = Swap(self.target, self.partial, self.draft.name)
         self.mark: dict[str, str] = {}
         """The metadata of each object that this work makes. Empty until it has begun."""
@@ -141,23 +141,3 @@ class RemoteWorkspace(Workspace):
                     self.swap.recover(self.mark)
                 if self._is_published():
                     self.clear()
-
-
-def _lies_in_root(url: str, root: str) -> bool:
-    root = re.sub(r"^(\w+::)*s3a?://", "s3://", root).rstrip("/")
-    return url.startswith(f"{root}/")
-
-
-def _check(job: Job, url: str) -> None:
-    parts = url.removeprefix("s3://").split("/")
-    if len(parts) < 2 or {"", ".", ".."} & set(parts) or text.without_secrets(url) != url:
-        raise UsageError(
-            f"OUT is {text.show(job.out)}. Name a folder in a bucket, such as s3://bucket/train."
-        )
-    if job.cluster is not None or job.only_shard is not None:
-        raise UsageError(
-            "--cluster and --only-shard need OUT on a disk that every machine shares. Drop them, "
-            "or upload the dataset afterwards."
-        )
-    if job.list_file is None and _lies_in_root(url, os.fspath(job.root)):
-        raise UsageError("OUT lies inside ROOT, where it would become a class. Choose another.")

@@ -1,86 +1,102 @@
 """Whether a job starts afresh, goes on from unfinished output, or is already done."""
 
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from convert import formats, text
 from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError, UsageError
 from convert.formats import manifest
-from convert.job import Job, report_paths
 from convert.output.destination import Destination, LocalFolder
-from convert.output.inputs import inputs_of, local_paths
+from convert.output.inputs import local_paths
 from convert.output.object_storage import ObjectStorage
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
-from convert.paths import is_object_storage
+from convert.paths import PathLike, is_object_storage
 from convert.system import disk
 
 
-def resumes(job: Job) -> bool:
-    return job.resume or job.only_shard is not None
+class Output(NamedTuple):
+    """Where a job writes, and what it may replace there."""
+
+    out: PathLike
+    to: str
+    splits: Collection[str]
+    mean: PathLike | None
+    reports: Sequence[PathLike]
+    scratch: PathLike | None
+    inputs: Sequence[str]
+    """What it reads, which must never be replaced."""
+    overwrite: bool
+    resumes: bool
+    is_shared: bool
+    """Other runs convert other shards of it at the same time."""
+    retry_seconds: float
 
 
-def workspace_for(job: Job) -> Workspace:
-    if is_object_storage(job.out):
-        return RemoteWorkspace(job)
-    return Workspace(job.out, shared=job.only_shard is not None)
+def workspace_for(output: Output) -> Workspace:
+    if is_object_storage(output.out):
+        return RemoteWorkspace(output.out, output.scratch, output.retry_seconds)
+    return Workspace(output.out, shared=output.is_shared)
 
 
-def stored_run(job: Job, workspace: Workspace) -> dict[str, Any] | None:
+def stored_run(output: Output, workspace: Workspace) -> dict[str, Any] | None:
     """The job.json of the unfinished run that the job resumes, or else its dataset's manifest."""
-    if resumes(job) and workspace.is_unfinished():
+    if output.resumes and workspace.is_unfinished():
         return workspace.record()
-    if resumes(job) and workspace.has_dataset():
-        return destination(job, workspace, begun=False).published().to_json()
+    if output.resumes and workspace.has_dataset():
+        return destination(output, workspace, begun=False).published().stored_run()
     return None
 
 
-def check_outputs(job: Job, workspace: Workspace) -> None:
+def check_outputs(output: Output, workspace: Workspace) -> None:
     """Refuse, before the list is read, to replace anything that the job may not."""
-    check_side_files(job, workspace)
+    check_side_files(output, workspace)
     unfinished = workspace.is_unfinished()
-    if unfinished and not (resumes(job) or job.overwrite):
+    if unfinished and not (output.resumes or output.overwrite):
         raise ConvertError(
             f"an earlier run left {workspace.shown} unfinished, in {workspace.kept_in}. "
             "Add --resume to go on with it, or --overwrite to start again."
         )
-    if resumes(job) and unfinished:
-        destination(job, workspace, begun=True).check()
-    elif not (resumes(job) and workspace.has_dataset()):
-        check_fresh(job, workspace)
+    if output.resumes and unfinished:
+        destination(output, workspace, begun=True).check()
+    elif not (output.resumes and workspace.has_dataset()):
+        check_fresh(output, workspace)
 
 
-def check_fresh(job: Job, workspace: Workspace) -> None:
-    destination(job, workspace, begun=False).check()
-    if job.mean is not None and os.path.exists(job.mean) and not job.overwrite:
-        raise ConvertError(f"{text.show(job.mean)} already exists. Add --overwrite to replace it.")
+def check_fresh(output: Output, workspace: Workspace) -> None:
+    destination(output, workspace, begun=False).check()
+    if output.mean is not None and os.path.exists(output.mean) and not output.overwrite:
+        raise ConvertError(
+            f"{text.show(output.mean)} already exists. Add --overwrite to replace it."
+        )
 
 
-def destination(job: Job, workspace: Workspace, begun: bool) -> Destination:
+def destination(output: Output, workspace: Workspace, begun: bool) -> Destination:
     """Where the work has `begun`, the run that began it may have had --overwrite."""
-    overwrite = job.overwrite or (begun and workspace.record()["overwrite"])
+    overwrite = output.overwrite or (begun and workspace.record()["overwrite"])
     if isinstance(workspace, RemoteWorkspace):
-        return ObjectStorage(workspace, overwrite, inputs_of(job), begun)
-    return LocalFolder(workspace, overwrite, inputs_of(job))
+        return ObjectStorage(workspace, overwrite, output.inputs, begun)
+    return LocalFolder(workspace, overwrite, output.inputs)
 
 
-def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
+def check_side_files(output: Output, workspace: Workspace | None = None) -> None:
     """A mistake in --mean or --report must not show only at the end of a day's run.
 
     A dry run has no workspace.
     """
-    if workspace is None and is_object_storage(job.out):
+    if workspace is None and is_object_storage(output.out):
         raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
-    workspace = workspace or Workspace(job.out)
-    taken = {path for _, path in local_paths([*inputs_of(job), job.out])}
-    for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
+    workspace = workspace or Workspace(output.out)
+    taken = {path for _, path in local_paths([*output.inputs, output.out])}
+    for name, path in (("--mean", output.mean), *(("--report", p) for p in output.reports)):
         if path is None:
             continue
         real = Path(os.path.realpath(path))
         inside = workspace.out in real.parents
-        ours = inside and _is_own_name(job, real.relative_to(workspace.out))
+        ours = inside and _is_own_name(output, real.relative_to(workspace.out))
         if ours or real in taken or real.is_dir() or real.is_relative_to(workspace.folder):
             raise ConvertError(
                 f"{name} {text.show(path)} would replace something else of this job."
@@ -95,9 +111,9 @@ def check_side_files(job: Job, workspace: Workspace | None = None) -> None:
             raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")
 
 
-def _is_own_name(job: Job, path: PurePath) -> bool:
+def _is_own_name(output: Output, path: PurePath) -> bool:
     """Whether the job may itself write at this path inside OUT, or needs it for a folder."""
-    kind, (first, *rest) = formats.get(job.to), path.parts
+    kind, (first, *rest) = formats.get(output.to), path.parts
     if first in (
         manifest.NAME,
         manifest.SKIPPED,
@@ -106,9 +122,6 @@ def _is_own_name(job: Job, path: PurePath) -> bool:
         manifest.LABELS,
     ):
         return True
-    if kind.info.shard_is == "split":
-        files = [name + kind.info.suffix for name in job.split or ["train"]]
-        return first in files or kind.is_own_name(path)
-    if not job.split or kind.info.shard_is == "file":
-        return kind.is_own_name(path)
-    return first in job.split and (not rest or kind.is_own_name(PurePath(*rest)))
+    if not (output.splits and kind.info.has_split_folders):
+        return kind.is_own_name(path, output.splits)
+    return first in output.splits and (not rest or kind.is_own_name(PurePath(*rest), ()))

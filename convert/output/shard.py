@@ -11,6 +11,7 @@ from convert.dataset.checks import check_store
 from convert.dataset.find import describe_fault
 from convert.entries import Row
 from convert.errors import DamageError, log
+from convert.fields import Schema
 from convert.formats import manifest
 from convert.formats.base import Format, Packed, State
 from convert.formats.manifest import ShardEntry, Store
@@ -29,8 +30,10 @@ _LONG_READ = 1 << 30
 class ShardWriter:
     """Goes on from the checkpoint in `folder`, with the store and the list of skipped images."""
 
-    def __init__(self, kind: Format, shard: Shard, folder: Path, saved: Checkpoint) -> None:
-        self._folder, self._labelled, self._state = folder, shard.entries.labelled, saved
+    def __init__(
+        self, kind: Format, schema: Schema, shard: Shard, folder: Path, saved: Checkpoint
+    ) -> None:
+        self._folder, self._label, self._state = folder, schema.label, saved
         self.stats, self.saved = saved.stats, saved.stats.done
         """What has been written, and how many images the last checkpoint covers."""
         if not saved.writer:
@@ -41,7 +44,7 @@ class ShardWriter:
             file.seek(0)
             self._skipped = xxhash.xxh3_64(file.read())
         self._unsaved_skips = bytearray()
-        self._writer = kind.open_writer(shard, folder / STORE, saved.writer)
+        self._writer = kind.open_writer(schema, shard, folder / STORE, saved.writer)
 
     @property
     def offset(self) -> int | None:
@@ -58,7 +61,7 @@ class ShardWriter:
     ) -> None:
         self._writer.append(rows, values, packed)
         dropped = [(row, f"{COPY_OF}{original}") for row, original in copies]
-        self._unsaved_skips += format_rows(skips + dropped, self._labelled)
+        self._unsaved_skips += format_rows(skips + dropped, self._label)
         self.stats.add(stats)
 
     def save(self) -> None:

@@ -39,6 +39,7 @@ _RECORD_SHAPE = validate.fields(
     {
         "convert_version": validate.name,
         "classes": validate.list_of(validate.string),
+        "chosen": validate.of_type(dict),
         "kept_splits": validate.string,
     },
 )

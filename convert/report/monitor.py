@@ -8,10 +8,10 @@ from typing import Any
 
 from convert import text
 from convert.errors import log
-from convert.report import advice, verdict
-from convert.report.load import Load, RunSetup
+from convert.metrics import Metrics, Status
+from convert.report import verdict, warnings
 from convert.report.progress import Progress
-from convert.stats import Metrics, Status
+from convert.report.stage_load import Load, RunSetup
 
 _RECENT_SECONDS = 10
 _MOST_POINTS = 500
@@ -31,7 +31,7 @@ class Monitor:
     def __init__(self, setup: RunSetup, images: int, resumed: int, shown: bool) -> None:
         self._setup = setup
         self._images, self._resumed, self._shown = images, resumed, shown
-        self._shapes = advice.ShapeWatch(setup.job)
+        self._shapes = warnings.ShapeWatch(setup.format, setup.policy)
         self._started = time.monotonic()
         self._recent = deque([(self._started, Metrics())])
         self._status = Status()
@@ -47,7 +47,7 @@ class Monitor:
     def update(self, status: Status) -> None:
         now, stats, metrics = time.monotonic(), status.stats, status.metrics
         counts, done = metrics.counts, stats.done
-        self._status, self._last = status, (now - self._started, done, counts["bytes_read"])
+        self._status, self._last = status, (now - self._started, done, counts.bytes_read)
         self._shapes.check(stats.shapes)
         self._add_point()
         reading = status.to_sweep > 0 and done == self._resumed
@@ -60,10 +60,10 @@ class Monitor:
         limit = Load(replace(status, metrics=recent), self._setup).bottleneck()
         if reading:
             progress = self._show("reading", status.to_sweep, 0)
-            progress.update(counts["swept"], 0, counts["bytes_read"], limit)
+            progress.update(counts.swept, 0, counts.bytes_read, limit)
         else:
             progress = self._show("converting", self._images, self._resumed)
-            progress.update(done, stats.skipped, counts["bytes_decoded"], limit)
+            progress.update(done, stats.skipped, counts.bytes_decoded, limit)
 
     def figures(self) -> dict[str, Any]:
         self._warn_of_cpu_fallback()
@@ -79,7 +79,7 @@ class Monitor:
         ]
         return {
             "workers": self._status.workers,
-            **{name: self._status.metrics.counts[name] for name in _COUNTS},
+            **{name: getattr(self._status.metrics.counts, name) for name in _COUNTS},
             "read_order": self._setup.read_order,
             "throughput": throughput,
             **verdict.figures(Load(self._status, self._setup)),
@@ -87,7 +87,7 @@ class Monitor:
 
     def _warn_of_cpu_fallback(self) -> None:
         counts = self._status.metrics.counts
-        if fell_back := counts["dali_fell_back"]:
+        if fell_back := counts.dali_fell_back:
             log.warning(
                 f"DALI decoded {text.count(fell_back, 'image')} on the CPU instead of the GPU. It "
                 "does that when GPU memory is short, or nvJPEG does not load. See convert doctor."

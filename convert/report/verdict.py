@@ -4,10 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from convert import text
-from convert.catalog import FORMATS
 from convert.decode.kernel import library
-from convert.job import stores_encoded
-from convert.report.load import Load
+from convert.report.stage_load import Load
 
 TOO_SHORT = "The run was too short to tell what limits it."
 _SHORTEST_SECONDS = 2
@@ -73,22 +71,22 @@ def _rate(load: Load, stage: str) -> str:
 
 
 def _faster_decoding(load: Load, target: float) -> _Change:
-    job, need = load.setup.job, load.busy["decode"]
-    if job.cluster is not None:
+    runtime, need = load.setup.runtime, load.busy["decode"]
+    if runtime.cluster is not None:
         return _Change("Twice the nodes", need / 2, ", if the shared storage keeps up")
-    from_storage = load.metrics.seconds["read_asleep"] > load.converting / 10
+    from_storage = load.metrics.seconds.read_asleep > load.converting / 10
     proviso = ", if ROOT keeps up" if from_storage and "read" not in load.busy else ""
-    if job.workers and job.workers < load.cores:
-        seconds = max(need * job.workers / load.cores, load.cpu_per_core)
+    if runtime.workers and runtime.workers < load.cores:
+        seconds = max(need * runtime.workers / load.cores, load.cpu_per_core)
         return _Change(f"--workers {load.cores}", seconds, proviso)
     return _Change(f"About {_more(load.cores, need / target, 'core')}", target, proviso)
 
 
 def _more_gpus(load: Load, target: float) -> _Change:
-    job, need = load.setup.job, load.busy["gpu"]
-    if job.cluster is not None:
+    runtime, need = load.setup.runtime, load.busy["gpu"]
+    if runtime.cluster is not None:
         return _Change("Twice the GPUs", need / 2, ", if the shared storage keeps up")
-    more = _more(len(set(job.gpus or [0])), need / target, "GPU")
+    more = _more(len(set(runtime.gpus or [0])), need / target, "GPU")
     return _Change(f"About {more}, named with --gpus,", target)
 
 
@@ -103,7 +101,7 @@ def _faster_reading(load: Load, target: float) -> _Change:
     if setup.read_order == "list" and setup.profile.has_slow_seeks:
         sweep = load.images / setup.profile.disk_rate
         return _Change("--read-order disk", sweep + target)
-    if setup.job.readers is not None:
+    if setup.runtime.readers is not None:
         return _Change("Dropping --readers", target, proviso)
     return _Change("Packing the images into one tar", target, proviso)
 
@@ -114,7 +112,7 @@ def _faster_disk(load: Load, stage: str, action: str, target: float) -> _Change:
 
 
 def _more_processes(load: Load, target: float) -> _Change:
-    if FORMATS[load.setup.job.to].shard_is == "split":
+    if not load.setup.format.has_shards:
         return _Change("A faster core", target)
     count = math.ceil(load.busy["main"] / target)
     return _Change(f"Converting {count} --shards at once, each with --only-shard,", target)
@@ -132,20 +130,20 @@ _CHANGES = {
 
 def _other_hints(load: Load) -> list[str]:
     """What would also help, by an amount that this run cannot measure."""
-    job, by_kernel = load.setup.job, load.metrics.counts["kernel_decoded"] > 0
-    if load.slowest == "write" and FORMATS[job.to].encodings != () and not stores_encoded(job):
+    policy, by_kernel = load.setup.policy, load.metrics.counts.kernel_decoded > 0
+    if load.slowest == "write" and load.setup.format.encodings != () and not policy.encoded:
         return ["--encoded would write less."]
     if load.slowest != "decode":
         return []
     if load.setup.device != "cpu":  # DALI decodes the whole image, whatever the resampling.
-        share = load.metrics.seconds["check"] / (load.metrics.seconds["worker_cpu"] or math.inf)
+        share = load.metrics.seconds.check / (load.metrics.seconds.worker_cpu or math.inf)
         hint = f"Checking JPEGs for damage is {share:.0%} of that work; --nocheck-jpegs skips it."
         return [hint] if share > _LARGE_SHARE else []
     # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
-    is_quick = job.resample == "fast" or (job.resample == "linear" and by_kernel)
-    may_reduce = job.resize and not is_quick and load.setup.profile.file_bytes > _LARGE_FILE
+    is_quick = policy.resample == "fast" or (policy.resample == "linear" and by_kernel)
+    may_reduce = policy.resize and not is_quick and load.setup.profile.file_bytes > _LARGE_FILE
     hints = ["--resample fast would help too."] if may_reduce else []
     # This machine's kernel says nothing of a cluster's.
-    if job.cluster is None:
+    if load.setup.runtime.cluster is None:
         hints.append("The JPEG kernel is in use." if by_kernel else library.absence())
     return hints

@@ -23,9 +23,9 @@ from xxhash import xxh3_64_intdigest
 
 from convert import text
 from convert.errors import ConvertError, explain
+from convert.metrics import Metrics
 from convert.output import state
 from convert.plan import Shard
-from convert.stats import Metrics
 from convert.storage.root import Found
 from convert.system import disk
 from convert.workers.batch import BucketError, Extent, Locator, Place
@@ -113,14 +113,14 @@ class Buckets(Locator):
         due = time.monotonic() + interval
         try:
             for places, content in found:
-                metrics.lap("sweep_read")
+                metrics.seconds.sweep_read += metrics.lap()
                 for place in places:
                     self.put(place, content)
-                metrics.counts["swept"] += len(places)
+                metrics.counts.swept += len(places)
                 if time.monotonic() >= due and (self._saving is None or self._saving.done()):
                     self.checkpoint()
                     due = time.monotonic() + interval
-                metrics.lap("sweep_write")
+                metrics.seconds.sweep_write += metrics.lap()
                 yield
             self.progress["complete"] = True
         finally:

@@ -19,18 +19,21 @@ import numpy as np
 
 from convert import formats, text
 from convert.errors import ConvertError, log, require
-from convert.job import Job
+from convert.metrics import Status
 from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
 from convert.paths import is_url
 from convert.plan import Shard
 from convert.run import machine
+from convert.run.device_trial import best_device
 from convert.run.devices import Tasks, check_device
 from convert.run.machine import Task
-from convert.run.sample import Sample
+from convert.run.resolve import Conversion, Settings
+from convert.run.sample import IMAGES, Sample
 from convert.run.strategy import cores_per_task
 from convert.run.totals import RunTotals
-from convert.stats import RecordStats, Status
+from convert.runtime import Runtime
+from convert.stats import RecordStats
 
 _RETRIES = 8
 _STOP_SECONDS = 10
@@ -111,7 +114,7 @@ class Cluster:
                 num_cpus=0,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             )
-            .remote(small, token, _working_folder(sample.job))
+            .remote(small, token, _working_folder(sample.settings))
             for node in self._nodes
         ]
         try:
@@ -130,22 +133,22 @@ class Cluster:
         finally:
             token.unlink(missing_ok=True)
 
-    def choose_device(self, sample: Sample) -> str:
+    def best_device(self, sample: Sample) -> tuple[str, str]:
         """`auto` is settled on a node with a GPU, since this machine may have none."""
-        job = sample.job
-        if job.device != "auto" or not any(node["Resources"].get("GPU") for node in self._nodes):
-            return "cpu" if job.device == "auto" else job.device
-        needs = self._needs(job, "gpu", 1)
-        small = dataclasses.replace(_small_sample(sample), job=_on_node(job, needs))
+        runtime = sample.settings.runtime
+        if runtime.device != "auto" or not any(
+            node["Resources"].get("GPU") for node in self._nodes
+        ):
+            return "cpu" if runtime.device == "auto" else runtime.device, ""
+        needs = self._needs(runtime, "gpu", 1)
+        small = _small_sample(sample)._replace(settings=_on_node(sample.settings, needs))
         # On the GPUs, nodes without one would idle. So each side counts with all that it can use.
         cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
         tasks = Tasks(cpu=cores / needs["num_cpus"], gpu=gpus)
         choose = self._ray.remote(_choose).options(**needs)
-        choice = choose.remote(small, len(sample.entries), tasks, _working_folder(job))
+        choice = choose.remote(small, len(sample.entries), tasks, _working_folder(sample.settings))
         name, reason = self._ray.get(choice)
-        if reason:
-            log.info(reason)
-        return str(name)
+        return name, reason
 
     def run_shards(self, task: Task, pending: list[Shard]) -> Generator[Status]:
         if 0 < len(task.shards) < len(self._nodes):
@@ -153,7 +156,7 @@ class Cluster:
                 f"with {text.count(len(task.shards), 'shard')}, some of the {len(self._nodes)} "
                 "nodes have nothing to do. Add --shards."
             )
-        needs = self._needs(task.job, task.strategy.device, len(pending))
+        needs = self._needs(task.runtime, task.strategy.device, len(pending))
         idle = sum(not node["Resources"].get("GPU") for node in self._nodes)
         if task.strategy.device == "gpu" and idle:
             log.warning(f"the job runs on GPUs, which {idle} of the {len(self._nodes)} nodes lack.")
@@ -161,7 +164,7 @@ class Cluster:
             max_retries=_RETRIES, retry_exceptions=[SupersededError], **needs
         )
         template = dataclasses.replace(
-            task, job=_on_node(task.job, needs), remote=True, skip_rule=None
+            task, settings=_on_node(task.settings, needs), remote=True, skip_rule=None
         )
         slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
         waiting, running = list(reversed(pending)), dict[Any, Shard]()
@@ -172,7 +175,7 @@ class Cluster:
                 while waiting and len(running) < 4 * slots + 16:
                     shard = waiting.pop()
                     own = dataclasses.replace(template, shards=[_own_part(shard)])
-                    running[remote.remote(own, _working_folder(task.job))] = shard
+                    running[remote.remote(own, _working_folder(task.settings))] = shard
                 ended, _ = self._ray.wait(list(running), timeout=0.5)
                 for reference in ended:
                     statuses.finish(running.pop(reference), self._ray.get(reference))
@@ -183,18 +186,18 @@ class Cluster:
             if running:
                 self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
 
-    def _needs(self, job: Job, device: str, shards: int) -> dict[str, Any]:
+    def _needs(self, runtime: Runtime, device: str, shards: int) -> dict[str, Any]:
         """A task takes no more than the smallest node has, so that it fits on every node."""
         offers = [node["Resources"] for node in self._nodes]
         if device == "gpu" and not (offers := [offer for offer in offers if offer.get("GPU")]):
             raise ConvertError("--device gpu, but no node of the Ray cluster offers a GPU.")
         cores = [int(o["CPU"] // (o["GPU"] if device == "gpu" else 1)) or 1 for o in offers]
-        if job.workers and job.workers > max(cores):
+        if runtime.workers and runtime.workers > max(cores):
             raise ConvertError(
-                f"--workers is {job.workers}, but a task can have at most {max(cores)} cores."
+                f"--workers is {runtime.workers}, but a task can have at most {max(cores)} cores."
             )
         side_by_side = 1 if device == "gpu" else shards // len(offers)
-        share = job.workers or cores_per_task(min(cores), side_by_side)
+        share = runtime.workers or cores_per_task(min(cores), side_by_side)
         return {"num_cpus": share, "num_gpus": int(device == "gpu")}
 
 
@@ -224,7 +227,7 @@ class _Statuses:
                 reported = json.loads((self._task.home(shard) / _STATUS).read_bytes())
                 self._latest[shard.index] = Status.decode(*reported)
         # --max-skipped and the need for one shape hold for all nodes together.
-        totals = RunTotals(self._task.job, self._task.shards[0].entries, self._task.skip_rule)
+        totals = RunTotals(self._task.settings, self._task.shards[0].entries, self._task.skip_rule)
         for status in (self._ended, *self._latest.values()):
             totals.admit(status.stats, [])
             totals.status.add(dataclasses.replace(status, stats=RecordStats()))
@@ -239,40 +242,41 @@ def _own_part(shard: Shard) -> Shard:
     return dataclasses.replace(shard, entries=shard.entries.take(shard.order), order=order)
 
 
-def _small_sample(sample: Sample) -> Sample:
+def _small_sample(sample: Sample) -> Conversion:
     """Enough for a node to check ROOT or time a device."""
-    return Sample(sample.job, sample.entries.take(sample.entries.spread(200)), sample.root)
+    return sample.conversion._replace(entries=sample.entries.take(sample.entries.spread(IMAGES)))
 
 
-def _on_node(job: Job, needs: dict[str, Any]) -> Job:
-    return dataclasses.replace(job, workers=needs["num_cpus"], gpus=None)  # Ray shows it one GPU.
+def _on_node(settings: Settings, needs: dict[str, Any]) -> Settings:
+    return settings.with_runtime(workers=needs["num_cpus"], gpus=None)  # Ray shows it one GPU.
 
 
-def _working_folder(job: Job) -> str:
+def _working_folder(settings: Settings) -> str:
     """The working directory in which a relative ROOT means the same on a node."""
-    return "/" if os.path.isabs(job.root) or is_url(job.root) else os.getcwd()
+    root = settings.options["root"]
+    return "/" if os.path.isabs(root) or is_url(root) else os.getcwd()
 
 
-def _check_node(sample: Sample, token: Path, folder: str) -> str | None:
+def _check_node(small: Conversion, token: Path, folder: str) -> str | None:
     if not token.exists() or not os.access(token.parent, os.W_OK):
         return f"it cannot write to {text.show(token.parent)}. OUT must be on shared storage."
     try:
         with contextlib.chdir(folder):
-            sample.root.check(sample.entries)
-        formats.get(sample.job.to)
+            small.root.check(small.entries)
+        formats.get(small.settings.format.info.name)
     except (ConvertError, OSError) as error:
         return f"{error} ROOT must be on shared storage, and convert installed alike."
     return None
 
 
-def _choose(sample: Sample, images: int, tasks: Tasks, folder: str) -> tuple[str, str]:
+def _choose(small: Conversion, images: int, tasks: Tasks, folder: str) -> tuple[str, str]:
     with contextlib.chdir(folder):
-        return sample.choose_for(images, tasks)
+        return best_device(Sample(small), images, tasks)
 
 
 def _convert_on_node(task: Task, folder: str) -> Status:
     home, due = task.home(task.shards[0]), 0.0
-    totals = RunTotals(task.job, task.shards[0].entries)
+    totals = RunTotals(task.settings, task.shards[0].entries)
     try:
         with contextlib.chdir(folder):
             check_device(task.strategy.device)

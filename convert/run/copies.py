@@ -31,25 +31,25 @@ def prepare(task: Task, plan: Sequence[Shard], shown: bool) -> None:
     if not task.hashes or held_out.load(task.hashes, task.run_id) is not None:
         return
     task.hashes.unlink(missing_ok=True)
-    before = held_out.load(_doubted(task.hashes), task.run_id)
+    before = held_out.load(_distrusted(task.hashes), task.run_id)
     done = [checkpoint.load(attempts.current(task.home(shard))).stats.done for shard in plan]
     locator = Locator() if task.strategy.read_order == "list" else None
-    if not (locator or task.remote or task.job.cluster or any(done) or before is not None):
+    if not (locator or task.remote or task.runtime.cluster or any(done) or before is not None):
         return
-    table = hash_held_out(task.job, task.root, plan, locator, shown)
+    table = hash_held_out(task.conversion, plan, locator, shown)
     if before is not None and (added := table[:, ~np.isin(table[0], before[0])]).size:
         _discard_leaks(task, plan, done, added, locator)
     held_out.save(task.hashes, task.run_id, table)
 
 
-def doubt(task: Task) -> None:
+def distrust(task: Task) -> None:
     """After an error the user may repair files, so a resume hashes them again."""
     if task.hashes and not task.remote:
         with contextlib.suppress(OSError):
-            task.hashes.rename(_doubted(task.hashes))
+            task.hashes.rename(_distrusted(task.hashes))
 
 
-def _doubted(hashes: Path) -> Path:
+def _distrusted(hashes: Path) -> Path:
     return hashes.with_suffix(".old")
 
 
@@ -69,7 +69,7 @@ def _discard_leaks(
     if not parts:
         return
     order, splits = np.concatenate([own for _, own in parts]), split_numbers(plan)
-    hashes = hash_files(task.job, task.root, replace(plan[0], order=order), locator)
+    hashes = hash_files(task.conversion, replace(plan[0], order=order), locator)
     at = np.searchsorted(added[0], hashes).clip(max=added.shape[1] - 1)
     leaks = order[(added[0, at] == hashes) & (added[1, at] > splits[order])]
     for shard, own in parts:
@@ -94,4 +94,4 @@ def separate(listed: Iterable[bytes], plan: Sequence[Shard]) -> tuple[bytes, byt
 
 def _name_cell(entries: Entries, index: int) -> bytes:
     (row,) = entries.rows(np.array([index], np.uint32), 0)
-    return format_rows([(row, "")], labelled=False).rsplit(b"\t", 3)[0]
+    return format_rows([(row, "")], None).rsplit(b"\t", 3)[0]

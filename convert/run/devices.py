@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import Job
+from convert.runtime import Runtime
 from convert.system import gpu
 from convert.system.gpu import Device, DeviceError, Gpu
 
@@ -66,14 +66,14 @@ def check_device(device: str, gpus: Sequence[int] | None = None) -> None:
 
 
 def choose_device(
-    job: Job, images: int, trial: Trial | None, tasks: Tasks = ONE_MACHINE
+    runtime: Runtime, images: int, trial: Trial | None, tasks: Tasks = ONE_MACHINE
 ) -> tuple[str, str]:
     """The device and the reason for it, which is empty where there was nothing to choose.
 
     There is no `trial` if DALI would be given none of the images.
     """
-    if job.device != "auto":
-        return job.device, ""
+    if runtime.device != "auto":
+        return runtime.device, ""
     if not gpu.has_driver():
         return "cpu", ""
     if images < _FEWEST_IMAGES:
@@ -86,7 +86,7 @@ def choose_device(
     found = gpu.driver()
     if not found or not (found.gpus or found.error):
         return "cpu", ""
-    if problems := gpu.problems(found, gpu.dali_builds(), job.gpus):
+    if problems := gpu.problems(found, gpu.dali_builds(), runtime.gpus):
         return "cpu", f"Using the CPU: {problems[0]}"
     return race("gpu", images, trial, tasks)
 
@@ -127,16 +127,16 @@ def race(rival: str, images: int, trial: Trial, tasks: Tasks = ONE_MACHINE) -> t
     return "cpu", f"Using the CPU: {rates}."
 
 
-def devices_for(job: Job, name: str, cores: int) -> list[Device]:
+def devices_for(name: str, gpus: Sequence[int] | None, cores: int) -> list[Device]:
     """One for each worker process. Every GPU gets a worker, and their threads fill the cores."""
     if name == "cpu":
         return [Device(name)] * cores
     places: Sequence[int | None] = [None] * min(cores, _WORKERS_PER_GPU)
     if name == "gpu":
-        check_device(name, job.gpus)
+        check_device(name, gpus)
         found = gpu.driver()
         assert found
-        room = {number: _workers_that_fit(found.gpus[number]) for number in job.gpus or (0,)}
+        room = {number: _workers_that_fit(found.gpus[number]) for number in gpus or (0,)}
         in_turn = [n for turn in range(_WORKERS_PER_GPU) for n in room if turn < room[n]]
         places = in_turn[: max(cores, len(room))]
     return [

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from convert import formats, text
+from convert import text
+from convert.columns import BoxColumn, ClassColumn, VectorColumn
 from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.caffe import datum
@@ -15,20 +16,21 @@ from convert.formats.manifest import Manifest, ShardEntry, class_counts
 from convert.labels.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
-from convert.output.identity import without_local_paths
 from convert.output.shard import skipped_rows
 from convert.output.split_record import SplitRecord, name_keys
 from convert.plan import Shard, split_numbers
-from convert.report import notices
+from convert.report import warnings
 from convert.run import copies
+from convert.run.identity import without_local_paths
 from convert.run.machine import Task
 from convert.stats import RecordStats
 from convert.workers import held_out
 
 
-def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Manifest:
-    job, entries, first_split = task.job, task.shards[0].entries, task.shards[0].split
-    kind = formats.get(job.to)
+def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Manifest:
+    """`record` is the run's job.json."""
+    settings, entries, first_split = task.settings, task.shards[0].entries, task.shards[0].split
+    kind, label = settings.format, entries.label
     total, described, skipped = RecordStats(), [], []
     by_split = defaultdict[str | None, RecordStats](RecordStats)
     labels, all_labels = defaultdict[str | None, Counter[int]](Counter), Counter[int]()
@@ -43,26 +45,24 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
         skipped.append(skipped_rows(folder, saved))
         total.add(saved.stats, pixels=False)
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
-        if entries.labelled and not (entries.boxes or entries.tags):
+        if isinstance(label, ClassColumn | VectorColumn):
             written = (
                 _listed_labels(shard) - saved.stats.skipped_labels - saved.stats.dropped_labels
             )
             labels[shard.split].update(written)
             all_labels.update(written)
     _check_written(by_split)
-    notices.warn(job, entries, total)
+    warnings.after_run(entries.origin, total)
 
     content = replace(
-        Manifest.of(job.to, total, all_labels, described),
-        classes=list(entries.classes or ()) or None,
-        label_values=entries.label_values or None,
-        boxes=notices.box_counts(total) if entries.boxes else None,
-        columns=identity["columns"] or None,
-        settings=without_local_paths(identity["settings"]),
-        defaults_of=identity["defaults_of"],
-        source=identity["list"],
+        Manifest.of(kind.info.name, settings.schema, total, all_labels, described),
+        boxes=warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
+        chosen=record.get("chosen"),
+        settings=without_local_paths(record["settings"]),
+        defaults_of=record.get("defaults_of"),
+        source=record["list"],
         device=task.strategy.device,
-        began_on=identity["began_on"],
+        began_on=record.get("began_on"),
     )
     if first_split is not None:
         content.splits = {
@@ -83,9 +83,9 @@ def finish(task: Task, destination: Destination, identity: dict[str, Any]) -> Ma
     if (first := by_split[first_split]).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
-    for name, data in kind.side_files(job, entries, content, destination.out).items():
+    for name, data in kind.side_files(entries, content, destination.out).items():
         files[name] = [data]
-    destination.commit(content, files, job.mean)
+    destination.commit(content, files, settings.options["mean"])
     return content
 
 
@@ -97,7 +97,7 @@ def _split_record(task: Task, hashes: Path) -> SplitRecord:
 
 
 def _listed_labels(shard: Shard) -> Counter[int]:
-    labels, counts = np.unique(shard.entries.labels[shard.order], return_counts=True)
+    labels, counts = np.unique(shard.entries.main_classes[shard.order], return_counts=True)
     return Counter({int(label): int(count) for label, count in zip(labels, counts, strict=True)})
 
 

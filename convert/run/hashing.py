@@ -8,37 +8,35 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.job import Job
+from convert.metrics import Metrics
 from convert.plan import Shard, split_numbers
 from convert.report.progress import Progress
-from convert.run.devices import devices_for
-from convert.run.strategy import choose_workers
-from convert.stats import Metrics
-from convert.storage.root import Root, Sweep
-from convert.workers.batch import Locator, Setup
+from convert.run.pools import open_pool
+from convert.run.resolve import Conversion
+from convert.storage.root import Sweep
+from convert.workers.batch import Locator
 from convert.workers.held_out import Table, file_hash, make_table
-from convert.workers.pool import Pool
 
 _Hashed = Generator[tuple[list[int], list[int]]]
 """Places in a shard, and their files' hashes."""
 
 
 def hash_held_out(
-    job: Job, root: Root, shards: Sequence[Shard], locator: Locator | None, shown: bool = False
+    conversion: Conversion, shards: Sequence[Shard], locator: Locator | None, shown: bool = False
 ) -> Table:
     """Of all splits but the first. Their shards follow each other, so they are read as one."""
     later = [shard for shard in shards if shard.split != shards[0].split]
     whole = replace(later[0], order=np.concatenate([shard.order for shard in later]))
-    hashes = hash_files(job, root, whole, locator, shown)
+    hashes = hash_files(conversion, whole, locator, shown)
     return make_table(hashes, split_numbers(shards)[whole.order], whole.order)
 
 
 def hash_files(
-    job: Job, root: Root, shard: Shard, locator: Locator | None, shown: bool = False
+    conversion: Conversion, shard: Shard, locator: Locator | None, shown: bool = False
 ) -> NDArray[np.uint64]:
     """0 for a file that cannot be read. Without a locator, they come from a sweep of the root."""
     hashes, done = np.zeros(len(shard), np.uint64), 0
-    hashed = _by_workers(job, root, shard, locator) if locator else _by_sweep(job, root, shard)
+    hashed = _by_workers(conversion, shard, locator) if locator else _by_sweep(conversion, shard)
     with contextlib.closing(hashed), Progress(len(shard), 0, shown, "hashing") as progress:
         for places, found in hashed:
             hashes[places] = np.array(found, np.uint64)
@@ -46,22 +44,28 @@ def hash_files(
     return hashes
 
 
-def _by_workers(job: Job, root: Root, shard: Shard, locator: Locator) -> _Hashed:
-    setup = Setup.of(job, root, shard.entries)._replace(only_hashes=True, record_size=None)
-    devices = devices_for(job, "cpu", choose_workers(job.workers))
+def _by_workers(conversion: Conversion, shard: Shard, locator: Locator) -> _Hashed:
     with (
-        Pool(setup, devices, locator) as pool,
+        open_pool(conversion, "cpu", locator, only_hashes=True) as pool,
         contextlib.closing(pool.stream(shard, 0)) as batches,
     ):
         for batch in filter(None, batches):
             yield [row.number - shard.first_number for row in batch.rows], batch.hashes
 
 
-def _by_sweep(job: Job, root: Root, shard: Shard) -> _Hashed:
+def _by_sweep(conversion: Conversion, shard: Shard) -> _Hashed:
     faults, have = shard.entries.faults, np.zeros(len(shard), np.bool_)
     wanted = ~faults.mask[shard.order] if faults else ~have
-    sweep = Sweep(shard.entries, shard.order, wanted, have, {}, job.readers, threading.Event())
-    with contextlib.closing(root.sweep(sweep, Metrics())) as found:
+    sweep = Sweep(
+        shard.entries,
+        shard.order,
+        wanted,
+        have,
+        {},
+        conversion.settings.runtime.readers,
+        threading.Event(),
+    )
+    with contextlib.closing(conversion.root.sweep(sweep, Metrics())) as found:
         for places, content in found:
             have[places] = True
             yield places, [file_hash(content) if isinstance(content, bytes) else 0] * len(places)

@@ -3,19 +3,16 @@
 import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from convert import formats
 from convert.decode import webp
 from convert.decode.header import JPEG_START
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.formats.image_files import ImageFileFormat
-from convert.job import Job
-from convert.stats import Metrics
+from convert.metrics import Metrics
+from convert.picture import Content
 from convert.storage.root import Root
 
 _FILES, _NAMES, _READERS = 100, 1000, 8
@@ -28,16 +25,16 @@ class _File(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, data: bytes) -> "_File":
+    def of(cls, data: Content) -> "_File":
+        if not isinstance(data, bytes):
+            return cls(False, data.size)
         is_heic_or_avif = data.startswith(b"ftyp", 4)
         is_lossy_webp = webp.is_webp(data) and webp.is_lossy(data)
         return cls(data.startswith(JPEG_START) or is_heic_or_avif or is_lossy_webp, len(data))
 
 
-def with_one_type(job: Job, entries: Entries, root: Root) -> Job:
+def best_type(entries: Entries, root: Root) -> str:
     """PNG if lossless files hold most of the source's bytes, and otherwise JPEG."""
-    if not _is_open(job):
-        return job
     files = _sample(entries, root)
     lossy_share = fmean([file.is_lossy for file in files] or [True])
     # An archive shows only its first files, and those need not be the list's.
@@ -49,19 +46,7 @@ def with_one_type(job: Job, entries: Entries, root: Root) -> Job:
     lossy = fmean([file.size for file in files if file.is_lossy] or sizes)
     lossless = fmean([file.size for file in files if not file.is_lossy] or sizes)
     is_png = lossless * (1 - lossy_share) > lossy * lossy_share
-    return replace(job, encode_type="png" if is_png else "jpg")
-
-
-def with_type_as_begun(job: Job, record: dict[str, Any]) -> Job:
-    """An unfinished run keeps its type, though files that were repaired might give the other."""
-    begun = record.get("settings", {}).get("encode_type")
-    return replace(job, encode_type=begun) if _is_open(job) and begun in ("jpg", "png") else job
-
-
-def _is_open(job: Job) -> bool:
-    kind = formats.get(job.to)
-    has_one_type = isinstance(kind, ImageFileFormat) and kind.has_one_type
-    return has_one_type and not job.encode_type and job.quality is None
+    return "png" if is_png else "jpg"
 
 
 def _chance_of_lossy(name: bytes, otherwise: float) -> float:

@@ -11,7 +11,6 @@ import shutil
 import threading
 import time
 import uuid
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, replace
@@ -21,27 +20,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import formats, text
+from convert import text
 from convert.errors import ConvertError, DamageError, log
-from convert.job import Job
+from convert.metrics import Metrics, Seconds, Status
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import Checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
-from convert.report import notices
 from convert.run.buckets import Buckets
-from convert.run.devices import devices_for
 from convert.run.hashing import hash_held_out
+from convert.run.pools import open_pool
+from convert.run.resolve import Conversion, Settings
 from convert.run.skips import SkipRule, count_losses
-from convert.run.strategy import Strategy, choose_workers, choose_writers, most_writers
+from convert.run.strategy import Strategy, most_writers
 from convert.run.totals import RunTotals
-from convert.stats import Metrics, RecordStats, Status
+from convert.runtime import Runtime
+from convert.stats import RecordStats
 from convert.storage.root import Root, Sweep
 from convert.system import disk
 from convert.system.threads import Executor
 from convert.workers import held_out
-from convert.workers.batch import BucketError, Locator, Setup
+from convert.workers.batch import BucketError, Locator
 from convert.workers.pool import Pool, RecordBatch
 
 _SCRATCH_DOUBT = 1.3  # The size of a file is known only from a handful.
@@ -52,7 +52,7 @@ _TICK = 0.2
 class Task:
     """All that a machine needs to convert some shards."""
 
-    job: Job
+    settings: Settings
     root: Root
     strategy: Strategy
     shards: list[Shard]
@@ -68,6 +68,14 @@ class Task:
     hashes: Path | None = None
     """Where those of the held-out files are kept, if their copies are to be dropped."""
 
+    @property
+    def runtime(self) -> Runtime:
+        return self.settings.runtime
+
+    @property
+    def conversion(self) -> Conversion:
+        return Conversion(self.settings, self.shards[0].entries, self.root)
+
     def home(self, shard: Shard) -> Path:
         return self.work / f"{shard.index:05d}"
 
@@ -77,14 +85,14 @@ class Task:
     def check(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         if saved.owner != self.owner(shard):
             raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
-        check_shard(formats.get(self.job.to), shard, saved, folder, self.work.with_name("out"))
+        check_shard(self.settings.format, shard, saved, folder, self.work.with_name("out"))
 
     def hand_over(self, shard: Shard) -> None:
         """Give the shard to the destination, if it is finished and that takes it now."""
         folder = attempts.current(self.home(shard))
         if self.destination and (saved := checkpoint.load(folder)).finished:
             with disk.writing(folder):
-                self.destination.add(formats.get(self.job.to), shard, saved, folder)
+                self.destination.add(self.settings.format, shard, saved, folder)
 
 
 def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]:
@@ -128,14 +136,12 @@ def convert_shards(
     task: Task, shards: list[Shard], totals: RunTotals, locator: Locator
 ) -> Generator[Status]:
     """Each writer is a thread that takes one shard after another. All share the workers."""
-    workers = choose_workers(task.job.workers)
-    devices = devices_for(task.job, task.strategy.device, workers)
-    writers = choose_writers(workers, len(shards))
-    setup = Setup.of(task.job, task.root, shards[0].entries)._replace(hashes=task.hashes)
-    with Pool(setup, devices, locator, writers) as pool:
-        totals.status.workers, totals.status.writers = pool.workers, writers
+    with open_pool(
+        task.conversion, task.strategy.device, locator, len(shards), task.hashes
+    ) as pool:
+        totals.status.workers, totals.status.writers = pool.workers, pool.writers
         work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
-        with contextlib.closing(in_threads(work, writers)) as ticks:
+        with contextlib.closing(in_threads(work, pool.writers)) as ticks:
             for _ in ticks:
                 earlier, clocks = clocks, _read_clocks()
                 totals.measured(clocks.since(earlier))
@@ -144,11 +150,9 @@ def convert_shards(
 
 def _read_clocks() -> Metrics:
     """Those of the whole process, which all its writers share."""
-    clocks = Metrics()
-    clocks.seconds.update(
-        converting=time.monotonic(), disk=disk.busy.read(), main_cpu=time.process_time()
+    return Metrics(
+        Seconds(converting=time.monotonic(), disk=disk.busy.read(), main_cpu=time.process_time())
     )
-    return clocks
 
 
 def write_shards(
@@ -174,9 +178,9 @@ def _write_shard(
         saved = replace(checkpoint.load(folder), owner=task.owner(shard))
         if not saved.finished:
             with contextlib.closing(
-                ShardWriter(formats.get(task.job.to), shard, folder, saved)
+                ShardWriter(task.settings.format, task.settings.schema, shard, folder, saved)
             ) as writer:
-                _write(shard, writer, pool, totals, task.job.checkpoint_seconds, stop)
+                _write(shard, writer, pool, totals, task.runtime.checkpoint_seconds, stop)
 
 
 def _write(
@@ -194,18 +198,17 @@ def _write(
             metrics = Metrics()
             try:
                 if batch := next(batches, None):
-                    count_losses(stats := _stats_of(batch, totals), shard, batch.skips)
-                    totals.admit(stats, batch.skips)
+                    totals.admit(stats := _stats_of(batch, shard, totals), batch.skips)
             except ConvertError:
                 writer.save()  # The store is sound. After a failed write it is not, and is left.
                 raise
-            metrics.lap("write_wait")
+            metrics.seconds.write_wait += metrics.lap()
             if batch:
                 writer.append(
                     batch.rows, batch.values, batch.packed, batch.skips, batch.copies, stats
                 )
                 metrics.add(batch.metrics)
-                metrics.counts.update(images=stats.done, bytes_written=stats.record_bytes)
+                metrics.counts.images, metrics.counts.bytes_written = stats.done, stats.record_bytes
             if ended := writer.stats.done == len(shard):
                 writer.finish()
             elif time.monotonic() >= due or pool.locator.would_free(shard, writer.stats.done):
@@ -214,24 +217,23 @@ def _write(
             if writer.saved != totals.saved.get(shard.index):
                 totals.saved[shard.index] = writer.saved
                 pool.locator.free(shard, writer.saved)
-            metrics.lap("write")
+            metrics.seconds.write += metrics.lap()
             totals.measured(metrics)
         writer.save()
 
 
-def _stats_of(batch: RecordBatch, totals: RunTotals) -> RecordStats:
+def _stats_of(batch: RecordBatch, shard: Shard, totals: RunTotals) -> RecordStats:
     shapes = batch.shapes
-    return RecordStats(
+    stats = replace(
+        batch.stats,
         written=len(batch.rows),
         record_bytes=sum(map(len, batch.values)),
-        skipped_labels=Counter(row.label for row, _ in batch.skips),
-        dropped_labels=Counter(row.label for row, _ in batch.copies),
+        skipped_labels=shard.classes_of(row for row, _ in batch.skips),
+        dropped_labels=shard.classes_of(row for row, _ in batch.copies),
         shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
-        sums=batch.sums,
-        squares=batch.squares,
-        counts=notices.lasting_counts(batch.metrics),
-        examples=batch.metrics.examples,
     )
+    count_losses(stats, shard, batch.skips)
+    return stats
 
 
 def in_threads(work: Callable[[threading.Event], None], threads: int) -> Generator[None]:
@@ -263,20 +265,20 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
         with contextlib.closing(Buckets(folder, wanted, file_bytes, source, starts)) as buckets:
             # A repaired archive has another version, and so new buckets.
             buckets.may_be_stale = bool(buckets.have.any()) and "list" in task.root.orders
-            buckets.indexed = 2 * most_writers(task.job, len(pending)) + 2
+            buckets.indexed = 2 * most_writers(task.runtime.workers, len(pending)) + 2
             if not buckets.progress.get("complete"):
                 totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())
                 lack = disk.lack_of_room(
                     folder.parents[1], "the buckets need", file_bytes * missing, 0, _SCRATCH_DOUBT
                 )
-                if lack and task.job.check_space:
+                if lack and task.runtime.check_space:
                     raise ConvertError(f"{lack} Give --scratch a folder with more room.")
                 sweep = partial(_sweep, task, order, wanted, buckets, totals)
                 with contextlib.closing(in_threads(sweep, 1)) as ticks:
                     yield from (totals.snapshot() for _ in ticks)
                 totals.status.to_sweep = 0
             if task.hashes and not task.hashes.exists():
-                table = hash_held_out(task.job, task.root, task.shards, buckets)
+                table = hash_held_out(task.conversion, task.shards, buckets)
                 held_out.save(task.hashes, task.run_id, table)
             yield from convert_shards(task, pending, totals, buckets)
     except BucketError:
@@ -301,12 +303,12 @@ def _sweep(
         wanted,
         buckets.have,
         buckets.progress,
-        task.job.readers,
+        task.runtime.readers,
         stop,
     )
     try:
         with contextlib.closing(
-            buckets.fill(task.root.sweep(sweep, metrics), metrics, task.job.checkpoint_seconds)
+            buckets.fill(task.root.sweep(sweep, metrics), metrics, task.runtime.checkpoint_seconds)
         ) as filling:
             for _ in itertools.takewhile(lambda _: not stop.is_set(), filling):
                 if time.monotonic() >= due:

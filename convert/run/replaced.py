@@ -12,23 +12,26 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from convert import formats
+from convert.columns import VectorColumn
 from convert.dataset import remote
 from convert.dataset.find import DatasetInfo, find
 from convert.dataset.records import Records
-from convert.entries import Entries, first_labels
+from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.formats import manifest
-from convert.formats.manifest import Manifest
-from convert.job import Job, settings
 from convert.options import flag
 from convert.output import resume
-from convert.output.identity import has_same_root
+from convert.output.destination import Destination
 from convert.output.remote_workspace import RemoteWorkspace
+from convert.output.resume import Output
 from convert.output.split_record import SplitRecord, name_keys
 from convert.output.workspace import Workspace
+from convert.paths import PathLike
 from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
 from convert.run.hashing import hash_files
-from convert.storage.root import Root
+from convert.run.identity import has_same_root, stored_root, stored_settings
+from convert.run.resolve import Conversion, Settings
 from convert.workers.batch import Locator
 
 _SPLIT_OPTIONS = ("split", "seed", "group_column", "split_stable")
@@ -39,27 +42,26 @@ _UNCLEAR = -2
 class Replaced:
     """The dataset at OUT. Nothing is kept of it unless it holds images of the job's source."""
 
-    def __init__(self, job: Job, workspace: Workspace, content: Manifest) -> None:
-        self._workspace, self._content = workspace, content
-        self._destination = resume.destination(job, workspace, begun=False)
-        self._settings = content.settings or {}
-        self._same_root = has_same_root(self._settings, settings(job))
+    def __init__(self, root: PathLike, workspace: Workspace, destination: Destination) -> None:
+        self._workspace, self._destination = workspace, destination
+        self._content = destination.published()
+        self._settings = self._content.settings or {}
+        self._same_root = has_same_root(self._settings, stored_root(root))
 
     @classmethod
-    def find(cls, job: Job, workspace: Workspace) -> Self | None:
-        if job.overwrite and workspace.has_dataset():
+    def find(cls, root: PathLike, output: Output, workspace: Workspace) -> Self | None:
+        if output.overwrite and workspace.has_dataset():
             with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-                destination = resume.destination(job, workspace, begun=False)
-                return cls(job, workspace, destination.published())
+                return cls(root, workspace, resume.destination(output, workspace, begun=False))
         return None
 
-    def numbered(self, job: Job, entries: Entries) -> Entries:
+    def numbered(self, entries: Entries) -> Entries:
         """With the old classes' numbers, even those of classes that have gone."""
-        old = self._content.classes or []
-        if (new := renumbered(job, entries, old)) is entries:
+        old = self._content.classes
+        if (new := renumbered(entries, old)) is entries:
             return entries
         if new.fingerprint() != self._content.source:
-            shared = len(set(old) & set(entries.classes or ()))
+            shared = len(set(old) & set(entries.classes))
             # A bucket's shards are not downloaded only for this.
             is_remote = isinstance(self._workspace, RemoteWorkspace)
             if shared and (record := self._saved or (None if is_remote else self._from_records)):
@@ -71,12 +73,13 @@ class Replaced:
         log.info(f"The classes keep the numbers that they have in {self._workspace.shown}.")
         return new
 
-    def splits(self, job: Job, entries: Entries, root: Root) -> Kept | None:
+    def splits(self, conversion: Conversion) -> Kept | None:
         """The split that each entry has in the old dataset."""
-        if not (draws_splits(job, entries) and self._content.splits):
+        settings, entries, _ = conversion
+        if not (draws_splits(settings.sharding, entries) and self._content.splits):
             return None
         shown, same_list = self._workspace.shown, entries.fingerprint() == self._content.source
-        if changed := self._changed_option(job):
+        if changed := self._changed_option(settings):
             if self._same_root or same_list:
                 log.warning(
                     f"{flag(changed)} has changed, so the splits of {shown} are drawn again. A "
@@ -84,37 +87,40 @@ class Replaced:
                 )
             return None
         if self._content.defaults_of and same_list:  # Then they followed from the list alone.
-            as_then = replace(job, split_stable=self._settings["split_stable"])
+            as_then = settings.sharding._replace(split_stable=self._settings["split_stable"])
             if not (record := self._from_records):
                 return assign_splits(as_then, entries).astype(np.int16)
         elif not (record := self._saved or self._from_records):
-            by_listed_name = self._settings["split_stable"] and job.list_file is not None
+            by_listed_name = (
+                self._settings["split_stable"] and settings.options["list_file"] is not None
+            )
             if self._same_root and not (entries.groups or by_listed_name):
-                raise self._unknown(job, f"{shown} does not say which images its splits hold")
+                raise self._unknown(settings, f"{shown} does not say which images its splits hold")
             return None
-        kept = self._matched(record, job, entries, root)
+        kept = self._matched(record, conversion)
         if kept is not None:
             log.info(f"{(kept != FREE).sum():,} of the images keep their splits in {shown}.")
         return kept
 
-    def _matched(self, record: SplitRecord, job: Job, entries: Entries, root: Root) -> Kept | None:
+    def _matched(self, record: SplitRecord, conversion: Conversion) -> Kept | None:
+        settings, entries, root = conversion
         keys = _keys_of(entries)
         kept, is_same = _by_name(record, keys), self._is_of_source(record, keys)
         # If all class folders have new names, then no whole name is left.
-        may_be_renamed = self._same_root and job.list_file is None
+        may_be_renamed = self._same_root and settings.options["list_file"] is None
         if not (is_same or (may_be_renamed and 2 * (kept != FREE).sum() > len(record.splits))):
             return None
         unclear = kept == _UNCLEAR
         if record.files is None:
             if is_same and unclear.any():
                 name = entries.describe(int(unclear.argmax()))
-                raise self._unknown(job, f"{name} may be any of several images that have gone")
+                raise self._unknown(settings, f"{name} may be any of several images that have gone")
             return None if unclear.any() else kept
         # Where names do not settle it, the held-out files are known by their bytes.
         asked = np.flatnonzero(unclear if is_same else kept != FREE).astype(np.uint32)
         if len(asked):
             locator = Locator() if "list" in root.orders else None
-            hashes = hash_files(job, root, Shard(0, "", 0, entries, asked), locator)
+            hashes = hash_files(conversion, Shard(0, "", 0, entries, asked), locator)
             known = np.isin(hashes, record.files[0])
             if not (is_same or known.any()):
                 return None
@@ -127,17 +133,18 @@ class Replaced:
         shared = int(np.isin(record.keys[0], keys[0]).sum())
         return shared > (0 if self._same_root else min(len(record.splits), keys.shape[1]) / 2)
 
-    def _changed_option(self, job: Job) -> str | None:
-        before, now = self._settings, settings(job)
+    def _changed_option(self, settings: Settings) -> str | None:
+        before, now = self._settings, stored_settings(settings)
         # An older release's plain --split was not stable, and groups always are.
         was_default = self._content.defaults_of and not before.get("split_stable")
-        options = _SPLIT_OPTIONS[: -1 if was_default or job.group_column is not None else None]
+        options = _SPLIT_OPTIONS[: -1 if was_default or now["group_column"] is not None else None]
         return next((name for name in options if before.get(name) != now.get(name)), None)
 
-    def _unknown(self, job: Job, cause: str) -> ConvertError:
+    def _unknown(self, settings: Settings, cause: str) -> ConvertError:
         return ConvertError(
             f"{cause}, so --overwrite could move images to another split. To draw the splits "
-            f"again, add --seed {(job.seed + 1) % 2**32}, or remove {self._workspace.shown}."
+            f"again, add --seed {(settings.sharding.seed + 1) % 2**32}, or remove "
+            f"{self._workspace.shown}."
         )
 
     @cached_property
@@ -169,26 +176,24 @@ class Replaced:
             yield find(self._workspace.out)
             return
         with remote.opened(self._workspace.target) as dataset:
-            if dataset.info.format.shard_is == "split":  # These have no names to download.
+            if not formats.get(dataset.info.format.name).keeps_names:
                 raise ConvertError("it keeps no names.")
             dataset.fetch_side_files(every=True)
             yield from dataset.parts(readable=True)
 
 
-def renumbered(job: Job, entries: Entries, first: Sequence[str]) -> Entries:
+def renumbered(entries: Entries, first: Sequence[str]) -> Entries:
     """These classes come first, and then its others. Declared classes stay as they are."""
-    own, values, boxes = entries.classes or (), entries.values, entries.boxes
+    label, own = entries.label, entries.classes
     numbers = {name: number for number, name in enumerate(dict.fromkeys((*first, *own)))}
-    if not entries.classes_inferred or tuple(numbers) == own or not (values is None or job.tags):
+    if not (label and entries.classes_inferred) or isinstance(label, VectorColumn):
         return entries
-    table = np.array([*map(numbers.get, own), -1], np.int32)  # The label -1 stays.
-    entries = replace(entries, classes=tuple(numbers))
-    if values is None:
-        boxes = boxes and replace(boxes, labels=table[boxes.labels])
-        return replace(entries, labels=table[entries.labels], boxes=boxes)
-    tags = np.zeros((len(entries), len(numbers)))
-    tags[:, table[:-1]] = values
-    return replace(entries, values=tags, labels=first_labels(tags))
+    table = np.array([*map(numbers.get, own), -1], np.int32)
+    return (
+        entries
+        if tuple(numbers) == own
+        else replace(entries, label=label.renumbered(table, list(numbers)))
+    )
 
 
 def kept_as_text(kept: Kept) -> str:

@@ -65,15 +65,15 @@ def _reopen_repaired(task: Task) -> None:
 
 def _skips_in(task: Task, shards: list[Shard]) -> list[int]:
     """Convert these on this machine, in the job's own way of reading, and keep only the counts."""
-    job, parent = replace(task.job, on_error="skip"), task.work.parent
+    settings, parent = task.settings.with_runtime(on_error="skip"), task.work.parent
     with (
         disk.writing(parent),
         tempfile.TemporaryDirectory(".draft", ".", parent) as folder,
         silenced(),
     ):
         strategy = task.strategy._replace(device="cpu", scratch=Path(folder, "scratch"))
-        trial = Task(job, task.root, strategy, shards, Path(folder, "work"))
-        totals = RunTotals(job, shards[0].entries)
+        trial = Task(settings, task.root, strategy, shards, Path(folder, "work"))
+        totals = RunTotals(settings, shards[0].entries)
         with contextlib.closing(
             machine.run_shards(trial, machine.restore(trial, totals), totals)
         ) as run:

@@ -8,7 +8,6 @@ import numpy as np
 from convert import text
 from convert.entries import Entries, Row, place
 from convert.errors import ConvertError
-from convert.job import Job
 from convert.plan import Shard
 from convert.stats import RecordStats
 
@@ -26,8 +25,8 @@ class TooManySkipsError(ConvertError):
 class SkipRule:
     """The limits of a whole job. A part of it that breaks them is enough to stop."""
 
-    def __init__(self, job: Job, shards: Sequence[Shard]) -> None:
-        self._images, self._given = sum(map(len, shards)), job.max_skipped
+    def __init__(self, max_skipped: int | str | None, shards: Sequence[Shard]) -> None:
+        self._images, self._given = sum(map(len, shards)), max_skipped
         sizes = Counter[str | None]()
         for shard in shards:
             sizes[shard.split] += len(shard)
@@ -88,11 +87,8 @@ def count_losses(stats: RecordStats, shard: Shard, skips: Sequence[tuple[Row, st
     """Count the skips by split and class, in a way that adds up across shards and machines."""
     entries = shard.entries
     for row, reason in skips:
-        for name in (
-            _ANY,
-            _OF_SPLIT.format(shard.split),
-            *map(_OF_CLASS.format, _of(row, entries)),
-        ):
+        classes = entries.label.field.classes_of(row.values[0]) if entries.label else ()
+        for name in (_ANY, _OF_SPLIT.format(shard.split), *map(_OF_CLASS.format, classes)):
             stats.counts[name] += 1
             if name not in stats.examples:
                 where = place(entries.origin, entries.unit, row.line)
@@ -103,26 +99,9 @@ def _example(stats: RecordStats, name: str) -> str:
     return f" One is {stats.examples[name]}. Repair them." if name in stats.examples else ""
 
 
-def _of(row: Row, entries: Entries) -> set[int | str]:
-    """A row's classes. Those of boxes go by name."""
-    if row.annotation:
-        return {rect.label for rect in row.annotation.rects}
-    if row.values:
-        return {tag for tag, value in enumerate(row.values) if value and entries.tags}
-    return {row.label}
-
-
 def _large_classes(entries: Entries) -> Iterator[tuple[str, tuple[int, str]]]:
-    if several := entries.boxes or entries.tags:
-        owners = np.repeat(np.arange(len(entries)), np.diff(several.offsets))
-        labels = np.unique(owners << 32 | several.labels).astype(np.int32)  # Once for each image.
-    elif entries.labelled and entries.values is None:
-        labels = entries.labels
-    else:
-        return
-    found, sizes = np.unique(labels, return_counts=True)
-    large, names = (sizes > _FEW) & (found >= 0), dict(enumerate(entries.classes or ()))
-    for label, size in zip(found[large].tolist(), sizes[large].tolist(), strict=True):
-        name = names.get(label, str(label))
-        words = f" of the class {text.show(name)}"
-        yield _OF_CLASS.format(name if entries.boxes else label), (size, words)
+    names = dict(enumerate(entries.classes))
+    for label, size in entries.label.class_sizes().items() if entries.label else ():
+        if size > _FEW and label >= 0:
+            name = text.show(names.get(label, str(label)))
+            yield _OF_CLASS.format(label), (size, f" of the class {name}")

@@ -1,63 +1,122 @@
 """From a job's ROOT and LIST to its entries, and a reader for their bytes."""
 
+import contextlib
 import os
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from convert import text
+from convert import formats, text
+from convert.columns import BoxColumn, TagColumn, VectorColumn
+from convert.dataset.find import find
 from convert.dataset.layouts import refuse_shards
-from convert.dataset.source import is_dataset, load_dataset, own_classes
+from convert.dataset.source import DatasetSource, is_dataset, own_classes
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log, silenced
+from convert.fields import Boxes
 from convert.formats import manifest
-from convert.job import Job, report_paths
+from convert.job import Job, report_paths, values_of
 from convert.labels import cifar
 from convert.labels.boxes.yolo import is_description
 from convert.labels.classes import Classes, read_classes
 from convert.labels.documents import may_be_folder
-from convert.labels.groups import with_groups
 from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
 from convert.labels.siblings import check_siblings
+from convert.labels.textfile import raw
+from convert.options import COLUMNS, flag
 from convert.output import workspace
+from convert.run import selection
 from convert.storage.locations import open_input, open_root
 from convert.storage.root import FileRoot, Root
 
+_COLUMN_OPTIONS = (
+    "image_column",
+    "label_column",
+    "box_columns",
+    "keep",
+    "group_column",
+    "split_column",
+)
 
-def load(job: Job) -> tuple[Entries, Root]:
-    entries, root = _read(job, Rules.of(job, _classes(job)))
+
+def load(job: Job, may_skip: bool = False) -> tuple[Entries, Root]:
+    """The entries that the job takes. `may_skip` stands for a --max-skipped."""
+    rules = _rules(job)
+    rules = replace(rules, may_skip=rules.may_skip or may_skip)
+    if job.list_file is None and is_dataset(job.root):
+        return _load_dataset(job, rules)
+    entries, root = _read(job, rules)
     if job.list_file is None and entries.classes and isinstance(root, FileRoot):
-        is_sorted = not (job.classes or entries.boxes)
+        is_sorted = not (job.classes or isinstance(entries.label, BoxColumn))
         if is_sorted and check_siblings(entries.classes, os.fsdecode(job.root), root):
             entries = replace(entries, classes_inferred=False)
-    log.info(_summary(entries, job))
-    return entries, root
+    return _selected(job, entries), root
 
 
-def class_names(job: Job) -> tuple[str, ...] | None:
+def class_names(job: Job) -> tuple[str, ...]:
     """As the source has them by itself, whatever lies beside it."""
-    return _read(job, Rules.of(job, _classes(job)))[0].classes
+    return _read(job, _rules(job))[0].classes
+
+
+def inputs(job: Job) -> list[str]:
+    """The paths and URLs that the job names. A dataset's files may be links to anywhere."""
+    paths = job.root, job.list_file, job.classes, job.exclude
+    named = [os.fspath(path) for path in paths if path]
+    with contextlib.suppress(ConvertError, OSError):  # Reading it will say what is wrong.
+        if job.list_file is None and is_dataset(job.root):
+            named += map(os.fspath, find(job.root).files())
+    return named
+
+
+def _rules(job: Job) -> Rules:
+    values = values_of(job)
+    given = {name: values[name] for name in _COLUMN_OPTIONS if values[name]}
+    columns = {flag(name): COLUMNS.plain(names) for name, names in given.items()}
+    return Rules(
+        classes=_classes(job),
+        multi_label=job.multi_label or bool(job.tags) or len(given.get("label_column", ())) > 1,
+        tags=raw(job.tags) if job.tags else None,
+        columns=columns,
+        box_format=Rules.box_format if job.box_format == "auto" else job.box_format,
+        box_format_given=job.box_format != "auto",
+        draws_splits=bool(job.split) and not {"group_column", "split_column"} & given.keys(),
+        may_skip=job.max_skipped is not None,
+        retry_seconds=job.retry_seconds,
+        holds_boxes=formats.get(job.to).holds(Boxes()),
+    )
+
+
+def _selected(job: Job, entries: Entries) -> Entries:
+    log.info(_summary(entries))
+    chosen = selection.select(job, entries)
+    return entries if chosen is None else entries.take(chosen)
+
+
+def _load_dataset(job: Job, rules: Rules) -> tuple[Entries, Root]:
+    """A subset goes by the names, so the other records need not be read."""
+    dataset = DatasetSource(job.root, is_sampled=bool(job.limit or job.max_per_class))
+    if job.limit and not job.max_per_class and (names := dataset.names()):
+        entries = dataset.entries(rules, selection.select(job, names))
+        log.info(_summary(entries))
+    else:
+        entries = _selected(job, dataset.entries(rules))
+    return entries, dataset.root(entries)
 
 
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin = text.show(job.root)
     if job.list_file is None and is_dataset(job.root):
-        rules.refuse_columns(
-            origin, "a dataset", but=["--keep", "--image-column", "--group-column"]
-        )
-        entries, stored = load_dataset(job, rules.classes)
-        return with_groups(replace(entries, unit="record"), entries.columns, rules), stored
-    if job.list_file is None and cifar.is_cifar(job):
+        entries = (dataset := DatasetSource(job.root)).entries(rules)
+        return entries, dataset.root(entries)
+    if job.list_file is None and cifar.is_cifar(job.root):
         rules.refuse_columns(origin, "CIFAR-100")
-        return cifar.load_cifar(job, rules)
+        return cifar.load_cifar(job.root, rules, job.scratch, on_cluster=job.cluster is not None)
     if job.list_file is None and is_description(os.fsdecode(job.root)):
         raise UsageError(f"{origin} describes a YOLO set. Give its folder as ROOT, and it as LIST.")
     root = open_root(job.root, job.retry_seconds)
     if job.list_file is not None:
-        return read_list(job, os.fsdecode(job.list_file), root, rules), root
+        return read_list(os.fsdecode(job.root), os.fsdecode(job.list_file), root, rules), root
     if os.path.isfile(job.root) and not root.is_archive:
         raise UsageError(
             f"{origin} is a file, and ROOT must be a folder, a tar or a zip. If it is the LIST, "
@@ -68,26 +127,26 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     names = (
         n for n in root.names(_is_our_output) if not n.startswith(inside_out) and n not in outputs
     )
-    entries = read_folders(job, refuse_shards(names, job.root), root, rules, outputs)
+    entries = read_folders(
+        os.fsdecode(job.root), refuse_shards(names, job.root), root, rules, outputs
+    )
     cifar.refuse_download(entries)
     return entries, root
 
 
-def _summary(entries: Entries, job: Job) -> str:
+def _summary(entries: Entries) -> str:
     """The one line that says what was understood."""
-    parts = [text.count(len(entries), "image")]
-    if job.tags:
-        parts.append(text.count(entries.label_values, "tag"))
-    elif entries.values is not None:
-        parts.append(f"{text.count(entries.label_values, 'label')} each")
-    elif entries.labelled:
-        classes = len(np.unique(entries.labels) if entries.classes is None else entries.classes)
-        parts.append(f"{classes:,} {'class' if classes == 1 else 'classes'}")
-    else:
+    parts, label = [text.count(len(entries), "image")], entries.label
+    if not label:
         parts.append("no labels")
-    if entries.boxes:
-        boxes = len(entries.boxes.labels)
-        parts.append(f"{boxes:,} {'box' if boxes == 1 else 'boxes'}")
+    elif isinstance(label, TagColumn):
+        parts.append(text.count(label.field.length, "tag"))
+    elif isinstance(label, VectorColumn):
+        parts.append(f"{text.count(label.field.length, 'label')} each")
+    else:
+        parts.append(text.count(len(entries.classes or label.class_sizes()), "class"))
+    if isinstance(label, BoxColumn):
+        parts.append(text.count(len(label.labels), "box"))
     return f"{entries.origin}: {', '.join(parts)}. {entries.reading}".strip()
 
 
@@ -106,7 +165,7 @@ def _classes_of_folders(job: Job, location: str) -> Classes:
     """The classes that another ROOT would get."""
     with silenced():
         other = replace(job, root=location, list_file=None)
-        names = _read(other, Rules(may_skip=True))[0].classes
+        names = _read(other, Rules(may_skip=True, retry_seconds=job.retry_seconds))[0].classes
     if not names:
         raise ConvertError(f"--classes: {text.show(location)} has no class folders.")
     return Classes(names, text.show(location))

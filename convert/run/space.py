@@ -5,9 +5,7 @@ import resource
 import sys
 
 from convert import text
-from convert.catalog import FORMATS
 from convert.errors import ConvertError
-from convert.job import fixed_shape
 from convert.plan import Shard
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
@@ -25,16 +23,16 @@ _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth 
 def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStats) -> None:
     """For what is left of these shards, with all else that the run keeps on OUT's disk."""
     check_file_sizes(sample, shards)
-    job, folder, shape = sample.job, task.work.parent, fixed_shape(sample.job)
-    if not (job.check_space and (images := sum(map(len, task.shards)) - done.done)):
+    folder, shape = task.work.parent, sample.settings.schema.policy.shape
+    if not (task.runtime.check_space and (images := sum(map(len, task.shards)) - done.done)):
         return
     # Buckets are freed as the output grows, and so is what followed the last checkpoint.
     held = disk.used_bytes(task.home(task.shards[0]) if task.remote else folder)
     reusable = max(0, held - done.record_bytes)
     overhead = len(shards) * _SHARD_BYTES + _mean_bytes(sample, shards)
-    buckets, writers = _scratch_bytes(task, images), most_writers(job, len(shards))
+    buckets, writers = _scratch_bytes(task, images), most_writers(task.runtime.workers, len(shards))
     # Each writer frees a bucket once it has saved its records, which may take the whole shard.
-    lengths, info = sorted(map(len, shards)), FORMATS[job.to]
+    lengths, info = sorted(map(len, shards)), sample.settings.format.info
     unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
     lag = min(buckets, writers * bucket_bytes(buckets) + buckets * unsaved / images)
     what, advice = "the output needs", "store less with --resize or --encoded"
@@ -45,7 +43,7 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     if task.destination:
         on_disk = min(images, sum(lengths[-2 * writers :]))
         what, advice = "the work before the upload needs", "give --scratch another disk"
-        if info.shard_is != "split":
+        if info.has_shards:
             advice += ", or make smaller shards with --shard-size"
 
     def lack(each: float, margin: float) -> str:
@@ -69,16 +67,14 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
 
 def check_file_sizes(sample: Sample, shards: list[Shard]) -> None:
     """For a consumer that misreads a large file. Its samples are floats, and all of one shape."""
-    job, info = sample.job, FORMATS[sample.job.to]
-    if not (info.largest_file and shards):
+    kind, schema = sample.settings.format, sample.settings.schema
+    if not ((info := kind.info).largest_file and shards):
         return
-    shard, shape = max(shards, key=len), fixed_shape(job)
-    values = math.prod(shape) if shape else sample.converted.most_values
-    labels = sum(job.num_classes or ()) or sample.entries.label_values
-    if (size := _FLOAT_BYTES * (values + labels) * len(shard)) <= info.largest_file:
+    shard, shape = max(shards, key=len), schema.policy.shape or (sample.converted.most_values, 1, 1)
+    if (size := kind.raw_size(schema, shape) * len(shard)) <= info.largest_file:
         return
-    room = info.largest_file // _FLOAT_BYTES // len(shard) - labels
-    side = math.isqrt(max(0, room) // (1 if job.gray else 3))
+    room = (info.largest_file // len(shard) - kind.raw_size(schema, (0, 0, 0))) // _FLOAT_BYTES
+    side = math.isqrt(max(0, room) // (1 if schema.policy.gray else 3))
     limit = info.largest_file * len(sample.entries) // size
     if len(shard) < len(sample.entries):  # A subset's splits have only about their shares.
         limit = limit * 9 // 10
@@ -92,17 +88,16 @@ def check_file_sizes(sample: Sample, shards: list[Shard]) -> None:
 
 def _mean_bytes(sample: Sample, shards: list[Shard]) -> int:
     """The sums in each shard's checkpoint, and in one being replaced, and the mean's two copies."""
-    if sample.job.mean is None:
+    if not (policy := sample.settings.schema.policy).for_mean:
         return 0
-    shape = fixed_shape(sample.job)
-    values = math.prod(shape) if shape else sample.converted.most_values
+    values = math.prod(policy.shape) if policy.shape else sample.converted.most_values
     sums = [sums_type(len(shard)).itemsize for shard in shards]
     return values * (sum(sums) + max(sums, default=0) + 2 * _FLOAT_BYTES)
 
 
 def _scratch_bytes(task: Task, images: int) -> float:
     """Of the buckets, if there are any and they lie on OUT's disk."""
-    if task.strategy.read_order == "list" or task.job.cluster is not None:
+    if task.strategy.read_order == "list" or task.runtime.cluster is not None:
         return 0
     scratch = disk.nearest_existing(task.strategy.scratch)
     same_disk = scratch.stat().st_dev == task.work.parent.stat().st_dev
@@ -110,10 +105,11 @@ def _scratch_bytes(task: Task, images: int) -> float:
 
 
 def check_address_space(sample: Sample, shards: list[Shard]) -> None:
-    info, limit = FORMATS[sample.job.to], resources.soft_limit(resource.RLIMIT_AS)
-    if not (info.mapped and limit < sys.maxsize and shards) or sample.job.cluster is not None:
+    runtime = sample.settings.runtime
+    info, limit = sample.settings.format.info, resources.soft_limit(resource.RLIMIT_AS)
+    if not (info.mapped and limit < sys.maxsize and shards) or runtime.cluster is not None:
         return
-    writers = most_writers(sample.job, len(shards))
+    writers = most_writers(runtime.workers, len(shards))
     if (needed := writers * sample.bytes_each * max(map(len, shards))) > limit:
         raise ConvertError(
             f"checking these {info.title}s maps {text.size(needed)}, past the limit of "

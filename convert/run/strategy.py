@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convert.errors import UsageError, log
-from convert.job import Job
 from convert.storage.profile import StorageProfile
 from convert.storage.root import Root
 from convert.system import resources
@@ -26,15 +25,15 @@ class Strategy(NamedTuple):
     """The folder for this run's buckets."""
 
 
-def choose_read_order(job: Job, root: Root, profile: StorageProfile) -> str:
+def choose_read_order(asked: str, root: Root, profile: StorageProfile) -> str:
     if "archive" in root.orders:
-        if job.read_order == "list" and "list" not in root.orders:
+        if asked == "list" and "list" not in root.orders:
             raise UsageError("this archive can only be read in one pass. Drop --read-order list.")
         return root.orders[0]
-    if job.read_order == "disk" and "disk" not in root.orders:
+    if asked == "disk" and "disk" not in root.orders:
         raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")
-    if job.read_order != "auto":
-        return job.read_order
+    if asked != "auto":
+        return asked
     if profile.has_slow_seeks:
         log.info(
             f"Reading in disk order: it gives {profile.disk_rate:,.0f} files/s here, against "
@@ -64,9 +63,9 @@ def cores_per_task(cores: int, shards_per_node: int) -> int:
     return cores // max(1, min(shards_per_node, cores // _WORKERS_PER_WRITER))
 
 
-def most_writers(job: Job, shards: int) -> int:
+def most_writers(workers: int | None, shards: int) -> int:
     """For planning, before the open-file limit has had its say on the workers."""
-    return choose_writers(job.workers or resources.usable_cores(), shards)
+    return choose_writers(workers or resources.usable_cores(), shards)
 
 
 def _writers_for(workers: int) -> int:

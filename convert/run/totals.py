@@ -3,13 +3,13 @@
 import threading
 
 from convert import text
-from convert.catalog import FORMATS
 from convert.entries import Entries, Row, place
 from convert.errors import ConvertError, log
-from convert.job import Job
+from convert.metrics import Metrics, Status
 from convert.picture import shape_text
+from convert.run.resolve import Settings
 from convert.run.skips import SkipRule
-from convert.stats import Metrics, RecordStats, Status
+from convert.stats import RecordStats
 
 _SKIPS_SHOWN = 10
 
@@ -17,15 +17,14 @@ _SKIPS_SHOWN = 10
 class RunTotals:
     """Shared by the writers' threads."""
 
-    def __init__(self, job: Job, entries: Entries, rule: SkipRule | None = None) -> None:
+    def __init__(self, settings: Settings, entries: Entries, rule: SkipRule | None = None) -> None:
         """Without a `rule`, any number of images may be skipped."""
         self._origin, self._unit = entries.origin, entries.unit
-        self._stops, self._rule = job.on_error == "stop", rule
-        info = FORMATS[job.to]
+        self._stops, self._rule = settings.runtime.on_error == "stop", rule
         needs = {
-            "--check-size": job.check_size,
-            "--mean": job.mean is not None,
-            info.title: info.one_shape,
+            "--check-size": settings.runtime.check_size,
+            "--mean": settings.schema.policy.for_mean,
+            settings.format.info.title: settings.format.needs_one_shape,
         }
         self._needs_one_shape = next((name for name, applies in needs.items() if applies), None)
         self._lock, self._shown = threading.Lock(), 0

@@ -25,8 +25,8 @@ from xxhash import xxh3_64_intdigest
 from convert import text
 from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, Entries, Row
 from convert.errors import BadImageError, ConvertError, log
+from convert.metrics import Metrics
 from convert.paths import is_url
-from convert.stats import Metrics
 from convert.storage import members, url
 from convert.storage.folder import is_named_as_folder, missing_folder
 from convert.storage.links import Links, Target, Tree

@@ -21,9 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
+from convert.columns import BoxColumn
 from convert.entries import Entries, Row, random_runs
 from convert.errors import BadImageError, ConvertError
-from convert.stats import Metrics
+from convert.metrics import Metrics
 from convert.storage.readahead import Read, ReadAhead
 from convert.storage.retry import Backoff
 from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
@@ -143,7 +144,7 @@ class Folder(FileRoot):
 
     def check(self, entries: Entries) -> None:
         probes = entries.spread(self.probes).tolist()
-        self._has_listed &= not entries.boxes  # A YOLO set may have lists of its own.
+        self._has_listed &= not isinstance(entries.label, BoxColumn)  # YOLO has lists of its own.
         if found := next(filter(self.exists, map(entries.name, probes)), None):
             self._folders = self._folders_around(found)
             return
@@ -237,7 +238,7 @@ class Folder(FileRoot):
         order = random_runs(
             everything[self._disk_order(entries, everything, threading.Event())], 128
         )
-        metrics.lap("listing")
+        metrics.seconds.listing += metrics.lap()
         with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
             for number, file in enumerate(files, 1):
                 yield file if isinstance(file, bytes) else b"", number / len(entries)

@@ -10,6 +10,7 @@ import numpy as np
 
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
+from convert.picture import size_of
 from convert.storage.root import Root
 from convert.system import resources
 
@@ -62,7 +63,7 @@ def profile_storage(root: Root, entries: Entries) -> StorageProfile:
     random_rate = len(together) / (perf_counter() - started)
     if random_rate >= _FAST_RANDOM_RATE:
         return StorageProfile(*alone, random_rate)
-    near = (_timed(root, Row(0, name, 0, 0)) for name in root.neighbours(rows, _NEIGHBOURS))
+    near = (_timed(root, Row(0, name, 0)) for name in root.neighbours(rows, _NEIGHBOURS))
     in_order = [seconds for size, seconds in near if size]
     disk_rate = 1 / statistics.median(in_order) if len(in_order) >= 8 else 0
     return StorageProfile(*alone, random_rate, disk_rate)
@@ -72,7 +73,7 @@ def _timed(root: Root, row: Row) -> tuple[int, float]:
     """The bytes and the seconds of one read. A file that cannot be read has no bytes."""
     stopwatch = resources.Stopwatch()
     try:
-        size = len(root.read(row))
+        size = size_of(root.read(row))
     except BadImageError:
         size = 0
     return size, sum(stopwatch.read())

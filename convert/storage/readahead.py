@@ -5,7 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from time import perf_counter
+from typing import Any
 
+from convert.picture import Content, size_of
 from convert.system import resources
 
 _BUFFER_BYTES = 64 << 20
@@ -18,8 +20,9 @@ class Read:
 
     __slots__ = ("asleep", "data", "done", "dropped", "error", "fetch", "seconds", "stall")
 
-    def __init__(self, fetch: Callable[[], bytes]) -> None:
-        self.fetch, self.data = fetch, b""
+    def __init__(self, fetch: Callable[[], Content]) -> None:
+        self.fetch = fetch
+        self.data: Content = b""
         self.seconds = self.asleep = self.stall = 0.0
         """How long it took, waited for the storage, and kept its taker waiting for that."""
         self.error: Exception | None = None
@@ -53,14 +56,14 @@ class ReadAhead:
         self._latency = 0.0
         self._closed = False
 
-    def add(self, fetches: Iterable[Callable[[], bytes]]) -> list[Read]:
+    def add(self, fetches: Iterable[Callable[[], Content]]) -> list[Read]:
         reads = list(map(Read, fetches))
         with self._lock:
             self._waiting.extend(reads)
             self._wake()
         return reads
 
-    def take(self, read: Read) -> bytes:
+    def take(self, read: Read) -> Any:
         with self._lock:
             in_line = not self._limit and bool(self._waiting) and self._waiting[0] is read
             if in_line:
@@ -114,7 +117,7 @@ class ReadAhead:
 
     def _release(self, read: Read) -> None:
         was_full = self._buffered >= _BUFFER_BYTES
-        self._buffered -= len(read.data)
+        self._buffered -= size_of(read.data)
         if was_full:
             self._wake()
 
@@ -141,6 +144,6 @@ class ReadAhead:
                 read.run()
                 self._lock.acquire()
                 self._running -= 1
-                self._buffered += 0 if read.dropped else len(read.data)
+                self._buffered += 0 if read.dropped else size_of(read.data)
                 read.done = True
                 self._arrival.notify()

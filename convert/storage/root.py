@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.stats import Metrics
+from convert.metrics import Metrics
+from convert.picture import Content
 
 Exists = Callable[[bytes], bool]
 Found = Generator[tuple[list[int], bytes | str]]
@@ -38,6 +39,13 @@ class Root(ABC):
     orders: tuple[str, ...] = ("list",)
     """The orders in which it can be read. Any but `list` is a sweep."""
 
+    keeps_order = False
+    """Someone has chosen the order of its images, so they are not shuffled unless that is asked."""
+
+    def is_gray(self) -> bool:
+        """Whether all its images are known to have one channel."""
+        return False
+
     def check(self, entries: Entries) -> None:  # noqa: B027
         """Fail now, and not after a million skipped images, if the entries are not here."""
 
@@ -46,7 +54,7 @@ class Root(ABC):
         return entries
 
     @abstractmethod
-    def read(self, row: Row) -> bytes:
+    def read(self, row: Row) -> Content:
         """Raises BadImageError for a fault of the file, and ConvertError for one of the storage."""
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
@@ -77,6 +85,9 @@ class FileRoot(Root):
     folders: Set[bytes] = frozenset()
     """Once `names` has run with `skip`: its folders, each with its last slash. All that hold no
     file are among them."""
+
+    @abstractmethod
+    def read(self, row: Row) -> bytes: ...
 
     @abstractmethod
     def names(

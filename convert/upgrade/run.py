@@ -18,8 +18,7 @@ def predates_checksums(fields: dict[str, Any]) -> bool:
 def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
     if "convert_version" in record:
         return record
-    settings = upgrade_settings(record["settings"])
-    return {"id": "", **record, **OLD_RELEASE, "settings": settings}
+    return {"id": "", **record, **OLD_RELEASE, **upgrade_settings(record["settings"])}
 
 
 def upgrade_checkpoint(fields: dict[str, Any], folder: Path) -> dict[str, Any]:

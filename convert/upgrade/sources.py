@@ -4,15 +4,15 @@ No old parser is kept. Each test tells only that a fix may apply to a job.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from convert.columns import BoxColumn, TagColumn
 from convert.entries import Entries
-from convert.formats.webdataset.format import caption_title
-from convert.job import Job
+from convert.formats.webdataset.codecs import caption_title
 from convert.labels.left_out import without_left_out
 from convert.names import plain_cell, plain_names
 from convert.paths import is_url
@@ -31,61 +31,73 @@ def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
     return before if before.fingerprint() == stored.get("list") else entries
 
 
-def revision(stored: dict[str, Any], job: Job, entries: Entries, list_differs: bool) -> str | None:
+def revision(
+    stored: dict[str, Any], options: Mapping[str, Any], entries: Entries, list_differs: bool
+) -> str | None:
     """What this release does otherwise than the one that wrote `stored`, for this job."""
     if stored["convert_version"] != UNRECORDED:
         return None
     if not list_differs:
-        return next(_other_records(job, entries), None)
-    cause = next(_other_lists(job, entries, stored["list"]["images"]), None)
+        return next(_other_records(options, entries), None)
+    cause = next(_other_lists(options, entries, stored["list"]["images"]), None)
     return cause and f"{cause} (unless the source itself has changed)"
 
 
-def _other_lists(job: Job, entries: Entries, images_before: int) -> Iterator[str]:
-    same_length, classes = images_before == len(without_left_out(entries)), entries.classes or ()
-    if same_length and os.path.basename(job.classes or "") == "classes.json":
+def _other_lists(options: Mapping[str, Any], entries: Entries, images_before: int) -> Iterator[str]:
+    same_length, classes = images_before == len(without_left_out(entries)), entries.classes
+    has_tags, has_boxes = (isinstance(entries.label, kind) for kind in (TagColumn, BoxColumn))
+    if same_length and os.path.basename(options["classes"] or "") == "classes.json":
         yield "gives all the splits of a recipe one numbering of the classes"
-    if (job.limit or job.max_per_class or job.exclude) and _has_odd_names(entries):
+    if (options["limit"] or options["max_per_class"] or options["exclude"]) and _has_odd_names(
+        entries
+    ):
         yield "chooses an image in the same way however its name is spelled"
-    if job.max_per_class and entries.tags:
+    if options["max_per_class"] and has_tags:
         yield "counts each of the tags as a class"
-    if job.list_file is None and entries.unit == "record":
+    if options["list_file"] is None and entries.unit == "record":
         yield "reads a tar of samples as a WebDataset, and joins a dataset's classes by name"
-    elif job.list_file is None and (is_url(job.root) or not os.path.isdir(job.root)):
+    elif options["list_file"] is None and (
+        is_url(options["root"]) or not os.path.isdir(options["root"])
+    ):
         yield "reads the links and the names in an archive, or at a URL, in another way"
     if same_length and all(map(str.isdigit, classes)) and list(classes) != sorted(classes):
         yield "sorts classes whose names are numerals as numbers"
-    if job.list_file is None and len(np.setdiff1d(entries.labels, -1)) < len(classes):
+    if options["list_file"] is None and len(np.setdiff1d(entries.main_classes, -1)) < len(classes):
         yield "gives an empty class folder its number"
-    if entries.boxes and entries.faults:
+    if has_boxes and entries.faults:
         yield "skips an image that has an unreadable box"
-    if entries.boxes or entries.reading.startswith("Read as COCO"):
+    if has_boxes or entries.reading.startswith("Read as COCO"):
         yield "numbers every class that a source declares, and matches its images more exactly"
     if same_length and (
-        entries.columns or job.group_column or entries.tags or entries.unit == "row"
+        entries.columns or options["group_column"] or has_tags or entries.unit == "row"
     ):
         yield "reads a table's text, columns, tags and declared classes in another way"
-    if entries.classes and (entries.labels == -1).any():
+    if entries.classes and (entries.main_classes == -1).any():
         yield "keeps the label -1, and makes no class of it"
 
 
-def _other_records(job: Job, entries: Entries) -> Iterator[str]:
-    groups, is_drawn = entries.groups, job.split and not entries.folds
+def _other_records(options: Mapping[str, Any], entries: Entries) -> Iterator[str]:
+    groups, is_drawn = entries.groups, options["split"] and not entries.folds
+    has_tags, has_boxes = (isinstance(entries.label, kind) for kind in (TagColumn, BoxColumn))
     if is_drawn and groups:
         cells = map(groups.text, range(len(groups)))
         if any(plain_cell(cell) != cell.strip() for cell in cells):
             yield "keeps a group together however it is spelled"
-    elif is_drawn and _has_odd_names(entries) and (job.split_stable or _has_repeats(entries)):
+    elif (
+        is_drawn and _has_odd_names(entries) and (options["split_stable"] or _has_repeats(entries))
+    ):
         yield "gives an image the same split however its name is spelled"
-    elif is_drawn and entries.tags and not job.split_stable:
+    elif is_drawn and has_tags and not options["split_stable"]:
         yield "gives each split its share of all the tags"
-    kinds = {title: column.kind for title, column in entries.columns.items()}
-    if job.to == "webdataset" and caption_title(kinds) not in (None, "caption"):
+    kinds = {title: column.field for title, column in entries.columns.items()}
+    if options["to"] == "webdataset" and caption_title(kinds) not in (None, "caption"):
         yield "also stores the text as each sample's .txt"
-    keeps_files = job.encoded and not (job.resize or job.quality or job.encode_type[:1].isalpha())
-    if job.to in ("lmdb", "leveldb") and job.gray and keeps_files:
+    keeps_files = options["encoded"] and not (
+        options["resize"] or options["quality"] or options["encode_type"][:1].isalpha()
+    )
+    if options["to"] in ("lmdb", "leveldb") and options["gray"] and keeps_files:
         yield "applies --gray to the files that --encoded keeps"
-    if job.label_offset and not entries.boxes and (entries.labels < 0).any():
+    if options["label_offset"] and not has_boxes and (entries.main_classes < 0).any():
         yield "does not add --label-offset to a negative label"
 
 

@@ -4,16 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert import formats
-from convert.decode.base import ImagePolicy
-from convert.decode.dali.request import takes_any
-from convert.entries import Entries, Row
+from convert.entries import Row
 from convert.errors import DamageError
-from convert.formats.base import Framer, Packer, Serializer
-from convert.job import Job
+from convert.fields import Schema
+from convert.formats.base import Format
+from convert.metrics import Metrics
 from convert.picture import Shape
 from convert.plan import Shard
-from convert.stats import Metrics
+from convert.stats import RecordStats
 from convert.storage.root import Root
 
 MAX_ROWS = 256  # So that a batch's pixel sums fit in 16 bits.
@@ -58,11 +56,8 @@ class Setup(NamedTuple):
     """All that a worker knows of the job."""
 
     root: Root
-    policy: ImagePolicy
-    serialize: Serializer
-    frame: Framer | None
-    packer: Packer
-    record_size: int | None
+    format: Format
+    schema: Schema
     readers: int | None
     image_timeout: float
     needs_dali: bool
@@ -73,22 +68,9 @@ class Setup(NamedTuple):
     only_hashes: bool = False
     """The files are hashed, and no records are made."""
 
-    @classmethod
-    def of(cls, job: Job, root: Root, entries: Entries) -> "Setup":
-        kind = formats.get(job.to)
-        policy, serialize = kind.image_policy(job), kind.serializer(job, entries)
-        frame = None if policy.encoded else kind.framer(job)
-        records = serialize, frame, kind.packer, kind.known_size(job)
-        needs_dali = job.device != "cpu" and takes_any(policy, entries)
-        return cls(
-            root,
-            policy,
-            *records,
-            job.readers,
-            job.image_timeout,
-            needs_dali,
-            tuple(job.split or ()),
-        )
+    @property
+    def record_size(self) -> int | None:
+        return None if self.only_hashes else self.format.known_size(self.schema)
 
 
 @dataclass
@@ -140,9 +122,6 @@ class Outcome:
     """Of those that lie in the slot. The others follow this message through the pipe."""
     checksum: int | None = None
     sums_shape: Shape | None = None
-    squares: list[int] = field(default_factory=list)
+    stats: RecordStats = field(default_factory=RecordStats)
+    """What only the worker knows of them. The parent adds the rest."""
     metrics: Metrics = field(default_factory=Metrics)
-
-    @property
-    def busy(self) -> float:
-        return sum(self.metrics.seconds[stage] for stage in ("decode", "resize", "serialize"))

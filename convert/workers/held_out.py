@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from convert import validate
 from convert.errors import DamageError
 from convert.output import state
+from convert.picture import Content
 from convert.system import disk
 
 _VERSION = 1
@@ -20,9 +21,11 @@ Table = NDArray[np.uint64]
 """Three rows: the distinct hashes in order, the last split that has each, and its entry there."""
 
 
-def file_hash(data: bytes) -> int:
+def file_hash(data: Content) -> int:
     """Never 0, which stands for a file that could not be read."""
-    return xxh3_64_intdigest(data) or 1
+    if isinstance(data, bytes):
+        return xxh3_64_intdigest(data) or 1
+    return xxh3_64_intdigest(data.data, seed=data.shape[0] << 32 | data.shape[1]) or 1
 
 
 def make_table(
@@ -63,7 +66,7 @@ class HeldOut:
         self._count = len(self._table) // 3
         self._earlier: dict[str | None, int] = {name: at for at, name in enumerate(splits[:-1])}
 
-    def original(self, data: bytes, split: str | None) -> int | None:
+    def original(self, data: Content, split: str | None) -> int | None:
         """The entry of a later split whose file has the same bytes."""
         if (own := self._earlier.get(split)) is None:
             return None

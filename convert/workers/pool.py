@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convert.entries import Row
 from convert.formats.base import Packed
+from convert.metrics import Metrics
 from convert.picture import Shape
 from convert.plan import Shard
-from convert.stats import Metrics
+from convert.stats import RecordStats
 from convert.system import resources
 from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device
@@ -45,8 +45,7 @@ class RecordBatch:
     packed: Packed
     shapes: list[Shape]
     skips: list[tuple[Row, str]]
-    sums: NDArray[np.uint16] | None
-    squares: list[int]
+    stats: RecordStats
     metrics: Metrics
     copies: list[tuple[Row, int]]
     hashes: list[int]
@@ -65,7 +64,8 @@ class Pool:
         self._stands_in = devices[0].uses_dali and not setup.needs_dali
         if self._stands_in:
             devices = [Device()] * sum(device.threads for device in devices)
-        self.workers, self.locator, self._setup = len(devices), locator, setup
+        self.workers, self.writers = len(devices), writers
+        self.locator, self._setup = locator, setup
         self._on_cpu, self._wanted_rows = devices[0].gpu is None, devices[0].batch_rows
         record, lanes = setup.record_size, sum(device.lanes for device in devices)
         if self._wanted_rows:
@@ -203,28 +203,28 @@ class Pool:
         sizes = outcome.sizes[: len(outcome.shapes)]
         room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
-        by_time = _BATCH_SECONDS * outcome.handled / max(outcome.busy, 1e-6)
+        by_time = _BATCH_SECONDS * outcome.handled / max(outcome.metrics.seconds.working, 1e-6)
         by_time = min(max(_LANES, by_time // _LANES * _LANES), self._wanted_rows or MAX_ROWS)
         self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
-        reads_ahead = outcome.metrics.seconds["read_asleep"] > outcome.busy
+        reads_ahead = outcome.metrics.seconds.read_asleep > outcome.metrics.seconds.working
         grows = kept_waiting and (reads_ahead or self._window < self._enough_for_cores)
         # A record too large for a slot waits in the parent's memory, so keep few in flight.
         oversized = max(sizes, default=0) > max(self._size.slot_bytes, _SLOT_BYTES)
         self._window = min(self._window + grows, self.workers + 1 if oversized else self._widest)
 
     def _unpack(self, batch: Batch, outcome: Outcome, spilled: list[bytes]) -> RecordBatch:
-        slot, values, padded, sums = self._ring.slot(batch.slot), [], [], None
-        margins = {size: self._setup.packer.margins(size) for size in set(outcome.sizes)}
+        slot, values, padded = self._ring.slot(batch.slot), [], []
+        margins = {size: self._setup.format.packer.margins(size) for size in set(outcome.sizes)}
         for start, size in zip(outcome.offsets, outcome.sizes, strict=False):
             before, after = margins[size]
             values.append(slot[start : start + size])
             padded.append(slot[start - before : start + size + after])
         values += map(memoryview, spilled)
         if outcome.sums_shape:
-            sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)
+            outcome.stats.sums = np.frombuffer(values.pop(), np.uint16).reshape(outcome.sums_shape)
         packed = Packed(padded[: len(values)], outcome.checksum, batch.offset)
         if self._stands_in:
-            outcome.metrics.counts["cpu_decoded"] = len(outcome.shapes)
+            outcome.metrics.counts.cpu_decoded = len(outcome.shapes)
         handled = batch.rows[: outcome.handled]
         left_out = outcome.skips.keys() | outcome.copies.keys()
         return RecordBatch(
@@ -233,8 +233,7 @@ class Pool:
             packed=packed,
             shapes=outcome.shapes,
             skips=[(handled[index], reason) for index, reason in outcome.skips.items()],
-            sums=sums,
-            squares=outcome.squares,
+            stats=outcome.stats,
             metrics=outcome.metrics,
             copies=[(handled[index], original) for index, original in outcome.copies.items()],
             hashes=outcome.hashes,

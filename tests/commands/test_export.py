@@ -10,10 +10,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from listing import labels_of
 from readback import CLASSES, KINDS, boxes, caffe_converts, raw_datum, same, write_lmdb
 from readback import made as made
 from samples import by_pillow
-from support import cli, make_set, manifest, needs_module, photo, pixels, records
+from support import (
+    FOR_BOXES,
+    FOR_COLUMNS,
+    cli,
+    make_set,
+    manifest,
+    needs_module,
+    photo,
+    pixels,
+    records,
+)
 
 from convert import ConvertError, Job, convert_imageset
 from convert.catalog import FORMATS
@@ -120,12 +131,12 @@ def case(to, source, options, name):
 
 def cases():
     """Each source and each option, in every format that takes it."""
-    for to, info in FORMATS.items():
+    for to in FORMATS:
         for source, (_, options) in SOURCES.items():
             refusals = (
-                "boxes" in source and not info.boxes,
-                "keep" in options and not info.columns,
-                "-1" in source and info.one_shape,
+                "boxes" in source and to not in FOR_BOXES,
+                "keep" in options and to not in FOR_COLUMNS,
+                "-1" in source and to == "nntrainer",
             )
             if not any(refusals):
                 yield case(to, source, {}, f"{to}-{source}")
@@ -249,7 +260,7 @@ def check_names(folder, names):
     assert {f for f in written if not f.is_relative_to(out / "images")} == {out / "list.txt"}
     entries, root = load(Job(out / "images", out / "list.txt", "unused"))
     rows = entries.rows(np.arange(len(entries), dtype=np.uint32), 0)
-    assert [row.label for row in rows] == list(range(len(names)))
+    assert labels_of(entries) == list(range(len(names)))
     for row, (_, value) in zip(rows, items, strict=True):
         assert same(cv2.imdecode(np.frombuffer(root.read(row), "u1"), 1), pixels(value))
     return [row.name for row in rows]
@@ -296,7 +307,8 @@ def test_nothing_is_written_over_and_a_failure_leaves_nothing(tmp_path):
 
 def test_class_names_that_look_like_syntax_come_back(made, tmp_path):
     store = shutil.copytree(made.dataset("shards"), tmp_path / "db")
-    content = manifest(store) | {"classes": ["two\nlines", '"b"', "c;"]}
+    content = manifest(store)
+    content["schema"]["label"]["classes"] = ["two\nlines", '"b"', "c;"]
     (store / "manifest.json").write_text(json.dumps(content))
     (command,) = export(store, tmp_path / "files")
     assert manifest(convert_back(command))["classes"] == ["two\nlines", '"b"', "c;"]

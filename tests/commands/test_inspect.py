@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from readback import CLASSES, HEIGHT, KINDS, WIDTH, caffe_converts, raw_datum, write_lmdb
 from readback import made as made
-from support import cli, manifest
+from support import as_first_release, cli, manifest
 
 import convert
 from convert import Job
@@ -16,7 +16,7 @@ from convert.commands import inspect
 from convert.dataset import named
 from convert.dataset.find import find
 from convert.dataset.records import open_records
-from convert.report import sheet
+from convert.report import contact_sheet
 
 SHAPE = {"channels": [3, 3], "height": [HEIGHT, HEIGHT], "width": [WIDTH, WIDTH]}
 EVEN = {"0": 4, "1": 4, "2": 4}
@@ -33,12 +33,12 @@ def test_json_and_text(made):
     expected |= {"class_counts": EVEN, "classes": list(CLASSES), "encoded": True}
     assert {key: found[key] for key in expected} == expected
     told = cli("inspect", made.dataset("shards")).stdout
-    for words in ("lmdb, in 3 shards", "3 x 14 x 20", "4  1 dog 1", "shards=3"):
+    for words in ("lmdb, in 3 shards", "3 x 14 x 20", "4  1 dog 1", "--shards 3"):
         assert words in told
     told = inspect.as_text(gather(made.dataset("nntrainer")))
-    assert "split=train=0.75,val=0.25, " in told
-    assert "root=" not in inspect.as_text(gather(made.dataset("several")))
-    assert "box_frame" not in inspect.as_text(gather(made.dataset("several")))
+    assert "--split train=0.75,val=0.25 " in told
+    assert "--root" not in inspect.as_text(gather(made.dataset("several")))
+    assert "--box-frame" not in inspect.as_text(gather(made.dataset("several")))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -83,16 +83,20 @@ def test_the_sheet_has_true_colours_and_captions(tmp_path):
     assert "record 2" in cli("inspect", "--sheet", tmp_path / "a.png", store).stderr
     drawn, captions = cv2.imread(str(tmp_path / "a.png"))[:, :, ::-1], []
     for cell, colour in enumerate(colours):
-        left = sheet.GAP + cell * (sheet.SIDE + sheet.GAP)
+        left = contact_sheet.GAP + cell * (contact_sheet.SIDE + contact_sheet.GAP)
         assert tuple(drawn[80, left + 80]) == colour
-        captions.append(drawn[sheet.GAP + sheet.SIDE :, left : left + sheet.SIDE])
+        captions.append(
+            drawn[contact_sheet.GAP + contact_sheet.SIDE :, left : left + contact_sheet.SIDE]
+        )
     assert not np.array_equal(*captions)
     assert ".png" in cli("inspect", "--sheet", store / "data.mdb", store, status=2).stderr
 
 
 def test_boxes_are_drawn_where_they_lie(made):
     records = open_records(made.dataset("boxes"))
-    drawn = np.asarray(sheet.thumbnail(np.zeros((HEIGHT, WIDTH, 3), "u1"), records.labels(1), 200))
+    drawn = np.asarray(
+        contact_sheet.thumbnail(np.zeros((HEIGHT, WIDTH, 3), "u1"), records.labels(1), 200)
+    )
     assert np.flatnonzero(drawn[60, :, 0]).tolist() == [30, 31, 119, 120]
     assert np.flatnonzero(drawn[:, 100, 0]).tolist() == [30, 31, 89, 90]
 
@@ -123,7 +127,7 @@ def test_the_stored_channel_order(photos, tmp_path, options, order):
     content = manifest(out)
     if content["format"] == "lmdb":  # As the first release described a Datum.
         content["settings"]["channel_order"] = "rgb"
-        del content["convert_version"]
+        content = as_first_release(content)
     (out / "manifest.json").write_text(json.dumps(content))
     found = gather(out)
     assert found["channel_order"] == order

@@ -364,8 +364,8 @@ def test_a_recipe_gives_way_to_any_format(tmp_path, to):
     if package := FORMATS[to].package:
         pytest.importorskip(package, reason=f'needs pip install ".[{to}]"')
     run(two_splits(tmp_path), tmp_path, out := tmp_path / "out", "--to", to)
-    assert sorted(load(Job(out / "val", None, "again"))[0].labels) == [0, 2]
-    assert (out / "mean.binaryproto").exists() == (FORMATS[to].shard_is != "file")
+    assert sorted(load(Job(out / "val", None, "again"))[0].main_classes) == [0, 2]
+    assert (out / "mean.binaryproto").exists() == FORMATS[to].holds_pixels
     if FORMATS[to].suffix:
         assert list(open_records(out / "val").splits) == ["val"]
 

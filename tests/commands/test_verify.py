@@ -10,10 +10,10 @@ import cv2
 import pytest
 from readback import KINDS, caffe_converts, flip, raw_datum, write_lmdb
 from readback import made as made
-from support import Datum, cli, photo
+from support import Datum, cli, needs_module, photo
 
 import convert
-from convert import ConvertError
+from convert import ConvertError, Job, convert_imageset, open_dataset
 from convert.commands import parallel
 from convert.commands.verify import verify_one
 from convert.dataset.find import find
@@ -190,7 +190,14 @@ def changed(dataset, copy, change):
         (lambda content: content.pop("sample"), "'sample' is missing"),
         (lambda content: content.pop("splits"), "a shard belongs to none of its splits"),
         (lambda content: content.update(shape=3), "'shape' cannot be 3"),
-        (lambda content: content.update(classes=[1]), "'classes' cannot be [1]"),
+        (lambda content: content.update(format_version=1, classes=[1]), "'classes' cannot be [1]"),
+        (lambda content: content["schema"]["label"].update(classes=[1]), "'classes' cannot be [1]"),
+        (lambda content: content["schema"].pop("image"), "its first field is no image"),
+        (lambda content: content["schema"].update(b={"type": "class"}), "only its second field"),
+        (
+            lambda content: content["schema"]["label"].update(type="boxes", image="a"),
+            "its boxes are on",
+        ),
         (lambda content: content.update(settings=None), "'settings' cannot be None"),
         (lambda content: content.update(class_counts={"a": 1}), "'class_counts' cannot be"),
         (lambda content: content["sample"].update(input_shape=[0, 1, 1]), "'input_shape' cannot"),
@@ -204,10 +211,21 @@ def test_the_damaged_field_of_a_manifest_is_named(made, tmp_path, change, cause)
     assert f"the manifest of {copy} is damaged: {cause}" in str(raised.value)
 
 
+@pytest.mark.parametrize("to", ["parquet", "nntrainer"])
+def test_a_schema_that_does_not_fit_the_records_is_an_error(photos, tmp_path, to):
+    if to == "parquet":
+        needs_module("pyarrow", "pip install pyarrow")
+    convert_imageset(Job(photos.root, photos.list, tmp_path / "db", to=to, resize=4, workers=1))
+    boxes = {"type": "boxes"}
+    copy = changed(tmp_path / "db", tmp_path / "copy", lambda m: m["schema"].update(label=boxes))
+    with pytest.raises(ConvertError, match="its manifest"):
+        open_dataset(copy)[0]
+
+
 @pytest.mark.parametrize("part", [".", "shard-00001"])
 def test_a_newer_manifest_is_refused_for_a_part_too(made, tmp_path, part):
-    copy = changed(made.dataset("shards"), tmp_path / "copy", lambda m: m.update(format_version=2))
-    with pytest.raises(ConvertError, match=r"format version 2, .* Upgrade convert"):
+    copy = changed(made.dataset("shards"), tmp_path / "copy", lambda m: m.update(format_version=3))
+    with pytest.raises(ConvertError, match=r"format version 3, .* Upgrade convert"):
         find(copy / part)
 
 

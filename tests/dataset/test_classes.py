@@ -20,9 +20,9 @@ every_format = pytest.mark.parametrize("suffix", SUFFIXES)
 def labels_and_classes(path):
     """As ROOT. open_dataset must say the same."""
     entries, dataset = entries_of(path), open_dataset(path, split="all")
-    assert [label for _, label in dataset] == dataset.targets == entries.labels.tolist()
+    assert [label for _, label in dataset] == dataset.targets == entries.main_classes.tolist()
     assert dataset.classes == entries.classes
-    return entries.labels.tolist(), entries.classes
+    return entries.main_classes.tolist(), entries.classes
 
 
 @every_format
@@ -67,9 +67,15 @@ def test_minus_one_stays_and_an_unlabelled_split_is_kept(tmp_path, suffix):
     write_shard(tmp_path / f"train{suffix}", [0, -1, 1], ["b", "a"])
     assert labels_and_classes(tmp_path) == ([-1, -1, 0, -1, 1], ("b", "a"))
     assert entries_of(tmp_path).faults is None
-    assert not entries_of(tmp_path / "test").labelled
+    assert not entries_of(tmp_path / "test").label
     (tmp_path / "names").write_text("a\nb")
-    assert entries_of(tmp_path, classes=tmp_path / "names").labels.tolist() == [-1, -1, 1, -1, 0]
+    assert entries_of(tmp_path, classes=tmp_path / "names").main_classes.tolist() == [
+        -1,
+        -1,
+        1,
+        -1,
+        0,
+    ]
     assert "Classes   2, with 1 record each" in as_text(gather(find(tmp_path), False))
 
 
@@ -143,15 +149,15 @@ def test_a_label_map_numbers_the_classes_of_boxes(tmp_path, box):
         "item {\n  name: '\\303\\251meu }'\n  id: 1\n}\n"
     )
     entries = entries_of(tmp_path / "val.record")
-    assert (entries.boxes.labels.tolist(), entries.classes) == ([1], ("émeu }", "ant"))
+    assert (entries.label.labels.tolist(), entries.classes) == ([1], ("émeu }", "ant"))
 
 
 def test_the_splits_of_boxes_agree_without_a_label_map(tmp_path):
     for split, names in {"train": [b"dog", b"cat"], "val": [b"dog"]}.items():
         records = (with_boxes(text=example.strings(name)) for name in names)
         write_examples(tmp_path / f"{split}.record", *records)
-    assert entries_of(tmp_path / "val.record").boxes.labels.tolist() == [1]
-    assert entries_of(tmp_path / "train.record").boxes.labels.tolist() == [1, 0]
+    assert entries_of(tmp_path / "val.record").label.labels.tolist() == [1]
+    assert entries_of(tmp_path / "train.record").label.labels.tolist() == [1, 0]
 
 
 def test_every_record_keeps_its_class_whatever_its_shard_calls_it():

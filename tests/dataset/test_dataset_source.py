@@ -1,5 +1,6 @@
 import cv2
 import pytest
+from listing import labels_of
 from readback import CLASSES, COUNT, boxes, raw_datum, same, values, write_lmdb
 from readback import made as made
 from support import Datum, cli, manifest, photo, records, skipped_rows
@@ -62,7 +63,7 @@ def test_classes_renumber_named_labels_and_name_plain_ones(made, tmp_path):
     (tmp_path / "names").write_text("\n".join(["new", *CLASSES[::-1]]), encoding="utf-8")
     for kind, labels in (("sframe", [3, 2, 1]), ("lmdb", [0, 1, 2])):
         entries, _ = load(Job(made.dataset(kind), None, "out", classes=tmp_path / "names"))
-        assert (entries.labels.tolist(), entries.classes) == (labels * 4, ("new", *CLASSES[::-1]))
+        assert (labels_of(entries), entries.classes) == (labels * 4, ("new", *CLASSES[::-1]))
     (tmp_path / "names").write_text("cat\ndog")
     for kind, words in (("sframe", "'dog 1' is not in"), ("lmdb", "label 2 is out of range")):
         with pytest.raises(ConvertError, match=words):
@@ -89,6 +90,6 @@ def test_a_folder_of_images_is_no_dataset_whatever_its_manifest(made, tmp_path):
 def test_a_newer_dataset_is_not_taken_for_a_folder_of_images(photos, tmp_path, part):
     convert(photos.root, tmp_path / "old", to="nntrainer", resize=4)
     path = tmp_path / "old/manifest.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(ConvertError, match="Upgrade convert"):
         convert(tmp_path / "old" / part, tmp_path / "new")

@@ -128,7 +128,7 @@ def test_a_time_that_python_cannot_hold_is_kept_as_text(tmp_path):
 
     time = pa.scalar(1_700_000_000_123_456_789, pa.timestamp("ns"))
     entries = entries_of(write_shard(tmp_path / "0.parquet", [4], at=time), to="parquet", keep="at")
-    assert entries.labels.tolist() == [4]
+    assert entries.main_classes.tolist() == [4]
     assert entries.columns["at"].text(0) == b"2023-11-14 22:13:20.123456789"
 
 
@@ -165,7 +165,7 @@ def test_a_damaged_shard_is_read_or_refused(tmp_path, suffix):
 
 def test_whole_floats_are_labels_and_fractions_are_not_lost(tmp_path):
     entries = entries_of(write_shard(tmp_path / "whole.parquet", [2.0, float("nan"), 0.0]))
-    assert (entries.labels.tolist(), entries.faults.mask.tolist()) == ([2, -1, 0], [0, 1, 0])
+    assert (entries.main_classes.tolist(), entries.faults.mask.tolist()) == ([2, -1, 0], [0, 1, 0])
     shard = write_shard(tmp_path / "fractions.parquet", [2.0, 0.5])
     with pytest.raises(ConvertError, match="add --keep label and --to"):
         entries_of(shard)

@@ -40,7 +40,7 @@ def test_classes_of_one_name_keep_their_numbers(tmp_path):
     table = pa.table({"image": [JPEG] * 3, "label": [0, 1, 2]}, metadata=metadata)
     pq.write_table(table, tmp_path / "birds.parquet")
     entries = entries_of(tmp_path / "birds.parquet")
-    assert (entries.labels.tolist(), entries.classes) == (
+    assert (entries.main_classes.tolist(), entries.classes) == (
         [0, 1, 2],
         ("crane", "crane (1)", "robin"),
     )
@@ -63,13 +63,13 @@ def test_a_label_beyond_32_bits_is_refused(tmp_path, label):
 def test_a_huge_label_does_not_get_a_class_for_each_number_below_it(tmp_path):
     shard = write_tar(tmp_path / "0.tar", {"label": 0, "class_name": "cat"}, {"label": 2_000_000})
     entries = entries_of(shard)
-    assert entries.labels.tolist() == [0, 2_000_000]
-    assert entries.classes is None
+    assert entries.main_classes.tolist() == [0, 2_000_000]
+    assert entries.classes == ()
 
 
 def test_a_class_name_that_is_no_string_is_only_a_column(tmp_path):
     shard = write_tar(tmp_path / "0.tar", {"label": 1, "class_name": ["cat"]})
-    assert entries_of(shard).classes is None
+    assert entries_of(shard).classes == ()
 
 
 WRONG_TYPES = {

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from samples import policy
+from samples import on_cpu, policy
 
-from convert.decode import boxes, cpu
+from convert.decode import boxes
 from convert.decode.header import Header
-from convert.entries import Annotation, Rect, Row
+from convert.decode.plan import plan_file
 from convert.errors import BadImageError
-from convert.stats import Metrics
+from convert.fields import Annotation, Rect
 
 SIZE = 320, 200
 DRAWN = {
@@ -55,16 +55,20 @@ def edges(rects):
 
 
 def check(data, annotation, **options):
-    job, metrics = policy(to="sframe", **options), Metrics()
-    picture = cpu.picture(job, Row(0, b"a", 0, 1, annotation=annotation), data, metrics)
+    picture = on_cpu(data, annotation=annotation, to="sframe", **options)
     pixels = picture.pixels
     if picture.file:  # Turi does not look at EXIF.
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
         pixels = cv2.imdecode(np.frombuffer(picture.file, np.uint8), flags)
     seen = found_in(pixels)
     assert [rect.label for rect in picture.rects] == [rect.label for rect in seen]
-    assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if job.size else 0)
-    return {name: count for name, count in metrics.counts.items() if name.startswith("boxes_")}
+    assert np.abs(edges(picture.rects) - edges(seen)).max() <= (1.2 if "resize" in options else 0)
+    return picture.box_counts
+
+
+def plan_for(size, orientation, **options):
+    header = Header("JPEG", size, "RGB", orientation)
+    return plan_file(policy(to="sframe", **options), b"a", b"", header, may_keep=False)
 
 
 @pytest.mark.parametrize("options", GEOMETRY, ids=str)
@@ -124,10 +128,10 @@ def test_boxes_for_other_proportions_are_refused_with_both_sizes(orientation):
     ("size", "orientation", "frame"), [(SIZE, 6, None), (SIZE, 3, SIZE), ((99, 99), 8, (99, 99))]
 )
 def test_a_frame_that_the_size_does_not_settle_is_refused(size, orientation, frame):
-    job, header = policy(to="sframe"), Header("JPEG", size, "RGB", orientation)
+    plan = plan_for(size, orientation)
     with pytest.raises(BadImageError, match="--box-frame upright"):
-        boxes.moved(job, Annotation(tuple(DRAWN.values()), frame), header, Counter())
-    assert boxes.moved(job, Annotation((), frame), header, Counter()) == ()
+        boxes.moved(Annotation(tuple(DRAWN.values()), frame), plan, Counter())
+    assert boxes.moved(Annotation((), frame), plan, Counter()) == ()
 
 
 @given(
@@ -136,9 +140,8 @@ def test_a_frame_that_the_size_does_not_settle_is_refused(size, orientation, fra
     st.sampled_from(GEOMETRY[1:4]),
 )
 def test_every_box_is_inside_the_record_or_counted_as_dropped(rects, orientation, options):
-    job, counts = policy(to="sframe", box_frame="stored", **options), Counter()
-    header = Header("JPEG", SIZE, "RGB", orientation)
-    kept = boxes.moved(job, Annotation(tuple(rects), None), header, counts)
+    plan, counts = plan_for(SIZE, orientation, box_frame="stored", **options), Counter()
+    kept = boxes.moved(Annotation(tuple(rects), None), plan, counts)
     assert len(kept) + counts["boxes_dropped"] == len(rects)
     width, height = np.broadcast_to(options["resize"], 2) + 1e-9
     for left, top, right, bottom in edges(kept):

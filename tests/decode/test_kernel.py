@@ -7,15 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 import jpegs
 import numpy as np
 import pytest
-from samples import by_opencv, needs_kernel, policy, variants, with_new_jfif
+from samples import (
+    by_opencv,
+    kernel_decoder,
+    needs_kernel,
+    through,
+    variants,
+    with_new_jfif,
+)
 from support import photo
 
 from convert.decode.cpu import CpuDecoder
-from convert.decode.kernel.decoder import KernelDecoder
 from convert.decode.kernel.encoder import encoder_for
-from convert.entries import Annotation, Rect, Row
 from convert.errors import BadImageError
-from convert.stats import Metrics
+from convert.fields import Annotation, Rect
+from convert.metrics import Metrics
 
 ROUNDS = int(os.environ.get("CONVERT_TESTS_ROUNDS", 4))
 BOXES = Annotation((Rect("a", 0.5, 0.25, 9, 7),), None)
@@ -31,13 +37,12 @@ def comparable(result):
 
 def taken(files, annotation=None, **options):
     """How many the kernel took. Each result must be the CPU decoder's."""
-    rules, metrics = policy(**options), Metrics()
-    items = [(Row(n, b"a.jpg", 0, 1, (), annotation), data) for n, data in enumerate(files)]
-    ours = KernelDecoder(rules, needs_kernel()).pictures(items, metrics)
-    theirs = CpuDecoder(rules).pictures(items, Metrics())
+    metrics = Metrics()
+    ours = through(kernel_decoder(), files, metrics, annotation, **options)
+    theirs = through(CpuDecoder(), files, None, annotation, **options)
     for data, one, other in zip(files, ours, theirs, strict=True):
         assert (comparable(one) == comparable(other)) is True, (options, data.hex())
-    return metrics.counts["kernel_decoded"]
+    return metrics.counts.kernel_decoded
 
 
 def any_side(chance):
@@ -172,25 +177,28 @@ def hard_to_encode(chance, width, height):
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_the_encoder_gives_opencvs_bytes_at_every_quality(seed):
+    needs_kernel()
     chance = random.Random(seed)
     for quality in range(1, 101):
         size = 16 * chance.randint(1, 7), 16 * chance.randint(1, 7)
         pixels = hard_to_encode(chance, *size)
-        file = encoder_for(needs_kernel(), size, quality).encode(pixels)
+        file = encoder_for(size, quality).encode(pixels)
         assert (file == by_opencv(".jpg", pixels, 1, quality)) is True, (size, quality)
 
 
 def test_threads_may_share_an_encoder():
-    encoder = encoder_for(needs_kernel(), (256, 256), 95)
+    needs_kernel()
+    encoder = encoder_for((256, 256), 95)
     images = [photo(seed, 256, 256) for seed in range(4)] * 50
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(encoder.encode, images)) == list(map(encoder.encode, images))
 
 
 def test_the_encoder_declines_other_sizes_and_a_scan_that_outgrows_its_room():
-    assert encoder_for(needs_kernel(), (32, 40), 95) is None
+    needs_kernel()
+    assert encoder_for((32, 40), 95) is None
     noise = np.random.RandomState(0).randint(0, 2, (256, 256, 3)).astype(np.uint8) * 255
-    assert encoder_for(needs_kernel(), (256, 256), 100).encode(noise) is None
+    assert encoder_for((256, 256), 100).encode(noise) is None
     assert taken([by_opencv(".jpg", noise, 1, 100)], resize=256, encoded=True, quality=100) == 1
 
 

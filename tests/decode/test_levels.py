@@ -14,14 +14,12 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from samples import ROW, by_opencv, chunk, on_cpu, policy
+from samples import by_opencv, chunk, on_cpu
 from support import difference, needs_module, photo
 
-from convert.decode import cpu
-from convert.entries import Annotation, Rect
 from convert.errors import BadImageError
+from convert.fields import Annotation, Rect
 from convert.formats.record import Image as Stored
-from convert.stats import Metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 HERE = Path(__file__).parent
@@ -43,7 +41,7 @@ def assert_stored_as(data, rgb, within=1):
         {"encoded": True, "encode_type": ".png"},
         {"to": "webdataset", "encode_type": "png"},
     ):
-        file = cpu.picture(policy(**options), ROW._replace(name=b"a.png"), data, Metrics()).file
+        file = on_cpu(data, name=b"a.png", **options).file
         found = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)
         assert difference(found, bgr).max() <= within
 
@@ -171,11 +169,9 @@ def test_the_alpha_of_bands_shows_the_background():
 
 @pytest.mark.parametrize("photometric", [1, 2])
 def test_boxes_turn_with_a_tiff(photometric):
-    row = ROW._replace(annotation=Annotation((Rect("a", 0, 0, 4, 2),), None))
+    boxes = Annotation((Rect("a", 0, 0, 4, 2),), None)
     data = tiff(RGB, photometric, {274: [6]})
-    found = cpu.picture(
-        policy(to="sframe", encode_type="png", box_frame="stored"), row, data, Metrics()
-    )
+    found = on_cpu(data, annotation=boxes, to="sframe", encode_type="png", box_frame="stored")
     assert np.array_equal(Stored(found.file).rgb(), np.rot90(RGB, -1))
     assert found.rects == (Rect("a", 22, 0, 2, 4),)
 

@@ -12,18 +12,23 @@ import pytest
 from frameworks import in_frameworks
 from PIL import Image
 from readback import write_lmdb
-from samples import ROW, by_pillow, chunk, needs_kernel, on_cpu, policy, segment
+from samples import (
+    by_pillow,
+    chunk,
+    kernel_decoder,
+    on_cpu,
+    segment,
+    through,
+)
 from support import Datum, photo
 from turi import in_turi
 
 import convert
-from convert.decode import cpu, loaders
+from convert.decode import loaders
 from convert.decode.header import jpeg_segments, without_stray_bytes
-from convert.decode.kernel.decoder import KernelDecoder
-from convert.entries import Annotation, Rect
 from convert.errors import BadImageError
+from convert.fields import Annotation, Rect
 from convert.formats.record import Image as Stored
-from convert.stats import Metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 JPEG, PNG = (by_pillow(kind, photo(0, 40, 24), dpi=(72, 72)) for kind in ("JPEG", "PNG"))
@@ -90,8 +95,7 @@ def is_refused(data, library):
 @pytest.mark.parametrize("keep", [False, True])
 def test_it_is_mended_without_loss_and_its_boxes_stay(name, keep):
     data, box = ODD[name], Rect("a", 1, 2, 30, 5)
-    row = ROW._replace(annotation=Annotation((box,), None))
-    found = cpu.picture(policy(**options(data, "webdataset", keep)), row, data, Metrics())
+    found = on_cpu(data, annotation=Annotation((box,), None), **options(data, "webdataset", keep))
     image = Image.open(io.BytesIO(found.file))
     assert np.array_equal(image, Image.open(io.BytesIO(sound(data))))
     assert image.getexif().get(0x112, 1) == 1
@@ -108,8 +112,7 @@ def test_opencv_reads_what_is_stored_for_caffe(name):
 
 
 def test_the_kernel_stores_the_same():
-    decoder = KernelDecoder(policy(to="webdataset"), needs_kernel())
-    found = decoder.pictures([(ROW, data) for data in ODD.values()], Metrics())
+    found = through(kernel_decoder(), ODD.values(), to="webdataset")
     assert [each.file for each in found] == [on_cpu(d, to="webdataset").file for d in ODD.values()]
 
 

@@ -8,16 +8,23 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
-from samples import END, ROW, by_pillow, chunk, needs_kernel, on_cpu, policy, segment, variants
+from samples import (
+    END,
+    by_pillow,
+    chunk,
+    kernel_decoder,
+    on_cpu,
+    segment,
+    through,
+    variants,
+)
 from support import needs_module, photo
 
 from convert import Job, convert_imageset
 from convert.catalog import FORMATS
-from convert.decode import cpu, metadata
+from convert.decode import metadata
 from convert.decode.header import read_header
-from convert.decode.kernel.decoder import KernelDecoder
 from convert.errors import BadImageError
-from convert.stats import Metrics
 
 SECRET = b"PatientName=Doe"
 PIXELS = photo(0, 40, 24)
@@ -116,8 +123,7 @@ def test_a_private_file_becomes_the_clean_one():
 def test_the_kernel_stores_the_same(options):
     settings = {"to": "sframe", **options}
     files = [data for _, data in PRIVATE.values() if data.startswith(b"\xff\xd8")]
-    decoder = KernelDecoder(policy(**settings), needs_kernel())
-    found = [each.file for each in decoder.pictures([(ROW, data) for data in files], Metrics())]
+    found = [each.file for each in through(kernel_decoder(), files, **settings)]
     assert found == [on_cpu(data, **settings).file for data in files]
     assert any(SECRET in file for file in found) == ("keep_metadata" in options)
 
@@ -146,8 +152,7 @@ def test_what_cannot_be_stripped_is_encoded_again_without_loss(to):
     tiffs = [{"big_tiff": True}, {"compression": "jpeg"}]
     for data in (text, *(by_pillow("TIFF", PIXELS, description=SECRET, **each) for each in tiffs)):
         name = b"a.pgm" if data is text else b"a.tif"
-        decoder = cpu.CpuDecoder(policy(to=to, encoded=True))
-        (found,) = decoder.pictures([(ROW._replace(name=name), data)], Metrics())
+        found = on_cpu(data, name=name, to=to, encoded=True)
         assert SECRET in data
         assert SECRET not in found.file
         assert np.array_equal(on_cpu(found.file).pixels, on_cpu(data).pixels)

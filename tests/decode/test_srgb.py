@@ -11,23 +11,22 @@ import pytest
 from PIL import Image, ImageCms
 from samples import (
     DALI_DEVICES,
-    ROW,
     by_opencv,
     by_pillow,
     chunk,
     dali_device,
-    needs_kernel,
+    kernel_decoder,
     on_cpu,
     policy,
     segment,
+    through,
 )
 from support import difference, needs_module, photo
 
 from convert.decode import srgb
 from convert.decode.header import read_header
 from convert.decode.kernel import library
-from convert.decode.kernel.decoder import KernelDecoder
-from convert.stats import Metrics
+from convert.metrics import Metrics
 from convert.workers.worker import open_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
@@ -275,9 +274,8 @@ JOBS = [
 
 @pytest.mark.parametrize("options", JOBS, ids=str)
 def test_the_kernel_gives_the_same_bytes_as_the_libraries(options, monkeypatch):
-    decoder, metrics = KernelDecoder(policy(**options), needs_kernel()), Metrics()
-    found = list(decoder.pictures([(ROW, data) for data in JPEGS], metrics))
-    assert metrics.counts["kernel_decoded"] == len(JPEGS)
+    found = through(kernel_decoder(), JPEGS, metrics := Metrics(), **options)
+    assert metrics.counts.kernel_decoded == len(JPEGS)
     monkeypatch.setattr(library, "load", lambda: None)
     for data, picture in zip(JPEGS, found, strict=True):
         assert np.array_equal(picture.pixels, on_cpu(data, **options).pixels)
@@ -287,6 +285,6 @@ def test_the_kernel_gives_the_same_bytes_as_the_libraries(options, monkeypatch):
 @pytest.mark.parametrize("device", DALI_DEVICES)
 def test_dali_converts_too(device, options):
     decoder = open_decoder(policy(**options), dali_device(device))
-    found = decoder.pictures([(ROW, data) for data in JPEGS], Metrics())
+    found = through(decoder, JPEGS, **options)
     for data, picture in zip(JPEGS, found, strict=True):
         assert difference(picture.pixels, on_cpu(data, **options).pixels).mean() < 1

@@ -12,12 +12,14 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from samples import by_opencv, chunk, on_cpu, turned
+from samples import by_opencv, chunk, on_cpu, policy, through, turned
 from support import difference, needs_module, photo
 
 from convert import Job
 from convert.decode import png
 from convert.errors import BadImageError, UsageError
+from convert.system.gpu import Device
+from convert.workers.worker import open_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # Of damaged metadata.
 BGR = photo(0, 40, 24)
@@ -351,3 +353,13 @@ def test_corruption_of_an_unusual_file_gives_a_record_or_a_reason():
         assert shape == (7, 9, 1 if options["gray"] else 3)
         converted += 1
     assert 25 < converted < 25 * len(files)
+
+
+@pytest.mark.parametrize("fit", ["squash", "crop", "pad", "shorter"])
+@pytest.mark.parametrize("side", [5, 7], ids=["height", "width"])
+def test_a_jpeg_with_a_side_of_0_is_skipped(fit, side):
+    data = by_opencv(".jpg", photo(0))
+    at = data.index(b"\xff\xc0") + side
+    decoder = open_decoder(policy(), Device("cpu"))
+    (result,) = through(decoder, [data[:at] + bytes(2) + data[at + 2 :]], resize=8, fit=fit)
+    assert "damaged in its header" in str(result)

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from frameworks import in_frameworks
+from listing import entries_of, resolved
 from PIL import Image, ImageOps
 from samples import turned, variants
 from support import make_set, needs_module, photo, write_list
 from turi import in_turi
 
 from convert import ConvertError, Job, convert_imageset, formats, open_dataset
-from convert.entries import Entries
 from convert.formats import manifest
 from convert.formats.tfrecord import example
 
@@ -349,7 +349,6 @@ def test_a_tfrecord_of_boxes_has_cocos_id_as_its_source(tmp_path):
 
 @pytest.mark.parametrize("label", [-2, 3])
 def test_a_label_that_is_no_class_is_refused_by_its_line(label):
-    labels, lines = np.array([-1, label], np.int32), np.array([1, 2], np.uint32)
-    entries = replace(Entries.pack("list", b"a\0b\0", labels, lines), classes=tuple(CLASSES))
+    entries = entries_of("ab", [-1, label], CLASSES)
     with pytest.raises(ConvertError, match=f"list:2: b: the label {label} is neither -1 nor"):
-        formats.get("webdataset").prepare(Job("root", "list", "out", to="webdataset"), entries)
+        resolved(entries, to="webdataset")

@@ -29,7 +29,7 @@ def options(request):
     """Lossless and in order in every format, and with as many shards as it can have."""
     if (info := request.param).package:
         needs_module(info.package, f"pip install {info.package}")
-    return {"to": info.name, "shuffle": False} | ({} if info.shard_is == "split" else {"shards": 2})
+    return {"to": info.name, "shuffle": False} | ({"shards": 2} if info.has_shards else {})
 
 
 def make(images, out, options, **more):

@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Blob, Datum
 
-from convert.entries import Row
 from convert.formats.base import Packer
 from convert.formats.caffe import datum
 from convert.picture import Picture
@@ -15,7 +14,7 @@ shapes = st.tuples(st.sampled_from([1, 3]), st.integers(1, 140), st.integers(1, 
 
 def record(picture, label):
     filler = SlotFiller(memoryview(b""), Packer())
-    datum.serialize(Row(0, b"a", label, 1), picture, lambda size: filler.allocate(0, size))
+    datum.serialize(picture, label, lambda size: filler.allocate(0, size))
     return bytes(filler.spilled[0])
 
 

@@ -7,16 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from frameworks import in_frameworks
-from samples import ROW, by_pillow, on_cpu, policy, turned, variants
+from samples import by_pillow, on_cpu, through, turned, variants
 from support import needs_module, photo
 
 from convert import Job, convert_imageset, open_dataset
 from convert.dataset.records import open_records
-from convert.decode import cpu
+from convert.decode.cpu import CpuDecoder
 from convert.decode.header import read_header
-from convert.run.image_type import with_type_as_begun
-from convert.run.sample import Sample
-from convert.stats import Metrics
+from convert.run.imageset import open_job
 
 PHOTO, ICON = by_pillow("JPEG", photo(0, 200, 150)), by_pillow("PNG", photo(1, 8, 8))
 LOSSY, LOSSLESS = (by_pillow("WEBP", photo(2), lossless=each) for each in (False, True))
@@ -86,9 +84,12 @@ def test_only_an_option_makes_a_lossless_file_lossy(to):
 
 
 def test_raw_pixels_become_pngs_and_not_ppms():
-    data = by_pillow("PPM", photo(0))
-    found = cpu.picture(policy(to="parquet"), ROW._replace(name=b"a.png"), data, Metrics())
+    (found,) = through(CpuDecoder(), [photo(0)], to="parquet")
     assert read_header(found.file).kind == "PNG"
+
+
+def chosen_type(job, stored=None):
+    return open_job(job, stored)[0].settings.schema.policy.encode_type
 
 
 ICONS_AND_PHOTOS = {f"{n}.png": ICON for n in range(6)} | {f"{n}.jpg": PHOTO for n in range(5)}
@@ -112,10 +113,9 @@ def test_a_webdatasets_type_goes_by_bytes(tmp_path, files, kind, packed):
             tar.add(root, ".")
         root = tmp_path / "images.tar"
     job = Job(root, None, tmp_path / "out", to="webdataset")
-    assert Sample.open(job).job.encode_type == kind
-    assert Sample.open(replace(job, quality=80)).job.encode_type == "jpg"
-    begun = with_type_as_begun(job, {"settings": {"encode_type": "png"}})
-    assert Sample.open(begun).job.encode_type == "png"
+    assert chosen_type(job) == kind
+    assert chosen_type(replace(job, quality=80)) == "jpg"
+    assert chosen_type(job, {"chosen": {"encode_type": "png"}}) == "png"
 
 
 def test_an_archives_other_files_do_not_choose_the_type(tmp_path):
@@ -124,7 +124,7 @@ def test_an_archives_other_files_do_not_choose_the_type(tmp_path):
         tar.add(write(tmp_path / "images", masks | {"z.jpg": PHOTO}), ".")
     (tmp_path / "list.txt").write_text("z.jpg 0\n")
     job = Job(tmp_path / "all.tar", tmp_path / "list.txt", tmp_path / "out", to="webdataset")
-    assert Sample.open(job).job.encode_type == "jpg"
+    assert chosen_type(job) == "jpg"
 
 
 def test_a_webdataset_says_how_many_files_it_encoded_again(tmp_path, caplog):

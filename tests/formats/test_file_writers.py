@@ -14,22 +14,23 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from listing import entries_of, plan_of, resolved
 from support import CONVERT, cli, make_set, manifest, records, write_list
 
-from convert import ConvertError, Job, formats
-from convert.entries import Entries
+from convert import ConvertError, Job
 from convert.formats import checksum
 from convert.formats.append import AppendFile, FilePacker
 from convert.formats.base import Packed
 from convert.formats.checksum import PIECE
 from convert.formats.sframe import pack
+from convert.formats.sframe.codecs import columns
 from convert.formats.sframe.index import index_files
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.values import RAW
-from convert.formats.sframe.writer import SegmentWriter, columns
+from convert.formats.sframe.writer import SegmentWriter
 from convert.output import resume
 from convert.picture import Picture
-from convert.plan import make_plan
+from convert.run.imageset import output_of
 from convert.system import disk
 
 SIZES = st.lists(st.sampled_from([0, 1, 999, PIECE - 1, PIECE, 2 * PIECE + 1]), max_size=3)
@@ -88,57 +89,54 @@ def test_a_file_that_changed_since_its_checkpoint_is_refused(tmp_path, left):
         ("nntrainer", {}),
         ("sframe", {}),
         ("sframe", {"classes": ("a", "quite a long name for a class")}),
-        ("sframe", {"values": np.ones((2000, 30))}),
-        ("lmdb", {"values": np.ones((2000, 30))}),
+        ("sframe", {"labels": np.ones((2000, 30))}),
+        ("lmdb", {"labels": np.ones((2000, 30))}),
     ],
 )
 def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fields):
-    names = b"".join(b"some/folder/%05d.jpg\0" % i for i in range(2000))
-    numbers = np.arange(2000, dtype=np.uint32)
-    entries = Entries.pack("list", names, numbers.astype(np.int32) % 2, numbers)
-    entries = Entries(**vars(entries) | fields)
-    kind = formats.get(to)
-    job = kind.prepare(Job("", "", "out", to=to, resize=8, encoded=False), entries)
-    (shard,) = make_plan(job, entries, None)
+    names = [f"some/folder/{i:05d}.jpg" for i in range(2000)]
+    entries = entries_of(names, **{"labels": [0, 1] * 1000} | fields)
+    conversion = resolved(entries, to=to, resize=8, encoded=False)
+    kind, schema = conversion.settings.format, conversion.settings.schema
+    (shard,) = plan_of(conversion)
     rows, values = shard.rows(0, 2000), []
 
     def allocate(size):
         values.append(memoryview(bytearray(size)))
         return values[-1]
 
+    picture = Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8))
     for row in rows:
-        kind.serializer(job, entries)(
-            row, Picture((3, 8, 8), np.zeros((8, 8, 3), np.uint8)), allocate
+        kind.serialize(
+            schema, row, dict(zip(schema, (picture, *row.values), strict=True)), allocate
         )
-    with contextlib.closing(kind.open_writer(shard, tmp_path, None)) as writer:
+    with contextlib.closing(kind.open_writer(schema, shard, tmp_path, None)) as writer:
         writer.append(rows, values)
         pattern = writer.finish().get("file", "data.mdb")
     size = sum(path.stat().st_size for path in tmp_path.rglob(pattern))
-    each = kind.stored_size(entries, kind.known_size(job)) + kind.label_size(entries)
+    each = kind.stored_size(entries, kind.known_size(schema)) + kind.label_size(entries)
     assert 2000 * each == pytest.approx(size, rel=0.05)
 
 
 def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_path):
-    numbers = np.arange(160_000, dtype=np.uint32)
-    names = b"".join(b"\xff%d\0" % i for i in range(len(numbers)))
-    entries = Entries.pack("list", names, numbers.astype(np.int32), numbers)
-    job = Job("", "", "out", to="sframe", shuffle=True, shards=2)
-    shard = make_plan(job, entries, None)[1]
-    rows = [row for row in shard.rows(0, len(shard)) if row.label % 11]
-    values = [pack.image_head((1, 1, 4), RAW, 4) + row.label.to_bytes(4) for row in rows]
-    with contextlib.closing(SegmentWriter(tmp_path, shard, None)) as writer:
+    entries = entries_of([b"\xff%d" % i for i in range(160_000)], range(160_000))
+    conversion = resolved(entries, to="sframe", shuffle=True, shards=2)
+    schema, shard = conversion.settings.schema, plan_of(conversion)[1]
+    rows = [row for row in shard.rows(0, len(shard)) if row.values[0] % 11]
+    values = [pack.image_head((1, 1, 4), RAW, 4) + row.values[0].to_bytes(4) for row in rows]
+    with contextlib.closing(SegmentWriter(schema, tmp_path, shard, None)) as writer:
         writer.append(rows[:999], values[:999])
         state = writer.checkpoint()
         writer.finish()
-    with contextlib.closing(SegmentWriter(tmp_path, shard, state)) as writer:
+    with contextlib.closing(SegmentWriter(schema, tmp_path, shard, state)) as writer:
         writer.append(rows[999:], values[999:])
         segments = {writer.finish()["file"]: len(rows)}
-    for name, content in index_files(columns(entries), segments).items():
+    for name, content in index_files(columns(schema), segments).items():
         (tmp_path / name).write_bytes(content)
     frame = SFrameReader(tmp_path)
     for index in [*range(0, len(rows), 251), len(rows) - 1]:
         image, path, label = (frame.value(name, index) for name in frame.columns)
-        assert int.from_bytes(image.data) == label == rows[index].label
+        assert int.from_bytes(image.data) == label == rows[index].values[0]
         assert path == f"\\xff{label}"
 
 
@@ -174,9 +172,11 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     resumed = contents()
     cli(*words, "--overwrite")
     assert resumed == contents()
-    job = Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2})
-    assert all(resume._is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
-    assert not any(resume._is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
+    output = output_of(Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2}))
+    assert all(resume._is_own_name(output, path.relative_to(out)) for path in out.rglob("*"))
+    assert not any(
+        resume._is_own_name(output, PurePath(name)) for name in ("a.json", "train/a.json")
+    )
 
 
 @given(st.lists(st.binary(max_size=9), max_size=40), st.integers(1, 30))

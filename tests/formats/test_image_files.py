@@ -18,13 +18,13 @@ from turi import in_turi
 import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
 from convert.dataset.find import find
 from convert.dataset.records import open_records
 from convert.formats.tfrecord import example, reader
 from convert.formats.webdataset.format import _header
 
-NEW = [name for name, info in FORMATS.items() if info.shard_is == "file"]
+NEW = [name for name, info in FORMATS.items() if not info.holds_pixels]
 
 
 @pytest.fixture(autouse=True)
@@ -245,5 +245,5 @@ CELLS = st.sampled_from(
 @given(CELLS.flatmap(lambda cell: st.lists(st.none() | cell, min_size=1)))
 def test_a_column_keeps_its_cells_and_their_type(values):
     backwards = np.arange(len(values), dtype=np.uint32)[::-1]
-    found = ColumnBuilder().extend(values).build().take(backwards).cells(backwards)
+    found = ScalarsBuilder().extend(values).build().take(backwards).values(backwards)
     assert list(map(repr, found)) == list(map(repr, values))

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from listing import entries_of, plan_of, resolved
 from support import cli, make_set, manifest, photo, write_list
 
-from convert import ConvertError, Job, convert_imageset, formats
+from convert import ConvertError, Job, convert_imageset
 from convert.dataset.records import open_dataset
-from convert.entries import Entries
 from convert.formats import nntrainer
 from convert.formats.manifest import locate
 from convert.formats.nntrainer import NNTrainerReader
+from convert.run.imageset import open_job
 from convert.run.sample import Sample
 from convert.run.space import check_file_sizes
 
@@ -34,15 +35,17 @@ def planes(seed):
     return photo(seed, 32, 32).transpose(2, 0, 1)
 
 
-def entries(labels, values=None, **fields):
-    names = b"".join(b"%d.png\0" % i for i in range(len(labels)))
-    lines = np.arange(len(labels), dtype=np.uint32) + 1
-    packed = Entries.pack("list.txt", names, np.array(labels, np.int32), lines)
-    return replace(packed, values=values and np.array(values, float), **fields)
+def entries(labels, classes=()):
+    return entries_of([f"{i}.png" for i in range(len(labels))], labels, classes, "list.txt")
+
+
+UNLABELLED = entries_of(["0.png"], origin="list.txt")
 
 
 def prepare(given, to="nntrainer", **options):
-    return formats.get(to).prepare(Job("", "", "out", to=to, **options), given)
+    kind = resolved(given, to=to, **options).settings.format
+    kind.advise(given, is_shuffled=True)
+    return kind
 
 
 def test_the_default_is_rgb_from_0_to_255_and_a_one_hot_label(images, tmp_path):
@@ -106,7 +109,7 @@ def test_the_number_of_classes_comes_from_the_names_or_the_largest_label():
     assert prepare(entries([0, 4])).num_classes == (5,)
     assert prepare(entries([0, 1], classes=tuple("abc"))).num_classes == (3,)
     assert prepare(entries([0, 1]), num_classes=(10,)).num_classes == (10,)
-    assert prepare(entries([0, 0], labelled=False)).num_classes is None
+    assert prepare(UNLABELLED).num_classes is None
 
 
 @pytest.mark.parametrize(
@@ -115,10 +118,10 @@ def test_the_number_of_classes_comes_from_the_names_or_the_largest_label():
         (entries([0, 10]), (10,), "list.txt:2: 1.png: the label 10 is not a class from 0 to 9"),
         (entries([3, -1]), None, "list.txt:2: 1.png: the label -1 is not a class from 0 to 3"),
         (entries([2**31 - 1]), None, "list.txt:1: 0.png: the label 2147483647 is not a class"),
-        (entries([0, 0], [[1, 99], [1, 100]]), (20, 100), "list.txt:2: .* 100 is not a class"),
-        (entries([0], [[1.5, 2]]), (20, 100), "list.txt:1: .* 1.5 is not a class"),
-        (entries([0], [[1, 2]]), (20,), "has 1 count, but list.txt gives each image 2 labels"),
-        (entries([0], labelled=False), (20,), "each image 0 labels. Drop --num-classes"),
+        (entries([[1, 99], [1, 100]]), (20, 100), "list.txt:2: .* 100 is not a class"),
+        (entries([[1.5, 2]]), (20, 100), "list.txt:1: .* 1.5 is not a class"),
+        (entries([[1, 2]]), (20,), "has 1 count, but list.txt gives each image 2 labels"),
+        (UNLABELLED, (20,), "each image 0 labels. Drop --num-classes"),
     ],
 )
 def test_labels_that_do_not_fit_are_refused_with_their_line(given, counts, message):
@@ -127,24 +130,24 @@ def test_labels_that_do_not_fit_are_refused_with_their_line(given, counts, messa
 
 
 def test_labels_that_may_not_be_what_was_meant_get_a_warning(caplog):
-    prepare(entries([0], [[0, 1, 1]]))
+    prepare(entries([[0, 1, 1]]))
     assert not caplog.text
-    prepare(entries([0], [[19, 99]]))
+    prepare(entries([[19, 99]]))
     assert "add --num-classes" in caplog.text
 
 
 @pytest.mark.parametrize("to", ["nntrainer", "lmdb", "tfrecord"])
 def test_whole_labels_are_never_rounded(to):
-    prepare(entries([0], [[2**24, 2**30, 0.1, 123456789.5]]), to=to)
+    prepare(entries([[2**24, 2**30, 0.1, 123456789.5]]), to=to)
     with pytest.raises(ConvertError, match=r"txt:2: .* 16777217 would become 16777216"):
-        prepare(entries([0, 0], [[0, 1], [1, 2**24 + 1]]), to=to)
+        prepare(entries([[0, 1], [1, 2**24 + 1]]), to=to)
 
 
 def test_a_file_must_stay_under_4_gib(images, tmp_path):
     def check(count, **options):
         write_list(tmp_path / "list", images.names[:1] * count, [364] * count)
         job = Job(images.root, tmp_path / "list", tmp_path / "out", to="nntrainer", **options)
-        check_file_sizes(sample := Sample.open(job), sample.plan()[0])
+        check_file_sizes(Sample(conversion := open_job(job)[0]), plan_of(conversion))
         return job
 
     job = check(5451, resize=256)

@@ -8,18 +8,17 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+from listing import entries_of, resolved
 from PIL import Image
-from samples import policy
+from samples import on_cpu
 from support import cli, difference, make_set, manifest, photo, write_list
 from turi import in_turi
 
-from convert import Job, convert_imageset, formats
-from convert.decode import cpu
-from convert.entries import Entries, Row
+from convert import Job, convert_imageset
+from convert.entries import Row
 from convert.formats import checksum
 from convert.formats.sframe.reader import SFrameReader
 from convert.picture import Picture
-from convert.stats import Metrics
 
 CLASSES = ["c0", "c1", "é 猫"]
 BOX = {"x": 20.0, "y": 13.0, "width": 20.0, "height": 10.0}
@@ -264,10 +263,10 @@ def test_the_checksums_cover_every_file_of_the_frames(made):
     ],
 )
 def test_a_file_is_kept_only_if_it_is_what_was_asked_for(name, options, untouched):
-    data, job = odd_files()[0][name], policy(to="sframe", **options)
-    picture = cpu.picture(job, Row(0, name.encode(), 0, 1), data, Metrics())
+    data = odd_files()[0][name]
+    picture = on_cpu(data, name=name.encode(), to="sframe", **options)
     assert (picture.file == data) == untouched
-    assert picture.shape[0] == (1 if job.gray else 3)
+    assert picture.shape[0] == (1 if "gray" in options else 3)
 
 
 @pytest.mark.parametrize("to", ["sframe", "nntrainer"])
@@ -279,11 +278,9 @@ def test_pixels_may_lie_in_memory_in_any_order(to):
             memory.extend(b"\xff" * size)
             return memoryview(memory)
 
-        job = Job("", "", "out", to=to, encoded=False)
-        serialize = formats.get(to).serializer(
-            job, Entries.pack("", b"a\0", *np.zeros((2, 1), int))
-        )
-        serialize(Row(0, b"a", 0, 1), Picture((3, 48, 64), pixels), allocate)
+        kind, schema, *_ = resolved(entries_of("a", [0]), to=to, encoded=False).settings
+        sample = {"image": Picture((3, 48, 64), pixels), "label": 0}
+        kind.serialize(schema, Row(0, b"a", 1, (0,)), sample, allocate)
         return memory
 
     bgr = photo(0)

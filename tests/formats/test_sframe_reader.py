@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from turi import in_turi
 
-from convert.entries import Rect
 from convert.errors import ConvertError
+from convert.fields import Rect
 from convert.formats.sframe import pack
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.unpack import unpack

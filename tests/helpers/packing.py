@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convert import Job
+from convert.metrics import Metrics
 from convert.run.source import load
-from convert.stats import Metrics
 from convert.storage.root import Sweep, content_or_reason
 
 

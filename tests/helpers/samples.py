@@ -4,24 +4,35 @@ import io
 import struct
 import zipfile
 import zlib
+from collections import Counter
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import pytest
+from listing import entries_of, resolved
 from PIL import Image
 from support import needs_module, photo
 
-from convert import formats
-from convert.decode import cpu
+from convert.decode import boxes
+from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
-from convert.entries import Row
-from convert.job import Job
-from convert.stats import Metrics
+from convert.decode.kernel.decoder import KernelDecoder
+from convert.errors import BadImageError
+from convert.metrics import Metrics
 from convert.system import gpu
 from convert.system.gpu import Device
+from convert.workers import stages
 
 END = b"\xff\xd9"
-ROW = Row(0, b"image.jpg", 0, 1)
+NAME = b"image.jpg"
+_PLAIN = {
+    "fit": "squash",
+    "resample": "linear",
+    "srgb": False,
+    "background": "none",
+    "encode_type": "",
+}
 DALI_DEVICES = ["dali-cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
@@ -34,12 +45,50 @@ def dali_device(name):
 
 
 def policy(**settings):
-    job = Job("root", "list.txt", "out", **settings)
-    return formats.get(job.to).image_policy(job)
+    """With pixels as OpenCV gives them, unless the settings ask for more."""
+    return resolved(entries_of([NAME], [0]), _PLAIN, **settings).settings.schema.policy
+
+
+class Stored(NamedTuple):
+    """A picture, with the boxes on it."""
+
+    shape: tuple
+    pixels: object
+    file: bytes | None
+    rects: tuple
+    box_counts: Counter
+
+
+def planned(decoder, files, name=NAME, **settings):
+    rules = policy(**settings)
+    return stages.plan([stages.File(rules, name, data) for data in files], decoder, Metrics())
+
+
+def through(decoder, files, metrics=None, annotation=None, **settings):
+    """What a worker's stages make of each file: a Stored, or a BadImageError."""
+    metrics, results = metrics or Metrics(), []
+    decoded = stages.decode(planned(decoder, files, **settings), decoder, metrics)
+    for result in stages.encode(decoded, metrics):
+        if not isinstance(result, BadImageError):
+            (image, picture), counts = result, Counter()
+            try:
+                rects = boxes.moved(annotation, image.plan, counts) if annotation else ()
+                result = Stored(*picture, rects, counts)
+            except BadImageError as error:
+                result = error
+        results.append(result)
+    return results
 
 
 def on_cpu(data, **settings):
-    return cpu.picture(policy(**settings), ROW, data, Metrics())
+    (result,) = through(CpuDecoder(), [data], **settings)
+    if isinstance(result, BadImageError):
+        raise result
+    return result
+
+
+def kernel_decoder():
+    return KernelDecoder(needs_kernel())
 
 
 def by_opencv(extension, pixels, *options):

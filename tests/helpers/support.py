@@ -18,6 +18,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 TOP = Path(__file__).parents[2]
 CONVERT = [sys.executable, "-m", "convert"]
+FOR_BOXES = FOR_COLUMNS = ("webdataset", "parquet", "tfrecord", "sframe")
 
 
 def _message(name, fields):
@@ -89,6 +90,12 @@ def cli(*words, status=0, prefix=(), program=CONVERT, **options):
 
 def manifest(out):
     return json.loads((Path(out) / "manifest.json").read_text())
+
+
+def as_first_release(content):
+    """A manifest without the fields that came later."""
+    later = "convert_version", "schema", "chosen"
+    return {key: content[key] for key in content if key not in later} | {"format_version": 1}
 
 
 def records(*stores):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from listing import read, refusal, rows
+from listing import annotations_of, cells_of, labels_of, numbers_of, read, refusal, resolved, rows
 
 from convert import Job
 from convert.errors import ConvertError
@@ -110,7 +110,7 @@ FORMS = {
 
 
 def boxes(entries):
-    return {row.name.decode(): list(row.annotation.rects) for row in rows(entries)}
+    return {row.name.decode(): list(row.values[0].rects) for row in rows(entries)}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -118,16 +118,17 @@ def test_every_form_gives_the_same_boxes(form):
     entries = read(FORMS[form], TRUTH, to="sframe")
     assert list(boxes(entries).items()) == list(TRUTH.items())
     assert entries.classes == ("bär", "dog")
-    assert entries.labels.tolist() == [0, -1, 1]
+    assert labels_of(entries) == [0, -1, 1]
     framed = form.startswith(("coco", "voc", "tensorflow", "decimal", "makesense"))
-    assert {row.annotation.frame for row in rows(entries)} == {(64, 80) if framed else None}
+    assert {each.frame for each in annotations_of(entries)} == {(64, 80) if framed else None}
 
 
 @pytest.mark.parametrize("form", ["coco", "create ml", "voc", "tensorflow"])
 def test_boxes_are_for_sframes_and_follow_classes(form):
-    assert re.search("no place for boxes. Use --to .*sframe", refusal(FORMS[form]))
+    with pytest.raises(ConvertError, match=r"no place for boxes. Use --to .*sframe"):
+        resolved(read(FORMS[form]))
     entries = read(FORMS[form], classes=["dog", "ant", "bär"], to="sframe")
-    assert (boxes(entries), entries.boxes.labels.tolist()) == (TRUTH, [0, 2, 0])
+    assert (boxes(entries), entries.label.labels.tolist()) == (TRUTH, [0, 2, 0])
     assert "'bär' is not in classes.txt" in refusal(FORMS[form], classes=["dog"], to="sframe")
 
 
@@ -209,7 +210,7 @@ def test_a_box_of_no_image_costs_nothing_else(caplog):
 
 def test_edges_may_be_labels_to_regress():
     entries = read("image,x1,y1,x2,y2\na.jpg,1,2,3,4\n", multi_label=True)
-    assert entries.values.tolist() == [[1, 2, 3, 4]]
+    assert numbers_of(entries) == [[1, 2, 3, 4]]
 
 
 def test_voc_as_it_is_downloaded(tmp_path):
@@ -234,7 +235,7 @@ def test_a_folder_of_voc_files(tmp_path):
     found = {"a.jpg": TRUTH["a.jpg"], "n1/c.JPEG": TRUTH["b c.png"], "new.png": []}
     assert boxes(load(job)[0]) == found
     with pytest.raises(ConvertError, match=r"Use --to .*sframe"):
-        load(Job(images, notes, "out"))
+        resolved(load(Job(images, notes, "out"))[0])
     (notes / "z.xml").write_text("<annotation>\n")
     with pytest.raises(ConvertError, match=r"notes/z\.xml:2: this is not valid XML"):
         load(job)
@@ -291,13 +292,13 @@ def test_coco_without_boxes_needs_its_names_too(name, category, message):
 
 def test_a_category_without_a_box_keeps_its_number():
     entries = read(json.dumps(coco({"a.jpg": [("dog", 1, 2, 3, 4)]})), to="sframe")
-    assert (entries.classes, entries.boxes.labels.tolist()) == (("bär", "dog"), [1])
+    assert (entries.classes, entries.label.labels.tolist()) == (("bär", "dog"), [1])
     assert read(json.dumps(coco({"a.jpg": []})), to="sframe").classes == ("bär", "dog")
 
 
 def test_coco_keeps_its_images_ids_unless_they_are_the_names():
     document = coco({"a.jpg": [], "b.jpg": []})
-    assert [row.cells for row in rows(read(json.dumps(document), to="sframe"))] == [(0,), (7,)]
+    assert cells_of(read(json.dumps(document), to="sframe")) == [(0,), (7,)]
     for image in document["images"]:
         image["id"] = image["file_name"]
     assert not read(json.dumps(document), to="sframe").columns
@@ -306,17 +307,18 @@ def test_coco_keeps_its_images_ids_unless_they_are_the_names():
 def test_keep_takes_a_key_of_cocos_images(tmp_path):
     (tmp_path / "L").write_text(changed("images", 1, license="CC"))
     entries = load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="license"))[0]
-    assert [row.cells for row in rows(entries)] == [(0, None), (7, "CC"), (14, None)]
+    assert cells_of(entries) == [(0, None), (7, "CC"), (14, None)]
     with pytest.raises(ConvertError, match=r'no entry of "images" .* has "camera"'):
         load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="camera"))
 
 
 def test_coco_images_of_one_name_are_one_unless_they_differ():
     entries = read(changed("images", 2, file_name="./a.jpg"), to="sframe")
-    assert [(row.name, len(row.annotation.rects), row.cells) for row in rows(entries)] == [
-        (b"a.jpg", 3, (0,)),
-        (b"empty.jpg", 0, (7,)),
+    assert [(name, len(own)) for name, own in boxes(entries).items()] == [
+        ("a.jpg", 3),
+        ("empty.jpg", 0),
     ]
+    assert cells_of(entries) == [(0,), (7,)]
     said = refusal(changed("images", 2, file_name="a.jpg", width=9), to="sframe")
     assert 'image 3: the image with the id 0 is called a.jpg too, but has another "width"' in said
 
@@ -365,4 +367,4 @@ def test_any_value_in_coco_gives_entries_or_a_clear_error(data, to):
     item[data.draw(st.sampled_from(list(item)))] = data.draw(JSON)
     with contextlib.suppress(ConvertError):
         entries = read(json.dumps(document), to=to)
-        assert {len(row.cells) for row in rows(entries)} == {len(entries.columns)}
+        assert set(map(len, cells_of(entries))) == {len(entries.columns)}

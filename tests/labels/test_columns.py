@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from listing import pairs, rows
+from listing import annotations_of, cells_of, labels_of, numbers_of, pairs, plan_of, resolved, rows
 
 from convert import Job, convert_imageset
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
+from convert.columns import BoxColumn
 from convert.entries import NO_LABEL
 from convert.errors import ConvertError
-from convert.plan import make_plan
+from convert.fields import Vector
 from convert.run.source import load
 
 NAMES = ["a.jpg", "b.jpg", "c.jpg"]
@@ -94,7 +95,7 @@ def cells(column):
 
 
 def boxes(entries):
-    return [tuple(rect) for row in rows(entries) for rect in row.annotation.rects]
+    return [tuple(rect) for each in annotations_of(entries) for rect in each.rects]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -107,7 +108,7 @@ def test_named_columns_are_read_with_their_types(read, kind, caplog):
         ("cat", "dog"),
     )
     assert list(entries.columns) == ["age", "said"]
-    assert [row.cells for row in rows(entries)] == [(r["age"], r["said"]) for r in RECORDS]
+    assert cells_of(entries) == [(r["age"], r["said"]) for r in RECORDS]
     assert cells(entries.groups) == ["007", "8", "007"]
     assert caplog.messages == [
         "L: 3 images, 2 classes. Columns: image: file; label: kind; kept: age, said; group: who; "
@@ -119,7 +120,7 @@ def test_named_columns_are_read_with_their_types(read, kind, caplog):
 def test_a_set_may_have_captions_and_no_label(read, kind, caplog):
     saved = KINDS[kind]([{key: r[key] for key in ("said", "file", "fold")} for r in RECORDS])
     entries = read(saved, to="sframe", keep="said", split_column="fold")
-    assert (entries.labelled, cells(entries.folds)) == (False, ["val", "train", "train"])
+    assert (entries.label, cells(entries.folds)) == (None, ["val", "train", "train"])
     assert cells(entries.columns["said"]) == [record["said"] for record in RECORDS]
     assert not caplog.messages
 
@@ -144,7 +145,7 @@ def test_options_settle_any_table(read, saved, options):
 
 def test_several_label_columns_need_no_other_flag(read):
     entries = read("file,date,a,b\na.jpg,1,2,0.5\n", label_column=["b", "date"])
-    assert entries.values.tolist() == [[0.5, 1]]
+    assert numbers_of(entries) == [[0.5, 1]]
 
 
 @pytest.mark.parametrize(
@@ -198,9 +199,11 @@ def coco(*kinds):
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
 def test_coco_without_boxes_has_classes(read, to):
     entries = read(coco((0, 1), (2, 2)), to=to)
-    assert (entries.labels.tolist(), entries.classes) == ([1, -1, 0], ("mold", "rust"))
+    assert (labels_of(entries), entries.classes) == ([1, -1, 0], ("mold", "rust"))
     assert [row.fault for row in rows(entries)] == ["", NO_LABEL, ""]
-    assert list(entries.columns) == (["image_id"] if to == "sframe" else [])
+    assert list(resolved(entries, to=to).entries.columns) == (
+        ["image_id"] if to == "sframe" else []
+    )
 
 
 def test_a_coco_image_without_a_class_is_skipped_with_its_reason(tmp_path):
@@ -236,7 +239,7 @@ def test_a_coco_image_without_a_class_is_skipped_with_its_reason(tmp_path):
 def test_tags_become_a_vector(read, saved, separator):
     entries = read(saved, tags=separator)
     assert [name for name, _ in pairs(entries)] == NAMES
-    assert (entries.classes, entries.values.tolist()) == (
+    assert (entries.classes, numbers_of(entries)) == (
         ("mold", "rust"),
         [[0, 1], [0, 0], [1, 1]],
     )
@@ -301,7 +304,7 @@ def test_boxes_from_0_to_1_wait_for_the_images_size(read):
     entries = read(
         "a.jpg,3,.5,.5,.5,.25\n", to="sframe", box_columns=[3, 4, 5, 6], box_format="yolo"
     )
-    assert (boxes(entries), entries.boxes.frames.tolist()) == (
+    assert (boxes(entries), entries.label.frames.tolist()) == (
         [("3", 0.25, 0.375, 0.5, 0.25)],
         [[-1, -1]],
     )
@@ -316,15 +319,15 @@ def test_turis_own_table_of_boxes_is_read(read):
 
 def test_a_boxs_own_size_is_not_taken_for_the_images(read):
     entries = read("file,label,x1,y1,x2,y2,width,height\na.jpg,cat,2,4,8,12,6,8\n", to="sframe")
-    assert rows(entries)[0].annotation.frame is None
+    assert annotations_of(entries)[0].frame is None
 
 
 def outcome(entries):
-    if entries.boxes:
+    if isinstance(entries.label, BoxColumn):
         return boxes(entries)
     if entries.columns:
-        return [row.cells for row in rows(entries)]
-    return (entries.labels if entries.values is None else entries.values).tolist()
+        return cells_of(entries)
+    return numbers_of(entries) if isinstance(entries.label_field, Vector) else labels_of(entries)
 
 
 BOX, SFRAME = [("cat", 2, 4, 6, 8)], {"to": "sframe"}
@@ -415,13 +418,13 @@ def test_following_the_advice_gives_the_right_reading(read, case, caplog):
         word = shlex.split(value)[0]
         given = {"--multi-label": True, "--box-columns": word.split(",")}.get(flag, word)
         options = options | {flag[2:].replace("-", "_"): given}
-    assert outcome(read(saved, **options)) == right
+    assert outcome(resolved(read(saved, **options), **options).entries) == right
 
 
 @pytest.mark.parametrize("titles", ["apple,date,fig", "no,yes,maybe"])
 def test_no_column_of_a_one_hot_table_is_lost_for_its_title(read, titles):
     entries = read(f"file,{titles}\na.jpg,1,0,0\nb.jpg,0,1,0\n", multi_label=True)
-    assert entries.values.tolist() == [[1, 0, 0], [0, 1, 0]]
+    assert numbers_of(entries) == [[1, 0, 0], [0, 1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -475,7 +478,7 @@ def test_blocks_with_and_without_quotes_follow_each_other(read):
     ],
 )
 def test_a_kept_cell_keeps_its_value(values, kept):
-    assert ColumnBuilder().extend(values).build().cells(np.arange(len(values))) == kept
+    assert ScalarsBuilder().extend(values).build().values(np.arange(len(values))) == kept
 
 
 @pytest.mark.parametrize("role", ["split", "group"])
@@ -483,7 +486,7 @@ def test_nan_is_neither_a_split_nor_a_group(read, role):
     saved = as_lines([{"file": "a.jpg", "x": "train"}, {"file": "b.jpg", "x": float("nan")}])
     options = {f"{role}_column": "x"} | ({"split": {"train": 1}} if role == "group" else {})
     with pytest.raises(ConvertError, match=f"L:2: b.jpg has no {role}"):
-        make_plan(Job("images", "L", "out", split={"train": 1}), read(saved, **options), None)
+        plan_of(resolved(read(saved, **options), split={"train": 1}))
 
 
 def test_parquets_class_names_are_normalized_and_must_differ(read):
@@ -529,7 +532,7 @@ def arrow_table(**columns):
 @pytest.mark.parametrize("labels", [[2, -1, 0], [-1, -1, -1]])
 def test_a_class_label_keeps_its_numbers_and_its_minus_one(read, names, labels):
     entries = read(hub_table(labels, {"names": names}))
-    assert (entries.labels.tolist(), entries.classes) == (labels, names)
+    assert (labels_of(entries), entries.classes) == (labels, names)
     with pytest.raises(ConvertError, match="row 2: the label 3 is out of range"):
         read(hub_table([0, 3], {"names": names}))
 
@@ -537,14 +540,14 @@ def test_a_class_label_keeps_its_numbers_and_its_minus_one(read, names, labels):
 def test_a_class_label_is_joined_to_other_classes_by_name(read, tmp_path):
     (tmp_path / "C").write_text("x\ny\nz\n")
     saved = hub_table([2, -1, 0], {"names": ["z", "y", "x"]})
-    assert read(saved, classes="C").labels.tolist() == [0, -1, 2]
+    assert labels_of(read(saved, classes="C")) == [0, -1, 2]
 
 
 def test_a_class_label_names_tags_and_boxes_too(read):
     feature = {"names": ["z", "y", "x"]}
     for several in ([feature], {"feature": feature}):
         entries = read(hub_table([[2], [0, 2]], several), tags=",")
-        assert (entries.classes, entries.values.tolist()) == (
+        assert (entries.classes, numbers_of(entries)) == (
             ("z", "y", "x"),
             [[0, 0, 1], [1, 0, 1]],
         )
@@ -562,17 +565,17 @@ def test_unused_categories_take_their_numbers(read):
 
 def test_minus_one_among_names_is_no_class(read):
     entries = read("file,label\na.jpg,-1\nb.jpg,dog\nc.jpg,-1\n")
-    assert (entries.labels.tolist(), entries.classes) == ([-1, 0, -1], ("dog",))
+    assert (labels_of(entries), entries.classes) == ([-1, 0, -1], ("dog",))
 
 
 def test_a_class_may_be_named_like_a_whole_fraction(read, tmp_path):
     (tmp_path / "classes.json").write_text('["1.0", "2.0", "3.0"]')
-    assert read("f,y\na.jpg,1.0\nb.jpg,2.0\n", classes="classes.json").labels.tolist() == [0, 1]
+    assert labels_of(read("f,y\na.jpg,1.0\nb.jpg,2.0\n", classes="classes.json")) == [0, 1]
 
 
 def test_whole_numbers_as_the_labels_of_boxes_are_kept(read, tmp_path):
     saved = "f,label,x1,y1,x2,y2\na.jpg,2,1,2,3,4\nb.jpg,{},1,2,3,4\nc.jpg,2.0,1,2,3,4\n"
-    assert read(saved.format(10), **SFRAME).boxes.labels.tolist() == [2, 10, 2]
+    assert read(saved.format(10), **SFRAME).label.labels.tolist() == [2, 10, 2]
     assert read(saved.format(999_999_999), **SFRAME).classes == ("2", "999999999")
     (tmp_path / "C").write_text("x\ny\nz\n")
     assert [box[0] for box in boxes(read(saved.format(0), classes="C", **SFRAME))] == list("zxz")
@@ -600,7 +603,7 @@ def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     entries = read(
         saved.encode(encoding), keep="légende", group_column="who", split={"a": 1}, **SFRAME
     )
-    found = entries.classes, rows(entries)[0].cells, cells(entries.groups)
+    found = entries.classes, cells_of(entries)[0], cells(entries.groups)
     assert found == (("café",), ("“5 €”",), ["Zoë"])
 
 
@@ -616,7 +619,7 @@ def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     ],
 )
 def test_a_kept_point_is_decimal_only_if_the_table_bears_that_out(read, saved, kept):
-    assert rows(read(saved, keep=["s", "n"], **SFRAME))[0].cells[1] == kept
+    assert cells_of(read(saved, keep=["s", "n"], **SFRAME))[0][1] == kept
 
 
 def test_times_that_python_cannot_hold_are_no_damage(read):
@@ -628,7 +631,7 @@ def test_times_that_python_cannot_hold_are_no_damage(read):
         notes=arrow.array([[{"at": time}], []], arrow.list_(arrow.struct([("at", kind)]))),
         source=arrow.array([2**60, 0], arrow.timestamp("us")),
     )
-    found = [row.cells for row in rows(read(saved, keep="date", **SFRAME))]
+    found = cells_of(read(saved, keep="date", **SFRAME))
     assert found == [("2023-11-14 22:13:20.123456789",), (None,)]
 
 
@@ -648,7 +651,7 @@ def test_objects_with_ever_new_keys_are_refused(read):
     ("kept", "spare", "classes"),
     [
         ("caption", ["pug", "pug", "husky"], ("husky", "pug")),
-        ("caption", ["checked"] * 3, None),
+        ("caption", ["checked"] * 3, ()),
         ("weight", ["pug", "boxer", "husky"], ("boxer", "husky", "pug")),
     ],
 )

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from listing import numbers_of
 from PIL import Image
 
 from convert import Job, convert_imageset
@@ -37,7 +38,7 @@ def read(tmp_path):
             {"label_column": "species"},
             ("owl",),
         ),
-        ("file,text / a.jpg,A kite / b.jpg,A kite", {}, "--keep text", {"keep": "text"}, None),
+        ("file,text / a.jpg,A kite / b.jpg,A kite", {}, "--keep text", {"keep": "text"}, ()),
         (
             "file,label,x,y,w,h / a.jpg,owl,1,2,30,40",
             {"box_columns": list("xywh")},
@@ -105,7 +106,7 @@ def test_ordinary_names_are_classes(read, names, caplog):
 
 
 def test_nan_is_no_tag_and_no_box(read):
-    assert read("file,tags / a.jpg,owl / b.jpg,NaN", tags="|").values.tolist() == [[1], [0]]
+    assert numbers_of(read("file,tags / a.jpg,owl / b.jpg,NaN", tags="|")) == [[1], [0]]
     entries = read("file,label,x1,y1,x2,y2 / a.jpg,owl,1,1,5,5 / b.jpg,NaN,NaN,NaN,NaN,NaN")
     assert (entries.classes, entries.faults) == (("owl",), None)
 
@@ -116,7 +117,7 @@ def test_a_rotated_box_in_a_table_is_a_skip(read):
 
 
 def test_beside_kept_columns_only_a_title_makes_a_label(read):
-    assert not read("file,caption,remarks / a.jpg,A kite,checked", keep="caption").labelled
+    assert not read("file,caption,remarks / a.jpg,A kite,checked", keep="caption").label
     assert read("file,caption,class / a.jpg,A kite,toy", keep="caption").classes == ("toy",)
 
 

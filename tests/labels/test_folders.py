@@ -5,7 +5,7 @@ import shutil
 import unicodedata
 
 import pytest
-from listing import pairs, rows
+from listing import labels_of, numbers_of, pairs, rows
 from support import Datum, cli, records
 
 from convert import Job, convert_imageset
@@ -64,7 +64,7 @@ def test_what_is_left_out_is_said(folder, caplog):
 def test_a_flat_folder_has_no_labels(folder):
     entries = folder(["b.jpg", "a.jpg"])
     assert pairs(entries) == [("a.jpg", 0), ("b.jpg", 0)]
-    assert (entries.labelled, entries.classes) == (False, None)
+    assert (entries.label, entries.classes) == (None, ())
 
 
 @pytest.mark.parametrize("above", ["", "data/"])
@@ -84,7 +84,7 @@ def test_classes_fix_the_numbers_and_take_in_the_folders_below_them(folder):
     decomposed = unicodedata.normalize("NFD", "bär/1.jpg")
     entries = folder(["cat/images/1.jpg", decomposed], "dog\ncat\nbär\n", multi_label=True)
     assert pairs(entries) == [("cat/images/1.jpg", 1), (decomposed, 2)]
-    assert (entries.classes, entries.values.tolist()) == (("dog", "cat", "bär"), [[1], [2]])
+    assert (entries.classes, numbers_of(entries)) == (("dog", "cat", "bär"), [[1], [2]])
 
 
 def test_a_folder_that_is_no_listed_class_is_refused(folder):
@@ -184,7 +184,7 @@ def test_an_outputs_own_labels_number_the_next_set_alike(photos, tmp_path, caplo
     caplog.clear()
     classes = tmp_path / "db/labels.txt"
     entries, _ = load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))
-    assert (entries.classes, set(entries.labels), caplog.messages) == (names, {1}, [])
+    assert (entries.classes, set(labels_of(entries)), caplog.messages) == (names, {1}, [])
     classes.write_text(f"edited\nin\n{names[1]}.\n")
     with pytest.raises(ConvertError, match="is not in"):
         load(Job(tmp_path / "val", None, tmp_path / "out", classes=classes))
@@ -214,7 +214,7 @@ def test_numbers_in_a_list_follow_a_table_of_classes_from_one(tmp_path):
     (tmp_path / "C").write_text("1,wren\n2,owl\n")
     (tmp_path / "L").write_text("a.jpg 2\nb.jpg 1\nc.jpg 1\n")
     entries, _ = load(Job(tmp_path, tmp_path / "L", "out", classes=tmp_path / "C"))
-    assert [entries.classes[label] for label in entries.labels] == ["owl", "wren", "wren"]
+    assert [entries.classes[label] for label in labels_of(entries)] == ["owl", "wren", "wren"]
 
 
 def test_tiny_imagenets_validation_list_takes_the_training_numbers(folder, tmp_path):
@@ -222,7 +222,7 @@ def test_tiny_imagenets_validation_list_takes_the_training_numbers(folder, tmp_p
     (tmp_path / "C").write_text("\n".join(train.classes))
     (tmp_path / "L").write_text("v0.JPEG\tcat\t0\t3\t20\t22\nv1.JPEG\tant\t5\t5\t17\t19\n")
     job = Job(tmp_path, tmp_path / "L", "out", classes=tmp_path / "C", label_column=2)
-    assert load(job)[0].labels.tolist() == [2, 0]
+    assert labels_of(load(job)[0]) == [2, 0]
 
 
 @pytest.mark.parametrize(

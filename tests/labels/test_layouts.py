@@ -10,7 +10,7 @@ import tarfile
 import cv2
 import numpy as np
 import pytest
-from listing import pairs, rows
+from listing import annotations_of, labels_of, pairs, rows
 
 from convert import Job, convert_imageset, open_dataset
 from convert.errors import ConvertError
@@ -61,7 +61,7 @@ def test_val_is_numbered_as_its_train_or_stops(tmp_path, place, above):
     with pytest.raises(ConvertError, match=f"1 would be '{above}cat' .* but '{above}bee'") as stop:
         read(place("val"))
     (classes,) = shlex.split(re.search("Add --classes (.*)[.]$", str(stop.value))[1])
-    assert read(place("val"), classes=classes).labels.tolist() == [0, 2]
+    assert labels_of(read(place("val"), classes=classes)) == [0, 2]
     assert not read(place("train")).classes_inferred
 
 
@@ -82,7 +82,7 @@ def test_an_empty_folder_takes_its_number_where_a_class_would_stand(tmp_path, ki
     empty = "a/bee/", "b/.gitkeep", "a/ant/tmp/", "notes/a.csv", "notes/old/", ".git/x/"
     root = make(tmp_path / "set", "a/ant/1.jpg", "c/1.jpg", *empty)
     entries = read(shutil.make_archive(root, kind, tmp_path, "set") if kind else root)
-    assert (entries.classes, entries.labels.tolist()) == (("a/ant", "a/bee", "b", "c"), [0, 3])
+    assert (entries.classes, labels_of(entries)) == (("a/ant", "a/bee", "b", "c"), [0, 3])
 
 
 def test_a_folder_for_the_output_is_no_class(tmp_path):
@@ -139,7 +139,7 @@ def test_images_outside_the_splits_of_data_yaml_are_skips(tmp_path, caplog):
     yaml = b"names: [a]\ntrain: train/images\nval: val/images\ntest: test/images"
     entries = read(make(tmp_path, *files, "data.yaml", txt=BOX, yaml=yaml))
     assert list(skips(entries)) == ["valid/images/a.jpg"]
-    assert len(entries.folds) == len(entries.boxes.frames) == 2
+    assert len(entries.folds) == len(entries.label.frames) == 2
     assert "has no images for val: val/images, test: test/images" in caplog.text
 
 
@@ -162,7 +162,7 @@ def test_an_image_without_an_xml_file_is_a_skip(tmp_path, place):
 def test_darknets_layout_is_a_yolo_set(tmp_path):
     files = "obj.names", "obj_train_data/1.PNG", "obj_train_data/1.txt"
     entries = read(make(tmp_path, *files, txt=BOX, names=b"ball"))
-    assert rows(entries)[0].annotation.rects == (("ball", 0.25, 0.25, 0.5, 0.5),)
+    assert annotations_of(entries)[0].rects == (("ball", 0.25, 0.25, 0.5, 0.5),)
 
 
 @pytest.mark.parametrize("start", ["/data/upload/3/", "..\\..\\media\\"])

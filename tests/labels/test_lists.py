@@ -8,12 +8,13 @@ import unicodedata
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from listing import pairs, read, refusal, rows
+from listing import labels_of, numbers_of, pairs, read, refusal, rows
 from support import Datum, cli, make_set, records, skipped_rows
 
 from convert import Job
 from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
+from convert.fields import Class, Vector
 from convert.labels import lines, listfile, rules, skipped
 from convert.labels import load as load_module
 from convert.labels.rules import Rules
@@ -84,7 +85,7 @@ def test_a_list_may_have_no_labels(first):
     names = [first, "two words.jpg", "plain"]
     entries = read("\r\n".join(names), names)
     assert pairs(entries) == [(name, 0) for name in names]
-    assert not entries.labelled
+    assert not entries.label
 
 
 def test_a_missing_first_image_is_not_taken_for_a_header():
@@ -151,7 +152,7 @@ def test_class_names_in_a_plain_list_need_classes():
         "L:2: the class 'dgo' is not in classes.txt. Did you mean 'dog'?"
     )
     for names in (["dog", "cat"], ["1", "0"]):
-        assert read("a.jpg -1\nb.jpg -1\n", classes=names).labels.tolist() == [-1, -1]
+        assert labels_of(read("a.jpg -1\nb.jpg -1\n", classes=names)) == [-1, -1]
     for label in (2, -2):
         message = refusal(f"a.jpg 0\nb.jpg {label}\n", classes=["dog", "cat"])
         assert message.startswith(f"L:2: the label {label} is out of range")
@@ -164,13 +165,11 @@ def test_classes_that_are_numerals_are_matched_by_name():
 
 def test_several_labels_and_fractions():
     entries = read("x y z\n\na b.jpg 3 0.5\n# no\nbare 4 -1e2\n", ["bare"], multi_label=True)
-    assert [(r.name, r.label, r.line, r.values) for r in rows(entries)] == [
-        (b"a b.jpg", 3, 3, (3, 0.5)),
-        (b"bare", 4, 5, (4, -100)),
-    ]
-    assert read("a.jpg 0.5\nb.jpg 2\n", multi_label=True).labels.tolist() == [0, 0]
+    assert pairs(entries) == [("a b.jpg", 3), ("bare", 4)]
+    assert (entries.lines.tolist(), numbers_of(entries)) == ([3, 5], [[3, 0.5], [4, -100]])
+    assert labels_of(read("a.jpg 0.5\nb.jpg 2\n", multi_label=True)) == [0, 0]
     named = read("a.jpg dog 0.5\n", classes=["cat", "dog"], multi_label=True)
-    assert named.values.tolist() == [[1, 0.5]]
+    assert numbers_of(named) == [[1, 0.5]]
 
 
 @pytest.mark.parametrize(
@@ -305,17 +304,17 @@ def test_any_text_gives_entries_or_a_clear_error(pieces, multi_label):
 )
 def test_skipped_rows_read_back(names, values):
     names = [re.sub(rb"[\0\r]", b"=", name) + b".jpg" for name in names]
-    skips = [(Row(0, name, 7, 1, tuple(values)), "cut\tshort") for name in names]
-    saved = skipped.HEADER + skipped.format_rows(skips, True)
+    label = Vector(length=len(values)) if values else Class()
+    skips = [(Row(0, name, 1, (values or 7,)), "cut\tshort") for name in names]
+    saved = skipped.HEADER + skipped.format_rows(skips, label)
     entries = read(saved, names, multi_label=bool(values))
-    assert [(row.name, row.values or row.label) for row in rows(entries)] == [
-        (name, tuple(values) or 7) for name in names
-    ]
-    assert not re.search(rb"^[=+@-]", skipped.format_rows(skips[:1], True))
+    assert [row.name for row in rows(entries)] == names
+    assert numbers_of(entries) == [values or [7]] * len(names)
+    assert not re.search(rb"^[=+@-]", skipped.format_rows(skips[:1], label))
 
 
 def test_skipped_labels_are_numbers_whatever_the_classes_are_called():
-    saved = skipped.HEADER + skipped.format_rows([(Row(0, b"a.jpg", 1, 9), "gone")], True)
+    saved = skipped.HEADER + skipped.format_rows([(Row(0, b"a.jpg", 9, (1,)), "gone")], Class())
     assert pairs(read(saved, classes=["1", "2"])) == [("a.jpg", 1)]
     assert refusal(saved, classes=["1"]).startswith("L:2: the label 1 is out of range")
     assert pairs(read(saved.replace(b"\t", b";"))) == [("a.jpg", 1)]
@@ -346,7 +345,7 @@ def test_a_run_with_several_labels_leaves_a_list_of_what_it_skipped(tmp_path):
     made.list.write_text(f"{made.names[0]} 1 2\ngone.jpg -3 0.1\n")
     cli("imageset", "--workers=1", "--multi-label", made.root, made.list, tmp_path / "out")
     entries, _ = load(Job(made.root, tmp_path / "out/skipped.tsv", "again", multi_label=True))
-    assert [(row.name, row.values) for row in rows(entries)] == [(b"gone.jpg", (-3, 0.1))]
+    assert (entries.name(0), numbers_of(entries)) == (b"gone.jpg", [[-3, 0.1]])
 
 
 def test_the_command_names_a_wrong_line_and_writes_nothing(photos, tmp_path):

@@ -5,7 +5,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from listing import pairs, read, refusal
+from listing import numbers_of, pairs, read, refusal
 
 NAMES = ["a.jpg", "b, c.png", "d/é.jpg"]
 ANIMALS = ["dog", "Bär", "tabby cat"]
@@ -54,7 +54,7 @@ def test_class_names_are_numbered_in_sorted_order(how):
 def test_numbers_are_kept(how, labels):
     entries = read(forms(labels)[how], NAMES)
     assert pairs(entries) == list(zip(NAMES, [5, 0, 12], strict=True))
-    assert entries.classes is None
+    assert entries.classes == ()
 
 
 def test_classes_fix_the_numbers():
@@ -83,7 +83,7 @@ def test_names_without_extensions():
 @pytest.mark.parametrize("saved", ["id,file\n1,a.jpg\n", "file,label\na.jpg,\n", "file\na.jpg\n"])
 def test_a_table_may_have_no_labels(saved):
     entries = read(saved)
-    assert (pairs(entries), entries.labelled) == ([("a.jpg", 0)], False)
+    assert (pairs(entries), entries.label) == ([("a.jpg", 0)], None)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_wrong_table_is_refused_with_its_line(saved, message):
 def test_several_labels(saved):
     entries = read(saved, multi_label=True)
     assert pairs(entries) == [("a.jpg", 1), ("b.jpg", 2)]
-    assert entries.values.tolist() == [[1, 0.5], [2, -3]]
+    assert numbers_of(entries) == [[1, 0.5], [2, -3]]
 
 
 def test_a_comma_that_may_be_a_decimal_one_is_refused():
@@ -135,7 +135,7 @@ def test_a_comma_that_may_be_a_decimal_one_is_refused():
     ],
 )
 def test_three_decimals_are_read_where_the_table_bears_them_out(saved, value):
-    assert read(saved, multi_label=True).values[0, 0] == value
+    assert numbers_of(read(saved, multi_label=True))[0][0] == value
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_mark_that_may_separate_thousands_is_refused(saved):
 
 def test_a_column_that_is_not_read_as_a_label_is_named(caplog):
     entries = read("file,price,score\na.jpg,1 200,0.5\n", multi_label=True)
-    assert entries.values.tolist() == [[0.5]]
+    assert numbers_of(entries) == [[0.5]]
     assert "L:1: columns that hold no plain numbers are not read: price." in caplog.text
 
 

@@ -2,7 +2,7 @@ import shutil
 
 import cv2
 import pytest
-from listing import rows
+from listing import annotations_of, rows
 from support import photo
 
 from convert import Job, convert_imageset
@@ -41,7 +41,7 @@ def read(root, listed=None, **options):
 
 
 def boxes(entries):
-    return [list(row.annotation.rects) for row in rows(entries)]
+    return [list(each.rects) for each in annotations_of(entries)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -100,7 +100,7 @@ def test_a_wrong_data_yaml_is_refused(tmp_path, names, message):
 def test_a_set_is_refused_without_room_for_boxes_and_stored_in_pixels_with_it(tmp_path):
     root, out = make(tmp_path / "x"), tmp_path / "out"
     with pytest.raises(ConvertError, match=r"no place for boxes. Use --to .*webdataset"):
-        load(Job(root, None, out))
+        convert_imageset(Job(root, None, out))
     convert_imageset(Job(root, None, out, to="webdataset", workers=1, shuffle=False))
     assert {split: len(own) for split, own in open_records(out).splits.items()} == {
         "train": 2,
@@ -198,7 +198,7 @@ def test_other_text_files_are_not_read(tmp_path):
     for name in ("log.txt", "labels/log.txt"):
         (tmp_path / name).write_bytes(b"\xff\xfe\0\xd8a\0")  # Reading it would be an error.
     for listed in (None, tmp_path / "data.yaml", tmp_path / "labels"):
-        assert len(read(tmp_path, listed).boxes.labels) == 1
+        assert len(read(tmp_path, listed).label.labels) == 1
 
 
 def test_a_signed_url_is_known_by_its_files_ending():

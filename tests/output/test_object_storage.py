@@ -81,7 +81,7 @@ def assert_equals_a_local_run(s3, job, local):
 def test_every_format_goes_on_from_an_empty_disk(s3, job, tmp_path, info):
     if info.package:
         needs_module(info.package, f"pip install {info.package}")
-    shards = None if info.shard_is == "split" else 2
+    shards = 2 if info.has_shards else None
     job = replace(job, to=info.name, shards=shards, split={"train": 0.5, "val": 0.5})
     job = replace(job, split_stable=False)
     error = fail(s3, job, "PUT", "/work/00001/checkpoint")

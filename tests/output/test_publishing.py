@@ -196,7 +196,7 @@ def files_in(out):
 def test_overwriting_deletes_all_of_the_old_dataset_and_nothing_else(photos, tmp_path, info):
     if info.package:
         needs_module(info.package, f"pip install {info.package}")
-    shards, split = None if info.shard_is == "split" else 2, {"first": 0.5, "second": 0.5}
+    shards, split = 2 if info.has_shards else None, {"first": 0.5, "second": 0.5}
     out = make(photos, tmp_path / "out", to=info.name, resize=8, shards=shards, split=split)
     add(out, added := [*ADDED, "first/shard-00000/notes", "second/notes"])
     (out / "link").symlink_to(photos.root)

@@ -1,5 +1,6 @@
 """However a run is stopped, resuming it gives the unbroken run's result."""
 
+import json
 import os
 import random
 import signal
@@ -10,7 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 from faults import gone, long_set, outcome, saved, started, until, workers
-from support import cli, matrix, needs_leveldb, records, write_list
+from support import cli, manifest, matrix, needs_leveldb, records, write_list
+
+from convert import ConvertError, Job, convert_imageset
 
 FLAGS = ["imageset", "--resize=48", "--shuffle", "--checkpoint-seconds=0.05"]
 
@@ -164,3 +167,12 @@ def test_leveldb_resumes(images, unbroken, tmp_path):
     cli(*words(images, out, "--to=leveldb", "--resume"))
     cli("merge", out, tmp_path / "lmdb")
     assert records(tmp_path / "lmdb") == unbroken[0]
+
+
+def test_a_damaged_choice_is_not_blamed_on_the_command(photos, tmp_path):
+    job = Job(photos.root, photos.list, tmp_path / "db", resume=True, workers=1)
+    convert_imageset(job)
+    content = manifest(job.out) | {"chosen": {"fit": ""}}
+    (job.out / "manifest.json").write_text(json.dumps(content))
+    with pytest.raises(ConvertError, match="choices of the run to resume are damaged: --fit"):
+        convert_imageset(job)

@@ -106,7 +106,8 @@ def assert_same_bytes(release, name):
         del then["class_counts"]
     then.get("boxes", {}).pop("misframed", None)  # Such an image is skipped.
     then.pop("merged_from", None)  # It has lost its folders.
-    assert now["convert_version"] == convert.__version__
+    del then["format_version"]
+    assert (now["convert_version"], now["format_version"]) == (convert.__version__, 2)
     assert within(now, then) == then
 
 

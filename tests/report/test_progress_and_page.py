@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from convert import Result
-from convert.report.html_page import render
+from convert.report.html_report import render
 from convert.report.progress import Progress
 from convert.report.summary import summary
 

@@ -3,15 +3,18 @@
 import json
 import os
 import re
+from dataclasses import replace
 
 import pytest
 from faults import slow_writes, slowdisk
+from listing import entries_of, resolved
 from support import cli, make_set, write_list
 
-from convert import Job
+from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.load import Load, RunSetup
-from convert.stats import Status
+from convert.report.stage_load import Load
+from convert.run.imageset import run_setup
+from convert.run.strategy import Strategy
 from convert.storage.profile import StorageProfile
 from convert.text import parse_size
 
@@ -134,9 +137,10 @@ def test_workers_that_a_slow_disk_leaves_without_work_count_against_the_disk():
 
 def judged(workers=2, **seconds):
     status = Status(workers=workers, writers=1)
-    status.metrics.seconds.update(seconds)
-    status.metrics.counts.update(images=10_000, bytes_written=2 * 10**9)
-    setting = RunSetup(Job("a", None, "b"), "cpu", "list", StorageProfile(), cores=2)
+    status.metrics.seconds = Seconds(**seconds)
+    status.metrics.counts = Counts(images=10_000, bytes_written=2 * 10**9)
+    strategy = Strategy("cpu", "list", StorageProfile(), None)
+    setting = replace(run_setup(resolved(entries_of("a")).settings, strategy), cores=2)
     return verdict.figures(Load(status, setting))
 
 

@@ -8,21 +8,24 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import fake_gpu
 import pytest
 from faults import preloaded
+from listing import entries_of, resolved
 from samples import dali_device
 from support import cli
 
 from convert import text
 from convert.errors import ConvertError
-from convert.job import Job
+from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.load import Load, RunSetup
+from convert.report.stage_load import Load
 from convert.run.devices import Limits, Pace, Tasks, choose_device, race
-from convert.stats import Status
+from convert.run.imageset import run_setup
+from convert.run.strategy import Strategy
 from convert.storage.profile import StorageProfile
 from convert.system import gpu, resources
 from convert.system.gpu import Dali, Driver, Gpu
@@ -35,12 +38,18 @@ import ctypes, sys
 from convert.system import gpu
 from convert.job import Job
 from convert.run.devices import *
-job = lambda **settings: Job("root", "list", "out", **settings)
+from convert.runtime import Runtime
+runtime = Runtime(**{name: getattr(Job, name) for name in Runtime._fields})
+"""
+TRIAL = """
+from convert.run.device_trial import DeviceTrial
+from convert.run.imageset import open_job
+from convert.run.sample import Sample
 """
 
 
-def job(**settings):
-    return Job("root", "list", "out", **settings)
+def settings(**options):
+    return resolved(entries_of("a"), **options).settings
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +70,8 @@ def trial(cpu, gpu, **limits):
     return SimpleNamespace(pace_on=pace_on, limits=lambda: Limits(**limits))
 
 
-def evaluate(expression, environment):
-    command = [sys.executable, "-c", f"{PRELUDE}print(repr({expression}))"]
+def evaluate(expression, environment, imports=""):
+    command = [sys.executable, "-c", f"{PRELUDE}{imports}print(repr({expression}))"]
     return eval(subprocess.check_output(command, env=environment, text=True))
 
 
@@ -124,7 +133,9 @@ def test_a_driver_that_hangs_is_given_up(stub_driver):
 def test_a_few_workers_share_each_gpu_by_its_free_memory_and_use_all_cores(stub_driver):
     """Ray sets `workers` to a task's cores."""
     cases = "[({}, 30), ({'gpus': [1, 0]}, 6), ({'gpus': [0, 1]}, 1), ({'workers': 64}, 64)]"
-    spread = f"[[(d.gpu, d.threads) for d in devices_for(job(**s), 'gpu', n)] for s, n in {cases}]"
+    spread = (
+        f"[[(d.gpu, d.threads) for d in devices_for('gpu', s.get('gpus'), n)] for s, n in {cases}]"
+    )
     assert evaluate(spread, stub_driver()) == [
         [(0, 7), (0, 7), (0, 8), (0, 8)],
         [(1, 1), (0, 1), (1, 1), (0, 1), (0, 1), (0, 1)],
@@ -135,27 +146,27 @@ def test_a_few_workers_share_each_gpu_by_its_free_memory_and_use_all_cores(stub_
 
 
 def test_auto_times_nothing_for_a_small_job_or_one_without_jpegs(stub_driver):
-    assert evaluate("[choose_device(job(), n, None) for n in (50, 10**6)]", stub_driver()) == [
+    assert evaluate("[choose_device(runtime, n, None) for n in (50, 10**6)]", stub_driver()) == [
         ("cpu", "Using the CPU: starting a GPU would not pay for 50 images."),
         ("cpu", "Using the CPU: a GPU decodes only JPEGs, and this job has none to decode."),
     ]
 
 
 def test_auto_says_why_it_cannot_use_a_gpu_that_is_there(stub_driver):
-    name, reason = evaluate("choose_device(job(), 10**6, object())", stub_driver(999))
+    name, reason = evaluate("choose_device(runtime, 10**6, object())", stub_driver(999))
     assert name == "cpu"
     assert reason.startswith("Using the CPU: the NVIDIA driver does not start")
 
 
 def test_without_a_gpu_auto_times_nothing_and_imports_nothing_heavy():
-    choice = "(check_device('auto'), choose_device(job(), 10**6, None), list(sys.modules))"
+    choice = "(check_device('auto'), choose_device(runtime, 10**6, None), list(sys.modules))"
     _, chosen, modules = evaluate(choice, no_gpu())
     assert chosen == ("cpu", "")
     assert not {"nvidia", "cv2", "numpy"} & set(modules)
 
 
 def test_a_named_device_is_not_timed():
-    assert choose_device(job(device="dali-cpu"), 10**6, None) == ("dali-cpu", "")
+    assert choose_device(settings(device="dali-cpu").runtime, 10**6, None) == ("dali-cpu", "")
 
 
 @pytest.mark.parametrize(
@@ -186,9 +197,9 @@ def test_a_gpu_has_to_beat_the_nodes_that_it_would_leave_idle():
 @pytest.mark.exhaustive
 def test_the_outputs_limit_is_measured_on_its_disk(photos, tmp_path):
     paths = ", ".join(repr(str(path)) for path in (photos.root, photos.list, tmp_path / "out"))
-    sample = f"__import__('convert.run.sample').run.sample.Sample.open(Job({paths}, resize=256))"
+    trial = f"DeviceTrial(Sample(open_job(Job({paths}, resize=256))[0]))"
     library = preloaded(tmp_path, "slow_writes", BYTES_PER_SECOND=20_000_000)
-    rate = evaluate(f"{sample}.limits().output", os.environ | {"LD_PRELOAD": str(library)})
+    rate = evaluate(f"{trial}.limits().output", os.environ | {"LD_PRELOAD": str(library)}, TRIAL)
     assert 0 < rate <= 20_000_000 / (3 * 256 * 256)
     assert not list(tmp_path.glob(".convert*"))
 
@@ -258,9 +269,10 @@ def test_doctor_finds_the_gpu_sound():
 )
 def test_the_verdict_tells_a_busy_gpu_from_busy_cores(seconds, said):
     status = Status(workers=2, writers=1)
-    status.metrics.seconds.update(converting=10, decode=20, **seconds)
-    status.metrics.counts.update(images=10_000)
-    setting = RunSetup(job(resize=8), "gpu", "list", StorageProfile(5e6), cores=2)
+    status.metrics.seconds = Seconds(converting=10, decode=20, **seconds)
+    status.metrics.counts = Counts(images=10_000)
+    strategy = Strategy("gpu", "list", StorageProfile(5e6), None)
+    setting = replace(run_setup(settings(resize=8), strategy), cores=2)
     sentence = verdict.figures(Load(status, setting))["verdict"]
     assert re.match(said, sentence)
     assert "--resample" not in sentence

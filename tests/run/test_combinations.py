@@ -13,7 +13,7 @@ import subprocess
 
 import pytest
 from samples import dali_device
-from support import difference, make_set, needs_leveldb, needs_module
+from support import FOR_BOXES, difference, make_set, needs_leveldb, needs_module
 
 import convert
 from convert import ConvertError, Job
@@ -60,7 +60,7 @@ def combinations():
 def refusal(source, to, device, layout, history):
     if (to, layout) == ("nntrainer", "shards"):
         return "cannot have shards"
-    return "Use --to .*sframe" if source == "boxes" and not FORMATS[to].boxes else None
+    return "Use --to .*sframe" if source == "boxes" and to not in FOR_BOXES else None
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_combination(sources, tmp_path, monkeypatch, combination):
         dali_device(device)
     fields = {"to": to, "device": device, "resize": 12, **LAYOUTS[layout]}
     fields |= {"fit": "squash", "resample": "linear"}  # The same pixels in every format.
-    fields |= {"encode_type": "png"} if FORMATS[to].shard_is == "file" else {"encoded": False}
+    fields |= {"encode_type": "png"} if not FORMATS[to].holds_pixels else {"encoded": False}
     arguments = (*sources[source], tmp_path / "out")
     if reason := refusal(*combination):
         with pytest.raises(ConvertError, match=reason):

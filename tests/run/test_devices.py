@@ -30,9 +30,10 @@ from support import (
 
 import convert
 from convert.job import Job
+from convert.run.device_trial import DeviceTrial
 from convert.run.devices import race
+from convert.run.imageset import open_job
 from convert.run.sample import Sample
-from convert.run.source import load
 
 
 @pytest.fixture(params=DALI_DEVICES)
@@ -113,7 +114,7 @@ def test_a_resume_keeps_the_device_and_gives_the_same_bytes(mixed, tmp_path, dev
 
 def test_a_race_times_both_paths_on_the_jobs_own_images(mixed, device, tmp_path):
     job = Job(mixed.root, mixed.list, tmp_path / "out", resize=32, workers=1)
-    winner, reason = race(device, 10**8, Sample(job, *load(job)))
+    winner, reason = race(device, 10**8, DeviceTrial(Sample(open_job(job)[0])))
     assert reason.startswith("Using the CPU: ") == (winner == "cpu")
     assert re.search(r"[1-9][\d,]* images/s", reason)
 

@@ -74,7 +74,7 @@ def test_the_seed_fixes_the_order_in_every_release(photos, tmp_path):
 
 def test_the_manifest_describes_the_records(single):
     content, found = manifest(single), records(single)
-    assert (content["format_version"], content["written"], content["skipped"]) == (1, 594, 6)
+    assert (content["format_version"], content["written"], content["skipped"]) == (2, 594, 6)
     assert content["shape"] == {"channels": [3, 3], "height": [24, 24], "width": [24, 24]}
     assert content["class_counts"] == {"0": 198, "1": 198, "2": 198}
     assert content["settings"]["resize"] == [24, 24]

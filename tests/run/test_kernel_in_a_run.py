@@ -54,7 +54,7 @@ def report(images, out, *flags, **options):
     "flags",
     [
         *(
-            f"--to={to} --encoded={info.shard_is == 'file'} --resize=33x21 --fit=pad --mean=MEAN"
+            f"--to={to} --encoded={not info.holds_pixels} --resize=33x21 --fit=pad --mean=MEAN"
             for to, info in FORMATS.items()
             if not info.package
         ),

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import cli, make_set, manifest, needs_leveldb, records, write_list
+from support import Datum, cli, make_set, manifest, needs_leveldb, records, write_list
 
 import convert
 from convert import Job
 from convert.catalog import FORMATS
+from convert.errors import without_doubts
 
 PIECES = [*' \t\r\n"#,;|=-./\\[{<01', "\ufeff", "\x1a", "é", "\udcff", "a", "name", "Total", ".jpg"]
 NAME = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join)
@@ -37,6 +38,14 @@ def test_the_first_of_several_labels_stays_the_datums(photos, tmp_path, first):
     make(photos.root, photos.list, tmp_path / "first", to=first, multi_label=True)
     make(tmp_path / "first", None, tmp_path / "second", multi_label=True)
     assert manifest(tmp_path / "second")["class_counts"] == {"2": 1, "5": 1}
+
+
+def test_a_datums_label_stays_exact_where_its_floats_are_rounded(photos, tmp_path):
+    write_list(photos.list, photos.names[:2], [f"{2**24 + 1} 0.25", "5 1"])
+    with without_doubts():  # An older release stored such labels.
+        make(photos.root, photos.list, tmp_path / "first", multi_label=True)
+    make(tmp_path / "first", None, tmp_path / "second")
+    assert [Datum.FromString(v).label for _, v in records(tmp_path / "second")] == [2**24 + 1, 5]
 
 
 @settings(max_examples=15)

@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from listing import entries_of, plan_of, resolved
 from support import Blob, cli, make_set, manifest, pixels, records
 
 import convert
 from convert import ConvertError, Job
-from convert.column import ColumnBuilder
-from convert.entries import Entries
+from convert.column_builders import ScalarsBuilder
 from convert.names import plain_name, plain_names
-from convert.plan import make_plan, name_hashes
-from convert.run.selection import advise, refuse_shared_names, select
+from convert.plan import name_hashes
+from convert.run.selection import select
+from convert.run.split_checks import advise, refuse_shared_names
 
 SHARES = {"train": 0.7, "val": 0.2, "test": 0.1}
 
 
 def plan(labels, names=None, per_shard=None, **options):
-    packed = b"".join(b"%d\0" % name for name in names or range(len(labels)))
-    entries = Entries.pack("list", packed, np.array(labels, np.int32), np.ones(len(labels), "u4"))
-    return make_plan(
-        Job("", "", "out", **{"split": SHARES, "split_stable": False} | options), entries, per_shard
+    entries = entries_of(names or range(len(labels)), labels)
+    return plan_of(
+        resolved(entries, **{"split": SHARES, "split_stable": False} | options), per_shard
     )
 
 
@@ -78,16 +78,16 @@ def test_exact_shares_leave_no_split_empty():
 
 
 def listed(names, labels=None, **columns):
-    packed = "".join(f"{name}\0" for name in names).encode()
-    labels = np.array(labels or [0] * len(names), np.int32)
-    entries = Entries.pack("list", packed, labels, np.arange(1, len(names) + 1, dtype="u4"))
-    return replace(entries, **{k: ColumnBuilder().extend(v).build() for k, v in columns.items()})
+    built = {role: ScalarsBuilder().extend(cells).build() for role, cells in columns.items()}
+    return entries_of(names, labels or [0] * len(names), **built)
 
 
 def placed(entries, **options):
     """Each chosen name's split, after the steps that come before a run."""
-    job, entries = select(Job("", "", "out", **options), entries)
-    advise(job, shards := make_plan(job, entries, None))
+    if (chosen := select(Job("", "", "out", **options), entries)) is not None:
+        entries = entries.take(chosen)
+    conversion = resolved(entries, **options)
+    advise(conversion.settings.sharding, shards := plan_of(conversion))
     return {entries.name(i).decode(): shard.split for shard in shards for i in shard.order}
 
 
@@ -129,8 +129,8 @@ def test_groups_stay_together_and_do_not_move():
 
 def test_the_list_names_the_splits_and_training_comes_first():
     entries = listed("abcde", folds=["val", " train", "3", "train", "3.0"])
-    job, _ = select(Job("", "", "out", split_column="fold"), entries)
-    assert list(job.split.items()) == [("train", 0.4), ("val", 0.2), ("fold3", 0.4)]
+    sharding = resolved(entries, split_column="fold").settings.sharding
+    assert list(sharding.split.items()) == [("train", 0.4), ("val", 0.2), ("fold3", 0.4)]
     assert placed(entries) == {"a": "val", "b": "train", "c": "fold3", "d": "train", "e": "fold3"}
     assert set(placed(listed(range(10), folds=["train"] * 10), split=SHARES).values()) == {*SHARES}
 
@@ -155,7 +155,7 @@ def test_cells_that_make_no_splits_are_refused(columns, options, message):
 
 def test_a_missing_class_is_warned_of(caplog):
     entries = listed("abc", [0, 1, 0], folds=["train", "train", "val"])
-    placed(replace(entries, classes=("cat", "dog")))
+    placed(entries.with_classes(("cat", "dog")))
     assert caplog.messages == ["the split val has no image of 1 of the 2 classes: dog."]
 
 
@@ -163,7 +163,7 @@ def test_a_missing_class_is_warned_of(caplog):
 def test_a_column_may_not_put_a_name_in_two_splits(column, split):
     def check(names):
         entries = listed(names, **{column: ["a", "a", "b"]})
-        refuse_shared_names(*select(Job("", "", "out", split=split), entries))
+        refuse_shared_names(resolved(entries, split=split).settings.sharding, entries)
 
     check(["x", "./x", "y"])
     with pytest.raises(ConvertError, match=r"list:2: y is in the split ., and list:3 puts it in"):
@@ -178,12 +178,12 @@ def test_subsets_are_seeded_nested_and_fall_in_every_split():
     assert few != list(map(int, placed(entries, limit=50, seed=1)))
     assert len(placed(entries, limit=2**63)) == len(placed(entries, max_per_class=2**63)) == 1000
     balanced = [int(name) for name in placed(entries, max_per_class=20)]
-    assert np.bincount(entries.labels[balanced]).tolist() == [20, 20, 5]
+    assert np.bincount(entries.main_classes[balanced]).tolist() == [20, 20, 5]
     assert len(placed(entries, max_per_class=20, limit=30).keys() & map(str, balanced)) == 30
     stable = {"split": SHARES, "split_stable": True}
     assert placed(entries, limit=100, **stable).items() < placed(entries, **stable).items()
     with pytest.raises(ConvertError, match="--max-per-class needs classes"):
-        placed(replace(entries, labelled=False), max_per_class=1)
+        placed(replace(entries, label=None), max_per_class=1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -218,8 +218,7 @@ def test_names_are_made_plain_alike_in_bulk(names):
 def test_an_excluded_name_may_begin_with_root(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "drop").write_bytes(f"{tmp_path}/im/a\nim/b\n".encode() + b"\xe9")
-    _, entries = select(Job("im/", "", "out", exclude="drop"), listed("abéc"))
-    assert entries.names == b"c\0"
+    assert select(Job("im/", "", "out", exclude="drop"), listed("abéc")).tolist() == [3]
 
 
 def test_groups_are_the_same_when_their_values_are():
@@ -231,21 +230,17 @@ def test_groups_are_the_same_when_their_values_are():
     assert splits("é{}") == splits("e\u0301{}")
 
 
-def tagged(values):
-    values = np.array(values, float)
-    return replace(listed(range(len(values)), values[:, 0].astype(int).tolist()), values=values)
-
-
 def test_each_tag_is_a_class_of_its_own(caplog):
-    entries = tagged([[1, 0, 0]] * 40 + [[0, 1, 0]] * 40 + [[0, 1, 1]] * 10 + [[0, 0, 0]] * 10)
-    taken = entries.values[list(map(int, placed(entries, max_per_class=4)))]
+    flags = np.array([[1, 0, 0]] * 40 + [[0, 1, 0]] * 40 + [[0, 1, 1]] * 10 + [[0, 0, 0]] * 10)
+    entries = entries_of(range(100), flags)
+    taken = flags[list(map(int, placed(entries, max_per_class=4)))]
     assert (taken.sum(axis=0).tolist(), len(taken)) == ([4, 4, 4], 12)
     for seed in range(5):
         found = placed(entries, split=SHARES, split_stable=False, seed=seed)
         val = [int(n) for n, s in found.items() if s == "val"]
-        assert entries.values[val].sum(axis=0).tolist() == [8, 10, 2]
-    folds = ColumnBuilder().extend(["train", "val"] * 40 + ["train"] * 20).build()
-    placed(replace(entries, folds=folds, classes=("a", "b", "c")))
+        assert flags[val].sum(axis=0).tolist() == [8, 10, 2]
+    folds = ScalarsBuilder().extend(["train", "val"] * 40 + ["train"] * 20).build()
+    placed(replace(entries, folds=folds).with_classes("abc"))
     assert caplog.messages == ["the split val has no image of 1 of the 3 classes: c."]
 
 

@@ -12,8 +12,8 @@ from support import write_list
 from convert import ConvertError, Job
 from convert.entries import Row
 from convert.errors import BadImageError
+from convert.metrics import Metrics
 from convert.run.source import load
-from convert.stats import Metrics
 
 FILES = {f"c{n % 2}/{n}.png": random.Random(n).randbytes(300_000) for n in range(8)}
 
@@ -63,7 +63,7 @@ def test_a_part_of_a_folder_that_is_removed(tmp_path, has_list, gone):
     _, root = opened(tmp_path / "set", listed)
     for never_there in (b"c1/9.png", b"c2/9.png") if has_list else ():
         with pytest.raises(BadImageError, match="the file is missing"):
-            root.read(Row(0, never_there, 0, 0))
+            root.read(Row(0, never_there, 0))
     (os.unlink if "." in gone else shutil.rmtree)(tmp_path / "set" / gone)
     with pytest.raises(ConvertError, match="the source has gone away"):
-        root.read(Row(0, b"c1/1.png", 0, 0))
+        root.read(Row(0, b"c1/1.png", 0))

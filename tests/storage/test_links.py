@@ -8,8 +8,8 @@ from packing import Link, contents_of, sweep_of, take, tar_of, zip_of
 from support import write_list
 
 from convert import ConvertError, Job
+from convert.metrics import Metrics
 from convert.run.source import load
-from convert.stats import Metrics
 from convert.storage.archive import Archive
 
 LINKED = [

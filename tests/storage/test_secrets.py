@@ -11,7 +11,7 @@ import pytest
 from faults import status_of
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, make_set, manifest, needs_module
+from support import as_first_release, cli, make_set, manifest, needs_module
 
 import convert
 from convert import ConvertError, Job, text
@@ -117,8 +117,7 @@ def test_the_api_and_an_older_manifest(photos, tmp_path):
     with pytest.raises(ConvertError) as caught:
         Job(photos.root, None, "out", cluster=["ray://SECRET@head"])
     convert.convert_imageset(Job(photos.root, photos.list, tmp_path / "db", workers=1))
-    content = manifest(tmp_path / "db")
-    del content["convert_version"]
+    content = as_first_release(manifest(tmp_path / "db"))
     content["settings"]["root"] = "http://SECRET@host/images"
     (tmp_path / "db/manifest.json").write_text(json.dumps(content))
     shown = [cli("inspect", *flags, tmp_path / "db").stdout for flags in ([], ["--json"])]

@@ -12,8 +12,8 @@ from support import needs_module, write_list
 
 from convert import ConvertError, Job
 from convert.entries import Row
+from convert.metrics import Metrics
 from convert.run.source import load
-from convert.stats import Metrics
 
 
 class Quiet(http.server.SimpleHTTPRequestHandler):
@@ -82,4 +82,4 @@ def test_a_listed_object_that_is_removed_stops_the_run(objects):
     root.check(entries)
     objects.rm("/set/dog/1.png")
     with pytest.raises(ConvertError, match=r"dog/1\.png was there when the run began"):
-        root.read(Row(0, b"dog/1.png", 0, 0))
+        root.read(Row(0, b"dog/1.png", 0))

@@ -5,8 +5,8 @@ from convert.commands.audit.findings import Findings, Group, Member
 from convert.commands.audit.output import headline, summary_rows
 from convert.commands.audit.signature import as_shown
 from convert.formats.record import Labels
-from convert.report import sheet
-from convert.report.markup import Markup, page, picture, tag
+from convert.report import contact_sheet
+from convert.report.html_tags import Markup, page, picture, tag
 
 _MOST_GROUPS, _MOST_MEMBERS, _MOST_BLANKS = 300, 12, 60
 
@@ -33,7 +33,7 @@ def _group(findings: Findings, group: Group) -> Markup:
     faults = {"leak": group.leaks, "different labels": group.conflicts}
     marks = (tag("span", fault, class_="fault") for fault, found in faults.items() if found)
     # In a large group, the few from another split or class must still show.
-    kinds = {(m.part, sheet.caption(m.labels)): m.number for m in reversed(group.members)}
+    kinds = {(m.part, contact_sheet.caption(m.labels)): m.number for m in reversed(group.members)}
     distinct = set(kinds.values())
     shown = sorted(group.members, key=lambda member: member.number not in distinct)[:_MOST_MEMBERS]
     figures = (_figure(findings, member, kept=member is shown[0]) for member in shown)
@@ -50,7 +50,7 @@ def _figure(findings: Findings, member: Member, kept: bool = False) -> Markup:
     lines = (
         tag("b", member.part.title, ", keep" if kept else ""),
         text.show(labels.name) or f"record {member.number - member.part.numbers.start:,}",
-        "" if labels[1:] == Labels(b"")[1:] else f"label: {sheet.caption(labels)}",
+        "" if labels[1:] == Labels(b"")[1:] else f"label: {contact_sheet.caption(labels)}",
         f"{pixels.shape[1]}x{pixels.shape[0]}",
     )
     return picture(pixels, labels, *(tag("div", line) for line in lines if line))

@@ -12,7 +12,7 @@ from convert.decode.header import Header, read_header
 from convert.decode.pixels import decode, with_channel_axis
 from convert.formats.record import Image
 from convert.picture import Pixels
-from convert.report.sheet import eight_bit
+from convert.report.contact_sheet import eight_bit
 
 WORDS = 4
 """A fingerprint has this many, of 64 bits each."""

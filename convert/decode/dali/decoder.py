@@ -3,22 +3,23 @@
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import simplejpeg
 
 from convert.decode import cpu
-from convert.decode.base import Decoder, ImagePolicy, Room
+from convert.decode.base import Decoder, Step, Work
 from convert.decode.dali import log
 from convert.decode.dali.graph import Graph, Output
 from convert.decode.dali.request import Request, make_request, without_damaged
 from convert.decode.geometry import Placement, Region
-from convert.decode.header import read_header
-from convert.entries import Row
-from convert.errors import BadImageError, ConvertError
-from convert.picture import Picture, Pixels
-from convert.stats import Metrics
+from convert.decode.header import Header, read_header
+from convert.errors import ConvertError
+from convert.metrics import Metrics
+from convert.picture import Pixels
+from convert.policy import ImagePolicy
 from convert.system.gpu import Device, DeviceError, DeviceLostError
 
 _PIXELS_AT_ONCE = {"gpu": 128_000_000, "dali-cpu": 16_000_000}
@@ -46,48 +47,46 @@ class DaliDecoder:
             log.switch_on()
         self._graph: Graph | None = self._start(DeviceError)
 
-    def pictures(
-        self, items: list[tuple[Row, bytes]], metrics: Metrics, room: Room | None = None
-    ) -> Iterator[Picture | BadImageError]:
-        policy = self._policy
-        requests = [make_request(policy, row.name, data) for row, data in items]
-        if policy.check_jpegs:
+    def read_header(self, data: bytes) -> Header:
+        return self._on_cpu.read_header(data)
+
+    def decode(self, images: Iterable[Step], metrics: Metrics) -> Iterator[Step]:
+        waiting = deque(images)
+        requests = [self._request(image) for image in waiting]
+        if self._policy.check_jpegs:
             started = time.thread_time()
             requests = without_damaged(requests)
-            metrics.seconds["check"] += time.thread_time() - started
+            metrics.seconds.check += time.thread_time() - started
         groups = _groups(filter(None, requests), _PIXELS_AT_ONCE[self._device.name])
-        decoded = (pixels for group in groups for pixels in self.decode(group, metrics))
-        rest = [item for item, request in zip(items, requests, strict=True) if not request]
-        declined = self._on_cpu.pictures(rest, metrics)
-        for (row, data), request in zip(items, requests, strict=True):
-            if request and (pixels := next(decoded)) is not None:
-                yield self._finish(row, request, pixels, metrics)
-                continue
-            result = next(self._on_cpu.pictures([(row, data)], metrics) if request else declined)
-            metrics.counts["cpu_decoded"] += isinstance(result, Picture)
-            yield result
+        decoded = (pixels for group in groups for pixels in self.run(group, metrics))
+        rest = deque(image for image, request in zip(waiting, requests, strict=True) if not request)
+        declined = self._on_cpu.decode((rest.popleft() for _ in range(len(rest))), metrics)
+        for request in requests:
+            image = waiting.popleft()
+            if request and isinstance(image, Work) and (pixels := next(decoded)) is not None:
+                image.pixels = cpu.in_srgb(pixels, image.plan, request.placement)
+            else:
+                image = next(self._on_cpu.decode([image], metrics) if request else declined)
+                metrics.counts.cpu_decoded += isinstance(image, Work)
+            yield image
 
-    def _finish(
-        self, row: Row, request: Request, pixels: Pixels, metrics: Metrics
-    ) -> Picture | BadImageError:
-        if conversion := request.conversion:
-            pixels = cpu.converted(pixels, request.placement.target, conversion, self._policy.gray)
-        try:
-            return cpu.finished(self._policy, row, request.header, pixels, metrics)
-        except BadImageError as error:  # Its boxes do not fit, or it cannot be encoded.
-            return error.with_traceback(None)  # Which would keep the batch's memory.
+    def _request(self, image: Step) -> Request | None:
+        """The graph is built for one policy."""
+        if isinstance(image, Work) and image.plan.policy == self._policy:
+            return make_request(image)
+        return None
 
-    def decode(self, requests: list[Request], metrics: Metrics) -> list[Pixels | None]:
+    def run(self, requests: list[Request], metrics: Metrics) -> list[Pixels | None]:
         """None for an image that DALI refuses."""
         with self._graph_lock:
             started = time.perf_counter()
             outputs = self._run(requests, metrics)
-            metrics.seconds["dali"] += time.perf_counter() - started
+            metrics.seconds.dali += time.perf_counter() - started
         try:
             decoded = [pixels for each in outputs for pixels in (each.fetch() if each else [None])]
         except RuntimeError as error:
             raise DeviceLostError(f"{self._device.place} failed: {error}.") from None
-        metrics.lap("decode")
+        metrics.seconds.decode += metrics.lap()
         return decoded
 
     def _run(self, requests: list[Request], metrics: Metrics) -> list[Output | None]:
@@ -125,11 +124,11 @@ class DaliDecoder:
         if self._device.gpu is None:
             return
         on_cpu = said.on_cpu
-        metrics.counts.update(
-            gpu_decoded=images - on_cpu, cpu_decoded=on_cpu, dali_fell_back=on_cpu
-        )
+        metrics.counts.gpu_decoded += images - on_cpu
+        metrics.counts.cpu_decoded += on_cpu
+        metrics.counts.dali_fell_back += on_cpu
         if self.has_hardware:
-            metrics.counts["hardware_decoded"] += images - said.in_software
+            metrics.counts.hardware_decoded += images - said.in_software
 
     def _start(self, failure: type[DeviceError]) -> Graph:
         while True:

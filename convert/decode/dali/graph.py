@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convert.decode.base import ImagePolicy
 from convert.decode.dali.pinned import PinnedMemory
 from convert.decode.dali.request import Request
 from convert.decode.geometry import MIRRORED, UPSIDE_DOWN, reduced
 from convert.errors import require
 from convert.picture import Pixels
+from convert.policy import ImagePolicy
 from convert.system.gpu import Device, dali_package
 
 _Pair = Callable[[Request], Sequence[int]]
@@ -105,7 +105,7 @@ class Graph:
                 lambda request: request.placement.source[:2],
                 lambda request: request.placement.source[2:],
             )
-        if policy.size:
+        if policy.resize:
             images = fn.resize(
                 images,
                 size=self._argument(lambda request: request.placement.target[2:], np.float32),

@@ -1,33 +1,31 @@
 """Which images DALI is given, and what it is to do with each. The rest are the CPU's."""
 
+import math
 import re
 import struct
-from functools import lru_cache
 from typing import NamedTuple
 
 import simplejpeg
 
-from convert.decode import geometry, srgb
-from convert.decode.base import ImagePolicy
+from convert.decode import geometry
+from convert.decode.base import Work
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import (
     APP1,
     JPEG_END,
-    JPEG_START,
     ORIENTATION_TAG,
     Header,
     Segments,
     is_single_scan,
     is_whole_jpeg,
-    jpeg_orientation,
     jpeg_segments,
 )
 from convert.decode.kernel import library
 from convert.entries import Entries
-from convert.errors import BadImageError
+from convert.policy import ImagePolicy
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
-_MODES = {"Gray": "L", "YCbCr": "RGB"}  # On a GPU, DALI would take any three channels for YCbCr.
+_SPACES = ("Gray", "YCbCr")  # On a GPU, DALI would take any three channels for YCbCr.
 # The last four bytes of the names of other formats' files.
 _OTHER_ENDINGS = frozenset(b".png .bmp .gif .tif tiff webp avif heic .jp2 .jxl .ppm .pgm".split())
 _ANY_OTHER = b"|".join(map(re.escape, _OTHER_ENDINGS))
@@ -44,8 +42,6 @@ class Request(NamedTuple):
     """Within the upright image, once that is `reduction` times smaller."""
     pixels: int
     """Before or after resizing, whichever is more."""
-    conversion: srgb.Conversion | None = None
-    """What the CPU is to do with the result."""
 
     @property
     def upright(self) -> Size:
@@ -54,27 +50,25 @@ class Request(NamedTuple):
 
 def takes_any(policy: ImagePolicy, entries: Entries) -> bool:
     """False if the settings and the names already show that `make_request` would decline all."""
-    return not _keeps_files(policy) and bool(_NAME_OF_A_JPEG.search(entries.names))
+    return not policy.keeps_files and bool(_NAME_OF_A_JPEG.search(entries.names))
 
 
-def make_request(policy: ImagePolicy, name: bytes, data: bytes) -> Request | None:
+def make_request(image: Work) -> Request | None:
     """None for all but baseline JPEGs that are not cut short, and have to be decoded.
 
     DALI would decode the other formats, and most of a progressive JPEG, on the CPU too, but by
     other rules than OpenCV's.
     """
-    if _keeps_files(policy) or name[-4:].lower() in _OTHER_ENDINGS or data[:2] != JPEG_START:
+    plan, (width, height) = image.plan, image.plan.placement.canvas
+    header, pixels = plan.header, max(math.prod(plan.upright), width * height)
+    if header.kind != "JPEG" or image.name[-4:].lower() in _OTHER_ENDINGS or pixels > _MAX_PIXELS:
         return None
-    if not (found := _plain_already(data) or _parsed(data)):
+    if plan.keeps_file or plan.policy.keeps_files or plan.policy.gray != plan.decodes_gray:
         return None
-    plain, header = found
-    plan = _plan(policy, geometry.upright_size(header.size, header.orientation))
-    if not plan or policy.keeps_file(name, data, header):
+    if not (plain := _plain(image.data, header)):
         return None
-    conversion = srgb.conversion(data, header) if policy.srgb else None
-    if policy.gray and srgb.needs_colour(conversion):
-        return None
-    return Request(plain, header, *plan, conversion)
+    placement = plan.placement_in(geometry.reduced(plan.upright, plan.reduction))
+    return Request(plain, header, plan.reduction, placement, pixels)
 
 
 def without_damaged(requests: list[Request | None]) -> list[Request | None]:
@@ -92,46 +86,19 @@ def without_damaged(requests: list[Request | None]) -> list[Request | None]:
     ]
 
 
-def _plain_already(jpeg: bytes) -> tuple[bytes, Header] | None:
-    """The same as `_parsed` for most files, sooner. The kernel takes none with stray bytes."""
-    kernel = library.load()
-    header = kernel and jpeg.endswith(JPEG_END) and kernel.read_header(jpeg, may_have_exif=False)
-    return (jpeg, header) if header else None
-
-
-def _parsed(jpeg: bytes) -> tuple[bytes, Header] | None:
-    """A whole baseline JPEG as DALI is to get it, and its header."""
+def _plain(jpeg: bytes, header: Header) -> bytes | None:
+    """A whole baseline JPEG as DALI is to get it."""
+    if header.lacks_exif and jpeg.endswith(JPEG_END):  # The kernel takes none with stray bytes.
+        return jpeg
     segments = jpeg_segments(jpeg)
     if not (is_single_scan(jpeg, segments) and is_whole_jpeg(jpeg, segments)):
         return None
     try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(jpeg, strict=False)
-        header = Header("JPEG", (int(width), int(height)), _MODES[space])
+        if simplejpeg.decode_jpeg_header(jpeg, strict=False)[2] not in _SPACES:
+            return None
     except (ValueError, KeyError):
         return None
-    if _is_plain(segments):
-        return jpeg, header
-    orientation = jpeg_orientation(jpeg, segments)
-    return _made_plain(jpeg, segments, orientation), header._replace(orientation=orientation)
-
-
-def _keeps_files(policy: ImagePolicy) -> bool:
-    """Then nearly every file is stored as it is, and only checked."""
-    return policy.encoded and not policy.size and policy.quality is None
-
-
-@lru_cache(maxsize=4096)
-def _plan(policy: ImagePolicy, upright: Size) -> tuple[int, Placement, int] | None:
-    if not 0 < upright[0] * upright[1] <= _MAX_PIXELS:
-        return None
-    try:
-        placement = geometry.place(upright, policy.size, policy.fit)
-    except BadImageError:
-        return None
-    if (reduction := policy.reduction(upright)) > 1:
-        placement = geometry.within(placement, upright, geometry.reduced(upright, reduction))
-    pixels = max(upright[0] * upright[1], placement.canvas[0] * placement.canvas[1])
-    return (reduction, placement, pixels) if pixels <= _MAX_PIXELS else None
+    return jpeg if _is_plain(segments) else _made_plain(jpeg, segments, header.orientation)
 
 
 def _decodes(jpeg: bytes) -> bool:

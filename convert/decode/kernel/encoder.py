@@ -1,12 +1,14 @@
 """JPEG records from the kernel, with the very bytes that `cv2.imencode` gives."""
 
+from functools import cache
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from convert.decode.geometry import Size
 from convert.decode.header import jpeg_segments
-from convert.decode.kernel.library import Kernel
+from convert.decode.kernel.library import Kernel, load
 from convert.picture import Pixels
 
 _MCU = 16
@@ -51,9 +53,10 @@ class Encoder:
         return b"".join([self._headers, scan.data[:size], b"\xff\xd9"]) if size else None
 
 
-def encoder_for(kernel: Kernel, size: Size, quality: int) -> Encoder | None:
+@cache
+def encoder_for(size: Size, quality: int) -> Encoder | None:
     """None unless the size is whole MCUs, and the installed OpenCV gives the same test file."""
-    if any(side % _MCU or side > _LARGEST_SIDE for side in size):
+    if not (kernel := load()) or any(side % _MCU or side > _LARGEST_SIDE for side in size):
         return None
     patch = (np.arange(37 * 45 * 3) ** 2 % 251).astype(np.uint8).reshape(37, 45, 3)
     pixels = np.ascontiguousarray(cv2.resize(patch, size), np.uint8)

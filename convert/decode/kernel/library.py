@@ -64,17 +64,19 @@ class Kernel:
         library.kernel_recolour.restype = None
         self.is_supported = bool(library.kernel_supported())
 
-    def read_header(self, data: bytes, may_have_exif: bool = True) -> Header | None:
+    def read_header(self, data: bytes) -> Header | None:
         """None for a file that it does not take."""
         if not self._library.kernel_summarize(data, len(data), found := _Summary()):
             return None
-        mode, orientation = "L" if found.components == 1 else "RGB", 1
-        if found.has_exif:
-            if not may_have_exif:
-                return None
-            orientation = jpeg_orientation(data)
-        size, bare = (found.width, found.height), not found.has_metadata
-        return Header("JPEG", size, mode, orientation, bare=bare, baseline=True)
+        return Header(
+            "JPEG",
+            (found.width, found.height),
+            "L" if found.components == 1 else "RGB",
+            jpeg_orientation(data) if found.has_exif else 1,
+            bare=not found.has_metadata,
+            baseline=True,
+            lacks_exif=not found.has_exif,
+        )
 
     def run(self, requests: Sequence[Request]) -> list[int]:
         """The size of each file through its end marker, or 0 if it was not done."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.entries import Row
 from convert.formats.base import Allocate
 from convert.formats.protobuf import read_varint, varint
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_text
@@ -49,17 +48,16 @@ def tail(label: int, encoded: bool) -> bytes:
     return b"\x28%b\x38%c" % (varint(label), encoded)
 
 
-def serialize(row: Row, picture: Picture, allocate: Allocate) -> None:
+def serialize(picture: Picture, label: int, allocate: Allocate) -> None:
     if (file := picture.file) is not None:
-        _framed(b"\x22" + varint(len(file)), len(file), tail(row.label, True), allocate)[:] = file
+        _framed(b"\x22" + varint(len(file)), len(file), tail(label, True), allocate)[:] = file
     elif picture.pixels is not None:
-        copy_planes(
-            picture.pixels, frame_pixels(row, picture.shape, allocate).transpose(2, 0, 1).data
-        )
+        planes = frame_pixels(picture.shape, label, allocate).transpose(2, 0, 1)
+        copy_planes(picture.pixels, planes.data)
 
 
-def frame_pixels(row: Row, shape: Shape, allocate: Allocate) -> Pixels:
-    room = _framed(raw_head(shape), math.prod(shape), tail(row.label, False), allocate)
+def frame_pixels(shape: Shape, label: int, allocate: Allocate) -> Pixels:
+    room = _framed(raw_head(shape), math.prod(shape), tail(label, False), allocate)
     return np.ndarray(shape, np.uint8, room).transpose(1, 2, 0)
 
 

@@ -2,19 +2,22 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
+from typing import Any, ClassVar
 
-from convert.decode.base import ImagePolicy
-from convert.decode.cpu import extension
+from convert import fields
 from convert.decode.header import Header
-from convert.entries import Entries
+from convert.decode.plan import extension
+from convert.entries import Entries, Row
 from convert.errors import log
+from convert.fields import Schema
 from convert.formats.base import (
+    Allocate,
     Format,
-    Framer,
     Reader,
-    Serializer,
+    Sample,
     State,
     Writer,
     check_float32_labels,
@@ -29,9 +32,9 @@ from convert.formats.caffe.reader import CaffeReader
 from convert.formats.caffe.writer import Backend, CaffeWriter, DatumPacker, PagePacker, PairWriter
 from convert.formats.checksum import sum_records
 from convert.formats.manifest import LABEL_STORE, Manifest, Store
-from convert.job import Job
-from convert.picture import Shape
+from convert.picture import Pixels, Shape
 from convert.plan import Shard
+from convert.policy import ImagePolicy
 
 _DECODABLE = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
 _STORE_FOLDER = re.compile(rf"^(shard-\d{{5}}(/|$))?({LABEL_STORE}(/|$))?")
@@ -40,66 +43,82 @@ _STORE_FOLDER = re.compile(rf"^(shard-\d{{5}}(/|$))?({LABEL_STORE}(/|$))?")
 class Caffe(Format):
     """Datums under Caffe's keys."""
 
-    backend: Backend
-    open_store: Callable[[Path], Tree | LevelDbReader]
-    checkpointed_items: Callable[[Path, State], Iterator[tuple[bytes, memoryview]]]
+    backend: ClassVar[Backend]
+    open_store: ClassVar[type[Tree | LevelDbReader]]
+    codecs: ClassVar[Mapping[type[fields.Field], Any]] = {
+        fields.Image: None,
+        fields.Class: lambda field, label: label,
+        fields.Vector: lambda field, values: int(values[0]) if field.starts_with_class else 0,
+        fields.Tags: lambda field, tags: int(0 in tags),
+    }
+    """A Datum's one label, from each type of label. Several go whole into a second store."""
 
-    def prepare(self, job: Job, entries: Entries) -> Job:
+    @staticmethod
+    @abstractmethod
+    def checkpointed_items(folder: Path, state: State) -> Iterator[tuple[bytes, memoryview]]: ...
+
+    def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
+        return policy._replace(
+            type_from_name=True, keeps=_can_keep, exif_in_any_format=policy.encoded
+        )
+
+    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         check_float32_labels(entries)
-        return super().prepare(job, entries)
+        super().check(entries, schema, splits)
 
-    def advise(self, job: Job, entries: Entries) -> None:
-        if not job.shuffle and is_sorted_by_class(entries):
+    def advise(self, entries: Entries, is_shuffled: bool) -> None:
+        if not is_shuffled and is_sorted_by_class(entries):
             log.warning(
                 f"{entries.origin} is sorted by class, and Caffe reads records in order, so each "
                 "batch would hold one class. For a training set, add --shuffle."
             )
 
-    def image_policy(self, job: Job) -> ImagePolicy:
-        policy = super().image_policy(job)._replace(type_from_name=True, keeps=_can_keep)
-        return policy._replace(exif_in_any_format=policy.encoded)
-
-    def record_size(self, job: Job, shape: Shape) -> int:
+    def raw_size(self, schema: Schema, shape: Shape) -> int:
         return math.prod(shape) + 16
 
     def stored_size(self, entries: Entries, record: int) -> float:
         return record + self._node_size(entries)
 
     def label_size(self, entries: Entries) -> float:
-        count = entries.label_values
-        return count and self.stored_size(entries, len(datum.of_floats([0] * count)))
+        vector = _vector(entries)
+        return self.stored_size(entries, len(datum.of_floats([0] * vector.length))) if vector else 0
 
     def _node_size(self, entries: Entries) -> float:
         """A key, which is a 9-byte prefix and the name, and the store's overhead for it."""
         return 9 + entries.name_bytes + 10
 
-    def is_own_name(self, path: PurePath) -> bool:
+    def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
         name = _STORE_FOLDER.sub("", path.as_posix())
         in_store = not name or re.fullmatch(self.info.store_files, name)
         return bool(in_store) or path.as_posix() == prototxt.NAME
 
-    def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return datum.serialize
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        datum.serialize(next(iter(sample.values())), self._label(schema, row), allocate)
 
-    def framer(self, job: Job) -> Framer:
-        return datum.frame_pixels
+    def frame(self, schema: Schema, row: Row, shape: Shape, allocate: Allocate) -> Pixels:
+        return datum.frame_pixels(shape, self._label(schema, row), allocate)
 
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
-        writer = PairWriter if shard.entries.label_values else CaffeWriter
-        return writer(folder, self.backend, state)
+    def _label(self, schema: Schema, row: Row) -> int:
+        field = schema.label
+        return self.codecs[type(field)](field, row.values[0]) if field else 0
+
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
+        if isinstance(schema.label, fields.Vector):
+            return PairWriter(folder, self.backend, state, schema.label)
+        return CaffeWriter(folder, self.backend, state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         stores = {folder: state}
-        if shard.entries.label_values:
+        if _vector(shard.entries):
             stores = {folder: state["images"], folder / LABEL_STORE: state["labels"]}
         for path, own in stores.items():
             items = self.checkpointed_items(path, own["store"])
             if sum_records(items, lambda: None).checksum != own["checksum"]:
                 raise ValueError("its records have changed since its checkpoint")
 
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         return prototxt.files(manifest, out)
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
@@ -126,10 +145,15 @@ class LevelDb(Caffe):
     checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 
+def _vector(entries: Entries) -> fields.Vector | None:
+    field = entries.label_field
+    return field if isinstance(field, fields.Vector) else None
+
+
 def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
     """Caffe 1.0's rule: a type with its dot keeps the files of that extension, and one without
     encodes them all again. Caffe would also keep a file that is on its side, or not gray."""
     if header.orientation != 1 or (policy.gray and header.channels != 1):
         return False
     as_named = policy.encode_type.lower() in ("", "." + extension(name))
-    return policy.size is None and header.kind in _DECODABLE and as_named
+    return policy.resize is None and header.kind in _DECODABLE and as_named

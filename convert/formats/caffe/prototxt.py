@@ -5,6 +5,7 @@ from pathlib import Path
 
 from convert import text
 from convert.errors import log
+from convert.fields import Vector
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
 
@@ -15,18 +16,17 @@ _BATCH = 64
 def files(content: Manifest, out: Path) -> dict[str, bytes]:
     """A data.prototxt for each split that has several shards, or separate label stores."""
     found, mean = {}, out / manifest.MEAN if content.channel_mean else None
+    has_label_stores = isinstance(content.schema.label, Vector)
     for folder, shards in content.by_folder().items():
         stores = [out / shard.path for shard in shards if shard.written]
-        if not stores or (shards[0].path == folder and not content.label_values):
+        if not stores or (shards[0].path == folder and not has_label_stores):
             continue
         if empty := [shard.path for shard in shards if not shard.written]:
             log.warning(
                 f"every image of {text.count(len(empty), 'shard')} was skipped, first {empty[0]}. "
                 f"Caffe crashes on an empty store, so {NAME} leaves those out."
             )
-        found[f"{folder}/{NAME}"] = _layers(
-            stores, content.format, mean, bool(content.label_values)
-        )
+        found[f"{folder}/{NAME}"] = _layers(stores, content.format, mean, has_label_stores)
     return found
 
 

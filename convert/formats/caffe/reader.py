@@ -39,6 +39,9 @@ class CaffeReader(Reader):
         values = () if self._values is None else tuple(self._floats(index).tolist())
         return Labels(datum.key_name(key), label, self.class_name(label), values)
 
+    def name(self, index: int) -> bytes:
+        return datum.key_name(self._store.item(index)[0])
+
     def image(self, index: int) -> Image:
         return self._parse(self._store.item(index)[1])[0]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convert.entries import Row
+from convert.fields import Vector
 from convert.formats import checksum, manifest
 from convert.formats.base import UNPACKED, Packed, Packer, State, Writer
 from convert.formats.caffe import datum, lmdb_builder
@@ -64,7 +65,8 @@ class PairWriter(Writer):
     """A store of images and one of their labels. They share keys and checkpoints, so they stay
     in step through any skip or resume."""
 
-    def __init__(self, folder: Path, backend: Backend, state: State | None) -> None:
+    def __init__(self, folder: Path, backend: Backend, state: State | None, field: Vector) -> None:
+        self._field = field
         with contextlib.ExitStack() as stack:
             self._images = CaffeWriter(folder, backend, state and state["images"])
             stack.callback(self._images.close)
@@ -78,7 +80,8 @@ class PairWriter(Writer):
         self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
     ) -> None:
         self._images.append(rows, values, packed)
-        self._labels.append(rows, [memoryview(datum.of_floats(row.values)) for row in rows])
+        labels = (self._field.numbers(row.values[0]) for row in rows)
+        self._labels.append(rows, [memoryview(datum.of_floats(each)) for each in labels])
 
     def checkpoint(self) -> State:
         state = {"images": self._images.checkpoint(), "labels": self._labels.checkpoint()}

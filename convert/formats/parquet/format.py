@@ -1,39 +1,32 @@
 """Parquet as a format: its shards, and its dataset card."""
 
-import json
 import os
 import re
-import struct
-from functools import partial
 from pathlib import Path
 
-from convert.decode.base import ImagePolicy
 from convert.entries import Entries, Row
+from convert.fields import Schema
 from convert.formats import card
-from convert.formats.base import Allocate, Reader, Serializer, State, Writer
+from convert.formats.base import Allocate, Reader, Sample, State, Writer
 from convert.formats.image_files import (
     DEFAULT_SPLIT,
-    Fields,
     ImageFileFormat,
     can_keep_for_pillow,
     nonempty_splits,
 )
 from convert.formats.manifest import Manifest, Store
-from convert.job import Job
+from convert.formats.parquet import transfer
+from convert.formats.parquet.codecs import CODECS
 from convert.options import SPLIT_NAME
 from convert.paths import is_url
-from convert.picture import Picture
 from convert.plan import Shard
-
-TAIL = struct.Struct("<IB")
-"""Ends a serialized record, after the image file and its boxes as JSON. It holds the size of that
-JSON, and the job's --gray, which the writer needs for the schema."""
+from convert.policy import ImagePolicy
 
 
 class Parquet(ImageFileFormat):
     """A file cannot be read without its footer, so the shard is the unit of resume."""
 
-    streams = False
+    codecs, streams = CODECS, False
     own_names = rf"data(/{SPLIT_NAME}-\d{{5}}-of-\d{{5,6}}\.parquet)?|{re.escape(card.NAME)}"
     own_columns = ("image", "label", "labels", "objects")
 
@@ -41,28 +34,28 @@ class Parquet(ImageFileFormat):
         return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}.parquet"
 
     def path_of(self, split: str) -> str:
-        return f"{self.info.subfolder}/{split}-*.parquet"
+        return f"{self.info.shard_folder}/{split}-*.parquet"
 
-    def image_policy(self, job: Job) -> ImagePolicy:
-        return super().image_policy(job)._replace(keeps=can_keep_for_pillow)
+    def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
+        return super().image_policy(policy)._replace(keeps=can_keep_for_pillow)
 
     def stored_size(self, entries: Entries, record: int) -> float:
         return record + entries.name_bytes
 
-    def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return partial(_serialize, Fields.of(entries), bool(job.gray))
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        transfer.pack(schema, sample, allocate)
 
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
         from convert.formats.parquet.writer import ParquetWriter
 
-        return ParquetWriter(folder / self.file_name(shard), Fields.of(shard.entries))
+        return ParquetWriter(folder / self.file_name(shard), schema)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         raise ValueError("it has no footer")
 
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         return {card.NAME: card.make(manifest)}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
@@ -92,14 +85,3 @@ def is_shard(path: Path) -> bool:
     """A metadata.parquet holds the labels of an image folder, not images."""
     with open(path, "rb") as file:
         return file.read(4) == b"PAR1" and path.stem != "metadata"
-
-
-def _serialize(fields: Fields, gray: bool, row: Row, picture: Picture, allocate: Allocate) -> None:
-    assert picture.file is not None
-    boxes = b""
-    if fields.labels == "boxes":
-        numbers = [fields.number_of[rect.label] for rect in picture.rects]
-        boxes = json.dumps({"bbox": [r[1:] for r in picture.rects], "category": numbers}).encode()
-    tail = boxes + TAIL.pack(len(boxes), gray)
-    record = allocate(len(picture.file) + len(tail))
-    record[: -len(tail)], record[-len(tail) :] = picture.file, tail

@@ -19,7 +19,8 @@ from convert.formats import checksum
 from convert.formats.base import Reader
 from convert.formats.cells import NoImagesError
 from convert.formats.manifest import Manifest, Store
-from convert.formats.record import Image, Labels, coco_rects
+from convert.formats.parquet.codecs import CODECS
+from convert.formats.record import Image, Labels
 from convert.labels.records import arrow_values
 from convert.system.disk import PinnedFile
 
@@ -32,7 +33,7 @@ class ParquetReader(Reader):
 
     def __init__(self, store: Store, manifest: Manifest | None) -> None:
         checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
-        self._file, self._is_ours = PinnedFile(store.path), manifest is not None
+        self._file, self._schema = PinnedFile(store.path), manifest and manifest.schema
         self._cached: dict[bool, tuple[int, Any]] = {}
         self._footer: Any = None
         with self._opened() as file:
@@ -41,15 +42,21 @@ class ParquetReader(Reader):
         if len(set(schema.names)) < len(schema.names):
             raise ValueError("two of its columns have the same name")
         self.image_column, self._is_struct = _image_column(schema)
-        class_names = {} if manifest else _class_names((schema.metadata or {}).get(b"huggingface"))
-        self._label = "label" if "label" in schema.names else next(iter(class_names), "")
-        self.classes = manifest.classes if manifest else class_names.get(self._label)
-        if not (manifest or self.classes) and self._label in schema.names:
-            self.classes = self._categories(schema.field(self._label).type)
-        is_foreign_label = not manifest and self._label in schema.names
-        self._has_whole_floats = is_foreign_label and self._is_whole(schema.field(self._label).type)
+        if manifest:
+            self.classes = manifest.classes
+            if list(manifest.schema) != schema.names:
+                raise ValueError("its columns are not those of its manifest")
+        else:
+            self._find_label(schema)
         self._others = [title for title in schema.names if title != self.image_column]
         self._others += [f"{self.image_column}.path"] if self._is_struct else []
+
+    def _find_label(self, schema: Any) -> None:
+        class_names = _class_names((schema.metadata or {}).get(b"huggingface"))
+        self._label = "label" if "label" in schema.names else next(iter(class_names), "")
+        kind = schema.field(self._label).type if self._label in schema.names else pa.null()
+        self.classes = class_names.get(self._label) or self._categories(kind)
+        self._has_whole_floats = self._is_whole(kind)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cached": {}, "_footer": None}
@@ -61,10 +68,13 @@ class ParquetReader(Reader):
         cells = dict(self._row(index, images=False))
         name = (cells.pop(self.image_column, None) or {}).get("path") or ""
         labels = Labels(name if isinstance(name, bytes) else str(name).encode(), cells=cells)
-        if self._is_ours and "objects" in cells:  # Others' box conventions are unknown.
-            return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes or ()))
-        if self._is_ours and "labels" in cells:
-            return labels._replace(values=tuple(cells.pop("labels")))
+        if self._schema:
+            try:
+                return Labels.of(
+                    labels.name, self._schema, lambda t, f: CODECS[type(f)].read(f, cells[t])
+                )
+            except (TypeError, LookupError):
+                raise ValueError("its values do not fit the schema in its manifest") from None
         if self._has_whole_floats and (number := cells[self._label]) is not None:
             cells[self._label] = None if math.isnan(number) else int(number)
         if type(cells.get(self._label)) not in (int, str, type(None)):

@@ -5,24 +5,24 @@ import io
 import json
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from convert import fields
 from convert.entries import Row
+from convert.fields import Schema
 from convert.formats.append import AppendFile
-from convert.formats.base import UNPACKED, Packed, State, Writer
-from convert.formats.card import DTYPES
-from convert.formats.image_files import Fields, pillow_mode, utf8
-from convert.formats.parquet.format import TAIL
+from convert.formats.base import UNPACKED, Packed, Sample, State, Writer
+from convert.formats.parquet import transfer
+from convert.formats.parquet.codecs import CODECS, Feature
+from convert.text import utf8
 
 _GROUP_BYTES = 8 << 20  # Reading one record means reading its group.
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-_OBJECTS = pa.struct(
-    [("bbox", pa.list_(pa.list_(pa.float32(), 4))), ("category", pa.list_(pa.int64()))]
-)
 
 
 class _Sink(io.RawIOBase):
@@ -41,8 +41,12 @@ class _Sink(io.RawIOBase):
 class ParquetWriter(Writer):
     """Gathers a row group, and then has pyarrow write it."""
 
-    def __init__(self, path: Path, fields: Fields) -> None:
-        self._fields, self._gray = fields, False
+    def __init__(self, path: Path, schema: Schema) -> None:
+        self._schema = schema
+        self._features = {name: CODECS[type(own)].declare(own) for name, own in schema.items()}
+        self._images = schema.images
+        label = schema.label
+        self._label_bytes = 8 * label.length if isinstance(label, fields.Vector) else 0
         self._writer: Any = None
         self._file = AppendFile(path, None)
         self._sink = _Sink(self._file)
@@ -51,14 +55,16 @@ class ParquetWriter(Writer):
     def append(
         self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
     ) -> None:
-        for row, value in zip(rows, values, strict=True):
-            boxes, self._gray = TAIL.unpack(value[-TAIL.size :])
-            self._rows.append(row)
-            self._images += value[: -TAIL.size - boxes]
-            self._ends.append(len(self._images))
-            if boxes:
-                self._objects.append(json.loads(bytes(value[-TAIL.size - boxes : -TAIL.size])))
-            if len(self._images) >= _GROUP_BYTES:
+        for row, record in zip(rows, values, strict=True):
+            sample = transfer.unpack(self._schema, row, record)
+            for name in self._images:
+                self._files[name] += sample[name]
+                sample[name] = len(sample[name])
+                self._bytes += sample[name]
+            self._names.append(utf8(row.name))
+            self._samples.append(sample)
+            self._bytes += self._label_bytes
+            if self._bytes >= _GROUP_BYTES:
                 self._write_group()
 
     def checkpoint(self) -> None:
@@ -76,68 +82,44 @@ class ParquetWriter(Writer):
                 self._writer.close()
 
     def _start_group(self) -> None:
-        self._rows: list[Row] = []
-        self._objects: list[dict[str, Any]] = []
-        self._images, self._ends = bytearray(), array("i", [0])
+        self._names, self._samples, self._bytes = list[str](), list[Sample](), 0
+        self._files = {name: bytearray() for name in self._images}
 
     def _write_group(self) -> Any:
-        table = self._table()
+        table = pa.table({name: self._column(name) for name in self._schema})
         if self._writer is None:
-            described = json.dumps({"info": {"features": _features(self._fields, self._gray)}})
+            described = json.dumps({"info": {"features": self._features}})
             self._writer = pq.ParquetWriter(
                 self._sink,
                 table.schema.with_metadata({"huggingface": described}),
                 compression="none",  # Image files gain nothing from these three.
                 use_dictionary=False,
-                write_statistics=[name for name in table.column_names if name != "image"],
+                write_statistics=[name for name in table.column_names if name not in self._images],
                 write_batch_size=16,  # A page can end only between batches.
                 write_page_index=True,
                 write_page_checksum=True,
             )
-        if self._rows:
-            self._writer.write_table(table, row_group_size=len(self._rows))
+        if self._samples:
+            self._writer.write_table(table, row_group_size=len(self._samples))
         self._start_group()
         return self._writer
 
-    def _table(self) -> Any:
-        rows, fields = self._rows, self._fields
-        buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._images)]
-        files = pa.Array.from_buffers(pa.binary(), len(rows), buffers)
-        names = pa.array([utf8(row.name) for row in rows], pa.string())
-        columns = {"image": pa.StructArray.from_arrays([files, names], fields=list(_IMAGE))}
-        if fields.labels == "one":
-            columns["label"] = pa.array([row.label for row in rows], pa.int64())
-        elif fields.labels == "several":
-            columns["labels"] = pa.array([row.values for row in rows], pa.list_(pa.float64()))
-        elif fields.labels == "boxes":
-            columns["objects"] = pa.array(self._objects, _OBJECTS)
-        for at, (title, kind) in enumerate(fields.columns.items()):
-            columns[title] = pa.array([row.cells[at] for row in rows], DTYPES[kind])
-        return pa.table(columns)
+    def _column(self, name: str) -> Any:
+        field, values = self._schema[name], [sample[name] for sample in self._samples]
+        if name not in self._images:
+            cells = [CODECS[type(field)].write(field, value) for value in values]
+            return pa.array(cells, _arrow_type(self._features[name]))
+        ends = array("i", accumulate(values, initial=0))
+        buffers = [None, pa.py_buffer(ends), pa.py_buffer(self._files[name])]
+        files = pa.Array.from_buffers(pa.binary(), len(values), buffers)
+        names = pa.array(self._names, pa.string())
+        return pa.StructArray.from_arrays([files, names], fields=list(_IMAGE))
 
 
-def _features(fields: Fields, gray: bool) -> dict[str, Any]:
-    def value(dtype: str) -> dict[str, Any]:
-        return {"_type": "Value", "dtype": dtype}
-
-    def sequence(feature: dict[str, Any], length: int = -1) -> dict[str, Any]:
-        return {"_type": "Sequence", "feature": feature, "length": length}
-
-    label = {"_type": "ClassLabel", "names": fields.classes} if fields.classes else value("int64")
-    own: dict[str, dict[str, Any]] = {
-        "none": {},
-        "one": {"label": label},
-        "several": {"labels": sequence(value("float64"))},
-        "boxes": {
-            "objects": {
-                "bbox": sequence(sequence(value("float32"), 4)),
-                "category": sequence(label),
-            }
-        },
-    }
-    kept = {title: value(DTYPES[kind]) for title, kind in fields.columns.items()}
-    return {
-        "image": {"_type": "Image", "mode": pillow_mode(gray)},
-        **own[fields.labels],
-        **kept,
-    }
+def _arrow_type(feature: Feature) -> Any:
+    match feature.get("_type"):
+        case None:
+            return pa.struct([(name, _arrow_type(part)) for name, part in feature.items()])
+        case "Sequence":
+            return pa.list_(_arrow_type(feature["feature"]), feature["length"])
+    return pa.type_for_alias(feature.get("dtype", "int64"))

@@ -3,98 +3,95 @@
 import math
 import os
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-import numpy as np
-
-from convert.catalog import FormatInfo
-from convert.decode.base import ImagePolicy
+from convert.columns import BoxColumn
 from convert.decode.header import Header, jpeg_segments
-from convert.entries import Entries
+from convert.entries import Entries, Row
 from convert.errors import UsageError
+from convert.fields import Boxes, Schema
 from convert.formats import append
 from convert.formats.append import AppendFormat
-from convert.formats.base import Framer, Reader, Serializer, State, Writer
+from convert.formats.base import Allocate, Reader, Sample, State, Writer
 from convert.formats.checksum import of_bytes, to_text
-from convert.formats.image_files import can_keep_file, utf8
+from convert.formats.image_files import can_keep_file
 from convert.formats.manifest import Manifest, Store
 from convert.formats.sframe import index, pack, writer
+from convert.formats.sframe.codecs import BOXES, CODECS, IMAGE, LABEL, NAME, columns
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.records import SFrameRecords
 from convert.formats.sframe.values import BLOCK_ENTRY
-from convert.job import Job
-from convert.picture import Shape
+from convert.picture import Pixels, Shape
 from convert.plan import Shard
+from convert.policy import ImagePolicy
 
 _PNG_INTERLACE_AT = 28
 _HUFFMAN_TABLES = 0xC4
+_ROWS_SIZED = 256
 
 
+@dataclass
 class SFrame(AppendFormat):
     """Each shard is a segment, and each split's segments are one frame."""
 
     image_library = "Turi Create"
-    own_columns = ("image", "path", "label", "annotations")
+    own_columns, codecs = (IMAGE, NAME, LABEL, BOXES), CODECS
 
-    def __init__(self, info: FormatInfo) -> None:
-        super().__init__(info)
+    def __post_init__(self) -> None:
         self._frames: dict[Path, SFrameRecords] = {}
 
-    def prepare(self, job: Job, entries: Entries) -> Job:
+    def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
+        return policy._replace(exif_in_any_format=True, planar=False, rgb=True, keeps=_can_keep)
+
+    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         for title in entries.columns:
             if title != title.strip() or not title.isprintable():
                 raise UsageError(f"an SFrame cannot have a column called {title!r}. Rename it.")
-        return super().prepare(job, entries)
+        super().check(entries, schema, splits)
 
-    def image_policy(self, job: Job) -> ImagePolicy:
-        policy = super().image_policy(job)
-        return policy._replace(exif_in_any_format=True, planar=False, rgb=True, keeps=_can_keep)
-
-    def record_size(self, job: Job, shape: Shape) -> int:
+    def raw_size(self, schema: Schema, shape: Shape) -> int:
         return math.prod(shape) + pack.IMAGE_START
 
     def stored_size(self, entries: Entries, record: int) -> float:
         return record + BLOCK_ENTRY.itemsize + 8 + entries.name_bytes
 
     def label_size(self, entries: Entries) -> float:
-        kept = sum(8 + len(column.texts) / len(column) for column in entries.columns.values())
-        return kept + self._label_size(entries)
+        some = entries.spread(_ROWS_SIZED)
+        columns = (c for c in entries.all_columns() if not isinstance(c, BoxColumn))
+        size = sum(len(CODECS[type(c.field)].write(c.field, c.values(some))) for c in columns)
+        return size / len(some) + BLOCK_ENTRY.itemsize * isinstance(entries.label, BoxColumn)
 
-    def _label_size(self, entries: Entries) -> float:
-        if entries.boxes:
-            return BLOCK_ENTRY.itemsize
-        if entries.classes and entries.values is None:
-            lengths = np.array([len(utf8(name).encode()) for name in (*entries.classes, "")])
-            return 8 + float(lengths[entries.labels].mean())  # -1 takes the last, which is empty.
-        return 8 * (entries.labelled + entries.label_values)
-
-    def is_own_name(self, path: PurePath) -> bool:
+    def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
         name = path.as_posix()
         return name in index.index_files({}, {}) or bool(re.fullmatch(r"data\.\d{4,5}", name))
 
     def file_name(self, shard: Shard) -> str:
         return index.segment_name(shard.index)
 
-    def serializer(self, job: Job, entries: Entries) -> Serializer:
-        return writer.serialize
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        (picture, *values), label = sample.values(), schema.label
+        boxes = CODECS[Boxes].write(label, values[0]) if isinstance(label, Boxes) else b""
+        writer.serialize(picture, boxes, allocate)
 
-    def framer(self, job: Job) -> Framer:
-        return writer.frame_pixels
+    def frame(self, schema: Schema, row: Row, shape: Shape, allocate: Allocate) -> Pixels | None:
+        return None if isinstance(schema.label, Boxes) else writer.frame_pixels(shape, allocate)
 
-    def open_writer(self, shard: Shard, folder: Path, state: State | None) -> Writer:
-        return writer.SegmentWriter(folder, shard, state)
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
+        return writer.SegmentWriter(schema, folder, shard, state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         super().check_unfinished(shard, folder, state["segment"])
         append.check_unchanged(folder / writer.LOG, state["log"])
 
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
         for folder, shards in manifest.by_folder().items():
             segments = {shard.file or "": shard.written for shard in shards}
-            own = index.index_files(writer.columns(entries), segments)
+            own = index.index_files(columns(manifest.schema), segments)
             files |= {str(PurePath(folder, name)): content for name, content in own.items()}
         manifest.index_files = {name: to_text(of_bytes(content)) for name, content in files.items()}
         return files

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convert.entries import Rect
-from convert.formats.image_files import utf8
+from convert.fields import Rect
 from convert.formats.sframe.values import GROUP, IMAGE_HEAD, TAGGED, Type
 from convert.picture import Shape
+from convert.text import utf8
 
 IMAGE_START = 2 + IMAGE_HEAD.size
 _FULL_WIDTH = b"\x1c\x00"  # Begins a group of 64-bit integers.

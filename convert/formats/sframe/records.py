@@ -1,17 +1,17 @@
-"""An SFrame's rows as images and labels. Columns are recognized by their names and types."""
+"""An SFrame's rows as images and labels. Without a manifest, names and types tell the columns."""
 
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from convert.entries import Rect
 from convert.formats.base import Reader
-from convert.formats.image_files import utf8
 from convert.formats.manifest import Manifest
 from convert.formats.record import Image, Labels
+from convert.formats.sframe.codecs import CODECS, IMAGE, NAME, columns, read_boxes, title
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.values import TuriImage, Type
 
@@ -23,10 +23,19 @@ _LABEL_NAMES = ("label", "labels", "class", "target", "category")
 class SFrameRecords(Reader):
     """A frame's rows, as images and labels."""
 
+    _name: str | None
+
     def __init__(self, frame: SFrameReader, manifest: Manifest | None) -> None:
-        self._frame, self._rows, self._is_ours = frame, range(len(frame)), manifest is not None
-        kept = (manifest and manifest.columns) or {}
-        columns = {name: kind for name, kind in frame.columns.items() if name not in kept}
+        self._frame, self._rows = frame, range(len(frame))
+        self._schema = manifest and manifest.schema
+        if not manifest:
+            self._recognize(dict(frame.columns))
+        elif frame.columns != columns(manifest.schema):
+            raise ValueError("its columns are not those of its manifest")
+        else:
+            self.image_column, self._name, self.classes = IMAGE, NAME, manifest.classes
+
+    def _recognize(self, columns: dict[str, Type]) -> None:
         images = [name for name, kind in columns.items() if kind == Type.IMAGE]
         if not images:
             raise ValueError(f"none of its columns holds images: {', '.join(map(repr, columns))}")
@@ -38,9 +47,9 @@ class SFrameRecords(Reader):
             self._boxes = only if self._holds_boxes(only) else None
         self._label = self._label or _pop_only(columns, (Type.STR, Type.INT))
         own = self.image_column, self._name, self._label, self._boxes
-        self._cells = {name: kept.get(name) for name in frame.columns if name not in own}
-        self.classes = (manifest and manifest.classes) or self._find_classes()
-        self._numbers = _numbered(self.classes or ())
+        self._cells = [name for name in self._frame.columns if name not in own]
+        self.classes = self._find_classes()
+        self._numbers = {name: number for number, name in enumerate(self.classes or ())}
 
     def part(self, start: int, count: int) -> Self:
         """One segment's rows. It shares all that is known of the columns and the classes."""
@@ -54,21 +63,19 @@ class SFrameRecords(Reader):
         return len(self._rows)
 
     def labels(self, index: int) -> Labels:
-        row = self._rows[index]
-        name = (self._name and self._frame.value(self._name, row)) or ""
-        cells = {t: _cell(self._frame.value(t, row), kind) for t, kind in self._cells.items()}
-        labels = Labels(name.encode("utf-8", "surrogateescape"), cells=cells)
+        cell = partial(self._frame.value, row=self._rows[index])
+        name = ((self._name and cell(self._name)) or "").encode("utf-8", "surrogateescape")
+        if self._schema:
+            return Labels.of(
+                name, self._schema, lambda t, f: CODECS[type(f)].read(f, cell(title(t, f)))
+            )
+        labels = Labels(name, cells={title: _plain(cell(title)) for title in self._cells})
         if self._boxes:
-            return labels._replace(rects=_rects(self._frame.value(self._boxes, row)))
-        if not self._label:
+            return labels._replace(rects=tuple(read_boxes(None, cell(self._boxes))))
+        if not self._label or (value := cell(self._label)) is None:
             return labels
-        value = self._frame.value(self._label, row)
         if isinstance(value, str):
-            if value not in self._numbers:
-                raise ValueError(f"its label {value!r} is none of the classes")
             return labels._replace(label=self._numbers[value], class_name=value)
-        if value is None:  # That is how we store the label -1 in a column of class names.
-            return labels._replace(label=-1) if self._is_ours else labels
         if self._frame.columns[self._label] in (Type.FLOAT, Type.ARRAY):
             return labels._replace(values=tuple(np.atleast_1d(value).astype(float).tolist()))
         return labels._replace(label=value)
@@ -91,24 +98,17 @@ class SFrameRecords(Reader):
 
     def _find_classes(self) -> list[str] | None:
         if self._boxes:
-            boxes = (_rects(self._frame.value(self._boxes, row)) for row in self._rows)
+            boxes = (read_boxes(None, self._frame.value(self._boxes, row)) for row in self._rows)
             return sorted({rect.label for rects in boxes for rect in rects})
         if self._label and self._frame.columns[self._label] == Type.STR:
             return sorted({self._frame.value(self._label, row) for row in self._rows} - {None})
         return None
 
 
-def _cell(value: Any, kind: str | None) -> Any:
-    if kind == "bool" and value is not None:  # Turi has only integers for those.
-        return bool(value)
+def _plain(value: Any) -> Any:
     if isinstance(value, TuriImage):
         return value.data
     return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def _numbered(classes: Sequence[str]) -> dict[str, int]:
-    """By each name as it is, and as we store it if it is not UTF-8."""
-    return {form(name): n for form in (utf8, str) for n, name in enumerate(classes)}
 
 
 def _pop_named(columns: dict[str, Type], names: Sequence[str], kinds: Sequence[Type]) -> str | None:
@@ -128,17 +128,3 @@ def _pop_only(columns: dict[str, Type], kinds: Sequence[Type]) -> str | None:
         return None
     del columns[fitting[0]]
     return fitting[0]
-
-
-def _rects(value: Any) -> tuple[Rect, ...]:
-    """A row has a list of boxes, one bare box, or nothing. Turi gives a box by its centre."""
-    rects = []
-    try:
-        for box in [value] if isinstance(value, dict) and value else value or ():
-            x, y, width, height = (
-                float(box["coordinates"][key]) for key in ("x", "y", "width", "height")
-            )
-            rects.append(Rect(str(box["label"]), x - width / 2, y - height / 2, width, height))
-    except (KeyError, TypeError, IndexError, ValueError):
-        raise ValueError("a box lacks its label or its coordinates") from None
-    return tuple(rects)

@@ -11,19 +11,21 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.entries import Entries, Row
+from convert.columns import Column
+from convert.entries import Row
+from convert.fields import Schema
 from convert.formats.append import AppendFile
 from convert.formats.base import UNPACKED, Allocate, Packed, State, Writer
-from convert.formats.image_files import utf8
 from convert.formats.sframe import index, pack
-from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED, Type
+from convert.formats.sframe.codecs import BOXES, CODECS, NAME, columns, title
+from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED
 from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 from convert.system import disk
+from convert.text import utf8
 
 LOG = "rows.log"
 _LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])
-_CELL_TYPES = {"str": Type.STR, "int": Type.INT, "float": Type.FLOAT, "bool": Type.INT}
 _BLOCK_ROWS = 256
 _ROWS_AT_ONCE = 256 * _BLOCK_ROWS
 
@@ -31,25 +33,8 @@ _Block: TypeAlias = tuple[int, int, int]
 """Its offset, its size, and its number of values."""
 
 
-def columns(entries: Entries) -> dict[str, Type]:
-    kept = {title: _CELL_TYPES[column.kind] for title, column in entries.columns.items()}
-    return _own_columns(entries) | kept
-
-
-def _own_columns(entries: Entries) -> dict[str, Type]:
-    always = {"image": Type.IMAGE, "path": Type.STR}
-    if entries.boxes:
-        return always | {"annotations": Type.LIST}
-    if entries.values is not None:
-        return always | {"label": Type.ARRAY}
-    if entries.labelled:
-        return always | {"label": Type.STR if entries.classes else Type.INT}
-    return always
-
-
-def serialize(row: Row, picture: Picture, allocate: Allocate) -> None:
+def serialize(picture: Picture, boxes: bytes, allocate: Allocate) -> None:
     """A record is a block of one image, and then a block of its boxes if the source has any."""
-    boxes = b"" if row.annotation is None else pack.annotations(picture.rects)
     channels, height, width = picture.shape
     file, pixels = picture.file, picture.pixels
     kind = RAW if file is None else JPEG if file.startswith(b"\xff\xd8") else PNG
@@ -68,7 +53,7 @@ def serialize(row: Row, picture: Picture, allocate: Allocate) -> None:
         rgb[...] = pixels[:, :, ::-1]
 
 
-def frame_pixels(row: Row, shape: Shape, allocate: Allocate) -> Pixels:
+def frame_pixels(shape: Shape, allocate: Allocate) -> Pixels:
     record = allocate(pack.IMAGE_START + math.prod(shape))
     record[: pack.IMAGE_START] = pack.image_head(shape, RAW, math.prod(shape))
     return np.ndarray((*shape[1:], shape[0]), np.uint8, record, pack.IMAGE_START)[..., ::-1]
@@ -81,8 +66,8 @@ class SegmentWriter(Writer):
     else is held back, which is why a checkpoint may fall on any row.
     """
 
-    def __init__(self, folder: Path, shard: Shard, state: State | None) -> None:
-        self._shard = shard
+    def __init__(self, schema: Schema, folder: Path, shard: Shard, state: State | None) -> None:
+        self._schema, self._shard = schema, shard
         with contextlib.ExitStack() as stack:
             path = folder / index.segment_name(shard.index)
             self._segment = AppendFile(path, state and state["segment"])
@@ -111,9 +96,11 @@ class SegmentWriter(Writer):
 
     def finish(self) -> State:
         self.checkpoint()  # The log is about to be read.
-        names = list(columns(self._shard.entries))
-        in_records = "image", "annotations"
-        batched = {name: self._write_column(name) for name in names if name not in in_records}
+        names, entries = list(columns(self._schema)), self._shard.entries
+        batched = {NAME: self._write_column(None)}
+        for name, column in zip(list(self._schema)[1:], entries.all_columns(), strict=True):
+            if (own := title(name, column.field)) != BOXES:
+                batched[own] = self._write_column(column)
         start, rows = self._segment.size, self._log.size // _LOG_ENTRY.itemsize
         self._write_number(len(names))
         for name in names:
@@ -123,7 +110,7 @@ class SegmentWriter(Writer):
                 continue
             self._write_number(rows)
             for logged in self._logged():
-                skip = logged["image"] if name == "annotations" else 0
+                skip = logged["image"] if name == BOXES else 0
                 self._write_entries(logged["at"] + skip, logged[name], 1)
         self._write_number(self._segment.size - start)
         return self._segment.finish()
@@ -131,22 +118,16 @@ class SegmentWriter(Writer):
     def close(self) -> None:
         self._closing.close()
 
-    def _write_column(self, name: str) -> list[_Block]:
+    def _write_column(self, column: Column | None) -> list[_Block]:
+        """Without a column, the names."""
         entries, blocks = self._shard.entries, []
         for logged in self._logged():
             for start in range(0, len(logged), _BLOCK_ROWS):
                 picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
-                if name == "path":
+                if column is None:
                     block = pack.strings([utf8(entries.name(i)).encode() for i in picked.tolist()])
-                elif column := entries.columns.get(name):
-                    block = pack.cells(_CELL_TYPES[column.kind], column.cells(picked))
-                elif entries.values is not None:
-                    block = pack.arrays(entries.values[picked])
-                elif classes := entries.classes:
-                    labels = entries.labels[picked].tolist()
-                    block = pack.cells(Type.STR, [classes[n] if n >= 0 else None for n in labels])
                 else:
-                    block = pack.integers(entries.labels[picked])
+                    block = CODECS[type(column.field)].write(column.field, column.values(picked))
                 blocks.append((self._segment.size, len(block), len(picked)))
                 self._segment.write([block])
         return blocks

@@ -52,7 +52,7 @@ def build(features: Mapping[str, bytes]) -> bytes:
     return nested(1, b"".join(nested(1, pair) for pair in pairs))
 
 
-def parse(content: bytes) -> dict[str, list[Any]]:
+def parse(content: bytes | memoryview) -> dict[str, list[Any]]:
     """Each feature's values, with strings as views. Raises ValueError."""
     found = {}
     for _, features in fields(memoryview(content)):

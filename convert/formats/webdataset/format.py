@@ -1,47 +1,35 @@
 """WebDataset as a format: its samples, and the side files of its loaders."""
 
 import json
-import math
 import re
 import zlib
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from convert.entries import Entries, Row
+from convert.fields import Schema
 from convert.formats import card
-from convert.formats.base import Allocate, Reader, Serializer
-from convert.formats.image_files import (
-    DEFAULT_SPLIT,
-    Fields,
-    by_split,
-    extension,
-    nonempty_splits,
-    pillow_mode,
-    utf8,
-)
+from convert.formats.base import Allocate, Reader, Sample, join
+from convert.formats.image_files import DEFAULT_SPLIT, by_split, nonempty_splits
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.webdataset import reader
-from convert.job import Job
+from convert.formats.webdataset.codecs import CODECS, OWN_KEYS, Parts, caption_title, named
 from convert.options import SPLIT_NAME
 from convert.paths import is_url
-from convert.picture import Picture
 from convert.plan import Shard
+from convert.text import utf8
 
 _BLOCK, _NAME_BYTES = 512, 100
 _SIZE = slice(124, 135)
 _TIMM_INFO, _OPEN_CLIP_SIZES = "_info.json", "sizes.json"
-_CAPTION_TITLES = ("caption", "text")
-_MOST_CLASSES_IN_CARD = 30_000  # ImageNet-21k fits. The Hub refuses a card with 50,000.
 
 
 class WebDataset(IndexedFormat):
     """A sample's key is its number, since a name may have dots, repeat, or be too long."""
 
     ending = bytes(2 * _BLOCK)
-    has_one_type = True
+    codecs, needs_one_type = CODECS, True
     own_names = "|".join(
         [
             rf"{SPLIT_NAME}-\d{{6}}\.tar",
@@ -50,7 +38,7 @@ class WebDataset(IndexedFormat):
             *map(re.escape, (_TIMM_INFO, _OPEN_CLIP_SIZES, card.NAME)),
         ]
     )
-    own_columns = reader.OWN_KEYS
+    own_columns = OWN_KEYS
 
     def file_name(self, shard: Shard) -> str:
         return f"{shard.split or DEFAULT_SPLIT}-{shard.number:06d}.tar"
@@ -58,9 +46,19 @@ class WebDataset(IndexedFormat):
     def path_of(self, split: str) -> str:
         return f"{split}-*.tar"
 
-    def serializer(self, job: Job, entries: Entries) -> Serializer:
-        fields = Fields.of(entries)
-        return partial(_serialize, extension(job).encode(), fields, caption_title(fields.columns))
+    def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
+        parts: Parts = {"file_name": utf8(row.name)}
+        for name, field in schema.items():
+            parts |= CODECS[type(field)].write(field, name, sample[name])
+        files, described = _apart(parts)
+        if schema.scalars and (caption := caption_title(schema.scalars)):
+            files[b"txt"] = (described[caption] or "").encode()
+        files[b"json"] = json.dumps(described).encode()
+        pieces: list[bytes] = []
+        for ending, content in files.items():
+            head = _header(b"%08d.%b" % (row.number, ending), len(content))
+            pieces += head, content, bytes(-len(content) % _BLOCK)
+        join(pieces, allocate)
 
     def index_head(self, records: int) -> bytes:
         return b"v1.2 %d\n" % records
@@ -77,9 +75,7 @@ class WebDataset(IndexedFormat):
     def scan(self, path: Path) -> bytes:
         return b"".join(map(reader.index_line, reader.samples(path)))
 
-    def side_files(
-        self, job: Job, entries: Entries, manifest: Manifest, out: Path
-    ) -> dict[str, bytes]:
+    def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         self.add_index_checksums(manifest)
         sizes = {shard.file: shard.written for shard in manifest.shards}
         documents: dict[str, Any] = {_TIMM_INFO: {"splits": {}}, _OPEN_CLIP_SIZES: sizes}
@@ -90,10 +86,10 @@ class WebDataset(IndexedFormat):
                 "filenames": [shard.file for shard in shards],
                 "shard_lengths": [shard.written for shard in shards],
             }
-            listed = [{"url": _wids_url(job, shard), "nsamples": shard.written} for shard in shards]
+            listed = [{"url": _wids_url(out, shard), "nsamples": shard.written} for shard in shards]
             documents[f"wids-{name}.json"] = {"wids_version": 1, "name": name, "shardlist": listed}
         files = {name: json.dumps(each, indent=1).encode() for name, each in documents.items()}
-        return files | {card.NAME: card.make(manifest, _features(job, Fields.of(entries)))}
+        return files | {card.NAME: card.make(manifest, _features(manifest.schema))}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
         split, shards = next(iter(by_split(manifest).items()))
@@ -107,65 +103,21 @@ class WebDataset(IndexedFormat):
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         lines = self.stored_lines(store)
         samples = reader.samples(store.path) if lines is None else reader.parse_index(lines)
-        return reader.WebDatasetReader(store.path, samples, manifest.classes if manifest else None)
+        return reader.WebDatasetReader(store.path, samples, manifest.schema if manifest else None)
 
 
-def _wids_url(job: Job, shard: ShardEntry) -> str:
+def _wids_url(out: Path, shard: ShardEntry) -> str:
     """wids copies each shard to a cache whose key is this URL, and never looks at it again.
 
     For a file it ignores the fragment. `aws s3 cp` would take that for part of the name.
     """
-    return str(shard.file) if is_url(job.out) else f"{shard.file}#{shard.checksum}"
+    return f"{shard.file}#{shard.checksum}" if out.is_absolute() else str(shard.file)
 
 
-def caption_title(columns: Mapping[str, str]) -> str | None:
-    """The column that is also each sample's .txt, without which open_clip drops the sample."""
-    texts = [title for title, kind in columns.items() if kind == "str"]
-    exact = (title for title in _CAPTION_TITLES if title in texts)
-    in_any_case = (title for title in texts if title.lower() in _CAPTION_TITLES)
-    return next(exact, None) or next(in_any_case, None)
-
-
-def _serialize(
-    image_type: bytes,
-    fields: Fields,
-    caption: str | None,
-    row: Row,
-    picture: Picture,
-    allocate: Allocate,
-) -> None:
-    assert picture.file is not None
-    files, described = {image_type: picture.file}, _describe(fields, row, picture)
-    if fields.labels == "one":
-        files[b"cls"] = b"%d" % row.label
-    if caption:
-        files[b"txt"] = (described[caption] or "").encode()
-    files[b"json"] = json.dumps(described).encode()
-    pieces: list[bytes] = []
-    for ending, content in files.items():
-        head = _header(b"%08d.%b" % (row.number, ending), len(content))
-        pieces += head, content, bytes(-len(content) % _BLOCK)
-    record, at = allocate(sum(map(len, pieces))), 0
-    for piece in pieces:
-        record[at : at + len(piece)] = piece
-        at += len(piece)
-
-
-def _describe(fields: Fields, row: Row, picture: Picture) -> dict[str, Any]:
-    described: dict[str, Any] = {"file_name": utf8(row.name)}
-    if fields.labels == "one" and fields.classes:
-        described["class_name"] = fields.classes[row.label] if row.label >= 0 else None
-    elif fields.labels == "several":
-        described["labels"] = row.values
-    elif fields.labels == "boxes":
-        described["objects"] = {
-            "bbox": [rect[1:] for rect in picture.rects],
-            "category": [fields.number_of[rect.label] for rect in picture.rects],
-        }
-    for title, cell in zip(fields.columns, row.cells, strict=True):
-        # JSON has no NaN and no infinity.
-        described[title] = None if isinstance(cell, float) and not math.isfinite(cell) else cell
-    return described
+def _apart(parts: Parts) -> tuple[dict[bytes, Any], dict[str, Any]]:
+    """Those that are files, and those that stand in the JSON."""
+    files = {key: part for key, part in parts.items() if isinstance(key, bytes)}
+    return files, {key: part for key, part in parts.items() if isinstance(key, str)}
 
 
 def _header(name: bytes, size: int) -> bytes:
@@ -178,28 +130,12 @@ def _header(name: bytes, size: int) -> bytes:
     return (start + b"%06o\0 " % total + end).ljust(_BLOCK, b"\0")
 
 
-def _features(job: Job, fields: Fields) -> list[dict[str, Any]]:
+def _features(schema: Schema) -> list[dict[str, Any]]:
     """For the card. Without them `datasets` guesses from five samples, and lacks the classes."""
-    label: Any = "int64"
-    if 0 < len(fields.classes) <= _MOST_CLASSES_IN_CARD:
-        label = {"class_label": {"names": {str(n): name for n, name in enumerate(fields.classes)}}}
-    described: dict[str, Any] = {"file_name": {"dtype": "string"}}
-    features: dict[str, Any] = {
-        extension(job): {"dtype": {"image": {"mode": pillow_mode(bool(job.gray))}}}
-    }
-    if fields.labels == "one":
-        features["cls"] = {"dtype": label}
-        described |= {"class_name": {"dtype": "string"}} if fields.classes else {}
-    elif fields.labels == "several":
-        described["labels"] = {"sequence": "float64"}
-    elif fields.labels == "boxes":
-        parts = {"bbox": {"sequence": {"sequence": "float64"}}, "category": {"sequence": label}}
-        described["objects"] = {"struct": _named(parts)}
-    described |= {title: {"dtype": card.DTYPES[kind]} for title, kind in fields.columns.items()}
-    texts = ["__key__", "__url__", *(["txt"] if caption_title(fields.columns) else [])]
-    features["json"] = {"struct": _named(described)}
-    return _named(features | {name: {"dtype": "string"} for name in texts})
-
-
-def _named(features: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"name": name, **feature} for name, feature in features.items()]
+    parts: Parts = {"file_name": {"dtype": "string"}}
+    for name, field in schema.items():
+        parts |= CODECS[type(field)].declare(field, name)
+    files, described = _apart(parts)
+    texts = [b"__key__", b"__url__", *([b"txt"] if caption_title(schema.scalars) else [])]
+    files[b"json"] = {"struct": named(described)}
+    return named(files | {name: {"dtype": "string"} for name in texts})

@@ -7,7 +7,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -15,15 +15,15 @@ from typing import IO, Any, NamedTuple
 from convert import text
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import BadImageError, ConvertError, DamageError
+from convert.fields import Schema
 from convert.formats.base import Reader
-from convert.formats.record import Image, Labels, coco_rects
+from convert.formats.record import Image, Labels
+from convert.formats.webdataset.codecs import CODECS
 from convert.storage import members
 from convert.storage.links import Links
 from convert.storage.stream import RetryingFile
 from convert.system.disk import PinnedFile
 
-OWN_KEYS = ("file_name", "class_name", "labels", "objects")
-"""The keys of the JSON that we write."""
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
 _OWN_NAME = re.compile(rb"[0-9]{8}\.[a-z]+")
@@ -191,12 +191,11 @@ def parse_index(lines: bytes) -> Iterator[list[Member]]:
 
 
 class WebDatasetReader(Reader):
-    """A sample's label is its .cls, or else the `label` in its JSON."""
+    """Without a schema, a sample's label is its .cls, or else the `label` in its JSON."""
 
-    def __init__(
-        self, path: Path, found: Iterable[list[Member]], classes: Sequence[str] | None
-    ) -> None:
-        self.classes, self._file = classes, PinnedFile(path)
+    def __init__(self, path: Path, found: Iterable[list[Member]], schema: Schema | None) -> None:
+        self._schema, self._file = schema, PinnedFile(path)
+        self.classes = schema.label.classes if schema and schema.label else None
         self.image_column = ""
         self._spans, self._names, self._name_ends = array("q"), bytearray(), array("q", [0])
         # The files that are neither the image nor a label: each one's kind, offset and size.
@@ -232,6 +231,9 @@ class WebDatasetReader(Reader):
         others = self._read_others(index)
         try:
             cells = json.loads(document or b"{}")
+            if self._schema:
+                parts, name = {**cells, b"cls": number}, str.encode(cells["file_name"])
+                return Labels.of(name, self._schema, lambda t, f: CODECS[type(f)].read(f, t, parts))
             cells = cells if isinstance(cells, dict) else {}
             is_ours = "file_name" in cells and bool(_OWN_NAME.fullmatch(name))
             if caption is not None:
@@ -255,8 +257,6 @@ class WebDatasetReader(Reader):
         if isinstance(cells.get("file_name"), str):
             name = cells.pop("file_name").encode("utf-8", "backslashreplace")
         labels = Labels(name, cells=cells)
-        if self.classes and "objects" in cells:
-            return labels._replace(rects=coco_rects(cells.pop("objects"), self.classes))
         values = cells.get("labels")
         if values and isinstance(values, list) and all(type(v) in (int, float) for v in values):
             return labels._replace(values=tuple(map(float, cells.pop("labels"))))

@@ -1,7 +1,6 @@
 """What all annotation formats share: boxes gathered image by image, and turned into entries."""
 
 import contextlib
-import dataclasses
 import math
 import re
 from array import array
@@ -10,7 +9,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from convert import text
-from convert.entries import Boxes, Entries, Faults
+from convert.columns import BoxColumn
+from convert.entries import Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name, sorted_classes
 from convert.labels.lines import LineError
@@ -151,22 +151,21 @@ class BoxesBuilder:
         numbers = np.array([classes.named(name) for name in self._class_ids], np.int32)
         owners = np.array(self._owners, np.int32)
         order = np.argsort(owners, kind="stable")
-        boxes = Boxes(
-            np.searchsorted(owners[order], np.arange(len(self._images) + 1)).astype(np.int64),
-            np.array(self._edges).reshape(-1, 4)[order],
+        boxes = BoxColumn.of(
+            np.searchsorted(owners[order], np.arange(len(self._images) + 1)),
             numbers[np.array(self._box_classes, np.int32)[order]],
+            np.array(self._edges).reshape(-1, 4)[order],
             np.array(self._frames, np.int32).reshape(-1, 2),
         )
         self._refuse_fractions(boxes)
-        places = np.array(self._places, np.uint32)
-        entries = Entries.pack(self._origin, self._names, boxes.rarest_classes(), places)
-        return dataclasses.replace(
-            entries,
-            classes=classes.names,
-            boxes=boxes,
+        return Entries.pack(
+            self._origin,
+            self._names,
+            boxes.named(classes.names),
+            np.array(self._places, np.uint32),
             unit=unit,
             reading=reading,
-            faults=Faults.of(len(entries), self._faults),
+            faults=Faults.of(len(self._places), self._faults),
             classes_inferred=inferred,
         )
 
@@ -181,7 +180,7 @@ class BoxesBuilder:
         if not self._owners:
             log.warning(f"{self._origin} has no boxes, so no image gets a label.")
 
-    def _refuse_fractions(self, boxes: Boxes) -> None:
+    def _refuse_fractions(self, boxes: BoxColumn) -> None:
         edges = boxes.coordinates
         small = (np.abs(edges) <= _LARGEST_FRACTION).all(axis=1) & (edges[:, 2:] > 0).all(axis=1)
         count = np.count_nonzero(small & (edges % 1).any(axis=1))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from convert import text
-from convert.column import Column, ColumnBuilder
+from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarColumn
 from convert.entries import NO_LABEL, Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import (
@@ -111,8 +112,8 @@ def _difference(first: _Item, second: _Item, keys: Iterable[str]) -> str | None:
 class Coco:
     """A document's images and categories, and the annotations that join them."""
 
-    def __init__(self, document: _Item, origin: str, keep: Iterable[str] | None) -> None:
-        """The images' ids and their keys in `keep` become columns, unless that is None."""
+    def __init__(self, document: _Item, origin: str, keep: Iterable[str]) -> None:
+        """The images' ids and their keys in `keep` become columns."""
         self._origin, self._annotations = origin, document.get("annotations") or []
         self._keep = keep
         self._images: dict[str, tuple[bytes, _Item]] = {}
@@ -149,9 +150,7 @@ class Coco:
         """Every file of a set has these, so its splits get the same numbers."""
         return set(self._class_names.values()) - {""}
 
-    def _columns(self, items: list[_Item]) -> dict[str, Column]:
-        if self._keep is None:
-            return {}
+    def _columns(self, items: list[_Item]) -> dict[str, ScalarColumn]:
         cells = {}
         if any(item["id"] != item["file_name"] for item in items):
             ids = (item["id"] for item in items)
@@ -163,7 +162,7 @@ class Coco:
                 raise ConvertError(
                     f'--keep: no entry of "images" in {self._origin} has "{text.show(key)}".'
                 )
-        return {key: ColumnBuilder().extend(own).build() for key, own in cells.items()}
+        return {key: ScalarsBuilder().extend(own).build() for key, own in cells.items()}
 
     def _complete(self, entries: Entries, items: list[_Item], rules: Rules) -> Entries:
         """With the columns and the groups of these images."""
@@ -171,7 +170,7 @@ class Coco:
         wanted = [keys[at] for at in titled_as_groups(keys)]
         wanted += map(str, rules.columns.get("--group-column", ()))
         groups = {
-            key: ColumnBuilder().extend(item.get(key) for item in items).build()
+            key: ScalarsBuilder().extend(item.get(key) for item in items).build()
             for key in wanted
             if any(key in item for item in items)
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from convert import text
-from convert.column import ColumnBuilder
+from convert.column_builders import ScalarsBuilder
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.boxes import yolo_rows
@@ -111,7 +111,7 @@ def from_root(
     doubts = _check_pairs(files, documents, set(texts.values()) - lists.keys(), origin)
     entries = _entries(files, doubts, documents, origin, shown, description, rules.classes)
     if folds:
-        entries = replace(entries, folds=ColumnBuilder().extend(folds.values()).build())
+        entries = replace(entries, folds=ScalarsBuilder().extend(folds.values()).build())
     unpacked = {name[: name.find(b"/") + 1] for name in images}
     left_out = unopened_archives(names, unpacked, shown, root.is_archive, rules.may_skip)
     if description:

@@ -8,10 +8,11 @@ from typing import Any
 import xxhash
 
 from convert import text
-from convert.entries import Entries
 from convert.errors import ConvertError
-from convert.job import Job, foreign_options, settings
+from convert.job import OPTIONS, foreign_options
 from convert.options import flag
+from convert.paths import PathLike, is_url
+from convert.run.resolve import Conversion, Settings
 from convert.upgrade.sources import revision
 
 Identity = dict[str, Any]
@@ -25,13 +26,34 @@ class RevisedError(ConvertError):
         super().__init__(f"{self.cause} To convert it again, add --overwrite.")
 
 
-def identify(job: Job, entries: Entries, defaults_of: str | None) -> Identity:
+def identify(conversion: Conversion, defaults_of: str | None) -> Identity:
+    settings, entries, _ = conversion
     return {
-        "settings": settings(job),
+        "settings": stored_settings(settings),
         "defaults_of": defaults_of,
         "list": entries.fingerprint(),
-        "columns": {title: column.kind for title, column in entries.columns.items()},
+        "columns": {title: column.field.type_name for title, column in entries.columns.items()},
     }
+
+
+def stored_settings(settings: Settings) -> dict[str, Any]:
+    """All that decides the output, as JSON values. A resume must match it; the rest may change."""
+    options, raw_order = settings.options, settings.format.info.raw_order
+    values = {name: options[name] for name, option in OPTIONS.items() if option.is_setting}
+    values |= {
+        "root": stored_root(options["root"]),
+        "mean": options["mean"] is not None,
+        "split": options["split"] and [list(pair) for pair in options["split"].items()],
+        "channel_order": "rgb"
+        if options["encoded"]
+        else raw_order or options["channel_order"] or "rgb",
+    }
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+def stored_root(given: PathLike) -> str:
+    root = os.fsdecode(given)
+    return text.without_secrets(root) if is_url(root) else root and os.path.abspath(root)
 
 
 def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
@@ -41,20 +63,21 @@ def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"root": f"checksum {xxhash.xxh3_64_hexdigest(os.fsencode(root))}"}
 
 
-def has_same_root(before: dict[str, Any], now: dict[str, Any]) -> bool:
+def has_same_root(before: dict[str, Any], root: str) -> bool:
     """Stored settings have ROOT itself, or in a manifest its checksum."""
-    return before.get("root") in (now["root"], without_local_paths(now)["root"])
+    return before.get("root") in (root, without_local_paths({"root": root})["root"])
 
 
-def check_same(job: Job, entries: Entries, now: Identity, stored: Identity, shown: str) -> None:
+def check_same(conversion: Conversion, now: Identity, stored: Identity, shown: str) -> None:
     """Raises ConvertError with both values. `stored` is a job.json or a manifest."""
     if "settings" not in stored:
         raise ConvertError(f"{shown} was made by convert merge. Add --overwrite to replace it.")
-    changes = _changed_settings(job, stored, now["settings"])
+    settings, entries, _ = conversion
+    changes = _changed_settings(settings.runtime.device, stored, now["settings"])
     list_changes = _changed_list(stored, now)
     # An unfinished run must also be able to write the rest of its records as it wrote the first.
     doubtful = not changes and (list_changes or "written" not in stored)
-    if doubtful and (cause := revision(stored, job, entries, bool(list_changes))):
+    if doubtful and (cause := revision(stored, settings.options, entries, bool(list_changes))):
         raise RevisedError(shown, stored["convert_version"], cause)
     if changes or list_changes:
         raise ConvertError(
@@ -63,21 +86,21 @@ def check_same(job: Job, entries: Entries, now: Identity, stored: Identity, show
         )
 
 
-def _changed_settings(job: Job, stored: Identity, now: dict[str, Any]) -> list[str]:
+def _changed_settings(device: str, stored: Identity, now: dict[str, Any]) -> list[str]:
     before, ignored = stored["settings"], set()
-    if "channel_order" in foreign_options(job.to):  # Then it follows from the others.
+    if "channel_order" in foreign_options(now["to"]):  # Then it follows from the others.
         ignored.add("channel_order")
-    if has_same_root(before, now):
+    if has_same_root(before, now["root"]):
         ignored.add("root")
-    if "cpu" in (job.device, stored.get("device")):  # Only DALI reads it.
+    if "cpu" in (device, stored.get("device")):  # Only DALI reads it.
         ignored.add("check_jpegs")
     changes = [
         _change(name, before.get(name), now.get(name))
         for name in now | before
         if before.get(name) != now.get(name) and name not in ignored
     ]
-    if job.device not in ("auto", "cpu", stored.get("device")):  # Their pixels differ a little.
-        changes.append(f"--device was {stored.get('device')} and is now {job.device}")
+    if device not in ("auto", "cpu", stored.get("device")):  # Their pixels differ a little.
+        changes.append(f"--device was {stored.get('device')} and is now {device}")
     return changes
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from convert import text
 from convert.dataset.records import open_records
 from convert.formats import manifest
-from convert.report import sheet
-from convert.report.markup import Markup, page, picture, tag
+from convert.report import contact_sheet
+from convert.report.html_tags import Markup, page, picture, tag
 from convert.report.result import Result
 from convert.report.summary import stage_table
 
@@ -119,9 +119,9 @@ def _classes(content: manifest.Manifest) -> list[Markup]:
 def _thumbnails(out: Path) -> list[Markup]:
     figures = []
     with contextlib.closing(open_records(out)) as records:
-        for index in sheet.spread(len(records), _THUMBNAILS):
+        for index in contact_sheet.spread(len(records), _THUMBNAILS):
             labels = records.labels(index)
-            caption = tag("b", sheet.caption(labels)), " ", text.show(labels.name)
+            caption = tag("b", contact_sheet.caption(labels)), " ", text.show(labels.name)
             figures.append(picture(records.rgb(index), labels, *caption))
     return [tag("div", *figures, class_="row")]
 

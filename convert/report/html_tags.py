@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from convert.formats.record import Labels
-from convert.report import sheet
+from convert.report import contact_sheet
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
@@ -55,7 +55,7 @@ def page(title: str, body: Iterable[Markup]) -> str:
 
 def picture(pixels: NDArray[Any], labels: Labels, *caption: str) -> Markup:
     jpeg = io.BytesIO()
-    sheet.thumbnail(pixels, labels, 128).save(jpeg, "JPEG", quality=85)
+    contact_sheet.thumbnail(pixels, labels, 128).save(jpeg, "JPEG", quality=85)
     source = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
     image = tag("img", src=source, alt="")
     return tag("figure", image, tag("figcaption", *caption), class_="thumbnail")

@@ -1,0 +1,113 @@
+"""What is to become of one image, as far as its header tells. Every decoder follows this."""
+
+from typing import NamedTuple
+
+from convert.catalog import ENCODE_TYPES
+from convert.decode import geometry, levels, metadata, srgb
+from convert.decode.geometry import Placement, Size
+from convert.decode.header import Header, with_orientation
+from convert.errors import BadImageError
+from convert.picture import Pixels, Shape
+from convert.policy import ImagePolicy
+
+
+class Plan(NamedTuple):
+    """Keep the file, or decode it to a placement."""
+
+    policy: ImagePolicy
+    header: Header
+    keeps_file: bool
+    """The decoder then only checks it, and may find that it has to be decoded after all."""
+    placement: Placement
+    reduction: int = 1
+    """The factor by which a JPEG is reduced as it is decoded."""
+    conversion: srgb.Conversion | None = None
+    file_type: str = ""
+    """The extension of the type in which it is encoded again, if it is."""
+
+    @property
+    def upright(self) -> Size:
+        return geometry.upright_size(self.header.size, self.header.orientation)
+
+    @property
+    def shape(self) -> Shape:
+        width, height = self.placement.canvas
+        return 1 if self.policy.gray else 3, height, width
+
+    @property
+    def decodes_gray(self) -> bool:
+        """A profile's conversion may need the colours first."""
+        return self.policy.gray and not srgb.needs_colour(self.conversion)
+
+    def placement_in(self, decoded: Size) -> Placement:
+        """For pixels that were reduced, or turned in a way that the header did not show."""
+        if decoded == self.upright:
+            return self.placement
+        if self.header.kind == "JPEG":
+            return geometry.within(self.placement, self.upright, decoded)
+        return geometry.place(decoded, self.policy.resize, self.policy.fit)
+
+
+def plan_file(
+    policy: ImagePolicy, name: bytes, data: bytes, header: Header, may_keep: bool = True
+) -> Plan:
+    """Raises BadImageError for a file that makes no record."""
+    if header.refusal:
+        raise BadImageError(header.refusal)
+    geometry.check_pixels(header.size)
+    if policy.exif_in_any_format and header.kind != "JPEG":
+        header = with_orientation(data, header)
+    upright = geometry.upright_size(header.size, header.orientation)
+    placement = geometry.place(upright, policy.resize, policy.fit)
+    if may_keep and _can_keep(policy, name, data, header):
+        return Plan(policy, header, True, placement)
+    is_reduced = policy.resample == "fast" and header.kind == "JPEG"
+    reduction = geometry.reduction(placement) if is_reduced else 1
+    conversion = srgb.conversion(data, header) if policy.srgb else None
+    return Plan(
+        policy, header, False, placement, reduction, conversion, _type(policy, name, header)
+    )
+
+
+def plan_pixels(policy: ImagePolicy, name: bytes, pixels: Pixels) -> Plan:
+    """Where a file would be kept, pixels lose nothing either: they become a PNG as they are."""
+    height, width, channels = pixels.shape
+    if policy.keeps_files and policy.encode_type in ("", ".png"):
+        stays_gray = channels == 1 and not policy.for_mean
+        policy = policy._replace(encode_type="png", gray=policy.gray or stays_gray)
+    header = Header("pixels", (width, height), "L" if channels == 1 else "RGB")
+    placement = geometry.place(header.size, policy.resize, policy.fit)
+    return Plan(policy, header, False, placement, file_type=_type(policy, name, header))
+
+
+def extension(name: bytes) -> str:
+    return name.rpartition(b".")[2].lower().decode("latin-1") if b"." in name else ""
+
+
+def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
+    if not policy.encoded or policy.quality is not None or policy.keeps is None:
+        return False
+    if header.bits > 16 or header.only_opencv or header.misread or _is_animated_webp(data):
+        return False
+    if (page := header.page) and (page.rare_compression or page.in_front(data) is not data):
+        return False
+    if policy.range and levels.is_deep(header):
+        return False
+    is_safe = policy.keep_metadata or metadata.can_strip(data, header)
+    return is_safe and policy.keeps(policy, name, data, header)
+
+
+def _is_animated_webp(data: bytes) -> bool:
+    """Caffe's OpenCV cannot read one."""
+    return data.startswith(b"WEBPVP8X", 8) and bool(data[20] & 0x02)
+
+
+def _type(policy: ImagePolicy, name: bytes, header: Header) -> str:
+    if not policy.encoded:
+        return ""
+    kind = policy.file_type or (extension(name) if policy.type_from_name else "")
+    if kind not in ENCODE_TYPES:
+        is_lossy = header.kind in ("JPEG", "HEIC") or (header.lossy and policy.lossy_as_jpeg)
+        kind = "jpg" if is_lossy else "png"
+    # PNM is the same files, with the variant chosen by the channels.
+    return "pnm" if kind in ("ppm", "pgm") else kind

@@ -1,0 +1,246 @@
+"""The types of a sample's fields, and the schema that names them.
+
+A type says what a field's values are. `columns` holds those of a whole source, and each format has
+a table of the types that it can store. NumPy is not imported, as reading a manifest must be quick.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+from convert import text, validate
+from convert.policy import ImagePolicy
+
+TYPES: dict[str, type["Field"]] = {}
+"""By their names in a manifest, which must never change."""
+_PARAMETERS = {
+    "classes": validate.list_of(validate.string),
+    "length": validate.positive,
+    "starts_with_class": validate.switch,
+    "image": validate.string,
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    """The base of all types."""
+
+    noun: ClassVar[str]
+    """What a source with such a field holds, in a message."""
+    type_name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:
+            cls.type_name, TYPES[name] = name, cls
+
+    def to_json(self) -> dict[str, Any]:
+        parameters = (each.name for each in dataclasses.fields(self) if each.name in _PARAMETERS)
+        values = {"type": self.type_name, **{name: getattr(self, name) for name in parameters}}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+@dataclass(frozen=True)
+class Image(Field, name="image"):
+    """A source gives the name of a file, and a format gets the Picture that is made of it."""
+
+    noun = "images"
+    policy: ImagePolicy = dataclasses.field(default_factory=ImagePolicy, compare=False)
+
+
+@dataclass(frozen=True)
+class Label(Field):
+    """What training code gets beside the image. A sample has at most one."""
+
+    usual_name: ClassVar[str]
+    classes: tuple[str, ...] = ()
+    """The name of each class, where the source has names."""
+
+    @cached_property
+    def number_of(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """The classes as loaders take them: distinct, and in UTF-8."""
+        return text.unique_names(list(map(text.utf8, self.classes)))
+
+    def numbers(self, value: Any) -> Sequence[float]:
+        """A value as it stands on a line of a list."""
+        return ()
+
+    def classes_of(self, value: Any) -> Collection[int]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Class(Label, name="class"):
+    """The number of one class, or -1 for none."""
+
+    noun, usual_name = "classes", "label"
+
+    def numbers(self, value: int) -> Sequence[float]:
+        return (value,)
+
+    def classes_of(self, value: int) -> Collection[int]:
+        return (value,)
+
+
+@dataclass(frozen=True)
+class Vector(Label, name="vector"):
+    """Several numbers, or fractions."""
+
+    noun, usual_name = "several labels", "labels"
+    length: int = 1
+    starts_with_class: bool = False
+    """Every first number is whole, so it can stand in where only one class has room."""
+
+    def numbers(self, value: Sequence[float]) -> Sequence[float]:
+        return value
+
+
+@dataclass(frozen=True)
+class Tags(Vector, name="tags"):
+    """The numbers of any of `length` classes. Formats store them as a 0 or 1 for each class."""
+
+    noun = "tags"
+    starts_with_class: bool = True
+
+    def numbers(self, value: Sequence[float]) -> Sequence[float]:
+        flags = [0.0] * self.length
+        for tag in value:
+            flags[int(tag)] = 1.0
+        return flags
+
+    def classes_of(self, value: Sequence[int]) -> Collection[int]:
+        return value
+
+
+class Rect(NamedTuple):
+    """An annotated box, in pixels from the image's top left corner."""
+
+    label: str
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+class Annotation(NamedTuple):
+    """One image's boxes, as its source gives them."""
+
+    rects: tuple[Rect, ...]
+    frame: tuple[int, int] | None
+    """The width and height that the annotation file gives for the image, if it gives them."""
+
+
+@dataclass(frozen=True)
+class Boxes(Label, name="boxes"):
+    """A source gives an Annotation, and a format gets the Rects where they lie on the record."""
+
+    noun, usual_name = "boxes", "objects"
+    image: str = "image"
+    """The field that they are drawn on."""
+
+    def classes_of(self, value: Annotation) -> Collection[int]:
+        return {self.number_of[rect.label] for rect in value.rects}
+
+
+class Scalar(Field):
+    """One cell of a table. It may be None."""
+
+    noun = "more columns"
+
+    def parse(self, cell: bytes) -> Any:
+        raise NotImplementedError
+
+
+class Text(Scalar, name="str"):
+    """Such as a caption."""
+
+    def parse(self, cell: bytes) -> str:
+        return cell.decode("utf-8", "backslashreplace")
+
+
+class Integer(Scalar, name="int"):
+    """Of up to 64 bits."""
+
+    def parse(self, cell: bytes) -> int:
+        return int(cell)
+
+
+class Float(Scalar, name="float"):
+    """Of 64 bits."""
+
+    def parse(self, cell: bytes) -> float:
+        return float(cell)
+
+
+class Boolean(Scalar, name="bool"):
+    """True or false."""
+
+    def parse(self, cell: bytes) -> bool:
+        return cell.lower() == b"true"
+
+
+class Schema(dict[str, Field]):
+    """A sample's fields by name: its main image, its label if it has one, and then the others."""
+
+    @property
+    def policy(self) -> ImagePolicy:
+        """That of the main image."""
+        image = next(iter(self.values()))
+        assert isinstance(image, Image)
+        return image.policy
+
+    @cached_property
+    def images(self) -> list[str]:
+        return [name for name, field in self.items() if isinstance(field, Image)]
+
+    @cached_property
+    def label(self) -> Label | None:
+        return next((field for field in self.values() if isinstance(field, Label)), None)
+
+    @cached_property
+    def scalars(self) -> dict[str, Scalar]:
+        return {name: field for name, field in self.items() if isinstance(field, Scalar)}
+
+    @classmethod
+    def of(cls, policy: ImagePolicy, label: Label | None, others: dict[str, Field]) -> Self:
+        image = free_name("image", others)
+        if isinstance(label, Boxes):
+            label = dataclasses.replace(label, image=image)
+        labels = {free_name(label.usual_name, others): label} if label else {}
+        kept = {text.utf8(title): field for title, field in others.items()}
+        return cls({image: Image(policy), **labels, **kept})
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: field.to_json() for name, field in self.items()}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        """Raises ValueError."""
+        schema = cls()
+        for name, described in content.items():
+            if not validate.fields({"type": validate.string}, _PARAMETERS)(described):
+                raise ValueError(f"the field {name!r} has no type")
+            given = {k: tuple(v) if isinstance(v, list) else v for k, v in described.items()}
+            try:
+                schema[name] = TYPES[str(given.pop("type"))](**given)
+            except (KeyError, TypeError):
+                raise ValueError(f"the field {name!r} has an unknown type") from None
+        if not isinstance(next(iter(schema.values()), None), Image):
+            raise ValueError("its first field is no image")
+        if any(isinstance(field, Label) for field in list(schema.values())[2:]):
+            raise ValueError("only its second field may be a label")
+        if isinstance(schema.label, Boxes) and schema.label.image not in schema.images:
+            raise ValueError("its boxes are on none of its images")
+        return schema
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """A user's column keeps its title, so our own name gives way."""
+    while name in taken:
+        name += "_"
+    return name

@@ -1,0 +1,55 @@
+"""What is to become of each image."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class ImagePolicy(NamedTuple):
+    """The options of the same names, and below them what the format needs."""
+
+    resize: tuple[int, int] | None = None
+    """Width, height."""
+    fit: str = "squash"
+    resample: str = "linear"
+    gray: bool = False
+    srgb: bool = False
+    range: tuple[float, float] | None = None
+    background: str | None = None
+    """Without one, alpha is dropped."""
+    box_frame: str = "stored"
+    check_jpegs: bool = True
+    encoded: bool = False
+    encode_type: str = ""
+    quality: int | None = None
+    keep_metadata: bool = False
+    for_mean: bool = False
+    """The pixels are needed even where a file is stored."""
+
+    lossy_as_jpeg: bool = False
+    """Without an `encode_type`, a lossy WebP or an AVIF becomes a JPEG, and not a PNG."""
+    type_from_name: bool = False
+    """Without an `encode_type`, a file's extension tells, and not its content."""
+    exif_in_any_format: bool = False
+    """The orientation must be known outside JPEG too, as boxes or kept files depend on it."""
+    planar: bool = True
+    rgb: bool = False
+    """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
+    keeps: Callable[[Any, bytes, bytes, Any], bool] | None = None
+    """Whether a file may be stored as it is, from this policy and its name, content and header."""
+
+    @property
+    def shape(self) -> tuple[int, int, int] | None:
+        """Channels, height and width, if they are the same for every image."""
+        if self.resize is None or self.fit == "shorter":
+            return None
+        return 1 if self.gray else 3, self.resize[1], self.resize[0]
+
+    @property
+    def keeps_files(self) -> bool:
+        """Whether nearly every file is stored as it is, and only checked."""
+        return self.encoded and not self.resize and self.quality is None
+
+    @property
+    def file_type(self) -> str:
+        """`encode_type` as a plain extension."""
+        return self.encode_type.lower().removeprefix(".")

@@ -1,0 +1,169 @@
+"""The start of the work: its plan and strategy, as decided now or by the run that it resumes."""
+
+import math
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convert import text
+from convert.errors import ConvertError, log
+from convert.job import Job
+from convert.options import as_flags
+from convert.output.workspace import Workspace
+from convert.plan import Kept, Shard, draws_splits, make_plan
+from convert.report import warnings
+from convert.run import split_checks
+from convert.run.cluster import Cluster
+from convert.run.device_trial import best_device
+from convert.run.identity import Identity, RevisedError, check_same
+from convert.run.machine import Task
+from convert.run.replaced import Replaced, kept_as_text, kept_from_text
+from convert.run.resolve import Conversion
+from convert.run.sample import Sample
+from convert.run.skips import SkipRule
+from convert.run.strategy import Strategy, choose_read_order
+from convert.system import disk
+from convert.version import VERSION
+
+_USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
+
+
+class Begun(NamedTuple):
+    """A run that is ready to convert."""
+
+    task: Task
+    plan: list[Shard]
+    """Of the whole job, even if the task has only one shard."""
+    sample: Sample
+    earlier_scratch: Path
+
+
+def begin(
+    job: Job,
+    conversion: Conversion,
+    workspace: Workspace,
+    identity: Identity,
+    replaced: Replaced | None,
+    cluster: Cluster | None,
+) -> Begun:
+    scratch, record, overwrite = workspace.scratch(job.scratch), None, job.overwrite
+    if (job.resume or job.only_shard is not None) and workspace.is_unfinished():
+        record = workspace.record()
+        try:
+            check_same(conversion, identity, record, workspace.shown)
+        except RevisedError as error:
+            log.warning(f"{error.cause} So the conversion starts again.")
+            overwrite, record = overwrite or record["overwrite"], None
+    sample = locate(conversion)
+    settings, entries, root = sample.conversion
+    if cluster:
+        cluster.check_nodes(sample, workspace.folder)
+    kept = replaced.splits(sample.conversion) if replaced else None
+    if record and "kept_splits" in record:
+        kept = kept_from_text(record["kept_splits"])
+    per_shard = record["records_per_shard"] if record else records_per_shard(sample)
+    chosen = announce(sample, per_shard)
+    plan, rule = checked_plan(sample, per_shard, kept, is_new=not record)
+    if job.only_shard is not None and job.only_shard >= len(plan):
+        raise ConvertError(
+            f"--only-shard is {job.only_shard}, but the shards are 0 to {len(plan) - 1}."
+        )
+    if record and job.device not in ("auto", record["device"]):  # The CPU follows a lost GPU.
+        record |= {"device": job.device, "began_on": record["device"]}
+        workspace.amend(record)
+    strategy = choose_strategy(sample, scratch, record["device"] if record else None, cluster)
+    if not record:
+        record = identity | {
+            "convert_version": VERSION,
+            "chosen": chosen,
+            "records_per_shard": per_shard,
+            "device": strategy.device,
+            "id": uuid.uuid4().hex,
+            "overwrite": overwrite,
+            "scratch": job.scratch and os.fspath(scratch),
+        }
+        if replaced and entries.classes:
+            record["classes"] = list(entries.classes)
+        if kept is not None:
+            record["kept_splits"] = kept_as_text(kept)
+        shutil.rmtree(scratch, ignore_errors=True)
+        workspace.begin(record)
+    for folder in (workspace.draft, workspace.shards):
+        disk.make_folder(folder)
+    drops_copies = draws_splits(settings.sharding, entries) and not identity["defaults_of"]
+    task = Task(
+        settings,
+        root,
+        strategy,
+        plan if job.only_shard is None else [plan[job.only_shard]],
+        workspace.shards,
+        remote=job.only_shard is not None,
+        run_id=record["id"],
+        skip_rule=rule,
+        hashes=workspace.hashes if drops_copies else None,
+    )
+    earlier_scratch = workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
+    return Begun(task, plan, sample, earlier_scratch)
+
+
+def locate(conversion: Conversion) -> Sample:
+    """Check that the entries are in the root, and make ready to read them."""
+    settings, entries, root = conversion
+    root.check(entries)
+    entries = root.locate(entries, settings.runtime.read_order)
+    warnings.before_run(settings.format, entries, settings.sharding.shuffle)
+    return Sample(conversion._replace(entries=entries))
+
+
+def records_per_shard(sample: Sample) -> int | None:
+    """By default, enough shards for a loader's workers to share, and none too large."""
+    sharding, shape = sample.settings.sharding, sample.settings.schema.policy.shape
+    if isinstance(sharding.shard_size, str):
+        return max(1, int((text.parse_size(sharding.shard_size) or 0) / (sample.bytes_each or 1)))
+    if (
+        sharding.shard_size
+        or sharding.shards
+        or not (most := sample.settings.format.info.shard_bytes)
+    ):
+        return sharding.shard_size
+    records = max(_FEWEST_IN_A_SHARD, math.ceil(len(sample.entries) / _USUAL_SHARDS))
+    if records == _FEWEST_IN_A_SHARD or (shape and records * math.prod(shape) <= most):
+        return records
+    return max(1, min(records, int(most / (sample.bytes_each or 1))))
+
+
+def announce(sample: Sample, per_shard: int | None) -> dict[str, Any]:
+    """Print the automatic choices, and return them."""
+    settings, chosen = sample.settings, dict(sample.settings.chosen)
+    if per_shard and not settings.sharding.shard_size:
+        chosen["shard_size"] = per_shard
+    if chosen:
+        log.info(f"Defaults for {settings.format.info.title}: {as_flags(chosen)}")
+    return chosen
+
+
+def checked_plan(
+    sample: Sample, per_shard: int | None, kept: Kept | None = None, is_new: bool = False
+) -> tuple[list[Shard], SkipRule]:
+    settings = sample.settings
+    plan = make_plan(settings.sharding, settings.format.info, sample.entries, per_shard, kept)
+    if is_new:
+        split_checks.advise(settings.sharding, plan, kept)
+    (rule := SkipRule(settings.runtime.max_skipped, plan)).check_listed(plan)
+    return plan, rule
+
+
+def choose_strategy(
+    sample: Sample, scratch: Path, device: str | None = None, cluster: Cluster | None = None
+) -> Strategy:
+    """These two choices are made by timing, and each says why if it had any to make."""
+    if device is None:
+        device, reason = (
+            cluster.best_device(sample) if cluster else best_device(sample, len(sample.entries))
+        )
+        if reason:
+            log.info(reason)
+    order = choose_read_order(sample.settings.runtime.read_order, sample.root, sample.profile)
+    return Strategy(device, order, sample.profile, scratch)

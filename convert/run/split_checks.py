@@ -1,0 +1,69 @@
+"""What is wrong with a job's splits, or worth a warning."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.entries import Entries
+from convert.errors import ConvertError, log
+from convert.plan import FREE, Kept, Shard, Sharding, assign_splits, name_hashes, split_numbers
+
+_EXAMPLES = 5
+
+
+def refuse_shared_names(sharding: Sharding, entries: Entries) -> None:
+    """A column must not put one image in two splits."""
+    if rows := _in_two_splits(sharding, entries):
+        cell = "--group-column" if entries.groups else "--split-column"
+        raise ConvertError(f"{rows} Give those rows the same {cell} cell, or remove one.")
+
+
+def _in_two_splits(sharding: Sharding, entries: Entries) -> str | None:
+    """A sentence on the first name that is."""
+    hashes = name_hashes(entries)
+    if not sharding.split or np.diff(np.sort(hashes)).all():
+        return None
+    splits, names = assign_splits(sharding, entries), list(sharding.split)
+    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    if not (differs := splits != splits[firsts[inverse]]).any():
+        return None
+    second = int(differs.argmax())
+    first = int(firsts[inverse[second]])
+    return (
+        f"{entries.describe(first)} is in the split {names[splits[first]]}, and "
+        f"{entries.where(second)} puts it in {names[splits[second]]} too "
+        f"({text.count(len(np.unique(hashes[differs])), 'such image')} in all)."
+    )
+
+
+def advise(sharding: Sharding, shards: Sequence[Shard], kept: Kept | None = None) -> None:
+    """Before a fresh run."""
+    if not sharding.split:
+        return
+    entries, numbers = shards[0].entries, split_numbers(shards)
+    _warn_of_missing_classes(entries, list(sharding.split), numbers)
+    if entries.folds and (rows := _in_two_splits(sharding, entries)):  # A YOLO set may mean that.
+        log.warning(rows)
+    if kept is not None and (moved := (kept != FREE) & (kept != numbers)).any():
+        log.warning(
+            f"{entries.describe(int(moved.argmax()))} changes its split, to join its group or to "
+            f"fill an empty split ({text.count(int(moved.sum()), 'such image')} in all)."
+        )
+
+
+def _warn_of_missing_classes(
+    entries: Entries, splits: list[str], numbers: NDArray[np.uint16]
+) -> None:
+    if not (entries.label and entries.label.has_classes):
+        return
+    every = entries.label.class_sizes().keys() - ({-1} if entries.classes else set())
+    names = dict(enumerate(entries.classes))
+    for number, split in enumerate(splits):
+        if missing := sorted(every - entries.label.class_sizes(numbers == number).keys()):
+            shown = [text.show(names.get(label, str(label))) for label in missing[:_EXAMPLES]]
+            log.warning(
+                f"the split {split} has no image of {len(missing):,} of the {len(every):,} "
+                f"classes: {', '.join(shown)}{' and others' if missing[_EXAMPLES:] else ''}."
+            )
