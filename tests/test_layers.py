@@ -1,6 +1,7 @@
 """The structure that docs/architecture.md describes."""
 
 import ast
+import graphlib
 
 import pytest
 from support import TOP
@@ -11,11 +12,12 @@ LAYERS = [
     {"__init__"},
     {"commands"},
     {"run"},
+    {"job"},
     {"workers", "output", "report"},
     {"dataset"},
     {"labels", "formats", "upgrade"},
     {"storage", "decode"},
-    {"plan", "job", "entries", "columns", "column_builders", "picture", "stats", "metrics"},
+    {"plan", "entries", "columns", "column_builders", "picture", "stats", "metrics"},
     {"fields", "policy", "runtime"},
     {"catalog", "options", "paths", "system", "errors", "names", "validate", "text", "version"},
 ]
@@ -48,6 +50,16 @@ def upward(module, tree):
 
 def test_no_module_imports_from_above():
     assert not [found for module, tree in MODULES.items() for found in upward(module, tree)]
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions count too."""
+
+    def module_of(name):
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    graph = {module: set(map(module_of, imported(tree))) for module, tree in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize(

@@ -73,19 +73,6 @@ def plan(files: Iterable[File], decoder: Decoder, metrics: Metrics) -> Iterator[
         yield step
 
 
-def frame(
-    images: Iterable[Step], rows: Sequence[Row], setup: Setup, slot: SlotFiller
-) -> Iterator[Step]:
-    """Give each raw image its place in its record, for the kernel to decode straight into."""
-    for row, image in zip(rows, images, strict=True):
-        if isinstance(image, Work) and image.plan.header.baseline:
-            shape = image.plan.shape
-            if slot.fits(row.number, math.prod(shape)):
-                reserve = partial(slot.reserve, row.number)
-                image.into = setup.format.frame(setup.schema, row, shape, reserve)
-        yield image
-
-
 def decode(images: Iterable[Step], decoder: Decoder, metrics: Metrics) -> Iterator[Step]:
     """To pixels that are upright, resized and in sRGB. A file that is kept is only checked."""
     return decoder.decode(images, metrics)
@@ -108,11 +95,15 @@ def serialize(
     setup: Setup,
     slot: SlotFiller,
     stats: RecordStats,
-) -> None:
-    """Put a row's record in the slot. Raises BadImageError if its boxes do not fit its image."""
-    main, _ = next(iter(images.values()))
+) -> Picture:
+    """Put a row's record in the slot, and return its main picture.
+
+    Raises BadImageError if its boxes do not fit its image.
+    """
+    main, result = next(iter(images.values()))
     if main.into is not None and main.pixels is main.into:
-        return slot.keep(row.number)
+        slot.keep(row.number)
+        return result
     sample: Sample = dict(zip(setup.schema, (row.name, *row.values), strict=True))
     for name, field in setup.schema.items():
         if isinstance(field, fields.Boxes):
@@ -122,3 +113,17 @@ def serialize(
         if image.data and image.plan.policy.keeps_files and not image.plan.keeps_file:
             stats.note(ENCODED_AGAIN, image.name)
     setup.format.serialize(setup.schema, row, sample, partial(slot.allocate, row.number))
+    return result
+
+
+def frame(
+    images: Iterable[Step], rows: Sequence[Row], setup: Setup, slot: SlotFiller
+) -> Iterator[Step]:
+    """A shortcut before `decode`: give the kernel each raw image's place in its record."""
+    for row, image in zip(rows, images, strict=True):
+        if isinstance(image, Work) and image.plan.header.baseline:
+            shape = image.plan.shape
+            if slot.fits(row.number, math.prod(shape)):
+                reserve = partial(slot.reserve, row.number)
+                image.into = setup.format.frame(setup.schema, row, shape, reserve)
+        yield image

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import cv2
 from xxhash import xxh3_64_intdigest
@@ -192,24 +192,20 @@ class _Lane:
         setup, metrics, untaken = self._setup, outcome.metrics, iter(reads)
         sums, stored, self._status[0] = PixelSums(), list[Row](), batch.serial
         self._prepare_slot(batch, slot)
-        for index, file, images in self._encoded_rows(batch, untaken, metrics, slot):
-            row = batch.rows[index]
+        for index, file, encoded in self._encoded_rows(batch, untaken, metrics, slot):
             try:
-                if bad := [image for image in images if isinstance(image, BadImageError)]:
-                    raise bad[0]
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
+                images = dict(zip(self._images, map(_sound, encoded), strict=True))
                 if (original := self._original(file, batch.split)) is not None:
                     outcome.copies[index] = original
                 else:
-                    sound = cast(list[tuple[Work, Picture]], images)
-                    stages.serialize(
-                        row, dict(zip(self._images, sound, strict=True)), setup, slot, outcome.stats
+                    picture = stages.serialize(
+                        batch.rows[index], images, setup, slot, outcome.stats
                     )
-                    picture = sound[0][1]
-                    stored.append(row)
+                    stored.append(batch.rows[index])
                     outcome.shapes.append(picture.shape)
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
-                    if setup.schema.policy.for_mean and picture.pixels is not None:
+                    if file.policy.for_mean and picture.pixels is not None:
                         sums.add(picture.pixels)
             except BadImageError as error:
                 outcome.skips[index] = str(error.with_traceback(None))
@@ -259,6 +255,12 @@ class _Lane:
         if self._held_out and not isinstance(file.content, BadImageError):
             return self._held_out.original(file.content, split)
         return None
+
+
+def _sound(image: stages.Encoded) -> tuple[Work, Picture]:
+    if isinstance(image, BadImageError):
+        raise image
+    return image
 
 
 def _fetch(place: Extent | bytes | str) -> bytes:
