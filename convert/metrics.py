@@ -1,5 +1,6 @@
 """Where a run's time goes. None of it reaches the output, and all of it adds up."""
 
+import json
 import math
 import operator
 from collections import Counter
@@ -120,13 +121,6 @@ class Metrics:
             Counter({step: round(reads * scale) for step, reads in self.latencies.items()}),
         )
 
-    def encode(self) -> list[Any]:
-        return [vars(self.seconds), vars(self.counts), list(self.latencies.items())]
-
-    @classmethod
-    def decode(cls, fields: list[Any]) -> Self:
-        return cls(Seconds(**fields[0]), Counts(**fields[1]), Counter(dict(fields[2])))
-
 
 def _combined(function: Callable[..., float], *parts: Any) -> Any:
     """Field by field."""
@@ -155,10 +149,14 @@ class Status:
         self.writers += other.writers
         self.to_sweep += other.to_sweep
 
-    def encode(self) -> list[Any]:
-        counts = self.workers, self.writers, self.to_sweep
-        return [self.stats.encode()[0], self.metrics.encode(), *counts]
+    def encode(self) -> str:
+        metrics = self.metrics
+        parts = [vars(metrics.seconds), vars(metrics.counts), list(metrics.latencies.items())]
+        return json.dumps(vars(self) | {"stats": self.stats.encode()[0], "metrics": parts})
 
     @classmethod
-    def decode(cls, stats: dict[str, Any], metrics: list[Any], *counts: int) -> Self:
-        return cls(RecordStats.decode(stats, b""), Metrics.decode(metrics), *counts)
+    def decode(cls, encoded: bytes) -> Self:
+        fields = json.loads(encoded)
+        seconds, counts, latencies = fields.pop("metrics")
+        metrics = Metrics(Seconds(**seconds), Counts(**counts), Counter(dict(latencies)))
+        return cls(RecordStats.decode(fields.pop("stats"), b""), metrics, **fields)

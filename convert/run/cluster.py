@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 import signal
@@ -224,8 +223,8 @@ class _Statuses:
     def total(self, running: Iterable[Shard]) -> Status:
         for shard in running:
             with contextlib.suppress(OSError, ValueError):
-                reported = json.loads((self._task.home(shard) / _STATUS).read_bytes())
-                self._latest[shard.index] = Status.decode(*reported)
+                reported = (self._task.home(shard) / _STATUS).read_bytes()
+                self._latest[shard.index] = Status.decode(reported)
         # --max-skipped and the need for one shape hold for all nodes together.
         totals = RunTotals(self._task.settings, self._task.shards[0].entries, self._task.skip_rule)
         for status in (self._ended, *self._latest.values()):
@@ -287,7 +286,7 @@ def _convert_on_node(task: Task, folder: str) -> Status:
                         due = time.monotonic() + _STATUS_SECONDS
                         with contextlib.suppress(OSError):  # It only feeds the progress.
                             home.mkdir(exist_ok=True)
-                            (home / _STATUS).write_text(json.dumps(status.encode()))
+                            (home / _STATUS).write_text(status.encode())
     except SupersededError:
         raise
     except ConvertError as error:

@@ -121,7 +121,9 @@ def _column(path: Path, number: int, layouts: dict[Path, Any]) -> Column:
         if len(sizes) != len(files) or not all(0 <= size < 2**40 for size in sizes):
             raise ValueError("its segments and their sizes disagree")
         places = (_file_and_column(path.parent, file, number) for file in files)
-        parts = [Part(*place, size) for place, size in zip(places, sizes, strict=True) if size]
+        parts = [
+            Part(file, at, size) for (file, at), size in zip(places, sizes, strict=True) if size
+        ]
         return Column(Type(int(column["metadata"]["__type__"])), parts)
 
 

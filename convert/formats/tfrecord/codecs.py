@@ -139,7 +139,7 @@ def _declare_boxes(field: fields.Boxes, name: str, entries: Entries, offset: int
 
 def _read_boxes(field: fields.Boxes, name: str, features: Features, offset: int) -> list[Rect]:
     names = [field.classes[number - offset] for number in numbers_in(features, BOX_LABEL)]
-    return rects(features, names, Image(*strings_in(features, IMAGE)))
+    return rects(features, names, Image(strings_in(features, IMAGE)[0]))
 
 
 def _scalar(pack: Callable[..., bytes], dtype: str, parse: Callable[[Any], Any]) -> Codec:
