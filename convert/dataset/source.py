@@ -30,7 +30,7 @@ from convert.metrics import Metrics
 from convert.options import ColumnName
 from convert.paths import PathLike, is_url
 from convert.picture import Content
-from convert.storage.root import Found, Root, Sweep, content_or_reason
+from convert.storage.root import Found, Root, SequentialRoot, Sweep, content_or_reason
 
 _PROBES = 200
 
@@ -192,10 +192,8 @@ class _DatasetRoot(Root):
         return self._records.read(index, lambda reader, at: reader.image(at).content())
 
 
-class _SequentialDatasetRoot(_DatasetRoot):
+class _SequentialDatasetRoot(SequentialRoot, _DatasetRoot):
     """For a format whose records can only be read a large group at a time."""
-
-    orders = ("archive",)
 
     def check(self, entries: Entries) -> None:
         super().check(entries.take(np.arange(min(len(entries), _PROBES), dtype=np.uint32)))

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,6 @@ from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.lines import ENDS_AS_IMAGE
 from convert.storage.archive import canonical
-from convert.storage.folder import Folder
 from convert.storage.root import Exists, FileRoot
 
 _NAMES_SAMPLED, _PROBES = 200, 8
@@ -82,14 +80,8 @@ class Ids:
         return entries.with_names(names) if added else entries
 
     def _index(self, names: Iterable[bytes]) -> _Index:
-        """On a disk, only the folders of these names are listed: ROOT may be /."""
-        root = self._root
-        on_disk = "disk" in root.orders
-        folders = frozenset(name[: name.rfind(b"/") + 1] for name in (names if on_disk else ()))
-        if folders not in self._indices:
-            if on_disk:
-                self._indices[folders] = _Index(cast(Folder, root).names_in(folders))
-            else:
+        if (folders := self._root.folders_to_list(names)) not in self._indices:
+            if not folders:
                 log.info("Listing ROOT, to find the file for each id.")
-                self._indices[folders] = _Index(root.names())
+            self._indices[folders] = _Index(self._root.names_in(folders))
         return self._indices[folders]

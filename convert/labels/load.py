@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import numpy as np
 
@@ -31,7 +31,6 @@ from convert.labels.spelling import respell
 from convert.labels.tables import Table, is_number
 from convert.labels.textfile import TextFile, raw, suffix_of, without_query
 from convert.names import plain_name
-from convert.storage.folder import Folder
 from convert.storage.locations import open_input, open_root
 from convert.storage.root import Exists, FileRoot
 
@@ -141,7 +140,7 @@ def _unlisted_neighbours(entries: Entries, root: FileRoot) -> list[bytes]:
     """The other images in the folders of these. Those elsewhere may be masks, or another split."""
     listed = {plain_name(name) for _, names in entries.name_batches() for name in names}
     places = {name[: name.rfind(b"/") + 1] for name in listed}
-    names = cast(Folder, root).names_in(places) if "disk" in root.orders else root.names()
+    names = root.names_in(places)
     images = (name for name in names if ENDS_AS_IMAGE.search(name) and not folders.is_junk(name))
     stems = {name.rpartition(b".")[0] for name in listed}
     return [

@@ -21,12 +21,13 @@ def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> boo
     own = os.fsencode(os.path.basename(path)).lower()
     if own not in SPLITS:
         return False
-    beside = sorted(name for name in root.siblings() if name.lower() in SPLITS - {own})
+    siblings = (folder[:-1] for folder in root.folders_beside(b"", 1))
+    beside = sorted(name for name in siblings if name.lower() in SPLITS - {own})
     training = [name for name in beside if name.lower() in _TRAINING]
     if own in _TRAINING or not training:
         return bool(beside)
     depth = max(name.count("/") for name in classes) + 1
-    folders = {f for f in root.folders_of_sibling(training[0], depth) if not is_junk(f)}
+    folders = {f for f in root.folders_beside(training[0] + b"/", depth) if not is_junk(f)}
     names = {class_name(folder[:-1]) for folder in folders}
     parents = {name.rpartition("/")[0] for name in names}
     theirs = in_order(names - (parents - set(classes)))

@@ -23,7 +23,7 @@ from convert.run.replaced import Replaced, kept_as_text, kept_from_text
 from convert.run.resolve import Conversion
 from convert.run.sample import Sample
 from convert.run.skips import SkipRule
-from convert.run.strategy import Strategy, choose_read_order
+from convert.run.strategy import Strategy
 from convert.system import disk
 from convert.version import VERSION
 
@@ -165,5 +165,4 @@ def choose_strategy(
         )
         if reason:
             log.info(reason)
-    order = choose_read_order(sample.settings.runtime.read_order, sample.root, sample.profile)
-    return Strategy(device, order, sample.profile, scratch)
+    return Strategy(device, sample.read_order, sample.profile, scratch)

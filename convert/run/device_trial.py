@@ -34,16 +34,13 @@ class DeviceTrial:
     """Measures the devices and the storage with a sample."""
 
     def __init__(self, sample: Sample) -> None:
-        self._sample, asked = sample, sample.settings.runtime.read_order
-        self._reads_in_disk_order = asked == "disk" or (
-            asked == "auto" and sample.profile.has_slow_seeks
-        )
+        self._sample = sample
 
     def pace_on(self, device: str) -> Pace:
         """Timed after a warm-up. If the job will read its files at random, so does the trial."""
         sample = self._sample
         order = sample.entries.spread(IMAGES)
-        if not (sample.stand_ins or self._reads_in_disk_order):
+        if sample.read_order == "list" and not sample.stand_ins:
             # Unseeded, so that a trial does not find the last one's files in the page cache.
             order = np.random.default_rng().integers(
                 len(sample.entries), size=_TRIAL_IMAGES, dtype=np.uint32
@@ -77,9 +74,9 @@ class DeviceTrial:
         if not is_url(out) and sample.bytes_each:
             beside = disk.nearest_existing(Path(os.path.realpath(out)).parent)
             output = _write_rate(beside) / sample.bytes_each
-        if "list" not in sample.root.orders and sample.stand_ins:
+        if sample.read_order == "archive":
             first_pass = sample.archive_rate
-        elif self._reads_in_disk_order:
+        elif sample.read_order == "disk":
             first_pass = sample.profile.disk_rate or math.inf
         return Limits(output, first_pass)
 

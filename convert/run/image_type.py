@@ -1,9 +1,7 @@
 """The one type of image file, for a format that holds no other beside it."""
 
-import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,7 +9,6 @@ from convert.decode import webp
 from convert.decode.header import JPEG_START
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.metrics import Metrics
 from convert.picture import Content
 from convert.storage.root import Root
 
@@ -35,13 +32,13 @@ class _File(NamedTuple):
 
 def best_type(entries: Entries, root: Root) -> str:
     """PNG if lossless files hold most of the source's bytes, and otherwise JPEG."""
-    files = _sample(entries, root)
+    first = root.first_files(entries, _FILES)
+    files = list(map(_File.of, first)) if first else _spread_files(entries, root)
     lossy_share = fmean([file.is_lossy for file in files] or [True])
     # An archive shows only its first files, and those need not be the list's.
-    is_partial = "archive" in root.orders and entries.unit != "record"
+    is_partial = first and entries.unit != "record"
     if not files or (is_partial and not len(entries) == len(files) < _FILES):
-        names = map(entries.name, entries.spread(_NAMES).tolist())
-        lossy_share = fmean(_chance_of_lossy(name, lossy_share) for name in names)
+        lossy_share = lossy_share_by_name(entries, otherwise=lossy_share)
     sizes = [file.size for file in files] or [1]
     lossy = fmean([file.size for file in files if file.is_lossy] or sizes)
     lossless = fmean([file.size for file in files if not file.is_lossy] or sizes)
@@ -49,15 +46,15 @@ def best_type(entries: Entries, root: Root) -> str:
     return "png" if is_png else "jpg"
 
 
-def _chance_of_lossy(name: bytes, otherwise: float) -> float:
-    return 0 if _LOSSLESS_NAME.search(name) else 1 if _LOSSY_NAME.search(name) else otherwise
+def lossy_share_by_name(entries: Entries, otherwise: float) -> float:
+    """A name that does not tell counts as `otherwise`."""
+    return fmean(
+        0 if _LOSSLESS_NAME.search(name) else 1 if _LOSSY_NAME.search(name) else otherwise
+        for name in map(entries.name, entries.spread(_NAMES).tolist())
+    )
 
 
-def _sample(entries: Entries, root: Root) -> list[_File]:
-    if "archive" in root.orders:
-        with contextlib.closing(root.sweep_sample(entries, None, Metrics())) as first:
-            return [_File.of(data) for data, _ in islice(first, _FILES)]
-
+def _spread_files(entries: Entries, root: Root) -> list[_File]:
     def read(row: Row) -> _File | None:
         try:
             return _File.of(root.read(row))

@@ -264,7 +264,7 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
     try:
         with contextlib.closing(Buckets(folder, wanted, file_bytes, source, starts)) as buckets:
             # A repaired archive has another version, and so new buckets.
-            buckets.may_be_stale = bool(buckets.have.any()) and "list" in task.root.orders
+            buckets.may_be_stale = bool(buckets.have.any()) and task.strategy.read_order == "disk"
             buckets.indexed = 2 * most_writers(task.runtime.workers, len(pending)) + 2
             if not buckets.progress.get("complete"):
                 totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())

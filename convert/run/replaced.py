@@ -119,7 +119,7 @@ class Replaced:
         # Where names do not settle it, the held-out files are known by their bytes.
         asked = np.flatnonzero(unclear if is_same else kept != FREE).astype(np.uint32)
         if len(asked):
-            locator = Locator() if "list" in root.orders else None
+            locator = Locator() if root.read_order(settings.runtime.read_order) == "list" else None
             hashes = hash_files(conversion, Shard(0, "", 0, entries, asked), locator)
             known = np.isin(hashes, record.files[0])
             if not (is_same or known.any()):

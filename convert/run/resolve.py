@@ -1,7 +1,6 @@
 """From the request to the decisions. Every option that was left open is settled here."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,13 +16,12 @@ from convert.formats.base import Format
 from convert.job import OPTIONS, Job, values_of
 from convert.plan import Sharding, listed_splits
 from convert.policy import ImagePolicy
-from convert.run.image_type import best_type
+from convert.run.image_type import best_type, lossy_share_by_name
 from convert.runtime import Runtime
 from convert.storage.root import Root
 
 _Part = TypeVar("_Part", ImagePolicy, Runtime, Sharding)
-_LOSSLESS_NAME = re.compile(rb"(?is).*\.(png|bmp|tiff?|gif|p[bgpn]m)")
-_NAMES_SAMPLED, _USUAL_QUALITY = 1000, 95
+_USUAL_QUALITY = 95
 # What these are if nothing speaks for another value. That is no choice, and is not printed.
 _PLAIN = {
     "fit": CAFFE.fit,
@@ -182,13 +180,12 @@ def _check(options: _Options, entries: Entries, schema: Schema) -> None:
     if options["multi_label"] and isinstance(label, BoxColumn):
         raise UsageError(f"{entries.origin} holds boxes, which have one class. Drop --multi-label.")
     # The usual quality only asks that files are encoded again.
-    if not policy.encode_type and policy.quality not in (None, _USUAL_QUALITY):
-        names = map(entries.name, entries.spread(_NAMES_SAMPLED).tolist())
-        if all(map(_LOSSLESS_NAME.fullmatch, names)):
-            raise UsageError(
-                f"the images of {entries.origin} would stay lossless, and have no quality. Add "
-                "--encode-type jpg, or drop --quality."
-            )
+    has_quality = not policy.encode_type and policy.quality not in (None, _USUAL_QUALITY)
+    if has_quality and not lossy_share_by_name(entries, otherwise=1):
+        raise UsageError(
+            f"the images of {entries.origin} would stay lossless, and have no quality. Add "
+            "--encode-type jpg, or drop --quality."
+        )
     if not (isinstance(label, ClassColumn) and (count := len(entries.classes))):
         return
     if (unknown := (label.labels < -1) | (label.labels >= count)).any():

@@ -6,17 +6,16 @@ import statistics
 import time
 from collections.abc import Generator
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.metrics import Metrics
+from convert.errors import log
 from convert.plan import Shard
 from convert.run.pools import open_pool
 from convert.run.resolve import Conversion
-from convert.storage.profile import StorageProfile, profile_storage
+from convert.storage.profile import StorageProfile
 from convert.workers.batch import Locator, Place
 from convert.workers.pool import RecordBatch
 
@@ -76,9 +75,20 @@ class Sample:
 
     @cached_property
     def profile(self) -> StorageProfile:
-        if "list" not in self.root.orders and self.stand_ins:
+        if self.root.read_order(self.settings.runtime.read_order) == "archive" and self.stand_ins:
             return StorageProfile(statistics.fmean(map(len, self.stand_ins.files or [b""])))
-        return profile_storage(self.root, self.entries)
+        return self.root.profile(self.entries)
+
+    @cached_property
+    def read_order(self) -> str:
+        asked, profile = self.settings.runtime.read_order, self.profile
+        if asked == "auto" and profile.has_slow_seeks:
+            log.info(
+                f"Reading in disk order: it gives {profile.disk_rate:,.0f} files/s here, against "
+                f"{profile.random_rate:,.0f} at random."
+            )
+            return "disk"
+        return self.root.read_order(asked)
 
     @cached_property
     def _label_bytes(self) -> float:
@@ -87,11 +97,11 @@ class Sample:
     @cached_property
     def stand_ins(self) -> InMemory | None:
         """An archive's first images. They decide the shards, however it is then read."""
-        if "archive" not in self.root.orders:
+        if not (first := self.root.first_files(self.entries, min(IMAGES, len(self.entries)))):
             return None
         files, size, started = list[bytes](), 0, time.monotonic()
-        with contextlib.closing(self.root.sweep_sample(self.entries, None, Metrics())) as first:
-            for data, _ in islice(first, min(IMAGES, len(self.entries))):
+        with contextlib.closing(first):
+            for data in first:
                 files.append(data)
                 if (size := size + len(data)) >= _MOST_BYTES:
                     break

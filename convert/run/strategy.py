@@ -4,9 +4,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from convert.errors import UsageError, log
+from convert.errors import log
 from convert.storage.profile import StorageProfile
-from convert.storage.root import Root
 from convert.system import resources
 
 _WORKERS_PER_WRITER = 4  # More writers hide the pauses at a checkpoint and at a shard's end.
@@ -23,23 +22,6 @@ class Strategy(NamedTuple):
     profile: StorageProfile
     scratch: Path
     """The folder for this run's buckets."""
-
-
-def choose_read_order(asked: str, root: Root, profile: StorageProfile) -> str:
-    if "archive" in root.orders:
-        if asked == "list" and "list" not in root.orders:
-            raise UsageError("this archive can only be read in one pass. Drop --read-order list.")
-        return root.orders[0]
-    if asked == "disk" and "disk" not in root.orders:
-        raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")
-    if asked != "auto":
-        return asked
-    if profile.has_slow_seeks:
-        log.info(
-            f"Reading in disk order: it gives {profile.disk_rate:,.0f} files/s here, against "
-            f"{profile.random_rate:,.0f} at random."
-        )
-    return "disk" if profile.has_slow_seeks else "list"
 
 
 def choose_workers(asked: int | None) -> int:

@@ -13,7 +13,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import PurePath
 from typing import Self, TypeVar
@@ -32,8 +32,8 @@ from convert.storage.folder import is_named_as_folder, missing_folder
 from convert.storage.links import Links, Target, Tree
 from convert.storage.members import Member, Span, clean, is_utf8
 from convert.storage.profile import SLOW_READ
-from convert.storage.retry import Backoff
-from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
+from convert.storage.retry import retry
+from convert.storage.root import Exists, FileRoot, Found, SequentialRoot, Sweep, content_or_reason
 from convert.storage.stream import RetryingFile, changed, read_failure, stamp
 from convert.system import resources
 
@@ -53,15 +53,14 @@ _NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
 _AMBIGUOUS = re.compile(rb"^#|[\t,;|]|://")
 
 
-class Archive(FileRoot):
+class Archive(SequentialRoot, FileRoot):
     """A tar or a zip, on a disk or behind a URL."""
 
-    orders: tuple[str, ...] = ("archive",)
     is_archive = True
 
     def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
         self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
-        self.is_packed = not inside
+        self.is_packed, self._is_read_in_place = not inside, False
         self._first_version: object = None
         """Every pass must find the same archive."""
         self.aliases: set[bytes] = set()
@@ -153,8 +152,11 @@ class Archive(FileRoot):
                         return entries
                     else:
                         spans[place], have[place] = member.span, True
-        self.orders = ("list", "archive")
+        self._is_read_in_place = True
         return replace(entries, spans=spans)
+
+    def read_order(self, asked: str) -> str:
+        return "list" if self._is_read_in_place else super().read_order(asked)
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         with contextlib.closing(self._wanted(sweep, skim=False)) as found:
@@ -244,14 +246,8 @@ class Archive(FileRoot):
             if skip is not None and counts[name] > 1 and HAS_IMAGE.search(path):
                 yield from (b"%b.~%d~" % (path, number) for number in range(1, counts[name]))
 
-    def siblings(self) -> set[bytes]:
-        return {folder[:-1] for folder in self._folders_in(os.path.dirname(self.inside), 1)}
-
-    def folders_of_sibling(self, name: bytes, depth: int) -> set[bytes]:
-        return self._folders_in(os.path.join(os.path.dirname(self.inside), name), depth)
-
-    def _folders_in(self, folder: bytes, depth: int) -> set[bytes]:
-        top = os.path.join(folder, b"")
+    def folders_beside(self, path: bytes, depth: int) -> set[bytes]:
+        top = os.path.join(os.path.dirname(self.inside), path)
         inner = (f[len(top) :].split(b"/") for f in self._all_folders if f and f.startswith(top))
         return {b"/".join(parts[: cut + 1]) + b"/" for parts in inner for cut in range(depth)}
 
@@ -294,15 +290,12 @@ class Archive(FileRoot):
                 raise ConvertError(f"{text.show(self.location)} holds no files.")
 
     def read(self, row: Row) -> bytes:
-        span, backoff = Span(*row.span), Backoff(self._retry_seconds)
-        if span.offset < 0:
+        if (span := Span(*row.span)).offset < 0:
             raise BadImageError(_why_missing(row.name))
-        while True:
-            try:
-                return self._read_once(span)
-            except OSError as error:
-                if not backoff.wait():
-                    raise read_failure(self.location, span.offset, backoff, error) from None
+        try:
+            return retry(partial(self._read_once, span), self._retry_seconds)
+        except OSError as error:
+            raise read_failure(self.location, span.offset, self._retry_seconds, error) from None
 
     def _read_once(self, span: Span) -> bytes:
         descriptor = os.open(self.location, os.O_RDONLY)

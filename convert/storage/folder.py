@@ -1,4 +1,4 @@
-"""Image files under a root folder. It tells a file that is missing from storage that is away."""
+"""A folder on a disk or a mount as ROOT."""
 
 import contextlib
 import errno
@@ -21,26 +21,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.columns import BoxColumn
 from convert.entries import Entries, Row, random_runs
 from convert.errors import BadImageError, ConvertError
 from convert.metrics import Metrics
+from convert.storage.loose_files import LooseFiles
+from convert.storage.profile import StorageProfile, profile_storage
 from convert.storage.readahead import Read, ReadAhead
-from convert.storage.retry import Backoff
-from convert.storage.root import Exists, FileRoot, Found, Sweep, content_or_reason
+from convert.storage.root import Found, Sweep, check_file_size, content_or_reason, folder_of
 
 _READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
 _AHEAD = 256
 _LOOKED_AT, _USUAL_ENDS = 20_000, (b".jpg", b".png")
-_MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 _HIDDEN = re.compile(rb"(?:^|/)\.")
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
 
-class Folder(FileRoot):
-    """Files on a disk or a mount."""
+class Folder(LooseFiles):
+    """It can also be read in the order in which its files lie on the disk."""
 
-    orders: tuple[str, ...] = ("list", "disk")
     probes = 200
     faults: ClassVar = {
         errno.ENOENT: "the file is missing",
@@ -51,31 +49,19 @@ class Folder(FileRoot):
         errno.EPERM: "permission denied",
         errno.ENXIO: "it is a socket or a device, not a file",
     }
-    """The errors that are a fault of the file, and so a reason to skip it."""
 
     def __init__(self, root: str, retry_seconds: float) -> None:
         # Caffe glues root and name together, so a root may also be "" or the start of a name.
         slash = os.path.isdir(root) and not root.endswith("/")
-        self._prefix = os.fsencode(root + "/" if slash else root)
-        self._retry_seconds = retry_seconds
-        self._witnesses: dict[int, bytes] = {}
-        """A file known to exist on each device. While it still does, the device is there."""
-        self._has_listed = False
-        """Whether the entries come from a listing, so that each of their files was there."""
+        super().__init__(os.fsencode(root + "/" if slash else root), retry_seconds)
         self._folders: set[bytes] = set()
         """Some that were there when the run began."""
-
-    def path(self, name: bytes) -> bytes:
-        return self._prefix + name
 
     def exists(self, name: bytes) -> bool:
         try:
             return self._is_file(self.path(name))
         except OSError as error:
             return error.errno not in self.faults  # Reading it will retry.
-
-    def finder(self, exact: bool) -> Exists:
-        return self.exists
 
     def names(
         self, skip: Callable[[Path, Container[bytes]], bool] | None = None
@@ -113,22 +99,9 @@ class Folder(FileRoot):
                 f"cannot list {text.show(error.filename)}: {error.strerror}.{advice}"
             ) from None
 
-    def siblings(self) -> Iterable[bytes]:
-        return self._subfolders(self._parent())
-
-    def folders_of_sibling(self, name: bytes, depth: int) -> Iterator[bytes]:
-        top, level = self._parent() + name + b"/", [b""]
-        for _ in range(depth):
-            level = [f + inner + b"/" for f in level for inner in self._subfolders(top + f)]
-            yield from level
-
-    def _parent(self) -> bytes:
-        return os.path.join(os.path.dirname(os.path.abspath(self._prefix)), b"")
-
     def _subfolders(self, path: bytes) -> list[bytes]:
-        with contextlib.suppress(OSError), os.scandir(path) as found:
-            return [entry.name for entry in found if entry.is_dir()]
-        return []
+        above = os.path.dirname(os.path.abspath(self._prefix))
+        return [entry.name for entry in _listing(os.path.join(above, path)) if _is_folder(entry)]
 
     def _check_links(self, names: Iterable[bytes]) -> None:
         """Among folders, a link that leads nowhere is likely a class on a volume that is away."""
@@ -136,59 +109,34 @@ class Folder(FileRoot):
             if not os.path.exists(path):
                 raise missing_folder(text.show(path), os.readlink(path))
 
+    def folders_to_list(self, names: Iterable[bytes]) -> frozenset[bytes]:
+        return frozenset(map(folder_of, names))
+
     def names_in(self, folders: Iterable[bytes]) -> Iterator[bytes]:
-        """Of what lies directly in these folders, each given with its last slash."""
-        for folder in folders:
-            with contextlib.suppress(OSError), os.scandir(self.path(folder) or b".") as found:
-                yield from (folder + entry.name for entry in found)
+        """Only these folders are listed, since ROOT may be /."""
+        return (folder + entry.name for folder in folders for entry in _listing(self.path(folder)))
 
     def check(self, entries: Entries) -> None:
-        probes = entries.spread(self.probes).tolist()
-        self._has_listed &= not isinstance(entries.label, BoxColumn)  # YOLO has lists of its own.
-        if found := next(filter(self.exists, map(entries.name, probes)), None):
-            self._folders = self._folders_around(found)
-            return
-        name, folder = entries.name(0), os.path.dirname(self._prefix)
-        if "disk" in self.orders and self._prefix and not self._begins_a_name():
+        """It notes the folders beside that of one file, which are often the classes."""
+        if b"/" in (name := self._find_one(entries)):
+            parent = os.path.dirname(os.path.dirname(self.path(name)))
+            beside = (entry for entry in islice(_listing(parent), _LOOKED_AT) if _is_folder(entry))
+            self._folders = {os.path.join(parent, entry.name) for entry in beside}
+
+    def _check_root(self, name: bytes) -> None:
+        """As in Caffe, ROOT may also be the start of the files' names."""
+        starts = glob.iglob(glob.escape(self._prefix) + b"*")
+        if self._prefix and not (os.path.lexists(self._prefix) or any(map(os.path.isfile, starts))):
+            folder = os.path.dirname(self._prefix)
             missing = folder if folder and not os.path.isdir(folder) else self._prefix
             raise ConvertError(f"there is no folder {text.show(missing)}. {_NO_ROOT}")
-        others = f", and none of the {len(probes):,} names tried was found" if probes[1:] else ""
-        raise ConvertError(
-            f"{entries.where(0)}: there is no file {text.show(self.path(name))}{others}. "
-            + self._advice(name)
-        )
-
-    def _folders_around(self, name: bytes) -> set[bytes]:
-        """The folder of this file and those beside it, which are often the classes."""
-        parent = os.path.dirname(os.path.dirname(self.path(name)))
-        if b"/" in name:
-            with contextlib.suppress(OSError), os.scandir(parent or b".") as found:
-                inner = (entry.name for entry in islice(found, _LOOKED_AT) if entry.is_dir())
-                return {os.path.join(parent, folder) for folder in inner}
-        return set()
-
-    def _begins_a_name(self) -> bool:
-        """Whether ROOT exists, or at least is the start of a file's name, as Caffe allows."""
-        if os.path.lexists(self._prefix):
-            return True
-        return any(map(os.path.isfile, glob.iglob(glob.escape(self._prefix) + b"*")))
-
-    def _advice(self, name: bytes) -> str:
-        if name.startswith(b"~"):
-            return "A ~ in a list is not expanded. Remove it, and give ~ as ROOT."
-        if name.startswith(b"/") and os.path.isfile(name):
-            return "The names are whole paths, so give / as ROOT."
-        label, _, rest = name.partition(b" ")
-        if label.isdigit() and self.exists(rest.lstrip()):
-            return "Put each label after its name, or a comma between them."
-        if os.path.isfile(self._prefix):
-            return _NO_ROOT
-        return ("disk" in self.orders and self._near_miss(name)) or "Is ROOT right?"
 
     def _near_miss(self, name: bytes) -> str:
         """The file may be a folder further down or up, or have another extension."""
-        folder, stem = name[: name.rfind(b"/") + 1], os.path.splitext(name)[0].lower()
-        for other in islice(self.names_in([folder]), _LOOKED_AT):
+        if os.path.isfile(self._prefix):
+            return _NO_ROOT
+        stem = os.path.splitext(name)[0].lower()
+        for other in islice(self.names_in([folder_of(name)]), _LOOKED_AT):
             if stem == os.path.splitext(other)[0].lower() and self.exists(other):
                 return f"There is a file {text.show(other)}. Spell the names as the files are."
         for inner in chain([b".."], islice(self.names_in([b""]), _LOOKED_AT)):
@@ -206,23 +154,11 @@ class Folder(FileRoot):
                 )
         return ""
 
-    def read(self, row: Row) -> bytes:
-        backoff, confirming = None, False
-        while True:
-            try:
-                return self._read_once(row.name)
-            except OSError as error:
-                reason = self.faults.get(error.errno or 0)
-                lost = reason and (self._lost_witness() or self._removed(row.name, error))
-                if reason and not lost:
-                    if confirming:
-                        raise BadImageError(reason) from None
-                    confirming = True  # The storage may have come back since the failure.
-                    continue
-                confirming = False
-                backoff = backoff or Backoff(self._retry_seconds)
-                if not backoff.wait():
-                    raise self._outage(self.path(row.name), error, lost or None) from None
+    def read_order(self, asked: str) -> str:
+        return "list" if asked == "auto" else asked
+
+    def profile(self, entries: Entries) -> StorageProfile:
+        return profile_storage(self.read, entries, self._neighbours)
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         places = np.flatnonzero(sweep.wanted & ~sweep.have)
@@ -243,9 +179,9 @@ class Folder(FileRoot):
             for number, file in enumerate(files, 1):
                 yield file if isinstance(file, bytes) else b"", number / len(entries)
 
-    def neighbours(self, rows: list[Row], count: int) -> list[bytes]:
+    def _neighbours(self, rows: list[Row], count: int) -> list[bytes]:
         seen, near = {row.name for row in rows}, list[bytes]()
-        for folder in dict.fromkeys(row.name[: row.name.rfind(b"/") + 1] for row in rows):
+        for folder in dict.fromkeys(folder_of(row.name) for row in rows):
             listed = sorted(islice(self._inodes(folder), 200_000))
             fresh = [name for _, name in listed if name not in seen]
             start = random.SystemRandom().randint(0, max(0, len(fresh) - count))
@@ -263,7 +199,7 @@ class Folder(FileRoot):
         """
         folders, wanted = set(), array("q")
         for name in map(entries.name, indices.data):
-            folders.add(name[: name.rfind(b"/") + 1])
+            folders.add(folder_of(name))
             wanted.append(hash(name))
         hashes, inodes = array("q", [0]), array("Q", [0])
         for folder in itertools.takewhile(lambda _: not stop.is_set(), sorted(folders)):
@@ -276,9 +212,7 @@ class Folder(FileRoot):
         return np.argsort(places, kind="stable")
 
     def _inodes(self, folder: bytes) -> Iterator[tuple[int, bytes]]:
-        """With the names, in a folder that is given with its last slash."""
-        with contextlib.suppress(OSError), os.scandir(self.path(folder) or b".") as found:
-            yield from ((entry.inode(), folder + entry.name) for entry in found)
+        return ((entry.inode(), folder + entry.name) for entry in _listing(self.path(folder)))
 
     def _read_in_turn(
         self, entries: Entries, indices: NDArray[np.uint32], readers: int | None, metrics: Metrics
@@ -319,37 +253,25 @@ class Folder(FileRoot):
         self._witnesses.setdefault(status.st_dev, path)
         return data
 
-    def _lost_witness(self) -> bytes | None:
-        for witness in list(self._witnesses.values()):
-            try:
-                self._is_file(witness)
-            except OSError:
-                return witness
-        return None
+    def _removed(self, name: bytes) -> bytes | None:
+        folder = os.path.dirname(path := self.path(name))
+        if self._has_listed and not os.path.lexists(path):
+            return path
+        return folder if folder in self._folders and not os.path.lexists(folder) else None
 
-    def _removed(self, name: bytes, error: OSError) -> bytes | None:
-        """The file or its folder, if that is known to have been there when the run began."""
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-            return None
-        path = self.path(name)
-        for known, place in (self._has_listed, path), (False, os.path.dirname(path)):
-            if (known or place in self._folders) and not os.path.lexists(place):
-                return place
-        return None
+    def _advice_on_failure(self, error: OSError) -> str:
+        return "Check the storage. If this file alone is damaged, move it away to have it skipped."
 
-    def _outage(self, path: bytes, error: OSError, lost: bytes | None) -> ConvertError:
-        failure = f"reading {text.show(path)} failed for {self._retry_seconds:g} s"
-        if lost == path:
-            return removed(path)
-        if lost:
-            return ConvertError(
-                f"the source has gone away: {failure}, and {text.show(lost)}, which was there "
-                "before, is gone too. Is its volume still mounted?"
-            )
-        return ConvertError(
-            f"{failure}: {error.strerror}. Check the storage. If this file alone is damaged, "
-            "move it away, and it will be skipped."
-        )
+
+def _listing(folder: bytes) -> Iterator[os.DirEntry[bytes]]:
+    """As much as can be listed."""
+    with contextlib.suppress(OSError), os.scandir(folder or b".") as found:
+        yield from found
+
+
+def _is_folder(entry: os.DirEntry[bytes]) -> bool:
+    """`is_dir` raises for a link that cannot be followed."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def is_named_as_folder(name: bytes) -> bool:
@@ -361,17 +283,3 @@ def missing_folder(link: str, target: bytes) -> ConvertError:
         f"{link} is a link to {text.show(target)}, which is missing, so a folder of images may be "
         "lost. Mend the link, or remove it."
     )
-
-
-def removed(path: bytes) -> ConvertError:
-    return ConvertError(
-        f"the source has gone away, or a part of it: {text.show(path)} was there when the run "
-        "began. Put it back, or start again."
-    )
-
-
-def check_file_size(size: int) -> None:
-    if size > _MAX_FILE_BYTES:
-        raise BadImageError(
-            f"the file has {text.size(size)}, past the limit of {text.size(_MAX_FILE_BYTES)}"
-        )

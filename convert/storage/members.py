@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple, cast
 from convert import text
 from convert.entries import HAS_IMAGE
 from convert.errors import BadImageError, ConvertError, explain
-from convert.storage.folder import check_file_size
+from convert.storage.root import check_file_size
 from convert.storage.stream import RetryingFile
 
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6", b"PK\7\x08", b"PK00")

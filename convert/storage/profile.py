@@ -2,16 +2,16 @@
 
 import random
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
-from convert.picture import size_of
-from convert.storage.root import Root
+from convert.picture import Content, size_of
 from convert.system import resources
 
 # The files that are read one at a time, all at once, and in the order in which they lie.
@@ -40,40 +40,45 @@ class StorageProfile:
         return self.disk_rate > 2 * self.random_rate
 
 
-def profile_storage(root: Root, entries: Entries) -> StorageProfile:
+def profile_storage(
+    read: Callable[[Row], Content],
+    entries: Entries,
+    neighbours: Callable[[list[Row], int], list[bytes]] | None = None,
+) -> StorageProfile:
+    """A disk has `neighbours`, which names other files than these that lie side by side."""
     # Other files each time, since those that an earlier run or dry run read are still cached.
     count = min(len(entries), _ALONE + _TOGETHER)
     indices = random.SystemRandom().sample(range(len(entries)), count)
     rows = entries.rows(np.array(indices, np.uint32), 0)
     reads, started = [], perf_counter()
     for row in rows[:_ALONE]:
-        reads.append(_timed(root, row))
+        reads.append(_timed(read, row))
         if len(reads) >= 4 and perf_counter() - started > _ENOUGH_SECONDS:
             break
     if not (reads := [(size, seconds) for size, seconds in reads if size]):
         return StorageProfile()
     sizes, times = zip(*reads, strict=True)
-    alone = statistics.fmean(sizes), statistics.fmean(times), _slope(reads)
+    profile = StorageProfile(statistics.fmean(sizes), statistics.fmean(times), _slope(reads))
     slow = statistics.median(times) > SLOW_READ + statistics.median(sizes) * 1e-9
-    if not slow or "disk" not in root.orders or len(entries) < _FEWEST_TO_REORDER:
-        return StorageProfile(*alone)
+    if not (slow and neighbours) or len(entries) < _FEWEST_TO_REORDER:
+        return profile
     started = perf_counter()
     with ThreadPoolExecutor(_TOGETHER) as threads:
-        together = list(threads.map(lambda row: _timed(root, row), rows[_ALONE:]))
+        together = list(threads.map(lambda row: _timed(read, row), rows[_ALONE:]))
     random_rate = len(together) / (perf_counter() - started)
     if random_rate >= _FAST_RANDOM_RATE:
-        return StorageProfile(*alone, random_rate)
-    near = (_timed(root, Row(0, name, 0)) for name in root.neighbours(rows, _NEIGHBOURS))
+        return profile
+    near = (_timed(read, Row(0, name, 0)) for name in neighbours(rows, _NEIGHBOURS))
     in_order = [seconds for size, seconds in near if size]
     disk_rate = 1 / statistics.median(in_order) if len(in_order) >= 8 else 0
-    return StorageProfile(*alone, random_rate, disk_rate)
+    return replace(profile, random_rate=random_rate, disk_rate=disk_rate)
 
 
-def _timed(root: Root, row: Row) -> tuple[int, float]:
+def _timed(read: Callable[[Row], Content], row: Row) -> tuple[int, float]:
     """The bytes and the seconds of one read. A file that cannot be read has no bytes."""
     stopwatch = resources.Stopwatch()
     try:
-        size = size_of(root.read(row))
+        size = size_of(read(row))
     except BadImageError:
         size = 0
     return size, sum(stopwatch.read())

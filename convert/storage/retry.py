@@ -1,21 +1,31 @@
-"""Trying a failed read again."""
+"""Trying a failed request again."""
 
+import errno
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-class Backoff:
-    """Pauses between the tries of a failing read, growing longer, until its time is spent."""
+def retry(
+    call: Callable[[], T],
+    seconds: float,
+    should_retry: Callable[[Exception], bool] = lambda error: isinstance(error, OSError),
+) -> T:
+    """With growing pauses. The last error is raised once `seconds` have passed since the first."""
+    give_up, pause = 0.0, 0.05
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            give_up = give_up or time.monotonic() + seconds
+            if time.monotonic() >= give_up or not should_retry(error):
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 1)
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._give_up: float | None = None
-        self._pause = 0.05
 
-    def wait(self) -> bool:
-        """False when it is time to give up."""
-        self._give_up = self._give_up or time.monotonic() + self.seconds
-        if time.monotonic() >= self._give_up:
-            return False
-        time.sleep(self._pause)
-        self._pause = min(2 * self._pause, 1)
-        return True
+def is_transient(error: Exception) -> bool:
+    """Stricter than the default, for a file that has never been read."""
+    return isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)

@@ -3,17 +3,22 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Set
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convert import text
 from convert.entries import Entries, Row
-from convert.errors import BadImageError
+from convert.errors import BadImageError, UsageError
 from convert.metrics import Metrics
 from convert.picture import Content
+from convert.storage.profile import StorageProfile, profile_storage
 
+_MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
 Exists = Callable[[bytes], bool]
 Found = Generator[tuple[list[int], bytes | str]]
 """Places, and the content that they share or the reason that there is none."""
@@ -36,9 +41,6 @@ class Sweep(NamedTuple):
 class Root(ABC):
     """It is pickled and sent to the workers, which call `read` from several threads."""
 
-    orders: tuple[str, ...] = ("list",)
-    """The orders in which it can be read. Any but `list` is a sweep."""
-
     keeps_order = False
     """Someone has chosen the order of its images, so they are not shuffled unless that is asked."""
 
@@ -50,8 +52,21 @@ class Root(ABC):
         """Fail now, and not after a million skipped images, if the entries are not here."""
 
     def locate(self, entries: Entries, read_order: str) -> Entries:
-        """The entries, with whatever else `read` needs to find them. This may add to `orders`."""
+        """The entries, with whatever else `read` needs to find them."""
         return entries
+
+    def read_order(self, asked: str) -> str:
+        """What --read-order means here, after `locate`. Any order but `list` takes a sweep."""
+        if asked == "disk":
+            raise UsageError("--read-order disk needs image files on a disk, and ROOT is not that.")
+        return "list"
+
+    def profile(self, entries: Entries) -> StorageProfile:
+        return profile_storage(self.read, entries)
+
+    def first_files(self, entries: Entries, count: int) -> Generator[bytes] | None:
+        """A sample, from a root that cannot be sampled at random. Any other gives None."""
+        return None
 
     @abstractmethod
     def read(self, row: Row) -> Content:
@@ -67,13 +82,22 @@ class Root(ABC):
         """Files as fast as a sweep brings them, each with the share of a whole one done so far."""
         raise NotImplementedError
 
-    def neighbours(self, rows: list[Row], count: int) -> list[bytes]:
-        """For a disk: the names of other files than these, which lie side by side."""
-        return []
-
     def version(self) -> str:
         """Changes when files that a sweep has brought may be out of date."""
         return ""
+
+
+class SequentialRoot(Root):
+    """A root that is read in one pass, from its start."""
+
+    def read_order(self, asked: str) -> str:
+        if asked == "list":
+            raise UsageError("this archive can only be read in one pass. Drop --read-order list.")
+        return "archive"
+
+    def first_files(self, entries: Entries, count: int) -> Generator[bytes]:
+        with closing(self.sweep_sample(entries, None, Metrics())) as files:
+            yield from (data for data, _ in islice(files, count))
 
 
 class FileRoot(Root):
@@ -96,13 +120,18 @@ class FileRoot(Root):
         """Of all its files. `skip` is given where there is no LIST, so that whatever this leaves
         out would be lost. On a disk, it is asked about each folder, with what that holds."""
 
-    @abstractmethod
-    def siblings(self) -> Iterable[bytes]:
-        """The names of the folders that lie beside it. It is asked after `names`."""
+    def folders_to_list(self, names: Iterable[bytes]) -> frozenset[bytes]:
+        """What `names_in` needs to find these names. Empty where it lists everything anyway."""
+        return frozenset()
+
+    def names_in(self, folders: Iterable[bytes]) -> Iterator[bytes]:
+        """At least the names in these folders, each given with its last slash."""
+        return self.names()
 
     @abstractmethod
-    def folders_of_sibling(self, name: bytes, depth: int) -> Iterable[bytes]:
-        """Those in one of the `siblings`, down to `depth`, each with its last slash."""
+    def folders_beside(self, path: bytes, depth: int) -> Iterable[bytes]:
+        """The folders down to `depth` in `path`, which starts in the folder above ROOT. Each
+        folder, and a path that is not empty, ends with a slash. It is asked after `names`."""
 
     @abstractmethod
     def finder(self, exact: bool) -> Exists:
@@ -114,3 +143,15 @@ def content_or_reason(read: Callable[[], bytes]) -> bytes | str:
         return read()
     except BadImageError as error:
         return str(error)
+
+
+def check_file_size(size: int) -> None:
+    if size > _MAX_FILE_BYTES:
+        raise BadImageError(
+            f"the file has {text.size(size)}, past the limit of {text.size(_MAX_FILE_BYTES)}"
+        )
+
+
+def folder_of(name: bytes) -> bytes:
+    """With its last slash, or empty."""
+    return name[: name.rfind(b"/") + 1]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from convert import text
 from convert.errors import ConvertError
 from convert.storage import url
-from convert.storage.retry import Backoff
+from convert.storage.retry import retry
 from convert.system.threads import Executor
 
 T = TypeVar("T")
@@ -178,28 +178,24 @@ class Prefix:
         return self._request("read", name, send)
 
     def _request(self, verb: str, name: str, send: Callable[[], Any]) -> Any:
-        backoff = Backoff(self._retry_seconds)
-        while True:
+        def attempt() -> Any:
             if verb in ("write", "delete"):
                 self._fence()
-            try:
-                return send()
-            except Exception as error:
-                if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
-                    raise  # A fault of the local disk.
-                status, code = _status_and_code(error)
-                failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
-                if code == "PreconditionFailed":
-                    raise ConflictError(failure) from None
-                if "Credential" in type(error).__name__ or status in (401, 403) or "Token" in code:
-                    raise ConvertError(f"{failure} {url.CHECK_ACCESS}") from None
-                refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
-                if refused or type(error).__name__ == "ParamValidationError":
-                    raise ConvertError(failure) from None
-                if not backoff.wait():
-                    raise ConvertError(
-                        f"{failure} It was tried for {backoff.seconds:g} s. Check the storage."
-                    ) from None
+            return send()
+
+        try:
+            return retry(attempt, self._retry_seconds, _is_transient)
+        except Exception as error:
+            if _is_local(error):
+                raise
+            failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
+            if _status_and_code(error)[1] == "PreconditionFailed":
+                raise ConflictError(failure) from None
+            if _is_denied(error):
+                failure += " Check the credentials, and what they may do there."
+            elif _is_transient(error):
+                failure += f" It was tried for {self._retry_seconds:g} s. Check the storage."
+            raise ConvertError(failure) from None
 
 
 class S3Folder(url.UrlFolder):
@@ -244,6 +240,24 @@ def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]
 
 def _lists(page: dict[str, Any], key: str) -> bool:
     return any(found["Key"] == key for found in page.get("Contents", ()))
+
+
+def _is_local(error: Exception) -> bool:
+    """Whether it comes from the fence or from the local disk, and not from the request."""
+    on_disk = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
+    return bool(on_disk) or isinstance(error, ConvertError)
+
+
+def _is_denied(error: Exception) -> bool:
+    status, code = _status_and_code(error)
+    return "Credential" in type(error).__name__ or status in (401, 403) or "Token" in code
+
+
+def _is_transient(error: Exception) -> bool:
+    status, code = _status_and_code(error)
+    refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
+    is_invalid = type(error).__name__ == "ParamValidationError"
+    return not (refused or is_invalid or _is_denied(error) or _is_local(error))
 
 
 def _status_and_code(error: Exception) -> tuple[int, str]:

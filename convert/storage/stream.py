@@ -1,16 +1,16 @@
 """Reading through faults of the storage: one large file, from start to end."""
 
 import contextlib
-import errno
 import io
 import os
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
 from convert.paths import is_url
 from convert.storage import url
-from convert.storage.retry import Backoff
+from convert.storage.retry import is_transient, retry
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -29,15 +29,10 @@ class RetryingFile(io.RawIOBase):
         self.position = 0
         self._file: BinaryIO | None = None
         self.version = version
-        backoff = Backoff(retry_seconds)
-        while True:
-            try:
-                self._file = self._open()
-                self.size = self._file.seek(0, os.SEEK_END) if self._file.seekable() else 0
-                return
-            except OSError as error:
-                if error.errno not in (errno.EIO, errno.ESTALE) or not backoff.wait():
-                    raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
+        try:
+            self.size = retry(self._measure, retry_seconds, is_transient)
+        except OSError as error:
+            raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
 
     def buffered(self, size: int = _BUFFER_BYTES) -> BinaryIO:
         return io.BufferedReader(self, size)
@@ -53,29 +48,37 @@ class RetryingFile(io.RawIOBase):
         return self.position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        backoff = None
-        while True:
-            try:
-                with url.as_os_errors(self._location) if self._is_url else _UNTRANSLATED:
-                    self._file = self._file or self._open()
-                    if self.size:
-                        self._file.seek(self.position)
-                    count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
-                    if self.size and not self._is_url:
-                        self._check(stamp(self._file.fileno()))
-                if not count and self.position < self.size and memoryview(buffer).nbytes:
-                    raise changed(self._location)
-                self.position += count
-                return count
-            except OSError as error:
-                self._drop()
-                backoff = backoff or Backoff(self._retry_seconds if self.seekable() else 0)
-                if not backoff.wait():
-                    raise read_failure(self._location, self.position, backoff, error) from None
+        seconds = self._retry_seconds if self.seekable() else 0
+        try:
+            count = retry(partial(self._read_once, buffer), seconds)
+        except OSError as error:
+            raise read_failure(self._location, self.position, seconds, error) from None
+        if not count and self.position < self.size and memoryview(buffer).nbytes:
+            raise changed(self._location)
+        self.position += count
+        return count
 
     def close(self) -> None:
         self._drop()
         super().close()
+
+    def _measure(self) -> int:
+        self._file = self._open()
+        return self._file.seek(0, os.SEEK_END) if self._file.seekable() else 0
+
+    def _read_once(self, buffer: "WriteableBuffer") -> int:
+        try:
+            with url.as_os_errors(self._location) if self._is_url else _UNTRANSLATED:
+                self._file = self._file or self._open()
+                if self.size:
+                    self._file.seek(self.position)
+                count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
+                if self.size and not self._is_url:
+                    self._check(stamp(self._file.fileno()))
+                return count
+        except OSError:
+            self._drop()
+            raise
 
     def _open(self) -> BinaryIO:
         """To go on in a file that has been replaced would join parts of the two."""
@@ -113,8 +116,8 @@ def changed(location: str) -> ConvertError:
     )
 
 
-def read_failure(location: str, offset: int, backoff: Backoff, error: OSError) -> ConvertError:
+def read_failure(location: str, offset: int, seconds: float, error: OSError) -> ConvertError:
     return ConvertError(
-        f"reading {text.show(location)} at byte {offset:,} failed for {backoff.seconds:g} s: "
+        f"reading {text.show(location)} at byte {offset:,} failed for {seconds:g} s: "
         f"{error.strerror}. Check the storage."
     )

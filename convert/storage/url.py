@@ -5,20 +5,20 @@ import errno
 import os
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, ClassVar, TypeVar, cast
+from functools import partial
+from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
 
 from convert import text
-from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError, explain, require
-from convert.storage.folder import Folder, check_file_size, removed
-from convert.storage.retry import Backoff
+from convert.storage.loose_files import LooseFiles
+from convert.storage.retry import is_transient, retry
+from convert.storage.root import check_file_size, folder_of
 
 T = TypeVar("T")
 _BLOCK_BYTES = 16 << 20
-CHECK_ACCESS = "Check the credentials, and what they may do there."
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -114,18 +114,15 @@ def open_url(url: str) -> BinaryIO:
         raise OSError(errno.EISDIR, str(error)) from None
 
 
-class UrlFolder(Folder):
-    """Objects under a prefix."""
+class UrlFolder(LooseFiles):
+    """Only a missing object is skipped: a refusal may come from the credentials."""
 
-    orders = ("list",)
     probes = 40
-    # A refusal may come from the credentials or the storage class, and not from the file.
-    faults: ClassVar = {errno.ENOENT: Folder.faults[errno.ENOENT]}
 
     def __init__(self, url: str, retry_seconds: float) -> None:
-        super().__init__("", retry_seconds)
+        shown = text.without_secrets(url).removesuffix("?...").rstrip("/") + "/"
+        super().__init__(os.fsencode(shown), retry_seconds)
         self._url = url
-        self._prefix = os.fsencode(text.without_secrets(url).removesuffix("?...").rstrip("/") + "/")
         self._connection: tuple[Any, str] | None = None
         self._refusal: str | None = None
         """What the server said of a name that may or may not be there."""
@@ -140,30 +137,23 @@ class UrlFolder(Folder):
         return self._prefix + _tidy(name)
 
     def exists(self, name: bytes) -> bool:
-        backoff = Backoff(min(self._retry_seconds, 3))
-        while True:
-            try:
-                return self._first_spelling(name, self._is_file)
-            except OSError as error:
-                if error.errno == errno.EPERM:  # Many web servers refuse a name that is not there.
-                    self._refusal = error.strerror
-                if error.errno in (errno.ENOENT, errno.EPERM):
-                    return False
-                if error.errno == errno.EACCES or not backoff.wait():
-                    raise ConvertError(
-                        f"cannot reach {text.show(self.path(name))}: {error.strerror}."
-                    ) from None
-
-    def check(self, entries: Entries) -> None:
+        look = partial(self._first_spelling, name, self._is_file)
         try:
-            super().check(entries)
-        except ConvertError:
-            if self._refusal is None:
-                raise
+            return retry(look, min(self._retry_seconds, 3), is_transient)
+        except OSError as error:
+            if error.errno == errno.EPERM:  # Many web servers refuse a name that is not there.
+                self._refusal = error.strerror
+            if error.errno in (errno.ENOENT, errno.EPERM):
+                return False
+            shown = text.show(self.path(name))
+            raise ConvertError(f"cannot reach {shown}: {error.strerror}.") from None
+
+    def _check_root(self, name: bytes) -> None:
+        if self._refusal is not None:
             raise ConvertError(
-                f"cannot reach {text.show(self.path(entries.name(0)))}: {self._refusal}. Either "
-                "ROOT is wrong, or the credentials may not read it."
-            ) from None
+                f"cannot reach {text.show(self.path(name))}: {self._refusal}. Either ROOT is "
+                "wrong, or the credentials may not read it."
+            )
 
     def names(self, skip: object = None) -> Iterator[bytes]:
         """As a file system would spell them, so that `cat//1.jpg` is in the folder `cat`."""
@@ -172,9 +162,9 @@ class UrlFolder(Folder):
         for key in self._keys():
             if (name := _tidy(key)) != key:
                 odd[hash(name)] = key
-                spellings = self._odd_folders.setdefault(_folder_of(name), [])
-                if _folder_of(key) not in spellings:
-                    spellings.append(_folder_of(key))
+                spellings = self._odd_folders.setdefault(folder_of(name), [])
+                if folder_of(key) not in spellings:
+                    spellings.append(folder_of(key))
             hashes.append(hash(name))
             yield name
         if odd:
@@ -202,15 +192,12 @@ class UrlFolder(Folder):
     def _as_name(self, key: str) -> bytes:
         return unquote_to_bytes(key) if self._is_http else key.encode("utf-8", "surrogateescape")
 
-    def _parent(self) -> bytes:
-        return self._prefix[: self._prefix.rfind(b"/", 0, -1) + 1]
-
     def _subfolders(self, path: bytes) -> list[bytes]:
-        """Under the folder above ROOT. There are none if that may not be listed."""
-        if self._is_http or self._parent().endswith(b"://"):
+        """There are none if the folder above ROOT may not be listed."""
+        if self._is_http or folder_of(self._prefix[:-1]).endswith(b"://"):
             return []
         system, own = self._locate(self._prefix)
-        folder = own[: own.rfind("/", 0, -1) + 1] + os.fsdecode(path[len(self._parent()) :])
+        folder = own[: own.rfind("/", 0, -1) + 1] + os.fsdecode(path)
         with contextlib.suppress(OSError), as_os_errors(self._url):
             found = (one["name"] for one in system.ls(folder, detail=True) if one["type"] != "file")
             inner = (name[len(folder) :].strip("/") for name in found if name.startswith(folder))
@@ -224,7 +211,7 @@ class UrlFolder(Folder):
             spellings = [quote(tidy, "/!$&'()*+,;=:@").encode()]
             spellings += [tidy] if b"%" in tidy or b"?" in tidy else []
         else:
-            folder = _folder_of(tidy)
+            folder = folder_of(tidy)
             spellings = [odd + tidy[len(folder) :] for odd in self._odd_folders.get(folder, ())]
             spellings += [tidy] if b".." in name else [tidy, name]
         errors = []
@@ -244,10 +231,7 @@ class UrlFolder(Folder):
                 self._witnesses[0] = path
         return is_file
 
-    def _folders_around(self, name: bytes) -> set[bytes]:
-        return set()
-
-    def _removed(self, name: bytes, error: OSError) -> bytes | None:
+    def _removed(self, name: bytes) -> bytes | None:
         """A web page, or a folder with links, may list what is not there."""
         is_certain = self._has_listed and not self._url.startswith(("http", "file"))
         return self.path(name) if is_certain else None
@@ -262,22 +246,13 @@ class UrlFolder(Folder):
         check_file_size(len(data))
         return data
 
-    def _outage(self, path: bytes, error: OSError, lost: bytes | None) -> ConvertError:
-        failure = f"reading {text.show(path)} failed for {self._retry_seconds:g} s"
-        if lost == path:
-            return removed(path)
-        if lost:
-            return ConvertError(
-                f"{failure}, and so does {text.show(lost)}, which was there before. Check the "
-                "storage and the credentials."
-            )
-        advice = "Check the storage and the credentials."
-        if error.errno in (errno.EACCES, errno.EPERM):
-            advice = (
-                "Check the credentials, and restore the object if it is archived. Without the "
-                "permission to list, a missing object is refused like this too."
-            )
-        return ConvertError(f"{failure}: {error.strerror}. {advice}")
+    def _advice_on_failure(self, error: OSError) -> str:
+        if error.errno not in (errno.EACCES, errno.EPERM):
+            return "Check the storage and the credentials."
+        return (
+            "Check the credentials, and restore the object if it is archived. Without the "
+            "permission to list, a missing object is refused like this too."
+        )
 
     def _locate(self, path: bytes) -> tuple[Any, str]:
         self._connection = self._connection or connect(self._url)
@@ -293,7 +268,3 @@ class UrlFolder(Folder):
 def _tidy(name: bytes) -> bytes:
     """Without what a file system would overlook."""
     return os.path.normpath(b"/" + name).lstrip(b"/")
-
-
-def _folder_of(name: bytes) -> bytes:
-    return name[: name.rfind(b"/") + 1]

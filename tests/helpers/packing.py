@@ -90,7 +90,7 @@ def contents_of(path, listed=None, order="list"):
     root.check(entries)
     entries, contents = root.locate(entries, order), {}
     rows = entries.rows(np.arange(len(entries), dtype=np.uint32), 0)
-    if order == "list" and order in root.orders:
+    if order == "list" and root.read_order("auto") == "list":
         contents = [content_or_reason(partial(root.read, row)) for row in rows]
     else:
         take(root.sweep(sweep := sweep_of(entries), Metrics()), sweep, contents)
