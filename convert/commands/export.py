@@ -20,7 +20,7 @@ from convert.commands import parallel
 from convert.commands.export_lists import IMAGES, write_lists
 from convert.dataset.listing import list_entries, list_records
 from convert.dataset.records import Records
-from convert.decode.header import JPEG_START, jpeg_orientation
+from convert.decode.filetypes import jpeg
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError, log
 from convert.formats import cells
@@ -120,7 +120,7 @@ def _write_images(
             kinds["encoded"] += 1
         else:
             kinds["gray" if image.shape()[0] == 1 else "colour"] += 1
-        kinds["sideways"] += content.startswith(JPEG_START) and jpeg_orientation(content) > 1
+        kinds["sideways"] += content.startswith(jpeg.START) and jpeg.orientation(content) > 1
         if extensions := _extensions(content):
             kinds[extensions[0].decode()] += 1
         if extensions and not name.lower().endswith(extensions):

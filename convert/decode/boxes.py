@@ -24,7 +24,7 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
     policy, header, upright = plan.policy, plan.header, plan.upright
     if policy.box_frame == "auto" and header.orientation > 1:
         _check_frame_is_settled(annotation.frame, header.size, upright)
-    turns = lie_on_stored(policy, annotation, header)
+    turns = _lie_on_stored(policy, annotation, header)
     if annotation.frame == _FRACTIONS:
         annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
     drawn_on = header.size if turns else upright
@@ -36,7 +36,7 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
     return tuple(kept)
 
 
-def lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -> bool:
+def _lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -> bool:
     """Whether the boxes are taken to lie on the image as its file stores it, before any turn."""
     if policy.box_frame == "upright" or annotation.frame == _FRACTIONS:
         return False

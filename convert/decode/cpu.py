@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-from convert.decode import levels, srgb, transparency
+from convert.decode import levels, srgb
 from convert.decode.base import Step, Work
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import read_header
 from convert.decode.pixels import (
+    blended,
     decode,
     from_bgr,
     inks,
@@ -17,7 +18,7 @@ from convert.decode.pixels import (
     with_alpha,
     with_channel_axis,
 )
-from convert.decode.plan import Plan, plan_file
+from convert.decode.plan import Plan, plan_file, without_keeping
 from convert.errors import BadImageError
 from convert.metrics import Metrics
 from convert.picture import Pixels
@@ -39,9 +40,8 @@ class CpuDecoder:
 def decode_one(image: Work, metrics: Metrics) -> Step:
     try:
         if image.plan.header.baseline:  # The kernel read that, and has not vouched for the rest.
-            image.plan = plan_file(
-                image.plan.policy, image.name, image.data, read_header(image.data)
-            )
+            header = read_header(image.data)
+            image.plan = plan_file(image.plan.policy, image.name, image.data, header)
         pixels = (
             _from_file(image) if image.pixels is None else _from_pixels(image.pixels, image.plan)
         )
@@ -64,34 +64,40 @@ def _from_pixels(pixels: Pixels, plan: Plan) -> Pixels:
 
 
 def _from_file(image: Work) -> Pixels | None:
-    """Upright, and at its own size. This revises the plan if the file cannot be kept after all."""
-    data, (policy, header, *_) = image.data, image.plan
-    pixels, shows_through = None, False
-    if span := policy.range if levels.is_deep(header) else None:
-        pixels = levels.scaled(data, header, span)
-    else:
-        levels.check_kind(data, header)
-        if header.transparent and policy.background:  # Only its pixels tell if it may be kept.
-            bgra, as_decoded = with_alpha(data, header)
-            shows_through = transparency.shows_through(bgra)
-            header = header._replace(transparent=shows_through)
-            pixels = bgra if shows_through or (as_decoded and not policy.gray) else None
+    """Upright, and at its own size. A file that is kept gives pixels only for the mean."""
+    data, policy, header = image.data, image.plan.policy, image.plan.header
+    if policy.range and levels.is_deep(header):
+        return _on_background(image, levels.scaled(data, header, policy.range))
+    levels.check_kind(data, header)
+    pixels = None
+    if header.transparent and policy.background:
+        bgra, as_decoded = with_alpha(data, header)
+        if bgra[:, :, 3].min() < 255:
+            levels.check_brightness(data, header)
+            image.plan = without_keeping(image.plan, image.name, data)
+            return _on_background(image, bgra)
+        if as_decoded and not policy.gray:  # It is opaque, and need not be decoded twice.
+            pixels = bgra
     if image.plan.keeps_file:
-        is_decoded_anyway = policy.for_mean and header.kind == "JPEG"
-        if not shows_through and (is_decoded_anyway or is_read_by_opencv(data, header)):
+        is_checked_below = policy.for_mean and header.kind == "JPEG"
+        if is_checked_below or is_read_by_opencv(data, header):
             seen = decode(data, header, policy.gray) if policy.for_mean else None
             levels.check_brightness(data, header, seen)
             return seen
-        image.plan = plan_file(policy, image.name, data, header, may_keep=False)
+        image.plan = without_keeping(image.plan, image.name, data)
     if pixels is None:
-        pixels = _decoded(data, image.plan._replace(header=header))
-    if not span:
-        levels.check_brightness(data, header, pixels)
-    if (span or shows_through) and pixels.shape[2] == 4 and policy.background:
-        if conversion := image.plan.conversion:  # Now, since the background is in sRGB already.
+        pixels = _decoded(data, image.plan)
+    levels.check_brightness(data, header, pixels)
+    return from_bgr(pixels, image.plan.decodes_gray)
+
+
+def _on_background(image: Work, pixels: Pixels) -> Pixels:
+    """Without alpha. The background is in sRGB already, so a profile is applied before it."""
+    if pixels.shape[2] == 4 and (background := image.plan.policy.background):
+        if conversion := image.plan.conversion:
             conversion.apply(pixels[..., :3])
             image.plan = image.plan._replace(conversion=None)
-        pixels = transparency.blended(pixels, policy.background)
+        pixels = blended(pixels, background)
     return from_bgr(pixels, image.plan.decodes_gray)
 
 

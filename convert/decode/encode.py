@@ -33,7 +33,9 @@ def picture_of(image: Work) -> Picture:
 def as_stored(policy: ImagePolicy, data: bytes, header: Header) -> bytes:
     """A file that is kept. Types come from names only for Caffe, which reads no metadata."""
     if not policy.keep_metadata:
-        data = metadata.stripped(data, header)
+        stripped = metadata.stripped(data, header)
+        assert stripped is not None  # The plan has seen to that.
+        data = stripped
         if header.kind == "JPEG":  # Nothing is left that a loader could trip on.
             return data
     return loaders.mended(data, header, for_pillow=not policy.type_from_name)

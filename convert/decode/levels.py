@@ -9,7 +9,8 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode import extra_codecs, netpbm, pixels, signatures, tiff_samples
+from convert.decode import pixels
+from convert.decode.filetypes import extra_codecs, netpbm, signatures, tiff_samples
 from convert.decode.header import Header, with_orientation
 from convert.errors import BadImageError
 from convert.picture import Pixels
@@ -71,7 +72,7 @@ def check_brightness(data: bytes, header: Header, decoded: Pixels | None = None)
     """
     if header.bits != 16 or (header.page and header.page.why_no_samples):
         return
-    if decoded is not None and not header.misread and decoded.shape[2] < 4:
+    if decoded is not None and not header.from_samples and decoded.shape[2] < 4:
         few = max(1, decoded.size * _STRAY_SHARE / decoded.shape[2]) * decoded.shape[2]
         if np.count_nonzero(decoded > _TWELVE_BITS >> 8) > few:
             return

@@ -12,28 +12,19 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from convert.decode import (
+from convert.decode import geometry, memory
+from convert.decode.filetypes import (
     extra_codecs,
-    geometry,
     heif,
-    memory,
+    jpeg,
+    jpeg_2000,
     netpbm,
     pillow,
     png,
     signatures,
     tiff_samples,
 )
-from convert.decode.header import (
-    JPEG_END,
-    Header,
-    is_single_scan,
-    is_whole_jpeg,
-    jpeg_2000_samples,
-    jpeg_segments,
-    why_rare_jpeg,
-    with_orientation,
-    without_stray_bytes,
-)
+from convert.decode.header import Header, with_orientation
 from convert.errors import BadImageError
 from convert.picture import Pixels
 
@@ -50,7 +41,7 @@ _TO_BGRA = {1: [0, 0, 0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}
 
 def decode(data: bytes, header: Header, gray: bool, reduction: int = 1) -> Pixels:
     """The upright image. A JPEG is `reduction` times smaller, which its decoder does cheaply."""
-    if header.misread or header.kind in extra_codecs.KINDS:
+    if header.from_samples:
         return from_bgr(_from_samples(data, header), gray)
     pixels = _turbo(data, header, gray, reduction) if header.kind == "JPEG" else None
     if pixels is None:
@@ -79,7 +70,7 @@ def is_read_by_opencv(data: bytes, header: Header) -> bool:
 
 def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
     """B, G, R and alpha of the upright image, and whether the colours are those of `decode`."""
-    if header.misread or header.kind in extra_codecs.KINDS:
+    if header.from_samples:
         return _from_samples(data, header), True
     header = with_orientation(data, header)
     if header.kind in ("PNG", "WEBP") and header.orientation == 1:
@@ -108,10 +99,10 @@ def unchanged(data: bytes, header: Header) -> NDArray[Any]:
 
 def inks(data: bytes, header: Header) -> Pixels | None:
     """C, M, Y and K of an upright image that `decode` has taken. None if Pillow does not."""
-    if header.page and header.misread:
+    if header.page and header.from_samples:
         return upright(tiff_samples.levels(data, header.page), with_orientation(data, header))
     if header.kind == "JPEG":
-        data = without_stray_bytes(data, jpeg_segments(data)) + JPEG_END
+        data = jpeg.with_only(data, jpeg.segments_of(data)) + jpeg.END
     try:
         with loaded(data, header) as image:
             found = np.asarray(image) if image.mode == "CMYK" else None
@@ -135,6 +126,18 @@ def from_bgr(pixels: Pixels, gray: bool) -> Pixels:
     )
 
 
+def blended(bgra: Pixels, background: str) -> Pixels:
+    from PIL.ImageColor import getrgb  # Most runs never need Pillow.
+
+    *planes, alpha = cv2.split(bgra)
+    share = alpha.astype(np.uint16)
+    mixed = [
+        (plane * share + level * (255 - share) + 127) // 255
+        for plane, level in zip(planes, getrgb(background)[2::-1], strict=True)
+    ]
+    return np.dstack(mixed).astype(np.uint8)
+
+
 def upright(pixels: Pixels, header: Header) -> Pixels:
     if header.orientation >= 5:
         pixels = with_channel_axis(cv2.transpose(pixels))
@@ -153,54 +156,50 @@ def _turbo(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | 
         return None
     width, height = geometry.reduced(header.size, reduction) if reduction > 1 else (0, 0)
 
-    def attempt(jpeg: bytes) -> Pixels:
+    def attempt(file: bytes) -> Pixels | str:
+        """The pixels, or the decoder's complaint."""
         space = "GRAY" if gray else "BGR"
         try:
             return simplejpeg.decode_jpeg(
-                jpeg, space, min_width=width, min_height=height, strict=True
+                file, space, min_width=width, min_height=height, strict=True
             )
         except ValueError as error:
             if "memory" in str(error).lower():
                 raise MemoryError from error
-            raise
+            return str(error)
 
     # The lenient mode would also accept half an image, so go by what the strict one objects to.
-    try:
-        return attempt(data)
-    except ValueError as error:
-        complaint = str(error)
-    repaired = without_stray_bytes(data, segments := jpeg_segments(data))
-    if not (whole := is_whole_jpeg(data, segments)):
+    if not isinstance(result := attempt(data), str):
+        return result
+    repaired = jpeg.with_only(data, segments := jpeg.segments_of(data))
+    if not (whole := jpeg.is_whole(data, segments)):
         # Some cameras leave only the end marker out. A file that was cut between two scans, or
         # anywhere in arithmetic coding, would look the same.
-        if not is_single_scan(data, segments) or data.endswith(_UNWRITTEN):
+        if not jpeg.is_single_scan(data, segments) or data.endswith(_UNWRITTEN):
             raise BadImageError("the JPEG is truncated")
-        repaired += JPEG_END
-    if repaired != data:
-        try:
-            return attempt(repaired)
-        except ValueError as error:
-            complaint = str(error)
-    if any(harmless in complaint for harmless in _HARMLESS):
+        repaired += jpeg.END
+    if repaired != data and not isinstance(result := attempt(repaired), str):
+        return result
+    if any(harmless in result for harmless in _HARMLESS):
         if (pixels := _despite_warnings(repaired, header, gray, reduction)) is not None:
             return pixels
-    elif whole and "Premature end" not in complaint:
-        if any(corrupt in complaint for corrupt in _CORRUPT):
-            raise BadImageError(f"the JPEG is damaged: {complaint}")
+    elif whole and "Premature end" not in result:
+        if any(corrupt in result for corrupt in _CORRUPT):
+            raise BadImageError(f"the JPEG is damaged: {result}")
         return None
     raise BadImageError("the JPEG is truncated")
 
 
-def _despite_warnings(jpeg: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
+def _despite_warnings(data: bytes, header: Header, gray: bool, reduction: int) -> Pixels | None:
     """A harmless warning may hide truncation. If appended data changes the pixels, it did."""
     flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR)
-    scans = jpeg[: jpeg.find(JPEG_END, jpeg_segments(jpeg)[-1][2])].rstrip(b"\xff")
-    pixels, padded = (_opencv(file, header, flags) for file in (jpeg, scans + _FILLER + JPEG_END))
+    scans = data[: data.find(jpeg.END, jpeg.segments_of(data)[-1][2])].rstrip(b"\xff")
+    pixels, padded = (_opencv(file, header, flags) for file in (data, scans + _FILLER + jpeg.END))
     if pixels is None or padded is None or not np.array_equal(pixels, padded):
         return None
     if reduction > 1:
         pixels = _opencv(
-            jpeg, header, flags | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{reduction}")
+            data, header, flags | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{reduction}")
         )
     return None if pixels is None else with_channel_axis(pixels)
 
@@ -227,7 +226,11 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
     """
     flags = cv2.IMREAD_GRAYSCALE if gray else cv2.IMREAD_COLOR
     if header.only_opencv:
-        return _by_opencv_alone(data, header, flags)
+        if (pixels := _opencv(data, header, flags)) is None:
+            raise BadImageError(
+                _why_rare(data, header) or f"the {header.kind} is truncated or damaged"
+            )
+        return pixels
     # OpenCV leaves a gray AVIF in video range.
     only_pillow = header.kind == "AVIF" and heif.colours(data).is_gray
     checked = _pillow(data, header) if only_pillow or header.kind in ("TIFF", "JPEG") else None
@@ -246,19 +249,13 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
     return upright(with_channel_axis(pixels), header)
 
 
-def _by_opencv_alone(data: bytes, header: Header, flags: int) -> "cv2.typing.MatLike":
-    if (pixels := _opencv(data, header, flags)) is not None:
-        return pixels
-    raise BadImageError(_why_rare(data, header) or f"the {header.kind} is truncated or damaged")
-
-
 def _why_rare(data: bytes, header: Header) -> str | None:
     """The reason, if a file that did not decode is of a variant that no decoder here takes."""
     if header.kind == "PNG" and data.startswith(b"CgBI", 12):
         return signatures.unsupported("Apple's variant of PNG (CgBI)")
     if (page := header.page) and page.is_rare and page.is_within(data):
         return signatures.unsupported(str(page))
-    return why_rare_jpeg(data)
+    return jpeg.why_unsupported(data)
 
 
 def _from_samples(data: bytes, header: Header) -> Pixels:
@@ -281,7 +278,7 @@ def _pillow(data: bytes, header: Header) -> Pixels:
         if image.mode.startswith("I;16"):  # Pillow would clip where OpenCV scales.
             return np.dstack([_high_bytes(np.asarray(image))] * 3)
         rgb = np.asarray(image.convert("RGB"))
-        bits = jpeg_2000_samples(data)[0] if header.kind == "JPEG2000" else 8
+        bits = jpeg_2000.sample_type(data)[0] if header.kind == "JPEG2000" else 8
         if bits < 8 and image.mode != "P":
             white = 256 - (256 >> bits)  # Pillow only shifts them.
             return with_channel_axis(cv2.convertScaleAbs(rgb, alpha=255 / white))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from convert.catalog import ENCODE_TYPES
 from convert.decode import geometry, levels, metadata, srgb
+from convert.decode.filetypes import webp
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, with_orientation
 from convert.errors import BadImageError
@@ -48,9 +49,7 @@ class Plan(NamedTuple):
         return geometry.place(decoded, self.policy.resize, self.policy.fit)
 
 
-def plan_file(
-    policy: ImagePolicy, name: bytes, data: bytes, header: Header, may_keep: bool = True
-) -> Plan:
+def plan_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> Plan:
     """Raises BadImageError for a file that makes no record."""
     if header.refusal:
         raise BadImageError(header.refusal)
@@ -59,14 +58,18 @@ def plan_file(
         header = with_orientation(data, header)
     upright = geometry.upright_size(header.size, header.orientation)
     placement = geometry.place(upright, policy.resize, policy.fit)
-    if may_keep and _can_keep(policy, name, data, header):
-        return Plan(policy, header, True, placement)
+    plan = Plan(policy, header, True, placement)
+    return plan if _can_keep(policy, name, data, header) else without_keeping(plan, name, data)
+
+
+def without_keeping(plan: Plan, name: bytes, data: bytes) -> Plan:
+    """The plan to decode the file. Also for one whose pixels show that it cannot be kept."""
+    policy, header, placement = plan.policy, plan.header, plan.placement
     is_reduced = policy.resample == "fast" and header.kind == "JPEG"
     reduction = geometry.reduction(placement) if is_reduced else 1
     conversion = srgb.conversion(data, header) if policy.srgb else None
-    return Plan(
-        policy, header, False, placement, reduction, conversion, _type(policy, name, header)
-    )
+    file_type = _type(policy, name, header)
+    return Plan(policy, header, False, placement, reduction, conversion, file_type)
 
 
 def plan_pixels(policy: ImagePolicy, name: bytes, pixels: Pixels) -> Plan:
@@ -87,7 +90,9 @@ def extension(name: bytes) -> str:
 def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
     if not policy.encoded or policy.quality is not None or policy.keeps is None:
         return False
-    if header.bits > 16 or header.only_opencv or header.misread or _is_animated_webp(data):
+    if header.bits > 16 or header.only_opencv or header.from_samples:
+        return False
+    if webp.is_animated(data):  # Caffe's OpenCV cannot read one.
         return False
     if (page := header.page) and (page.rare_compression or page.in_front(data) is not data):
         return False
@@ -95,11 +100,6 @@ def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> 
         return False
     is_safe = policy.keep_metadata or metadata.can_strip(data, header)
     return is_safe and policy.keeps(policy, name, data, header)
-
-
-def _is_animated_webp(data: bytes) -> bool:
-    """Caffe's OpenCV cannot read one."""
-    return data.startswith(b"WEBPVP8X", 8) and bool(data[20] & 0x02)
 
 
 def _type(policy: ImagePolicy, name: bytes, header: Header) -> str:

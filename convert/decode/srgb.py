@@ -13,10 +13,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode import profiles, tiff
+from convert.decode import metadata
+from convert.decode.filetypes import tiff
 from convert.decode.header import Header
 from convert.decode.kernel import library
-from convert.decode.profiles import Profile
+from convert.decode.metadata import Profile
 from convert.picture import Pixels
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ def _has_inks(header: Header) -> bool:
 
 
 def _for_file(data: bytes, header: Header) -> Conversion | None:
-    if not (profile := profiles.find(data, header)):
+    if not (profile := metadata.profile(data, header)):
         return None
     space = profile[16:20] if isinstance(profile, bytes) else b"RGB "
     may_be_gray = header.channels == 1 or header.mode == "LA" or header.kind in ("HEIC", "AVIF")

@@ -9,7 +9,8 @@ from typing import ClassVar
 from convert import fields
 from convert.decode import loaders
 from convert.decode.encode import as_stored
-from convert.decode.header import Header, jpeg_segments
+from convert.decode.filetypes import jpeg
+from convert.decode.header import Header
 from convert.entries import Entries
 from convert.errors import UsageError, log
 from convert.fields import Schema
@@ -73,7 +74,7 @@ def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header)
         return False
     if header.kind == "PNG" or header.baseline:
         return True
-    return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg_segments(data))
+    return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg.segments_of(data))
 
 
 def can_keep_for_pillow(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import NamedTuple
 
-from convert.decode import webp
-from convert.decode.header import JPEG_START
+from convert.decode.filetypes import jpeg, webp
 from convert.entries import Entries, Row
 from convert.errors import BadImageError
 from convert.picture import Content
@@ -27,7 +26,7 @@ class _File(NamedTuple):
             return cls(False, data.size)
         is_heic_or_avif = data.startswith(b"ftyp", 4)
         is_lossy_webp = webp.is_webp(data) and webp.is_lossy(data)
-        return cls(data.startswith(JPEG_START) or is_heic_or_avif or is_lossy_webp, len(data))
+        return cls(data.startswith(jpeg.START) or is_heic_or_avif or is_lossy_webp, len(data))
 
 
 def best_type(entries: Entries, root: Root) -> str:

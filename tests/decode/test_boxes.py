@@ -68,7 +68,7 @@ def check(data, annotation, **options):
 
 def plan_for(size, orientation, **options):
     header = Header("JPEG", size, "RGB", orientation)
-    return plan_file(policy(to="sframe", **options), b"a", b"", header, may_keep=False)
+    return plan_file(policy(to="sframe", **options), b"a", b"", header)
 
 
 @pytest.mark.parametrize("options", GEOMETRY, ids=str)

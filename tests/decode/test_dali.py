@@ -271,7 +271,7 @@ def test_dali_is_asked_the_same_with_and_without_the_kernel(monkeypatch):
 
     def requests():
         found = requests_for(files, resize=32)
-        unknown = dict.fromkeys(("bare", "baseline", "lacks_exif"), False)
+        unknown = dict.fromkeys(("bare", "baseline"), False)
         return [r and r._replace(header=r.header._replace(**unknown)) for r in found]
 
     with_it = requests()

@@ -25,7 +25,7 @@ from turi import in_turi
 
 import convert
 from convert.decode import loaders
-from convert.decode.header import jpeg_segments, without_stray_bytes
+from convert.decode.filetypes import jpeg
 from convert.errors import BadImageError
 from convert.fields import Annotation, Rect
 from convert.formats.record import Image as Stored
@@ -119,7 +119,7 @@ def test_the_kernel_stores_the_same():
 def test_pillow_is_not_asked_about_ordinary_metadata(monkeypatch):
     data = png_with(chunk(b"eXIf", exif(UPRIGHT)))
     assert on_cpu(data, **options(data, "webdataset")).file == data
-    monkeypatch.setattr(loaders, "_is_plain_to_pillow", None)
+    monkeypatch.setattr(loaders, "_pillows_objection", None)
     xmp = segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + XMP.replace(b"6", b"1"))
     data = jpeg_with(segment(0xE1, b"Exif\0\0" + exif(UPRIGHT)) + xmp)
     assert on_cpu(data, **options(data, "webdataset")).file == data
@@ -193,7 +193,7 @@ def test_real_turi(tmp_path):
         return tc.Image(name).pixel_data
     readers = {"Turi Create": by_turi}"""
     # A webcam leaves the standard tables out. That file is encoded again, so its pixels change.
-    tableless = without_stray_bytes(JPEG, [s for s in jpeg_segments(JPEG) if s[0] != 0xC4])
+    tableless = jpeg.with_only(JPEG, [s for s in jpeg.segments_of(JPEG) if s[0] != 0xC4])
     assert is_refused(tableless, "Turi Create")
     assert not is_refused(on_cpu(tableless, to="sframe").file, "Turi Create")
     assert_as_strict(in_turi, readers, "sframe", ODD, tmp_path)

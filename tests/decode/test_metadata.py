@@ -102,7 +102,7 @@ PRIVATE = private_files()
 
 def strip(data):
     header = read_header(data)
-    return metadata.stripped(data, header) if metadata.can_strip(data, header) else None
+    return metadata.stripped(data, header)
 
 
 def by_both(data):

@@ -16,7 +16,7 @@ from samples import by_opencv, chunk, on_cpu, policy, through, turned
 from support import difference, needs_module, photo
 
 from convert import Job
-from convert.decode import png
+from convert.decode.filetypes import png
 from convert.errors import BadImageError, UsageError
 from convert.system.gpu import Device
 from convert.workers.worker import open_decoder

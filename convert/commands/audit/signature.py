@@ -7,9 +7,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from convert.decode import transparency
 from convert.decode.header import Header, read_header
-from convert.decode.pixels import decode, with_channel_axis
+from convert.decode.pixels import blended, decode, from_bgr, with_alpha, with_channel_axis
 from convert.formats.record import Image
 from convert.picture import Pixels
 from convert.report.contact_sheet import eight_bit
@@ -120,9 +119,10 @@ def _pixels(image: Image, least_side: int | None, gray: bool) -> Pixels:
 
 def _on_a_ground(data: bytes, header: Header, gray: bool) -> Pixels:
     """A drawing may lie in its alpha alone. It is seen on white, or on black if it is white."""
-    pixels, _ = transparency.decode(data, header, gray, "white")
+    bgra, _ = with_alpha(data, header)
+    pixels = from_bgr(blended(bgra, "white"), gray)
     if pixels.min() >= 255 - _BLANK_RANGE:
-        pixels, _ = transparency.decode(data, header, gray, "black")
+        pixels = from_bgr(blended(bgra, "black"), gray)
     return pixels
 
 

@@ -9,23 +9,14 @@ import simplejpeg
 
 from convert.decode import geometry
 from convert.decode.base import Work
+from convert.decode.filetypes import exif, jpeg
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import (
-    APP1,
-    JPEG_END,
-    ORIENTATION_TAG,
-    Header,
-    Segments,
-    is_single_scan,
-    is_whole_jpeg,
-    jpeg_segments,
-)
+from convert.decode.header import Header
 from convert.decode.kernel import library
 from convert.entries import Entries
 from convert.policy import ImagePolicy
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
-_SPACES = ("Gray", "YCbCr")  # On a GPU, DALI would take any three channels for YCbCr.
 # The last four bytes of the names of other formats' files.
 _OTHER_ENDINGS = frozenset(b".png .bmp .gif .tif tiff webp avif heic .jp2 .jxl .ppm .pgm".split())
 _ANY_OTHER = b"|".join(map(re.escape, _OTHER_ENDINGS))
@@ -86,48 +77,41 @@ def without_damaged(requests: list[Request | None]) -> list[Request | None]:
     ]
 
 
-def _plain(jpeg: bytes, header: Header) -> bytes | None:
-    """A whole baseline JPEG as DALI is to get it."""
-    if header.lacks_exif and jpeg.endswith(JPEG_END):  # The kernel takes none with stray bytes.
-        return jpeg
-    segments = jpeg_segments(jpeg)
-    if not (is_single_scan(jpeg, segments) and is_whole_jpeg(jpeg, segments)):
+def _plain(data: bytes, header: Header) -> bytes | None:
+    """None unless it is a whole baseline JPEG.
+
+    It loses any stray bytes, and all EXIF but its orientation, so that DALI finds the same one.
+    """
+    if header.bare and data.endswith(jpeg.END):
+        return data
+    if not jpeg.is_whole(data, segments := jpeg.segments_of(data)):
         return None
+    if not header.baseline and not (
+        jpeg.is_single_scan(data, segments) and _has_dalis_colours(data)
+    ):
+        return None
+    others = [segment for segment in segments if segment[0] != jpeg.APP1]
+    if others != segments or jpeg.stray_bytes(data, segments):
+        data = jpeg.with_only(data, others)
+    if header.orientation == 1:
+        return data
+    content = jpeg.EXIF + exif.with_only(header.orientation)
+    segment = struct.pack(">BBH", 0xFF, jpeg.APP1, len(content) + 2) + content
+    return b"".join([jpeg.START, segment, memoryview(data)[len(jpeg.START) :]])
+
+
+def _has_dalis_colours(data: bytes) -> bool:
+    """On a GPU, DALI would take any three channels for YCbCr."""
     try:
-        if simplejpeg.decode_jpeg_header(jpeg, strict=False)[2] not in _SPACES:
-            return None
+        return simplejpeg.decode_jpeg_header(data, strict=False)[2] in ("Gray", "YCbCr")
     except (ValueError, KeyError):
-        return None
-    return jpeg if _is_plain(segments) else _made_plain(jpeg, segments, header.orientation)
+        return False
 
 
-def _decodes(jpeg: bytes) -> bool:
+def _decodes(data: bytes) -> bool:
     """For what the kernel does not pass: the cheapest decoding that reads all of the data."""
     try:
-        simplejpeg.decode_jpeg(jpeg, "GRAY", min_width=1, min_height=1, strict=True)
+        simplejpeg.decode_jpeg(data, "GRAY", min_width=1, min_height=1, strict=True)
     except ValueError:
         return False
     return True
-
-
-def _is_plain(segments: Segments) -> bool:
-    """Whether it has neither EXIF nor stray bytes between its segments."""
-    at = 2
-    for marker, start, end in segments:
-        if marker == APP1 or start != at + 4:
-            return False
-        at = end
-    return True
-
-
-def _made_plain(jpeg: bytes, segments: Segments, orientation: int) -> bytes:
-    """Without stray bytes, and with a minimal EXIF, so that DALI finds the same orientation."""
-    view = memoryview(jpeg)
-    *tables, scan = [view[a - 4 : b] for marker, a, b in segments if marker != APP1]
-    exif = b""
-    if orientation > 1:
-        content = b"Exif\0\0MM\0*" + struct.pack(
-            ">IHHHIH6x", 8, 1, ORIENTATION_TAG, 3, 1, orientation
-        )
-        exif = struct.pack(">BBH", 0xFF, APP1, len(content) + 2) + content
-    return b"".join([view[:2], exif, *tables, scan, view[segments[-1][2] :]])

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.decode.filetypes import jpeg
 from convert.decode.geometry import Size
-from convert.decode.header import jpeg_segments
 from convert.decode.kernel.library import Kernel, load
 from convert.picture import Pixels
 
@@ -15,7 +15,6 @@ _MCU = 16
 _LARGEST_SIDE = 4096
 _SPARE_BYTES = 4096
 _SMALL_VALUE = 64
-_HUFFMAN, _QUANTIZATION = 0xC4, 0xDB
 _TABLES = np.dtype(
     [
         ("steps", np.uint8, 64),
@@ -32,13 +31,13 @@ class Encoder:
 
     def __init__(self, kernel: Kernel, size: Size, model: bytes) -> None:
         self._kernel, self._tables = kernel, np.zeros(2, _TABLES)
-        segments = jpeg_segments(model)
+        segments = jpeg.segments_of(model)
         self._headers = model[: segments[-1][2]]
         self._most_bytes = size[0] * size[1] * 2 + _SPARE_BYTES
         for marker, start, end in segments:
-            if marker == _QUANTIZATION:
+            if marker == jpeg.QUANTIZATION_TABLES:
                 self._tables["steps"][model[start] % 2] = list(model[start + 1 : end])[:64]
-            elif marker == _HUFFMAN:
+            elif marker == jpeg.HUFFMAN_TABLES:
                 is_ac, which = divmod(model[start], 16)
                 self._tables["ac_codes" if is_ac else "dc_codes"][which] = _codes(
                     model[start + 1 : end]
@@ -50,7 +49,7 @@ class Encoder:
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
         scan = np.empty(self._most_bytes, np.uint8)  # For each call, as threads share an encoder.
         size = self._kernel.encode(planes, self._tables, scan)
-        return b"".join([self._headers, scan.data[:size], b"\xff\xd9"]) if size else None
+        return b"".join([self._headers, scan.data[:size], jpeg.END]) if size else None
 
 
 @cache

@@ -11,8 +11,9 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from convert.decode.filetypes import jpeg
 from convert.decode.geometry import Region
-from convert.decode.header import Header, jpeg_orientation
+from convert.decode.header import Header
 from convert.decode.kernel import build
 from convert.picture import Pixels
 
@@ -72,10 +73,9 @@ class Kernel:
             "JPEG",
             (found.width, found.height),
             "L" if found.components == 1 else "RGB",
-            jpeg_orientation(data) if found.has_exif else 1,
+            jpeg.orientation(data) if found.has_exif else 1,
             bare=not found.has_metadata,
             baseline=True,
-            lacks_exif=not found.has_exif,
         )
 
     def run(self, requests: Sequence[Request]) -> list[int]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from convert.columns import BoxColumn
-from convert.decode.header import Header, jpeg_segments
+from convert.decode.filetypes import jpeg
+from convert.decode.header import Header
 from convert.entries import Entries, Row
 from convert.errors import UsageError
 from convert.fields import Boxes, Schema
@@ -111,6 +112,6 @@ def _can_keep(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> 
     """Turi also takes a PNG of 16-bit gray, but garbles an interlaced one."""
     if header.kind == "PNG" and data[_PNG_INTERLACE_AT]:
         return False
-    if header.kind == "JPEG" and all(m != _HUFFMAN_TABLES for m, _, _ in jpeg_segments(data)):
+    if header.kind == "JPEG" and all(m != _HUFFMAN_TABLES for m, _, _ in jpeg.segments_of(data)):
         return False  # A webcam's frame leaves them out, and Turi has no default.
     return can_keep_file(policy, name, data, header._replace(mode=header.mode.replace("I;16", "L")))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from convert import fields
-from convert.decode.header import JPEG_START
+from convert.decode.filetypes import jpeg
 from convert.entries import Entries, Row
 from convert.fields import Rect
 from convert.formats.base import Codec, Sample
@@ -85,7 +85,7 @@ def _write_image(field: fields.Image, name: str, record: Record) -> Features:
     return {
         IMAGE: strings(picture.file),
         NAME: strings(utf8(record.row.name).encode()),
-        "image/format": strings(b"JPEG" if picture.file.startswith(JPEG_START) else b"PNG"),
+        "image/format": strings(b"JPEG" if picture.file.startswith(jpeg.START) else b"PNG"),
         "image/colorspace": strings(b"GRAY" if channels == 1 else b"RGB"),
         "image/height": integers(height),
         "image/width": integers(width),

@@ -52,6 +52,11 @@ def colours(data: bytes) -> Colours:
     return found
 
 
+def profile(data: bytes) -> bytes | tuple[int, int]:
+    found = colours(data)
+    return found.profile or (found.primaries, found.transfer or 0)
+
+
 def boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     """The type and the content of each. JPEG 2000 has the same."""
     while len(data) >= 8:

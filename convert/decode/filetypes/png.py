@@ -16,6 +16,7 @@ _FRAME_BYTES = 12  # A chunk's length, type and checksum.
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
 _LAST_FILTER = 4
 _MOST_CHECKED_BYTES = 64 << 20
+_LARGEST_PROFILE = 16 << 20  # As much as a JPEG can hold.
 
 
 def stripped(png: bytes) -> bytes:
@@ -53,6 +54,14 @@ def transfer(png: bytes) -> int | None:
         if kind in (b"cICP", b"IDAT"):
             return chunk[9] if kind == b"cICP" else None
     return None
+
+
+def profile(png: bytes) -> bytes | tuple[int, int]:
+    found = {kind: chunk[8:-4] for kind, chunk in chunks(png)}
+    if b"cICP" in found:
+        return found[b"cICP"][0], found[b"cICP"][1]
+    _, _, packed = bytes(found.get(b"iCCP", b"")).partition(b"\0")
+    return zlib.decompressobj().decompress(packed[1:], _LARGEST_PROFILE)
 
 
 def damage(png: bytes) -> str | None:

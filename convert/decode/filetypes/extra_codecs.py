@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode import heif, jpeg_xl, memory
+from convert.decode import memory
+from convert.decode.filetypes import heif, jpeg_xl
 from convert.decode.geometry import Size
 from convert.errors import BadImageError, install_hint
 from convert.picture import Pixels

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from convert.decode import signatures
+from convert.decode.filetypes import signatures
 from convert.decode.geometry import Size
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -26,6 +26,7 @@ _RARE_COMPRESSIONS = {
     50001: "WebP",
 }
 _MOST_PAGES_SEARCHED = 64
+_LARGEST_PROFILE = 16 << 20
 
 
 class Tag(IntEnum):
@@ -188,6 +189,10 @@ class Page(NamedTuple):
         """Those with the starts and the sizes of its strips or tiles."""
         is_tiled = Tag.TILES in self.tags
         return (Tag.TILES, Tag.TILE_SIZES) if is_tiled else (Tag.STRIPS, Tag.STRIP_SIZES)
+
+    def profile(self, tiff: bytes) -> bytes:
+        start, size = self.tags.get(Tag.PROFILE, (0, 0))
+        return tiff[start : start + min(size, _LARGEST_PROFILE)]
 
     def in_front(self, tiff: bytes) -> bytes:
         """The file with this as its first page, which is the one that the libraries read."""

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode import pillow, tiff
+from convert.decode.filetypes import pillow, tiff
+from convert.decode.filetypes.tiff import Page, Tag
 from convert.decode.geometry import check_pixels
-from convert.decode.tiff import Page, Tag
 from convert.picture import Pixels
 
 _LONG8 = 16

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from convert.decode import memory, png
+from convert.decode import memory
+from convert.decode.filetypes import png
 from convert.decode.geometry import Size
 from convert.errors import BadImageError
 

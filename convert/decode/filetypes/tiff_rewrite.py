@@ -2,7 +2,7 @@
 
 import struct
 
-from convert.decode.tiff import Page, Tag
+from convert.decode.filetypes.tiff import Page, Tag
 
 _LAYOUT = (254, 256, 257, 258, 259, 266, 273, 274, 277, 278, 279, 284, 322, 323, 324, 325)
 _CODING = (292, 293, 317, 338, 339)

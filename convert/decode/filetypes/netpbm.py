@@ -12,6 +12,8 @@ from convert.picture import Pixels
 
 _NUMBER = rb"(?:\s|#[^\r\n]*[\r\n])+(\d{1,9})"
 _PPM = re.compile(rb"P([2356])" + _NUMBER * 3 + rb"(?:#[^\r\n]*)?\s")
+_BINARY_PPM = re.compile(rb"(?:P4%b|P[56]%b)\s" % (_NUMBER * 2, _NUMBER * 3))
+_PLAIN_TEXT_PPM = re.compile(rb"P[123][\s\d]*")
 _PAM_FIELD = re.compile(rb"(?m)^[ \t]*(WIDTH|HEIGHT|DEPTH|MAXVAL)\s+(\d{1,9})")
 _PAM_END = re.compile(rb"(?m)^ENDHDR\r?\n")
 _PAM_INKS = re.compile(rb"(?m)^TUPLTYPE\s+CMY")
@@ -76,3 +78,18 @@ def stored(data: bytes, found: Layout) -> NDArray[Any]:
     if values.min() < 0 or values.max() > white:
         raise BadImageError(f"the {found.kind} is damaged: it has samples outside 0 to {white}")
     return values.reshape(shape)
+
+
+def stripped(ppm: bytes) -> bytes | None:
+    """None for text with more than numbers in it."""
+    if not (found := _BINARY_PPM.match(ppm)):
+        return ppm if _PLAIN_TEXT_PPM.fullmatch(ppm) else None
+    width, height, *white = (int(number) for number in found.groups() if number)
+    row = (width + 7) // 8
+    if white:
+        row = width * (3 if ppm.startswith(b"P6") else 1) * (2 if white[0] > 255 else 1)
+    if (end := found.end() + row * height) > len(ppm):
+        return None
+    numbers = b"%d %d\n" % (width, height) + b"".join(b"%d\n" % level for level in white)
+    head = ppm[:2] + b"\n" + numbers if b"#" in found[0] else found[0]
+    return head + memoryview(ppm)[found.end() : end]

@@ -1,4 +1,4 @@
-"""A still WebP's chunks."""
+"""A WebP's chunks."""
 
 import struct
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 _FIRST_CHUNK = 12
 _LOSSY, _LOSSLESS, _EXTENDED = b"VP8 ", b"VP8L", b"VP8X"
 _KEPT = (_EXTENDED, b"ICCP", b"ALPH", _LOSSY, _LOSSLESS)
-_FLAGS_AT, _HAS_EXIF_OR_XMP = 20, 0x0C
+_FLAGS_AT, _IS_ANIMATED, _HAS_EXIF_OR_XMP = 20, 0x02, 0x0C
 
 
 def is_webp(data: bytes) -> bool:
@@ -15,6 +15,29 @@ def is_webp(data: bytes) -> bool:
 
 def is_lossy(webp: bytes) -> bool:
     return any(kind == _LOSSY for kind, _ in _chunks(webp))
+
+
+def is_animated(data: bytes) -> bool:
+    return data.startswith(b"WEBPVP8X", 8) and bool(data[_FLAGS_AT] & _IS_ANIMATED)
+
+
+def canvas(data: bytes) -> tuple[int, int]:
+    """Pillow allocates a WebP's pixels before it tells their size. (0, 0) for other files."""
+    chunk, head = data[8:16], data[20:30].ljust(10, b"\0")
+    if chunk == b"WEBPVP8X":
+        width, height = (int.from_bytes(head[at : at + 3], "little") for at in (4, 7))
+    elif chunk == b"WEBPVP8L":
+        (bits,) = struct.unpack_from("<I", head, 1)
+        width, height = bits, bits >> 14
+    else:
+        width, height = struct.unpack_from("<HH", head, 6) if chunk == b"WEBPVP8 " else (0, 0)
+    return width & 0x3FFF, height & 0x3FFF
+
+
+def profile(webp: bytes) -> bytes:
+    """It must follow the first chunk."""
+    kind, size = struct.unpack_from("<4sI", webp, 30)
+    return webp[38 : 38 + size] if (webp[12:16], kind) == (_EXTENDED, b"ICCP") else b""
 
 
 def stripped(webp: bytes) -> bytes | None:
