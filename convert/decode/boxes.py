@@ -8,7 +8,6 @@ from convert.decode.header import Header
 from convert.decode.plan import Plan
 from convert.errors import BadImageError
 from convert.fields import Annotation, Rect
-from convert.policy import ImagePolicy
 
 _ROUNDING = 1e-6
 _FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the upright image.
@@ -21,10 +20,10 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
     """
     if not annotation.rects:
         return ()
-    policy, header, upright = plan.policy, plan.header, plan.upright
+    policy, header, upright = plan.policy, plan.header, plan.header.upright
     if policy.box_frame == "auto" and header.orientation > 1:
         _check_frame_is_settled(annotation.frame, header.size, upright)
-    turns = _lie_on_stored(policy, annotation, header)
+    turns = policy.box_frame != "upright" and not _was_drawn_upright(annotation.frame, header)
     if annotation.frame == _FRACTIONS:
         annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
     drawn_on = header.size if turns else upright
@@ -34,14 +33,6 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
         if placed := _placed(turned, plan.placement, counts):
             kept.append(placed)
     return tuple(kept)
-
-
-def _lie_on_stored(policy: ImagePolicy, annotation: Annotation, header: Header) -> bool:
-    """Whether the boxes are taken to lie on the image as its file stores it, before any turn."""
-    if policy.box_frame == "upright" or annotation.frame == _FRACTIONS:
-        return False
-    upright = geometry.upright_size(header.size, header.orientation)
-    return not _was_drawn_upright(annotation.frame, header.size, upright)
 
 
 def _check_frame_is_settled(frame: Size | None, stored: Size, upright: Size) -> None:
@@ -56,10 +47,13 @@ def _check_frame_is_settled(frame: Size | None, stored: Size, upright: Size) -> 
         )
 
 
-def _was_drawn_upright(frame: Size | None, stored: Size, upright: Size) -> bool:
-    if frame is None or frame == stored:
+def _was_drawn_upright(frame: Size | None, header: Header) -> bool:
+    """Otherwise the boxes lie on the image as its file stores it, before any turn."""
+    if frame is None or frame == header.size:
         return False
-    return frame == upright or (_similar(frame, upright) and not _similar(frame, stored))
+    if frame in (_FRACTIONS, header.upright):
+        return True
+    return _similar(frame, header.upright) and not _similar(frame, header.size)
 
 
 def _similar(first: Size, second: Size) -> bool:

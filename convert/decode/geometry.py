@@ -70,10 +70,6 @@ def within(placement: Placement, image: Size, copy: Size) -> Placement:
     return placement._replace(source=_centred(size, copy))
 
 
-def upright_size(stored: Size, orientation: int) -> Size:
-    return (stored[1], stored[0]) if orientation >= 5 else stored
-
-
 def check_pixels(size: Size, subject: str = "it has") -> None:
     if size[0] * size[1] > MAX_PIXELS:
         raise BadImageError(

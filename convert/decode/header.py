@@ -20,7 +20,7 @@ from convert.decode.filetypes import (
     tiff,
     webp,
 )
-from convert.decode.geometry import Size, check_pixels, upright_size
+from convert.decode.geometry import Size, check_pixels
 from convert.errors import BadImageError
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Header(NamedTuple):
     mode: str
     """Pillow's name for the pixel layout, such as L, RGB or CMYK."""
     orientation: int = 1
-    """From EXIF. Known for JPEG and AVIF; `with_orientation` finds it for the others."""
+    """As EXIF numbers it."""
     has_key: bool = False
     """One of its colours stands for transparency."""
     bits: int = 8
@@ -65,6 +65,10 @@ class Header(NamedTuple):
     """Why it makes no record, though it may decode. An older dataset that holds it still opens."""
     page: tiff.Page | None = None
     """Of a TIFF."""
+
+    @property
+    def upright(self) -> Size:
+        return self.size[::-1] if self.orientation >= 5 else self.size
 
     @property
     def transparent(self) -> bool:
@@ -110,10 +114,12 @@ def _pillow_header(data: bytes) -> Header:
         has_key = "transparency" in image.info
         mode = "PA" if image.mode == "P" and has_key else image.mode
         header = Header(kind, image.size, mode, has_key=has_key)
-        if kind == "AVIF":
-            colours, turn = heif.colours(data), _orientation(image)
-            refusal = signatures.why_hdr(colours.transfer)
-            return header._replace(orientation=turn, bits=colours.bits, lossy=True, refusal=refusal)
+        if kind in ("AVIF", "WEBP") and "exif" in image.info:
+            header = header._replace(orientation=_orientation(image))
+    if kind == "AVIF":
+        colours = heif.colours(data)
+        refusal = signatures.why_hdr(colours.transfer)
+        return header._replace(bits=colours.bits, lossy=True, refusal=refusal)
     if kind == "WEBP":
         return header._replace(lossy=webp.is_lossy(data))
     if kind == "JPEG2000":
@@ -122,8 +128,11 @@ def _pillow_header(data: bytes) -> Header:
     if kind == "JPEG":
         return header._replace(orientation=jpeg.orientation(data))
     if kind == "PNG":
-        refusal = signatures.why_hdr(png.transfer(data))
-        return header._replace(bits=16 if data[png.BITS_AT] == 16 else 8, refusal=refusal)
+        return header._replace(
+            orientation=exif.orientation(png.exif(data)),
+            bits=16 if data[png.BITS_AT] == 16 else 8,
+            refusal=signatures.why_hdr(png.transfer(data)),
+        )
     if mode == "F":
         return header._replace(bits=32, numbers="floating-point")
     if (layout := netpbm.layout(data)) and layout.white > 255:
@@ -132,25 +141,33 @@ def _pillow_header(data: bytes) -> Header:
 
 
 def _tiff_header(data: bytes) -> Header:
-    """Its size is as it is once upright, since every reader turns a TIFF."""
     page, refusal = tiff.main_page(data)
     if page is None or min(page.size) < 1:
         raise BadImageError(refusal or signatures.why_unreadable(data))
-    size, bits = upright_size(page.size, page.orientation), max(8, page.bits)
+    header = Header(
+        "TIFF",
+        page.size,
+        "",
+        page.orientation,
+        bits=max(8, page.bits),
+        numbers=page.numbers,
+        page=page,
+    )
     if page.lacks_pieces:
         refusal = refusal or "the TIFF is damaged: it has too few strips or tiles for its size"
     if page.is_misread and not (refusal := refusal or page.why_no_picture):
-        header = Header("TIFF", size, _MODES[min(page.colours, 3) + bool(page.alpha)])
-        return header._replace(from_samples=True, bits=bits, numbers=page.numbers, page=page)
+        mode = _MODES[min(page.colours, 3) + bool(page.alpha)]
+        return header._replace(mode=mode, from_samples=True)
     try:
-        header = _pillow_header(page.in_front(data))
+        by_pillow = _pillow_header(page.in_front(data))
     except BadImageError:
         if refusal or not page.is_within(data):
             raise BadImageError(refusal or "the TIFF is truncated") from None
         if page.rare_compression:  # OpenCV would give black.
             raise BadImageError(signatures.unsupported(str(page))) from None
-        header = Header("TIFF", size, "L" if page.channels == 1 else "RGB", only_opencv=True)
-    return header._replace(bits=bits, numbers=page.numbers, refusal=refusal, page=page)
+        return header._replace(mode="L" if page.channels == 1 else "RGB", only_opencv=True)
+    check_pixels(by_pillow.size)  # Of a tag that stands twice, Pillow takes the other.
+    return header._replace(mode=by_pillow.mode, refusal=refusal)
 
 
 def _opencv_header(data: bytes) -> Header | None:
@@ -197,18 +214,6 @@ def _jpeg_header(data: bytes) -> Header | None:
     mode = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
     size = int(width), int(height)
     return Header("JPEG", size, mode, jpeg.orientation(data, segments)) if min(size) > 0 else None
-
-
-def with_orientation(data: bytes, header: Header) -> Header:
-    """With the orientation of a PNG, a TIFF or a WebP too, and the size as it is stored."""
-    if header.page:
-        return header._replace(size=header.page.size, orientation=header.page.orientation)
-    if header.kind == "PNG":
-        return header._replace(orientation=exif.orientation(png.exif(data)))
-    if header.kind == "WEBP" and not header.only_opencv and b"EXIF" in data:
-        with _open(data) as image:
-            return header._replace(orientation=_orientation(image))
-    return header
 
 
 def _orientation(image: "Image") -> int:

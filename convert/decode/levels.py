@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from convert.decode import pixels
 from convert.decode.filetypes import extra_codecs, netpbm, signatures, tiff_samples
-from convert.decode.header import Header, with_orientation
+from convert.decode.header import Header
 from convert.errors import BadImageError
 from convert.picture import Pixels
 
@@ -35,7 +35,7 @@ def scaled(data: bytes, header: Header, span: tuple[float, float]) -> Pixels:
     levels = np.nan_to_num(found, copy=False).clip(0, 255).round().astype(np.uint8)
     if header.page:
         levels = tiff_samples.picture(levels, alpha, header.page)
-    bgr = pixels.to_bgr(pixels.upright(levels, with_orientation(data, header)))
+    bgr = pixels.to_bgr(pixels.upright(levels, header))
     if header.transparent and not header.page:
         return np.dstack([bgr, pixels.with_alpha(data, header)[0][..., 3]])
     return bgr

@@ -24,7 +24,7 @@ from convert.decode.filetypes import (
     signatures,
     tiff_samples,
 )
-from convert.decode.header import Header, with_orientation
+from convert.decode.header import Header
 from convert.errors import BadImageError
 from convert.picture import Pixels
 
@@ -72,7 +72,6 @@ def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
     """B, G, R and alpha of the upright image, and whether the colours are those of `decode`."""
     if header.from_samples:
         return _from_samples(data, header), True
-    header = with_orientation(data, header)
     if header.kind in ("PNG", "WEBP") and header.orientation == 1:
         found = _opencv(data, header, cv2.IMREAD_UNCHANGED)
         if found is not None and found.shape[2:] == (4,):
@@ -100,7 +99,7 @@ def unchanged(data: bytes, header: Header) -> NDArray[Any]:
 def inks(data: bytes, header: Header) -> Pixels | None:
     """C, M, Y and K of an upright image that `decode` has taken. None if Pillow does not."""
     if header.page and header.from_samples:
-        return upright(tiff_samples.levels(data, header.page), with_orientation(data, header))
+        return upright(tiff_samples.levels(data, header.page), header)
     if header.kind == "JPEG":
         data = jpeg.with_only(data, jpeg.segments_of(data)) + jpeg.END
     try:
@@ -237,7 +236,7 @@ def _opencv_or_pillow(data: bytes, header: Header, gray: bool) -> "cv2.typing.Ma
     if header.kind == "TIFF":  # Both libraries turn it.
         header = header._replace(orientation=1)
     else:  # OpenCV does not see AVIF's own kind of rotation, nor before 4.12 that of a WebP.
-        header, flags = with_orientation(data, header), flags | cv2.IMREAD_IGNORE_ORIENTATION
+        flags |= cv2.IMREAD_IGNORE_ORIENTATION
     pixels = None if only_pillow else _opencv(data, header, flags)
     if pixels is None and header.kind == "PNG":  # OpenCV has a limit on a chunk's size.
         pixels = _opencv(png.without_metadata(data), header, flags)
@@ -261,7 +260,7 @@ def _why_rare(data: bytes, header: Header) -> str | None:
 def _from_samples(data: bytes, header: Header) -> Pixels:
     """B, G, R, and alpha if it has any."""
     if header.page:
-        samples = upright(tiff_samples.samples(data, header.page), with_orientation(data, header))
+        samples = upright(tiff_samples.samples(data, header.page), header)
     elif layout := netpbm.layout(data):
         samples = netpbm.samples(data, layout)
     else:

@@ -6,7 +6,7 @@ from convert.catalog import ENCODE_TYPES
 from convert.decode import geometry, levels, metadata, srgb
 from convert.decode.filetypes import webp
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import Header, with_orientation
+from convert.decode.header import Header
 from convert.errors import BadImageError
 from convert.picture import Pixels, Shape
 from convert.policy import ImagePolicy
@@ -27,10 +27,6 @@ class Plan(NamedTuple):
     """The extension of the type in which it is encoded again, if it is."""
 
     @property
-    def upright(self) -> Size:
-        return geometry.upright_size(self.header.size, self.header.orientation)
-
-    @property
     def shape(self) -> Shape:
         width, height = self.placement.canvas
         return 1 if self.policy.gray else 3, height, width
@@ -42,10 +38,10 @@ class Plan(NamedTuple):
 
     def placement_in(self, decoded: Size) -> Placement:
         """For pixels that were reduced, or turned in a way that the header did not show."""
-        if decoded == self.upright:
+        if decoded == self.header.upright:
             return self.placement
         if self.header.kind == "JPEG":
-            return geometry.within(self.placement, self.upright, decoded)
+            return geometry.within(self.placement, self.header.upright, decoded)
         return geometry.place(decoded, self.policy.resize, self.policy.fit)
 
 
@@ -54,10 +50,7 @@ def plan_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> 
     if header.refusal:
         raise BadImageError(header.refusal)
     geometry.check_pixels(header.size)
-    if policy.exif_in_any_format and header.kind != "JPEG":
-        header = with_orientation(data, header)
-    upright = geometry.upright_size(header.size, header.orientation)
-    placement = geometry.place(upright, policy.resize, policy.fit)
+    placement = geometry.place(header.upright, policy.resize, policy.fit)
     plan = Plan(policy, header, True, placement)
     return plan if _can_keep(policy, name, data, header) else without_keeping(plan, name, data)
 

@@ -61,7 +61,8 @@ class Image(NamedTuple):
         from convert.decode.header import read_header
 
         header = read_header(bytes(self.file or b""))
-        return header.channels, header.size[1], header.size[0]
+        width, height = header.upright if header.page else header.size  # All readers turn a TIFF.
+        return header.channels, height, width
 
     def rgb(self) -> NDArray[Any]:
         """A new array, in C order. As in Caffe and Turi Create, EXIF does not turn a JPEG."""
@@ -76,7 +77,8 @@ class Image(NamedTuple):
         from convert.decode.pixels import decode
 
         data = bytes(self.file or b"")
-        header = read_header(data)._replace(orientation=1)
+        if (header := read_header(data)).kind in ("JPEG", "AVIF"):
+            header = header._replace(orientation=1)
         decoded = decode(data, header, gray=header.channels == 1)
         # Not cvtColor, which starts a pool of threads that would not survive a fork.
         return decoded if header.channels == 1 else cv2.merge(cv2.split(decoded)[::-1])

@@ -128,13 +128,13 @@ class Graph:
         """Average 2x2 pixels of the images that are reduced this far, as scaled decoding does."""
 
         def size(request: Request) -> Sequence[int]:
-            return reduced(request.upright, min(step, request.reduction))
+            return reduced(request.header.upright, min(step, request.reduction))
 
         def start(request: Request) -> Sequence[int]:
             """An odd side has half a pair at the stored image's end, wherever EXIF turns that."""
             if step > request.reduction:
                 return 0, 0
-            width, height = reduced(request.upright, step // 2)
+            width, height = reduced(request.header.upright, step // 2)
             turn = request.header.orientation
             return -(width % 2) * (turn in MIRRORED), -(height % 2) * (turn in UPSIDE_DOWN)
 

@@ -10,7 +10,7 @@ import simplejpeg
 from convert.decode import geometry
 from convert.decode.base import Work
 from convert.decode.filetypes import exif, jpeg
-from convert.decode.geometry import Placement, Size
+from convert.decode.geometry import Placement
 from convert.decode.header import Header
 from convert.decode.kernel import library
 from convert.entries import Entries
@@ -34,10 +34,6 @@ class Request(NamedTuple):
     pixels: int
     """Before or after resizing, whichever is more."""
 
-    @property
-    def upright(self) -> Size:
-        return geometry.upright_size(self.header.size, self.header.orientation)
-
 
 def takes_any(policy: ImagePolicy, entries: Entries) -> bool:
     """False if the settings and the names already show that `make_request` would decline all."""
@@ -51,14 +47,14 @@ def make_request(image: Work) -> Request | None:
     other rules than OpenCV's.
     """
     plan, (width, height) = image.plan, image.plan.placement.canvas
-    header, pixels = plan.header, max(math.prod(plan.upright), width * height)
+    header, pixels = plan.header, max(math.prod(plan.header.size), width * height)
     if header.kind != "JPEG" or image.name[-4:].lower() in _OTHER_ENDINGS or pixels > _MAX_PIXELS:
         return None
     if plan.keeps_file or plan.policy.keeps_files or plan.policy.gray != plan.decodes_gray:
         return None
     if not (plain := _plain(image.data, header)):
         return None
-    placement = plan.placement_in(geometry.reduced(plan.upright, plan.reduction))
+    placement = plan.placement_in(geometry.reduced(header.upright, plan.reduction))
     return Request(plain, header, plan.reduction, placement, pixels)
 
 
