@@ -12,7 +12,7 @@ _BARE = PEERS / "bare_dali.py"
 
 def run(bench: Bench) -> None:
     driver, builds = gpu.driver(), gpu.dali_builds()
-    if problem := gpu.dali_problem(driver, builds):
+    if problem := gpu.dali_problem(builds):
         sys.exit(f"This suite cannot run: {problem}")
     devices = ["dali-cpu"]
     if problems := gpu.problems(driver, builds):

@@ -13,9 +13,8 @@ from typing import Any
 
 from convert import text
 from convert.errors import ConvertError
-from convert.system import gpu, resources
+from convert.system import gpu, process, resources
 from convert.system.gpu import Device, Problem
-from convert.system.process import reply, spawn
 
 _VERSION = 2
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
@@ -29,7 +28,7 @@ def examine() -> dict[str, Any]:
     driver, builds, jpeg = gpu.driver(), gpu.dali_builds(), _jpeg_library()
     obstacles = gpu.problems(driver, builds)
     has_gpu = bool(driver and (driver.gpus or driver.error)) or _has_nvidia_card()
-    dali_problem = gpu.dali_problem(driver, builds)
+    dali_problem = gpu.dali_problem(builds)
     problems = []
     if has_gpu:
         problems += obstacles
@@ -40,13 +39,11 @@ def examine() -> dict[str, Any]:
     elif jpeg["version"] and not jpeg["simd"]:
         problems.append(Problem("the JPEG library was built without SIMD", _GET_DECODERS))
 
-    paths: list[tuple[str, int | None]] = [("cpu", None)]
-    if not dali_problem:
-        paths.append(("dali-cpu", None))
+    devices = [Device("cpu")] if dali_problem else [Device("cpu"), Device("dali-cpu")]
     if driver and not obstacles:
-        paths += [("gpu", number) for number in range(len(driver.gpus))]
+        devices += [Device("gpu", number) for number in range(len(driver.gpus))]
     with ThreadPoolExecutor(resources.usable_cores()) as executor:
-        trials = list(executor.map(lambda path: _try_device(*path), paths))
+        trials = list(executor.map(_try_device, devices))
     problems += [_trial_problem(trial, builds) for trial in trials if not trial["works"]]
     lacks_hardware = any(trial["hardware_decoder"] is False for trial in trials)
     return {
@@ -145,24 +142,18 @@ def _has_nvidia_card() -> bool:
     return False
 
 
-def _try_device(name: str, number: int | None) -> dict[str, Any]:
+def _try_device(device: Device) -> dict[str, Any]:
     """A test decode, in a process of its own, which a bad driver may bring down."""
-    child = spawn(partial(_test_decode, Device(name, number, 2)))
     difference, hardware, error = None, None, None
     try:
-        if not child.has_answered(gpu.START_SECONDS):
-            raise ConvertError(f"it gave no answer in {gpu.START_SECONDS} s")
-        difference, hardware = child.receive()
+        difference, hardware = process.call(partial(_test_decode, device), gpu.START_SECONDS)
         if difference >= _TOLERANCE:
-            raise ConvertError(f"its pixels are {difference:.1f} levels from OpenCV's")
-    except EOFError:
-        error = f"it crashed ({child.stop(has_died=True)})"
+            error = f"its pixels are {difference:.1f} levels from OpenCV's"
     except ConvertError as failure:
         error = str(failure).strip().rpartition("\n")[2].rstrip(".")
-    child.stop()
     return {
-        "device": name,
-        "gpu": number,
+        "device": device.name,
+        "gpu": device.gpu,
         "difference": difference,
         "hardware_decoder": hardware,
         "error": error,
@@ -170,8 +161,8 @@ def _try_device(name: str, number: int | None) -> dict[str, Any]:
     }
 
 
-def _test_decode(device: Device, connection: Any) -> None:
-    """Replies with the mean difference from OpenCV, and whether a GPU's hardware decoder was used.
+def _test_decode(device: Device) -> tuple[float, bool | None]:
+    """The mean difference from OpenCV, and whether a GPU's hardware decoder was used.
 
     These imports may be what is broken.
     """
@@ -186,7 +177,7 @@ def _test_decode(device: Device, connection: Any) -> None:
     colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
     file, metrics = cv2.imencode(".jpg", cv2.resize(colours, (500, 375)))[1], Metrics()
     policy = ImagePolicy(resize=(256, 256))
-    decoder = open_decoder(policy, device)
+    decoder = open_decoder(policy, device._replace(batch_rows=2))
     planned = stages.plan([stages.File(policy, b"test.jpg", file.tobytes())], decoder, metrics)
     (picture,) = stages.decode(planned, decoder, metrics)
     if metrics.counts.dali_fell_back:
@@ -195,5 +186,4 @@ def _test_decode(device: Device, connection: Any) -> None:
         raise ConvertError("it refused a valid JPEG")
     reference = cv2.resize(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), (256, 256))
     difference = round(float(cv2.absdiff(picture.pixels, reference).mean()), 2)
-    hardware = None if device.gpu is None else bool(metrics.counts.hardware_decoded)
-    reply(connection, (difference, hardware))
+    return difference, None if device.gpu is None else bool(metrics.counts.hardware_decoded)

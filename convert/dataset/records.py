@@ -27,7 +27,8 @@ from convert.formats.base import Reader
 from convert.formats.manifest import Store
 from convert.formats.record import Image, Labels, target
 from convert.paths import PathLike
-from convert.system import disk, resources
+from convert.system import resources
+from convert.system.pinned_file import replaced
 
 T = TypeVar("T")
 _Transform = Callable[[Any], Any]
@@ -146,7 +147,7 @@ class Records:
         for number in range(len(self.info.stores)):
             self._reader(number)
         if self.info.manifest and manifest.read(self.info.folder) != self.info.manifest:
-            raise disk.replaced(self.info.path)
+            raise replaced(self.info.path)
         return self
 
     def release(self) -> None:

@@ -26,7 +26,7 @@ from convert.options import flag
 from convert.picture import Shape, copy_planes
 from convert.plan import Shard
 from convert.policy import ImagePolicy
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _INI = "dataset.ini"
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}

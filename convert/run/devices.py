@@ -57,7 +57,7 @@ ONE_MACHINE = Tasks()
 def check_device(device: str, gpus: Sequence[int] | None = None) -> None:
     """A device that was asked for works, or the job fails: nothing else stands in for it."""
     if device == "dali-cpu":
-        if problem := gpu.dali_problem(gpu.driver(), gpu.dali_builds()):
+        if problem := gpu.dali_problem(gpu.dali_builds()):
             raise ConvertError(f"--device dali-cpu cannot work: {problem}")
     elif device == "gpu" or gpus is not None:
         asked = "--device gpu" if device == "gpu" else "--gpus"

@@ -13,13 +13,13 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from convert import text
 from convert.errors import ConvertError, explain
 from convert.system import resources
 
 _NEARLY_FULL = 16 << 20
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Some mounts have none.
 _MOST_PIECES = 1024  # What writev takes on Linux and macOS.
 
 
@@ -114,11 +114,7 @@ def try_lock(path: Path, shared: bool = False) -> int | None:
         os.close(descriptor)
         return None
     except OSError as error:
-        if error.errno not in (
-            errno.ENOSYS,
-            errno.ENOLCK,
-            errno.ENOTSUP,
-        ):  # No locks on this mount.
+        if error.errno not in _NO_LOCKS:
             os.close(descriptor)
             raise
     return descriptor
@@ -177,34 +173,3 @@ def _cause(path: Path, error: BaseException) -> str:
             if (free := free_bytes(path)) < _NEARLY_FULL:
                 return f"the disk is full ({text.size(free)} free)"
     return said
-
-
-class PinnedFile:
-    """A file that is opened by its path again and again, and must stay the one that it was."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, status = path, path.stat()
-        self.size, self._modified = status.st_size, status.st_mtime_ns
-
-    def check(self, descriptor: int | None = None) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            status = os.stat(self.path if descriptor is None else descriptor)
-            if (status.st_size, status.st_mtime_ns) == (self.size, self._modified):
-                return
-        raise replaced(self.path.parent)
-
-    @contextlib.contextmanager
-    def open(self, buffering: int = -1) -> Iterator[Any]:
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise replaced(self.path.parent) from None
-        with open(descriptor, "rb", buffering) as file:
-            self.check(descriptor)
-            yield file
-
-
-def replaced(dataset: Path) -> ConvertError:
-    return ConvertError(
-        f"{text.show(dataset)} was replaced, changed or removed after it was opened. Open it again."
-    )

@@ -15,8 +15,10 @@ from convert.system import cuda
 
 START_SECONDS = 120
 """How long the driver, or DALI, may take to start."""
-# For each major version of CUDA: DALI's build, and the oldest driver that runs it.
-_BUILDS = {12: ("nvidia-dali-cuda120", "525.60"), 13: ("nvidia-dali-cuda130", "580")}
+DALI_PACKAGE = "nvidia-dali-cuda120"
+"""The build that we advise. It also runs on newer drivers, and on older GPUs than CUDA 13's."""
+_BUILDS = {12: DALI_PACKAGE, 13: "nvidia-dali-cuda130"}
+_OLDEST_DRIVER = "525.60"
 _OLDEST_DALI = (2, 4)
 _OLDEST_FOR_CUDA_13 = (7, 5)
 _GET_DRIVER = "Install the driver (Ubuntu: sudo ubuntu-drivers install), and reboot"
@@ -149,32 +151,20 @@ def dali_builds() -> list[Dali]:
     from importlib import metadata
 
     found = []
-    for major, (package, _) in _BUILDS.items():
+    for major, package in _BUILDS.items():
         with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(Dali(package, metadata.version(package), major))
     return found
 
 
-def dali_package(found: Driver | None) -> str:
-    """The build to install. CUDA 12's also runs on newer drivers, and on older GPUs."""
-    is_new = found and found.cuda[0] >= 13 and not _too_old_for_13(found.gpus)
-    return _BUILDS[13 if is_new else 12][0]
-
-
-def _too_old_for_13(gpus: Sequence[Gpu]) -> Gpu | None:
-    return next((each for each in gpus if each.capability < _OLDEST_FOR_CUDA_13), None)
-
-
-def dali_problem(found: Driver | None, builds: Sequence[Dali]) -> Problem | None:
-    wanted = dali_package(found)
+def dali_problem(builds: Sequence[Dali]) -> Problem | None:
     if not builds:
-        extra = "cuda13" if wanted == _BUILDS[13][0] else "cuda12"
-        return Problem("DALI is not installed", install_hint(extra, wanted))
+        return Problem("DALI is not installed", install_hint("cuda12", DALI_PACKAGE))
     if len(builds) > 1:
         both = " ".join(build.package for build in builds)
         return Problem(
             "two builds of DALI are installed over each other",
-            f"Keep one with: pip uninstall -y {both} && pip install {wanted}",
+            f"Keep one with: pip uninstall -y {both} && pip install {DALI_PACKAGE}",
         )
     (build,) = builds
     if tuple(map(int, re.findall(r"\d+", build.version)[:2])) < _OLDEST_DALI:
@@ -189,7 +179,7 @@ def problems(
     found: Driver | None, builds: Sequence[Dali], wanted: Sequence[int] | None = None
 ) -> list[Problem]:
     """All that keeps DALI from the `wanted` GPUs, as far as can be told without trying."""
-    both = _driver_problem(found, builds, wanted or ()), dali_problem(found, builds)
+    both = _driver_problem(found, builds, wanted or ()), dali_problem(builds)
     return [problem for problem in both if problem]
 
 
@@ -216,14 +206,14 @@ def _driver_problem(
         return Problem(f"there is no GPU {absent[0]}", f"Choose from --gpus {present}")
     runs = f"the driver runs CUDA up to {found.cuda[0]}.{found.cuda[1]}"
     if found.cuda[0] < min(_BUILDS):
-        oldest = _BUILDS[min(_BUILDS)][1]
-        return Problem(f"{runs}, and DALI needs driver {oldest} or newer", _GET_DRIVER)
+        return Problem(f"{runs}, and DALI needs driver {_OLDEST_DRIVER} or newer", _GET_DRIVER)
     if len(builds) != 1:
         return None
     (build,) = builds
-    swap = f"Swap it with: pip uninstall -y {build.package} && pip install {dali_package(found)}"
+    swap = f"Swap it with: pip uninstall -y {build.package} && pip install {DALI_PACKAGE}"
     if build.cuda > found.cuda[0]:
         return Problem(f"{runs}, and this DALI is built for CUDA {build.cuda}", swap)
-    if build.cuda >= 13 and (old := _too_old_for_13([found.gpus[n] for n in wanted or [0]])):
-        return Problem(f"this DALI is built for CUDA 13, which does not run on a {old.name}", swap)
+    for card in (found.gpus[number] for number in wanted or [0]):
+        if build.cuda >= 13 and card.capability < _OLDEST_FOR_CUDA_13:
+            return Problem(f"DALI for CUDA 13 does not run on a {card.name}", swap)
     return None

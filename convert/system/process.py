@@ -15,7 +15,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import multiprocess
 import multiprocess.util
@@ -24,6 +24,7 @@ from multiprocess.connection import Connection, Pipe
 from convert.errors import PROCESS_LIMIT, ConvertError, explained
 from convert.system import resources, signals
 
+T = TypeVar("T")
 _NAME = "convert-worker"
 _CHILD_MARK = "--multiprocessing-fork"  # By this, other tools tell a Python's child from a program.
 _SPAWN = (
@@ -65,6 +66,24 @@ def spawn_main(passed: str) -> None:
     """Where a spawned child begins."""
     own, *descriptors = map(int, passed.split(","))
     _boot(Connection(own), None, *descriptors)
+
+
+def call(work: Callable[[], T], seconds: float | None = None) -> T:
+    """In a new interpreter, so both it and its answer are pickled. Raises ConvertError."""
+    child = spawn(partial(_answer, work))
+    try:
+        if seconds and not child.has_answered(seconds):
+            raise ConvertError(f"a child process gave no answer in {seconds} s.")
+        answer: T = child.receive()
+    except EOFError:
+        raise ConvertError(f"a child process died of {child.stop(has_died=True)}.") from None
+    finally:
+        child.stop()
+    return answer
+
+
+def _answer(work: Callable[[], object], connection: Any) -> None:
+    reply(connection, work())
 
 
 def may_fork() -> bool:

@@ -87,7 +87,6 @@ def driver(cuda, gpus=(CARD,), error=None):
     ("found", "builds", "advice"),
     [
         (driver((12, 4)), [], "Install it with: pip install nvidia-dali-cuda120"),
-        (driver((13, 0)), [], "Install it with: pip install nvidia-dali-cuda130"),
         (driver((12, 8)), [DALI_13], "-y nvidia-dali-cuda130 && pip install nvidia-dali-cuda120"),
         (driver((13, 0)), [DALI_12, DALI_13], "two builds of DALI"),
         (driver((12, 0)), [DALI_12._replace(version="1.50.0")], "--upgrade nvidia-dali-cuda120"),

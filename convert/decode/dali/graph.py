@@ -14,7 +14,7 @@ from convert.decode.geometry import MIRRORED, UPSIDE_DOWN, reduced
 from convert.errors import require
 from convert.picture import Pixels
 from convert.policy import ImagePolicy
-from convert.system.gpu import Device, dali_package
+from convert.system.gpu import DALI_PACKAGE, Device
 
 _Pair = Callable[[Request], Sequence[int]]
 _ON_GPU = {
@@ -66,7 +66,7 @@ class Graph:
     """DALI raises RuntimeError or MemoryError, and after either a graph must not be used again."""
 
     def __init__(self, policy: ImagePolicy, device: Device, rows: int, has_hardware: bool) -> None:
-        self._dali: Any = require("nvidia.dali", "the DALI path", dali_package(None), "cuda12")
+        self._dali: Any = require("nvidia.dali", "the DALI path", DALI_PACKAGE, "cuda12")
         self._arguments: dict[str, tuple[_Pair, type]] = {}
         self._gpu, self._planar = device.gpu, policy.planar and not policy.encoded
         self._rgb = policy.rgb and not (policy.encoded or policy.gray)

@@ -16,6 +16,7 @@ from convert import text
 from convert.errors import ConvertError, DamageError, explain, require
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
 from convert.system import disk, resources
+from convert.system.pinned_file import PinnedFile, replaced
 
 _OPEN_FILES = 64
 _open_locks: dict[int, threading.Lock] = {}
@@ -116,9 +117,7 @@ class LevelDbReader:
         (folder / "CURRENT").stat()
         self._folder = folder
         # Opening a store rewrites most of its files, but not the one that it locks.
-        self._pinned = disk.PinnedFile(
-            folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT")
-        )
+        self._pinned = PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
         self._mirrors = self._make_temporary()
         self._keys: list[bytes] | None = None
         self._opened: dict[int, _Mirror] = {}
@@ -144,7 +143,7 @@ class LevelDbReader:
         with self._reading() as db:
             value = db.get(key, verify_checksums=True, fill_cache=False)
         if value is None:  # LevelDB drops the end of a log that was cut, and says nothing.
-            raise disk.replaced(self._folder)
+            raise replaced(self._folder)
         return key, memoryview(value)
 
     def check_unchanged(self) -> None:

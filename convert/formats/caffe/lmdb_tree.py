@@ -35,7 +35,7 @@ from convert.formats.caffe.lmdb_pages import (
 )
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
 from convert.system import memory, resources
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _META = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
 _TREE_FLAGS, _MAX_DEPTH = 0x7E, 32

@@ -22,7 +22,7 @@ from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet.codecs import CODECS
 from convert.formats.record import Image, Labels
 from convert.labels.records import arrow_values
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png")
 _TEXT_TYPES = (pa.string(), pa.large_string())

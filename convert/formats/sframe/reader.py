@@ -15,7 +15,7 @@ from convert.formats.sframe import index
 from convert.formats.sframe.index import Part
 from convert.formats.sframe.unpack import unpack
 from convert.formats.sframe.values import BLOCK_ENTRY, LZ4
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _CACHED_BLOCKS = 4
 _LZ4_MAX_RATIO = 255

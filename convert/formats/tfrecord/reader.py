@@ -35,7 +35,7 @@ from convert.formats.tfrecord.codecs import (
     rects,
     strings_in,
 )
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _IMAGES = (IMAGE, "image", "image_raw", "img")
 _GZIP = 16 + zlib.MAX_WBITS

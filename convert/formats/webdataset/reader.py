@@ -22,7 +22,7 @@ from convert.formats.webdataset.codecs import CODECS
 from convert.storage import members
 from convert.storage.links import Links
 from convert.storage.stream import RetryingFile
-from convert.system.disk import PinnedFile
+from convert.system.pinned_file import PinnedFile
 
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
