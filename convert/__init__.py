@@ -27,8 +27,8 @@ _MODULES = {
     "convert_imageset": "run.imageset",
     "dry_run": "commands.dry_run",
     "merge": "commands.merge",
-    "Dataset": "dataset.records",
-    "open_dataset": "dataset.records",
+    "Dataset": "dataset.training",
+    "open_dataset": "dataset.training",
     "Verification": "commands.verify",
     "verify": "commands.verify",
 }
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from convert.commands.dry_run import dry_run
     from convert.commands.merge import merge
     from convert.commands.verify import Verification, verify
-    from convert.dataset.records import Dataset, open_dataset
+    from convert.dataset.training import Dataset, open_dataset
     from convert.run.imageset import convert_imageset
 else:
 

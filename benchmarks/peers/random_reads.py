@@ -16,7 +16,7 @@ Reader = tuple[int, Callable[[int], tuple[Any, int]]]
 
 
 def ours(store: str) -> Reader:
-    from convert.dataset.records import open_dataset
+    from convert.dataset.training import open_dataset
 
     dataset = open_dataset(store)
     return len(dataset), dataset.__getitem__

@@ -13,7 +13,7 @@ from convert.cli.command import Command, is_quiet, say, switch, value
 from convert.cli.datasets import WORKERS
 from convert.errors import UsageError
 from convert.paths import local_path
-from convert.report.files import is_html, remove_reports, write_in_place
+from convert.report.report_files import is_html, remove_reports, write_in_place
 
 
 @click.command(

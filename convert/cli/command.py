@@ -32,15 +32,6 @@ class Option(click.Option):
         return [*map(CompletionItem, choices)] or super().shell_complete(ctx, incomplete)
 
 
-class _Path(click.types.StringParamType):
-    """Any text, which a shell completes as a file's name."""
-
-    def shell_complete(
-        self, ctx: click.Context, param: click.Parameter, incomplete: str
-    ) -> list[CompletionItem]:
-        return [CompletionItem(incomplete, "file")]
-
-
 def value(name: str, metavar: str, description: str, **settings: Any) -> Option:
     return Option(name.split(), metavar=metavar, help=description, **settings)
 
@@ -71,23 +62,12 @@ class Command(click.Command):
         super().__init__(*arguments, **settings)
         for param in self.params:
             if isinstance(param, click.Argument) and param.type is click.STRING:
-                param.type = _Path()
-        quiet = Option(
-            ["--quiet/--noquiet"],
-            help="Show no progress and no summary. Warnings and errors stay.",
-            expose_value=False,
-            callback=_set_quiet,
-        )
-        self.params.append(quiet)
-        self.params.append(
-            click.Option(
-                ["--help-all", "--helpfull"],
-                is_flag=True,
-                is_eager=True,
-                expose_value=False,
-                callback=_show_all_help,
-            )
-        )
+                param.type = click.Path(readable=False)  # Any text, completed as a file's name.
+        quiet = switch("--quiet", "Show no progress and no summary. Warnings and errors stay.")
+        help_all = click.Option(["--help-all", "--helpfull"], is_flag=True, is_eager=True)
+        for option, callback in ((quiet, _set_quiet), (help_all, _show_all_help)):
+            option.callback, option.expose_value = callback, False
+            self.params.append(option)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         """Each switch has an opposite, which would crowd the list."""

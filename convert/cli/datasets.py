@@ -1,7 +1,6 @@
 """The commands that take finished datasets."""
 
 import json
-import os
 from pathlib import Path
 
 import click
@@ -69,8 +68,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
     from convert.dataset import named
 
     if sheet is not None:
-        sheet = os.fspath(local_path("--sheet", sheet))
-        if not sheet.lower().endswith(".png"):
+        if (path := Path(local_path("--sheet", sheet))).suffix.lower() != ".png":
             raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
         if is_object_storage(dataset):
             raise UsageError("--sheet needs the dataset on a disk. Copy it there first.")
@@ -81,13 +79,9 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
             heading = ("\n" if len(facts) > 1 else "") + f"{one.shown}\n" if one.split else ""
             click.echo(heading + as_text(facts[one.split]))
         if sheet is not None:
-            from convert.dataset.records import Records
             from convert.report.contact_sheet import draw_sheet
 
-            path = Path(sheet)
-            draw_sheet(
-                Records(one.info), path.with_stem(f"{path.stem}-{one.split}") if one.split else path
-            )
+            draw_sheet(one.info, path.with_stem(f"{path.stem}-{one.split}") if one.split else path)
     for line in named.unfinished_splits(dataset):
         log.warning(line)
     if options["json"]:
@@ -139,9 +133,7 @@ def verify(dataset: str, decode: bool, workers: int, **options: bool) -> None:
         result = {"sound": not faults, "records": total, "faults": faults}
         click.echo(json.dumps({"format_version": _VERIFY_VERSION, **result}, indent=1))
     if damaged:
-        raise ConvertError(
-            f"{' and '.join(damaged)} {'is' if len(damaged) == 1 else 'are'} damaged."
-        )
+        raise ConvertError(f"{' and '.join(damaged)} {'are' if damaged[1:] else 'is'} damaged.")
     if unfinished:
         raise ConvertError(f"{text.show(dataset)} is not complete.")
 

@@ -8,7 +8,7 @@ from convert.cli.command import CaffeCommand, given, is_quiet, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import UsageError, log
 from convert.paths import STANDARD_OUTPUT, expand_home
-from convert.report.files import remove_reports
+from convert.report.report_files import remove_reports
 from convert.report.summary import forecast_summary, summary
 
 

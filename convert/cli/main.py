@@ -4,13 +4,11 @@ import gc
 import logging
 import os
 import re
-import shutil
 import sys
 from typing import NoReturn
 
 import click
 
-from convert import text
 from convert.cli.audit import audit
 from convert.cli.command import complain
 from convert.cli.datasets import export, inspect, mean, merge, verify
@@ -53,7 +51,7 @@ def main() -> NoReturn:
     if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
         complain(
             "convert: error: these arguments look meant for ImageMagick, but this convert makes "
-            f"training datasets. Use {_imagemagick()} for that, or see convert --help."
+            "training datasets. Use `magick` for that, or see convert --help."
         )
         sys.exit(_WRONG_USAGE)
     _run(commands, "convert", _WRONG_USAGE)
@@ -67,13 +65,6 @@ def convert_imageset() -> NoReturn:
 def compute_image_mean() -> NoReturn:
     streams.make_harmless()
     _run(mean, "compute_image_mean", _FAILED, "caffe")
-
-
-def _imagemagick() -> str:
-    ours = os.path.realpath(sys.argv[0])
-    others = (shutil.which("convert", path=folder) for folder in os.get_exec_path())
-    other = next((path for path in others if path and os.path.realpath(path) != ours), None)
-    return "`magick`" + (f" or {text.show(other)}" if other and ours.endswith("convert") else "")
 
 
 class _Formatter(logging.Formatter):

@@ -1,24 +1,28 @@
 """`convert run`: a recipe's options and the typed ones, as a job for each split."""
 
+import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from convert import Job, catalog, text
-from convert.catalog import FORMATS, LOSSY_TYPES, FormatInfo
+from convert.catalog import FORMATS, LOSSY_TYPES
 from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import run_job
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
+from convert.job import OPTIONS as JOB_OPTIONS
 from convert.job import foreign_options
 from convert.options import flag
 from convert.paths import STANDARD_OUTPUT, expand_home, is_object_storage, is_url, local_path
-from convert.report.files import remove_reports
-from convert.report.result import Forecast
+from convert.report.report_files import remove_reports
+from convert.report.summary import total_summary
 
 if TYPE_CHECKING:
     from convert.commands.recipes import Split
@@ -33,6 +37,7 @@ _RECIPE_OPTIONS = section(
 _BY_NAME = {option.name or "": option for option in OPTIONS}
 # A flag also overrides the recipe's other way of saying the same.
 _ALTERNATIVES = ({"resize", "resize_width", "resize_height"}, {"shards", "shard_size"})
+_FORMAT_DEPENDENT = ("encoded", "encode_type", "quality", "shards", "shard_size")
 
 
 @click.command(
@@ -81,21 +86,7 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
             if forecast := run_job(job, options["dry_run"], options["price_per_hour"]):
                 forecasts.append(forecast)
     if len(forecasts) > 1:
-        say(_total(forecasts))
-
-
-def _total(forecasts: list[Forecast]) -> str:
-    """The splits run one after another, so they share the scratch space."""
-    parts = [
-        text.count(sum(each.images for each in forecasts), "image"),
-        text.duration(sum(each.seconds for each in forecasts)),
-        f"{text.size(sum(each.output_bytes for each in forecasts))} of output",
-    ]
-    if scratch := max(each.scratch_bytes for each in forecasts):
-        parts.append(f"{text.size(scratch)} of scratch space")
-    if forecasts[0].cost is not None:
-        parts.append(f"a cost of {sum(each.cost or 0 for each in forecasts):,.2f}")
-    return f"Total for all splits: {', '.join(parts)}."
+        say(total_summary(forecasts))
 
 
 def _chosen(splits: list["Split"], only: list[str] | None, root: Path) -> list["Split"]:
@@ -124,8 +115,12 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
     files_name_the_split = info and not info.has_split_folders
     if files_name_the_split and split.name != "train" and not fields.get("split_column"):
         fields.setdefault("split", {split.name: 1})
+    make = partial(Job, root, None, os.path.join(out, split.name))
     try:
-        job = Job(root, None, os.path.join(out, split.name), **fields)
+        if _changes_format(split, typed):
+            names = (*_FORMAT_DEPENDENT, *foreign_options(typed["to"]))
+            fields = _accepted(make, fields, [name for name in names if name in from_recipe])
+        job = make(**fields)
     except UsageError as error:
         if set(re.findall(r"--[a-z-]+", str(error))) & set(map(flag, from_recipe)):
             raise UsageError(f"{place}, {error}") from None
@@ -138,8 +133,8 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
 def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
     """The recipe's options that no flag overrides. Its mean goes into `folder`."""
     overridden = set(typed).union(*(names for names in _ALTERNATIVES if names & set(typed)))
-    if typed.get("to") in FORMATS and typed["to"] != split.options.get("to", catalog.DEFAULT):
-        overridden |= _inapplicable(split.options, FORMATS[typed["to"]])
+    if _changes_format(split, typed) and not FORMATS[typed["to"]].holds_pixels:
+        overridden.add("mean")
     if typed.get("encoded") is False:
         overridden |= {"encode_type", "quality"}
     if kind := typed.get("encode_type", "").lower().removeprefix("."):
@@ -152,18 +147,19 @@ def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
     return fields
 
 
-def _inapplicable(options: _Fields, to: FormatInfo) -> set[str]:
-    """A recipe's options that are dropped for a format which it was not written for."""
-    names = set(foreign_options(to.name))
-    if not to.holds_pixels:
-        names |= {"mean"} if options.get("encoded", True) else {"mean", "encoded"}
-    if not to.has_shards:
-        names |= {"shards", "shard_size"}
-    if to.encodings == ():
-        names |= {"encoded", "encode_type", "quality"}
-    if to.encodings is not None and options.get("encode_type") not in to.encodings:
-        names.add("encode_type")
-    return names
+def _changes_format(split: "Split", typed: _Fields) -> bool:
+    return typed.get("to") in FORMATS and typed["to"] != split.options.get("to", catalog.DEFAULT)
+
+
+def _accepted(make: Callable[..., Job], fields: _Fields, optional: list[str]) -> _Fields:
+    """The fields, without those of the `optional` ones that a Job refuses beside the others."""
+    kept = {name: given for name, given in fields.items() if name not in optional}
+    for name in optional:
+        tried = kept | {name: JOB_OPTIONS[name].checked(name, fields[name])}
+        with contextlib.suppress(UsageError):
+            make(**tried)
+            kept = tried
+    return kept
 
 
 def _reports(split: "Split", typed: _Fields, out: str) -> list[str]:

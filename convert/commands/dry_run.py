@@ -19,10 +19,10 @@ from convert.job import Job, prints_report, report_paths
 from convert.metrics import Metrics, Status
 from convert.output import resume
 from convert.report import verdict
-from convert.report.files import is_html, print_report, remove_reports, save_report
+from convert.report.dataset_warnings import ShapeWatch
+from convert.report.report_files import is_html, print_report, remove_reports, save_report
 from convert.report.result import Forecast
 from convert.report.stage_load import Load
-from convert.report.warnings import ShapeWatch
 from convert.run import begin, space
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine, open_job, output_of, run_setup
@@ -165,10 +165,8 @@ def _time_converting(
 ) -> tuple[float, int]:
     """The seconds and the disk bytes that all images would take."""
     totals, started = RunTotals(trial.settings, sample.entries), time.monotonic()
-    shapes, images = (
-        ShapeWatch(trial.settings.format.info, trial.settings.schema.policy),
-        len(sample.entries),
-    )
+    shapes = ShapeWatch(trial.settings.format.info, trial.settings.schema.policy)
+    images = len(sample.entries)
     points: list[tuple[float, int, Metrics]] = []  # The time, the images done, and the metrics.
     with contextlib.closing(convert_shards(trial, trial.shards, totals, locator)) as run:
         for status in run:

@@ -7,7 +7,6 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -24,11 +23,10 @@ from convert.decode.filetypes import jpeg
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError, log
 from convert.formats import cells
-from convert.formats.image_files import ImageFileFormat
+from convert.formats.base import Reader
 from convert.names import plain_name
 from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
-from convert.picture import Content
 from convert.system import disk
 
 # Names that would lead out of the folder, name no file, or not survive a line of a list.
@@ -46,13 +44,6 @@ _EXTENSIONS = {
 }
 
 
-class _Written(NamedTuple):
-    names: dict[int, bytes | None]
-    """The names that changed, and None for a record whose name is taken or unusable."""
-    kinds: Counter[str]
-    """Counts of encoded, gray and colour records, of extensions, and of what gets a warning."""
-
-
 def export_dataset(
     records: Records, folder: Path, fix_extensions: bool, workers: int, show_progress: bool
 ) -> list[str]:
@@ -63,13 +54,14 @@ def export_dataset(
     entries = list_entries(records, kept)
     with Workspace(folder / IMAGES) as workspace, disk.writing(folder):
         workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
-        changed, kinds = _write_images(
-            records, entries, workspace.draft, fix_extensions, workers, show_progress
-        )
+        writer = _ImageWriter(records, entries, os.fsencode(workspace.draft) + b"/", fix_extensions)
+        listed, kinds = writer.write_all(workers, show_progress)
         LocalFolder(workspace, overwrite=False).publish()
         to, flags = records.info.format.name, _flags(records, kinds)
-        listed = _with_names(entries, changed)
-        commands = write_lists(listed, _splits(records), folder.resolve(), to, flags)
+        splits, count = records.splits, len(records)
+        if sum(map(len, splits.values())) != count:  # Some records are in no split.
+            splits = {"": range(count)}
+        commands = write_lists(listed, splits, folder.resolve(), to, flags)
     if left_out:
         log.warning(f"the lists lack the columns {', '.join(map(text.show, left_out))}.")
     if kinds["misnamed"]:
@@ -104,77 +96,76 @@ def _columns(records: Records) -> tuple[list[str], list[str]]:
     return kept, [title for title in found if title not in kept]
 
 
-def _write_images(
-    records: Records, entries: Entries, images: Path, fix: bool, workers: int, show_progress: bool
-) -> tuple[dict[int, bytes], Counter[str]]:
-    """Workers write the records whose names are free. The rest follow here, in order."""
-    root = os.fsencode(images) + b"/"
-    # The first record with a name gets it, whichever worker is the quickest.
-    firsts = _firsts(entries, lambda name: plain_name(name).lower())
+class _ImageWriter:
+    """Writes each record under its own name, or under its number if that name cannot be had."""
 
-    def read(index: int, kinds: Counter[str]) -> tuple[bytes, bytes]:
-        records.labels(index)  # Fails on damaged labels, which `entries` has replaced by 0.
-        name, image = entries.name(index), records.image(index)
-        content = records.read(index, lambda reader, at: _as_file(reader.image(at).content()))
-        if image.pixels is None:
-            kinds["encoded"] += 1
-        else:
-            kinds["gray" if image.shape()[0] == 1 else "colour"] += 1
-        kinds["sideways"] += content.startswith(jpeg.START) and jpeg.orientation(content) > 1
-        if extensions := _extensions(content):
-            kinds[extensions[0].decode()] += 1
+    def __init__(self, records: Records, entries: Entries, root: bytes, fix: bool) -> None:
+        self._records, self._entries, self._root, self._fix = records, entries, root, fix
+        # The first record with a name gets it, whichever worker is the quickest.
+        self._firsts = _firsts(entries, lambda name: plain_name(name).lower())
+
+    def write_all(self, workers: int, show_progress: bool) -> tuple[Entries, Counter[str]]:
+        """The entries under their files' names, and a count of each trait that `_read` gives."""
+        entries, root = self._entries, self._root
+        changed, clashes, kinds = dict[int, bytes](), list[int](), Counter[str]()
+        parts = parallel.over_records(self._records, self._write_free, workers, show_progress)
+        for new_names, left, counts in parts:
+            changed |= new_names
+            clashes += left
+            kinds += counts
+        distinct = _firsts(entries, plain_name) if isinstance(entries.label, BoxColumn) else None
+        for index in clashes:
+            name, content, traits = self._read(index)
+            if distinct is None:
+                keeps_name = _create(root, name, content) or _has_content(root, name, content)
+            else:  # A list may name a file twice, but annotations cannot, in any spelling.
+                keeps_name = bool(distinct[index]) and _create(root, name, content)
+            changed[index] = name if keeps_name else _create_numbered(root, index, content)
+            kinds.update(traits if keeps_name else traits - {"misnamed"} | {"renamed"})
+        if changed:
+            names = (changed.get(index) or entries.name(index) for index in range(len(entries)))
+            entries = entries.with_names(b"".join(name + b"\0" for name in names))
+        return entries, kinds
+
+    def _write_free(self, piece: Iterator[int]) -> tuple[dict[int, bytes], list[int], Counter[str]]:
+        """In a worker. Returns the names that changed, the records that are left, and counts."""
+        changed, clashes, kinds = {}, [], Counter[str]()
+        for index in piece:
+            if self._firsts[index]:
+                name, content, traits = self._read(index)
+                if _create(self._root, name, content):
+                    kinds.update(traits)
+                    if name != self._entries.name(index):
+                        changed[index] = name
+                    continue
+            clashes.append(index)
+        return changed, clashes, kinds
+
+    def _read(self, index: int) -> tuple[bytes, bytes, set[str]]:
+        """The file's name and content, and its traits: how it was stored, its type, its faults."""
+        self._records.labels(index)  # Raises for damage, where its entry has a stand-in label.
+        content, stored_as = self._records.read(index, _as_file)
+        name, traits, extensions = self._entries.name(index), {stored_as}, _extensions(content)
+        if content.startswith(jpeg.START) and jpeg.orientation(content) > 1:
+            traits.add("sideways")
+        if extensions:
+            traits.add(extensions[0].decode())
         if extensions and not name.lower().endswith(extensions):
-            if fix:
+            if self._fix:
                 name += extensions[0]
             else:
-                kinds["misnamed"] += 1
-        return name, content
-
-    def work(piece: Iterator[int]) -> _Written:
-        written = _Written({}, Counter())
-        for index in piece:
-            if not firsts[index]:
-                written.names[index] = None
-                continue
-            name, content = read(index, kinds := Counter[str]())
-            if _create(root, name, content):
-                written.kinds.update(kinds)
-                if name != entries.name(index):
-                    written.names[index] = name
-            else:
-                written.names[index] = None
-        return written
-
-    names: dict[int, bytes | None] = {}
-    kinds, size = Counter[str](), 8 * records.info.size()  # Encoding is slower than reading.
-    for written in parallel.over_records(records, work, len(entries), size, workers, show_progress):
-        names |= written.names
-        kinds += written.kinds
-    changed = {index: name for index, name in names.items() if name is not None}
-    distinct = _firsts(entries, plain_name) if isinstance(entries.label, BoxColumn) else None
-    for index in sorted(names.keys() - changed.keys()):
-        name, content = read(index, own := Counter[str]())
-        if distinct is None:
-            keeps_name = _create(root, name, content) or _has_content(root, name, content)
-        else:  # A list may name a file twice, but annotations cannot, in any spelling.
-            keeps_name = bool(distinct[index]) and _create(root, name, content)
-        if not keeps_name:
-            name = _create_numbered(root, index, content)
-            own["renamed"], own["misnamed"] = 1, 0
-        changed[index] = name
-        kinds += own
-    return changed, kinds
+                traits.add("misnamed")
+        return name, content, traits
 
 
-def _as_file(content: Content) -> bytes:
-    if isinstance(content, bytes):
-        return content
-    encoded, file = cv2.imencode(".png", content)
-    if not encoded:
-        raise ValueError(
-            f"its {content.shape[1]}x{content.shape[0]} pixels cannot be encoded as PNG"
-        )
-    return file.tobytes()
+def _as_file(reader: Reader, index: int) -> tuple[bytes, str]:
+    if isinstance(content := reader.image(index).content(), bytes):
+        return content, "encoded"
+    height, width, channels = content.shape
+    is_encoded, file = cv2.imencode(".png", content)
+    if not is_encoded:
+        raise ValueError(f"its {width}x{height} pixels cannot be encoded as PNG")
+    return file.tobytes(), "gray" if channels == 1 else "colour"
 
 
 def _firsts(entries: Entries, spelling: Callable[[bytes], bytes]) -> NDArray[np.bool_]:
@@ -220,50 +211,26 @@ def _create_numbered(root: bytes, index: int, content: bytes) -> bytes:
     raise ConvertError(f"cannot write {text.show(root)}: no name for record {index:,} is free.")
 
 
-def _with_names(entries: Entries, changed: dict[int, bytes]) -> Entries:
-    if not changed:
-        return entries
-    names = (changed.get(index) or entries.name(index) for index in range(len(entries)))
-    return entries.with_names(b"".join(name + b"\0" for name in names))
-
-
-def _splits(records: Records) -> dict[str, range]:
-    """One list for all, unless the splits hold each record exactly once."""
-    ranges = sorted(records.splits.values(), key=lambda own: (own.start, own.stop))
-    starts, stops = [own.start for own in ranges], [own.stop for own in ranges]
-    is_whole = ranges and [*starts, len(records)] == [0, *stops]
-    return records.splits if is_whole else {"": range(len(records))}
-
-
 def _flags(records: Records, kinds: Counter[str]) -> list[str]:
     """Those with which the files become the same images again."""
-    info, flags = records.info, []
-    output = formats.get(info.format.name)
-    present = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
+    info, output = records.info, formats.get(records.info.format.name)
+    stored = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
     types = [kind for kind, _ in kinds.most_common() if kind.startswith(".")]
-    if len(present) > 1:
-        _warn_of_mix(present)
-    if present[0] == "encoded":
-        flags.append("--encoded")
-    elif info.format.encoded_by_default:
-        flags.append("--noencoded")
-    is_gray = present == ["gray"]
-    if isinstance(output, ImageFileFormat):  # It declares its channels.
-        is_gray = bool(info.manifest and (info.manifest.settings or {}).get("gray"))
-        if output.needs_one_type:
-            flags.append(f"--encode-type={'jpg' if types[:1] == ['.jpg'] else 'png'}")
-            if len(types) > 1:
-                _warn_of_mix(types)
-    flags += ["--gray"] if is_gray else []
-    if info.format.conventions.shuffle:
-        flags.append("--noshuffle")
-    if present[0] == "encoded":  # The files stay as they are.
-        flags += ["--keep-metadata", "--background=none"]
-    return flags + output.flags_to_remake(info.manifest)
-
-
-def _warn_of_mix(kinds: list[str]) -> None:
-    log.warning(
-        f"the dataset mixes {' and '.join(kinds)} records, which one conversion cannot make. "
-        "The files are exact, but the command will store them all alike."
-    )
+    for mixed in (stored, types if output.needs_one_type else []):
+        if len(mixed) > 1:
+            log.warning(
+                f"the dataset mixes {' and '.join(mixed)} records, which one conversion cannot "
+                "make. The files are exact, but the command will store them all alike."
+            )
+    settings = (info.manifest and info.manifest.settings) or {}
+    are_files, file_type = stored[0] == "encoded", "jpg" if types[:1] == [".jpg"] else "png"
+    needed = {
+        "--encoded": are_files,
+        "--noencoded": not are_files and info.format.encoded_by_default,
+        f"--encode-type={file_type}": output.needs_one_type,
+        "--gray": stored == ["gray"] if info.format.holds_pixels else settings.get("gray"),
+        "--noshuffle": info.format.conventions.shuffle,
+        "--keep-metadata": are_files,  # With the next, the files stay as they are.
+        "--background=none": are_files,
+    }
+    return [flag for flag in needed if needed[flag]] + output.flags_to_remake(info.manifest)

@@ -1,5 +1,6 @@
 """What a dataset holds: from its manifest, or else from its records."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from convert.options import as_flags
 from convert.system import resources
 
 if TYPE_CHECKING:
+    from convert.dataset.records import Records
     from convert.formats.base import Reader
 
 _Facts = dict[str, Any]
@@ -31,24 +33,16 @@ _USUAL_SETTINGS = (
 
 
 @dataclass
-class _Survey:
-    """What the records of a dataset without a manifest hold. It adds up across workers."""
+class _Counts:
+    """Of the records that could be read."""
 
-    classes: Counter[Any] = field(default_factory=Counter)
-    """Records for each pair of a label and a class name, as they are stored."""
+    labels: Counter[tuple[int | None, str | None]] = field(default_factory=Counter)
+    """By label and class name, as they are stored."""
+    lengths: Counter[int] = field(default_factory=Counter)
+    """By how many values their labels have."""
     boxes: Counter[str] = field(default_factory=Counter)
-    shapes: set[tuple[int, int, int]] = field(default_factory=set)
-    unreadable: int = 0
-    encoded: bool = False
-    label_values: int = 0
-
-    def add(self, other: "_Survey") -> None:
-        self.classes.update(other.classes)
-        self.boxes.update(other.boxes)
-        self.shapes |= other.shapes
-        self.unreadable += other.unreadable
-        self.encoded |= other.encoded
-        self.label_values = max(self.label_values, other.label_values)
+    images: Counter[tuple[tuple[int, int, int], bool]] = field(default_factory=Counter)
+    """By shape, and by whether they are encoded."""
 
 
 def gather_one(dataset: NamedDataset, show_progress: bool) -> _Facts:
@@ -60,7 +54,8 @@ def gather_one(dataset: NamedDataset, show_progress: bool) -> _Facts:
         log.warning(f"{text.count(len(missing), 'shard')} missing. The first is {first}.")
     elif info.manifest and info.manifest.boxes is not None and not dataset.remote:
         try:
-            found["box_counts"] = _count_boxes(info, show_progress)
+            boxes = _count(info, show_progress)[1].boxes  # Not the list's, as a crop drops some.
+            found["box_counts"] = dict(sorted(boxes.items())) or None
         except ConvertError as error:
             log.warning(f"the boxes cannot be counted: {error}")
     return found
@@ -68,40 +63,21 @@ def gather_one(dataset: NamedDataset, show_progress: bool) -> _Facts:
 
 def gather(info: DatasetInfo, show_progress: bool) -> _Facts:
     """Every field is always there, and is None where it is not known or does not apply."""
+    content = info.manifest
     found: _Facts = {
         "format": info.format.name,
-        "manifest": info.manifest is not None,
+        "manifest": content is not None,
         "shards": len(info.stores),
         "bytes": info.size(),
         **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
         **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
         **dict.fromkeys(("channel_order", "columns")),
     }
-    if not info.manifest:
-        found |= _from_records(info, show_progress)
-    else:
-        found |= _from_manifest(info, info.manifest)
-    if found["encoded"] is False:
-        order = info.format.raw_order or (found["sample"] or {}).get("channel_order", "rgb")
-        if found["shape"] and found["shape"]["channels"][1] == 3:
-            found["channel_order"] = order
+    found |= _from_manifest(info, content) if content else _from_records(info, show_progress)
+    if found["encoded"] is False and found["shape"] and found["shape"]["channels"][1] == 3:
+        order = (found["sample"] or {}).get("channel_order", "rgb")
+        found["channel_order"] = info.format.raw_order or order
     return found
-
-
-def _count_boxes(info: DatasetInfo, show_progress: bool) -> dict[str, int] | None:
-    """From the records and not the list, since a crop drops some boxes."""
-    from convert.dataset.records import Records
-
-    records = Records(info).prepare()
-
-    def count(piece: Iterator[int]) -> Counter[str]:
-        return Counter(rect.label for index in piece for rect in records.labels(index).rects or ())
-
-    work = len(records), info.size(), resources.usable_cores(), show_progress
-    counts = Counter[str]()
-    for part in parallel.over_records(records, count, *work):
-        counts.update(part)
-    return dict(sorted(counts.items())) or None
 
 
 def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
@@ -134,50 +110,50 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
 
 
 def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
-    from convert.dataset.records import Records
+    from convert.dataset.survey import numbering_of
 
-    records = Records(info).prepare()
-
-    def survey(piece: Iterator[int]) -> _Survey:
-        found = _Survey()
-        for index in piece:
-            try:
-                labels = records.labels(index)
-                shape, encoded = records.read(index, _shape_and_encoded)
-            except ConvertError:
-                found.unreadable += 1
-                continue
-            found.shapes.add(shape)
-            found.encoded |= encoded
-            found.label_values = max(found.label_values, len(labels.values))
-            if labels.rects is not None:
-                found.boxes.update(rect.label for rect in labels.rects)
-            elif not labels.values:
-                found.classes[labels.label, labels.class_name] += 1
-        return found
-
-    total, cores = _Survey(), resources.usable_cores()
-    for part in parallel.over_records(
-        records, survey, len(records), info.size(), cores, show_progress
-    ):
-        total.add(part)
-    if total.unreadable:
-        unreadable = text.count(total.unreadable, "record")
-        log.warning(f"{unreadable} cannot be read. convert verify says why.")
-    counts = Counter[int]()
-    for (label, name), count in total.classes.items():
-        if (number := records.numbering.number(label, name)) is not None:
-            counts[number] += count
-    ranges = zip(_AXES, zip(*total.shapes, strict=True), strict=False)
+    records, counts = _count(info, show_progress)
+    numbering, classes = numbering_of(records), Counter[int]()
+    for (label, name), count in counts.labels.items():
+        if (number := numbering.number(label, name)) is not None:
+            classes[number] += count
+    ranges = zip(_AXES, zip(*(shape for shape, _ in counts.images), strict=True), strict=False)
     return {
         "records": len(records),
         "shape": {axis: [min(sides), max(sides)] for axis, sides in ranges} or None,
-        "encoded": total.encoded,
-        "classes": records.classes and list(records.classes),
-        "box_counts": dict(sorted(total.boxes.items())) or None,
-        "class_counts": class_counts(counts) or None,
-        "label_values": total.label_values or None,
+        "encoded": any(encoded for _, encoded in counts.images),
+        "classes": list(numbering.names) or None,
+        "box_counts": dict(sorted(counts.boxes.items())) or None,
+        "class_counts": class_counts(classes) or None,
+        "label_values": max(counts.lengths, default=0) or None,
     }
+
+
+def _count(info: DatasetInfo, show_progress: bool) -> tuple["Records", _Counts]:
+    """The images are counted only if no manifest describes them."""
+    from convert.dataset.records import Records  # A manifest alone needs no NumPy.
+
+    def count(piece: Iterator[int]) -> _Counts:
+        counts = _Counts()
+        for index in piece:
+            with contextlib.suppress(ConvertError):
+                labels = records.labels(index)
+                if not info.manifest:
+                    counts.images[records.read(index, _shape_and_encoded)] += 1
+                counts.lengths[len(labels.values)] += 1
+                if labels.rects is not None:
+                    counts.boxes.update(rect.label for rect in labels.rects)
+                elif not labels.values:
+                    counts.labels[labels.label, labels.class_name] += 1
+        return counts
+
+    records, total = Records(info).prepare(), _Counts()
+    for part in parallel.over_records(records, count, resources.usable_cores(), show_progress):
+        for name, counter in vars(total).items():
+            counter.update(getattr(part, name))
+    if unreadable := len(records) - total.lengths.total():
+        log.warning(f"{text.count(unreadable, 'record')} cannot be read. convert verify says why.")
+    return records, total
 
 
 def _shape_and_encoded(reader: "Reader", index: int) -> tuple[tuple[int, int, int], bool]:
@@ -188,7 +164,8 @@ def _shape_and_encoded(reader: "Reader", index: int) -> tuple[tuple[int, int, in
 def as_text(found: _Facts) -> str:
     skipped = f", and {found['skipped']:,} skipped" if found["skipped"] else ""
     shards = f", in {found['shards']:,} shards" if found["shards"] > 1 else ""
-    splits = found["splits"] or {}
+    splits, columns = found["splits"] or {}, found["columns"] or {}
+    unlabelled = (found["class_counts"] or {}).get("-1")
     rows = {
         "Format": found["format"] + shards + ("" if found["manifest"] else ", without a manifest"),
         "Records": f"{found['records']:,}{skipped}",
@@ -196,11 +173,8 @@ def as_text(found: _Facts) -> str:
         "Shape": _shape(found),
         "Size": text.size(found["bytes"]),
         "Labels": found["label_values"] and f"{found['label_values']:,} values for each image",
-        "No label": (unlabelled := (found["class_counts"] or {}).get("-1"))
-        and f"{text.count(unlabelled, 'record')}, stored as -1",
-        "Columns": ", ".join(
-            f"{title} ({kind})" for title, kind in (found["columns"] or {}).items()
-        ),
+        "No label": unlabelled and f"{text.count(unlabelled, 'record')}, stored as -1",
+        "Columns": ", ".join(f"{title} ({kind})" for title, kind in columns.items()),
         "Settings": as_flags(_given_settings(found)),
     }
     lines = [f"{title:<9} {text.show(value)}" for title, value in rows.items() if value]
@@ -208,7 +182,7 @@ def as_text(found: _Facts) -> str:
 
 
 def _given_settings(found: _Facts) -> dict[str, Any]:
-    """Those that say something, and that the lines above do not show."""
+    """Without those that are off, usual, or for another format."""
     silent = {"root", "to", *foreign_options(found["format"])}
     return {
         name: value

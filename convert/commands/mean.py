@@ -37,9 +37,8 @@ def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
     if not chosen:
         raise ConvertError(f"{shown} holds no records.")
     first = records.prepare().read(0, _planes)
-
-    work, size = partial(_sum, records, first), len(chosen) * first.nbytes
-    sums = parallel.over_records(records, work, len(chosen), size, workers, show_progress)
+    work = partial(_sum, records, first)
+    sums = parallel.over_records(records, work, workers, show_progress, len(chosen))
     total: Any = sum(part.astype(np.float64) for part in sums)  # In order, which floats need.
     return Mean(total / len(chosen), len(chosen))
 

@@ -31,9 +31,9 @@ from convert.output.workspace import Workspace
 from convert.paths import PathLike, local_path
 from convert.picture import Shape
 from convert.policy import ImagePolicy
+from convert.report.dataset_warnings import ShapeWatch
 from convert.report.progress import Progress
 from convert.report.result import Result, make_result
-from convert.report.warnings import ShapeWatch
 from convert.stats import RecordStats, extremes
 from convert.system import disk, resources
 

@@ -1,7 +1,7 @@
 """Tasks on every core, in processes that are watched: damaged data can crash or hang a library.
 
 The workers are forked, so they start in a millisecond with all that the parent has opened. That
-is safe only where no other thread holds a lock: in a command, or `in_new_process`.
+is safe only where no other thread holds a lock: in a command, or under `process.call`.
 """
 
 import mmap
@@ -18,7 +18,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.report.progress import Progress
 from convert.system import resources
-from convert.system.process import Child, fork, reply, spawn
+from convert.system.process import Child, fork, reply
 
 if TYPE_CHECKING:
     from convert.dataset.records import Records
@@ -72,15 +72,11 @@ def run(
 def over_records(
     records: "Records",
     work: Callable[[Iterator[int]], Answer],
-    count: int,
-    size: int,
     workers: int,
     show_progress: bool,
+    count: int | None = None,
 ) -> Iterator[Answer]:
-    """The answers for runs of the first `count` records, in order. Any failure ends it.
-
-    The work is about as much as reading `size` bytes.
-    """
+    """The answers for runs of all records, or of the first `count`, in order. A failure ends it."""
 
     def with_heartbeat(piece: range, beat: Beat) -> Iterator[int]:
         for index in piece:
@@ -93,7 +89,7 @@ def over_records(
         return answer
 
     finished: dict[int, tuple[range, Answer]] = {}
-    done, stored = 0, records.info.size()
+    done, size, count = 0, records.info.size(), len(records) if count is None else count
     with Progress(count, 0, show_progress) as progress:
         for piece, answer in run(work_on, resources.cut_work(count, size, workers), workers):
             if isinstance(answer, Failure):
@@ -102,24 +98,8 @@ def over_records(
             finished[piece.start] = piece, answer
             while done in finished:
                 piece, ready = finished.pop(done)
-                progress.update(done := piece.stop, 0, stored * done // len(records))
+                progress.update(done := piece.stop, 0, size * done // len(records))
                 yield ready
-
-
-def in_new_process(work: Callable[[], Answer]) -> Answer:
-    """For a caller whose own threads make a fork unsafe. The work and its answer are pickled."""
-    child = spawn(partial(_answer, work))
-    try:
-        answer: Answer = child.receive()
-    except EOFError:
-        raise ConvertError(f"the process for this work died of {child.stop(True)}.") from None
-    finally:
-        child.stop()
-    return answer
-
-
-def _answer(work: Callable[[], object], connection: Any) -> None:
-    reply(connection, work())
 
 
 def _serve(

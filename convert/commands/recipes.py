@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert import text
+from convert import text, validate
 from convert.errors import ConvertError, UsageError
 from convert.labels.textfile import TextFile, as_text
 from convert.options import SPLIT_NAME
@@ -19,6 +19,26 @@ _MAX_BYTES = 1_000_000
 _PATHS = ("root", "list", "classes")
 _TITLES = {"root": "images", "list": "labels", "classes": "class names"}
 _ARCHIVE = re.compile(r"(?i).*?\.(tar|zip|tgz|tar\.\w+)(?=/)")
+_LAYOUT_KEYS = (*_PATHS, "holds")
+_SPLIT_KEYS = (*_LAYOUT_KEYS, "layouts", "optional", "source")
+_IS_TABLE, _IS_PATH = validate.of_type(dict), validate.matching(r"[^\0]*")
+_PATH_VALUE = (
+    lambda value: value != [] and all(map(_IS_PATH, _as_list(value))),
+    "a path, or an array of paths to try",
+)
+_VALUES: dict[str, tuple[validate.Test, str]] = {
+    **dict.fromkeys(_PATHS, _PATH_VALUE),
+    "source": (validate.string, "a string"),
+    "optional": (validate.switch, "true or false"),
+    "options": (_IS_TABLE, "a table"),
+    "holds": (validate.matching(r"(?s)(?!\s*/|.*\*\*).*"), 'a pattern in the root, like "*/*.jpg"'),
+    "layouts": (lambda value: value and validate.list_of(_IS_TABLE)(value), "an array of tables"),
+    "splits": (
+        lambda value: value and validate.map_of(validate.matching(SPLIT_NAME), _IS_TABLE)(value),
+        "tables such as [splits.train], named with letters, digits, _ and -",
+    ),
+}
+"""The test of each key's value, and what that must be."""
 
 
 class _Inputs(NamedTuple):
@@ -39,7 +59,7 @@ class _Layout:
     """A pattern that something in the root must match."""
 
     def find(self, part: str, folder: Path) -> str | None:
-        for path in self.paths.get(part, [""]):
+        for path in self.paths[part]:
             if not path:
                 return ""
             archive = _ARCHIVE.match(path)
@@ -101,7 +121,48 @@ def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
         )
     with open(path, "rb") as file:
         content = as_text(TextFile(file, text.show(path)).whole(_MAX_BYTES))
-    return _Parser(text.show(path), re.sub("\r\n?", "\n", content), options).splits()
+    try:
+        top = tomllib.loads(re.sub("\r\n?", "\n", content))
+        return _splits(top, [option for option in options if option not in _PATHS])
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, UsageError) else f"this is not valid TOML: {error}."
+        raise UsageError(f"{text.show(path)}: {cause}") from None
+
+
+def _splits(top: dict[str, Any], options: list[str]) -> list[Split]:
+    version = top.get("format_version", top.get("format-version", _VERSION))
+    if version not in (_VERSION, str(_VERSION)):
+        raise UsageError(f"format_version is {version!r}, and this convert reads {_VERSION}.")
+    keys = ["format_version", "source", "options", "splits"]
+    top = _checked({"splits": {}} | top, "outside a table", keys)
+    shared, splits = _checked(top.get("options", {}), "in [options]", options), []
+    for name, given in top["splits"].items():
+        place = f"in [splits.{name}]"
+        table = _checked(given, place, [*_SPLIT_KEYS, *options])
+        layouts = [table | _checked(one, place, _LAYOUT_KEYS) for one in table.get("layouts", [{}])]
+        own = {key: value for key, value in table.items() if key not in _SPLIT_KEYS}
+        source = " ".join(f"{top.get('source', '')} {table.get('source', '')}".split())
+        found = [_layout(layout, place) for layout in layouts]
+        splits.append(Split(name, found, shared | own, table.get("optional", False), source))
+    return splits
+
+
+def _layout(table: dict[str, Any], place: str) -> _Layout:
+    paths = {part: _as_list(table.get(part, "")) for part in _PATHS}
+    if not all(paths["root"]):
+        raise UsageError(f'{place}, a root is missing. For --root itself, write root = ".".')
+    return _Layout(paths, " ".join(table.get("holds", "").split()))
+
+
+def _checked(table: dict[str, Any], place: str, keys: Collection[str]) -> dict[str, Any]:
+    """With underscores in its keys. An option's value is checked when its Job is made."""
+    table = {key.replace("-", "_"): value for key, value in table.items()}
+    for key, value in table.items():
+        if key not in keys:
+            raise UsageError(f"{place}, {text.show(key)} is not a key.{_suggestion(key, keys)}")
+        if key in _VALUES and not _VALUES[key][0](value):
+            raise UsageError(f"{place}, {key} must be {_VALUES[key][1]}.")
+    return table
 
 
 def _suggestion(word: str, known: Collection[str]) -> str:
@@ -113,78 +174,5 @@ def _suggestion(word: str, known: Collection[str]) -> str:
     return f" Did you mean {near}?" if similarity(near) > 0.8 else ""
 
 
-class _Parser:
-    def __init__(self, origin: str, content: str, options: Collection[str]) -> None:
-        self._origin, self._content = origin, content
-        self._options = [option for option in options if option not in _PATHS]
-
-    def splits(self) -> list[Split]:
-        try:
-            top = tomllib.loads(self._content)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{self._origin}: this is not valid TOML: {error}.") from None
-        for key in ("format_version", "format-version"):
-            if (version := top.get(key, _VERSION)) not in (_VERSION, str(_VERSION)):
-                raise self._error(
-                    key, f"is {version!r}, and this convert reads version {_VERSION}."
-                )
-        top = self._table(top, "", ["format_version", "source", "options", "splits"])
-        shared = self._table(top.get("options", {}), "options", self._options)
-        source = self._string(top, "source")
-        if not isinstance(splits := top.get("splits"), dict) or not splits:
-            raise self._error("splits", "needs a table for each split, such as [splits.train].")
-        return [self._split(name, table, shared, source) for name, table in splits.items()]
-
-    def _split(self, name: str, given: object, shared: dict[str, Any], source: str) -> Split:
-        if not re.fullmatch(SPLIT_NAME, name):
-            raise self._error(name, "cannot name a split. Use letters, digits, _ and -.")
-        own = [*_PATHS, "holds", "layouts", "optional", "source"]
-        table = self._table(given, name, [*own, *self._options])
-        if not isinstance(layouts := table.get("layouts", [{}]), list) or not layouts:
-            raise self._error("layouts", f"must be tables, each under [[splits.{name}.layouts]].")
-        if not isinstance(optional := table.get("optional", False), bool):
-            raise self._error("optional", "must be true or false.")
-        layouts = [table | self._table(one, "layouts", [*_PATHS, "holds"]) for one in layouts]
-        return Split(
-            name,
-            [self._layout(name, layout) for layout in layouts],
-            shared | {key: value for key, value in table.items() if key not in own},
-            optional,
-            f"{source} {self._string(table, 'source')}".strip(),
-        )
-
-    def _layout(self, name: str, table: dict[str, Any]) -> _Layout:
-        paths = {part: table[part] for part in _PATHS if part in table}
-        paths = {
-            part: given if isinstance(given, list) else [given] for part, given in paths.items()
-        }
-        for part, given in paths.items():
-            if not given or not all(isinstance(path, str) and "\0" not in path for path in given):
-                raise self._error(part, "must be a path, or an array of paths to try.")
-        if not all(paths.get("root", [""])):
-            raise self._error(name, 'needs a root. For --root itself, write root = ".".')
-        if (holds := self._string(table, "holds")).startswith("/") or "**" in holds:
-            raise self._error("holds", 'must be a pattern inside the root, such as "*/*.jpg".')
-        return _Layout(paths, holds)
-
-    def _table(self, table: object, name: str, keys: list[str]) -> dict[str, Any]:
-        if not isinstance(table, dict):
-            raise self._error(name, "must be a table.")
-        for key in table:
-            if key.replace("-", "_") not in keys:
-                if not name and key.replace("-", "_") in self._options:
-                    raise self._error(key, "belongs under [options].")
-                raise self._error(key, f"is not a key here.{_suggestion(key, keys)}")
-        return {key.replace("-", "_"): value for key, value in table.items()}
-
-    def _string(self, table: dict[str, Any], key: str) -> str:
-        if not isinstance(value := table.get(key, ""), str):
-            raise self._error(key, "must be a string.")
-        return " ".join(value.split())
-
-    def _error(self, key: str, cause: str) -> UsageError:
-        """tomllib keeps no line numbers, so one is given only if the key occurs once."""
-        pattern = rf"(?m)^[^#\n]*?(?<![\w-]){re.escape(key)}\"?[ \t]*[=\].]"
-        found = [match.start() for match in re.finditer(pattern, self._content)]
-        line = f":{self._content.count(chr(10), 0, found[0]) + 1}" if len(found) == 1 else ""
-        return UsageError(f"{self._origin}{line}: {text.show(key)} {cause}")
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

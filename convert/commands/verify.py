@@ -42,7 +42,7 @@ def verify(path: PathLike, *, decode: bool = False, workers: int | None = None) 
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise UsageError(f"workers is {workers!r}. Give a whole number from 1.")
     work = partial(_verify_all, path, decode, workers or resources.usable_cores())
-    return work() if process.may_fork() else parallel.in_new_process(work)
+    return work() if process.may_fork() else process.call(work)
 
 
 def _verify_all(path: PathLike, decode: bool, workers: int) -> Verification:

@@ -18,7 +18,7 @@ _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _MAP_TOKEN = re.compile(rf"#.*|([{{}}])|\b(id|name|display_name)\s*:\s*([0-9]{{1,9}}|{_STRING})")
 
 
-def declared_classes(folders: list[Path]) -> dict[int, str]:
+def classes(folders: list[Path]) -> dict[int, str]:
     """Each number's name. `folders` go from that of the shards up to the top of the dataset."""
     for folder in folders:
         found = _from_label_map(folder) or _from_tfds(folder) or _from_card(folder, folders)

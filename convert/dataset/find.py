@@ -86,7 +86,8 @@ def find(given: PathLike) -> DatasetInfo:
         return DatasetInfo(path, folder, FORMATS[content.format], stores, content)
     folders = [place] if format_of(place) else shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
-        if folders != [place] and (other := _other_store(place, folders)):
+        others = [] if folders == [place] else sorted(set(place.glob("[!.]*/")) - set(folders))
+        if other := next(filter(format_of, others), None):
             raise ConvertError(
                 f"{text.show(other)} would not be read with the shards of {text.show(path)}. Move "
                 f"it away, or name it shard-{len(folders):05d}."
@@ -128,8 +129,7 @@ def find_all(given: PathLike) -> list[DatasetInfo]:
 
 def find_split(given: PathLike, name: str) -> DatasetInfo:
     found = find_all(given)
-    inner = (info for info in found if info.path == Path(given, name))
-    if own := next(inner, None):
+    if own := next((info for info in found if info.path == Path(given, name)), None):
         return own
     joins = name == "all" and name not in found[0].splits
     return find(given) if joins else found[0].of_split(name)
@@ -153,10 +153,6 @@ def shard_folders(folder: Path) -> list[Path]:
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
 
 
-def _other_store(place: Path, shards: list[Path]) -> Path | None:
-    return next(filter(format_of, sorted(set(place.glob("[!.]*/")) - set(shards))), None)
-
-
 def _is_side_file(file: Path) -> bool:
     return file.suffix in (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
 
@@ -166,15 +162,9 @@ def _why_not_a_dataset(path: Path) -> str:
         return UNFINISHED
     if not path.exists():
         return "is missing."
-    for kind in FORMATS.values():
-        if (
-            kind.suffix
-            and not kind.recognizer
-            and (path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}")))
-        ):
-            return (
-                f"has no {manifest.NAME}, and {kind.title}'s files do not say what shape they hold."
-            )
+    for kind in (kind for kind in FORMATS.values() if kind.manifest_keys):
+        if path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}")):
+            return f"has no {manifest.NAME}. {kind.title}'s files do not say what shape they hold."
     if not path.is_dir():
         return "is not a dataset, but a file. Name a dataset's folder."
     children = sorted(path.glob("*"))[:100]

@@ -36,9 +36,9 @@ def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
     A folder that also holds image files is no dataset.
     """
     if not place.exists():
-        kind, stores = (place.parent.is_dir() and find_shards(place.parent)) or (None, [])
-        chosen = [store for store in stores if store.split == place.name]
-        return (kind, chosen) if kind and chosen else None
+        whole = find_shards(place.parent) if place.parent.is_dir() else None
+        chosen = [store for store in whole[1] if store.split == place.name] if whole else []
+        return (whole[0], chosen) if whole and chosen else None
     files = [place] if place.is_file() else _unless_images(_walk(place, _OWN_FOLDERS))
     for kind in _KINDS:
         own = files if place.is_file() else _named_as(kind, files)
@@ -124,7 +124,8 @@ def _walk(top: Path, only: tuple[str, ...] | None = None) -> Iterator[Path]:
         with contextlib.suppress(PermissionError), os.scandir(waiting.pop()) as listing:
             for entry in (entry for entry in listing if not entry.name.startswith(".")):
                 if not entry.is_dir():
-                    yield from [Path(entry)] if entry.is_file() or entry.is_symlink() else ()
+                    if entry.is_file() or entry.is_symlink():
+                        yield Path(entry)
                 elif (only is None or entry.name in only) and not _is_output(Path(entry)):
                     waiting += [] if (real := os.path.realpath(entry)) in seen else [Path(entry)]
                     seen.add(real)
@@ -168,14 +169,10 @@ def _check_none_left(place: Path, kind: FormatInfo, own: list[Path], every: list
         if file.stem == "metadata" or is_copy or (named and file.with_suffix("") in stems):
             continue
         if file.suffix not in _TEXT_SUFFIXES and holds_images(named or kind, file):
-            advice = (
-                f"Move it away, or put it beside them and name it like {text.show(own[0].name)}"
-            )
-            if named not in (None, kind):
-                advice = "Keep each format in a folder of its own"
             raise ConvertError(
                 f"{text.show(file)} would not be read with the {kind.title} shards of "
-                f"{text.show(place)}. {advice}."
+                f"{text.show(place)}. Move it away. If it is one of them, put it beside them and "
+                f"name it like {text.show(own[0].name)}."
             )
 
 

@@ -23,7 +23,7 @@ _UNREAD_FORMATS = {
 _MOST_FIGURES = 20
 """A dataset's repository may have a banner and some figures. More images make it a set of them."""
 _MOST_OTHERS = 100_000
-_FOLDERS_SHOWN = 3
+_FOLDERS_SHOWN = 4
 
 
 def refuse_shards(names: Iterator[bytes], root: PathLike) -> Iterator[bytes]:
@@ -56,25 +56,15 @@ def _misplaced(
     root: PathLike, files: list[PurePosixPath], images: list[PurePosixPath]
 ) -> str | None:
     shards = [file for file in files if format_by_name(file.name) and file.stem != "metadata"]
-    if not is_url(root) and os.path.isdir(root):
-        return _misplaced_on_disk(Path(os.fsdecode(root)), shards, images)
-    if not shards or len(shards) < len(images):
+    if is_url(root) or not os.path.isdir(root):
+        if shards and len(shards) >= len(images):
+            return f"holds shards, such as {text.show(shards[0])}. Put them in a folder on a disk."
         return None
-    return (
-        f"holds shards, such as {text.show(shards[0])}. A dataset must be on a disk to be ROOT: "
-        f"{'copy it to one' if is_url(root) else 'unpack it'} first."
-    )
-
-
-def _misplaced_on_disk(
-    root: Path, shards: list[PurePosixPath], images: list[PurePosixPath]
-) -> str | None:
-    firsts = {shard.parent: shard for shard in reversed(shards)}
-    found = (folder for folder, first in sorted(firsts.items()) if _is_shard(root / first))
-    folders = list(islice(found, _FOLDERS_SHOWN + 2))
-    if inner := [text.show(root / folder) for folder in folders if folder.parts]:
-        more = ", or another such folder" if inner[_FOLDERS_SHOWN:] else ""
-        return f"has its shards in a subfolder. Give {text.either(inner[:_FOLDERS_SHOWN])}{more}."
+    top, firsts = Path(root), {shard.parent: shard for shard in reversed(shards)}
+    found = (folder for folder, first in sorted(firsts.items()) if _is_shard(top / first))
+    folders = list(islice(found, _FOLDERS_SHOWN))
+    if inner := [text.show(top / folder) for folder in folders if folder.parts]:
+        return f"has its shards in a subfolder. Give {text.either(inner)}."
     if folders and 0 < len(images) <= len(shards):
         return (
             f"holds both shards and images, such as {text.show(firsts[folders[0]])} and "

@@ -4,18 +4,23 @@ import contextlib
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convert import text
 from convert.column_builders import ScalarsBuilder, VectorsBuilder
-from convert.columns import BoxColumn, ClassColumn, Indices, LabelColumn, VectorColumn
+from convert.columns import BoxColumn, ClassColumn, Indices, LabelColumn, TagColumn, VectorColumn
 from convert.dataset.classes import UNLABELLED, Numbering
 from convert.dataset.records import RecordError, Records
+from convert.dataset.survey import Survey
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Entries, Faults
 from convert.errors import ConvertError
+from convert.fields import Boxes, Class, Label, Tags, Vector
 from convert.formats import cells
+from convert.formats.manifest import Manifest
 from convert.formats.record import Labels
 
 _TYPES_SAMPLED = 15
@@ -37,14 +42,28 @@ def check_count(records: Records) -> None:
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
 
 
+def can_list_part(records: Records) -> bool:
+    """Whether some of the records get the same types of field as all of them would."""
+    if content := records.info.manifest:
+        return _is_exact(content)
+    return records.has_known_fields and not records.info.stores[0].labels
+
+
+def _is_exact(content: Manifest) -> bool:
+    """Neither an older release nor `merge` says whether several labels are tags."""
+    is_vague = bool(content.defaults_of or content.merged_from)
+    return not (is_vague and isinstance(content.schema.label, Vector))
+
+
 def list_names(records: Records) -> Entries:
-    names, suffix = bytearray(), _suffix(records)
+    """Entries without labels."""
+    names = _Names(records)
     for index in range(len(records)):
-        name = b""
-        with contextlib.suppress(RecordError):
-            name = records.read(index, lambda reader, at: reader.name(at))
-        names += _listed_name(name, index, suffix)
-    return Entries.pack(text.show(records.info.path), names, None, unit="record")
+        try:
+            names.add(index, records.read(index, lambda reader, at: reader.name(at)))
+        except RecordError:
+            names.add(index, b"")
+    return Entries.pack(text.show(records.info.path), names.packed, None, unit="record")
 
 
 def list_records(
@@ -53,10 +72,10 @@ def list_records(
     """Of all records, or of those at the positions `among`."""
     check_count(records)
     positions = np.arange(len(records), dtype=np.uint32) if among is None else among
-    builder = _ListingBuilder(records, keep)
-    for found, index in zip(records.scan(among), positions.data, strict=True):
+    builder, survey = _ListingBuilder(records, keep), Survey(records)
+    for found, index in zip(survey.scan(positions.data), positions.data, strict=True):
         builder.add(index, found)
-    return builder.build(positions)
+    return builder.build(positions, survey.numbering())
 
 
 def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
@@ -73,20 +92,20 @@ class _ListingBuilder:
 
     def __init__(self, records: Records, keep: Sequence[str]) -> None:
         self._records, self._origin = records, text.show(records.info.path)
-        self._suffix = _suffix(records)
-        self._no_label = 0 if records.info.manifest else UNLABELLED  # In ours, it is damaged.
-        self._names, self._labels, self._kinds = bytearray(), array("i"), bytearray()
+        # In ours, only a damaged record lacks its label.
+        self._no_label = 0 if records.info.manifest else UNLABELLED
+        self._names, self._labels, self._kinds = _Names(records), array("i"), bytearray()
         self._classes: dict[tuple[int | None, str], int] = {}
         """A provisional number for each pair of a label and a class name."""
         self._vectors: VectorsBuilder | None = None
         self._box_ends, self._box_edges, self._box_labels = array("q", [0]), array("d"), array("i")
         self._box_classes: dict[str, int] = {}
         self._columns = {title: ScalarsBuilder() for title in keep}
-        self._examples: dict[str, Any] = {}
+        self._examples: dict[str, Any] = dict.fromkeys(records.scalars)
 
     def add(self, index: int, found: Labels | None) -> None:
         name, label, class_name, values, rects, fields = found or Labels(b"")
-        self._names += _listed_name(name, index, self._suffix)
+        self._names.add(index, name)
         if label is not None and not -(2**31) <= label < 2**31:
             raise self._records.fault(index, "its label does not fit in 32 bits")
         kind = _DAMAGE if found is None else _NOTHING if label is None else _NUMBER
@@ -107,24 +126,23 @@ class _ListingBuilder:
         if fields or self._columns:
             self._add_fields(index, fields)
 
-    def build(self, positions: Indices) -> Listing:
-        kinds, labels = np.frombuffer(self._kinds, np.uint8), np.array(self._labels, np.int32)
-        numbering, has_label = self._records.numbering, (kinds == _NUMBER) | (kinds == _NAME)
+    def build(self, positions: Indices, numbering: Numbering) -> Listing:
+        kinds, content = np.frombuffer(self._kinds, np.uint8), self._records.info.manifest
+        field = content.schema.label if content and _is_exact(content) else self._inferred(kinds)
         label: LabelColumn | None = None
-        # Some of ImageNet's records have boxes too, so boxes alone may mean a missing label.
-        if np.count_nonzero(kinds == _BOXES) > np.count_nonzero(has_label):
-            label, has_label = self._boxes(numbering), np.ones(len(kinds), np.bool_)
-        elif self._vectors:
-            label, has_label = self._vectors.build().named(numbering.names), kinds == _VALUES
-            if isinstance(label, VectorColumn) and (labels.astype("f4") == label.rows[:, 0]).all():
-                label = replace(label, firsts=labels)  # A Datum's own, which floats may round.
-        elif has_label.any():
+        has_label = (kinds == _NUMBER) | (kinds == _NAME)
+        if isinstance(field, Boxes):
+            label, has_label = self._box_column(numbering), np.ones(len(kinds), np.bool_)
+        elif isinstance(field, Vector):
+            label, has_label = self._vector_column(field).named(numbering.names), kinds == _VALUES
+        elif field:
+            labels = np.array(self._labels, np.int32)
             table = np.array([numbering.number(*pair) for pair in self._classes], np.int32)
             labels[kinds == _NAME] = table[labels[kinds == _NAME]]
             labels[~has_label] = self._no_label
             label = ClassColumn(labels).named(numbering.names)
         gaps = ~has_label & (kinds != _DAMAGE)
-        for own in self._records.parts():  # A split without any labels is kept, with -1 for each.
+        for own in self._records.split_ranges():  # A split with no labels at all is kept, as -1.
             inside = slice(*np.searchsorted(positions, (own.start, own.stop)))
             gaps[inside] &= has_label[inside].any()
         columns = {title: column.build() for title, column in self._columns.items()}
@@ -132,7 +150,7 @@ class _ListingBuilder:
             columns[title] = replace(columns[title], field=self._records.scalars[title])
         entries = Entries.pack(
             self._origin,
-            self._names,
+            self._names.packed,
             label,
             positions + 1,
             columns=columns,
@@ -141,11 +159,25 @@ class _ListingBuilder:
         )
         return Listing(entries, self._examples)
 
+    def _inferred(self, kinds: NDArray[np.uint8]) -> Label | None:
+        """The type of label, where no schema gives it."""
+        with_class = np.count_nonzero((kinds == _NUMBER) | (kinds == _NAME))
+        # Some of ImageNet's records have boxes too, so boxes alone may mean a missing label.
+        if np.count_nonzero(kinds == _BOXES) > with_class:
+            return Boxes()
+        if self._vectors:
+            return self._vectors.build().field
+        return Class() if with_class else None
+
+    def _started_vectors(self, width: int) -> VectorsBuilder:
+        """With a row for each record before the first that has values."""
+        vectors = VectorsBuilder(width)
+        for _ in self._kinds:
+            vectors.add([self._no_label] * width)
+        return vectors
+
     def _add_values(self, index: int, values: tuple[float, ...]) -> None:
-        if self._vectors is None:
-            self._vectors = VectorsBuilder(len(values))
-            for _ in self._kinds:
-                self._vectors.add([self._no_label] * len(values))
+        self._vectors = self._vectors or self._started_vectors(len(values))
         width = self._vectors.length
         if values and (len(values) != width or not np.isfinite(values).all()):
             raise self._records.fault(index, f"it lacks some of its {width} labels")
@@ -157,17 +189,26 @@ class _ListingBuilder:
                 self._examples[title] = value
         for title, column in self._columns.items():
             if not isinstance(value := fields.get(title), str) and cells.is_binary(value):
-                what = (
-                    "an image"
-                    if cells.is_image(value)
-                    else "binary data, or text that is not UTF-8"
-                )
+                what = "an image" if cells.is_image(value) else "binary data, or not UTF-8"
                 raise self._records.fault(
                     index, f"its {text.show(title)} is {what}, which --keep cannot store"
                 )
             column.add(value)
 
-    def _boxes(self, numbering: Numbering) -> BoxColumn:
+    def _vector_column(self, field: Vector) -> LabelColumn:
+        built = (self._vectors or self._started_vectors(field.length)).build()
+        if isinstance(built, TagColumn) and isinstance(field, Tags):
+            return built
+        rows = built.rows if isinstance(built, VectorColumn) else np.vstack(list(built.content()))
+        if isinstance(field, Tags):
+            owners, tags = rows.nonzero()
+            return TagColumn.of(owners, tags, len(rows), field.length)
+        # A Datum's own label is exact, where the float that repeats it may be rounded.
+        firsts = np.array(self._labels, np.int32)
+        is_repeated = (firsts.astype(np.float32) == rows[:, 0]).all()
+        return VectorColumn(rows, field, firsts if is_repeated else None)
+
+    def _box_column(self, numbering: Numbering) -> BoxColumn:
         if unknown := [name for name in self._box_classes if name not in numbering.number_of]:
             numbering = Numbering.of([*numbering.names, *unknown], keeps_numbers=False)
         table = np.array([numbering.number_of[name] for name in self._box_classes], np.int32)
@@ -177,16 +218,22 @@ class _ListingBuilder:
         return BoxColumn.of(np.array(self._box_ends), labels, edges, frames).named(numbering.names)
 
 
-def _listed_name(name: bytes, index: int, suffix: bytes) -> bytes:
-    return (name.replace(b"\0", b"_")[-MAX_NAME_BYTES:] or b"%08d.%b" % (index, suffix)) + b"\0"
+class _Names:
+    """The records' names, end to end. A record that has none is named by its position."""
 
+    def __init__(self, records: Records) -> None:
+        self._records, self.packed = records, bytearray()
 
-def _suffix(records: Records) -> bytes:
-    """For records that have no name: the type of most of the first files."""
-    is_jpeg = []
-    for index in range(
-        0 if records.info.format.holds_pixels else min(len(records), _TYPES_SAMPLED)
-    ):
-        with contextlib.suppress(RecordError):
-            is_jpeg.append(bytes(records.image(index).file or b"").startswith(b"\xff\xd8"))
-    return b"jpg" if is_jpeg and 2 * sum(is_jpeg) >= len(is_jpeg) else b"png"
+    def add(self, index: int, name: bytes) -> None:
+        name = name.replace(b"\0", b"_")[-MAX_NAME_BYTES:]
+        self.packed += (name or b"%08d.%b" % (index, self._extension)) + b"\0"
+
+    @cached_property
+    def _extension(self) -> bytes:
+        """That of most of the first files."""
+        records, is_jpeg = self._records, []
+        sampled = 0 if records.info.format.holds_pixels else min(len(records), _TYPES_SAMPLED)
+        for index in range(sampled):
+            with contextlib.suppress(RecordError):
+                is_jpeg.append(bytes(records.image(index).file or b"").startswith(b"\xff\xd8"))
+        return b"jpg" if is_jpeg and 2 * sum(is_jpeg) >= len(is_jpeg) else b"png"

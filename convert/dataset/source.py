@@ -12,11 +12,12 @@ import numpy as np
 
 from convert import formats, text
 from convert.columns import ClassColumn, Indices, LabelColumn, VectorColumn
+from convert.dataset import survey
 from convert.dataset.checks import check_store
 from convert.dataset.classes import UNLABELLED
 from convert.dataset.find import find, format_of, shard_folders
 from convert.dataset.foreign import find_shards
-from convert.dataset.listing import Listing, check_count, list_names, list_records
+from convert.dataset.listing import Listing, can_list_part, check_count, list_names, list_records
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
@@ -42,7 +43,7 @@ def is_dataset(path: PathLike) -> bool:
     try:
         if format_of(place) or manifest.locate(place) or any(map(format_of, shard_folders(place))):
             return True
-    except (ConvertError, OSError):  # Ours will say why. A folder of images may have another's.
+    except (ConvertError, OSError):  # A broken manifest may be another program's.
         return manifest.is_ours(place.parent if place.is_file() else place)
     with contextlib.suppress(OSError):
         return bool(find_shards(place))
@@ -66,13 +67,13 @@ class DatasetSource:
     """With `is_sampled`, only some of its records are wanted, and little else is read."""
 
     def __init__(self, path: PathLike, is_sampled: bool = False) -> None:
-        self._records, self._is_sampled = Records(find(path), skims=is_sampled), is_sampled
+        self._records = Records(find(path), skims=is_sampled)
         check_count(self._records)
         self._records.prepare()
 
     def names(self) -> Entries | None:
-        """Entries without labels. None if only all the labels can tell what its fields are."""
-        return list_names(self._records) if self._records.has_known_fields else None
+        """To choose a subset from. None if the types of its fields depend on all its records."""
+        return list_names(self._records) if can_list_part(self._records) else None
 
     def entries(self, rules: Rules, among: Indices | None = None) -> Entries:
         records, info = self._records, self._records.info
@@ -99,8 +100,9 @@ class DatasetSource:
     def root(self, entries: Entries) -> Root:
         """Checks the files that hold these entries against the manifest."""
         records, kind = self._records, self._records.info.format
-        if not kind.holds_pixels and not (self._is_sampled and kind.checks_records):
-            for store in records.stores_of(entries.lines - 1) if records.info.manifest else ():
+        checked_as_read = records.skims and kind.checks_records
+        if records.info.manifest and not kind.holds_pixels and not checked_as_read:
+            for store in records.stores_of(entries.lines - 1):
                 check_store(kind, store, read_all=True)
         records.close()  # A file that is cut while it is mapped would crash this process.
         return (_SequentialDatasetRoot if kind.in_order else _DatasetRoot)(records)
@@ -166,7 +168,7 @@ class _DatasetRoot(Root):
 
     def is_gray(self) -> bool:
         with contextlib.closing(self._records):
-            return self._records.is_gray()
+            return survey.is_gray(self._records)
 
     def check(self, entries: Entries) -> None:
         failure = None
@@ -188,7 +190,7 @@ class _DatasetRoot(Root):
             raise BadImageError(error.cause) from None
 
     def _content(self, index: int) -> Content:
-        self._records.labels(index)  # Raises if they are damaged, as its entry's are then made up.
+        self._records.labels(index)  # Raises for damage, where its entry has a stand-in label.
         return self._records.read(index, lambda reader, at: reader.image(at).content())
 
 

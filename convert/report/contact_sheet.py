@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from convert import text
+from convert.dataset.find import DatasetInfo
 from convert.dataset.records import RecordError, Records
 from convert.errors import ConvertError, log
 from convert.formats.record import Labels
@@ -19,7 +20,7 @@ from convert.system import disk
 
 _IMAGES, _COLUMNS, SIDE, _CAPTION, GAP = 48, 8, 160, 18, 6
 _BACKGROUND, _TEXT, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
-_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+_MOST_LETTERS = 80
 
 
 def spread(length: int, most: int) -> list[int]:
@@ -29,7 +30,7 @@ def spread(length: int, most: int) -> list[int]:
 
 def caption(labels: Labels) -> str:
     if labels.rects is not None:
-        return f"{len(labels.rects)} box{'' if len(labels.rects) == 1 else 'es'}"
+        return text.count(len(labels.rects), "box")
     if labels.values:
         return " ".join(f"{value:g}" for value in labels.values[:20])
     if labels.class_name is not None:
@@ -59,29 +60,21 @@ def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
         edges = np.nan_to_num([rect.left, rect.top, rect.left + rect.width, rect.top + rect.height])
         left, top, right, bottom = np.clip(edges * scale, 0, [size[0] - 1, size[1] - 1] * 2)
         pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=_BOX, width=2)
-        title = _truncated(text.show(rect.label), font, side)
-        at = left + 2, max(0, top - 13)
+        at, title = (left + 2, max(0, top - 13)), text.show(rect.label)[:_MOST_LETTERS]
         pen.text(at, title, _BOX, font, stroke_width=1, stroke_fill=_BACKGROUND)
     return image
 
 
-def draw_sheet(records: Records, path: Path) -> None:
+def draw_sheet(info: DatasetInfo, path: Path) -> None:
+    records = Records(info)
     if not (chosen := spread(len(records), _IMAGES)):
         raise ConvertError(f"{text.show(records.info.path)} holds no records to draw.")
     across, down = SIDE + GAP, SIDE + _CAPTION + GAP
     columns, rows = min(_COLUMNS, len(chosen)), -(-len(chosen) // _COLUMNS)
     sheet = Image.new("RGB", (GAP + columns * across, GAP + rows * down), _BACKGROUND)
-    pen, font = ImageDraw.Draw(sheet), _font(13)
-    for cell, index in enumerate(chosen):
-        left, top = GAP + cell % _COLUMNS * across, GAP + cell // _COLUMNS * down
-        try:
-            labels = records.labels(index)
-            image, title = thumbnail(records.rgb(index), labels, SIDE), caption(labels)
-            sheet.paste(image, (left + (SIDE - image.width) // 2, top + (SIDE - image.height) // 2))
-        except RecordError as error:
-            log.warning(error)
-            title = "cannot be read"
-        pen.text((left, top + SIDE + 2), _truncated(title, font, SIDE), _TEXT, font)
+    for at, index in enumerate(chosen):
+        row, column = divmod(at, _COLUMNS)
+        sheet.paste(_cell(records, index), (GAP + column * across, GAP + row * down))
     content = io.BytesIO()
     sheet.save(content, "PNG", compress_level=3)
     with disk.writing(path):
@@ -89,15 +82,22 @@ def draw_sheet(records: Records, path: Path) -> None:
         disk.replace(path, content.getvalue())
 
 
-def _truncated(title: str, font: _Font, width: int) -> str:
-    kept = title[:80]
-    while font.getlength(kept if kept == title else kept + "...") > width:
-        kept = kept[:-1]
-    return kept if kept == title else kept + "..."
+def _cell(records: Records, index: int) -> Image.Image:
+    """An image above its caption, which ends at the cell's edge."""
+    cell = Image.new("RGB", (SIDE, SIDE + _CAPTION), _BACKGROUND)
+    try:
+        labels = records.labels(index)
+        image, title = thumbnail(records.rgb(index), labels, SIDE), caption(labels)
+        cell.paste(image, ((SIDE - image.width) // 2, (SIDE - image.height) // 2))
+    except RecordError as error:
+        log.warning(error)
+        title = "cannot be read"
+    ImageDraw.Draw(cell).text((0, SIDE + 2), title[:_MOST_LETTERS], _TEXT, _font(13))
+    return cell
 
 
 @functools.cache
-def _font(size: int) -> _Font:
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """Pillow's own font has little beyond ASCII, so the system's come first."""
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
         with contextlib.suppress(OSError):

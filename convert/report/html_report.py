@@ -12,7 +12,7 @@ from convert.formats import manifest
 from convert.report import contact_sheet
 from convert.report.html_tags import Markup, page, picture, tag
 from convert.report.result import Result
-from convert.report.summary import stage_table
+from convert.report.summary import headline, stage_table
 
 _MOST_CLASSES, _MOST_SKIPPED, _THUMBNAILS = 1000, 1000, 18
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 44
@@ -29,27 +29,12 @@ def render(result: Result) -> str:
         "Sample records": _thumbnails(out) if content else [],
         "Skipped files": _skipped(out, result.skipped) if content else [],
     }
-    body = [tag("p", _headline(result))]
+    body = [tag("p", headline(result))]
+    body += [tag("p", "The times and rates are of this run alone.")] if result.resumed else []
     body += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
     for heading, parts in sections.items():
         body += [tag("h2", heading), *parts] if parts else []
     return page(title, body)
-
-
-def _headline(result: Result) -> str:
-    whole = (
-        f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}, "
-        f"{result.format}), {result.skipped:,} skipped"
-    )
-    pace = f"in {text.duration(result.seconds)} at {result.images_per_second:,.0f} images/s"
-    if not result.resumed:
-        return f"{whole}, {pace}."
-    if not (rest := result.written + result.skipped + result.dropped - result.resumed):
-        return f"{whole}. This run was resumed, and found all the images converted already."
-    return (
-        f"{whole}. This run was resumed after {text.count(result.resumed, 'image')}, and did the "
-        f"other {rest:,} {pace}. The times and rates below are of this run alone."
-    )
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
@@ -129,9 +114,8 @@ def _thumbnails(out: Path) -> list[Markup]:
 def _skipped(out: Path, count: int) -> list[Markup]:
     if not count:
         return [tag("p", "None.")]
-    with open(
-        out / manifest.SKIPPED, encoding="utf-8", errors="surrogateescape", newline=""
-    ) as file:
+    path = out / manifest.SKIPPED
+    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
         header, *rows = itertools.islice(csv.reader(file, "excel-tab"), _MOST_SKIPPED + 1)
     table = _table([cell.title() for cell in header], ([*map(text.show, row)] for row in rows))
     return [table, *_more(count - len(rows), manifest.SKIPPED)]

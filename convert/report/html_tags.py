@@ -1,4 +1,4 @@
-"""What the HTML reports share: one page with no scripts, which loads nothing else."""
+"""What the pages of a conversion and of an audit are built from. They load nothing else."""
 
 import base64
 import html
@@ -16,6 +16,7 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto
   color: #1c2128; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem } h2 { font-size: 1.1rem; margin-top: 2rem }
 table { border-collapse: collapse; width: 100% } th { text-align: left; white-space: nowrap }
+td:first-child { white-space: pre-wrap }
 td, th { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #e3e6ea }
 .bar { background: #2f6fba; height: .8rem; min-width: 1px } td:has(.bar) { width: 40% }
 .verdict { background: #eef4fb; padding: .8rem 1rem; border-left: 4px solid #2f6fba }

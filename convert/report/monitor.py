@@ -9,7 +9,7 @@ from typing import Any
 from convert import text
 from convert.errors import log
 from convert.metrics import Metrics, Status
-from convert.report import verdict, warnings
+from convert.report import dataset_warnings, verdict
 from convert.report.progress import Progress
 from convert.report.stage_load import Load, RunSetup
 
@@ -31,7 +31,7 @@ class Monitor:
     def __init__(self, setup: RunSetup, images: int, resumed: int, shown: bool) -> None:
         self._setup = setup
         self._images, self._resumed, self._shown = images, resumed, shown
-        self._shapes = warnings.ShapeWatch(setup.format, setup.policy)
+        self._shapes = dataset_warnings.ShapeWatch(setup.format, setup.policy)
         self._started = time.monotonic()
         self._recent = deque([(self._started, Metrics())])
         self._status = Status()

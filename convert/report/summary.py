@@ -11,30 +11,40 @@ from convert.system import gpu
 _STAGES = {
     "read": "reading",
     "scratch": "scratch disk",
-    "decode": "decoding",
+    "decode": "workers",
     "gpu": "GPU",
     "write": "disk",
     "main": "main process",
 }
+_WORKER_STAGES = {
+    "plan": "planning",
+    "decode": "decoding",
+    "resize": "resizing",
+    "encode": "encoding",
+    "serialize": "serializing",
+}
 
 
-def summary(result: Result) -> str:
+def headline(result: Result) -> str:
     out = text.show(result.out)
     shards = f" in {result.shards:,} shards" if result.shards > max(1, len(result.splits)) else ""
     records = f"{text.count(result.written, 'record')} ({text.size(result.record_bytes)}){shards}"
     if not result.complete:
-        lines = [
+        return (
             f"This shard of {out} is done, with {records}. When all are, run the same command "
             "with --resume in place of --only-shard."
-        ]
-    elif result.resumed and not result.images_per_second:
-        lines = [f"{out} is complete, with {records}."]
-    else:
-        resumed = f", resumed after {text.count(result.resumed, 'image')}" if result.resumed else ""
-        lines = [
-            f"Wrote {records} to {out} in {text.duration(result.seconds)}: "
-            f"{result.images_per_second:,.0f} images/s{resumed}."
-        ]
+        )
+    if result.resumed and not result.images_per_second:
+        return f"{out} is complete, with {records}."
+    resumed = f", resumed after {text.count(result.resumed, 'image')}" if result.resumed else ""
+    return (
+        f"Wrote {records} to {out} in {text.duration(result.seconds)}: "
+        f"{result.images_per_second:,.0f} images/s{resumed}."
+    )
+
+
+def summary(result: Result) -> str:
+    lines = [headline(result)]
     for name, split in result.splits.items():
         lines.append(
             f"  {name}: {text.count(split['written'], 'record')} in {text.show(split['path'])}"
@@ -61,7 +71,9 @@ def summary(result: Result) -> str:
     if result.complete and result._load_with:
         lines += ["Load it with:", f"  {result._load_with}"]
     elif result.complete:
-        lines.append(f"See what it holds with: convert inspect {shlex.quote(out)}")
+        lines.append(
+            f"See what it holds with: convert inspect {shlex.quote(text.show(result.out))}"
+        )
     return "\n".join(lines)
 
 
@@ -79,7 +91,7 @@ def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
     """The rows of the table of stages, after a header row."""
     median = result.read_latency_ms["p50"]  # It is 0 if an earlier run read all the files.
     latency = f"{median:,.2f} ms a file" if median else ""
-    notes = {"read": latency, "decode": text.count(result.workers, "worker")}
+    notes = {"read": latency, "decode": text.count(result.workers, "process")}
     rows = [("Stage", "Busy", "Could handle", "")]
     if median and "read" not in result.capacities:
         rows.append((_STAGES["read"], "", "kept up", latency))
@@ -88,7 +100,15 @@ def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
         note = ", ".join(filter(None, [moved, notes.get(stage)]))
         rate = f"{found['images_per_second']:,.0f} images/s"
         rows.append((_STAGES[stage], f"{found['busy']:.0%}", rate, note))
+        rows += _worker_rows(result, found["busy"]) if stage == "decode" else []
     return rows
+
+
+def _worker_rows(result: Result, busy: float) -> list[tuple[str, str, str, str]]:
+    """The workers' busy time, divided among their stages."""
+    spent = {_WORKER_STAGES.get(s): own["busy_seconds"] for s, own in result.stages.items()}
+    parts = {title: seconds for title, seconds in spent.items() if title and seconds}
+    return [(f"  {t}", f"{busy * parts[t] / sum(parts.values()):.0%}", "", "") for t in parts]
 
 
 def forecast_summary(forecast: Forecast) -> str:
@@ -104,3 +124,17 @@ def forecast_summary(forecast: Forecast) -> str:
     lines = [f"Nothing was written. From a sample, the {images} would take:"]
     lines += [f"  {name:<12}{figure}" for name, figure in rows.items() if figure]
     return "\n".join([*lines, forecast.verdict or ""]).strip()
+
+
+def total_summary(forecasts: list[Forecast]) -> str:
+    """Of a recipe's splits. They run one after another, so they share the scratch space."""
+    parts = [
+        text.count(sum(each.images for each in forecasts), "image"),
+        text.duration(sum(each.seconds for each in forecasts)),
+        f"{text.size(sum(each.output_bytes for each in forecasts))} of output",
+    ]
+    if scratch := max(each.scratch_bytes for each in forecasts):
+        parts.append(f"{text.size(scratch)} of scratch space")
+    if forecasts[0].cost is not None:
+        parts.append(f"a cost of {sum(each.cost or 0 for each in forecasts):,.2f}")
+    return f"Total for all splits: {', '.join(parts)}."

@@ -39,7 +39,7 @@ def figures(load: Load) -> dict[str, Any]:
     if load.seconds < _SHORTEST_SECONDS:
         return found | {"verdict": TOO_SHORT, "capacities": {}}
     advice, gain = _advice(load, load.slowest)
-    limit = f"{_title(load.slowest)} limits this run, at {_rate(load, load.slowest)}."
+    limit = f"{_title(load, load.slowest)} limits this run, at {_rate(load, load.slowest)}."
     sentences = [limit, advice, *_other_hints(load)]
     return found | {"verdict": " ".join(filter(None, sentences)), "gain": gain}
 
@@ -55,15 +55,22 @@ def _advice(load: Load, slowest: str) -> tuple[str, float]:
         change = _CHANGES[slowest](load, floor)
     gain = load.seconds / (load.seconds - load.busy[slowest] + max(change.seconds, floor))
     if gain < _SMALLEST_GAIN:
-        return f"{_title(next_slowest)} is nearly as busy, so one change gains little.", 1
+        return f"{_title(load, next_slowest)} is nearly as busy, so one change gains little.", 1
     advice = f"{change.action} would make it {gain:.1f} times as fast{change.proviso}"
     if change.seconds <= others.get(next_slowest, 0):
-        advice += f"; then {_STAGES[next_slowest]} is the limit, at {_rate(load, next_slowest)}"
+        advice += f"; then {_name(load, next_slowest)} is the limit, at {_rate(load, next_slowest)}"
     return advice + ".", gain
 
 
-def _title(stage: str) -> str:
-    return _STAGES[stage][0].upper() + _STAGES[stage][1:]
+def _name(load: Load, stage: str) -> str:
+    """The workers are named for what takes most of their time."""
+    seconds = load.metrics.seconds
+    is_encoding = stage == "decode" and seconds.encode > seconds.working / 2
+    return "encoding" if is_encoding else _STAGES[stage]
+
+
+def _title(load: Load, stage: str) -> str:
+    return (name := _name(load, stage))[0].upper() + name[1:]
 
 
 def _rate(load: Load, stage: str) -> str:

@@ -13,7 +13,7 @@ from convert.job import Job
 from convert.options import as_flags
 from convert.output.workspace import Workspace
 from convert.plan import Kept, Shard, draws_splits, make_plan
-from convert.report import warnings
+from convert.report import dataset_warnings
 from convert.run import split_checks
 from convert.run.cluster import Cluster
 from convert.run.device_trial import best_device
@@ -113,7 +113,7 @@ def locate(conversion: Conversion) -> Sample:
     settings, entries, root = conversion
     root.check(entries)
     entries = root.locate(entries, settings.runtime.read_order)
-    warnings.before_run(settings.format, entries, settings.sharding.shuffle)
+    dataset_warnings.before_run(settings.format, entries, settings.sharding.shuffle)
     return Sample(conversion._replace(entries=entries))
 
 

@@ -19,7 +19,7 @@ from convert.output.destination import Destination
 from convert.output.shard import skipped_rows
 from convert.output.split_record import SplitRecord, name_keys
 from convert.plan import Shard, split_numbers
-from convert.report import warnings
+from convert.report import dataset_warnings
 from convert.run import copies
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
@@ -52,11 +52,11 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
             labels[shard.split].update(written)
             all_labels.update(written)
     _check_written(by_split)
-    warnings.after_run(entries.origin, total)
+    dataset_warnings.after_run(entries.origin, total)
 
     content = replace(
         Manifest.of(kind.info.name, settings.schema, total, all_labels, described),
-        boxes=warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
+        boxes=dataset_warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
         chosen=record.get("chosen"),
         settings=without_local_paths(record["settings"]),
         defaults_of=record.get("defaults_of"),

@@ -20,8 +20,8 @@ from convert.output import attempts, checkpoint, resume
 from convert.output.destination import Destination, TakenError, put_file
 from convert.output.resume import Output
 from convert.output.workspace import Workspace
-from convert.report.files import print_report, remove_reports, save_report
 from convert.report.monitor import Monitor
+from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
 from convert.report.stage_load import RunSetup
 from convert.run import copies, machine, source, space

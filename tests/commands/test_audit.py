@@ -193,7 +193,7 @@ def test_a_damaged_record_is_named(source, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("val val", "repeats records"),
+        ("val val", "given twice"),
         ("val --list val/data.mdb", "is inside the dataset"),
         ("val --list train", "cannot be a file"),
         ("val --report a.txt", "ends in .html"),

@@ -9,7 +9,8 @@ from support import Blob, Datum, cli, peer, photo
 
 from convert import ConvertError
 from convert.commands.mean import compute_mean
-from convert.dataset.records import open_dataset, open_records
+from convert.dataset.records import open_records
+from convert.dataset.training import open_dataset
 
 
 def mean_of(path, workers=2):

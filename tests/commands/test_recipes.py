@@ -294,19 +294,19 @@ def test_flags_override_a_recipe_and_dry_run_and_resume_work(photos, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("resize =", "rezise =", "own.toml:4: rezise is not a key here. Did you mean resize?"),
-        ("list =", "lists =", "own.toml:8: lists is not a key here. Did you mean list?"),
-        ("[options]", "[option]", "own.toml:3: option is not a key here. Did you mean options?"),
-        ("[options]", "", "own.toml:4: resize belongs under [options]."),
-        ("version = 1", "version = 2", "format_version is 2, and this convert reads version 1."),
-        ("_version = 1", "-version = 2", "own.toml:1: format-version is 2, and this convert"),
+        ("resize =", "rezise =", "in [options], rezise is not a key. Did you mean resize?"),
+        ("list =", "lists =", "in [splits.train], lists is not a key. Did you mean list?"),
+        ("[options]", "[option]", "option is not a key. Did you mean options?"),
+        ("[options]", "", "outside a table, resize is not a key."),
+        ("version = 1", "version = 2", "format_version is 2, and this convert reads 1."),
+        ("_version = 1", "-version = 2", "format_version is 2, and this convert reads 1."),
         ("gray = true", "quality = 200", "own.toml: in val, --quality is 200."),
         ("gray = true", "shards = 2", "own.toml: in val, --shards and --shard-size both"),
         ("gray = true", 'gray = "no"', "own.toml: in val, gray must be true or false."),
         ("gray = true", "seed = 1.5", "own.toml: in val, --seed is '1.5'. Give a whole number"),
         ("gray = true", "gray = yes", "not valid TOML: Invalid value (at line 12"),
-        ("splits.val", 'splits."../val"', "../val cannot name a split."),
-        ('"list.txt"', "7", "own.toml:8: list must be a path"),
+        ("splits.val", 'splits."../val"', "named with letters, digits, _ and -"),
+        ('"list.txt"', "7", "own.toml: in [splits.train], list must be a path"),
     ],
 )
 def test_a_wrong_recipe_is_refused_before_any_work(photos, tmp_path, old, new, message):
@@ -368,6 +368,15 @@ def test_a_recipe_gives_way_to_any_format(tmp_path, to):
     assert (out / "mean.binaryproto").exists() == FORMATS[to].holds_pixels
     if FORMATS[to].suffix:
         assert list(open_records(out / "val").splits) == ["val"]
+
+
+def test_only_the_options_that_another_format_refuses_give_way(photos, tmp_path):
+    recipe = put(tmp_path / "own.toml", OWN.replace("[options]", '[options]\nencode-type = "webp"'))
+    run(recipe, tmp_path, tmp_path / "out", "--to=webdataset", "--only=train", "--mean=")
+    stored = open_records(tmp_path / "out/train")
+    assert (len(stored.info.stores), bytes(stored.image(0).file[:2])) == (3, b"\xff\xd8")
+    put(recipe, OWN.replace("gray = true", "quality = 200"))
+    assert "--quality is 200" in run(recipe, tmp_path, "out", "--to=webdataset", status=2).stderr
 
 
 def test_a_dry_run_ends_with_the_total(tmp_path):

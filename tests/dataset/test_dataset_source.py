@@ -1,13 +1,30 @@
+from pathlib import Path
+from unittest.mock import create_autospec
+
 import cv2
+import numpy as np
 import pytest
 from listing import labels_of
 from readback import CLASSES, COUNT, boxes, raw_datum, same, values, write_lmdb
 from readback import made as made
-from support import Datum, cli, manifest, photo, records, skipped_rows
+from support import (
+    Datum,
+    cli,
+    make_set,
+    manifest,
+    needs_module,
+    photo,
+    records,
+    skipped_rows,
+    write_list,
+)
 
-from convert import ConvertError, Job, convert_imageset
-from convert.dataset.records import open_dataset
+from convert import ConvertError, Job, convert_imageset, merge
+from convert.catalog import FORMATS
+from convert.dataset.records import open_records
 from convert.dataset.source import is_dataset
+from convert.dataset.training import open_dataset
+from convert.fields import Tags, Vector
 from convert.run.source import load
 
 
@@ -93,3 +110,89 @@ def test_a_newer_dataset_is_not_taken_for_a_folder_of_images(photos, tmp_path, p
     path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(ConvertError, match="Upgrade convert"):
         convert(tmp_path / "old" / part, tmp_path / "new")
+
+
+@pytest.fixture(scope="module")
+def large_images(tmp_path_factory):
+    return make_set(tmp_path_factory.mktemp("large"), 160, "png", (200, 150))
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def subset(source, **options):
+    entries, root = load(Job(source, None, "out", **options))
+    root.check(entries)
+    rows = entries.rows(np.arange(len(entries), dtype=np.uint32), 0)
+    return [(row.name, row.values, bytes(root.read(row))) for row in rows]
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
+@pytest.mark.parametrize(
+    ("to", "with_manifest"),
+    [(to, own) for to in FORMATS for own in (True, False) if own or not FORMATS[to].manifest_keys],
+)
+def test_a_limit_reads_little_else(large_images, tmp_path, monkeypatch, to, with_manifest):
+    if package := FORMATS[to].package:
+        needs_module(package, f"pip install {package}")
+    shards = {"shards": 10} if FORMATS[to].suffix and FORMATS[to].has_shards else {}
+    convert_imageset(Job(*large_images[:2], out := tmp_path / "set", to=to, workers=1, **shards))
+    if not with_manifest:
+        (out / "manifest.json").unlink()
+    expected = subset(out, limit=2, max_per_class=160)  # This has to list every record.
+    stored = open_records(out)
+    reader = type(stored.reader(0))
+    for name in ("image", "labels"):  # The bytes of a mapped file are not counted, so calls are.
+        method = getattr(reader, name)
+        monkeypatch.setattr(reader, name, create_autospec(method, side_effect=method))
+    before = bytes_read()
+    assert subset(out, limit=2) == expected
+    if to != "leveldb":  # Its keys lie among its values.
+        assert bytes_read() - before < stored.info.size() / 2
+    assert (len(expected), reader.image.call_count) == (2, 3)  # One is the check of ROOT.
+    assert reader.labels.call_count < 10 or not FORMATS[to].mergeable
+
+
+@pytest.mark.parametrize("to", ["lmdb", "webdataset"])
+def test_a_subset_has_the_types_of_the_whole(photos, tmp_path, to):
+    listed = write_list(tmp_path / "several.txt", photos.names, ["0.5 2"] + ["1 0"] * 11)
+    options = {"multi_label": True, "resize": 4, "workers": 1}
+    convert_imageset(Job(photos.root, listed, tmp_path / "set", to=to, **options))
+    (tmp_path / "odd").write_text(photos.names[0])
+    entries, _ = load(Job(tmp_path / "set", None, "out", limit=2, exclude=tmp_path / "odd"))
+    assert entries.label.field == Vector((), 2, starts_with_class=False)
+    assert entries.label.rows.tolist() == [[1, 0]] * 2
+
+
+def test_merged_tags_stay_tags(photos, tmp_path):
+    listed = write_list(tmp_path / "tags.txt", photos.names, ["1 0", "0 1"] * 6)
+    options = {"multi_label": True, "resize": 4, "shards": 2, "workers": 1}
+    convert_imageset(Job(photos.root, listed, tmp_path / "set", **options))
+    merge([tmp_path / "set"], tmp_path / "merged")
+    assert load(Job(tmp_path / "merged", None, "out", limit=2))[0].label.field == Tags((), 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"encode_type": "jpg"}])
+def test_raw_records_reach_the_output_as_pixels(made, tmp_path, monkeypatch, options):
+    source, seen = made.dataset("lmdb"), tmp_path / "seen"
+    convert_imageset(Job(*made.images[:2], tmp_path / "direct", workers=1, **options))
+    seen.touch()
+
+    def noted(name, original):
+        def call(first, *rest):
+            with open(seen, "a") as file:  # The workers are forked, and so note their calls too.
+                print(name, first if isinstance(first, str) else "", file=file)
+            return original(first, *rest)
+
+        return call
+
+    for name in ("imencode", "imdecode"):
+        monkeypatch.setattr(cv2, name, noted(name, getattr(cv2, name)))
+    entries, root = load(Job(source, None, "out"))
+    for row in entries.rows(np.arange(COUNT, dtype=np.uint32), 0):
+        assert same(root.read(row), made.rgb[row.number][:, :, ::-1])
+    job = Job(source, None, tmp_path / "again", workers=1, **options)
+    assert convert_imageset(job).bytes_read == sum(rgb.size for rgb in made.rgb)
+    assert set(seen.read_text().splitlines()) <= {"imencode .jpg"}
+    assert records(tmp_path / "again") == records(tmp_path / "direct")

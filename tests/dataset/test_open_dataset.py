@@ -29,7 +29,7 @@ from readback import made as made
 from support import TOP, Datum, cli, needs_module, peer, photo
 
 from convert import ConvertError, Job, convert_imageset
-from convert.dataset.records import open_dataset
+from convert.dataset.training import open_dataset
 
 
 def assert_holds(dataset, made, indices=range(COUNT)):

@@ -11,7 +11,7 @@ from listing import entries_of, plan_of, resolved
 from support import cli, make_set, manifest, photo, write_list
 
 from convert import ConvertError, Job, convert_imageset
-from convert.dataset.records import open_dataset
+from convert.dataset.training import open_dataset
 from convert.formats import nntrainer
 from convert.formats.manifest import locate
 from convert.formats.nntrainer import NNTrainerReader

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from convert import Result
+from convert import Job, Result, convert_imageset
 from convert.report.html_report import render
 from convert.report.progress import Progress
 from convert.report.summary import summary
@@ -48,10 +48,9 @@ def test_a_resumed_run_says_so_and_shows_no_empty_figures():
     )
     unread = [fresh.throughput[0] | {"read_bytes_per_second": 0}]
     resumed = replace(fresh, resumed=300, read_latency_ms={"p50": 0}, throughput=unread)
-    parts = "MB/s read", " ms", "resumed after 300 images", "Images/s converted", "220 images/s"
+    parts = "MB/s read", " ms", "of this run alone", "Images/s converted", "220 images/s"
     assert [part in render(fresh) for part in parts] == [True, True, False, True, True]
     assert [part in render(resumed) for part in parts] == [False, False, True, True, True]
-    assert "converted already" in render(replace(resumed, resumed=900))
 
 
 def test_a_rate_in_the_millions_stays_apart_from_the_column_before_it():
@@ -68,6 +67,20 @@ def test_a_rate_in_the_millions_stays_apart_from_the_column_before_it():
     )
     assert summary(result).splitlines()[1:4] == [
         "  Stage          Busy        Could handle",
-        "  decoding        99%     29,420 images/s  2 workers",
+        "  workers         99%     29,420 images/s  2 processes",
         "  disk             1%  4,530,627 images/s",
     ]
+
+
+def test_encoding_is_a_stage_of_its_own(photos, tmp_path):
+    job = Job(photos.root, photos.list, tmp_path / "out", encode_type="png", workers=1)
+    result = convert_imageset(job)
+    assert result.stages["encode"]["busy_seconds"] > 0
+    busy = {"read": 9, "decode": 1, "resize": 0, "encode": 3}
+    longer = replace(
+        result,
+        capacities={"decode": {"busy": 0.8, "images_per_second": 220}},
+        stages={stage: result.stages[stage] | {"busy_seconds": busy[stage]} for stage in busy},
+    )
+    assert "\n    decoding      20%\n    encoding      60%\n" in summary(longer)
+    assert "encoding</td><td>60%" in render(longer)

@@ -83,7 +83,7 @@ def audit(collection: Collection, workers: int, show_progress: bool) -> Findings
         for number in numbers:
             part = parts[bisect_right(parts, number, key=lambda part: part.numbers.start) - 1]
             digest = signatures.digests.item(number)
-            found.append(Member(number, part, _labels(collection, number), digest))
+            found.append(Member(number, part, collection.labels(number), digest))
             if len(found) % RELEASE_EVERY == 0:
                 collection.release()
         return found
@@ -117,14 +117,6 @@ def _parts(collection: Collection) -> list[Part]:
 def _purpose(name: str) -> float:
     found = (re.search(f"(?<![a-z])({words})", name.lower()) for words in _PURPOSES)
     return max((rank for rank, match in enumerate(found) if match), default=_UNKNOWN_PURPOSE)
-
-
-def _labels(collection: Collection, number: int) -> Labels:
-    records, index = collection.locate(number)
-    labels, classes = records.labels(index), records.classes or ()
-    if labels.class_name is None and labels.label in range(len(classes)) and not labels.values:
-        return labels._replace(class_name=classes[labels.label or 0])
-    return labels
 
 
 def _group(collection: Collection, members: list[Member]) -> Group:

@@ -15,15 +15,8 @@ _AT_ONCE = 1 << 14
 
 def originals(digests: NDArray[np.uint64]) -> Numbers:
     """For each record, the first that has its digest."""
-    ordered = np.sort(digests)
-    repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
-    firsts = np.arange(len(digests))
-    if len(repeated):
-        which = np.searchsorted(repeated, digests).clip(max=len(repeated) - 1)
-        copies = np.flatnonzero(repeated[which] == digests)
-        _, first, inverse = np.unique(which[copies], return_index=True, return_inverse=True)
-        firsts[copies] = copies[first][inverse]
-    return firsts
+    _, firsts, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    return firsts[inverse]
 
 
 def close_pairs(fingerprints: NDArray[np.uint64], among: Numbers) -> Pairs:

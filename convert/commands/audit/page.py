@@ -42,11 +42,8 @@ def _group(findings: Findings, group: Group) -> Markup:
 
 
 def _figure(findings: Findings, member: Member, kept: bool = False) -> Markup:
-    records, index = findings.collection.locate(member.number)
-    pixels, labels = (
-        records.read(index, lambda reader, at: as_shown(reader.image(at))),
-        member.labels,
-    )
+    pixels = findings.collection.read(member.number, lambda reader, at: as_shown(reader.image(at)))
+    labels = member.labels
     lines = (
         tag("b", member.part.title, ", keep" if kept else ""),
         text.show(labels.name) or f"record {member.number - member.part.numbers.start:,}",

@@ -2,6 +2,7 @@
 
 import functools
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -17,8 +18,10 @@ from convert.commands.audit import matching, signature
 from convert.commands.audit.matching import Numbers, Pairs
 from convert.dataset.find import DatasetInfo
 from convert.dataset.records import Records
+from convert.dataset.survey import numbering_of
 from convert.errors import ConvertError, UsageError
 from convert.formats.base import Reader
+from convert.formats.record import Labels
 from convert.report.progress import Progress
 from convert.system import resources
 
@@ -30,17 +33,12 @@ class Collection:
     """The records of several datasets, numbered consecutively."""
 
     def __init__(self, datasets: Sequence[DatasetInfo]) -> None:
-        seen = set()
-        for info in datasets:
-            for store in info.stores:
-                if store.path in seen:
-                    raise UsageError(
-                        f"{text.show(info.path)} repeats records that are already given. "
-                        "Name each dataset or split once."
-                    )
-                seen.add(store.path)
+        paths = Counter(store.path for info in datasets for store in info.stores)
+        if repeated := [path for path, uses in paths.items() if uses > 1]:
+            raise UsageError(f"{text.show(repeated[0])} is given twice. Name each dataset once.")
         self.datasets = [Records(info).prepare() for info in datasets]
         self.starts = [0, *accumulate(map(len, self.datasets))]
+        self._numbering_of = functools.cache(numbering_of)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -52,6 +50,14 @@ class Collection:
     def read(self, number: int, how: Callable[[Reader, int], T]) -> T:
         records, index = self.locate(number)
         return records.read(index, how)
+
+    def labels(self, number: int) -> Labels:
+        """With the class's name, even where only a side file has it."""
+        records, index = self.locate(number)
+        labels, names = records.labels(index), self._numbering_of(records).names
+        if labels.class_name is None and labels.label in range(len(names)) and not labels.values:
+            return labels._replace(class_name=names[labels.label or 0])
+        return labels
 
     def release(self) -> None:
         for records in self.datasets:
@@ -83,10 +89,8 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
     cv2.setNumThreads(1)  # Its pool of threads would not survive a fork.
     whole, done = Signatures.zeros(len(collection)), 0
     for records in filter(len, collection.datasets):
-        work, size = functools.partial(_signatures_of, records), records.info.size()
-        for part in parallel.over_records(
-            records, work, len(records), size, workers, show_progress
-        ):
+        work = functools.partial(_signatures_of, records)
+        for part in parallel.over_records(records, work, workers, show_progress):
             for array, values in zip(whole, part, strict=True):
                 array[done : done + len(values)] = values
             done += len(part.names)

@@ -1,4 +1,4 @@
-"""The files that --report names: JSON, or a page."""
+"""Saving and removing the files that --report names: JSON, or a page."""
 
 import contextlib
 import dataclasses

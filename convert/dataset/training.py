@@ -1,0 +1,142 @@
+"""A dataset as training code reads it: pairs of an image and its label."""
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convert import text
+from convert.dataset import survey
+from convert.dataset.classes import UNLABELLED
+from convert.dataset.find import find, find_split
+from convert.dataset.records import Records
+from convert.entries import NO_LABEL
+from convert.errors import ConvertError, explained
+from convert.formats.base import Reader
+from convert.formats.record import Labels, target
+from convert.paths import PathLike
+
+_Transform = Callable[[Any], Any]
+
+
+class Dataset:
+    """Pairs of an image and its label. It can go to a PyTorch DataLoader as it is."""
+
+    def __init__(
+        self,
+        records: Records,
+        force_color: bool,
+        transform: _Transform | None,
+        target_transform: _Transform | None,
+        pil: bool,
+    ) -> None:
+        self._records, self._pil = records, pil
+        self._gray = not (force_color or pil) and survey.is_gray(records)
+        self._transform, self._target_transform = transform, target_transform
+        self._length = len(records)
+        self._numbering = survey.numbering_of(records)  # Here, so that a loader's workers share it.
+        self._labels_as_stored = records.has_known_fields
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The name of each label, where the dataset has names."""
+        return self._numbering.names or None
+
+    @property
+    def splits(self) -> dict[str, range]:
+        """The positions of each split's records. Empty if the dataset has no splits."""
+        return self._records.splits
+
+    @cached_property
+    def targets(self) -> list[Any]:
+        """Each record's label, before `target_transform`. No image is decoded for it."""
+        return [self._target(at, found) for at, found in enumerate(self._records.all_labels())]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each record's name as it was listed, or "" if the format keeps none."""
+        return [os.fsdecode(labels.name) for labels in self._records.all_labels()]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+        at = operator.index(index)
+        if not -self._length <= at < self._length:
+            raise IndexError(f"there is no record {at:,} among {self._length:,}")
+        at %= self._length
+        image: Any
+        if self._labels_as_stored:
+            image, label = self._records.read(at, _decoded)
+        else:
+            image, label = self._records.rgb(at), self._target(at, self._records.labels(at))
+        if self._gray and image.shape[2] == 3:  # WebP stores gray as colour.
+            image = image[:, :, :1].copy()
+        elif not self._gray and image.shape[2] == 1:
+            image = np.repeat(image, 3, axis=2)
+        if self._pil:
+            from PIL.Image import fromarray
+
+            image = fromarray(image)
+        return (
+            image if self._transform is None else self._transform(image),
+            label if self._target_transform is None else self._target_transform(label),
+        )
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return map(self.__getitem__, range(self._length))
+
+    def __repr__(self) -> str:
+        info = self._records.info
+        return f"<Dataset {text.show(info.path)}: {text.count(len(self), 'record')}>"
+
+    def _target(self, index: int, found: Labels) -> Any:
+        if self._labels_as_stored or found.values or found.rects is not None:
+            return target(found)
+        if (label := self._numbering.number(found.label, found.class_name)) is not None:
+            return label
+        # What a record without a label means depends on what the others have.
+        examples = self._labelled_splits
+        if examples and all(example.rects for example in examples.values()):
+            return []
+        if any(index in own for own in examples):
+            raise self._records.fault(index, NO_LABEL)
+        return UNLABELLED if examples else 0
+
+    @cached_property
+    def _labelled_splits(self) -> dict[range, Labels]:
+        return survey.labelled_splits(self._records)
+
+
+@explained()
+def open_dataset(
+    path: PathLike,
+    *,
+    split: str | None = None,
+    force_color: bool = False,
+    pil: bool = False,
+    transform: _Transform | None = None,
+    target_transform: _Transform | None = None,
+) -> Dataset:
+    """Open a dataset, or one of its splits or shards. Raises ConvertError.
+
+    Of several splits, `split` must name one, or be "all". Images are arrays of height, width and
+    channels: R, G, B, or one channel if all are gray and `force_color` is not set. With `pil` they
+    are Pillow's RGB images, as torchvision's transforms want them.
+    """
+    info = find(path) if split is None else find_split(path, split)
+    if split is None and len(info.splits) > 1:
+        raise ConvertError(
+            f"{text.show(path)} has the splits {', '.join(info.splits)}. Give "
+            f"split={info.splits[0]!r} for that one, or split='all' to read them as one."
+        )
+    return Dataset(Records(info).prepare(), force_color, transform, target_transform, pil)
+
+
+def _decoded(reader: Reader, index: int) -> tuple[NDArray[Any], Any]:
+    image, label = reader.sample(index)
+    return image.rgb(), label
