@@ -91,8 +91,10 @@ class Entries:
     """A row of numbers for each entry, by which the root finds it."""
     unit: str = "line"
     """What `lines` counts, such as "row". Empty where that would not help to find an entry."""
+    guessed: Mapping[str, Any] = field(default_factory=dict)
+    """The options, by name, that would say what was guessed about the source."""
     reading: str = ""
-    """How the source was understood, as a sentence for the user."""
+    """What else was understood, that no option can say, as sentences for the user."""
     faults: Faults | None = None
     left_out: int = 0
     """How many of the last entries are images that the layout gives no label. Each has a fault."""

@@ -24,9 +24,10 @@ from convert.errors import ConvertError, log, silenced
 from convert.fields import Boxes, Class, Label, Vector, free_name
 from convert.formats import manifest
 from convert.job import Job
-from convert.labels import skipped
-from convert.labels.classes import class_name, read_classes
-from convert.labels.textfile import raw
+from convert.labels.class_files import read_classes
+from convert.labels.classes import class_name
+from convert.labels.lists import skipped
+from convert.labels.textfile import as_name, raw
 from convert.options import flag
 from convert.run.source import load
 from convert.text import unique_names
@@ -127,10 +128,6 @@ def _rows(entries: Entries) -> Iterator[Row]:
         yield from entries.rows(np.arange(start, stop, dtype=np.uint32), start)
 
 
-def _name(row: Row) -> str:
-    return row.name.decode("utf-8", "surrogateescape")
-
-
 def _numeric_names(entries: Entries) -> Sequence[str]:
     """Where a class is called "10", a list's 10 means that class, and not the eleventh."""
     is_numeric = any(title.lstrip("+-").isdigit() for title in entries.classes)
@@ -150,19 +147,19 @@ def _lines(entries: Entries) -> Iterator[bytes]:
             w if isinstance(w, str) else repr(w).removesuffix(".0")
             for w in _labels(row, label, names)
         )
-        yield raw(" ".join([_name(row), *words]) + "\n")
+        yield raw(" ".join([as_name(row.name), *words]) + "\n")
 
 
 def _coco(entries: Entries) -> Iterator[bytes]:
     """An image that had no id gets its name for one, so that it gains none on the way back."""
-    numbers = {name: number for number, name in enumerate(entries.classes or ())}
+    numbers = {name: number for number, name in enumerate(entries.classes)}
     ids = entries.columns.get(_IMAGE_ID)
     cells = ids.values(np.arange(len(ids), dtype=np.uint32)) if ids else []
     has_ids = len(set(cells) - {None}) == len(entries)
     images, boxes = [], list[dict[str, Any]]()
     for row in _rows(entries):
-        identity = cells[row.number] if has_ids else _name(row)
-        images.append({"id": identity, "file_name": _name(row)})
+        identity = cells[row.number] if has_ids else as_name(row.name)
+        images.append({"id": identity, "file_name": as_name(row.name)})
         for label, *edges in row.values[0].rects:
             box = {"image_id": identity, "category_id": numbers[label], "bbox": edges}
             boxes.append({"id": len(boxes), **box})
@@ -201,7 +198,9 @@ def _table(entries: Entries, name: str) -> _Form:
 
     def lines() -> Iterator[bytes]:
         for row in _rows(entries):
-            cells = dict(zip(titles, row.values[bool(field) :], strict=True)) | {image: _name(row)}
+            cells = dict(zip(titles, row.values[bool(field) :], strict=True)) | {
+                image: as_name(row.name)
+            }
             yield from (json.dumps(cells | each).encode() + b"\n" for each in labels_of(row))
 
     return _Form(name, lines(), options)

@@ -11,7 +11,7 @@ from convert import text
 from convert.dataset.classes import join
 from convert.errors import ConvertError, log, silenced
 from convert.job import Job
-from convert.labels.cifar import is_cifar
+from convert.labels.known.cifar import is_cifar
 from convert.run.source import class_names
 
 _Names = tuple[str, ...]

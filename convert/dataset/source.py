@@ -24,8 +24,8 @@ from convert.errors import BadImageError, ConvertError, UsageError, log
 from convert.fields import Text, Vector
 from convert.formats import cells, manifest
 from convert.labels.classes import Classes, class_name
+from convert.labels.errors import LineError
 from convert.labels.groups import with_groups
-from convert.labels.lines import LineError
 from convert.labels.rules import Rules
 from convert.metrics import Metrics
 from convert.options import ColumnName

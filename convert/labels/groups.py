@@ -11,8 +11,9 @@ from convert import text
 from convert.columns import ScalarColumn
 from convert.entries import Entries
 from convert.errors import ConvertError, doubt
-from convert.labels.rules import MISSING, Rules
-from convert.labels.tables import title
+from convert.labels.numbers import MISSING
+from convert.labels.rules import Rules
+from convert.labels.tables.table import title
 from convert.labels.textfile import raw
 from convert.names import plain_cell
 

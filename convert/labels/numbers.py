@@ -3,10 +3,18 @@
 import re
 from collections.abc import Iterable
 
-from convert.labels.lines import LineError
+from convert.labels.errors import LineError
 
+INTEGER = re.compile(rb"[+-]?[0-9]+")
+NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+MISSING = frozenset((b"NaN", b"nan", b"NAN", b"<NA>", b"#N/A"))
+"""What pandas, NumPy and spreadsheets write for an empty cell."""
 DECIMAL_COMMA = re.compile(rb"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _MARKED = re.compile(rb"[+-]?(?:(?P<either>[1-9][0-9]{0,2}[.,][0-9]{3})|[0-9]*[.,][0-9]+)")
+
+
+def fields(labels: bytes) -> list[bytes]:
+    return re.findall(rb"[^ \t,;]+", labels)
 
 
 def with_point(cell: bytes) -> bytes:

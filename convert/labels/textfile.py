@@ -1,18 +1,20 @@
 """A text file, however it was saved: the one place where the user's bytes become text."""
 
 import codecs
-import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
+from convert.labels.errors import LineError
 from convert.paths import PathLike, is_url
 
+Blocks = Iterator[tuple[int, bytes]]
+"""Runs of whole lines that end in LF, each with the number of its first line."""
 _MAX_WHOLE_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 65_536
 _BLOCK_BYTES = 4 << 20
@@ -23,25 +25,25 @@ _ADVICE = {
 
 
 class TextFile:
-    """A file's text as UTF-8, to be read once. Bytes that are not UTF-8 are kept as they are."""
+    """A file's text as UTF-8, to be read once. A file's name may be any bytes, so those that are
+    not UTF-8 are kept as they are."""
 
     def __init__(self, file: BinaryIO, origin: str, block_bytes: int = _BLOCK_BYTES) -> None:
         self._origin, self._size = origin, file.seek(0, os.SEEK_END) if file.seekable() else 0
         if self._size:
             file.seek(0)
         head = file.read(max(block_bytes, 64))
-        blocks = self._decode(chain([head], iter(partial(file.read, block_bytes), b"")), head)
-        first = next(blocks, b"")
-        self._blocks = chain([first], blocks)
-        self.start = first[:4096].decode(errors="replace").lstrip("\ufeff \t\r\n")
+        self._encoding = json.detect_encoding(head)
+        self._saved = chain([head], iter(partial(file.read, block_bytes), b""))
+        self.start = head[:4096].decode(self._encoding, "replace").lstrip("\ufeff \t\r\n")
 
-    def _decode(self, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
-        if (encoding := json.detect_encoding(head)) == "utf-8":
-            yield from blocks
+    def _blocks(self) -> Iterator[bytes]:
+        if self._encoding == "utf-8":
+            yield from self._saved
             return
         line = 1
         try:
-            for decoded in codecs.iterdecode(blocks, encoding, "surrogateescape"):
+            for decoded in codecs.iterdecode(self._saved, self._encoding, "surrogateescape"):
                 yield raw(decoded)
                 line += decoded.count("\n")
         except UnicodeDecodeError as error:
@@ -50,10 +52,11 @@ class TextFile:
                 f"{self._origin}:{line}: this is not valid {error.encoding} text ({error.reason})."
             ) from None
 
-    def whole(self, limit: int = _MAX_WHOLE_BYTES) -> bytes:
-        """For JSON or XML, whose lines may have any length."""
+    def whole(self, limit: int = _MAX_WHOLE_BYTES, as_saved: bool = False) -> bytes:
+        """For a document, whose lines may have any length. XML is wanted `as_saved`, since it
+        declares its own encoding."""
         blocks, size = [], 0
-        for block in self._blocks:
+        for block in self._saved if as_saved else self._blocks():
             blocks.append(block)
             if max(size := size + len(block), self._size) > limit:
                 raise ConvertError(
@@ -61,10 +64,9 @@ class TextFile:
                 )
         return b"".join(blocks).removeprefix(codecs.BOM_UTF8)
 
-    def lines(self) -> Iterator[tuple[int, bytes]]:
-        """Blocks of whole lines that end in LF, each with the number of its first."""
+    def lines(self) -> Blocks:
         line, rest, after_cr = 1, b"", False
-        for block in self._blocks:
+        for block in self._blocks():
             skip_lf, after_cr = after_cr, block.endswith(b"\r")
             if skip_lf:
                 block = block.removeprefix(b"\n")
@@ -81,22 +83,47 @@ class TextFile:
 
 
 def as_text(data: bytes) -> str:
-    """For what is shown or parsed, and names no file. What is not UTF-8, and not XML that declares
-    its encoding, most likely comes from Western Windows."""
-    if data.isascii():
+    """For a class, a title, a cell or a document. Nothing in the bytes tells one code page from
+    another, so none is assumed."""
+    try:
         return data.decode()
-    from bs4.dammit import EncodingDetector, UnicodeDammit
+    except UnicodeDecodeError as error:
+        around = data[max(0, error.start - 20) : error.end + 20]
+        raise LineError(
+            f"'{text.show(around)}' is not UTF-8, and may be in a code page of Windows. Save the "
+            'file as UTF-8, which Excel calls "CSV UTF-8".'
+        ) from None
 
-    declared = EncodingDetector.find_declared_encoding(data) or "cp1252"
-    return UnicodeDammit(data, ["utf-8", declared, "cp1252", "latin-1"]).unicode_markup or ""
+
+def as_name(data: bytes) -> str:
+    """For what may name a file. `raw` gives the same bytes back."""
+    return data.decode("utf-8", "surrogateescape")
 
 
-def as_utf8(cells: list[bytes]) -> list[bytes]:
-    """As `as_text` of each cell, in bulk."""
-    joined = b"\n".join(cells)
-    if joined.decode(errors="ignore").encode() == joined:
-        return cells
-    return [as_text(cell).strip().encode() for cell in cells]
+def raw(decoded: str) -> bytes:
+    return decoded.encode("utf-8", "surrogateescape")
+
+
+def parse_json(content: bytes, origin: str, line: int = 1, **settings: Any) -> Any:
+    """`content` begins on this line of its file."""
+    try:
+        return json.loads(as_text(content).removeprefix("\ufeff"), **settings)
+    except json.JSONDecodeError as error:
+        raise ConvertError(
+            f"{origin}:{line + error.lineno - 1}: this is not valid JSON: "
+            f"{error.msg.removesuffix(' at')} at column {error.colno}."
+        ) from None
+    except (RecursionError, ValueError):
+        raise ConvertError(
+            f"{origin}: this JSON is nested too deeply, or has a number of thousands of digits."
+        ) from None
+
+
+def from_line(blocks: Blocks, first: int) -> Blocks:
+    for line, block in blocks:
+        *above, rest = block.split(b"\n", first - line) if line < first else [block]
+        if rest:
+            yield line + len(above), rest
 
 
 def without_query(location: PathLike) -> str:
@@ -107,16 +134,6 @@ def without_query(location: PathLike) -> str:
 
 def suffix_of(location: PathLike) -> str:
     return os.path.splitext(without_query(location))[1].lower()
-
-
-def decoded_lines(blocks: Iterable[tuple[int, bytes]]) -> Iterator[str]:
-    """For the csv module, which reads no bytes. `raw` gives them back."""
-    decoded = (block.decode("utf-8", "surrogateescape") for _, block in blocks)
-    return chain.from_iterable(io.StringIO(block, newline="\n") for block in decoded)
-
-
-def raw(decoded: str) -> bytes:
-    return decoded.encode("utf-8", "surrogateescape")
 
 
 def is_encodable(decoded: str) -> bool:

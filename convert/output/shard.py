@@ -15,7 +15,7 @@ from convert.fields import Schema
 from convert.formats import manifest
 from convert.formats.base import Format, Packed, State
 from convert.formats.manifest import ShardEntry, Store
-from convert.labels.skipped import format_rows
+from convert.labels.lists.skipped import format_rows
 from convert.output import checkpoint
 from convert.output.checkpoint import STORE, Checkpoint
 from convert.plan import Shard

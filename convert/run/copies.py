@@ -13,7 +13,7 @@ import numpy as np
 
 from convert.entries import Entries
 from convert.errors import log
-from convert.labels.skipped import format_rows
+from convert.labels.lists.skipped import format_rows
 from convert.output import attempts, checkpoint
 from convert.output.shard import COPY_OF
 from convert.plan import Shard, split_numbers

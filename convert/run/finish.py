@@ -13,7 +13,7 @@ from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.caffe import datum
 from convert.formats.manifest import Manifest, ShardEntry, class_counts
-from convert.labels.skipped import HEADER
+from convert.labels.lists.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import skipped_rows

@@ -120,7 +120,7 @@ def open_job(
     """`stored` is the run that it resumes, and `replaced` the dataset that it overwrites."""
     earlier, defaults_of = ((stored or {}).get(key) for key in ("chosen", "defaults_of"))
     with without_doubts() if defaults_of else contextlib.nullcontext():
-        entries, root = source.load(job, may_skip=bool(defaults_of))
+        entries, root = source.load(job, is_older=bool(defaults_of))
         if replaced:
             entries = replaced.numbered(entries)
         elif stored:

@@ -6,29 +6,30 @@ from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
-from convert import formats, text
+from convert import text
 from convert.columns import BoxColumn, TagColumn, VectorColumn
 from convert.dataset.find import find
 from convert.dataset.layouts import refuse_shards
 from convert.dataset.source import DatasetSource, is_dataset, own_classes
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log, silenced
-from convert.fields import Boxes
 from convert.formats import manifest
 from convert.job import Job, report_paths, values_of
-from convert.labels import cifar
-from convert.labels.boxes.yolo import is_description
-from convert.labels.classes import Classes, read_classes
-from convert.labels.documents import may_be_folder
+from convert.labels.boxes.yolo_description import is_description
+from convert.labels.class_files import read_classes
+from convert.labels.classes import Classes
+from convert.labels.files.documents import may_be_folder
+from convert.labels.folders.siblings import check_siblings
+from convert.labels.known import cifar
 from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
-from convert.labels.siblings import check_siblings
 from convert.labels.textfile import raw
-from convert.options import COLUMNS, flag
+from convert.options import COLUMNS, as_flags, flag
 from convert.output import workspace
 from convert.run import selection
 from convert.storage.locations import open_input, open_root
 from convert.storage.root import FileRoot, Root
+from convert.upgrade.sources import older_rules
 
 _COLUMN_OPTIONS = (
     "image_column",
@@ -38,12 +39,12 @@ _COLUMN_OPTIONS = (
     "group_column",
     "split_column",
 )
+_MAX_FLAGS_SHOWN = 300
 
 
-def load(job: Job, may_skip: bool = False) -> tuple[Entries, Root]:
-    """The entries that the job takes. `may_skip` stands for a --max-skipped."""
-    rules = _rules(job)
-    rules = replace(rules, may_skip=rules.may_skip or may_skip)
+def load(job: Job, is_older: bool = False) -> tuple[Entries, Root]:
+    """The entries that the job takes. It `is_older` if a release with other defaults began it."""
+    rules = older_rules(_rules(job), job.to) if is_older else _rules(job)
     if job.list_file is None and is_dataset(job.root):
         return _load_dataset(job, rules)
     entries, root = _read(job, rules)
@@ -78,12 +79,10 @@ def _rules(job: Job) -> Rules:
         multi_label=job.multi_label or bool(job.tags) or len(given.get("label_column", ())) > 1,
         tags=raw(job.tags) if job.tags else None,
         columns=columns,
-        box_format=Rules.box_format if job.box_format == "auto" else job.box_format,
-        box_format_given=job.box_format != "auto",
+        box_format=job.box_format,
         draws_splits=bool(job.split) and not {"group_column", "split_column"} & given.keys(),
         may_skip=job.max_skipped is not None,
         retry_seconds=job.retry_seconds,
-        holds_boxes=formats.get(job.to).holds(Boxes()),
     )
 
 
@@ -147,7 +146,11 @@ def _summary(entries: Entries) -> str:
         parts.append(text.count(len(entries.classes or label.class_sizes()), "class"))
     if isinstance(label, BoxColumn):
         parts.append(text.count(len(label.labels), "box"))
-    return f"{entries.origin}: {', '.join(parts)}. {entries.reading}".strip()
+    flags = as_flags(entries.guessed)
+    if len(flags) > _MAX_FLAGS_SHOWN:  # A table may have thousands of columns of labels.
+        flags = flags[:_MAX_FLAGS_SHOWN] + ".."
+    said = f"{entries.origin}: {', '.join(parts)}.", flags and f"Guessed: {flags}.", entries.reading
+    return " ".join(filter(None, said))
 
 
 def _classes(job: Job) -> Classes | None:

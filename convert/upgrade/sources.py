@@ -10,14 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from convert import formats
 from convert.columns import BoxColumn, TagColumn
 from convert.entries import Entries
+from convert.fields import Boxes
 from convert.formats.webdataset.codecs import caption_title
-from convert.labels.left_out import without_left_out
+from convert.labels.files.left_out import without_left_out
+from convert.labels.rules import Rules
 from convert.names import plain_cell, plain_names
 from convert.paths import is_url
 from convert.plan import name_hashes
 from convert.upgrade import UNRECORDED
+
+
+def older_rules(rules: Rules, to: str) -> Rules:
+    """Skips had no limit. In a format without boxes, --label-column asked for the labels alone."""
+    if "--label-column" in rules.columns and not formats.get(to).holds(Boxes()):
+        rules = replace(rules, box_format="none")
+    return replace(rules, may_skip=True)
 
 
 def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
@@ -25,10 +35,9 @@ def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
     if entries.fingerprint() == stored.get("list"):
         return entries
     before = without_left_out(entries)
-    if entries.reading.startswith("Read as COCO"):
-        columns = {title: cells for title, cells in before.columns.items() if title != "image_id"}
-        before = replace(before, columns=columns)
-    return before if before.fingerprint() == stored.get("list") else entries
+    columns = {title: cells for title, cells in before.columns.items() if title != "image_id"}
+    candidates = before, replace(before, columns=columns)  # COCO's ids were not stored.
+    return next((each for each in candidates if each.fingerprint() == stored.get("list")), entries)
 
 
 def revision(
@@ -66,7 +75,7 @@ def _other_lists(options: Mapping[str, Any], entries: Entries, images_before: in
         yield "gives an empty class folder its number"
     if has_boxes and entries.faults:
         yield "skips an image that has an unreadable box"
-    if has_boxes or entries.reading.startswith("Read as COCO"):
+    if has_boxes or entries.unit == "image":
         yield "numbers every class that a source declares, and matches its images more exactly"
     if same_length and (
         entries.columns or options["group_column"] or has_tags or entries.unit == "row"

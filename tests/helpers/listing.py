@@ -5,12 +5,11 @@ import io
 import numpy as np
 import pytest
 
-from convert import Job, formats
+from convert import Job
 from convert.column_builders import VectorsBuilder
 from convert.columns import ClassColumn
 from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
-from convert.fields import Boxes
 from convert.labels.classes import Classes
 from convert.labels.load import read_entries
 from convert.labels.rules import Rules
@@ -48,11 +47,11 @@ def plan_of(conversion, per_shard=None):
     return make_plan(settings.sharding, settings.format.info, conversion.entries, per_shard)
 
 
-def read(content, files=(), classes=None, multi_label=False, to="lmdb"):
+def read(content, files=(), classes=None, **rules):
     """The entries of a list named L, under a root that holds `files`."""
     there = {name.encode() if isinstance(name, str) else name for name in files}
     named = classes and Classes(classes, "classes.txt")
-    rules = Rules(named, multi_label, holds_boxes=formats.get(to).holds(Boxes()))
+    rules = Rules(named, **rules)
     file = io.BytesIO(content.encode() if isinstance(content, str) else content)
     return read_entries(file, "L", there.__contains__, rules)
 

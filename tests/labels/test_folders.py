@@ -10,7 +10,7 @@ from support import Datum, cli, records
 
 from convert import Job, convert_imageset
 from convert.errors import ConvertError
-from convert.labels.classes import read_classes
+from convert.labels.class_files import read_classes
 from convert.run.source import load
 
 LITTER = [
@@ -92,11 +92,6 @@ def test_a_folder_that_is_no_listed_class_is_refused(folder):
         folder(["cats/1.jpg"], "dog\ncat\n")
 
 
-def test_a_folder_name_that_is_not_utf8(folder):
-    entries = folder([os.fsdecode(b"b\xe4r/1.jpg")])
-    assert (entries.name(0), entries.classes) == (b"b\xe4r/1.jpg", ("bär",))
-
-
 @pytest.mark.parametrize(
     ("saved", "names"),
     [
@@ -124,6 +119,7 @@ def test_the_forms_of_a_classes_file(saved, names):
     ("saved", "message"),
     [
         (b"\n", "C: it names no"),
+        (b"b\xe4r\n", "C: .* is not UTF-8"),
         (b"a\nb\na\n", "C:3: .*'a' is on line 1 too"),
         (b"id,name\n2,cat\n3,dog\n", "C: no class has the number 0"),
         (b"cat\t0\ndog\t2\n", "C: no class has the number 1"),

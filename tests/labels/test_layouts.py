@@ -14,7 +14,7 @@ from listing import annotations_of, labels_of, pairs, rows
 
 from convert import Job, convert_imageset, open_dataset
 from convert.errors import ConvertError
-from convert.labels.left_out import without_left_out
+from convert.labels.files.left_out import without_left_out
 from convert.run.source import load
 
 JPEG = cv2.imencode(".jpg", np.zeros((8, 8, 3), np.uint8))[1].tobytes()

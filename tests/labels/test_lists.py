@@ -8,15 +8,15 @@ import unicodedata
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from listing import labels_of, numbers_of, pairs, read, refusal, rows
+from listing import labels_of, numbers_of, pairs, read, refusal, resolved, rows
 from support import Datum, cli, make_set, records, skipped_rows
 
 from convert import Job
 from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
 from convert.fields import Class, Vector
-from convert.labels import lines, listfile, rules, skipped
-from convert.labels import load as load_module
+from convert.labels import builder, errors
+from convert.labels.lists import caffe, lines, skipped
 from convert.labels.rules import Rules
 from convert.labels.textfile import MAX_LINE_BYTES, TextFile
 from convert.names import plain_name
@@ -201,7 +201,7 @@ def test_an_endless_line_is_refused_from_its_start():
 
 @pytest.mark.parametrize("line", ["a.jpg 1\n", "a.jpg 1\r", "a.jpg,cat\n"])
 def test_the_limit_on_the_list(monkeypatch, line):
-    for module in (load_module, rules, listfile):
+    for module in (errors, builder, caffe):
         monkeypatch.setattr(module, "MAX_IMAGES", 10)
     assert len(read(line * 10)) == 10
     assert "past the limit of 10 lines" in refusal(line * 11)
@@ -220,7 +220,7 @@ def test_the_limit_on_the_list(monkeypatch, line):
 def test_a_plain_list_is_read_in_bulk(monkeypatch, header, pattern, classes):
     calls, split = [], lines.split_label
     monkeypatch.setattr(lines, "split_label", lambda *words: calls.append(1) or split(*words))
-    monkeypatch.setattr(rules.EntriesBuilder, "add", None)
+    monkeypatch.setattr(builder.EntriesBuilder, "add", None)
     listed = header + "".join(pattern.format(n, n % 365) for n in range(5000))
     assert len(read(listed, classes=classes)) == 5000
     assert len(calls) < 8
@@ -237,6 +237,11 @@ def test_memory_is_the_names_and_a_few_numbers_for_each_line():
             tracemalloc.stop()
 
     assert peak(900_000) - peak(300_000) < 600_000 * 70
+
+
+def read_blocks(blocks, there, labelled=True):
+    listed = caffe.CaffeList("L", blocks, there.__contains__, 1, labelled, three_decimals=False)
+    return caffe.read_caffe_list(listed, Rules())
 
 
 NAME = st.from_regex(r"[a-z0-9é/_-][a-z0-9é /,_-]{0,12}\.(jpg|PNG|jpeg)", fullmatch=True)
@@ -260,7 +265,7 @@ def test_any_list_reads_back_in_blocks_of_any_size(listed, gap, end, encoding, s
     saved = end.join(f"{name}{gap}{label}" for name, label in listed).encode(encoding)
     there = {name.encode() for name, _ in listed}
     blocks = TextFile(io.BytesIO(saved), "L", size).lines()
-    entries = listfile.parse_list(blocks, "L", there.__contains__, Rules())
+    entries = read_blocks(blocks, there)
     assert pairs(entries) == listed
     assert entries.lines.tolist() == [1 + (2 if " " in end else 1) * n for n in range(len(listed))]
     assert pairs(read(saved, there)) == listed
@@ -273,8 +278,7 @@ PIECES = ["a", "b.jpg", ".png", " ", "\t", ",", "-", "+", "7", "0", "123456789",
 def test_the_bulk_path_agrees_with_the_line_by_line_path(first, pieces):
     def outcome(listed):
         try:
-            blocks = [(1, listed.encode())]
-            return rows(listfile.parse_list(blocks, "L", {b"a"}.__contains__, Rules()))
+            return rows(read_blocks([(1, listed.encode())], {b"a"}, labelled=" " in first))
         except ConvertError as error:
             return str(error)
 
@@ -282,7 +286,7 @@ def test_the_bulk_path_agrees_with_the_line_by_line_path(first, pieces):
         listed = first + "".join(pieces) + tail + first
         bulk = outcome(listed)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(listfile, "_plain_names", lambda *_: False)
+            patch.setattr(caffe, "_plain_names", lambda *_: False)
             assert outcome(listed) == bulk
 
 
@@ -292,7 +296,7 @@ def test_the_bulk_path_agrees_with_the_line_by_line_path(first, pieces):
 )
 def test_any_text_gives_entries_or_a_clear_error(pieces, multi_label):
     try:
-        outcome = len(read("".join(pieces), ["a"], multi_label=multi_label, to="sframe")) > 0
+        outcome = len(read("".join(pieces), ["a"], multi_label=multi_label)) > 0
     except ConvertError as error:
         outcome = str(error).startswith("L")
     assert outcome
@@ -303,7 +307,7 @@ def test_any_text_gives_entries_or_a_clear_error(pieces, multi_label):
     st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), max_size=3),
 )
 def test_skipped_rows_read_back(names, values):
-    names = [re.sub(rb"[\0\r]", b"=", name) + b".jpg" for name in names]
+    names = [re.sub(rb"\0", b"=", name) + b".jpg" for name in names]
     label = Vector(length=len(values)) if values else Class()
     skips = [(Row(0, name, 1, (values or 7,)), "cut\tshort") for name in names]
     saved = skipped.HEADER + skipped.format_rows(skips, label)
@@ -316,7 +320,8 @@ def test_skipped_rows_read_back(names, values):
 def test_skipped_labels_are_numbers_whatever_the_classes_are_called():
     saved = skipped.HEADER + skipped.format_rows([(Row(0, b"a.jpg", 9, (1,)), "gone")], Class())
     assert pairs(read(saved, classes=["1", "2"])) == [("a.jpg", 1)]
-    assert refusal(saved, classes=["1"]).startswith("L:2: the label 1 is out of range")
+    with pytest.raises(ConvertError, match=r"L:2: a\.jpg: the label 1 is neither"):
+        resolved(read(saved, classes=["1"]))
     assert pairs(read(saved.replace(b"\t", b";"))) == [("a.jpg", 1)]
     assert "none was skipped" in refusal(skipped.HEADER)
 

@@ -25,7 +25,6 @@ def forms(labels):
         **{f"with {gap!r}": table(headed, gap) for gap in ",;\t|"},
         "all quoted": table(headed, quoting=csv.QUOTE_ALL),
         "utf-16": table(headed, "\t").encode("utf-16"),
-        "cp1252": table(headed, ";").encode("cp1252"),
         "sep line": "sep=;\r\n" + table(headed, ";"),
         "title": "Export of 3.4.2024,\n,\n" + table(headed),
         "title with cells": "Made by,Export,2024\n\n" + table(headed),
@@ -55,6 +54,10 @@ def test_numbers_are_kept(how, labels):
     entries = read(forms(labels)[how], NAMES)
     assert pairs(entries) == list(zip(NAMES, [5, 0, 12], strict=True))
     assert entries.classes == ()
+
+
+def test_the_names_of_files_may_be_in_windows_1252():
+    assert pairs(read("file;label\nd/é.jpg;dog\n".encode("cp1252"), NAMES)) == [("d/é.jpg", 0)]
 
 
 def test_classes_fix_the_numbers():
@@ -94,10 +97,11 @@ def test_a_table_may_have_no_labels(saved):
         ("file;label\na.jpg;0,5\n", "L:2: .*--multi-label"),
         ("a.jpg,1,2\n", "L:1: there are several labels.*--multi-label"),
         ("file,coarse,fine\na.jpg,1,2\n", r"L:1: several columns .*\(coarse, fine\)"),
-        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: it has no label, but line 2 has one"),
+        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: it has 0 labels, but line 2 has 1"),
         ("file,label\na.jpg,cat\n,dog\n", "L:3: column 1 holds no image"),
         ("file,label\na.jpg,cat\nb.jpg,cat, tabby\n", "L:3: this row has more cells"),
         ('file,label\na.jpg,cat\nb.jpg,"dog\nc.jpg,cat\n', "L:3: a quote opens here"),
+        ("file;label\na.jpg;Bär\n".encode("cp1252"), r"L: 'B\\xe4r' is not UTF-8.*CSV UTF-8"),
         ("file,label\n", "L: the list names no images"),
         (b"PK\x03\x04\x14\0\x06\0" + bytes(range(1, 200)), "L:1: .*save it as CSV"),
     ],
@@ -149,7 +153,7 @@ def test_three_decimals_are_read_where_the_table_bears_them_out(saved, value):
     ],
 )
 def test_a_mark_that_may_separate_thousands_is_refused(saved):
-    message = refusal(saved, multi_label="x1" not in saved, to="sframe")
+    message = refusal(saved, multi_label="x1" not in saved)
     assert re.match("L:2: 1.200 may be a fraction or have a thousands separator", message)
 
 

@@ -8,7 +8,7 @@ from support import photo
 from convert import Job, convert_imageset
 from convert.dataset.records import open_records
 from convert.errors import ConvertError
-from convert.labels.boxes.yolo import is_description
+from convert.labels.boxes.yolo_description import is_description
 from convert.run.source import load
 
 LAYOUTS = {

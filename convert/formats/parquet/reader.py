@@ -21,7 +21,7 @@ from convert.formats.cells import NoImagesError
 from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet.codecs import CODECS
 from convert.formats.record import Image, Labels
-from convert.labels.records import arrow_values
+from convert.labels.tables.typed import arrow_values
 from convert.system.pinned_file import PinnedFile
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png")

@@ -5,6 +5,7 @@ import math
 import re
 from array import array
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from convert.columns import BoxColumn
 from convert.entries import Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name, sorted_classes
-from convert.labels.lines import LineError
-from convert.labels.rules import no_images
+from convert.labels.errors import LineError, no_images
 from convert.names import plain_name
 
 _MAX_COORDINATE = 1e9
@@ -41,11 +41,17 @@ def number(value: object, what: str) -> float:
     raise BoxError(f"{what} is '{shown}', not a number")
 
 
+def json_object(value: object, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BoxError(f"{what} is missing, or is not an object")
+    return value
+
+
 def label_name(label: object) -> str:
     """The class that a word or an integer names. Anything else gives an empty name."""
     if type(label) is int:
         return str(label)
-    return class_name(label) if isinstance(label, str | bytes) else ""
+    return class_name(label) if isinstance(label, str) else ""
 
 
 def check_image_name(name: bytes) -> None:
@@ -137,7 +143,7 @@ class BoxesBuilder:
         self._edges.extend(edges)
 
     def entries(
-        self, unit: str, reading: str, declared: Collection[str] = (), keep_numbers: bool = False
+        self, unit: str = "", declared: Collection[str] = (), keep_numbers: bool = False
     ) -> Entries:
         """A class that is `declared` gets a number even if it has no box. With `keep_numbers`,
         labels that are all whole numbers are the classes' numbers."""
@@ -164,7 +170,6 @@ class BoxesBuilder:
             boxes.named(classes.names),
             np.array(self._places, np.uint32),
             unit=unit,
-            reading=reading,
             faults=Faults.of(len(self._places), self._faults),
             classes_inferred=inferred,
         )
@@ -188,7 +193,6 @@ class BoxesBuilder:
         if not self._fractions and count > min(len(edges) / 2, max(10, len(edges) / 100)):
             raise ConvertError(
                 f"{self._origin}: {count:,} of the {len(edges):,} boxes have coordinates from 0 to "
-                "1, so they look like fractions of the "
-                "image. Give them in pixels. In a table, a centre and a size from 0 to 1 are read "
-                "with --box-columns and --box-format yolo."
+                "1, so they look like fractions of the image. Give them in pixels. In a table, a "
+                "centre and a size from 0 to 1 are read with --box-columns and --box-format yolo."
             )

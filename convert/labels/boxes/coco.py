@@ -1,7 +1,6 @@
-"""Annotations in JSON: COCO's, with boxes or with classes alone, and Create ML's."""
+"""COCO's annotations, with boxes or with classes alone."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,60 +15,21 @@ from convert.labels.boxes.builder import (
     BoxError,
     BoxesBuilder,
     check_image_name,
-    from_centre,
+    json_object,
     label_name,
     number,
 )
-from convert.labels.classes import Classes, sorted_classes
+from convert.labels.builder import WHOLE_CELLS, EntriesBuilder
+from convert.labels.classes import sorted_classes
+from convert.labels.errors import LineError
 from convert.labels.groups import titled_as_groups, with_groups
-from convert.labels.lines import LineError
-from convert.labels.rules import WHOLE_CELLS, EntriesBuilder, Rules
-from convert.labels.textfile import as_text, is_encodable, raw
+from convert.labels.rules import Rules
+from convert.labels.textfile import is_encodable, raw
 from convert.names import plain_name
 
 _Item = dict[str, Any]
-IMAGE_ID = "image_id"
 _TELL_IMAGES_APART = ("width", "height", "path", "coco_url", "video_id")
 _TELL_CLASSES_APART = ("supercategory", "synset")
-_CREATE_ML_NAMES = ("image", "imagefilename", "imageFilename", "imageFileName", "path")
-
-
-def is_coco(document: object) -> bool:
-    return isinstance(document, dict) and isinstance(document.get("images"), list)
-
-
-def is_create_ml(document: object) -> bool:
-    if not isinstance(document, list):
-        return False
-    items = [item for item in document if isinstance(item, dict)]
-    boxed = any("annotations" in item or "annotation" in item for item in items)
-    return boxed or not items or len(items) < len(document)
-
-
-def has_only_classes(document: _Item) -> bool:
-    """Whether no annotation has a box, as in iNaturalist and iWildCam."""
-    annotations = document.get("annotations")
-    if not isinstance(annotations, list) or not annotations:
-        return False
-    return all(isinstance(item, dict) and not item.get("bbox") for item in annotations)
-
-
-def load_json(content: bytes, origin: str) -> Any:
-    def without_outlines(item: _Item) -> _Item:  # They are most of COCO, and of its memory.
-        item.pop("segmentation", None)
-        return item
-
-    try:
-        return json.loads(as_text(content), object_hook=without_outlines)
-    except json.JSONDecodeError as error:
-        raise ConvertError(
-            f"{origin}:{error.lineno}: this is not valid JSON: {error.msg.removesuffix(' at')} "
-            f"at column {error.colno}."
-        ) from None
-    except (RecursionError, ValueError):
-        raise ConvertError(
-            f"{origin}: this JSON is nested too deeply, or has a number of thousands of digits."
-        ) from None
 
 
 def _each(items: object, kind: str, origin: str, read: Callable[[_Item, int], None]) -> None:
@@ -78,22 +38,14 @@ def _each(items: object, kind: str, origin: str, read: Callable[[_Item, int], No
         raise ConvertError(f"{origin}: the {kind} entries are not an array.")
     for place, item in enumerate(items, 1):
         try:
-            read(_object(item, "it"), place)
+            read(json_object(item, "it"), place)
         except LineError as error:
             raise error.at(origin, place, kind) from None
 
 
-def _object(value: object, what: str) -> _Item:
-    if not isinstance(value, dict):
-        raise BoxError(f"{what} is missing, or is not an object")
-    return value
-
-
-def _name(value: object, key: str) -> bytes:
-    if not isinstance(value, str):
-        raise LineError(f'"{key}" is missing, or is not a string')
-    if not is_encodable(value):
-        raise LineError(f'"{key}" is not valid Unicode')
+def _file_name(image: _Item) -> bytes:
+    if not (isinstance(value := image.get("file_name"), str) and is_encodable(value)):
+        raise LineError('"file_name" is missing, or is not valid text')
     check_image_name(name := raw(value))
     return name
 
@@ -112,10 +64,9 @@ def _difference(first: _Item, second: _Item, keys: Iterable[str]) -> str | None:
 class Coco:
     """A document's images and categories, and the annotations that join them."""
 
-    def __init__(self, document: _Item, origin: str, keep: Iterable[str]) -> None:
-        """The images' ids and their keys in `keep` become columns."""
+    def __init__(self, document: _Item, origin: str, rules: Rules) -> None:
         self._origin, self._annotations = origin, document.get("annotations") or []
-        self._keep = keep
+        self._rules = rules
         self._images: dict[str, tuple[bytes, _Item]] = {}
         self._files: dict[bytes, _Item] = {}
         """The first image that names each file."""
@@ -130,7 +81,7 @@ class Coco:
     def _add_image(self, item: _Item, _: int) -> None:
         if (identity := _id(item, "id")) in self._images:
             raise LineError(f"another image has the id {identity} too")
-        name = _name(item.get("file_name"), "file_name")
+        name = _file_name(item)
         self._images[identity] = name, item
         first = self._files.setdefault(plain_name(name), item)
         if first is not item and (key := _difference(first, item, _TELL_IMAGES_APART)):
@@ -150,33 +101,29 @@ class Coco:
         """Every file of a set has these, so its splits get the same numbers."""
         return set(self._class_names.values()) - {""}
 
-    def _columns(self, items: list[_Item]) -> dict[str, ScalarColumn]:
-        cells = {}
-        if any(item["id"] != item["file_name"] for item in items):
-            ids = (item["id"] for item in items)
-            cells[IMAGE_ID] = [int(n) if type(n) is float and n.is_integer() else n for n in ids]
-        for key in self._keep:
-            if any(key in item for item in items):
-                cells[key] = [item.get(key) for item in items]
-            elif key not in cells:
+    def _complete(self, entries: Entries, images: list[_Item]) -> Entries:
+        """With the ids of these images, and their keys to keep or to group by."""
+        rules, keys = self._rules, sorted(set().union(*images))
+
+        def column(key: str) -> ScalarColumn:
+            return ScalarsBuilder().extend(image.get(key) for image in images).build()
+
+        columns = {}
+        if any(image["id"] != image["file_name"] for image in images):
+            ids = (image["id"] for image in images)
+            whole = (int(n) if type(n) is float and n.is_integer() else n for n in ids)
+            columns["image_id"] = ScalarsBuilder().extend(whole).build()
+        for key in map(str, rules.columns.get("--keep", ())):
+            if key in keys:
+                columns[key] = column(key)
+            elif key not in columns:
                 raise ConvertError(
                     f'--keep: no entry of "images" in {self._origin} has "{text.show(key)}".'
                 )
-        return {key: ScalarsBuilder().extend(own).build() for key, own in cells.items()}
-
-    def _complete(self, entries: Entries, items: list[_Item], rules: Rules) -> Entries:
-        """With the columns and the groups of these images."""
-        keys = sorted(set().union(*items)) if rules.draws_splits else []
-        wanted = [keys[at] for at in titled_as_groups(keys)]
+        wanted = [keys[at] for at in titled_as_groups(keys) if rules.draws_splits]
         wanted += map(str, rules.columns.get("--group-column", ()))
-        groups = {
-            key: ScalarsBuilder().extend(item.get(key) for item in items).build()
-            for key in wanted
-            if any(key in item for item in items)
-        }
-        return with_groups(
-            dataclasses.replace(entries, columns=self._columns(items)), groups, rules
-        )
+        groups = {key: column(key) for key in wanted if key in keys}
+        return with_groups(dataclasses.replace(entries, columns=columns), groups, rules)
 
     def _resolve(self, annotation: _Item) -> tuple[str, str]:
         """The annotation's image id and category name."""
@@ -194,8 +141,8 @@ class Coco:
             )
         return owner, name
 
-    def boxes(self, rules: Rules) -> Entries:
-        builder, indices, crowds = BoxesBuilder(self._origin, rules.classes), {}, []
+    def boxes(self) -> Entries:
+        builder, indices, crowds = BoxesBuilder(self._origin, self._rules.classes), {}, []
         strays: list[int] = []
 
         def image(item: _Item, place: int) -> None:
@@ -228,11 +175,12 @@ class Coco:
                 f"{self._origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), "
                 f"first annotation {crowds[0]}. A detector would learn each as one object."
             )
-        entries = builder.entries("image", "Read as COCO.", self._declared)
-        return self._complete(entries, list(self._files.values()), rules)
+        entries = builder.entries("image", self._declared)
+        return self._complete(entries, list(self._files.values()))
 
-    def labels(self, rules: Rules) -> Entries:
+    def labels(self) -> Entries:
         """Each image's class, or under --tags its classes."""
+        rules = self._rules
         found: dict[str, dict[bytes, None]] = {identity: {} for identity in self._images}
 
         def annotation(item: _Item, _: int) -> None:
@@ -244,21 +192,14 @@ class Coco:
                 raise LineError("its image has another class too. To keep all, add --tags ','")
 
         _each(self._annotations, "annotation", self._origin, annotation)
-        classes = rules.classes or (
-            sorted_classes(self._declared, self._origin) if self._annotations else None
-        )
+        classes = rules.classes or sorted_classes(self._declared, self._origin)
         rules = dataclasses.replace(rules, classes=classes, tags=rules.tags and WHOLE_CELLS)
         builder = EntriesBuilder(self._origin, rules, "image")
-        needs_label = bool(self._annotations) and not rules.tags
-        bare = np.array([needs_label and not own for own in found.values()], np.bool_)
+        bare = np.array([not (own or rules.tags) for own in found.values()], np.bool_)
         for place, (identity, (name, _)) in enumerate(self._images.items()):
             builder.add(name, [b"-1"] if bare[place] else list(found[identity]), place + 1)
-        entries = dataclasses.replace(
-            builder.entries(),
-            faults=Faults.where(bare, NO_LABEL),
-            reading="Read as COCO, without boxes.",
-        )
-        return self._complete(entries, [item for _, item in self._images.values()], rules)
+        entries = dataclasses.replace(builder.entries(), faults=Faults.where(bare, NO_LABEL))
+        return self._complete(entries, [item for _, item in self._images.values()])
 
 
 def _rotation(annotation: _Item) -> float:
@@ -266,24 +207,3 @@ def _rotation(annotation: _Item) -> float:
     attributes = annotation.get("attributes")
     holder = attributes if isinstance(attributes, dict) and "rotation" in attributes else annotation
     return number(holder.get("rotation") or 0, '"rotation"')
-
-
-def parse_create_ml(document: list[Any], origin: str, classes: Classes | None) -> Entries:
-    builder = BoxesBuilder(origin, classes)
-
-    def read(item: _Item, place: int) -> None:
-        key = next((key for key in _CREATE_ML_NAMES if key in item), "image")
-        image = builder.image(_name(item.get(key), key), place)
-        boxes = item.get("annotations", item.get("annotation"))
-        add_create_ml(boxes, image, builder, f"{origin}: item {place}")
-
-    _each(document, "item", origin, read)
-    return builder.entries("item", "Read as Create ML.")
-
-
-def add_create_ml(boxes: object, image: int, builder: BoxesBuilder, where: str) -> None:
-    for box in boxes if isinstance(boxes, list) else [boxes] if boxes else []:
-        with builder.one_box(image, where):
-            sides = _object((item := _object(box, "a box")).get("coordinates"), '"coordinates"')
-            edges = (number(sides.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
-            builder.box(image, item.get("label"), from_centre(*edges))

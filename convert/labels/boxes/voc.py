@@ -11,14 +11,52 @@ from convert.entries import Entries
 from convert.errors import ConvertError, doubt
 from convert.labels.boxes.builder import BoxesBuilder, Edges, from_centre, from_corners, number
 from convert.labels.classes import Classes
-from convert.labels.lines import ENDS_AS_IMAGE, USUAL_SUFFIXES, LineError
-from convert.labels.textfile import as_text
-from convert.storage.root import Exists
+from convert.labels.errors import LineError
+from convert.labels.files.documents import read_documents
+from convert.labels.files.left_out import with_left_out
+from convert.labels.files.names import ENDS_AS_IMAGE, is_junk
+from convert.labels.files.spelling import respell
+from convert.labels.rules import Rules
+from convert.labels.textfile import raw, without_query
+from convert.names import plain_name
+from convert.storage.root import Exists, FileRoot, folder_of
 
+_USUAL_SUFFIXES = (b".jpg", b".JPEG", b".png", b".jpeg", b".JPG")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def parse_voc(
+def read_file(content: bytes, origin: str, exists: Exists, classes: Classes | None) -> Entries:
+    path = raw(posixpath.basename(without_query(origin)))
+    return _parse([(path, origin, content)], origin, exists, classes)
+
+
+def read_folder(location: str, names: list[bytes], root: FileRoot, rules: Rules) -> Entries:
+    origin, xml = text.show(location), {name for name in names if name[-4:].lower() == b".xml"}
+    documents = read_documents(location, xml, rules.retry_seconds, as_saved=True)
+    # Likely names are tried in turn, and an inexact finder would accept the first.
+    exists = root.finder(exact=True)
+    named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))
+    entries = respell(_parse(named, origin, exists, rules.classes), exists)
+    reason = "it has no XML file. If it shows no object, give it one without <object>"
+    return with_left_out(entries, dict.fromkeys(_unlisted_neighbours(entries, root), reason))
+
+
+def _unlisted_neighbours(entries: Entries, root: FileRoot) -> list[bytes]:
+    """The other images in the folders of these. Those elsewhere may be masks, or another split."""
+    listed = {plain_name(name) for _, names in entries.name_batches() for name in names}
+    places, stems = set(map(folder_of, listed)), {name.rpartition(b".")[0] for name in listed}
+    images = (
+        name for name in root.names_in(places) if ENDS_AS_IMAGE.search(name) and not is_junk(name)
+    )
+    return [
+        name
+        for name in images
+        if (plain := plain_name(name)).rpartition(b".")[0] not in stems
+        and folder_of(plain) in places
+    ]
+
+
+def _parse(
     documents: Iterable[tuple[bytes, str, bytes]],
     origin: str,
     exists: Exists,
@@ -47,12 +85,10 @@ def parse_voc(
                     )
                 if annotation is top and (other := _image_named_like_file(path, name, exists)):
                     doubt(
-                        LineError(
-                            f"<filename> is {text.show(name)}, but there is also an image "
-                            f"{text.show(other)}, so the boxes may belong to either. If the files "
-                            "were renamed after labelling, remove <filename>. Otherwise give the "
-                            "XML file the name of its image"
-                        )
+                        f"{shown}:{at.attrib['line']}: <filename> is {text.show(name)}, but there "
+                        f"is also an image {text.show(other)}, so the boxes may belong to either. "
+                        "If the files were renamed after labelling, remove <filename>. Otherwise "
+                        "give the XML file the name of its image."
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
                 image = builder.image(name, place, *frame)
@@ -61,7 +97,7 @@ def parse_voc(
                         builder.box(image, _text(at, "name"), *_box(at))
             except LineError as error:
                 raise error.at(shown, at.attrib["line"]) from None
-    return builder.entries("", "Read as Pascal VOC.")
+    return builder.entries()
 
 
 def _box(item: Element) -> tuple[Edges, float]:
@@ -82,7 +118,7 @@ def _image_named_like_file(path: bytes, name: bytes, exists: Exists) -> bytes | 
     if not stem or stem in (own, own + extension):
         return None
     beside = posixpath.join(posixpath.dirname(name), stem)
-    return next(filter(exists, (beside + end for end in (extension, *USUAL_SUFFIXES))), None)
+    return next(filter(exists, (beside + end for end in (extension, *_USUAL_SUFFIXES))), None)
 
 
 def _text(element: Element, path: str) -> str:
@@ -97,8 +133,8 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
     if ENDS_AS_IMAGE.search(given):
         names = [given, posixpath.basename(given), stem + posixpath.splitext(given)[1]]
     else:
-        names = [given + extension for extension in (b"", *USUAL_SUFFIXES) if given]
-    names += [stem + extension for extension in USUAL_SUFFIXES if stem]
+        names = [given + extension for extension in (b"", *_USUAL_SUFFIXES) if given]
+    names += [stem + extension for extension in _USUAL_SUFFIXES if stem]
     if not names:
         raise LineError("<filename> is missing")
     places = (beside, b"", folder, b"JPEGImages")
@@ -106,7 +142,7 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
     found = next(filter(exists, tried), next(iter(tried)))
     own, extension = posixpath.splitext(found)
     if not given.endswith(extension):  # It was guessed, so another may fit as well.
-        others = (own + end for end in USUAL_SUFFIXES if end.lower() != extension.lower())
+        others = (own + end for end in _USUAL_SUFFIXES if end.lower() != extension.lower())
         if other := next(filter(exists, others), None):
             raise LineError(
                 f"its image may be {text.show(found)} or {text.show(other)}. Write the whole name "
@@ -116,9 +152,8 @@ def _image_name(annotation: Element, path: bytes, exists: Exists) -> bytes:
 
 
 def _tree(content: bytes, shown: str) -> Element:
-    decoded = as_text(content)
-    document = decoded.lstrip()  # Expat wants the declaration at the very start.
-    above = decoded.count("\n", 0, len(decoded) - len(document))
+    document = content.lstrip()  # Expat wants the declaration at the very start.
+    above = content.count(b"\n", 0, len(content) - len(document))
     tree, parser = TreeBuilder(), expat.ParserCreate()
 
     def start(tag: str, _: object) -> None:
@@ -137,6 +172,8 @@ def _tree(content: bytes, shown: str) -> Element:
     except expat.ExpatError as error:
         raise ConvertError(
             f"{shown}:{above + error.lineno}: this is not valid XML: "
-            f"{expat.ErrorString(error.code)}."
+            f"{expat.ErrorString(error.code)}. It must be UTF-8, or declare its encoding."
         ) from None
+    except (ValueError, LookupError):  # Expat lacks those of several bytes, such as GBK.
+        raise ConvertError(f"{shown}: its encoding cannot be read. Save it as UTF-8.") from None
     return tree.close()

@@ -6,7 +6,7 @@ import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
 
 from convert import text
@@ -15,44 +15,38 @@ from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.boxes import yolo_rows
 from convert.labels.boxes.builder import BoxError, BoxesBuilder, number
-from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name
-from convert.labels.documents import MAX_DOCUMENT_BYTES, read_documents
-from convert.labels.folders import SPLITS, enclosing_folder, is_junk, may_be_image
-from convert.labels.left_out import unopened_archives, with_left_out
-from convert.labels.lines import ENDS_AS_IMAGE, LineError
+from convert.labels.boxes.yolo_description import (
+    Description,
+    combined,
+    descriptions_above,
+    descriptions_among,
+    may_name_classes,
+    read_description,
+)
+from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes
+from convert.labels.errors import LineError
+from convert.labels.files.documents import read_documents
+from convert.labels.files.left_out import unopened_archives, with_left_out
+from convert.labels.files.names import (
+    ENDS_AS_IMAGE,
+    SPLITS,
+    enclosing_folder,
+    is_junk,
+    may_be_image,
+)
 from convert.labels.rules import Rules
-from convert.labels.textfile import TextFile, as_text, is_encodable, raw, suffix_of
+from convert.labels.textfile import TextFile, raw, suffix_of
 from convert.names import plain_name
-from convert.storage.locations import open_input
-from convert.storage.root import FileRoot
+from convert.storage.root import FileRoot, folder_of
 
 _Documents = dict[bytes, bytes]
-_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _BACKGROUND = re.compile(rb"(?i)background|negative|(?:^|/)(?:bg|neg|empty)(?:/|$)")
-_NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
-
-
-@dataclass(frozen=True)
-class _Description:
-    """What a data.yaml says, or a plain file of names."""
-
-    origin: str = ""
-    names: list[str] | None = None
-    splits: dict[str, list[str]] = field(default_factory=dict)
-    top: str = ""
-    task: str = ""
-    """What the rows' further values are for, such as pose or segment."""
-    class_count: int = 0
-
-
-def is_description(location: str) -> bool:
-    return suffix_of(location) in (".yaml", ".yml")
 
 
 def has_layout(files: Mapping[bytes, bytearray], others: Collection[bytes]) -> bool:
     """Whether a folder called images has a counterpart called labels, with text files in it, or
     the text files lie beside the images, as Darknet has them. `files` are the images by folder."""
-    folders = {name[: name.rfind(b"/") + 1] for name in others if name.endswith(b".txt")}
+    folders = {folder_of(name) for name in others if name.endswith(b".txt")}
     pairs = ((folder, _label_path(folder)) for folder in files)
     if any(labels != images and labels in folders for images, labels in pairs):
         return True
@@ -64,9 +58,7 @@ def has_layout(files: Mapping[bytes, bytearray], others: Collection[bytes]) -> b
     return not {_stem(name) + b".txt" for name in images}.isdisjoint(others)
 
 
-def from_labels(
-    folder: str, names: list[bytes], root: FileRoot, classes: Classes | None, retry_seconds: float
-) -> Entries:
+def from_labels(folder: str, names: list[bytes], root: FileRoot, rules: Rules) -> Entries:
     """LIST is the folder of text files, which has these `names`. ROOT is that of the images, or
     one above it."""
     origin, texts = text.show(folder), _text_files(names)
@@ -77,20 +69,16 @@ def from_labels(
         return next((texts[stem] for stem in tried if stem in texts), b"")
 
     files = {image: label_file(image) for image in _images(root.names(), texts)}
-    wanted = {*files.values(), *filter(_may_name_classes, names)}
-    documents = read_documents(folder, wanted - {b""}, retry_seconds)
-    description = _combined(
-        chain(_descriptions_among(documents, origin), _descriptions_above(folder))
-    )
+    wanted = {*files.values(), *filter(may_name_classes, names)}
+    documents = read_documents(folder, wanted - {b""}, rules.retry_seconds)
+    description = combined(chain(descriptions_among(documents, origin), descriptions_above(folder)))
     doubts = _check_pairs(files, documents, texts.values(), origin)
-    return _entries(files, doubts, documents, origin, origin, description, classes)
+    return _entries(files, doubts, documents, origin, origin, description, rules.classes)
 
 
-def from_root(
-    location: str, root: FileRoot, listed: str | None, rules: Rules, retry_seconds: float
-) -> Entries:
+def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -> Entries:
     """ROOT holds the whole set. LIST, if there is one, is its data.yaml."""
-    description = _read_description(listed) if listed else None
+    description = read_description(listed) if listed else None
     shown, names = text.show(location), [name for name in root.names() if not is_junk(name)]
     images, texts = _images(names, {}), _text_files(names)
 
@@ -98,11 +86,11 @@ def from_root(
         own = plain_name(_stem(image))
         return texts.get(_label_path(own)) or texts.get(own, b"")
 
-    wanted = {*map(label_file, images), *filter(_may_name_classes, () if listed else names)}
-    documents = read_documents(location, wanted - {b""}, retry_seconds)
-    description = description or _combined(_descriptions_among(documents, shown))
+    wanted = {*map(label_file, images), *filter(may_name_classes, () if listed else names)}
+    documents = read_documents(location, wanted - {b""}, rules.retry_seconds)
+    description = description or combined(descriptions_among(documents, shown))
     if description and description.splits:
-        lists = _split_lists(description, names, location, retry_seconds)
+        lists = _split_lists(description, names, location, rules.retry_seconds)
         folds = _listed_folds(description, images, lists, shown)
     else:
         lists, folds = {}, _folder_folds(images)
@@ -143,10 +131,6 @@ def _text_files(names: Iterable[bytes]) -> dict[bytes, bytes]:
     return {plain_name(name[:-4]): name for name in sorted(names) if name[-4:].lower() == b".txt"}
 
 
-def _may_name_classes(path: bytes) -> bool:
-    return is_description(name := os.fsdecode(posixpath.basename(path))) or name in _NAME_FILES
-
-
 def _stem(name: bytes) -> bytes:
     return posixpath.splitext(name)[0]
 
@@ -156,87 +140,6 @@ def _label_path(path: bytes) -> bytes:
     return b"/labels/".join((b"/" + path).rsplit(b"/images/", 1))[1:]
 
 
-def _read_description(location: str) -> _Description:
-    with open_input(location) as file:
-        content = TextFile(file, text.show(location)).whole(MAX_DOCUMENT_BYTES)
-    return _parse_description(content, text.show(location))
-
-
-def _descriptions_among(documents: _Documents, folder: str) -> Iterator[_Description]:
-    """The topmost comes first."""
-
-    def describes(path: bytes) -> bool:
-        name = os.fsdecode(posixpath.basename(path))
-        if not is_description(name):
-            return name in _NAME_FILES
-        keys = rb"names|nc|task|kpt_shape" if name in _NAME_FILES else rb"names"
-        return bool(re.search(rb"(?m)^(?:%b) *:" % keys, documents[path]))
-
-    paths = sorted(
-        filter(describes, documents), key=lambda p: (p.count(b"/"), b".y" not in p[-5:], p)
-    )
-    return (_parse_description(documents[p], text.child_path(folder, p)) for p in paths)
-
-
-def _descriptions_above(folder: str) -> Iterator[_Description]:
-    above = (os.path.join(folder, up, name) for up in ("..", "../..") for name in _NAME_FILES)
-    return (_read_description(os.path.normpath(path)) for path in filter(os.path.isfile, above))
-
-
-def _combined(found: Iterator[_Description]) -> _Description | None:
-    """The first, with the names of a later one if it has none."""
-    first = next(found, None)
-    if first and not first.names and (named := next((one for one in found if one.names), None)):
-        return replace(first, names=named.names, origin=named.origin)
-    return first
-
-
-def _parse_description(content: bytes, origin: str) -> _Description:
-    if not is_description(origin):
-        return _Description(origin, [class_name(line) for line in content.strip().splitlines()])
-    import yaml
-
-    try:  # With this loader all values stay text, so that a class called `no` is not False.
-        top = yaml.load(as_text(content), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where, cause = f":{mark.line + 1}" if mark else "", getattr(error, "problem", error)
-        raise ConvertError(f"{origin}{where}: this is not valid YAML: {cause}.") from None
-    if not isinstance(top, dict) or not top.keys() & {
-        "names",
-        "nc",
-        "task",
-        "kpt_shape",
-        *_SPLIT_KEYS,
-    }:
-        raise ConvertError(f"{origin}: this is not YOLO's data.yaml, which has names and train.")
-    names = top.get("names")
-    if isinstance(names, dict):
-        names = [names.get(str(index)) for index in range(len(names))]
-    if names is not None and not _are_texts(names):
-        raise ConvertError(f"{origin}: names must list the classes, or number them from 0 on.")
-    given = {key: top[key] for key in _SPLIT_KEYS if top.get(key) not in (None, "", "null", "~")}
-    splits = {key: paths if isinstance(paths, list) else [paths] for key, paths in given.items()}
-    if wrong := [key for key, paths in splits.items() if not _are_texts(paths)]:
-        raise ConvertError(f"{origin}: {wrong[0]} must be a path, or a list of paths.")
-    path = _or_blank(top.get("path"))
-    task = "pose" if "kpt_shape" in top else _or_blank(top.get("task"))
-    count = int(top["nc"]) if re.fullmatch("[0-9]{1,9}", _or_blank(top.get("nc"))) else 0
-    return _Description(origin, names and list(map(class_name, names)), splits, path, task, count)
-
-
-def _or_blank(value: object) -> str:
-    return str(value) if _is_text(value) else ""
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and is_encodable(value)
-
-
-def _are_texts(values: object) -> bool:
-    return isinstance(values, list) and all(map(_is_text, values))
-
-
 def _suffixes(path: bytes, top: bytes) -> Iterator[bytes]:
     """The path's suffixes under `top`, longest first: it may come from another machine."""
     parts = plain_name(path).split(b"/")
@@ -244,7 +147,7 @@ def _suffixes(path: bytes, top: bytes) -> Iterator[bytes]:
 
 
 def _split_lists(
-    description: _Description, names: list[bytes], location: str, retry_seconds: float
+    description: Description, names: list[bytes], location: str, retry_seconds: float
 ) -> _Documents:
     """The text files that may list the images of a split."""
     paths = (raw(path) for own in description.splits.values() for path in own)
@@ -281,7 +184,7 @@ class _Files:
     def _listed_in(self, path: bytes, top: bytes) -> list[bytes]:
         blocks = TextFile(io.BytesIO(self._lists[path]), text.show(path)).lines()
         lines = (line.strip() for _, block in blocks for line in block.splitlines())
-        beside, found = path[: path.rfind(b"/") + 1], []
+        beside, found = folder_of(path), []
         for line in filter(None, lines):
             tried = [*_suffixes(line, beside), *_suffixes(line, top)]
             found.append(next(filter(None, map(self._images.get, tried)), tried[0]))
@@ -289,7 +192,7 @@ class _Files:
 
 
 def _listed_folds(
-    description: _Description, images: list[bytes], lists: _Documents, root: str
+    description: Description, images: list[bytes], lists: _Documents, root: str
 ) -> dict[bytes, str]:
     tops = b"", enclosing_folder(map(plain_name, images))
     files, folds, repeats = _Files(images, lists), dict[bytes, str](), 0
@@ -327,11 +230,11 @@ def _entries(
     documents: _Documents,
     origin: str,
     folder: str,
-    description: _Description | None,
+    description: Description | None,
     classes: Classes | None,
 ) -> Entries:
     """`files` has each image's text file, or b"". They lie in `folder`."""
-    description = description or _Description()
+    description = description or Description()
     source = description.origin if description.names else classes.origin if classes else ""
     contents = {text.child_path(folder, p): documents[p] for p in files.values() if p}
     if not (names := description.names or list(classes.names if classes else ())):
@@ -362,10 +265,10 @@ def _entries(
             f"{origin}: only the upright box is stored for each outline, rotated box or row with "
             f"extra values ({outlines:,} in all)."
         )
-    return builder.entries("", f"Read as YOLO{source and f', with the classes of {source}'}.")
+    return replace(builder.entries(), reading=source and f"The classes are those of {source}.")
 
 
-def _numbers_as_names(contents: dict[str, bytes], description: _Description) -> list[str]:
+def _numbers_as_names(contents: dict[str, bytes], description: Description) -> list[str]:
     """The names 0, 1, ... for all the classes that are declared, or else up to the highest."""
     count, where = description.class_count, description.origin
     for shown, content in () if count else contents.items():
@@ -398,7 +301,7 @@ def _check_pairs(
     unused = [
         path
         for path in texts
-        if path not in owners and not _may_name_classes(path)
+        if path not in owners and not may_name_classes(path)
         if not owners or posixpath.dirname(path) in folders or b"/labels/" in b"/" + path
     ]
     if not owners:

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 
 from convert.labels.boxes.builder import BoxError, Edges, from_centre, from_corners
-from convert.labels.lines import LineError
+from convert.labels.errors import LineError
 
 _Values = list[float]
 _ROWS_SAMPLED = 2000

@@ -1,30 +1,19 @@
-"""What one line of an image list means. `listfile` reads the plain lines in bulk instead."""
+"""What one line of a Caffe list means.
+
+A name may hold spaces, begin with # or have no extension. Only the files can settle such a line,
+so each function here takes a test of whether a name is there.
+"""
 
 import re
 
-from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, MAX_NAME_BYTES, place
-from convert.errors import ConvertError
+from convert.entries import IMAGE_SUFFIX, MAX_NAME_BYTES
+from convert.labels.files.names import ENDS_AS_IMAGE
+from convert.labels.numbers import NUMBER
 from convert.storage.root import Exists
 
 SEPARATORS = b" \t,;"
-USUAL_SUFFIXES = (b".jpg", b".JPEG", b".png", b".jpeg", b".JPG")
 _LAST_FIELD = re.compile(rb"(.*[^ \t,;])[ \t,;]+([^ \t,;]+)")
 _AFTER_IMAGE = re.compile(rb"(.*" + IMAGE_SUFFIX + rb'"?)[ \t,;]+(.+)', re.IGNORECASE)
-ENDS_AS_IMAGE = re.compile(IMAGE_SUFFIX + rb'"?$', re.IGNORECASE)
-INTEGER = re.compile(rb"[+-]?[0-9]+")
-NUMBER = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-
-
-class LineError(Exception):
-    """The cause alone: the caller knows the file and the line."""
-
-    def at(self, origin: str, number: int | str, unit: str = "line") -> ConvertError:
-        cause = str(self) if str(self).endswith((".", "?")) else f"{self}."
-        return ConvertError(f"{place(origin, unit, number)}: {cause}")
-
-
-def fields(labels: bytes) -> list[bytes]:
-    return re.findall(rb"[^ \t,;]+", labels)
 
 
 def is_comment(line: bytes, exists: Exists) -> bool:
@@ -36,17 +25,6 @@ def is_comment(line: bytes, exists: Exists) -> bool:
 def is_total(name: bytes, exists: Exists) -> bool:
     """Whether this begins the row of sums that a spreadsheet puts below a table."""
     return name.lower().rstrip(b":") in (b"total", b"grand total", b"sum") and not exists(name)
-
-
-def is_heading(line: bytes, exists: Exists, extensions: bool) -> bool:
-    """Whether a line above the first image is a title or the columns' names. A title may end in
-    a number, which gives it away only in a list whose names have `extensions`."""
-    if HAS_IMAGE.search(line):
-        return False
-    name, label = split_label(line, exists)
-    if NUMBER.fullmatch(label) and not (extensions and b" " in name and b"/" not in name):
-        return False
-    return not (exists(name) or exists(line))
 
 
 def split_labels(line: bytes, exists: Exists) -> tuple[bytes, bytes]:

@@ -12,14 +12,22 @@ from convert.columns import ScalarColumn
 from convert.entries import Entries, place
 from convert.errors import ConvertError, doubt
 from convert.fields import Float, Text
-from convert.labels.class_checks import refuse_unlikely_classes
+from convert.labels.builder import EntriesBuilder
 from convert.labels.classes import Classes
+from convert.labels.errors import LineError
 from convert.labels.groups import refuse_ungrouped, titled_as_groups
-from convert.labels.lines import NUMBER, LineError, fields
-from convert.labels.numbers import DECIMAL_COMMA, DecimalMarks, may_all_be_thousands, with_point
-from convert.labels.roles import Roles, option_value
-from convert.labels.rules import MISSING, EntriesBuilder, Rules
-from convert.labels.tables import Cells, Chunk, Table
+from convert.labels.numbers import (
+    DECIMAL_COMMA,
+    MISSING,
+    NUMBER,
+    DecimalMarks,
+    fields,
+    may_all_be_thousands,
+    with_point,
+)
+from convert.labels.rules import Rules
+from convert.labels.tables.roles import Roles
+from convert.labels.tables.table import Cells, Chunk, Table
 from convert.names import plain_cell
 
 
@@ -36,9 +44,7 @@ class Rows:
     def __init__(self, table: Table, roles: Roles, rules: Rules) -> None:
         self._table, self._roles = table, roles
         spare = {*roles.unused(table), *roles.keep} if rules.draws_splits else set()
-        self._likely_groups = (
-            [at for at in titled_as_groups(table.titles) if at in spare] if spare else []
-        )
+        self._likely_groups = [at for at in titled_as_groups(table.titles) if at in spare]
         gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
         self._builders = {at: ScalarsBuilder() for at in gathered}
         self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
@@ -46,7 +52,7 @@ class Rows:
     def __iter__(self) -> Iterator[Chunk]:
         table, roles = self._table, self._roles
         wanted = None if roles.labels is None else roles.used | {*self._likely_groups}
-        for lines, columns in table.chunks(wanted):
+        for lines, columns in table.chunks(wanted, roles.image):
             for at, builder in self._builders.items():
                 table.collect(columns[at], builder)
             texts = {at: table.texts(values) for at, values in columns.items()}
@@ -63,11 +69,9 @@ class Rows:
     def complete(self, entries: Entries, owners: Owners | None = None) -> Entries:
         """`owners` are given where an entry may have several rows."""
         table, roles = self._table, self._roles
-        built: dict[int, ScalarColumn] = {
-            at: builder.build() for at, builder in self._builders.items()
-        }
+        built = {at: builder.build() for at, builder in self._builders.items()}
         for at in self._likely_groups:
-            names = option_value(table, [at]), option_value(table, [roles.image])
+            names = table.typed([at]), table.typed([roles.image])
             of_rows = owners.entries if owners else range(len(entries))
             refuse_ungrouped(entries, built[at], of_rows, *names)
         # An image's rows stay together anyway, so to group by its column is to have no groups.
@@ -77,8 +81,6 @@ class Rows:
             built = {at: self._of_images(entries, built[at], at, owners) for at in wanted}
         return dataclasses.replace(
             entries,
-            unit=table.unit,
-            reading=roles.describe(table),
             columns={table.name(at): self._kept(built[at]) for at in roles.keep},
             groups=built[group[0]] if group else None,
             folds=built[roles.split[0]] if roles.split else None,
@@ -95,18 +97,14 @@ class Rows:
         self, entries: Entries, column: ScalarColumn, at: int, owners: Owners
     ) -> ScalarColumn:
         own = column.take(np.unique(owners.entries, return_index=True)[1].astype(np.uint32))
-        for row, entry in enumerate(owners.entries):
-            if at != self._roles.image and plain_cell(column.text(row)) != plain_cell(
-                own.text(entry)
-            ):
-                table = self._table
-                other_way = ", or drop the column from --keep" if at in self._roles.keep else ""
+        table = self._table
+        for row, entry in enumerate(() if at == self._roles.image else owners.entries):
+            if plain_cell(column.text(row)) != plain_cell(own.text(entry)):
                 doubt(
-                    LineError(
-                        f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
-                        f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
-                        f"agree{other_way}"
-                    ).at(table.origin, owners.lines[row], table.unit)
+                    f"{place(table.origin, table.unit, owners.lines[row])}: "
+                    f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
+                    f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
+                    "agree, or leave that column out."
                 )
         return own
 
@@ -135,10 +133,7 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
     marks.check(table.origin, table.unit)
-    entries = builder.entries(allow_names=True, declared=categories(table, roles))
-    if entries.classes and not (rules.classes or rules.tags or "--label-column" in rules.columns):
-        refuse_unlikely_classes(entries, table, (roles.labels or roles.unused(table))[0])
-    return rows.complete(entries)
+    return rows.complete(builder.entries(allow_names=True, declared=categories(table, roles)))
 
 
 def without_missing(cells: Cells, rules: Rules) -> Cells:

@@ -17,24 +17,26 @@ MAX_DOCUMENT_BYTES = 200_000_000
 _URL_READERS = 32
 
 
-def read_documents(folder: str, names: Set[bytes], retry_seconds: float) -> dict[bytes, bytes]:
+def read_documents(
+    folder: str, names: Set[bytes], retry_seconds: float, as_saved: bool = False
+) -> dict[bytes, bytes]:
     """The text of each of these files, by its path in the folder."""
 
     def shown(name: bytes) -> str:
         return text.child_path(text.show(folder), name)
 
-    def as_utf8(name: bytes, content: bytes) -> bytes:
-        return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES)
+    def whole(name: bytes, content: bytes) -> bytes:
+        return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES, as_saved)
 
     if names and (archive := Archive.find(folder, retry_seconds)):
-        found = {name: as_utf8(name, data) for name, data in archive.documents(names.__contains__)}
+        found = {name: whole(name, data) for name, data in archive.documents(names.__contains__)}
         if absent := names - found.keys():
             raise ConvertError(f"cannot read {shown(min(absent))}: it is not a plain file.")
         return found
 
     def read(name: bytes) -> bytes:
         try:
-            return as_utf8(name, root.read(Row(0, name, 0)))
+            return whole(name, root.read(Row(0, name, 0)))
         except BadImageError as error:
             raise ConvertError(f"cannot read {shown(name)}: {error}.") from None
 

@@ -115,7 +115,7 @@ def boxes(entries):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_boxes(form):
-    entries = read(FORMS[form], TRUTH, to="sframe")
+    entries = read(FORMS[form], TRUTH)
     assert list(boxes(entries).items()) == list(TRUTH.items())
     assert entries.classes == ("bär", "dog")
     assert labels_of(entries) == [0, -1, 1]
@@ -127,12 +127,12 @@ def test_every_form_gives_the_same_boxes(form):
 def test_boxes_are_for_sframes_and_follow_classes(form):
     with pytest.raises(ConvertError, match=r"no place for boxes. Use --to .*sframe"):
         resolved(read(FORMS[form]))
-    entries = read(FORMS[form], classes=["dog", "ant", "bär"], to="sframe")
+    entries = read(FORMS[form], classes=["dog", "ant", "bär"])
     assert (boxes(entries), entries.label.labels.tolist()) == (TRUTH, [0, 2, 0])
-    assert "'bär' is not in classes.txt" in refusal(FORMS[form], classes=["dog"], to="sframe")
+    assert "'bär' is not in classes.txt" in refusal(FORMS[form], classes=["dog"])
 
 
-SIDE = st.integers(4, 4000).map(lambda quarters: quarters / 4)
+SIDE = st.integers(8, 4000).map(lambda quarters: quarters / 4)
 BOX = st.tuples(st.sampled_from(["dog", "bär"]), SIDE, SIDE, SIDE, SIDE)
 
 
@@ -141,13 +141,13 @@ def test_any_boxes_read_back(listed):
     truth = {f"{n}.jpg": own for n, own in enumerate(listed)}
     documents = json.dumps(coco(truth)), json.dumps(create_ml(truth))
     for saved in (*documents, all_voc(truth), tensorflow(truth)):
-        assert boxes(read(saved, to="sframe")) == truth
+        assert boxes(read(saved)) == truth
 
 
 def test_crowd_regions_are_left_out_and_counted(caplog):
     document = coco()
     document["annotations"][0]["iscrowd"] = 1
-    assert boxes(read(json.dumps(document), to="sframe")) == TRUTH | {"b c.png": []}
+    assert boxes(read(json.dumps(document))) == TRUTH | {"b c.png": []}
     assert "left out 1 crowd region" in caplog.text
 
 
@@ -166,12 +166,14 @@ WRONG = {
     r"L: image 2: another image has the id 0": changed("images", 1, id=0),
     r'L: image 3: "file_name" is missing': changed("images", 2, file_name=None),
     r'L: item 1: "coordinates" is missing': '[{"image": "a.jpg", "annotations": [{"label": "x"}]}]',
+    r"L:2: .* must be UTF-8, or declare": voc("bär.jpg", []).encode("cp1252"),
+    r"L: its encoding cannot be read": '<?xml version="1.0" encoding="gbk"?><annotation/>',
     r"L:2: this is not valid XML: mismatched tag": "<annotation>\n<a></b>",
     r"L:3: the box has no label": voc("a.jpg", [("", 1, 2, 3, 4)]),
     r"L:4: a.jpg has an earlier": f"<all>{voc('a.jpg', []) * 2}</all>",
     r"L: this is not Pascal VOC": '<?xml version="1.0"?><svg/>',
     r"L:1: this declares an entity": f'<!DOCTYPE a [<!ENTITY e0 "x">{BOMB}]><a>&e12;</a>',
-    r"L:1: x and y may be a box's centre or its": "image,label,x,y,w,h\na.jpg,dog,1,2,3,4\n",
+    r"L:1: the columns x, y, w, h seem to give a box": "image,label,x,y,w,h\na.jpg,dog,1,2,3,4\n",
     r"L:1: the boxes need a column of labels": "image,x1,y1,x2,y2\na.jpg,1,2,3,4\n",
     r"L:2: column 5 is missing": "image,label,x1,y1,x2,y2\na.jpg,dog,1,2,,4\n",
     r"L: .*fractions of the image": "image,label,x1,y1,x2,y2\na.jpg,dog,.1,.2,.5,1\n",
@@ -180,7 +182,7 @@ WRONG = {
 
 @pytest.mark.parametrize("message", WRONG)
 def test_wrong_annotations_are_refused_with_their_place(message):
-    assert re.match(message, refusal(WRONG[message], to="sframe"))
+    assert re.match(message, refusal(WRONG[message]))
 
 
 ONE_BAD = {
@@ -196,7 +198,7 @@ ONE_BAD = {
 
 @pytest.mark.parametrize("message", ONE_BAD)
 def test_one_bad_box_costs_its_image(message):
-    entries = read(ONE_BAD[message], to="sframe")
+    entries = read(ONE_BAD[message])
     ((name, fault),) = [(row.name.decode(), row.fault) for row in rows(entries) if row.fault]
     assert re.search(message, fault)
     found = boxes(entries)
@@ -204,13 +206,23 @@ def test_one_bad_box_costs_its_image(message):
 
 
 def test_a_box_of_no_image_costs_nothing_else(caplog):
-    assert not read(changed("annotations", 1, image_id=5), to="sframe").faults
+    assert not read(changed("annotations", 1, image_id=5)).faults
     assert 'annotation 2: no image has its "image_id"' in caplog.text
 
 
 def test_edges_may_be_labels_to_regress():
     entries = read("image,x1,y1,x2,y2\na.jpg,1,2,3,4\n", multi_label=True)
     assert numbers_of(entries) == [[1, 2, 3, 4]]
+
+
+def test_a_table_of_boxes_has_one_meaning_until_a_flag_asks_for_its_labels():
+    saved, columns = "image,kind,x1,y1,x2,y2\na.jpg,dog,1,2,3,4\n", {"--label-column": ("kind",)}
+    entries = read(saved, columns=columns)
+    assert boxes(entries) == {"a.jpg": [("dog", 1, 2, 2, 2)]}
+    with pytest.raises(ConvertError, match="no place for boxes"):
+        resolved(entries, to="lmdb")
+    alone = resolved(read(saved, columns=columns, box_format="none"), to="lmdb").entries
+    assert (alone.classes, labels_of(alone)) == (("dog",), [0])
 
 
 def test_voc_as_it_is_downloaded(tmp_path):
@@ -256,7 +268,7 @@ FLAT = {"a.jpg": [("dog", 6, 10, 20, 4)]}
     ],
 )
 def test_a_rotated_box_becomes_the_upright_one_around_it(saved, caplog):
-    assert boxes(read(saved, to="sframe")) == {"a.jpg": [("dog", 14, 2, 4, 20)]}
+    assert boxes(read(saved)) == {"a.jpg": [("dog", 14, 2, 4, 20)]}
     assert "each rotated box (1 in all)" in caplog.text
 
 
@@ -291,17 +303,17 @@ def test_coco_without_boxes_needs_its_names_too(name, category, message):
 
 
 def test_a_category_without_a_box_keeps_its_number():
-    entries = read(json.dumps(coco({"a.jpg": [("dog", 1, 2, 3, 4)]})), to="sframe")
+    entries = read(json.dumps(coco({"a.jpg": [("dog", 1, 2, 3, 4)]})))
     assert (entries.classes, entries.label.labels.tolist()) == (("bär", "dog"), [1])
-    assert read(json.dumps(coco({"a.jpg": []})), to="sframe").classes == ("bär", "dog")
+    assert read(json.dumps(coco({"a.jpg": []}))).classes == ("bär", "dog")
 
 
 def test_coco_keeps_its_images_ids_unless_they_are_the_names():
     document = coco({"a.jpg": [], "b.jpg": []})
-    assert cells_of(read(json.dumps(document), to="sframe")) == [(0,), (7,)]
+    assert cells_of(read(json.dumps(document))) == [(0,), (7,)]
     for image in document["images"]:
         image["id"] = image["file_name"]
-    assert not read(json.dumps(document), to="sframe").columns
+    assert not read(json.dumps(document)).columns
 
 
 def test_keep_takes_a_key_of_cocos_images(tmp_path):
@@ -313,38 +325,36 @@ def test_keep_takes_a_key_of_cocos_images(tmp_path):
 
 
 def test_coco_images_of_one_name_are_one_unless_they_differ():
-    entries = read(changed("images", 2, file_name="./a.jpg"), to="sframe")
+    entries = read(changed("images", 2, file_name="./a.jpg"))
     assert [(name, len(own)) for name, own in boxes(entries).items()] == [
         ("a.jpg", 3),
         ("empty.jpg", 0),
     ]
     assert cells_of(entries) == [(0,), (7,)]
-    said = refusal(changed("images", 2, file_name="a.jpg", width=9), to="sframe")
+    said = refusal(changed("images", 2, file_name="a.jpg", width=9))
     assert 'image 3: the image with the id 0 is called a.jpg too, but has another "width"' in said
 
 
 def test_coco_categories_of_one_name_are_one_unless_they_differ():
     document = json.loads(changed("categories", 1, name="dog", supercategory="food"))
-    assert read(json.dumps(document), to="sframe").classes == ("dog",)
+    assert read(json.dumps(document)).classes == ("dog",)
     document["categories"][0]["supercategory"] = "animal"
-    assert "18 and 90 are both named 'dog'" in refusal(json.dumps(document), to="sframe")
+    assert "18 and 90 are both named 'dog'" in refusal(json.dumps(document))
     del document["annotations"][-1]  # Roboflow names an unused category like a used one.
-    assert read(json.dumps(document), to="sframe").classes == ("dog",)
+    assert read(json.dumps(document)).classes == ("dog",)
 
 
 def test_fractions_are_refused_though_some_boxes_reach_past_1():
     fractions = [("dog", 0.25, 0.25, 0.5, 0.5), ("dog", 0, 0.25, 1.0000001, 0.5)]
     for others in ([], [("dog", 5, 5, 20, 20)]):
-        assert "like fractions" in refusal(
-            json.dumps(coco({"a.jpg": fractions + others})), to="sframe"
-        )
+        assert "like fractions" in refusal(json.dumps(coco({"a.jpg": fractions + others})))
     stray = {"a.jpg": fractions[:1] + TRUTH["a.jpg"]}
-    assert boxes(read(json.dumps(coco(stray)), to="sframe")) == stray
+    assert boxes(read(json.dumps(coco(stray)))) == stray
 
 
 def test_a_voc_name_that_fits_two_images_is_refused():
-    assert "may be a.jpg or a.png" in refusal(voc("a", []), ["a.jpg", "a.png"], to="sframe")
-    assert list(boxes(read(voc("a.png", []), ["a.jpg", "a.png"], to="sframe"))) == ["a.png"]
+    assert "may be a.jpg or a.png" in refusal(voc("a", []), ["a.jpg", "a.png"])
+    assert list(boxes(read(voc("a.png", []), ["a.jpg", "a.png"]))) == ["a.png"]
 
 
 JSON = st.recursive(
@@ -358,13 +368,13 @@ JSON = st.recursive(
 )
 
 
-@given(st.data(), st.sampled_from(["sframe", "lmdb"]))
-def test_any_value_in_coco_gives_entries_or_a_clear_error(data, to):
+@given(st.data(), st.booleans())
+def test_any_value_in_coco_gives_entries_or_a_clear_error(data, has_boxes):
     document = coco()
-    for item in document["annotations"] if to == "lmdb" else ():
+    for item in () if has_boxes else document["annotations"]:
         item.update(bbox=None, category_id=18)
     item = data.draw(st.sampled_from([item for part in document.values() for item in part]))
     item[data.draw(st.sampled_from(list(item)))] = data.draw(JSON)
     with contextlib.suppress(ConvertError):
-        entries = read(json.dumps(document), to=to)
+        entries = read(json.dumps(document))
         assert set(map(len, cells_of(entries))) == {len(entries.columns)}

@@ -21,6 +21,7 @@ from convert.columns import BoxColumn
 from convert.entries import NO_LABEL
 from convert.errors import ConvertError
 from convert.fields import Vector
+from convert.options import as_flags
 from convert.run.source import load
 
 NAMES = ["a.jpg", "b.jpg", "c.jpg"]
@@ -111,8 +112,7 @@ def test_named_columns_are_read_with_their_types(read, kind, caplog):
     assert cells_of(entries) == [(r["age"], r["said"]) for r in RECORDS]
     assert cells(entries.groups) == ["007", "8", "007"]
     assert caplog.messages == [
-        "L: 3 images, 2 classes. Columns: image: file; label: kind; kept: age, said; group: who; "
-        "unused: fold."
+        "L: 3 images, 2 classes. Guessed: --image-column file. Unused: fold."
     ]
 
 
@@ -131,7 +131,7 @@ def test_a_set_may_have_captions_and_no_label(read, kind, caplog):
         ("x,5,a.jpg,z.jpg\ny,7,b.jpg,z.jpg\n", {"image_column": 3, "label_column": "2"}),
         ("a.jpg 1 5\nb.jpg  1 7\n", {"label_column": 3}),
         ("2,pic,0\n9,a.jpg,5\n9,b.jpg,7\n", {"image_column": "pic", "label_column": "0"}),
-        ("Größe;Datei\n5;a.jpg\n7;b.jpg\n".encode("cp1252"), {"label_column": "größe"}),
+        ("Größe;Datei\n5;a.jpg\n7;b.jpg\n", {"label_column": "größe"}),
         (
             "Export\nmask,pic,1\nc.jpg,a.jpg,5\nc.jpg,b.jpg,7\n",
             {"image_column": 2, "label_column": "1"},
@@ -157,7 +157,7 @@ def test_several_label_columns_need_no_other_flag(read):
         ("a.jpg\nb.jpg\n", {"split_column": 2}, "--split-column needs a table"),
         ('{"images": []}', {"split_column": "x"}, "--split-column needs a table"),
         ("<annotation/>", {"keep": "x", "to": "sframe"}, "--keep needs a table"),
-        ('{"file": "a.jpg"}\n{"file": \n', {}, "L:2: this line is not valid JSON"),
+        ('{"file": "a.jpg"}\n{"file": \n', {}, "L:2: this is not valid JSON"),
         ('{"file": "a.jpg"}\n\n{"y": 1}\n', {}, "L:3: column 1 holds no image"),
         (r'[{"a": "a\u0000.jpg", "b": "z.jpg", "y": 1}]', {}, "L: item 1: column 1 holds no"),
         ("f,x,y\na.jpg,1,\nb.jpg,,2\n", {"multi_label": True}, "L:3: the column x is empty"),
@@ -232,7 +232,7 @@ def test_a_coco_image_without_a_class_is_skipped_with_its_reason(tmp_path):
         ),
         (coco((0, 1), (2, 1), (2, 2)), ","),
         ("image,tags,Remarks\na.jpg,rust,x\nb.jpg,,x\nc.jpg,rust\u00a0mold,x\n", " "),
-        ("image,tags\na.jpg,rust\nb.jpg,\nc.jpg,rust·mold\n".encode("cp1252"), "·"),
+        ("image,tags\na.jpg,rust\nb.jpg,\nc.jpg,rust·mold\n", "·"),
         ("f\ty\na.jpg\t[\"r\\u0075st\"]\nb.jpg\t[]\nc.jpg\t['rust' 'm\\x6fld']\n", ","),
     ],
 )
@@ -333,20 +333,12 @@ def outcome(entries):
 BOX, SFRAME = [("cat", 2, 4, 6, 8)], {"to": "sframe"}
 ONE_HOT = "file,cat,dog,Unlabeled\na.jpg,1,0,0\nb.jpg,0,0,1\n"
 ADVICE = {
-    "x0 and x1": (
-        "f,x0,y0,x1,y1,width,height,label\na.jpg,2,4,8,12,32,24,cat\n",
-        SFRAME,
-        "--box-columns",
-        BOX,
-    ),
-    "prefixed": ("f,b_x1,b_x2,b_y1,b_y2,class\na.jpg,2,8,4,12,cat\n", SFRAME, "--box-columns", BOX),
     "no class": (
         "f,cx,cy,w,h\na.jpg,5,8,6,8\n",
         SFRAME,
         "--box-columns --box-format",
         [("object", 2, 4, 6, 8)],
     ),
-    "x and y": ("f,label,x,y,w,h\na.jpg,cat,2,4,6,8\n", SFRAME, "--box-columns --box-format", BOX),
     "a size": (
         "a.jpg,20,4,6,8,cat\n",
         SFRAME | {"box_columns": [2, 3, 4, 5]},
@@ -422,9 +414,46 @@ def test_following_the_advice_gives_the_right_reading(read, case, caplog):
 
 
 @pytest.mark.parametrize("titles", ["apple,date,fig", "no,yes,maybe"])
-def test_no_column_of_a_one_hot_table_is_lost_for_its_title(read, titles):
-    entries = read(f"file,{titles}\na.jpg,1,0,0\nb.jpg,0,1,0\n", multi_label=True)
-    assert numbers_of(entries) == [[1, 0, 0], [0, 1, 0]]
+def test_no_column_of_numbers_is_lost_for_its_title(read, titles):
+    with pytest.raises(ConvertError, match="Name all the labels with --label-column"):
+        read(f"file,{titles}\na.jpg,1,0,0\nb.jpg,0,1,0\n", multi_label=True)
+
+
+@pytest.mark.parametrize("to", ["lmdb", "parquet"])
+@pytest.mark.parametrize(
+    "titles", ["x0,y0,x1,y1,width,height", "b_x1,b_x2,b_y1,b_y2,u,v", "x,y,w,h,u,v"]
+)
+def test_titles_that_leave_a_box_in_doubt_stop_any_format(read, titles, to):
+    with pytest.raises(ConvertError, match=r"--box-columns.*--box-format none"):
+        read(f"f,{titles},label\na.jpg,2,4,8,12,32,24,cat\n", to=to)
+
+
+@pytest.mark.parametrize(
+    ("saved", "options", "guessed"),
+    [
+        ("a.jpg 1\n", {}, ""),
+        ("f,y\na.jpg,1\n", {}, "--image-column f --label-column y"),
+        ("cat,a.jpg\n", {}, "--image-column 2 --label-column 1"),
+        ('id,"a, b",z\na,1,2\n', {"multi_label": True}, "--image-column id --label-column 2,z"),
+        (
+            "f,class,cx,cy,w,h\na.jpg,cat,5,8,6,8\n",
+            {"image_column": "f"},
+            "--label-column class --box-columns cx,cy,w,h --box-format cxcywh",
+        ),
+    ],
+)
+def test_the_guess_is_printed_as_flags_that_say_the_same(read, saved, options, guessed):
+    entries = read(saved, **options)
+    assert as_flags(entries.guessed) == guessed
+    again = read(saved, **options, **entries.guessed)
+    assert (again.fingerprint(), again.guessed) == (entries.fingerprint(), {})
+
+
+def test_an_older_run_without_room_for_boxes_still_reads_the_labels_alone(read):
+    read("f,kind,x1,y1,x2,y2\na.jpg,cat,1,2,3,4\n")
+    for to, has_boxes in (("lmdb", False), ("parquet", True)):
+        entries, _ = load(Job("images", "L", "out", to=to, label_column="kind"), is_older=True)
+        assert isinstance(entries.label, BoxColumn) == has_boxes
 
 
 @pytest.mark.parametrize(
@@ -597,7 +626,7 @@ def test_a_whole_path_under_root_names_its_file(read, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [as_csv, lambda records: json.dumps(records, ensure_ascii=False)])
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8", "utf-16"])
 def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     saved = kind([{"f": "a.jpg", "label": "café", "légende": "“5 €”", "who": "Zoë"}])
     entries = read(
@@ -605,6 +634,14 @@ def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     )
     found = entries.classes, cells_of(entries)[0], cells(entries.groups)
     assert found == (("café",), ("“5 €”",), ["Zoë"])
+
+
+@pytest.mark.parametrize("kind", [as_csv, lambda records: json.dumps(records, ensure_ascii=False)])
+@pytest.mark.parametrize("record", [{"label": "é"}, {"said": "é"}, {"é": "x"}])
+def test_a_code_page_is_named_as_the_cause(read, kind, record):
+    saved = kind([{"f": "a.jpg", "label": "x", "said": "x"} | record]).encode("cp1252")
+    with pytest.raises(ConvertError, match=r"^L: .*xe9.* is not UTF-8"):
+        read(saved, keep="said", **SFRAME)
 
 
 @pytest.mark.parametrize(
@@ -637,7 +674,7 @@ def test_times_that_python_cannot_hold_are_no_damage(read):
 
 @pytest.mark.parametrize("kind", [as_parquet, as_lines])
 def test_a_table_past_the_limit_is_refused_before_its_rows_are_read(read, kind, monkeypatch):
-    monkeypatch.setattr("convert.labels.records.MAX_IMAGES", 2)
+    monkeypatch.setattr("convert.labels.tables.typed.MAX_IMAGES", 2)
     with pytest.raises(ConvertError, match="past the limit"):
         read(kind([{"no image": 1}] * 3))
 

@@ -10,17 +10,15 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from convert import text
-from convert.catalog import FORMATS
 from convert.column_builders import ScalarsBuilder
 from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, explain, require
 from convert.labels.classes import class_name
-from convert.labels.rules import too_long
-from convert.labels.tables import SAMPLE_ROWS, Cells, Chunk, Table
-from convert.labels.textfile import as_text, raw
+from convert.labels.errors import too_long
+from convert.labels.tables.table import SAMPLE_ROWS, Cells, Chunk, Table
+from convert.labels.textfile import parse_json, raw
 
 _Record = dict[str, Any]
-PARQUET_MAGIC = b"PAR1"
 _CHUNK_ROWS = 16_384
 _MAX_KEYS = 10_000
 
@@ -58,13 +56,8 @@ def _as_cell(value: Any) -> bytes:
 @dataclass(frozen=True)
 class _Json(_Typed):
     records: Iterable[tuple[int, _Record]]
-    row_unit: str
 
-    @property
-    def unit(self) -> str:
-        return self.row_unit
-
-    def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
+    def chunks(self, columns: Collection[int] | None, image: int) -> Iterator[Chunk]:
         records, wanted = iter(self.records), columns or range(self.width)
         while some := list(islice(records, _CHUNK_ROWS)):
             yield Chunk(
@@ -88,7 +81,7 @@ def json_table(records: Iterable[tuple[int, _Record]], origin: str, unit: str) -
         (line, [_as_cell(record.get(key)) for key in keys])
         for line, record in islice(records, SAMPLE_ROWS)
     ]
-    return _Json(origin, list(map(_as_cell, keys)), sample, None, keys, records, unit)
+    return _Json(origin, unit, list(map(_as_cell, keys)), sample, keys, records)
 
 
 class JsonLines:
@@ -101,34 +94,18 @@ class JsonLines:
 
     def __iter__(self) -> Iterator[tuple[int, _Record]]:
         for number, line in enumerate(io.BytesIO(self._content), 1):
-            if not line.isspace():
-                yield number, self._parse(line, number)
-
-    def _parse(self, line: bytes, number: int) -> _Record:
-        try:
-            try:
-                record = json.loads(line)
-            except UnicodeDecodeError:
-                record = json.loads(as_text(line))
-        except (ValueError, RecursionError) as error:
-            cause = str(error).replace("line 1 ", "").partition(" (char")[0]
-            raise ConvertError(
-                f"{self._origin}:{number}: this line is not valid JSON: {cause}."
-            ) from None
-        if not isinstance(record, dict):
-            raise ConvertError(f"{self._origin}:{number}: this line is not a JSON object.")
-        return record
+            if line.isspace():
+                continue
+            if not isinstance(record := parse_json(line.rstrip(), self._origin, number), dict):
+                raise ConvertError(f"{self._origin}:{number}: this line is not a JSON object.")
+            yield number, record
 
 
 @dataclass(frozen=True)
 class _Parquet(_Typed):
     file: Any
 
-    @property
-    def unit(self) -> str:
-        return "row"
-
-    def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
+    def chunks(self, columns: Collection[int] | None, image: int) -> Iterator[Chunk]:
         wanted, row = {at: self.keys[at] for at in columns or range(self.width)}, 1
         with _reading(self.origin):
             for batch in self.file.iter_batches(_CHUNK_ROWS, columns=list(wanted.values())):
@@ -144,9 +121,7 @@ class _Parquet(_Typed):
             names = [class_name(str(name)) for name in feature["names"]]
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
             return None
-        if len(set(names)) < len(names):
-            repeated = text.show(Counter(names).most_common(1)[0][0])
-            raise ConvertError(f"{self.origin}: several of its classes are named '{repeated}'.")
+        _refuse_repeats(names, f"{self.origin}: several of its classes are named")
         return names
 
     def categories(self, column: int) -> list[str]:
@@ -185,8 +160,7 @@ def _arrow_value(scalar: Any) -> Any:
 
 
 def parquet_table(file: BinaryIO, origin: str) -> Table:
-    extra = next(row.name for row in FORMATS.values() if row.package == "pyarrow")
-    library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", extra)
+    library = require("pyarrow.parquet", f"reading {origin}", "pyarrow", "parquet")
     with _reading(origin):
         opened = library.ParquetFile(file, pre_buffer=False)
         if opened.metadata.num_rows > MAX_IMAGES:
@@ -199,11 +173,14 @@ def parquet_table(file: BinaryIO, origin: str) -> Table:
                 f"{origin} holds the images themselves, in the column {text.show(key)}. Give it as "
                 "ROOT, with no LIST."
             )
-    if len(set(keys)) < len(keys):
-        repeated = text.show(Counter(keys).most_common(1)[0][0])
-        raise ConvertError(f"{origin}: several of its columns are titled {repeated}.")
+    _refuse_repeats(keys, f"{origin}: several of its columns are titled")
     sample = [(at, list(map(_as_cell, row))) for at, row in enumerate(rows, 1)]
-    return _Parquet(origin, list(map(_as_cell, keys)), sample, None, keys, opened)
+    return _Parquet(origin, "row", list(map(_as_cell, keys)), sample, keys, opened)
+
+
+def _refuse_repeats(names: list[str], problem: str) -> None:
+    if len(set(names)) < len(names):
+        raise ConvertError(f"{problem} '{text.show(Counter(names).most_common(1)[0][0])}'.")
 
 
 @contextlib.contextmanager

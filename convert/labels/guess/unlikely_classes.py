@@ -1,28 +1,36 @@
-"""Stops for a table whose labels are likely not what its author meant."""
+"""Stops for a column that was taken for the label, and turns out to hold no classes."""
 
-import operator
+import re
 import shlex
 from collections.abc import Collection
-
-import numpy as np
 
 from convert import text
 from convert.entries import Entries
 from convert.errors import doubt, log
-from convert.fields import Vector
-from convert.labels.roles import CAPTION_TITLE, is_titled_as_label, keep_advice, option_value
-from convert.labels.tables import Table
-from convert.names import plain_name, plain_names
+from convert.labels.files.names import ENDS_AS_IMAGE
+from convert.labels.guess.label_columns import CAPTION_TITLE, LABEL_TITLE
+from convert.labels.tables.table import Table
+from convert.labels.textfile import raw
 
 _NAMES_SAMPLED, _FEW_CLASSES, _WORDS_IN_A_CAPTION = 20_000, 20, 4
+_STRUCTURE = re.compile(r"\[\s*[-0-9\"'{[\]].*|\{\s*[\"'}].*|\([-0-9., ]+,[-0-9., ]+\)")
+_FILE = re.compile(r".*\.(?:txt|json|xml|np[yz]|mat|nii(?:\.gz)?|dcm|exr|wav|mp[34])", re.I)
 
 
 def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None:
-    """For a column of names that no option chose."""
-    classes, name = entries.classes or (), option_value(table, [column])
-    names = classes[:_NAMES_SAMPLED]
-    if not is_titled_as_label(table, column) and _are_texts(entries, table.titles[column]):
-        what, example, advice = "text", names[0], keep_advice(name)
+    if table.class_names(column):  # The file itself says that they are classes.
+        return
+    names, title = entries.classes[:_NAMES_SAMPLED], table.titles[column]
+    example, typed = names[0], table.typed([column])
+    advice = f"To store it as it is, add --keep {typed}."
+    if all(map(_STRUCTURE.fullmatch, names)):
+        what = "lists or objects"
+        advice += " For lists of tags, add --tags ',', and for vectors, --multi-label."
+    elif all(ENDS_AS_IMAGE.search(raw(name)) or _FILE.fullmatch(name) for name in names):
+        what = "names of files"
+        advice += " If those are the images, add --image-column."
+    elif not LABEL_TITLE.fullmatch(title) and _are_texts(entries, title):
+        what = "text"
     elif separator := _tag_separator(names):
         what, example = "several tags in a cell", next(one for one in names if separator in one)
         advice = f"To keep them all, add --tags {shlex.quote(separator)}."
@@ -36,13 +44,13 @@ def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None
     doubt(
         f"{table.top}: the column {table.shown([column])} seems to hold {what}, such as "
         f"'{text.show(example[:60])}'. {advice} To take each cell as a class, add --label-column "
-        f"{name}."
+        f"{typed}."
     )
 
 
 def _are_texts(entries: Entries, title: str) -> bool:
     """Captions, paths and the like, which hardly repeat."""
-    names, count = (entries.classes or ())[:_NAMES_SAMPLED], len(entries.classes or ())
+    names, count = entries.classes[:_NAMES_SAMPLED], len(entries.classes)
     words = sum(len(name.split()) for name in names) / len(names)
     is_long = words >= _WORDS_IN_A_CAPTION
     if CAPTION_TITLE.fullmatch(title) and (words > 1 or count == len(entries)):
@@ -69,28 +77,3 @@ def _are_made_of_others(names: Collection[str], separator: str) -> bool:
     whole = set(names)
     several = [{*map(str.strip, name.split(separator))} for name in names if separator in name]
     return sum(parts <= whole for parts in several) > len(several) / 4
-
-
-def refuse_two_classes(entries: Entries) -> Entries:
-    """An image may stand on several rows, but each would be a record with its own label."""
-    if not (label := entries.label) or (isinstance(label.field, Vector) and not entries.classes):
-        return entries
-    hashes = np.empty(len(entries), np.int64)
-    for start, names in entries.name_batches():
-        hashes[start : start + len(names)] = list(map(hash, plain_names(names)))
-    ordered = np.sort(hashes)
-    if not (ordered[1:] == ordered[:-1]).any():
-        return entries
-    order = np.argsort(hashes, kind="stable")
-    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
-    firsts, seconds = order[repeats], order[repeats + 1]
-    pairs = (label.values(own.astype(np.uint32)) for own in (firsts, seconds))
-    differ = np.fromiter(map(operator.ne, *pairs), np.bool_)
-    for second, first in sorted(zip(seconds[differ].data, firsts[differ].data, strict=True)):
-        if plain_name(entries.name(first)) == plain_name(entries.name(second)):
-            doubt(
-                f"{entries.describe(second)} has another label on {entries.unit} "
-                f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
-                "add --tags with their separator."
-            )
-    return entries

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from convert.entries import Entries
-from convert.labels.textfile import raw
+from convert.labels.textfile import as_name, raw
 from convert.storage.root import Exists
 
 _Respelling = Callable[[bytes], bytes]
@@ -16,8 +16,7 @@ _NAMES_SAMPLED = 8
 
 
 def _normalized(names: bytes, composed: bool) -> bytes:
-    decoded = names.decode("utf-8", "surrogateescape")
-    return raw(unicodedata.normalize("NFC" if composed else "NFD", decoded))
+    return raw(unicodedata.normalize("NFC" if composed else "NFD", as_name(names)))
 
 
 def _unquoted(names: bytes) -> bytes:
@@ -28,12 +27,16 @@ def _slashed(names: bytes) -> bytes:
     return names.replace(b"\\", b"/")
 
 
+def from_windows(names: bytes) -> bytes:
+    return names.decode("cp1252", "replace").encode()
+
+
 # Each has the characters that it changes. A name may need several: those above it are applied
 # first, and `_is_found` tries those below it.
 _RESPELLINGS: list[tuple[bytes, _Respelling]] = [
     (rb'"', _unquoted),
     (rb"\\", _slashed),
-    (rb"[\x80-\xff]", lambda names: names.decode("cp1252", "replace").encode()),
+    (rb"[\x80-\xff]", from_windows),
     (rb"[\x80-\xff]", lambda names: _normalized(names, composed=True)),
     (rb"\xcc", lambda names: _normalized(names, composed=True)),  # Accents far down a mixed list.
     (rb"[\x80-\xff]", lambda names: _normalized(names, composed=False)),

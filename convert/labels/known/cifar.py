@@ -11,7 +11,6 @@ from convert import text
 from convert.columns import ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError
-from convert.labels.lines import LineError
 from convert.labels.rules import Rules
 from convert.labels.textfile import without_query
 from convert.paths import PathLike
@@ -80,12 +79,6 @@ def load_cifar(
             f"{origin}: record {wrong[0] + 1} has a label outside CIFAR-100's range."
         )
     classes = None if rules.multi_label else rules.classes
-    try:
-        if classes:
-            classes.numbered(int(both[:, 1].max()))
-    except LineError as error:
-        raise error.at(origin, int(both[:, 1].argmax()) + 1, "record") from None
-
     root = _unpacked(content, scratch) if packed else _Cifar(os.path.abspath(path))
     names = b"".join(b"%05d.ppm\0" % index for index in range(count))
     label = VectorColumn.of(both) if rules.multi_label else ClassColumn(both[:, 1].copy())

@@ -1,9 +1,10 @@
 """A LIST that has columns, whichever kind of file holds them."""
 
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,9 +12,8 @@ from typing import Any, NamedTuple
 from convert import text
 from convert.column_builders import ScalarsBuilder
 from convert.errors import ConvertError
-from convert.labels.lines import NUMBER
-from convert.labels.numbers import with_point
-from convert.labels.textfile import as_text, raw
+from convert.labels.numbers import NUMBER, with_point
+from convert.labels.textfile import as_name, as_text, raw
 from convert.options import ColumnName
 
 Cells = list[bytes]
@@ -33,16 +33,16 @@ class Table(ABC):
     """Its first rows tell what the columns are, and `chunks` then brings all rows, once."""
 
     origin: str
+    unit: str
+    """What the numbers of its rows count."""
     header: Cells
     """Empty if the table has none."""
     sample: list[tuple[int, Cells]]
     """The first rows of data, with their lines."""
-    name_column: int | None
-    """The column of images, where that is known."""
 
     @abstractmethod
-    def chunks(self, columns: Collection[int] | None) -> Iterator[Chunk]:
-        """With these columns, or with all."""
+    def chunks(self, columns: Collection[int] | None, image: int) -> Iterator[Chunk]:
+        """With these columns, or with all. The column `image` tells which rows are data."""
 
     @abstractmethod
     def texts(self, values: list[Any]) -> Cells:
@@ -62,11 +62,6 @@ class Table(ABC):
 
     def point_may_group_thousands(self) -> bool:
         return False
-
-    @property
-    def unit(self) -> str:
-        """What the numbers of its rows count."""
-        return "line"
 
     @property
     def decimal_comma(self) -> bool:
@@ -107,6 +102,15 @@ class Table(ABC):
         more = len(columns) - _MAX_SHOWN
         return f"{names} and {more:,} more" if more > 0 else names
 
+    def option_value(self, columns: Iterable[int]) -> tuple[str, ...]:
+        """By their titles, where the command line can spell those, or else by their numbers."""
+        names = ((self.name(at), str(at + 1)) for at in columns)
+        return tuple(name if name.isprintable() and "," not in name else at for name, at in names)
+
+    def typed(self, columns: Iterable[int]) -> str:
+        """As the user would type them after an option."""
+        return shlex.quote(",".join(self.option_value(columns)))
+
     def find(self, name: ColumnName, option: str) -> int:
         """A title wins over a number that is spelled alike."""
         found = self._by_title.columns(name) if isinstance(name, str) else []
@@ -141,14 +145,12 @@ class Titles:
     """Finds a header's columns. There may be thousands."""
 
     def __init__(self, header: Cells) -> None:
-        self.exact, self._loose = (
-            defaultdict[bytes, list[int]](list),
-            defaultdict[str, list[int]](list),
-        )
+        self.exact = defaultdict[bytes, list[int]](list)
+        self._loose = defaultdict[str, list[int]](list)
         for at, cell in enumerate(header):
             self.exact[cell].append(at)
-            self._loose[as_text(cell).casefold()].append(at)
+            self._loose[as_name(cell).casefold()].append(at)
 
     def columns(self, name: str) -> list[int]:
-        """Those with exactly this title, or else those that differ only in case or encoding."""
+        """Those with exactly this title, or else those that differ only in case."""
         return self.exact.get(raw(name)) or self._loose.get(name.strip().casefold(), [])

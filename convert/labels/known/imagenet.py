@@ -8,10 +8,10 @@ import zlib
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError
+from convert.labels.builder import EntriesBuilder
 from convert.labels.classes import sorted_classes
-from convert.labels.rules import EntriesBuilder, Rules
+from convert.labels.rules import Rules
 from convert.labels.textfile import TextFile, without_query
-from convert.paths import PathLike
 from convert.storage.locations import open_input
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -20,16 +20,13 @@ _HEADER_BYTES, _COMPRESSED = 128, 15
 _NUMBERS = {1: "<b", 2: "<B", 3: "<h", 4: "<H", 5: "<i", 6: "<I", 7: "<f", 9: "<d", 12: "<q"}
 
 
-def is_ground_truth(location: PathLike) -> bool:
+def is_ground_truth(location: str) -> bool:
     return os.path.basename(without_query(location)) == _GROUND_TRUTH
 
 
-def load_ground_truth(location: PathLike, rules: Rules) -> Entries:
+def load_ground_truth(location: str, rules: Rules) -> Entries:
     """Line N has the class of image N. Classes are numbered by sorted synset, as in Caffe."""
-    origin, meta = (
-        text.show(location),
-        "meta.mat".join(os.fspath(location).rsplit(_GROUND_TRUTH, 1)),
-    )
+    origin, meta = text.show(location), "meta.mat".join(location.rsplit(_GROUND_TRUTH, 1))
     with open_input(meta) as file:
         content = file.read(_MAX_BYTES)
     try:

@@ -13,7 +13,7 @@ from convert.errors import ConvertError
 _ARCHIVE = re.compile(
     rb"(?i)(.*)\.(?:zip|7z|rar|tgz|tbz2?|txz|tar(?:\.(?:gz|bz2|xz|zst|lz4))?)", re.S
 )
-UNOPENED = "it is an archive inside ROOT, which is not opened. Unpack it"
+_UNOPENED = "it is an archive inside ROOT, which is not opened. Unpack it"
 
 
 def with_left_out(entries: Entries, reasons: Mapping[bytes, str]) -> Entries:
@@ -63,4 +63,4 @@ def unopened_archives(
             f"as {text.show(min(found))}. Unpack everything into a folder, and give that as ROOT. "
             f"To go on without them, add --max-skipped {len(found)}."
         )
-    return dict.fromkeys(found, UNOPENED)
+    return dict.fromkeys(found, _UNOPENED)

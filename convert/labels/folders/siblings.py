@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from convert import text
 from convert.errors import doubt
 from convert.labels.classes import class_name, in_order
-from convert.labels.folders import SPLITS, is_junk
-from convert.labels.textfile import without_query
+from convert.labels.files.names import SPLITS, is_junk
+from convert.labels.textfile import as_name, without_query
 from convert.paths import is_url
 from convert.storage.root import FileRoot
 
@@ -28,7 +28,7 @@ def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> boo
         return bool(beside)
     depth = max(name.count("/") for name in classes) + 1
     folders = {f for f in root.folders_beside(training[0] + b"/", depth) if not is_junk(f)}
-    names = {class_name(folder[:-1]) for folder in folders}
+    names = {class_name(as_name(folder[:-1])) for folder in folders}
     parents = {name.rpartition("/")[0] for name in names}
     theirs = in_order(names - (parents - set(classes)))
     if names.isdisjoint(classes):  # As in few-shot sets, or where test/images/ has no labels.

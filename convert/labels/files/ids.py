@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.labels.lines import ENDS_AS_IMAGE
+from convert.labels.files.names import ENDS_AS_IMAGE
 from convert.storage.archive import canonical
 from convert.storage.root import Exists, FileRoot
 

@@ -11,40 +11,19 @@ from convert.columns import ClassColumn, VectorColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt, log
 from convert.labels.classes import Classes, class_name, sorted_classes
-from convert.labels.left_out import is_archive_name, unopened_archives, with_left_out
-from convert.labels.lines import LineError
+from convert.labels.errors import LineError
+from convert.labels.files.left_out import is_archive_name, unopened_archives, with_left_out
+from convert.labels.files.names import SPLITS, enclosing_folder, is_junk, may_be_image
 from convert.labels.rules import Rules
-from convert.storage.root import FileRoot
+from convert.labels.textfile import as_name
+from convert.storage.root import FileRoot, folder_of
 
-_JUNK = re.compile(
-    rb"(?:^|/)(?:\.(?!\.?/)|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information)/"
-    rb"|(?:(?:eh)?thumbs\.db|desktop\.ini|Icon\r)$)|:Zone\.Identifier$",
-    re.IGNORECASE,
-)
-# Content decides what is an image, so a file is ignored only if its name rules that out.
-_NOT_AN_IMAGE = re.compile(
-    rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
-    rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
-    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data)"
-    rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5|cls)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
-    re.IGNORECASE,
-)
 _SIDECAR = re.compile(rb"(?i)\.(?:json|txt)$")
 _SHARD = re.compile(r"[0-9]{4}\.(?:tar|tgz)")
 _OUTSIDE = (
     "it lies outside the class folders. Move it into one, or if ROOT has no classes, move its "
     "folders away"
 )
-SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
-
-
-def is_junk(name: bytes) -> bool:
-    """Hidden files, and what file managers leave behind."""
-    return bool(_JUNK.search(name))
-
-
-def may_be_image(name: bytes) -> bool:
-    return not _NOT_AN_IMAGE.search(name)
 
 
 def class_folders(
@@ -76,7 +55,7 @@ def class_folders(
     empty = _empty_folders(folders, files, others, top) if labelled and not rules.classes else []
     if not rules.classes:
         _refuse_other_layouts(files, others, top, origin)
-        _refuse_unknown_encoding([*files, *empty], top, origin, root.is_packed)
+        _refuse_unknown_encoding([*files, *empty], top, origin)
     named = _class_names([*files, *empty], top, rules.classes)
     classes = rules.classes or sorted_classes(named.values(), origin)
     numbers = {f: _class_number(f, named[f], classes, origin) if labelled else 0 for f in files}
@@ -129,7 +108,7 @@ def _empty_folders(
     if not (bare := {f for f in folders if f not in files and f != top and not is_junk(f)}):
         return []
     around_classes = {parent for folder in files for parent in _parents(folder)}
-    with_others = {name[: name.rfind(b"/") + 1] for name in others}
+    with_others = set(map(folder_of, others))
     filled = with_others.union(around_classes, *map(_parents, bare | with_others))
     last_parts = {folder.rsplit(b"/", 2)[-2] for folder in files}  # As in ant/images/.
     return sorted(
@@ -179,25 +158,20 @@ def _refuse_late_labels(files: dict[bytes, bytearray], others: list[bytes], orig
         )
 
 
-def _refuse_unknown_encoding(
-    folders: Iterable[bytes], top: bytes, origin: str, packed: bool
-) -> None:
-    """On a disk, a Western word with a few accents is read as Windows-1252, like a list's text."""
+def _refuse_unknown_encoding(folders: Iterable[bytes], top: bytes, origin: str) -> None:
     for folder in folders:
-        name = folder[len(top) : -1]
-        is_western = not packed and 2 * sum(byte > 127 for byte in name) < len(name)
-        if not is_western and name.decode(errors="ignore").encode() != name:
+        if (name := folder[len(top) :]).decode(errors="ignore").encode() != name:
             raise ConvertError(
-                f"{text.child_path(origin, folder)}: this folder's name is not UTF-8, and its "
-                "encoding cannot be known, so it cannot name a class. Rename it, or unpack the "
-                "archive in its own encoding, as with unzip -O gbk."
+                f"{text.child_path(origin, folder)}: this folder's name is not UTF-8, so it cannot "
+                "name a class. Rename it, or unpack the archive in its own encoding, as with "
+                "unzip -O gbk."
             )
 
 
 def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
     """Two folders are two classes, so names that normalizing would make equal stay as they are."""
-    spelled = {f: f[len(top) : -1].decode("utf-8", "surrogateescape") for f in folders}
-    tidy = {folder: class_name(folder[len(top) : -1]) for folder in spelled}
+    spelled = {f: as_name(f[len(top) : -1]) for f in folders}
+    tidy = {folder: class_name(name) for folder, name in spelled.items()}
     if listed:
         return {f: spelled[f] if spelled[f] in listed else tidy[f] for f in spelled}
     uses = Counter(tidy.values())
@@ -214,7 +188,7 @@ def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearra
     for name in names:
         if is_junk(name):
             continue
-        if _NOT_AN_IMAGE.search(name):
+        if not may_be_image(name):
             others.append(name)
             continue
         cut = name.rfind(b"/") + 1
@@ -233,15 +207,9 @@ def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearra
     return files, others
 
 
-def enclosing_folder(paths: Iterable[bytes]) -> bytes:
-    """The one top folder around everything, as an archive often has, if there is one."""
-    tops = {b"".join(path.partition(b"/")[:2]) for path in paths}
-    return tops.pop() if len(tops) == 1 else b""
-
-
 def _class_number(folder: bytes, name: str, classes: Classes, origin: str) -> int:
     """Folders below a listed class belong to it."""
-    for candidate in (name, class_name(folder[:-1])):
+    for candidate in (name, class_name(as_name(folder[:-1]))):
         while candidate:
             if (number := classes.find(candidate)) is not None:
                 return number

@@ -1,0 +1,1 @@
+"""A ROOT without a LIST, which has a folder for each class."""

@@ -1,0 +1,209 @@
+"""The one step that decides what a LIST is, and what each of its columns is for."""
+
+import itertools
+import os
+import re
+from dataclasses import replace
+from enum import Enum
+from typing import Any, BinaryIO, NamedTuple
+
+from convert import text
+from convert.errors import ConvertError
+from convert.labels.boxes import yolo_description
+from convert.labels.errors import no_images
+from convert.labels.files.documents import MAX_DOCUMENT_BYTES, may_be_folder
+from convert.labels.files.names import is_junk
+from convert.labels.guess import text_layout
+from convert.labels.guess.box_columns import box_roles
+from convert.labels.guess.image_column import image_column
+from convert.labels.guess.label_columns import label_candidates, label_columns
+from convert.labels.known import imagenet
+from convert.labels.lists import skipped
+from convert.labels.rules import Rules
+from convert.labels.tables import typed
+from convert.labels.tables.roles import IN_ONE_CELL, Roles
+from convert.labels.tables.table import Table
+from convert.labels.textfile import TextFile, parse_json, suffix_of
+from convert.options import flag
+from convert.storage.locations import open_root
+from convert.storage.root import Exists
+
+_JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
+_JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
+_XML = re.compile(r"<(\?xml|!|annotations?\b|\w+[^<>]*>\s*<annotation\b)")
+
+
+class Kind(Enum):
+    """What a LIST can be. Each value is its name in a message."""
+
+    IMAGENET = "ImageNet's list of classes"
+    YOLO_SET = "a YOLO set"
+    YOLO_FOLDER = "a folder of YOLO labels"
+    VOC_FOLDER = "a folder of Pascal VOC files"
+    VOC = "Pascal VOC"
+    COCO_BOXES = "COCO"
+    COCO_CLASSES = "COCO without boxes"
+    SKIPPED = "a list of skipped images"
+    CAFFE_LIST = "a list without columns"
+    PLAIN_TABLE = "a table of names and integers"
+    """It is read as a Caffe list, which is faster."""
+    TABLE = "a table"
+
+
+class Guess(NamedTuple):
+    """What a LIST is taken for."""
+
+    kind: Kind
+    content: Any = None
+    """What the reader of this kind takes: a folder's names, a document or a CaffeList."""
+    table: Table | None = None
+    roles: Roles = Roles(0)
+
+    def options(self, rules: Rules) -> dict[str, Any]:
+        """Those that were not given, and would say the same."""
+        table, roles = self.table, self.roles
+        if not table:
+            return {}
+        options: dict[str, Any] = {"image_column": table.option_value([roles.image])[0]}
+        if labels := roles.label_columns(table):
+            options["label_column"] = table.option_value(labels)
+        if roles.boxes and roles.box_format != IN_ONE_CELL:
+            options["box_columns"] = table.option_value(roles.boxes)
+            if rules.box_format == "auto":
+                options["box_format"] = roles.box_format
+        return {name: value for name, value in options.items() if flag(name) not in rules.columns}
+
+    def remarks(self) -> str:
+        """What no option can say."""
+        table, roles = self.table, self.roles
+        if not table:
+            return "" if self.kind is Kind.CAFFE_LIST else f"Read as {self.kind.value}."
+        parts = {
+            "Create ML's boxes": roles.boxes if roles.box_format == IN_ONE_CELL else [],
+            "Image size": roles.frame,
+            "Unused": [] if roles.labels is None else roles.unused(table),
+        }
+        return " ".join(f"{role}: {table.shown(own)}." for role, own in parts.items() if own)
+
+
+def guess_location(location: str, retry_seconds: float) -> Guess | None:
+    """None for a file that only its content can tell."""
+    if imagenet.is_ground_truth(location):
+        return Guess(Kind.IMAGENET)
+    if yolo_description.is_description(location):
+        return Guess(Kind.YOLO_SET)
+    if not may_be_folder(location, retry_seconds):
+        return None
+    names = [name for name in open_root(location, retry_seconds).names() if not is_junk(name)]
+    for ending, kind in ((b".xml", Kind.VOC_FOLDER), (b".txt", Kind.YOLO_FOLDER)):
+        if any(name[-4:].lower() == ending for name in names):
+            return Guess(kind, names)
+    if names or os.path.isdir(location):
+        raise ConvertError(
+            f"{text.show(location)} is a folder, and holds neither Pascal VOC's XML files nor "
+            "YOLO's text files. Give a file as LIST, or none if ROOT has a folder for each class."
+        )
+    return None
+
+
+def guess_file(file: BinaryIO, origin: str, rules: Rules, exists: Exists, is_id: Exists) -> Guess:
+    """The two tests tell whether a name is a file under ROOT, as it stands or with an extension."""
+    if _is_parquet(file):
+        return _guess_columns(typed.parquet_table(file, origin), rules, exists, is_id)
+    content = TextFile(file, origin)
+    start, suffix = content.start, suffix_of(origin)
+    if _JSON.match(start) or ("{" in start and suffix in (".json", ".jsonl")):
+        return _guess_json(content.whole(), origin, rules, exists, is_id)
+    if _XML.match(start) or ("<" in start and suffix == ".xml"):
+        return Guess(Kind.VOC, content.whole(MAX_DOCUMENT_BYTES, as_saved=True))
+    if not rules.columns and start.splitlines()[:1] == skipped.HEADER.decode().splitlines():
+        return Guess(Kind.SKIPPED, content.whole())
+    return _guess_text(content, origin, rules, exists, is_id)
+
+
+def _is_parquet(file: BinaryIO) -> bool:
+    if not file.seekable():
+        return False
+    start = file.read(64)
+    file.seek(0)
+    return start.startswith(b"PAR1") and b"\x15" in start  # No text has this byte.
+
+
+def _guess_json(content: bytes, origin: str, rules: Rules, exists: Exists, is_id: Exists) -> Guess:
+    if _JSON_LINES.match(content):
+        table = typed.json_table(typed.JsonLines(content, origin), origin, "line")
+        return _guess_columns(table, rules, exists, is_id)
+    document = parse_json(content, origin, object_hook=_without_outline)
+    if isinstance(document, dict) and isinstance(document.get("images"), list):
+        annotations = document.get("annotations")
+        has_boxes = True  # Without annotations, it is a test set that keeps the classes' numbers.
+        if annotations and isinstance(annotations, list):
+            has_boxes = any(not isinstance(one, dict) or one.get("bbox") for one in annotations)
+        return Guess(Kind.COCO_BOXES if has_boxes else Kind.COCO_CLASSES, document)
+    if isinstance(document, dict) and ("file_name" in document or suffix_of(origin) == ".jsonl"):
+        document = [document]
+    if not (isinstance(document, list) and all(isinstance(item, dict) for item in document)):
+        raise ConvertError(
+            f'{origin}: this is neither COCO JSON, which has "images", nor an array with an object '
+            "for each image, nor JSON Lines."
+        )
+    table = typed.json_table(list(enumerate(document, 1)), origin, "item")
+    return _guess_columns(table, rules, exists, is_id)
+
+
+def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of COCO, and of its memory. A table's column of that title stays."""
+    if "category_id" in item:
+        item.pop("segmentation", None)
+    return item
+
+
+def _guess_text(
+    content: TextFile, origin: str, rules: Rules, exists: Exists, is_id: Exists
+) -> Guess:
+    """A CSV or a Caffe list."""
+    rest = content.lines()
+    # A last line without a newline is a block of its own, and finding a table may need it.
+    start = b"".join(block for _, block in itertools.islice(rest, 2))
+    blocks, has_ids = itertools.chain([(1, start)], rest), text_layout.has_ids(start, exists)
+
+    def is_image(name: bytes) -> bool:
+        return exists(name) or (has_ids and is_id(name))
+
+    named = [str(name) for names in rules.columns.values() for name in names]
+    if not (layout := text_layout.find_table(start, named, has_ids, is_image)):
+        return Guess(Kind.CAFFE_LIST, text_layout.find_list(origin, start, blocks, is_image))
+    table = layout.table(origin, blocks, is_image)
+    is_plain = not (has_ids or b'"' in start or named or rules.multi_label)
+    may_have_labels = not table.header or label_candidates(table, Roles(0))[1]
+    if is_plain and layout.has_only_integers() and may_have_labels:
+        listed = text_layout.find_list(origin, start, blocks, exists, top=table.sample[0][0])
+        if not table.header and table.separator == "\t":  # As Caffe has it, with repeats allowed.
+            return Guess(Kind.CAFFE_LIST, listed)
+        return Guess(Kind.PLAIN_TABLE, listed, table, Roles(0, [1]))
+    seen = None if has_ids or b"://" in start[:4096] else layout.image
+    return _guess_columns(table, rules, exists, is_id, seen)
+
+
+def _guess_columns(
+    table: Table, rules: Rules, exists: Exists, is_id: Exists, image: int | None = None
+) -> Guess:
+    if not table.sample:
+        raise no_images(table.origin)
+    named = {
+        option: [table.find(name, option) for name in names]
+        for option, names in rules.columns.items()
+    }
+    labels, boxes = named.get("--label-column"), named.get("--box-columns", [])
+    split = named.get("--split-column", [])
+    if "--image-column" in named:
+        image = named["--image-column"][0]
+    elif image is None:
+        image = image_column(table, {*(labels or ()), *boxes, *split}, exists, is_id)
+    keep, group = named.get("--keep", []), named.get("--group-column", [])
+    roles = Roles(image, labels, boxes, keep=keep, group=group, split=split)
+    if with_boxes := box_roles(table, roles, rules):
+        roles = with_boxes
+    elif labels is None:
+        roles = replace(roles, labels=label_columns(table, roles, rules))
+    return Guess(Kind.TABLE, table=table, roles=roles)

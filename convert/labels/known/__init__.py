@@ -1,0 +1,1 @@
+"""Public datasets whose files are in a format of their own."""

@@ -1,0 +1,1 @@
+"""LISTs with an image on each line, and no columns to choose."""

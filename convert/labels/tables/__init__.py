@@ -1,0 +1,1 @@
+"""LISTs that have columns."""
