@@ -1,6 +1,5 @@
 """`convert audit`."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -51,27 +50,24 @@ def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> int:
     remove_reports([report] if report else [])
     if report and not is_html(report):
         raise UsageError(f"--report is {os.fspath(report)!r}. Give a name that ends in .html.")
-    infos = [info for dataset in datasets for info in find_all(dataset)]
-    with contextlib.closing(Collection(infos)) as collection:
-        output.check_outputs(collection, report, names)
-        found = findings.audit(collection, workers, show_progress=not is_quiet())
-        if prints_page:
-            click.echo(page.render(found))
-            say(output.as_text(found))
-        elif options["json"]:
-            click.echo(json.dumps(output.as_json(found), indent=1))
-        else:
-            click.echo(output.as_text(found))
-        if names:
-            dropped = output.names_to_drop(found)
-            write_in_place(names, b"".join(name + b"\n" for name in dropped))
-            say(
-                f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}."
-                + (" To drop them, convert again with --exclude and that file." if dropped else "")
-            )
-        if report:
-            write_in_place(report, page.render(found).encode())
-            say(f"Wrote the report to {text.show(report)}.")
-        elif (found.groups or found.blanks) and not (names or options["json"] or prints_page):
-            say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")
+    collection = Collection([info for dataset in datasets for info in find_all(dataset)])
+    output.check_outputs(collection, report, names)
+    found = findings.audit(collection, workers, show_progress=not is_quiet())
+    if prints_page:
+        click.echo(page.render(found))
+        say(output.as_text(found))
+    elif options["json"]:
+        click.echo(json.dumps(output.as_json(found), indent=1))
+    else:
+        click.echo(output.as_text(found))
+    if names:
+        dropped = output.names_to_drop(found)
+        write_in_place(names, b"".join(name + b"\n" for name in dropped))
+        advice = " To drop them, convert again with --exclude and that file." if dropped else ""
+        say(f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}.{advice}")
+    if report:
+        write_in_place(report, page.render(found).encode())
+        say(f"Wrote the report to {text.show(report)}.")
+    elif (found.groups or found.blanks) and not (names or options["json"] or prints_page):
+        say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")
     return int(any(group.leaks for group in found.groups))

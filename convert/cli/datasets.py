@@ -115,27 +115,21 @@ def verify(dataset: str, decode: bool, workers: int, **options: bool) -> None:
     damaged, faults, total = [], list[str](), 0
     for one in named.datasets(dataset):
         found = verify_one(one, decode, workers, show_progress=not is_quiet())
-        for fault in found.faults:
-            complain(fault)
-        faults, total = [*faults, *found.faults], total + found.records
+        faults, total = faults + found.faults, total + found.records
         if found.faults:
-            damaged.append(one.shown)
-            continue
-        checks = ["the checksums match"] if one.info.manifest else []
-        checks += ["every record decodes"] if decode or not one.info.manifest else []
-        records = text.count(found.records, "record")
-        if not (options["json"] or is_quiet()):
+            complain("\n".join(found.faults))
+            damaged.append(f"{one.shown} is damaged.")
+        elif not (options["json"] or is_quiet()):
+            checks = ["the checksums match"] if one.info.manifest else []
+            checks += ["every record decodes"] if decode or not one.info.manifest else []
+            records = text.count(found.records, "record")
             click.echo(f"{one.shown} is sound: {records}, and {' and '.join(checks)}.")
-    for line in (unfinished := named.unfinished_splits(dataset)):
-        complain(line)
+    faults += (unfinished := named.unfinished_splits(dataset))
     if options["json"]:
-        faults += unfinished
         result = {"sound": not faults, "records": total, "faults": faults}
         click.echo(json.dumps({"format_version": _VERIFY_VERSION, **result}, indent=1))
-    if damaged:
-        raise ConvertError(f"{' and '.join(damaged)} {'are' if damaged[1:] else 'is'} damaged.")
-    if unfinished:
-        raise ConvertError(f"{text.show(dataset)} is not complete.")
+    if faults:
+        raise ConvertError(" ".join(damaged + unfinished))
 
 
 @click.command(

@@ -12,8 +12,7 @@ from convert.cli.command import Command, is_quiet, switch
     params=[switch("--json", "Print the findings as JSON.")],
     short_help="Check this machine, and say how to fix what is wrong.",
 )
-@click.pass_context
-def doctor(context: click.Context, /, **options: bool) -> None:
+def doctor(**options: bool) -> int:
     """\b
     Examples:
       convert doctor
@@ -27,4 +26,4 @@ def doctor(context: click.Context, /, **options: bool) -> None:
     found = examine()
     if options["json"] or found["problems"] or not is_quiet():
         click.echo(json.dumps(found, indent=2) if options["json"] else describe(found))
-    context.exit(1 if found["problems"] else 0)
+    return 1 if found["problems"] else 0

@@ -32,16 +32,17 @@ def imageset(context: click.Context, /, paths: tuple[str, ...], **_: object) -> 
     Caffe's spellings work too: -gray, --gray=true, --resize_width 256.
     """
     remove_reports(expand_home(p) for p in context.params["report"] if p != STANDARD_OUTPUT)
-    if context.obj == "caffe" and len(paths) > 3:
+    as_caffe = bool(context.obj)
+    if as_caffe and len(paths) > 3:
         log.warning(f"as in Caffe, {text.show(' '.join(paths[3:]))} is ignored.")
         paths = paths[:3]
-    if len(paths) != 3 and (len(paths) != 2 or context.obj == "caffe"):
-        wanted = "ROOT LIST OUT" + ("" if context.obj == "caffe" else " or ROOT OUT")
+    if len(paths) != 3 and (len(paths) != 2 or as_caffe):
+        wanted = "ROOT LIST OUT" + ("" if as_caffe else " or ROOT OUT")
         raise click.UsageError(f"give {wanted}, not {text.count(len(paths), 'path')}.")
     typed = given(context)
     del typed["paths"]
     dry_run, price_per_hour = typed.pop("dry_run", False), typed.pop("price_per_hour", None)
-    fields = job_fields(typed, as_caffe=context.obj == "caffe")
+    fields = job_fields(typed, as_caffe)
     job = Job(paths[0], paths[1] if len(paths) == 3 else None, paths[-1], **fields)
     run_job(job, dry_run, price_per_hour)
 

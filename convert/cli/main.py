@@ -20,6 +20,7 @@ from convert.system import resources, signals, streams
 from convert.version import VERSION
 
 _FAILED, _WRONG_USAGE = 1, 2
+_HELP = ["--help", "-h"]
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
     r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
@@ -46,25 +47,15 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
-    streams.make_harmless()
-    words = sys.argv[1:]
-    if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
-        complain(
-            "convert: error: these arguments look meant for ImageMagick, but this convert makes "
-            "training datasets. Use `magick` for that, or see convert --help."
-        )
-        sys.exit(_WRONG_USAGE)
-    _run(commands, "convert", _WRONG_USAGE)
+    _run(commands, "convert", as_caffe=False)
 
 
 def convert_imageset() -> NoReturn:
-    streams.make_harmless()
-    _run(imageset, "convert_imageset", _FAILED, "caffe")
+    _run(imageset, "convert_imageset", as_caffe=True)
 
 
 def compute_image_mean() -> NoReturn:
-    streams.make_harmless()
-    _run(mean, "compute_image_mean", _FAILED, "caffe")
+    _run(mean, "compute_image_mean", as_caffe=True)
 
 
 class _Formatter(logging.Formatter):
@@ -73,14 +64,17 @@ class _Formatter(logging.Formatter):
         return prefix + record.getMessage()
 
 
-def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -> NoReturn:
-    interrupts = signals.Interrupts()
+def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
+    streams.make_harmless()
+    interrupts, usage_status = signals.Interrupts(), _FAILED if as_caffe else _WRONG_USAGE
     try:
         interrupts.install()
         _prepare_process()
+        if not as_caffe:
+            _refuse_imagemagick(sys.argv[1:])
         with explained():
             status = command.main(
-                prog_name=name, standalone_mode=False, obj=mode, help_option_names=["--help", "-h"]
+                prog_name=name, standalone_mode=False, obj=as_caffe, help_option_names=_HELP
             )
     except click.exceptions.NoArgsIsHelpError as error:
         complain(error.format_message())
@@ -106,6 +100,14 @@ def _run(command: click.Command, name: str, usage_status: int, mode: str = "") -
     interrupts.stop_raising()
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
+
+
+def _refuse_imagemagick(words: list[str]) -> None:
+    if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
+        raise UsageError(
+            "these arguments look meant for ImageMagick, but this convert makes training datasets. "
+            "Use `magick` for that, or see convert --help."
+        )
 
 
 def _reworded(error: click.UsageError) -> str:

@@ -112,9 +112,8 @@ def _trial(sample: Sample, strategy: Strategy) -> Task:
     shards, _ = begin.checked_plan(sample, per_shard)
     space.check_file_sizes(sample, shards)
     order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
-    parts = np.array_split(
-        order, choose_writers(choose_workers(sample.settings.runtime.workers), len(shards))
-    )
+    workers = choose_workers(sample.settings.runtime.workers)
+    parts = np.array_split(order, choose_writers(workers, len(shards)))
     shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
     lenient = sample.settings.with_runtime(on_error="skip")
     return Task(lenient, sample.root, strategy, shards, strategy.scratch / "work")

@@ -17,10 +17,10 @@ from convert import formats, text
 from convert.columns import BoxColumn
 from convert.commands import parallel
 from convert.commands.export_lists import IMAGES, write_lists
-from convert.dataset.listing import list_entries, list_records
+from convert.dataset.listing import list_records
 from convert.dataset.records import Records
 from convert.decode.filetypes import jpeg
-from convert.entries import MAX_NAME_BYTES, Entries
+from convert.entries import MAX_NAME_BYTES, NO_LABEL, Entries
 from convert.errors import ConvertError, log
 from convert.formats import cells
 from convert.formats.base import Reader
@@ -51,7 +51,9 @@ def export_dataset(
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
     kept, left_out = _columns(records.prepare())
-    entries = list_entries(records, kept)
+    if (entries := list_records(records, kept).entries).faults:
+        advice = "Convert the dataset first, which skips such records"
+        raise records.fault(int(entries.faults.mask.argmax()), f"{NO_LABEL}. {advice}")
     with Workspace(folder / IMAGES) as workspace, disk.writing(folder):
         workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         writer = _ImageWriter(records, entries, os.fsencode(workspace.draft) + b"/", fix_extensions)
@@ -80,7 +82,7 @@ def export_dataset(
 
 
 def _columns(records: Records) -> tuple[list[str], list[str]]:
-    """Those that a conversion can store again, and the others of another program's dataset."""
+    """The columns that the lists can hold, and those that they cannot."""
     if records.info.manifest:
         return list(records.scalars), []
     found, info = list_records(records).examples, records.info
@@ -212,7 +214,7 @@ def _create_numbered(root: bytes, index: int, content: bytes) -> bytes:
 
 
 def _flags(records: Records, kinds: Counter[str]) -> list[str]:
-    """Those with which the files become the same images again."""
+    """The flags with which the files become the same images again."""
     info, output = records.info, formats.get(records.info.format.name)
     stored = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
     types = [kind for kind, _ in kinds.most_common() if kind.startswith(".")]

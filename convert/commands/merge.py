@@ -224,9 +224,8 @@ def _carry_over(inputs: list[_Input], content: Manifest) -> dict[str, bytes]:
     """If all shards of a dataset or split are merged, its mean and skipped list still hold."""
     first = inputs[0]
     folder, source, split = first.dataset.folder, first.dataset.manifest, first.store.split
-    if not (source and _keeps_keys(inputs)):
-        return {}
-    if sum(shard.written for shard in source.by_folder()[split or "."]) != content.written:
+    shards = source.by_folder()[split or "."] if source and _keeps_keys(inputs) else []
+    if not source or sum(shard.written for shard in shards) != content.written:
         return {}
     names = []
     if split == source.shards[0].split:
@@ -247,11 +246,9 @@ def _joined_classes(
     named = [info for info in labelled if info.classes]
     classes = join([info.classes or () for info in named])
     number_of = {name: number for number, name in enumerate(classes)}
-    changes = {folder: dict[int, int]() for folder in unique}
-    for info in unique.values():
-        if not info.is_labelled:
-            changes[info.folder] = {0: UNLABELLED} if labelled else {}
-            continue
+    # The Datums of an input without labels hold 0, which must not count as a class.
+    changes = dict.fromkeys(unique, {0: UNLABELLED} if labelled else {})
+    for info in labelled:
         moves = enumerate(number_of[name] for name in info.classes or ())
         changes[info.folder] = {old: new for old, new in moves if old != new}
     plain = [info for info in labelled if not info.classes]

@@ -59,17 +59,13 @@ class _Layout:
     """A pattern that something in the root must match."""
 
     def find(self, part: str, folder: Path) -> str | None:
-        for path in self.paths[part]:
-            if not path:
-                return ""
-            archive = _ARCHIVE.match(path)
-            packed = archive and (folder / archive[0]).is_file()
-            if packed or ((folder / path).exists() and self._matches_holds(part, folder / path)):
-                return os.fspath(folder / path)
+        for given in self.paths[part]:
+            path, archive = folder / given, _ARCHIVE.match(given)
+            needs_match = part == "root" and self.holds and path.is_dir()
+            is_there = any(path.glob(self.holds)) if needs_match else path.exists()
+            if not given or is_there or (archive and (folder / archive[0]).is_file()):
+                return given and os.fspath(path)
         return None
-
-    def _matches_holds(self, part: str, path: Path) -> bool:
-        return part != "root" or not self.holds or path.is_file() or any(path.glob(self.holds))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Verification:
 
     records: int
     faults: list[str]
-    """A line for each, which begins with its shard."""
+    """A line for each fault, which begins with the path of its shard."""
 
     def __bool__(self) -> bool:
         return not self.faults
@@ -74,7 +74,7 @@ def _verify(
     if info.format.package:
         require(info.format.package, info.format.title, info.format.package, info.format.name)
     faults = []
-    if info.manifest or info.format.mapped:  # Decoding alone would not search a mapped tree.
+    if info.manifest or info.format.mapped:  # Decoding alone does not check LMDB's tree.
         stores = [expected for store in info.stores for expected in checks.expectations(store)]
         faults = _check_checksums(info, stores + files, workers, show_progress)
     if faults or (info.manifest and not decode):
@@ -93,24 +93,24 @@ def _index_files(info: DatasetInfo) -> list[Expected]:
 
 
 def _check_checksums(
-    info: DatasetInfo, subjects: list[Expected], workers: int, show_progress: bool
+    info: DatasetInfo, wanted: list[Expected], workers: int, show_progress: bool
 ) -> list[str]:
     tasks, faults, sums = [], dict[Expected, str](), defaultdict[Expected, list[Sum]](list)
-    for subject in subjects:
+    for expected in wanted:
         try:
-            pieces = checks.check_tasks(info.format, subject, -(-workers // len(subjects)))
-            tasks += [(subject, piece) for piece in pieces]
+            pieces = checks.check_tasks(info.format, expected, -(-workers // len(wanted)))
+            tasks += [(expected, piece) for piece in pieces]
         except (ValueError, OSError) as error:
-            faults[subject] = describe_fault(error)
-    total, done, size = sum(subject.records or 0 for subject in subjects), 0, 0
+            faults[expected] = describe_fault(error)
+    total, done, size = sum(expected.records or 0 for expected in wanted), 0, 0
     with Progress(total, 0, show_progress and total > 0) as progress:
-        for (subject, _), answer in parallel.run(_read_piece, tasks, workers):
+        for (expected, _), answer in parallel.run(_read_piece, tasks, workers):
             if isinstance(answer, Failure):
-                faults.setdefault(subject, answer.cause)
+                faults.setdefault(expected, answer.cause)
             else:
-                sums[subject].append(answer)
+                sums[expected].append(answer)
                 progress.update(done := done + answer.records, 0, size := size + answer.size)
-    found = ((s.path, faults.get(s) or checks.mismatch(s, sums[s])) for s in subjects)
+    found = ((s.path, faults.get(s) or checks.mismatch(s, sums[s])) for s in wanted)
     return [f"{text.show(path)}: {fault}." for path, fault in found if fault]
 
 
@@ -120,9 +120,8 @@ def _read_piece(task: tuple[Expected, CheckTask], beat: Beat) -> Sum | Failure:
     except (ValueError, OSError, ConvertError) as error:
         if getattr(error, "errno", None) == errno.ENOMEM:
             raise unreadable(task[0].path, error) from None
-        return Failure(
-            describe_fault(error).removeprefix(f"cannot read {text.show(task[0].path)}: ")
-        )
+        place = f"cannot read {text.show(task[0].path)}: "  # The caller names it.
+        return Failure(describe_fault(error).removeprefix(place))
 
 
 def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verification:

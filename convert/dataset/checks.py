@@ -1,5 +1,7 @@
-"""Whether stores hold what the manifest says. This needs neither NumPy nor OpenCV, whose import
-would take as long as checking a gigabyte."""
+"""Whether stores hold what the manifest says.
+
+NumPy and OpenCV are not imported, as that would take as long as checking a gigabyte.
+"""
 
 from collections.abc import Iterator
 from pkgutil import resolve_name

@@ -27,7 +27,7 @@ class Numbering(NamedTuple):
     names: tuple[str, ...]
     number_of: Mapping[str, int]
     keeps_numbers: bool
-    """Whether a record's own number holds. If not, its class is found by its name."""
+    """Whether a record keeps its own number. If not, its class is found by its name."""
 
     @classmethod
     def of(cls, names: Sequence[str], keeps_numbers: bool) -> "Numbering":
@@ -132,7 +132,7 @@ class ClassSurvey:
         return name_of if agree else None
 
     def _declarations(self) -> list[Mapping[int, str]]:
-        """A side file counts unless it calls every class by another name than the shards do."""
+        """The lists of classes. A side file that shares no name with the shards is ignored."""
         lists: list[Mapping[int, str]] = [dict(enumerate(names)) for names in self._lists]
         used = self._bare_names.union(self._latest, *self._lists)
         is_about_these = not used or not used.isdisjoint(self._declared.values())

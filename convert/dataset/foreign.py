@@ -146,7 +146,7 @@ def _unless_images(files: Iterator[Path]) -> list[Path]:
 
 
 def _is_image(file: Path) -> bool:
-    """For one whose name does not say so."""
+    """By its content, for a file whose name does not say."""
     with contextlib.suppress(OSError):
         if file.suffix not in _TEXT_SUFFIXES and file.is_file():
             with open(file, "rb") as opened:

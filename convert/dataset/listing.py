@@ -78,15 +78,6 @@ def list_records(
     return builder.build(positions, survey.numbering())
 
 
-def list_entries(records: Records, keep: Sequence[str] = ()) -> Entries:
-    """For a caller that cannot skip a record."""
-    entries = list_records(records, keep).entries
-    if entries.faults:
-        advice = "Convert the dataset first, which skips such records"
-        raise records.fault(int(entries.faults.mask.argmax()), f"{NO_LABEL}. {advice}")
-    return entries
-
-
 class _ListingBuilder:
     """Collects the records' labels in arrays. Classes are numbered once all have been seen."""
 

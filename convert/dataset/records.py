@@ -30,7 +30,7 @@ _MAX_OPEN = 96
 _FILES_PER_READER = 8
 _MAX_CACHING = 2  # Each holds a group of records in memory.
 _locks: dict[int, threading.Lock] = {}
-"""By process id, since a fork may copy one that another thread holds."""
+"""By process id, since a fork may copy a lock that another thread holds."""
 
 
 class RecordError(ConvertError):
@@ -204,7 +204,7 @@ class Records:
 
 def _most_open(info: DatasetInfo) -> int:
     """How many readers may stay open. They take at most half of the files that are left."""
-    if not info.format.store_files or len(info.stores) == 1:  # The others hold no file open.
+    if not info.format.store_files or len(info.stores) == 1:  # Few files stay open then.
         return _MAX_CACHING if info.format.in_order else _MAX_OPEN
     wanted, share = min(len(info.stores), _MAX_OPEN), 2 * _FILES_PER_READER
     return max(1, min(wanted, resources.spare_files(wanted * share) // share))

@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from convert import text
@@ -64,9 +65,10 @@ class RemoteDataset:
         self._fetch(name for name in self._objects[None] if every or name in checked)
 
     def parts(self, readable: bool) -> Iterator[DatasetInfo]:
-        """A few stores at a time, each part on the disk until the next is asked for."""
+        """Download a few stores at a time. Each part is deleted when the next is asked for."""
         whole_splits = readable and self.info.format.shards_share_index
-        for stores in self._by_split() if whole_splits else self._by_size():
+        by_split = (list(own) for _, own in groupby(self.info.stores, lambda store: store.split))
+        for stores in by_split if whole_splits else self._by_size():
             paths = [store.path for store in stores]
             if whole_splits:  # A segment is read through the index of them all.
                 paths = [path for path in self._objects if path and path.parent == paths[0].parent]
@@ -74,10 +76,6 @@ class RemoteDataset:
             yield replace(self.info, stores=stores)
             for name in names:
                 (self._folder / name).unlink()
-
-    def _by_split(self) -> Iterator[list[Store]]:
-        for split in dict.fromkeys(store.split for store in self.info.stores):
-            yield [store for store in self.info.stores if store.split == split]
 
     def _by_size(self) -> Iterator[list[Store]]:
         stores, total = list[Store](), 0

@@ -51,7 +51,7 @@ class Monitor:
         self._shapes.check(stats.shapes)
         self._add_point()
         reading = status.to_sweep > 0 and done == self._resumed
-        if self._phase == "reading" and not reading:  # Its limit says nothing of the next phase's.
+        if self._phase == "reading" and not reading:  # The next phase has another bottleneck.
             self._recent = deque([(now, metrics)])
         self._recent.append((now, metrics))
         while now - self._recent[1][0] > _RECENT_SECONDS:

@@ -48,7 +48,7 @@ class Load:
         }
         if setup.device == "gpu":  # A worker's time is then largely a wait for the GPU.
             busy["decode"] = self.cpu_per_core
-            # And DALI's time is the GPU's only while its threads get the cores that they want.
+            # DALI's time measures the GPU only while its threads do not wait for cores.
             if self.cpu_per_core < _SATURATED * self.converting:
                 busy["gpu"] = seconds.dali / self.workers
         self.concurrent = {name: min(time, self.converting) for name, time in busy.items() if time}
@@ -111,7 +111,7 @@ class Load:
             return size >= _LARGE_FILE or (order == "disk" and interval < profile.latency / 3)
         if (transfer := size * profile.seconds_per_byte) < interval / 2:
             return False
-        # Many streams may add up to that without saturating the storage, but then none queues.
+        # Many reads at once can add up to that time on idle storage. They do not queue then.
         queues = self.metrics.seconds.in_flight / reads > 2 * profile.latency
         return order == "disk" or transfer > profile.latency / 2 or queues
 

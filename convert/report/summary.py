@@ -46,9 +46,8 @@ def headline(result: Result) -> str:
 def summary(result: Result) -> str:
     lines = [headline(result)]
     for name, split in result.splits.items():
-        lines.append(
-            f"  {name}: {text.count(split['written'], 'record')} in {text.show(split['path'])}"
-        )
+        records = text.count(split["written"], "record")
+        lines.append(f"  {name}: {records} in {text.show(split['path'])}")
     if result.skipped and result.complete:
         listed = text.show(os.path.join(result.out, "skipped.tsv"))
         lines.append(f"Skipped {text.count(result.skipped, 'image')}; {listed} says why.")
@@ -71,9 +70,8 @@ def summary(result: Result) -> str:
     if result.complete and result._load_with:
         lines += ["Load it with:", f"  {result._load_with}"]
     elif result.complete:
-        lines.append(
-            f"See what it holds with: convert inspect {shlex.quote(text.show(result.out))}"
-        )
+        out = shlex.quote(text.show(result.out))
+        lines.append(f"See what it holds with: convert inspect {out}")
     return "\n".join(lines)
 
 
@@ -106,9 +104,9 @@ def stage_table(result: Result) -> list[tuple[str, str, str, str]]:
 
 def _worker_rows(result: Result, busy: float) -> list[tuple[str, str, str, str]]:
     """The workers' busy time, divided among their stages."""
-    spent = {_WORKER_STAGES.get(s): own["busy_seconds"] for s, own in result.stages.items()}
-    parts = {title: seconds for title, seconds in spent.items() if title and seconds}
-    return [(f"  {t}", f"{busy * parts[t] / sum(parts.values()):.0%}", "", "") for t in parts]
+    spent = {s: own["busy_seconds"] for s, own in result.stages.items() if s in _WORKER_STAGES}
+    shares = {stage: busy * time / sum(spent.values()) for stage, time in spent.items() if time}
+    return [(f"  {_WORKER_STAGES[s]}", f"{share:.0%}", "", "") for s, share in shares.items()]
 
 
 def forecast_summary(forecast: Forecast) -> str:

@@ -9,7 +9,7 @@ from convert.report.stage_load import Load
 
 TOO_SHORT = "The run was too short to tell what limits it."
 _SHORTEST_SECONDS = 2
-# Less is noise, and more is too far from what was measured.
+# A smaller gain is noise, and a larger one is too far from what was measured.
 _SMALLEST_GAIN, _LARGEST_GAIN = 1.15, 8
 _LARGE_FILE = 1_000_000
 _LARGE_SHARE = 0.2

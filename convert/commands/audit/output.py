@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,15 @@ _VERSION = 1
 
 
 def _leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
-    """Two parts, and how many images of the first have a copy in the second. The first is the
-    one that is likelier to be for evaluation."""
+    """Pairs of parts, with how many images of the first have a copy in the second.
+
+    The first is the one that is more likely to be for evaluation.
+    """
     counts = Counter[tuple[Part, Part]]()
     for group in findings.groups:
-        own = list(Counter(member.part for member in group.members).items())
-        for at, (part, images) in enumerate(own):
-            for other, _ in own[at + 1 :]:
-                counts[part, other] += images
-    return [(*parts, images) for parts, images in counts.most_common()]
+        images = Counter(member.part for member in group.members)
+        counts.update({pair: images[pair[0]] for pair in combinations(images, 2)})
+    return [(part, other, count) for (part, other), count in counts.most_common()]
 
 
 def _totals(findings: Findings) -> dict[str, int]:
@@ -137,8 +137,10 @@ def check_outputs(collection: Collection, report: Path | None, names: Path | Non
 
 
 def names_to_drop(findings: Findings) -> list[bytes]:
-    """All but one of each group. --exclude drops every image that has a name, so one that a kept
-    record of the same dataset has too is left off."""
+    """All but one of each group.
+
+    --exclude drops every image that has a name. So a name that a kept record shares is not listed.
+    """
     dropped = sorted(
         (member for group in findings.groups for member in group.members[1:]),
         key=lambda member: member.number,

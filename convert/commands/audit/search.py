@@ -63,10 +63,6 @@ class Collection:
         for records in self.datasets:
             records.release()
 
-    def close(self) -> None:
-        for records in self.datasets:
-            records.close()
-
 
 class Signatures(NamedTuple):
     """All that is kept in memory of each record."""
@@ -100,8 +96,8 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
 def _signatures_of(records: Records, indices: Iterator[int]) -> Signatures:
     def sign(reader: Reader, at: int) -> tuple[int, int, bytes | None, bool]:
         name, image = reader.labels(at).name, reader.image(at)
-        hashes = xxhash.xxh3_64_intdigest(name), signature.digest(image)
-        return *hashes, signature.fingerprint(image), image.file is not None
+        name_hash, digest = xxhash.xxh3_64_intdigest(name), signature.digest(image)
+        return name_hash, digest, signature.fingerprint(image), image.file is not None
 
     names, digests, prints, is_file = zip(
         *(records.read(index, sign) for index in indices), strict=True

@@ -26,7 +26,7 @@ def _projection() -> NDArray[np.float32]:
     """Random directions among the low frequencies, of which each gives one bit.
 
     The share of bits in which two images differ is then the angle between them. Photographs are
-    much alike in their lowest frequencies, so each is weighted by its height.
+    much alike in their lowest frequencies, so higher frequencies get more weight.
     """
     down, across = np.indices((_FREQUENCIES, _FREQUENCIES)).reshape(2, -1, 1)
     directions = np.random.RandomState(0).standard_normal((_FREQUENCIES**2, 64 * WORDS))
@@ -70,7 +70,7 @@ def thumbnail(image: Image) -> Thumbnail:
 
 
 def as_shown(image: Image) -> NDArray[Any]:
-    """The record's R, G and B, with a ground behind any transparency."""
+    """The record's R, G and B, with a background behind any transparency."""
     if image.file is not None and read_header(bytes(image.file)).transparent:
         return _pixels(image, None, gray=False)[:, :, ::-1]
     return image.rgb()
@@ -112,12 +112,12 @@ def _pixels(image: Image, least_side: int | None, gray: bool) -> Pixels:
         )
     header = read_header(data := bytes(image.file or b""))
     if header.transparent:
-        return _on_a_ground(data, header, gray)
+        return _on_background(data, header, gray)
     reduction = next((r for r in (8, 4, 2) if least_side and min(header.size) >= r * least_side), 1)
     return decode(data, header, gray, reduction)
 
 
-def _on_a_ground(data: bytes, header: Header, gray: bool) -> Pixels:
+def _on_background(data: bytes, header: Header, gray: bool) -> Pixels:
     """A drawing may lie in its alpha alone. It is seen on white, or on black if it is white."""
     bgra, _ = with_alpha(data, header)
     pixels = from_bgr(blended(bgra, "white"), gray)
