@@ -14,6 +14,7 @@ from convert.upgrade.run import upgrade_checkpoint
 
 NAME, STORE = "checkpoint", "store"
 _ADVICE = "Delete it to convert that shard again."
+_PLAIN_FIELDS = ("writer", "skipped_bytes", "finished", "owner", "skipped_checksum", "files")
 _IMAGE_SHAPE = validate.list_of(validate.positive, 3)
 _LABEL_COUNTS = validate.list_of(
     lambda pair: validate.list_of(validate.of_type(int), 2)(pair) and pair[1] > 0
@@ -58,7 +59,7 @@ class Checkpoint:
     finished: dict[str, Any] | None = None
     """What the manifest says of the store, once that is complete."""
     owner: str | None = None
-    """The run and the shard that it is of."""
+    """The run and the shard that it belongs to."""
     skipped_checksum: str | None = None
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
@@ -89,15 +90,7 @@ class Checkpoint:
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
     stats, sums = checkpoint.stats.encode()
-    fields = {
-        "tally": stats,
-        "writer": checkpoint.writer,
-        "skipped_bytes": checkpoint.skipped_bytes,
-        "finished": checkpoint.finished,
-        "owner": checkpoint.owner,
-        "skipped_checksum": checkpoint.skipped_checksum,
-        "files": checkpoint.files,
-    }
+    fields = {"tally": stats} | {name: getattr(checkpoint, name) for name in _PLAIN_FIELDS}
     if checkpoint.uploaded is not None:
         fields["uploaded"] = checkpoint.uploaded
     state.save(folder / NAME, fields, sums)
@@ -112,16 +105,8 @@ def load(folder: Path) -> Checkpoint:
         return Checkpoint()
     except (ValueError, TypeError) as error:
         raise state.damaged(folder / NAME, error, _ADVICE) from None
-    return Checkpoint(
-        stats=stats,
-        writer=fields["writer"],
-        skipped_bytes=fields["skipped_bytes"],
-        finished=fields["finished"],
-        owner=fields["owner"],
-        skipped_checksum=fields["skipped_checksum"],
-        files=fields["files"],
-        uploaded=fields.get("uploaded"),
-    )
+    plain = {name: fields[name] for name in _PLAIN_FIELDS}
+    return Checkpoint(stats=stats, uploaded=fields.get("uploaded"), **plain)
 
 
 def discard(folder: Path) -> None:

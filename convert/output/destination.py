@@ -7,15 +7,13 @@ from posixpath import normpath
 from typing import Protocol
 
 from convert import text
-from convert.dataset.checks import check_present
-from convert.dataset.find import find, format_of
+from convert.dataset.find import format_of
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
-from convert.output.checkpoint import Checkpoint
+from convert.output.checkpoint import STORE, Checkpoint
 from convert.output.inputs import input_in_folder
-from convert.output.shard import collect
 from convert.output.workspace import LOCK, Workspace
 from convert.paths import PathLike
 from convert.plan import Shard
@@ -36,15 +34,6 @@ class Destination(Protocol):
 
     def check(self) -> None:
         """Before any work, refuse if the dataset could not be put here."""
-
-    def published(self) -> Manifest:
-        """Of the dataset that is here already."""
-
-    def check_published(self) -> None:
-        """Raises DamageError if a file of that dataset is gone, or has the wrong size."""
-
-    def read(self, name: str) -> bytes:
-        """One of that dataset's side files."""
 
     def recover(self) -> None:
         """Put the checkpoints of the shards that earlier runs added in their working folders."""
@@ -83,30 +72,21 @@ class LocalFolder:
             raise ConvertError(" ".join(obstacle))
         self._work.check_renames()
 
-    def published(self) -> Manifest:
-        content = find(self.out).manifest
-        assert content
-        return content
-
-    def check_published(self) -> None:
-        check_present(find(self.out), self.published())
-
-    def read(self, name: str) -> bytes:
-        return (self.out / name).read_bytes()
-
     def recover(self) -> None:
         """Locally, the checkpoints stay in their working folders."""
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
-        collect(kind, shard, saved, folder, self._work.draft)
+        store, draft = folder / STORE, self._work.draft
+        files = kind.shard_files(shard, store)  # Empty if an earlier try has moved the store.
+        saved.collect(folder, draft / shard.path)
+        self._write(files or kind.shard_files(shard, draft / shard.path))
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        draft, files = self._work.draft, side_files(files, content)
-        for name, pieces in (files | {manifest.NAME: [content.encode()]}).items():
-            disk.make_folder((draft / name).parent)
-            disk.replace(draft / name, pieces)
+        draft = self._work.draft
+        self._write(side_files(files, content))
+        self._write({manifest.NAME: content.encode()})
         if mean is None:
             self.publish()
         else:
@@ -131,6 +111,11 @@ class LocalFolder:
         except OSError as error:
             cause = f"cannot rename the new dataset to {self.shown}: {error.strerror}."
             raise TakenError(f"{cause} {self._how_to_publish(self.shown)}") from None
+
+    def _write(self, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
+        for name, content in files.items():
+            disk.make_folder((self._work.draft / name).parent)
+            disk.replace(self._work.draft / name, content)
 
     def _obstacle(self) -> tuple[str, str] | None:
         """Why what is at OUT must stay, and what the user can do."""

@@ -44,7 +44,7 @@ class Lease:
         raise ConvertError(f"another run has taken {self._shown} over.")
 
     def check(self) -> None:
-        """The same, but it writes the lock only if that is about to lapse.
+        """Like `renew`, but it writes the lock only if that is about to lapse.
 
         It asks the server, since this machine's clocks may have stood still while it slept.
         """

@@ -22,7 +22,7 @@ from convert.output.destination import TakenError, put_file, side_files
 from convert.output.inputs import input_under_url
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.shard import skipped_rows
-from convert.output.swap import delete_in_turn, foreign, publish
+from convert.output.swap import delete_in_turn, foreign, publish, read_manifest
 from convert.output.workspace import LOCK, RECORD
 from convert.paths import PathLike
 from convert.plan import Shard
@@ -54,19 +54,6 @@ class ObjectStorage:
             )
         if obstacle := self._obstacle(dict(self._target.objects())):
             raise ConvertError(obstacle)
-
-    def published(self) -> Manifest:
-        with remote.opened(self._target) as dataset:
-            return dataset.manifest
-
-    def check_published(self) -> None:
-        with remote.opened(self._target) as dataset:
-            dataset.check_present()
-
-    def read(self, name: str) -> bytes:
-        if (content := self._target.read(name)) is None:
-            raise DamageError(f"{self._target.show(name)} is missing.")
-        return content
 
     def recover(self) -> None:
         for home in list(self._work.shards.iterdir()):
@@ -203,5 +190,5 @@ class ObjectStorage:
                     f"replacing {shown} would delete {self._target.show(inner)}, inside it. Move "
                     "that away, or choose another output."
                 )
-        self._work.swap.old_names()  # Raises if the manifest cannot tell them.
+        read_manifest(self._target)  # Raises if it is too damaged to tell the dataset's objects.
         return None

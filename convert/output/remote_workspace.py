@@ -1,22 +1,24 @@
 """OUT.partial in object storage, and the local folder in which its shards are built.
 
 The objects alone decide what has been done. The local folder only saves converting an unfinished
-shard again, and is cleared unless it is of the same work.
+shard again, and is cleared unless it belongs to the same work.
 """
 
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from convert import text
 from convert.dataset import remote
-from convert.errors import ConvertError, UsageError
+from convert.errors import ConvertError, DamageError, UsageError
 from convert.formats import manifest
+from convert.formats.manifest import Manifest
 from convert.output.lease import Lease
-from convert.output.swap import Swap, delete_in_turn
+from convert.output.swap import Swap, delete_in_turn, read_manifest
 from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
 from convert.paths import PathLike
 from convert.storage.s3 import Head, Prefix, in_parallel
@@ -83,6 +85,21 @@ class RemoteWorkspace(Workspace):
 
     def has_dataset(self) -> bool:
         return remote.is_ours(self.target)
+
+    @cached_property
+    def published(self) -> Manifest:
+        if (content := read_manifest(self.target)) is None:
+            raise DamageError(f"{self.target.show(manifest.NAME)} is missing.")
+        return content
+
+    def check_published(self) -> None:
+        with remote.opened(self.target) as dataset:
+            dataset.check_present()
+
+    def read_published(self, name: str) -> bytes:
+        if (content := self.target.read(name)) is None:
+            raise DamageError(f"{self.target.show(name)} is missing.")
+        return content
 
     def scratch(self, chosen: PathLike | None) -> Path:
         """The whole local folder already lies in the chosen one."""

@@ -17,6 +17,8 @@ from convert.output.workspace import Workspace
 from convert.paths import PathLike, is_object_storage
 from convert.system import disk
 
+_SIDE_FILES = (manifest.NAME, manifest.SKIPPED, manifest.DROPPED, manifest.SPLITS, manifest.LABELS)
+
 
 class Output(NamedTuple):
     """Where a job writes, and what it may replace there."""
@@ -47,7 +49,7 @@ def stored_run(output: Output, workspace: Workspace) -> dict[str, Any] | None:
     if output.resumes and workspace.is_unfinished():
         return workspace.record()
     if output.resumes and workspace.has_dataset():
-        return destination(output, workspace, begun=False).published().stored_run()
+        return workspace.published.stored_run()
     return None
 
 
@@ -75,7 +77,7 @@ def check_fresh(output: Output, workspace: Workspace) -> None:
 
 
 def destination(output: Output, workspace: Workspace, begun: bool) -> Destination:
-    """Where the work has `begun`, the run that began it may have had --overwrite."""
+    """Work that has `begun` keeps the --overwrite of the run that began it."""
     overwrite = output.overwrite or (begun and workspace.record()["overwrite"])
     if isinstance(workspace, RemoteWorkspace):
         return ObjectStorage(workspace, overwrite, output.inputs, begun)
@@ -114,13 +116,7 @@ def check_side_files(output: Output, workspace: Workspace | None = None) -> None
 def _is_own_name(output: Output, path: PurePath) -> bool:
     """Whether the job may itself write at this path inside OUT, or needs it for a folder."""
     kind, (first, *rest) = formats.get(output.to), path.parts
-    if first in (
-        manifest.NAME,
-        manifest.SKIPPED,
-        manifest.DROPPED,
-        manifest.SPLITS,
-        manifest.LABELS,
-    ):
+    if first in _SIDE_FILES:
         return True
     if not (output.splits and kind.info.has_split_folders):
         return kind.is_own_name(path, output.splits)

@@ -91,7 +91,7 @@ class ShardWriter:
 
 
 def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
-    """Raises DamageError. All is read, but for complete stores whose files look untouched."""
+    """Raises DamageError. It reads every record, unless the store is complete and untouched."""
     place, done = folder / STORE, saved.stats.done
     with _as_damage(folder / manifest.SKIPPED):
         listed = skipped_rows(folder, saved)
@@ -122,16 +122,6 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
 def _has_moved(saved: Checkpoint, target: Path) -> bool:
     """Whether some of a complete store is in the draft already."""
     return any((target / name).is_file() for name in saved.files or saved.own_files(target))
-
-
-def collect(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
-    """Move a complete store into the draft, and write its side files there anew."""
-    store, target = folder / STORE, draft / shard.path
-    files = kind.shard_files(shard, store)
-    saved.collect(folder, target)
-    for name, content in (files or kind.shard_files(shard, target)).items():
-        disk.make_folder((draft / name).parent)
-        disk.replace(draft / name, content)
 
 
 def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:

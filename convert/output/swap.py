@@ -6,11 +6,15 @@ and stays whole until OUT is. If the swap is interrupted, the next run completes
 
 import contextlib
 import json
+import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
+from convert import text
 from convert.dataset import remote
 from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
+from convert.formats.manifest import Manifest
 from convert.output.destination import TakenError
 from convert.output.replace import OwnFiles, spare_name, warn_of_renaming
 from convert.output.workspace import REPLACED
@@ -28,22 +32,14 @@ class Swap:
     def has_begun(self) -> bool:
         return self._partial.head(REPLACED) is not None
 
-    def old_names(self) -> set[str]:
-        """The objects in OUT that may be deleted."""
-        names: set[str] = set()
-        with contextlib.suppress(ValueError, TypeError):
-            names.update(json.loads(self._partial.read(REPLACED) or b"[]"))
-        if remote.is_ours(self._target):
-            with remote.opened(self._target) as dataset:
-                own = OwnFiles.listed_in(dataset.manifest)
-            return {name for name, _ in self._target.objects() if name in own}
-        return names
-
     def begin(self, content: bytes, mark: Mark) -> None:
         """`content` is the staged dataset's manifest. An object of the user's is never replaced."""
         self._staged.write(manifest.NAME, content, mark)
-        old, new = self.old_names(), dict(self._staged.objects())
-        present = dict(self._target.objects())
+        present, new = dict(self._target.objects()), dict(self._staged.objects())
+        if replaced := read_manifest(self._target):
+            old = set(filter(OwnFiles.listed_in(replaced).__contains__, present))
+        else:
+            old = self._listed()
         for name in sorted(present.keys() & new.keys() - old):
             spare = spare_name(name, present.__contains__)
             self._target.copy(spare, self._target, present[name].size, name)
@@ -58,7 +54,7 @@ class Swap:
         self._target.delete([manifest.NAME])
         in_parallel(lambda name: self._target.copy(name, self._staged, new[name].size), new)
         present = {name for name, _ in self._target.objects()}
-        delete_in_turn(self._target, present & self.old_names() - new.keys() - {manifest.NAME})
+        delete_in_turn(self._target, present & self._listed() - new.keys() - {manifest.NAME})
         publish(self._target, content, mark)
 
     def recover(self, mark: Mark) -> None:
@@ -78,8 +74,24 @@ class Swap:
                 f"{self._staged.show()}. Run that command with --resume, or delete those shards."
             )
 
+    def _listed(self) -> set[str]:
+        """The names in REPLACED. If that is damaged, no object is deleted."""
+        with contextlib.suppress(ValueError, TypeError):
+            return set(json.loads(self._partial.read(REPLACED) or b"[]"))
+        return set()
+
     def _is_interrupted(self) -> bool:
         return self.has_begun() and self._target.head(manifest.NAME) is None
+
+
+def read_manifest(place: Prefix) -> Manifest | None:
+    """None if it has no manifest of ours."""
+    with tempfile.TemporaryDirectory(prefix="convert-") as folder:
+        Path(folder, manifest.NAME).write_bytes(place.read(manifest.NAME) or b"{}")
+        try:
+            return manifest.read(Path(folder))
+        except ConvertError as error:
+            raise ConvertError(str(error).replace(text.show(folder), place.show())) from None
 
 
 def publish(target: Prefix, content: bytes, mark: Mark) -> None:

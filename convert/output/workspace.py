@@ -9,13 +9,17 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from convert import text, validate
 from convert.catalog import DEVICES
+from convert.dataset.checks import check_present
+from convert.dataset.find import find
 from convert.errors import ConvertError, log
 from convert.formats import manifest
+from convert.formats.manifest import Manifest
 from convert.output import state
 from convert.output.replace import retire
 from convert.paths import PathLike
@@ -50,7 +54,7 @@ class Workspace:
 
     def __init__(self, out: PathLike, shared: bool = False) -> None:
         """Runs that each convert one shard hold the lock `shared`."""
-        self._shared, self._has_begun, self._published = shared, False, False
+        self._shared, self._has_begun, self._has_published = shared, False, False
         self.shown = text.show(out)
         self.out = Path(os.path.realpath(out))
         if os.path.ismount(self.out) or Path.cwd().is_relative_to(self.out):
@@ -84,7 +88,7 @@ class Workspace:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error and self._published:
+        if error and self._has_published:
             error.add_note(f"The new {self.shown} is complete, and in place.")
         is_done = False
         try:
@@ -124,11 +128,25 @@ class Workspace:
     def has_dataset(self) -> bool:
         return manifest.is_ours(self.out)
 
+    @cached_property
+    def published(self) -> Manifest:
+        """Of the dataset that OUT held when this run began."""
+        content = manifest.read(self.out)
+        assert content
+        return content
+
+    def check_published(self) -> None:
+        """Raises DamageError if a file of that dataset is gone, or has the wrong size."""
+        check_present(find(self.out), self.published)
+
+    def read_published(self, name: str) -> bytes:
+        return (self.out / name).read_bytes()
+
     def has_output(self) -> bool:
         return os.path.lexists(self.out) and _is_taken(self.out)
 
     def is_unfinished(self) -> bool:
-        """Without its draft, a run has been published, or a purge has taken that empty folder."""
+        """A missing draft means that it was published, or that a purge took the empty folder."""
         return (self.folder / RECORD).exists() and (self.draft.exists() or not self.has_output())
 
     def is_finished(self) -> bool:
@@ -145,8 +163,8 @@ class Workspace:
             self.clear()
             disk.make_folder(self.draft)
             disk.make_folder(self.shards)
-            if record is not None:
-                state.save(self.folder / RECORD, record)
+        if record is not None:
+            self.amend(record)
 
     def amend(self, record: dict[str, Any]) -> None:
         with disk.writing(self.folder):
@@ -199,7 +217,7 @@ class Workspace:
                 if swap:
                     self.out.rename(self.folder / REPLACED)
                 self.draft.rename(self.out)
-            self._published = True
+            self._has_published = True
         finally:
             self._recover()
         with contextlib.suppress(PermissionError):  # The parent may be writable only.

@@ -91,15 +91,13 @@ class Buckets(Locator):
         if self._buffered[bucket] >= self._flush_at:
             self._flush(bucket)
 
-    def flush(self) -> None:
+    def checkpoint(self) -> None:
+        """The syncs go on in the background, and only then is the state saved."""
         for bucket in list(self._buffers):
             self._flush(bucket)
         self._drain(0)
-
-    def checkpoint(self) -> None:
-        """The syncs go on in the background, and only then is the state saved."""
-        self.flush()
-        self._wait()
+        if self._saving:
+            self._saving.result()
         fields = {"source": self._source, "rows": self.rows, "places": len(self.have)}
         fields |= copy.deepcopy({"lengths": self._lengths, "progress": self.progress})
         grown = [b for b, length in enumerate(self._lengths) if length > self._synced[b]]
@@ -186,10 +184,6 @@ class Buckets(Locator):
             self._queued -= self._writes[0].result()
             self._writes.popleft()
 
-    def _wait(self) -> None:
-        if self._saving:
-            self._saving.result()
-
     def _save(self, grown: list[int], fields: dict[str, Any], bits: bytes) -> None:
         with disk.writing(self.folder):
             for bucket in grown:
@@ -205,7 +199,7 @@ class Buckets(Locator):
             saved, bits = state.load(self.folder / _STATE, bool, "")
             same = [saved["format_version"], saved["source"], saved["places"]]
             if same != [state.VERSION, self._source, len(self._wanted)]:
-                raise ValueError("they are of another source, or have no checksums")
+                raise ValueError("they belong to another source or version")
             self.rows, self._lengths = saved["rows"], saved["lengths"]
             for bucket, length in enumerate(self._lengths):
                 if not (length and self._is_wanted(bucket)):

@@ -1,7 +1,6 @@
 """Reading some of a source's files only for their hashes."""
 
 import contextlib
-import threading
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
@@ -54,18 +53,10 @@ def _by_workers(conversion: Conversion, shard: Shard, locator: Locator) -> _Hash
 
 
 def _by_sweep(conversion: Conversion, shard: Shard) -> _Hashed:
-    faults, have = shard.entries.faults, np.zeros(len(shard), np.bool_)
-    wanted = ~faults.mask[shard.order] if faults else ~have
-    sweep = Sweep(
-        shard.entries,
-        shard.order,
-        wanted,
-        have,
-        {},
-        conversion.settings.runtime.readers,
-        threading.Event(),
-    )
+    sweep = Sweep.of(shard.entries, shard.order, conversion.settings.runtime.readers)
+    if faults := shard.entries.faults:
+        sweep.wanted[faults.mask[shard.order]] = False
     with contextlib.closing(conversion.root.sweep(sweep, Metrics())) as found:
         for places, content in found:
-            have[places] = True
+            sweep.have[places] = True
             yield places, [file_hash(content) if isinstance(content, bytes) else 0] * len(places)

@@ -140,18 +140,17 @@ def _already_done(
 ) -> Manifest | None:
     if not output.resumes or workspace.is_unfinished() or not workspace.has_dataset():
         return None
-    destination = resume.destination(output, workspace, begun=False)
-    content = destination.published()
+    content = workspace.published
     try:
         check_same(conversion, identity, content.stored_run(), workspace.shown)
-        destination.check_published()
+        workspace.check_published()
     except ConvertError:
         if not output.overwrite:
             raise
         resume.check_fresh(output, workspace)
         return None
     if output.mean is not None:
-        mean = destination.read(manifest.MEAN)
+        mean = workspace.read_published(manifest.MEAN)
         if not put_file(Path(os.path.realpath(output.mean)), mean, output.overwrite):
             raise ConvertError(
                 f"{text.show(output.mean)} is another mean. Add --overwrite to replace it."

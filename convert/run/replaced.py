@@ -21,8 +21,6 @@ from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.options import flag
-from convert.output import resume
-from convert.output.destination import Destination
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.resume import Output
 from convert.output.split_record import SplitRecord, name_keys
@@ -42,9 +40,8 @@ _UNCLEAR = -2
 class Replaced:
     """The dataset at OUT. Nothing is kept of it unless it holds images of the job's source."""
 
-    def __init__(self, root: PathLike, workspace: Workspace, destination: Destination) -> None:
-        self._workspace, self._destination = workspace, destination
-        self._content = destination.published()
+    def __init__(self, root: PathLike, workspace: Workspace) -> None:
+        self._workspace, self._content = workspace, workspace.published
         self._settings = self._content.settings or {}
         self._same_root = has_same_root(self._settings, stored_root(root))
 
@@ -52,7 +49,7 @@ class Replaced:
     def find(cls, root: PathLike, output: Output, workspace: Workspace) -> Self | None:
         if output.overwrite and workspace.has_dataset():
             with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-                return cls(root, workspace, resume.destination(output, workspace, begun=False))
+                return cls(root, workspace)
         return None
 
     def numbered(self, entries: Entries) -> Entries:
@@ -151,7 +148,7 @@ class Replaced:
     def _saved(self) -> SplitRecord | None:
         with contextlib.suppress(ConvertError, OSError):
             if manifest.SPLITS in self._content.side_files:
-                return SplitRecord.decode(self._destination.read(manifest.SPLITS))
+                return SplitRecord.decode(self._workspace.read_published(manifest.SPLITS))
         return None
 
     @cached_property

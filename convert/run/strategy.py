@@ -14,7 +14,7 @@ _FILES_PER_WORKER, _FILES_PER_WRITER, _FILES_SPARE = 3, 11, 12
 
 
 class Strategy(NamedTuple):
-    """The way that a job's images take: how they are read, and what decodes them."""
+    """How a job's images are read, and what decodes them."""
 
     device: str
     read_order: str
@@ -46,7 +46,7 @@ def cores_per_task(cores: int, shards_per_node: int) -> int:
 
 
 def most_writers(workers: int | None, shards: int) -> int:
-    """For planning, before the open-file limit has had its say on the workers."""
+    """For planning. The open-file limit may later allow fewer workers."""
     return choose_writers(workers or resources.usable_cores(), shards)
 
 

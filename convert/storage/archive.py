@@ -6,10 +6,8 @@ import os
 import random
 import re
 import statistics
-import threading
 import time
 import unicodedata
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
@@ -19,26 +17,34 @@ from pathlib import PurePath
 from typing import Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from convert import text
 from convert.entries import HAS_IMAGE, IMAGE_SUFFIX, Entries, Row
 from convert.errors import BadImageError, ConvertError, log
 from convert.metrics import Metrics
 from convert.paths import is_url
-from convert.storage import members, url
+from convert.storage import url
 from convert.storage.folder import is_named_as_folder, missing_folder
 from convert.storage.links import Links, Target, Tree
-from convert.storage.members import Member, Span, clean, is_utf8
+from convert.storage.lookup import Lookup, RootHint
+from convert.storage.members import Member, Span, clean, is_macos_metadata, is_utf8
 from convert.storage.profile import SLOW_READ
 from convert.storage.retry import retry
-from convert.storage.root import Exists, FileRoot, Found, SequentialRoot, Sweep, content_or_reason
+from convert.storage.root import (
+    Exists,
+    FileRoot,
+    Found,
+    SequentialRoot,
+    Sweep,
+    check_file_size,
+    content_or_reason,
+)
 from convert.storage.stream import RetryingFile, changed, read_failure, stamp
+from convert.storage.walk import is_archive, walk_archive
+from convert.storage.zip import read_member
 from convert.system import resources
 
 T = TypeVar("T")
-_NEAR_MISSES_TO_WARN, _DEEPEST_HINT = 100, 32
 _MOST_PATHS_PER_MEMBER, _FEW_PATHS = 100, 100_000
 _SEEKS_TIMED = 9
 _FIRST_FILES = 200  # These show whether the archive's images have extensions.
@@ -48,7 +54,6 @@ _IN_URL = re.compile(
 )
 _REPLACED = re.compile(rb"\.~[0-9]+~$")  # As tar --backup=numbered names such a file.
 _IMAGE_NAME = re.compile(rb'(?i)(?!# )[^"\\]*' + IMAGE_SUFFIX)
-_NEEDS_CLEANING = re.compile(rb"\\|[/.]/")
 # A commented line, several cells of a row, or a URL.
 _AMBIGUOUS = re.compile(rb"^#|[\t,;|]|://")
 
@@ -64,6 +69,7 @@ class Archive(SequentialRoot, FileRoot):
         self._first_version: object = None
         """Every pass must find the same archive."""
         self.aliases: set[bytes] = set()
+        """Other spellings of its files' names, once it is listed."""
         self._all_folders: set[bytes] = set()
         """Of the whole archive, once it is listed, and without a last slash."""
 
@@ -77,7 +83,7 @@ class Archive(SequentialRoot, FileRoot):
             return cls(file + query, clean(os.fsencode(inside)), retry_seconds)
         path = PurePath(location)
         existing = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
-        if existing is None or not members.is_archive(existing):
+        if existing is None or not is_archive(existing):
             return None
         return cls(str(existing), clean(os.fsencode(path.relative_to(existing))), retry_seconds)
 
@@ -102,7 +108,7 @@ class Archive(SequentialRoot, FileRoot):
     def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Iterator[Member]]:
         with (
             self.open() as file,
-            contextlib.closing(members.walk(file, cursor, skim, self._all_folders)) as walk,
+            contextlib.closing(walk_archive(file, cursor, skim, self._all_folders)) as walk,
         ):
             yield walk
 
@@ -138,11 +144,8 @@ class Archive(SequentialRoot, FileRoot):
                 return entries
         if len(entries) > _MANY_FILES:
             log.info(f"Finding the files in {text.show(self.location)}.")
-        count = len(entries)
-        spans = np.full((count, len(Span._fields)), -1, np.int64)
-        have = np.zeros(count, np.bool_)
-        everything = np.arange(count, dtype=np.uint32)
-        sweep = Sweep(entries, everything, ~have, have, {}, None, threading.Event())
+        spans = np.full((len(entries), len(Span._fields)), -1, np.int64)
+        sweep = Sweep.of(entries, np.arange(len(entries), dtype=np.uint32))
         with contextlib.closing(self._wanted(sweep, skim=True)) as found:
             for places, member in found:
                 for place in places:
@@ -151,7 +154,7 @@ class Archive(SequentialRoot, FileRoot):
                     elif not member.span or max(member.span) >= 2**63:
                         return entries
                     else:
-                        spans[place], have[place] = member.span, True
+                        spans[place], sweep.have[place] = member.span, True
         self._is_read_in_place = True
         return replace(entries, spans=spans)
 
@@ -170,10 +173,10 @@ class Archive(SequentialRoot, FileRoot):
         self.open().close()  # Behind a URL, only this shows that it was replaced meanwhile.
 
     def _wanted(self, sweep: Sweep, skim: bool) -> Generator[tuple[list[int], Member | str]]:
-        """Every member in turn, with the places that want its content, and then the places that
-        have none, with the reason. The last that a place is given counts."""
-        lookup, notes = _Lookup(sweep.entries, sweep.order, sweep.have), sweep.notes
-        hint, links, start = _RootHint(self, sweep.entries, lookup), Links(), notes.get("cursor", 0)
+        """Each member, with the places that want it. Then come the places that no member
+        fills, with the reason. If a place comes twice, the later one counts."""
+        lookup, notes = Lookup(sweep.entries, sweep.order, sweep.have), sweep.notes
+        hint, links, start = RootHint(self.place, lookup), Links(), notes.get("cursor", 0)
         linked: dict[int, bytes] = {}
         with self.walk(start, skim) as walk:
             for position, member in enumerate(walk):
@@ -204,17 +207,21 @@ class Archive(SequentialRoot, FileRoot):
             missing.difference_update(places)
             yield places, member
         if not notes.get("matched") and not sweep.have.any():
-            raise hint.error(text.show(self.location), int(sweep.order[0]))
+            first = os.path.join(self.inside, lookup.name(0).lstrip(b"/"))
+            raise ConvertError(
+                f"{sweep.entries.where(int(sweep.order[0]))}: {text.show(self.location)} has no "
+                f"file {text.show(first)}, nor any other of the list's. {hint.advice}"
+            )
         yield from (([place], _why_missing(lookup.name(place))) for place in sorted(missing))
 
-    def _places(self, member: Member, lookup: "_Lookup") -> list[int]:
+    def _places(self, member: Member, lookup: Lookup) -> list[int]:
         name, alias = self.under_root(member.name), member.alias and self.under_root(member.alias)
         return (lookup.claim(name) if name else []) or (lookup.claim(alias, False) if alias else [])
 
     def _led_to(
         self, waiting: Mapping[Target | None, list[T]], skim: bool
     ) -> Iterator[tuple[list[T], Member]]:
-        """Every member in turn, with those who wait for it. The last that one is given counts."""
+        """Each member, with whatever waits for it as a link's target. A later member counts."""
         by_name: dict[bytes, list[Target]] = defaultdict(list)
         for target in filter(None, waiting):
             by_name[target.name].append(target)
@@ -229,10 +236,10 @@ class Archive(SequentialRoot, FileRoot):
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         """Its first images, as it cannot be sampled at random."""
-        with self.open() as file, contextlib.closing(members.walk(file)) as walk:
+        with self.open() as file, contextlib.closing(walk_archive(file)) as walk:
             for member in walk:
                 is_image = _IMAGE_NAME.fullmatch(member.name) and member.link is None
-                if is_image and not members.is_macos_metadata(member.name):
+                if is_image and not is_macos_metadata(member.name):
                     with contextlib.suppress(BadImageError):
                         yield member.read(), file.position / file.size
 
@@ -300,7 +307,10 @@ class Archive(SequentialRoot, FileRoot):
     def _read_once(self, span: Span) -> bytes:
         descriptor = os.open(self.location, os.O_RDONLY)
         try:
-            return members.read_span(descriptor, span)
+            if span.crc >= 0:
+                return read_member(partial(_read_at, descriptor), span)
+            check_file_size(span.size)
+            return _read_at(descriptor, span.size, span.offset)
         finally:
             now = stamp(descriptor)
             os.close(descriptor)
@@ -355,39 +365,17 @@ class Archive(SequentialRoot, FileRoot):
             raise ConvertError(f"cannot read {where}: {error}.") from None
 
 
+def _read_at(descriptor: int, size: int, offset: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
 def _why_missing(name: bytes) -> str:
     if _REPLACED.search(name):
         return "a later file in the archive has the same name, and replaces it"
     return "the file is missing"
-
-
-class _RootHint:
-    """Notices that the list's files are in the archive, but under a folder that ROOT leaves out."""
-
-    def __init__(self, archive: Archive, entries: Entries, lookup: "_Lookup") -> None:
-        self._archive, self._entries, self._lookup = archive, entries, lookup
-        self._advice, self._near_misses = "", 0
-
-    def consider(self, member: Member) -> None:
-        if not self._advice:
-            encoding = "" if is_utf8(member.name) else ", a name whose encoding is not UTF-8"
-            self._advice = f"Its first file is {text.show(member.name)}{encoding}."
-        parts = member.name.split(b"/", _DEEPEST_HINT)
-        for depth in range(len(parts)):
-            if self._lookup.places(b"/".join(parts[depth:])):
-                root = os.path.join(os.fsencode(self._archive.place), *parts[:depth])
-                self._advice = f"The list's names fit if ROOT is {text.show(root)}."
-                self._near_misses += 1
-                if self._near_misses == _NEAR_MISSES_TO_WARN:
-                    log.warning(f"none of the list's files has been found so far. {self._advice}")
-                return
-
-    def error(self, shown: str, index: int) -> ConvertError:
-        name = os.path.join(self._archive.inside, self._entries.name(index).lstrip(b"/"))
-        return ConvertError(
-            f"{self._entries.where(index)}: {shown} has no file "
-            f"{text.show(name)}, nor any other of the list's. {self._advice}"
-        )
 
 
 class _Names:
@@ -436,59 +424,3 @@ def _accent_form(name: bytes) -> frozenset[str]:
     """The normal forms that would change it: none, if it has no accents."""
     decoded = name.decode(errors="ignore")
     return frozenset(f for f in ("NFC", "NFD") if not unicodedata.is_normalized(f, decoded))
-
-
-def canonical(name: bytes) -> bytes:
-    """One spelling for all the ways in which a list or an archive may write a path."""
-    if not name.isascii():
-        try:
-            name = unicodedata.normalize("NFC", name.decode()).encode()
-        except UnicodeDecodeError:
-            name = name.decode("latin-1").encode()
-    if _NEEDS_CLEANING.search(name):
-        return clean(name.replace(b"\\", b"/"))
-    return name.lstrip(b"/")
-
-
-class _Lookup:
-    """Finds entries by the name of a file, without a dictionary of eight million strings."""
-
-    def __init__(
-        self, entries: Entries, order: NDArray[np.uint32], have: NDArray[np.bool_]
-    ) -> None:
-        self._entries, self._order = entries, order.data
-        self._is_exact = have.copy().data
-        names = (canonical(entries.name(index)) for index in order.data)
-        hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(order))
-        places = np.argsort(hashes).astype(np.uint32)
-        self._places, self._hashes = places.data, hashes[places].data  # Quicker to index.
-
-    def name(self, place: int) -> bytes:
-        return self._entries.name(self._order[place])
-
-    def places(self, name: bytes) -> list[int]:
-        """Where in the order this file stands. A list may name it more than once."""
-        return [place for place, _ in self._spellings(name)]
-
-    def claim(self, name: bytes, is_own: bool = True) -> list[int]:
-        """Its places, but for those whose own spelling an earlier member had: an archive may hold
-        two files whose names differ only in how an accent is written."""
-        found = []
-        for place, listed in self._spellings(name):
-            if is_own and (listed == name or clean(listed) == name):
-                self._is_exact[place] = True
-            elif self._is_exact[place]:
-                continue
-            found.append(place)
-        return found
-
-    def _spellings(self, name: bytes) -> list[tuple[int, bytes]]:
-        plain, found = canonical(name), []
-        at = bisect_left(self._hashes, wanted := xxh3_64_intdigest(plain))
-        while at < len(self._hashes) and self._hashes[at] == wanted:
-            place = self._places[at]
-            listed = self._entries.name(self._order[place])
-            if listed == name or canonical(listed) == plain:
-                found.append((place, listed))
-            at += 1
-        return found

@@ -192,7 +192,7 @@ class Folder(LooseFiles):
     def _disk_order(
         self, entries: Entries, indices: NDArray[np.uint32], stop: threading.Event
     ) -> NDArray[np.intp]:
-        """The permutation that sorts `indices` by place. A file that is not found comes first.
+        """The permutation that sorts `indices` by inode. A file that is not found comes first.
 
         File systems give out inodes and blocks side by side, and a folder's listing has the inode
         numbers, so the order costs no seek to any file.
@@ -243,10 +243,8 @@ class Folder(LooseFiles):
                 kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
                 raise BadImageError(f"it is {kind}, not a file")
             check_file_size(status.st_size)
-            data = os.read(descriptor, status.st_size)
-            while len(data) < status.st_size and (
-                more := os.read(descriptor, status.st_size - len(data))
-            ):
+            data = os.read(descriptor, size := status.st_size)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
                 data += more
         finally:
             os.close(descriptor)

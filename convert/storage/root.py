@@ -37,12 +37,18 @@ class Sweep(NamedTuple):
     readers: int | None
     stop: threading.Event
 
+    @classmethod
+    def of(cls, entries: Entries, order: NDArray[np.uint32], readers: int | None = None) -> "Sweep":
+        """A pass that wants every place, and is never resumed."""
+        have = np.zeros(len(order), np.bool_)
+        return cls(entries, order, ~have, have, {}, readers, threading.Event())
+
 
 class Root(ABC):
     """It is pickled and sent to the workers, which call `read` from several threads."""
 
     keeps_order = False
-    """Someone has chosen the order of its images, so they are not shuffled unless that is asked."""
+    """Whether its order was chosen on purpose, so that it is not shuffled by default."""
 
     def is_gray(self) -> bool:
         """Whether all its images are known to have one channel."""
@@ -104,11 +110,11 @@ class FileRoot(Root):
     """A root whose images have names, which a LIST can give."""
 
     is_packed = False
-    """One folder around everything is then no class."""
+    """Whether it is a whole archive, where one folder around everything is not a class."""
     is_archive = False
     folders: Set[bytes] = frozenset()
-    """Once `names` has run with `skip`: its folders, each with its last slash. All that hold no
-    file are among them."""
+    """Its empty folders, and perhaps others, each with its last slash. `names` finds them if it
+    is given `skip`."""
 
     @abstractmethod
     def read(self, row: Row) -> bytes: ...
@@ -117,8 +123,11 @@ class FileRoot(Root):
     def names(
         self, skip: Callable[[Path, Container[bytes]], bool] | None = None
     ) -> Iterator[bytes]:
-        """Of all its files. `skip` is given where there is no LIST, so that whatever this leaves
-        out would be lost. On a disk, it is asked about each folder, with what that holds."""
+        """The names of all its files.
+
+        `skip` is given where there is no LIST. A file that is not listed is then lost in silence,
+        so this checks more. On a disk, `skip` is asked about each folder and the names in it.
+        """
 
     def folders_to_list(self, names: Iterable[bytes]) -> frozenset[bytes]:
         """What `names_in` needs to find these names. Empty where it lists everything anyway."""

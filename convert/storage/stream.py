@@ -1,4 +1,4 @@
-"""Reading through faults of the storage: one large file, from start to end."""
+"""One large file, such as a list or an archive, read in spite of passing faults of the storage."""
 
 import contextlib
 import io
@@ -86,7 +86,7 @@ class RetryingFile(io.RawIOBase):
         with contextlib.ExitStack() as stack:
             stack.callback(file.close)
             if self._is_url:
-                self._check(url.version_of_open(file, self._location))
+                self._check(url.version(self._location))
             elif file.seekable():  # A pipe has no version.
                 self._check(stamp(file.fileno()))
             stack.pop_all()

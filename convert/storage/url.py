@@ -19,6 +19,7 @@ from convert.storage.root import check_file_size, folder_of
 
 T = TypeVar("T")
 _BLOCK_BYTES = 16 << 20
+_VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -88,20 +89,8 @@ def version(url: str) -> str:
     """Changes when the object is replaced, as far as its server tells."""
     system, path = connect(url)
     with as_os_errors(url):
-        return version_of(system.info(path))
-
-
-def version_of_open(file: BinaryIO, url: str) -> str:
-    if url.startswith("http"):  # Its open file knows only its size.
-        return version(url)
-    with as_os_errors(url):
-        return version_of(getattr(file, "details", {}))
-
-
-def version_of(info: dict[str, Any]) -> str:
-    return str(
-        [info.get(key) for key in ("size", "ETag", "LastModified", "Last-Modified", "mtime")]
-    )
+        info = system.info(path)
+    return str([info.get(key) for key in _VERSION_KEYS])
 
 
 def open_url(url: str) -> BinaryIO:

@@ -19,9 +19,9 @@ from support import all_records, cli, make_set, needs_module, records, skipped_r
 
 from convert import ConvertError, Job, convert_imageset
 from convert.run.source import load
-from convert.storage import members
 from convert.storage.locations import open_input
 from convert.storage.stream import RetryingFile
+from convert.storage.walk import walk_archive
 
 FIELDS = {"resize": 16, "shuffle": True, "workers": 1}
 
@@ -90,7 +90,9 @@ def test_an_archive_that_changes_while_it_is_read_in_place_stops_the_run(tree, t
 
 
 @pytest.mark.parametrize("order", ["auto", "disk"])
-@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
 def test_a_damaged_member_of_a_zip_costs_that_image(tree, tmp_path, order, method):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
         for name in ("x/a.jpg", "x/b.jpg"):
@@ -116,7 +118,7 @@ def test_a_tars_headers_are_read_as_tarfile_reads_them(tree, sizes, dialect):
     with tarfile.open(path) as tar, RetryingFile(str(path), 1) as file:
         names = [os.path.normpath("/" + info.name).lstrip("/").encode() for info in tar]
         expected = [(name, (i.offset_data, i.size)) for name, i in zip(names, tar, strict=True)]
-        assert [(m.name, m.span[:2]) for m in members.walk(file, skim=True)] == expected
+        assert [(m.name, m.span[:2]) for m in walk_archive(file, skim=True)] == expected
 
 
 VOC = "<annotation><filename>a</filename><object><name>cat</name><bndbox><xmin>1</xmin>"
@@ -217,7 +219,7 @@ def test_an_archive_cut_anywhere_is_an_error_that_says_where(tree, share, kind, 
         RetryingFile(str(path), 1) as file,
         pytest.raises(ConvertError, match=f"truncated.*{size:,}"),
     ):
-        [member.read() for member in members.walk(file)]
+        [member.read() for member in walk_archive(file)]
 
 
 def test_a_truncated_archive_names_its_last_file_and_resumes_once_repaired(tree, tmp_path):

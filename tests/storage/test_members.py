@@ -72,9 +72,20 @@ def test_a_zip_whose_list_lacks_files_is_refused(tmp_path):
     with pytest.raises(ConvertError, match="joined with cat"):
         contents_of(saved(tmp_path, zip_of(FILES) + zip_of({"c2/8.png": b"8"})))
     damaged = bytearray(zip_of(FILES))
+    with pytest.raises(ConvertError, match="before its start"):
+        contents_of(saved(tmp_path, damaged[damaged.index(b"PK\3\4", 1) :]))
     damaged[damaged.index(b"PK\1\2") + 33] = 9  # The first file's comment swallows the others.
     with pytest.raises(ConvertError, match="it has 1 of 8"):
         contents_of(saved(tmp_path, damaged))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("at", "value"), [(8, 1), (10, 9)], ids=["encrypted", "deflate64"])
+def test_a_zips_member_that_cannot_be_unpacked_stops_the_run(tmp_path, order, at, value):
+    packed = bytearray(zip_of(FILES))
+    packed[packed.index(b"PK\1\2") + at] = value
+    with pytest.raises(ConvertError, match=r"cannot read c0/0\.png in .*it is encrypted, or"):
+        contents_of(saved(tmp_path, packed), order=order)
 
 
 @pytest.mark.parametrize(

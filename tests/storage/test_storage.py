@@ -61,7 +61,7 @@ def test_latency_is_hidden_by_reads_in_flight(images, plain, tmp_path):
     assert read["busy_seconds"] > 2 * decode["waiting_seconds"]  # Equal, one read at a time.
 
 
-def test_dear_seeks_choose_disk_order(images, plain, tmp_path):
+def test_slow_seeks_choose_disk_order(images, plain, tmp_path):
     scratch = tmp_path / "scratch"
     prefix = slowdisk("spinning", images.root)
     report, said = reported(images, tmp_path, f"--scratch={scratch}", prefix=prefix)

@@ -19,9 +19,9 @@ from convert.fields import Schema
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels
 from convert.formats.webdataset.codecs import CODECS
-from convert.storage import members
 from convert.storage.links import Links
 from convert.storage.stream import RetryingFile
+from convert.storage.walk import walk_archive
 from convert.system.pinned_file import PinnedFile
 
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
@@ -78,7 +78,7 @@ def _files(file: RetryingFile) -> list[Member]:
     """A link has the place of the file that it leads to."""
     found: list[Member] = []
     links, positions = Links(), []
-    for position, member in enumerate(members.walk(file, skim=True)):
+    for position, member in enumerate(walk_archive(file, skim=True)):
         links.add(position, member)
         if member.link is not None:
             positions.append((position, links.targets[member.name]))
@@ -142,7 +142,7 @@ def is_shard(path: Path) -> bool:
     """A tar of class folders may also have notes beside its images, but no .cls."""
     names, is_plain, has_label = [], True, False
     with contextlib.suppress(ConvertError), RetryingFile(os.fspath(path), _RETRY_SECONDS) as file:
-        for member in islice(members.walk(file, skim=True), _PROBED):
+        for member in islice(walk_archive(file, skim=True), _PROBED):
             if not _is_hidden(member.name):
                 names.append(member.name)
             if member.link is None and not (member.span and member.span.crc < 0):

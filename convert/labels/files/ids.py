@@ -10,7 +10,7 @@ from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.files.names import ENDS_AS_IMAGE
-from convert.storage.archive import canonical
+from convert.storage.lookup import canonical
 from convert.storage.root import Exists, FileRoot
 
 _NAMES_SAMPLED, _PROBES = 200, 8
