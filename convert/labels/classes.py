@@ -28,8 +28,7 @@ class Classes:
 
     def __init__(self, names: Iterable[str], origin: str) -> None:
         self.names, self.origin = tuple(names), origin
-        self._numbers = {name: number for number, name in enumerate(_parent_folders(self.names))}
-        self._numbers |= {_key(name): number for number, name in enumerate(self.names)}
+        self._numbers = {_key(name): number for number, name in enumerate(self.names)}
         self._numbers |= {name: number for number, name in enumerate(self.names)}
         self.numerals = sum(map(_is_numeral, self.names))
         """How many of the names could be taken for numbers."""
@@ -56,14 +55,6 @@ class Classes:
                 f"{len(self.names) - 1:,}"
             )
         return number
-
-
-def _parent_folders(names: tuple[str, ...]) -> list[str]:
-    """If all names end in the same folder, as Tiny ImageNet's ant/images, a list says only ant."""
-    parts = [name.rpartition("/") for name in names]
-    if len({(slash, last) for _, slash, last in parts}) != 1:
-        return []
-    return [parent for parent, _, _ in parts if parent]
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -42,7 +42,8 @@ class Rules:
 
     def refuse_columns(self, origin: str, kind: str, but: Collection[str] = ()) -> None:
         """For a source that is not a table."""
-        for option in (*self.columns, *(["--tags"] if self.tags else [])):
+        others = {"--tags": self.tags, "--box-format none": self.box_format == "none"}
+        for option in [*self.columns, *filter(others.get, others)]:
             if option not in but:
                 raise UsageError(
                     f"{option} needs a table as LIST, and {origin} is {kind}. Drop {option}, or "

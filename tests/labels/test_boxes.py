@@ -225,6 +225,18 @@ def test_a_table_of_boxes_has_one_meaning_until_a_flag_asks_for_its_labels():
     assert (alone.classes, labels_of(alone)) == (("dog",), [0])
 
 
+def test_only_create_mls_own_json_has_boxes_by_a_title_alone():
+    empty = [{"image": f"{n}.jpg", "annotations": []} for n in range(1001)]
+    late = json.dumps(empty + create_ml())
+    assert boxes(read(late))["a.jpg"] == TRUTH["a.jpg"]
+    assert "several columns hold boxes" in refusal(late.replace("annotations", "annotation", 1))
+    assert labels_of(read("image,label,annotations\na.jpg,7,[]\n")) == [7]
+
+
+def test_only_a_table_can_be_read_without_its_boxes():
+    assert "--box-format none needs a table" in refusal(FORMS["coco"], box_format="none")
+
+
 def test_voc_as_it_is_downloaded(tmp_path):
     for folder in ("Annotations", "JPEGImages"):
         (tmp_path / "VOC2012" / folder).mkdir(parents=True)

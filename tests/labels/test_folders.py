@@ -214,7 +214,7 @@ def test_numbers_in_a_list_follow_a_table_of_classes_from_one(tmp_path):
 
 
 def test_tiny_imagenets_validation_list_takes_the_training_numbers(folder, tmp_path):
-    train = folder([f"{name}/images/1.JPEG" for name in ("ant", "bee", "cat")])
+    train = folder([f"{name}/images/1.JPEG" for name in ("ant", "bee", "cat")], "ant\nbee\ncat")
     (tmp_path / "C").write_text("\n".join(train.classes))
     (tmp_path / "L").write_text("v0.JPEG\tcat\t0\t3\t20\t22\nv1.JPEG\tant\t5\t5\t17\t19\n")
     job = Job(tmp_path, tmp_path / "L", "out", classes=tmp_path / "C", label_column=2)

@@ -55,7 +55,7 @@ def box_roles(table: Table, roles: Roles, rules: Rules) -> Roles | None:
         return _around_boxes(table, replace(roles, box_format="xyxy"), named=True)
     if rules.multi_label or rules.box_format == "none":
         return None
-    if not (found := _find_boxes(table, roles)):
+    if not (found := _find_boxes(table, roles, rules)):
         _refuse_unread_boxes(table, roles)
         return None
     roles = replace(roles, boxes=found[0], box_format=found[1])
@@ -64,7 +64,7 @@ def box_roles(table: Table, roles: Roles, rules: Rules) -> Roles | None:
     return _around_boxes(table, roles, named=False)
 
 
-def _find_boxes(table: Table, roles: Roles) -> tuple[list[int], str] | None:
+def _find_boxes(table: Table, roles: Roles, rules: Rules) -> tuple[list[int], str] | None:
     """Their columns and their format."""
     if not table.header:  # keras-retinanet's rows are path, x1, y1, x2, y2 and class name.
         cells = next((cells for _, cells in table.sample if any(cells[1:])), [])
@@ -80,13 +80,14 @@ def _find_boxes(table: Table, roles: Roles) -> tuple[list[int], str] | None:
             return edges, box_format
     if len(edges := _titled(table, free, "x", "y", *_SIZE)) == 4:  # A corner, or the centre?
         raise _unclear(table, edges)
-    for at in free:
-        cells = table.cells(at)
-        # The first images may have no boxes, and then only the title tells.
-        is_titled = roles.labels is None and table.titles[at] in ("annotation", "annotations")
-        if any(map(_CREATE_ML.match, cells)) or (is_titled and {c[:1] for c in cells} <= {b"["}):
-            return [at], IN_ONE_CELL
-    return None
+    in_cells = [at for at in free if any(map(_CREATE_ML.match, table.cells(at)))]
+    if table.unit == "item" and not rules.columns:  # Its first images may have no boxes.
+        in_cells = _titled(table, free, "annotation", "annotations") or in_cells
+    if len(in_cells) > 1:
+        raise ConvertError(
+            f"{table.top}: several columns hold boxes ({table.shown(in_cells)}). Put them in one."
+        )
+    return (in_cells, IN_ONE_CELL) if in_cells else None
 
 
 def _titled(table: Table, columns: list[int], *patterns: str) -> list[int]:
