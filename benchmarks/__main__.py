@@ -15,7 +15,7 @@ from convert.system import resources
 
 _HERE = Path(__file__).parent
 SUITES = sorted(p.stem for p in _HERE.glob("[a-z]*.py") if "\ndef run(bench" in p.read_text())
-Folder = click.Path(exists=True, file_okay=False, path_type=Path)
+Folder = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()

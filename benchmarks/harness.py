@@ -24,6 +24,8 @@ TOP = Path(__file__).parent.parent
 Command = Sequence[str | Path]
 CONVERT: Command = (sys.executable, "-m", "convert")
 PEERS = TOP / "benchmarks/peers"
+ONE_THREAD: Command = ("env", "OPENBLAS_NUM_THREADS=1", sys.executable)
+"""A Python that forks its workers, so that they keep what a script has patched."""
 RESIZE = ("--resize_width=256", "--resize_height=256")
 AS_CAFFE = ("--fit=squash", "--resample=linear", "--nosrgb")
 """For the other formats, so that they make the same pixels as their rivals."""
@@ -71,6 +73,11 @@ class Bench:
         """Where contenders write. All that starts with this name is deleted after each run."""
         return self.folder / "out"
 
+    @property
+    def checkouts(self) -> dict[str, Path]:
+        """This one, and the baseline if there is one."""
+        return {"This checkout": TOP} | ({"The baseline": self.baseline} if self.baseline else {})
+
     def image_set(self, images: int | None = None, photos: Sequence[Path] = ()) -> ImageSet:
         """Real copies, 200 to a folder: links would share the cache and flatter every reader."""
         images, photos = images or self.count, photos or self.photos
@@ -111,6 +118,16 @@ class Bench:
         list_file.write_text("".join(f"{number}.jpg 0\n" for number in range(count)))
         return ImageSet(root, list_file, count)
 
+    def tiny_images(self) -> Path:
+        """A folder of 0.jpg to 999.jpg, each of 8x8 pixels."""
+        if not (root := self.folder / "tiny").exists():
+            root.mkdir()
+            for number, noise in enumerate(
+                np.random.RandomState(0).randint(0, 256, (1000, 8, 8, 3))
+            ):
+                cv2.imwrite(str(root / f"{number}.jpg"), noise.astype(np.uint8))
+        return root
+
     def tar(self, images: ImageSet) -> Path:
         if not (path := Path(f"{images.root}.tar")).exists():
             with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
@@ -130,9 +147,9 @@ class Bench:
         words = ("imageset", "--device=cpu", *RESIZE, "--shuffle", *flags, *images.paths, self.out)
         return Contender((*prefix, *CONVERT, *words), images.images)
 
-    def checkout(self, checkout: Path, images: ImageSet, flag: str) -> Contender:
-        """A shuffled LMDB, by the code in that folder."""
-        words = "imageset", flag, "--shuffle", *images.paths, self.out
+    def checkout(self, checkout: Path, images: ImageSet, *flags: str) -> Contender:
+        """A shuffled dataset, by the code in that folder."""
+        words: Command = "imageset", *flags, "--shuffle", *images.paths, self.out
         return Contender((*program_of(checkout), *words), images.images)
 
     def cpu_time(self, checkout: Path) -> tuple[float, float]:
@@ -214,15 +231,28 @@ class Bench:
 
 
 def program_of(checkout: Path) -> Command:
-    return "env", f"PYTHONPATH={checkout.resolve()}", sys.executable, "-P", "-m", "convert"
+    return "env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "convert"
 
 
 def peer(name: str) -> Path:
-    """The folder with the programs of real Caffe or Turi Create."""
+    """The folder with the programs that `tools/peers NAME` installs."""
     folder = Path(os.environ.get("PEERS", Path.home() / ".cache/convert-peers")) / name
     if not (folder / ".ready").exists():
         sys.exit(f"This suite needs real {name}: run `tools/peers {name}`.")
     return folder / "bin"
+
+
+def slowdisk(kind: str, folder: Path) -> Command:
+    """A prefix under which the folder's files seem to lie on `network` or `spinning` storage."""
+    return TOP / "tools/slowdisk", kind, folder
+
+
+def slow_writes(folder: Path, bytes_per_second: float) -> Command:
+    """A prefix that holds a command's writes to that rate. Its library is built in `folder`."""
+    library, source = folder / "slow_writes.so", TOP / "benchmarks/slow_writes.c"
+    rate = f"-DBYTES_PER_SECOND={bytes_per_second}"
+    subprocess.run(["cc", "-shared", "-fPIC", rate, "-o", library, source], check=True)
+    return "env", f"LD_PRELOAD={library}"
 
 
 def timed(command: Command, watch: Callable[[psutil.Process], bool] | None = None) -> float:

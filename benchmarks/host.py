@@ -2,16 +2,14 @@
 
 import statistics
 import subprocess
-import sys
 
-from benchmarks.harness import PEERS, Bench
-
-_ONE_THREAD = "env", "OPENBLAS_NUM_THREADS=1", sys.executable  # So that the workers are forked.
+from benchmarks.harness import ONE_THREAD, PEERS, Bench
 
 
 def run(bench: Bench) -> None:
     if bench.baseline is None:
-        sys.exit("This suite needs --baseline: a checkout of 050e7b5.")
+        print("\nThe suite `host` needs --baseline: a checkout of 050e7b5.")
+        return
     release, images = bench.cpu_time(bench.baseline)[1], bench.image_set()
     print(
         "\nThe host's own cost of the GPU path, with a stand-in for DALI's run(). No GPU is used."
@@ -22,7 +20,7 @@ def run(bench: Bench) -> None:
         runs = []
         for _ in range(bench.repeats):
             bench.prepare([images.root])
-            command = *_ONE_THREAD, PEERS / "ready_pixels.py", *images.paths, bench.out, check
+            command = *ONE_THREAD, PEERS / "ready_pixels.py", *images.paths, bench.out, check
             runs.append(float(subprocess.check_output(command)) * 1e6 / images.images)
         cost = statistics.median(runs)
         print(f"| Host alone, {name}, without DALI's start | {cost:,.0f} |")

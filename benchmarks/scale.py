@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import cv2
 import numpy as np
 import psutil
 
@@ -51,10 +50,8 @@ def _high_water(process: psutil.Process) -> int:
 
 
 def _tiny_images(bench: Bench) -> None:
-    root, list_file, report = (bench.folder / name for name in ("tiny", "tiny.txt", "tiny.json"))
-    root.mkdir()
-    for number, pixels in enumerate(np.random.RandomState(0).randint(0, 256, (1000, 8, 8, 3))):
-        cv2.imwrite(str(root / f"{number}.jpg"), pixels.astype(np.uint8))
+    root, list_file = bench.tiny_images(), bench.folder / "tiny.txt"
+    report = bench.folder / "tiny.json"
     list_file.write_text("".join(f"{n % 1000}.jpg {n % 10}\n" for n in range(_TINY)))
     flags = ("--resize=8", "--shuffle", "--device=cpu", f"--report={report}")
     bench.prepare([root])

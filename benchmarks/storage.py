@@ -1,6 +1,6 @@
 """Slow storage, simulated by tools/slowdisk, and archives."""
 
-from benchmarks.harness import TOP, Bench
+from benchmarks.harness import Bench, slowdisk
 
 
 def run(bench: Bench) -> None:
@@ -8,9 +8,7 @@ def run(bench: Bench) -> None:
     # The slow contenders get fewer of the same files. Their rate does not depend on how many.
     tenth, fifth = (bench.relisted(images, images.images // part) for part in (10, 5))
     tar = bench.tar(images)
-    network, spinning = (
-        (TOP / "tools/slowdisk", kind, images.root) for kind in ("network", "spinning")
-    )
+    network, spinning = slowdisk("network", images.root), slowdisk("spinning", images.root)
     contenders = {
         "Fast disk: convert": bench.ours(images),
         "Fast disk: convert from a tar": bench.ours(images._replace(root=tar)),

@@ -5,33 +5,27 @@ from pathlib import Path
 
 from benchmarks.harness import TOP, Bench, Command, Contender, peak_memory
 
-_NAMED = "image_column='file', label_column='label'"
 _READ = """
 import sys
 from convert import Job
-try:
-    from convert.run.source import load
-except ImportError:
-    from convert.sources.load import load
-assert len(load(Job(sys.argv[1], sys.argv[2], "out", {}))[0]) == int(sys.argv[3])
+from convert.run.source import load
+job = Job(sys.argv[1], sys.argv[2], "out", image_column="file", label_column="label")
+assert len(load(job)[0]) == int(sys.argv[3])
 """
 
 
 def run(bench: Bench) -> None:
     """At the default --count, the race has 2 million rows, and the memory test 10 million."""
     rows = bench.count * 1000
-    memory = peak_memory(_reading(TOP, _table(bench.folder, rows), rows, _NAMED))
+    memory = peak_memory(_reading(TOP, _table(bench.folder, rows), rows))
     bench.target(f"Memory for a table of {rows:,} rows", memory, 1000, " MB", at_most=True)
-    if bench.baseline is None:
-        print("\nThe race of the suite `tables` needs --baseline.")
-        return
     table = _table(bench.folder, rows := rows // 5)
     contenders = {
-        "This checkout": Contender(_reading(TOP, table, rows, _NAMED), rows),
-        "The baseline": Contender(_reading(bench.baseline.resolve(), table, rows, ""), rows),
+        name: Contender(_reading(top, table, rows), rows) for name, top in bench.checkouts.items()
     }
-    ours, before = bench.race(f"Reading a table of {rows:,} rows", contenders, [table]).values()
-    bench.target("Reading a table, of the baseline's rate", ours / before, 3)
+    ours, *others = bench.race(f"Reading a table of {rows:,} rows", contenders, [table]).values()
+    for before in others:
+        bench.target("Reading a table, of the baseline's rate", ours / before, 0.97, "%")
 
 
 def _table(folder: Path, rows: int) -> Path:
@@ -43,6 +37,6 @@ def _table(folder: Path, rows: int) -> Path:
     return path
 
 
-def _reading(checkout: Path, table: Path, rows: int, options: str) -> Command:
+def _reading(checkout: Path, table: Path, rows: int) -> Command:
     python = "env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-c"
-    return (*python, _READ.format(options), table.parent, table, str(rows))
+    return (*python, _READ, table.parent, table, str(rows))
