@@ -1,6 +1,8 @@
 import faulthandler
+import gc
 import os
 import re
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -28,7 +30,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 _PASSED = os.environ.get("CONVERT_TESTS_PASSED", "")
-_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_")
+_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy")
 
 
 def pytest_addoption(parser):
@@ -49,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = wanted
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would go through all the modules and tests.
+
+
 def pytest_runtest_logreport(report):
     """`.ci/run` runs the tests before and after it installs the outside programs."""
     if _PASSED and report.when == "call" and report.passed and hasattr(report, "node"):
@@ -64,10 +70,29 @@ def photos(tmp_path):
     return make_set(tmp_path, 12)
 
 
+@pytest.fixture(scope="session")
+def long(tmp_path_factory):
+    from faults import LongJob
+
+    return LongJob(tmp_path_factory.mktemp("long"), 2000)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    """It is slow to start, so all modules share it."""
+    import seaweed
+    from support import needs_module
+
+    needs_module("s3fs", "pip install s3fs")
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, seaweed.running(Path(folder)) as socket:
+        yield socket
+
+
 @pytest.fixture(autouse=True, scope="session")
 def workers_are_forked():
-    """As for a plain script. The idle threads of xdist and of libraries would have each run spawn
-    its workers, which takes ten times as long. A test's own threads still make it do so."""
+    """As for a plain script. The idle threads of xdist, libraries and the S3 proxy would have each
+    run spawn its workers, which takes ten times as long. A test's own threads still do that."""
 
     def is_alone():
         return all(map(_IDLE.match, (thread.name for thread in threading.enumerate())))

@@ -6,14 +6,32 @@ import os
 import signal
 import subprocess
 import time
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 import pytest
-from support import CONVERT, TOP, all_records, make_set, program, write_list
+import warm
+from support import CONVERT, all_records, cli, make_set, program, write_list
 
 import convert
-from benchmarks import local_ray
+from benchmarks import harness, local_ray
+
+# No known file breaks a decoder, so this breaks the workers' copy for files with certain endings.
+_FRAGILE_DECODER = """
+import ctypes, os, pathlib, simplejpeg, time
+os.environ["CONVERT_KERNEL"] = "0"
+def decode(data, *arguments, real=simplejpeg.decode_jpeg, **options):
+    if data[-7:-2] == b"kill ":
+        os.kill(os.getpid(), int(data[-2:]))
+    if data.endswith(b"hang"):
+        ctypes.PyDLL(None).sleep(9999)
+    if data.endswith(b"slow"):
+        pathlib.Path(__file__).with_name("begun").touch()
+        time.sleep(0.5)
+    return real(data, *arguments, **options)
+simplejpeg.decode_jpeg = decode
+"""
 
 
 def long_set(folder, lines, distinct=40):
@@ -24,6 +42,28 @@ def long_set(folder, lines, distinct=40):
     return images._replace(names=names)
 
 
+class LongJob:
+    """A job that takes long enough to be disturbed, and what it gives when it is not."""
+
+    def __init__(self, folder, lines):
+        self.images = long_set(folder, lines)
+
+    def words(self, out, *more, **other_images):
+        images = self.images._replace(**other_images)
+        flags = ["--resize=48", "--shuffle", "--shards=3", "--checkpoint-seconds=0.05"]
+        flags += [f"--mean={out}/mean.binaryproto", *more]
+        return ["imageset", *flags, images.root, images.list, out]
+
+    @cached_property
+    def unbroken(self):
+        """The dataset of a run with one worker."""
+        cli(*self.words(out := self.images.list.with_name("unbroken"), "--workers=1"))
+        return out
+
+    def gave(self, out):
+        return outcome(out) == outcome(self.unbroken)
+
+
 def outcome(out):
     """All that must not depend on what happened to the run."""
     files = ("manifest.json", "skipped.tsv", "mean.binaryproto")
@@ -32,10 +72,16 @@ def outcome(out):
 
 @contextlib.contextmanager
 def started(*words, prefix=(), **options):
-    command = [*map(str, prefix), *CONVERT, *map(str, words)]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
-    ) as process:
+    """The command, still running. It and all its children are killed after the block."""
+    words = list(map(str, words))
+    if not prefix and warm.can_run(**options):
+        process = warm.Process(words, **options)
+    else:
+        command = [*map(str, prefix), *CONVERT, *words]
+        process = subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
+        )
+    with process:
         try:
             yield process
         finally:
@@ -73,8 +119,9 @@ def workers(process):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            forked = child.cmdline() == child.parent().cmdline() and "imageset" in child.cmdline()
-            if (forked or "spawn_main" in " ".join(child.cmdline())) and child.num_threads() > 1:
+            words = child.cmdline()
+            forked = words == child.parent().cmdline() and {"imageset", warm.__file__} & set(words)
+            if (forked or "spawn_main" in " ".join(words)) and child.num_threads() > 1:
                 found.append(child)
     return found
 
@@ -111,7 +158,7 @@ def own_network():
 
 def slowdisk(kind, folder):
     program("cc", "gcc")
-    return [TOP / "tools/slowdisk", kind, folder]
+    return list(harness.slowdisk(kind, folder))
 
 
 def preloaded(folder, name, **constants):
@@ -124,8 +171,8 @@ def preloaded(folder, name, **constants):
 
 
 def slow_writes(folder, bytes_per_second):
-    library = preloaded(folder, "slow_writes", BYTES_PER_SECOND=bytes_per_second)
-    return ["env", f"LD_PRELOAD={library}"]
+    program("cc", "gcc")
+    return harness.slow_writes(folder, bytes_per_second)
 
 
 def shell(prefix, script):
@@ -133,17 +180,45 @@ def shell(prefix, script):
 
 
 def injecting(*faults, path=None, threads=False):
-    """A prefix with which strace injects each fault, such as `rename:signal=KILL:when=2`."""
+    """A prefix with which strace injects each fault, such as `read:error=EIO`.
+
+    `path` limits them to one file, or to a list of files.
+    """
     words = [program("strace", "strace"), "-o", "/dev/null", *(["-f"] if threads else [])]
-    words += ["-P", path] if path else []
-    return [*words, *(f"--inject={fault}" for fault in faults)]
+    paths = path if isinstance(path, list) else [path] if path else []
+    words += [f"--trace-path={each}" for each in paths]
+    return warm.Strace([*words, *(f"--inject={fault}" for fault in faults)])
 
 
-def status_of(*words, prefix=(), **options):
+def kill_before_saving(out, name, time=1):
+    """A prefix that kills a run as it is about to put this file of OUT.partial in place."""
+    path = Path(f"{out}.partial", name)
+    draft = path.with_name(f".{path.name}.draft")
+    return injecting(f"rename:signal=KILL:when={time}", path=draft, threads=True)
+
+
+def kill_before_checkpoint(out, shard, number=1):
+    """The same for a shard's checkpoint. With a tiny --checkpoint-seconds, each batch has one."""
+    return kill_before_saving(out, f"work/{shard:05d}/0/checkpoint", number)
+
+
+def kill_before_moving(out, shard, names):
+    """The same as one of these files of a finished shard is about to join the dataset."""
+    store = Path(f"{out}.partial/work/{shard:05d}/0/store")
+    return injecting("rename:signal=KILL", path=[store / name for name in names])
+
+
+def fragile_decoder(folder):
+    """An environment in which the end of a JPEG file says what befalls the worker that decodes it.
+
+    `kill 11` sends it that signal, and `hang` hangs it. `slow` makes FOLDER/site/begun, and waits.
+    """
+    return with_site(folder, _FRAGILE_DECODER)
+
+
+def status_of(*words, **options):
     """The exit status and the messages of a command that may end in any way but a traceback."""
-    command = [*map(str, prefix), *CONVERT, *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
-    assert "Traceback" not in done.stderr, done.stderr
+    done = cli(*words, status=None, **options)
     return done.returncode, done.stderr
 
 

@@ -9,16 +9,17 @@ import cv2
 import lmdb
 import numpy as np
 import pytest
-from support import Datum, make_set, needs_leveldb, peer
+from support import Datum, make_set, needs_leveldb, needs_module, peer
 
 from convert import Job, convert_imageset
+from convert.catalog import FORMATS
 
 COUNT, WIDTH, HEIGHT = 12, 20, 14
 CLASSES = ("cat", "dog 1", "émeu")
-KINDS = {
-    "lmdb": {},
-    "shards": {"shards": 3, "classes": "classes.txt", "encoded": True},
+# Every format as it is by default. The rows below vary some, and add others.
+KINDS = {name: {"to": name} for name in FORMATS} | {
     "leveldb": {"to": "leveldb", "shards": 2},
+    "shards": {"shards": 3, "classes": "classes.txt", "encoded": True},
     "gray": {"gray": True},
     "several": {"multi_label": True, "list": "several.txt", "shards": 2},
     "sframe": {"to": "sframe", "shards": 3, "classes": "classes.txt"},
@@ -72,9 +73,9 @@ def _make(folder):
 
     @cache
     def dataset(kind):
-        if kind == "leveldb":
-            needs_leveldb()
         settings = {"shuffle": False, "split_stable": False} | KINDS[kind]  # For known places.
+        if package := FORMATS[settings.get("to", "lmdb")].package:
+            needs_module(package, f"pip install {package}")
         listed = folder / settings.pop("list", "list.txt")
         if "classes" in settings:
             settings["classes"] = folder / settings["classes"]

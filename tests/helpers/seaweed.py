@@ -7,14 +7,13 @@ import json
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
 from faults import own_network, until
-from support import needs_module, peer
+from support import peer
 
 BUCKET, LOST, DOWN = "tests", "lost", (500, "InternalError")
 
@@ -38,6 +37,10 @@ class Proxy(http.server.ThreadingHTTPServer):
             return first and (LOST if verb == "PUT" or len(seen) % 3 == 0 else DOWN)
 
         self.fault = fault
+
+    def process_request_thread(self, *request):
+        threading.current_thread().name = "proxy"  # See `workers_are_forked`.
+        super().process_request_thread(*request)
 
     def handle_error(self, *_):
         """Clients get killed here."""
@@ -83,7 +86,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def _weed(folder):
+def running(folder):
+    """Gives the path of the server's socket."""
     keys = [{"accessKey": "made-up", "secretKey": "also"}]
     identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "List", "Write"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -123,17 +127,11 @@ def _takes_writes(client):
 
 
 @pytest.fixture(scope="module")
-def s3_server():
+def s3_server(seaweedfs):
     """This process and its children reach it, and no other, by their environment."""
-    needs_module("s3fs", "pip install s3fs")
     import s3fs
 
-    with (
-        tempfile.TemporaryDirectory() as folder,  # A socket's path must be short.
-        _weed(Path(folder)) as upstream,
-        Proxy(upstream) as proxy,
-        pytest.MonkeyPatch.context() as patch,
-    ):
+    with Proxy(seaweedfs) as proxy, pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             patch.delenv(name)
         for name, value in {
@@ -148,7 +146,7 @@ def s3_server():
             "no_proxy": "127.0.0.1",
         }.items():
             patch.setenv(name, value)
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        threading.Thread(target=proxy.serve_forever, name="proxy", daemon=True).start()
         s3fs.S3FileSystem.clear_instance_cache()
         proxy.client = s3fs.S3FileSystem(use_listings_cache=False)
         until(lambda: _takes_writes(proxy.client))

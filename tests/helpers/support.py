@@ -76,14 +76,16 @@ def write_list(path, names, labels):
 
 
 def cli(*words, status=0, prefix=(), program=CONVERT, **options):
-    """Run the real command, and check its exit status and that it printed no traceback."""
-    words, is_plain = list(map(str, words)), not prefix and program is CONVERT
-    done = warm.run(words, **options) if is_plain and options.keys() <= {"cwd"} else None
-    command = [*map(os.fspath, prefix), *program, *words]
-    done = done or subprocess.run(
-        command, capture_output=True, text=True, errors="surrogateescape", **options
-    )
-    assert done.returncode == status, done.stderr
+    """Run the real command, and check that it printed no traceback. A `status` of None is any."""
+    words = list(map(str, words))
+    if program is CONVERT and warm.can_run(prefix, **options):
+        done = warm.run(words, prefix=prefix, **options)
+    else:
+        command = [*map(os.fspath, prefix), *program, *words]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="surrogateescape", **options
+        )
+    assert status in (None, done.returncode), done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
 

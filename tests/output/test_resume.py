@@ -10,39 +10,21 @@ from pathlib import Path
 
 import psutil
 import pytest
-from faults import gone, long_set, outcome, saved, started, until, workers
-from support import cli, manifest, matrix, needs_leveldb, records, write_list
+from faults import gone, saved, started, until, workers
+from support import all_records, cli, manifest, matrix, needs_leveldb, records, write_list
 
 from convert import ConvertError, Job, convert_imageset
 
-FLAGS = ["imageset", "--resize=48", "--shuffle", "--checkpoint-seconds=0.05"]
 
-
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    return long_set(tmp_path_factory.mktemp("long"), 2000)
-
-
-def words(images, out, *more):
-    return [*FLAGS, "--shards=3", f"--mean={out}.mean", *more, images.root, images.list, out]
-
-
-@pytest.fixture(scope="module")
-def unbroken(images):
-    cli(*words(images, out := images.list.parent / "unbroken"))
-    return outcome(out)
-
-
-def finish(images, out, unbroken, *more):
-    done = cli(*words(images, out, "--resume", *more))
-    assert outcome(out) == unbroken
-    assert Path(f"{out}.mean").read_bytes() == unbroken[1]["mean.binaryproto"]
+def finish(long, out, *more):
+    done = cli(*long.words(out, "--resume", *more))
+    assert long.gave(out)
     assert not Path(f"{out}.partial").exists()
     return done
 
 
 @pytest.mark.parametrize("seed", matrix(range(4), quick=[2]))
-def test_kill_9_at_seeded_moments(images, unbroken, tmp_path, seed):
+def test_kill_9_at_seeded_moments(long, tmp_path, seed):
     """Six kills for each seed: two in start-up, three under way, and one while finishing."""
     out, chance = tmp_path / "db", random.Random(seed)
     partial = Path(f"{out}.partial")
@@ -59,42 +41,42 @@ def test_kill_9_at_seeded_moments(images, unbroken, tmp_path, seed):
         *((lambda count=count: saved(out) >= count, 0.05) for count in counts),
         (ends[seed].exists, 0),
     ]
+    mean = f"--mean={out}.mean"
     for condition, spread in moments:
-        flags = ["--resume", f"--workers={chance.randint(1, 3)}"]
-        with started(*words(images, out, *flags)) as run:
+        flags = ["--resume", mean, f"--workers={chance.randint(1, 3)}"]
+        with started(*long.words(out, *flags)) as run:
             until(lambda: condition() or run.poll() is not None)  # noqa: B023
             time.sleep(chance.uniform(0, spread))
-        assert not out.exists() or outcome(out) == unbroken
-    finish(images, out, unbroken)
+        assert not out.exists() or long.gave(out)
+    finish(long, out, mean)
+    assert Path(f"{out}.mean").read_bytes() == (out / "mean.binaryproto").read_bytes()
 
 
 @pytest.mark.exhaustive(after=1)
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(
-    images, unbroken, tmp_path, number, status
-):
+def test_a_signal_leaves_a_checkpoint_and_says_how_to_resume(long, tmp_path, number, status):
     out = tmp_path / "db"
-    with started(*words(images, out, "--checkpoint-seconds=999", "--workers=1")) as run:
+    with started(*long.words(out, "--checkpoint-seconds=999", "--workers=1")) as run:
         until(Path(f"{out}.partial/work/00001/0/store/data.mdb").exists)
         os.killpg(run.pid, number)
         os.killpg(run.pid, number)
         said = run.communicate(timeout=30)[1]
     assert (run.returncode, "--resume" in said, "Traceback" in said) == (status, True, False)
     assert not out.exists()
-    assert "Add --resume" in cli(*words(images, out), status=1).stderr
+    assert "Add --resume" in cli(*long.words(out), status=1).stderr
     assert (
         "--seed was 0 and is now 5"
-        in cli(*words(images, out, "--resume", "--seed=5"), status=1).stderr
+        in cli(*long.words(out, "--resume", "--seed=5"), status=1).stderr
     )
-    shorter = write_list(tmp_path / "shorter.txt", images.names[:9], range(9))
-    refusal = cli(*words(images._replace(list=shorter), out, "--resume"), status=1).stderr
+    shorter = write_list(tmp_path / "shorter.txt", long.images.names[:9], range(9))
+    refusal = cli(*long.words(out, "--resume", list=shorter), status=1).stderr
     assert "had 2,000 images" in refusal
     assert "now has 9 images" in refusal
-    assert "resumed after" in finish(images, out, unbroken).stderr
+    assert "resumed after" in finish(long, out).stderr
 
 
-def test_a_signal_while_workers_start_prints_no_traceback(images, tmp_path):
-    with started(*words(images, tmp_path / "db", "--workers=24")) as run:
+def test_a_signal_while_workers_start_prints_no_traceback(long, tmp_path):
+    with started(*long.words(tmp_path / "db", "--workers=24")) as run:
         until(lambda: workers(run))
         os.killpg(run.pid, signal.SIGINT)
         said = run.communicate(timeout=30)[1]
@@ -116,15 +98,15 @@ main()
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run(images, unbroken, tmp_path, stop):
+def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run(long, tmp_path, stop):
     program = sys.executable, "-c", SIGNAL_IN_A_FINALIZER.format(stop.name)
-    stopped = cli(*words(images, tmp_path / "db"), status=128 + stop, program=program)
+    stopped = cli(*long.words(tmp_path / "db"), status=128 + stop, program=program)
     assert f"stopped by {stop.name}" in stopped.stderr
-    finish(images, tmp_path / "db", unbroken)
+    finish(long, tmp_path / "db")
 
 
-def test_workers_follow_a_killed_parent_and_leave_no_shared_memory(images, unbroken, tmp_path):
-    with started(*words(images, tmp_path / "db")) as run:
+def test_workers_follow_a_killed_parent_and_leave_no_shared_memory(long, tmp_path):
+    with started(*long.words(tmp_path / "db")) as run:
         until(lambda: saved(tmp_path / "db"))
         children = psutil.Process(run.pid).children(recursive=True)
         mapped = {region.path for child in children for region in child.memory_maps()}
@@ -132,41 +114,41 @@ def test_workers_follow_a_killed_parent_and_leave_no_shared_memory(images, unbro
         until(lambda: gone(children), 10)
     assert any("memfd:convert-ring" in path for path in mapped)
     assert not any(path.startswith("/dev/shm") for path in mapped)
-    finish(images, tmp_path / "db", unbroken)
+    finish(long, tmp_path / "db")
 
 
-def test_killed_workers_are_replaced(images, unbroken, tmp_path):
+def test_killed_workers_are_replaced(long, tmp_path):
     out = tmp_path / "db"
-    with started(*words(images, out, "--workers=2")) as run:
+    with started(*long.words(out, "--workers=2")) as run:
         until(lambda: workers(run))[0].kill()
         for count in (100, 500, 900):
             until(lambda: saved(out) >= count)  # noqa: B023
             until(lambda: workers(run))[0].kill()
         assert run.wait() == 0
-    assert outcome(out) == unbroken
+    assert long.gave(out)
 
 
-def test_a_second_run_is_refused(images, unbroken, tmp_path):
+def test_a_second_run_is_refused(long, tmp_path):
     out = tmp_path / "db"
-    with started(*words(images, out)) as run:
+    with started(*long.words(out)) as run:
         until(lambda: saved(out))
         run.send_signal(signal.SIGSTOP)
         for flag in ("--resume", "--overwrite", "--only-shard=1"):
-            assert "another run" in cli(*words(images, out, flag), status=1).stderr
+            assert "another run" in cli(*long.words(out, flag), status=1).stderr
         run.send_signal(signal.SIGCONT)
         assert run.wait() == 0
-    assert outcome(out) == unbroken
+    assert long.gave(out)
 
 
 @pytest.mark.exhaustive
-def test_leveldb_resumes(images, unbroken, tmp_path):
+def test_leveldb_resumes(long, tmp_path):
     needs_leveldb()
     out = tmp_path / "db"
-    with started(*words(images, out, "--to=leveldb")):
+    with started(*long.words(out, "--to=leveldb")):
         until(lambda: saved(out) > 300)
-    cli(*words(images, out, "--to=leveldb", "--resume"))
+    cli(*long.words(out, "--to=leveldb", "--resume"))
     cli("merge", out, tmp_path / "lmdb")
-    assert records(tmp_path / "lmdb") == unbroken[0]
+    assert records(tmp_path / "lmdb") == all_records(long.unbroken)
 
 
 def test_a_damaged_choice_is_not_blamed_on_the_command(photos, tmp_path):

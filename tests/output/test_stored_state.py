@@ -8,15 +8,22 @@ import signal
 import tarfile
 
 import pytest
-from faults import content, injecting, long_set, saved, started, status_of, until
+from faults import (
+    content,
+    injecting,
+    kill_before_checkpoint,
+    kill_before_moving,
+    kill_before_saving,
+    saved,
+    started,
+    until,
+)
 from readback import flip
-from support import TOP, cli, make_set, matrix, needs_leveldb, records
+from support import TOP, cli, make_set, manifest, matrix, needs_leveldb, records, skipped_rows
 
 import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
-
-WHOLE_SHARDS = ("parquet",)  # They have no checkpoint before their end.
 
 
 @pytest.fixture(scope="module")
@@ -41,20 +48,19 @@ def words(job):
     return ["imageset", *flags, *often, job.root, job.list_file, job.out]
 
 
-def killed(job, when, threads=True):
-    """At a checkpoint, or without `threads` at one of the main thread's renames."""
-    prefix = injecting(f"rename:signal=KILL:when={when}", threads=threads)
-    status_of(*words(job), prefix=prefix)
+def killed(job, kill):
+    """What the job leaves when `kill`, one of the prefixes of `faults`, ends it."""
+    cli(*words(job), prefix=kill, status=-signal.SIGKILL)
     return job.out.with_suffix(".partial")
 
 
+def within_shard(job, shard):
+    """A kill after the shard's first checkpoint, if its format has one before the end."""
+    return kill_before_checkpoint(job.out, shard, 2 if FORMATS[job.to].checkpoints else 1)
+
+
 def with_one_shard_done(job):
-    work = job.out.with_suffix(".partial") / "work"
-    path = work / "00001/0/.checkpoint.draft"
-    kill = f"rename:signal=KILL:when={1 if job.to in WHOLE_SHARDS else 2}"
-    status_of(*words(job), prefix=injecting(kill, path=path, threads=True))
-    assert (work / f"0000{int(job.to not in WHOLE_SHARDS)}/0/checkpoint").exists()
-    return work.parent
+    return killed(job, within_shard(job, 1))
 
 
 def damage(path, chance):
@@ -85,8 +91,14 @@ def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp
         options = {"read_order": chance.choice(["list", "disk"]), "multi_label": number % 2 == 1}
         convert.convert_imageset(job(images, folder / "unbroken", to, **options))
         expected, task = content(folder / "unbroken"), job(images, folder / "out", to, **options)
-        assembling = number % 4 == 3
-        stopped = killed(task, chance.randint(2, 6 if assembling else 9), threads=not assembling)
+        last_files = ["out/skipped.tsv", "out/manifest.json", "finished"]
+        kills = [
+            within_shard(task, 0),
+            within_shard(task, 1),
+            kill_before_moving(task.out, 1, {f.name for f in (folder / "unbroken").rglob("*")}),
+            kill_before_saving(task.out, chance.choice(last_files)),
+        ]
+        stopped = killed(task, kills[number % 4])
         kept = shutil.copytree(stopped, folder / "kept")
         files = sorted(path.relative_to(kept) for path in kept.rglob("*") if path.is_file())
         for name in chance.sample(files, min(6, len(files))):
@@ -106,7 +118,7 @@ def test_any_damage_at_any_moment_gives_the_same_result_or_a_refusal(images, tmp
 
 
 SHARDS = [(to, "00000") for to in FORMATS]
-SHARDS += [(to, "00001") for to in FORMATS if to not in WHOLE_SHARDS]
+SHARDS += [(to, "00001") for to, info in FORMATS.items() if info.checkpoints]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +169,8 @@ def test_a_shard_that_cannot_be_read_just_now_is_not_thrown_away(images, tmp_pat
 def test_no_byte_of_an_unfinished_lmdbs_tree_can_spoil_what_follows(images, tmp_path):
     """Reading the records does not look at a page's spare room."""
     convert.convert_imageset(job(images, tmp_path / "unbroken"))
-    kept = shutil.copytree(killed(task := job(images, tmp_path / "out"), 5), tmp_path / "kept")
+    task = job(images, tmp_path / "out")
+    kept = shutil.copytree(killed(task, kill_before_checkpoint(task.out, 0, 5)), tmp_path / "kept")
     store = "work/00000/0/store/data.mdb"
     data = (kept / store).read_bytes()
     leaves = [at for at in range(8192, len(data), 4096) if data[at + 10] == 2]
@@ -269,60 +282,70 @@ def test_a_complete_dataset_that_lost_a_file_is_not_called_complete(images, tmp_
 
 
 @pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    images = long_set(tmp_path_factory.mktemp("long"), 1500)
-    shutil.make_archive(images.root, "tar", images.root)
-    flags = ["imageset", "--resize=32", "--shards=2", "--workers=1", "--checkpoint-seconds=0.02"]
-    command = [*flags, "--read-order=disk", f"{images.root}.tar", images.list]
-    cli(*command, images.list.parent / "unbroken")
-    return command, content(images.list.parent / "unbroken")
+def through_buckets(long, tmp_path_factory):
+    """Gives the words of the long job, read from a tar by way of buckets."""
+    tar = shutil.make_archive(tmp_path_factory.mktemp("tar") / "all", "tar", long.images.root)
+    return lambda out, *more: long.words(out, "--workers=1", "--read-order=disk", *more, root=tar)
+
+
+def assert_is_whole(out, long):
+    assert convert.verify(out, workers=1).faults == []
+    assert manifest(out)["shards"] == manifest(long.unbroken)["shards"]
+    assert skipped_rows(out) == skipped_rows(long.unbroken)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["changed", "removed"])
-def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(long, tmp_path, how):
-    with started(*long[0], out := tmp_path / "out") as run:
+def test_a_bucket_that_is_damaged_while_the_run_works_is_read_again(
+    long, through_buckets, tmp_path, how
+):
+    with started(*through_buckets(out := tmp_path / "out")) as run:
         until(lambda: saved(out))
         os.killpg(run.pid, signal.SIGSTOP)
         bucket = max(tmp_path.glob("out.partial/scratch/buckets/0*"))
-        flip(bucket, bucket.stat().st_size - 100) if how == "changed" else bucket.unlink()
+        flip(bucket, bucket.stat().st_size // 2) if how == "changed" else bucket.unlink()
         os.killpg(run.pid, signal.SIGCONT)
         assert f"{bucket} is damaged" in run.communicate()[1]
-    assert (run.returncode, content(out)) == (0, long[1])
+    assert run.returncode == 0
+    assert_is_whole(out, long)
 
 
 @pytest.mark.exhaustive
-def test_a_shard_that_is_lost_while_the_run_works_is_not_published(long, tmp_path):
-    with started(*long[0], out := tmp_path / "out") as run:
+def test_a_shard_that_is_lost_while_the_run_works_is_not_published(long, through_buckets, tmp_path):
+    with started(*through_buckets(out := tmp_path / "out")) as run:
         until(lambda: saved(out, "00001"))
         os.killpg(run.pid, signal.SIGSTOP)
         (tmp_path / "out.partial/work/00000/0/store/data.mdb").unlink()
         os.killpg(run.pid, signal.SIGCONT)
         assert "data.mdb is missing" in run.communicate()[1]
     assert (run.returncode, out.exists()) == (1, False)
-    cli(*long[0], out, "--resume")
-    assert content(out) == long[1]
+    cli(*through_buckets(out, "--resume"))
+    assert_is_whole(out, long)
 
 
 @pytest.mark.exhaustive
-def test_buckets_filled_while_a_shard_was_done_do_not_call_its_files_missing(long, tmp_path):
-    cli(*long[0], out := tmp_path / "out", "--only-shard=0")
-    with started(*long[0], out, "--resume"):
+def test_buckets_filled_while_a_shard_was_done_do_not_call_its_files_missing(
+    long, through_buckets, tmp_path
+):
+    cli(*through_buckets(out := tmp_path / "out", "--only-shard=0"))
+    with started(*through_buckets(out, "--resume")):
         until(lambda: saved(out, "00001"))
     shutil.rmtree(tmp_path / "out.partial/work/00000")
-    cli(*long[0], out, "--resume")
-    assert content(out) == long[1]
+    cli(*through_buckets(out, "--resume"))
+    assert_is_whole(out, long)
 
 
 @pytest.mark.exhaustive
-def test_another_runs_buckets_in_the_same_scratch_folder_are_not_taken(long, tmp_path):
+def test_another_runs_buckets_in_the_same_scratch_folder_are_not_taken(
+    long, through_buckets, tmp_path
+):
     out, scratch = tmp_path / "out", f"--scratch={tmp_path}/scratch"
-    for flags in ([scratch, "--shuffle"], ["--overwrite"]):
+    for flags in ([scratch, "--seed=1"], ["--overwrite"]):
         shutil.rmtree(tmp_path / "out.partial", ignore_errors=True)
-        with started(*long[0], out, *flags):
+        with started(*through_buckets(out, *flags)):
             until(lambda: saved(out))
-    cli(*long[0], out, scratch, "--resume")
-    assert content(out) == long[1]
+    cli(*through_buckets(out, scratch, "--resume"))
+    assert_is_whole(out, long)
 
 
 @pytest.mark.parametrize("to", matrix(FORMATS, quick=["lmdb", "webdataset"]))

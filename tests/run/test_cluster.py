@@ -8,29 +8,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from faults import long_set, outcome, own_network, saved, started, until, workers
-from support import cli, make_set, needs_module
+from faults import LongJob, own_network, saved, started, until, workers
+from support import cli, make_set, manifest, needs_module
 
 from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
 from convert.run.strategy import cores_per_task
 
-FLAGS = ["imageset", "--resize=48", "--shuffle", "--shards=3", "--checkpoint-seconds=0.05"]
 ON_RAY = f"--cluster={ADDRESS}"
 
 
 @pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    return long_set(tmp_path_factory.mktemp("long"), 4500)
-
-
-def words(images, out, *more):
-    return [*FLAGS, f"--mean={out}/mean.binaryproto", *more, images.root, images.list, out]
-
-
-@pytest.fixture(scope="module")
-def local(images):
-    cli(*words(images, out := images.list.parent / "local"))
-    return outcome(out)
+def long(tmp_path_factory):
+    """Longer than the usual one, so that two shards are surely under way at the same time."""
+    return LongJob(tmp_path_factory.mktemp("long"), 4500)
 
 
 @contextlib.contextmanager
@@ -60,11 +50,15 @@ def own_ray():
         yield cluster
 
 
-def test_the_result_and_the_figures_add_up_across_nodes(ray, images, local, tmp_path):
-    cli(*words(images, tmp_path / "db", ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix)
-    assert outcome(tmp_path / "db") == local
+def file_sizes(images):
+    return [(images.root / name).stat().st_size for name in images.names if "gone" not in name]
+
+
+def test_the_result_and_the_figures_add_up_across_nodes(ray, long, tmp_path):
+    cli(*long.words(tmp_path / "db", ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix)
+    assert long.gave(tmp_path / "db")
     report = json.loads((tmp_path / "r").read_text())
-    sizes = [(images.root / name).stat().st_size for name in images.names if "gone" not in name]
+    sizes = file_sizes(long.images)
     assert (report["bytes_read"], report["workers"], report["bottleneck"]) == (
         sum(sizes),
         2,
@@ -108,69 +102,67 @@ def test_a_large_node_is_split_between_tasks_but_never_left_idle(cores, shards, 
     assert cores_per_task(cores, shards) == each
 
 
-def test_limits_hold_for_all_nodes_together(ray, images, tmp_path):
+def test_limits_hold_for_all_nodes_together(ray, long, tmp_path):
     more = ON_RAY, "--max-skipped=30"  # Of 46, and no shard has so many.
-    said = cli(*words(images, tmp_path / "db", *more), prefix=ray.prefix, status=1).stderr
+    said = cli(*long.words(tmp_path / "db", *more), prefix=ray.prefix, status=1).stderr
     assert "--max-skipped 30" in said
     assert not (tmp_path / "db").exists()
 
 
 @pytest.mark.parametrize(("stop", "then"), [(signal.SIGKILL, []), (signal.SIGTERM, [ON_RAY])])
-def test_a_stopped_driver_resumes(ray, images, local, tmp_path, stop, then):
+def test_a_stopped_driver_resumes(ray, long, tmp_path, stop, then):
     out = tmp_path / "db"
-    with started(*words(images, out, ON_RAY), prefix=ray.prefix) as driver:
+    with started(*long.words(out, ON_RAY), prefix=ray.prefix) as driver:
         until(lambda: saved(out) > 300)
         driver.send_signal(stop)
         said = driver.communicate()[1]
     assert stop == signal.SIGKILL or (driver.returncode, "--resume" in said) == (143, True)
-    assert "resumed after" in cli(*words(images, out, "--resume", *then), prefix=ray.prefix).stderr
-    assert outcome(out) == local
+    assert "resumed after" in cli(*long.words(out, "--resume", *then), prefix=ray.prefix).stderr
+    assert long.gave(out)
 
 
-def test_a_node_that_dies_costs_only_its_last_moments(own_ray, images, local, tmp_path):
+def test_a_node_that_dies_costs_only_its_last_moments(own_ray, long, tmp_path):
     ray, out = own_ray, tmp_path / "db"
-    with started(
-        *words(images, out, ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix
-    ) as driver:
+    with started(*long.words(out, ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix) as driver:
         until(lambda: min(saved(out, "00000"), saved(out, "00001")) > 200 and workers(ray.second))
         signal_node(ray.second, signal.SIGKILL)
         said = driver.communicate()[1]
     assert driver.returncode == 0, said
-    assert outcome(out) == local
-    sizes = [(images.root / name).stat().st_size for name in images.names if "gone" not in name]
+    assert long.gave(out)
+    sizes = file_sizes(long.images)
     last_tasks = json.loads((tmp_path / "r").read_text())["bytes_read"]
     assert last_tasks < sum(sizes) - 200 * min(sizes)
 
 
-def test_a_node_that_cannot_see_the_source_is_named(own_ray, images, tmp_path):
-    hide = f'mount -t tmpfs none {images.root} && exec "$@"'
+def test_a_node_that_cannot_see_the_source_is_named(own_ray, long, tmp_path):
+    hide = f'mount -t tmpfs none {long.images.root} && exec "$@"'
     own_ray.start_node(1, ["unshare", "--mount", "sh", "-c", hide, "sh"])
-    said = cli(*words(images, tmp_path / "db", ON_RAY), prefix=own_ray.prefix, status=1).stderr
+    said = cli(*long.words(tmp_path / "db", ON_RAY), prefix=own_ray.prefix, status=1).stderr
     assert "node 127.0.0.4" in said
-    assert f"there is no file {images.root}" in said
+    assert f"there is no file {long.images.root}" in said
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.exhaustive
-def test_a_job_array(images, local, tmp_path):
+def test_a_job_array(long, tmp_path):
     out = tmp_path / "db"
     with (
-        started(*words(images, out, "--only-shard=2", "--workers=1")) as first,
-        started(*words(images, out, "--only-shard=0", "--workers=1")) as second,
+        started(*long.words(out, "--only-shard=2", "--workers=1")) as first,
+        started(*long.words(out, "--only-shard=0", "--workers=1")) as second,
     ):
         assert (first.wait(), second.wait()) == (0, 0)
     assert not out.exists()
-    assert "0 to 2" in cli(*words(images, out, "--only-shard=3"), status=1).stderr
-    assert "This shard" in cli(*words(images, out, "--only-shard=1")).stderr
-    assert "is complete" in cli(*words(images, out, "--resume")).stderr
-    assert outcome(out) == local
+    assert "0 to 2" in cli(*long.words(out, "--only-shard=3"), status=1).stderr
+    assert "This shard" in cli(*long.words(out, "--only-shard=1")).stderr
+    assert "is complete" in cli(*long.words(out, "--resume")).stderr
+    assert long.gave(out)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("to", ["lmdb", "sframe"])
-def test_a_task_given_up_for_dead_cannot_damage_its_successors_shard(images, tmp_path, to):
+def test_a_task_given_up_for_dead_cannot_damage_its_successors_shard(long, tmp_path, to):
     out = tmp_path / "db"
-    task = words(images, out, f"--to={to}", "--only-shard=1", "--workers=1")
+    task = long.words(out, f"--to={to}", "--only-shard=1", "--workers=1")
     with started(*task) as stalled:
         until(lambda: saved(out) > 100)
         stalled.send_signal(signal.SIGSTOP)
@@ -180,7 +172,7 @@ def test_a_task_given_up_for_dead_cannot_damage_its_successors_shard(images, tmp
             stalled.send_signal(signal.SIGCONT)
             assert "another task has taken" in stalled.communicate()[1]
             assert successor.wait() == 0
-    cli(*words(images, out, f"--to={to}", "--resume"))
+    cli(*long.words(out, f"--to={to}", "--resume"))
     cli("verify", out)
-    cli(*words(images, tmp_path / "unbroken", f"--to={to}"))
-    assert (out / "manifest.json").read_text() == (tmp_path / "unbroken/manifest.json").read_text()
+    cli(*long.words(unbroken := tmp_path / "unbroken", f"--to={to}"))
+    assert manifest(out) == manifest(unbroken)

@@ -1,6 +1,7 @@
 """Whole conversions on DALI, beside the same ones on the CPU."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -31,7 +32,6 @@ from support import (
 import convert
 from convert.job import Job
 from convert.run.device_trial import DeviceTrial
-from convert.run.devices import race
 from convert.run.imageset import open_job
 from convert.run.sample import Sample
 
@@ -112,11 +112,12 @@ def test_a_resume_keeps_the_device_and_gives_the_same_bytes(mixed, tmp_path, dev
     assert all_records(tmp_path / "broken") == all_records(tmp_path / "whole")
 
 
-def test_a_race_times_both_paths_on_the_jobs_own_images(mixed, device, tmp_path):
+def test_a_trial_runs_both_paths_on_the_jobs_own_images(mixed, device, tmp_path):
+    """`race` would hide a trial that fails, by choosing the CPU."""
     job = Job(mixed.root, mixed.list, tmp_path / "out", resize=32, workers=1)
-    winner, reason = race(device, 10**8, DeviceTrial(Sample(open_job(job)[0])))
-    assert reason.startswith("Using the CPU: ") == (winner == "cpu")
-    assert re.search(r"[1-9][\d,]* images/s", reason)
+    trial = DeviceTrial(Sample(open_job(job)[0]))
+    assert all(0 < trial.pace_on(name).rate < math.inf for name in ("cpu", device))
+    assert not job.out.exists()
 
 
 @pytest.mark.parametrize("option", ["--device=gpu", "--gpus=0"])

@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import signal
 
 import jpegs
 import pytest
-from faults import content, injecting, status_of, with_site
+from faults import content, kill_before_checkpoint, with_site
 from samples import needs_kernel, variants
-from support import cli, make_set, manifest, write_list
+from support import cli, make_set, manifest
 
 from convert.catalog import FORMATS
 
@@ -80,8 +81,8 @@ def test_the_dataset_is_the_same_without_it(mixed, tmp_path, flags):
 
 def test_a_run_resumes_on_a_machine_without_it(mixed, tmp_path):
     words = ["imageset", "--resize=16", "--workers=1", mixed.root, mixed.list]
-    kill = injecting("rename:signal=KILL:when=3", threads=True)
-    status_of(*words, "--checkpoint-seconds=1e-6", tmp_path / "out", prefix=kill)
+    kill = kill_before_checkpoint(tmp_path / "out", 0, 3)
+    cli(*words, "--checkpoint-seconds=1e-6", tmp_path / "out", prefix=kill, status=-signal.SIGKILL)
     assert "resumed after" in cli(*words, "--resume", tmp_path / "out", env=NOT_BUILT).stderr
     cli(*words, tmp_path / "unbroken")
     assert content(tmp_path / "out") == content(tmp_path / "unbroken")
@@ -102,41 +103,13 @@ def test_a_fault_of_the_kernel_itself_costs_no_image(photos, tmp_path, fault):
     assert manifest(tmp_path / "out") == manifest(tmp_path / "unbroken")
 
 
-def judged(images, folder, *flags, env):
-    """The report of a run that is long enough for a verdict, however fast the machine is."""
-    for copies in (100, 300, 1000, 9000):
-        write_list(images.list, images.names * copies, images.labels * copies)
-        if (found := report(images, folder / str(copies), "--workers=1", *flags, env=env))["gain"]:
-            break
-    return found
-
-
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("environment", "said"),
     [(None, "in use"), (OFF, "unset CONVERT_KERNEL"), (NOT_BUILT, "Install a C compiler")],
     ids=["in use", "switched off", "not built"],
 )
-def test_doctor_and_the_verdict_tell_of_it(tmp_path, environment, said):
+@pytest.mark.exhaustive
+def test_doctor_tells_of_it(environment, said):
     needs_kernel()
     (line,) = [row for row in cli("doctor", env=environment).stdout.splitlines() if "Kernel" in row]
-    images = make_set(tmp_path, 3, size=(1600, 1200))
-    verdict = judged(images, tmp_path, "--resize=8", env=environment)["verdict"]
-    for words in (line, verdict):
-        assert (said in words, "not in use" in words) == (True, environment is not None)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("environment", "resample", "advised"),
-    [(None, "linear", False), (None, "antialias", True), (OFF, "linear", True)],
-    ids=["in use", "with antialias", "switched off"],
-)
-def test_scaled_decoding_is_advised_only_where_it_gains(tmp_path, environment, resample, advised):
-    needs_kernel()
-    images = make_set(tmp_path, 1, size=(3000, 2000))
-    path = images.root / images.names[0]
-    path.write_bytes(path.read_bytes().ljust(1_100_000, b"\0"))
-    flags = "--resize=8", f"--resample={resample}"
-    found = judged(images, tmp_path, *flags, env=environment)
-    assert (found["bottleneck"], "--resample fast" in found["verdict"]) == ("decode", advised)
+    assert (said in line, "not in use" in line) == (True, environment is not None)

@@ -7,25 +7,11 @@ import time
 
 import numpy as np
 import pytest
-from faults import content, started, status_of, until, with_site, workers
+from faults import content, fragile_decoder, started, status_of, until, workers
 from PIL import Image
 from support import cli, make_set, manifest, skipped_rows, write_list
 
 FLAGS = ["imageset", "--device=cpu", "--workers=1", "--resize=8", "--to=sframe"]
-# Stands in for the kernel's killer, and for a library that aborts when it gets no memory.
-DYING_DECODER = """
-import os, simplejpeg, time
-os.environ["CONVERT_KERNEL"] = "0"
-decode = simplejpeg.decode_jpeg
-def dying(data, *arguments, **options):
-    if data[-7:-2] == b"kill ":
-        os.kill(os.getpid(), int(data[-2:]))
-    if data.endswith(b"slow"):
-        open(os.environ["PYTHONPATH"].split(":")[0] + "/begun", "w").close()
-        time.sleep(0.5)
-    return decode(data, *arguments, **options)
-simplejpeg.decode_jpeg = dying
-"""
 LARGE = {
     "progressive.jpg": {"progressive": True},
     "baseline.jpg": {},
@@ -83,7 +69,7 @@ def test_a_worker_that_the_system_kills_stops_the_run(photos, tmp_path, number, 
     with open(photos.root / photos.names[5], "ab") as file:
         file.write(b"kill %02d" % number)
     words = [*FLAGS, "--resume", photos.root, photos.list, tmp_path / "out"]
-    said = cli(*words, prefix=prefix, env=with_site(tmp_path, DYING_DECODER), status=1).stderr
+    said = cli(*words, prefix=prefix, env=fragile_decoder(tmp_path), status=1).stderr
     assert f"workers keep dying at {photos.names[5]} ({number.name}" in said
     cli(*words)
     assert manifest(tmp_path / "out")["written"] == 12
@@ -94,7 +80,7 @@ def test_a_worker_that_is_kept_from_running_is_not_hung(photos, tmp_path):
     with open(photos.root / photos.names[5], "ab") as file:
         file.write(b"slow")
     words = [*FLAGS, "--image-timeout=1.5", photos.root, photos.list, tmp_path / "out"]
-    with started(*words, env=with_site(tmp_path, DYING_DECODER)) as run:
+    with started(*words, env=fragile_decoder(tmp_path)) as run:
         until((tmp_path / "site/begun").exists)
         (worker,) = workers(run)
         worker.suspend()
@@ -122,7 +108,7 @@ def test_repair_it_and_resume(tmp_path, order, fault):
         words = [*FLAGS, *flags, "--resume", *more, root, images.list, tmp_path / out]
         return cli(*words, status=status, env=environment).stderr
 
-    environment = with_site(tmp_path, DYING_DECODER)
+    environment = fragile_decoder(tmp_path)
     run("unbroken")
     victim.write_bytes(
         sound[:-7] + b"kill 11" if fault == "crash" else sound[:-200].ljust(len(sound), b"\0")

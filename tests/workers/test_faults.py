@@ -3,50 +3,25 @@
 import fcntl
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import time
 
 import pytest
-from faults import long_set, outcome, own_mounts, saved, shell, started, until
-from samples import variants
-from support import cli, program, records, skipped_rows, write_list
+from faults import fragile_decoder, own_mounts, saved, shell, started, until
+from support import all_records, cli, program, records, skipped_rows, write_list
 
 FLAGS = ["imageset", "--resize=64", "--checkpoint-seconds=0.05"]
-# No known file breaks libjpeg-turbo, so this makes the workers' copy fail on marked ones.
-FRAGILE_DECODER = """
-import ctypes, simplejpeg
-decode = simplejpeg.decode_jpeg
-def fragile(data, *arguments, **options):
-    if data.endswith(b"crash"):
-        ctypes.string_at(0)
-    if data.endswith(b"hang"):
-        ctypes.PyDLL(None).sleep(9999)
-    return decode(data, *arguments, **options)
-simplejpeg.decode_jpeg = fragile
-"""
-
-
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    return long_set(tmp_path_factory.mktemp("long"), 1500)
-
-
-@pytest.fixture(scope="module")
-def unbroken(images):
-    cli(*FLAGS, images.root, images.list, out := images.list.parent / "unbroken")
-    return outcome(out)
 
 
 @pytest.mark.exhaustive
 def test_an_image_that_crashes_or_hangs_the_decoder_is_skipped_alone(photos, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(FRAGILE_DECODER)
-    for index, mark in ((1, b"crash"), (6, b"hang")):
-        # Progressive, so that the kernel hands them on.
-        (photos.root / photos.names[index]).write_bytes(variants()["jpeg-progressive"] + mark)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    for index, mark in ((1, b"kill %02d" % signal.SIGSEGV), (6, b"hang")):
+        with open(photos.root / photos.names[index], "ab") as file:
+            file.write(mark)
     words = [*FLAGS, "--image-timeout=2", photos.root, photos.list, tmp_path / "db"]
-    cli(*words, env=os.environ | {"PYTHONPATH": path})
+    cli(*words, env=fragile_decoder(tmp_path))
     assert [(row[0], row[3]) for row in skipped_rows(tmp_path / "db")] == [
         (photos.names[1], "it crashes the decoder (SIGSEGV)"),
         (photos.names[6], "it hangs the decoder for over 2 s"),
@@ -54,38 +29,38 @@ def test_an_image_that_crashes_or_hangs_the_decoder_is_skipped_alone(photos, tmp
     assert len(records(tmp_path / "db")) == 10
 
 
-def test_a_full_disk_stops_the_run_until_there_is_room(images, unbroken, tmp_path):
-    words = [*FLAGS, "--resume", images.root, images.list, tmp_path / "db"]
+def test_a_full_disk_stops_the_run_until_there_is_room(long, tmp_path):
+    words = long.words(tmp_path / "db", "--resume")
     with own_mounts() as (inside, seen):
-        shell(inside, f"mount -t tmpfs -o size=12m none {tmp_path}")
+        shell(inside, f"mount -t tmpfs -o size=8m none {tmp_path}")
         said = cli(*words, prefix=inside, status=1).stderr
-        assert "needs about 24.4 MB" in said
-        assert "12.6 MB free" in said
+        assert "needs about 16." in said
+        assert "8.4 MB free" in said
         assert not os.listdir(f"{seen}{tmp_path}")
         said = cli(*words, "--nocheck-space", prefix=inside, status=1).stderr
         assert "the disk is full" in said
         shell(inside, f"mount -o remount,size=40m {tmp_path}")
         cli(*words, prefix=inside)
         shutil.copytree(f"{seen}{tmp_path}/db", tmp_path / "db")
-    assert outcome(tmp_path / "db") == unbroken
+    assert long.gave(tmp_path / "db")
 
 
-def test_a_file_size_limit_stops_the_run_until_it_is_lifted(images, unbroken, tmp_path):
-    words = [*FLAGS, "--resume", images.root, images.list, tmp_path / "db"]
-    said = cli(*words, prefix=["prlimit", "--fsize=10000000"], status=1).stderr
-    assert "file size limit of 10.0 MB" in said
+def test_a_file_size_limit_stops_the_run_until_it_is_lifted(long, tmp_path):
+    words = long.words(tmp_path / "db", "--resume")
+    said = cli(*words, prefix=["prlimit", "--fsize=3000000"], status=1).stderr
+    assert "file size limit of 3.0 MB" in said
     cli(*words)
-    assert outcome(tmp_path / "db") == unbroken
+    assert long.gave(tmp_path / "db")
 
 
 @pytest.mark.exhaustive
-def test_a_small_dev_shm_and_few_open_files(images, unbroken, tmp_path):
-    words = [*FLAGS, "--workers=8", "--shards=30", "--readers=99", images.root, images.list]
+def test_a_small_dev_shm_and_few_open_files(long, tmp_path):
+    words = long.words(tmp_path / "db", "--workers=8", "--shards=30", "--readers=99")
     with own_mounts() as (inside, _):
         shell(inside, "mount -t tmpfs -o size=1m none /dev/shm")
-        said = cli(*words, tmp_path / "db", prefix=[*inside, "prlimit", "--nofile=48"]).stderr
+        said = cli(*words, prefix=[*inside, "prlimit", "--nofile=48"]).stderr
     assert "ulimit -n" in said
-    assert outcome(tmp_path / "db")[0] == unbroken[0]
+    assert all_records(tmp_path / "db") == all_records(long.unbroken)
 
 
 def failing(path, call, error, when, log):
@@ -113,19 +88,12 @@ def test_a_read_that_keeps_failing_stops_the_run(photos, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_the_sources_mount_goes_away(images, unbroken, tmp_path, comes_back):
+def test_the_sources_mount_goes_away(long, tmp_path, comes_back):
     root, out = tmp_path / "mounted", tmp_path / "db"
     root.mkdir()
-    words = [
-        *FLAGS,
-        "--resume",
-        f"--retry-seconds={60 if comes_back else 0.5}",
-        root,
-        images.list,
-        out,
-    ]
+    words = long.words(out, "--resume", f"--retry-seconds={60 if comes_back else 0.5}", root=root)
     with own_mounts() as (inside, _):
-        shell(inside, mount := f"mount --bind {images.root} {root}")
+        shell(inside, mount := f"mount --bind {long.images.root} {root}")
         with started(*words, "--workers=1", prefix=inside) as run:
             until(lambda: saved(out))
             shell(inside, f"umount --lazy {root}")
@@ -140,18 +108,18 @@ def test_the_sources_mount_goes_away(images, unbroken, tmp_path, comes_back):
             assert "--resume" in said
             shell(inside, mount)
             cli(*words, prefix=inside)
-    assert outcome(out)[0] == unbroken[0]
-    assert skipped_rows(out) == skipped_rows(images.list.parent / "unbroken")
+    assert all_records(out) == all_records(long.unbroken)
+    assert skipped_rows(out) == skipped_rows(long.unbroken)
 
 
-def test_a_power_cut_loses_nothing_that_a_checkpoint_claims(images, unbroken, tmp_path):
+def test_a_power_cut_loses_nothing_that_a_checkpoint_claims(long, tmp_path):
     """A real ext4 is shut down without flushing its journal or its cache, as xfstests do it."""
     if os.geteuid() or not os.path.exists("/dev/loop-control"):
         pytest.skip("needs root and loop devices")
     image, volume = tmp_path / "disk", tmp_path / "volume"
     volume.mkdir()
     subprocess.run([program("mkfs.ext4", "e2fsprogs"), "-q", image, "128M"], check=True)
-    words = [*FLAGS, "--resume", "--workers=1", images.root, images.list, volume / "db"]
+    words = long.words(volume / "db", "--resume", "--workers=1")
     with own_mounts() as (inside, seen):
         shell(inside, mount := f"mount -o loop {image} {volume}")
         for count in (200, 700):
@@ -165,7 +133,7 @@ def test_a_power_cut_loses_nothing_that_a_checkpoint_claims(images, unbroken, tm
             shell(inside, mount)
         assert "resumed after" in cli(*words, prefix=inside).stderr
         shutil.copytree(f"{seen}{volume}/db", tmp_path / "db")
-    assert outcome(tmp_path / "db") == unbroken
+    assert long.gave(tmp_path / "db")
 
 
 def test_a_name_cannot_send_escapes_to_the_terminal(photos, tmp_path):
