@@ -220,8 +220,8 @@ class Job:
     )
     box_format: str = _labels(
         "FORMAT",
-        choice("auto", "xyxy", "xywh", "cxcywh", "yolo"),
-        "Their layout: xyxy (the default), xywh, cxcywh or yolo.",
+        choice("auto", "xyxy", "xywh", "cxcywh", "yolo", "none"),
+        "Their layout: xyxy (the default), xywh, cxcywh or yolo. none reads labels alone.",
         "auto",
     )
     box_frame: str = _labels(
@@ -342,7 +342,9 @@ def foreign_options(to: str) -> list[str]:
 
 
 def _check_combinations(job: Job) -> None:
-    if job.box_columns is None and job.box_format not in ("auto", "xyxy"):
+    if job.box_columns is not None and job.box_format == "none":
+        raise UsageError("--box-format none reads no boxes. Drop it, or --box-columns.")
+    if job.box_columns is None and job.box_format not in ("auto", "xyxy", "none"):
         raise UsageError("--box-format says how to read --box-columns. Add those.")
     if job.split_column is not None and (job.split or job.split_stable or job.group_column):
         raise UsageError("--split-column sets the splits. Drop the other options for them.")

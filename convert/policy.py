@@ -29,8 +29,6 @@ class ImagePolicy(NamedTuple):
     """Without an `encode_type`, a lossy WebP or an AVIF becomes a JPEG, and not a PNG."""
     type_from_name: bool = False
     """Without an `encode_type`, a file's extension tells, and not its content."""
-    exif_in_any_format: bool = False
-    """The orientation must be known outside JPEG too, as boxes or kept files depend on it."""
     planar: bool = True
     rgb: bool = False
     """The order in which raw pixels are stored, for a decoder that can make it at no cost."""

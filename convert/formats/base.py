@@ -172,6 +172,10 @@ class Format(ABC):
                 raise ConvertError(
                     f"{entries.origin} holds {field.noun}, and {self.info.title} records have no "
                     f"place for {field.noun}. Use --to {formats.that_hold(field)}."
+                    + (
+                        " For labels alone, add --box-format none."
+                        * ("box_columns" in entries.guessed)
+                    )
                 )
         if taken := sorted(set(entries.columns) & set(self.own_columns)):
             raise UsageError(

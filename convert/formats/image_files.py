@@ -40,9 +40,7 @@ class ImageFileFormat(Format):
     def file_name(self, shard: Shard) -> str: ...
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
-        return policy._replace(
-            lossy_as_jpeg=bool(policy.resize), exif_in_any_format=True, keeps=can_keep_file
-        )
+        return policy._replace(lossy_as_jpeg=bool(policy.resize), keeps=can_keep_file)
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         for name in splits:

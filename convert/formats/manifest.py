@@ -118,6 +118,7 @@ class Manifest(_JsonObject):
     side_files: list[str] = _key("side_files", list_of(name))
     settings: dict[str, Any] | None = _key("settings", fields({}, {"encoded": validate.switch}))
     chosen: dict[str, Any] | None = _key("chosen", validate.of_type(dict))
+    guessed: dict[str, Any] | None = _key("guessed", validate.of_type(dict))
     defaults_of: str | None = _key("defaults_of", name)
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")

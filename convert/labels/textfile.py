@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 from convert import text
 from convert.errors import ConvertError
-from convert.labels.errors import LineError
 from convert.paths import PathLike, is_url
 
 Blocks = Iterator[tuple[int, bytes]]
@@ -83,16 +82,11 @@ class TextFile:
 
 
 def as_text(data: bytes) -> str:
-    """For a class, a title, a cell or a document. Nothing in the bytes tells one code page from
-    another, so none is assumed."""
+    """For a class, a title, a cell or a document. Excel saves "CSV" in Windows-1252."""
     try:
         return data.decode()
-    except UnicodeDecodeError as error:
-        around = data[max(0, error.start - 20) : error.end + 20]
-        raise LineError(
-            f"'{text.show(around)}' is not UTF-8, and may be in a code page of Windows. Save the "
-            'file as UTF-8, which Excel calls "CSV UTF-8".'
-        ) from None
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "backslashreplace")
 
 
 def as_name(data: bytes) -> str:

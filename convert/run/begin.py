@@ -78,6 +78,7 @@ def begin(
         record = identity | {
             "convert_version": VERSION,
             "chosen": chosen,
+            "guessed": entries.guessed or None,
             "records_per_shard": per_shard,
             "device": strategy.device,
             "id": uuid.uuid4().hex,

@@ -58,6 +58,7 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         Manifest.of(kind.info.name, settings.schema, total, all_labels, described),
         boxes=dataset_warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
         chosen=record.get("chosen"),
+        guessed=record.get("guessed"),
         settings=without_local_paths(record["settings"]),
         defaults_of=record.get("defaults_of"),
         source=record["list"],

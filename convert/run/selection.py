@@ -1,6 +1,5 @@
 """Which of a source's images a job takes."""
 
-import itertools
 import os
 
 import numpy as np
@@ -12,8 +11,7 @@ from convert.columns import TagColumn
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.job import Job
-from convert.labels.files.spelling import from_windows
-from convert.labels.textfile import TextFile, as_name, raw
+from convert.labels.textfile import TextFile, as_text
 from convert.names import plain_name
 from convert.paths import PathLike
 from convert.plan import name_hashes
@@ -51,10 +49,9 @@ def _excluded(entries: Entries, path: PathLike, root: PathLike) -> NDArray[np.bo
     listed = np.fromiter(map(_name_hash, names), np.uint64, len(names))
     # A name that does not match as it stands may be padded, in a code page, or begin with ROOT.
     tops = [plain_name(os.fsencode(top)) + b"/" for top in (os.path.abspath(root), root)]
-    for in_code_page, top in itertools.product((False, True), (b"", *tops)):
+    for top in (b"", *tops):
         for at in np.flatnonzero(~np.isin(listed, own)).tolist():
-            name = from_windows(names[at]) if in_code_page else names[at]
-            name = plain_name(raw(as_name(name).strip()))
+            name = plain_name(as_text(names[at]).strip().encode())
             listed[at] = _name_hash(name.removeprefix(top))
     if (unknown := ~np.isin(listed, own)).any():
         name = names[unknown.argmax()]

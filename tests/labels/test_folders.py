@@ -119,7 +119,6 @@ def test_the_forms_of_a_classes_file(saved, names):
     ("saved", "message"),
     [
         (b"\n", "C: it names no"),
-        (b"b\xe4r\n", "C: .* is not UTF-8"),
         (b"a\nb\na\n", "C:3: .*'a' is on line 1 too"),
         (b"id,name\n2,cat\n3,dog\n", "C: no class has the number 0"),
         (b"cat\t0\ndog\t2\n", "C: no class has the number 1"),
@@ -261,3 +260,8 @@ def test_an_unpacked_webdataset_is_not_read_without_its_labels(tmp_path):
         (tmp_path / name).touch()
     with pytest.raises(ConvertError, match=r"a WebDataset's labels, such as 0\.cls"):
         load(Job(tmp_path, None, "out"))
+
+
+def test_a_folder_name_that_is_not_utf8(folder):
+    entries = folder([os.fsdecode(b"b\xe4r/1.jpg")])
+    assert (entries.name(0), entries.classes) == (b"b\xe4r/1.jpg", ("bär",))

@@ -626,7 +626,7 @@ def test_a_whole_path_under_root_names_its_file(read, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [as_csv, lambda records: json.dumps(records, ensure_ascii=False)])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-8", "utf-16"])
 def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     saved = kind([{"f": "a.jpg", "label": "café", "légende": "“5 €”", "who": "Zoë"}])
     entries = read(
@@ -634,14 +634,6 @@ def test_all_of_a_tables_text_is_decoded_alike(read, kind, encoding):
     )
     found = entries.classes, cells_of(entries)[0], cells(entries.groups)
     assert found == (("café",), ("“5 €”",), ["Zoë"])
-
-
-@pytest.mark.parametrize("kind", [as_csv, lambda records: json.dumps(records, ensure_ascii=False)])
-@pytest.mark.parametrize("record", [{"label": "é"}, {"said": "é"}, {"é": "x"}])
-def test_a_code_page_is_named_as_the_cause(read, kind, record):
-    saved = kind([{"f": "a.jpg", "label": "x", "said": "x"} | record]).encode("cp1252")
-    with pytest.raises(ConvertError, match=r"^L: .*xe9.* is not UTF-8"):
-        read(saved, keep="said", **SFRAME)
 
 
 @pytest.mark.parametrize(

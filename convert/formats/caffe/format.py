@@ -58,9 +58,7 @@ class Caffe(Format):
     def checkpointed_items(folder: Path, state: State) -> Iterator[tuple[bytes, memoryview]]: ...
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
-        return policy._replace(
-            type_from_name=True, keeps=_can_keep, exif_in_any_format=policy.encoded
-        )
+        return policy._replace(type_from_name=True, keeps=_can_keep)
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         check_float32_labels(entries)

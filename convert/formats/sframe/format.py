@@ -44,7 +44,7 @@ class SFrame(AppendFormat):
         self._frames: dict[Path, SFrameRecords] = {}
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
-        return policy._replace(exif_in_any_format=True, planar=False, rgb=True, keeps=_can_keep)
+        return policy._replace(planar=False, rgb=True, keeps=_can_keep)
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         for title in entries.columns:

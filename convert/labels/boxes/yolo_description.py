@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from convert import text
 from convert.errors import ConvertError
 from convert.labels.classes import class_name
-from convert.labels.errors import in_file
 from convert.labels.files.documents import MAX_DOCUMENT_BYTES
 from convert.labels.textfile import TextFile, as_text, is_encodable, suffix_of
 from convert.storage.locations import open_input
@@ -76,14 +75,12 @@ def combined(found: Iterator[Description]) -> Description | None:
 
 
 def _parse_description(content: bytes, origin: str) -> Description:
-    with in_file(origin):
-        decoded = as_text(content)
     if not is_description(origin):
         return Description(origin, [class_name(line) for line in content.strip().splitlines()])
     import yaml
 
     try:  # With this loader all values stay text, so that a class called `no` is not False.
-        top = yaml.load(decoded, yaml.BaseLoader)
+        top = yaml.load(as_text(content), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         where, cause = f":{mark.line + 1}" if mark else "", getattr(error, "problem", error)

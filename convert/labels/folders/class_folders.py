@@ -15,7 +15,7 @@ from convert.labels.errors import LineError
 from convert.labels.files.left_out import is_archive_name, unopened_archives, with_left_out
 from convert.labels.files.names import SPLITS, enclosing_folder, is_junk, may_be_image
 from convert.labels.rules import Rules
-from convert.labels.textfile import as_name
+from convert.labels.textfile import as_name, raw
 from convert.storage.root import FileRoot, folder_of
 
 _SIDECAR = re.compile(rb"(?i)\.(?:json|txt)$")
@@ -55,7 +55,7 @@ def class_folders(
     empty = _empty_folders(folders, files, others, top) if labelled and not rules.classes else []
     if not rules.classes:
         _refuse_other_layouts(files, others, top, origin)
-        _refuse_unknown_encoding([*files, *empty], top, origin)
+        _refuse_unknown_encoding([*files, *empty], top, origin, root.is_packed)
     named = _class_names([*files, *empty], top, rules.classes)
     classes = rules.classes or sorted_classes(named.values(), origin)
     numbers = {f: _class_number(f, named[f], classes, origin) if labelled else 0 for f in files}
@@ -158,9 +158,14 @@ def _refuse_late_labels(files: dict[bytes, bytearray], others: list[bytes], orig
         )
 
 
-def _refuse_unknown_encoding(folders: Iterable[bytes], top: bytes, origin: str) -> None:
+def _refuse_unknown_encoding(
+    folders: Iterable[bytes], top: bytes, origin: str, is_packed: bool
+) -> None:
+    """On a disk, a Western word with a few accents is read as a list's text is."""
     for folder in folders:
-        if (name := folder[len(top) :]).decode(errors="ignore").encode() != name:
+        name = folder[len(top) : -1]
+        is_western = not is_packed and 2 * sum(byte > 127 for byte in name) < len(name)
+        if not is_western and name.decode(errors="ignore").encode() != name:
             raise ConvertError(
                 f"{text.child_path(origin, folder)}: this folder's name is not UTF-8, so it cannot "
                 "name a class. Rename it, or unpack the archive in its own encoding, as with "
@@ -171,7 +176,7 @@ def _refuse_unknown_encoding(folders: Iterable[bytes], top: bytes, origin: str) 
 def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
     """Two folders are two classes, so names that normalizing would make equal stay as they are."""
     spelled = {f: as_name(f[len(top) : -1]) for f in folders}
-    tidy = {folder: class_name(name) for folder, name in spelled.items()}
+    tidy = {folder: class_name(raw(name)) for folder, name in spelled.items()}
     if listed:
         return {f: spelled[f] if spelled[f] in listed else tidy[f] for f in spelled}
     uses = Counter(tidy.values())

@@ -59,9 +59,8 @@ class Delimited(Table):
         return values
 
     def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
-        as_text(b"\n".join(values))  # It raises for a code page.
         for cell in values:
-            builder.add_text(cell)
+            builder.add_text(cell if cell.isascii() else as_text(cell).encode())
 
     def chunks(self, columns: _Columns, image: int) -> Iterator[Chunk]:
         blocks = from_line(self.blocks, self.sample[0][0])

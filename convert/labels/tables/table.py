@@ -13,7 +13,7 @@ from convert import text
 from convert.column_builders import ScalarsBuilder
 from convert.errors import ConvertError
 from convert.labels.numbers import NUMBER, with_point
-from convert.labels.textfile import as_name, as_text, raw
+from convert.labels.textfile import as_text, raw
 from convert.options import ColumnName
 
 Cells = list[bytes]
@@ -134,7 +134,7 @@ class Table(ABC):
 
 def title(cell: bytes) -> str:
     """A header's cell in lower case, and with only its letters and digits."""
-    return re.sub(r"[\W_]", "", cell.decode(errors="replace").lower())
+    return re.sub(r"[\W_]", "", as_text(cell).lower())
 
 
 def is_number(name: ColumnName) -> bool:
@@ -149,8 +149,8 @@ class Titles:
         self._loose = defaultdict[str, list[int]](list)
         for at, cell in enumerate(header):
             self.exact[cell].append(at)
-            self._loose[as_name(cell).casefold()].append(at)
+            self._loose[as_text(cell).casefold()].append(at)
 
     def columns(self, name: str) -> list[int]:
-        """Those with exactly this title, or else those that differ only in case."""
+        """Those with exactly this title, or else those that differ only in case or encoding."""
         return self.exact.get(raw(name)) or self._loose.get(name.strip().casefold(), [])
