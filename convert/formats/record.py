@@ -12,6 +12,8 @@ from convert import fields
 from convert.fields import Rect, Schema
 from convert.picture import Content, Shape
 
+_NEVER_TURNED = ("JPEG", "AVIF")
+
 
 class Labels(NamedTuple):
     """Everything in a record except its image."""
@@ -61,7 +63,7 @@ class Image(NamedTuple):
         from convert.decode.header import read_header
 
         header = read_header(bytes(self.file or b""))
-        width, height = header.upright if header.page else header.size  # All readers turn a TIFF.
+        width, height = header.size if header.kind in _NEVER_TURNED else header.upright
         return header.channels, height, width
 
     def rgb(self) -> NDArray[Any]:
@@ -77,7 +79,7 @@ class Image(NamedTuple):
         from convert.decode.pixels import decode
 
         data = bytes(self.file or b"")
-        if (header := read_header(data)).kind in ("JPEG", "AVIF"):
+        if (header := read_header(data)).kind in _NEVER_TURNED:
             header = header._replace(orientation=1)
         decoded = decode(data, header, gray=header.channels == 1)
         # Not cvtColor, which starts a pool of threads that would not survive a fork.

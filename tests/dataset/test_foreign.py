@@ -8,9 +8,11 @@ import re
 
 import pytest
 from foreign_shards import PNG, SUFFIXES, entries_of, write_examples, write_shard
-from support import needs_module
+from samples import turned
+from support import needs_module, photo
 
 from convert import ConvertError, Job, open_dataset
+from convert.dataset.records import open_records
 from convert.formats.tfrecord import example
 from convert.run.source import load
 
@@ -170,3 +172,12 @@ def test_whole_floats_are_labels_and_fractions_are_not_lost(tmp_path):
     with pytest.raises(ConvertError, match="add --keep label and --to"):
         entries_of(shard)
     assert list(entries_of(shard, keep="label", to="parquet").columns) == ["label"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sides"), [("PNG", (8, 6)), ("WEBP", (8, 6)), ("TIFF", (8, 6)), ("JPEG", (6, 8))]
+)
+def test_the_shape_of_a_turned_image_is_that_of_its_pixels(tmp_path, kind, sides):
+    features = {"image": example.strings(turned(kind, photo(0, 8, 6), 6))}
+    image = open_records(write_examples(tmp_path / "0.tfrecord", features)).image(0)
+    assert (image.shape(), image.rgb().shape) == ((3, *sides), (*sides, 3))
