@@ -9,13 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convert import catalog, options, text
-from convert.catalog import ENCODE_TYPES, FORMATS, LOSSY_TYPES, MAX_SHARDS
+from convert.catalog import FORMATS, LOSSY_TYPES, MAX_SHARDS
 from convert.errors import UsageError
 from convert.options import (
-    ANY_PATH,
     COLUMN,
     COLUMNS,
-    LOCAL_PATH,
     SECONDS,
     SWITCH,
     ColumnName,
@@ -24,23 +22,17 @@ from convert.options import (
     flag,
     several,
     whole,
-    words,
 )
 from convert.paths import STANDARD_OUTPUT, PathLike, any_path, is_object_storage, is_url, local_path
 
 MAX_WORKERS = 4096
 _ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
 _SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
-_TYPE = Kind(
-    lambda value: str(value).lower().removeprefix(".") in ENCODE_TYPES,
-    f"Choose from {', '.join(ENCODE_TYPES)}",
-)
-_SHARD_SIZE = options.count_or(
-    1, lambda word: 0 < (text.parse_size(word) or 0) < 2**63, "records (50000) or bytes (2GB)"
-)
-_PERCENT = re.compile(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%")
-_SOME = range(1, 1025)
-_PER_CHANNEL = "one number, or one for each channel"
+_MEANS = several(options.NUMBER, "one number, or one for each channel", (1, 3))
+_SPREADS = several(options.POSITIVE, "one number above 0, or one for each channel", (1, 3))
+_CORNERS = several(COLUMN, "four columns, such as x0,y0,x1,y1", (4,))._replace(metavar="A,B,C,D")
+_GPUS = several(whole(0, 1023), "GPU numbers, such as 0,1")
+_COUNTS = several(whole(1, 10**7), "counts, such as 20,100")
 
 
 class Option(NamedTuple):
@@ -48,7 +40,6 @@ class Option(NamedTuple):
 
     section: str
     """Its heading in the help."""
-    metavar: str
     kind: Kind
     help: str
     default: Any
@@ -69,10 +60,10 @@ class _Section(NamedTuple):
     only_for: str | None = None
 
     def __call__(
-        self, metavar: str, kind: Kind, help: str, default: Any = None, setting: bool | None = None
+        self, kind: Kind, help: str, default: Any = None, setting: bool | None = None
     ) -> Any:
         is_setting = self.are_settings if setting is None else setting
-        option = Option(self.title, metavar, kind, help, default, is_setting, self.only_for)
+        option = Option(self.title, kind, help, default, is_setting, self.only_for)
         return dataclasses.field(default=default, metadata={"option": option})
 
 
@@ -99,224 +90,176 @@ class Job:
     _: dataclasses.KW_ONLY
 
     to: str = _common(
-        "FORMAT",
-        choice(*FORMATS),
+        choice("FORMAT", *FORMATS),
         f"{text.either(FORMATS)}. Default: {catalog.DEFAULT}.",
         catalog.DEFAULT,
     )
     resize: int | tuple[int, int] | None = _common(
-        "WxH|N", options.SIZE, "The size of the records. Default: each image's own."
+        options.SIZE, "The size of the records. Default: each image's own."
     )
     fit: str = _common(
-        "HOW",
-        choice("auto", "squash", "crop", "pad", "shorter"),
+        choice("HOW", "auto", "squash", "crop", "pad", "shorter"),
         "crop, pad, shorter or squash. Default: crop, or for Caffe squash.",
         "auto",
     )
     shuffle: bool | None = _common(
-        "", SWITCH, "Store the images in a random order. The default, but for Caffe."
+        SWITCH, "Store the images in a random order. The default, but for Caffe."
     )
     split: Mapping[str, float] | None = _common(
-        "SHARES", options.SHARES, "Splits, such as train=0.9,val=0.1."
+        options.SHARES, "Splits, such as train=0.9,val=0.1."
     )
-    limit: int | None = _common("N", whole(1), "Take only N images, chosen at random.")
+    limit: int | None = _common(whole(1), "Take only N images, chosen at random.")
     resume: bool = _common(
-        "", SWITCH, "Continue from the last checkpoint, if there is one.", False, setting=False
+        SWITCH, "Continue from the last checkpoint, if there is one.", False, setting=False
     )
     overwrite: bool = _common(
-        "", SWITCH, "Replace existing output, once the new one is complete.", False, setting=False
+        SWITCH, "Replace existing output, once the new one is complete.", False, setting=False
     )
 
-    seed: int = _output(
-        "N", whole(0, 2**32 - 1), "Chooses the order, the splits and a subset. Default: 0.", 0
-    )
+    seed: int = _output(whole(0, 2**32 - 1), "Chooses the order, the splits and a subset.", 0)
     mean: PathLike | None = _output(
-        "FILE", LOCAL_PATH, "Also write the mean image, as Caffe's BlobProto."
+        options.LOCAL_FILE, "Also write the mean image, as Caffe's BlobProto."
     )
     shards: int | None = _output(
-        "N", whole(1, MAX_SHARDS), f"Write N shards. Default: 1, but several for {_SHARDED}."
+        whole(1, MAX_SHARDS), f"Write N shards. Default: 1, but several for {_SHARDED}."
     )
     shard_size: int | str | None = _output(
-        "SIZE", _SHARD_SIZE, "Or shards of this many records (50000) or bytes (2GB)."
+        options.SHARD_SIZE, "Or shards of this many records (50000) or bytes (2GB)."
     )
     report: PathLike | Sequence[PathLike] | None = _output(
-        "FILE",
-        options.LOCAL_PATHS,
-        "Save figures as FILE.json or FILE.html; - prints them.",
-        setting=False,
+        options.LOCAL_FILES, "Save figures as FILE.json or FILE.html; - prints them.", setting=False
     )
 
     split_stable: bool | None = _subset(
-        "", SWITCH, "An image never changes its split, unless --nosplit-stable."
+        SWITCH, "An image never changes its split, unless --nosplit-stable."
     )
     group_column: ColumnName | None = _subset(
-        "COLUMN", COLUMN, "Keep rows with the same value here in one split."
+        COLUMN, "Keep rows with the same value here in one split."
     )
-    split_column: ColumnName | None = _subset(
-        "COLUMN", COLUMN, "Take each image's split from this column."
-    )
-    max_per_class: int | None = _subset("N", whole(1), "Take at most N of each class.")
+    split_column: ColumnName | None = _subset(COLUMN, "Take each image's split from this column.")
+    max_per_class: int | None = _subset(whole(1), "Take at most N of each class.")
     # The list's checksum covers what this file and that of --classes hold, wherever they lie.
     exclude: PathLike | None = _subset(
-        "FILE", ANY_PATH, "Leave out the names in it, one on each line.", setting=False
+        options.FILE, "Leave out the names in it, one on each line.", setting=False
     )
 
     resample: str = _pixels(
-        "HOW",
-        choice("auto", "linear", "antialias", "fast"),
+        choice("HOW", "auto", "linear", "antialias", "fast"),
         "antialias (the default), linear (Caffe's default), or fast.",
         "auto",
     )
-    gray: bool | None = _pixels("", SWITCH, "Store one channel.")
+    gray: bool | None = _pixels(SWITCH, "Store one channel.")
     srgb: bool | None = _pixels(
-        "", SWITCH, "Convert pixels by their colour profile. The default, but for Caffe."
+        SWITCH, "Convert pixels by their colour profile. The default, but for Caffe."
     )
     range: Sequence[float] | None = _pixels(
-        "LO,HI", options.RANGE, "The samples of deep or signed images that become 0 and 255."
+        options.RANGE, "The samples of deep or signed images that become 0 and 255."
     )
     background: str | None = _pixels(
-        "COLOUR", options.COLOUR, "Behind transparency. Default: white; or none."
+        options.COLOUR, "Behind transparency. Default: white; or none."
     )
     keep_metadata: bool = _pixels(
-        "", SWITCH, "Leave EXIF and the like in files that are stored as they are.", False
+        SWITCH, "Leave EXIF and the like in files that are stored as they are.", False
     )
     encoded: bool | None = _pixels(
-        "", SWITCH, f"Store image files, not pixels. The default for {_ENCODED}."
+        SWITCH, f"Store image files, not pixels. The default for {_ENCODED}."
     )
     encode_type: str = _pixels(
-        "TYPE", _TYPE, "Encode them again as jpg, png, webp, bmp or tiff.", ""
+        options.FILE_TYPE, "Encode them again as jpg, png, webp, bmp or tiff.", ""
     )
     quality: int | None = _pixels(
-        "N", whole(1, 100), "Encode again as JPEG or WebP at this quality, 1 to 100. Default: 95."
+        whole(1, 100), "Encode again as JPEG or WebP at this quality, 1 to 100. Default: 95."
     )
 
     classes: PathLike | None = _labels(
-        "FILE",
-        ANY_PATH,
+        options.FILE,
         "Class names in order, one on each line, or a folder of class folders.",
         setting=False,
     )
-    multi_label: bool | None = _labels(
-        "", SWITCH, "Take several labels, or fractions, for each image."
-    )
+    multi_label: bool | None = _labels(SWITCH, "Take several labels, or fractions, for each image.")
     image_column: ColumnName | None = _labels(
-        "COLUMN", COLUMN, "LIST's column of images: a title, or a number from 1."
+        COLUMN, "LIST's column of images: a title, or a number from 1."
     )
     label_column: ColumnName | Sequence[ColumnName] | None = _labels(
-        "COLUMNS", COLUMNS, "LIST's column of labels, or several."
+        COLUMNS, "LIST's column of labels, or several."
     )
     tags: str | None = _labels(
-        "SEPARATOR",
-        words("some text, such as ' ' or '|'"),
+        options.words("SEPARATOR", "some text, such as ' ' or '|'"),
         "The label is a list of tags, with this between them.",
     )
     keep: ColumnName | Sequence[ColumnName] | None = _labels(
-        "COLUMNS", COLUMNS, "Also store these columns, such as caption,id."
+        COLUMNS, "Also store these columns, such as caption,id."
     )
     box_columns: Sequence[ColumnName] | None = _labels(
-        "A,B,C,D",
-        several(COLUMN, (4,), "four columns, such as x0,y0,x1,y1"),
-        "The four columns that give a box.",
+        _CORNERS, "The four columns that give a box."
     )
     box_format: str = _labels(
-        "FORMAT",
-        choice("auto", "xyxy", "xywh", "cxcywh", "yolo", "none"),
+        choice("FORMAT", "auto", "xyxy", "xywh", "cxcywh", "yolo", "none"),
         "Their layout: xyxy (the default), xywh, cxcywh or yolo. none reads labels alone.",
         "auto",
     )
     box_frame: str = _labels(
-        "FRAME",
-        choice("auto", "stored", "upright"),
+        choice("FRAME", "auto", "stored", "upright"),
         "Boxes lie on the stored or on the upright image.",
         "auto",
     )
 
-    check_size: bool = _checks("", SWITCH, "Stop if the records differ in shape.", False)
+    check_size: bool = _checks(SWITCH, "Stop if the records differ in shape.", False)
     on_error: str = _checks(
-        "HOW", choice("skip", "stop"), "At a bad image: skip (the default) or stop.", "skip"
+        choice("HOW", "skip", "stop"), "At a bad image: skip (the default) or stop.", "skip"
     )
     max_skipped: int | str | None = _checks(
-        "N|N%",
-        options.count_or(0, _PERCENT.fullmatch, "a count (100) or a share (10%)"),
+        options.COUNT_OR_SHARE,
         "How many images may be skipped. Default: 5%, but no whole split or class.",
     )
     check_space: bool = _checks(
-        "", SWITCH, "Refuse output that will not fit, unless --nocheck-space.", True
+        SWITCH, "Refuse output that will not fit, unless --nocheck-space.", True
     )
-    image_timeout: float = _checks(
-        "S", SECONDS, "Seconds that one image may decode. Default: 60.", 60
-    )
-    retry_seconds: float = _checks(
-        "S", SECONDS, "How long to retry a failing read. Default: 30.", 30
-    )
+    image_timeout: float = _checks(SECONDS, "Seconds that one image may decode.", 60)
+    retry_seconds: float = _checks(SECONDS, "How long to retry a failing read.", 30)
 
     workers: int | None = _speed(
-        "N", whole(1, MAX_WORKERS), "The most decoding processes. Default: the usable cores."
+        whole(1, MAX_WORKERS), "The most decoding processes. Default: the usable cores."
     )
     device: str = _speed(
-        "DEVICE",
-        choice("auto", *catalog.DEVICES),
+        choice("DEVICE", "auto", *catalog.DEVICES),
         "auto (the default: the faster), cpu, gpu or dali-cpu.",
         "auto",
     )
-    gpus: Sequence[int] | None = _speed(
-        "N,N",
-        several(whole(0, 1023), _SOME, "GPU numbers, such as 0,1"),
-        "The GPUs to use. Default: 0.",
-    )
+    gpus: Sequence[int] | None = _speed(_GPUS, "The GPUs to use. Default: 0.")
     check_jpegs: bool = _speed(
-        "",
-        SWITCH,
-        "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.",
-        True,
-        setting=True,
+        SWITCH, "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.", True, setting=True
     )
-    readers: int | None = _speed(
-        "N", whole(1, 4096), "Reads in flight. Default: tuned while running."
-    )
+    readers: int | None = _speed(whole(1, 4096), "Reads in flight. Default: tuned while running.")
     read_order: str = _speed(
-        "ORDER",
-        choice("auto", "list", "disk"),
+        choice("ORDER", "auto", "list", "disk"),
         "auto (the default), list, or disk where seeks are slow.",
         "auto",
     )
     scratch: PathLike | None = _speed(
-        "DIR", LOCAL_PATH, "Where a pass in disk order keeps its files. Default: near OUT."
+        options.FOLDER, "Where a pass in disk order keeps its files. Default: near OUT."
     )
-    checkpoint_seconds: float = _speed("S", SECONDS, "Time between checkpoints. Default: 10.", 10)
+    checkpoint_seconds: float = _speed(SECONDS, "Time between checkpoints.", 10)
 
     cluster: str | None = _machines(
-        "ADDRESS",
-        words("auto, or an address"),
+        options.words("ADDRESS", "auto, or an address"),
         "Run the shards on a Ray cluster: auto, or its address.",
     )
     only_shard: int | None = _machines(
-        "N", whole(0, MAX_SHARDS - 1), "Convert this shard alone, as in a job array."
+        whole(0, MAX_SHARDS - 1), "Convert this shard alone, as in a job array."
     )
 
     label_offset: int | None = _tfrecord(
-        "N", whole(0, 2**31), "The first class's number: 0, or for boxes 1."
+        whole(0, 2**31), "The first class's number: 0, or for boxes 1."
     )
 
-    scale: float = _nntrainer("X", options.FACTOR, "Multiply pixels by this, such as 1/255.", 1)
-    pixel_mean: Sequence[float] | None = _nntrainer(
-        "X,X,X",
-        several(options.NUMBER, (1, 3), _PER_CHANNEL),
-        "Then subtract this from each channel.",
-    )
-    pixel_std: Sequence[float] | None = _nntrainer(
-        "X,X,X",
-        several(options.POSITIVE, (1, 3), f"{_PER_CHANNEL}, above 0"),
-        "Then divide each channel by this.",
-    )
+    scale: float = _nntrainer(options.FACTOR, "Multiply pixels by this, such as 1/255.", 1)
+    pixel_mean: Sequence[float] | None = _nntrainer(_MEANS, "Then subtract this from each channel.")
+    pixel_std: Sequence[float] | None = _nntrainer(_SPREADS, "Then divide each channel by this.")
     channel_order: str | None = _nntrainer(
-        "ORDER", choice("rgb", "bgr"), "rgb (the default) or bgr."
+        choice("ORDER", "rgb", "bgr"), "rgb (the default) or bgr."
     )
-    num_classes: Sequence[int] | None = _nntrainer(
-        "N,N",
-        several(whole(1, 10**7), _SOME, "counts, such as 20,100"),
-        "The length of each one-hot label.",
-    )
+    num_classes: Sequence[int] | None = _nntrainer(_COUNTS, "The length of each one-hot label.")
 
     def __post_init__(self) -> None:
         checked = {

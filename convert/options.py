@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from convert import text
+from convert.catalog import ENCODE_TYPES
 from convert.errors import UsageError
 from convert.paths import any_path, local_path
 
@@ -14,11 +15,14 @@ ColumnName: TypeAlias = str | int
 """A column's title, or its number from 1."""
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
+_PERCENT = re.compile(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%")
 
 
 class Kind(NamedTuple):
     """The values that an option takes."""
 
+    metavar: str
+    """Stands for the value in the help."""
     accepts: Callable[[Any], object]
     advice: str
     """Follows the refusal of any other."""
@@ -110,7 +114,25 @@ def _is_number(value: object) -> bool:
 
 def _is_size(value: Any) -> object:
     sides = SIZE.plain(value)
-    return several(whole(1, MAX_PIXELS), (2,), "").accepts(sides) and math.prod(sides) <= MAX_PIXELS
+    return several(whole(1, MAX_PIXELS), "", (2,)).accepts(sides) and math.prod(sides) <= MAX_PIXELS
+
+
+def _is_byte_count(word: str) -> bool:
+    return 0 < (text.parse_size(word) or 0) < 2**63
+
+
+def _is_file_type(value: object) -> bool:
+    return str(value).lower().removeprefix(".") in ENCODE_TYPES
+
+
+def _is_column(value: object) -> object:
+    return value if isinstance(value, str) else whole(1, 2**31).accepts(value)
+
+
+def _local_paths(name: str, paths: Any) -> Any:
+    if isinstance(paths, tuple | list):
+        return type(paths)(local_path(name, path) for path in paths)
+    return local_path(name, paths)
 
 
 def _are_shares(value: Any) -> bool:
@@ -134,21 +156,22 @@ def _is_colour(value: Any) -> bool:
     return alpha in ([], [255]) and max(red, green, blue) <= 255
 
 
-def choice(*choices: str) -> Kind:
-    return Kind(choices.__contains__, f"Choose from {', '.join(choices)}", choices=choices)
+def choice(metavar: str, *choices: str) -> Kind:
+    return Kind(metavar, choices.__contains__, f"Choose from {', '.join(choices)}", choices=choices)
 
 
 def whole(low: int, high: int = 2**63) -> Kind:
     advice = f"Give a whole number, {low} to {high:,}"
-    return Kind(lambda value: type(value) is int and low <= value <= high, advice, parse_integer)
+    return Kind("N", lambda v: type(v) is int and low <= v <= high, advice, parse_integer)
 
 
-def words(example: str) -> Kind:
-    return Kind(lambda value: value and isinstance(value, str), f"Give {example}")
+def words(metavar: str, example: str) -> Kind:
+    return Kind(metavar, lambda value: value and isinstance(value, str), f"Give {example}")
 
 
-def several(each: Kind, lengths: Container[int], example: str) -> Kind:
+def several(each: Kind, example: str, lengths: Container[int] = range(1, 1025)) -> Kind:
     return Kind(
+        f"{each.metavar},...",
         lambda v: isinstance(v, tuple | list) and len(v) in lengths and all(map(each.accepts, v)),
         f"Give {example}",
         lambda word: tuple(map(each.parse, word.split(","))),
@@ -156,55 +179,51 @@ def several(each: Kind, lengths: Container[int], example: str) -> Kind:
     )
 
 
-def count_or(least: int, is_other: Callable[[str], object], example: str) -> Kind:
+def _count_or(metavar: str, least: int, is_other: Callable[[str], object], example: str) -> Kind:
     """A whole number, or an amount with its unit."""
     return Kind(
+        metavar,
         lambda value: is_other(value) if isinstance(value, str) else whole(least).accepts(value),
         f"Give {example}",
         lambda word: int(word) if re.fullmatch(r"[0-9]{1,18}", word) else word,
     )
 
 
-SWITCH = Kind(lambda value: value in (True, False), "Give True or False", plain=bool)
-NUMBER = Kind(_is_number, "Give a number", _parse_number)
-POSITIVE = Kind(lambda value: _is_number(value) and value > 0, "Give one above 0", _parse_number)
-FACTOR = Kind(lambda v: _is_number(v) and v, "Give a number but 0, such as 1/255", _parse_number)
-SECONDS = Kind(
-    lambda value: isinstance(value, int | float) and value > 0,
-    "Give a number of seconds above 0",
-    float,
+SWITCH = Kind("", lambda value: value in (True, False), "Give True or False", plain=bool)
+NUMBER = Kind("X", _is_number, "Give a number", _parse_number)
+POSITIVE = NUMBER._replace(accepts=lambda value: _is_number(value) and value > 0)
+FACTOR = Kind(
+    "X", lambda v: _is_number(v) and v, "Give a number but 0, such as 1/255", _parse_number
 )
-_PAIR = several(NUMBER, (2,), "LO,HI, such as 0,4095")
-RANGE = _PAIR._replace(accepts=lambda value: _PAIR.accepts(value) and value[0] < value[1])
+SECONDS = Kind("S", lambda v: isinstance(v, int | float) and v > 0, "Give seconds above 0", float)
+_PAIR = several(NUMBER, "LO,HI, such as 0,4095", (2,))
+RANGE = _PAIR._replace(metavar="LO,HI", accepts=lambda v: _PAIR.accepts(v) and v[0] < v[1])
 SIZE = Kind(
+    "WxH|N",
     _is_size,
     f"Give a side (256), or width x height (320x240), of 1 to {MAX_PIXELS:,} pixels",
     _parse_size,
     lambda value: tuple(value) if isinstance(value, tuple | list) else (value, value),
 )
+SHARD_SIZE = _count_or("SIZE", 1, _is_byte_count, "records (50000) or bytes (2GB)")
+COUNT_OR_SHARE = _count_or("N|N%", 0, _PERCENT.fullmatch, "a count (100) or a share (10%)")
 SHARES = Kind(
+    "SHARES",
     _are_shares,
     "Give different plain names with shares that add up to 1, such as train=0.9,val=0.1",
     _parse_shares,
 )
-COLOUR = Kind(_is_colour, "Give a solid colour, such as white or '#336699', or none")
-COLUMN = Kind(
-    lambda value: value if isinstance(value, str) else whole(1, 2**31).accepts(value),
-    "Give a title, or a number from 1",
-)
+COLOUR = Kind("COLOUR", _is_colour, "Give a solid colour, such as white or '#336699', or none")
+FILE_TYPE = choice("TYPE", *ENCODE_TYPES)._replace(accepts=_is_file_type)
+COLUMN = Kind("COLUMN", _is_column, "Give a title, or a number from 1")
 COLUMNS = Kind(
-    lambda value: all(map(COLUMN.accepts, _as_tuple(value))),
+    "COLUMNS",
+    lambda value: all(map(_is_column, _as_tuple(value))),
     COLUMN.advice,
     lambda word: tuple(word.split(",")),
     _as_tuple,
 )
-ANY_PATH = Kind(lambda _: True, "", locate=any_path)
-LOCAL_PATH = ANY_PATH._replace(locate=local_path)
-LOCAL_PATHS = ANY_PATH._replace(
-    plain=_as_tuple,
-    locate=lambda name, paths: (
-        type(paths)(local_path(name, path) for path in paths)
-        if isinstance(paths, tuple | list)
-        else local_path(name, paths)
-    ),
-)
+FILE = Kind("FILE", lambda _: True, "", locate=any_path)
+LOCAL_FILE = FILE._replace(locate=local_path)
+LOCAL_FILES = FILE._replace(plain=_as_tuple, locate=_local_paths)
+FOLDER = LOCAL_FILE._replace(metavar="DIR")

@@ -93,17 +93,10 @@ class RecordStats:
 
     def encode(self) -> tuple[dict[str, Any], bytes]:
         """As JSON values, and the pixel sums apart."""
-        fields = {
-            "written": self.written,
-            "record_bytes": self.record_bytes,
-            "skipped_labels": list(self.skipped_labels.items()),
-            "dropped_labels": list(self.dropped_labels.items()),
-            "shapes": list(self.shapes.items()),
-            "sums_shape": None if self.sums is None else self.sums.shape,
-            "squares": self.squares,
-            "counts": self.counts,
-            "examples": self.examples,
-        }
+        fields = {name: value for name, value in vars(self).items() if name != "sums"}
+        for name in ("skipped_labels", "dropped_labels", "shapes"):  # Their keys are not strings.
+            fields[name] = list(fields[name].items())
+        fields["sums_shape"] = None if self.sums is None else self.sums.shape
         if self.sums is None:
             return fields, b""
         return fields, self.sums.astype(sums_type(self.written)).tobytes()

@@ -6,7 +6,7 @@ from convert import job
 from convert.catalog import LOSSY_TYPES
 from convert.cli.command import Option, section, switch, value
 from convert.errors import UsageError, log
-from convert.options import LOCAL_PATHS, SWITCH, flag, whole
+from convert.options import LOCAL_FILES, SWITCH, flag, whole
 
 _SIDE = whole(-(2**63))
 
@@ -16,7 +16,10 @@ def _declare(name: str, option: job.Option) -> Option:
         declared = switch(flag(name), option.help)
     else:
         flags = "--to --backend" if name == "to" else flag(name)
-        declared = value(flags, option.metavar, option.help, multiple=option.kind is LOCAL_PATHS)
+        described = option.help + (
+            f" Default: {option.default}." if type(option.default) is int else ""
+        )
+        declared = value(flags, option.kind.metavar, described, multiple=option.kind is LOCAL_FILES)
     declared.choices = option.kind.choices
     return section(option.section, declared, rare=option.section != job.COMMON)[0]
 

@@ -5,7 +5,7 @@ import shutil
 
 import cv2
 import pytest
-from faults import content, injecting, status_of
+from faults import content, kill_before_checkpoint, status_of
 from readback import flip, same
 from support import cli, make_set, manifest, needs_module
 
@@ -64,10 +64,9 @@ def test_one_worker_against_several(images, tmp_path, options):
 def test_kill_and_resume(images, tmp_path, options):
     flags = [f"--{name}={value}" for name, value in options.items()]
     words = ["imageset", *flags, "--workers=1", images.root, images.list, tmp_path / "out"]
-    kill = injecting("rename:signal=KILL:when=5", threads=True)
-    if options["to"] == "parquet":  # Its only checkpoint is the one at a shard's end.
-        second = tmp_path / "out.partial/work/00001/0/.checkpoint.draft"
-        kill = injecting("rename:signal=KILL", path=second, threads=True)
+    kill = kill_before_checkpoint(tmp_path / "out", 0, 3)
+    if not FORMATS[options["to"]].checkpoints:  # Its only one is at a shard's end.
+        kill = kill_before_checkpoint(tmp_path / "out", 1)
     assert status_of(*words, "--checkpoint-seconds=1e-6", prefix=kill)[0] != 0
     assert "resumed after" in cli(*words, "--resume").stderr
     assert content(tmp_path / "out") == content(make(images, tmp_path / "unbroken", options))
