@@ -32,14 +32,14 @@ def run(bench: Bench) -> None:
 
 
 def _tagged(bench: Bench) -> ImageSet:
-    root, table, chance = bench.tiny_images(), bench.folder / "tags.csv", random.Random(0)
-    names, tags = sorted(path.name for path in root.iterdir()), [f"t{n}" for n in range(_TAGS)]
-    with open(table, "w") as file:
+    images = bench.image_set(_IMAGES, sorted(bench.tiny_images().iterdir()))
+    chance, tags = random.Random(0), [f"t{number}" for number in range(_TAGS)]
+    with open(table := bench.folder / "tags.csv", "w") as file:
         file.write("file,tags\n")
-        for number in range(_IMAGES):
+        for path in sorted(images.root.rglob("*.jpg")):
             chosen = " ".join(chance.sample(tags, _TAGS_OF_EACH))
-            file.write(f"{names[number % len(names)]},{chosen}\n")
-    return ImageSet(root, table, _IMAGES)
+            file.write(f"{path.relative_to(images.root)},{chosen}\n")
+    return images._replace(list_file=table)
 
 
 def _peak_rss(command: Command) -> float:
