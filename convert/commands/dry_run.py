@@ -17,15 +17,16 @@ from convert.entries import random_runs
 from convert.errors import UsageError, collected, explained, log
 from convert.job import Job, prints_report, report_paths
 from convert.metrics import Metrics, Status
-from convert.output import resume
+from convert.output.workspace import Workspace
+from convert.paths import is_object_storage
 from convert.report import verdict
 from convert.report.dataset_warnings import ShapeWatch
 from convert.report.report_files import is_html, print_report, remove_reports, save_report
 from convert.report.result import Forecast
 from convert.report.stage_load import Load
-from convert.run import begin, space
+from convert.run import begin, resume, source, space
 from convert.run.buckets import Buckets
-from convert.run.imageset import check_machine, open_job, output_of, run_setup
+from convert.run.imageset import check_machine, open_job, run_setup
 from convert.run.machine import Task, convert_shards
 from convert.run.sample import InMemory, Sample
 from convert.run.strategy import Strategy, choose_workers, choose_writers
@@ -103,7 +104,9 @@ def _check(job: Job, price_per_hour: float | None) -> None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
     if any(map(is_html, report_paths(job))):
         raise UsageError("a dry run has no HTML report. Give --report a .json file.")
-    resume.check_side_files(output_of(job))
+    if is_object_storage(job.out):
+        raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
+    resume.check_side_files(job, Workspace(job.out), source.inputs(job))
 
 
 def _trial(sample: Sample, strategy: Strategy) -> Task:

@@ -17,12 +17,12 @@ from convert.labels.lists.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import skipped_rows
-from convert.output.split_record import SplitRecord, name_keys
 from convert.plan import Shard, split_numbers
 from convert.report import dataset_warnings
 from convert.run import copies
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
+from convert.run.replaced import SplitRecord, keys_of
 from convert.stats import RecordStats
 from convert.workers import held_out
 
@@ -93,8 +93,7 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
 def _split_record(task: Task, hashes: Path) -> SplitRecord:
     if (table := held_out.load(hashes, task.run_id)) is None:
         raise DamageError(f"{text.show(hashes)} has gone, or is damaged.")
-    keys = name_keys(names for _, names in task.shards[0].entries.name_batches())
-    return SplitRecord(keys, split_numbers(task.shards), table[:2])
+    return SplitRecord(keys_of(task.shards[0].entries), split_numbers(task.shards), table[:2])
 
 
 def _listed_labels(shard: Shard) -> Counter[int]:

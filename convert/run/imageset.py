@@ -1,7 +1,6 @@
 """A whole job, from its list to its manifest."""
 
 import contextlib
-import os
 import shutil
 import time
 from collections import Counter
@@ -12,13 +11,11 @@ from typing import Any
 from convert import formats, text
 from convert.errors import ConvertError, UsageError, collected, explained, log, without_doubts
 from convert.fields import Text
-from convert.formats import manifest
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.job import Job, prints_report, report_paths
-from convert.output import attempts, checkpoint, resume
-from convert.output.destination import Destination, TakenError, put_file
-from convert.output.resume import Output
+from convert.output import attempts, checkpoint
+from convert.output.destination import Destination, TakenError
 from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
@@ -29,10 +26,11 @@ from convert.run.begin import Begun, begin
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.devices import check_device
 from convert.run.finish import finish
-from convert.run.identity import Identity, check_same, identify
+from convert.run.identity import Identity, identify
 from convert.run.machine import Task
 from convert.run.replaced import Replaced, renumbered
 from convert.run.resolve import Conversion, Settings, resolve
+from convert.run.resume import Output, workspace_for
 from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.split_checks import refuse_shared_names
@@ -50,17 +48,16 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     started = time.monotonic()
     remove_reports(report_paths(job))
     check_machine(job)
-    output = output_of(job)
     with collected() as warnings:
-        with resume.workspace_for(output) as workspace:
+        with workspace_for(job) as workspace:
             if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
                 job = replace(job, scratch=None)  # Inside OUT, it would take its place.
-            resume.check_outputs(output, workspace)
-            stored = resume.stored_run(output, workspace)
+            (output := Output(job, workspace)).check()
+            stored = output.stored_run()
             goes_on = stored is not None and workspace.is_unfinished()
-            replaced = None if goes_on else Replaced.find(job.root, output, workspace)
+            replaced = None if goes_on else Replaced.find(job, workspace)
             conversion, identity = open_job(job, stored, replaced)
-            if content := _already_done(conversion, output, workspace, identity):
+            if content := output.already_done(conversion, identity):
                 figures: Figures = {"resumed": len(conversion.entries)}
             else:
                 if stored and not goes_on:  # It replaces that dataset, and chooses for itself.
@@ -68,7 +65,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
                 with connect(job.cluster) as cluster:
                     with workspace.turn("begin", wait=True):
                         begun = begin(job, conversion, workspace, identity, replaced, cluster)
-                        destination = resume.destination(output, workspace, begun=True)
+                        destination = output.destination(begun=True)
                         destination.recover()
                     content, figures = _convert(begun, workspace, destination, cluster, progress)
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
@@ -98,22 +95,6 @@ def check_machine(job: Job) -> None:
         import_ray()
 
 
-def output_of(job: Job) -> Output:
-    return Output(
-        out=job.out,
-        to=job.to,
-        splits=job.split or (),
-        mean=job.mean,
-        reports=report_paths(job),
-        scratch=job.scratch,
-        inputs=source.inputs(job),
-        overwrite=job.overwrite,
-        resumes=job.resume or job.only_shard is not None,
-        is_shared=job.only_shard is not None,
-        retry_seconds=job.retry_seconds,
-    )
-
-
 def open_job(
     job: Job, stored: dict[str, Any] | None = None, replaced: Replaced | None = None
 ) -> tuple[Conversion, Identity]:
@@ -133,29 +114,6 @@ def open_job(
     elif not stored and (job.split_column is not None or entries.groups):
         refuse_shared_names(conversion.settings.sharding, conversion.entries)
     return conversion, identify(conversion, defaults_of)
-
-
-def _already_done(
-    conversion: Conversion, output: Output, workspace: Workspace, identity: Identity
-) -> Manifest | None:
-    if not output.resumes or workspace.is_unfinished() or not workspace.has_dataset():
-        return None
-    content = workspace.published
-    try:
-        check_same(conversion, identity, content.stored_run(), workspace.shown)
-        workspace.check_published()
-    except ConvertError:
-        if not output.overwrite:
-            raise
-        resume.check_fresh(output, workspace)
-        return None
-    if output.mean is not None:
-        mean = workspace.read_published(manifest.MEAN)
-        if not put_file(Path(os.path.realpath(output.mean)), mean, output.overwrite):
-            raise ConvertError(
-                f"{text.show(output.mean)} is another mean. Add --overwrite to replace it."
-            )
-    return content
 
 
 def _convert(

@@ -3,16 +3,18 @@
 import base64
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from convert import formats
+from convert import formats, validate
 from convert.columns import VectorColumn
 from convert.dataset import remote
 from convert.dataset.find import DatasetInfo, find
@@ -20,10 +22,11 @@ from convert.dataset.records import Records
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.formats import manifest
+from convert.job import Job
+from convert.names import plain_names
 from convert.options import flag
+from convert.output import state
 from convert.output.remote_workspace import RemoteWorkspace
-from convert.output.resume import Output
-from convert.output.split_record import SplitRecord, name_keys
 from convert.output.workspace import Workspace
 from convert.paths import PathLike
 from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
@@ -35,6 +38,37 @@ from convert.workers.batch import Locator
 _SPLIT_OPTIONS = ("split", "seed", "group_column", "split_stable")
 _NAMES_AT_ONCE = 1 << 16
 _UNCLEAR = -2
+_RECORD_SHAPE = validate.fields({"splits_version": lambda v: v == 1, "images": validate.count})
+
+
+class SplitRecord(NamedTuple):
+    """splits.bin: the split that each image was given, by its place among the dataset's.
+
+    It has hashes only, and serves formats that keep no names, and datasets that are slow to read.
+    """
+
+    keys: NDArray[np.uint64]
+    """As `_name_keys` gives them."""
+    splits: NDArray[np.uint16]
+    files: NDArray[np.uint64] | None = None
+    """Two rows: the sorted hashes of the files in all splits but the first, and their splits."""
+
+    def encode(self) -> list[bytes]:
+        assert self.files is not None
+        arrays = (self.keys, "<u8"), (self.splits, "<u2"), (self.files, "<u8")
+        tail = b"".join(np.ascontiguousarray(array, kind).ravel().data for array, kind in arrays)
+        return [state.head({"splits_version": 1, "images": len(self.splits)}, tail), tail]
+
+    @classmethod
+    def decode(cls, content: bytes) -> Self:
+        """Raises ConvertError."""
+        fields, tail = state.parse(content, Path(manifest.SPLITS), _RECORD_SHAPE, "")
+        images = fields["images"]
+        return cls(
+            np.frombuffer(tail, "<u8", 3 * images).reshape(3, -1),
+            np.frombuffer(tail, "<u2", images, 24 * images),
+            np.frombuffer(tail[26 * images :], "<u8").reshape(2, -1),
+        )
 
 
 class Replaced:
@@ -46,10 +80,10 @@ class Replaced:
         self._same_root = has_same_root(self._settings, stored_root(root))
 
     @classmethod
-    def find(cls, root: PathLike, output: Output, workspace: Workspace) -> Self | None:
-        if output.overwrite and workspace.has_dataset():
+    def find(cls, job: Job, workspace: Workspace) -> Self | None:
+        if job.overwrite and workspace.has_dataset():
             with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-                return cls(root, workspace)
+                return cls(job.root, workspace)
         return None
 
     def numbered(self, entries: Entries) -> Entries:
@@ -62,7 +96,7 @@ class Replaced:
             # A bucket's shards are not downloaded only for this.
             is_remote = isinstance(self._workspace, RemoteWorkspace)
             if shared and (record := self._saved or (None if is_remote else self._from_records)):
-                is_same = self._is_of_source(record, _keys_of(entries))
+                is_same = self._is_of_source(record, keys_of(entries))
             else:
                 is_same = self._same_root and 2 * shared > len(old)
             if not is_same:
@@ -101,7 +135,7 @@ class Replaced:
 
     def _matched(self, record: SplitRecord, conversion: Conversion) -> Kept | None:
         settings, entries, root = conversion
-        keys = _keys_of(entries)
+        keys = keys_of(entries)
         kept, is_same = _by_name(record, keys), self._is_of_source(record, keys)
         # If all class folders have new names, then no whole name is left.
         may_be_renamed = self._same_root and settings.options["list_file"] is None
@@ -160,7 +194,7 @@ class Replaced:
                 with contextlib.closing(Records(info)) as records:
                     if len(records) and not records.labels(0).name:
                         return None
-                    keys.append(name_keys(_name_batches(records)))
+                    keys.append(_name_keys(_name_batches(records)))
                     splits.append(np.zeros(len(records), np.uint16))
                     for split, own in records.splits.items():
                         splits[-1][own.start : own.stop] = names.index(split)
@@ -202,8 +236,19 @@ def kept_from_text(stored: str) -> Kept:
     return np.frombuffer(zlib.decompress(base64.b64decode(stored)), "<i2")
 
 
-def _keys_of(entries: Entries) -> NDArray[np.uint64]:
-    return name_keys(names for _, names in entries.name_batches())
+def keys_of(entries: Entries) -> NDArray[np.uint64]:
+    return _name_keys(names for _, names in entries.name_batches())
+
+
+def _name_keys(batches: Iterable[list[bytes]]) -> NDArray[np.uint64]:
+    """Three rows of hashes: of each name, of it without its top folder, and without any folder."""
+    parts = [np.empty((3, 0), np.uint64)]
+    for names in map(plain_names, batches):
+        below = [name[name.find(b"/") + 1 :] for name in names]
+        alone = [name[name.rfind(b"/") + 1 :] for name in names]
+        rows = (map(xxh3_64_intdigest, row) for row in (names, below, alone))
+        parts.append(np.array([np.fromiter(row, np.uint64) for row in rows]))
+    return np.concatenate(parts, axis=1)
 
 
 def _name_batches(records: Records) -> Iterator[list[bytes]]:

@@ -28,9 +28,8 @@ from convert.formats.sframe.index import index_files
 from convert.formats.sframe.reader import SFrameReader
 from convert.formats.sframe.values import RAW
 from convert.formats.sframe.writer import SegmentWriter
-from convert.output import resume
 from convert.picture import Picture
-from convert.run.imageset import output_of
+from convert.run import resume
 from convert.system import disk
 
 SIZES = st.lists(st.sampled_from([0, 1, 999, PIECE - 1, PIECE, 2 * PIECE + 1]), max_size=3)
@@ -172,11 +171,9 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, to):
     resumed = contents()
     cli(*words, "--overwrite")
     assert resumed == contents()
-    output = output_of(Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2}))
-    assert all(resume._is_own_name(output, path.relative_to(out)) for path in out.rglob("*"))
-    assert not any(
-        resume._is_own_name(output, PurePath(name)) for name in ("a.json", "train/a.json")
-    )
+    job = Job("", "", "out", to=to, split={"train": 0.8, "val": 0.2})
+    assert all(resume._is_own_name(job, path.relative_to(out)) for path in out.rglob("*"))
+    assert not any(resume._is_own_name(job, PurePath(name)) for name in ("a.json", "train/a.json"))
 
 
 @given(st.lists(st.binary(max_size=9), max_size=40), st.integers(1, 30))

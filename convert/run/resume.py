@@ -1,0 +1,127 @@
+"""Whether a job starts afresh, goes on from unfinished output, or is already done."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from convert import formats, text
+from convert.entries import HAS_IMAGE
+from convert.errors import ConvertError
+from convert.formats import manifest
+from convert.formats.manifest import Manifest
+from convert.job import Job, report_paths
+from convert.output.destination import Destination, LocalFolder, put_file
+from convert.output.inputs import local_paths
+from convert.output.object_storage import ObjectStorage
+from convert.output.remote_workspace import RemoteWorkspace
+from convert.output.workspace import Workspace
+from convert.paths import is_object_storage
+from convert.run import source
+from convert.run.identity import Identity, check_same
+from convert.run.resolve import Conversion
+from convert.system import disk
+
+_SIDE_FILES = (manifest.NAME, manifest.SKIPPED, manifest.DROPPED, manifest.SPLITS, manifest.LABELS)
+_ADD_OVERWRITE = "Add --overwrite to replace it."
+
+
+def workspace_for(job: Job) -> Workspace:
+    if is_object_storage(job.out):
+        return RemoteWorkspace(job.out, job.scratch, job.retry_seconds)
+    return Workspace(job.out, shared=job.only_shard is not None)
+
+
+class Output:
+    """A job's OUT, and what the job may do with whatever is there."""
+
+    def __init__(self, job: Job, workspace: Workspace) -> None:
+        self._job, self._workspace, self._inputs = job, workspace, source.inputs(job)
+        self._resumes = job.resume or job.only_shard is not None
+
+    def check(self) -> None:
+        """Refuse, before the list is read, to replace anything that the job may not."""
+        workspace, unfinished = self._workspace, self._workspace.is_unfinished()
+        check_side_files(self._job, workspace, self._inputs)
+        if unfinished and not (self._resumes or self._job.overwrite):
+            raise ConvertError(
+                f"an earlier run left {workspace.shown} unfinished, in {workspace.kept_in}. "
+                "Add --resume to go on with it, or --overwrite to start again."
+            )
+        if self._resumes and unfinished:
+            self.destination(begun=True).check()
+        elif not (self._resumes and workspace.has_dataset()):
+            self._check_fresh()
+
+    def stored_run(self) -> dict[str, Any] | None:
+        """The job.json of the unfinished run that the job resumes, or its dataset's manifest."""
+        if self._resumes and self._workspace.is_unfinished():
+            return self._workspace.record()
+        if self._resumes and self._workspace.has_dataset():
+            return self._workspace.published.stored_run()
+        return None
+
+    def already_done(self, conversion: Conversion, identity: Identity) -> Manifest | None:
+        job, workspace = self._job, self._workspace
+        if not self._resumes or workspace.is_unfinished() or not workspace.has_dataset():
+            return None
+        content = workspace.published
+        try:
+            check_same(conversion, identity, content.stored_run(), workspace.shown)
+            workspace.check_published()
+        except ConvertError:
+            if not job.overwrite:
+                raise
+            self._check_fresh()
+            return None
+        if job.mean is not None:
+            mean = workspace.read_published(manifest.MEAN)
+            if not put_file(Path(os.path.realpath(job.mean)), mean, job.overwrite):
+                raise ConvertError(f"{text.show(job.mean)} is another mean. {_ADD_OVERWRITE}")
+        return content
+
+    def destination(self, begun: bool) -> Destination:
+        """Work that has `begun` keeps the --overwrite of the run that began it."""
+        overwrite = self._job.overwrite or (begun and self._workspace.record()["overwrite"])
+        if isinstance(self._workspace, RemoteWorkspace):
+            return ObjectStorage(self._workspace, overwrite, self._inputs, begun)
+        return LocalFolder(self._workspace, overwrite, self._inputs)
+
+    def _check_fresh(self) -> None:
+        self.destination(begun=False).check()
+        mean = self._job.mean
+        if mean is not None and os.path.exists(mean) and not self._job.overwrite:
+            raise ConvertError(f"{text.show(mean)} already exists. {_ADD_OVERWRITE}")
+
+
+def check_side_files(job: Job, workspace: Workspace, inputs: Sequence[str]) -> None:
+    """A mistake in --mean or --report must not show only at the end of a day's run."""
+    taken = {path for _, path in local_paths([*inputs, job.out])}
+    for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
+        if path is None:
+            continue
+        real = Path(os.path.realpath(path))
+        inside = workspace.out in real.parents
+        ours = inside and _is_own_name(job, real.relative_to(workspace.out))
+        if ours or real in taken or real.is_dir() or real.is_relative_to(workspace.folder):
+            raise ConvertError(
+                f"{name} {text.show(path)} would replace something else of this job."
+            )
+        if real.exists() and HAS_IMAGE.search(os.fsencode(real.suffix)):
+            raise ConvertError(f"{name} {text.show(path)} would replace an image.")
+        taken.add(real)
+        parent = disk.nearest_existing(real.parent)
+        # A report is written in place, and the mean by a rename.
+        written = real if real.exists() and name == "--report" else parent
+        if not parent.is_dir() or not os.access(written, os.W_OK):
+            raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")
+
+
+def _is_own_name(job: Job, path: PurePath) -> bool:
+    """Whether the job may itself write at this path inside OUT, or needs it for a folder."""
+    kind, (first, *rest) = formats.get(job.to), path.parts
+    if first in _SIDE_FILES:
+        return True
+    if not (job.split and kind.info.has_split_folders):
+        return kind.is_own_name(path, job.split or ())
+    return first in job.split and (not rest or kind.is_own_name(PurePath(*rest), ()))
