@@ -37,10 +37,8 @@ def map_aligned(descriptor: int, size: int) -> memoryview:
             room = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
             skip = -address(room) % HUGE_PAGE
             start, access = address(room, skip), mmap.PROT_READ | mmap.PROT_WRITE
-            if (
-                _libc.mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
-                == start
-            ):
+            mapped_at = _libc.mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+            if mapped_at == start:
                 return memoryview(room)[skip : skip + size]
     return memoryview(mmap.mmap(descriptor, size))
 

@@ -1,7 +1,8 @@
-"""Starting a child process and watching it. A child imports this first, so it is light."""
+"""Starting child processes and watching them. A child imports this first, so it is light."""
 
 import atexit
 import contextlib
+import ctypes
 import errno
 import gc
 import os
@@ -11,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +21,7 @@ from typing import Any, TypeVar
 
 import multiprocess
 import multiprocess.util
+from multiprocess import reduction
 from multiprocess.connection import Connection, Pipe
 
 from convert.errors import PROCESS_LIMIT, ConvertError, explained
@@ -26,6 +29,7 @@ from convert.system import resources, signals
 
 T = TypeVar("T")
 _NAME = "convert-worker"
+_PR_SET_PDEATHSIG = 1
 _CHILD_MARK = "--multiprocessing-fork"  # By this, other tools tell a Python's child from a program.
 _SPAWN = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -142,6 +146,71 @@ class Child:
 def reply(connection: Any, message: object) -> None:
     """In the child."""
     connection.send_bytes(pickle.dumps(message))
+
+
+class ForkServer:
+    """A process with only one thread, which can therefore `fork` for any of ours.
+
+    Its children share its imports, so each starts in milliseconds. While there is no server, before
+    `open` or after its death, they are spawned.
+    """
+
+    def __init__(self, serve: Callable[..., None], *descriptors: int) -> None:
+        self._serve, self._descriptors = serve, descriptors
+        self._server: Child | None = None
+        self._lock = threading.Lock()
+
+    def open(self) -> None:
+        """Call it before starting threads, and the server has no imports to repeat either."""
+        if sys.platform == "linux":
+            start = fork if may_fork() else spawn
+            self._server = start(partial(_answer_requests, self._serve), *self._descriptors)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    def start_child(self) -> Child:
+        """Raises OSError."""
+        if server := self._server:
+            with self._lock, contextlib.suppress(EOFError, ConnectionError):
+                server.send(None)
+                if isinstance(pid := server.receive(), OSError):
+                    raise pid
+                connection = Connection(reduction.recv_handle(server.connection))
+                return Child(connection, pid, partial(self._stop_child, server, pid))
+        return spawn(self._serve, *self._descriptors)
+
+    def _stop_child(self, server: Child, pid: int, has_died: bool) -> str:
+        with self._lock, contextlib.suppress(EOFError):
+            server.send((pid, has_died))
+            return str(server.receive())
+        return "SIGKILL"  # It went with the server.
+
+
+def _answer_requests(serve: Callable[..., None], connection: Any, *descriptors: int) -> None:
+    """A request names a child to stop, or is None for a new one."""
+    children: dict[int, Child] = {}
+    while True:
+        if request := pickle.loads(connection.recv_bytes()):
+            pid, has_died = request
+            reply(connection, children.pop(pid).stop(has_died))
+            continue
+        try:
+            child = fork(partial(_follow_the_server, serve), *descriptors)
+        except OSError as error:
+            reply(connection, error)
+            continue
+        children[child.pid] = child
+        reply(connection, child.pid)
+        with child.connection:
+            reduction.send_handle(connection, child.connection.fileno(), None)
+
+
+def _follow_the_server(serve: Callable[..., None], connection: Any, *descriptors: int) -> None:
+    """Only the server can stop this child, so it must not outlive the server."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    serve(connection, *descriptors)
 
 
 @contextlib.contextmanager

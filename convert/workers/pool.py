@@ -18,8 +18,8 @@ from convert.picture import Shape
 from convert.plan import Shard
 from convert.stats import RecordStats
 from convert.system import resources
-from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device
+from convert.system.process import ForkServer
 from convert.workers import ring, worker
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
 from convert.workers.dispatch import Dispatcher

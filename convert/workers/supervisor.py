@@ -10,9 +10,8 @@ from itertools import chain, islice
 from convert import text
 from convert.errors import ConvertError, explain, log, memory_limit
 from convert.system import gpu
-from convert.system.fork_server import ForkServer
 from convert.system.gpu import Device, DeviceError, DeviceLostError
-from convert.system.process import Child
+from convert.system.process import Child, ForkServer
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, Outcome, Setup
 from convert.workers.dispatch import Dispatcher
 from convert.workers.ring import Ring

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from faults import gone, until
 
-from convert.system import fork_server, process
-from convert.system.fork_server import ForkServer
+from convert.system import process
+from convert.system.process import ForkServer
 
 
 def obey(connection, descriptor):
@@ -79,7 +79,7 @@ def test_children_die_with_a_killed_server_and_later_ones_are_spawned(server):
     later.stop()
 
 
-def refuse_to_fork(serve, connection, answer=fork_server._answer_requests):
+def refuse_to_fork(serve, connection, answer=process._answer_requests):
     def refuse():
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
@@ -88,7 +88,7 @@ def refuse_to_fork(serve, connection, answer=fork_server._answer_requests):
 
 
 def test_a_refused_fork_is_raised_and_the_server_lives_on(monkeypatch):
-    monkeypatch.setattr(fork_server, "_answer_requests", refuse_to_fork)
+    monkeypatch.setattr(process, "_answer_requests", refuse_to_fork)
     with contextlib.closing(ForkServer(obey)) as server:
         server.open()
         for _ in range(2):
