@@ -19,6 +19,7 @@ from convert.system.gpu import Device, Problem
 _VERSION = 2
 _REINSTALL = "Reinstall it with: pip install --force-reinstall"
 _GET_DECODERS = f"{_REINSTALL} --only-binary :all: simplejpeg opencv-python-headless"
+_GET_SIMD = f"Try: unset JSIMD_FORCENONE. Otherwise it was built so. {_GET_DECODERS}"
 _TOLERANCE = 1.0
 _HARDWARE = {None: "", True: ", with the hardware decoder", False: ", without a hardware decoder"}
 
@@ -34,10 +35,8 @@ def examine() -> dict[str, Any]:
         problems += obstacles
     elif builds and dali_problem:
         problems.append(dali_problem)
-    if os.environ.get("JSIMD_FORCENONE") == "1":
-        problems.append(Problem("SIMD is switched off", "Undo that with: unset JSIMD_FORCENONE"))
-    elif jpeg["version"] and not jpeg["simd"]:
-        problems.append(Problem("the JPEG library was built without SIMD", _GET_DECODERS))
+    if jpeg["version"] and not jpeg["simd"]:
+        problems.append(Problem("the JPEG library runs without SIMD", _GET_SIMD))
 
     devices = [Device("cpu")] if dali_problem else [Device("cpu"), Device("dali-cpu")]
     if driver and not obstacles:
@@ -59,7 +58,7 @@ def examine() -> dict[str, Any]:
         "dali": builds[0]._asdict() if builds else None,
         "compatible": not obstacles if driver and driver.gpus and builds else None,
         "decodes": trials,
-        "hardware_advice": gpu.hardware_advice(driver) if lacks_hardware else None,
+        "hardware_advice": gpu.HARDWARE_ADVICE if lacks_hardware else None,
         "problems": [problem._asdict() for problem in problems],
     }
 

@@ -80,7 +80,7 @@ def _decoder_lines(result: Result) -> Iterator[str]:
     if result.hardware_decoded:
         yield f"{on_gpu}, {result.hardware_decoded:,} of them with its hardware JPEG decoder."
     elif result.gpu_decoded:
-        yield f"{on_gpu}, without a hardware JPEG decoder. {gpu.hardware_advice(gpu.driver())}"
+        yield f"{on_gpu}, without a hardware JPEG decoder. {gpu.HARDWARE_ADVICE}"
     if declined := result.cpu_decoded - result.dali_fell_back:
         yield f"The CPU decoded {text.count(declined, 'image')} that DALI does not take."
 

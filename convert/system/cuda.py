@@ -35,7 +35,6 @@ def _read_driver(cuda: ctypes.CDLL) -> dict[str, Any]:
         "cuda": (version.value // 1000, version.value % 1000 // 10),
         "gpus": [_read_gpu(cuda, index) for index in range(count.value)],
         "error": None if status in (0, _NO_DEVICE) else error_name(cuda, status),
-        "has_video": load("libnvcuvid.so.1") is not None,
     }
 
 

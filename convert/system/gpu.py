@@ -18,11 +18,14 @@ START_SECONDS = 120
 DALI_PACKAGE = "nvidia-dali-cuda120"
 """The build that we advise. It also runs on newer drivers, and on older GPUs than CUDA 13's."""
 _BUILDS = {12: DALI_PACKAGE, 13: "nvidia-dali-cuda130"}
-_OLDEST_DRIVER = "525.60"
 _OLDEST_DALI = (2, 4)
 _OLDEST_FOR_CUDA_13 = (7, 5)
 _GET_DRIVER = "Install the driver (Ubuntu: sudo ubuntu-drivers install), and reboot"
 _DOCKER = "docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+HARDWARE_ADVICE = (
+    "Only some GPUs have one, such as the A100 and H100. It needs the driver's libnvcuvid.so.1 "
+    f"(Ubuntu: libnvidia-decode), which a container gets with: {_DOCKER}"
+)
 
 
 class DeviceError(ConvertError):
@@ -84,8 +87,6 @@ class Driver(NamedTuple):
     gpus: tuple[Gpu, ...]
     """As CUDA numbers them, after CUDA_VISIBLE_DEVICES."""
     error: str | None = None
-    has_video: bool = True
-    """Whether its video library is here, through which a hardware JPEG decoder is reached."""
 
 
 class Dali(NamedTuple):
@@ -127,17 +128,7 @@ def driver() -> Driver | None:
     finally:
         child.kill()  # Without waiting: a process that hangs in the driver may never go.
     gpus = tuple(Gpu(**each | {"capability": tuple(each["capability"])}) for each in found["gpus"])
-    return Driver(_driver_version(), tuple(found["cuda"]), gpus, found["error"], found["has_video"])
-
-
-def hardware_advice(found: Driver | None) -> str:
-    """Why DALI may have found no hardware JPEG decoder, and how to get it."""
-    if found and not found.has_video:
-        return (
-            "If the GPU has one, it needs the driver's libnvcuvid.so.1, which is missing. "
-            f"Install it (Ubuntu: libnvidia-decode), or start this container with: {_DOCKER}"
-        )
-    return "Only some GPUs have one, such as the A100 and H100, and it needs libnvcuvid.so.1."
+    return Driver(_driver_version(), tuple(found["cuda"]), gpus, found["error"])
 
 
 def _driver_version() -> str | None:
@@ -204,16 +195,14 @@ def _driver_problem(
     if absent := [number for number in wanted if number >= len(found.gpus)]:
         present = ",".join(map(str, range(len(found.gpus))))
         return Problem(f"there is no GPU {absent[0]}", f"Choose from --gpus {present}")
-    runs = f"the driver runs CUDA up to {found.cuda[0]}.{found.cuda[1]}"
     if found.cuda[0] < min(_BUILDS):
-        return Problem(f"{runs}, and DALI needs driver {_OLDEST_DRIVER} or newer", _GET_DRIVER)
-    if len(builds) != 1:
-        return None
-    (build,) = builds
-    swap = f"Swap it with: pip uninstall -y {build.package} && pip install {DALI_PACKAGE}"
-    if build.cuda > found.cuda[0]:
-        return Problem(f"{runs}, and this DALI is built for CUDA {build.cuda}", swap)
-    for card in (found.gpus[number] for number in wanted or [0]):
-        if build.cuda >= 13 and card.capability < _OLDEST_FOR_CUDA_13:
-            return Problem(f"DALI for CUDA 13 does not run on a {card.name}", swap)
+        runs = f"the driver runs CUDA up to {found.cuda[0]}.{found.cuda[1]}"
+        return Problem(f"{runs}, and DALI needs driver 525.60 or newer", _GET_DRIVER)
+    oldest_card = min(found.gpus[number].capability for number in wanted or [0])
+    runs_cuda_13 = found.cuda[0] >= 13 and oldest_card >= _OLDEST_FOR_CUDA_13
+    if [build.cuda for build in builds] == [13] and not runs_cuda_13:
+        return Problem(
+            "DALI for CUDA 13 needs driver 580 or newer, and a T4 or a later GPU",
+            f"Swap it with: pip uninstall -y {_BUILDS[13]} && pip install {DALI_PACKAGE}",
+        )
     return None

@@ -112,7 +112,7 @@ def test_an_old_gpu_on_a_new_driver_needs_the_build_for_cuda_12():
     found = driver((13, 0), (CARD._replace(name="V100", capability=(7, 0)),))
     assert not gpu.problems(found, [DALI_12])
     assert "pip install nvidia-dali-cuda120" in str(*gpu.problems(found, []))
-    assert re.search("not run on a V100.*install .*cuda120", str(*gpu.problems(found, [DALI_13])))
+    assert re.search("a T4 or a later GPU.*install .*cuda120", str(*gpu.problems(found, [DALI_13])))
 
 
 def test_the_driver_is_read_without_starting_cuda_in_this_process(stub_driver):
