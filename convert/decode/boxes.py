@@ -20,40 +20,35 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
     """
     if not annotation.rects:
         return ()
-    policy, header, upright = plan.policy, plan.header, plan.header.upright
-    if policy.box_frame == "auto" and header.orientation > 1:
-        _check_frame_is_settled(annotation.frame, header.size, upright)
-    turns = policy.box_frame != "upright" and not _was_drawn_upright(annotation.frame, header)
-    if annotation.frame == _FRACTIONS:
-        annotation = Annotation(tuple(_scaled(annotation.rects, *upright)), upright)
-    drawn_on = header.size if turns else upright
+    header, upright = plan.header, plan.header.upright
+    turns = not _was_drawn_upright(annotation.frame, header, plan.policy.box_frame)
     kept = []
-    for rect in _in_pixels(annotation, drawn_on, counts):
+    for rect in _in_pixels(annotation, header.size if turns else upright, counts):
         turned = _turned(rect, header.orientation, upright) if turns else rect
         if placed := _placed(turned, plan.placement, counts):
             kept.append(placed)
     return tuple(kept)
 
 
-def _check_frame_is_settled(frame: Size | None, stored: Size, upright: Size) -> None:
-    """Only a size that fits the image one way round tells how it was shown to the annotator."""
-    if frame == _FRACTIONS or (stored != upright and frame in (stored, upright)):
-        return
-    if frame is None or (_similar(frame, stored) and _similar(frame, upright)):
+def _was_drawn_upright(frame: Size | None, header: Header, box_frame: str) -> bool:
+    """Otherwise the boxes lie on the image as its file stores it, before any turn.
+
+    Only a size that fits the image one way round tells how it was shown to the annotator.
+    """
+    if box_frame == "upright" or frame == _FRACTIONS:
+        return True
+    stored, upright = header.size, header.upright
+    if stored != upright and frame in (stored, upright):
+        return frame == upright
+    if frame and not (_similar(frame, stored) and _similar(frame, upright)):
+        return _similar(frame, upright)
+    if box_frame == "auto" and header.orientation > 1:
         raise BadImageError(
             "its EXIF orientation turns it, and the annotation does not tell whether the boxes "
             "were drawn before or after that. Add --box-frame upright if they were drawn on the "
             "image as viewers show it, or else --box-frame stored"
         )
-
-
-def _was_drawn_upright(frame: Size | None, header: Header) -> bool:
-    """Otherwise the boxes lie on the image as its file stores it, before any turn."""
-    if frame is None or frame == header.size:
-        return False
-    if frame in (_FRACTIONS, header.upright):
-        return True
-    return _similar(frame, header.upright) and not _similar(frame, header.size)
+    return False
 
 
 def _similar(first: Size, second: Size) -> bool:
@@ -66,6 +61,8 @@ def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> lis
     rects, frame = annotation
     if frame is None or frame == image:
         return list(rects)
+    if frame == _FRACTIONS:
+        return _scaled(rects, *image)
     if not _similar(frame, image):
         raise BadImageError(
             f"its boxes are for an image of {frame[0]}x{frame[1]}, but it is {image[0]}x{image[1]}"

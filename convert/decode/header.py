@@ -2,7 +2,7 @@
 
 import re
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import simplejpeg
 
@@ -22,9 +22,6 @@ from convert.decode.filetypes import (
 )
 from convert.decode.geometry import Size, check_pixels
 from convert.errors import BadImageError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _WITH_ALPHA = ("LA", "PA", "RGBA")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -98,24 +95,29 @@ def read_header(data: bytes) -> Header:
         mode, bits = _MODES[layout.channels], max(8, layout.white.bit_length())
         header = Header(layout.kind, layout.size, mode, bits=bits, from_samples=True)
     else:
-        try:
-            header = _pillow_header(data)
-        except BadImageError:
-            if not (found := _opencv_header(data)) or min(found.size) < 1:
-                raise
-            header = found
+        header = _pillow_header(data)
     check_pixels(header.size)
     return header
 
 
 def _pillow_header(data: bytes) -> Header:
-    with _open(data) as image:
-        kind = image.format or ""
-        has_key = "transparency" in image.info
-        mode = "PA" if image.mode == "P" and has_key else image.mode
-        header = Header(kind, image.size, mode, has_key=has_key)
-        if kind in ("AVIF", "WEBP") and "exif" in image.info:
-            header = header._replace(orientation=_orientation(image))
+    try:
+        image = pillow.opened(png.without_metadata(data))
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
+        memory.check_room(webp.canvas(data))
+        if (found := _opencv_header(data)) and min(found.size) > 0:
+            return found
+        if isinstance(error, SyntaxError):
+            reason = jpeg.why_unsupported(data) or signatures.why_unreadable(data)
+            raise BadImageError(reason) from None
+        raise BadImageError(f"the image is truncated or damaged in its header: {error}") from None
+    kind, has_key = image.format or "", "transparency" in image.info
+    mode = "PA" if image.mode == "P" and has_key else image.mode
+    header = Header(kind, image.size, mode, has_key=has_key)
+    if kind in ("AVIF", "WEBP") and "exif" in image.info:
+        header = header._replace(orientation=_orientation(image.info["exif"]))
     if kind == "AVIF":
         colours = heif.colours(data)
         refusal = signatures.why_hdr(colours.transfer)
@@ -185,23 +187,9 @@ def _opencv_header(data: bytes) -> Header | None:
     # Pillow applies its own limit on pixels to these two as it opens them.
     if data.startswith(b"GIF8") and len(data) > 10:
         return Header("GIF", struct.unpack_from("<HH", data, 6), "RGB", only_opencv=True)
-    if data.startswith(b"WEBP", 8):
+    if webp.is_webp(data):
         return Header("WEBP", webp.canvas(data), "RGB", only_opencv=True)
     return None
-
-
-def _open(data: bytes) -> "Image":
-    try:
-        return pillow.opened(png.without_metadata(data) if data.startswith(png.SIGNATURE) else data)
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's parsers raise all kinds on damaged input.
-        memory.check_room(webp.canvas(data))
-        if not isinstance(error, SyntaxError):
-            raise BadImageError(
-                f"the image is truncated or damaged in its header: {error}"
-            ) from None
-    raise BadImageError(jpeg.why_unsupported(data) or signatures.why_unreadable(data))
 
 
 def _jpeg_header(data: bytes) -> Header | None:
@@ -216,13 +204,13 @@ def _jpeg_header(data: bytes) -> Header | None:
     return Header("JPEG", size, mode, jpeg.orientation(data, segments)) if min(size) > 0 else None
 
 
-def _orientation(image: "Image") -> int:
+def _orientation(block: bytes) -> int:
     """From EXIF alone. `getexif` adds what XMP says, and OpenCV does not."""
     from PIL.Image import Exif
 
     try:
         tags = Exif()
-        tags.load(image.info.get("exif", b""))
+        tags.load(block)
         orientation = tags.get(exif.ORIENTATION_TAG)
     except MemoryError:
         raise

@@ -4,7 +4,7 @@ Unsigned samples of up to 16 bits run from 0 to their largest value. For the res
 say, and so it is with a sensor's 12 bits in a file of 16.
 """
 
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from convert.picture import Pixels
 Samples: TypeAlias = NDArray[Any]
 _TWELVE_BITS = 4096
 _STRAY_SHARE = 0.005  # Of an image's pixels, this many may be hot, dead or burned-in text.
+_GIVE_RANGE = "Say which values are black and white with --range LO,HI, such as 0,4095 or 0,1"
 
 
 def is_deep(header: Header) -> bool:
@@ -49,20 +50,8 @@ def check_kind(data: bytes, header: Header) -> None:
     finite = samples[np.isfinite(samples)]
     if not finite.size:
         raise BadImageError(f"none of its {header.numbers} samples is a number")
-    fact = f"it has {header.bits}-bit {header.numbers} samples"
-    _refuse(f"{fact} from {finite.min():.10g} to {finite.max():.10g}", _likely_span(finite))
-
-
-def _likely_span(values: Samples) -> tuple[float, float]:
-    """To suggest. A few values far from the others, such as a mark for no data, are left out."""
-    few = min(max(3, int(len(values) * _STRAY_SHARE)), len(values) // 2)
-    places = [0, few, -1 - few, -1]
-    low, first, last, high = np.partition(values, places)[places].tolist()
-    if (width := last - first) > 0:
-        low, high = (first if first - low > width else low), (last if high - last > width else high)
-    if low >= 0 and (high <= 1 or 64 < high <= 255):
-        return 0, 1 if high <= 1 else 255
-    return low, high if high > low else low + abs(low)
+    span = f"from {finite.min():.10g} to {finite.max():.10g}"
+    raise BadImageError(f"it has {header.bits}-bit {header.numbers} samples {span}. {_GIVE_RANGE}")
 
 
 def check_brightness(data: bytes, header: Header, decoded: Pixels | None = None) -> None:
@@ -80,19 +69,9 @@ def check_brightness(data: bytes, header: Header, decoded: Pixels | None = None)
     peaks = np.maximum.reduce([samples[..., at] for at in range(samples.shape[2])])
     lit, bright = np.count_nonzero(peaks), np.count_nonzero(peaks >= _TWELVE_BITS)
     if bright <= max(1, lit * _STRAY_SHARE) < lit - bright:
-        high = int(peaks[peaks < _TWELVE_BITS].max())
+        span = f"from {samples.min()} to {peaks[peaks < _TWELVE_BITS].max()}"
         stray = f", but for {bright:,} of its pixels" if bright else ""
-        _refuse(
-            f"its 16-bit samples run only from {samples.min()} to {high}{stray}",
-            (0, (1 << high.bit_length()) - 1),
-        )
-
-
-def _refuse(fact: str, span: tuple[float, float]) -> NoReturn:
-    raise BadImageError(
-        f"{fact}. Say which values are black and white, such as with "
-        f"--range {span[0]:.10g},{span[1]:.10g}"
-    )
+        raise BadImageError(f"its 16-bit samples run only {span}{stray}. {_GIVE_RANGE}")
 
 
 def _stored(data: bytes, header: Header) -> tuple[Samples, Samples | None]:

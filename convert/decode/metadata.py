@@ -1,37 +1,10 @@
-"""What a file holds beside its pixels: finding its colour profile, and dropping the rest."""
+"""Dropping what a file holds beside its pixels."""
 
-import struct
-import zlib
 from collections.abc import Callable
 
-from convert.decode.filetypes import (
-    bmp,
-    extra_codecs,
-    gif,
-    heif,
-    jpeg,
-    jpeg_2000,
-    netpbm,
-    png,
-    tiff_rewrite,
-    webp,
-)
+from convert.decode.filetypes import bmp, gif, jpeg, netpbm, png, tiff, webp
 from convert.decode.header import Header
 
-Profile = bytes | tuple[int, int]
-"""An ICC profile, or the numbers of the primaries and of the transfer curve in ITU-T H.273."""
-
-_PROFILES: dict[str, Callable[[bytes], Profile]] = {
-    "JPEG": jpeg.profile,
-    "PNG": png.profile,
-    "WEBP": webp.profile,
-    "AVIF": heif.profile,
-    "HEIC": heif.profile,
-    "JPEG XL": extra_codecs.jpeg_xl_profile,
-    "JPEG2000": jpeg_2000.profile,
-    "BMP": bmp.profile,
-    "GIF": gif.profile,
-}
 _STRIPPERS: dict[str, Callable[[bytes], bytes | None]] = {
     "PNG": png.stripped,
     "WEBP": webp.stripped,
@@ -39,18 +12,6 @@ _STRIPPERS: dict[str, Callable[[bytes], bytes | None]] = {
     "PPM": netpbm.stripped,
     "GIF": gif.stripped,
 }
-
-
-def profile(data: bytes, header: Header) -> Profile:
-    """Empty if it has none, or if what holds it is damaged."""
-    if header.page:
-        return header.page.profile(data)
-    if header.bare or header.kind not in _PROFILES:
-        return b""
-    try:
-        return _PROFILES[header.kind](data)
-    except (LookupError, struct.error, zlib.error):
-        return b""
 
 
 def can_strip(data: bytes, header: Header) -> bool:
@@ -67,5 +28,5 @@ def stripped(data: bytes, header: Header) -> bytes | None:
     if header.kind == "JPEG":
         return jpeg.stripped(data, header.end)
     if header.page:
-        return tiff_rewrite.stripped(data, header.page)
+        return tiff.stripped(data, header.page)
     return _STRIPPERS[header.kind](data) if header.kind in _STRIPPERS else None

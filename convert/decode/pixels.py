@@ -64,8 +64,7 @@ def is_read_by_opencv(data: bytes, header: Header) -> bool:
                 pass
         except BadImageError:
             return False
-    data = png.without_metadata(data) if header.kind == "PNG" else data
-    return _opencv(data, header, cv2.IMREAD_GRAYSCALE) is not None
+    return _opencv(png.without_metadata(data), header, cv2.IMREAD_GRAYSCALE) is not None
 
 
 def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
@@ -89,7 +88,7 @@ def with_alpha(data: bytes, header: Header) -> tuple[Pixels, bool]:
 
 def unchanged(data: bytes, header: Header) -> NDArray[Any]:
     """The values that the file holds, in OpenCV's order of channels and not turned upright."""
-    data = png.without_metadata(data) if header.kind == "PNG" else data
+    data = png.without_metadata(data)
     if (found := _opencv(data, header, cv2.IMREAD_UNCHANGED)) is None:
         decode(data, header, gray=False)  # Which has the better reason.
         raise BadImageError(f"the {header.kind} is truncated or damaged")

@@ -6,6 +6,8 @@ would take several times as long as decoding does. It serves for all other profi
 
 import io
 import struct
+import zlib
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -13,17 +15,29 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.decode import metadata
-from convert.decode.filetypes import tiff
+from convert.decode.filetypes import bmp, extra_codecs, gif, heif, jpeg, jpeg_2000, png, tiff, webp
 from convert.decode.header import Header
 from convert.decode.kernel import library
-from convert.decode.metadata import Profile
 from convert.picture import Pixels
 
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
 _Floats: TypeAlias = NDArray[np.float64]
+Profile = bytes | tuple[int, int]
+"""An ICC profile, or the numbers of the primaries and of the transfer curve in ITU-T H.273."""
+
+_PROFILES: dict[str, Callable[[bytes], Profile]] = {
+    "JPEG": jpeg.profile,
+    "PNG": png.profile,
+    "WEBP": webp.profile,
+    "AVIF": heif.profile,
+    "HEIC": heif.profile,
+    "JPEG XL": extra_codecs.jpeg_xl_profile,
+    "JPEG2000": jpeg_2000.profile,
+    "BMP": bmp.profile,
+    "GIF": gif.profile,
+}
 _WHITE = 16383  # In linear light. LINEAR_WHITE in kernel.h.
 _PIXELS_AT_ONCE = 1 << 16
 _LARGE_PROFILE = 1 << 16
@@ -113,7 +127,7 @@ def _has_inks(header: Header) -> bool:
 
 
 def _for_file(data: bytes, header: Header) -> Conversion | None:
-    if not (profile := metadata.profile(data, header)):
+    if not (profile := _profile(data, header)):
         return None
     space = profile[16:20] if isinstance(profile, bytes) else b"RGB "
     may_be_gray = header.channels == 1 or header.mode == "LA" or header.kind in ("HEIC", "AVIF")
@@ -122,6 +136,18 @@ def _for_file(data: bytes, header: Header) -> Conversion | None:
     if space not in usable:
         return None
     return _large(profile) if len(profile) > _LARGE_PROFILE else _small(profile)
+
+
+def _profile(data: bytes, header: Header) -> Profile:
+    """Empty if it has none, or if what holds it is damaged."""
+    if header.page:
+        return header.page.profile(data)
+    if header.bare or header.kind not in _PROFILES:
+        return b""
+    try:
+        return _PROFILES[header.kind](data)
+    except (LookupError, struct.error, zlib.error):
+        return b""
 
 
 def _build(profile: Profile) -> Conversion | None:

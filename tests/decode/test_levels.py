@@ -228,7 +228,7 @@ def test_a_ramp_runs_from_black_to_white(path, within):
 
 
 def test_twelve_bits_in_a_jpeg_xl_of_sixteen():
-    assert_skipped(data := sample("jxl/12-bits-in-16.jxl"), "--range 0,4095")
+    assert_skipped(data := sample("jxl/12-bits-in-16.jxl"), "--range LO,HI")
     assert difference(on_cpu(data, range=(0, 4095), gray=True).pixels, RAMP).max() <= 1
 
 

@@ -2,7 +2,6 @@
 
 import io
 import random
-import re
 import struct
 import sys
 import zlib
@@ -208,7 +207,7 @@ def test_the_reason_says_what_the_file_is(data, said):
 
 
 FRACTIONS = RGB / np.float32(255)
-# Each file, what its reason says, and the picture in it.
+# Each file, its range, and the picture in it.
 DEEP = {
     "png": (by_opencv(".png", TWELVE_BITS := (BGR / 255 * 4095).astype(np.uint16)), "0,4095", BGR),
     "gray png": (by_opencv(".png", TWELVE_BITS[..., 0]), "0,4095", GRAY),
@@ -237,9 +236,9 @@ DEEP = {
 
 
 @pytest.mark.parametrize("name", DEEP)
-def test_samples_without_a_white_are_skipped_and_the_range_in_the_reason_shows_them(name):
+def test_samples_without_a_white_are_skipped_and_a_range_shows_them(name):
     data, span, picture = DEEP[name]
-    assert reason(data).endswith(f"--range {span}")
+    assert "--range LO,HI" in reason(data)
     for options in ({"encoded": True}, {"to": "parquet"}, {"gray": True, "resize": 8}):
         assert reason(data, **options) == reason(data)
     options = {"range": tuple(map(float, span.split(","))), "gray": picture.ndim == 2}
@@ -255,7 +254,7 @@ def test_one_pixel_never_decides(options):
     assert "to 4095, but for 1 of its pixels" in reason(by_opencv(".png", hot), **options)
     spiked = FRACTIONS.copy()
     spiked[3, 3], spiked[4, 4] = 1000, -9999
-    assert re.search("from -9999 to 1000.*--range 0,1$", reason(tiff(spiked), **options))
+    assert "from -9999 to 1000." in reason(tiff(spiked), **options)
     mask = np.pad(np.full((2, 2), 65535, np.uint16), 50)
     for samples in (black, mask, TWELVE_BITS * 2):
         assert on_cpu(by_opencv(".png", samples), **options).shape[1:] == samples.shape[:2]
@@ -263,7 +262,7 @@ def test_one_pixel_never_decides(options):
 
 def test_a_range_clips_and_leaves_alpha_orientation_and_8_bit_images_alone():
     data = by_opencv(".png", np.dstack([TWELVE_BITS, ALPHA * np.uint16(257)]))
-    assert "--range 0,4095" in reason(data, background="white")
+    assert "--range LO,HI" in reason(data, background="white")
     exif = chunk(b"eXIf", b"MM\0*" + struct.pack(">IHHHIH6x", 8, 1, 0x0112, 3, 1, 6))
     found = on_cpu(data[:33] + exif + data[33:], range=(1024, 3072), background="red").pixels
     rgb = np.interp(TWELVE_BITS[..., ::-1], (1024, 3072), (0, 255)).round()

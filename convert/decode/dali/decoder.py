@@ -15,7 +15,7 @@ from convert.decode.dali import log
 from convert.decode.dali.graph import Graph, Output
 from convert.decode.dali.request import Request, make_request, without_damaged
 from convert.decode.geometry import Placement, Region
-from convert.decode.header import Header, read_header
+from convert.decode.header import read_header
 from convert.errors import ConvertError
 from convert.metrics import Metrics
 from convert.picture import Pixels
@@ -38,6 +38,7 @@ class DaliDecoder:
 
     def __init__(self, policy: ImagePolicy, device: Device, on_cpu: Decoder) -> None:
         self._policy, self._device, self._on_cpu = policy, device, on_cpu
+        self.read_header = on_cpu.read_header
         self._graph_lock = threading.Lock()
         self.rows = device.batch_rows or 1
         """How many images DALI is given at once. It halves whenever memory runs out."""
@@ -46,9 +47,6 @@ class DaliDecoder:
         if device.gpu is not None:
             log.switch_on()
         self._graph: Graph | None = self._start(DeviceError)
-
-    def read_header(self, data: bytes) -> Header:
-        return self._on_cpu.read_header(data)
 
     def decode(self, images: Iterable[Step], metrics: Metrics) -> Iterator[Step]:
         waiting = deque(images)
@@ -120,15 +118,15 @@ class DaliDecoder:
         half = len(requests) // 2
         return self._run(requests[:half], metrics) + self._run(requests[half:], metrics)
 
-    def _count(self, images: int, said: log.Log, metrics: Metrics) -> None:
+    def _count(self, images: int, said: bytearray, metrics: Metrics) -> None:
         if self._device.gpu is None:
             return
-        on_cpu = said.on_cpu
+        on_cpu = len(set(log.ON_CPU.findall(said)))
         metrics.counts.gpu_decoded += images - on_cpu
         metrics.counts.cpu_decoded += on_cpu
         metrics.counts.dali_fell_back += on_cpu
         if self.has_hardware:
-            metrics.counts.hardware_decoded += images - said.in_software
+            metrics.counts.hardware_decoded += images - len(set(log.IN_SOFTWARE.findall(said)))
 
     def _start(self, failure: type[DeviceError]) -> Graph:
         while True:
@@ -145,7 +143,7 @@ class DaliDecoder:
             graph = Graph(self._policy, self._device, self.rows, self.has_hardware)
             # A full batch, since the first one sets the hardware decoder's share for good.
             graph.run([_blank_request()] * self.rows).fetch()
-        if self.has_hardware and not said.found_hardware:
+        if self.has_hardware and not log.FOUND_HARDWARE.search(said):
             self.has_hardware = False
             del graph
             return self._tested_graph()

@@ -45,13 +45,10 @@ class Output(NamedTuple):
 
     def fetch(self) -> list[Pixels]:
         """Views as B, G, R. The memory stays in the order that the format stores."""
-        images = self._from_gpu(self.pinned) if self.pinned else self._from_cpu()
+        images = self._from_gpu(self.pinned) if self.pinned else list(map(np.asarray, self.images))
         if self.planar:
             images = [image.transpose(1, 2, 0) for image in images]
         return [image[..., ::-1] for image in images] if self.rgb else images
-
-    def _from_cpu(self) -> list[Pixels]:
-        return [np.asarray(self.images[index]) for index in range(len(self.images))]
 
     def _from_gpu(self, pinned: PinnedMemory) -> list[Pixels]:
         """In one copy, as a pipeline's outputs lie end to end."""

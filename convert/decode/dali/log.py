@@ -5,27 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 
-_HARDWARE = re.compile(rb"HW decoder available num_hw_engines=[1-9]")
-_ON_CPU = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
-_IN_SOFTWARE = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg|nvjpeg_cuda)_decoder process #(\d+)")
-
-
-class Log(bytearray):
-    """What DALI said while it started, or decoded one batch."""
-
-    @property
-    def found_hardware(self) -> bool:
-        return bool(_HARDWARE.search(self))
-
-    @property
-    def on_cpu(self) -> int:
-        """The images that it gave to a decoder on the CPU."""
-        return len(set(_ON_CPU.findall(self)))
-
-    @property
-    def in_software(self) -> int:
-        """Those that it gave to any decoder but the hardware's."""
-        return len(set(_IN_SOFTWARE.findall(self)))
+FOUND_HARDWARE = re.compile(rb"HW decoder available num_hw_engines=[1-9]")
+# These find the number of each image that went to the CPU, and to any decoder but the hardware's.
+ON_CPU = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg)_decoder process #(\d+)")
+IN_SOFTWARE = re.compile(rb"(?:libjpeg_turbo|opencv_jpeg|nvjpeg_cuda)_decoder process #(\d+)")
 
 
 def switch_on() -> None:
@@ -34,9 +17,9 @@ def switch_on() -> None:
 
 
 @contextlib.contextmanager
-def captured() -> Iterator[Log]:
+def captured() -> Iterator[bytearray]:
     """Afterwards, all that any thread of this process wrote to descriptor 2 meanwhile."""
-    said = Log()
+    said = bytearray()
     reader, writer = os.pipe()
     for end in (reader, writer):
         os.set_blocking(end, False)  # What does not fit in the pipe is dropped.

@@ -27,6 +27,9 @@ def stripped(png: bytes) -> bytes:
 
 
 def without_metadata(png: bytes, keep_exif: bool = True) -> bytes:
+    """A file of another type stays as it is."""
+    if not png.startswith(SIGNATURE):
+        return png
     kept = [
         chunk
         for kind, chunk in chunks(png)
