@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 
 from benchmarks.harness import CONVERT, PEERS, TOP, Bench, Contender, peer, timed
-from convert.commands.audit import matching, search, signature
+from convert.commands.audit import search, signature
 from convert.formats.record import Image
 
 _PHOTOS = 200
@@ -143,7 +143,7 @@ def _match_random(count: int, equal: int) -> None:
     signatures.fingerprints[group] = signatures.fingerprints[group[0]]
     started = time.process_time()
     originals, pairs = search.propose(signatures)
-    firsts = matching.components(count, pairs)[originals]
+    firsts = search.components(count, pairs)[originals]
     seconds = time.process_time() - started
     if (firsts[group] != group.min()).any() or len(np.unique(pairs)) != equal:
         sys.exit("The matching did not find just the planted group.")

@@ -18,12 +18,10 @@ _HELP_ALL, _QUIET = "convert.help_all", "convert.quiet"
 class Option(click.Option):
     """An option that is listed under a heading in the help."""
 
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.section = "Options"
-        self.choices: tuple[str, ...] = ()
-        self.is_rare = False
-        """If so, --help only names it."""
+    section = "Options"
+    choices: tuple[str, ...] = ()
+    is_rare = False
+    """If so, --help only names it."""
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if (self.metavar or "").startswith(("FILE", "DIR")):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,11 +12,12 @@ from convert.cli.command import CaffeCommand, Command, complain, is_quiet, say, 
 from convert.errors import ConvertError, UsageError, log
 from convert.job import MAX_WORKERS
 from convert.paths import is_object_storage, local_path
+from convert.report.report_files import is_html, remove_reports, write_in_place
 from convert.report.summary import summary
 from convert.system import resources
 
 _VERIFY_VERSION = 1
-WORKERS = value(
+_WORKERS = value(
     "--workers",
     "N",
     "Reading processes. Default: the usable cores.",
@@ -93,7 +95,7 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
     params=[
         switch("--decode", "Decode every record even where there are checksums."),
         switch("--json", "Print the result as JSON."),
-        WORKERS,
+        _WORKERS,
     ],
     short_help="Check a dataset for damage.",
 )
@@ -138,7 +140,7 @@ def verify(dataset: str, decode: bool, workers: int, **options: bool) -> None:
         switch(
             "--fix-extensions", "Add the right extension to names without it. Keys then change."
         ),
-        WORKERS,
+        _WORKERS,
     ],
     short_help="Write a dataset's images as files.",
 )
@@ -173,7 +175,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
             "Caffe's flag: lmdb or leveldb. The files tell the format anyway.",
             type=click.Choice(catalog.MERGEABLE),
         ),
-        WORKERS,
+        _WORKERS,
     ],
     short_help="Compute a dataset's mean image.",
 )
@@ -188,18 +190,72 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
     Writes the mean as Caffe's BlobProto, and prints each channel's mean, in the order B, G, R.
     Without FILE it only prints. Of several splits, the first is used.
     """
-    from convert.commands.mean import check_replaceable, compute_mean, save
+    from convert.commands.mean import compute_mean
     from convert.dataset.records import open_records
 
     path = None if file is None else Path(local_path("FILE", file))
-    if path:
-        check_replaceable(path)
-    result = compute_mean(open_records(dataset), workers, show_progress=not is_quiet())
-    if path:
-        save(result, path)
+    planes, count = compute_mean(open_records(dataset), path, workers, show_progress=not is_quiet())
     # Scripts look for these lines in the log of Caffe's tool.
     show = say if path else complain  # Without FILE, they are the result.
-    show(f"Processed {result.records} files.")
-    show(f"Number of channels: {len(result.planes)}")
-    for channel, plane in enumerate(result.planes):
+    show(f"Processed {count} files.")
+    show(f"Number of channels: {len(planes)}")
+    for channel, plane in enumerate(planes):
         show(f"mean_value channel [{channel}]: {plane.mean():g}")
+
+
+@click.command(
+    cls=Command,
+    params=[
+        value("--report", "FILE.html", "Also show the copies side by side, worst first."),
+        value("--list", "FILE", "Also write the names to drop, for --exclude."),
+        switch("--json", "Print the summary as JSON, with every group of copies."),
+        _WORKERS,
+    ],
+    short_help="Find duplicates, and leaks between splits.",
+)
+@click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
+def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> int:
+    """\b
+    Examples:
+      convert audit --report audit.html photos_lmdb
+      convert audit --list drop.txt train_lmdb val_lmdb
+
+    Finds exact and near copies, copies in different splits or datasets, copies with different
+    labels, and blank images. Exits with 1 if it finds a leak. It changes no dataset.
+    """
+    from convert.commands.audit import findings, output
+    from convert.commands.audit.search import Collection
+    from convert.dataset.find import find_all
+
+    if prints_page := options["report"] == "-":
+        if options["json"]:
+            raise UsageError("--report - and --json both need the standard output. Drop one.")
+        options["report"] = None
+    report, names = (
+        None if options[name] is None else Path(local_path(f"--{name}", options[name]))
+        for name in ("report", "list")
+    )
+    remove_reports([report] if report else [])
+    if report and not is_html(report):
+        raise UsageError(f"--report is {str(report)!r}. Give a name that ends in .html.")
+    collection = Collection([info for dataset in datasets for info in find_all(dataset)])
+    output.check_outputs(collection, report, names)
+    found = findings.audit(collection, workers, show_progress=not is_quiet())
+    if prints_page:
+        click.echo(output.as_page(found))
+        say(output.as_text(found))
+    elif options["json"]:
+        click.echo(json.dumps(output.as_json(found), indent=1))
+    else:
+        click.echo(output.as_text(found))
+    if names:
+        dropped = output.names_to_drop(found)
+        write_in_place(names, b"".join(name + b"\n" for name in dropped))
+        advice = " To drop them, convert again with --exclude and that file." if dropped else ""
+        say(f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}.{advice}")
+    if report:
+        write_in_place(report, output.as_page(found).encode())
+        say(f"Wrote the report to {text.show(report)}.")
+    elif (found.groups or found.blanks) and not (names or options["json"] or prints_page):
+        say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")
+    return int(any(group.leaks for group in found.groups))

@@ -16,28 +16,23 @@ _MAX_DEPTH = 16
 
 
 def normalize(words: list[str], options: Iterable[click.Parameter]) -> list[str]:
-    # For each flag's name, whether it is passed on to Click.
-    switches = dict.fromkeys(_LOG_SWITCHES, False)
-    valued = dict.fromkeys(_LOG_VALUES + _GFLAGS_VALUES, False)
-    for option in options:
-        if isinstance(option, click.Option):
-            (switches if option.is_flag else valued).update(
-                {o.lstrip("-"): True for o in option.opts}
-            )
-    flags, positionals, unknown, tolerated = [], [], [], set()
-    for name, value in _read(iter(words), set(valued), 0):
+    ours = [option for option in options if isinstance(option, click.Option)]
+    switches = {name.lstrip("-") for option in ours if option.is_flag for name in option.opts}
+    valued = {name.lstrip("-") for option in ours if not option.is_flag for name in option.opts}
+    flags, positionals, unknown, tolerated = [], [], [], set(_LOG_SWITCHES + _LOG_VALUES)
+    for name, value in _read(iter(words), valued.union(_LOG_VALUES, _GFLAGS_VALUES), 0):
         if name is None:
             positionals.append(value or "")
         elif name == "undefok":
             tolerated |= set((value or "").replace("_", "-").split(","))
         elif name in valued:
-            flags += [f"--{name}={value}"] if valued[name] else []
+            flags.append(f"--{name}={value}")
         elif name in switches:
             on = value is None or _parse_bool(name, value)
-            if switches[name] and (on or name not in ("help", "h", "help-all", "helpfull")):
+            if on or name not in ("help", "h", "help-all", "helpfull"):
                 flags.append("--help" if name == "h" else f"--{'' if on else 'no'}{name}")
         elif name.startswith("no") and name[2:] in switches:
-            flags += [f"--{name}"] if switches[name[2:]] else []
+            flags.append(f"--{name}")
         else:
             unknown.append(name)
     flags += [f"--{name}" for name in unknown if not {name, name.removeprefix("no")} & tolerated]

@@ -9,9 +9,8 @@ from typing import NoReturn
 
 import click
 
-from convert.cli.audit import audit
 from convert.cli.command import complain
-from convert.cli.datasets import export, inspect, mean, merge, verify
+from convert.cli.datasets import audit, export, inspect, mean, merge, verify
 from convert.cli.doctor import doctor
 from convert.cli.imageset import imageset
 from convert.cli.run import run
@@ -70,8 +69,9 @@ def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
     try:
         interrupts.install()
         _prepare_process()
-        if not as_caffe:
-            _refuse_imagemagick(sys.argv[1:])
+        words = [] if as_caffe else sys.argv[1:]
+        if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
+            raise UsageError("these arguments look meant for ImageMagick. Use `magick` for that.")
         with explained():
             status = command.main(
                 prog_name=name, standalone_mode=False, obj=as_caffe, help_option_names=_HELP
@@ -83,16 +83,13 @@ def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
         path = error.ctx.command_path if error.ctx else name
         complain(f"convert: error: {_reworded(error)} See {path} --help.")
         status = usage_status
-    except UsageError as error:
-        complain(f"convert: error: {error}")
-        status = usage_status
     except BaseException as error:
         if caught := interrupts.caught:  # An interrupt inside an import can come out as any error.
             complain(f"convert: stopped by {caught.name}.")
             status = 128 + caught
         elif isinstance(error, ConvertError):
             complain(f"convert: error: {error}")
-            status = _FAILED
+            status = usage_status if isinstance(error, UsageError) else _FAILED
         else:
             raise
         for note in getattr(error, "__notes__", ()):
@@ -100,14 +97,6 @@ def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
     interrupts.stop_raising()
     gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status or 0)
-
-
-def _refuse_imagemagick(words: list[str]) -> None:
-    if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
-        raise UsageError(
-            "these arguments look meant for ImageMagick, but this convert makes training datasets. "
-            "Use `magick` for that, or see convert --help."
-        )
 
 
 def _reworded(error: click.UsageError) -> str:

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +17,6 @@ from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
 from convert.errors import ConvertError, UsageError
 from convert.job import OPTIONS as JOB_OPTIONS
 from convert.job import foreign_options
-from convert.options import flag
 from convert.paths import STANDARD_OUTPUT, expand_home, is_object_storage, is_url, local_path
 from convert.report.report_files import remove_reports
 from convert.report.summary import total_summary
@@ -56,13 +53,12 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     RECIPE is cifar100, coco, imagenet, places365, or a TOML file of your own. Flags override its
     options. Nothing is downloaded.
     """
-    from convert.commands.numbering import shared_numbering
-    from convert.commands.recipes import read_recipe
+    from convert.commands.recipes import read_recipe, shared_numbering
 
     splits, root = read_recipe(expand_home(recipe), _BY_NAME), expand_home(root)
     typed = {name: word for name, word in given(context).items() if name in _BY_NAME}
-    only = options["only"] and [word.strip() for word in options["only"].split(",")]
-    for split in (split for split in splits if not only or split.name in only):
+    only = None if options["only"] is None else [*map(str.strip, options["only"].split(","))]
+    for split in (split for split in splits if only is None or split.name in only):
         remove_reports(set(_reports(split, typed, out)) - {STANDARD_OUTPUT})
     if is_url(root) or not os.path.isdir(root):
         raise ConvertError(f"--root {text.show(root)} is not a folder. {splits[0].source}".strip())
@@ -73,8 +69,9 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
     # Splits that are not chosen are tried too, since they decide how the classes are numbered.
     jobs = {}
     for split in splits:
+        flags = typed | {"mean": ""} if "mean" in typed and split is not with_mean else typed
         try:
-            jobs[split.name] = _job(split, recipe, Path(root), out, typed, split is with_mean)
+            jobs[split.name] = _located_job(split, flags, Path(root), out)
         except ConvertError:
             if split.name in chosen:
                 raise
@@ -91,10 +88,10 @@ def run(context: click.Context, /, recipe: str, root: str, out: str, **options: 
 
 def _chosen(splits: list["Split"], only: list[str] | None, root: Path) -> list["Split"]:
     if only is not None:
-        names, wanted = [split.name for split in splits], only or [""]
-        if unknown := [word for word in wanted if word not in names]:
+        names = [split.name for split in splits]
+        if unknown := [word for word in only if word not in names]:
             raise UsageError(f"--only is {unknown[0]!r}. Choose from {', '.join(names)}.")
-        return [split for split in splits if split.name in wanted]
+        return [split for split in splits if split.name in only]
     present = [split for split in splits if not (split.optional and split.is_absent(root))]
     for split in splits:
         if present and split not in present:
@@ -102,13 +99,27 @@ def _chosen(splits: list["Split"], only: list[str] | None, root: Path) -> list["
     return present or splits
 
 
-def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with_mean: bool) -> Job:
-    place = f"{text.show(recipe)}: in {split.name}"
-    try:
-        from_recipe = _recipe_fields(split, typed, Path() if is_object_storage(out) else Path(out))
-    except UsageError as error:
-        raise UsageError(f"{place}, {error}") from None
-    fields = from_recipe | job_fields({k: v for k, v in typed.items() if k != "mean" or with_mean})
+def _located_job(split: "Split", typed: _Fields, root: Path, out: str) -> Job:
+    """A fault is blamed on the first of these that has it: the flags, [options], the split."""
+
+    def fault_with(options: _Fields) -> str:
+        try:
+            _job(dataclasses.replace(split, options=options), typed, root, out)
+        except UsageError as error:
+            return str(error)
+        return ""
+
+    if (fault := fault_with(split.options)) and fault != fault_with({}):
+        table = "options" if fault == fault_with(split.shared) else f"splits.{split.name}"
+        raise UsageError(f"{split.recipe}: in [{table}], {fault}")
+    job, paths = _job(split, typed, root, out), split.locate(root)
+    classes = job.classes or paths["classes"]
+    return dataclasses.replace(job, root=paths["root"], list_file=paths["list"], classes=classes)
+
+
+def _job(split: "Split", typed: _Fields, root: Path, out: str) -> Job:
+    from_recipe = _recipe_fields(split, typed, Path() if is_object_storage(out) else Path(out))
+    fields = from_recipe | job_fields(typed)
     fields["mean"] = fields.get("mean") or None
     fields["report"] = _reports(split, typed, out) or None
     info = FORMATS.get(fields.get("to", ""))
@@ -116,18 +127,16 @@ def _job(split: "Split", recipe: str, root: Path, out: str, typed: _Fields, with
     if files_name_the_split and split.name != "train" and not fields.get("split_column"):
         fields.setdefault("split", {split.name: 1})
     make = partial(Job, root, None, os.path.join(out, split.name))
-    try:
-        if _changes_format(split, typed):
-            names = (*_FORMAT_DEPENDENT, *foreign_options(typed["to"]))
-            fields = _accepted(make, fields, [name for name in names if name in from_recipe])
-        job = make(**fields)
-    except UsageError as error:
-        if set(re.findall(r"--[a-z-]+", str(error))) & set(map(flag, from_recipe)):
-            raise UsageError(f"{place}, {error}") from None
-        raise
-    inputs = split.locate(root)
-    classes = job.classes or inputs.classes
-    return dataclasses.replace(job, root=inputs.root, list_file=inputs.list_file, classes=classes)
+    if _changes_format(split, typed):
+        # Of the recipe's options that depend on the format, those stay that this one accepts.
+        names = (*_FORMAT_DEPENDENT, *foreign_options(typed["to"]))
+        doubtful = {name: fields.pop(name) for name in names if name in from_recipe}
+        for name, setting in doubtful.items():
+            tried = fields | {name: JOB_OPTIONS[name].checked(name, setting)}
+            with contextlib.suppress(UsageError):
+                make(**tried)
+                fields = tried
+    return make(**fields)
 
 
 def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
@@ -149,17 +158,6 @@ def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
 
 def _changes_format(split: "Split", typed: _Fields) -> bool:
     return typed.get("to") in FORMATS and typed["to"] != split.options.get("to", catalog.DEFAULT)
-
-
-def _accepted(make: Callable[..., Job], fields: _Fields, optional: list[str]) -> _Fields:
-    """The fields, without those of the `optional` ones that a Job refuses beside the others."""
-    kept = {name: given for name, given in fields.items() if name not in optional}
-    for name in optional:
-        tried = kept | {name: JOB_OPTIONS[name].checked(name, fields[name])}
-        with contextlib.suppress(UsageError):
-            make(**tried)
-            kept = tried
-    return kept
 
 
 def _reports(split: "Split", typed: _Fields, out: str) -> list[str]:

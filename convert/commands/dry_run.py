@@ -4,12 +4,11 @@ import contextlib
 import math
 import os
 import random
-import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -36,6 +35,7 @@ from convert.system import disk, resources
 from convert.workers.batch import Locator
 
 _WARM_UP, _CONVERT_SECONDS, _SWEEP_SECONDS = 0.7, 5, 2.5
+_PREFIX = ".convert-dry-run-"
 _KEPT_BYTES = 192 << 20
 _CACHED_SHARE = 0.1  # Of the memory. Linux makes a writer wait for the disk beyond about that.
 
@@ -54,13 +54,13 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         sample = begin.locate(open_job(job)[0])
         images, predicted, locator, scratch = len(sample.entries), Status(), Locator(), 0
         metrics = predicted.metrics
-        with _temporary(out_disk) as folder:
-            strategy = begin.choose_strategy(sample, folder)
+        with TemporaryDirectory(prefix=_PREFIX, dir=out_disk) as folder:
+            strategy = begin.choose_strategy(sample, Path(folder))
             trial = _trial(sample, strategy)
             seconds = time.monotonic() - started
             if strategy.read_order != "list":
-                with _temporary(scratch_disk) as buckets:
-                    locator, scratch = _time_sweep(sample, strategy, buckets, metrics)
+                with disk.writing(scratch_disk):
+                    locator, scratch = _time_sweep(sample, strategy, scratch_disk, metrics)
             seconds += metrics.seconds.sweep_read + metrics.seconds.sweep_write
             converting, output = _time_converting(trial, sample, locator, predicted)
         for what, size, place in (
@@ -89,14 +89,6 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     return result
 
 
-@contextlib.contextmanager
-def _temporary(parent: Path) -> Iterator[Path]:
-    with disk.writing(parent):
-        made = tempfile.TemporaryDirectory(prefix=".convert-dry-run-", dir=parent)
-    with made as folder:
-        yield Path(folder)
-
-
 def _check(job: Job, price_per_hour: float | None) -> None:
     if price_per_hour is not None and not 0 <= price_per_hour < math.inf:
         raise UsageError(f"--price-per-hour is {price_per_hour!r}. Give a number, 0 or more.")
@@ -123,7 +115,7 @@ def _trial(sample: Sample, strategy: Strategy) -> Task:
 
 
 def _time_sweep(
-    sample: Sample, strategy: Strategy, folder: Path, predicted: Metrics
+    sample: Sample, strategy: Strategy, parent: Path, predicted: Metrics
 ) -> tuple[Locator, int]:
     """Put the whole sweep's time in the metrics. Return some of the files, and the size of all."""
     images, own, kept = len(sample.entries), Metrics(), list[bytes]()
@@ -132,9 +124,8 @@ def _time_sweep(
 
     def at_random_places() -> Found:
         nonlocal size, share
-        with contextlib.closing(
-            sample.root.sweep_sample(sample.entries, sample.settings.runtime.readers, own)
-        ) as files:
+        files = sample.root.sweep_sample(sample.entries, sample.settings.runtime.readers, own)
+        with contextlib.closing(files):
             for data, share in files:  # noqa: B007
                 if (size := size + len(data)) <= _KEPT_BYTES or not kept:
                     kept.append(data)
@@ -143,12 +134,12 @@ def _time_sweep(
                     return
 
     wanted = np.ones(images, np.bool_)
-    with contextlib.closing(
-        Buckets(folder, wanted, strategy.profile.file_bytes, "", {})
-    ) as buckets:
-        deque(buckets.fill(at_random_places(), own, math.inf), maxlen=0)
-        own.seconds.sweep_write += own.lap()
-    syncing = own.lap()  # Closing waits for the last checkpoint.
+    with TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder:
+        buckets = Buckets(Path(folder), wanted, strategy.profile.file_bytes, "", {})
+        with contextlib.closing(buckets):
+            deque(buckets.fill(at_random_places(), own, math.inf), maxlen=0)
+            own.seconds.sweep_write += own.lap()
+        syncing = own.lap()  # Closing waits for the last checkpoint.
     # An archive's first images may be unlike the rest, but its size gives the total.
     files = max(1, own.counts.swept)
     total = size / share if 0.5 < files / share / images < 2 else size / files * images

@@ -42,6 +42,13 @@ _EXTENSIONS = {
     rb"GIF8": (b".gif",),
     rb"P[1-6]": (b".pnm", b".ppm", b".pgm", b".pbm"),
 }
+_Changes = dict[int, bytes | None]
+"""The new names of some records. None for one that is still to be written."""
+_WARNINGS = {
+    "misnamed": "{} kept a name with the wrong extension, for the same keys. See --fix-extensions.",
+    "sideways": "the command will encode {} again, to apply an EXIF rotation. The files are exact.",
+    "renamed": "{} got a number in place of a name that no file could take.",
+}
 
 
 def export_dataset(
@@ -60,24 +67,12 @@ def export_dataset(
         listed, kinds = writer.write_all(workers, show_progress)
         LocalFolder(workspace, overwrite=False).publish()
         to, flags = records.info.format.name, _flags(records, kinds)
-        splits, count = records.splits, len(records)
-        if sum(map(len, splits.values())) != count:  # Some records are in no split.
-            splits = {"": range(count)}
-        commands = write_lists(listed, splits, folder.resolve(), to, flags)
+        commands = write_lists(listed, records.splits, folder.resolve(), to, flags)
     if left_out:
         log.warning(f"the lists lack the columns {', '.join(map(text.show, left_out))}.")
-    if kinds["misnamed"]:
-        log.warning(
-            f"{text.count(kinds['misnamed'], 'file')} kept a name whose extension is not that of "
-            "the content, so that the keys come back the same. --fix-extensions changes that."
-        )
-    if sideways := kinds["sideways"]:
-        log.warning(
-            f"the command will encode {text.count(sideways, 'file')} again, to apply an EXIF "
-            "rotation. The files are exact."
-        )
-    if renamed := kinds["renamed"]:
-        log.warning(f"numbers replace {text.count(renamed, 'name')} that no file could take.")
+    for trait, warning in _WARNINGS.items():
+        if kinds[trait]:
+            log.warning(warning.format(text.count(kinds[trait], "file")))
     return commands
 
 
@@ -89,9 +84,8 @@ def _columns(records: Records) -> tuple[list[str], list[str]]:
     if images := [text.show(title) for title, cell in found.items() if cells.is_image(cell)]:
         first = text.show(records.image_column)
         raise ConvertError(
-            f"{text.show(info.path)} has more images in {', '.join(images)}, and a line of a list "
-            f"names one. To export only those in {first}, first run convert imageset on it with "
-            f"--to {info.format.name} --image-column {shlex.quote(first)}."
+            f"{text.show(info.path)} has more images in {', '.join(images)}, and a list names one. "
+            f"First convert it with --to {info.format.name} --image-column {shlex.quote(first)}."
         )
     own = formats.get(info.format.name).own_columns
     kept = [t for t, cell in found.items() if isinstance(cell, str | int | float) and t not in own]
@@ -109,14 +103,13 @@ class _ImageWriter:
     def write_all(self, workers: int, show_progress: bool) -> tuple[Entries, Counter[str]]:
         """The entries under their files' names, and a count of each trait that `_read` gives."""
         entries, root = self._entries, self._root
-        changed, clashes, kinds = dict[int, bytes](), list[int](), Counter[str]()
+        changed, kinds = _Changes(), Counter[str]()
         parts = parallel.over_records(self._records, self._write_free, workers, show_progress)
-        for new_names, left, counts in parts:
+        for new_names, counts in parts:
             changed |= new_names
-            clashes += left
             kinds += counts
         distinct = _firsts(entries, plain_name) if isinstance(entries.label, BoxColumn) else None
-        for index in clashes:
+        for index in [index for index, name in changed.items() if name is None]:
             name, content, traits = self._read(index)
             if distinct is None:
                 keeps_name = _create(root, name, content) or _has_content(root, name, content)
@@ -129,19 +122,17 @@ class _ImageWriter:
             entries = entries.with_names(b"".join(name + b"\0" for name in names))
         return entries, kinds
 
-    def _write_free(self, piece: Iterator[int]) -> tuple[dict[int, bytes], list[int], Counter[str]]:
-        """In a worker. Returns the names that changed, the records that are left, and counts."""
-        changed, clashes, kinds = {}, [], Counter[str]()
+    def _write_free(self, piece: Iterator[int]) -> tuple[_Changes, Counter[str]]:
+        """In a worker: the records whose names are free."""
+        changed, kinds = _Changes(), Counter[str]()
         for index in piece:
+            changed[index] = None
             if self._firsts[index]:
                 name, content, traits = self._read(index)
                 if _create(self._root, name, content):
                     kinds.update(traits)
-                    if name != self._entries.name(index):
-                        changed[index] = name
-                    continue
-            clashes.append(index)
-        return changed, clashes, kinds
+                    changed[index] = name
+        return {at: name for at, name in changed.items() if name != self._entries.name(at)}, kinds
 
     def _read(self, index: int) -> tuple[bytes, bytes, set[str]]:
         """The file's name and content, and its traits: how it was stored, its type, its faults."""
@@ -163,11 +154,10 @@ class _ImageWriter:
 def _as_file(reader: Reader, index: int) -> tuple[bytes, str]:
     if isinstance(content := reader.image(index).content(), bytes):
         return content, "encoded"
-    height, width, channels = content.shape
     is_encoded, file = cv2.imencode(".png", content)
     if not is_encoded:
-        raise ValueError(f"its {width}x{height} pixels cannot be encoded as PNG")
-    return file.tobytes(), "gray" if channels == 1 else "colour"
+        raise ValueError("its pixels cannot be encoded as PNG")
+    return file.tobytes(), "gray" if content.shape[2] == 1 else "colour"
 
 
 def _firsts(entries: Entries, spelling: Callable[[bytes], bytes]) -> NDArray[np.bool_]:

@@ -13,7 +13,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -36,21 +36,16 @@ IMAGES = "images"
 _IMAGE_ID = "image_id"
 _EDGES = ("left", "top", "box_width", "box_height")
 _ROWS_AT_ONCE = 1 << 10
-
-
-class _Form(NamedTuple):
-    """One way to list the entries."""
-
-    name: str
-    content: Iterable[bytes]
-    options: dict[str, Any]
-    """The fields of a Job that it is read with."""
+_Form = tuple[str, Iterable[bytes], dict[str, Any]]
+"""One way to list the entries: a file's name, its content, and the options that read it."""
 
 
 def write_lists(
     entries: Entries, splits: dict[str, range], folder: Path, to: str, flags: Sequence[str]
 ) -> list[str]:
     """Returns a command for each split that has records."""
+    if sum(map(len, splits.values())) != len(entries):  # Some records are in no split.
+        splits = {"": range(len(entries))}
     shared: dict[str, Any] = {"to": to}
     if names := entries.classes:
         # Annotations have only the names, in the spelling that is read from them.
@@ -63,10 +58,10 @@ def write_lists(
         if len(chosen) < len(entries):
             own = entries.take(np.arange(chosen.start, chosen.stop, dtype=np.uint32))
         out = _free_path(folder.with_name("-".join(filter(None, (folder.name, split, to)))))
-        for form in _forms(own, f"-{split}" if split else ""):
-            with open(listed := folder / form.name, "wb") as file:
-                file.writelines(form.content)
-            options = shared | form.options
+        for name, content, reading in _forms(own, f"-{split}" if split else ""):
+            with open(listed := folder / name, "wb") as file:
+                file.writelines(content)
+            options = shared | reading
             if not chosen or _reads_back(Job(folder / IMAGES, listed, out, **options), own):
                 break
         else:
@@ -91,7 +86,7 @@ def _word(option: str, value: Any) -> str:
 
 def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
     # With its number beside it, a name such as "class 1" cannot be taken for something else.
-    content = raw("".join(f"{_quoted(name)} {number}\n" for number, name in enumerate(names)))
+    content = raw("".join(f"{name} {number}\n" for number, name in enumerate(names)))
     path, read = folder / manifest.LABELS, None
     with silenced(), contextlib.suppress(ConvertError):
         read = read_classes(io.BytesIO(content), path.name).names
@@ -102,24 +97,19 @@ def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
     return path
 
 
-def _quoted(title: str) -> str:
-    """--classes would take these ends for a spreadsheet's quotes or separators."""
-    return '"' + title.replace('"', '""') + '"' if title.endswith(('"', ",", ";")) else title
-
-
 def _forms(entries: Entries, ending: str) -> Iterator[_Form]:
     """The usual one first. A list or COCO's file is written even if it lacks some columns."""
     label = entries.label_field
     options = {"multi_label": True} if isinstance(label, Vector) else {}
     if isinstance(label, Boxes):
-        yield _Form(f"annotations{ending}.json", _coco(entries), {})
+        yield f"annotations{ending}.json", _coco(entries), {}
     else:
-        yield _Form(f"list{ending}.txt", _lines(entries), options)
+        yield f"list{ending}.txt", _lines(entries), options
     if isinstance(label, Boxes) or entries.columns:
         yield _table(entries, f"metadata{ending}.jsonl")
     else:
         table = skipped.format_rows(((row, "") for row in _rows(entries)), label)
-        yield _Form(f"list{ending}.txt", [skipped.HEADER, table], options)
+        yield f"list{ending}.txt", [skipped.HEADER, table], options
 
 
 def _rows(entries: Entries) -> Iterator[Row]:
@@ -143,10 +133,8 @@ def _labels(row: Row, label: Label | None, names: Sequence[str]) -> Sequence[flo
 def _lines(entries: Entries) -> Iterator[bytes]:
     label, names = entries.label_field, _numeric_names(entries)
     for row in _rows(entries):
-        words = (
-            w if isinstance(w, str) else repr(w).removesuffix(".0")
-            for w in _labels(row, label, names)
-        )
+        labels = _labels(row, label, names)
+        words = (w if isinstance(w, str) else repr(w).removesuffix(".0") for w in labels)
         yield raw(" ".join([as_name(row.name), *words]) + "\n")
 
 
@@ -175,9 +163,8 @@ def _table(entries: Entries, name: str) -> _Form:
     image, label, *edges = (free_name(each, taken) for each in ("file_name", "label", *_EDGES))
     options: dict[str, Any] = {"image_column": image}
     if titles:  # The command line would split a title at its comma.
-        options["keep"] = [
-            str(n) if "," in t or t != t.strip() else t for n, t in enumerate(titles, 1)
-        ]
+        numbered = enumerate(titles, 1)
+        options["keep"] = [str(n) if "," in t or t != t.strip() else t for n, t in numbered]
     field, names = entries.label_field, _numeric_names(entries)
     if field:
         options["label_column"] = label
@@ -198,18 +185,16 @@ def _table(entries: Entries, name: str) -> _Form:
 
     def lines() -> Iterator[bytes]:
         for row in _rows(entries):
-            cells = dict(zip(titles, row.values[bool(field) :], strict=True)) | {
-                image: as_name(row.name)
-            }
+            cells = dict(zip(titles, row.values[bool(field) :], strict=True))
+            cells[image] = as_name(row.name)
             yield from (json.dumps(cells | each).encode() + b"\n" for each in labels_of(row))
 
-    return _Form(name, lines(), options)
+    return name, lines(), options
 
 
 def _reads_back(job: Job, entries: Entries) -> bool:
     with silenced(), contextlib.suppress(ConvertError):
-        read = load(job)[0]
-        return read.names == entries.names and _digest(read) == _digest(entries)
+        return _digest(load(job)[0]) == _digest(entries)
     return False
 
 
@@ -219,4 +204,4 @@ def _digest(entries: Entries) -> tuple[object, ...]:
     if isinstance(label, BoxColumn):
         label = ClassColumn(label.labels)
     bare = replace(entries, label=label, groups=None, folds=None, faults=None)
-    return bool(label), list(entries.columns), bare.fingerprint()
+    return entries.names, bool(label), list(entries.columns), bare.fingerprint()

@@ -10,7 +10,7 @@ from convert import text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
-from convert.errors import ConvertError, log
+from convert.errors import BadImageError, ConvertError, log
 from convert.fields import Vector
 from convert.formats.manifest import Manifest, class_counts
 from convert.job import foreign_options
@@ -19,17 +19,11 @@ from convert.system import resources
 
 if TYPE_CHECKING:
     from convert.dataset.records import Records
-    from convert.formats.base import Reader
 
 _Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
 _MOST_CLASSES = 20
-_USUAL_SETTINGS = (
-    ("box_frame", "auto"),
-    ("box_frame", "stored"),
-    ("box_format", "xyxy"),
-    ("check_jpegs", True),
-)
+_USUAL = {"box_frame": ("auto", "stored"), "box_format": ("xyxy",), "check_jpegs": (True,)}
 
 
 @dataclass
@@ -85,11 +79,7 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
     chosen = Counter(store.split for store in info.stores)
     every = Counter(shard.split for shard in content.shards)
     splits = {
-        name: {
-            "records": split["written"],
-            "skipped": split["skipped"],
-            "class_counts": split["class_counts"],
-        }
+        name: {"records": split["written"]} | {k: split[k] for k in ("skipped", "class_counts")}
         for name, split in (content.splits or {}).items()
         if chosen[name] == every[name]
     }
@@ -136,10 +126,11 @@ def _count(info: DatasetInfo, show_progress: bool) -> tuple["Records", _Counts]:
     def count(piece: Iterator[int]) -> _Counts:
         counts = _Counts()
         for index in piece:
-            with contextlib.suppress(ConvertError):
+            with contextlib.suppress(ConvertError, BadImageError, ValueError):
                 labels = records.labels(index)
                 if not info.manifest:
-                    counts.images[records.read(index, _shape_and_encoded)] += 1
+                    image = records.image(index)
+                    counts.images[image.shape(), image.pixels is None] += 1
                 counts.lengths[len(labels.values)] += 1
                 if labels.rects is not None:
                     counts.boxes.update(rect.label for rect in labels.rects)
@@ -154,11 +145,6 @@ def _count(info: DatasetInfo, show_progress: bool) -> tuple["Records", _Counts]:
     if unreadable := len(records) - total.lengths.total():
         log.warning(f"{text.count(unreadable, 'record')} cannot be read. convert verify says why.")
     return records, total
-
-
-def _shape_and_encoded(reader: "Reader", index: int) -> tuple[tuple[int, int, int], bool]:
-    image = reader.image(index)
-    return image.shape(), image.pixels is None
 
 
 def as_text(found: _Facts) -> str:
@@ -184,11 +170,8 @@ def as_text(found: _Facts) -> str:
 def _given_settings(found: _Facts) -> dict[str, Any]:
     """Without those that are off, usual, or for another format."""
     silent = {"root", "to", *foreign_options(found["format"])}
-    return {
-        name: value
-        for name, value in (found["settings"] or {}).items()
-        if value and name not in silent and (name, value) not in _USUAL_SETTINGS
-    }
+    settings = (found["settings"] or {}).items()
+    return {k: v for k, v in settings if v and k not in silent and v not in _USUAL.get(k, ())}
 
 
 def _shape(found: _Facts) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,29 +21,31 @@ from convert.system import disk
 _UINT16_RUN = 256  # This many bytes add up within 16 bits, where adding is quickest.
 
 
-class Mean(NamedTuple):
-    """The mean image, and how many records it is of."""
-
-    planes: NDArray[np.float64]
-    """Channels, height, width. Three channels are B, G, R, as Caffe has them."""
-    records: int
-
-
-def compute_mean(records: Records, workers: int, show_progress: bool) -> Mean:
+def compute_mean(
+    records: Records, file: Path | None, workers: int, show_progress: bool
+) -> tuple[NDArray[np.float64], int]:
+    """The mean's planes, which are B, G, R if there are three, and how many records it is of."""
+    if file:
+        _check_replaceable(file)
     name, chosen = next(iter(records.splits.items()), ("", range(len(records))))
     if len(records.splits) > 1:
         log.info(f"The mean is of the first split, {name}.")
-    shown = text.show(records.info.path)
     if not chosen:
-        raise ConvertError(f"{shown} holds no records.")
+        raise ConvertError(f"{text.show(records.info.path)} holds no records.")
     first = records.prepare().read(0, _planes)
     work = partial(_sum, records, first)
     sums = parallel.over_records(records, work, workers, show_progress, len(chosen))
     total: Any = sum(part.astype(np.float64) for part in sums)  # In order, which floats need.
-    return Mean(total / len(chosen), len(chosen))
+    mean = total / len(chosen)
+    if file:
+        _check_replaceable(file)  # Again, since hours may have passed.
+        with disk.writing(file):
+            disk.make_folder(file.absolute().parent)
+            disk.replace(file, datum.mean_blob(mean))
+    return mean, len(chosen)
 
 
-def check_replaceable(path: Path) -> None:
+def _check_replaceable(path: Path) -> None:
     """Only an earlier mean may be overwritten. Any other file was named by mistake."""
     with disk.writing(path):
         if not path.exists():
@@ -54,13 +56,6 @@ def check_replaceable(path: Path) -> None:
             if head in (b"", datum.MEAN_START) or path.suffix == ".binaryproto":
                 return
     raise ConvertError(f"{text.show(path)} already exists, and is not a mean. Name another file.")
-
-
-def save(mean: Mean, path: Path) -> None:
-    check_replaceable(path)
-    with disk.writing(path):
-        disk.make_folder(path.absolute().parent)
-        disk.replace(path, datum.mean_blob(mean.planes))
 
 
 def _planes(reader: Reader, index: int) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from convert import catalog, formats, text
 from convert.catalog import check_ending
-from convert.dataset.checks import expectations
+from convert.dataset.checks import expectations, mismatch
 from convert.dataset.classes import UNLABELLED, join
 from convert.dataset.find import DatasetInfo, find_each, unreadable
 from convert.entries import MAX_IMAGES
@@ -23,7 +23,7 @@ from convert.formats.caffe.leveldb import LevelDbReader
 from convert.formats.caffe.lmdb_pages import MAX_KEY_SIZE
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import CaffeWriter
-from convert.formats.checksum import Expected, of_records, to_text
+from convert.formats.checksum import Expected, Sum, of_records
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image
 from convert.output.destination import LocalFolder
@@ -64,29 +64,33 @@ def merge(
         raise UsageError(f"--to is {to!r}. Choose from {', '.join(catalog.MERGEABLE)}.")
     if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
         raise UsageError("merge needs a list of one or more inputs.")
-    out, kind = local_path("OUT", out), _format(to)
+    out, kind = local_path("OUT", out), cast(Caffe, formats.get(to))
     check_ending(out, to)
     datasets = list(find_each(paths))
     classes, new_labels = _joined_classes(datasets)
     found = [one for info in datasets for one in _inputs(info, new_labels[info.folder])]
     if not 0 < (total := sum(one.records for one in found)) <= MAX_IMAGES:
         raise ConvertError(f"the inputs hold {total:,} records; a store holds 1 to {MAX_IMAGES:,}.")
+    paired = [one.store.path for one in found if one.store.labels]
+    if paired and (lone := [one.store.path for one in found if not one.store.labels]):
+        raise ConvertError(
+            f"{text.show(paired[0])} has a store of labels and {text.show(lone[0])} "
+            "has none, so the merged labels would be out of step."
+        )
     with collected() as warnings, Workspace(out) as workspace:
         if workspace.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {workspace.shown} unfinished. --overwrite discards it.")
-        sources = [path for one in found for path in (one.dataset.path, one.store.path)]
+        stores = [one.store.path for one in found]
+        sources = [info.path for info in datasets] + stores
         (destination := LocalFolder(workspace, overwrite, sources)).check()
         workspace.begin(None)
-        size = sum(
-            file.stat().st_blocks * 512 for one in found for file in one.store.path.rglob("*")
-        )
+        size = sum(file.stat().st_blocks * 512 for store in stores for file in store.rglob("*"))
         if lack := disk.lack_of_room(workspace.out.parent, "the output needs", size, doubt=1.1):
             raise ConvertError(lack)
-        has_labels = _have_label_stores(found)
         with Progress(total, 0, progress) as shown, disk.writing(workspace.draft):
             content = _copy(found, workspace.draft, kind, shown)
             label: Label | None = Class(classes)
-            if has_labels:
+            if paired:
                 folder = workspace.draft / manifest.LABEL_STORE
                 label = Vector(classes, _copy_labels(found, folder, kind, content))
             files = _carry_over(found, content)
@@ -100,10 +104,6 @@ def merge(
     return make_result(out, content, time.monotonic() - started, warnings, figures)
 
 
-def _format(name: str) -> Caffe:
-    return cast(Caffe, formats.get(name))
-
-
 def _inputs(info: DatasetInfo, new_labels: Mapping[int, int]) -> Iterator[_Input]:
     path = info.path
     if not info.format.mergeable:
@@ -111,7 +111,7 @@ def _inputs(info: DatasetInfo, new_labels: Mapping[int, int]) -> Iterator[_Input
             f"{text.show(path)} has the format {info.format.name}, and merge joins LMDBs and "
             "LevelDBs. convert imageset can make one of it."
         )
-    if len(splits := list(dict.fromkeys(store.split or "" for store in info.stores))) > 1:
+    if len(splits := info.splits) > 1:
         raise ConvertError(
             f"{text.show(path)} has the splits {', '.join(splits)}, which merging would mix. "
             f"Name one, such as {text.show(info.path / splits[0])}."
@@ -125,30 +125,20 @@ def _inputs(info: DatasetInfo, new_labels: Mapping[int, int]) -> Iterator[_Input
 
 @contextlib.contextmanager
 def _reading(dataset: DatasetInfo, store: Path) -> Iterator[Tree | LevelDbReader]:
+    kind = cast(Caffe, formats.get(dataset.format.name))
     try:
-        with contextlib.closing(_format(dataset.format.name).open_store(store)) as reader:
+        with contextlib.closing(kind.open_store(store)) as reader:
             yield reader
     except (ValueError, OSError) as error:
         raise unreadable(store, error) from None
-
-
-def _have_label_stores(inputs: list[_Input]) -> bool:
-    paired = [one.store.path for one in inputs if one.store.labels]
-    if paired and (lone := [one.store.path for one in inputs if not one.store.labels]):
-        raise ConvertError(
-            f"{text.show(paired[0])} has a store of labels and {text.show(lone[0])} "
-            "has none, so the merged labels would be out of step."
-        )
-    return bool(paired)
 
 
 def _keeps_keys(inputs: list[_Input]) -> bool:
     """Whether the keys are already in order: one store, or one split's shards in order."""
     stores = [one.store.path for one in inputs]
     one_split = len({(one.dataset.folder, one.store.split) for one in inputs}) == 1
-    return len(inputs) == 1 or bool(
-        inputs[0].dataset.manifest and one_split and stores == sorted(set(stores))
-    )
+    in_order = bool(inputs[0].dataset.manifest) and one_split and stores == sorted(set(stores))
+    return len(inputs) == 1 or in_order
 
 
 def _copy(
@@ -204,11 +194,8 @@ def _batches(
             keys.append(key)
             values.append(memoryview(bytes(value)))
             size, count, total = size + len(value), count + 1, total + of_records([key], [value])
-    shown = text.show(expected.path)
-    if expected.checksum not in (None, to_text(total)):
-        raise ConvertError(f"{shown} is damaged: its checksum has changed.")
-    if count != expected.records:
-        raise ConvertError(f"{shown} has {text.count(count, 'record')}, not {expected.records:,}.")
+    if fault := mismatch(expected, [Sum(count, total, 0)]):
+        raise ConvertError(f"{text.show(expected.path)} is damaged: {fault}.")
     yield keys, values
 
 

@@ -1,23 +1,30 @@
-"""Recipes: TOML files that say where a known dataset keeps its splits, and how to convert them."""
+"""Recipes: a known dataset's splits as a TOML file gives them, and their shared class numbers."""
 
+import contextlib
 import difflib
+import json
 import os
 import re
+import tempfile
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from convert import text, validate
-from convert.errors import ConvertError, UsageError
+from convert.dataset.classes import join
+from convert.errors import ConvertError, UsageError, log, silenced
+from convert.job import Job
+from convert.labels.known.cifar import is_cifar
 from convert.labels.textfile import TextFile, as_text
 from convert.options import SPLIT_NAME
+from convert.run.source import class_names
 
 _VERSION = 1
 _MAX_BYTES = 1_000_000
-_PATHS = ("root", "list", "classes")
-_TITLES = {"root": "images", "list": "labels", "classes": "class names"}
+_EXAMPLES = 5
+_PATHS = {"root": "images", "list": "labels", "classes": "class names"}
 _ARCHIVE = re.compile(r"(?i).*?\.(tar|zip|tgz|tar\.\w+)(?=/)")
 _LAYOUT_KEYS = (*_PATHS, "holds")
 _SPLIT_KEYS = (*_LAYOUT_KEYS, "layouts", "optional", "source")
@@ -39,14 +46,6 @@ _VALUES: dict[str, tuple[validate.Test, str]] = {
     ),
 }
 """The test of each key's value, and what that must be."""
-
-
-class _Inputs(NamedTuple):
-    """A split's paths, as they were found."""
-
-    root: str
-    list_file: str | None
-    classes: str | None
 
 
 @dataclass(frozen=True)
@@ -73,59 +72,59 @@ class Split:
     """One table under [splits]."""
 
     name: str
+    recipe: str
+    """Its file, for messages."""
     layouts: list[_Layout]
+    shared: dict[str, Any]
+    """The table [options]."""
     options: dict[str, Any]
+    """Those, and its own."""
     optional: bool
     source: str
     """Where its files come from."""
 
-    def locate(self, folder: Path) -> _Inputs:
-        """The first layout that is complete. The error names what the closest ones lack."""
+    def locate(self, folder: Path) -> dict[str, Any]:
+        """The paths of the first complete layout. The error names what the closest ones lack."""
         missing: dict[str, list[str]] = {}
         for layout in self.layouts:
             found = {part: layout.find(part, folder) for part in _PATHS}
             absent = [part for part in _PATHS if found[part] is None]
             if not absent:
-                return _Inputs(found["root"] or "", found["list"] or None, found["classes"] or None)
+                return {part: path or None for part, path in found.items()}
             missing.setdefault(absent[0], []).extend(layout.paths[absent[0]])
-        part = max(missing, key=_PATHS.index)
+        part = max(missing, key=list(_PATHS).index)
         tried = ", ".join(map(text.show, dict.fromkeys(missing[part])))
         raise ConvertError(
-            f"the {_TITLES[part]} of {self.name} are not in {text.show(folder)}. "
-            f"Looked for: {tried}. {self.source}".strip()
+            f"{self.recipe}: in [splits.{self.name}], the {_PATHS[part]} are not in "
+            f"{text.show(folder)}. Looked for: {tried}. {self.source}".strip()
         )
 
     def is_absent(self, folder: Path) -> bool:
         return all(layout.find("root", folder) is None for layout in self.layouts)
 
 
-def _shipped() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
-    package = Path(__file__).parents[1]
-    folder = package / "pipelines"
-    folder = folder if folder.is_dir() else package.parent / "pipelines"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
-
-
 def read_recipe(recipe: str, options: Collection[str]) -> list[Split]:
     """`recipe` is a shipped one's name, or a path. `options` are the keys that it may set."""
-    path = _shipped().get(recipe, Path(recipe))
+    package = Path(__file__).parents[1]  # A wheel has the recipes in it, and a checkout beside it.
+    files = [*package.glob("pipelines/*.toml")] or package.parent.glob("pipelines/*.toml")
+    shipped = {path.stem: path for path in sorted(files)}
+    path = shipped.get(recipe, Path(recipe))
     if not path.exists() or path.is_dir():
         raise UsageError(
-            f"there is no recipe {text.show(recipe)}.{_suggestion(recipe, _shipped())} "
-            f"Give a TOML file, or one of {', '.join(_shipped())}."
+            f"there is no recipe {text.show(recipe)}.{_suggestion(recipe, shipped)} "
+            f"Give a TOML file, or one of {', '.join(shipped)}."
         )
     with open(path, "rb") as file:
         content = as_text(TextFile(file, text.show(path)).whole(_MAX_BYTES))
     try:
         top = tomllib.loads(re.sub("\r\n?", "\n", content))
-        return _splits(top, [option for option in options if option not in _PATHS])
+        return _splits(top, text.show(path), [option for option in options if option not in _PATHS])
     except (ValueError, RecursionError) as error:
         cause = error if isinstance(error, UsageError) else f"this is not valid TOML: {error}."
         raise UsageError(f"{text.show(path)}: {cause}") from None
 
 
-def _splits(top: dict[str, Any], options: list[str]) -> list[Split]:
+def _splits(top: dict[str, Any], recipe: str, options: list[str]) -> list[Split]:
     version = top.get("format_version", top.get("format-version", _VERSION))
     if version not in (_VERSION, str(_VERSION)):
         raise UsageError(f"format_version is {version!r}, and this convert reads {_VERSION}.")
@@ -133,13 +132,15 @@ def _splits(top: dict[str, Any], options: list[str]) -> list[Split]:
     top = _checked({"splits": {}} | top, "outside a table", keys)
     shared, splits = _checked(top.get("options", {}), "in [options]", options), []
     for name, given in top["splits"].items():
-        place = f"in [splits.{name}]"
-        table = _checked(given, place, [*_SPLIT_KEYS, *options])
-        layouts = [table | _checked(one, place, _LAYOUT_KEYS) for one in table.get("layouts", [{}])]
-        own = {key: value for key, value in table.items() if key not in _SPLIT_KEYS}
+        table = _checked(given, f"in [splits.{name}]", [*_SPLIT_KEYS, *options])
+        layouts = []
+        for number, layout in enumerate(table.get("layouts", [{}]), 1):
+            place = f"in layout {number} of [splits.{name}]" if layout else f"in [splits.{name}]"
+            layouts.append(_layout(table | _checked(layout, place, _LAYOUT_KEYS), place))
+        own = shared | {key: value for key, value in table.items() if key not in _SPLIT_KEYS}
         source = " ".join(f"{top.get('source', '')} {table.get('source', '')}".split())
-        found = [_layout(layout, place) for layout in layouts]
-        splits.append(Split(name, found, shared | own, table.get("optional", False), source))
+        optional = table.get("optional", False)
+        splits.append(Split(name, recipe, layouts, shared, own, optional, source))
     return splits
 
 
@@ -172,3 +173,46 @@ def _suggestion(word: str, known: Collection[str]) -> str:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+@contextlib.contextmanager
+def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterator[dict[str, Job]]:
+    """The chosen jobs. Any that would number its classes differently is given the shared list."""
+    found: dict[str, tuple[str, ...]] = {}
+    for split, job in jobs.items():
+        try:
+            if len(jobs) == 1 or (job.list_file is None and is_cifar(job.root)):
+                continue
+            with silenced():  # The conversion reads the labels again, and warns then.
+                if names := class_names(job):
+                    found[split] = names
+        except ConvertError:
+            if split in chosen:
+                raise
+    shared = join(list(found.values()))
+    if fixed := [names for split, names in found.items() if jobs[split].classes]:
+        shared = (*fixed[0], *sorted(set(shared) - set(fixed[0])))  # A file's order is kept.
+    numbered = {split: jobs[split] for split in chosen}
+    with tempfile.TemporaryDirectory(prefix="convert-") as folder:
+        (path := Path(folder, "classes.json")).write_text(json.dumps(shared))
+        # Neither a sibling folder nor an overwritten dataset may then decide the numbers.
+        differ = any(names != shared for names in found.values())
+        for split in (s for s in chosen if s in found and (differ or jobs[s].overwrite)):
+            if not jobs[split].classes:
+                numbered[split] = replace(jobs[split], classes=path)
+                _warn_of_missing(split, found[split], shared)
+            elif found[split] != shared:
+                raise ConvertError(
+                    f"the classes of {split} are not those of the other splits. Give all splits "
+                    "the same file of classes, with every class in it."
+                )
+        yield numbered
+
+
+def _warn_of_missing(split: str, own: tuple[str, ...], shared: tuple[str, ...]) -> None:
+    if missing := sorted(set(shared) - set(own)):
+        shown = ", ".join(map(text.show, missing[:_EXAMPLES]))
+        log.warning(
+            f"{split} has no image of {len(missing):,} of the {len(shared):,} classes: {shown}"
+            f"{' and others' if missing[_EXAMPLES:] else ''}. All splits share one numbering."
+        )

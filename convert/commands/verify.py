@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -135,7 +135,7 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
     current: list[Records] = []  # In a worker, the store that it has open.
     for store in info.stores:
         try:
-            records = Records(replace(info, stores=[store])).prepare()
+            records = Records(info.of_store(store)).prepare()
         except ConvertError as error:
             faults.append(str(error))
             continue

@@ -15,8 +15,8 @@ from support import Datum, cli, needs_module, photo, records
 import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
-from convert.cli.audit import audit
-from convert.commands.audit import matching, signature
+from convert.cli.datasets import audit
+from convert.commands.audit import search, signature
 from convert.formats.record import Image
 
 HOSTILE = "<b>&'x.jpg"
@@ -222,7 +222,6 @@ def test_a_changed_spot_or_colour_makes_another_image():
 def test_matching_joins_close_fingerprints_and_no_others(kinds):
     random, kinds = np.random.RandomState(0), np.array(kinds, np.uint64)
     bits = (random.rand(31, 256) < 0.5)[kinds] ^ (random.rand(len(kinds), 256) < 0.02)
-    pairs = matching.close_pairs(np.packbits(bits, axis=1).view(np.uint64), np.arange(len(kinds)))
+    pairs = search.close_pairs(np.packbits(bits, axis=1).view(np.uint64), np.arange(len(kinds)))
     firsts = [kinds.tolist().index(kind) for kind in kinds]
-    assert matching.components(len(kinds), pairs).tolist() == firsts
-    assert matching.originals(kinds).tolist() == firsts
+    assert search.components(len(kinds), pairs).tolist() == firsts

@@ -14,7 +14,7 @@ from convert.dataset.training import open_dataset
 
 
 def mean_of(path, workers=2):
-    return compute_mean(open_records(path), workers, show_progress=False).planes
+    return compute_mean(open_records(path), None, workers, show_progress=False)[0]
 
 
 def as_planes(images):

@@ -71,7 +71,7 @@ def listed(root, recipe):
     """The names and labels of each split whose images are there, without converting them."""
     splits = [split for split in read_recipe(recipe, KEYS) if not split.is_absent(root)]
     inputs = {split.name: split.locate(root) for split in splits}
-    jobs = {name: Job(*found[:2], "out", classes=found.classes) for name, found in inputs.items()}
+    jobs = {n: Job(p["root"], p["list"], "out", classes=p["classes"]) for n, p in inputs.items()}
     return {name: dict(pairs(load(job)[0])) for name, job in jobs.items()}
 
 
@@ -140,7 +140,7 @@ def test_imagenet(tmp_path, packed):
     root, out = tmp_path / "in", tmp_path / "out"
     splits = imagenet(root, packed)
     refused = run("imagenet", root, out, status=1).stderr
-    assert "the labels of val are not in" in refused
+    assert "imagenet.toml: in [splits.val], the labels are not in" in refused
     assert "ILSVRC2012_devkit_t12.tar.gz, from the same page, or Caffe's val.txt" in refused
     assert not out.exists()
 
@@ -300,10 +300,13 @@ def test_flags_override_a_recipe_and_dry_run_and_resume_work(photos, tmp_path):
         ("[options]", "", "outside a table, resize is not a key."),
         ("version = 1", "version = 2", "format_version is 2, and this convert reads 1."),
         ("_version = 1", "-version = 2", "format_version is 2, and this convert reads 1."),
-        ("gray = true", "quality = 200", "own.toml: in val, --quality is 200."),
-        ("gray = true", "shards = 2", "own.toml: in val, --shards and --shard-size both"),
-        ("gray = true", 'gray = "no"', "own.toml: in val, gray must be true or false."),
-        ("gray = true", "seed = 1.5", "own.toml: in val, --seed is '1.5'. Give a whole number"),
+        ("gray = true", "quality = 200", "own.toml: in [splits.val], --quality is 200."),
+        ("gray = true", "shards = 2", "own.toml: in [splits.val], --shards and --shard-size both"),
+        ("gray = true", 'gray = "no"', "own.toml: in [splits.val], gray must be true or false."),
+        ("gray = true", "seed = 1.5", "own.toml: in [splits.val], --seed is '1.5'. Give a whole"),
+        ("shard-size = 5", "shard-size = 0", "own.toml: in [options], --shard-size is 0."),
+        ("gray = true", 'to = "nntrainer"', "own.toml: in [splits.val], NNTrainer reads one file"),
+        ("gray = true", "layouts = [{}, {list = 1}]", "in layout 2 of [splits.val], list must be"),
         ("gray = true", "gray = yes", "not valid TOML: Invalid value (at line 12"),
         ("splits.val", 'splits."../val"', "named with letters, digits, _ and -"),
         ('"list.txt"', "7", "own.toml: in [splits.train], list must be a path"),
@@ -379,6 +382,13 @@ def test_only_the_options_that_another_format_refuses_give_way(photos, tmp_path)
     assert "--quality is 200" in run(recipe, tmp_path, "out", "--to=webdataset", status=2).stderr
 
 
+def test_the_flag_replaces_the_mean_of_every_split(tmp_path):
+    recipe, out = two_splits(tmp_path), tmp_path / "out"
+    put(recipe, recipe.read_text() + '\nmean = "val.binaryproto"')
+    run(recipe, tmp_path, out, "--mean=")
+    assert not list(out.rglob("*.binaryproto"))
+
+
 def test_a_dry_run_ends_with_the_total(tmp_path):
     done = run(two_splits(tmp_path), tmp_path, tmp_path / "out", "--dry-run", "--price-per-hour=1")
     assert re.fullmatch(
@@ -392,6 +402,6 @@ def test_the_wheel_carries_the_recipes(tmp_path):
     subprocess.run(build, check=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     done = cli("run", "imagenet", "--root=.", "--out=out", cwd=tmp_path / "site", status=1)
-    assert "the images of train are not in" in done.stderr
+    assert "in [splits.train], the images are not in" in done.stderr
     packed = {path.stem for path in tmp_path.glob("site/convert/pipelines/*.toml")}
     assert packed == {"cifar100", "coco", "imagenet", "places365"}

@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,7 @@ from convert import text
 from convert.commands.audit.search import Collection, Signatures, find_copies, read_signatures
 from convert.dataset.records import RELEASE_EVERY
 from convert.errors import ConvertError
-from convert.formats.base import Reader
-from convert.formats.record import Labels
+from convert.formats.record import Image, Labels
 
 # The words in a split's name, or else in a dataset's, in the order in which their copies are kept.
 _PURPOSES = ("test", "val|dev|eval|hold", "train")
@@ -40,8 +38,7 @@ class Member(NamedTuple):
     digest: int
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Copies of one image."""
 
     members: list[Member]
@@ -49,18 +46,11 @@ class Group:
     leaks: bool
     conflicts: bool
     """Their labels differ."""
-
-    @property
-    def exact_copies(self) -> int:
-        return len(self.members) - len({member.digest for member in self.members})
-
-    @property
-    def near_copies(self) -> int:
-        return len(self.members) - 1 - self.exact_copies
+    exact_copies: int
+    near_copies: int
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     """The result of an audit."""
 
     collection: Collection
@@ -123,16 +113,14 @@ def _group(collection: Collection, members: list[Member]) -> Group:
     numbers = {member.digest: member.number for member in members}
     areas = dict.fromkeys(numbers, 0)
     if len(numbers) > 1:
-        areas = {digest: collection.read(number, _area) for digest, number in numbers.items()}
+        for digest, number in numbers.items():
+            _, height, width = collection.read(number, Image.shape)
+            areas[digest] = height * width
         collection.release()
     members.sort(key=lambda member: (member.part.preference, -areas[member.digest]))
     leaks = len({member.part.numbers for member in members}) > 1
-    return Group(members, leaks, _disagree([member.labels for member in members]))
-
-
-def _area(reader: Reader, at: int) -> int:
-    _, height, width = reader.image(at).shape()
-    return height * width
+    conflicts = _disagree([member.labels for member in members])
+    return Group(members, leaks, conflicts, len(members) - len(numbers), len(numbers) - 1)
 
 
 def _disagree(labels: list[Labels]) -> bool:

@@ -1,4 +1,4 @@
-"""An audit's findings as a summary, as JSON, and as a list for --exclude."""
+"""An audit's findings as a summary, as JSON, as a list for --exclude, and as a page."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,12 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.commands.audit.findings import Findings, Member, Part
+from convert.commands.audit.findings import Findings, Group, Member, Part
 from convert.commands.audit.search import Collection
+from convert.commands.audit.signature import as_shown
 from convert.errors import ConvertError, UsageError, log
+from convert.formats.record import Labels
+from convert.report import contact_sheet
+from convert.report.html_tags import Markup, page, picture, tag
 from convert.system import disk
 
 _VERSION = 1
+_MOST_GROUPS, _MOST_MEMBERS, _MOST_BLANKS = 300, 12, 60  # On the page.
 
 
 def _leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
@@ -42,7 +47,7 @@ def _totals(findings: Findings) -> dict[str, int]:
     }
 
 
-def headline(findings: Findings) -> str:
+def _headline(findings: Findings) -> str:
     parts = ", ".join(f"{len(part.numbers):,} in {part.title}" for part in findings.parts)
     records = text.count(len(findings.collection), "record")
     if len(findings.parts) == 1:
@@ -50,7 +55,7 @@ def headline(findings: Findings) -> str:
     return f"Audited {records}: {parts}."
 
 
-def summary_rows(findings: Findings) -> list[tuple[str, str]]:
+def _summary(findings: Findings) -> list[tuple[str, str]]:
     found = _totals(findings)
     copies = (
         f"{found['exact_copies']:,} exact and {found['near_copies']:,} near, "
@@ -72,8 +77,8 @@ def summary_rows(findings: Findings) -> list[tuple[str, str]]:
 
 
 def as_text(findings: Findings) -> str:
-    rows = (f"  {title:<11}{value}" for title, value in summary_rows(findings))
-    return "\n".join([headline(findings), *rows])
+    rows = (f"  {title:<11}{value}" for title, value in _summary(findings))
+    return "\n".join([_headline(findings), *rows])
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
@@ -120,12 +125,8 @@ def check_outputs(collection: Collection, report: Path | None, names: Path | Non
     for option, path in (("--report", report), ("--list", names)):
         if path is None:
             continue
-        for info in (records.info for records in collection.datasets):
-            if path.resolve().is_relative_to(info.folder):
-                raise UsageError(
-                    f"{option} {text.show(path)} is inside the dataset {text.show(info.path)}. "
-                    "Name a file outside it."
-                )
+        if any(path.resolve().is_relative_to(one.info.folder) for one in collection.datasets):
+            raise UsageError(f"{option} {text.show(path)} is inside the dataset. Name another.")
         if path.is_dir() or not disk.nearest_existing(path.absolute().parent).is_dir():
             raise UsageError(f"{option} {text.show(path)} cannot be a file. Name another.")
     for records in collection.datasets if names else ():
@@ -141,10 +142,8 @@ def names_to_drop(findings: Findings) -> list[bytes]:
 
     --exclude drops every image that has a name. So a name that a kept record shares is not listed.
     """
-    dropped = sorted(
-        (member for group in findings.groups for member in group.members[1:]),
-        key=lambda member: member.number,
-    )
+    dropped = [member for group in findings.groups for member in group.members[1:]]
+    dropped.sort(key=lambda member: member.number)
     hashes, starts = findings.signatures.names, findings.collection.starts
     numbers = np.array([member.number for member in dropped], np.int64)
     kept, listed = np.ones(len(hashes), np.bool_), np.ones(len(dropped), np.bool_)
@@ -156,12 +155,8 @@ def names_to_drop(findings: Findings) -> list[bytes]:
     broken = np.array([len(member.labels.name.splitlines()) != 1 for member in dropped], np.bool_)
     _warn(dropped, listed & broken, "is not listed, since its name does not fit on a line")
     listed &= ~broken
-    _warn(
-        dropped,
-        listed & np.isin(hashes[numbers], hashes[kept]),
-        "is listed, but a record that should stay in another dataset has the same name. "
-        "Do not give the list to that dataset's conversion",
-    )
+    shared = listed & np.isin(hashes[numbers], hashes[kept])
+    _warn(dropped, shared, "is listed, but would also drop a record to keep in another dataset")
     return list(dict.fromkeys(dropped[at].labels.name for at in np.flatnonzero(listed)))
 
 
@@ -171,3 +166,47 @@ def _warn(members: Sequence[Member], which: NDArray[np.bool_], problem: str) -> 
         log.warning(
             f"{text.show(first.labels.name)} of {first.part.title} {problem} ({count} in all)."
         )
+
+
+def as_page(findings: Findings) -> str:
+    rows = (tag("tr", tag("th", title), tag("td", value)) for title, value in _summary(findings))
+    body = [tag("p", _headline(findings)), tag("table", *rows)]
+    if findings.groups:
+        body += [tag("h2", "Copies, worst first")]
+        body += [_group(findings, group) for group in findings.groups[:_MOST_GROUPS]]
+        body += _more(len(findings.groups) - _MOST_GROUPS, "more group")
+    if findings.blanks:
+        figures = (_figure(findings, member) for member in findings.blanks[:_MOST_BLANKS])
+        body += [tag("h2", "Blank images"), tag("div", *figures, class_="row")]
+        body += _more(len(findings.blanks) - _MOST_BLANKS, "more blank image")
+    datasets = dict.fromkeys(part.dataset for part in findings.parts)
+    return page(f"Audit of {', '.join(datasets)}", body)
+
+
+def _group(findings: Findings, group: Group) -> Markup:
+    title = f"{len(group.members):,} {'similar' if group.near_copies else 'identical'} images"
+    faults = {"leak": group.leaks, "different labels": group.conflicts}
+    marks = (tag("span", fault, class_="fault") for fault, found in faults.items() if found)
+    # In a large group, the few from another split or class must still show.
+    kinds = {(m.part, contact_sheet.caption(m.labels)): m.number for m in reversed(group.members)}
+    distinct = set(kinds.values())
+    shown = sorted(group.members, key=lambda member: member.number not in distinct)[:_MOST_MEMBERS]
+    figures = (_figure(findings, member, kept=member is shown[0]) for member in shown)
+    more = _more(len(group.members) - len(shown), "more image")
+    return tag("section", tag("h3", title, *marks), tag("div", *figures, class_="row"), *more)
+
+
+def _figure(findings: Findings, member: Member, kept: bool = False) -> Markup:
+    pixels = findings.collection.read(member.number, as_shown)
+    labels = member.labels
+    lines = (
+        tag("b", member.part.title, ", keep" if kept else ""),
+        text.show(labels.name) or f"record {member.number - member.part.numbers.start:,}",
+        "" if labels[1:] == Labels(b"")[1:] else f"label: {contact_sheet.caption(labels)}",
+        f"{pixels.shape[1]}x{pixels.shape[0]}",
+    )
+    return picture(pixels, labels, *(tag("div", line) for line in lines if line))
+
+
+def _more(count: int, noun: str) -> list[Markup]:
+    return [tag("p", f"--json lists {text.count(count, noun)}.")] if count > 0 else []

@@ -14,19 +14,25 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.commands import parallel
-from convert.commands.audit import matching, signature
-from convert.commands.audit.matching import Numbers, Pairs
+from convert.commands.audit import signature
 from convert.dataset.find import DatasetInfo
 from convert.dataset.records import Records
 from convert.dataset.survey import numbering_of
 from convert.errors import ConvertError, UsageError
 from convert.formats.base import Reader
-from convert.formats.record import Labels
+from convert.formats.record import Image, Labels
 from convert.report.progress import Progress
 from convert.system import resources
 
 T = TypeVar("T")
+Numbers = NDArray[np.int64]
+"""Positions among all the records of an audit."""
+Pairs = NDArray[np.int64]
+"""Rows of two such positions."""
 _THUMBNAILS_KEPT = 1024
+_MOST_DIFFERING_BITS = 40
+_NEIGHBOURS = 4
+_AT_ONCE = 1 << 14
 
 
 class Collection:
@@ -47,9 +53,9 @@ class Collection:
         at = bisect_right(self.starts, number) - 1
         return self.datasets[at], number - self.starts[at]
 
-    def read(self, number: int, how: Callable[[Reader, int], T]) -> T:
+    def read(self, number: int, how: Callable[[Image], T]) -> T:
         records, index = self.locate(number)
-        return records.read(index, how)
+        return records.read(index, lambda reader, at: how(reader.image(at)))
 
     def labels(self, number: int) -> Labels:
         """With the class's name, even where only a side file has it."""
@@ -94,34 +100,30 @@ def read_signatures(collection: Collection, workers: int, show_progress: bool) -
 
 
 def _signatures_of(records: Records, indices: Iterator[int]) -> Signatures:
-    def sign(reader: Reader, at: int) -> tuple[int, int, bytes | None, bool]:
-        name, image = reader.labels(at).name, reader.image(at)
-        name_hash, digest = xxhash.xxh3_64_intdigest(name), signature.digest(image)
-        return name_hash, digest, signature.fingerprint(image), image.file is not None
+    rows = [records.read(index, _sign) for index in indices]
+    return Signatures(*map(np.array, zip(*rows, strict=True)))
 
-    names, digests, prints, is_file = zip(
-        *(records.read(index, sign) for index in indices), strict=True
-    )
-    joined = b"".join(bits or bytes(8 * signature.WORDS) for bits in prints)
-    return Signatures(
-        np.array(names, np.uint64),
-        np.array(digests, np.uint64),
-        np.frombuffer(joined, np.uint64).reshape(len(names), -1),
-        np.array([bits is None for bits in prints]),
-        np.array(is_file),
-    )
+
+def _sign(reader: Reader, at: int) -> tuple[np.uint64, np.uint64, NDArray[np.uint64], bool, bool]:
+    """One record's part of the Signatures."""
+    name, image = xxhash.xxh3_64_intdigest(reader.labels(at).name), reader.image(at)
+    digest, bits = signature.digest(image), signature.fingerprint(image)
+    words = np.frombuffer(bits or bytes(8 * signature.WORDS), np.uint64)
+    return np.uint64(name), np.uint64(digest), words, bits is None, image.file is not None
 
 
 def propose(signatures: Signatures) -> tuple[Numbers, Pairs]:
     """Each record's first exact copy, and the pairs among those firsts that may be near copies."""
     numbers = np.arange(len(signatures.digests))
+    firsts, inverse = np.unique(signatures.digests, return_index=True, return_inverse=True)[1:]
     # Different files can give the same blank pixels, but files with the same bytes are copies.
     stands_alone = signatures.blank & ~signatures.is_file
-    originals = np.where(stands_alone, numbers, matching.originals(signatures.digests))
+    originals = np.where(stands_alone, numbers, firsts[inverse])
+    del firsts, inverse  # The matching needs their memory.
     distinct = numbers[(originals == numbers) & ~signatures.blank]
-    pairs = matching.close_pairs(signatures.fingerprints, distinct)
+    pairs = close_pairs(signatures.fingerprints, distinct)
     # One worker then gets all the pairs of a group, and decodes each of its images once.
-    by_group = np.argsort(matching.components(len(numbers), pairs)[pairs[:, 0]], kind="stable")
+    by_group = np.argsort(components(len(numbers), pairs)[pairs[:, 0]], kind="stable")
     return originals, pairs[by_group]
 
 
@@ -141,13 +143,13 @@ def find_copies(
                 raise ConvertError(f"{text.show(records.info.path)}: {answer.cause}.")
             confirmed.append(answer)
             bar.update(done := done + len(piece), 0, 0)
-    return matching.components(len(originals), np.concatenate(confirmed))[originals]
+    return components(len(originals), np.concatenate(confirmed))[originals]
 
 
 def _confirm(collection: Collection, proposed: Pairs, piece: range, beat: parallel.Beat) -> Pairs:
     @functools.lru_cache(_THUMBNAILS_KEPT)
     def thumbnail(number: int) -> signature.Thumbnail:
-        return collection.read(number, lambda reader, at: signature.thumbnail(reader.image(at)))
+        return collection.read(number, signature.thumbnail)
 
     joined_to: dict[int, int] = {}
 
@@ -163,3 +165,56 @@ def _confirm(collection: Collection, proposed: Pairs, piece: range, beat: parall
         beat()
     collection.release()
     return np.array(list(joined_to.items()), np.int64).reshape(-1, 2)
+
+
+def close_pairs(fingerprints: NDArray[np.uint64], among: Numbers) -> Pairs:
+    """Enough of the pairs with close fingerprints to connect each set of them.
+
+    The records are sorted by each 32 bits in turn. Close ones all but surely become neighbours in
+    one of those orders, and since only neighbours are compared, many equal ones cost no more.
+    """
+    found = np.empty(0, np.uint64)
+    for key in fingerprints.view(np.uint32).T:
+        keyed = np.empty(len(among), np.uint64)
+        halves = keyed.view(np.uint32).reshape(-1, 2)
+        halves[:, 0], halves[:, 1] = among, key[among]
+        keyed.sort()
+        starts = range(0, len(among), _AT_ONCE)
+        runs = (halves[start : start + _AT_ONCE + _NEIGHBOURS, 0] for start in starts)
+        packed = np.concatenate([found, *(_close_neighbours(fingerprints, run) for run in runs)])
+        packed.sort()
+        found = np.delete(packed, np.flatnonzero(packed[1:] == packed[:-1]))
+    return found.view(np.uint32).reshape(-1, 2).astype(np.int64)
+
+
+def _close_neighbours(
+    fingerprints: NDArray[np.uint64], run: NDArray[np.uint32]
+) -> NDArray[np.uint64]:
+    """Each pair as one number, by which it is easy to sort."""
+    words, pairs = np.ascontiguousarray(fingerprints.take(run, axis=0).T), []
+    for step in range(1, _NEIGHBOURS + 1):
+        differing = _bits_set(words[:, step:] ^ words[:, :-step])
+        close = np.flatnonzero(differing <= _MOST_DIFFERING_BITS)
+        pairs.append(np.stack([run[close], run[close + step]], axis=1))
+    return np.sort(np.concatenate(pairs)).view(np.uint64).ravel()
+
+
+def _bits_set(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The population count of each column. NumPy has one only from version 2 on."""
+    ones = np.uint64(0x0101010101010101)
+    words -= words >> np.uint64(1) & ones * np.uint64(0x55)
+    words = (words & ones * np.uint64(0x33)) + (words >> np.uint64(2) & ones * np.uint64(0x33))
+    in_each_byte = (words + (words >> np.uint64(4))) & ones * np.uint64(0x0F)
+    counts: NDArray[np.uint64] = (in_each_byte * ones >> np.uint64(56)).sum(0)
+    return counts
+
+
+def components(count: int, pairs: Pairs) -> Numbers:
+    """For each record, the first of those to which the pairs connect it."""
+    firsts, paired = np.arange(count), np.unique(pairs)
+    while len(pairs := pairs[pairs[:, 0] != pairs[:, 1]]):
+        np.minimum.at(firsts, pairs.max(axis=1), pairs.min(axis=1))
+        while not np.array_equal(further := firsts[firsts[paired]], firsts[paired]):
+            firsts[paired] = further
+        pairs = firsts[pairs]
+    return firsts

@@ -21,20 +21,12 @@ _BLANK_RANGE = 12
 LEAST_CORRELATION = 0.9
 _MOST_DIFFERENCE, _MOST_GAIN = 48, 1.5
 
-
-def _projection() -> NDArray[np.float32]:
-    """Random directions among the low frequencies, of which each gives one bit.
-
-    The share of bits in which two images differ is then the angle between them. Photographs are
-    much alike in their lowest frequencies, so higher frequencies get more weight.
-    """
-    down, across = np.indices((_FREQUENCIES, _FREQUENCIES)).reshape(2, -1, 1)
-    directions = np.random.RandomState(0).standard_normal((_FREQUENCIES**2, 64 * WORDS))
-    weighted: NDArray[np.float32] = (directions * np.hypot(down, across)).astype(np.float32)
-    return weighted
-
-
-_PROJECTION = _projection()
+# Random directions among the low frequencies, of which each gives one bit. The share of bits in
+# which two images differ is then the angle between them. Photographs are much alike in their
+# lowest frequencies, so higher frequencies get more weight.
+_DIRECTIONS = np.random.RandomState(0).standard_normal((_FREQUENCIES**2, 64 * WORDS))
+_WEIGHTS = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES))).reshape(-1, 1)
+_PROJECTION = (_DIRECTIONS * _WEIGHTS).astype(np.float32)
 
 
 class Thumbnail(NamedTuple):
@@ -80,7 +72,7 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     """Whether their detail agrees, and no spot differs by much once their brightness is equal."""
     side = min(one.side, other.side)
     first, second = (_squashed(thumb.pixels, side) for thumb in (one, other))
-    first_gray, second_gray = _gray(first), _gray(second)
+    first_gray, second_gray = from_bgr(first, gray=True), from_bgr(second, gray=True)
     if correlation(first_gray, second_gray) < LEAST_CORRELATION:
         return False
     gain = first_gray.std() / second_gray.std()
@@ -104,12 +96,10 @@ def _pixels(image: Image, least_side: int | None, gray: bool) -> Pixels:
     """Upright, as B, G, R. A JPEG is decoded smaller, as long as it keeps `least_side`."""
     if image.pixels is not None:
         pixels = eight_bit(image.rgb())
-        pixels = pixels[:, :, :3] if pixels.shape[2] >= 3 else pixels[:, :, :1]
-        if pixels.shape[2] == 1:
-            return pixels
-        return with_channel_axis(
-            cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR)
-        )
+        if pixels.shape[2] < 3:
+            return pixels[:, :, :1]
+        conversion = cv2.COLOR_RGB2GRAY if gray else cv2.COLOR_RGB2BGR
+        return with_channel_axis(cv2.cvtColor(pixels[:, :, :3], conversion))
     header = read_header(data := bytes(image.file or b""))
     if header.transparent:
         return _on_background(data, header, gray)
@@ -128,12 +118,6 @@ def _on_background(data: bytes, header: Header, gray: bool) -> Pixels:
 
 def _squashed(pixels: Pixels, side: int) -> Pixels:
     return with_channel_axis(cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA))
-
-
-def _gray(pixels: Pixels) -> Pixels:
-    if pixels.shape[2] == 1:
-        return pixels
-    return with_channel_axis(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY))
 
 
 def _is_gray(pixels: Pixels) -> bool:
