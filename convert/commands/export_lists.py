@@ -24,8 +24,7 @@ from convert.errors import ConvertError, log, silenced
 from convert.fields import Boxes, Class, Label, Vector, free_name
 from convert.formats import manifest
 from convert.job import Job
-from convert.labels.class_files import read_classes
-from convert.labels.classes import class_name
+from convert.labels.classes import class_name, read_classes
 from convert.labels.lists import skipped
 from convert.labels.textfile import as_name, raw
 from convert.options import flag

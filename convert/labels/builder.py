@@ -1,8 +1,6 @@
 """Entries, gathered one at a time from the texts of their names and labels."""
 
-import ast
-import contextlib
-import json
+import operator
 import re
 from array import array
 from collections import defaultdict
@@ -16,12 +14,14 @@ from convert import text
 from convert.column_builders import VectorsBuilder
 from convert.columns import ClassColumn, LabelColumn, TagColumn
 from convert.entries import MAX_IMAGES, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, doubt
+from convert.fields import Vector
 from convert.labels.classes import Classes, class_name, sorted_classes
 from convert.labels.errors import LineError, no_images, too_long
 from convert.labels.numbers import NUMBER
 from convert.labels.rules import NUMBERS, THOUSANDS, Rules, several_labels
-from convert.labels.textfile import as_text
+from convert.labels.textfile import as_text, parse_literal
+from convert.names import plain_name, plain_names
 
 WHOLE_CELLS = b"\0"
 """As the separator of tags: each cell is one tag."""
@@ -44,10 +44,7 @@ def _tags(cell: bytes, separator: bytes) -> list[bytes]:
 
 
 def _unescaped(quoted: str) -> str:
-    for parse in (json.loads, ast.literal_eval) if "\\" in quoted else ():
-        with contextlib.suppress(ValueError, SyntaxError):
-            return str(parse(quoted))
-    return quoted[1:-1]
+    return str(parse_literal(quoted, quoted[1:-1])) if "\\" in quoted else quoted[1:-1]
 
 
 class EntriesBuilder:
@@ -99,12 +96,11 @@ class EntriesBuilder:
         if not self._lines:
             self._width = len(labels)
         elif len(labels) != self._width:
-            advice = "Give each image a label, or -1 for no class"
-            if self._rules.multi_label:
-                advice = "Every image needs as many. If they are tags, add --tags"
+            counts = len(labels), self._width
+            own, first = (text.count(n, "label") if n else "no label" for n in counts)
             raise LineError(
-                f"it has {text.count(len(labels), 'label')}, but {self._unit} {self._lines[0]} has "
-                f"{self._width}. {advice}"
+                f"this image has {own}, but the one on {self._unit} {self._lines[0]} has {first}. "
+                "Give them all the same number, with -1 for no class. For tags, add --tags"
             )
 
     def entries(self, allow_names: bool = False, declared: Collection[str] = ()) -> Entries:
@@ -115,7 +111,7 @@ class EntriesBuilder:
         label: LabelColumn | None = None
         classes = self._rules.classes
         if self._rules.tags:
-            label, classes = self._tag_column(declared)
+            label, classes = self._tag_column(self._rules.tags, declared)
         elif self._vectors:
             label = self._vectors.build()
         elif self._width:
@@ -130,24 +126,19 @@ class EntriesBuilder:
             classes_inferred=bool(classes and not self._rules.classes and not declared),
         )
 
-    def _tag_column(self, declared: Collection[str]) -> tuple[TagColumn, Classes]:
+    def _tag_column(self, separator: bytes, declared: Collection[str]) -> tuple[TagColumn, Classes]:
         tags, classes = list(self._label_ids), self._rules.classes
         if all(map(NUMBER.fullmatch, tags)):
             tags = self._without_zero_fractions(tags)
+        if not classes and not tags:
+            raise ConvertError(f"{self._origin} has no tags. Check --label-column.")
         if not classes:
-            if not tags:
-                raise ConvertError(
-                    f"{self._origin} has no tags. Name their column with --label-column."
-                )
-            every = [
-                tag for cell in declared for tag in _tags(cell.encode(), self._rules.tags or b"")
-            ]
-            classes = sorted_classes(map(class_name, tags + every), self._origin)
+            unused = (tag for cell in declared for tag in _tags(cell.encode(), separator))
+            classes = sorted_classes(map(class_name, [*tags, *unused]), self._origin)
         if len(self._lines) * len(classes.names) > _MAX_TAG_VALUES:
             raise ConvertError(
-                f"{self._origin}: {len(self._lines):,} images with a value for each of "
-                f"{len(classes.names):,} tags are past the limit of {_MAX_TAG_VALUES:,} values. "
-                "Split the list, or store the column as it is, with --keep."
+                f"{self._origin}: {len(self._lines):,} images times {len(classes.names):,} tags "
+                f"are past the limit of {_MAX_TAG_VALUES:,}. Store the column with --keep instead."
             )
         numbers = self._numbered(tags, classes)
         tagged = numbers >= 0  # -1 is no class.
@@ -193,3 +184,28 @@ class EntriesBuilder:
                 line = self._lines[self._owners[at] if self._owners else at]
                 raise error.at(self._origin, line, self._unit) from None
         return np.array(numbers, np.int32).take(ids)
+
+
+def refuse_two_classes(entries: Entries) -> Entries:
+    """An image may stand on several rows, but each would be a record with its own label."""
+    if not (label := entries.label) or (isinstance(label.field, Vector) and not entries.classes):
+        return entries
+    hashes = np.empty(len(entries), np.int64)
+    for start, names in entries.name_batches():
+        hashes[start : start + len(names)] = list(map(hash, plain_names(names)))
+    ordered = np.sort(hashes)
+    if not (ordered[1:] == ordered[:-1]).any():
+        return entries
+    order = np.argsort(hashes, kind="stable")
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
+    firsts, seconds = order[repeats], order[repeats + 1]
+    pairs = (label.values(own.astype(np.uint32)) for own in (firsts, seconds))
+    differ = np.fromiter(map(operator.ne, *pairs), np.bool_)
+    for second, first in sorted(zip(seconds[differ].data, firsts[differ].data, strict=True)):
+        if plain_name(entries.name(first)) == plain_name(entries.name(second)):
+            doubt(
+                f"{entries.describe(second)} has another label on {entries.unit} "
+                f"{entries.lines[first]}. Keep one of the two, or put its labels in one cell and "
+                "add --tags with their separator."
+            )
+    return entries

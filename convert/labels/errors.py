@@ -1,8 +1,5 @@
 """The failures that all readers of labels share."""
 
-import contextlib
-from collections.abc import Iterator
-
 from convert.entries import MAX_IMAGES, place
 from convert.errors import ConvertError
 
@@ -10,18 +7,9 @@ from convert.errors import ConvertError
 class LineError(ConvertError):
     """The cause alone: the caller knows the file and the line."""
 
-    def at(self, origin: str, number: int | str, unit: str = "line") -> ConvertError:
+    def at(self, origin: str, number: int | str = "", unit: str = "line") -> ConvertError:
         cause = str(self) if str(self).endswith((".", "?")) else f"{self}."
-        return ConvertError(f"{place(origin, unit, number)}: {cause}")
-
-
-@contextlib.contextmanager
-def in_file(origin: str) -> Iterator[None]:
-    """Name the file in a LineError whose line is not known."""
-    try:
-        yield
-    except LineError as error:
-        raise error.at(origin, 0, unit="") from None
+        return ConvertError(f"{place(origin, unit, number) if number else origin}: {cause}")
 
 
 def no_images(origin: str) -> ConvertError:
@@ -29,6 +17,4 @@ def no_images(origin: str) -> ConvertError:
 
 
 def too_long(origin: str, unit: str = "line") -> ConvertError:
-    return ConvertError(
-        f"{origin}: the list is past the limit of {MAX_IMAGES:,} {unit}s. Split it."
-    )
+    return ConvertError(f"{origin} is past the limit of {MAX_IMAGES:,} {unit}s. Split it.")

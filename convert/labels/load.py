@@ -1,6 +1,5 @@
 """From a LIST, or a ROOT alone, to entries: guess what it is, read that, and match the names."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import BinaryIO
@@ -8,24 +7,21 @@ from typing import BinaryIO
 import numpy as np
 
 from convert import text
-from convert.columns import BoxColumn
 from convert.entries import MAX_NAME_BYTES, Entries
 from convert.errors import ConvertError
 from convert.labels.boxes import voc, yolo
 from convert.labels.boxes.coco import Coco
 from convert.labels.boxes.table import read_boxes
-from convert.labels.errors import in_file
-from convert.labels.files.ids import Ids
-from convert.labels.files.spelling import respell
-from convert.labels.folders.class_folders import by_folder, class_folders
+from convert.labels.builder import refuse_two_classes
+from convert.labels.files.matching import Files
+from convert.labels.folders import by_folder, class_folders
+from convert.labels.guess.columns import refuse_unlikely_classes
 from convert.labels.guess.kind import Guess, Kind, guess_file, guess_location
-from convert.labels.guess.unlikely_classes import refuse_unlikely_classes
 from convert.labels.known import imagenet
 from convert.labels.lists.caffe import read_caffe_list
 from convert.labels.lists.skipped import read_skipped
-from convert.labels.repeats import refuse_two_classes, refuse_two_spellings
 from convert.labels.rules import Rules
-from convert.labels.tables.rows import read_labels
+from convert.labels.tables.rows import read_labels, with_stored_classes
 from convert.labels.textfile import suffix_of
 from convert.storage.locations import open_input
 from convert.storage.root import Exists, FileRoot
@@ -43,10 +39,9 @@ def read_list(top: str, location: str, root: FileRoot, rules: Rules) -> Entries:
     """`top` is where the root lies."""
     origin = text.show(location)
     if not (guess := guess_location(location, rules.retry_seconds)):
-        exists = root.finder(exact=suffix_of(location) == ".xml")
-        whole_path = os.fsencode(os.path.join(os.path.abspath(top), ""))
+        files = Files(root, top, exact=suffix_of(location) == ".xml")
         with open_input(location) as file:
-            return read_entries(file, origin, exists, rules, Ids(root), whole_path)
+            return read_entries(file, origin, files, rules)
     rules.refuse_columns(origin, guess.kind.value)
     match guess.kind:
         case Kind.IMAGENET:
@@ -75,34 +70,20 @@ def read_folders(
     return _check_name_lengths(class_folders(files, others, own, origin, rules, root))
 
 
-def read_entries(
-    file: BinaryIO,
-    origin: str,
-    exists: Exists,
-    rules: Rules,
-    ids: Ids | None = None,
-    top: bytes = b"/",
-) -> Entries:
-    """`top` is ROOT's whole path, with a last slash."""
-    with in_file(origin):
-        guess = guess_file(file, origin, rules, exists, ids.has if ids else exists)
-        listed = _read(guess, origin, exists, rules)
-        entries = respell(listed, exists, top)
-        entries = ids.complete(entries, exists) if ids else entries
-        if isinstance(entries.label, BoxColumn) and entries is not listed:
-            refuse_two_spellings(entries, listed)
-        return _finished(entries, guess, rules)
+def read_entries(file: BinaryIO, origin: str, files: Files, rules: Rules) -> Entries:
+    guess = guess_file(file, origin, rules, files)
+    return _finished(files.match(_read(guess, origin, files.exists, rules)), guess, rules)
 
 
 def _read(guess: Guess, origin: str, exists: Exists, rules: Rules) -> Entries:
     kind, content, table, roles = guess
     if table and kind is Kind.TABLE:
+        rules = with_stored_classes(table, roles, rules)
         if roles.boxes:
             return read_boxes(table, roles, rules)
         entries = read_labels(table, roles, rules)
-        if entries.classes and not (
-            rules.classes or rules.tags or "--label-column" in rules.columns
-        ):
+        is_chosen = rules.classes or rules.tags or "--label-column" in rules.columns
+        if entries.classes and not is_chosen:
             refuse_unlikely_classes(entries, table, roles.label_columns(table)[0])
         return refuse_two_classes(entries)
     rules.refuse_columns(origin, kind.value, but=_ALSO_TAKES.get(kind, ()))

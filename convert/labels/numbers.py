@@ -21,6 +21,21 @@ def with_point(cell: bytes) -> bytes:
     return cell.replace(b",", b".") if DECIMAL_COMMA.fullmatch(cell) else cell
 
 
+def split_numbers(labels: list[bytes], decimal_comma: bool) -> list[bytes]:
+    """A row's labels, each with a decimal point. One cell may hold them all."""
+    if len(labels) == 1 and labels[0].startswith(b"[") and labels[0].endswith(b"]"):
+        return [part.strip(b"\"'") for part in fields(labels[0][1:-1])]
+    if len(labels) != 1 or decimal_comma:
+        labels = [with_point(label) for label in labels]
+    elif DECIMAL_COMMA.fullmatch(labels[0]):
+        raise LineError(
+            f"{labels[0][:60].decode()} may be one label or two. Write a point or a space in it"
+        )
+    if len(labels) == 1 and all(map(NUMBER.fullmatch, parts := fields(labels[0]))):
+        return parts
+    return labels
+
+
 def may_all_be_thousands(cells: Iterable[bytes]) -> bool:
     """Whether every cell that has a point is like 1.200."""
     matches = (_MARKED.fullmatch(cell) for cell in cells if b"." in cell)

@@ -1,7 +1,6 @@
 """What the job says about labels, and what a label's text then means."""
 
 import dataclasses
-import math
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -45,10 +44,7 @@ class Rules:
         others = {"--tags": self.tags, "--box-format none": self.box_format == "none"}
         for option in [*self.columns, *filter(others.get, others)]:
             if option not in but:
-                raise UsageError(
-                    f"{option} needs a table as LIST, and {origin} is {kind}. Drop {option}, or "
-                    "give a CSV, JSON Lines or Parquet file."
-                )
+                raise UsageError(f"{option} needs a table as LIST, and {origin} is {kind}.")
 
     def single(self, label: bytes) -> int:
         classes = self.classes
@@ -72,11 +68,10 @@ class Rules:
             return self.single(label)
         if not NUMBER.fullmatch(label):
             raise LineError(
-                f"the label '{text.show(label[:60])}' is not a number. For tags, add --tags with "
-                "their separator. For names of classes, list them in a file given as --classes. "
-                "To leave this column out, name the others with --label-column"
+                f"the label '{text.show(label[:60])}' is not a number. For tags, add --tags, and "
+                "for class names, --classes. To leave its column out, use --label-column"
             )
-        if math.fabs(value := float(label)) > _FLOAT32_MAX:
+        if abs(value := float(label)) > _FLOAT32_MAX:
             raise LineError(f"the label {text.show(label[:60])} does not fit in 32 bits")
         return value
 
@@ -96,15 +91,12 @@ def _integer_label(label: bytes) -> int:
     for gap in "|;,\t ":
         if all(NUMBER.fullmatch(part.strip()) for part in label.split(gap.encode()) if part):
             raise several_labels(label, gap)
-    raise LineError(
-        f"the label '{shown}' is not an integer. If it is a class's name, list the classes in a "
-        "file, and give that as --classes"
-    )
+    raise LineError(f"the label '{shown}' is not an integer. For class names, add --classes FILE")
 
 
 def several_labels(labels: bytes, gap: str) -> LineError:
     return LineError(
         f"there are several labels ({text.show(labels[:60])}), and a record holds one. Keep them "
         f"as numbers with --multi-label, as tags with --tags {shlex.quote(gap)}, or as a box with "
-        "--box-columns. To take one column, add --label-column with its number"
+        "--box-columns. Or choose one column, as in --label-column 2"
     )

@@ -1,8 +1,11 @@
 """A text file, however it was saved: the one place where the user's bytes become text."""
 
+import ast
 import codecs
+import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -113,6 +116,14 @@ def parse_json(content: bytes, origin: str, line: int = 1, **settings: Any) -> A
         ) from None
 
 
+def parse_literal(cell: str, default: object) -> object:
+    """A value as JSON writes it, or as Python and pandas do."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    return default
+
+
 def from_line(blocks: Blocks, first: int) -> Blocks:
     for line, block in blocks:
         *above, rest = block.split(b"\n", first - line) if line < first else [block]
@@ -132,11 +143,7 @@ def suffix_of(location: PathLike) -> str:
 
 def is_encodable(decoded: str) -> bool:
     """Whether `raw` takes it. An escape in JSON or YAML can spell half of a surrogate pair."""
-    try:
-        raw(decoded)
-    except UnicodeEncodeError:
-        return False
-    return True
+    return not re.search(r"[\ud800-\udc7f\udd00-\udfff]", decoded)
 
 
 def _without_boms(block: bytes) -> bytes:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from convert import text
-from convert.columns import TagColumn
+from convert.columns import Indices, TagColumn
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.job import Job
@@ -17,11 +17,10 @@ from convert.paths import PathLike
 from convert.plan import name_hashes
 from convert.storage.locations import open_input
 
-Indices = NDArray[np.uint32]
 _SUBSET_SEEDS = 1 << 32  # Past any --seed. With the splits' own, a subset would fill one split.
 
 
-def select(job: Job, entries: Entries) -> NDArray[np.uint32] | None:
+def select(job: Job, entries: Entries) -> Indices | None:
     """The indices of the entries that the job takes, or None for all."""
     if not (job.exclude is not None or job.limit or job.max_per_class):
         return None

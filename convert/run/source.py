@@ -16,10 +16,9 @@ from convert.errors import ConvertError, UsageError, log, silenced
 from convert.formats import manifest
 from convert.job import Job, report_paths, values_of
 from convert.labels.boxes.yolo_description import is_description
-from convert.labels.class_files import read_classes
-from convert.labels.classes import Classes
+from convert.labels.classes import Classes, read_classes
 from convert.labels.files.documents import may_be_folder
-from convert.labels.folders.siblings import check_siblings
+from convert.labels.folders import check_siblings
 from convert.labels.known import cifar
 from convert.labels.load import read_folders, read_list
 from convert.labels.rules import Rules
@@ -104,18 +103,19 @@ def _load_dataset(job: Job, rules: Rules) -> tuple[Entries, Root]:
 
 
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
-    origin = text.show(job.root)
-    if job.list_file is None and is_dataset(job.root):
+    origin, location = text.show(job.root), os.fsdecode(job.root)
+    if job.list_file is not None:
+        root = open_root(job.root, job.retry_seconds)
+        return read_list(location, os.fsdecode(job.list_file), root, rules), root
+    if is_dataset(job.root):
         entries = (dataset := DatasetSource(job.root)).entries(rules)
         return entries, dataset.root(entries)
-    if job.list_file is None and cifar.is_cifar(job.root):
+    if cifar.is_cifar(job.root):
         rules.refuse_columns(origin, "CIFAR-100")
         return cifar.load_cifar(job.root, rules, job.scratch, on_cluster=job.cluster is not None)
-    if job.list_file is None and is_description(os.fsdecode(job.root)):
+    if is_description(location):
         raise UsageError(f"{origin} describes a YOLO set. Give its folder as ROOT, and it as LIST.")
     root = open_root(job.root, job.retry_seconds)
-    if job.list_file is not None:
-        return read_list(os.fsdecode(job.root), os.fsdecode(job.list_file), root, rules), root
     if os.path.isfile(job.root) and not root.is_archive:
         raise UsageError(
             f"{origin} is a file, and ROOT must be a folder, a tar or a zip. If it is the LIST, "
@@ -126,9 +126,7 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     names = (
         n for n in root.names(_is_our_output) if not n.startswith(inside_out) and n not in outputs
     )
-    entries = read_folders(
-        os.fsdecode(job.root), refuse_shards(names, job.root), root, rules, outputs
-    )
+    entries = read_folders(location, refuse_shards(names, job.root), root, rules, outputs)
     cifar.refuse_download(entries)
     return entries, root
 
@@ -158,20 +156,16 @@ def _classes(job: Job) -> Classes | None:
         return None
     if own := own_classes(job.classes):
         return own
-    if may_be_folder(location := os.fsdecode(job.classes), job.retry_seconds):
-        return _classes_of_folders(job, location)
-    with open_input(job.classes) as file:
-        return read_classes(file, text.show(job.classes))
-
-
-def _classes_of_folders(job: Job, location: str) -> Classes:
-    """The classes that another ROOT would get."""
-    with silenced():
+    origin, location = text.show(job.classes), os.fsdecode(job.classes)
+    if not may_be_folder(location, job.retry_seconds):
+        with open_input(location) as file:
+            return read_classes(file, origin)
+    with silenced():  # The classes that this folder would get as ROOT.
         other = replace(job, root=location, list_file=None)
         names = _read(other, Rules(may_skip=True, retry_seconds=job.retry_seconds))[0].classes
     if not names:
-        raise ConvertError(f"--classes: {text.show(location)} has no class folders.")
-    return Classes(names, text.show(location))
+        raise ConvertError(f"--classes: {origin} has no class folders.")
+    return Classes(names, origin)
 
 
 def _outputs(job: Job) -> list[bytes]:

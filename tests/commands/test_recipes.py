@@ -213,7 +213,7 @@ def test_packed_cifar100_goes_shard_by_shard_but_not_to_a_cluster(tmp_path):
     datums = [Datum.FromString(value) for _, value in all_records(out)]
     assert [datum.label for datum in datums] == rows[:, 1].tolist()
     assert [datum.data for datum in datums] == [r[2:].reshape(3, -1)[::-1].tobytes() for r in rows]
-    with pytest.raises(UsageError, match=r"nodes of --cluster cannot see a copy of it\. Unpack"):
+    with pytest.raises(UsageError, match=r"the workers cannot all read it\. Unpack"):
         load(Job(root, None, out, cluster="auto"))
 
 

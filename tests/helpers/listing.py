@@ -11,6 +11,7 @@ from convert.columns import ClassColumn
 from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
 from convert.labels.classes import Classes
+from convert.labels.files.matching import Files
 from convert.labels.load import read_entries
 from convert.labels.rules import Rules
 from convert.plan import make_plan
@@ -21,6 +22,19 @@ from convert.storage.root import Root
 class _NoFiles(Root):
     def read(self, row):
         raise BadImageError("the file is missing")
+
+
+class _Names(set):
+    """As much of a root as reading a list needs."""
+
+    def finder(self, exact):
+        return self.__contains__
+
+    def folders_to_list(self, names):
+        return frozenset([b""])
+
+    def names_in(self, folders):
+        return iter(self)
 
 
 def entries_of(names, labels=None, classes=(), origin="list", **more):
@@ -53,7 +67,7 @@ def read(content, files=(), classes=None, **rules):
     named = classes and Classes(classes, "classes.txt")
     rules = Rules(named, **rules)
     file = io.BytesIO(content.encode() if isinstance(content, str) else content)
-    return read_entries(file, "L", there.__contains__, rules)
+    return read_entries(file, "L", Files(_Names(there), "/", exact=True), rules)
 
 
 def refusal(*arguments, **settings):

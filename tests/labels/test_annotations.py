@@ -299,8 +299,8 @@ def test_a_stale_voc_filename_is_named_with_advice_that_mends_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "category", "message"),
     [
-        ("a\0b.jpg", "dog", "L: image 1: the image has no name"),
-        ("", "dog", "L: image 1: the image has no name"),
+        ("a\0b.jpg", "dog", 'L: image 1: "file_name" is missing'),
+        ("", "dog", 'L: image 1: "file_name" is missing'),
         ("a.jpg", None, 'L: annotation 1: its category has no "name"'),
         ("a.jpg", " ", 'L: annotation 1: its category has no "name"'),
     ],
@@ -332,7 +332,7 @@ def test_keep_takes_a_key_of_cocos_images(tmp_path):
     (tmp_path / "L").write_text(changed("images", 1, license="CC"))
     entries = load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="license"))[0]
     assert cells_of(entries) == [(0, None), (7, "CC"), (14, None)]
-    with pytest.raises(ConvertError, match=r'no entry of "images" .* has "camera"'):
+    with pytest.raises(ConvertError, match=r'no image in .* has "camera"'):
         load(Job(tmp_path, tmp_path / "L", "out", to="sframe", keep="camera"))
 
 

@@ -74,8 +74,8 @@ def test_the_flag_that_a_stop_names_settles_it(read, table, options, message, an
         ("file,label / a.jpg,owl / b.jpg,cat / ./a.jpg,cat", {}, "L:4: .* label on line 2"),
         ("file,label / a.jpg,0 / a.jpg,1", {}, "L:3: .* label on line 2"),
         ("file,tags / a.jpg,owl / a.jpg,cat", {"tags": "|"}, "L:3: .* label on line 2"),
-        ("file,label / a.jpg,owl / b.jpg,NaN", {}, "L:3: it has 0 labels"),
-        ("file,label / a.jpg,nan / b.jpg,1", {}, "L:3: it has 1 label, but line 2 has 0"),
+        ("file,label / a.jpg,owl / b.jpg,NaN", {}, "L:3: this image has no label"),
+        ("file,label / a.jpg,nan / b.jpg,1", {}, "L:3: .* 1 label, but .* line 2 has no label"),
         (
             "file,label,x1,y1,x2,y2,set / a.jpg,owl,1,1,5,5,train / a.jpg,owl,1,1,6,6,val",
             {"split_column": "set"},

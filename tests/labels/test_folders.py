@@ -10,7 +10,7 @@ from support import Datum, cli, records
 
 from convert import Job, convert_imageset
 from convert.errors import ConvertError
-from convert.labels.class_files import read_classes
+from convert.labels.classes import read_classes
 from convert.run.source import load
 
 LITTER = [

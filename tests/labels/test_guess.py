@@ -132,6 +132,7 @@ def test_a_set_may_have_captions_and_no_label(read, kind, caplog):
         ("a.jpg 1 5\nb.jpg  1 7\n", {"label_column": 3}),
         ("2,pic,0\n9,a.jpg,5\n9,b.jpg,7\n", {"image_column": "pic", "label_column": "0"}),
         ("Größe;Datei\n5;a.jpg\n7;b.jpg\n", {"label_column": "größe"}),
+        ("Größe;Datei\n5;a.jpg\n7;b.jpg\n".encode("cp1252"), {"label_column": "größe"}),
         (
             "Export\nmask,pic,1\nc.jpg,a.jpg,5\nc.jpg,b.jpg,7\n",
             {"image_column": 2, "label_column": "1"},
@@ -151,7 +152,7 @@ def test_several_label_columns_need_no_other_flag(read):
 @pytest.mark.parametrize(
     ("saved", "options", "message"),
     [
-        ("file,kind\na.jpg,x\n", {"label_column": "knd"}, "no column 'knd' .* are file, kind"),
+        ("file,kind\na.jpg,x\n", {"label_column": "knd"}, "no column 'knd'.* are file, kind"),
         ("a.jpg,1\n", {"split_column": 3}, "no header, so give a number from 1 to 2"),
         ("file,x,x\na.jpg,1,2\n", {"label_column": "x"}, "L:1: several .* a number: 2 or 3"),
         ("a.jpg\nb.jpg\n", {"split_column": 2}, "--split-column needs a table"),
@@ -233,6 +234,7 @@ def test_a_coco_image_without_a_class_is_skipped_with_its_reason(tmp_path):
         (coco((0, 1), (2, 1), (2, 2)), ","),
         ("image,tags,Remarks\na.jpg,rust,x\nb.jpg,,x\nc.jpg,rust\u00a0mold,x\n", " "),
         ("image,tags\na.jpg,rust\nb.jpg,\nc.jpg,rust·mold\n", "·"),
+        ("image,tags\na.jpg,rust\nb.jpg,\nc.jpg,rust·mold\n".encode("cp1252"), "·"),
         ("f\ty\na.jpg\t[\"r\\u0075st\"]\nb.jpg\t[]\nc.jpg\t['rust' 'm\\x6fld']\n", ","),
     ],
 )

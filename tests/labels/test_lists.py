@@ -16,7 +16,7 @@ from convert.entries import MAX_NAME_BYTES, Row
 from convert.errors import ConvertError
 from convert.fields import Class, Vector
 from convert.labels import builder, errors
-from convert.labels.lists import caffe, lines, skipped
+from convert.labels.lists import caffe, skipped
 from convert.labels.rules import Rules
 from convert.labels.textfile import MAX_LINE_BYTES, TextFile
 from convert.names import plain_name
@@ -174,7 +174,11 @@ def test_several_labels_and_fractions():
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("1", "1 label, but line 1 has 2"), ("1 nan", "not a number"), ("1 1e39", "32 bits")],
+    [
+        ("1", "1 label, but the one on line 1 has 2"),
+        ("1 nan", "not a number"),
+        ("1 1e39", "32 bits"),
+    ],
 )
 def test_wrong_labels_among_several(line, cause):
     assert re.match(f"L:2: .*{cause}", refusal(f"a.jpg 1 2\nb.jpg {line}\n", multi_label=True))
@@ -218,8 +222,8 @@ def test_the_limit_on_the_list(monkeypatch, line):
     ],
 )
 def test_a_plain_list_is_read_in_bulk(monkeypatch, header, pattern, classes):
-    calls, split = [], lines.split_label
-    monkeypatch.setattr(lines, "split_label", lambda *words: calls.append(1) or split(*words))
+    calls, split = [], caffe.split_label
+    monkeypatch.setattr(caffe, "split_label", lambda *words: calls.append(1) or split(*words))
     monkeypatch.setattr(builder.EntriesBuilder, "add", None)
     listed = header + "".join(pattern.format(n, n % 365) for n in range(5000))
     assert len(read(listed, classes=classes)) == 5000
@@ -369,7 +373,7 @@ def test_a_list_may_mix_both_forms_of_an_accent():
 
 def test_many_labels_after_a_bare_name_cost_few_looks_for_files():
     asked = []
-    name, labels = lines.split_label(
+    name, labels = caffe.split_label(
         b"a" + b" 1" * 9000, lambda name: asked.append(name) or name == b"a"
     )
     assert (name, len(labels.split())) == (b"a", 9000)

@@ -98,7 +98,7 @@ def test_a_table_may_have_no_labels(saved):
         ("file;label\na.jpg;0,5\n", "L:2: .*--multi-label"),
         ("a.jpg,1,2\n", "L:1: there are several labels.*--multi-label"),
         ("file,coarse,fine\na.jpg,1,2\n", r"L:1: several columns .*\(coarse, fine\)"),
-        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: it has 0 labels, but line 2 has 1"),
+        ("file,label\na.jpg,cat\nb.jpg,\n", "L:3: this image has no label, but .* line 2 has 1"),
         ("file,label\na.jpg,cat\n,dog\n", "L:3: column 1 holds no image"),
         ("file,label\na.jpg,cat\nb.jpg,cat, tabby\n", "L:3: this row has more cells"),
         ('file,label\na.jpg,cat\nb.jpg,"dog\nc.jpg,cat\n', "L:3: a quote opens here"),

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ def number(value: object, what: str) -> float:
 
 def json_object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise BoxError(f"{what} is missing, or is not an object")
+        raise BoxError(f"{what} is missing, or is not a JSON object")
     return value
 
 
@@ -54,11 +54,6 @@ def label_name(label: object) -> str:
     return class_name(label) if isinstance(label, str) else ""
 
 
-def check_image_name(name: bytes) -> None:
-    if not name or b"\0" in name:
-        raise LineError("the image has no name")
-
-
 def from_corners(x1: float, y1: float, x2: float, y2: float) -> Edges:
     """A box may have been drawn from any of its corners."""
     return min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)
@@ -66,6 +61,14 @@ def from_corners(x1: float, y1: float, x2: float, y2: float) -> Edges:
 
 def from_centre(x: float, y: float, width: float, height: float) -> Edges:
     return x - width / 2, y - height / 2, width, height
+
+
+TO_EDGES: dict[str, Callable[[float, float, float, float], Edges]] = {
+    "xyxy": from_corners,
+    "xywh": lambda left, top, width, height: (left, top, width, height),
+    "cxcywh": from_centre,
+    "yolo": from_centre,
+}
 
 
 def _upright(edges: Edges, degrees: float) -> Edges:
@@ -104,7 +107,8 @@ class BoxesBuilder:
 
     def image(self, name: bytes, place: int, width: object = None, height: object = None) -> int:
         """The image's index. Naming it again adds to its boxes."""
-        check_image_name(name)
+        if not name or b"\0" in name:
+            raise LineError("the image has no name")
         if (key := plain_name(name)) not in self._images:
             sides = number(width or 0, "the image's width"), number(height or 0, "its height")
             self._frames.extend(-1 if self._fractions else max(0, round(side)) for side in sides)
@@ -119,10 +123,10 @@ class BoxesBuilder:
             yield
         except BoxError as error:
             self._first_bad = self._first_bad or f"{where}: {error}."
-            # The reason is published, so it names the file without its folders.
-            self.skip(
-                image, f"one of its boxes cannot be read: {where.rpartition('/')[2]}: {error}"
-            )
+            without_folders = where.rpartition("/")[2]  # The reason is published.
+            self.skip(image, f"one of its boxes cannot be read: {without_folders}: {error}")
+        except LineError as error:
+            raise error.at(where) from None
 
     def skip(self, image: int, reason: str) -> None:
         self._faults.setdefault(image, reason)
@@ -192,7 +196,6 @@ class BoxesBuilder:
         # A large set in pixels may have a few stray clicks in a corner.
         if not self._fractions and count > min(len(edges) / 2, max(10, len(edges) / 100)):
             raise ConvertError(
-                f"{self._origin}: {count:,} of the {len(edges):,} boxes have coordinates from 0 to "
-                "1, so they look like fractions of the image. Give them in pixels. In a table, a "
-                "centre and a size from 0 to 1 are read with --box-columns and --box-format yolo."
+                f"{self._origin}: {count:,} of the {len(edges):,} boxes look like fractions of the "
+                "image. Give them in pixels, or in a table use --box-columns and --box-format yolo."
             )

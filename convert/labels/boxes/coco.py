@@ -11,14 +11,7 @@ from convert.column_builders import ScalarsBuilder
 from convert.columns import ScalarColumn
 from convert.entries import NO_LABEL, Entries, Faults
 from convert.errors import ConvertError, log
-from convert.labels.boxes.builder import (
-    BoxError,
-    BoxesBuilder,
-    check_image_name,
-    json_object,
-    label_name,
-    number,
-)
+from convert.labels.boxes.builder import BoxError, BoxesBuilder, json_object, label_name, number
 from convert.labels.builder import WHOLE_CELLS, EntriesBuilder
 from convert.labels.classes import sorted_classes
 from convert.labels.errors import LineError
@@ -41,13 +34,6 @@ def _each(items: object, kind: str, origin: str, read: Callable[[_Item, int], No
             read(json_object(item, "it"), place)
         except LineError as error:
             raise error.at(origin, place, kind) from None
-
-
-def _file_name(image: _Item) -> bytes:
-    if not (isinstance(value := image.get("file_name"), str) and is_encodable(value)):
-        raise LineError('"file_name" is missing, or is not valid text')
-    check_image_name(name := raw(value))
-    return name
 
 
 def _id(item: _Item, key: str) -> str:
@@ -77,11 +63,16 @@ class Coco:
         self._listed = document["images"]
         _each(self._listed, "image", origin, self._add_image)
         _each(document.get("categories") or [], "category", origin, self._add_category)
+        self._declared = set(self._class_names.values()) - {""}
+        """Every file of a set has these, so its splits get the same numbers."""
 
     def _add_image(self, item: _Item, _: int) -> None:
         if (identity := _id(item, "id")) in self._images:
             raise LineError(f"another image has the id {identity} too")
-        name = _file_name(item)
+        given = item.get("file_name")
+        if not (given and isinstance(given, str) and is_encodable(given)) or "\0" in given:
+            raise LineError('"file_name" is missing, or is not valid text')
+        name = raw(given)
         self._images[identity] = name, item
         first = self._files.setdefault(plain_name(name), item)
         if first is not item and (key := _difference(first, item, _TELL_IMAGES_APART)):
@@ -95,11 +86,6 @@ class Coco:
         if self._categories.setdefault(identity, item).get("name") != item.get("name"):
             raise LineError(f"another category has the id {identity} too")
         self._class_names[identity] = label_name(item.get("name"))
-
-    @property
-    def _declared(self) -> set[str]:
-        """Every file of a set has these, so its splits get the same numbers."""
-        return set(self._class_names.values()) - {""}
 
     def _complete(self, entries: Entries, images: list[_Item]) -> Entries:
         """With the ids of these images, and their keys to keep or to group by."""
@@ -117,9 +103,7 @@ class Coco:
             if key in keys:
                 columns[key] = column(key)
             elif key not in columns:
-                raise ConvertError(
-                    f'--keep: no entry of "images" in {self._origin} has "{text.show(key)}".'
-                )
+                raise ConvertError(f'--keep: no image in {self._origin} has "{text.show(key)}".')
         wanted = [keys[at] for at in titled_as_groups(keys) if rules.draws_splits]
         wanted += map(str, rules.columns.get("--group-column", ()))
         groups = {key: column(key) for key in wanted if key in keys}

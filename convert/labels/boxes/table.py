@@ -1,58 +1,29 @@
 """Boxes in a table: one on each row, or an image's all in one cell, as Create ML has them."""
 
-import ast
-import contextlib
-import json
 from array import array
-from collections.abc import Callable
 from functools import cache, partial
 
-from convert import text
 from convert.entries import Entries, place
 from convert.errors import doubt
-from convert.labels.boxes.builder import (
-    BoxError,
-    BoxesBuilder,
-    Edges,
-    from_centre,
-    from_corners,
-    json_object,
-    number,
-)
+from convert.labels.boxes.builder import TO_EDGES, BoxError, BoxesBuilder, json_object, number
 from convert.labels.classes import class_name
 from convert.labels.errors import LineError
 from convert.labels.numbers import DecimalMarks, with_point
 from convert.labels.rules import Rules
-from convert.labels.tables.roles import IN_ONE_CELL, Roles
-from convert.labels.tables.rows import (
-    Owners,
-    Rows,
-    categories,
-    with_stored_classes,
-    without_missing,
-)
-from convert.labels.tables.table import Table
-from convert.labels.textfile import as_text
+from convert.labels.tables.rows import Rows, categories
+from convert.labels.tables.table import IN_ONE_CELL, Roles, Table
+from convert.labels.textfile import as_text, parse_literal
 from convert.names import plain_cell
-
-TO_EDGES: dict[str, Callable[[float, float, float, float], Edges]] = {
-    "xyxy": from_corners,
-    "xywh": lambda left, top, width, height: (left, top, width, height),
-    "cxcywh": from_centre,
-    "yolo": from_centre,
-}
 
 
 def read_boxes(table: Table, roles: Roles, rules: Rules) -> Entries:
-    rules, in_one_cell = with_stored_classes(table, roles, rules), roles.box_format == IN_ONE_CELL
+    in_one_cell = roles.box_format == IN_ONE_CELL
     class_of = cache(partial(_class_of, rules))
     builder = BoxesBuilder(table.origin, rules.classes, fractions=roles.box_format == "yolo")
     rows, marks = Rows(table, roles, rules), DecimalMarks(table.decimal_comma)
     owners, all_lines, backwards = array("I"), array("I"), array("I")
     for lines, columns in rows:
         all_lines.extend(lines)
-        for at in (*roles.boxes, *roles.frame, *roles.angle, *(roles.labels or ())):
-            columns[at] = without_missing(columns[at], rules)
         for index, line in enumerate(lines):
             row = {at: cells[index] for at, cells in columns.items()}
             where = place(table.origin, table.unit, line)
@@ -77,12 +48,11 @@ def read_boxes(table: Table, roles: Roles, rules: Rules) -> Entries:
     if is_assumed and roles.boxes[1] < roles.boxes[2] and len(backwards) > len(owners) / 10:
         doubt(
             f"{place(table.origin, table.unit, backwards[0])}: the box's second corner is left of "
-            f"its first or above it, as in {text.count(len(backwards), 'row')} of {len(owners):,}. "
-            f"If those columns are a size, add --box-columns {table.typed(roles.boxes)} "
-            "--box-format xywh. If they are a corner, add the same with xyxy."
+            "its first or above it. If those columns are a size, add --box-columns "
+            f"{table.typed(roles.boxes)} --box-format xywh. Otherwise add the same with xyxy."
         )
     entries = builder.entries(table.unit, categories(table, roles), keep_numbers=not in_one_cell)
-    return rows.complete(entries, Owners(owners, all_lines))
+    return rows.complete(entries, owners, all_lines)
 
 
 def _edges(row: dict[int, bytes], table: Table, roles: Roles) -> list[float]:
@@ -109,17 +79,9 @@ def _text(cell: bytes) -> str:
 
 
 def _add_create_ml(cell: bytes, image: int, builder: BoxesBuilder) -> None:
-    boxes = _parse_cell(as_text(cell) or "[]")
+    boxes = parse_literal(as_text(cell), default=cell)
     for box in boxes if isinstance(boxes, list) else [boxes] if boxes else []:
         item = json_object(box, "a box")
         sides = json_object(item.get("coordinates"), '"coordinates"')
         edges = (number(sides.get(key), f'"{key}"') for key in ("x", "y", "width", "height"))
-        builder.box(image, item.get("label"), from_centre(*edges))
-
-
-def _parse_cell(cell: str) -> object:
-    """As JSON writes it, or as pandas does."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    raise BoxError("its boxes are not valid JSON")
+        builder.box(image, item.get("label"), TO_EDGES["cxcywh"](*edges))

@@ -14,8 +14,8 @@ from convert.labels.classes import Classes
 from convert.labels.errors import LineError
 from convert.labels.files.documents import read_documents
 from convert.labels.files.left_out import with_left_out
+from convert.labels.files.matching import respell
 from convert.labels.files.names import ENDS_AS_IMAGE, is_junk
-from convert.labels.files.spelling import respell
 from convert.labels.rules import Rules
 from convert.labels.textfile import raw, without_query
 from convert.names import plain_name
@@ -67,15 +67,13 @@ def _parse(
     for path, shown, content in documents:
         top = _tree(content, shown)
         annotations = [top] if top.tag == "annotation" else top.findall("annotation")
-        if not annotations and top.tag == "annotations" and top.find("meta") is not None:
-            raise ConvertError(
-                f"{shown}: this is CVAT's own format, which is not read. Export the task as "
-                "COCO, PASCAL VOC or YOLO."
-            )
         if not annotations:
-            raise ConvertError(f"{shown}: this is not Pascal VOC XML, which has <annotation>.")
+            raise ConvertError(
+                f"{shown}: this is not Pascal VOC XML, which has <annotation>. CVAT's own format "
+                "is not read, so export such a task as COCO, PASCAL VOC or YOLO."
+            )
         for annotation in annotations:
-            at, place = annotation, place + 1
+            line, place = annotation.attrib["line"], place + 1
             try:
                 name = _image_name(annotation, path if annotation is top else b"", exists)
                 if name in builder:
@@ -85,18 +83,17 @@ def _parse(
                     )
                 if annotation is top and (other := _image_named_like_file(path, name, exists)):
                     doubt(
-                        f"{shown}:{at.attrib['line']}: <filename> is {text.show(name)}, but there "
-                        f"is also an image {text.show(other)}, so the boxes may belong to either. "
-                        "If the files were renamed after labelling, remove <filename>. Otherwise "
-                        "give the XML file the name of its image."
+                        f"{shown}:{line}: <filename> is {text.show(name)}, but the boxes may also "
+                        f"belong to {text.show(other)}. If the files were renamed after labelling, "
+                        "remove <filename>. Otherwise name the XML file after its image."
                     )
                 frame = (_text(annotation, f"size/{side}") for side in ("width", "height"))
                 image = builder.image(name, place, *frame)
-                for at in annotation.findall("object"):
-                    with builder.one_box(image, f"{shown}:{at.attrib['line']}"):
-                        builder.box(image, _text(at, "name"), *_box(at))
             except LineError as error:
-                raise error.at(shown, at.attrib["line"]) from None
+                raise error.at(shown, line) from None
+            for item in annotation.findall("object"):
+                with builder.one_box(image, f"{shown}:{item.attrib['line']}"):
+                    builder.box(image, _text(item, "name"), *_box(item))
     return builder.entries()
 
 
@@ -159,11 +156,9 @@ def _tree(content: bytes, shown: str) -> Element:
     def start(tag: str, _: object) -> None:
         tree.start(tag, {"line": str(above + parser.CurrentLineNumber)})
 
-    def refuse(*_: object) -> None:
-        raise ConvertError(
-            f"{shown}:{above + parser.CurrentLineNumber}: this declares an entity, which can "
-            "expand without limit. Annotations need none: remove the DOCTYPE."
-        )
+    def refuse(*_: object) -> None:  # An entity can expand without limit.
+        line = above + parser.CurrentLineNumber
+        raise ConvertError(f"{shown}:{line}: this declares an entity. Remove the DOCTYPE.")
 
     parser.StartElementHandler, parser.EndElementHandler = start, tree.end
     parser.CharacterDataHandler, parser.EntityDeclHandler = tree.data, refuse

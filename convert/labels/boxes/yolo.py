@@ -1,13 +1,11 @@
 """YOLO sets: a text file of boxes for each image, and perhaps a data.yaml with names and splits."""
 
 import io
-import os
 import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
 
 from convert import text
 from convert.column_builders import ScalarsBuilder
@@ -17,14 +15,11 @@ from convert.labels.boxes import yolo_rows
 from convert.labels.boxes.builder import BoxError, BoxesBuilder, number
 from convert.labels.boxes.yolo_description import (
     Description,
-    combined,
-    descriptions_above,
-    descriptions_among,
+    find_description,
     may_name_classes,
     read_description,
 )
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes
-from convert.labels.errors import LineError
 from convert.labels.files.documents import read_documents
 from convert.labels.files.left_out import unopened_archives, with_left_out
 from convert.labels.files.names import (
@@ -71,7 +66,7 @@ def from_labels(folder: str, names: list[bytes], root: FileRoot, rules: Rules) -
     files = {image: label_file(image) for image in _images(root.names(), texts)}
     wanted = {*files.values(), *filter(may_name_classes, names)}
     documents = read_documents(folder, wanted - {b""}, rules.retry_seconds)
-    description = combined(chain(descriptions_among(documents, origin), descriptions_above(folder)))
+    description = find_description(documents, folder, above=True)
     doubts = _check_pairs(files, documents, texts.values(), origin)
     return _entries(files, doubts, documents, origin, origin, description, rules.classes)
 
@@ -88,8 +83,8 @@ def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -
 
     wanted = {*map(label_file, images), *filter(may_name_classes, () if listed else names)}
     documents = read_documents(location, wanted - {b""}, rules.retry_seconds)
-    description = description or combined(descriptions_among(documents, shown))
-    if description and description.splits:
+    description = description or find_description(documents, location, above=False)
+    if description.splits:
         lists = _split_lists(description, names, location, rules.retry_seconds)
         folds = _listed_folds(description, images, lists, shown)
     else:
@@ -102,22 +97,18 @@ def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -
         entries = replace(entries, folds=ScalarsBuilder().extend(folds.values()).build())
     unpacked = {name[: name.find(b"/") + 1] for name in images}
     left_out = unopened_archives(names, unpacked, shown, root.is_archive, rules.may_skip)
-    if description:
-        name = posixpath.basename(description.origin)
-        reason = f"it is in none of the splits of {name}. Correct the paths there"
-        left_out |= {image: reason for image in images if image not in files}
+    name = posixpath.basename(description.origin)
+    reason = f"it is in none of the splits of {name}. Correct the paths there"
+    left_out |= {image: reason for image in images if image not in files}
     return with_left_out(entries, left_out)
 
 
 def _images(names: Iterable[bytes], texts: dict[bytes, bytes]) -> list[bytes]:
     """A file with an unknown ending is judged by its content, if it lies in a folder called images
     or one of the `texts` is its label file. Beside an image of its name, it is that one's own."""
-    images, unknown = set(), []
-    for name in names:
-        if not is_junk(name) and ENDS_AS_IMAGE.search(name):
-            images.add(name)
-        elif not is_junk(name) and may_be_image(name):
-            unknown.append(name)
+    files = {name for name in names if not is_junk(name)}
+    images = set(filter(ENDS_AS_IMAGE.search, files))
+    unknown = list(filter(may_be_image, files - images))
     stems = set(map(_stem, images)) if unknown else set()
     for name in unknown:
         likely = b"/images/" in b"/" + name or plain_name(_stem(name)) in texts
@@ -150,12 +141,8 @@ def _split_lists(
     description: Description, names: list[bytes], location: str, retry_seconds: float
 ) -> _Documents:
     """The text files that may list the images of a split."""
-    paths = (raw(path) for own in description.splits.values() for path in own)
-    ends = {
-        posixpath.basename(plain_name(path))
-        for path in paths
-        if suffix_of(os.fsdecode(path)) == ".txt"
-    }
+    paths = (path for own in description.splits.values() for path in own)
+    ends = {posixpath.basename(plain_name(raw(p))) for p in paths if suffix_of(p) == ".txt"}
     wanted = {name for name in names if ends and posixpath.basename(plain_name(name)) in ends}
     return read_documents(location, wanted, retry_seconds)
 
@@ -194,14 +181,13 @@ class _Files:
 def _listed_folds(
     description: Description, images: list[bytes], lists: _Documents, root: str
 ) -> dict[bytes, str]:
-    tops = b"", enclosing_folder(map(plain_name, images))
+    around = enclosing_folder(map(plain_name, images))
     files, folds, repeats = _Files(images, lists), dict[bytes, str](), 0
     missing = []
     for split, paths in description.splits.items():
         for path in paths:
             whole = raw(posixpath.join(description.top, path))
-            tried = (files.of_split(whole, top) for top in tops)
-            found = next(filter(None, tried), list[bytes]())
+            found = files.of_split(whole, b"") or files.of_split(whole, around)
             if not found:
                 missing.append(f"{split}: {text.show(path)}")
             repeats += sum(folds.setdefault(image, split) != split for image in found)
@@ -230,11 +216,10 @@ def _entries(
     documents: _Documents,
     origin: str,
     folder: str,
-    description: Description | None,
+    description: Description,
     classes: Classes | None,
 ) -> Entries:
     """`files` has each image's text file, or b"". They lie in `folder`."""
-    description = description or Description()
     source = description.origin if description.names else classes.origin if classes else ""
     contents = {text.child_path(folder, p): documents[p] for p in files.values() if p}
     if not (names := description.names or list(classes.names if classes else ())):
@@ -251,15 +236,12 @@ def _entries(
         for line, row in enumerate(documents.get(path, b"").splitlines(), 1):
             if not (cells := row.decode(errors="replace").split()):
                 continue
-            try:
-                with builder.one_box(index, f"{shown}:{line}"):
-                    kind, *values = (number(cell, "a value") for cell in cells)
-                    if kind % 1 or not 0 <= kind < len(names):
-                        raise BoxError(f"the set has no class {cells[0]}")
-                    builder.box(index, names[int(kind)], to_edges(values))
-                    outlines += len(values) > 4
-            except LineError as error:
-                raise error.at(shown, line) from None
+            with builder.one_box(index, f"{shown}:{line}"):
+                kind, *values = (number(cell, "a value") for cell in cells)
+                if kind % 1 or not 0 <= kind < len(names):
+                    raise BoxError(f"the set has no class {cells[0]}")
+                builder.box(index, names[int(kind)], to_edges(values))
+                outlines += len(values) > 4
     if outlines:
         log.warning(
             f"{origin}: only the upright box is stored for each outline, rotated box or row with "
@@ -297,19 +279,17 @@ def _check_pairs(
                 f"{origin}: {text.show(path)} may hold the boxes of {text.show(owners[path])} or "
                 f"of {text.show(image)}. Rename one of them, or move it away."
             )
+    if not owners:
+        raise ConvertError(
+            f"{origin}: no image under ROOT has a YOLO text file of its name. Check ROOT."
+        )
     folders = set(map(posixpath.dirname, owners))
     unused = [
         path
         for path in texts
         if path not in owners and not may_name_classes(path)
-        if not owners or posixpath.dirname(path) in folders or b"/labels/" in b"/" + path
+        if posixpath.dirname(path) in folders or b"/labels/" in b"/" + path
     ]
-    if not owners:
-        example = f", such as {text.show(min(unused))}," if unused else ""
-        raise ConvertError(
-            f"{origin}: no image under ROOT has a YOLO text file of its name. For a folder of such "
-            f"files{example} give the folder of their images as ROOT."
-        )
     if unused:
         log.warning(
             f"{origin}: ignored {text.count(len(unused), 'text file')} without an image, such as "

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from convert import text
 from convert.errors import ConvertError
@@ -45,8 +46,8 @@ def read_description(location: str) -> Description:
     return _parse_description(content, text.show(location))
 
 
-def descriptions_among(documents: dict[bytes, bytes], folder: str) -> Iterator[Description]:
-    """The topmost comes first."""
+def find_description(documents: dict[bytes, bytes], folder: str, above: bool) -> Description:
+    """The topmost in the folder, or else one `above` it. If it has no names, another gives them."""
 
     def describes(path: bytes) -> bool:
         name = os.fsdecode(posixpath.basename(path))
@@ -58,20 +59,20 @@ def descriptions_among(documents: dict[bytes, bytes], folder: str) -> Iterator[D
     paths = sorted(
         filter(describes, documents), key=lambda p: (p.count(b"/"), b".y" not in p[-5:], p)
     )
-    return (_parse_description(documents[p], text.child_path(folder, p)) for p in paths)
-
-
-def descriptions_above(folder: str) -> Iterator[Description]:
-    above = (os.path.join(folder, up, name) for up in ("..", "../..") for name in _NAME_FILES)
-    return (read_description(os.path.normpath(path)) for path in filter(os.path.isfile, above))
-
-
-def combined(found: Iterator[Description]) -> Description | None:
-    """The first, with the names of a later one if it has none."""
-    first = next(found, None)
-    if first and not first.names and (named := next((one for one in found if one.names), None)):
+    shown = text.show(folder)
+    found = chain(
+        (_parse_description(documents[path], text.child_path(shown, path)) for path in paths),
+        _descriptions_above(folder) if above else (),
+    )
+    first = next(found, Description())
+    if not first.names and (named := next((one for one in found if one.names), None)):
         return replace(first, names=named.names, origin=named.origin)
     return first
+
+
+def _descriptions_above(folder: str) -> Iterator[Description]:
+    above = (os.path.join(folder, up, name) for up in ("..", "../..") for name in _NAME_FILES)
+    return (read_description(os.path.normpath(path)) for path in filter(os.path.isfile, above))
 
 
 def _parse_description(content: bytes, origin: str) -> Description:
@@ -96,14 +97,10 @@ def _parse_description(content: bytes, origin: str) -> Description:
     splits = {key: paths if isinstance(paths, list) else [paths] for key, paths in given.items()}
     if wrong := [key for key, paths in splits.items() if not _are_texts(paths)]:
         raise ConvertError(f"{origin}: {wrong[0]} must be a path, or a list of paths.")
-    path = _or_blank(top.get("path"))
-    task = "pose" if "kpt_shape" in top else _or_blank(top.get("task"))
-    count = int(top["nc"]) if re.fullmatch("[0-9]{1,9}", _or_blank(top.get("nc"))) else 0
+    path, task, nc = (top[key] if _is_text(top.get(key)) else "" for key in ("path", "task", "nc"))
+    task = "pose" if "kpt_shape" in top else task
+    count = int(nc) if re.fullmatch("[0-9]{1,9}", nc) else 0
     return Description(origin, names and list(map(class_name, names)), splits, path, task, count)
-
-
-def _or_blank(value: object) -> str:
-    return str(value) if _is_text(value) else ""
 
 
 def _is_text(value: object) -> bool:

@@ -31,13 +31,12 @@ def reader_for(contents: dict[str, bytes], task: str) -> Callable[[_Values], Edg
     has_ids = tracked and any(row[-1] > 1 for row in rows)
     if task in ("segment", "obb"):
         return partial(_outline, has_ids=has_ids)
-    if len(lengths := set(map(len, rows))) == 1:
+    lengths, is_doubtful = set(map(len, rows)), False
+    if len(lengths) == 1:
         if _have_visibility_flags(rows) or (has_ids and lengths == {6}):
             return _box
         test = _fits_in_image if tracked and lengths == {6} else _may_be_keypoints
         is_doubtful = sum(map(test, rows)) > 0.8 * len(rows)
-    else:
-        is_doubtful = False
     if has_ids or is_doubtful:
         raise LineError(_AMBIGUOUS).at(*sample[0][:2])
     return _plain_outline

@@ -42,10 +42,6 @@ def without_left_out(entries: Entries) -> Entries:
     return entries.take(np.arange(len(entries) - entries.left_out, dtype=np.uint32))
 
 
-def is_archive_name(name: bytes) -> bool:
-    return bool(_ARCHIVE.fullmatch(name))
-
-
 def unopened_archives(
     names: Iterable[bytes], folders: Container[bytes], origin: str, nested: bool, may_skip: bool
 ) -> dict[bytes, str]:

@@ -5,12 +5,11 @@ import re
 from dataclasses import replace
 
 from convert.errors import ConvertError, doubt, log
-from convert.labels.boxes.table import TO_EDGES
-from convert.labels.guess.label_columns import label_candidates
+from convert.labels.boxes.builder import TO_EDGES
+from convert.labels.guess.columns import label_candidates
 from convert.labels.numbers import NUMBER, with_point
 from convert.labels.rules import Rules
-from convert.labels.tables.roles import IN_ONE_CELL, Roles
-from convert.labels.tables.table import Table
+from convert.labels.tables.table import IN_ONE_CELL, Roles, Table
 
 _LEFT, _TOP = "xmin|minx|x1|left", "ymin|miny|y1|top"
 _SIZE = ("(?:b?box)?w(?:idth)?", "(?:b?box)?h(?:eight)?")
@@ -41,10 +40,7 @@ def box_roles(table: Table, roles: Roles, rules: Rules) -> Roles | None:
     """`roles` has the columns that the options name. None means that the table has no boxes."""
     if roles.boxes:
         if rules.multi_label:
-            raise ConvertError(
-                f"{table.origin}: a box has one label. Drop --multi-label and --tags, and give "
-                "--label-column one column at most."
-            )
+            raise ConvertError("--box-columns cannot be combined with --tags or several labels.")
         if rules.box_format != "auto":
             return _around_boxes(table, replace(roles, box_format=rules.box_format), named=True)
         if len(_titled(table, roles.boxes[2:], *_ANY_SIZE)) == 2:
@@ -84,9 +80,7 @@ def _find_boxes(table: Table, roles: Roles, rules: Rules) -> tuple[list[int], st
     if table.unit == "item" and not rules.columns:  # Its first images may have no boxes.
         in_cells = _titled(table, free, "annotation", "annotations") or in_cells
     if len(in_cells) > 1:
-        raise ConvertError(
-            f"{table.top}: several columns hold boxes ({table.shown(in_cells)}). Put them in one."
-        )
+        raise ConvertError(f"{table.top}: several columns hold boxes: {table.shown(in_cells)}.")
     return (in_cells, IN_ONE_CELL) if in_cells else None
 
 
@@ -111,10 +105,9 @@ def _refuse_unread_boxes(table: Table, roles: Roles) -> None:
         cells = [cell for cell in table.cells(at) if cell != b"[]"]
         if cells and all(map(_FOUR_NUMBERS.search, cells[:20])):
             doubt(
-                f"{table.top}: the column {table.shown([at])} looks like boxes, which are not read "
-                "from one cell. Give each box a row, and name its four columns with --box-columns. "
-                f"To store it as it is, add --keep {table.typed([at])}. For labels alone, add "
-                "--box-format none."
+                f"{table.top}: the column {table.shown([at])} looks like boxes, but each needs a "
+                "row, and four columns named by --box-columns. To store it as it is, add --keep "
+                f"{table.typed([at])}. For labels alone, add --box-format none."
             )
 
 
@@ -137,11 +130,10 @@ def _around_boxes(table: Table, roles: Roles, named: bool) -> Roles:
     labels = _titled(table, roles.unused(table) + roles.keep, *_LABELS)[:1]
     labels = labels or (label_candidates(table, roles)[1] if table.header else roles.unused(table))
     if len(labels) > 1 or not (named or labels):
-        advice = f"If all are of one class, add --box-columns {table.typed(roles.boxes)}"
         raise ConvertError(
-            f"{table.top}: the boxes need a column of labels. Name it with --label-column."
-            + ("" if labels else f" {advice} --box-format {roles.box_format}.")
-            + " If the edges are labels to learn, add --multi-label."
+            f"{table.top}: the boxes need a column of labels. Name it with --label-column. If "
+            f"there is none, add --box-columns {table.typed(roles.boxes)} --box-format "
+            f"{roles.box_format}. If the edges are labels to learn, add --multi-label."
         )
     if not labels:
         log.warning(f"{table.top}: no column is read as the label, so each box gets 'object'.")

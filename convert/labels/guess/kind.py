@@ -12,21 +12,19 @@ from convert.errors import ConvertError
 from convert.labels.boxes import yolo_description
 from convert.labels.errors import no_images
 from convert.labels.files.documents import MAX_DOCUMENT_BYTES, may_be_folder
+from convert.labels.files.matching import Files
 from convert.labels.files.names import is_junk
 from convert.labels.guess import text_layout
 from convert.labels.guess.box_columns import box_roles
-from convert.labels.guess.image_column import image_column
-from convert.labels.guess.label_columns import label_candidates, label_columns
+from convert.labels.guess.columns import image_column, label_candidates, label_columns
 from convert.labels.known import imagenet
 from convert.labels.lists import skipped
 from convert.labels.rules import Rules
 from convert.labels.tables import typed
-from convert.labels.tables.roles import IN_ONE_CELL, Roles
-from convert.labels.tables.table import Table
+from convert.labels.tables.table import IN_ONE_CELL, Roles, Table
 from convert.labels.textfile import TextFile, parse_json, suffix_of
 from convert.options import flag
 from convert.storage.locations import open_root
-from convert.storage.root import Exists
 
 _JSON = re.compile(r"(\[\s*)?\{\s*[\"'}]|[\[{][ \t]*[\r\n]|\[\s*\]\s*$")
 _JSON_LINES = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
@@ -106,19 +104,18 @@ def guess_location(location: str, retry_seconds: float) -> Guess | None:
     return None
 
 
-def guess_file(file: BinaryIO, origin: str, rules: Rules, exists: Exists, is_id: Exists) -> Guess:
-    """The two tests tell whether a name is a file under ROOT, as it stands or with an extension."""
+def guess_file(file: BinaryIO, origin: str, rules: Rules, files: Files) -> Guess:
     if _is_parquet(file):
-        return _guess_columns(typed.parquet_table(file, origin), rules, exists, is_id)
+        return _guess_columns(typed.parquet_table(file, origin), rules, files)
     content = TextFile(file, origin)
     start, suffix = content.start, suffix_of(origin)
     if _JSON.match(start) or ("{" in start and suffix in (".json", ".jsonl")):
-        return _guess_json(content.whole(), origin, rules, exists, is_id)
+        return _guess_json(content.whole(), origin, rules, files)
     if _XML.match(start) or ("<" in start and suffix == ".xml"):
         return Guess(Kind.VOC, content.whole(MAX_DOCUMENT_BYTES, as_saved=True))
     if not rules.columns and start.splitlines()[:1] == skipped.HEADER.decode().splitlines():
         return Guess(Kind.SKIPPED, content.whole())
-    return _guess_text(content, origin, rules, exists, is_id)
+    return _guess_text(content, origin, rules, files)
 
 
 def _is_parquet(file: BinaryIO) -> bool:
@@ -129,10 +126,10 @@ def _is_parquet(file: BinaryIO) -> bool:
     return start.startswith(b"PAR1") and b"\x15" in start  # No text has this byte.
 
 
-def _guess_json(content: bytes, origin: str, rules: Rules, exists: Exists, is_id: Exists) -> Guess:
+def _guess_json(content: bytes, origin: str, rules: Rules, files: Files) -> Guess:
     if _JSON_LINES.match(content):
         table = typed.json_table(typed.JsonLines(content, origin), origin, "line")
-        return _guess_columns(table, rules, exists, is_id)
+        return _guess_columns(table, rules, files)
     document = parse_json(content, origin, object_hook=_without_outline)
     if isinstance(document, dict) and isinstance(document.get("images"), list):
         annotations = document.get("annotations")
@@ -148,7 +145,7 @@ def _guess_json(content: bytes, origin: str, rules: Rules, exists: Exists, is_id
             "for each image, nor JSON Lines."
         )
     table = typed.json_table(list(enumerate(document, 1)), origin, "item")
-    return _guess_columns(table, rules, exists, is_id)
+    return _guess_columns(table, rules, files)
 
 
 def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
@@ -158,17 +155,15 @@ def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _guess_text(
-    content: TextFile, origin: str, rules: Rules, exists: Exists, is_id: Exists
-) -> Guess:
+def _guess_text(content: TextFile, origin: str, rules: Rules, files: Files) -> Guess:
     """A CSV or a Caffe list."""
     rest = content.lines()
     # A last line without a newline is a block of its own, and finding a table may need it.
     start = b"".join(block for _, block in itertools.islice(rest, 2))
-    blocks, has_ids = itertools.chain([(1, start)], rest), text_layout.has_ids(start, exists)
+    blocks, has_ids = itertools.chain([(1, start)], rest), text_layout.has_ids(start, files.exists)
 
     def is_image(name: bytes) -> bool:
-        return exists(name) or (has_ids and is_id(name))
+        return files.exists(name) or (has_ids and files.has_id(name))
 
     named = [str(name) for names in rules.columns.values() for name in names]
     if not (layout := text_layout.find_table(start, named, has_ids, is_image)):
@@ -177,17 +172,15 @@ def _guess_text(
     is_plain = not (has_ids or b'"' in start or named or rules.multi_label)
     may_have_labels = not table.header or label_candidates(table, Roles(0))[1]
     if is_plain and layout.has_only_integers() and may_have_labels:
-        listed = text_layout.find_list(origin, start, blocks, exists, top=table.sample[0][0])
+        listed = text_layout.find_list(origin, start, blocks, files.exists, top=table.sample[0][0])
         if not table.header and table.separator == "\t":  # As Caffe has it, with repeats allowed.
             return Guess(Kind.CAFFE_LIST, listed)
         return Guess(Kind.PLAIN_TABLE, listed, table, Roles(0, [1]))
     seen = None if has_ids or b"://" in start[:4096] else layout.image
-    return _guess_columns(table, rules, exists, is_id, seen)
+    return _guess_columns(table, rules, files, seen)
 
 
-def _guess_columns(
-    table: Table, rules: Rules, exists: Exists, is_id: Exists, image: int | None = None
-) -> Guess:
+def _guess_columns(table: Table, rules: Rules, files: Files, image: int | None = None) -> Guess:
     if not table.sample:
         raise no_images(table.origin)
     named = {
@@ -199,7 +192,7 @@ def _guess_columns(
     if "--image-column" in named:
         image = named["--image-column"][0]
     elif image is None:
-        image = image_column(table, {*(labels or ()), *boxes, *split}, exists, is_id)
+        image = image_column(table, {*(labels or ()), *boxes, *split}, files)
     keep, group = named.get("--keep", []), named.get("--group-column", [])
     roles = Roles(image, labels, boxes, keep=keep, group=group, split=split)
     if with_boxes := box_roles(table, roles, rules):

@@ -10,8 +10,7 @@ from convert.entries import HAS_IMAGE
 from convert.errors import log
 from convert.labels.errors import no_images
 from convert.labels.files.names import ENDS_AS_IMAGE
-from convert.labels.lists import lines
-from convert.labels.lists.caffe import CaffeList
+from convert.labels.lists.caffe import SEPARATORS, CaffeList, is_comment, split_label
 from convert.labels.numbers import INTEGER, NUMBER, fields
 from convert.labels.tables.delimited import IMAGE_THEN_MORE, Delimited, NumberedRow, first_rows
 from convert.labels.tables.table import Cells, Titles, is_number, title
@@ -73,7 +72,7 @@ def find_table(
     """If options have `named` columns, the file is a table, so a space may separate too."""
     sample = start[: 1 << 20].rpartition(b"\n")[0]
     tried = {
-        separator: [row for row in first_rows(sample, separator) if not _is_comment(row[1])]
+        separator: [row for row in first_rows(sample, separator) if not _is_comment_row(row[1])]
         for separator in ("\t,;| " if named else "\t,;|")
     }
     if found := _by_titles(tried, named) or _by_images(tried, bool(named), exists):
@@ -160,7 +159,7 @@ def _count_images(layout: Layout) -> int:
     return sum(bool(ENDS_AS_IMAGE.search(cell)) for cell in cells)
 
 
-def _is_comment(cells: Cells) -> bool:
+def _is_comment_row(cells: Cells) -> bool:
     return cells[0].startswith(b"# ") and not _is_name_title(cells[0])
 
 
@@ -181,13 +180,13 @@ def find_list(origin: str, start: bytes, blocks: Blocks, exists: Exists, top: in
     has_extensions, headings = bool(HAS_IMAGE.search(start, 0, 4096)), 0
     for number, line in enumerate(io.BytesIO(start), 1):
         line = line.strip(b" \t\n")
-        if number < top or not line.strip(lines.SEPARATORS) or lines.is_comment(line, exists):
+        if number < top or not line.strip(SEPARATORS) or is_comment(line, exists):
             continue
         if headings < _MAX_LIST_HEADINGS and _is_heading(line, exists, has_extensions):
             _warn_of_heading(origin, number, line)
             headings += 1
             continue
-        name, label = lines.split_label(line.rstrip(lines.SEPARATORS), exists)
+        name, label = split_label(line.rstrip(SEPARATORS), exists)
         labelled = bool(label) and (not exists(line) or exists(name))
         rest = from_line(blocks, number)
         return CaffeList(origin, rest, exists, number, labelled, label.endswith(b".000"))
@@ -199,7 +198,7 @@ def _is_heading(line: bytes, exists: Exists, has_extensions: bool) -> bool:
     a number, which gives it away only in a list whose names have extensions."""
     if HAS_IMAGE.search(line):
         return False
-    name, label = lines.split_label(line, exists)
+    name, label = split_label(line, exists)
     if NUMBER.fullmatch(label) and not (has_extensions and b" " in name and b"/" not in name):
         return False
     return not (exists(name) or exists(line))

@@ -60,10 +60,9 @@ def load_cifar(
     """The label is the fine one, and under --multi-label the coarse and then the fine one."""
     origin, packed = text.show(path), not os.path.isfile(path)
     if packed and (on_cluster or not os.path.isdir(_OPEN_FILES)):
-        readers = "workers on this system" if not on_cluster else "the nodes of --cluster"
         raise UsageError(
-            f"{origin} is not a plain file, and {readers} cannot see a copy of it. Unpack or "
-            "download it to where they can, and give that path."
+            f"{origin} is not a plain file, so the workers cannot all read it. Unpack or download "
+            "it to where they can, and give that path."
         )
     with open_input(path) as file:
         content = file.read(_MAX_BYTES + 1)
@@ -75,16 +74,13 @@ def load_cifar(
         )
     both = np.frombuffer(content, np.uint8).reshape(count, _RECORD_BYTES)[:, :2].astype(np.int32)
     if len(wrong := np.flatnonzero((both >= _CLASSES).any(axis=1))):
-        raise ConvertError(
-            f"{origin}: record {wrong[0] + 1} has a label outside CIFAR-100's range."
-        )
-    classes = None if rules.multi_label else rules.classes
+        raise ConvertError(f"{origin}: record {wrong[0] + 1} has a label that CIFAR-100 lacks.")
     root = _unpacked(content, scratch) if packed else _Cifar(os.path.abspath(path))
     names = b"".join(b"%05d.ppm\0" % index for index in range(count))
-    label = VectorColumn.of(both) if rules.multi_label else ClassColumn(both[:, 1].copy())
-    return Entries.pack(
-        origin, names, label.named(classes.names if classes else ()), unit="record"
-    ), root
+    if rules.multi_label:
+        return Entries.pack(origin, names, VectorColumn.of(both), unit="record"), root
+    label = ClassColumn(both[:, 1].copy()).named(rules.classes.names if rules.classes else ())
+    return Entries.pack(origin, names, label, unit="record"), root
 
 
 def _unpacked(content: bytes, scratch: PathLike | None) -> _Cifar:

@@ -1,9 +1,11 @@
 """Caffe's image lists: a name and a label on each line.
 
 A loop over eight million lines takes Python most of a minute, so NumPy reads the lines whose
-meaning is plain, a block at a time. The others go through `lines`, one by one.
+meaning is plain, a block at a time. The others are read one by one. A name may hold spaces,
+begin with # or have no extension, and only the files can settle such a line.
 """
 
+import re
 import string
 from typing import NamedTuple
 
@@ -11,24 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.columns import ClassColumn
-from convert.entries import MAX_IMAGES, Entries
+from convert.entries import IMAGE_SUFFIX, MAX_IMAGES, MAX_NAME_BYTES, Entries
 from convert.labels.builder import EntriesBuilder
 from convert.labels.errors import LineError, no_images, too_long
-from convert.labels.lists import lines
-from convert.labels.numbers import fields
+from convert.labels.files.names import ENDS_AS_IMAGE
+from convert.labels.numbers import NUMBER, fields
 from convert.labels.rules import Rules
 from convert.labels.textfile import Blocks
 from convert.storage.root import Exists
 
 _Bytes = NDArray[np.uint8]
 _Positions = NDArray[np.int64]
+SEPARATORS = b" \t,;"
+_LAST_FIELD = re.compile(rb"(.*[^ \t,;])[ \t,;]+([^ \t,;]+)")
+_AFTER_IMAGE = re.compile(rb"(.*" + IMAGE_SUFFIX + rb'"?)[ \t,;]+(.+)', re.IGNORECASE)
 
 
 def _byte_class(characters: bytes) -> NDArray[np.bool_]:
     return np.isin(np.arange(256), list(characters))
 
 
-_SPACE, _SEPARATOR = _byte_class(b" \t"), _byte_class(lines.SEPARATORS)
+_SPACE, _SEPARATOR = _byte_class(b" \t"), _byte_class(SEPARATORS)
 _DIGIT, _LETTER = _byte_class(string.digits.encode()), _byte_class(string.ascii_letters.encode())
 
 
@@ -66,9 +71,10 @@ def _with_several_labels(listed: CaffeList, rules: Rules) -> Entries:
     builder = EntriesBuilder(listed.origin, rules)
     for first_line, block in listed.blocks:
         for number, line in enumerate(block.split(b"\n"), first_line):
-            line = line.lstrip(b" \t").rstrip(lines.SEPARATORS)
-            if line and not lines.is_comment(line, listed.exists):
-                name, labels = lines.split_labels(line, listed.exists)
+            line = line.lstrip(b" \t").rstrip(SEPARATORS)
+            if line and not is_comment(line, listed.exists):
+                after = _AFTER_IMAGE.fullmatch(line)  # This needs no look at the files.
+                name, labels = after.groups() if after else split_label(line, listed.exists)
                 builder.add(name, [labels] if rules.tags else fields(labels), number)
     return builder.entries()
 
@@ -108,11 +114,11 @@ def _parse_block(
 
 
 def _parse_line(line: bytes, listed: CaffeList, rules: Rules) -> tuple[bytes, int] | None:
-    line = line.rstrip(lines.SEPARATORS)
-    if not line or lines.is_comment(line, listed.exists):
+    line = line.rstrip(SEPARATORS)
+    if not line or is_comment(line, listed.exists):
         return None
-    name, label = lines.split_label(line, listed.exists)
-    if lines.is_total(name, listed.exists):
+    name, label = split_label(line, listed.exists)
+    if is_total(name, listed.exists):
         return None
     if not listed.labelled:
         if label and not listed.exists(line):
@@ -176,3 +182,38 @@ def _cut_out(data: _Bytes, starts: _Positions, ends: _Positions) -> _Bytes:
     packed: _Bytes = data[np.repeat(inside, np.diff(edges))]
     packed[np.cumsum(ends + 1 - starts) - 1] = 0
     return packed
+
+
+def is_comment(line: bytes, exists: Exists) -> bool:
+    if not line.startswith(b"#"):
+        return False
+    return not exists(line) and not exists(split_label(line, exists)[0])
+
+
+def is_total(name: bytes, exists: Exists) -> bool:
+    """Whether this begins the row of sums that a spreadsheet puts below a table."""
+    return name.lower().rstrip(b":") in (b"total", b"grand total", b"sum") and not exists(name)
+
+
+def split_label(line: bytes, exists: Exists) -> tuple[bytes, bytes]:
+    """The name, and all that follows it. Names may hold spaces, so the files settle any doubt."""
+    last = _LAST_FIELD.fullmatch(line)
+    if not last or ENDS_AS_IMAGE.search(line):
+        return line, b""
+    name, label = last.groups()
+    if ENDS_AS_IMAGE.search(name):
+        return name, label
+    if (longer := _AFTER_IMAGE.fullmatch(line)) and not exists(name):
+        return longer[1], longer[2]
+    if not NUMBER.fullmatch(label):
+        return (line, b"") if exists(line) else (name, label)
+    shorter = name
+    if name[MAX_NAME_BYTES:] and (field := _LAST_FIELD.match(name, 0, MAX_NAME_BYTES + 2)):
+        shorter = field[1]  # No name is longer, so thousands of labels need not each be tried.
+    while (field := _LAST_FIELD.fullmatch(shorter)) and NUMBER.fullmatch(field[2]):
+        if exists(shorter):
+            break
+        shorter = field[1]
+    if shorter != name and exists(shorter):
+        return shorter, line[len(shorter) :].lstrip(SEPARATORS)
+    return name, label

@@ -16,7 +16,7 @@ from convert.column_builders import ScalarsBuilder
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
 from convert.labels.files.names import ENDS_AS_IMAGE
-from convert.labels.lists.lines import is_total
+from convert.labels.lists.caffe import is_total
 from convert.labels.numbers import DecimalMarks
 from convert.labels.tables.table import SAMPLE_ROWS, Cells, Chunk, Table
 from convert.labels.textfile import Blocks, as_name, as_text, from_line, raw
@@ -54,9 +54,6 @@ class Delimited(Table):
     @property
     def top(self) -> str:
         return f"{self.origin}:{self.header_line}" if self.header else self.origin
-
-    def texts(self, values: list[Any]) -> Cells:
-        return values
 
     def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
         for cell in values:
@@ -167,8 +164,9 @@ def _lines_in(row: list[str]) -> int:
 def _numbered(rows: Iterable[list[str]], line: int, origin: str) -> Iterator[NumberedRow]:
     """The rows that are not empty, each with the line on which it begins."""
     for row in rows:
-        if (lines := _lines_in(row)) > 1 and any(map(_spans_other_rows, row)):
-            raise _unclosed_quote(origin, line)
+        for cell in row if (lines := _lines_in(row)) > 1 else ():
+            if IMAGE_THEN_MORE.search(raw(cell.partition("\n")[2])):  # It took in the next rows.
+                raise _unclosed_quote(origin, line)
         if any(cells := [raw(cell.strip()) for cell in row]):
             yield line, cells
         line += lines
@@ -176,8 +174,3 @@ def _numbered(rows: Iterable[list[str]], line: int, origin: str) -> Iterator[Num
 
 def _unclosed_quote(origin: str, line: int) -> ConvertError:
     return ConvertError(f"{origin}:{line}: a quote opens here and does not close.")
-
-
-def _spans_other_rows(cell: str) -> bool:
-    """An unclosed quote takes the rows after it into its cell."""
-    return bool(IMAGE_THEN_MORE.search(raw(cell.partition("\n")[2])))

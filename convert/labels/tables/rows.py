@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,26 +15,12 @@ from convert.labels.builder import EntriesBuilder
 from convert.labels.classes import Classes
 from convert.labels.errors import LineError
 from convert.labels.groups import refuse_ungrouped, titled_as_groups
-from convert.labels.numbers import (
-    DECIMAL_COMMA,
-    MISSING,
-    NUMBER,
-    DecimalMarks,
-    fields,
-    may_all_be_thousands,
-    with_point,
-)
+from convert.labels.numbers import MISSING, DecimalMarks, may_all_be_thousands, split_numbers
 from convert.labels.rules import Rules
-from convert.labels.tables.roles import Roles
-from convert.labels.tables.table import Cells, Chunk, Table
+from convert.labels.tables.table import Cells, Chunk, Roles, Table
 from convert.names import plain_cell
 
-
-class Owners(NamedTuple):
-    """For each row of a table, its entry and its line."""
-
-    entries: Sequence[int]
-    lines: Sequence[int]
+_PerRow = Sequence[int]
 
 
 class Rows:
@@ -43,6 +28,8 @@ class Rows:
 
     def __init__(self, table: Table, roles: Roles, rules: Rules) -> None:
         self._table, self._roles = table, roles
+        self._missing = {cell for cell in MISSING if cell.decode() not in (rules.classes or ())}
+        """NaN is an empty cell, unless it is listed as a class."""
         spare = {*roles.unused(table), *roles.keep} if rules.draws_splits else set()
         self._likely_groups = [at for at in titled_as_groups(table.titles) if at in spare]
         gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
@@ -60,25 +47,25 @@ class Rows:
             if not all(names) or b"\n" in (joined := b"".join(names)) or b"\0" in joined:
                 bad = (not name or b"\n" in name or b"\0" in name for name in names)
                 line = next(line for line, is_bad in zip(lines, bad, strict=True) if is_bad)
-                raise ConvertError(
-                    f"{place(table.origin, table.unit, line)}: column {roles.image + 1} holds no "
-                    "image's name."
-                )
+                where = place(table.origin, table.unit, line)
+                raise ConvertError(f"{where}: column {roles.image + 1} holds no image's name.")
+            for at, cells in texts.items():
+                if at != roles.image and not self._missing.isdisjoint(cells):
+                    texts[at] = [b"" if cell in self._missing else cell for cell in cells]
             yield Chunk(lines, texts)
 
-    def complete(self, entries: Entries, owners: Owners | None = None) -> Entries:
-        """`owners` are given where an entry may have several rows."""
+    def complete(self, entries: Entries, owners: _PerRow = (), lines: _PerRow = ()) -> Entries:
+        """Where an entry may have several rows, each row's entry and line are given."""
         table, roles = self._table, self._roles
         built = {at: builder.build() for at, builder in self._builders.items()}
         for at in self._likely_groups:
             names = table.typed([at]), table.typed([roles.image])
-            of_rows = owners.entries if owners else range(len(entries))
-            refuse_ungrouped(entries, built[at], of_rows, *names)
+            refuse_ungrouped(entries, built[at], owners or range(len(entries)), *names)
         # An image's rows stay together anyway, so to group by its column is to have no groups.
         group = [at for at in roles.group if at != roles.image]
-        if owners is not None:
+        if owners:
             wanted = *roles.keep, *group, *roles.split
-            built = {at: self._of_images(entries, built[at], at, owners) for at in wanted}
+            built = {at: self._of_images(entries, built[at], at, owners, lines) for at in wanted}
         return dataclasses.replace(
             entries,
             columns={table.name(at): self._kept(built[at]) for at in roles.keep},
@@ -94,29 +81,26 @@ class Rows:
         return column
 
     def _of_images(
-        self, entries: Entries, column: ScalarColumn, at: int, owners: Owners
+        self, entries: Entries, column: ScalarColumn, at: int, owners: _PerRow, lines: _PerRow
     ) -> ScalarColumn:
-        own = column.take(np.unique(owners.entries, return_index=True)[1].astype(np.uint32))
+        own = column.take(np.unique(owners, return_index=True)[1].astype(np.uint32))
         table = self._table
-        for row, entry in enumerate(() if at == self._roles.image else owners.entries):
+        for row, entry in enumerate(() if at == self._roles.image else owners):
             if plain_cell(column.text(row)) != plain_cell(own.text(entry)):
                 doubt(
-                    f"{place(table.origin, table.unit, owners.lines[row])}: "
+                    f"{place(table.origin, table.unit, lines[row])}: "
                     f"{text.show(entries.name(entry))} has another {table.shown([at])} on "
-                    f"{table.unit} {entries.lines[entry]}, and its record holds one. Make them "
-                    "agree, or leave that column out."
+                    f"{table.unit} {entries.lines[entry]}. Make them agree, or drop that column."
                 )
         return own
 
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
-    rules = with_stored_classes(table, roles, rules)
     builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles, rules)
     marks = DecimalMarks(table.decimal_comma)
     for lines, columns in rows:
         names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
-        wanted = [without_missing(cells, rules) for cells in wanted]
         if roles.labels and len(wanted) > 1 and not rules.tags:
             _refuse_gaps(table, dict(zip(roles.labels, wanted, strict=True)), lines)
         wanted = [cells for cells in wanted if any(cells)]
@@ -128,7 +112,7 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
             try:
                 if rules.multi_label and not rules.tags:
                     marks.note(labels, line)
-                    labels = _numbers(labels, table.decimal_comma)
+                    labels = split_numbers(labels, table.decimal_comma)
             except LineError as error:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
@@ -136,19 +120,10 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     return rows.complete(builder.entries(allow_names=True, declared=categories(table, roles)))
 
 
-def without_missing(cells: Cells, rules: Rules) -> Cells:
-    """NaN is an empty cell, unless it is listed as a class."""
-    if MISSING.isdisjoint(cells):
-        return cells
-    missing = {cell for cell in MISSING if cell.decode() not in (rules.classes or ())}
-    return [b"" if cell in missing else cell for cell in cells]
-
-
 def with_stored_classes(table: Table, roles: Roles, rules: Rules) -> Rules:
     """The file itself may have names for the numbers in its one column of labels."""
-    if not roles.labels or len(roles.labels) > 1:
-        return rules
-    if not (names := table.class_names(roles.labels[0])):
+    labels = roles.labels or []
+    if len(labels) != 1 or not (names := table.class_names(labels[0])):
         return rules
     stored = Classes(names, table.origin)
     return dataclasses.replace(rules, classes=rules.classes or stored, stored=stored)
@@ -166,18 +141,3 @@ def _refuse_gaps(table: Table, labels: dict[int, Cells], lines: Sequence[int]) -
                 f"the column {table.shown([column])} is empty, and every image needs all its "
                 "labels. Fill it in, or name the other columns with --label-column"
             ).at(table.origin, lines[cells.index(b"")], table.unit)
-
-
-def _numbers(labels: Cells, decimal_comma: bool) -> Cells:
-    """One cell may hold them all."""
-    if len(labels) == 1 and labels[0].startswith(b"[") and labels[0].endswith(b"]"):
-        return [part.strip(b"\"'") for part in fields(labels[0][1:-1])]
-    if len(labels) != 1 or decimal_comma:
-        labels = [with_point(label) for label in labels]
-    elif DECIMAL_COMMA.fullmatch(labels[0]):
-        raise LineError(
-            f"{labels[0][:60].decode()} may be one label or two. Write a point or a space in it"
-        )
-    if len(labels) == 1 and all(map(NUMBER.fullmatch, parts := fields(labels[0]))):
-        return parts
-    return labels

@@ -1,11 +1,11 @@
-"""A LIST that has columns, whichever kind of file holds them."""
+"""A LIST that has columns, whichever kind of file holds them, and what each column is for."""
 
 import re
 import shlex
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from convert.options import ColumnName
 Cells = list[bytes]
 SAMPLE_ROWS = 1000
 _MAX_SHOWN = 12
+IN_ONE_CELL = "Create ML"
+"""As a format of boxes: one column has all those of an image."""
 
 
 class Chunk(NamedTuple):
@@ -44,9 +46,9 @@ class Table(ABC):
     def chunks(self, columns: Collection[int] | None, image: int) -> Iterator[Chunk]:
         """With these columns, or with all. The column `image` tells which rows are data."""
 
-    @abstractmethod
     def texts(self, values: list[Any]) -> Cells:
         """One column of a chunk, as a CSV would spell it."""
+        return values
 
     @abstractmethod
     def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
@@ -114,10 +116,11 @@ class Table(ABC):
     def find(self, name: ColumnName, option: str) -> int:
         """A title wins over a number that is spelled alike."""
         found = self._by_title.columns(name) if isinstance(name, str) else []
+        name = str(name)
         if len(found) > 1:
             numbers = " or ".join(str(column + 1) for column in found)
             raise ConvertError(
-                f"{self.top}: several columns are titled {text.show(str(name))}. Give {option} "
+                f"{self.top}: several columns are titled {text.show(name)}. Give {option} "
                 f"a number: {numbers}."
             )
         if found:
@@ -127,9 +130,7 @@ class Table(ABC):
         known = f"It has no header, so give a number from 1 to {self.width}."
         if self.header:
             known = f"Its columns are {self.shown(range(self.width))}."
-        raise ConvertError(
-            f"{self.origin} has no column '{text.show(str(name))}' for {option}. {known}"
-        )
+        raise ConvertError(f"{option}: {self.origin} has no column '{text.show(name)}'. {known}")
 
 
 def title(cell: bytes) -> str:
@@ -154,3 +155,35 @@ class Titles:
     def columns(self, name: str) -> list[int]:
         """Those with exactly this title, or else those that differ only in case or encoding."""
         return self.exact.get(raw(name)) or self._loose.get(name.strip().casefold(), [])
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which columns hold what, by index from 0."""
+
+    image: int
+    labels: list[int] | None = None
+    """None for all the others in a row, however many it has."""
+    boxes: list[int] = field(default_factory=list)
+    box_format: str = ""
+    frame: list[int] = field(default_factory=list)
+    """The image's width and height, beside boxes."""
+    angle: list[int] = field(default_factory=list)
+    """By which a box is rotated."""
+    keep: list[int] = field(default_factory=list)
+    group: list[int] = field(default_factory=list)
+    split: list[int] = field(default_factory=list)
+
+    @property
+    def used(self) -> set[int]:
+        parts = self.labels or (), self.boxes, self.frame, self.keep, self.group, self.split
+        return {self.image}.union(*parts, self.angle)
+
+    def label_columns(self, table: Table) -> list[int]:
+        return self.unused(table) if self.labels is None else self.labels
+
+    def unused(self, table: Table) -> list[int]:
+        """Empty columns without a title do not count."""
+        used = self.used
+        spare = (at for at in range(table.width) if at not in used)
+        return [at for at in spare if table.titles[at] or table.cells(at)]

@@ -1,8 +1,10 @@
-"""A root with a folder for each class, and no list."""
+"""A ROOT without a LIST, which has a folder for each class."""
 
+import os
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 
 import numpy as np
 
@@ -10,12 +12,13 @@ from convert import text
 from convert.columns import ClassColumn, VectorColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt, log
-from convert.labels.classes import Classes, class_name, sorted_classes
-from convert.labels.errors import LineError
-from convert.labels.files.left_out import is_archive_name, unopened_archives, with_left_out
+from convert.labels.classes import Classes, class_name, in_order, sorted_classes
+from convert.labels.errors import LineError, too_long
+from convert.labels.files.left_out import unopened_archives, with_left_out
 from convert.labels.files.names import SPLITS, enclosing_folder, is_junk, may_be_image
 from convert.labels.rules import Rules
-from convert.labels.textfile import as_name, raw
+from convert.labels.textfile import as_name, raw, without_query
+from convert.paths import is_url
 from convert.storage.root import FileRoot, folder_of
 
 _SIDECAR = re.compile(rb"(?i)\.(?:json|txt)$")
@@ -24,6 +27,7 @@ _OUTSIDE = (
     "it lies outside the class folders. Move it into one, or if ROOT has no classes, move its "
     "folders away"
 )
+_TRAINING = (b"train", b"training")
 
 
 def class_folders(
@@ -199,15 +203,11 @@ def by_folder(names: Iterable[bytes], origin: str) -> tuple[dict[bytes, bytearra
         cut = name.rfind(b"/") + 1
         files[name[:cut]] += name[cut:] + b"\0"
         if (total := total + 1) > MAX_IMAGES:
-            raise ConvertError(f"{origin} is past the limit of {MAX_IMAGES:,} images. Split it.")
+            raise too_long(origin, "image")
     if not files:
-        if archive := next(filter(is_archive_name, others), None):
-            raise ConvertError(
-                f"{origin} holds no images, but archives such as {text.show(archive)}. Unpack "
-                "them, and give their folder as ROOT."
-            )
         raise ConvertError(
-            f"{origin} holds no images. Without a LIST, ROOT needs a folder of them for each class."
+            f"{origin} holds no images. Without a LIST, ROOT needs a folder of them for each "
+            "class. Archives inside it are not opened."
         )
     return files, others
 
@@ -222,4 +222,35 @@ def _class_number(folder: bytes, name: str, classes: Classes, origin: str) -> in
     try:
         return classes.named(name)
     except LineError as error:
-        raise ConvertError(f"{text.child_path(origin, folder)}: {error}") from None
+        raise error.at(text.child_path(origin, folder)) from None
+
+
+def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> bool:
+    """Whether another split lies beside ROOT. Raises if train/ numbers the classes otherwise."""
+    path = without_query(location).rstrip("/") if is_url(location) else os.path.abspath(location)
+    own = os.fsencode(os.path.basename(path)).lower()
+    if own not in SPLITS:
+        return False
+    siblings = (folder[:-1] for folder in root.folders_beside(b"", 1))
+    beside = sorted(name for name in siblings if name.lower() in SPLITS - {own})
+    training = [name for name in beside if name.lower() in _TRAINING]
+    if own in _TRAINING or not training:
+        return bool(beside)
+    depth = max(name.count("/") for name in classes) + 1
+    folders = {f for f in root.folders_beside(training[0] + b"/", depth) if not is_junk(f)}
+    names = {class_name(as_name(folder[:-1])) for folder in folders}
+    parents = {name.rpartition("/")[0] for name in names}
+    theirs = in_order(names - (parents - set(classes)))
+    if names.isdisjoint(classes):  # As in few-shot sets, or where test/images/ has no labels.
+        return False
+    for number, (name, other) in enumerate(zip(classes, theirs, strict=False)):
+        if name != other:
+            sibling = text.show(os.path.join(os.path.dirname(path), os.fsdecode(training[0])))
+            advice = f"Add --classes {shlex.quote(sibling + '/' * is_url(location))}"
+            if not names.issuperset(classes):
+                advice = "List the classes of both in a file, and give that to each as --classes"
+            doubt(
+                f"the number {number} would be '{text.show(name)}' in {text.show(location)}, but "
+                f"'{text.show(other)}' in {sibling}. {advice}."
+            )
+    return True

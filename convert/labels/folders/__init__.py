@@ -1,1 +1,0 @@
-"""A ROOT without a LIST, which has a folder for each class."""
