@@ -15,7 +15,7 @@ from convert.fields import Annotation, Rect
 
 Indices: TypeAlias = NDArray[np.uint32]
 Classes: TypeAlias = NDArray[np.int32]
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 17
 
 
 class Column(ABC):

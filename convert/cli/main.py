@@ -109,6 +109,7 @@ def _reworded(error: click.UsageError) -> str:
 
 def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Its own holds on to 80 MB.
     resources.tune_memory()
     gc.set_threshold(resources.GC_THRESHOLD)
     handler = logging.StreamHandler()

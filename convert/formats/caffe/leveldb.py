@@ -41,7 +41,7 @@ class LevelDbWriter:
                 bytes(folder),
                 create_if_missing=not state,
                 compression=None,  # Pixels hardly compress, and not every Caffe has Snappy.
-                write_buffer_size=32 << 20,
+                write_buffer_size=16 << 20,
                 max_file_size=64 << 20,
                 max_open_files=_OPEN_FILES,
             )

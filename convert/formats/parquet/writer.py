@@ -22,6 +22,7 @@ from convert.formats.parquet.codecs import CODECS, Feature
 from convert.text import utf8
 
 _GROUP_BYTES = 8 << 20  # Reading one record means reading its group.
+_BYTES_PER_NUMBER = 96  # Of a label: about what it takes in memory while its group is written.
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
@@ -45,8 +46,11 @@ class ParquetWriter(Writer):
         self._schema = schema
         self._features = {name: CODECS[type(own)].declare(own) for name, own in schema.items()}
         self._images = schema.images
+        self._tags = [name for name, own in schema.items() if isinstance(own, fields.Tags)]
         label = schema.label
-        self._label_bytes = 8 * label.length if isinstance(label, fields.Vector) else 0
+        self._label_bytes = (
+            _BYTES_PER_NUMBER * label.length if isinstance(label, fields.Vector) else 0
+        )
         self._writer: Any = None
         self._file = AppendFile(path, None)
         self._sink = _Sink(self._file)
@@ -93,7 +97,7 @@ class ParquetWriter(Writer):
                 self._sink,
                 table.schema.with_metadata({"huggingface": described}),
                 compression="none",  # Image files gain nothing from these three.
-                use_dictionary=False,
+                use_dictionary=[f"{name}.list.element" for name in self._tags],
                 write_statistics=[name for name in table.column_names if name not in self._images],
                 write_batch_size=16,  # A page can end only between batches.
                 write_page_index=True,
