@@ -22,7 +22,7 @@ from convert.report import verdict
 from convert.report.dataset_warnings import ShapeWatch
 from convert.report.report_files import is_html, print_report, remove_reports, save_report
 from convert.report.result import Forecast
-from convert.report.stage_load import Load
+from convert.report.verdict import Load
 from convert.run import begin, resume, source, space
 from convert.run.buckets import Buckets
 from convert.run.imageset import check_machine, open_job, run_setup

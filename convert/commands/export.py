@@ -82,7 +82,7 @@ def _columns(records: Records) -> tuple[list[str], list[str]]:
         return list(records.scalars), []
     found, info = list_records(records).examples, records.info
     if images := [text.show(title) for title, cell in found.items() if cells.is_image(cell)]:
-        first = text.show(records.image_column)
+        first = text.show(records.reader(0).image_column)
         raise ConvertError(
             f"{text.show(info.path)} has more images in {', '.join(images)}, and a list names one. "
             f"First convert it with --to {info.format.name} --image-column {shlex.quote(first)}."

@@ -100,7 +100,7 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
 
 
 def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
-    from convert.dataset.survey import numbering_of
+    from convert.dataset.classes import numbering_of
 
     records, counts = _count(info, show_progress)
     numbering, classes = numbering_of(records), Counter[int]()

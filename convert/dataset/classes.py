@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from convert import text
+from convert.dataset import foreign
+from convert.dataset.records import PROBED, Records
 from convert.errors import ConvertError, log
 from convert.formats.record import Labels
 from convert.labels.classes import in_order
-from convert.text import unique_names
 
 UNLABELLED = -1
 """A source's own way to say that an image has no label, as in a test set."""
 _MAX_UNNAMED = 100_000
+_SHARDS_PROBED = 2
 
 
 def join(lists: Sequence[Sequence[str]], others: Iterable[str] = ()) -> tuple[str, ...]:
@@ -32,7 +35,7 @@ class Numbering(NamedTuple):
     @classmethod
     def of(cls, names: Sequence[str], keeps_numbers: bool) -> "Numbering":
         numbers = {name: number for number, name in reversed(list(enumerate(names)))}
-        return cls(tuple(unique_names(list(map(_encodable, names)))), numbers, keeps_numbers)
+        return cls(tuple(text.unique_names(list(map(_encodable, names)))), numbers, keeps_numbers)
 
     def number(self, label: int | None, name: str | None) -> int | None:
         """Of a record that has this label and class name."""
@@ -41,12 +44,12 @@ class Numbering(NamedTuple):
         return self.number_of.get(name)
 
 
-class ClassSurvey:
+class ClassCollector:
     """Collects all that a dataset says of its classes: in side files, in shards and in records."""
 
     def __init__(self, origin: str, declared: Mapping[int, str]) -> None:
         self._origin, self._declared = origin, declared
-        self._lists: dict[tuple[str, ...], None] = {}
+        self.lists: dict[tuple[str, ...], None] = {}
         self._pairs: set[tuple[int, str]] = set()
         self._bare_names: set[str] = set()
         self._bare_numbers: range | None = None
@@ -54,10 +57,6 @@ class ClassSurvey:
         self._latest: dict[str, tuple[object, int]] = {}
         self._homonyms: set[str] = set()
         """Names that have two numbers within one shard, such as ImageNet's two cranes."""
-
-    @property
-    def has_lists(self) -> bool:
-        return bool(self._lists)
 
     @property
     def has_named_records(self) -> bool:
@@ -69,7 +68,7 @@ class ClassSurvey:
 
     def add_list(self, names: Sequence[str] | None) -> None:
         if names:
-            self._lists[tuple(names)] = None
+            self.lists[tuple(names)] = None
 
     def add(self, shard: object, found: Labels) -> None:
         """A shard's records must come one after the other."""
@@ -116,7 +115,7 @@ class ClassSurvey:
                 "names apart from those that have only numbers."
             )
         lists = [list(numbered.values()) for numbered in self._declarations()]
-        if self._lists and (repeated := self._repeated()):
+        if self.lists and (repeated := self._repeated()):
             raise ConvertError(
                 f"the shards of {self._origin} number their classes differently, and two classes "
                 f"are called '{text.show(min(repeated))}'. Convert the shards one by one."
@@ -133,14 +132,79 @@ class ClassSurvey:
 
     def _declarations(self) -> list[Mapping[int, str]]:
         """The lists of classes. A side file that shares no name with the shards is ignored."""
-        lists: list[Mapping[int, str]] = [dict(enumerate(names)) for names in self._lists]
-        used = self._bare_names.union(self._latest, *self._lists)
+        lists: list[Mapping[int, str]] = [dict(enumerate(names)) for names in self.lists]
+        used = self._bare_names.union(self._latest, *self.lists)
         is_about_these = not used or not used.isdisjoint(self._declared.values())
         return [self._declared, *lists] if self._declared and is_about_these else lists
 
     def _repeated(self) -> set[str]:
         counts = (Counter(numbered.values()) for numbered in self._declarations())
         return {name for uses in counts for name in uses if uses[name] > 1}
+
+
+class Survey:
+    """Learns a dataset's classes from the labels that are read through it."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._classes = ClassCollector(text.show(records.info.path), records.declared_classes)
+        for number in () if records.info.manifest else range(len(records.info.stores)):
+            self._classes.add_list(records.reader(number).classes)
+
+    def read(self, records: Records, index: int) -> Labels | None:
+        """A record's labels, or None if they are damaged."""
+        if (found := records.sound_labels(index)) and not records.info.manifest:
+            self._classes.add(records.store_at(index).path, found)
+        return found
+
+    def probe(self) -> "Survey":
+        """Read a label of each shard, and all labels only if they name their classes."""
+        records = self._records
+        for number, own in enumerate(() if records.info.manifest else records.store_ranges()):
+            if not records.reader(number).classes and (found := records.first_label(own[:PROBED])):
+                self._classes.add(records.info.stores[number].path, found)
+        if self._classes.has_named_records:
+            self._read_all(records)
+        return self
+
+    def numbering(self) -> Numbering:
+        info = self._records.info
+        if info.manifest:
+            return Numbering.of(info.manifest.classes, keeps_numbers=True)
+        if info.format.recognizer and (self._classes.lists or self._classes.has_named_records):
+            self._add_other_splits()
+        return self._classes.numbering()
+
+    def _add_other_splits(self) -> None:
+        """A split is numbered together with the others, even if it is read alone."""
+        classes, info = self._classes, self._records.info
+        others = foreign.other_splits(info.format, info.stores)
+        splits = [list(own) for _, own in groupby(others, lambda store: store.split)]
+        firsts = [store for own in splits for store in own[:_SHARDS_PROBED]]
+        for place, store in enumerate(dict.fromkeys([*firsts, *others])):
+            # If the first shards of each split agree on the numbers, the rest need not be read.
+            if place == len(firsts) and not (classes.lists or classes.goes_by_name()):
+                break
+            try:
+                other = Records(info.of_store(store), self._records.skims)
+                other.declared_classes = self._records.declared_classes
+                if names := other.reader(0).classes:
+                    classes.add_list(names)
+                else:
+                    self._read_all(other)
+            except ConvertError as error:
+                if classes.goes_by_name():
+                    raise ConvertError(f"the splits are numbered together, but {error}") from None
+
+    def _read_all(self, records: Records) -> None:
+        for index in range(len(records)):
+            self.read(records, index)
+        records.release()
+
+
+def numbering_of(records: Records) -> Numbering:
+    """For a caller that does not read every label anyway."""
+    return Survey(records).probe().numbering()
 
 
 def _encodable(name: str) -> str:

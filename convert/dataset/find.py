@@ -1,5 +1,6 @@
 """Which stores a path stands for, and their format. It opens none of them, and needs no NumPy."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,15 +10,15 @@ from pathlib import Path
 
 from convert import errors, text
 from convert.catalog import FORMATS, FormatInfo
-from convert.dataset.foreign import find_shards
-from convert.dataset.layouts import refuse_shards
+from convert.dataset.foreign import find_shards, refuse_shards
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
-from convert.paths import PathLike, local_path
+from convert.paths import PathLike, is_url, local_path
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _MOST_LISTED = 10_000
+_SIDE_SUFFIXES = (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
 
@@ -49,12 +50,6 @@ class DatasetInfo:
     def splits(self) -> list[str]:
         return list(dict.fromkeys(store.split for store in self.stores if store.split))
 
-    def of_split(self, name: str) -> "DatasetInfo":
-        if name not in self.splits:
-            choice = f"Choose {text.either(self.splits)}." if self.splits else "It has no splits."
-            raise ConvertError(f"{text.show(self.path)} has no split {name!r}. {choice}")
-        return replace(self, stores=[store for store in self.stores if store.split == name])
-
     def of_store(self, store: Store) -> "DatasetInfo":
         return replace(self, stores=[store])
 
@@ -62,7 +57,7 @@ class DatasetInfo:
         """The files that hold the records."""
         places = [place for store in self.stores for place in (store.path, store.labels) if place]
         files = (file for place in places for file in [*place.glob("*")] or [place])
-        return [file for file in files if file.is_file() and not _is_side_file(file)]
+        return [file for file in files if file.is_file() and file.suffix not in _SIDE_SUFFIXES]
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files())
@@ -76,6 +71,20 @@ def format_of(folder: Path) -> FormatInfo | None:
     return None
 
 
+def is_dataset(path: PathLike) -> bool:
+    if is_url(path):
+        return False
+    place = Path(os.fsdecode(path))
+    try:
+        if format_of(place) or manifest.locate(place) or any(map(format_of, _shard_folders(place))):
+            return True
+    except (ConvertError, OSError):  # A broken manifest may be another program's.
+        return manifest.is_ours(place.parent if place.is_file() else place)
+    with contextlib.suppress(OSError):
+        return bool(find_shards(place))
+    return False
+
+
 def find(given: PathLike) -> DatasetInfo:
     path = Path(local_path("the dataset", given))
     place = Path(os.path.realpath(path))
@@ -84,7 +93,7 @@ def find(given: PathLike) -> DatasetInfo:
     if located := manifest.locate(place):
         folder, content, stores = located
         return DatasetInfo(path, folder, FORMATS[content.format], stores, content)
-    folders = [place] if format_of(place) else shard_folders(place)
+    folders = [place] if format_of(place) else _shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
         others = [] if folders == [place] else sorted(set(place.glob("[!.]*/")) - set(folders))
         if other := next(filter(format_of, others), None):
@@ -131,8 +140,12 @@ def find_split(given: PathLike, name: str) -> DatasetInfo:
     found = find_all(given)
     if own := next((info for info in found if info.path == Path(given, name)), None):
         return own
-    joins = name == "all" and name not in found[0].splits
-    return find(given) if joins else found[0].of_split(name)
+    if name in (info := found[0]).splits:
+        return replace(info, stores=[store for store in info.stores if store.split == name])
+    if name == "all":
+        return find(given)
+    choice = f"Choose {text.either(info.splits)}." if info.splits else "It has no splits."
+    raise ConvertError(f"{text.show(info.path)} has no split {name!r}. {choice}")
 
 
 def describe_fault(error: Exception) -> str:
@@ -146,15 +159,11 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
     return ConvertError(f"cannot read {text.show(store)}: {describe_fault(error)}.")
 
 
-def shard_folders(folder: Path) -> list[Path]:
+def _shard_folders(folder: Path) -> list[Path]:
     """For shards without their manifest. Gaps are listed too, so that opening reports them."""
     names = os.listdir(folder) if folder.is_dir() else []
     numbers = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
-
-
-def _is_side_file(file: Path) -> bool:
-    return file.suffix in (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
 
 
 def _why_not_a_dataset(path: Path) -> str:

@@ -1,12 +1,12 @@
-"""Shard files without a manifest of ours, as other programs write them."""
+"""Shard files as other programs write them: finding them all, or saying why they cannot be read."""
 
 import contextlib
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import Path
+from itertools import islice, pairwise
+from pathlib import Path, PurePosixPath
 from pkgutil import resolve_name
 
 from convert import formats, text
@@ -14,8 +14,9 @@ from convert.catalog import FORMATS, FormatInfo
 from convert.errors import ConvertError, DamageError
 from convert.formats import cells, manifest
 from convert.formats.manifest import Store
+from convert.paths import PathLike, is_url
 
-IMAGE_NAME = re.compile(
+_IMAGE_NAME = re.compile(
     r"(?is).*\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 )
 _SPLIT_WORD = "train|validation|valid|val|dev|test"
@@ -28,6 +29,19 @@ _OWN_FOLDERS = ("data", "index")
 _MAX_PROBED = 3
 _TEXT_SUFFIXES = (".json", ".txt", ".idx")
 _KINDS = [kind for kind in FORMATS.values() if kind.recognizer]
+_UNREAD_FORMATS = {
+    r".*\.arrow": "Arrow files, as save_to_disk writes them",
+    r".*\.mds(\.\w+)?": "MosaicML's MDS shards",
+    r"chunk-\d+-\d+(\.\w+)?\.bin": "LitData's chunks",
+    r".*\.beton": "an FFCV dataset",
+    r".*\.rec": "MXNet's RecordIO",
+    r".*\.array_record(-\d+-of-\d+)?": "ArrayRecord shards",
+    r".*\.lance": "a Lance dataset",
+}
+_MOST_FIGURES = 20
+"""A dataset's repository may have a banner and some figures. More images make it a set of them."""
+_MOST_OTHERS = 100_000
+_FOLDERS_SHOWN = 4
 
 
 def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
@@ -39,12 +53,12 @@ def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
         whole = find_shards(place.parent) if place.parent.is_dir() else None
         chosen = [store for store in whole[1] if store.split == place.name] if whole else []
         return (whole[0], chosen) if whole and chosen else None
-    files = [place] if place.is_file() else _unless_images(_walk(place, _OWN_FOLDERS))
+    files = [place] if place.is_file() else _files_unless_images(place, _OWN_FOLDERS)
     for kind in _KINDS:
         own = files if place.is_file() else _named_as(kind, files)
         if any(map(resolve_name(kind.recognizer), own[:_MAX_PROBED])):
             if place.is_dir():
-                every = _unless_images(_walk(place))
+                every = _files_unless_images(place)
                 if not every or any(map(_is_image, set(every) - set(own))):
                     return None
                 _check_complete(own)
@@ -54,23 +68,19 @@ def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
     return None
 
 
-def format_by_name(name: str) -> FormatInfo | None:
-    """The format of a file that is named as a shard, compressed or not."""
-    plain = _decompressed(name).lower()
-    return next((kind for kind in _KINDS if re.fullmatch(kind.shard_names, plain)), None)
-
-
-def holds_images(kind: FormatInfo, file: Path) -> bool:
-    """Whether a file is a shard, and not a table of captions, say. A damaged shard counts."""
-    try:
-        if os.access(file, os.R_OK) and file.is_file() and resolve_name(kind.recognizer)(file):
-            formats.get(kind.name).open_reader(Store(file), None)
-            return True
-    except cells.NoImagesError:
-        return False
-    except (ConvertError, ValueError, OSError):
-        return True
-    return False
+def refuse_shards(names: Iterator[bytes], root: PathLike) -> Iterator[bytes]:
+    """Passes on the names of ROOT's files, and then raises ConvertError if they are a dataset's."""
+    images, others = list[PurePosixPath](), list[PurePosixPath]()
+    for name in names:
+        yield name
+        path = PurePosixPath(os.fsdecode(name))
+        if not any(part.startswith(".") for part in path.parts):
+            (images if _IMAGE_NAME.fullmatch(path.name) else others).append(path)
+        if len(images) > _MOST_FIGURES or len(others) > _MOST_OTHERS:
+            yield from names
+            return
+    if problem := _unread_format(others, len(images)) or _misplaced(root, sorted(others), images):
+        raise ConvertError(f"{text.show(root)} {problem}")
 
 
 def folders_above(shard: Path) -> list[Path]:
@@ -102,6 +112,24 @@ def other_splits(kind: FormatInfo, stores: list[Store]) -> list[Store]:
     return sorted((store for store in others if store.split), key=lambda store: store.split or "")
 
 
+def _format_by_name(name: str) -> FormatInfo | None:
+    """The format of a file that is named as a shard, compressed or not."""
+    plain = _decompressed(name).lower()
+    return next((kind for kind in _KINDS if re.fullmatch(kind.shard_names, plain)), None)
+
+
+def _holds_images(file: Path, default: FormatInfo | None = None) -> bool:
+    """Whether a file is a shard, and not a table of captions, say. A damaged shard counts."""
+    kind, is_readable = _format_by_name(file.name) or default, os.access(file, os.R_OK)
+    try:
+        if kind and is_readable and file.is_file() and resolve_name(kind.recognizer)(file):
+            formats.get(kind.name).open_reader(Store(file), None)
+            return True
+    except (ConvertError, ValueError, OSError) as error:
+        return not isinstance(error, cells.NoImagesError)
+    return False
+
+
 def _decompressed(name: str) -> str:
     return _COMPRESSED.sub("", re.sub(r"\.tgz$", ".tar", name))
 
@@ -112,37 +140,30 @@ def _named_as(kind: FormatInfo, files: list[Path]) -> list[Path]:
     return [
         file
         for file in files
-        if format_by_name(file.name) == kind
+        if _format_by_name(file.name) == kind
         and ((plain := file.with_name(_decompressed(file.name))) == file or plain not in present)
     ]
 
 
-def _walk(top: Path, only: tuple[str, ...] | None = None) -> Iterator[Path]:
-    """The files in `top` and in its subfolders, or `only` some. Our own output is passed over."""
-    waiting, seen = [top], {os.path.realpath(top)}
+def _files_unless_images(top: Path, only: tuple[str, ...] | None = None) -> list[Path]:
+    """The files in `top` and in all or `only` some of its subfolders. Empty if one is an image."""
+    files, waiting, seen = [], [top], {os.path.realpath(top)}
     while waiting:
         with contextlib.suppress(PermissionError), os.scandir(waiting.pop()) as listing:
             for entry in (entry for entry in listing if not entry.name.startswith(".")):
                 if not entry.is_dir():
                     if entry.is_file() or entry.is_symlink():
-                        yield Path(entry)
-                elif (only is None or entry.name in only) and not _is_output(Path(entry)):
+                        if _IMAGE_NAME.fullmatch(entry.name):
+                            return []
+                        files.append(Path(entry))
+                elif (only is None or entry.name in only) and not _is_our_output(Path(entry)):
                     waiting += [] if (real := os.path.realpath(entry)) in seen else [Path(entry)]
                     seen.add(real)
+    return sorted(files)
 
 
-def _is_output(folder: Path) -> bool:
+def _is_our_output(folder: Path) -> bool:
     return folder.suffix == ".partial" or manifest.is_ours(folder)
-
-
-def _unless_images(files: Iterator[Path]) -> list[Path]:
-    """The files in order, or none if one of them is an image."""
-    found = []
-    for file in files:
-        if IMAGE_NAME.fullmatch(file.name):
-            return []
-        found.append(file)
-    return sorted(found)
 
 
 def _is_image(file: Path) -> bool:
@@ -164,11 +185,11 @@ def _check_none_left(place: Path, kind: FormatInfo, own: list[Path], every: list
     # img2dataset puts a table of captions beside each shard, under the same name.
     read, stems = set(own), {file.with_suffix("") for file in own}
     for file in (file for file in every if file not in read):
-        named = format_by_name(file.name)
+        named = _format_by_name(file.name)
         is_copy = file.parent / _decompressed(file.name) in read
         if file.stem == "metadata" or is_copy or (named and file.with_suffix("") in stems):
             continue
-        if file.suffix not in _TEXT_SUFFIXES and holds_images(named or kind, file):
+        if file.suffix not in _TEXT_SUFFIXES and _holds_images(file, kind):
             raise ConvertError(
                 f"{text.show(file)} would not be read with the {kind.title} shards of "
                 f"{text.show(place)}. Move it away. If it is one of them, put it beside them and "
@@ -190,3 +211,35 @@ def _check_complete(files: list[Path]) -> None:
                 f"{text.show(files[0].parent)} has {found:,} of the {total:,} shards of "
                 f"{text.show(start)}. {_ALONE}"
             )
+
+
+def _unread_format(files: list[PurePosixPath], images: int) -> str | None:
+    for pattern, what in _UNREAD_FORMATS.items():
+        found = [file for file in files if re.fullmatch(pattern, file.name)]
+        if found and len(found) >= images:
+            return (
+                f"holds {what}, which convert does not read: {text.show(min(found))}. Save the "
+                "dataset as Parquet or WebDataset with the library that wrote it."
+            )
+    return None
+
+
+def _misplaced(
+    root: PathLike, files: list[PurePosixPath], images: list[PurePosixPath]
+) -> str | None:
+    shards = [file for file in files if _format_by_name(file.name) and file.stem != "metadata"]
+    if is_url(root) or not os.path.isdir(root):
+        if shards and len(shards) >= len(images):
+            return f"holds shards, such as {text.show(shards[0])}. Put them in a folder on a disk."
+        return None
+    top, firsts = Path(root), {shard.parent: shard for shard in reversed(shards)}
+    found = (folder for folder, first in sorted(firsts.items()) if _holds_images(top / first))
+    folders = list(islice(found, _FOLDERS_SHOWN))
+    if inner := [text.show(top / folder) for folder in folders if folder.parts]:
+        return f"has its shards in a subfolder. Give {text.either(inner)}."
+    if folders and 0 < len(images) <= len(shards):
+        return (
+            f"holds both shards and images, such as {text.show(firsts[folders[0]])} and "
+            f"{text.show(min(images))}. Move the shards to a folder of their own, and give that."
+        )
+    return None

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from convert import text
 from convert.column_builders import ScalarsBuilder, VectorsBuilder
 from convert.columns import BoxColumn, ClassColumn, Indices, LabelColumn, TagColumn, VectorColumn
-from convert.dataset.classes import UNLABELLED, Numbering
+from convert.dataset.classes import UNLABELLED, Numbering, Survey
 from convert.dataset.records import RecordError, Records
-from convert.dataset.survey import Survey
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Entries, Faults
 from convert.errors import ConvertError
 from convert.fields import Boxes, Class, Label, Tags, Vector
@@ -42,21 +41,17 @@ def check_count(records: Records) -> None:
         raise ConvertError(f"{origin} holds {count:,} records, and not 1 to {MAX_IMAGES:,}.")
 
 
-def can_list_part(records: Records) -> bool:
-    """Whether some of the records get the same types of field as all of them would."""
-    if content := records.info.manifest:
-        return _is_exact(content)
-    return records.has_known_fields and not records.info.stores[0].labels
-
-
 def _is_exact(content: Manifest) -> bool:
     """Neither an older release nor `merge` says whether several labels are tags."""
     is_vague = bool(content.defaults_of or content.merged_from)
     return not (is_vague and isinstance(content.schema.label, Vector))
 
 
-def list_names(records: Records) -> Entries:
-    """Entries without labels."""
+def list_names(records: Records) -> Entries | None:
+    """Entries without labels. None if a part of them might get other types of field than all."""
+    content, has_label_store = records.info.manifest, records.info.stores[0].labels
+    if not (_is_exact(content) if content else records.has_known_fields and not has_label_store):
+        return None
     names = _Names(records)
     for index in range(len(records)):
         try:
@@ -73,8 +68,9 @@ def list_records(
     check_count(records)
     positions = np.arange(len(records), dtype=np.uint32) if among is None else among
     builder, survey = _ListingBuilder(records, keep), Survey(records)
-    for found, index in zip(survey.scan(positions.data), positions.data, strict=True):
-        builder.add(index, found)
+    for index in positions.data:
+        builder.add(index, survey.read(records, index))
+    records.release()
     return builder.build(positions, survey.numbering())
 
 

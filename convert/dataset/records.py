@@ -1,5 +1,6 @@
 """A dataset's records by their positions, whatever its format and its shards."""
 
+import contextlib
 import os
 import threading
 from bisect import bisect_right
@@ -26,6 +27,7 @@ from convert.system.pinned_file import replaced
 
 T = TypeVar("T")
 RELEASE_EVERY = 512
+PROBED = 256  # The records that are read where a sample is enough.
 _MAX_OPEN = 96
 _FILES_PER_READER = 8
 _MAX_CACHING = 2  # Each holds a group of records in memory.
@@ -74,10 +76,6 @@ class Records:
     def scalars(self) -> Mapping[str, Scalar]:
         return self.info.manifest.schema.scalars if self.info.manifest else {}
 
-    @property
-    def image_column(self) -> str:
-        return self.reader(0).image_column
-
     @cached_property
     def declared_classes(self) -> dict[int, str]:
         """Those that another program has listed in a file beside its shards."""
@@ -114,14 +112,13 @@ class Records:
             raise replaced(self.info.path)
         return self
 
-    def release(self) -> None:
+    def release(self, close: bool = False) -> None:
         """Unmap the pages, whose page tables alone would take gigabytes in a large dataset."""
         for reader in list(self._open.values()):
-            reader.release()
+            reader.release(close)
 
     def close(self) -> None:
-        for reader in list(self._open.values()):
-            reader.release(close=True)
+        self.release(close=True)
 
     def labels(self, index: int) -> Labels:
         """Its label is its shard's own number. A `Numbering` gives that of the whole dataset."""
@@ -147,6 +144,32 @@ class Records:
             yield self.labels(index)
             if index % RELEASE_EVERY == 0:
                 self.release()
+
+    def first_label(self, positions: range) -> Labels | None:
+        """The labels of the first of these records that has any."""
+        for found in filter(None, map(self.sound_labels, positions)):
+            if (found.label, found.class_name) != (None, None) or found.values or found.rects:
+                return found
+        return None
+
+    def is_gray(self) -> bool:
+        """Whether every image has one channel.
+
+        Without a manifest, this reads up to the first that has more. Raw records are all of one
+        kind, so a sample of those is enough.
+        """
+        if (content := self.info.manifest) and content.shape:
+            return content.shape["channels"][1] == 1
+        index, seen = 0, False
+        while index < len(self):
+            step = 1
+            with contextlib.suppress(ConvertError, ValueError, BadImageError):
+                if (image := self.image(index)).shape()[0] != 1:
+                    return False
+                seen, step = True, 1 if image.pixels is None else len(self) // PROBED + 1
+            if (index := index + step) % RELEASE_EVERY == 0:
+                self.release()
+        return seen
 
     def image(self, index: int) -> Image:
         return self.read(index, lambda reader, at: reader.image(at))

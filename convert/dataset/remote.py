@@ -67,8 +67,12 @@ class RemoteDataset:
     def parts(self, readable: bool) -> Iterator[DatasetInfo]:
         """Download a few stores at a time. Each part is deleted when the next is asked for."""
         whole_splits = readable and self.info.format.shards_share_index
-        by_split = (list(own) for _, own in groupby(self.info.stores, lambda store: store.split))
-        for stores in by_split if whole_splits else self._by_size():
+        part_of, end = {}, 0
+        for store in self.info.stores:
+            end += self.info.of_store(store).size()
+            part_of[store.path] = store.split if whole_splits else end // _FETCH_BYTES
+        for _, part in groupby(self.info.stores, lambda store: part_of[store.path]):
+            stores = list(part)
             paths = [store.path for store in stores]
             if whole_splits:  # A segment is read through the index of them all.
                 paths = [path for path in self._objects if path and path.parent == paths[0].parent]
@@ -76,17 +80,6 @@ class RemoteDataset:
             yield replace(self.info, stores=stores)
             for name in names:
                 (self._folder / name).unlink()
-
-    def _by_size(self) -> Iterator[list[Store]]:
-        stores, total = list[Store](), 0
-        for store in self.info.stores:
-            size = self.info.of_store(store).size()
-            if stores and total + size > _FETCH_BYTES:
-                yield stores
-                stores, total = [], 0
-            stores.append(store)
-            total += size
-        yield stores
 
     def _fetch(self, names: Iterable[str]) -> None:
         names = list(names)

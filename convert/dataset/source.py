@@ -1,7 +1,6 @@
 """An existing dataset as the source of another: its records as entries, and as a root."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import Generator
 from dataclasses import replace
@@ -12,12 +11,10 @@ import numpy as np
 
 from convert import formats, text
 from convert.columns import ClassColumn, Indices, LabelColumn, VectorColumn
-from convert.dataset import survey
 from convert.dataset.checks import check_store
 from convert.dataset.classes import UNLABELLED
-from convert.dataset.find import find, format_of, shard_folders
-from convert.dataset.foreign import find_shards
-from convert.dataset.listing import Listing, can_list_part, check_count, list_names, list_records
+from convert.dataset.find import find
+from convert.dataset.listing import Listing, check_count, list_names, list_records
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
@@ -34,20 +31,6 @@ from convert.picture import Content
 from convert.storage.root import Found, Root, SequentialRoot, Sweep, content_or_reason
 
 _PROBES = 200
-
-
-def is_dataset(path: PathLike) -> bool:
-    if is_url(path):
-        return False
-    place = Path(os.fsdecode(path))
-    try:
-        if format_of(place) or manifest.locate(place) or any(map(format_of, shard_folders(place))):
-            return True
-    except (ConvertError, OSError):  # A broken manifest may be another program's.
-        return manifest.is_ours(place.parent if place.is_file() else place)
-    with contextlib.suppress(OSError):
-        return bool(find_shards(place))
-    return False
 
 
 def own_classes(path: PathLike) -> Classes | None:
@@ -72,8 +55,8 @@ class DatasetSource:
         self._records.prepare()
 
     def names(self) -> Entries | None:
-        """To choose a subset from. None if the types of its fields depend on all its records."""
-        return list_names(self._records) if can_list_part(self._records) else None
+        """To choose a subset from, where that is possible."""
+        return list_names(self._records)
 
     def entries(self, rules: Rules, among: Indices | None = None) -> Entries:
         records, info = self._records, self._records.info
@@ -114,7 +97,7 @@ def _check_fields(records: Records, listing: Listing, image_column: ColumnName |
     if absent := [title for title in kept if title not in found]:
         has = f"It has {', '.join(map(text.show, found))}." if found else "It has none to keep."
         raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. {has}")
-    first, unused = records.image_column, [title for title in found if title not in kept]
+    first, unused = records.reader(0).image_column, [title for title in found if title not in kept]
     if image_column not in (None, first):
         how = f"from {text.show(first)}, and no other field" if first else "without it"
         raise UsageError(f"--image-column: the images of {origin} are read {how}.")
@@ -168,7 +151,7 @@ class _DatasetRoot(Root):
 
     def is_gray(self) -> bool:
         with contextlib.closing(self._records):
-            return survey.is_gray(self._records)
+            return self._records.is_gray()
 
     def check(self, entries: Entries) -> None:
         failure = None

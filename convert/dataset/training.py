@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.dataset import survey
-from convert.dataset.classes import UNLABELLED
+from convert.dataset.classes import UNLABELLED, numbering_of
 from convert.dataset.find import find, find_split
-from convert.dataset.records import Records
+from convert.dataset.records import PROBED, Records
 from convert.entries import NO_LABEL
 from convert.errors import ConvertError, explained
 from convert.formats.base import Reader
@@ -35,10 +34,10 @@ class Dataset:
         pil: bool,
     ) -> None:
         self._records, self._pil = records, pil
-        self._gray = not (force_color or pil) and survey.is_gray(records)
+        self._gray = not (force_color or pil) and records.is_gray()
         self._transform, self._target_transform = transform, target_transform
         self._length = len(records)
-        self._numbering = survey.numbering_of(records)  # Here, so that a loader's workers share it.
+        self._numbering = numbering_of(records)  # Here, so that a loader's workers share it.
         self._labels_as_stored = records.has_known_fields
 
     @property
@@ -109,7 +108,10 @@ class Dataset:
 
     @cached_property
     def _labelled_splits(self) -> dict[range, Labels]:
-        return survey.labelled_splits(self._records)
+        """With an example of each. A sample decides, or a large set of captions would be read."""
+        records = self._records
+        samples = ((own, own[:: len(own) // PROBED + 1]) for own in records.split_ranges())
+        return {own: found for own, sample in samples if (found := records.first_label(sample))}
 
 
 @explained()

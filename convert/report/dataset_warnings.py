@@ -22,10 +22,9 @@ _BOX_OUTCOMES = {
 def before_run(kind: Format, entries: Entries, is_shuffled: bool) -> None:
     kind.advise(entries, is_shuffled)
     if not (entries.label or entries.columns):
-        tolerant = kind.info.tolerant_consumer
-        effect = (
-            "the images are stored without any" if tolerant else "every record gets the label 0"
-        )
+        effect = "every record gets the label 0"
+        if kind.info.tolerant_consumer:
+            effect = "the images are stored without any"
         log.warning(f"{entries.origin} has no labels, so {effect}.")
     if kind.info.tolerant_consumer or not isinstance(entries.label, ClassColumn):
         return

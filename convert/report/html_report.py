@@ -43,10 +43,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
     return tag("div", table, class_="scroll")
 
 
-def _bar(share: float) -> Markup:
-    return tag("div", class_="bar", style=f"width: {share:.1%}")
-
-
 def _charts(result: Result) -> list[Markup]:
     """A resumed run may read nothing, since it has the files in its scratch folder."""
     times = [point["seconds"] for point in result.throughput]
@@ -93,10 +89,10 @@ def _classes(content: manifest.Manifest) -> list[Markup]:
     counts = content.class_counts or {}
     names = {str(label): name for label, name in enumerate(content.classes or ())}
     most = max(counts.values(), default=1)
-    rows = [
-        (label, text.show(names.get(label, "")), f"{count:,}", _bar(count / most))
-        for label, count in itertools.islice(counts.items(), _MOST_CLASSES)
-    ]
+    rows = []
+    for label, count in itertools.islice(counts.items(), _MOST_CLASSES):
+        bar = tag("div", class_="bar", style=f"width: {count / most:.1%}")
+        rows.append((label, text.show(names.get(label, "")), f"{count:,}", bar))
     table = _table(("Label", "Class", "Records", ""), rows)
     return [table, *_more(len(counts) - len(rows), manifest.NAME)] if rows else []
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from convert.formats.record import Labels
 from convert.report import contact_sheet
 
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
   color: #1c2128; overflow-wrap: anywhere }
@@ -40,12 +41,9 @@ def tag(name: str, /, *content: str, **attributes: object) -> Markup:
 
 
 def page(title: str, body: Iterable[Markup]) -> str:
-    policy = {"http-equiv": "Content-Security-Policy"}
     head = (
         tag("meta", charset="utf-8"),
-        tag(
-            "meta", **policy, content="default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-        ),
+        tag("meta", **{"http-equiv": "Content-Security-Policy"}, content=_POLICY),
         tag("meta", name="viewport", content="width=device-width"),
         tag("title", title),
         tag("style", Markup(_STYLE)),

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,18 +11,12 @@ from convert.errors import log
 from convert.metrics import Metrics, Status
 from convert.report import dataset_warnings, verdict
 from convert.report.progress import Progress
-from convert.report.stage_load import Load, RunSetup
+from convert.report.result import Result
+from convert.report.verdict import Load, RunSetup
 
 _RECENT_SECONDS = 10
 _MOST_POINTS = 500
-_COUNTS = (
-    "bytes_read",
-    "cpu_decoded",
-    "dali_fell_back",
-    "gpu_decoded",
-    "hardware_decoded",
-    "kernel_decoded",
-)
+_RESULT_FIELDS = {field.name for field in fields(Result)}
 
 
 class Monitor:
@@ -49,7 +43,10 @@ class Monitor:
         counts, done = metrics.counts, stats.done
         self._status, self._last = status, (now - self._started, done, counts.bytes_read)
         self._shapes.check(stats.shapes)
-        self._add_point()
+        if self._last[0] - self._points[-1][0] >= self._spacing:
+            self._points.append(self._last)
+        if len(self._points) > _MOST_POINTS:
+            self._points, self._spacing = self._points[::2], 2 * self._spacing
         reading = status.to_sweep > 0 and done == self._resumed
         if self._phase == "reading" and not reading:  # The next phase has another bottleneck.
             self._recent = deque([(now, metrics)])
@@ -66,7 +63,12 @@ class Monitor:
             progress.update(done, stats.skipped, counts.bytes_decoded, limit)
 
     def figures(self) -> dict[str, Any]:
-        self._warn_of_cpu_fallback()
+        counts = self._status.metrics.counts
+        if fell_back := counts.dali_fell_back:
+            log.warning(
+                f"DALI decoded {text.count(fell_back, 'image')} on the CPU instead of the GPU. It "
+                "does that when GPU memory is short, or nvJPEG does not load. See convert doctor."
+            )
         if self._points[-1] != self._last:
             self._points.append(self._last)
         throughput = [
@@ -79,19 +81,11 @@ class Monitor:
         ]
         return {
             "workers": self._status.workers,
-            **{name: getattr(self._status.metrics.counts, name) for name in _COUNTS},
+            **{name: count for name, count in vars(counts).items() if name in _RESULT_FIELDS},
             "read_order": self._setup.read_order,
             "throughput": throughput,
             **verdict.figures(Load(self._status, self._setup)),
         }
-
-    def _warn_of_cpu_fallback(self) -> None:
-        counts = self._status.metrics.counts
-        if fell_back := counts.dali_fell_back:
-            log.warning(
-                f"DALI decoded {text.count(fell_back, 'image')} on the CPU instead of the GPU. It "
-                "does that when GPU memory is short, or nvJPEG does not load. See convert doctor."
-            )
 
     def _show(self, phase: str, total: int, done: int) -> Progress:
         if phase != self._phase:
@@ -100,9 +94,3 @@ class Monitor:
             self._phase = phase
             self._progress = Progress(total, done, self._shown, title).__enter__()
         return self._progress
-
-    def _add_point(self) -> None:
-        if self._last[0] - self._points[-1][0] >= self._spacing:
-            self._points.append(self._last)
-        if len(self._points) > _MOST_POINTS:
-            self._points, self._spacing = self._points[::2], 2 * self._spacing

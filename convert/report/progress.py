@@ -54,28 +54,23 @@ class Progress:
         then, done_then, bytes_then = self._recent[0]
         rate = (done - done_then) / (now - then)
         speed, left = (bytes_read - bytes_then) / (now - then), max(0, self._total - done)
-        figures = [  # Each with its priority, for a terminal too narrow for all.
-            (3, f"{rate:,.0f} images/s"),
-            (0, f"{speed / 1e6:,.1f} MB/s" if bytes_read else ""),
-            (4, f"{text.duration(left / rate)} left" if rate > 0 else ""),
-            (2, f"{skipped:,} skipped" if skipped else ""),
-            (1, f"limit: {limit}" if limit else ""),
+        wanted = [  # The most important first, since a narrow terminal loses the last.
+            f"{rate:,.0f} images/s",
+            f"{text.duration(left / rate)} left" if rate > 0 else "",
+            f"{skipped:,} skipped" if skipped else "",
+            f"limit: {limit}" if limit else "",
+            f"{speed / 1e6:,.1f} MB/s" if bytes_read else "",
         ]
+        figures = list(filter(None, wanted))
         if self._bar is not None:
             self._bar.n = done
             self._bar.refresh()
-            self._figures.set_description_str(_fitted(figures, self._bar.format_dict["ncols"]))
+            width = self._bar.format_dict["ncols"]
+            while width and figures and len(", ".join(figures)) > width:
+                figures.pop()
+            self._figures.set_description_str(", ".join(figures))
         elif now >= self._next_line:
             self._next_line = now + _LINE_SECONDS
             place = f"{done / self._total:4.0%} {self._phase}{done:,}/{self._total:,}"
             with contextlib.suppress(OSError):  # A closed or full log must not end the run.
-                print(f"{place}, {_fitted(figures, None)}", file=sys.stderr, flush=True)
-
-
-def _fitted(figures: list[tuple[int, str]], width: int | None) -> str:
-    """Whole figures are left out, and none is cut off."""
-    lines = (
-        ", ".join(figure for priority, figure in figures if figure and priority >= least)
-        for least in range(len(figures))
-    )
-    return next((line for line in lines if not width or len(line) <= width), "")
+                print(", ".join([place, *figures]), file=sys.stderr, flush=True)

@@ -20,7 +20,7 @@ from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
-from convert.report.stage_load import RunSetup
+from convert.report.verdict import RunSetup
 from convert.run import copies, machine, source, space
 from convert.run.begin import Begun, begin
 from convert.run.cluster import Cluster, connect, import_ray

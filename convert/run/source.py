@@ -8,9 +8,9 @@ from pathlib import Path
 
 from convert import text
 from convert.columns import BoxColumn, TagColumn, VectorColumn
-from convert.dataset.find import find
-from convert.dataset.layouts import refuse_shards
-from convert.dataset.source import DatasetSource, is_dataset, own_classes
+from convert.dataset.find import find, is_dataset
+from convert.dataset.foreign import refuse_shards
+from convert.dataset.source import DatasetSource, own_classes
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log, silenced
 from convert.formats import manifest

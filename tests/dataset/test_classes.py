@@ -9,7 +9,7 @@ from support import manifest, needs_module, skipped_rows
 
 from convert import ConvertError, Job, convert_imageset, open_dataset
 from convert.commands.inspect import as_text, gather
-from convert.dataset.classes import ClassSurvey
+from convert.dataset.classes import ClassCollector
 from convert.dataset.find import find
 from convert.formats.record import Labels
 from convert.formats.tfrecord import example
@@ -163,7 +163,7 @@ def test_the_splits_of_boxes_agree_without_a_label_map(tmp_path):
 def test_every_record_keeps_its_class_whatever_its_shard_calls_it():
     chance = random.Random(0)
     for _ in range(300):
-        survey, records = ClassSurvey("set", {}), []
+        survey, records = ClassCollector("set", {}), []
         for shard in range(chance.randint(1, 3)):
             names, style = chance.sample("abcde", chance.randint(1, 4)), chance.randrange(3)
             survey.add_list(names if style == 0 else None)

@@ -21,8 +21,8 @@ from support import (
 
 from convert import ConvertError, Job, convert_imageset, merge
 from convert.catalog import FORMATS
+from convert.dataset.find import is_dataset
 from convert.dataset.records import open_records
-from convert.dataset.source import is_dataset
 from convert.dataset.training import open_dataset
 from convert.fields import Tags, Vector
 from convert.run.source import load

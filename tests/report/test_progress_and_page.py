@@ -34,7 +34,8 @@ def test_the_bar_has_room_and_no_figure_is_cut(monkeypatch, columns):
     bar = r"converting  45% \|.{20,}\| 3,612,345/8,026,628"
     assert any(re.fullmatch(bar, line) for line in lines)
     (figures,) = (line for line in lines if "left" in line)
-    assert re.fullmatch(r"\S+ images/s, .* left, 12,345 skipped(, limit: read-bandwidth)?", figures)
+    whole = r"\S+ images/s, .* left, 12,345 skipped(, limit: read-bandwidth)?(, \S+ MB/s)?"
+    assert re.fullmatch(whole, figures)
     assert ("limit" in figures, "MB/s" in figures) == (columns > 60, columns > 80)
 
 

@@ -13,7 +13,7 @@ from support import cli, make_set
 from convert.decode.kernel import library
 from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.stage_load import Load
+from convert.report.verdict import Load
 from convert.run.imageset import run_setup
 from convert.run.strategy import Strategy
 from convert.storage.profile import StorageProfile

@@ -22,7 +22,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.stage_load import Load
+from convert.report.verdict import Load
 from convert.run.devices import Limits, Pace, Tasks, choose_device, race
 from convert.run.imageset import run_setup
 from convert.run.strategy import Strategy

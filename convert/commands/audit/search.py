@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from convert import text
 from convert.commands import parallel
 from convert.commands.audit import signature
+from convert.dataset.classes import numbering_of
 from convert.dataset.find import DatasetInfo
 from convert.dataset.records import Records
-from convert.dataset.survey import numbering_of
 from convert.errors import ConvertError, UsageError
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels
