@@ -4,6 +4,7 @@ Files go in as the source gives them, and come out bucket by bucket in the outpu
 full shuffle needs only sequential reading and writing.
 """
 
+import contextlib
 import copy
 import math
 import os
@@ -11,9 +12,10 @@ import shutil
 import struct
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +54,11 @@ class Buckets(Locator):
         file_bytes: float,
         source: str,
         starts: dict[int, int],
+        writers: int = 1,
     ) -> None:
         """Go on from the last checkpoint in `folder`, if all that it counts on is still there."""
         self.folder, self._wanted, self._source, self._starts = folder, wanted, source, starts
         self._done = dict.fromkeys(starts, 0)
-        self.indexed = 4
-        """How many buckets stay indexed. Each writer needs two."""
         size = bucket_bytes(len(wanted) * file_bytes)
         self.rows = max(1, min(int(size / max(file_bytes, 1)), 1 << 18))
         self.have = np.zeros(len(wanted), np.bool_)
@@ -70,21 +71,20 @@ class Buckets(Locator):
         self._buffered = [0] * len(self._lengths)
         self._synced = list(self._lengths)
         self._flush_at = min(_FLUSH_BYTES, _BUFFER_BYTES // len(self._lengths))
-        self._writer, self._background = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._writer, self._saver = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._writes: deque[Future[int]] = deque()
         self._queued = 0
         self._saving: Future[None] | None = None
-        self._indexes: OrderedDict[int, Future[dict[int, Place]]] = OrderedDict()
-        self._lock = threading.Lock()
-        self._freed: set[int] = set()
+        self._scanner, self._lock = ThreadPoolExecutor(2), threading.Lock()
+        # Each writer needs the index of its bucket, and that of the next.
+        self._index = lru_cache(2 * writers + 2)(lambda b: self._scanner.submit(self._scan, b))
 
     def put(self, place: int, content: bytes | str) -> None:
         is_reason = isinstance(content, str)
         data = content.encode() if isinstance(content, str) else content
         bucket = place // self.rows
-        head = _HEAD.pack(
-            place, len(data), is_reason, xxh3_64_intdigest(data) ^ 2 * place ^ is_reason
-        )
+        checksum = xxh3_64_intdigest(data) ^ 2 * place ^ is_reason
+        head = _HEAD.pack(place, len(data), is_reason, checksum)
         self._buffers.setdefault(bucket, []).extend((head, data))
         self._buffered[bucket] += _HEAD.size + len(data)
         self.have[place] = True
@@ -102,9 +102,8 @@ class Buckets(Locator):
         fields |= copy.deepcopy({"lengths": self._lengths, "progress": self.progress})
         grown = [b for b, length in enumerate(self._lengths) if length > self._synced[b]]
         self._synced = list(self._lengths)
-        self._saving = self._background.submit(
-            self._save, grown, fields, np.packbits([self.have, self._wanted]).tobytes()
-        )
+        bits = np.packbits([self.have, self._wanted]).tobytes()
+        self._saving = self._saver.submit(self._save, grown, fields, bits)
 
     def fill(self, found: Found, metrics: Metrics, interval: float) -> Generator[None]:
         """Take in a sweep, with a checkpoint every `interval`. Yields after each file."""
@@ -133,8 +132,6 @@ class Buckets(Locator):
                 index = self._index(bucket)
                 if bucket + 1 < len(self._lengths):
                     self._index(bucket + 1)
-                while len(self._indexes) > self.indexed:
-                    self._indexes.popitem(last=False)
             own = range(max(start, bucket * self.rows), min(stop, (bucket + 1) * self.rows))
             files = index.result()
             found += (files.get(place, "the file is missing") for place in own)
@@ -150,15 +147,14 @@ class Buckets(Locator):
         self._done[shard.index] = done
         self._wanted[start:stop] = False
         for bucket in range(start // self.rows, math.ceil(stop / self.rows)):
-            if bucket not in self._freed and not self._is_wanted(bucket):
-                self._freed.add(bucket)
+            if not self._is_wanted(bucket):
                 self._path(bucket).unlink(missing_ok=True)
 
     def close(self) -> None:
-        for index in self._indexes.values():
-            index.cancel()
+        self._index.cache_clear()
+        self._scanner.shutdown(cancel_futures=True)
         self._writer.shutdown(cancel_futures=True)
-        self._background.shutdown()
+        self._saver.shutdown()
 
     def _path(self, bucket: int) -> Path:
         return self.folder / f"{bucket:06d}"
@@ -187,10 +183,8 @@ class Buckets(Locator):
     def _save(self, grown: list[int], fields: dict[str, Any], bits: bytes) -> None:
         with disk.writing(self.folder):
             for bucket in grown:
-                try:
+                with contextlib.suppress(FileNotFoundError):  # Already converted and freed.
                     disk.sync(self._path(bucket))
-                except FileNotFoundError:
-                    continue  # Already converted and freed.
             state.save(self.folder / _STATE, fields, bits)
 
     def _restore(self) -> None:
@@ -223,16 +217,10 @@ class Buckets(Locator):
             shutil.rmtree(self.folder, ignore_errors=True)
             disk.make_folder(self.folder)
 
-    def _index(self, bucket: int) -> Future[dict[int, Place]]:
-        if bucket not in self._indexes:
-            self._indexes[bucket] = self._background.submit(self._scan, bucket)
-        self._indexes.move_to_end(bucket)
-        return self._indexes[bucket]
-
     def _scan(self, bucket: int) -> dict[int, Place]:
         """Reading it through, in order, also brings it into the page cache for the workers."""
         found: dict[int, Place] = {}
-        if not self._lengths[bucket] or bucket in self._freed:
+        if not (self._lengths[bucket] and self._is_wanted(bucket)):
             return found
         path, offset = os.fspath(self._path(bucket)), 0
         try:

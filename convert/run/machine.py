@@ -33,7 +33,7 @@ from convert.run.hashing import hash_held_out
 from convert.run.pools import open_pool
 from convert.run.resolve import Conversion, Settings
 from convert.run.skips import SkipRule, count_losses
-from convert.run.strategy import Strategy, most_writers
+from convert.run.strategy import Strategy, choose_writers
 from convert.run.totals import RunTotals
 from convert.runtime import Runtime
 from convert.stats import RecordStats
@@ -261,11 +261,12 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
         starts[shard.index], start = start, start + len(shard)
     folder, file_bytes = _bucket_folder(task), task.strategy.profile.file_bytes
     source = f"{task.owner(task.shards[0])} {task.root.version()}"
+    writers = choose_writers(task.runtime.workers, len(pending))
+    buckets = Buckets(folder, wanted, file_bytes, source, starts, writers)
     try:
-        with contextlib.closing(Buckets(folder, wanted, file_bytes, source, starts)) as buckets:
+        with contextlib.closing(buckets):
             # A repaired archive has another version, and so new buckets.
             buckets.may_be_stale = bool(buckets.have.any()) and task.strategy.read_order == "disk"
-            buckets.indexed = 2 * most_writers(task.runtime.workers, len(pending)) + 2
             if not buckets.progress.get("complete"):
                 totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())
                 lack = disk.lack_of_room(

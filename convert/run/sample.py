@@ -1,6 +1,5 @@
 """A few of a job's own images, and what they tell of its storage and of its records' sizes."""
 
-import contextlib
 import math
 import statistics
 import time
@@ -39,9 +38,8 @@ class InMemory(Locator):
         self.files = files
 
     def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
-        return [
-            self.files[at % len(self.files)] if self.files else b"" for at in range(start, stop)
-        ]
+        files = self.files or [b""]
+        return [files[at % len(files)] for at in range(start, stop)]
 
 
 class Sample:
@@ -100,11 +98,10 @@ class Sample:
         if not (first := self.root.first_files(self.entries, min(IMAGES, len(self.entries)))):
             return None
         files, size, started = list[bytes](), 0, time.monotonic()
-        with contextlib.closing(first):
-            for data in first:
-                files.append(data)
-                if (size := size + len(data)) >= _MOST_BYTES:
-                    break
+        for data in first:
+            files.append(data)
+            if (size := size + len(data)) >= _MOST_BYTES:
+                break
         self.archive_rate = max(1, len(files)) / (time.monotonic() - started)
         return InMemory(files)
 

@@ -10,7 +10,7 @@ from convert.plan import Shard
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
 from convert.run.sample import Sample
-from convert.run.strategy import most_writers
+from convert.run.strategy import choose_writers
 from convert.stats import RecordStats, sums_type
 from convert.system import disk, resources
 
@@ -30,7 +30,8 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     held = disk.used_bytes(task.home(task.shards[0]) if task.remote else folder)
     reusable = max(0, held - done.record_bytes)
     overhead = len(shards) * _SHARD_BYTES + _mean_bytes(sample, shards)
-    buckets, writers = _scratch_bytes(task, images), most_writers(task.runtime.workers, len(shards))
+    buckets = _scratch_bytes(task, images)
+    writers = choose_writers(task.runtime.workers, len(shards))
     # Each writer frees a bucket once it has saved its records, which may take the whole shard.
     lengths, info = sorted(map(len, shards)), sample.settings.format.info
     unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
@@ -109,7 +110,7 @@ def check_address_space(sample: Sample, shards: list[Shard]) -> None:
     info, limit = sample.settings.format.info, resources.soft_limit(resource.RLIMIT_AS)
     if not (info.mapped and limit < sys.maxsize and shards) or runtime.cluster is not None:
         return
-    writers = most_writers(runtime.workers, len(shards))
+    writers = choose_writers(runtime.workers, len(shards))
     if (needed := writers * sample.bytes_each * max(map(len, shards))) > limit:
         raise ConvertError(
             f"checking these {info.title}s maps {text.size(needed)}, past the limit of "

@@ -26,7 +26,7 @@ class Strategy(NamedTuple):
 
 def choose_workers(asked: int | None) -> int:
     wanted = asked or resources.usable_cores()
-    needed = wanted * _FILES_PER_WORKER + _writers_for(wanted) * _FILES_PER_WRITER + _FILES_SPARE
+    needed = wanted * _FILES_PER_WORKER + choose_writers(wanted) * _FILES_PER_WRITER + _FILES_SPARE
     spare = resources.spare_files(needed + 4096)
     if spare >= needed:
         return wanted
@@ -36,19 +36,12 @@ def choose_workers(asked: int | None) -> int:
     return min(workers, wanted)
 
 
-def choose_writers(workers: int, shards: int) -> int:
-    return max(1, min(shards, _writers_for(workers)))
+def choose_writers(workers: int | None, shards: int = _MOST_WRITERS) -> int:
+    workers = workers or resources.usable_cores()
+    wanted = max(2, math.ceil(workers / _WORKERS_PER_WRITER))
+    return max(1, min(wanted, workers, shards, _MOST_WRITERS))
 
 
 def cores_per_task(cores: int, shards_per_node: int) -> int:
     """A task has one writer, so a large node runs several, if there are shards enough."""
     return cores // max(1, min(shards_per_node, cores // _WORKERS_PER_WRITER))
-
-
-def most_writers(workers: int | None, shards: int) -> int:
-    """For planning. The open-file limit may later allow fewer workers."""
-    return choose_writers(workers or resources.usable_cores(), shards)
-
-
-def _writers_for(workers: int) -> int:
-    return min(workers, _MOST_WRITERS, max(2, math.ceil(workers / _WORKERS_PER_WRITER)))

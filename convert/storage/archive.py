@@ -29,7 +29,6 @@ from convert.storage.links import Links, Target, Tree
 from convert.storage.lookup import Lookup, RootHint
 from convert.storage.members import Member, Span, clean, is_macos_metadata, is_utf8
 from convert.storage.profile import SLOW_READ
-from convert.storage.retry import retry
 from convert.storage.root import (
     Exists,
     FileRoot,
@@ -39,7 +38,7 @@ from convert.storage.root import (
     check_file_size,
     content_or_reason,
 )
-from convert.storage.stream import RetryingFile, changed, read_failure, stamp
+from convert.storage.stream import RetryingFile, changed, read_or_stop, stamp
 from convert.storage.walk import is_archive, walk_archive
 from convert.storage.zip import read_member
 from convert.system import resources
@@ -104,13 +103,9 @@ class Archive(SequentialRoot, FileRoot):
         self._first_version = file.version
         return file
 
-    @contextlib.contextmanager
-    def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Iterator[Member]]:
-        with (
-            self.open() as file,
-            contextlib.closing(walk_archive(file, cursor, skim, self._all_folders)) as walk,
-        ):
-            yield walk
+    def walk(self, cursor: int = 0, skim: bool = False) -> Iterator[Member]:
+        with self.open() as file:
+            yield from walk_archive(file, cursor, skim, self._all_folders)
 
     @cached_property
     def _has_fast_seeks(self) -> bool:
@@ -139,22 +134,20 @@ class Archive(SequentialRoot, FileRoot):
         """If seeks are cheap, a pass over the headers lets each file be read by its offset."""
         if is_url(self.location) or read_order == "disk":
             return entries
-        with self.walk() as walk:
-            if not next(walk).span or not (read_order == "list" or self._has_fast_seeks):
-                return entries
+        if not next(self.walk()).span or not (read_order == "list" or self._has_fast_seeks):
+            return entries
         if len(entries) > _MANY_FILES:
             log.info(f"Finding the files in {text.show(self.location)}.")
         spans = np.full((len(entries), len(Span._fields)), -1, np.int64)
         sweep = Sweep.of(entries, np.arange(len(entries), dtype=np.uint32))
-        with contextlib.closing(self._wanted(sweep, skim=True)) as found:
-            for places, member in found:
-                for place in places:
-                    if isinstance(member, str):
-                        spans[place] = -1
-                    elif not member.span or max(member.span) >= 2**63:
-                        return entries
-                    else:
-                        spans[place], sweep.have[place] = member.span, True
+        for places, member in self._wanted(sweep, skim=True):
+            for place in places:
+                if isinstance(member, str):
+                    spans[place] = -1
+                elif not member.span or max(member.span) >= 2**63:
+                    return entries
+                else:
+                    spans[place], sweep.have[place] = member.span, True
         self._is_read_in_place = True
         return replace(entries, spans=spans)
 
@@ -162,14 +155,13 @@ class Archive(SequentialRoot, FileRoot):
         return "list" if self._is_read_in_place else super().read_order(asked)
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
-        with contextlib.closing(self._wanted(sweep, skim=False)) as found:
-            for places, member in found:
-                content: bytes | str = member if isinstance(member, str) else b""
-                if places and not isinstance(member, str):
-                    started = time.perf_counter()
-                    content = content_or_reason(member.read)
-                    metrics.source_read(len(content), time.perf_counter() - started)
-                yield places, content
+        for places, member in self._wanted(sweep, skim=False):
+            content: bytes | str = member if isinstance(member, str) else b""
+            if places and not isinstance(member, str):
+                started = time.perf_counter()
+                content = content_or_reason(member.read)
+                metrics.source_read(len(content), time.perf_counter() - started)
+            yield places, content
         self.open().close()  # Behind a URL, only this shows that it was replaced meanwhile.
 
     def _wanted(self, sweep: Sweep, skim: bool) -> Generator[tuple[list[int], Member | str]]:
@@ -178,19 +170,18 @@ class Archive(SequentialRoot, FileRoot):
         lookup, notes = Lookup(sweep.entries, sweep.order, sweep.have), sweep.notes
         hint, links, start = RootHint(self.place, lookup), Links(), notes.get("cursor", 0)
         linked: dict[int, bytes] = {}
-        with self.walk(start, skim) as walk:
-            for position, member in enumerate(walk):
-                notes["cursor"] = member.cursor
-                links.add(position, member)
-                if places := self._places(member, lookup):
-                    notes["matched"] = True
-                elif not notes.get("matched"):
-                    hint.consider(member)
-                if member.link is not None:
-                    notes["links"] = True
-                    linked |= dict.fromkeys(places, member.name)
-                    places = []
-                yield [place for place in places if sweep.wanted[place]], member
+        for position, member in enumerate(self.walk(start, skim)):
+            notes["cursor"] = member.cursor
+            links.add(position, member)
+            if places := self._places(member, lookup):
+                notes["matched"] = True
+            elif not notes.get("matched"):
+                hint.consider(member)
+            if member.link is not None:
+                notes["links"] = True
+                linked |= dict.fromkeys(places, member.name)
+                places = []
+            yield [place for place in places if sweep.wanted[place]], member
         if start and (notes.get("links") or not sweep.have[sweep.wanted].all()):
             links = self._listing()[1]  # An earlier run saw the first of them.
             for name in links.targets:
@@ -227,17 +218,16 @@ class Archive(SequentialRoot, FileRoot):
             by_name[target.name].append(target)
         if not by_name:
             return
-        with self.walk(0, skim) as walk:
-            for position, member in enumerate(walk):
-                targets = by_name.get(member.name, ()) if member.link is None else ()
-                yield [one for t in targets if position < t.before for one in waiting[t]], member
+        for position, member in enumerate(self.walk(skim=skim)):
+            targets = by_name.get(member.name, ()) if member.link is None else ()
+            yield [one for t in targets if position < t.before for one in waiting[t]], member
 
     def sweep_sample(
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         """Its first images, as it cannot be sampled at random."""
-        with self.open() as file, contextlib.closing(walk_archive(file)) as walk:
-            for member in walk:
+        with self.open() as file:
+            for member in walk_archive(file):
                 is_image = _IMAGE_NAME.fullmatch(member.name) and member.link is None
                 if is_image and not is_macos_metadata(member.name):
                     with contextlib.suppress(BadImageError):
@@ -261,12 +251,11 @@ class Archive(SequentialRoot, FileRoot):
     def _listing(self) -> tuple[Counter[bytes], Links]:
         """How many members have each name, and the links."""
         counts, links = Counter[bytes](), Links()
-        with self.walk(skim=self._has_fast_seeks) as walk:
-            for position, member in enumerate(walk):
-                counts[member.name] += 1
-                links.add(position, member)
-                if member.alias:
-                    self.aliases.add(self.under_root(member.alias) or b"")
+        for position, member in enumerate(self.walk(skim=self._has_fast_seeks)):
+            counts[member.name] += 1
+            links.add(position, member)
+            if member.alias:
+                self.aliases.add(self.under_root(member.alias) or b"")
         return counts, links
 
     def _paths(
@@ -292,17 +281,14 @@ class Archive(SequentialRoot, FileRoot):
             yield path, name
 
     def check(self, entries: Entries) -> None:
-        with self.walk() as walk:
-            if next(walk, None) is None:
-                raise ConvertError(f"{text.show(self.location)} holds no files.")
+        if next(self.walk(), None) is None:
+            raise ConvertError(f"{text.show(self.location)} holds no files.")
 
     def read(self, row: Row) -> bytes:
         if (span := Span(*row.span)).offset < 0:
             raise BadImageError(_why_missing(row.name))
-        try:
-            return retry(partial(self._read_once, span), self._retry_seconds)
-        except OSError as error:
-            raise read_failure(self.location, span.offset, self._retry_seconds, error) from None
+        read = partial(self._read_once, span)
+        return read_or_stop(read, self.location, span.offset, self._retry_seconds)
 
     def _read_once(self, span: Span) -> bytes:
         descriptor = os.open(self.location, os.O_RDONLY)
@@ -320,13 +306,12 @@ class Archive(SequentialRoot, FileRoot):
     def content(self) -> bytes:
         """Of the one file that the location names, such as a list."""
         links, content = Links(), None
-        with self.walk(skim=self._has_fast_seeks) as walk:
-            for position, member in enumerate(walk):
-                links.add(position, member)
-                if member.name == self.inside and member.link is None:
-                    content = self._document(member)
-                    if not member.span or is_url(self.location):
-                        return content  # To look for a later one would be to read all the rest.
+        for position, member in enumerate(self.walk(skim=self._has_fast_seeks)):
+            links.add(position, member)
+            if member.name == self.inside and member.link is None:
+                content = self._document(member)
+                if not member.span or is_url(self.location):
+                    return content  # To look for a later one would be to read all the rest.
         if (target := links.follow(self.inside)) != Target(self.inside):
             content = None
             for found, member in self._led_to({target: [True]}, skim=False):
@@ -338,12 +323,11 @@ class Archive(SequentialRoot, FileRoot):
     def documents(self, wanted: Callable[[bytes], object]) -> Iterator[tuple[bytes, bytes]]:
         """The wanted files under ROOT, by name. Of two with one name, the later counts."""
         counts, links = Counter[bytes](), Links()
-        with self.walk() as walk:
-            for position, member in enumerate(walk):
-                counts[member.name] += 1
-                links.add(position, member)
-                if member.link is None and (name := self.under_root(member.name)) and wanted(name):
-                    yield name, self._document(member)
+        for position, member in enumerate(self.walk()):
+            counts[member.name] += 1
+            links.add(position, member)
+            if member.link is None and (name := self.under_root(member.name)) and wanted(name):
+                yield name, self._document(member)
         waiting: dict[Target | None, list[bytes]] = defaultdict(list)
         for path, name in self._paths(counts, links) if links.targets else ():
             if wanted(path) and (name in links.targets or path != self.under_root(name)):
@@ -405,9 +389,8 @@ class _Names:
 
     @cached_property
     def _first_accent_form(self) -> frozenset[str] | None:
-        with self._archive.walk() as walk:
-            names = filter(None, (self._archive.under_root(member.name) for member in walk))
-            return next(filter(None, map(_accent_form, names)), None)
+        names = filter(None, (self._archive.under_root(m.name) for m in self._archive.walk()))
+        return next(filter(None, map(_accent_form, names)), None)
 
     @cached_property
     def _names(self) -> frozenset[bytes]:
@@ -416,8 +399,7 @@ class _Names:
 
     @cached_property
     def _has_extensions(self) -> bool:
-        with self._archive.walk() as walk:
-            return any(HAS_IMAGE.search(member.name) for member in islice(walk, _FIRST_FILES))
+        return any(HAS_IMAGE.search(m.name) for m in islice(self._archive.walk(), _FIRST_FILES))
 
 
 def _accent_form(name: bytes) -> frozenset[str]:

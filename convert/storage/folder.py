@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import glob
-import itertools
 import os
 import random
 import re
@@ -13,7 +12,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import ClassVar
 
@@ -31,7 +30,7 @@ from convert.storage.root import Found, Sweep, check_file_size, content_or_reaso
 
 _READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
 _AHEAD = 256
-_LOOKED_AT, _USUAL_ENDS = 20_000, (b".jpg", b".png")
+_LOOKED_AT, _USUAL_ENDS = 20_000, (b"", b".jpg", b".png")
 _HIDDEN = re.compile(rb"(?:^|/)\.")
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
 
@@ -40,8 +39,8 @@ class Folder(LooseFiles):
     """It can also be read in the order in which its files lie on the disk."""
 
     probes = 200
-    faults: ClassVar = {
-        errno.ENOENT: "the file is missing",
+    advice_on_failure = "Check the storage. If only this file is damaged, move it away to skip it."
+    faults: ClassVar = LooseFiles.faults | {
         errno.ENOTDIR: "the file is missing",
         errno.ENAMETOOLONG: "the name is too long for the file system",
         errno.ELOOP: "it is a loop of links",
@@ -86,8 +85,8 @@ class Folder(LooseFiles):
                     continue
                 if skip:
                     folders.add(folder)
-                if skip and any(found.values()):
-                    self._check_links(folder + name for name in links if not found[name])
+                    if any(found.values()):
+                        self._check_links(folder + name for name in links)
                 for name, is_folder in found.items():
                     if is_folder:
                         waiting.append((folder + name + b"/", above | {identity}))
@@ -118,30 +117,39 @@ class Folder(LooseFiles):
 
     def check(self, entries: Entries) -> None:
         """It notes the folders beside that of one file, which are often the classes."""
-        if b"/" in (name := self._find_one(entries)):
+        if not (name := self._find_one(entries)):
+            self._check_root()
+            raise self._none_found(entries, self._advice_on_name(entries.name(0)))
+        if b"/" in name:
             parent = os.path.dirname(os.path.dirname(self.path(name)))
             beside = (entry for entry in islice(_listing(parent), _LOOKED_AT) if _is_folder(entry))
             self._folders = {os.path.join(parent, entry.name) for entry in beside}
 
-    def _check_root(self, name: bytes) -> None:
+    def _check_root(self) -> None:
         """As in Caffe, ROOT may also be the start of the files' names."""
+        if os.path.isfile(self._prefix):
+            raise ConvertError(f"{text.show(self._prefix)} is a file. {_NO_ROOT}")
         starts = glob.iglob(glob.escape(self._prefix) + b"*")
         if self._prefix and not (os.path.lexists(self._prefix) or any(map(os.path.isfile, starts))):
             folder = os.path.dirname(self._prefix)
             missing = folder if folder and not os.path.isdir(folder) else self._prefix
             raise ConvertError(f"there is no folder {text.show(missing)}. {_NO_ROOT}")
 
-    def _near_miss(self, name: bytes) -> str:
-        """The file may be a folder further down or up, or have another extension."""
-        if os.path.isfile(self._prefix):
-            return _NO_ROOT
+    def _advice_on_name(self, name: bytes) -> str:
+        """What is wrong with a name that was not found, if a common slip explains it."""
+        if name.startswith(b"~"):
+            return "A ~ in a list is not expanded. Remove it, and give ~ as ROOT."
+        if name.startswith(b"/") and os.path.isfile(name):
+            return "The names are whole paths, so give / as ROOT."
+        label, _, rest = name.partition(b" ")
+        if label.isdigit() and self.exists(rest.lstrip()):
+            return "Put each label after its name, or a comma between them."
         stem = os.path.splitext(name)[0].lower()
         for other in islice(self.names_in([folder_of(name)]), _LOOKED_AT):
             if stem == os.path.splitext(other)[0].lower() and self.exists(other):
                 return f"There is a file {text.show(other)}. Spell the names as the files are."
         for inner in chain([b".."], islice(self.names_in([b""]), _LOOKED_AT)):
-            ends = (b"", *_USUAL_ENDS)
-            if any(self.exists(inner + b"/" + name + end) for end in ends):
+            if any(self.exists(inner + b"/" + name + end) for end in _USUAL_ENDS):
                 better = os.path.normpath(self.path(inner))
                 return f"The list's names fit if ROOT is {text.show(better)}."
         parts = name.replace(b"\\", b"/").split(b"/")
@@ -171,9 +179,8 @@ class Folder(LooseFiles):
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         everything = np.arange(len(entries), dtype=np.uint32)
-        order = random_runs(
-            everything[self._disk_order(entries, everything, threading.Event())], 128
-        )
+        in_order = everything[self._disk_order(entries, everything, threading.Event())]
+        order = random_runs(in_order, 128)
         metrics.seconds.listing += metrics.lap()
         with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
             for number, file in enumerate(files, 1):
@@ -202,7 +209,7 @@ class Folder(LooseFiles):
             folders.add(folder_of(name))
             wanted.append(hash(name))
         hashes, inodes = array("q", [0]), array("Q", [0])
-        for folder in itertools.takewhile(lambda _: not stop.is_set(), sorted(folders)):
+        for folder in takewhile(lambda _: not stop.is_set(), sorted(folders)):
             for inode, name in self._inodes(folder):
                 hashes.append(hash(name))
                 inodes.append(inode)
@@ -256,9 +263,6 @@ class Folder(LooseFiles):
         if self._has_listed and not os.path.lexists(path):
             return path
         return folder if folder in self._folders and not os.path.lexists(folder) else None
-
-    def _advice_on_failure(self, error: OSError) -> str:
-        return "Check the storage. If this file alone is damaged, move it away to have it skipped."
 
 
 def _listing(folder: bytes) -> Iterator[os.DirEntry[bytes]]:

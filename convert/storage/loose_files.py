@@ -4,7 +4,6 @@ A missing file is skipped, but storage that has gone away must stop the run. Thi
 """
 
 import errno
-import os
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +22,11 @@ class LooseFiles(FileRoot):
 
     probes: ClassVar[int]
     """How many of the list's names are tried before ROOT is called wrong."""
-    faults: ClassVar = {errno.ENOENT: "the file is missing"}
+    advice_on_failure: ClassVar[str]
+    faults: ClassVar = {
+        errno.ENOENT: "the file is missing",
+        errno.EISDIR: "it is a folder, not a file",
+    }
     """The errors that are a fault of the file, and so a reason to skip it."""
 
     def __init__(self, prefix: bytes, retry_seconds: float) -> None:
@@ -48,9 +51,6 @@ class LooseFiles(FileRoot):
             level = [f + inner + b"/" for f in level for inner in self._subfolders(path + f)]
             yield from level
 
-    def check(self, entries: Entries) -> None:
-        self._find_one(entries)
-
     def read(self, row: Row) -> bytes:
         try:
             return retry(partial(self._read_or_skip, row.name), self._retry_seconds)
@@ -63,35 +63,22 @@ class LooseFiles(FileRoot):
                 ) from None
             raise ConvertError(
                 f"reading {text.show(self.path(row.name))} failed for {self._retry_seconds:g} s: "
-                f"{error.strerror}. {self._advice_on_failure(error)}"
+                f"{error.strerror}. {self.advice_on_failure}"
             ) from None
 
-    def _find_one(self, entries: Entries) -> bytes:
+    def _find_one(self, entries: Entries) -> bytes | None:
         """The name of an entry that is there."""
-        probes = entries.spread(self.probes).tolist()
         self._has_listed &= not isinstance(entries.label, BoxColumn)  # YOLO has lists of its own.
-        if found := next(filter(self.exists, map(entries.name, probes)), None):
-            return found
-        name = entries.name(0)
-        self._check_root(name)
-        others = f", and none of the {len(probes):,} names tried was found" if probes[1:] else ""
-        raise ConvertError(
-            f"{entries.where(0)}: there is no file {text.show(self.path(name))}{others}. "
-            + self._advice_on_name(name)
+        names = map(entries.name, entries.spread(self.probes).tolist())
+        return next(filter(self.exists, names), None)
+
+    def _none_found(self, entries: Entries, advice: str = "") -> ConvertError:
+        tried = len(entries.spread(self.probes))
+        others = f", and none of the {tried:,} names tried was found" if tried > 1 else ""
+        return ConvertError(
+            f"{entries.where(0)}: there is no file {text.show(self.path(entries.name(0)))}"
+            f"{others}. {advice or 'Is ROOT right?'}"
         )
-
-    def _advice_on_name(self, name: bytes) -> str:
-        if name.startswith(b"~"):
-            return "A ~ in a list is not expanded. Remove it, and give ~ as ROOT."
-        if name.startswith(b"/") and os.path.isfile(name):
-            return "The names are whole paths, so give / as ROOT."
-        label, _, rest = name.partition(b" ")
-        if label.isdigit() and self.exists(rest.lstrip()):
-            return "Put each label after its name, or a comma between them."
-        return self._near_miss(name) or "Is ROOT right?"
-
-    def _near_miss(self, name: bytes) -> str:
-        return ""
 
     def _read_or_skip(self, name: bytes) -> bytes:
         for _ in range(2):  # The storage may have come back between the failure and the check.
@@ -114,9 +101,9 @@ class LooseFiles(FileRoot):
                 return witness
         return self._removed(name) if error.errno in (errno.ENOENT, errno.ENOTDIR) else None
 
-    @abstractmethod
     def _removed(self, name: bytes) -> bytes | None:
         """The missing file or its folder, if that is known to have been there."""
+        return self.path(name) if self._has_listed else None
 
     @abstractmethod
     def _is_file(self, path: bytes) -> bool: ...
@@ -126,10 +113,3 @@ class LooseFiles(FileRoot):
 
     @abstractmethod
     def _subfolders(self, path: bytes) -> list[bytes]: ...
-
-    @abstractmethod
-    def _check_root(self, name: bytes) -> None:
-        """After no name was found: raise if ROOT itself is the cause."""
-
-    @abstractmethod
-    def _advice_on_failure(self, error: OSError) -> str: ...

@@ -5,9 +5,6 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from convert.errors import ConvertError, explain
-from convert.storage.stream import RetryingFile
-
 _PLAIN_NAME = re.compile(rb"(?:\.?/)?((?:[^./\0][^/\0]*/)*[^./\0][^/\0]*)")
 
 
@@ -60,7 +57,3 @@ def link_target(name: bytes, written: bytes) -> bytes:
         return clean(written)
     target = posixpath.normpath(posixpath.join(posixpath.dirname(name), written))
     return b"" if target == b"." else target
-
-
-def too_large(file: RetryingFile, name: str, error: MemoryError) -> ConvertError:
-    return ConvertError(f"cannot read {name} in {file.shown}: {explain(error)}.")

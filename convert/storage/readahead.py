@@ -127,15 +127,11 @@ class ReadAhead:
             self._threads += 1
         self._work.notify(max(0, self._limit - self._running))
 
-    def _may_start(self) -> bool:
-        return (
-            bool(self._waiting) and self._running < self._limit and self._buffered < _BUFFER_BYTES
-        )
-
     def _serve(self) -> None:
         with self._lock:
             while not self._closed:
-                if not self._may_start():
+                is_full = self._running >= self._limit or self._buffered >= _BUFFER_BYTES
+                if is_full or not self._waiting:
                     self._work.wait()
                     continue
                 read = self._waiting.popleft()

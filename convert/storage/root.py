@@ -3,7 +3,6 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Set
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,8 +101,7 @@ class SequentialRoot(Root):
         return "archive"
 
     def first_files(self, entries: Entries, count: int) -> Generator[bytes]:
-        with closing(self.sweep_sample(entries, None, Metrics())) as files:
-            yield from (data for data, _ in islice(files, count))
+        return (data for data, _ in islice(self.sweep_sample(entries, None, Metrics()), count))
 
 
 class FileRoot(Root):
@@ -156,9 +154,8 @@ def content_or_reason(read: Callable[[], bytes]) -> bytes | str:
 
 def check_file_size(size: int) -> None:
     if size > _MAX_FILE_BYTES:
-        raise BadImageError(
-            f"the file has {text.size(size)}, past the limit of {text.size(_MAX_FILE_BYTES)}"
-        )
+        limit = text.size(_MAX_FILE_BYTES)
+        raise BadImageError(f"the file has {text.size(size)}, past the limit of {limit}")
 
 
 def folder_of(name: bytes) -> bytes:

@@ -205,8 +205,8 @@ class S3Folder(url.UrlFolder):
         return (name.encode() for name, _ in Prefix(self._url, self._retry_seconds).objects())
 
     def _is_file(self, path: bytes) -> bool:
-        system, key = self._locate(path)
-        bucket, _, key = key.partition("/")
+        system, address = self._locate(path)
+        bucket, _, key = address.partition("/")
         if not key:
             return False
         with url.as_os_errors(self._url):

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import os
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from convert import text
 from convert.errors import ConvertError
@@ -15,6 +16,7 @@ from convert.storage.retry import is_transient, retry
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+T = TypeVar("T")
 _BUFFER_BYTES = 1 << 20
 _UNTRANSLATED = contextlib.nullcontext()
 
@@ -49,10 +51,8 @@ class RetryingFile(io.RawIOBase):
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         seconds = self._retry_seconds if self.seekable() else 0
-        try:
-            count = retry(partial(self._read_once, buffer), seconds)
-        except OSError as error:
-            raise read_failure(self._location, self.position, seconds, error) from None
+        read = partial(self._read_once, buffer)
+        count = read_or_stop(read, self._location, self.position, seconds)
         if not count and self.position < self.size and memoryview(buffer).nbytes:
             raise changed(self._location)
         self.position += count
@@ -82,14 +82,11 @@ class RetryingFile(io.RawIOBase):
 
     def _open(self) -> BinaryIO:
         """To go on in a file that has been replaced would join parts of the two."""
-        file = url.open_url(self._location) if self._is_url else io.FileIO(self._location)
-        with contextlib.ExitStack() as stack:
-            stack.callback(file.close)
-            if self._is_url:
-                self._check(url.version(self._location))
-            elif file.seekable():  # A pipe has no version.
-                self._check(stamp(file.fileno()))
-            stack.pop_all()
+        if not self._is_url:
+            self._check(stamp(self._location))
+            return io.FileIO(self._location)
+        file, version = url.open_url(self._location)
+        self._check(version)
         return file
 
     def _check(self, version: object) -> None:
@@ -116,8 +113,11 @@ def changed(location: str) -> ConvertError:
     )
 
 
-def read_failure(location: str, offset: int, seconds: float, error: OSError) -> ConvertError:
-    return ConvertError(
-        f"reading {text.show(location)} at byte {offset:,} failed for {seconds:g} s: "
-        f"{error.strerror}. Check the storage."
-    )
+def read_or_stop(read: Callable[[], T], location: str, offset: int, retry_seconds: float) -> T:
+    try:
+        return retry(read, retry_seconds)
+    except OSError as error:
+        raise ConvertError(
+            f"reading {text.show(location)} at byte {offset:,} failed for {retry_seconds:g} s: "
+            f"{error.strerror}. Check the storage."
+        ) from None

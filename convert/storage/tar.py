@@ -1,10 +1,8 @@
 """The members of a tar. Unlike tarfile, it notices a tar that is cut short or damaged."""
 
 import contextlib
-import lzma
 import posixpath
 import re
-import struct
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -14,23 +12,10 @@ from typing import IO, Any, cast
 from convert import text
 from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError
-from convert.storage.members import Member, Span, clean, is_macos_metadata, link_target, too_large
+from convert.storage.members import Member, Span, clean, is_macos_metadata, link_target
 from convert.storage.root import check_file_size
 from convert.storage.stream import RetryingFile
 
-# tarfile trusts its input, so damage comes out of it as almost any error.
-_DAMAGE = (
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    EOFError,
-    OSError,
-    ValueError,
-    IndexError,
-    OverflowError,
-    RecursionError,
-)
 _LARGEST_HEADER = 16 << 20
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 # A tar is filled up with zeros to a whole record. These are the sizes that `tar -b` is given.
@@ -42,7 +27,7 @@ _PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11})[ \0].{12}([0-7]{6}\0 )0.{
 def is_header(block: bytes) -> bool:
     try:
         return bool(tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape"))
-    except _DAMAGE:
+    except tarfile.HeaderError:
         return False
 
 
@@ -75,21 +60,13 @@ class TarWalk:
             source.seek(cursor)
             for tar, info in self._infos(source):
                 name = clean(_raw(info.name))
-                if not name.lower().endswith(b".tar") or is_macos_metadata(name):
-                    yield from self._member(tar, info, name, None)
-                elif info.isreg():
+                if info.isreg() and name.lower().endswith(b".tar") and not is_macos_metadata(name):
                     self._reached = name
                     self._folders.add(name[:-4])
                     for inner, entry in self._infos(cast(IO[bytes], tar.extractfile(info))):
                         yield from self._member(inner, entry, _inner_name(name, entry.name), info)
-                else:  # A link to an inner tar leads to the folder that it stands for.
-                    for member in self._member(tar, info, name, None):
-                        if member.link and member.link.lower().endswith(b".tar"):
-                            yield member._replace(
-                                name=name[:-4], link=member.link[:-4], is_hard_link=False
-                            )
-                        else:
-                            yield member
+                else:
+                    yield from self._member(tar, info, name, None)
 
     def _infos(self, source: IO[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
         watched = _LastBlock(source)
@@ -119,20 +96,18 @@ class TarWalk:
         link = span = None
         if not (self._compressed or info.issparse() or (outer and outer.issparse())):
             span = Span(info.offset_data + (outer.offset_data if outer else 0), info.size)
-        if info.isreg():
-            pass
-        elif info.isdir():
+        if info.isdir():
             if not outer:
                 self._folders.add(name)
             return
-        elif info.issym():
+        if info.issym():
             link = link_target(name, _raw(info.linkname))
         elif info.islnk():
             link = clean(_raw(info.linkname))
             link = _inner_name(clean(_raw(outer.name)), info.linkname) if outer else link
             if link == name:  # tar was given the same file twice.
                 return
-        elif info.type in tarfile.SUPPORTED_TYPES or not HAS_IMAGE.search(name):
+        elif info.isdev() or not (info.isreg() or HAS_IMAGE.search(name)):
             return  # A device or a tar's own notes. tar unpacks other types as files.
         read = partial(self._read, tar, info)
         yield Member(name, read, (outer or info).offset, link, span, info.islnk())
@@ -151,9 +126,9 @@ class TarWalk:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except MemoryError as error:
-            raise too_large(self._file, text.show(self._reached), error) from None
-        except _DAMAGE as error:
+        except (ConvertError, MemoryError):
+            raise
+        except Exception as error:  # tarfile trusts its input, so damage may raise almost anything.
             raise ConvertError(
                 f"{self._file.shown} is truncated or damaged: its {self._file.size:,} bytes can be "
                 f"read no further than {text.show(self._reached)} ({error})."

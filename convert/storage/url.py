@@ -6,18 +6,20 @@ import os
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
 
 from convert import text
-from convert.errors import BadImageError, ConvertError, explain, require
+from convert.entries import Entries
+from convert.errors import ConvertError, explain, require
 from convert.storage.loose_files import LooseFiles
 from convert.storage.retry import is_transient, retry
 from convert.storage.root import check_file_size, folder_of
 
 T = TypeVar("T")
+_MISSING = "No such file"
 _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
 
@@ -46,38 +48,28 @@ def as_os_errors(url: str) -> Iterator[None]:
     """Each client has its own errors. Those that may be transient become EIO, and are retried."""
     try:
         yield
-    except (BadImageError, ConvertError, MemoryError):
+    except (ConvertError, MemoryError):
         raise
-    except FileNotFoundError as error:
-        raise _not_found(error, url) from None
-    except PermissionError as error:
-        raise OSError(errno.EACCES, cause(error, url)) from None
     except IsADirectoryError:
-        raise BadImageError("it is a folder, not a file") from None
+        raise OSError(errno.EISDIR, LooseFiles.faults[errno.EISDIR]) from None
     except Exception as error:
-        raise _by_status(error, url) from None
+        # Over HTTP, fsspec reports any failure as a missing file.
+        is_wrapped = url.startswith("http") and isinstance(error, FileNotFoundError)
+        real = error.__cause__ if is_wrapped and error.__cause__ else error
+        number = _error_number(real)
+        raise OSError(number, _MISSING if number == errno.ENOENT else cause(real, url)) from None
 
 
-def _not_found(error: FileNotFoundError, url: str) -> OSError:
-    """fsspec says so of any failure over HTTP, and s3fs of a bucket that has gone."""
-    original = error.__cause__
-    if isinstance(original, Exception) and not isinstance(original, FileNotFoundError):
-        if url.startswith("http"):
-            return _by_status(original, url)
-        if type(original).__name__ == "NoSuchBucket":
-            return OSError(errno.EIO, cause(error, url))
-    return OSError(errno.ENOENT, "No such file")
-
-
-def _by_status(error: Exception, url: str) -> OSError:
+def _error_number(error: BaseException) -> int:
     status = getattr(error, "status", None)
-    if status in (404, 410):
-        return OSError(errno.ENOENT, "No such file")
-    refused = status in range(400, 500) and status not in (408, 429)
-    return OSError(errno.EPERM if refused else errno.EIO, cause(error, url))
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return errno.EIO if type(error.__cause__).__name__ == "NoSuchBucket" else errno.ENOENT
+    if isinstance(error, PermissionError):
+        return errno.EACCES
+    return errno.EPERM if status in range(400, 500) and status not in (408, 429) else errno.EIO
 
 
-def cause(error: Exception, url: str) -> str:
+def cause(error: BaseException, url: str) -> str:
     """What a client said, without the URL's secrets."""
     said = text.without_secrets(explain(error) or type(error).__name__)
     for secret in text.secrets_of(url):
@@ -85,28 +77,31 @@ def cause(error: Exception, url: str) -> str:
     return said
 
 
-def version(url: str) -> str:
-    """Changes when the object is replaced, as far as its server tells."""
+def version(url: str, info: dict[str, Any] | None = None) -> str:
+    """Changes when the object is replaced, as far as its server tells. `info` saves asking it."""
     system, path = connect(url)
     with as_os_errors(url):
-        info = system.info(path)
-    return str([info.get(key) for key in _VERSION_KEYS])
+        known = info or system.info(path)
+    return str([known.get(key) for key in _VERSION_KEYS])
 
 
-def open_url(url: str) -> BinaryIO:
-    """A list or an archive. Unlike an image, it cannot be skipped if it is a folder."""
+def open_url(url: str) -> tuple[BinaryIO, str]:
+    """A list or an archive, and its version. Over HTTP, the open file knows only its size."""
     system, path = connect(url)
-    try:
-        with as_os_errors(url):
-            return cast(BinaryIO, system.open(path, "rb", block_size=_BLOCK_BYTES))
-    except BadImageError as error:
-        raise OSError(errno.EISDIR, str(error)) from None
+    with as_os_errors(url):
+        file = system.open(path, "rb", block_size=_BLOCK_BYTES)
+        info = None if url.startswith("http") else getattr(file, "details", None)
+    return file, version(url, info)
 
 
 class UrlFolder(LooseFiles):
     """Only a missing object is skipped: a refusal may come from the credentials."""
 
     probes = 40
+    advice_on_failure = (
+        "Check the storage and the credentials, and restore the object if it is archived. Without "
+        "the permission to list, a missing object is refused too."
+    )
 
     def __init__(self, url: str, retry_seconds: float) -> None:
         shown = text.without_secrets(url).removesuffix("?...").rstrip("/") + "/"
@@ -137,16 +132,20 @@ class UrlFolder(LooseFiles):
             shown = text.show(self.path(name))
             raise ConvertError(f"cannot reach {shown}: {error.strerror}.") from None
 
-    def _check_root(self, name: bytes) -> None:
-        if self._refusal is not None:
-            raise ConvertError(
-                f"cannot reach {text.show(self.path(name))}: {self._refusal}. Either ROOT is "
-                "wrong, or the credentials may not read it."
-            )
+    def check(self, entries: Entries) -> None:
+        if self._find_one(entries):
+            return
+        if self._refusal is None:
+            raise self._none_found(entries)
+        raise ConvertError(
+            f"cannot reach {text.show(self.path(entries.name(0)))}: {self._refusal}. Either ROOT "
+            "is wrong, or the credentials may not read it."
+        )
 
     def names(self, skip: object = None) -> Iterator[bytes]:
         """As a file system would spell them, so that `cat//1.jpg` is in the folder `cat`."""
-        self._has_listed |= skip is not None
+        # A web page, or a folder with links, may list what is not there.
+        self._has_listed |= skip is not None and not self._url.startswith(("http", "file"))
         hashes, odd = array("q"), {}
         for key in self._keys():
             if (name := _tidy(key)) != key:
@@ -220,11 +219,6 @@ class UrlFolder(LooseFiles):
                 self._witnesses[0] = path
         return is_file
 
-    def _removed(self, name: bytes) -> bytes | None:
-        """A web page, or a folder with links, may list what is not there."""
-        is_certain = self._has_listed and not self._url.startswith(("http", "file"))
-        return self.path(name) if is_certain else None
-
     def _read_once(self, name: bytes) -> bytes:
         return self._first_spelling(name, self._get)
 
@@ -235,14 +229,6 @@ class UrlFolder(LooseFiles):
         check_file_size(len(data))
         return data
 
-    def _advice_on_failure(self, error: OSError) -> str:
-        if error.errno not in (errno.EACCES, errno.EPERM):
-            return "Check the storage and the credentials."
-        return (
-            "Check the credentials, and restore the object if it is archived. Without the "
-            "permission to list, a missing object is refused like this too."
-        )
-
     def _locate(self, path: bytes) -> tuple[Any, str]:
         self._connection = self._connection or connect(self._url)
         system, folder = self._connection
@@ -251,7 +237,7 @@ class UrlFolder(LooseFiles):
         try:
             return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}{mark}{query}"
         except UnicodeDecodeError:
-            raise OSError(errno.ENOENT, "No such file") from None  # Objects have UTF-8 names.
+            raise OSError(errno.ENOENT, _MISSING) from None  # Objects have UTF-8 names.
 
 
 def _tidy(name: bytes) -> bytes:

@@ -10,9 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from convert.errors import ConvertError
-from convert.storage.members import (
-    Member,
-)
+from convert.storage.members import Member
 from convert.storage.stream import RetryingFile
 from convert.storage.tar import TarWalk, is_header
 from convert.storage.zip import ZIP_STARTS, walk_zip

@@ -15,14 +15,7 @@ from zipfile import BadZipFile
 
 from convert import text
 from convert.errors import BadImageError, ConvertError
-from convert.storage.members import (
-    Member,
-    Span,
-    clean,
-    is_utf8,
-    link_target,
-    too_large,
-)
+from convert.storage.members import Member, Span, clean, is_utf8, link_target
 from convert.storage.root import check_file_size
 from convert.storage.stream import RetryingFile
 
@@ -58,10 +51,7 @@ def walk_zip(
                 f"cannot read {text.show(name)} in {file.shown}: it is encrypted, or compressed "
                 "by a method other than deflate, bzip2 and LZMA. Unpack the zip first."
             )
-        try:
-            return read_member(read_at, span)
-        except MemoryError as error:
-            raise too_large(file, text.show(name), error) from None
+        return read_member(read_at, span)
 
     for info in sorted(infos, key=lambda info: info.header_offset):
         spelled, alias = _names(info)

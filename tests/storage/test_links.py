@@ -73,10 +73,13 @@ def test_a_pass_that_is_resumed_anywhere_follows_every_link(tmp_path):
         assert [contents[place] for place in range(len(entries))] == expected
 
 
-def test_links_in_and_to_an_inner_tar(tmp_path):
+def test_links_in_an_inner_tar_are_followed_and_one_to_it_stops_the_run(tmp_path):
     inner = tar_of([("0.png", b"0"), ("1.png", Link("0.png", True)), ("2.png", Link("1.png"))])
-    (tmp_path / "a.tar").write_bytes(tar_of({"a.tar": inner, "b.tar": Link("a.tar", True)}))
-    assert contents_of(tmp_path / "a.tar") == {f"{c}/{n}.png": b"0" for c in "ab" for n in "012"}
+    (path := tmp_path / "set.tar").write_bytes(tar_of({"a.tar": inner, "b.tar": inner}))
+    assert contents_of(path) == {f"{c}/{n}.png": b"0" for c in "ab" for n in "012"}
+    path.write_bytes(tar_of({"a.tar": inner, "b.tar": Link("a.tar", True)}))
+    with pytest.raises(ConvertError, match=r"would be lost, such as b\.tar"):
+        contents_of(path)
 
 
 def test_a_class_that_is_a_link_to_nowhere_stops_the_run(tmp_path):

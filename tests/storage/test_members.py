@@ -191,8 +191,8 @@ def test_damage_anywhere_is_an_error_or_loses_no_member(tmp_path, kind):
         damaged = bytearray(sound)
         damaged[chance.randrange(count)] = chance.choice([0, 1, 47, 128, 255])
         archive = Archive(str(saved(tmp_path, damaged)), b"", 0)
-        with contextlib.suppress(ConvertError), archive.walk() as walk:
-            lost = (2 if kind == "windows" else 4) - len(list(walk))
+        with contextlib.suppress(ConvertError):
+            lost = (2 if kind == "windows" else 4) - len(list(archive.walk()))
             assert lost <= (kind in ("zip", "windows"))  # A zip's name may become a folder's.
             read += bool(contents_of(archive.location))
     assert 0 < read < 150

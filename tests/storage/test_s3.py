@@ -96,7 +96,7 @@ def test_the_permission_to_read_is_enough(s3, job, expected, tmp_path):
     lines = expected.list_file.read_text().splitlines(keepends=True)
     (tmp_path / "list.txt").write_text("".join(lines[:20]))
     assert run(job, list_file=tmp_path / "list.txt").written == 20
-    with pytest.raises(ConvertError, match="a missing object is refused like this too"):
+    with pytest.raises(ConvertError, match="a missing object is refused too"):
         run(job, list_file=expected.list_file, overwrite=True)
     with pytest.raises(ConvertError, match="Either ROOT is wrong, or the credentials"):
         run(job, root=f"{TOP}/other", list_file=expected.list_file, overwrite=True)
@@ -110,6 +110,14 @@ def test_the_listing_comes_a_page_at_a_time(s3):
     assert (next(names), len(pages)) == (b"0000", 1)
     assert list(names) == [b"%04d" % number for number in range(1, 1001)]
     assert len(pages) == 3
+
+
+def test_opening_an_object_takes_one_request(s3):
+    s3.client.pipe_file(name := f"s3://{BUCKET}/opened", b"a.jpg 0")
+    verbs = []
+    s3.fault = lambda verb, _: verbs.append(verb)
+    RetryingFile(name, 30).close()
+    assert verbs == ["HEAD"]
 
 
 def test_an_object_that_is_replaced_while_it_is_read(s3, monkeypatch):
