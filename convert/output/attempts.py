@@ -49,7 +49,10 @@ def claimed(home: Path, remote: bool) -> Iterator[Path]:
     with disk.writing(home):
         disk.make_folder(folder := current(home))
         if remote and not checkpoint.load(folder).finished:
-            _mark_as_held(folder)
+            try:
+                (folder / _HELD_ELSEWHERE).touch(exist_ok=False)
+            except (FileExistsError, FileNotFoundError):
+                raise _superseded(home) from None
     try:
         yield folder
     except ConvertError as error:
@@ -58,13 +61,6 @@ def claimed(home: Path, remote: bool) -> Iterator[Path]:
         raise
     finally:
         (folder / _HELD_ELSEWHERE).unlink(missing_ok=True)
-
-
-def _mark_as_held(folder: Path) -> None:
-    try:
-        (folder / _HELD_ELSEWHERE).touch(exist_ok=False)
-    except (FileExistsError, FileNotFoundError):
-        raise _superseded(folder.parent) from None
 
 
 def _take_over(old: Path) -> Path:

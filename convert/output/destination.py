@@ -1,7 +1,8 @@
-"""Where a finished dataset goes, and what it may replace there."""
+"""Where a finished dataset goes."""
 
+import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import normpath
 from typing import Protocol
@@ -13,7 +14,7 @@ from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.inputs import input_in_folder
+from convert.output.overwrite import advice, input_in_folder, obstacle
 from convert.output.workspace import LOCK, Workspace
 from convert.paths import PathLike
 from convert.plan import Shard
@@ -29,14 +30,15 @@ class Destination(Protocol):
 
     out: Path
     """Where the paths in side files start. They are relative in a bucket."""
-    takes_shards_early: bool
+    takes_shards_early: bool = False
     """It frees a shard's room, so each is added as soon as it is finished."""
 
     def check(self) -> None:
-        """Before any work, refuse if the dataset could not be put here."""
+        """Before any work, refuse if the dataset could not be put here. `commit` decides again."""
 
     def recover(self) -> None:
-        """Put the checkpoints of the shards that earlier runs added in their working folders."""
+        """Bring back any checkpoints that earlier runs have taken out of their working folders."""
+        return None
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         """Take the complete store in a shard's working folder. This may be done twice."""
@@ -47,17 +49,14 @@ class Destination(Protocol):
         """Write the side files and the manifest, and a copy of the mean. The dataset appears."""
 
 
-class LocalFolder:
+class LocalFolder(Destination):
     """OUT on a disk. The dataset is put together in the workspace, and appears by one rename."""
-
-    takes_shards_early = False
 
     def __init__(self, work: Workspace, overwrite: bool, inputs: Sequence[PathLike] = ()) -> None:
         self._work, self._overwrite, self._inputs = work, overwrite, inputs
         self.out, self.shown = work.out, work.shown
 
     def check(self) -> None:
-        """Before any work. `publish` decides again."""
         if source := input_in_folder(self._inputs, self._work.folder):
             raise ConvertError(
                 f"{text.show(source)} lies in the folder where {self.shown} is made, which "
@@ -68,12 +67,9 @@ class LocalFolder:
                 f"an earlier run finished {self.shown}, but could not publish it. "
                 f"{self._how_to_publish(self.shown)} Or add --overwrite to discard it."
             )
-        if obstacle := self._obstacle():
-            raise ConvertError(" ".join(obstacle))
+        if cause := self._obstacle():
+            raise ConvertError(f"{cause} {advice(self._overwrite)}")
         self._work.check_renames()
-
-    def recover(self) -> None:
-        """Locally, the checkpoints stay in their working folders."""
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         store, draft = folder / STORE, self._work.draft
@@ -84,25 +80,19 @@ class LocalFolder:
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        draft = self._work.draft
         self._write(side_files(files, content))
         self._write({manifest.NAME: content.encode()})
-        if mean is None:
-            self.publish()
-        else:
-            self.publish(beside=(self._work.drafted(mean), (draft / manifest.MEAN).read_bytes()))
+        self.publish(mean)
 
-    def publish(self, beside: tuple[Path, bytes] | None = None) -> None:
-        """Make the draft OUT, if what is there now may go, and write a file `beside` it.
-
-        Raises TakenError and keeps the work if either place is taken.
-        """
+    def publish(self, mean: PathLike | None = None) -> None:
+        """Make the draft OUT, and copy its mean. Raises TakenError if either place is taken."""
         self._work.mark_finished()
-        if obstacle := self._obstacle():
-            raise TakenError(f"{obstacle[0]} {self._how_to_publish(self.shown)}")
-        if beside:
-            path, data = beside
-            if not put_file(path, data, self._overwrite or path.is_relative_to(self._work.draft)):
+        if cause := self._obstacle():
+            raise TakenError(f"{cause} {self._how_to_publish(self.shown)}")
+        if mean is not None:
+            draft, path = self._work.draft, self._work.drafted(mean)
+            data = (draft / manifest.MEAN).read_bytes()
+            if not put_file(path, data, self._overwrite or path.is_relative_to(draft)):
                 shown = text.show(path)
                 raise TakenError(f"{shown} already exists. {self._how_to_publish(shown)}")
         try:
@@ -117,35 +107,23 @@ class LocalFolder:
             disk.make_folder((self._work.draft / name).parent)
             disk.replace(self._work.draft / name, content)
 
-    def _obstacle(self) -> tuple[str, str] | None:
-        """Why what is at OUT must stay, and what the user can do."""
+    def _obstacle(self) -> str | None:
         if not self._work.has_output():
             return None
-        if not self._overwrite:
-            return f"{self.shown} already exists.", "Add --overwrite to replace it."
-        elsewhere = "Choose another output."
-        if source := input_in_folder(self._inputs, self.out):
-            return f"replacing {self.shown} would delete the input {text.show(source)}.", elsewhere
-        if whole := self._dataset_around():
-            cause = f"{self.shown} is a part of the dataset {text.show(whole)}"
-            return f"{cause}, which replacing it would damage.", elsewhere
-        if not _is_store(self.out) and (lack := self._lack_of_manifest()):
-            return lack, "Remove it yourself, or choose another output."
+        if self._overwrite and (whole := self._dataset_around()):
+            return f"{self.shown} is a part of the dataset {text.show(whole)}."
+        source = input_in_folder(self._inputs, self.out)
+        return obstacle(self.shown, self._overwrite, source, self._is_dataset, self._others())
+
+    def _is_dataset(self) -> bool:
+        return _is_store(self.out) or manifest.read(self.out) is not None
+
+    def _others(self) -> Iterator[str]:
+        """The datasets, runs and mounts inside OUT."""
         for inner in (*self.out.glob("*/"), *self.out.glob("*/*/")):
             is_other = manifest.is_ours(inner) or (inner / LOCK).exists() or inner.is_mount()
             if is_other and inner.resolve() == inner:
-                cause = f"replacing {self.shown} would delete {text.show(inner)}, inside it."
-                return cause, "Move that away, or choose another output."
-        return None
-
-    def _lack_of_manifest(self) -> str | None:
-        if not manifest.is_ours(self.out):
-            return f"{self.shown} is not a dataset, so --overwrite will not delete it."
-        try:
-            manifest.read(self.out)
-        except ConvertError as error:
-            return f"{error} So --overwrite cannot tell the dataset's files from yours."
-        return None
+                yield text.show(inner)
 
     def _dataset_around(self) -> Path | None:
         """The dataset of which OUT is a split, a shard, or the store of labels."""
@@ -157,7 +135,7 @@ class LocalFolder:
         located = manifest.locate(part)
         return located[0] if located else None
 
-    def _how_to_publish(self, obstacle: str) -> str:
+    def _how_to_publish(self, in_the_way: str) -> str:
         if self._work.is_unfinished():
             step = "run the same command with --resume."
         else:
@@ -165,7 +143,7 @@ class LocalFolder:
             step = f"run: {text.show(command)}"
         return (
             f"The finished dataset is kept in {text.show(self._work.draft)}. To publish it, "
-            f"move {obstacle} away and {step}"
+            f"move {in_the_way} away and {step}"
         )
 
 
@@ -179,9 +157,9 @@ def side_files(
     return files
 
 
-def put_file(path: Path, content: bytes, overwrite: bool) -> bool:
+def put_file(given: PathLike, content: bytes, overwrite: bool) -> bool:
     """False if another file is there, and must stay."""
-    with disk.writing(path):
+    with disk.writing(path := Path(os.path.realpath(given))):
         if path.exists() and not overwrite:
             return path.stat().st_size == len(content) and path.read_bytes() == content
         disk.make_folder(path.parent)

@@ -4,9 +4,8 @@ Objects cannot be renamed, so shards go straight to OUT. Where that holds a data
 OUT.partial, and are copied over it at the end.
 """
 
-import os
 import shutil
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import normpath
 
@@ -18,21 +17,18 @@ from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.destination import TakenError, put_file, side_files
-from convert.output.inputs import input_under_url
-from convert.output.remote_workspace import RemoteWorkspace
+from convert.output.destination import Destination, TakenError, put_file, side_files
+from convert.output.overwrite import advice, input_under_url, obstacle
+from convert.output.remote_workspace import RemoteWorkspace, delete_in_turn, foreign
 from convert.output.shard import skipped_rows
-from convert.output.swap import delete_in_turn, foreign, publish, read_manifest
 from convert.output.workspace import LOCK, RECORD
 from convert.paths import PathLike
 from convert.plan import Shard
 from convert.storage.s3 import ConflictError, Listed, in_parallel
 from convert.system import disk
 
-_THEN_RESUME = "Move it away, and run the same command with --resume."
 
-
-class ObjectStorage:
+class ObjectStorage(Destination):
     """A shard counts as uploaded once its checkpoint, which names its objects, is there too."""
 
     out = Path()
@@ -42,18 +38,16 @@ class ObjectStorage:
         self, work: RemoteWorkspace, overwrite: bool, inputs: Sequence[str], begun: bool
     ) -> None:
         self._work, self._overwrite, self._inputs, self._begun = work, overwrite, inputs, begun
-        self._target, self._checkpoints = work.target, work.partial / work.shards.name
-        self._draft = work.partial / work.draft.name if work.is_staged else work.target
+        self._target, self._checkpoints = work.target, work.checkpoints
+        self._draft = work.staged if work.is_staged else work.target
         self._uploaded: dict[str, str] = {}
         """The ETag of each object of the new dataset."""
 
     def check(self) -> None:
         if self._target.is_object():
-            raise ConvertError(
-                f"{self._work.shown} is an object, not a folder. Choose another output."
-            )
-        if obstacle := self._obstacle(dict(self._target.objects())):
-            raise ConvertError(obstacle)
+            raise ConvertError(f"{self._work.shown} is an object. Choose another output.")
+        if cause := self._obstacle(dict(self._target.objects())):
+            raise ConvertError(cause)
 
     def recover(self) -> None:
         for home in list(self._work.shards.iterdir()):
@@ -69,7 +63,7 @@ class ObjectStorage:
         if saved.uploaded is None:
             store, home = folder / STORE, folder.parent.name
             extra = {normpath(name): data for name, data in kind.shard_files(shard, store).items()}
-            etags = {name: self._put(name, [data]) for name, data in extra.items()}
+            etags = {name: self._put(name, data) for name, data in extra.items()}
             for own in saved.own_files(store):
                 name = normpath(f"{shard.path}/{own}")
                 etags[name] = self._upload(name, store / own)
@@ -77,47 +71,37 @@ class ObjectStorage:
             checkpoint.save(folder, saved)
             if saved.skipped_bytes:
                 self._checkpoints.write(f"{home}/{manifest.SKIPPED}", skipped_rows(folder, saved))
-            self._checkpoints.write(
-                f"{home}/{checkpoint.NAME}", (folder / checkpoint.NAME).read_bytes()
-            )
+            stored = (folder / checkpoint.NAME).read_bytes()
+            self._checkpoints.write(f"{home}/{checkpoint.NAME}", stored)
             shutil.rmtree(store)
         self._uploaded.update(saved.uploaded)
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
     ) -> None:
-        files = {name: list(pieces) for name, pieces in side_files(files, content).items()}
-        etags = in_parallel(lambda name: self._put(name, files[name]), files)
-        self._uploaded.update(zip(files, etags, strict=True))
+        whole = {name: b"".join(pieces) for name, pieces in side_files(files, content).items()}
+        etags = in_parallel(lambda name: self._put(name, whole[name]), whole)
+        self._uploaded.update(zip(whole, etags, strict=True))
         new = dict(self._draft.objects())
         if fault := self._changed(self._uploaded, new):
             raise DamageError(fault)
         old = dict(self._target.objects()) if self._work.is_staged else new
-        if obstacle := self._obstacle(old):
-            raise TakenError(f"{obstacle} The finished shards are kept for --resume.")
-        if mean is not None:
-            path = Path(os.path.realpath(mean))
-            if not put_file(path, b"".join(files[manifest.MEAN]), self._overwrite):
-                raise TakenError(f"{text.show(mean)} already exists. {_THEN_RESUME}")
+        if cause := self._obstacle(old):
+            raise TakenError(f"{cause} The finished shards are kept for --resume.")
+        if mean is not None and not put_file(mean, whole[manifest.MEAN], self._overwrite):
+            raise TakenError(foreign(text.show(mean)))
         # An earlier try's tables would spoil a LevelDB.
         delete_in_turn(self._draft, new.keys() - self._uploaded.keys() - {manifest.NAME})
-        if self._work.is_staged:
-            self._work.swap.begin(content.encode(), self._work.mark)
-            self._work.swap.complete(self._work.mark)
-        else:
-            publish(self._target, content.encode(), self._work.mark)
+        self._work.publish(content.encode())
         try:
             self._work.clear()
         except ConvertError as error:
-            log.warning(
-                f"the dataset is complete, but {self._work.partial.show()} is left: {error}"
-            )
+            log.warning(f"the dataset is complete, but {self._work.shown}.partial is left: {error}")
 
-    def _put(self, name: str, pieces: Iterable[bytes]) -> str:
+    def _put(self, name: str, data: bytes) -> str:
         file = self._work.scratch(None) / "uploads" / name
         disk.make_folder(file.parent)
-        with open(file, "wb") as opened:
-            opened.writelines(pieces)
+        file.write_bytes(data)
         etag = self._upload(name, file)
         file.unlink()
         return etag
@@ -171,24 +155,16 @@ class ObjectStorage:
             return None
         if self._begun and not self._work.is_staged:
             return foreign(self._target.show(min(others)))
-        if not self._overwrite:
-            return f"{shown} already exists. Add --overwrite to replace it."
-        if source := input_under_url(self._inputs, self._target.url):
-            return (
-                f"replacing {shown} would delete the input {text.show(source)}. "
-                "Choose another output."
-            )
-        if not (self._work.has_dataset() or self._work.swap.has_begun()):
-            return (
-                f"{shown} is not a whole dataset, so --overwrite will not delete it. Remove it "
-                "yourself, or choose another output."
-            )
-        for inner, _, file in sorted(name.rpartition("/") for name in others if "/" in name):
+        source = input_under_url(self._inputs, self._target.url)
+        cause = obstacle(shown, self._overwrite, source, self._is_dataset, self._inner(others))
+        return cause and f"{cause} {advice(self._overwrite)}"
+
+    def _is_dataset(self) -> bool:
+        return self._work.read_manifest() is not None or self._work.is_in_swap()
+
+    def _inner(self, names: Iterable[str]) -> Iterator[str]:
+        """The other datasets and runs among these objects."""
+        for inner, _, file in sorted(name.rpartition("/") for name in names if "/" in name):
             unfinished = inner.endswith(".partial") and file in (LOCK, RECORD)
             if unfinished or (file == manifest.NAME and remote.is_ours(self._target / inner)):
-                return (
-                    f"replacing {shown} would delete {self._target.show(inner)}, inside it. Move "
-                    "that away, or choose another output."
-                )
-        read_manifest(self._target)  # Raises if it is too damaged to tell the dataset's objects.
-        return None
+                yield self._target.show(inner)

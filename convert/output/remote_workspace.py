@@ -2,26 +2,30 @@
 
 The objects alone decide what has been done. The local folder only saves converting an unfinished
 shard again, and is cleared unless it belongs to the same work.
+
+Replacing a dataset takes many requests, and OUT is no dataset in between. So the staged one first
+gets its manifest, and stays whole until OUT is. The next run completes an interrupted swap first.
 """
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from convert import text
 from convert.dataset import remote
-from convert.errors import ConvertError, DamageError, UsageError
+from convert.errors import ConvertError, DamageError, UsageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
+from convert.output.destination import TakenError
 from convert.output.lease import Lease
-from convert.output.swap import Swap, delete_in_turn, read_manifest
+from convert.output.overwrite import OwnFiles, spare_name, warn_of_renaming
 from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
 from convert.paths import PathLike
-from convert.storage.s3 import Head, Prefix, in_parallel
+from convert.storage.s3 import ConflictError, Head, Prefix, in_parallel
 from convert.system import disk
 
 
@@ -41,7 +45,8 @@ class RemoteWorkspace(Workspace):
         self.lease = Lease(Prefix(f"{url}.partial", retry_seconds), self.shown, retry_seconds)
         self.target = Prefix(url, retry_seconds, self.lease.check)
         self.partial = Prefix(f"{url}.partial", retry_seconds, self.lease.check)
-        self.swap = Swap(self.target, self.partial, self.draft.name)
+        self.staged = self.partial / self.draft.name
+        self.checkpoints = self.partial / self.shards.name
         self.mark: dict[str, str] = {}
         """The metadata of each object that this work makes. Empty until it has begun."""
 
@@ -86,20 +91,20 @@ class RemoteWorkspace(Workspace):
     def has_dataset(self) -> bool:
         return remote.is_ours(self.target)
 
-    @cached_property
-    def published(self) -> Manifest:
-        if (content := read_manifest(self.target)) is None:
-            raise DamageError(f"{self.target.show(manifest.NAME)} is missing.")
-        return content
+    def read_manifest(self) -> Manifest | None:
+        with tempfile.TemporaryDirectory(prefix="convert-") as folder:
+            Path(folder, manifest.NAME).write_bytes(self.target.read(manifest.NAME) or b"{}")
+            try:
+                return manifest.read(Path(folder))
+            except ConvertError as error:
+                raise ConvertError(str(error).replace(text.show(folder), self.shown)) from None
 
     def check_published(self) -> None:
         with remote.opened(self.target) as dataset:
             dataset.check_present()
 
     def read_published(self, name: str) -> bytes:
-        if (content := self.target.read(name)) is None:
-            raise DamageError(f"{self.target.show(name)} is missing.")
-        return content
+        return _read(self.target, name)
 
     def scratch(self, chosen: PathLike | None) -> Path:
         """The whole local folder already lies in the chosen one."""
@@ -107,7 +112,11 @@ class RemoteWorkspace(Workspace):
 
     def begin(self, record: dict[str, Any] | None) -> None:
         assert record
-        self.swap.check_dispensable()
+        if self.is_in_swap() and any(self.staged.objects()):  # They may be the only dataset left.
+            raise ConvertError(
+                f"an earlier run had begun to replace {self.shown}, and its shards are in "
+                f"{self.staged.show()}. Run that command with --resume, or delete those shards."
+            )
         super().begin(None)
         staged = record["overwrite"] and any(self.target.objects())
         self.mark = {"run": record["id"], "staged": "yes" if staged else "no"}
@@ -126,6 +135,18 @@ class RemoteWorkspace(Workspace):
     def is_own(self, head: Head) -> bool:
         return head.metadata.get("run") == self.mark["run"]
 
+    def is_in_swap(self) -> bool:
+        """Whether a swap has taken the old dataset's manifest, and not yet written the new."""
+        return self.partial.head(REPLACED) is not None and self.target.head(manifest.NAME) is None
+
+    def publish(self, content: bytes) -> None:
+        """Make the uploaded shards appear as OUT. `content` is their manifest."""
+        if self.is_staged:
+            self._begin_swap(content)
+            self._complete_swap()
+        else:
+            self._write_manifest(content)
+
     def clear(self) -> None:
         """The record goes last, so that the next run can complete this."""
         super().clear()
@@ -136,7 +157,7 @@ class RemoteWorkspace(Workspace):
                 self.partial.delete([REPLACED])
             elif not self.is_staged:
                 delete_in_turn(self.target, self.made(self.target, dict(self.target.objects())))
-            for place in (self.partial / self.shards.name, self.partial / self.draft.name):
+            for place in (self.checkpoints, self.staged):
                 place.delete(dict(place.objects()))
             self.partial.delete([RECORD])
         finally:
@@ -154,7 +175,72 @@ class RemoteWorkspace(Workspace):
             if head and record is not None:
                 self.mark = {"run": "unknown"} | head.metadata
                 disk.replace(local, record)
-                if self.is_staged and not self._is_published():
-                    self.swap.recover(self.mark)
+                if self.is_staged and self.is_in_swap() and remote.is_ours(self.staged):
+                    self._recover_swap()
                 if self._is_published():
                     self.clear()
+
+    def _begin_swap(self, content: bytes) -> None:
+        """REPLACED gets the objects that belong to either dataset. The user's are set aside."""
+        self.staged.write(manifest.NAME, content, self.mark)
+        present, new = dict(self.target.objects()), dict(self.staged.objects())
+        if replaced := self.read_manifest():
+            old = set(filter(OwnFiles.listed_in(replaced).__contains__, present))
+        else:
+            old = self._swapped_names()
+        for name in sorted(present.keys() & new.keys() - old):
+            spare = spare_name(name, present.__contains__)
+            self.target.copy(spare, self.target, present[name].size, name)
+            warn_of_renaming(self.target.show(name), spare)
+        self.partial.write(REPLACED, json.dumps(sorted({*old, *new})).encode())
+
+    def _complete_swap(self) -> None:
+        content, new = _read(self.staged, manifest.NAME), dict(self.staged.objects())
+        del new[manifest.NAME]
+        self.target.delete([manifest.NAME])
+        in_parallel(lambda name: self.target.copy(name, self.staged, new[name].size), new)
+        present = {name for name, _ in self.target.objects()}
+        delete_in_turn(self.target, present & self._swapped_names() - new.keys() - {manifest.NAME})
+        self._write_manifest(content)
+
+    def _recover_swap(self) -> None:
+        with contextlib.suppress(DamageError):  # --resume converts what the staged one has lost.
+            with remote.opened(self.staged) as dataset:
+                dataset.check_present()
+            log.info(f"Completing the interrupted swap at {self.shown}.")
+            self._complete_swap()
+
+    def _swapped_names(self) -> set[str]:
+        """The names in REPLACED. If that is damaged, no object is deleted."""
+        with contextlib.suppress(ValueError, TypeError):
+            return set(json.loads(self.partial.read(REPLACED) or b"[]"))
+        return set()
+
+    def _write_manifest(self, content: bytes) -> None:
+        try:
+            self.target.write(manifest.NAME, content, self.mark, IfNoneMatch="*")
+        except ConflictError:
+            if not self._is_published():  # It may be our own, whose answer was lost.
+                raise TakenError(foreign(self.target.show(manifest.NAME))) from None
+
+
+def _read(place: Prefix, name: str) -> bytes:
+    if (content := place.read(name)) is None:
+        raise DamageError(f"{place.show(name)} is missing.")
+    return content
+
+
+def delete_in_turn(place: Prefix, names: Iterable[str]) -> None:
+    """One at a time, so that a run that is suspended has no others waiting to be sent.
+
+    They would reach the server after its lease had lapsed, and delete another run's objects.
+    """
+    for name in sorted(names):
+        place.delete([name])
+
+
+def foreign(shown: str) -> str:
+    return (
+        f"{shown} is in the way, and this conversion did not write it. Move it away, and run the "
+        "same command with --resume."
+    )

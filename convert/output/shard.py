@@ -106,10 +106,11 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
             return kind.check_unfinished(shard, place, saved.writer or {})
     if saved.uploaded is not None:
         return None  # Its destination checks the objects.
-    if _has_moved(saved, draft / shard.path):
+    target = draft / shard.path  # An earlier try may have moved some of the store there.
+    if any((target / name).is_file() for name in saved.files or saved.own_files(target)):
         with _as_damage(place):
-            saved.collect(folder, draft / shard.path)
-        place = draft / shard.path
+            saved.collect(folder, target)
+        place = target
     if touched := not saved.files or saved.stamps(place, saved.files) != saved.files:
         _announce(shard, saved)
     entry = ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished)
@@ -117,11 +118,6 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
     if touched:
         saved.files = saved.stamps(place)
         checkpoint.save(folder, saved)
-
-
-def _has_moved(saved: Checkpoint, target: Path) -> bool:
-    """Whether some of a complete store is in the draft already."""
-    return any((target / name).is_file() for name in saved.files or saved.own_files(target))
 
 
 def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:

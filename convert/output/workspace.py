@@ -17,11 +17,11 @@ from convert import text, validate
 from convert.catalog import DEVICES
 from convert.dataset.checks import check_present
 from convert.dataset.find import find
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.output import state
-from convert.output.replace import retire
+from convert.output.overwrite import retire
 from convert.paths import PathLike
 from convert.system import disk
 from convert.upgrade.run import upgrade_record
@@ -74,8 +74,7 @@ class Workspace:
             if has_no_lock and _is_taken(self.folder):
                 raise ConvertError(f"{text.show(self.folder)} is in the way, and is not ours.")
             disk.make_folder(self.folder)
-            lock = disk.try_lock(self.folder / LOCK, self._shared)
-            if lock is None:
+            if (lock := disk.try_lock(self.folder / LOCK, self._shared)) is None:
                 raise busy(self.shown)
             try:
                 if not os.fstat(lock).st_nlink:  # Its holder has just deleted it, with the folder.
@@ -131,9 +130,13 @@ class Workspace:
     @cached_property
     def published(self) -> Manifest:
         """Of the dataset that OUT held when this run began."""
-        content = manifest.read(self.out)
-        assert content
+        if (content := self.read_manifest()) is None:
+            raise DamageError(f"the manifest of {self.shown} has gone.")
         return content
+
+    def read_manifest(self) -> Manifest | None:
+        """Of what OUT holds now. None if it has no manifest of ours."""
+        return manifest.read(self.out)
 
     def check_published(self) -> None:
         """Raises DamageError if a file of that dataset is gone, or has the wrong size."""

@@ -7,7 +7,6 @@ import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from convert.workers import held_out
 from convert.workers.batch import Locator
 
 HEADER = b"name\tlabel\tline\tcopy_of\tsplit\n"
+_DISTRUSTED = ".old"
 _ROW = re.compile(rb'((?:"(?:[^"]|"")*"|[^\t]*)\t[^\t]*\t[^\t]*\t)([^\n]*)\n')
 
 
@@ -31,7 +31,7 @@ def prepare(task: Task, plan: Sequence[Shard], shown: bool) -> None:
     if not task.hashes or held_out.load(task.hashes, task.run_id) is not None:
         return
     task.hashes.unlink(missing_ok=True)
-    before = held_out.load(_distrusted(task.hashes), task.run_id)
+    before = held_out.load(task.hashes.with_suffix(_DISTRUSTED), task.run_id)
     done = [checkpoint.load(attempts.current(task.home(shard))).stats.done for shard in plan]
     locator = Locator() if task.strategy.read_order == "list" else None
     if not (locator or task.remote or task.runtime.cluster or any(done) or before is not None):
@@ -46,11 +46,7 @@ def distrust(task: Task) -> None:
     """After an error the user may repair files, so a resume hashes them again."""
     if task.hashes and not task.remote:
         with contextlib.suppress(OSError):
-            task.hashes.rename(_distrusted(task.hashes))
-
-
-def _distrusted(hashes: Path) -> Path:
-    return hashes.with_suffix(".old")
+            task.hashes.rename(task.hashes.with_suffix(_DISTRUSTED))
 
 
 def _discard_leaks(

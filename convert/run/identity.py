@@ -40,13 +40,12 @@ def stored_settings(settings: Settings) -> dict[str, Any]:
     """All that decides the output, as JSON values. A resume must match it; the rest may change."""
     options, raw_order = settings.options, settings.format.info.raw_order
     values = {name: options[name] for name, option in OPTIONS.items() if option.is_setting}
+    order = "rgb" if options["encoded"] else raw_order or options["channel_order"] or "rgb"
     values |= {
         "root": stored_root(options["root"]),
         "mean": options["mean"] is not None,
         "split": options["split"] and [list(pair) for pair in options["split"].items()],
-        "channel_order": "rgb"
-        if options["encoded"]
-        else raw_order or options["channel_order"] or "rgb",
+        "channel_order": order,
     }
     return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
@@ -105,10 +104,10 @@ def _changed_settings(device: str, stored: Identity, now: dict[str, Any]) -> lis
 
 
 def _change(name: str, before: object, now: object) -> str:
-    was = (
-        "another" if name == "root" and str(before).startswith("checksum ") else json.dumps(before)
-    )
-    return f"{'ROOT' if name == 'root' else flag(name)} was {was} and is now {json.dumps(now)}"
+    if name == "root" and str(before).startswith("checksum "):
+        return f"ROOT was another and is now {json.dumps(now)}"
+    what = "ROOT" if name == "root" else flag(name)
+    return f"{what} was {json.dumps(before)} and is now {json.dumps(now)}"
 
 
 def _changed_list(stored: Identity, now: Identity) -> list[str]:

@@ -217,14 +217,11 @@ def renumbered(entries: Entries, first: Sequence[str]) -> Entries:
     """These classes come first, and then its others. Declared classes stay as they are."""
     label, own = entries.label, entries.classes
     numbers = {name: number for number, name in enumerate(dict.fromkeys((*first, *own)))}
-    if not (label and entries.classes_inferred) or isinstance(label, VectorColumn):
+    is_declared = not entries.classes_inferred or isinstance(label, VectorColumn)
+    if not label or is_declared or tuple(numbers) == own:
         return entries
     table = np.array([*map(numbers.get, own), -1], np.int32)
-    return (
-        entries
-        if tuple(numbers) == own
-        else replace(entries, label=label.renumbered(table, list(numbers)))
-    )
+    return replace(entries, label=label.renumbered(table, list(numbers)))
 
 
 def kept_as_text(kept: Kept) -> str:

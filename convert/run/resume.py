@@ -12,8 +12,8 @@ from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths
 from convert.output.destination import Destination, LocalFolder, put_file
-from convert.output.inputs import local_paths
 from convert.output.object_storage import ObjectStorage
+from convert.output.overwrite import local_paths
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
 from convert.paths import is_object_storage
@@ -76,7 +76,7 @@ class Output:
             return None
         if job.mean is not None:
             mean = workspace.read_published(manifest.MEAN)
-            if not put_file(Path(os.path.realpath(job.mean)), mean, job.overwrite):
+            if not put_file(job.mean, mean, job.overwrite):
                 raise ConvertError(f"{text.show(job.mean)} is another mean. {_ADD_OVERWRITE}")
         return content
 
@@ -100,21 +100,19 @@ def check_side_files(job: Job, workspace: Workspace, inputs: Sequence[str]) -> N
     for name, path in (("--mean", job.mean), *(("--report", p) for p in report_paths(job))):
         if path is None:
             continue
-        real = Path(os.path.realpath(path))
+        real, option = Path(os.path.realpath(path)), f"{name} {text.show(path)}"
         inside = workspace.out in real.parents
         ours = inside and _is_own_name(job, real.relative_to(workspace.out))
         if ours or real in taken or real.is_dir() or real.is_relative_to(workspace.folder):
-            raise ConvertError(
-                f"{name} {text.show(path)} would replace something else of this job."
-            )
+            raise ConvertError(f"{option} would replace something else of this job.")
         if real.exists() and HAS_IMAGE.search(os.fsencode(real.suffix)):
-            raise ConvertError(f"{name} {text.show(path)} would replace an image.")
+            raise ConvertError(f"{option} would replace an image.")
         taken.add(real)
         parent = disk.nearest_existing(real.parent)
         # A report is written in place, and the mean by a rename.
         written = real if real.exists() and name == "--report" else parent
         if not parent.is_dir() or not os.access(written, os.W_OK):
-            raise ConvertError(f"{name} {text.show(path)}: cannot write in {text.show(parent)}.")
+            raise ConvertError(f"{option}: cannot write in {text.show(parent)}.")
 
 
 def _is_own_name(job: Job, path: PurePath) -> bool:

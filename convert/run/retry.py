@@ -74,8 +74,7 @@ def _skips_in(task: Task, shards: list[Shard]) -> list[int]:
         strategy = task.strategy._replace(device="cpu", scratch=Path(folder, "scratch"))
         trial = Task(settings, task.root, strategy, shards, Path(folder, "work"))
         totals = RunTotals(settings, shards[0].entries)
-        with contextlib.closing(
-            machine.run_shards(trial, machine.restore(trial, totals), totals)
-        ) as run:
+        pending = machine.restore(trial, totals)
+        with contextlib.closing(machine.run_shards(trial, pending, totals)) as run:
             deque(run, maxlen=0)
         return [checkpoint.load(attempts.current(trial.home(s))).stats.skipped for s in shards]

@@ -36,14 +36,13 @@ class SkipRule:
         }
         """What must keep an image, with its size and its words in a message."""
         self._first_split = _OF_SPLIT.format(shards[0].split)
-        if self._given is None:
+        if max_skipped is None:
             self._most = max(_FEW, self._images * _USUAL_PERCENT // 100)
             self._groups |= dict(_large_classes(shards[0].entries))
             return
-        given = self._given
-        self._most = (
-            int(self._images * float(given[:-1]) / 100) if isinstance(given, str) else given
-        )
+        if isinstance(max_skipped, str):
+            max_skipped = int(self._images * float(max_skipped[:-1]) / 100)
+        self._most = max_skipped
         self._groups = {self._first_split: self._groups[self._first_split]}
 
     def check_listed(self, shards: Sequence[Shard]) -> None:
@@ -73,14 +72,11 @@ class SkipRule:
                 )
         if (skipped := before.skipped + max(more.skipped, more.counts[_ANY])) <= self._most:
             return
-        lost = (
-            f"at least {skipped:,} of the {text.count(self._images, 'image')} cannot be converted"
+        limit = f"{_USUAL_PERCENT}%" if self._given is None else f"--max-skipped {self._given}"
+        raise TooManySkipsError(
+            f"at least {skipped:,} of the {text.count(self._images, 'image')} cannot be converted, "
+            f"which is over {limit}.{_example(more, _ANY)} {_TO_ACCEPT}"
         )
-        if self._given is None:
-            cause, advice = f"over {_USUAL_PERCENT}%", _TO_ACCEPT
-        else:
-            cause, advice = f"more than --max-skipped {self._given} allows", "Or raise that limit."
-        raise TooManySkipsError(f"{lost}, which is {cause}.{_example(more, _ANY)} {advice}")
 
 
 def count_losses(stats: RecordStats, shard: Shard, skips: Sequence[tuple[Row, str]]) -> None:

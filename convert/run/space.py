@@ -36,16 +36,12 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     lengths, info = sorted(map(len, shards)), sample.settings.format.info
     unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
     lag = min(buckets, writers * bucket_bytes(buckets) + buckets * unsaved / images)
+    on_disk = min(images, sum(lengths[-2 * writers :])) if task.destination else images
     what, advice = "the output needs", "store less with --resize or --encoded"
-    if buckets:
+    if buckets or task.destination:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
-        advice += "" if info.checkpoints else ", or make smaller shards with --shard-size"
-    on_disk = images
-    if task.destination:
-        on_disk = min(images, sum(lengths[-2 * writers :]))
-        what, advice = "the work before the upload needs", "give --scratch another disk"
-        if info.has_shards:
-            advice += ", or make smaller shards with --shard-size"
+    if info.has_shards and (task.destination or (buckets and not info.checkpoints)):
+        advice += ", or make smaller shards with --shard-size"
 
     def lack(each: float, margin: float) -> str:
         output = each * on_disk
@@ -74,16 +70,12 @@ def check_file_sizes(sample: Sample, shards: list[Shard]) -> None:
     shard, shape = max(shards, key=len), schema.policy.shape or (sample.converted.most_values, 1, 1)
     if (size := kind.raw_size(schema, shape) * len(shard)) <= info.largest_file:
         return
-    room = (info.largest_file // len(shard) - kind.raw_size(schema, (0, 0, 0))) // _FLOAT_BYTES
-    side = math.isqrt(max(0, room) // (1 if schema.policy.gray else 3))
     limit = info.largest_file * len(sample.entries) // size
     if len(shard) < len(sample.entries):  # A subset's splits have only about their shares.
         limit = limit * 9 // 10
     raise ConvertError(
         f"{shard.split or 'train'}{info.suffix} would take {text.size(size)}, and {info.title} "
-        "loses samples of a file of 4 GiB or more. Give "
-        + (f"--resize {side} or " if side else "")
-        + f"--limit {limit}, or less."
+        f"loses samples of a file of 4 GiB or more. Give a smaller --resize, or --limit {limit}."
     )
 
 

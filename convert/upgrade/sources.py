@@ -18,7 +18,6 @@ from convert.formats.webdataset.codecs import caption_title
 from convert.labels.files.left_out import without_left_out
 from convert.labels.rules import Rules
 from convert.names import plain_cell, plain_names
-from convert.paths import is_url
 from convert.plan import name_hashes
 from convert.upgrade import UNRECORDED
 
@@ -57,17 +56,14 @@ def _other_lists(options: Mapping[str, Any], entries: Entries, images_before: in
     has_tags, has_boxes = (isinstance(entries.label, kind) for kind in (TagColumn, BoxColumn))
     if same_length and os.path.basename(options["classes"] or "") == "classes.json":
         yield "gives all the splits of a recipe one numbering of the classes"
-    if (options["limit"] or options["max_per_class"] or options["exclude"]) and _has_odd_names(
-        entries
-    ):
+    is_subset = options["limit"] or options["max_per_class"] or options["exclude"]
+    if is_subset and _has_odd_names(entries):
         yield "chooses an image in the same way however its name is spelled"
     if options["max_per_class"] and has_tags:
         yield "counts each of the tags as a class"
     if options["list_file"] is None and entries.unit == "record":
         yield "reads a tar of samples as a WebDataset, and joins a dataset's classes by name"
-    elif options["list_file"] is None and (
-        is_url(options["root"]) or not os.path.isdir(options["root"])
-    ):
+    elif options["list_file"] is None and not os.path.isdir(options["root"]):
         yield "reads the links and the names in an archive, or at a URL, in another way"
     if same_length and all(map(str.isdigit, classes)) and list(classes) != sorted(classes):
         yield "sorts classes whose names are numerals as numbers"
@@ -77,26 +73,23 @@ def _other_lists(options: Mapping[str, Any], entries: Entries, images_before: in
         yield "skips an image that has an unreadable box"
     if has_boxes or entries.unit == "image":
         yield "numbers every class that a source declares, and matches its images more exactly"
-    if same_length and (
-        entries.columns or options["group_column"] or has_tags or entries.unit == "row"
-    ):
+    is_table = entries.columns or options["group_column"] or has_tags or entries.unit == "row"
+    if same_length and is_table:
         yield "reads a table's text, columns, tags and declared classes in another way"
     if entries.classes and (entries.main_classes == -1).any():
         yield "keeps the label -1, and makes no class of it"
 
 
 def _other_records(options: Mapping[str, Any], entries: Entries) -> Iterator[str]:
-    groups, is_drawn = entries.groups, options["split"] and not entries.folds
+    is_drawn, is_stable = options["split"] and not entries.folds, options["split_stable"]
     has_tags, has_boxes = (isinstance(entries.label, kind) for kind in (TagColumn, BoxColumn))
-    if is_drawn and groups:
+    if is_drawn and (groups := entries.groups):
         cells = map(groups.text, range(len(groups)))
         if any(plain_cell(cell) != cell.strip() for cell in cells):
             yield "keeps a group together however it is spelled"
-    elif (
-        is_drawn and _has_odd_names(entries) and (options["split_stable"] or _has_repeats(entries))
-    ):
+    elif is_drawn and _has_odd_names(entries) and (is_stable or _has_repeats(entries)):
         yield "gives an image the same split however its name is spelled"
-    elif is_drawn and has_tags and not options["split_stable"]:
+    elif is_drawn and has_tags and not is_stable:
         yield "gives each split its share of all the tags"
     kinds = {title: column.field for title, column in entries.columns.items()}
     if options["to"] == "webdataset" and caption_title(kinds) not in (None, "caption"):

@@ -151,14 +151,14 @@ def test_a_file_must_stay_under_4_gib(images, tmp_path):
         return job
 
     job = check(5451, resize=256)
-    with pytest.raises(ConvertError, match=r"train.dat would .* --resize 255 or --limit 5451,"):
+    with pytest.raises(ConvertError, match=r"train.dat would .* --resize, or --limit 5451\."):
         check(5452, resize=256)
     with pytest.raises(ConvertError, match="4 GiB"):
         convert_imageset(job)
     assert not list(tmp_path.glob("out*"))
     check(5452, resize=255)
     check(5452, resize=256, limit=5451)
-    with pytest.raises(ConvertError, match="--resize 2 or"):  # Its own size is 32x32.
+    with pytest.raises(ConvertError, match="4 GiB"):  # Its own size is 32x32.
         check(1000, num_classes=(1_073_720 + 5,), workers=1)
 
 

@@ -155,7 +155,7 @@ def test_a_complete_dataset(s3, job, tmp_path):
         run(job)
     with pytest.raises(ConvertError, match="--gray was false and is now true"):
         run(job, resume=True, gray=True)
-    with pytest.raises(ConvertError, match="not a whole dataset"):
+    with pytest.raises(ConvertError, match="not a dataset"):
         run(job, out=f"{job.out}/shard-00001", overwrite=True)
     assert objects(s3, job) == before
     s3.client.rm_file(f"{job.out}/shard-00001/data.mdb")
@@ -233,7 +233,7 @@ def test_unfinished_work_is_resumed_or_replaced_only_when_asked(s3, job, tmp_pat
         faults(job.out)
     s3.client.pipe_file(notes := f"{job.out}/notes", b"mine")
     before = objects(s3, job)
-    for flag, refusal in (("resume", "notes is in the way"), ("overwrite", "not a whole dataset")):
+    for flag, refusal in (("resume", "notes is in the way"), ("overwrite", "not a dataset")):
         with pytest.raises(ConvertError, match=refusal):
             run(job, **{flag: True})
     assert objects(s3, job) == before
@@ -259,8 +259,8 @@ def test_what_was_lost_or_damaged_is_converted_again(s3, job, tmp_path):
 @pytest.mark.parametrize(
     ("name", "refusal"),
     [
-        ("out/photo.jpg", "not a whole dataset"),
-        ("out/manifest.json", "not a whole dataset"),
+        ("out/photo.jpg", "not a dataset"),
+        ("out/manifest.json", "not a dataset"),
         ("out", "is an object"),
         ("out.partial/out/photo.jpg", "is not ours"),
     ],
@@ -274,8 +274,8 @@ def test_what_is_no_dataset_is_never_deleted(s3, job, name, refusal):
 
 
 def test_nor_is_an_input_or_another_dataset(s3, job):
-    for place in (job.out, f"{job.out}/inner"):
-        s3.client.pipe_file(f"{place}/manifest.json", b'{"made_by": "convert"}')
+    run(job)
+    s3.client.pipe_file(f"{job.out}/inner/manifest.json", b'{"made_by": "convert"}')
     with pytest.raises(ConvertError, match=f"would delete {job.out}/inner, inside it"):
         run(job, overwrite=True)
     path = job.out.removeprefix("s3://")

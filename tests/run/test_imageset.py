@@ -157,7 +157,7 @@ def test_repaired_images_are_converted_alone_and_merged_in(spoiled, tmp_path):
     ("fields", "message"),
     [
         ({"on_error": "stop"}, r"list.txt:3: gone.jpg: the file is missing"),
-        ({"max_skipped": 5}, r"--max-skipped 5 allows. One is .*list.txt:"),
+        ({"max_skipped": 5}, r"over --max-skipped 5. One is .*list.txt:"),
     ],
 )
 def test_stopping_at_bad_images_and_going_on(spoiled, tmp_path, fields, message):

@@ -1,4 +1,4 @@
-"""Replacing a dataset deletes its own files alone. Whatever the user has added to it stays."""
+"""What --overwrite may replace. It deletes a dataset's own files, and what the user added stays."""
 
 import contextlib
 import filecmp
@@ -6,9 +6,10 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Self
+from urllib.parse import unquote
 
 from convert import text
 from convert.catalog import FORMATS, FormatInfo
@@ -16,7 +17,62 @@ from convert.dataset.find import format_of
 from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
+from convert.paths import PathLike, is_url
 from convert.system import disk
+
+_LOCAL_URL = re.compile(r"^(.*::)?(file|local)://|^(\w+::)+(?!\w+://)")
+
+
+def obstacle(
+    shown: str,
+    overwrite: bool,
+    input_inside: PathLike | None,
+    is_dataset: Callable[[], bool],
+    others_inside: Iterator[str],
+) -> str | None:
+    """Why what is at OUT must stay, on a disk or in a bucket. `is_dataset` raises at damage."""
+    if not overwrite:
+        return f"{shown} already exists."
+    if input_inside:
+        return f"replacing {shown} would delete the input {text.show(input_inside)}."
+    try:
+        if not is_dataset():
+            return f"{shown} is not a dataset, so --overwrite will not delete it."
+    except ConvertError as error:
+        return f"{error} So --overwrite cannot tell the dataset's files from yours."
+    if other := next(others_inside, None):
+        return f"replacing {shown} would delete {other}, inside it."
+    return None
+
+
+def advice(overwrite: bool) -> str:
+    return "Choose another output." if overwrite else "Add --overwrite to replace it."
+
+
+def local_paths(inputs: Iterable[PathLike]) -> Iterator[tuple[PathLike, Path]]:
+    """Each input that is on a disk, with its real path, however it is spelled."""
+    for given in inputs:
+        if not is_url(path := _LOCAL_URL.sub("", os.fspath(given))):
+            yield given, Path(os.path.realpath(path))
+
+
+def input_in_folder(inputs: Iterable[PathLike], folder: Path) -> PathLike | None:
+    """A bind mount gives one folder a second real path, so folders are compared by identity."""
+    seen: set[Path] = set()
+    for given, path in local_paths(inputs):
+        for place in {path, *path.parents} - seen:
+            seen.add(place)
+            with contextlib.suppress(OSError):
+                if place.samefile(folder):
+                    return given
+    return None
+
+
+def input_under_url(inputs: Iterable[str], url: str) -> str | None:
+    """By any protocol that reaches the bucket, such as s3a://, a cache or HTTP."""
+    bucket, *steps = map(re.escape, url.removeprefix("s3://").split("/"))
+    inside = re.compile(rf"[/@]{bucket}(\.s3[.-][^/]*)?/+{'/+'.join(steps)}([/?]|$)")
+    return next((i for i in inputs if is_url(i) and inside.search(unquote(i))), None)
 
 
 class OwnFiles:
@@ -33,20 +89,8 @@ class OwnFiles:
     def listed_in(cls, content: Manifest) -> Self:
         files = {manifest.NAME, *content.side_files, *(content.index_files or ())}
         files.update(f"{shard.path}/{shard.file}" for shard in content.shards if shard.file)
-        stores = {shard.path for shard in content.shards if not shard.file}
-        return cls(
-            FORMATS[content.format],
-            set(map(posixpath.normpath, files)),
-            {"" if store == "." else store for store in stores},
-        )
-
-    @classmethod
-    def in_folder(cls, folder: Path) -> Self:
-        """Without a sound manifest, the folder is at most one store, as Caffe writes it."""
-        with contextlib.suppress(ConvertError):
-            if content := manifest.read(folder):
-                return cls.listed_in(content)
-        return cls(format_of(folder), set(), {""})
+        stores = {"" if s.path == "." else s.path for s in content.shards if not s.file}
+        return cls(FORMATS[content.format], set(map(posixpath.normpath, files)), stores)
 
     def __contains__(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
@@ -59,7 +103,10 @@ def retire(old: Path, new: Path) -> None:
 
     What cannot be moved or deleted stays in `old`. After a crash, this may be done again.
     """
-    own = OwnFiles.in_folder(old)
+    own = OwnFiles(format_of(old), set(), {""})  # Without a sound manifest, at most Caffe's store.
+    with contextlib.suppress(ConvertError):
+        if content := manifest.read(old):
+            own = OwnFiles.listed_in(content)
     # These two go last, since they tell which of the other files are the dataset's.
     last = {manifest.MEAN: 1, manifest.NAME: 2}
 
