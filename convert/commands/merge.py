@@ -20,8 +20,7 @@ from convert.formats import manifest
 from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.format import Caffe
 from convert.formats.caffe.leveldb import LevelDbReader
-from convert.formats.caffe.lmdb_pages import MAX_KEY_SIZE
-from convert.formats.caffe.lmdb_tree import Tree
+from convert.formats.caffe.lmdb_tree import MAX_KEY_SIZE, Tree
 from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.checksum import Expected, Sum, of_records
 from convert.formats.manifest import Manifest, ShardEntry, Store
@@ -146,7 +145,7 @@ def _copy(
 ) -> Manifest:
     """Copy the stores of images, or else the stores of labels beside them."""
     stats, classes, keeps_keys = RecordStats(), Counter[int](), _keeps_keys(inputs)
-    with contextlib.closing(CaffeWriter(folder, kind.backend, None)) as writer:
+    with contextlib.closing(CaffeWriter(kind.backend, folder, None)) as writer:
         for one in inputs:
             images, *labels = expectations(one.store)
             expected = (labels[0] if of_labels else images)._replace(records=one.records)

@@ -1,29 +1,22 @@
 """Append-only files, with a running checksum, that can be truncated to a checkpoint."""
 
 import sys
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from convert import text
 from convert.entries import Row
-from convert.errors import ConvertError
-from convert.fields import Schema
 from convert.formats import checksum
-from convert.formats.base import UNPACKED, Format, Packed, Packer, State, Writer
+from convert.formats.base import Packed, Packer, State, Writer
 from convert.formats.checksum import PIECE, RunningSum
-from convert.plan import Shard
 from convert.system import disk
 from convert.system.appender import Appender
 
 
 def check_unchanged(path: Path, state: State) -> None:
     """Raises ValueError unless the file begins with all that the checkpoint covers."""
-    size = state["size"]
-    if not 0 <= size <= path.stat().st_size:
+    if not 0 <= state["size"] <= path.stat().st_size:
         raise ValueError(f"{path.name} is shorter than its checkpoint says")
-    expected = state["whole_pieces"] + (int(state["last_piece"], 16) if size % PIECE else 0)
-    if checksum.of_file(path, 0, size) != expected:
+    if checksum.of_file(path, 0, state["size"]) != _total(state):
         raise ValueError(f"{path.name} has changed since its checkpoint")
 
 
@@ -41,55 +34,29 @@ class FilePacker(Packer):
         return running.whole_pieces
 
 
-class AppendFormat(Format):
-    """The base of the formats whose shard is one file, with the records end to end."""
-
-    packer = FilePacker()
-
-    @abstractmethod
-    def file_name(self, shard: Shard) -> str: ...
-
-    def open_writer(
-        self, schema: Schema, shard: Shard, folder: Path, state: State | None
-    ) -> Writer:
-        return AppendFile(folder / self.file_name(shard), state)
-
-    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        check_unchanged(folder / self.file_name(shard), state)
-
-
 class AppendFile(Writer):
     """Appends to one file, and hashes what it writes."""
 
     def __init__(self, path: Path, state: State | None) -> None:
         self.path, size = path, state["size"] if state else 0
         self._sum = RunningSum(size - size % PIECE, state["whole_pieces"] if state else 0)
-        with disk.writing(path):
+        with disk.writing(path, ValueError):
             if state:
                 with open(path, "rb") as file:
-                    file.seek(self.size)
+                    file.seek(self.offset)
                     self._sum.add([file.read(size % PIECE)])
                 if path.stat().st_size < size or self._sum.piece.hexdigest() != state["last_piece"]:
-                    raise ConvertError(
-                        f"{text.show(path)} no longer holds what its checkpoint says. "
-                        "Start again with --overwrite."
-                    )
+                    raise ValueError("it no longer holds what its checkpoint says")
             self._file = Appender(path, size)
 
     @property
-    def size(self) -> int:
+    def offset(self) -> int:
         return self._sum.size
 
-    @property
-    def offset(self) -> int:
-        return self.size
-
-    def append(
-        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
-    ) -> None:
-        if packed.checksum is None or packed.offset != self.size:
+    def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
+        if packed.checksum is None or packed.offset != self.offset:
             return self.write(values)
-        start, stop = _inner_pieces(self.size, values)
+        start, stop = _inner_pieces(self.offset, values)
         with disk.writing(self.path):
             self._file.write(values)
         self._sum.add(_between(values, 0, start))
@@ -105,15 +72,19 @@ class AppendFile(Writer):
         with disk.writing(self.path):
             self._file.sync()
         whole_pieces, last_piece = self._sum.whole_pieces, self._sum.piece.hexdigest()
-        return {"size": self.size, "whole_pieces": whole_pieces, "last_piece": last_piece}
+        return {"size": self.offset, "whole_pieces": whole_pieces, "last_piece": last_piece}
 
     def finish(self) -> State:
-        self.checkpoint()
-        described = {"file": self.path.name, "file_bytes": self.size}
-        return {**described, "checksum": checksum.to_text(self._sum.total)}
+        total = checksum.to_text(_total(self.checkpoint()))
+        return {"file": self.path.name, "file_bytes": self.offset, "checksum": total}
 
     def close(self) -> None:
         self._file.close()
+
+
+def _total(state: State) -> int:
+    last_piece = int(state["last_piece"], 16) if state["size"] % PIECE else 0
+    return int(state["whole_pieces"] + last_piece)
 
 
 def _inner_pieces(offset: int, values: Sequence[memoryview]) -> tuple[int, int]:

@@ -1,10 +1,11 @@
 """The interface of an output format, with its writer and its reader."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ Allocate = Callable[[int], memoryview]
 Sample = dict[str, Any]
 """The values of a record, by the names in its schema."""
 State = dict[str, Any]
+_Part = TypeVar("_Part", bound="Writer")
 
 
 class Codec(NamedTuple):
@@ -65,9 +67,6 @@ class Packed(NamedTuple):
     """The position in the file that `checksum` assumes."""
 
 
-UNPACKED = Packed()
-
-
 class Writer(ABC):
     """Writes one shard. Opened from a checkpoint's state, it drops what was written after that."""
 
@@ -77,17 +76,15 @@ class Writer(ABC):
         return None
 
     @abstractmethod
-    def append(
-        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
-    ) -> None:
+    def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
         """The values' memory must not change until the next call of any method has returned."""
 
-    @abstractmethod
     def checkpoint(self) -> State | None:
         """Make everything so far durable, and return the state from which to resume.
 
         None means that the format has no checkpoints, so an unfinished shard is converted again.
         """
+        return None
 
     @abstractmethod
     def finish(self) -> State:
@@ -95,6 +92,28 @@ class Writer(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class TwoPartWriter(Writer, Generic[_Part]):
+    """The records, and a second file or store beside them. The two share their checkpoints, so
+    they stay in step through any skip or resume."""
+
+    def __init__(
+        self, opener: Callable[[Path, Any], _Part], paths: dict[str, Path], state: State | None
+    ) -> None:
+        """`paths` has the two parts, by their keys in a checkpoint."""
+        self._parts: dict[str, _Part] = {}
+        with contextlib.ExitStack() as stack:
+            for key, path in paths.items():
+                self._parts[key] = opener(path, state and state[key])
+                stack.callback(self._parts[key].close)
+            self._closing = stack.pop_all()
+
+    def checkpoint(self) -> State:
+        return {key: part.checkpoint() for key, part in self._parts.items()}
+
+    def close(self) -> None:
+        self._closing.close()
 
 
 class Reader(ABC):
@@ -125,10 +144,6 @@ class Reader(ABC):
         """The image, and the label as training code gets it."""
         return self.image(index), target(self.labels(index))
 
-    def class_name(self, label: int) -> str | None:
-        classes = self.classes or ()
-        return classes[label] if 0 <= label < len(classes) else None
-
     def release(self, close: bool = False) -> None:  # noqa: B027
         """Unmap pages, and with `close` also close the files. The next read opens them again."""
 
@@ -149,6 +164,8 @@ class Format(ABC):
     """What its consumer decodes image files with. `verify --decode` is as strict as that."""
     own_columns: ClassVar[tuple[str, ...]] = ()
     """The names of its own fields, which a --keep column cannot have."""
+    float32_labels: ClassVar[bool] = False
+    """It stores several labels as 32-bit floats."""
     keeps_names: ClassVar[bool] = True
     needs_one_shape: ClassVar[bool] = False
     needs_one_type: ClassVar[bool] = False
@@ -169,19 +186,19 @@ class Format(ABC):
         """Refuse what the format cannot hold."""
         for field in schema.values():
             if not self.holds(field):
+                is_guess = "box_columns" in entries.guessed
                 raise ConvertError(
                     f"{entries.origin} holds {field.noun}, and {self.info.title} records have no "
                     f"place for {field.noun}. Use --to {formats.that_hold(field)}."
-                    + (
-                        " For labels alone, add --box-format none."
-                        * ("box_columns" in entries.guessed)
-                    )
+                    + (" For labels alone, add --box-format none." if is_guess else "")
                 )
         if taken := sorted(set(entries.columns) & set(self.own_columns)):
             raise UsageError(
                 f"--keep {text.show(taken[0])}: {self.info.title} records already have a field of "
                 "that name. Rename the column."
             )
+        if self.float32_labels and isinstance(entries.label, VectorColumn):
+            _check_float32(entries, entries.label.rows)
 
     def advise(self, entries: Entries, is_shuffled: bool) -> None:  # noqa: B027
         """Warn of settings that convert well, but would train badly in this format's consumer."""
@@ -222,12 +239,12 @@ class Format(ABC):
         self, schema: Schema, shard: Shard, folder: Path, state: State | None
     ) -> Writer: ...
 
-    @abstractmethod
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         """Raise ValueError unless a writer can resume from `state`. This changes nothing."""
+        raise ValueError("its format has no checkpoints")
 
-    def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
-        """A finished shard's side files, by their path in OUT. `folder` is its working folder."""
+    def shard_files(self, shard: Shard, folder: Path, finished: State | None) -> dict[str, bytes]:
+        """A finished shard's side files, by their path in OUT. `finished` is from its writer."""
         return {}
 
     @abstractmethod
@@ -281,11 +298,8 @@ def is_sorted_by_class(entries: Entries) -> bool:
     return len(counts) > 1 and (in_blocks or changes < changes_if_shuffled / 10)
 
 
-def check_float32_labels(entries: Entries) -> None:
-    """For a format that stores several labels as 32-bit floats. Only fractions may be rounded."""
-    if not isinstance(entries.label, VectorColumn):
-        return
-    values = entries.label.rows
+def _check_float32(entries: Entries, values: NDArray[np.float64]) -> None:
+    """Only fractions may be rounded."""
     stored = values.astype(np.float32)
     if found := first_invalid(entries, (stored != values) & (values == np.trunc(values))):
         where, row, column = found

@@ -52,10 +52,6 @@ class RunningSum:
         self.size, self.whole_pieces = size, whole_pieces
         self.piece = xxhash.xxh3_64(seed=size)
 
-    @property
-    def total(self) -> int:
-        return self.whole_pieces + (self.piece.intdigest() if self.size % PIECE else 0)
-
     def add(self, values: Iterable[bytes | memoryview]) -> None:
         for value in (memoryview(value) for value in values):
             while len(value) >= (room := PIECE - self.size % PIECE):

@@ -1,7 +1,6 @@
 """What WebDataset, Parquet and TFRecord share: upright image files, in many shards."""
 
 import re
-from abc import abstractmethod
 from collections.abc import Collection
 from pathlib import PurePath
 from typing import ClassVar
@@ -36,8 +35,8 @@ class ImageFileFormat(Format):
     streams: ClassVar[bool] = True
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
 
-    @abstractmethod
-    def file_name(self, shard: Shard) -> str: ...
+    def file_name(self, shard: Shard) -> str:
+        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}"
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         return policy._replace(lossy_as_jpeg=bool(policy.resize), keeps=can_keep_file)

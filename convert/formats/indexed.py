@@ -9,15 +9,13 @@ from convert.entries import Row
 from convert.fields import Schema
 from convert.formats import append, checksum
 from convert.formats.append import AppendFile
-from convert.formats.base import UNPACKED, Packed, State, Writer
+from convert.formats.base import Packed, State, TwoPartWriter, Writer
 from convert.formats.image_files import ImageFileFormat
 from convert.formats.manifest import Manifest, Store
 from convert.plan import Shard
-from convert.system import disk
 
 INDEX_FOLDER = "index"  # Beside the shards, the indexes would match a glob such as train-*.
-_LINES, _INDEX = "index.log", "index"
-_CHECKSUM_BYTES = 16
+_LINES = "index.log"
 
 
 class IndexedFormat(ImageFileFormat):
@@ -45,12 +43,10 @@ class IndexedFormat(ImageFileFormat):
         append.check_unchanged(folder / self.file_name(shard), state["shard"])
         append.check_unchanged(folder / _LINES, state["lines"])
 
-    def shard_files(self, shard: Shard, folder: Path) -> dict[str, bytes]:
-        path, saved = folder / self.file_name(shard), b""
-        if (folder / _INDEX).is_file():
-            saved = (folder / _INDEX).read_bytes()
-        index = saved[_CHECKSUM_BYTES:]
-        if _checksum(index).encode() != saved[:_CHECKSUM_BYTES]:
+    def shard_files(self, shard: Shard, folder: Path, finished: State | None) -> dict[str, bytes]:
+        path, log = folder / self.file_name(shard), folder / _LINES
+        index = self.whole_index(log.read_bytes() if log.is_file() else b"")
+        if _checksum(index) != (finished or {}).get("index_checksum"):
             if not path.exists():  # It has moved on, and is scanned where it is now.
                 return {}
             index = self.whole_index(self.scan(path))
@@ -62,7 +58,7 @@ class IndexedFormat(ImageFileFormat):
     def add_index_checksums(self, manifest: Manifest) -> None:
         """So that `verify` checks them."""
         indexes = {_index_path(str(s.file)): str(s.index_checksum) for s in manifest.shards}
-        manifest.index_files = (manifest.index_files or {}) | indexes
+        manifest.index_files = indexes
 
     def stored_lines(self, store: Store) -> bytes | None:
         """The lines of a shard's index file, if it is intact. Raises ValueError for the shard."""
@@ -84,39 +80,25 @@ def _checksum(content: bytes) -> str:
     return checksum.to_text(checksum.of_bytes(content))
 
 
-class _IndexedWriter(Writer):
+class _IndexedWriter(TwoPartWriter[AppendFile]):
     """Logs the index as it writes, since scanning the shard would cost a seek per record."""
 
     def __init__(self, kind: IndexedFormat, path: Path, state: State | None) -> None:
+        super().__init__(AppendFile, {"shard": path, "lines": path.with_name(_LINES)}, state)
+        self._shard, self._lines = self._parts.values()
         self._kind = kind
-        with contextlib.ExitStack() as stack:
-            self._shard = AppendFile(path, state and state["shard"])
-            stack.callback(self._shard.close)
-            self._lines = AppendFile(path.with_name(_LINES), state and state["lines"])
-            stack.callback(self._lines.close)
-            self._closing = stack.pop_all()
 
-    def append(
-        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
-    ) -> None:
-        offset, lines = self._shard.size, []
+    def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
+        offset, lines = self._shard.offset, []
         for value in values:
             lines.append(self._kind.index_line(value, offset))
             offset += len(value)
         self._shard.write(values)
         self._lines.write([b"".join(lines)])
 
-    def checkpoint(self) -> State:
-        return {"shard": self._shard.checkpoint(), "lines": self._lines.checkpoint()}
-
     def finish(self) -> State:
         self._shard.write([self._kind.ending])
         described = self._shard.finish()
         self._lines.checkpoint()
-        with disk.writing(self._lines.path.parent):
-            index = self._kind.whole_index(self._lines.path.read_bytes())
-            self._lines.path.with_name(_INDEX).write_bytes(_checksum(index).encode() + index)
+        index = self._kind.whole_index(self._lines.path.read_bytes())
         return described | {"index_checksum": _checksum(index)}
-
-    def close(self) -> None:
-        self._closing.close()

@@ -18,8 +18,8 @@ from convert.columns import ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
 from convert.fields import Schema
-from convert.formats.append import AppendFormat
-from convert.formats.base import Allocate, Reader, Sample, check_float32_labels, first_invalid
+from convert.formats.append import AppendFile, FilePacker, check_unchanged
+from convert.formats.base import Allocate, Format, Reader, Sample, State, Writer, first_invalid
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
 from convert.options import flag
@@ -37,7 +37,7 @@ _MAX_CLASSES = 10**7
 
 
 @dataclass
-class NNTrainer(AppendFormat):
+class NNTrainer(Format):
     """One file for each split. Only the manifest's "sample" says how to read it."""
 
     scale: float = 1
@@ -48,7 +48,8 @@ class NNTrainer(AppendFormat):
 
     codecs = dict.fromkeys((fields.Image, fields.Class, fields.Vector, fields.Tags))
     """A label is stored as its `numbers`, or one-hot."""
-    keeps_names, needs_one_shape = False, True
+    keeps_names, needs_one_shape, float32_labels = False, True, True
+    packer = FilePacker()
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
         if not isinstance(label := entries.label, ClassColumn):
@@ -65,8 +66,6 @@ class NNTrainer(AppendFormat):
             raise UsageError("NNTrainer reads samples of one shape. Drop --fit shorter.")
         if self.num_classes:
             _check_one_hot(entries, list(self.num_classes))
-        else:
-            check_float32_labels(entries)
         if not np.isfinite(self._tables).all():
             raise UsageError(
                 "--scale, --pixel-mean and --pixel-std give more than a float32 holds."
@@ -87,8 +86,13 @@ class NNTrainer(AppendFormat):
     def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
         return path.parts[0] in (_INI, *map(self.path_of, splits or ["train"]))
 
-    def file_name(self, shard: Shard) -> str:
-        return self.path_of(shard.split or "train")
+    def open_writer(
+        self, schema: Schema, shard: Shard, folder: Path, state: State | None
+    ) -> Writer:
+        return AppendFile(folder / self.path_of(shard.split or "train"), state)
+
+    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
+        check_unchanged(folder / self.path_of(shard.split or "train"), state)
 
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
         picture, *_ = sample.values()
@@ -133,15 +137,13 @@ class NNTrainer(AppendFormat):
         return {_INI: ini(manifest.sample, [out / str(s.file) for s in manifest.shards])}
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
-        if not (manifest and manifest.sample):
-            raise ValueError("its manifest has no 'sample'")
+        assert manifest  # Without one, its files are not taken for a dataset.
         return NNTrainerReader(store.path, manifest)
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         sample = (manifest and manifest.sample) or {}
-        options = {
-            name: sample[name] for name in ("scale", "pixel_mean", "pixel_std", "channel_order")
-        }
+        names = ("scale", "pixel_mean", "pixel_std", "channel_order")
+        options = {name: sample[name] for name in names}
         options |= {"num_classes": sample["label_lengths"]} if sample["one_hot"] else {}
         return [f"{flag(name)}={','.join(map(str, np.ravel(v)))}" for name, v in options.items()]
 
@@ -152,33 +154,34 @@ class NNTrainerReader(Reader):
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._file, self._sample = PinnedFile(path), manifest.sample or {}
         self.classes, self._schema = manifest.classes, manifest.schema
-        self._count, spare = divmod(self._file.size, _sample_bytes(self._sample))
+        self._inputs = math.prod(self._sample["input_shape"])
+        self._size = 4 * (self._inputs + sum(self._sample["label_lengths"]))
+        self._count, spare = divmod(self._file.size, self._size)
         if spare:
             raise ValueError(f"it is truncated, {spare:,} bytes into a sample")
 
     def __len__(self) -> int:
-        return self._count
+        return int(self._count)
 
     def labels(self, index: int) -> Labels:
         lengths = self._sample["label_lengths"]
-        floats = self._floats(index, math.prod(self._sample["input_shape"]), sum(lengths))
+        floats = self._floats(index, self._inputs, sum(lengths))
         if self._sample["one_hot"]:
             floats = np.array([part.argmax() for part in np.split(floats, np.cumsum(lengths)[:-1])])
-        value = (
-            int(floats[0]) if isinstance(self._schema.label, fields.Class) else map(float, floats)
-        )
+        is_class = isinstance(self._schema.label, fields.Class)
+        value = int(floats[0]) if is_class else floats.astype(float).tolist()
         return Labels.of(b"", self._schema, lambda *_: value)
 
     def image(self, index: int) -> Image:
-        sample, shape = self._sample, self._sample["input_shape"]
-        planes = self._floats(index, 0, math.prod(shape)).reshape(shape)
+        sample = self._sample
+        planes = self._floats(index, 0, self._inputs).reshape(sample["input_shape"])
         scaled = planes.transpose(1, 2, 0) * sample["pixel_std"] + sample["pixel_mean"]
         pixels = np.nan_to_num(scaled / sample["scale"]).round().clip(0, 255).astype("u1")
         return Image(None, pixels if sample["channel_order"] == "rgb" else pixels[..., ::-1])
 
     def _floats(self, index: int, start: int, count: int) -> NDArray[np.float32]:
         with self._file.open(0) as file:
-            at = index * _sample_bytes(self._sample) + 4 * start
+            at = index * self._size + 4 * start
             return np.frombuffer(os.pread(file.fileno(), 4 * count, at), "<f4", count)
 
 
@@ -200,16 +203,10 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
         invalid[entries.faults.mask] = False  # These are skipped.
     if found := first_invalid(entries, invalid):
         where, row, column = found
-        label = table[row, column]
-        more_would_help = counts[column] <= label < _MAX_CLASSES
         raise ConvertError(
-            f"{where}: the label {label:.15g} is not a class from 0 to {counts[column] - 1:,}. "
-            f"Correct it{', or raise --num-classes' if more_would_help else ''}."
+            f"{where}: the label {table[row, column]:.15g} is not a class from 0 to "
+            f"{counts[column] - 1:,}. Correct the label, or --num-classes."
         )
-
-
-def _sample_bytes(sample: dict[str, Any]) -> int:
-    return int(4 * (math.prod(sample["input_shape"]) + sum(sample["label_lengths"])))
 
 
 def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
@@ -227,7 +224,8 @@ def ini(sample: dict[str, Any], files: Sequence[Path]) -> bytes:
     sections = _sections(files)
     for file in files:
         if section := sections.get(file):
-            lines += ["", f"[{section}]", "type = file", f"path = {_ini_value(file)}"]
+            value = f'"{file}"' if set(str(file)) & set(";#") else file  # These start a comment.
+            lines += ["", f"[{section}]", "type = file", f"path = {value}"]
         else:
             lines += ["", f"# NNTrainer has only three sets, so none is left for {file.name}."]
     lines += ["", "[input]", "type = input", f"input_shape = {shape}", ""]
@@ -242,8 +240,3 @@ def _sections(files: Sequence[Path]) -> dict[Path, str]:
             found[named[0]] = section
     free = [section for section in _SECTIONS if section not in found.values()]
     return found | dict(zip([file for file in files if file not in found], free, strict=False))
-
-
-def _ini_value(path: Path) -> str:
-    name = os.fspath(path)
-    return f'"{name}"' if set(name) & set(";#") else name

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-_FIXED_SIZES = {1: 8, 5: 4}
+VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5
+_FIXED_SIZES = {FIXED_64: 8, FIXED_32: 4}
+_MALFORMED = "it is not a protobuf message"
 
 
 def varint(value: int) -> bytes:
@@ -16,38 +18,33 @@ def varint(value: int) -> bytes:
 
 
 def nested(field: int, content: bytes) -> bytes:
-    return b"%c%b%b" % (field << 3 | 2, varint(len(content)), content)
+    return b"%c%b%b" % (field << 3 | SIZED, varint(len(content)), content)
 
 
 def read_varint(view: memoryview, at: int) -> tuple[int, int]:
-    """The number, and where it ends. Raises IndexError."""
-    value = view[at]
-    if value < 0x80:
+    """The number, and where it ends. Raises ValueError."""
+    if at < len(view) and (value := view[at]) < 0x80:
         return value, at + 1
-    value &= 0x7F
-    for step in range(1, 10):
-        byte = view[at + step]
+    value = 0
+    for step, byte in enumerate(view[at : at + 10]):
         value |= (byte & 0x7F) << 7 * step
         if byte < 0x80:
             return value, at + step + 1
-    raise IndexError
+    raise ValueError(_MALFORMED)
 
 
-def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each field's number and bytes. Raises ValueError."""
-    at = 0
-    try:
-        while at < len(message):
-            tag, start = read_varint(message, at)
-            if tag & 7 == 0:
-                at = read_varint(message, start)[1]
-            elif tag & 7 == 2:
-                size, start = read_varint(message, start)
-                at = start + size
-            else:
-                at = start + _FIXED_SIZES[tag & 7]
-            if at > len(message):
-                raise IndexError
-            yield tag >> 3, message[start:at]
-    except LookupError:
-        raise ValueError("it is not a protobuf message") from None
+def fields(message: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+    """Each field's number, wire type and bytes. Raises ValueError."""
+    at, end = 0, len(message)
+    while at < end:
+        tag, start = read_varint(message, at)
+        if (wire := tag & 7) == VARINT:
+            at = read_varint(message, start)[1]
+        elif wire == SIZED:
+            size, start = read_varint(message, start)
+            at = start + size
+        else:
+            at = start + _FIXED_SIZES.get(wire, end)  # An unknown type runs past the end.
+        if at > end or not 0 < (number := tag >> 3) < 2**29:
+            raise ValueError(_MALFORMED)
+        yield number, wire, message[start:at]

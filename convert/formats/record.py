@@ -33,19 +33,17 @@ class Labels(NamedTuple):
     def of(cls, name: bytes, schema: Schema, read: Callable[[str, Any], Any]) -> Self:
         """Of a record whose schema is known. `read` gives a value from a field's name and type."""
         own: dict[str, Any] = {"cells": {}}
-        for title, field in islice(schema.items(), 1, None):
-            value = read(title, field)
-            if isinstance(field, fields.Class):
-                if field.classes and not -1 <= value < len(field.classes):
-                    raise ValueError(
-                        f"its label {value} is none of its {len(field.classes):,} classes"
-                    )
-                own["label"] = value
-                own["class_name"] = field.classes[value] if field.classes and value >= 0 else None
-            elif isinstance(field, fields.Label):
-                own["rects" if isinstance(field, fields.Boxes) else "values"] = tuple(value)
-            else:
-                own["cells"][title] = value
+        try:
+            for title, field in islice(schema.items(), 1, None):
+                value = read(title, field)
+                if isinstance(field, fields.Class):
+                    own["label"], own["class_name"] = value, class_name(field.classes, value)
+                elif isinstance(field, fields.Label):
+                    own["rects" if isinstance(field, fields.Boxes) else "values"] = tuple(value)
+                else:
+                    own["cells"][title] = value
+        except (LookupError, TypeError):
+            raise ValueError("its values do not fit the schema in its manifest") from None
         return cls(name, **own)
 
 
@@ -102,6 +100,13 @@ class Image(NamedTuple):
 
             self.rgb()
             loaders.check(bytes(self.file), library, must_be_upright)
+
+
+def class_name(classes: Sequence[str] | None, label: int) -> str | None:
+    """Raises ValueError for a label that is neither one of them nor -1."""
+    if classes and not -1 <= label < len(classes):
+        raise ValueError(f"its label {label} is none of its {len(classes):,} classes")
+    return classes[label] if classes and label >= 0 else None
 
 
 def as_stored(field: fields.Field, value: Any) -> Any:

@@ -73,9 +73,9 @@ class LocalFolder(Destination):
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         store, draft = folder / STORE, self._work.draft
-        files = kind.shard_files(shard, store)  # Empty if an earlier try has moved the store.
+        files = kind.shard_files(shard, store, saved.finished)  # Empty if the store has moved.
         saved.collect(folder, draft / shard.path)
-        self._write(files or kind.shard_files(shard, draft / shard.path))
+        self._write(files or kind.shard_files(shard, draft / shard.path, saved.finished))
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None

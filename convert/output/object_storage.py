@@ -62,7 +62,7 @@ class ObjectStorage(Destination):
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         if saved.uploaded is None:
             store, home = folder / STORE, folder.parent.name
-            extra = {normpath(name): data for name, data in kind.shard_files(shard, store).items()}
+            extra = kind.shard_files(shard, store, saved.finished)
             etags = {name: self._put(name, data) for name, data in extra.items()}
             for own in saved.own_files(store):
                 name = normpath(f"{shard.path}/{own}")

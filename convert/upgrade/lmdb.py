@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from convert.formats.caffe.lmdb_builder import Counts, TreeBuilder, child_node
-from convert.formats.caffe.lmdb_pages import BIG_DATA, NODE, OVERFLOW_HEADER, PAGE_HEADER, U64
-from convert.formats.caffe.lmdb_tree import Tree
+from convert.formats.caffe.lmdb_tree import BIG_DATA, NODE, OVERFLOW_HEADER, PAGE_HEADER, U64, Tree
 
 
 def upgrade_tree(state: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -22,11 +22,11 @@ from convert.formats import checksum
 from convert.formats.append import AppendFile, FilePacker
 from convert.formats.base import Packed
 from convert.formats.checksum import PIECE
-from convert.formats.sframe import pack
+from convert.formats.sframe import blocks
+from convert.formats.sframe.blocks import RAW
 from convert.formats.sframe.codecs import columns
 from convert.formats.sframe.index import index_files
 from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.values import RAW
 from convert.formats.sframe.writer import SegmentWriter
 from convert.picture import Picture
 from convert.run import resume
@@ -60,7 +60,7 @@ def test_a_workers_share_of_the_checksum_counts_only_at_its_offset(before, sizes
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.closing(AppendFile(Path(folder, "file"), None)) as file:
             file.write([DATA[:size] for size in before])
-            values, offset = [memoryview(DATA)[:size] for size in sizes], file.size + misled
+            values, offset = [memoryview(DATA)[:size] for size in sizes], file.offset + misled
             file.append([], values, Packed((), FilePacker().checksum([], values, offset), offset))
             described = file.finish()
         assert described["checksum"] == checksum.to_text(checksum.of_file(file.path))
@@ -110,7 +110,7 @@ def test_the_estimate_is_within_5_percent_even_for_tiny_images(tmp_path, to, fie
             schema, row, dict(zip(schema, (picture, *row.values), strict=True)), allocate
         )
     with contextlib.closing(kind.open_writer(schema, shard, tmp_path, None)) as writer:
-        writer.append(rows, values)
+        writer.append(rows, values, Packed())
         pattern = writer.finish().get("file", "data.mdb")
     size = sum(path.stat().st_size for path in tmp_path.rglob(pattern))
     each = kind.stored_size(entries, kind.known_size(schema)) + kind.label_size(entries)
@@ -122,13 +122,13 @@ def test_a_long_segment_keeps_its_columns_in_step_across_skips_and_a_resume(tmp_
     conversion = resolved(entries, to="sframe", shuffle=True, shards=2)
     schema, shard = conversion.settings.schema, plan_of(conversion)[1]
     rows = [row for row in shard.rows(0, len(shard)) if row.values[0] % 11]
-    values = [pack.image_head((1, 1, 4), RAW, 4) + row.values[0].to_bytes(4) for row in rows]
+    values = [blocks.image_head((1, 1, 4), RAW, 4) + row.values[0].to_bytes(4) for row in rows]
     with contextlib.closing(SegmentWriter(schema, tmp_path, shard, None)) as writer:
-        writer.append(rows[:999], values[:999])
+        writer.append(rows[:999], values[:999], Packed())
         state = writer.checkpoint()
         writer.finish()
     with contextlib.closing(SegmentWriter(schema, tmp_path, shard, state)) as writer:
-        writer.append(rows[999:], values[999:])
+        writer.append(rows[999:], values[999:], Packed())
         segments = {writer.finish()["file"]: len(rows)}
     for name, content in index_files(columns(schema), segments).items():
         (tmp_path / name).write_bytes(content)

@@ -21,7 +21,7 @@ from convert.catalog import FORMATS
 from convert.column_builders import ScalarsBuilder
 from convert.dataset.find import find
 from convert.dataset.records import open_records
-from convert.formats.tfrecord import example, reader
+from convert.formats.tfrecord import codecs, example, reader
 from convert.formats.webdataset.format import _header
 
 NEW = [name for name, info in FORMATS.items() if not info.holds_pixels]
@@ -100,7 +100,7 @@ def test_the_classes_of_boxes_start_at_1_unless_0_is_asked_for(made, tmp_path, o
     shard = find(out).stores[0].path.read_bytes()
     ends = reader.ends(find(out).stores[0].path)
     record = example.parse(example.unframed(shard[slice(*islice(ends, 2))]))
-    assert record[reader.BOX_LABEL] == [first]
+    assert record[codecs.BOX_LABEL] == [first]
     assert [rect.label for rect in stored(out)[1][0].rects] == ["cat"]
 
 

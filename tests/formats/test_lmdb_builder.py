@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from support import Blob, Datum, needs_module, peer, program, records
 
 from convert import ConvertError
-from convert.formats.caffe.lmdb import LmdbWriter, checkpointed_items
-from convert.formats.caffe.lmdb_builder import TreeBuilder
+from convert.formats.caffe import lmdb_builder
+from convert.formats.caffe.lmdb_builder import LmdbWriter
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.writer import PagePacker
 from convert.upgrade.lmdb import upgrade_tree
@@ -93,7 +93,7 @@ def test_any_records_and_checkpoints_give_the_same_sound_file(count, sizes, chan
             file.write(own.randbytes(8192))
             file.seek(state["size"])
             file.write(own.randbytes(9999))
-        assert list(checkpointed_items(resumed, state)) == pairs[:cut]
+        assert list(LmdbWriter.saved_items(resumed, state)) == pairs[:cut]
         write(resumed, pairs[cut:], state)
         plain = write(Path(place, "plain"), pairs, in_slot=False)
         assert (resumed / "data.mdb").read_bytes() == (plain / "data.mdb").read_bytes()
@@ -115,7 +115,7 @@ def test_a_store_that_the_library_began_is_finished_in_place(tmp_path, count):
     with contextlib.closing(LmdbWriter(tmp_path, state)) as writer:
         put(writer, pairs[count:-9])
         state = json.loads(json.dumps(writer.checkpoint()))
-    assert list(checkpointed_items(tmp_path, state)) == pairs[:-9]
+    assert list(LmdbWriter.saved_items(tmp_path, state)) == pairs[:-9]
     write(tmp_path, pairs[-9:], state)
     assert (tmp_path / "data.mdb").read_bytes()[2 * size :].startswith(content[2 * size :])
     assert list(Tree(tmp_path).items()) == pairs
@@ -130,10 +130,8 @@ def test_a_key_that_lmdb_would_not_take_is_an_error(tmp_path, keys):
 
 def test_the_library_has_the_last_word(tmp_path, monkeypatch):
     """The branch's keys are too high, as a mistake of ours might make them."""
-    add = TreeBuilder.add_child
-    monkeypatch.setattr(
-        TreeBuilder, "add_child", lambda self, level, key, page: add(self, level, key + b"!", page)
-    )
+    node = lmdb_builder.child_node
+    monkeypatch.setattr(lmdb_builder, "child_node", lambda key, page: node(key + b"!", page))
     with pytest.raises(ConvertError, match="the LMDB library does not find"):
         write(tmp_path, [(b"%08d" % i, bytes(900)) for i in range(50)])
 

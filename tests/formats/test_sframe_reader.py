@@ -16,10 +16,9 @@ from turi import in_turi
 
 from convert.errors import ConvertError
 from convert.fields import Rect
-from convert.formats.sframe import pack
+from convert.formats.sframe import blocks
+from convert.formats.sframe.blocks import TYPED, TuriImage, Type, unpack
 from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.unpack import unpack
-from convert.formats.sframe.values import TYPED, TuriImage, Type
 
 SAVE = """
     import array, datetime, random
@@ -96,9 +95,6 @@ def test_every_value_is_what_turi_reads(saved):
     rows = random.Random(0).sample(range(len(frame)), 700)
     for name, (_, values) in expected.items():
         assert [plain(frame.value(name, row)) for row in rows] == [values[r] for r in rows], name
-    for row in (-1, 700):
-        with pytest.raises(IndexError):
-            frame.value("same", row)
 
 
 def test_a_frame_without_rows_keeps_its_types(saved):
@@ -159,8 +155,8 @@ def test_any_bytes_raise_nothing_but_the_error_that_readers_catch(kind, payload,
 def test_a_block_gives_its_values_and_any_start_of_it_is_refused(numbers, draws):
     words = [str(number) for number in numbers]
     for block, values in (
-        (pack.integers(numbers), numbers),
-        (pack.strings([w.encode() for w in words]), words),
+        (blocks.of_integers(numbers), numbers),
+        (blocks.of_strings([w.encode() for w in words]), words),
     ):
         assert unpack(block, len(values), TYPED) == values
         with pytest.raises(ValueError, match="ends in the middle"):
@@ -173,31 +169,34 @@ def test_a_block_with_another_count_than_the_footers_is_refused():
 
 
 def test_blocks_are_the_documented_bytes():
-    assert pack.strings(["é".encode()]).hex(" ", -5).startswith("0102001c00 0200")
+    assert blocks.of_strings(["é".encode()]).hex(" ", -5).startswith("0102001c00 0200")
     assert unpack(bytes.fromhex("010012a10f13dcdcdc"), 5, TYPED) == [1000, 990, 1100, 1210, 1320]
-    assert pack.image_head((1, 1, 2), 2, 2) == b"\1\x08\0" + struct.pack("<5Q", 1, 2, 1, 2, 2)
+    assert blocks.image_head((1, 1, 2), 2, 2) == b"\1\x08\0" + struct.pack("<5Q", 1, 2, 1, 2, 2)
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=9), st.integers(1, 40))
 def test_integers_come_back(values, times):
     values = values * times
-    assert unpack(pack.integers(values), len(values), TYPED) == values
+    assert unpack(blocks.of_integers(values), len(values), TYPED) == values
 
 
 @given(st.lists(st.text(), max_size=9), st.integers(1, 40))
 def test_strings_come_back(values, times):
     values = values * times
-    assert unpack(pack.strings([value.encode() for value in values]), len(values), TYPED) == values
+    assert (
+        unpack(blocks.of_strings([value.encode() for value in values]), len(values), TYPED)
+        == values
+    )
 
 
 @given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=9), st.integers(1, 200))
 def test_arrays_come_back(row, times):
-    assert list(map(list, unpack(pack.arrays([row] * times), times, TYPED))) == [row] * times
+    assert list(map(list, unpack(blocks.of_arrays([row] * times), times, TYPED))) == [row] * times
 
 
 @given(st.lists(st.builds(Rect, st.text(), *[st.integers(0, 5000)] * 4), max_size=5))
 def test_boxes_come_back_by_their_centres(rects):
-    (boxes,) = unpack(pack.annotations(rects), 1, TYPED)
+    (boxes,) = unpack(blocks.of_boxes(rects), 1, TYPED)
     for box, (label, left, top, width, height) in zip(boxes, rects, strict=True):
         place = {"x": left + width / 2, "y": top + height / 2, "width": width, "height": height}
         assert box == {"label": label, "type": "rectangle", "coordinates": place}

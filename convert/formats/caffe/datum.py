@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convert.formats.base import Allocate
-from convert.formats.protobuf import read_varint, varint
+from convert.formats.base import Allocate, join
+from convert.formats.protobuf import FIXED_32, SIZED, VARINT, fields, read_varint, varint
 from convert.picture import Picture, Pixels, Shape, copy_planes, shape_text
 
 MEAN_START = b"\x08\x01\x10"
@@ -50,23 +50,18 @@ def tail(label: int, encoded: bool) -> bytes:
 
 def serialize(picture: Picture, label: int, allocate: Allocate) -> None:
     if (file := picture.file) is not None:
-        _framed(b"\x22" + varint(len(file)), len(file), tail(label, True), allocate)[:] = file
+        join((b"\x22" + varint(len(file)), file, tail(label, True)), allocate)
     elif picture.pixels is not None:
         planes = frame_pixels(picture.shape, label, allocate).transpose(2, 0, 1)
         copy_planes(picture.pixels, planes.data)
 
 
 def frame_pixels(shape: Shape, label: int, allocate: Allocate) -> Pixels:
-    room = _framed(raw_head(shape), math.prod(shape), tail(label, False), allocate)
-    return np.ndarray(shape, np.uint8, room).transpose(1, 2, 0)
-
-
-def _framed(head: bytes, size: int, ending: bytes, allocate: Allocate) -> memoryview:
-    """Write a record's two ends, and return the room for the `size` bytes between them."""
-    end = len(head) + size
-    record = allocate(end + len(ending))
-    record[: len(head)], record[end:] = head, ending
-    return record[len(head) : end]
+    """Write a raw record's two ends, and return the room for the pixels between them."""
+    head, ending = raw_head(shape), tail(label, False)
+    record = allocate(len(head) + math.prod(shape) + len(ending))
+    record[: len(head)], record[-len(ending) :] = head, ending
+    return np.ndarray(shape, np.uint8, record, len(head)).transpose(1, 2, 0)
 
 
 def relabelled(value: memoryview, label: int) -> memoryview:
@@ -78,9 +73,9 @@ def relabelled(value: memoryview, label: int) -> memoryview:
 
 def of_floats(values: Sequence[float]) -> bytes:
     """A Datum of len(values) x 1 x 1 floats. Each has its own tag, as the field is not packed."""
-    fields = np.empty(len(values), [("tag", "u1"), ("value", "<f4")])
-    fields["tag"], fields["value"] = 0x35, values
-    return b"\x08%b\x10\x01\x18\x01%b" % (varint(len(values)), fields.tobytes())
+    tagged = np.empty(len(values), [("tag", "u1"), ("value", "<f4")])
+    tagged["tag"], tagged["value"] = 0x35, values
+    return b"\x08%b\x10\x01\x18\x01%b" % (varint(len(values)), tagged.tobytes())
 
 
 def mean_blob(mean: NDArray[np.float64]) -> bytes:
@@ -92,29 +87,19 @@ def mean_blob(mean: NDArray[np.float64]) -> bytes:
 
 def parse(record: bytes | memoryview) -> Datum:
     """Raises ValueError for anything that is not a Datum with content."""
-    view = memoryview(record)
     # Fields 1 to 3 are the shape, 4 is data, 5 label, 6 float_data and 7 encoded.
-    numbers, data, floats, at = [0] * 8, view[:0], bytearray(), 0
+    numbers, data, floats = [0] * 8, memoryview(b""), bytearray()
     try:
-        while at < len(view):
-            tag, at = read_varint(view, at)
-            field, wire = tag >> 3, tag & 7
-            if not 0 < field < 2**29:
-                raise KeyError(field)
-            if wire == 0:
-                value, at = read_varint(view, at)
-                if field < 8:
-                    numbers[field] = (value + 2**31) % 2**32 - 2**31
-                continue
-            length, at = read_varint(view, at) if wire == 2 else ({1: 8, 5: 4}[wire], at)
-            if tag == 0x22:
-                data = view[at : at + length]
-            elif tag in (0x32, 0x35):
-                floats += view[at : at + length]
-            at += length
-    except (IndexError, KeyError):
+        for field, wire, content in fields(memoryview(record)):
+            if wire == VARINT and field < 8:
+                numbers[field] = (read_varint(content, 0)[0] + 2**31) % 2**32 - 2**31
+            elif field == 4 and wire == SIZED:
+                data = content
+            elif field == 6 and wire in (FIXED_32, SIZED):
+                floats += content
+    except ValueError:
         raise ValueError("it is not a Datum") from None
-    if at != len(view) or not (data or floats) or len(floats) % 4:
+    if not (data or floats) or len(floats) % 4:
         raise ValueError("it is not a Datum")
     shape, encoded = (numbers[1], numbers[2], numbers[3]), bool(numbers[7])
     values = len(data) or len(floats) // 4

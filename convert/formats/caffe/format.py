@@ -2,8 +2,7 @@
 
 import math
 import re
-from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
@@ -13,20 +12,10 @@ from convert.decode.plan import extension
 from convert.entries import Entries, Row
 from convert.errors import log
 from convert.fields import Schema
-from convert.formats.base import (
-    Allocate,
-    Format,
-    Reader,
-    Sample,
-    State,
-    Writer,
-    check_float32_labels,
-    is_sorted_by_class,
-)
-from convert.formats.caffe import datum, leveldb, lmdb, prototxt
+from convert.formats.base import Allocate, Format, Reader, Sample, State, Writer, is_sorted_by_class
+from convert.formats.caffe import datum, prototxt
 from convert.formats.caffe.leveldb import LevelDbReader, LevelDbWriter
-from convert.formats.caffe.lmdb import LmdbWriter
-from convert.formats.caffe.lmdb_builder import PAGE
+from convert.formats.caffe.lmdb_builder import PAGE, LmdbWriter
 from convert.formats.caffe.lmdb_tree import Tree
 from convert.formats.caffe.reader import CaffeReader
 from convert.formats.caffe.writer import Backend, CaffeWriter, DatumPacker, PagePacker, PairWriter
@@ -52,17 +41,10 @@ class Caffe(Format):
         fields.Tags: lambda field, tags: int(0 in tags),
     }
     """A Datum's one label, from each type of label. Several go whole into a second store."""
-
-    @staticmethod
-    @abstractmethod
-    def checkpointed_items(folder: Path, state: State) -> Iterator[tuple[bytes, memoryview]]: ...
+    float32_labels = True
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         return policy._replace(type_from_name=True, keeps=_can_keep)
-
-    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
-        check_float32_labels(entries)
-        super().check(entries, schema, splits)
 
     def advise(self, entries: Entries, is_shuffled: bool) -> None:
         if not is_shuffled and is_sorted_by_class(entries):
@@ -104,15 +86,15 @@ class Caffe(Format):
         self, schema: Schema, shard: Shard, folder: Path, state: State | None
     ) -> Writer:
         if isinstance(schema.label, fields.Vector):
-            return PairWriter(folder, self.backend, state, schema.label)
-        return CaffeWriter(folder, self.backend, state)
+            return PairWriter(self.backend, folder, state, schema.label)
+        return CaffeWriter(self.backend, folder, state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
         stores = {folder: state}
         if _vector(shard.entries):
             stores = {folder: state["images"], folder / LABEL_STORE: state["labels"]}
         for path, own in stores.items():
-            items = self.checkpointed_items(path, own["store"])
+            items = self.backend.saved_items(path, own["store"])
             if sum_records(items, lambda: None).checksum != own["checksum"]:
                 raise ValueError("its records have changed since its checkpoint")
 
@@ -128,7 +110,6 @@ class Lmdb(Caffe):
     """Caffe's default store: a B+tree in one file."""
 
     backend, open_store, packer = LmdbWriter, Tree, PagePacker()
-    checkpointed_items = staticmethod(lmdb.checkpointed_items)
 
     def stored_size(self, entries: Entries, record: int) -> float:
         if record + (node := self._node_size(entries)) < PAGE / 2 - 8:
@@ -140,7 +121,6 @@ class LevelDb(Caffe):
     """Caffe's other store: sorted tables and a log."""
 
     backend, open_store, packer = LevelDbWriter, LevelDbReader, DatumPacker()
-    checkpointed_items = staticmethod(leveldb.checkpointed_items)
 
 
 def _vector(entries: Entries) -> fields.Vector | None:

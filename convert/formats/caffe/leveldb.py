@@ -49,6 +49,12 @@ class LevelDbWriter:
                 for key in self._db.iterator(start=self._last_key + b"\0", include_value=False):
                     batch.delete(key)
 
+    @staticmethod
+    def saved_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
+        last_key = bytes.fromhex(state["last_key"])
+        with contextlib.closing(LevelDbReader(folder)) as reader:
+            yield from (item for item in reader.items() if item[0] <= last_key)
+
     def put(self, keys: Sequence[bytes], values: Sequence[memoryview], _: object = ()) -> None:
         with self._writing(), disk.busy, self._db.write_batch(sync=True) as batch:
             for key, value in zip(keys, values, strict=True):
@@ -68,12 +74,6 @@ class LevelDbWriter:
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return disk.writing(self._folder, self._plyvel.Error)
-
-
-def checkpointed_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
-    last_key = bytes.fromhex(state["last_key"])
-    with contextlib.closing(LevelDbReader(folder)) as reader:
-        yield from (item for item in reader.items() if item[0] <= last_key)
 
 
 def check_tasks(expected: Expected, workers: int) -> list[CheckTask]:

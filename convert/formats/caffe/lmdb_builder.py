@@ -1,17 +1,23 @@
-"""Building an LMDB's B+tree from the bottom up, out of keys that arrive sorted.
+"""Writing an LMDB: its B+tree is built from the bottom up, out of keys that arrive sorted.
 
 Each page is laid out once, when it is full, and goes to the end of the file. Only the last page of
 each level, the tree's open edge, is held back.
 """
 
+import contextlib
+import errno
+import os
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate, zip_longest
+from pathlib import Path
 from typing import Any, Self
 
-from convert.formats.caffe.lmdb_pages import (
+import lmdb
+
+from convert.formats.caffe.lmdb_tree import (
     BIG_DATA,
     BRANCH,
     INTEGER_KEYS,
@@ -25,9 +31,13 @@ from convert.formats.caffe.lmdb_pages import (
     OVERFLOW_HEADER,
     PAGE_HEADER,
     U64,
+    Tree,
 )
+from convert.system import disk
+from convert.system.appender import Appender
 
 PAGE = 4096
+_LEAVES_CHECKED = 64
 _META = struct.Struct("=Q2xH4xII8xQ")  # Page number, kind, magic, version, map size.
 _TREE = struct.Struct("=IHHQQQQQ")  # The page size, flags, depth, the `Counts`, and the root.
 
@@ -102,10 +112,8 @@ class TreeBuilder:
 
         Raises ValueError for a key that LMDB would not take here.
         """
-        last, max_size = (
-            _key(self.edge[0][-1]) if self.edge[0] else b"",
-            _max_node_size(self.page_size),
-        )
+        last = _key(self.edge[0][-1]) if self.edge[0] else b""
+        max_size = _max_node_size(self.page_size)
         for key, value, run in zip_longest(keys, values, padded if self.page_size == PAGE else ()):
             if key <= last or len(key) > MAX_KEY_SIZE:
                 raise ValueError("a key is empty, too long or out of order")
@@ -130,9 +138,6 @@ class TreeBuilder:
             self._filled[level] = PAGE_HEADER.size + sum(len(node) + 2 for node in carried)
         self.edge[level].append(node)
         self._filled[level] += len(node) + 2
-
-    def add_child(self, level: int, first_key: bytes, page: int) -> None:
-        self.add_node(level, child_node(first_key, page))
 
     def take(self) -> list[bytes | memoryview]:
         done, self._done = self._done, []
@@ -169,7 +174,7 @@ class TreeBuilder:
         return U64.pack(first)
 
     def _close(self, level: int) -> None:
-        self.add_child(level + 1, _key(self.edge[level][0]), self._lay_out(level))
+        self.add_node(level + 1, child_node(_key(self.edge[level][0]), self._lay_out(level)))
 
     def _close_all(self, page_size: int, flags: int) -> bytes:
         """Return the tree's description for the meta pages."""
@@ -197,3 +202,71 @@ class TreeBuilder:
 
 def _key(node: bytes) -> bytes:
     return node[NODE.size : NODE.size + NODE.unpack_from(node)[2]]
+
+
+class LmdbWriter:
+    """The file only grows, and gets its meta pages last. So a checkpoint is its length and the
+    tree's open edge, and nothing that a power cut does beyond that length matters."""
+
+    def __init__(self, folder: Path, state: dict[str, Any] | None) -> None:
+        self._folder, path = folder, folder / "data.mdb"
+        with self._writing():
+            if state and path.stat().st_size < state["size"]:
+                raise ValueError("it no longer holds what its checkpoint says")
+            self._builder = TreeBuilder.from_json(state) if state else TreeBuilder()
+            self._file = Appender(path, state["size"] if state else 2 * self._builder.page_size)
+            self._file.write(self._builder.take())
+
+    @staticmethod
+    def saved_items(folder: Path, state: dict[str, Any]) -> Iterator[tuple[bytes, memoryview]]:
+        builder = TreeBuilder.from_json(state)
+        return Tree(folder, builder.finish(), b"".join(builder.take())).items()
+
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], padded: Sequence[memoryview] = ()
+    ) -> None:
+        with self._writing():
+            self._builder.put(keys, values, padded)
+            self._file.write(self._builder.take())
+
+    def checkpoint(self) -> dict[str, Any]:
+        with self._writing():
+            self._file.sync()
+        return self._builder.to_json()
+
+    def finish(self) -> None:
+        with self._writing():
+            meta_pages = self._builder.finish()
+            self._file.write(self._builder.take())
+            self._file.sync(b"".join(meta_pages))
+            (self._folder / "lock.mdb").touch()  # As the library leaves a store.
+            _check_with_the_library(self._folder, self._builder.counts.entries)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return disk.writing(self._folder, lmdb.Error, ValueError)
+
+
+def _check_with_the_library(folder: Path, records: int) -> None:
+    """The library must count the records, find keys all over the tree, and step between leaves.
+
+    Walking all of them would cost a seek for each record, as it reads the head of every value.
+    """
+    leaves = Tree(folder).leaves()[1:]
+    keys = [leaf.low for leaf in leaves[:: -1 - len(leaves) // _LEAVES_CHECKED]]
+    try:
+        store = lmdb.open(
+            bytes(folder), 0, readonly=True, lock=False, readahead=False, lib_version=0
+        )
+    except lmdb.Error as error:
+        if os.strerror(errno.ENODEV) in str(error):  # It needs a shared map, as FUSE may not have.
+            return
+        raise
+    with store, store.begin() as transaction:
+        cursor = transaction.cursor()
+        has_ends = cursor.first() and cursor.last()
+        found = all(cursor.set_key(key) and cursor.prev() and cursor.key() < key for key in keys)
+        if (store.stat()["entries"], has_ends, found) != (records, records > 0, True):
+            raise ValueError("the LMDB library does not find the records that were written")

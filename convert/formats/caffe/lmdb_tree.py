@@ -1,4 +1,7 @@
-"""Reading an LMDB's B+tree from its file.
+"""The pages of a 64-bit LMDB 0.9, and reading its B+tree from them.
+
+The first two are meta pages, which point to the tree's root. A branch or a leaf has a header, then
+its nodes' offsets, and the nodes at its end. A value too large for a leaf lies in overflow pages.
 
 The C library finds records only by key, opens a store only once in a process, and trusts its
 pages, so a damaged one crashes it. This finds them by position, and checks each page that it uses.
@@ -18,25 +21,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert.formats.caffe.lmdb_pages import (
-    BIG_DATA,
-    BRANCH,
-    INTEGER_KEYS,
-    LEAF,
-    MAGIC,
-    META,
-    NO_PAGE,
-    NODE,
-    OVERFLOW,
-    OVERFLOW_HEADER,
-    PAGE_HEADER,
-    U16,
-    U64,
-)
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
 from convert.system import memory, resources
 from convert.system.pinned_file import PinnedFile
 
+PAGE_HEADER = struct.Struct("=Q2xHHH")  # Page number, kind, start and end of the free space.
+OVERFLOW_HEADER = struct.Struct("=Q2xHI")  # Page number, kind, number of pages.
+NODE = struct.Struct("=IHH")  # The value's size or a child's page, flags, the key's size.
+U16, U64 = struct.Struct("=H"), struct.Struct("=Q")
+BRANCH, LEAF, OVERFLOW, META = 1, 2, 4, 8
+BIG_DATA = 1  # The flag of a node that holds the number of its value's first page.
+INTEGER_KEYS = 8  # The flag of the tree of free pages.
+MAGIC, NO_PAGE, MAX_KEY_SIZE = 0xBEEFC0DE, 2**64 - 1, 511
 _META = struct.Struct("=10xH4xII8xQIH34xQIHHQQ8xQQQQ")
 _TREE_FLAGS, _MAX_DEPTH = 0x7E, 32
 _LEAVES_MAPPED = 16

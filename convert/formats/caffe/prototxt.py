@@ -42,11 +42,8 @@ def _layers(stores: list[Path], backend: str, mean: Path | None, label_stores: b
         tops = [data] if label_stores else [data, label]
         layers.append(_data_layer(f"shard{index}", tops, transform, store, backend, batch))
         if label_stores:
-            layers.append(
-                _data_layer(
-                    f"labels{index}", [label], "", store / manifest.LABEL_STORE, backend, batch
-                )
-            )
+            labels = store / manifest.LABEL_STORE
+            layers.append(_data_layer(f"labels{index}", [label], "", labels, backend, batch))
     for top in ("data", "label"):
         bottoms = "".join(f'  bottom: "{top}{index}"\n' for index in range(len(stores)))
         layers.append(

@@ -37,7 +37,8 @@ class CaffeReader(Reader):
         key, value = self._store.item(index)
         label = self._parse(value)[1]
         values = () if self._values is None else tuple(self._floats(index).tolist())
-        return Labels(datum.key_name(key), label, self.class_name(label), values)
+        title = self.classes[label] if self.classes and 0 <= label < len(self.classes) else None
+        return Labels(datum.key_name(key), label, title, values)
 
     def name(self, index: int) -> bytes:
         return datum.key_name(self._store.item(index)[0])

@@ -8,12 +8,7 @@ from convert.entries import Entries, Row
 from convert.fields import Schema
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Sample, State, Writer
-from convert.formats.image_files import (
-    DEFAULT_SPLIT,
-    ImageFileFormat,
-    can_keep_for_pillow,
-    nonempty_splits,
-)
+from convert.formats.image_files import ImageFileFormat, can_keep_for_pillow, nonempty_splits
 from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet import transfer
 from convert.formats.parquet.codecs import CODECS
@@ -31,7 +26,7 @@ class Parquet(ImageFileFormat):
     own_columns = ("image", "label", "labels", "objects")
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}.parquet"
+        return super().file_name(shard) + self.info.suffix
 
     def path_of(self, split: str) -> str:
         return f"{self.info.shard_folder}/{split}-*.parquet"
@@ -51,9 +46,6 @@ class Parquet(ImageFileFormat):
         from convert.formats.parquet.writer import ParquetWriter
 
         return ParquetWriter(folder / self.file_name(shard), schema)
-
-    def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        raise ValueError("it has no footer")
 
     def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         return {card.NAME: card.make(manifest)}

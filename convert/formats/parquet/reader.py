@@ -20,7 +20,7 @@ from convert.formats.base import Reader
 from convert.formats.cells import NoImagesError
 from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet.codecs import CODECS
-from convert.formats.record import Image, Labels
+from convert.formats.record import Image, Labels, class_name
 from convert.labels.tables.typed import arrow_values
 from convert.system.pinned_file import PinnedFile
 
@@ -67,23 +67,17 @@ class ParquetReader(Reader):
     def labels(self, index: int) -> Labels:
         cells = dict(self._row(index, images=False))
         name = (cells.pop(self.image_column, None) or {}).get("path") or ""
-        labels = Labels(name if isinstance(name, bytes) else str(name).encode(), cells=cells)
+        name = name if isinstance(name, bytes) else str(name).encode()
         if self._schema:
-            try:
-                return Labels.of(
-                    labels.name, self._schema, lambda t, f: CODECS[type(f)].read(f, cells[t])
-                )
-            except (TypeError, LookupError):
-                raise ValueError("its values do not fit the schema in its manifest") from None
+            return Labels.of(name, self._schema, lambda t, f: CODECS[type(f)].read(f, cells[t]))
+        labels = Labels(name, cells=cells)
         if self._has_whole_floats and (number := cells[self._label]) is not None:
             cells[self._label] = None if math.isnan(number) else int(number)
         if type(cells.get(self._label)) not in (int, str, type(None)):
             return labels
         if not isinstance(label := cells.pop(self._label, None), int):
             return labels._replace(class_name=label or None)
-        if self.classes and not -1 <= label < len(self.classes):
-            raise ValueError(f"its label {label} is none of its {len(self.classes):,} classes")
-        return labels._replace(label=label, class_name=self.class_name(label))
+        return labels._replace(label=label, class_name=class_name(self.classes, label))
 
     def image(self, index: int) -> Image:
         cell = self._row(index, images=True).as_py()

@@ -16,7 +16,7 @@ from convert import fields
 from convert.entries import Row
 from convert.fields import Schema
 from convert.formats.append import AppendFile
-from convert.formats.base import UNPACKED, Packed, Sample, State, Writer
+from convert.formats.base import Packed, Sample, State, Writer
 from convert.formats.parquet import transfer
 from convert.formats.parquet.codecs import CODECS, Feature
 from convert.text import utf8
@@ -45,72 +45,63 @@ class ParquetWriter(Writer):
     def __init__(self, path: Path, schema: Schema) -> None:
         self._schema = schema
         self._features = {name: CODECS[type(own)].declare(own) for name, own in schema.items()}
-        self._images = schema.images
-        self._tags = [name for name, own in schema.items() if isinstance(own, fields.Tags)]
         label = schema.label
-        self._label_bytes = (
-            _BYTES_PER_NUMBER * label.length if isinstance(label, fields.Vector) else 0
-        )
-        self._writer: Any = None
+        self._numbers = label.length if isinstance(label, fields.Vector) else 0
+        tags = [name for name, own in schema.items() if isinstance(own, fields.Tags)]
         self._file = AppendFile(path, None)
         self._sink = _Sink(self._file)
+        self._writer = pq.ParquetWriter(
+            self._sink,
+            pa.schema(
+                {name: _arrow_type(feature) for name, feature in self._features.items()},
+                {"huggingface": json.dumps({"info": {"features": self._features}})},
+            ),
+            compression="none",  # Image files gain nothing from these three.
+            use_dictionary=[f"{name}.list.element" for name in tags],
+            write_statistics=[name for name in schema if name not in schema.images],
+            write_batch_size=16,  # A page can end only between batches.
+            write_page_index=True,
+            write_page_checksum=True,
+        )
         self._start_group()
 
-    def append(
-        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
-    ) -> None:
+    def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
         for row, record in zip(rows, values, strict=True):
             sample = transfer.unpack(self._schema, row, record)
-            for name in self._images:
+            for name in self._schema.images:
                 self._files[name] += sample[name]
                 sample[name] = len(sample[name])
                 self._bytes += sample[name]
             self._names.append(utf8(row.name))
             self._samples.append(sample)
-            self._bytes += self._label_bytes
+            self._bytes += _BYTES_PER_NUMBER * self._numbers
             if self._bytes >= _GROUP_BYTES:
                 self._write_group()
 
-    def checkpoint(self) -> None:
-        return None
-
     def finish(self) -> State:
-        self._write_group().close()
+        if self._samples:
+            self._write_group()
+        self._writer.close()
         return self._file.finish()
 
     def close(self) -> None:
         self._sink.file = None  # pyarrow writes a footer even for a file that was abandoned.
         self._file.close()
-        if self._writer is not None:
-            with contextlib.suppress(pa.ArrowException, OSError):
-                self._writer.close()
+        with contextlib.suppress(pa.ArrowException, OSError):
+            self._writer.close()
 
     def _start_group(self) -> None:
         self._names, self._samples, self._bytes = list[str](), list[Sample](), 0
-        self._files = {name: bytearray() for name in self._images}
+        self._files = {name: bytearray() for name in self._schema.images}
 
-    def _write_group(self) -> Any:
+    def _write_group(self) -> None:
         table = pa.table({name: self._column(name) for name in self._schema})
-        if self._writer is None:
-            described = json.dumps({"info": {"features": self._features}})
-            self._writer = pq.ParquetWriter(
-                self._sink,
-                table.schema.with_metadata({"huggingface": described}),
-                compression="none",  # Image files gain nothing from these three.
-                use_dictionary=[f"{name}.list.element" for name in self._tags],
-                write_statistics=[name for name in table.column_names if name not in self._images],
-                write_batch_size=16,  # A page can end only between batches.
-                write_page_index=True,
-                write_page_checksum=True,
-            )
-        if self._samples:
-            self._writer.write_table(table, row_group_size=len(self._samples))
+        self._writer.write_table(table, row_group_size=len(self._samples))
         self._start_group()
-        return self._writer
 
     def _column(self, name: str) -> Any:
         field, values = self._schema[name], [sample[name] for sample in self._samples]
-        if name not in self._images:
+        if name not in self._schema.images:
             cells = [CODECS[type(field)].write(field, value) for value in values]
             return pa.array(cells, _arrow_type(self._features[name]))
         ends = array("i", accumulate(values, initial=0))
@@ -124,6 +115,8 @@ def _arrow_type(feature: Feature) -> Any:
     match feature.get("_type"):
         case None:
             return pa.struct([(name, _arrow_type(part)) for name, part in feature.items()])
+        case "Image":
+            return _IMAGE
         case "Sequence":
             return pa.list_(_arrow_type(feature["feature"]), feature["length"])
     return pa.type_for_alias(feature.get("dtype", "int64"))

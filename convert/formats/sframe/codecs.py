@@ -9,8 +9,8 @@ from convert import fields
 from convert.fields import Rect, Schema
 from convert.formats.base import Codec
 from convert.formats.record import as_stored
-from convert.formats.sframe import pack
-from convert.formats.sframe.values import Type
+from convert.formats.sframe import blocks
+from convert.formats.sframe.blocks import Type
 
 IMAGE, NAME, LABEL, BOXES = "image", "path", "label", "annotations"
 
@@ -29,8 +29,8 @@ def columns(schema: Schema) -> dict[str, Type]:
 
 def _write_classes(field: fields.Class, labels: Sequence[int]) -> bytes:
     if not field.classes:
-        return pack.integers(labels)
-    return pack.cells(Type.STR, [field.classes[n] if n >= 0 else None for n in labels])
+        return blocks.of_integers(labels)
+    return blocks.of_cells(Type.STR, [field.classes[n] if n >= 0 else None for n in labels])
 
 
 def _read_class(field: fields.Class, value: Any) -> int:
@@ -56,11 +56,11 @@ def read_boxes(field: fields.Boxes | None, value: Any) -> list[Rect]:
 
 
 def _scalar(kind: Type) -> Codec:
-    return Codec(lambda _, cells: pack.cells(kind, cells), lambda _: kind, as_stored)
+    return Codec(lambda _, cells: blocks.of_cells(kind, cells), lambda _: kind, as_stored)
 
 
 _VECTOR = Codec(
-    lambda field, values: pack.arrays(list(map(field.numbers, values))),
+    lambda field, values: blocks.of_arrays(list(map(field.numbers, values))),
     lambda _: Type.ARRAY,
     lambda _, value: np.atleast_1d(value).astype(float).tolist(),
 )
@@ -69,7 +69,7 @@ CODECS: dict[type[fields.Field], Codec] = {
     fields.Class: Codec(_write_classes, lambda f: Type.STR if f.classes else Type.INT, _read_class),
     fields.Vector: _VECTOR,
     fields.Tags: _VECTOR,
-    fields.Boxes: Codec(lambda _, rects: pack.annotations(rects), lambda _: Type.LIST, read_boxes),
+    fields.Boxes: Codec(lambda _, rects: blocks.of_boxes(rects), lambda _: Type.LIST, read_boxes),
     fields.Text: _scalar(Type.STR),
     fields.Integer: _scalar(Type.INT),
     fields.Float: _scalar(Type.FLOAT),

@@ -14,16 +14,14 @@ from convert.entries import Entries, Row
 from convert.errors import UsageError
 from convert.fields import Boxes, Schema
 from convert.formats import append
-from convert.formats.append import AppendFormat
-from convert.formats.base import Allocate, Reader, Sample, State, Writer
+from convert.formats.base import Allocate, Format, Reader, Sample, State, Writer
 from convert.formats.checksum import of_bytes, to_text
 from convert.formats.image_files import can_keep_file
 from convert.formats.manifest import Manifest, Store
-from convert.formats.sframe import index, pack, writer
+from convert.formats.sframe import blocks, index, writer
+from convert.formats.sframe.blocks import BLOCK_ENTRY
 from convert.formats.sframe.codecs import BOXES, CODECS, IMAGE, LABEL, NAME, columns
-from convert.formats.sframe.reader import SFrameReader
-from convert.formats.sframe.records import SFrameRecords
-from convert.formats.sframe.values import BLOCK_ENTRY
+from convert.formats.sframe.reader import SFrameReader, SFrameRecords
 from convert.picture import Pixels, Shape
 from convert.plan import Shard
 from convert.policy import ImagePolicy
@@ -34,10 +32,10 @@ _ROWS_SIZED = 256
 
 
 @dataclass
-class SFrame(AppendFormat):
+class SFrame(Format):
     """Each shard is a segment, and each split's segments are one frame."""
 
-    image_library = "Turi Create"
+    image_library, packer = "Turi Create", append.FilePacker()
     own_columns, codecs = (IMAGE, NAME, LABEL, BOXES), CODECS
 
     def __post_init__(self) -> None:
@@ -53,7 +51,7 @@ class SFrame(AppendFormat):
         super().check(entries, schema, splits)
 
     def raw_size(self, schema: Schema, shape: Shape) -> int:
-        return math.prod(shape) + pack.IMAGE_START
+        return math.prod(shape) + blocks.IMAGE_START
 
     def stored_size(self, entries: Entries, record: int) -> float:
         return record + BLOCK_ENTRY.itemsize + 8 + entries.name_bytes
@@ -68,16 +66,14 @@ class SFrame(AppendFormat):
         name = path.as_posix()
         return name in index.index_files({}, {}) or bool(re.fullmatch(r"data\.\d{4,5}", name))
 
-    def file_name(self, shard: Shard) -> str:
-        return index.segment_name(shard.index)
-
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
         (picture, *values), label = sample.values(), schema.label
         boxes = CODECS[Boxes].write(label, values[0]) if isinstance(label, Boxes) else b""
         writer.serialize(picture, boxes, allocate)
 
     def frame(self, schema: Schema, row: Row, shape: Shape, allocate: Allocate) -> Pixels | None:
-        return None if isinstance(schema.label, Boxes) else writer.frame_pixels(shape, allocate)
+        has_boxes = isinstance(schema.label, Boxes)
+        return None if has_boxes else writer.frame_pixels(shape, b"", allocate)[..., ::-1]
 
     def open_writer(
         self, schema: Schema, shard: Shard, folder: Path, state: State | None
@@ -85,7 +81,7 @@ class SFrame(AppendFormat):
         return writer.SegmentWriter(schema, folder, shard, state)
 
     def check_unfinished(self, shard: Shard, folder: Path, state: State) -> None:
-        super().check_unfinished(shard, folder, state["segment"])
+        append.check_unchanged(folder / index.segment_name(shard.index), state["segment"])
         append.check_unchanged(folder / writer.LOG, state["log"])
 
     def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from convert import text
 from convert.errors import ConvertError
-from convert.formats.sframe.values import Type
+from convert.formats.sframe.blocks import Type
 
 _ARCHIVE_INI = "dir_archive.ini"
 _PREFIX = "data"

@@ -1,6 +1,5 @@
 """Writing one segment of a frame."""
 
-import contextlib
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -15,10 +14,10 @@ from convert.columns import Column
 from convert.entries import Row
 from convert.fields import Schema
 from convert.formats.append import AppendFile
-from convert.formats.base import UNPACKED, Allocate, Packed, State, Writer
-from convert.formats.sframe import index, pack
+from convert.formats.base import Allocate, Packed, State, TwoPartWriter, join
+from convert.formats.sframe import blocks, index
+from convert.formats.sframe.blocks import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED
 from convert.formats.sframe.codecs import BOXES, CODECS, NAME, columns, title
-from convert.formats.sframe.values import BLOCK_ENTRY, JPEG, PNG, RAW, TYPED
 from convert.picture import Picture, Pixels, Shape
 from convert.plan import Shard
 from convert.system import disk
@@ -35,31 +34,26 @@ _Block: TypeAlias = tuple[int, int, int]
 
 def serialize(picture: Picture, boxes: bytes, allocate: Allocate) -> None:
     """A record is a block of one image, and then a block of its boxes if the source has any."""
-    channels, height, width = picture.shape
-    file, pixels = picture.file, picture.pixels
-    kind = RAW if file is None else JPEG if file.startswith(b"\xff\xd8") else PNG
-    end = pack.IMAGE_START + (channels * height * width if file is None else len(file))
-    record = allocate(end + len(boxes))
-    record[: pack.IMAGE_START] = pack.image_head(picture.shape, kind, end - pack.IMAGE_START)
-    record[end:] = boxes
-    if file is not None:
-        record[pack.IMAGE_START : end] = file
-        return
+    if (file := picture.file) is not None:
+        kind = JPEG if file.startswith(b"\xff\xd8") else PNG
+        return join((blocks.image_head(picture.shape, kind, len(file)), file, boxes), allocate)
+    pixels, rgb = picture.pixels, frame_pixels(picture.shape, boxes, allocate)
     assert pixels is not None
-    rgb = np.ndarray(pixels.shape, np.uint8, record, pack.IMAGE_START)
-    if channels == 3 and pixels.strides[1:] == (3, 1):
+    if pixels.shape[2] == 3 and pixels.strides[1:] == (3, 1):
         cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, rgb)
     else:
         rgb[...] = pixels[:, :, ::-1]
 
 
-def frame_pixels(shape: Shape, allocate: Allocate) -> Pixels:
-    record = allocate(pack.IMAGE_START + math.prod(shape))
-    record[: pack.IMAGE_START] = pack.image_head(shape, RAW, math.prod(shape))
-    return np.ndarray((*shape[1:], shape[0]), np.uint8, record, pack.IMAGE_START)[..., ::-1]
+def frame_pixels(shape: Shape, boxes: bytes, allocate: Allocate) -> Pixels:
+    """Write a raw record's two ends, and return the room for its R, G, B pixels."""
+    head = blocks.image_head(shape, RAW, size := math.prod(shape))
+    record = allocate(len(head) + size + len(boxes))
+    record[: len(head)], record[len(head) + size :] = head, boxes
+    return np.ndarray((*shape[1:], shape[0]), np.uint8, record, len(head))
 
 
-class SegmentWriter(Writer):
+class SegmentWriter(TwoPartWriter[AppendFile]):
     """Appends the records as they come, and the names, the labels and the footer at the end.
 
     Only the footer says where a block lies, so until then a log beside the segment does. Nothing
@@ -67,32 +61,23 @@ class SegmentWriter(Writer):
     """
 
     def __init__(self, schema: Schema, folder: Path, shard: Shard, state: State | None) -> None:
+        paths = {"segment": folder / index.segment_name(shard.index), "log": folder / LOG}
+        super().__init__(AppendFile, paths, state)
+        self._segment, self._log = self._parts.values()
         self._schema, self._shard = schema, shard
-        with contextlib.ExitStack() as stack:
-            path = folder / index.segment_name(shard.index)
-            self._segment = AppendFile(path, state and state["segment"])
-            stack.callback(self._segment.close)
-            self._log = AppendFile(folder / LOG, state and state["log"])
-            stack.callback(self._log.close)
-            self._closing = stack.pop_all()
 
     @property
     def offset(self) -> int:
-        return self._segment.size
+        return self._segment.offset
 
-    def append(
-        self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed = UNPACKED
-    ) -> None:
-        at, logged = self._segment.size, []
+    def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
+        at, logged = self._segment.offset, []
         for row, value in zip(rows, values, strict=True):
-            image = pack.image_block_size(value)
+            image = blocks.image_block_size(value)
             logged.append((row.number - self._shard.first_number, at, image, len(value) - image))
             at += len(value)
         self._segment.append(rows, values, packed)
         self._log.write([np.array(logged, _LOG_ENTRY).tobytes()])
-
-    def checkpoint(self) -> State:
-        return {"segment": self._segment.checkpoint(), "log": self._log.checkpoint()}
 
     def finish(self) -> State:
         self.checkpoint()  # The log is about to be read.
@@ -101,7 +86,7 @@ class SegmentWriter(Writer):
         for name, column in zip(list(self._schema)[1:], entries.all_columns(), strict=True):
             if (own := title(name, column.field)) != BOXES:
                 batched[own] = self._write_column(column)
-        start, rows = self._segment.size, self._log.size // _LOG_ENTRY.itemsize
+        start, rows = self._segment.offset, self._log.offset // _LOG_ENTRY.itemsize
         self._write_number(len(names))
         for name in names:
             if name in batched:
@@ -112,25 +97,22 @@ class SegmentWriter(Writer):
             for logged in self._logged():
                 skip = logged["image"] if name == BOXES else 0
                 self._write_entries(logged["at"] + skip, logged[name], 1)
-        self._write_number(self._segment.size - start)
+        self._write_number(self._segment.offset - start)
         return self._segment.finish()
-
-    def close(self) -> None:
-        self._closing.close()
 
     def _write_column(self, column: Column | None) -> list[_Block]:
         """Without a column, the names."""
-        entries, blocks = self._shard.entries, []
+        entries, written = self._shard.entries, []
         for logged in self._logged():
             for start in range(0, len(logged), _BLOCK_ROWS):
                 picked = self._shard.order[logged["position"][start : start + _BLOCK_ROWS]]
                 if column is None:
-                    block = pack.strings([utf8(entries.name(i)).encode() for i in picked.tolist()])
+                    block = blocks.of_strings([utf8(entries.name(i)).encode() for i in picked.data])
                 else:
                     block = CODECS[type(column.field)].write(column.field, column.values(picked))
-                blocks.append((self._segment.size, len(block), len(picked)))
+                written.append((self._segment.offset, len(block), len(picked)))
                 self._segment.write([block])
-        return blocks
+        return written
 
     def _logged(self) -> Iterator[NDArray[np.void]]:
         with disk.writing(self._log.path), open(self._log.path, "rb") as log:

@@ -55,18 +55,18 @@ def build(features: Mapping[str, bytes]) -> bytes:
 def parse(content: bytes | memoryview) -> dict[str, list[Any]]:
     """Each feature's values, with strings as views. Raises ValueError."""
     found = {}
-    for _, features in fields(memoryview(content)):
-        for _, pair in fields(features):
-            parts = dict(fields(pair))
+    for _, _, features in fields(memoryview(content)):
+        for _, _, pair in fields(features):
+            parts = {number: part for number, _, part in fields(pair)}
             lists = fields(parts.get(2, pair[:0]))
-            values = [v for kind, listed in lists for v in _values(kind, listed)]
+            values = [v for kind, _, listed in lists for v in _values(kind, listed)]
             found[bytes(parts.get(1, b"")).decode()] = values
     return found
 
 
 def _values(kind: int, listed: memoryview) -> Iterator[Any]:
     """Numbers may be packed, or each be in a field of its own."""
-    for _, piece in fields(listed):
+    for _, _, piece in fields(listed):
         if kind == _BYTES:
             yield piece
         elif kind == _FLOATS:
@@ -74,10 +74,7 @@ def _values(kind: int, listed: memoryview) -> Iterator[Any]:
         else:
             at = 0
             while at < len(piece):
-                try:
-                    value, at = read_varint(piece, at)
-                except IndexError:
-                    raise ValueError("a number is cut short") from None
+                value, at = read_varint(piece, at)
                 yield (value + 2**63) % 2**64 - 2**63
 
 

@@ -13,23 +13,13 @@ from convert.columns import BoxColumn
 from convert.entries import Entries, Row
 from convert.errors import UsageError
 from convert.fields import Schema
-from convert.formats.base import Allocate, Reader, Sample, check_float32_labels, join
-from convert.formats.image_files import DEFAULT_SPLIT, by_split
+from convert.formats.base import Allocate, Reader, Sample, join
+from convert.formats.image_files import by_split
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, Store
 from convert.formats.tfrecord import example, reader
-from convert.formats.tfrecord.codecs import (
-    CODECS,
-    IMAGE,
-    LABEL,
-    LABELS,
-    OWN_FEATURES,
-    Features,
-    Record,
-    feature,
-)
+from convert.formats.tfrecord.codecs import CODECS, OWN_FEATURES, Record, feature, supervised_keys
 from convert.options import SPLIT_NAME
-from convert.plan import Shard
 from convert.text import unique_names
 
 _LABEL_MAP, _INFO, _FEATURES = "label_map.pbtxt", "dataset_info.json", "features.json"
@@ -59,7 +49,7 @@ class TFRecord(IndexedFormat):
             *map(re.escape, (_LABEL_MAP, _INFO, _FEATURES, *_NAME_FILES.values())),
         ]
     )
-    image_library = "TensorFlow"
+    image_library, float32_labels = "TensorFlow", True
     own_columns, codecs = OWN_FEATURES, CODECS
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
@@ -67,7 +57,6 @@ class TFRecord(IndexedFormat):
         return {"label_offset": 1} if isinstance(entries.label, BoxColumn) else {}
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
-        check_float32_labels(entries)
         if entries.classes and self.label_offset > _LARGEST_NAMED_OFFSET:
             raise UsageError(
                 f"--label-offset is {self.label_offset:,}, but TFDS needs a name for every number "
@@ -80,14 +69,11 @@ class TFRecord(IndexedFormat):
             )
         super().check(entries, schema, splits)
 
-    def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}"
-
     def path_of(self, split: str) -> str:
         return f"{split}-*"
 
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
-        features, record = Features(), Record(row, sample, self.label_offset)
+        features, record = dict[str, bytes](), Record(row, sample, self.label_offset)
         for name, field in schema.items():
             features |= CODECS[type(field)].write(field, name, record)
         join(example.framed(example.build(features)), allocate)
@@ -100,7 +86,7 @@ class TFRecord(IndexedFormat):
 
     def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
         self.add_index_checksums(manifest)
-        label, offset, files, features = manifest.schema.label, self.label_offset, {}, Features()
+        label, offset, files = manifest.schema.label, self.label_offset, {}
         if label and label.classes and type(label) in _NAME_FILES:
             names = _tfds_class_names(label.titles, offset)
             files[_NAME_FILES[type(label)]] = "".join(f"{name}\n" for name in names)
@@ -108,6 +94,7 @@ class TFRecord(IndexedFormat):
             items = enumerate(label.titles, offset)
             quoted = ((n, json.dumps(name, ensure_ascii=False)) for n, name in items)
             files[_LABEL_MAP] = "".join(f"item {{ id: {n} name: {name} }}\n" for n, name in quoted)
+        features: dict[str, Any] = {}
         for name, field in manifest.schema.items():
             features |= CODECS[type(field)].declare(field, name, entries, offset)
         declared = feature("features_dict.FeaturesDict", featuresDict={"features": features})
@@ -141,7 +128,7 @@ def _tfds_class_names(classes: Sequence[str], offset: int) -> list[str]:
     return names[len(classes) :] + names[: len(classes)]
 
 
-def _tfds_info(manifest: Manifest, features: Features) -> dict[str, Any]:
+def _tfds_info(manifest: Manifest, features: dict[str, Any]) -> dict[str, Any]:
     splits = [
         {
             "name": name,
@@ -153,5 +140,4 @@ def _tfds_info(manifest: Manifest, features: Features) -> dict[str, Any]:
         if any(shard.written for shard in shards)  # TFDS fails on a split without records.
     ]
     info = {"name": "images", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
-    target = next((name for name in (LABEL, LABELS) if name in features), None)
-    return info | ({"supervisedKeys": {"input": IMAGE, "output": target}} if target else {})
+    return info | supervised_keys(features)

@@ -28,7 +28,6 @@ _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
 _OWN_NAME = re.compile(rb"[0-9]{8}\.[a-z]+")
 _LABELS = (b"cls", b"json", b"txt")
-_PARTS = (b"image", *_LABELS)
 _ABSENT, _BROKEN_LINK = -1, -2  # In place of an offset.
 _PROBED, _PROBED_IF_COMPRESSED = 1000, 60
 _HEAD_BYTES = 512
@@ -196,39 +195,35 @@ class WebDatasetReader(Reader):
     def __init__(self, path: Path, found: Iterable[list[Member]], schema: Schema | None) -> None:
         self._schema, self._file = schema, PinnedFile(path)
         self.classes = schema.label.classes if schema and schema.label else None
-        self.image_column = ""
-        self._spans, self._names, self._name_ends = array("q"), bytearray(), array("q", [0])
-        # The files that are neither the image nor a label: each one's kind, offset and size.
+        self._names, self._name_ends = bytearray(), array("q", [0])
+        self._images = array("q")  # Each one's offset and size.
+        # The other files: the number of each one's ending, its offset and its size.
         self._others, self._other_ends = array("q"), array("q", [0])
-        kinds: dict[bytes, int] = {}
+        endings: dict[bytes, int] = {}
         for sample in found:
             image, start = _main_image(sample)
-            if kinds and image and (ending := image.name[start:].lower()) in kinds:
+            if image and (ending := image.name[start:].lower()) in endings:
                 # Elsewhere it is a second image, such as a mask, so the first is missing.
                 image = image if text.show(ending) == self.image_column else None
-            parts, others = {b"image": image} if image else {}, list[int]()
+            self._images.extend(image[1:] if image else (_ABSENT, 0))
             for member in sample:
                 if member is not image:
-                    ending = member.name[start:].lower()
-                    if ending not in _LABELS or parts.setdefault(ending, member) is not member:
-                        others += kinds.setdefault(ending, len(kinds)), member.offset, member.size
-            for part in _PARTS:
-                self._spans.extend(parts[part][1:] if part in parts else (_ABSENT, 0))
-            self._others.extend(others)
+                    number = endings.setdefault(member.name[start:].lower(), len(endings))
+                    self._others.extend((number, member.offset, member.size))
             self._other_ends.append(len(self._others))
             self._names += (image or sample[0]).name
             self._name_ends.append(len(self._names))
             if image and not self.image_column:
-                self.image_column = text.show(image.name[start:].lower())
-        self._kinds = list(map(text.show, kinds))
+                self.image_column = text.show(ending)
+        self._endings = list(endings)
 
     def __len__(self) -> int:
         return len(self._name_ends) - 1
 
     def labels(self, index: int) -> Labels:
         name = bytes(self._names[self._name_ends[index] : self._name_ends[index + 1]])
-        number, document, caption = self._read(index, b"cls", b"json", b"txt")
         others = self._read_others(index)
+        number, document, caption = (others.pop(ending, None) for ending in _LABELS)
         try:
             cells = json.loads(document or b"{}")
             if self._schema:
@@ -239,17 +234,19 @@ class WebDatasetReader(Reader):
             if caption is not None:
                 _add_caption(cells, caption, is_ours)
             for ending, content in others.items():
-                cells[f".{ending}" if ending in cells else ending] = content
+                title = text.show(ending)
+                cells[f".{title}" if title in cells else title] = content
             return self._labels(name, number, cells, is_ours)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             where = f"{text.show(self._file.path)} is damaged at {text.show(name)}"
             raise DamageError(f"{where}: its label or its JSON cannot be read ({error}).") from None
 
     def image(self, index: int) -> Image:
-        (file,) = self._read(index, b"image")
-        if file is None:
+        offset, size = self._images[2 * index : 2 * index + 2]
+        if offset == _ABSENT:
             raise ValueError("the sample has no image")
-        return Image(file)
+        with self._file.open(0) as file:
+            return Image(_content(file, offset, size))
 
     def _labels(
         self, name: bytes, number: bytes | None, cells: dict[str, Any], is_ours: bool
@@ -274,20 +271,16 @@ class WebDatasetReader(Reader):
             title = cells.pop("class_name")
         return labels._replace(label=label, class_name=title)
 
-    def _read(self, index: int, *parts: bytes) -> list[bytes | None]:
-        places = (2 * (index * len(_PARTS) + _PARTS.index(part)) for part in parts)
+    def _read_others(self, index: int) -> dict[bytes, bytes]:
+        """Labels and text are read whole. Of anything else, the start is enough to tell it by."""
+        found: dict[bytes, bytes] = {}
         with self._file.open(0) as file:
-            spans = (self._spans[at : at + 2] for at in places)
-            return [None if at == _ABSENT else _content(file, at, size) for at, size in spans]
-
-    def _read_others(self, index: int) -> dict[str, bytes]:
-        """Text is read whole. Of anything else, its start is enough to say what it is."""
-        found: dict[str, bytes] = {}
-        for start in range(self._other_ends[index], self._other_ends[index + 1], 3):
-            kind, at, size = self._others[start : start + 3]
-            with self._file.open(0) as file:
-                head = _content(file, at, min(size, _HEAD_BYTES))
-                found[self._kinds[kind]] = head if b"\0" in head else _content(file, at, size)
+            for start in range(self._other_ends[index], self._other_ends[index + 1], 3):
+                number, at, size = self._others[start : start + 3]
+                ending = self._endings[number]
+                head = b"" if ending in _LABELS else _content(file, at, min(size, _HEAD_BYTES))
+                key = b"." + ending if ending in found else ending  # As 0.txt and 0.TXT clash.
+                found[key] = head if b"\0" in head else _content(file, at, size)
         return found
 
 

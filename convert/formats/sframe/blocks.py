@@ -1,25 +1,145 @@
-"""From a block's bytes to its values, in every layout that Turi Create writes."""
+"""The blocks in which a frame's values lie.
+
+We write the plainest typed layouts, as Turi misreads slices of mixed blocks. We read every layout
+that it writes.
+"""
 
 import struct
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta, timezone
-from typing import Any
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from convert.formats.sframe.values import (
-    EXTENDED,
-    GROUP,
-    IMAGE_HEAD,
-    MIXED,
-    RAW,
-    TAGGED,
-    TuriImage,
-    Type,
-)
+from convert.fields import Rect
+from convert.picture import Shape
+from convert.text import utf8
 
+
+class Type(IntEnum):
+    """Of a column or a value, by Turi's numbers."""
+
+    INT = 0
+    FLOAT = 1
+    STR = 2
+    ARRAY = 3
+    LIST = 4
+    DICT = 5
+    DATETIME = 6
+    MISSING = 7
+    IMAGE = 8
+    NDARRAY = 9
+
+
+JPEG, PNG, RAW = range(3)
+TAGGED = 0x80
+GROUP = 128
+"""Integers are packed this many at a time."""
+
+IMAGE_HEAD = struct.Struct("<x5Q")
+"""Height, width, channels, format, and the number of bytes that follow."""
+IMAGE_START = 2 + IMAGE_HEAD.size
+_FULL_WIDTH = b"\x1c\x00"  # Begins a group of 64-bit integers.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NO_ZONE, _ZONE_SHIFT = 89, 25
+
+BLOCK_ENTRY = np.dtype(
+    [(field, "<u8") for field in ("at", "stored", "size", "values", "flags", "unused")]
+)
+"""What a segment's footer says of each block."""
+LZ4, TYPED, MIXED, EXTENDED = 1, 2, 4, 8
+
+
+class TuriImage(NamedTuple):
+    """A value of an image column."""
+
+    height: int
+    width: int
+    channels: int
+    format: int
+    """JPEG or PNG for a file, or RAW for rows of interleaved gray, RGB or RGBA."""
+    data: bytes
+
+
+def image_head(shape: Shape, kind: int, size: int) -> bytes:
+    """The bytes before the image data in a block of one image."""
+    channels, height, width = shape
+    return _start(Type.IMAGE) + IMAGE_HEAD.pack(height, width, channels, kind, size)
+
+
+def image_block_size(block: bytes | memoryview) -> int:
+    return IMAGE_START + int(IMAGE_HEAD.unpack_from(block, 2)[-1])
+
+
+def of_boxes(rects: Sequence[Rect]) -> bytes:
+    """A block of one row: its boxes, as Turi's object detector wants them."""
+    return _start(Type.LIST) + struct.pack("<Q", len(rects)) + b"".join(map(_pack_box, rects))
+
+
+def of_integers(values: ArrayLike) -> bytes:
+    return _start(Type.INT) + _pack_integers(values)
+
+
+def of_strings(values: Sequence[bytes]) -> bytes:
+    return _start(Type.STR) + b"\0" + _pack_integers(list(map(len, values))) + b"".join(values)
+
+
+def of_arrays(rows: ArrayLike) -> bytes:
+    count, length = np.shape(rows)
+    return _start(Type.ARRAY) + _pack_integers([length] * count) + _pack_floats(rows)
+
+
+def of_cells(kind: Type, values: Sequence[Any]) -> bytes:
+    """Integers, floats or strings, any of which may be missing."""
+    if not (present := [value for value in values if value is not None]):
+        return _start(Type.MISSING)
+    if kind == Type.STR:
+        block = of_strings([utf8(value).encode() for value in present])
+    else:
+        block = of_integers(present) if kind == Type.INT else _start(kind) + _pack_floats(present)
+    if len(present) == len(values):
+        return block
+    missing = np.packbits([value is None for value in values], bitorder="little").tobytes()
+    return bytes((2, kind)) + missing + bytes(-len(missing) % 8) + block[2:]
+
+
+def _start(kind: Type) -> bytes:
+    return bytes((1, kind))
+
+
+def _pack_integers(values: ArrayLike) -> bytes:
+    data, step = np.asarray(values, "<i8").tobytes(), 8 * GROUP
+    return b"".join(_FULL_WIDTH + data[at : at + step] for at in range(0, len(data), step))
+
+
+def _pack_floats(values: ArrayLike) -> bytes:
+    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    return _pack_integers((bits << 1 | bits >> 63).view(np.int64))
+
+
+def _pack_box(rect: Rect) -> bytes:
+    label, left, top, width, height = rect
+    centre = {"x": left + width / 2, "y": top + height / 2}
+    coordinates = {**centre, "width": width, "height": height}
+    return _pack_tagged({"label": label, "type": "rectangle", "coordinates": coordinates})
+
+
+def _pack_tagged(value: str | float | dict[str, Any]) -> bytes:
+    if isinstance(value, str):
+        return _pack_text(value)
+    if isinstance(value, dict):
+        pairs = [_pack_text(key) + _pack_tagged(item) for key, item in value.items()]
+        return struct.pack("<BQ", TAGGED + Type.DICT, len(pairs)) + b"".join(pairs)
+    return struct.pack("<Bd", TAGGED + Type.FLOAT, value)
+
+
+@lru_cache(maxsize=4096)
+def _pack_text(text: str) -> bytes:
+    data = utf8(text).encode()
+    return struct.pack("<BQ", TAGGED + Type.STR, len(data)) + data
 
 
 def unpack(block: bytes, count: int, flags: int) -> list[Any]:
