@@ -193,7 +193,7 @@ def test_merge_takes_an_iterator(shards, tmp_path):
 
 def test_merge_cannot_replace_a_shard_of_the_input(shards):
     before = all_records(shards)
-    with pytest.raises(convert.ConvertError, match="would delete the input"):
+    with pytest.raises(convert.ConvertError, match="is a part of the dataset"):
         convert.merge([shards], shards / "shard-00001", overwrite=True)
     assert all_records(shards) == before
 

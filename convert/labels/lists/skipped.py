@@ -53,13 +53,15 @@ def read_skipped(content: bytes, origin: str, rules: Rules) -> Entries:
     """Its labels are numbers already, even where the classes have numerals for names."""
     if b"\0" in content:
         raise ConvertError(f"{origin}: this is binary data, not text.")
+    if content.startswith(HEADER):  # Its lines end in LF, so a CR without one is part of a name.
+        content = re.sub(rb"\r(?!\n)", b"\0", content)
     reader, rows = csv.reader(io.StringIO(as_name(content), newline=""), "excel-tab"), []
     try:
         for cells in reader:
             if any(cells) and cells[:2] != ["name", "label"]:
                 name, label = (*cells, "")[:2]
                 name = name.removeprefix("./") if _FORMULA.match(name) else name
-                rows.append((raw(name), fields(raw(label)), reader.line_num))
+                rows.append((raw(name.replace("\0", "\r")), fields(raw(label)), reader.line_num))
     except csv.Error as error:
         raise ConvertError(f"{origin}:{reader.line_num}: {error}.") from None
     if not rows:
