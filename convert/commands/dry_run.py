@@ -25,10 +25,10 @@ from convert.report.result import Forecast
 from convert.report.verdict import Load
 from convert.run import begin, resume, source, space
 from convert.run.buckets import Buckets
-from convert.run.imageset import check_machine, open_job, run_setup
-from convert.run.machine import Task, convert_shards
+from convert.run.imageset import check_machine, open_job
+from convert.run.machine import Strategy, Task, convert_shards
+from convert.run.pools import choose_workers, choose_writers
 from convert.run.sample import InMemory, Sample
-from convert.run.strategy import Strategy, choose_workers, choose_writers
 from convert.run.totals import RunTotals
 from convert.storage.root import Found
 from convert.system import disk, resources
@@ -69,7 +69,7 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         ):
             if lack := disk.lack_of_room(place, what, size):
                 log.warning(lack)
-    figures = verdict.figures(Load(predicted, run_setup(sample.settings, strategy)))
+    figures = verdict.figures(Load(predicted, trial.run_setup))
     result = Forecast(
         images=images,
         seconds=seconds + converting,

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from convert import text
 from convert.errors import ConvertError, log
@@ -18,26 +18,15 @@ from convert.run import split_checks
 from convert.run.cluster import Cluster
 from convert.run.device_trial import best_device
 from convert.run.identity import Identity, RevisedError, check_same
-from convert.run.machine import Task
+from convert.run.machine import Strategy, Task
 from convert.run.replaced import Replaced, kept_as_text, kept_from_text
 from convert.run.resolve import Conversion
 from convert.run.sample import Sample
-from convert.run.skips import SkipRule
-from convert.run.strategy import Strategy
+from convert.run.totals import SkipRule
 from convert.system import disk
 from convert.version import VERSION
 
 _USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
-
-
-class Begun(NamedTuple):
-    """A run that is ready to convert."""
-
-    task: Task
-    plan: list[Shard]
-    """Of the whole job, even if the task has only one shard."""
-    sample: Sample
-    earlier_scratch: Path
 
 
 def begin(
@@ -47,7 +36,8 @@ def begin(
     identity: Identity,
     replaced: Replaced | None,
     cluster: Cluster | None,
-) -> Begun:
+) -> tuple[Task, list[Shard], Sample]:
+    """The plan is the whole job's, even if the task has only one shard."""
     scratch, record, overwrite = workspace.scratch(job.scratch), None, job.overwrite
     if (job.resume or job.only_shard is not None) and workspace.is_unfinished():
         record = workspace.record()
@@ -105,8 +95,7 @@ def begin(
         skip_rule=rule,
         hashes=workspace.hashes if drops_copies else None,
     )
-    earlier_scratch = workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
-    return Begun(task, plan, sample, earlier_scratch)
+    return task, plan, sample
 
 
 def locate(conversion: Conversion) -> Sample:
@@ -121,13 +110,10 @@ def locate(conversion: Conversion) -> Sample:
 def records_per_shard(sample: Sample) -> int | None:
     """By default, enough shards for a loader's workers to share, and none too large."""
     sharding, shape = sample.settings.sharding, sample.settings.schema.policy.shape
+    most = sample.settings.format.info.shard_bytes
     if isinstance(sharding.shard_size, str):
         return max(1, int((text.parse_size(sharding.shard_size) or 0) / (sample.bytes_each or 1)))
-    if (
-        sharding.shard_size
-        or sharding.shards
-        or not (most := sample.settings.format.info.shard_bytes)
-    ):
+    if sharding.shard_size or sharding.shards or not most:
         return sharding.shard_size
     records = max(_FEWEST_IN_A_SHARD, math.ceil(len(sample.entries) / _USUAL_SHARDS))
     if records == _FEWEST_IN_A_SHARD or (shape and records * math.prod(shape) <= most):
@@ -160,10 +146,9 @@ def choose_strategy(
     sample: Sample, scratch: Path, device: str | None = None, cluster: Cluster | None = None
 ) -> Strategy:
     """These two choices are made by timing, and each says why if it had any to make."""
-    if device is None:
-        device, reason = (
-            cluster.best_device(sample) if cluster else best_device(sample, len(sample.entries))
-        )
+    device, images = device or sample.settings.runtime.device, len(sample.entries)
+    if device == "auto":
+        device, reason = cluster.best_device(sample) if cluster else best_device(sample, images)
         if reason:
             log.info(reason)
     return Strategy(device, sample.read_order, sample.profile, scratch)

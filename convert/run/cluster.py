@@ -18,18 +18,17 @@ import numpy as np
 
 from convert import formats, text
 from convert.errors import ConvertError, log, require
+from convert.job import Job
 from convert.metrics import Status
-from convert.output import attempts, checkpoint
 from convert.output.attempts import SupersededError
 from convert.paths import is_url
 from convert.plan import Shard
 from convert.run import machine
-from convert.run.device_trial import best_device
-from convert.run.devices import Tasks, check_device
+from convert.run.device_trial import Tasks, best_device
 from convert.run.machine import Task
+from convert.run.pools import check_device, cores_per_task
 from convert.run.resolve import Conversion, Settings
 from convert.run.sample import IMAGES, Sample
-from convert.run.strategy import cores_per_task
 from convert.run.totals import RunTotals
 from convert.runtime import Runtime
 from convert.stats import RecordStats
@@ -55,19 +54,22 @@ def import_ray() -> ModuleType:
 
 
 @contextlib.contextmanager
-def connect(address: str | None) -> Iterator["Cluster | None"]:
-    if address is None:
+def connect(job: Job) -> Iterator["Cluster | None"]:
+    if job.cluster is None:
         yield None
         return
     ray = import_ray()
     if ours := not ray.is_initialized():
-        with _own_signal_handlers():
-            try:
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError, RuntimeError) as error:
-                raise ConvertError(f"cannot reach the Ray cluster {address}: {error}") from None
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(job.cluster, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise ConvertError(f"cannot reach the Ray cluster {job.cluster}: {error}") from None
+        finally:  # Ray's own handler would exit without a word on how to resume.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
     try:
-        yield Cluster(ray)
+        yield Cluster(ray, "/" if os.path.isabs(job.root) or is_url(job.root) else os.getcwd())
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         said = str(cause) if isinstance(cause, ConvertError) else f"Ray failed: {error}"
@@ -80,22 +82,12 @@ def connect(address: str | None) -> Iterator["Cluster | None"]:
             ray.shutdown()
 
 
-@contextlib.contextmanager
-def _own_signal_handlers() -> Iterator[None]:
-    """Ray's handler for SIGTERM would exit without a word on how to resume."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
-
-
 class Cluster:
     """The living nodes of a Ray cluster."""
 
-    def __init__(self, ray: Any) -> None:
-        self._ray = ray
+    def __init__(self, ray: Any, folder: str) -> None:
+        """Tasks work in `folder`, so that a relative ROOT means the same there."""
+        self._ray, self._folder = ray, folder
         self._nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         if not self._nodes:
             raise ConvertError("no node of the Ray cluster offers a CPU.")
@@ -113,7 +105,7 @@ class Cluster:
                 num_cpus=0,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             )
-            .remote(small, token, _working_folder(sample.settings))
+            .remote(small, token, self._folder)
             for node in self._nodes
         ]
         try:
@@ -134,19 +126,15 @@ class Cluster:
 
     def best_device(self, sample: Sample) -> tuple[str, str]:
         """`auto` is settled on a node with a GPU, since this machine may have none."""
-        runtime = sample.settings.runtime
-        if runtime.device != "auto" or not any(
-            node["Resources"].get("GPU") for node in self._nodes
-        ):
-            return "cpu" if runtime.device == "auto" else runtime.device, ""
-        needs = self._needs(runtime, "gpu", 1)
+        cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
+        if not gpus:
+            return "cpu", ""
+        needs = self._needs(sample.settings.runtime, "gpu", 1)
         small = _small_sample(sample)._replace(settings=_on_node(sample.settings, needs))
         # On the GPUs, nodes without one would idle. So each side counts with all that it can use.
-        cores, gpus = (sum(n["Resources"].get(k, 0) for n in self._nodes) for k in ("CPU", "GPU"))
         tasks = Tasks(cpu=cores / needs["num_cpus"], gpu=gpus)
         choose = self._ray.remote(_choose).options(**needs)
-        choice = choose.remote(small, len(sample.entries), tasks, _working_folder(sample.settings))
-        name, reason = self._ray.get(choice)
+        name, reason = self._ray.get(choose.remote(small, len(sample.entries), tasks, self._folder))
         return name, reason
 
     def run_shards(self, task: Task, pending: list[Shard]) -> Generator[Status]:
@@ -174,7 +162,7 @@ class Cluster:
                 while waiting and len(running) < 4 * slots + 16:
                     shard = waiting.pop()
                     own = dataclasses.replace(template, shards=[_own_part(shard)])
-                    running[remote.remote(own, _working_folder(task.settings))] = shard
+                    running[remote.remote(own, self._folder)] = shard
                 ended, _ = self._ray.wait(list(running), timeout=0.5)
                 for reference in ended:
                     statuses.finish(running.pop(reference), self._ray.get(reference))
@@ -209,7 +197,7 @@ class _Statuses:
         """The workers and writers at the run's busiest."""
         unfinished = {shard.index for shard in pending}
         for shard in task.shards:
-            saved = Status(checkpoint.load(attempts.current(task.home(shard))).stats)
+            saved = Status(task.saved(shard))
             if shard.index not in unfinished:
                 self._ended.add(saved)
             elif saved.stats.done:  # These are added up at every tick, so only begun ones count.
@@ -248,12 +236,6 @@ def _small_sample(sample: Sample) -> Conversion:
 
 def _on_node(settings: Settings, needs: dict[str, Any]) -> Settings:
     return settings.with_runtime(workers=needs["num_cpus"], gpus=None)  # Ray shows it one GPU.
-
-
-def _working_folder(settings: Settings) -> str:
-    """The working directory in which a relative ROOT means the same on a node."""
-    root = settings.options["root"]
-    return "/" if os.path.isabs(root) or is_url(root) else os.getcwd()
 
 
 def _check_node(small: Conversion, token: Path, folder: str) -> str | None:

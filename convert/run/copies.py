@@ -13,7 +13,6 @@ import numpy as np
 from convert.entries import Entries
 from convert.errors import log
 from convert.labels.lists.skipped import format_rows
-from convert.output import attempts, checkpoint
 from convert.output.shard import COPY_OF
 from convert.plan import Shard, split_numbers
 from convert.run.hashing import hash_files, hash_held_out
@@ -32,7 +31,7 @@ def prepare(task: Task, plan: Sequence[Shard], shown: bool) -> None:
         return
     task.hashes.unlink(missing_ok=True)
     before = held_out.load(task.hashes.with_suffix(_DISTRUSTED), task.run_id)
-    done = [checkpoint.load(attempts.current(task.home(shard))).stats.done for shard in plan]
+    done = [task.saved(shard).done for shard in plan]
     locator = Locator() if task.strategy.read_order == "list" else None
     if not (locator or task.remote or task.runtime.cluster or any(done) or before is not None):
         return
@@ -71,7 +70,7 @@ def _discard_leaks(
     for shard, own in parts:
         if np.isin(leaks, own).any():
             log.info(f"Shard {shard.index} has a copy of a repaired file, so it starts again.")
-            checkpoint.discard(attempts.fenced(task.home(shard)))
+            task.discard(shard)
 
 
 def separate(listed: Iterable[bytes], plan: Sequence[Shard]) -> tuple[bytes, bytes]:

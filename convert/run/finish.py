@@ -33,7 +33,7 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
     kind, label = settings.format, entries.label
     total, described, skipped = RecordStats(), [], []
     by_split = defaultdict[str | None, RecordStats](RecordStats)
-    labels, all_labels = defaultdict[str | None, Counter[int]](Counter), Counter[int]()
+    labels = defaultdict[str | None, Counter[int]](Counter)
     for shard in task.shards:
         folder = attempts.current(task.home(shard))
         saved = checkpoint.load(folder)
@@ -46,14 +46,12 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         total.add(saved.stats, pixels=False)
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
         if isinstance(label, ClassColumn | VectorColumn):
-            written = (
-                _listed_labels(shard) - saved.stats.skipped_labels - saved.stats.dropped_labels
-            )
-            labels[shard.split].update(written)
-            all_labels.update(written)
+            left_out = saved.stats.skipped_labels + saved.stats.dropped_labels
+            labels[shard.split].update(_listed_labels(shard) - left_out)
     _check_written(by_split)
     dataset_warnings.after_run(entries.origin, total)
 
+    all_labels = sum(labels.values(), Counter[int]())
     content = replace(
         Manifest.of(kind.info.name, settings.schema, total, all_labels, described),
         boxes=dataset_warnings.box_counts(total) if isinstance(label, BoxColumn) else None,

@@ -49,7 +49,7 @@ def _by_workers(conversion: Conversion, shard: Shard, locator: Locator) -> _Hash
         contextlib.closing(pool.stream(shard, 0)) as batches,
     ):
         for batch in filter(None, batches):
-            yield [row.number - shard.first_number for row in batch.rows], batch.hashes
+            yield [row.number - shard.first_number for row in batch.rows], batch.outcome.hashes
 
 
 def _by_sweep(conversion: Conversion, shard: Shard) -> _Hashed:

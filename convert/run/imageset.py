@@ -1,6 +1,7 @@
 """A whole job, from its list to its manifest."""
 
 import contextlib
+import os
 import shutil
 import time
 from collections import Counter
@@ -14,27 +15,24 @@ from convert.fields import Text
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.job import Job, prints_report, report_paths
-from convert.output import attempts, checkpoint
-from convert.output.destination import Destination, TakenError
+from convert.output.destination import TakenError
 from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
-from convert.report.verdict import RunSetup
 from convert.run import copies, machine, source, space
-from convert.run.begin import Begun, begin
+from convert.run.begin import begin
 from convert.run.cluster import Cluster, connect, import_ray
-from convert.run.devices import check_device
 from convert.run.finish import finish
 from convert.run.identity import Identity, identify
 from convert.run.machine import Task
+from convert.run.pools import check_device
 from convert.run.replaced import Replaced, renumbered
-from convert.run.resolve import Conversion, Settings, resolve
+from convert.run.resolve import Conversion, resolve
 from convert.run.resume import Output, workspace_for
 from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.split_checks import refuse_shared_names
-from convert.run.strategy import Strategy
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
 from convert.upgrade.sources import as_begun
@@ -50,33 +48,10 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     check_machine(job)
     with collected() as warnings:
         with workspace_for(job) as workspace:
-            if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
-                job = replace(job, scratch=None)  # Inside OUT, it would take its place.
-            (output := Output(job, workspace)).check()
-            stored = output.stored_run()
-            goes_on = stored is not None and workspace.is_unfinished()
-            replaced = None if goes_on else Replaced.find(job, workspace)
-            conversion, identity = open_job(job, stored, replaced)
-            if content := output.already_done(conversion, identity):
-                figures: Figures = {"resumed": len(conversion.entries)}
-            else:
-                if stored and not goes_on:  # It replaces that dataset, and chooses for itself.
-                    conversion, identity = open_job(job, None, replaced)
-                with connect(job.cluster) as cluster:
-                    with workspace.turn("begin", wait=True):
-                        begun = begin(job, conversion, workspace, identity, replaced, cluster)
-                        destination = output.destination(begun=True)
-                        destination.recover()
-                    content, figures = _convert(begun, workspace, destination, cluster, progress)
+            content, figures = _make_dataset(job, workspace, progress)
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
-        for path in map(Path, report_paths(job)):
-            try:
-                inside = not result.complete and workspace.drafted(path).is_relative_to(
-                    workspace.draft
-                )
-                save_report(workspace.drafted(path) if inside else path, result)
-            except ConvertError as error:  # The status tells whether the dataset was made.
-                log.warning(f"the report is not saved: {error}")
+        for path in report_paths(job):
+            _save_report(Path(path), result, workspace)
     if prints_report(job):
         print_report(result)
     return result
@@ -116,36 +91,57 @@ def open_job(
     return conversion, identify(conversion, defaults_of)
 
 
+def _make_dataset(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, Figures]:
+    if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
+        job = replace(job, scratch=None)  # Inside OUT, it would take its place.
+    (output := Output(job, workspace)).check()
+    stored = output.stored_run()
+    goes_on = stored is not None and workspace.is_unfinished()
+    replaced = None if goes_on else Replaced.find(job, workspace)
+    conversion, identity = open_job(job, stored, replaced)
+    if content := output.already_done(conversion, identity):
+        return content, {"resumed": len(conversion.entries)}
+    if stored and not goes_on:  # It replaces that dataset, and chooses for itself.
+        del conversion  # Or two whole lists would be in memory.
+        conversion, identity = open_job(job, None, replaced)
+    with connect(job) as cluster:
+        return _convert(output, conversion, identity, replaced, cluster, progress)
+
+
 def _convert(
-    begun: Begun,
-    workspace: Workspace,
-    destination: Destination,
+    output: Output,
+    conversion: Conversion,
+    identity: Identity,
+    replaced: Replaced | None,
     cluster: Cluster | None,
     progress: bool,
 ) -> tuple[Manifest, Figures]:
-    task, plan, sample, earlier_scratch = begun
-    settings, only_shard = task.settings, task.shards[0].index if task.remote else None
+    job, workspace, settings = output.job, output.workspace, conversion.settings
+    with workspace.turn("begin", wait=True):
+        task, plan, sample = begin(job, conversion, workspace, identity, replaced, cluster)
+        destination = output.destination(begun=True)
+        destination.recover()
     totals = RunTotals(settings, sample.entries, task.skip_rule)
     if destination.takes_shards_early:
         task = replace(task, destination=destination)
     try:
         with workspace.turn("hashes", wait=True):
             copies.prepare(task, plan, progress)
-        with workspace.turn(f"shard-{only_shard}", wait=False) as ours:
+        with workspace.turn(f"shard-{job.only_shard}", wait=False) as ours:
             if not ours:
-                raise ConvertError(f"another run is converting shard {only_shard}.")
+                raise ConvertError(f"another run is converting shard {job.only_shard}.")
             with retrying_skips(task, workspace):
                 figures = _run(task, sample, totals, cluster, progress)
         if task.remote:
             own = ShardEntry.of(task.shards[0].path, None, totals.stats, {"checksum": to_text(0)})
-            content = Manifest.of(
-                settings.format.info.name, settings.schema, totals.stats, Counter(), [own]
-            )
+            content = Manifest.of(job.to, settings.schema, totals.stats, Counter(), [own])
             return replace(content, device=task.strategy.device), figures | {"complete": False}
-        for scratch in (task.strategy.scratch, earlier_scratch):
+        record = workspace.record()
+        earlier = workspace.scratch(record["scratch"] and os.path.dirname(record["scratch"]))
+        for scratch in (task.strategy.scratch, earlier):
             shutil.rmtree(scratch, ignore_errors=True)
         with disk.writing(workspace.folder):
-            return finish(task, destination, workspace.record()), figures
+            return finish(task, destination, record), figures
     except BaseException as error:
         _keep_or_clear(error, task, workspace, totals)
         raise
@@ -159,31 +155,14 @@ def _run(
         check_device(task.strategy.device, task.runtime.gpus)  # A resume may be on another machine.
     space.check_address_space(sample, pending)
     space.check_disk(sample, task, pending, totals.stats)
-    setup = run_setup(task.settings, task.strategy)
-    with (
-        contextlib.closing(
-            Monitor(setup, sum(map(len, task.shards)), resumed, progress)
-        ) as monitor,
-        contextlib.closing(
-            cluster.run_shards(task, pending)
-            if cluster
-            else machine.run_shards(task, pending, totals)
-        ) as run,
-    ):
+    monitor = Monitor(task.run_setup, sum(map(len, task.shards)), resumed, progress)
+    run = (
+        cluster.run_shards(task, pending) if cluster else machine.run_shards(task, pending, totals)
+    )
+    with contextlib.closing(monitor), contextlib.closing(run):
         for status in run:
             monitor.update(status)
     return monitor.figures() | {"resumed": resumed}
-
-
-def run_setup(settings: Settings, strategy: Strategy) -> RunSetup:
-    return RunSetup(
-        runtime=settings.runtime,
-        format=settings.format.info,
-        policy=settings.schema.policy,
-        device=strategy.device,
-        read_order=strategy.read_order,
-        profile=strategy.profile,
-    )
 
 
 def _keep_or_clear(
@@ -193,8 +172,7 @@ def _keep_or_clear(
     if isinstance(error, TakenError) or not workspace.is_unfinished():
         return
     try:
-        folders = (attempts.current(task.home(shard)) for shard in task.shards)
-        saved = sum(checkpoint.load(folder).stats.written for folder in folders)
+        saved = sum(task.saved(shard).written for shard in task.shards)
     except ConvertError:
         return
     if isinstance(error, ConvertError):
@@ -211,3 +189,12 @@ def _keep_or_clear(
             workspace.clear()
     elif task.runtime.cluster is not None:
         error.add_note("To go on, run the same command with --resume.")
+
+
+def _save_report(path: Path, result: Result, workspace: Workspace) -> None:
+    try:
+        if not result.complete and workspace.drafted(path).is_relative_to(workspace.draft):
+            path = workspace.drafted(path)
+        save_report(path, result)
+    except ConvertError as error:  # The status tells whether the dataset was made.
+        log.warning(f"the report is not saved: {error}")

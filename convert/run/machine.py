@@ -8,7 +8,6 @@ the generator to stop the work at a checkpoint.
 import contextlib
 import itertools
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
@@ -16,9 +15,10 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Event
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convert import text
 from convert.errors import ConvertError, DamageError, log
@@ -28,24 +28,35 @@ from convert.output.checkpoint import Checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
+from convert.report.verdict import RunSetup
 from convert.run.buckets import Buckets
 from convert.run.hashing import hash_held_out
-from convert.run.pools import open_pool
+from convert.run.pools import choose_writers, open_pool
 from convert.run.resolve import Conversion, Settings
-from convert.run.skips import SkipRule, count_losses
-from convert.run.strategy import Strategy, choose_writers
-from convert.run.totals import RunTotals
+from convert.run.totals import RunTotals, SkipRule, stats_of
 from convert.runtime import Runtime
 from convert.stats import RecordStats
+from convert.storage.profile import StorageProfile
 from convert.storage.root import Root, Sweep
 from convert.system import disk
 from convert.system.threads import Executor
 from convert.workers import held_out
 from convert.workers.batch import BucketError, Locator
-from convert.workers.pool import Pool, RecordBatch
+from convert.workers.pool import Pool
 
 _SCRATCH_DOUBT = 1.3  # The size of a file is known only from a handful.
 _TICK = 0.2
+
+
+class Strategy(NamedTuple):
+    """How a job's images are read, and what decodes them."""
+
+    device: str
+    read_order: str
+    """list, disk, or archive for one pass through it."""
+    profile: StorageProfile
+    scratch: Path
+    """The folder for this run's buckets."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,21 @@ class Task:
     def conversion(self) -> Conversion:
         return Conversion(self.settings, self.shards[0].entries, self.root)
 
+    @property
+    def run_setup(self) -> RunSetup:
+        info, policy = self.settings.format.info, self.settings.schema.policy
+        device, read_order, profile, _ = self.strategy
+        return RunSetup(self.runtime, info, policy, device, read_order, profile)
+
     def home(self, shard: Shard) -> Path:
         return self.work / f"{shard.index:05d}"
+
+    def saved(self, shard: Shard) -> RecordStats:
+        """What the shard's last checkpoint covers."""
+        return checkpoint.load(attempts.current(self.home(shard))).stats
+
+    def discard(self, shard: Shard) -> None:
+        checkpoint.discard(attempts.fenced(self.home(shard)))
 
     def owner(self, shard: Shard) -> str:
         return f"{self.run_id}/{shard.index}"
@@ -140,8 +164,9 @@ def convert_shards(
         task.conversion, task.strategy.device, locator, len(shards), task.hashes
     ) as pool:
         totals.status.workers, totals.status.writers = pool.workers, pool.writers
-        work, clocks = partial(write_shards, task, iter(shards), pool, totals), _read_clocks()
-        with contextlib.closing(in_threads(work, pool.writers)) as ticks:
+        stop, clocks = Event(), _read_clocks()
+        work = partial(_write_shards, task, iter(shards), pool, totals, stop)
+        with contextlib.closing(_in_threads(work, pool.writers, stop)) as ticks:
             for _ in ticks:
                 earlier, clocks = clocks, _read_clocks()
                 totals.measured(clocks.since(earlier))
@@ -155,8 +180,8 @@ def _read_clocks() -> Metrics:
     )
 
 
-def write_shards(
-    task: Task, shards: Iterator[Shard], pool: Pool, totals: RunTotals, stop: threading.Event
+def _write_shards(
+    task: Task, shards: Iterator[Shard], pool: Pool, totals: RunTotals, stop: Event
 ) -> None:
     """One shard is uploaded while the next converts, so a writer has at most two on the disk."""
     upload: Future[None] | None = None
@@ -171,34 +196,27 @@ def write_shards(
             upload.result()
 
 
-def _write_shard(
-    task: Task, shard: Shard, pool: Pool, totals: RunTotals, stop: threading.Event
-) -> None:
+def _write_shard(task: Task, shard: Shard, pool: Pool, totals: RunTotals, stop: Event) -> None:
     with attempts.claimed(task.home(shard), task.remote) as folder, disk.writing(folder):
         saved = replace(checkpoint.load(folder), owner=task.owner(shard))
         if not saved.finished:
-            with contextlib.closing(
-                ShardWriter(task.settings.format, task.settings.schema, shard, folder, saved)
-            ) as writer:
-                _write(shard, writer, pool, totals, task.runtime.checkpoint_seconds, stop)
+            writer = ShardWriter(task.settings.format, task.settings.schema, shard, folder, saved)
+            with contextlib.closing(writer):
+                _append_batches(task, shard, writer, pool, totals, stop)
 
 
-def _write(
-    shard: Shard,
-    writer: ShardWriter,
-    pool: Pool,
-    totals: RunTotals,
-    interval: float,
-    stop: threading.Event,
+def _append_batches(
+    task: Task, shard: Shard, writer: ShardWriter, pool: Pool, totals: RunTotals, stop: Event
 ) -> None:
-    """Append the pool's batches until the shard ends or `stop` is set, and leave a checkpoint."""
+    """Until the shard ends or `stop` is set. It leaves a checkpoint."""
+    interval = task.runtime.checkpoint_seconds
     due, ended = time.monotonic() + interval, False
     with contextlib.closing(pool.stream(shard, writer.saved, writer.offset)) as batches:
         while not (ended or stop.is_set()):
             metrics = Metrics()
             try:
                 if batch := next(batches, None):
-                    totals.admit(stats := _stats_of(batch, shard, totals), batch.skips)
+                    totals.admit(stats := stats_of(batch, shard), batch.skips)
             except ConvertError:
                 writer.save()  # The store is sound. After a failed write it is not, and is left.
                 raise
@@ -207,7 +225,7 @@ def _write(
                 writer.append(
                     batch.rows, batch.values, batch.packed, batch.skips, batch.copies, stats
                 )
-                metrics.add(batch.metrics)
+                metrics.add(batch.outcome.metrics)
                 metrics.counts.images, metrics.counts.bytes_written = stats.done, stats.record_bytes
             if ended := writer.stats.done == len(shard):
                 writer.finish()
@@ -222,27 +240,12 @@ def _write(
         writer.save()
 
 
-def _stats_of(batch: RecordBatch, shard: Shard, totals: RunTotals) -> RecordStats:
-    shapes = batch.shapes
-    stats = replace(
-        batch.stats,
-        written=len(batch.rows),
-        record_bytes=sum(map(len, batch.values)),
-        skipped_labels=shard.classes_of(row for row, _ in batch.skips),
-        dropped_labels=shard.classes_of(row for row, _ in batch.copies),
-        shapes={s: totals.where(batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
-    )
-    count_losses(stats, shard, batch.skips)
-    return stats
-
-
-def in_threads(work: Callable[[threading.Event], None], threads: int) -> Generator[None]:
+def _in_threads(work: Callable[[], None], threads: int, stop: Event) -> Generator[None]:
     """Yields at every tick, and at the end. After an interrupt or one thread's failure, the
     others are told to stop, and waited for."""
-    stop = threading.Event()
     with Executor(threads) as executor:
         try:
-            running = {executor.submit(work, stop) for _ in range(threads)}
+            running = {executor.submit(work) for _ in range(threads)}
             while running:
                 ended, running = wait(running, _TICK, FIRST_EXCEPTION)
                 for future in ended:
@@ -274,8 +277,10 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
                 )
                 if lack and task.runtime.check_space:
                     raise ConvertError(f"{lack} Give --scratch a folder with more room.")
-                sweep = partial(_sweep, task, order, wanted, buckets, totals)
-                with contextlib.closing(in_threads(sweep, 1)) as ticks:
+                entries, readers, stop = task.shards[0].entries, task.runtime.readers, Event()
+                sweep = Sweep(entries, order, wanted, buckets.have, buckets.progress, readers, stop)
+                work = partial(_sweep, task, sweep, buckets, totals)
+                with contextlib.closing(_in_threads(work, 1, stop)) as ticks:
                     yield from (totals.snapshot() for _ in ticks)
                 totals.status.to_sweep = 0
             if task.hashes and not task.hashes.exists():
@@ -289,29 +294,12 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
     totals.in_buckets = 0
 
 
-def _sweep(
-    task: Task,
-    order: NDArray[np.uint32],
-    wanted: NDArray[np.bool_],
-    buckets: Buckets,
-    totals: RunTotals,
-    stop: threading.Event,
-) -> None:
-    metrics, due = Metrics(), 0.0
-    sweep = Sweep(
-        task.shards[0].entries,
-        order,
-        wanted,
-        buckets.have,
-        buckets.progress,
-        task.runtime.readers,
-        stop,
-    )
+def _sweep(task: Task, sweep: Sweep, buckets: Buckets, totals: RunTotals) -> None:
+    metrics, due, interval = Metrics(), 0.0, task.runtime.checkpoint_seconds
     try:
-        with contextlib.closing(
-            buckets.fill(task.root.sweep(sweep, metrics), metrics, task.runtime.checkpoint_seconds)
-        ) as filling:
-            for _ in itertools.takewhile(lambda _: not stop.is_set(), filling):
+        found = task.root.sweep(sweep, metrics)
+        with contextlib.closing(buckets.fill(found, metrics, interval)) as filling:
+            for _ in itertools.takewhile(lambda _: not sweep.stop.is_set(), filling):
                 if time.monotonic() >= due:
                     totals.measured(metrics.take())
                     due = time.monotonic() + _TICK / 2

@@ -28,7 +28,6 @@ from convert.options import flag
 from convert.output import state
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
-from convert.paths import PathLike
 from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
 from convert.run.hashing import hash_files
 from convert.run.identity import has_same_root, stored_root, stored_settings
@@ -74,16 +73,17 @@ class SplitRecord(NamedTuple):
 class Replaced:
     """The dataset at OUT. Nothing is kept of it unless it holds images of the job's source."""
 
-    def __init__(self, root: PathLike, workspace: Workspace) -> None:
+    def __init__(self, job: Job, workspace: Workspace) -> None:
         self._workspace, self._content = workspace, workspace.published
         self._settings = self._content.settings or {}
-        self._same_root = has_same_root(self._settings, stored_root(root))
+        self._same_root = has_same_root(self._settings, stored_root(job.root))
+        self._has_list = job.list_file is not None
 
     @classmethod
     def find(cls, job: Job, workspace: Workspace) -> Self | None:
         if job.overwrite and workspace.has_dataset():
             with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
-                return cls(job.root, workspace)
+                return cls(job, workspace)
         return None
 
     def numbered(self, entries: Entries) -> Entries:
@@ -122,9 +122,7 @@ class Replaced:
             if not (record := self._from_records):
                 return assign_splits(as_then, entries).astype(np.int16)
         elif not (record := self._saved or self._from_records):
-            by_listed_name = (
-                self._settings["split_stable"] and settings.options["list_file"] is not None
-            )
+            by_listed_name = self._settings["split_stable"] and self._has_list
             if self._same_root and not (entries.groups or by_listed_name):
                 raise self._unknown(settings, f"{shown} does not say which images its splits hold")
             return None
@@ -138,7 +136,7 @@ class Replaced:
         keys = keys_of(entries)
         kept, is_same = _by_name(record, keys), self._is_of_source(record, keys)
         # If all class folders have new names, then no whole name is left.
-        may_be_renamed = self._same_root and settings.options["list_file"] is None
+        may_be_renamed = self._same_root and not self._has_list
         if not (is_same or (may_be_renamed and 2 * (kept != FREE).sum() > len(record.splits))):
             return None
         unclear = kept == _UNCLEAR

@@ -36,14 +36,14 @@ class Output:
     """A job's OUT, and what the job may do with whatever is there."""
 
     def __init__(self, job: Job, workspace: Workspace) -> None:
-        self._job, self._workspace, self._inputs = job, workspace, source.inputs(job)
+        self.job, self.workspace, self._inputs = job, workspace, source.inputs(job)
         self._resumes = job.resume or job.only_shard is not None
 
     def check(self) -> None:
         """Refuse, before the list is read, to replace anything that the job may not."""
-        workspace, unfinished = self._workspace, self._workspace.is_unfinished()
-        check_side_files(self._job, workspace, self._inputs)
-        if unfinished and not (self._resumes or self._job.overwrite):
+        workspace, unfinished = self.workspace, self.workspace.is_unfinished()
+        check_side_files(self.job, workspace, self._inputs)
+        if unfinished and not (self._resumes or self.job.overwrite):
             raise ConvertError(
                 f"an earlier run left {workspace.shown} unfinished, in {workspace.kept_in}. "
                 "Add --resume to go on with it, or --overwrite to start again."
@@ -55,14 +55,14 @@ class Output:
 
     def stored_run(self) -> dict[str, Any] | None:
         """The job.json of the unfinished run that the job resumes, or its dataset's manifest."""
-        if self._resumes and self._workspace.is_unfinished():
-            return self._workspace.record()
-        if self._resumes and self._workspace.has_dataset():
-            return self._workspace.published.stored_run()
+        if self._resumes and self.workspace.is_unfinished():
+            return self.workspace.record()
+        if self._resumes and self.workspace.has_dataset():
+            return self.workspace.published.stored_run()
         return None
 
     def already_done(self, conversion: Conversion, identity: Identity) -> Manifest | None:
-        job, workspace = self._job, self._workspace
+        job, workspace = self.job, self.workspace
         if not self._resumes or workspace.is_unfinished() or not workspace.has_dataset():
             return None
         content = workspace.published
@@ -82,15 +82,15 @@ class Output:
 
     def destination(self, begun: bool) -> Destination:
         """Work that has `begun` keeps the --overwrite of the run that began it."""
-        overwrite = self._job.overwrite or (begun and self._workspace.record()["overwrite"])
-        if isinstance(self._workspace, RemoteWorkspace):
-            return ObjectStorage(self._workspace, overwrite, self._inputs, begun)
-        return LocalFolder(self._workspace, overwrite, self._inputs)
+        overwrite = self.job.overwrite or (begun and self.workspace.record()["overwrite"])
+        if isinstance(self.workspace, RemoteWorkspace):
+            return ObjectStorage(self.workspace, overwrite, self._inputs, begun)
+        return LocalFolder(self.workspace, overwrite, self._inputs)
 
     def _check_fresh(self) -> None:
         self.destination(begun=False).check()
-        mean = self._job.mean
-        if mean is not None and os.path.exists(mean) and not self._job.overwrite:
+        mean = self.job.mean
+        if mean is not None and os.path.exists(mean) and not self.job.overwrite:
             raise ConvertError(f"{text.show(mean)} already exists. {_ADD_OVERWRITE}")
 
 

@@ -18,8 +18,7 @@ from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.run import machine
 from convert.run.machine import Task
-from convert.run.skips import TooManySkipsError
-from convert.run.totals import RunTotals
+from convert.run.totals import RunTotals, TooManySkipsError
 from convert.system import disk
 
 _STOPPED = "stopped_for_skips"
@@ -46,7 +45,7 @@ def _reopen_repaired(task: Task) -> None:
         if not (saved := checkpoint.load(folder)).stats.skipped:
             continue
         if not saved.stats.written:
-            checkpoint.discard(attempts.fenced(task.home(shard)))
+            task.discard(shard)
             continue
         with contextlib.suppress(FileNotFoundError):  # The shard's own check reports that.
             lines = list(map(int, _LINE.findall(skipped_rows(folder, saved))))
@@ -60,7 +59,7 @@ def _reopen_repaired(task: Task) -> None:
     still_skipped = _skips_in(task, [shard for shard, _ in trials])
     for (shard, before), now in zip(trials, still_skipped, strict=True):
         if now < before:
-            checkpoint.discard(attempts.fenced(task.home(shard)))
+            task.discard(shard)
 
 
 def _skips_in(task: Task, shards: list[Shard]) -> list[int]:
@@ -77,4 +76,4 @@ def _skips_in(task: Task, shards: list[Shard]) -> list[int]:
         pending = machine.restore(trial, totals)
         with contextlib.closing(machine.run_shards(trial, pending, totals)) as run:
             deque(run, maxlen=0)
-        return [checkpoint.load(attempts.current(trial.home(s))).stats.skipped for s in shards]
+        return [trial.saved(shard).skipped for shard in shards]

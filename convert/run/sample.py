@@ -68,7 +68,7 @@ class Sample:
         total, most_values = 0.0, 0
         for batch in self.convert("cpu", order):
             total += sum(self.stored(len(value)) for value in batch.values)
-            most_values = max([most_values, *map(math.prod, batch.shapes)])
+            most_values = max([most_values, *map(math.prod, batch.outcome.shapes)])
         return Sizes(total / len(order), most_values)
 
     @cached_property

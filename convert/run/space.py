@@ -9,8 +9,8 @@ from convert.errors import ConvertError
 from convert.plan import Shard
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
+from convert.run.pools import choose_writers
 from convert.run.sample import Sample
-from convert.run.strategy import choose_writers
 from convert.stats import RecordStats, sums_type
 from convert.system import disk, resources
 

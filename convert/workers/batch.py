@@ -121,7 +121,12 @@ class Outcome:
     offsets: list[int] = field(default_factory=list)
     """Of those that lie in the slot. The others follow this message through the pipe."""
     checksum: int | None = None
-    sums_shape: Shape | None = None
+    sums_shape: tuple[int, ...] | None = None
     stats: RecordStats = field(default_factory=RecordStats)
     """What only the worker knows of them. The parent adds the rest."""
     metrics: Metrics = field(default_factory=Metrics)
+
+    def stored(self, rows: list[Row]) -> list[Row]:
+        """Those of the batch's rows that have a record."""
+        left_out = self.skips.keys() | self.copies.keys()
+        return [row for index, row in enumerate(rows[: self.handled]) if index not in left_out]

@@ -13,17 +13,13 @@ import numpy as np
 
 from convert.entries import Row
 from convert.formats.base import Packed
-from convert.metrics import Metrics
-from convert.picture import Shape
 from convert.plan import Shard
-from convert.stats import RecordStats
 from convert.system import resources
 from convert.system.gpu import Device
 from convert.system.process import ForkServer
 from convert.workers import ring, worker
 from convert.workers.batch import MAX_ROWS, Batch, Locator, Outcome, Place, Setup
-from convert.workers.dispatch import Dispatcher
-from convert.workers.supervisor import Pending, Supervisor
+from convert.workers.supervisor import Dispatcher, Pending, Supervisor
 
 _SLOT_BYTES = 12 << 20
 _USUAL_RECORD = 600_000
@@ -43,12 +39,9 @@ class RecordBatch:
     rows: list[Row]
     values: list[memoryview]
     packed: Packed
-    shapes: list[Shape]
     skips: list[tuple[Row, str]]
-    stats: RecordStats
-    metrics: Metrics
     copies: list[tuple[Row, int]]
-    hashes: list[int]
+    outcome: Outcome
 
 
 class Pool:
@@ -86,7 +79,7 @@ class Pool:
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._enough_for_cores = self._widest if self._wanted_rows else depth * at_once
         """More batches help only a GPU, and workers that read ahead from slow storage."""
-        self._batches = Dispatcher[Pending]()
+        self._batches = Dispatcher()
         self._server = ForkServer(worker.serve, self._ring.descriptor)
         self._supervisors = []
         numbers = iter(range(lanes))
@@ -118,7 +111,8 @@ class Pool:
 
         A stream that is closed early keeps its slots, so the pool must then be closed.
         """
-        flying, kept_waiting = deque[Pending](), False
+        flying, kept_waiting, size = deque[Pending](), False, self._setup.record_size or 0
+        offset = offset if size else None  # Otherwise no batch knows where it will lie.
         with self._lock:
             self._streams += 1
             lent = [self._reserves.pop()]
@@ -131,7 +125,8 @@ class Pool:
                     rows = shard.rows(start, start + count)
                     places = self.locator.places(shard, start, start + len(rows))
                     ahead = rows[0].number - (flying[0].batch.rows if flying else rows)[0].number
-                    flying.append(self._submit(shard, slot, rows, places, offset, ahead))
+                    at = None if offset is None else offset + ahead * size
+                    flying.append(self._submit(shard, slot, rows, places, at))
                     start += len(rows)
                 kept_waiting |= not (flying and flying[0].result.done())
                 try:
@@ -183,17 +178,9 @@ class Pool:
             return self._free.pop() if self._free and held < share else None
 
     def _submit(
-        self,
-        shard: Shard,
-        slot: int,
-        rows: list[Row],
-        places: list[Place] | None,
-        offset: int | None,
-        rows_ahead: int = 0,
+        self, shard: Shard, slot: int, rows: list[Row], places: list[Place] | None, at: int | None
     ) -> Pending:
-        size = self._setup.record_size
-        expected = None if offset is None or size is None else offset + rows_ahead * size
-        pending = Pending(Batch(next(self._serials), slot, rows, places, expected, shard.split))
+        pending = Pending(Batch(next(self._serials), slot, rows, places, at, shard.split))
         if not self._batches.put(pending) and (another := next(self._unstarted, None)):
             another.start()
         return pending
@@ -225,16 +212,6 @@ class Pool:
         packed = Packed(padded[: len(values)], outcome.checksum, batch.offset)
         if self._stands_in:
             outcome.metrics.counts.cpu_decoded = len(outcome.shapes)
-        handled = batch.rows[: outcome.handled]
-        left_out = outcome.skips.keys() | outcome.copies.keys()
-        return RecordBatch(
-            rows=[row for index, row in enumerate(handled) if index not in left_out],
-            values=values,
-            packed=packed,
-            shapes=outcome.shapes,
-            skips=[(handled[index], reason) for index, reason in outcome.skips.items()],
-            stats=outcome.stats,
-            metrics=outcome.metrics,
-            copies=[(handled[index], original) for index, original in outcome.copies.items()],
-            hashes=outcome.hashes,
-        )
+        skips = [(batch.rows[index], reason) for index, reason in outcome.skips.items()]
+        copies = [(batch.rows[index], original) for index, original in outcome.copies.items()]
+        return RecordBatch(outcome.stored(batch.rows), values, packed, skips, copies, outcome)

@@ -9,16 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from convert import fields
+import cv2
+import numpy as np
+
 from convert.decode import boxes
 from convert.decode.base import Decoder, Step, Work
 from convert.decode.encode import picture_of
 from convert.decode.plan import plan_file, plan_pixels
 from convert.entries import Row
 from convert.errors import BadImageError
+from convert.fields import Boxes, Schema
 from convert.formats.base import Sample
 from convert.metrics import Metrics
-from convert.picture import Content, Picture, size_of
+from convert.picture import Content, Picture, Pixels, Shape, copy_planes, shape_of, size_of
 from convert.policy import ImagePolicy
 from convert.stats import ENCODED_AGAIN, RecordStats
 from convert.storage.readahead import Read, ReadAhead
@@ -34,7 +37,8 @@ class File(NamedTuple):
     content: Content | BadImageError
 
 
-Encoded = tuple[Work, Picture] | BadImageError
+Sound = tuple[Work, Picture]
+Encoded = Sound | BadImageError
 
 
 def read(
@@ -82,7 +86,11 @@ def encode(images: Iterable[Step], metrics: Metrics) -> Iterator[Encoded]:
     for image in images:
         result: Encoded
         try:
-            result = (image, picture_of(image)) if isinstance(image, Work) else image
+            if isinstance(image, Work):
+                result = image, picture_of(image)
+                image.pixels = None  # The picture has them, if they are still needed.
+            else:
+                result = image
         except BadImageError as error:
             result = error.with_traceback(None)
         metrics.seconds.encode += metrics.lap()
@@ -90,30 +98,21 @@ def encode(images: Iterable[Step], metrics: Metrics) -> Iterator[Encoded]:
 
 
 def serialize(
-    row: Row,
-    images: dict[str, tuple[Work, Picture]],
-    setup: Setup,
-    slot: SlotFiller,
-    stats: RecordStats,
-) -> Picture:
-    """Put a row's record in the slot, and return its main picture.
+    row: Row, images: Sequence[Sound], setup: Setup, slot: SlotFiller, stats: RecordStats
+) -> Shape:
+    """Put a row's record in the slot, and return the shape of its main image.
 
     Raises BadImageError if its boxes do not fit its image.
     """
-    main, result = next(iter(images.values()))
-    if main.into is not None and main.pixels is main.into:
+    main, picture = images[0]
+    if main.into is not None and picture.pixels is main.into:
         slot.keep(row.number)
-        return result
-    sample: Sample = dict(zip(setup.schema, (row.name, *row.values), strict=True))
-    for name, field in setup.schema.items():
-        if isinstance(field, fields.Boxes):
-            sample[name] = boxes.moved(sample[name], images[field.image][0].plan, stats.counts)
-    for name, (image, picture) in images.items():
-        sample[name] = picture
-        if image.data and image.plan.policy.keeps_files and not image.plan.keeps_file:
-            stats.note(ENCODED_AGAIN, image.name)
-    setup.format.serialize(setup.schema, row, sample, partial(slot.allocate, row.number))
-    return result
+    else:
+        sample = _sample(row, images, setup.schema, stats)
+        setup.format.serialize(setup.schema, row, sample, partial(slot.allocate, row.number))
+    if main.plan.policy.for_mean and picture.pixels is not None:
+        _add_to_mean(picture.pixels, stats)
+    return picture.shape
 
 
 def frame(
@@ -127,3 +126,30 @@ def frame(
                 reserve = partial(slot.reserve, row.number)
                 image.into = setup.format.frame(setup.schema, row, shape, reserve)
         yield image
+
+
+def _sample(row: Row, images: Sequence[Sound], schema: Schema, stats: RecordStats) -> Sample:
+    sample: Sample = dict(zip(schema, (row.name, *row.values), strict=True))
+    for name, field in schema.items():
+        if isinstance(field, Boxes):
+            image, _ = images[schema.images.index(field.image)]
+            sample[name] = boxes.moved(sample[name], image.plan, stats.counts)
+    for name, (image, picture) in zip(schema.images, images, strict=True):
+        sample[name] = picture
+        if image.data and image.plan.policy.keeps_files and not image.plan.keeps_file:
+            stats.note(ENCODED_AGAIN, image.name)
+    return sample
+
+
+def _add_to_mean(pixels: Pixels, stats: RecordStats) -> None:
+    """In integers, so that any batching gives the same mean."""
+    shape = shape_of(pixels)
+    if stats.sums is None:
+        stats.sums, stats.squares = np.zeros(shape, np.uint16), [0] * shape[0]
+    if shape != stats.sums.shape:
+        return  # The parent sees the shapes too, and stops the run.
+    planes = np.empty(shape, np.uint8)
+    copy_planes(pixels, planes.reshape(-1).data)
+    stats.sums += planes
+    for channel, plane in enumerate(planes):
+        stats.squares[channel] += round(cv2.norm(plane, cv2.NORM_L2SQR))

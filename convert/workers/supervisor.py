@@ -6,6 +6,7 @@ from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from queue import SimpleQueue
 
 from convert import text
 from convert.errors import ConvertError, explain, log, memory_limit
@@ -13,7 +14,6 @@ from convert.system import gpu
 from convert.system.gpu import Device, DeviceError, DeviceLostError
 from convert.system.process import Child, ForkServer
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, Outcome, Setup
-from convert.workers.dispatch import Dispatcher
 from convert.workers.ring import Ring
 
 _TICK = 0.1
@@ -33,12 +33,47 @@ class Pending:
     strikes: Counter[int] = field(default_factory=Counter)
 
 
+class Dispatcher:
+    """Gives each batch, in order, to the supervisor that became idle last, whose worker is warm."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Pending] = deque()
+        self._idle: list[SimpleQueue[Pending | None]] = []
+        self._lock = threading.Lock()
+        self.closed = False
+
+    def put(self, batch: Pending) -> bool:
+        """Whether a supervisor was idle. If not, the batch waits for the next one."""
+        with self._lock:
+            if was_idle := bool(self._idle):
+                self._idle.pop().put(batch)
+            else:
+                self._waiting.append(batch)
+        return was_idle
+
+    def take(self, wait: bool = True) -> Pending | None:
+        """None once it is closed, or if there is no batch and we do not `wait`."""
+        with self._lock:
+            if self.closed or not (self._waiting or wait):
+                return None
+            if self._waiting:
+                return self._waiting.popleft()
+            self._idle.append(inbox := SimpleQueue[Pending | None]())
+        return inbox.get()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            while self._idle:
+                self._idle.pop().put(None)
+
+
 class Supervisor(threading.Thread):
     """Holds up to `depth` batches at a time, and starts its worker for the first."""
 
     def __init__(
         self,
-        batches: Dispatcher[Pending],
+        batches: Dispatcher,
         server: ForkServer,
         depth: int,
         setup: Setup,
@@ -53,7 +88,7 @@ class Supervisor(threading.Thread):
         self._held: deque[Pending] = deque()
         self._sent = self._blameless_deaths = self._failed_starts = self._losses = 0
         self._child: Child | None = None
-        self._answered = self._has_setup = False
+        self._answered = False
 
     def _serve(self) -> None:
         try:
@@ -88,14 +123,12 @@ class Supervisor(threading.Thread):
             raise ConvertError(
                 f"cannot start a worker: {explain(error)}. Use fewer --workers."
             ) from None
-        self._sent, self._has_setup = 0, False
+        self._child.send((self._setup, self._device, self._ring.size, self._lanes))
+        self._sent = 0
         return self._child
 
     def _exchange(self, child: Child) -> None:
         """Send the batches that the worker lacks, and wait for an answer."""
-        if not self._has_setup:
-            self._has_setup = True
-            child.send((self._setup, self._device, self._ring.size, self._lanes))
         # While an image to blame is sought, no other lane may be at work.
         most = 1 if any(held.batch.one_by_one for held in self._held) else len(self._held)
         for pending in islice(self._held, self._sent, most):
@@ -165,33 +198,30 @@ class Supervisor(threading.Thread):
             if (row := busy[pending.batch.serial]) == WHOLE_BATCH:
                 pending.batch.one_by_one = True
             else:
-                self._strike(pending, row, hung, end, cause)
+                self._strike(pending, row - 1, hung, end, cause)
 
-    def _move_to_cpu(self, batch: Batch, index: int, failure: str) -> None:
-        batch.on_cpu.add(index)
-        if len(batch.on_cpu) >= _MOST_ON_CPU_IN_A_BATCH:
-            raise DeviceError(f"{failure} That happens with image after image.")
-        name = text.show(batch.rows[index].name)
-        log.warning(f"{name} brings down the worker that decodes it, so it is tried without DALI.")
-
-    def _strike(self, pending: Pending, row: int, hung: bool, end: str, cause: str) -> None:
-        batch = pending.batch
-        pending.strikes[row] += 1
-        if pending.strikes[row] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
+    def _strike(self, pending: Pending, index: int, hung: bool, end: str, cause: str) -> None:
+        batch, name = pending.batch, text.show(pending.batch.rows[index].name)
+        pending.strikes[index] += 1
+        if pending.strikes[index] < (_HANGS_TO_SKIP if hung else _CRASHES_TO_SKIP):
             return
-        if self._device.uses_dali and not batch.avoids_dali(row - 1):
-            self._move_to_cpu(batch, row - 1, "DALI hangs." if hung else f"DALI crashes ({cause}).")
-            del pending.strikes[row]
-        elif hung:
-            batch.given_up[row - 1] = (
-                f"it hangs the decoder for over {self._setup.image_timeout:g} s"
+        if self._device.uses_dali and not batch.avoids_dali(index):
+            batch.on_cpu.add(index)
+            del pending.strikes[index]
+            if len(batch.on_cpu) >= _MOST_ON_CPU_IN_A_BATCH:
+                failure = "DALI hangs." if hung else f"DALI crashes ({cause})."
+                raise DeviceError(f"{failure} That happens with image after image.")
+            log.warning(
+                f"{name} brings down the worker that decodes it, so it is tried without DALI."
             )
+        elif hung:
+            batch.given_up[index] = f"it hangs the decoder for over {self._setup.image_timeout:g} s"
         elif _is_crash(end):
-            batch.given_up[row - 1] = f"it crashes the decoder ({cause})"
+            batch.given_up[index] = f"it crashes the decoder ({cause})"
         else:
             raise ConvertError(
-                f"workers keep dying at {text.show(batch.rows[row - 1].name)} ({cause}"
-                f"{memory_limit()}). Give the run more memory, or use fewer --workers."
+                f"workers keep dying at {name} ({cause}{memory_limit()}). Give the run more "
+                "memory, or use fewer --workers."
             )
         if len({*batch.on_cpu, *batch.given_up}) == len(batch.rows) >= 4 and not self._answered:
             raise ConvertError(f"the decoder fails on every image ({cause}). Run convert doctor.")

@@ -16,14 +16,13 @@ from xxhash import xxh3_64_intdigest
 
 from convert import fields, text
 from convert.decode import memory
-from convert.decode.base import Decoder, Work
+from convert.decode.base import Decoder
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
-from convert.entries import Row
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.metrics import WORKER_STAGES, Metrics
-from convert.picture import Content, Picture, size_of
+from convert.picture import Content, size_of
 from convert.policy import ImagePolicy
 from convert.storage.readahead import Read, ReadAhead
 from convert.system.gpu import Device
@@ -31,9 +30,8 @@ from convert.system.process import reply
 from convert.workers import stages
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.held_out import HeldOut, file_hash
-from convert.workers.pixel_sums import PixelSums
 from convert.workers.ring import Ring, SlotFiller
-from convert.workers.stages import File
+from convert.workers.stages import Encoded, File, Sound
 
 _SUMS = -1  # In place of a row's number.
 Answer = tuple[Outcome, list[memoryview]]
@@ -105,12 +103,12 @@ class _Lane:
         self._setup, self._ring, self._uses_dali = setup, ring, device.uses_dali
         self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
         self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]] | Exception]()
-        self._images = {
-            name: (at, field.policy)
-            for at, (name, field) in enumerate(setup.schema.items())
+        self._images = [
+            (at, field.policy)
+            for at, field in enumerate(setup.schema.values())
             if isinstance(field, fields.Image)
-        }
-        """The fields that name a file, each with its place in the schema."""
+        ]
+        """The fields that name a file, by their places in the schema."""
         self._held_out = HeldOut(setup.hashes, setup.splits) if setup.hashes else None
         self.given = self.done = 0
 
@@ -123,19 +121,16 @@ class _Lane:
 
     def answers(self, decoder: Decoder) -> Iterator[Answer]:
         self._decoder = decoder
-        while True:
-            if isinstance(given := self._inbox.get(), Exception):
-                raise given
+        while not isinstance(given := self._inbox.get(), Exception):
             batch, reads = given
-            outcome = Outcome(batch.serial)
-            filler = SlotFiller(
-                self._ring.slot(batch.slot), self._setup.format.packer, batch.offset
-            )
+            outcome, untaken = Outcome(batch.serial), iter(reads)
+            files = self._files(batch, untaken, outcome.metrics)
+            slot = SlotFiller(self._ring.slot(batch.slot), self._setup.format.packer, batch.offset)
             try:
                 if self._setup.only_hashes:
-                    self._hash(batch, reads, outcome)
+                    self._hash(files, outcome)
                 else:
-                    self._convert(batch, reads, outcome, filler)
+                    self._convert(batch, files, outcome, slot)
             except (MemoryError, cv2.error) as error:
                 if isinstance(error, cv2.error) and not memory.ran_out(error):
                     raise
@@ -144,69 +139,55 @@ class _Lane:
                 raise ConvertError(
                     f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
                 ) from None
+            self._reads.drop(untaken)
+            taken = reads[: outcome.handled * len(self._images)]
+            self._reads.tune(taken, outcome.metrics.seconds.working / len(taken))
             self.done += 1
-            yield outcome, filler.spilled
-
-    def _names(self, row: Row) -> list[bytes]:
-        return [row.values[at - 1] if at else row.name for at, _ in self._images.values()]
+            yield outcome, slot.spilled
+        raise given
 
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], Content]]:
+        """One for each image of each row."""
+        read = self._setup.root.read
         for index, row in enumerate(batch.rows):
-            place = batch.given_up.get(index) or (batch.places[index] if batch.places else None)
-            place = row.fault or place
-            yield partial(self._setup.root.read, row) if place is None else partial(_fetch, place)
-            for name in self._names(row)[1:]:
-                yield partial(self._setup.root.read, row._replace(name=name, span=()))
+            reason = row.fault or batch.given_up.get(index)
+            place = reason or (batch.places[index] if batch.places else None)
+            yield partial(read, row) if place is None else partial(_fetch, place)
+            for at, _ in self._images[1:]:
+                other = row._replace(name=row.values[at - 1], span=())
+                yield partial(_fetch, reason) if reason else partial(read, other)
 
-    def _groups(
-        self, batch: Batch, reads: Iterator[Read], metrics: Metrics, at_once: int
-    ) -> Iterator[tuple[range, list[File]]]:
-        """The rows' files, in groups of about `at_once` bytes.
-
-        The status says what is being decoded, so that the parent knows what to blame.
-        """
-        start, size, files = 0, 0, list[File]()
-        for index, row in enumerate(batch.rows):
-            self._status[1] = 0
-            for name, (_, policy) in zip(self._names(row), self._images.values(), strict=True):
+    def _files(self, batch: Batch, reads: Iterator[Read], metrics: Metrics) -> Iterator[File]:
+        for row in batch.rows:
+            for at, policy in self._images:
                 content = stages.read(self._reads, next(reads), metrics, batch.places is None)
-                files.append(File(policy, name, content))
-                size += 0 if isinstance(content, BadImageError) else size_of(content)
-            if size >= at_once or index + 1 == len(batch.rows):
-                self._status[1] = WHOLE_BATCH if at_once else start + 1
-                yield range(start, index + 1), files
-                start, size, files = index + 1, 0, []
+                yield File(policy, row.values[at - 1] if at else row.name, content)
 
-    def _hash(self, batch: Batch, reads: list[Read], outcome: Outcome) -> None:
-        for (index,), files in self._groups(batch, iter(reads), outcome.metrics, 0):
-            content = files[0].content
-            if isinstance(content, BadImageError):
-                outcome.skips[index] = str(content)
+    def _hash(self, files: Iterator[File], outcome: Outcome) -> None:
+        for file in islice(files, 0, None, len(self._images)):
+            if isinstance(file.content, BadImageError):
+                outcome.skips[outcome.handled] = str(file.content)
             else:
-                outcome.hashes.append(file_hash(content))
+                outcome.hashes.append(file_hash(file.content))
             outcome.handled += 1
-        self._status[1] = 0
-        self._reads.tune(reads, outcome.metrics.seconds.working / len(reads))
 
-    def _convert(self, batch: Batch, reads: list[Read], outcome: Outcome, slot: SlotFiller) -> None:
-        setup, metrics, untaken = self._setup, outcome.metrics, iter(reads)
-        sums, stored, self._status[0] = PixelSums(), list[Row](), batch.serial
+    def _convert(
+        self, batch: Batch, files: Iterator[File], outcome: Outcome, slot: SlotFiller
+    ) -> None:
+        """Stops after a record that does not fit in the slot."""
+        setup, metrics, stats = self._setup, outcome.metrics, outcome.stats
+        self._status[0] = batch.serial
         self._prepare_slot(batch, slot)
-        for index, file, encoded in self._encoded_rows(batch, untaken, metrics, slot):
+        for index, (file, encoded) in enumerate(self._encoded_rows(batch, files, metrics, slot)):
             try:
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
-                images = dict(zip(self._images, map(_sound, encoded), strict=True))
+                images = list(map(_sound, encoded))
                 if (original := self._original(file, batch.split)) is not None:
                     outcome.copies[index] = original
                 else:
-                    picture = stages.serialize(
-                        batch.rows[index], images, setup, slot, outcome.stats
-                    )
-                    stored.append(batch.rows[index])
-                    outcome.shapes.append(picture.shape)
+                    shape = stages.serialize(batch.rows[index], images, setup, slot, stats)
+                    outcome.shapes.append(shape)
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
-                    if file.policy.for_mean and picture.pixels is not None:
-                        sums.add(picture.pixels)
             except BadImageError as error:
                 outcome.skips[index] = str(error.with_traceback(None))
             metrics.seconds.serialize += metrics.lap()
@@ -214,31 +195,37 @@ class _Lane:
             if slot.spilled:
                 break
         self._status[1] = 0
-        self._reads.drop(untaken)
+        stored = outcome.stored(batch.rows)
         outcome.checksum = setup.format.packer.checksum(stored, slot.values, batch.offset)
-        outcome.sums_shape = sums.store(partial(slot.allocate, _SUMS))
-        outcome.stats.squares, outcome.offsets = sums.squares, slot.offsets
-        outcome.sizes = list(map(len, slot.values))
+        if stats.sums is not None:  # They are as large as a record, and take the same way.
+            slot.allocate(_SUMS, stats.sums.nbytes)[:] = stats.sums.data.cast("B")
+            outcome.sums_shape, stats.sums = stats.sums.shape, None
+        outcome.sizes, outcome.offsets = list(map(len, slot.values)), slot.offsets
         metrics.seconds.serialize += metrics.lap()
-        taken = reads[: outcome.handled * len(self._images)]
-        self._reads.tune(taken, metrics.seconds.working / len(taken))
 
     def _encoded_rows(
-        self, batch: Batch, reads: Iterator[Read], metrics: Metrics, slot: SlotFiller
-    ) -> Iterator[tuple[int, File, list[stages.Encoded]]]:
-        """Each row's index and main file, and what has become of all its images."""
-        count, setup = len(self._images), self._setup
+        self, batch: Batch, files: Iterator[File], metrics: Metrics, slot: SlotFiller
+    ) -> Iterator[tuple[File, list[Encoded]]]:
+        """Each row's main file, and what has become of all its images.
+
+        The status says what is being decoded, so that the parent knows what to blame.
+        """
+        start, per_row = 0, len(self._images)
         at_once = 0 if batch.one_by_one else self._decoder.bytes_at_once
-        for indices, files in self._groups(batch, reads, metrics, at_once):
+        while group := _next_group(files, at_once, per_row):
+            rows = batch.rows[start : start + len(group) // per_row]
+            self._status[1] = WHOLE_BATCH if at_once else start + 1
             # Only DALI's pixels differ from the CPU decoder's, so only it gets a second try.
-            gives_way = batch.avoids_dali(indices[0]) or (batch.one_by_one and not self._uses_dali)
+            gives_way = batch.avoids_dali(start) or (batch.one_by_one and not self._uses_dali)
             decoder = CpuDecoder() if gives_way else self._decoder
-            images = stages.plan(files, decoder, metrics)
-            if count == 1 and not setup.schema.policy.encoded:
-                images = stages.frame(images, batch.rows[indices.start : indices.stop], setup, slot)
-            encoded = stages.encode(stages.decode(images, decoder, metrics), metrics)
-            for index, file in zip(indices, files[::count], strict=True):
-                yield index, file, list(islice(encoded, count))
+            planned = stages.plan(group, decoder, metrics)
+            if per_row == 1 and not self._setup.schema.policy.encoded:
+                planned = stages.frame(planned, rows, self._setup, slot)
+            encoded = stages.encode(stages.decode(planned, decoder, metrics), metrics)
+            for file in group[::per_row]:
+                yield file, list(islice(encoded, per_row))
+            self._status[1] = 0
+            start += len(rows)
 
     def _prepare_slot(self, batch: Batch, slot: SlotFiller) -> None:
         """Records of a known size go to the disk from where they lie."""
@@ -257,7 +244,18 @@ class _Lane:
         return None
 
 
-def _sound(image: stages.Encoded) -> tuple[Work, Picture]:
+def _next_group(files: Iterator[File], at_once: int, per_row: int) -> list[File]:
+    """The files of whole rows, until they have `at_once` bytes."""
+    group, size = [], 0
+    for file in files:
+        group.append(file)
+        size += 0 if isinstance(file.content, BadImageError) else size_of(file.content)
+        if size >= at_once and not len(group) % per_row:
+            break
+    return group
+
+
+def _sound(image: Encoded) -> Sound:
     if isinstance(image, BadImageError):
         raise image
     return image

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from dataclasses import replace
 
 import pytest
 from faults import slow_writes, slowdisk
@@ -13,9 +12,7 @@ from support import cli, make_set
 from convert.decode.kernel import library
 from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.verdict import Load
-from convert.run.imageset import run_setup
-from convert.run.strategy import Strategy
+from convert.report.verdict import Load, RunSetup
 from convert.storage.profile import StorageProfile
 
 SLOW_SEEKS = StorageProfile(100_000, 0.008, random_rate=100, disk_rate=1000)
@@ -68,8 +65,9 @@ def judged(seconds, *, workers=2, order="list", profile=None, by_kernel=0, **opt
         kernel_decoded=by_kernel,
     )
     settings = resolved(entries_of("a"), workers=workers, **options).settings
-    setup = run_setup(settings, Strategy("cpu", order, profile, None))
-    return verdict.figures(Load(status, replace(setup, cores=2)))
+    info, policy = settings.format.info, settings.schema.policy
+    setup = RunSetup(settings.runtime, info, policy, "cpu", order, profile, cores=2)
+    return verdict.figures(Load(status, setup))
 
 
 @pytest.mark.parametrize(

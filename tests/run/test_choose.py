@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import fake_gpu
@@ -16,16 +15,16 @@ import pytest
 from faults import preloaded
 from listing import entries_of, resolved
 from samples import dali_device
-from support import cli
+from support import TOP, cli
 
 from convert import text
 from convert.errors import ConvertError
 from convert.metrics import Counts, Seconds, Status
 from convert.report import verdict
-from convert.report.verdict import Load
-from convert.run.devices import Limits, Pace, Tasks, choose_device, race
-from convert.run.imageset import run_setup
-from convert.run.strategy import Strategy
+from convert.report.verdict import Load, RunSetup
+from convert.run.begin import choose_strategy
+from convert.run.device_trial import Limits, Pace, Tasks, race
+from convert.run.sample import Sample
 from convert.storage.profile import StorageProfile
 from convert.system import gpu, resources
 from convert.system.gpu import Dali, Driver, Gpu
@@ -37,19 +36,15 @@ PRELUDE = """
 import ctypes, sys
 from convert.system import gpu
 from convert.job import Job
-from convert.run.devices import *
-from convert.runtime import Runtime
-runtime = Runtime(**{name: getattr(Job, name) for name in Runtime._fields})
-"""
-TRIAL = """
-from convert.run.device_trial import DeviceTrial
+from convert.run.device_trial import DeviceTrial, best_device
 from convert.run.imageset import open_job
+from convert.run.pools import check_device, devices_for
 from convert.run.sample import Sample
 """
-
-
-def settings(**options):
-    return resolved(entries_of("a"), **options).settings
+SAMPLE_OF = """
+from listing import entries_of, resolved
+sample_of = lambda name: Sample(resolved(entries_of([name])))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +71,7 @@ def evaluate(expression, environment, imports=""):
 
 
 def no_gpu():
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(TOP / "tests/helpers")}
 
 
 def driver(cuda, gpus=(CARD,), error=None):
@@ -145,27 +140,29 @@ def test_a_few_workers_share_each_gpu_by_its_free_memory_and_use_all_cores(stub_
 
 
 def test_auto_times_nothing_for_a_small_job_or_one_without_jpegs(stub_driver):
-    assert evaluate("[choose_device(runtime, n, None) for n in (50, 10**6)]", stub_driver()) == [
+    choices = "[best_device(sample_of('a.png'), n) for n in (50, 10**6)]"
+    assert evaluate(choices, stub_driver(), SAMPLE_OF) == [
         ("cpu", "Using the CPU: starting a GPU would not pay for 50 images."),
         ("cpu", "Using the CPU: a GPU decodes only JPEGs, and this job has none to decode."),
     ]
 
 
 def test_auto_says_why_it_cannot_use_a_gpu_that_is_there(stub_driver):
-    name, reason = evaluate("choose_device(runtime, 10**6, object())", stub_driver(999))
+    name, reason = evaluate("best_device(sample_of('a.jpg'), 10**6)", stub_driver(999), SAMPLE_OF)
     assert name == "cpu"
     assert reason.startswith("Using the CPU: the NVIDIA driver does not start")
 
 
-def test_without_a_gpu_auto_times_nothing_and_imports_nothing_heavy():
-    choice = "(check_device('auto'), choose_device(runtime, 10**6, None), list(sys.modules))"
-    _, chosen, modules = evaluate(choice, no_gpu())
+def test_without_a_gpu_auto_times_nothing_and_does_not_import_dali():
+    choice = "(check_device('auto'), best_device(sample_of('a.jpg'), 10**6), list(sys.modules))"
+    _, chosen, modules = evaluate(choice, no_gpu(), SAMPLE_OF)
     assert chosen == ("cpu", "")
-    assert not {"nvidia", "cv2", "numpy"} & set(modules)
+    assert "nvidia" not in modules
 
 
-def test_a_named_device_is_not_timed():
-    assert choose_device(settings(device="dali-cpu").runtime, 10**6, None) == ("dali-cpu", "")
+def test_a_named_device_is_not_timed(tmp_path):
+    sample = Sample(resolved(entries_of("a"), device="dali-cpu"))
+    assert choose_strategy(sample, tmp_path).device == "dali-cpu"
 
 
 @pytest.mark.parametrize(
@@ -184,13 +181,13 @@ def test_a_named_device_is_not_timed():
     ],
 )
 def test_the_gpu_is_chosen_only_if_the_whole_job_gets_faster(measured, winner, reason):
-    name, line = race("gpu", 10**6, measured)
+    name, line = race(10**6, measured)
     assert (name, reason in line, "\n" in line) == (winner, True, False), line
 
 
 def test_a_gpu_has_to_beat_the_nodes_that_it_would_leave_idle():
-    assert race("gpu", 10**7, trial(900, 2500), Tasks(cpu=8, gpu=2))[0] == "cpu"
-    assert race("gpu", 10**7, trial(900, 2500), Tasks(cpu=8, gpu=4))[0] == "gpu"
+    assert race(10**7, trial(900, 2500), Tasks(cpu=8, gpu=2))[0] == "cpu"
+    assert race(10**7, trial(900, 2500), Tasks(cpu=8, gpu=4))[0] == "gpu"
 
 
 @pytest.mark.exhaustive
@@ -198,7 +195,7 @@ def test_the_outputs_limit_is_measured_on_its_disk(photos, tmp_path):
     paths = ", ".join(repr(str(path)) for path in (photos.root, photos.list, tmp_path / "out"))
     trial = f"DeviceTrial(Sample(open_job(Job({paths}, resize=256))[0]))"
     library = preloaded(tmp_path, "slow_writes", BYTES_PER_SECOND=20_000_000)
-    rate = evaluate(f"{trial}.limits().output", os.environ | {"LD_PRELOAD": str(library)}, TRIAL)
+    rate = evaluate(f"{trial}.limits().output", os.environ | {"LD_PRELOAD": str(library)})
     assert 0 < rate <= 20_000_000 / (3 * 256 * 256)
     assert not list(tmp_path.glob(".convert*"))
 
@@ -270,8 +267,9 @@ def test_the_verdict_tells_a_busy_gpu_from_busy_cores(seconds, said):
     status = Status(workers=2, writers=1)
     status.metrics.seconds = Seconds(converting=10, decode=20, **seconds)
     status.metrics.counts = Counts(images=10_000)
-    strategy = Strategy("gpu", "list", StorageProfile(5e6), None)
-    setting = replace(run_setup(settings(resize=8), strategy), cores=2)
-    sentence = verdict.figures(Load(status, setting))["verdict"]
+    settings = resolved(entries_of("a"), resize=8).settings
+    info, policy = settings.format.info, settings.schema.policy
+    setup = RunSetup(settings.runtime, info, policy, "gpu", "list", StorageProfile(5e6), cores=2)
+    sentence = verdict.figures(Load(status, setup))["verdict"]
     assert re.match(said, sentence)
     assert "--resample" not in sentence

@@ -12,7 +12,7 @@ from faults import LongJob, own_network, saved, started, until, workers
 from support import cli, make_set, manifest, needs_module
 
 from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
-from convert.run.strategy import cores_per_task
+from convert.run.pools import cores_per_task
 
 ON_RAY = f"--cluster={ADDRESS}"
 

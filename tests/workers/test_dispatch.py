@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from faults import until
 
-from convert.workers.dispatch import Dispatcher
+from convert.workers.supervisor import Dispatcher
 
 
 def test_the_last_to_wait_is_served_first_and_closing_frees_the_rest():
