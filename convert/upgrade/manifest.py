@@ -79,7 +79,8 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
         settings["channel_order"] = info.raw_order  # The first release called it rgb.
     if "png" in str(settings.get("encode_type")).lower():
         settings["quality"] = None  # It had no effect, and is refused.
-    kind = settings.get("encode_type")  # Where none was given, the files' names decided it.
+    # In the formats of image files, the files' names decided the type if none was given.
+    kind = settings.get("encode_type") if info and not info.holds_pixels else ""
     chosen = _DEFAULTS | {"encode_type": kind if kind in ("jpg", "png") else ""}
     return {"settings": settings, "chosen": chosen}
 

@@ -11,6 +11,7 @@ import record
 from support import cli, matrix, needs_leveldb, needs_module
 
 import convert
+from convert.upgrade.manifest import upgrade_settings
 
 HERE = Path(__file__).parent
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("*.json"))}
@@ -138,6 +139,12 @@ def test_a_job_gives_the_same_records_and_replaces_all_of_its_dataset(release, n
     for out in (name, "fresh"):
         convert.convert_imageset(convert.Job("images", None, out, overwrite=True, workers=1))
     assert files_in(name) == files_in("fresh")
+
+
+@pytest.mark.parametrize("release", ["310a711"])
+@pytest.mark.parametrize(("to", "chosen"), [("lmdb", ""), ("sframe", ""), ("tfrecord", "jpg")])
+def test_a_type_that_only_the_user_could_choose_must_be_given_again(to, chosen):
+    assert upgrade_settings({"to": to, "encode_type": "jpg"})["chosen"]["encode_type"] == chosen
 
 
 @pytest.mark.parametrize(("release", "work"), UNFINISHED)
