@@ -6,7 +6,7 @@ Nothing heavy is imported here, since `--help` and `Job` need this and must be q
 import os
 import posixpath
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from convert import text
 from convert.errors import UsageError
@@ -16,22 +16,6 @@ MAX_SHARDS = 100_000  # Their names have five digits.
 DEVICES = ("cpu", "gpu", "dali-cpu")
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
-
-
-class Conventions(NamedTuple):
-    """The defaults on which the users of different formats differ."""
-
-    resample: str
-    fit: str
-    fit_with_boxes: str
-    shuffle: bool
-    """For a labelled list or class folders. A dataset keeps its order."""
-    srgb: bool
-
-
-# Caffe's nets are served with Caffe's preprocessing, so its stores keep that.
-CAFFE = Conventions("linear", "squash", "squash", shuffle=False, srgb=False)
-_USUAL = Conventions("antialias", "crop", "pad", shuffle=True, srgb=True)
 
 
 @dataclass(frozen=True)
@@ -69,7 +53,6 @@ class FormatInfo:
     encodings: tuple[str, ...] | None = None
     """The image types that it can hold, if not all."""
     encoded_by_default: bool = False
-    conventions: Conventions = _USUAL
     raw_order: str | None = None
     """The channel order of raw records, unless --channel-order sets it."""
     holds_pixels: bool = True
@@ -84,7 +67,6 @@ class FormatInfo:
     """The fields of the manifest without which its records cannot be read."""
     checkpoints: bool = True
     """Part of a shard can be saved. If not, the shard is the unit of resume."""
-    mergeable: bool = False
     mapped: bool = False
     """A whole store is memory-mapped when it is checked."""
     package: str | None = None
@@ -119,9 +101,7 @@ _ROWS = (
         other_endings=(".mdb",),
         store_files=r"data\.mdb|lock\.mdb",
         shard_folder="{split}/{shard}",
-        conventions=CAFFE,
         raw_order="bgr",
-        mergeable=True,
         mapped=True,
     ),
     FormatInfo(
@@ -132,9 +112,7 @@ _ROWS = (
         markers=("CURRENT", "MANIFEST-*"),
         store_files=r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d{6,7}\.(ldb|sst|log|dbtmp)",
         shard_folder="{split}/{shard}",
-        conventions=CAFFE,
         raw_order="bgr",
-        mergeable=True,
         package="plyvel",
     ),
     FormatInfo(
@@ -195,7 +173,7 @@ _ROWS = (
 )
 FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
-MERGEABLE = [row.name for row in _ROWS if row.mergeable]
+MERGEABLE = ("lmdb", "leveldb")
 
 
 def check_ending(out: PathLike, to: str) -> None:

@@ -1,7 +1,12 @@
 """One field's values for a whole source, in arrays: there may be a hundred million."""
 
+import json
+import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,11 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import fields
-from convert.fields import Annotation, Rect
+from convert.fields import Annotation, Boolean, Float, Integer, Rect, Scalar, Text
 
 Indices: TypeAlias = NDArray[np.uint32]
 Classes: TypeAlias = NDArray[np.int32]
 _VALUES_AT_ONCE = 1 << 17
+# A number that is spelled in any other way, such as 007, is an id that must stay as it is.
+_INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
+_FRACTION = re.compile(
+    rb"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})"
+)
+_LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
 
 
 class Column(ABC):
@@ -32,7 +43,7 @@ class Column(ABC):
         """Only these entries, in this order and in memory of their own."""
 
     @abstractmethod
-    def content(self) -> Iterator[Any]:
+    def content(self) -> Iterable[Any]:
         """Buffers for the list's checksum. Unfinished runs store that, so they must not change."""
 
 
@@ -40,7 +51,7 @@ class Column(ABC):
 class ScalarColumn(Column):
     """Values of one type, each kept as its text."""
 
-    field: fields.Scalar
+    field: Scalar
     texts: bytes | bytearray
     offsets: NDArray[np.int64]
     """Where each text starts, and where the last one ends."""
@@ -60,8 +71,74 @@ class ScalarColumn(Column):
         texts, offsets = take_bytes(self.texts, self.offsets, indices)
         return replace(self, texts=texts, offsets=offsets, missing=self.missing[indices])
 
-    def content(self) -> Iterator[Any]:
-        return iter((self.texts, self.offsets, self.missing))
+    def content(self) -> Iterable[Any]:
+        return self.texts, self.offsets, self.missing
+
+
+class ScalarsBuilder:
+    """Gives a column the narrowest type that holds all of its cells."""
+
+    def __init__(self) -> None:
+        self._texts, self._offsets, self._missing = bytearray(), array("q", [0]), bytearray()
+        self._kinds: set[type[Scalar]] = set()
+        self._has_long_integer = False
+        self._nan_rows = array("I")
+
+    def add_text(self, cell: bytes) -> None:
+        """UTF-8 from a table, where only its spelling tells a number. An empty cell is missing."""
+        kind: type[Scalar] = Text
+        if _INTEGER.fullmatch(cell) and -(2**63) <= (value := int(cell)) < 2**63:
+            kind = Integer
+            if abs(value) > _LARGEST_EXACT:
+                self._has_long_integer = True
+        elif _FRACTION.fullmatch(cell):
+            kind = Float
+        elif cell.lower() in (b"true", b"false"):
+            kind = Boolean
+        self._add(cell, kind if cell else None)
+
+    def add(self, value: Any) -> None:
+        """From a source that has types. A list or an object becomes its JSON, and a date or
+        the like its text."""
+        if value is None:
+            self._add(b"", None)
+        elif isinstance(value, str):
+            self._add(value.encode("utf-8", "backslashreplace"), Text)
+        elif isinstance(value, float):
+            if math.isnan(value):
+                self._nan_rows.append(len(self._missing))
+            self._add(repr(value).encode(), Float)
+        elif isinstance(value, int):
+            self.add_text(json.dumps(value).encode())
+        elif isinstance(value, bytes):
+            self._add(value, Text)
+        elif isinstance(value, list | tuple | dict):
+            self.add(json.dumps(value, ensure_ascii=False, default=str))
+        else:
+            self.add(str(value))
+
+    def extend(self, values: Iterable[Any]) -> Self:
+        for value in values:
+            self.add(value)
+        return self
+
+    def build(self) -> ScalarColumn:
+        kind: type[Scalar] = Text
+        if len(self._kinds) == 1:
+            (kind,) = self._kinds
+        elif self._kinds == {Integer, Float} and not self._has_long_integer:
+            kind = Float
+        missing = np.frombuffer(self._missing, np.bool_)
+        if kind is Text:  # In a column of text, NaN is pandas' missing value.
+            missing[np.asarray(self._nan_rows)] = True
+        return ScalarColumn(kind(), self._texts, np.frombuffer(self._offsets, np.int64), missing)
+
+    def _add(self, text: bytes, kind: type[Scalar] | None) -> None:
+        self._texts += text
+        self._offsets.append(len(self._texts))
+        self._missing.append(kind is None)
+        if kind:
+            self._kinds.add(kind)
 
 
 class LabelColumn(Column):
@@ -75,28 +152,26 @@ class LabelColumn(Column):
         """The one class that each entry counts as, where a split or a subset is balanced."""
 
     @property
-    def leading(self) -> Classes:
-        """The number that the list's checksum has for each entry, before `content`."""
-        return self.main_classes
-
-    @property
     def has_classes(self) -> bool:
-        return True
+        return not isinstance(self.field, fields.Vector) or self.field.starts_with_class
 
-    def class_sizes(self, among: NDArray[np.bool_] | None = None) -> dict[int, int]:
+    def class_sizes(self, among: NDArray[np.bool_] | None = None) -> Counter[int]:
         """How many entries have each class."""
-        return _counts(self.main_classes if among is None else self.main_classes[among])
+        return count_each(self.main_classes if among is None else self.main_classes[among])
 
     def named(self, classes: Sequence[str]) -> Self:
         return replace(self, field=replace(self.field, classes=tuple(classes)))  # type: ignore[type-var]
 
     def renumbered(self, table: Classes, classes: Sequence[str]) -> Self:
         """`table` has each class's new number, and ends in the -1 that -1 looks up."""
-        return self.named(classes)
+        raise NotImplementedError
 
     def padded(self, count: int) -> Self:
         """With more entries, which have no label."""
         raise NotImplementedError
+
+    def _class_names(self) -> bytes:
+        return "\0".join(self.field.classes).encode("utf-8", "surrogateescape")
 
 
 @dataclass(frozen=True)
@@ -116,8 +191,8 @@ class ClassColumn(LabelColumn):
     def take(self, indices: Indices) -> Self:
         return replace(self, labels=self.labels[indices])
 
-    def content(self) -> Iterator[Any]:
-        return iter(())
+    def content(self) -> Iterable[Any]:
+        return self.labels, self._class_names()
 
     def renumbered(self, table: Classes, classes: Sequence[str]) -> Self:
         return replace(self, labels=table[self.labels]).named(classes)
@@ -139,18 +214,13 @@ class VectorColumn(LabelColumn):
     def of(cls, rows: NDArray[Any]) -> Self:
         first = rows[:, 0]
         is_whole = (first == np.trunc(first)).all() and np.abs(first).max() < 2**31
-        return cls(
-            rows.astype(np.float64, copy=False), fields.Vector((), rows.shape[1], bool(is_whole))
-        )
+        field = fields.Vector(length=rows.shape[1], starts_with_class=bool(is_whole))
+        return cls(rows.astype(np.float64, copy=False), field)
 
     @cached_property
     def main_classes(self) -> Classes:
         first = self.rows[:, 0] if self.firsts is None else self.firsts
         return (first if self.has_classes else np.zeros(len(first))).astype(np.int32)
-
-    @property
-    def has_classes(self) -> bool:
-        return self.field.starts_with_class
 
     def values(self, indices: Indices) -> Sequence[list[float]]:
         rows = self.rows[indices]
@@ -162,8 +232,8 @@ class VectorColumn(LabelColumn):
         firsts = None if self.firsts is None else self.firsts[indices]
         return replace(self, rows=self.rows[indices], firsts=firsts)
 
-    def content(self) -> Iterator[Any]:
-        yield self.rows
+    def content(self) -> Iterable[Any]:
+        return self.main_classes, self._class_names(), self.rows
 
     def padded(self, count: int) -> Self:
         return replace(self, rows=np.pad(self.rows, ((0, count), (0, 0)), constant_values=-1))
@@ -174,28 +244,26 @@ class _Ragged(LabelColumn):
     """Any number of classes for each entry, end to end."""
 
     offsets: NDArray[np.int64]
-    """Where each entry's start, and where the last one's end."""
+    """Where each entry's labels start, and where those of the last one end."""
     labels: Classes
 
     def owners(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
-    def class_sizes(self, among: NDArray[np.bool_] | None = None) -> dict[int, int]:
+    def class_sizes(self, among: NDArray[np.bool_] | None = None) -> Counter[int]:
         pairs = np.unique(self.owners() << 32 | self.labels)  # Each class once for an entry.
-        return _counts((pairs if among is None else pairs[among[pairs >> 32]]).astype(np.int32))
+        return count_each((pairs if among is None else pairs[among[pairs >> 32]]).astype(np.int32))
 
     def _take_runs(self, indices: Indices) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The offsets of some entries' runs, and where each of their elements comes from."""
-        lengths = self.offsets[indices + 1] - self.offsets[indices]
+        starts, lengths = self.offsets[indices], self.offsets[indices + 1] - self.offsets[indices]
         packed = np.concatenate(([0], np.cumsum(lengths)))
-        return packed, np.repeat(self.offsets[indices] - packed[:-1], lengths) + np.arange(
-            packed[-1]
-        )
+        return packed, np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
 
 
 @dataclass(frozen=True)
 class TagColumn(_Ragged):
-    """The tags of all entries. Those of each are in order."""
+    """The tags of all entries. Those of one entry are sorted."""
 
     field: fields.Tags
 
@@ -208,13 +276,14 @@ class TagColumn(_Ragged):
 
     @cached_property
     def main_classes(self) -> Classes:
-        return rarest_classes(self.offsets, self.labels)
+        return _rarest(self.offsets, self.labels)
 
     @property
-    def leading(self) -> Classes:
-        has_first = np.zeros(len(self.offsets) - 1, np.int32)
-        has_first[self.owners()[self.labels == 0]] = 1
-        return has_first
+    def rows(self) -> NDArray[np.float64]:
+        """A 0 or 1 for each entry and class. This may take far more memory than the column."""
+        flags = np.zeros((len(self.offsets) - 1, self.field.length))
+        flags[self.owners(), self.labels] = 1
+        return flags
 
     def values(self, indices: Indices) -> Sequence[list[int]]:
         taken = self.take(indices)
@@ -225,17 +294,43 @@ class TagColumn(_Ragged):
         offsets, own = self._take_runs(indices)
         return replace(self, offsets=offsets, labels=self.labels[own])
 
-    def content(self) -> Iterator[Any]:
+    def content(self) -> Iterable[Any]:
+        """That of the same rows in a VectorColumn."""
         count, step = len(self.offsets) - 1, _VALUES_AT_ONCE // self.field.length + 1
+        yield np.bincount(self.owners()[self.labels == 0], minlength=count).astype(np.int32)
+        yield self._class_names()
         for start in range(0, count, step):
-            part = self.take(np.arange(start, min(start + step, count), dtype=np.uint32))
-            flags = np.zeros((len(part.offsets) - 1, self.field.length))
-            flags[part.owners(), part.labels] = 1
-            yield flags
+            yield self.take(np.arange(start, min(start + step, count), dtype=np.uint32)).rows
 
     def renumbered(self, table: Classes, classes: Sequence[str]) -> Self:
         count = len(self.offsets) - 1
         return self.of(self.owners(), table[self.labels], count, len(classes)).named(classes)
+
+
+class VectorsBuilder:
+    """Rows of the same length. Several numbers that are all 0 or 1 are tags, and take less room."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._ends, self._ones = array("q", [0]), array("i")
+        self._dense = None if length > 1 else array("d")
+
+    def add(self, row: Sequence[float]) -> None:
+        if self._dense is None:
+            ones = [at for at, value in enumerate(row) if value]
+            if len(ones) == row.count(1):
+                self._ones.extend(ones)
+                return self._ends.append(len(self._ones))
+            self._dense = array("d", self._tags().rows.tobytes())
+        self._dense.extend(row)
+
+    def build(self) -> TagColumn | VectorColumn:
+        if self._dense is None:
+            return self._tags()
+        return VectorColumn.of(np.frombuffer(self._dense).reshape(-1, self.length))
+
+    def _tags(self) -> TagColumn:
+        return TagColumn(np.array(self._ends), np.array(self._ones), fields.Tags((), self.length))
 
 
 @dataclass(frozen=True)
@@ -255,7 +350,7 @@ class BoxColumn(_Ragged):
     def of(
         cls, offsets: NDArray[Any], labels: Classes, edges: NDArray[np.float64], frames: Classes
     ) -> Self:
-        return cls(offsets.astype(np.int64), labels, edges, frames, rarest_classes(offsets, labels))
+        return cls(offsets.astype(np.int64), labels, edges, frames, _rarest(offsets, labels))
 
     @property
     def main_classes(self) -> Classes:
@@ -279,8 +374,9 @@ class BoxColumn(_Ragged):
             rarest=self.rarest[indices],
         )
 
-    def content(self) -> Iterator[Any]:
-        return iter((self.offsets, self.coordinates, self.labels, self.frames))
+    def content(self) -> Iterable[Any]:
+        names = self._class_names()
+        return self.rarest, names, self.offsets, self.coordinates, self.labels, self.frames
 
     def renumbered(self, table: Classes, classes: Sequence[str]) -> Self:
         return replace(self, labels=table[self.labels], rarest=table[self.rarest]).named(classes)
@@ -294,7 +390,7 @@ class BoxColumn(_Ragged):
         )
 
 
-def rarest_classes(offsets: NDArray[np.int64], labels: Classes) -> Classes:
+def _rarest(offsets: NDArray[np.int64], labels: Classes) -> Classes:
     rarest = np.full(len(offsets) - 1, -1, np.int32)
     if len(labels):
         by_rank = np.argsort(np.bincount(labels), kind="stable")
@@ -303,9 +399,9 @@ def rarest_classes(offsets: NDArray[np.int64], labels: Classes) -> Classes:
     return rarest
 
 
-def _counts(labels: Classes) -> dict[int, int]:
+def count_each(labels: Classes) -> Counter[int]:
     found, counts = np.unique(labels, return_counts=True)
-    return dict(zip(found.tolist(), counts.tolist(), strict=True))
+    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
 
 
 def take_bytes(

@@ -11,9 +11,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from convert import text
-from convert.columns import Column, LabelColumn, ScalarColumn, take_bytes
+from convert.columns import Column, Indices, LabelColumn, ScalarColumn, take_bytes
 from convert.fields import Field, Label, Schema
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
 MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
@@ -50,7 +50,7 @@ class Faults(NamedTuple):
     def mask(self) -> NDArray[np.bool_]:
         return self.codes.astype(np.bool_)
 
-    def at(self, indices: NDArray[np.uint32]) -> list[str]:
+    def at(self, indices: Indices) -> list[str]:
         return [self.reasons[code] for code in self.codes[indices].tolist()]
 
 
@@ -168,7 +168,7 @@ class Entries:
     def describe(self, index: int) -> str:
         return f"{self.where(index)}: {text.show(self.name(index))}"
 
-    def rows(self, indices: NDArray[np.uint32], first_number: int) -> list[Row]:
+    def rows(self, indices: Indices, first_number: int) -> list[Row]:
         starts, ends = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
         names = [bytes(self.names[a : b - 1]) for a, b in zip(starts, ends, strict=True)]
         numbers = range(first_number, first_number + len(names))
@@ -183,7 +183,7 @@ class Entries:
         ]
         return list(map(Row._make, zip(*parts, strict=False)))
 
-    def take(self, indices: NDArray[np.uint32]) -> "Entries":
+    def take(self, indices: Indices) -> "Entries":
         """Only these entries, in this order and in memory of their own."""
         names, offsets = take_bytes(self.names, self.offsets, indices)
         return replace(
@@ -200,7 +200,7 @@ class Entries:
             faults=self.faults and self.faults._replace(codes=self.faults.codes[indices]),
         )
 
-    def spread(self, limit: int) -> NDArray[np.uint32]:
+    def spread(self, limit: int) -> Indices:
         """Indices from all over the list, the first among them, and the same on every call."""
         if len(self) <= limit:
             return np.arange(len(self), dtype=np.uint32)
@@ -209,12 +209,10 @@ class Entries:
 
     def fingerprint(self) -> dict[str, int | str]:
         """The same for the same names and labels, however the list was saved."""
-        label, faults = self.label, self.faults
-        cells = filter(None, (*self.columns.values(), self.groups, self.folds))
+        faults, cells = self.faults, filter(None, (*self.columns.values(), self.groups, self.folds))
         parts = chain(
-            [self.names, label.leading if label else self.main_classes],
-            ["\0".join(self.classes).encode("utf-8", "surrogateescape")],
-            label.content() if label else (),
+            [self.names],
+            self.label.content() if self.label else [self.main_classes],
             [faults.mask] if faults and faults.codes.any() else (),
             *(column.content() for column in cells),
         )
@@ -231,11 +229,11 @@ def place(origin: str, unit: str, number: int | str) -> str:
     return f"{origin}: {unit} {number}" if unit else origin
 
 
-def random_runs(order: NDArray[np.uint32], run: int) -> NDArray[np.uint32]:
+def random_runs(order: Indices, run: int) -> Indices:
     """Runs of neighbours in a random order, so that any prefix is a fair sample."""
     starts = np.random.default_rng().permutation(np.arange(0, len(order), run))
     places = (starts[: _MAX_RANDOM_ROWS // run, None] + np.arange(run)).ravel()
-    chosen: NDArray[np.uint32] = order[places[places < len(order)]]
+    chosen: Indices = order[places[places < len(order)]]
     return chosen
 
 

@@ -1,22 +1,21 @@
 """What can go wrong. A bad image is a result, a warning goes to `log`, and the rest is fatal."""
 
-import contextlib
 import errno
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from convert import text
 from convert.system import resources
 
 PROCESS_LIMIT = "the limit on processes and threads is reached (ulimit -u, or a cgroup's pids.max)"
 _NO_THREAD = "can't start new thread"
-_Value = TypeVar("_Value")
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
 _is_sure = ContextVar("is_sure", default=False)
 _is_silenced = ContextVar("is_silenced", default=False)
@@ -78,11 +77,11 @@ def memory_limit() -> str:
     return f", under a limit of {text.size(limit)} (ulimit -v or -d)" if limit < sys.maxsize else ""
 
 
-@contextlib.contextmanager
-def _set(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+@contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
     token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
         variable.reset(token)
 
@@ -93,29 +92,22 @@ def doubt(error: str | Exception) -> None:
         raise ConvertError(error) if isinstance(error, str) else error
 
 
-@contextlib.contextmanager
-def without_doubts() -> Iterator[None]:
+def without_doubts() -> AbstractContextManager[bool]:
     """For work that has begun, and that a stop would only throw away."""
-    with _set(_is_sure, True):
-        yield
+    return _set(_is_sure, True)
 
 
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
+def silenced() -> AbstractContextManager[bool]:
     """Drop the warnings of a read that is only a check, or that will be repeated."""
-    with _set(_is_silenced, True):
-        yield
+    return _set(_is_silenced, True)
 
 
-@contextlib.contextmanager
-def collected() -> Iterator[list[str]]:
+def collected() -> AbstractContextManager[list[str]]:
     """The warnings that this thread logs meanwhile, and those of the threads that work for it."""
-    warnings: list[str] = []
-    with _set(_warnings, warnings):
-        yield warnings
+    return _set(_warnings, [])
 
 
-@contextlib.contextmanager
+@contextmanager
 def explained() -> Iterator[None]:
     """Turn any system error that is still unhandled into a ConvertError."""
     try:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 from convert import text, validate
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 TYPES: dict[str, type["Field"]] = {}
 """By their names in a manifest, which must never change."""
@@ -21,6 +21,7 @@ _PARAMETERS = {
     "starts_with_class": validate.switch,
     "image": validate.string,
 }
+"""The attributes that a manifest stores, each with the test of its value."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,8 @@ class Field:
             cls.type_name, TYPES[name] = name, cls
 
     def to_json(self) -> dict[str, Any]:
-        parameters = (each.name for each in dataclasses.fields(self) if each.name in _PARAMETERS)
-        values = {"type": self.type_name, **{name: getattr(self, name) for name in parameters}}
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+        own = ((name, value) for name, value in vars(self).items() if name in _PARAMETERS)
+        return {"type": self.type_name} | {k: list(v) if type(v) is tuple else v for k, v in own}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from convert import catalog, options, text
@@ -43,37 +44,33 @@ class Option(NamedTuple):
     kind: Kind
     help: str
     default: Any
-    is_setting: bool
+    is_setting: bool = True
     """It is stored with the output, and a resume must have the same value."""
-    only_for: str | None
+    only_for: str | None = None
     """The one format that takes it."""
 
     def checked(self, name: str, value: Any) -> Any:
         is_default = type(value) is type(self.default) and value == self.default
-        is_off = self.kind is SWITCH and value is None
-        return value if is_default or is_off else self.kind.checked(name, value)
+        return value if is_default else self.kind.checked(name, value)
 
 
-class _Section(NamedTuple):
-    title: str
-    are_settings: bool = True
-    only_for: str | None = None
-
-    def __call__(
-        self, kind: Kind, help: str, default: Any = None, setting: bool | None = None
-    ) -> Any:
-        is_setting = self.are_settings if setting is None else setting
-        option = Option(self.title, kind, help, default, is_setting, self.only_for)
-        return dataclasses.field(default=default, metadata={"option": option})
+def _declare(section: str, kind: Kind, help: str, default: Any = None, **more: Any) -> Any:
+    """A field of Job. If "auto" is among its choices, that is its default."""
+    option = Option(section, kind, help, "auto" if "auto" in kind.choices else default, **more)
+    return dataclasses.field(default=option.default, metadata={"option": option})
 
 
 COMMON = "Common options"
-_common, _output, _subset = _Section(COMMON), _Section("Output"), _Section("Splits and subsets")
-_pixels, _labels = _Section("Pixels"), _Section("Labels")
-_checks, _speed = _Section("Checks", are_settings=False), _Section("Speed", are_settings=False)
-_machines = _Section("Many machines", are_settings=False)
-_tfrecord = _Section("For TFRecord", only_for="tfrecord")
-_nntrainer = _Section("For NNTrainer", only_for="nntrainer")
+_common = partial(_declare, COMMON)
+_output = partial(_declare, "Output")
+_subset = partial(_declare, "Splits and subsets")
+_pixels = partial(_declare, "Pixels")
+_labels = partial(_declare, "Labels")
+_checks = partial(_declare, "Checks", is_setting=False)
+_speed = partial(_declare, "Speed", is_setting=False)
+_machines = partial(_declare, "Many machines", is_setting=False)
+_tfrecord = partial(_declare, "For TFRecord", only_for="tfrecord")
+_nntrainer = partial(_declare, "For NNTrainer", only_for="nntrainer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +97,6 @@ class Job:
     fit: str = _common(
         choice("HOW", "auto", "squash", "crop", "pad", "shorter"),
         "crop, pad, shorter or squash. Default: crop, or for Caffe squash.",
-        "auto",
     )
     shuffle: bool | None = _common(
         SWITCH, "Store the images in a random order. The default, but for Caffe."
@@ -110,10 +106,10 @@ class Job:
     )
     limit: int | None = _common(whole(1), "Take only N images, chosen at random.")
     resume: bool = _common(
-        SWITCH, "Continue from the last checkpoint, if there is one.", False, setting=False
+        SWITCH, "Continue from the last checkpoint, if there is one.", False, is_setting=False
     )
     overwrite: bool = _common(
-        SWITCH, "Replace existing output, once the new one is complete.", False, setting=False
+        SWITCH, "Replace existing output, once the new one is complete.", False, is_setting=False
     )
 
     seed: int = _output(whole(0, 2**32 - 1), "Chooses the order, the splits and a subset.", 0)
@@ -127,7 +123,9 @@ class Job:
         options.SHARD_SIZE, "Or shards of this many records (50000) or bytes (2GB)."
     )
     report: PathLike | Sequence[PathLike] | None = _output(
-        options.LOCAL_FILES, "Save figures as FILE.json or FILE.html; - prints them.", setting=False
+        options.LOCAL_FILES,
+        "Save figures as FILE.json or FILE.html; - prints them.",
+        is_setting=False,
     )
 
     split_stable: bool | None = _subset(
@@ -140,13 +138,12 @@ class Job:
     max_per_class: int | None = _subset(whole(1), "Take at most N of each class.")
     # The list's checksum covers what this file and that of --classes hold, wherever they lie.
     exclude: PathLike | None = _subset(
-        options.FILE, "Leave out the names in it, one on each line.", setting=False
+        options.FILE, "Leave out the names in it, one on each line.", is_setting=False
     )
 
     resample: str = _pixels(
         choice("HOW", "auto", "linear", "antialias", "fast"),
         "antialias (the default), linear (Caffe's default), or fast.",
-        "auto",
     )
     gray: bool | None = _pixels(SWITCH, "Store one channel.")
     srgb: bool | None = _pixels(
@@ -174,7 +171,7 @@ class Job:
     classes: PathLike | None = _labels(
         options.FILE,
         "Class names in order, one on each line, or a folder of class folders.",
-        setting=False,
+        is_setting=False,
     )
     multi_label: bool | None = _labels(SWITCH, "Take several labels, or fractions, for each image.")
     image_column: ColumnName | None = _labels(
@@ -196,12 +193,10 @@ class Job:
     box_format: str = _labels(
         choice("FORMAT", "auto", "xyxy", "xywh", "cxcywh", "yolo", "none"),
         "Their layout: xyxy (the default), xywh, cxcywh or yolo. none reads labels alone.",
-        "auto",
     )
     box_frame: str = _labels(
         choice("FRAME", "auto", "stored", "upright"),
         "Boxes lie on the stored or on the upright image.",
-        "auto",
     )
 
     check_size: bool = _checks(SWITCH, "Stop if the records differ in shape.", False)
@@ -224,17 +219,15 @@ class Job:
     device: str = _speed(
         choice("DEVICE", "auto", *catalog.DEVICES),
         "auto (the default: the faster), cpu, gpu or dali-cpu.",
-        "auto",
     )
     gpus: Sequence[int] | None = _speed(_GPUS, "The GPUs to use. Default: 0.")
     check_jpegs: bool = _speed(
-        SWITCH, "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.", True, setting=True
+        SWITCH, "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.", True, is_setting=True
     )
     readers: int | None = _speed(whole(1, 4096), "Reads in flight. Default: tuned while running.")
     read_order: str = _speed(
         choice("ORDER", "auto", "list", "disk"),
         "auto (the default), list, or disk where seeks are slow.",
-        "auto",
     )
     scratch: PathLike | None = _speed(
         options.FOLDER, "Where a pass in disk order keeps its files. Default: near OUT."
@@ -311,16 +304,13 @@ def _check_combinations(job: Job) -> None:
             "or upload the dataset afterwards."
         )
     root = re.sub(r"^(\w+::)*s3a?://", "s3://", os.fspath(job.root)).rstrip("/")
-    if (
-        job.list_file is None
-        and is_object_storage(job.out)
-        and str(job.out).rstrip("/").startswith(f"{root}/")
-    ):
+    lies_inside = is_object_storage(job.out) and str(job.out).rstrip("/").startswith(f"{root}/")
+    if lies_inside and job.list_file is None:
         raise UsageError("OUT lies inside ROOT, where it would become a class. Choose another.")
     if job.only_shard is not None and (job.cluster is not None or job.overwrite):
         raise UsageError("--only-shard cannot go with --cluster or --overwrite.")
-    for name in ("fit", "resample"):
-        if job.resize is None and getattr(job, name) not in ("auto", getattr(catalog.CAFFE, name)):
+    for name, plain in (("fit", "squash"), ("resample", "linear")):
+        if job.resize is None and getattr(job, name) not in ("auto", plain):
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
     if job.mean is not None and job.fit == "shorter":
         raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")

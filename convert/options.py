@@ -82,7 +82,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def parse_integer(word: str) -> int:
+def _parse_integer(word: str) -> int:
     """As gflags reads one, in hexadecimal too."""
     if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}|[+-]?[0-9]{1,20}", word := word.strip()):
         raise ValueError(f"{word!r} is not a whole number.")
@@ -162,7 +162,7 @@ def choice(metavar: str, *choices: str) -> Kind:
 
 def whole(low: int, high: int = 2**63) -> Kind:
     advice = f"Give a whole number, {low} to {high:,}"
-    return Kind("N", lambda v: type(v) is int and low <= v <= high, advice, parse_integer)
+    return Kind("N", lambda v: type(v) is int and low <= v <= high, advice, _parse_integer)
 
 
 def words(metavar: str, example: str) -> Kind:
@@ -189,12 +189,10 @@ def _count_or(metavar: str, least: int, is_other: Callable[[str], object], examp
     )
 
 
-SWITCH = Kind("", lambda value: value in (True, False), "Give True or False", plain=bool)
+SWITCH = Kind("", lambda value: value in (True, False, None), "Give True or False", plain=bool)
 NUMBER = Kind("X", _is_number, "Give a number", _parse_number)
 POSITIVE = NUMBER._replace(accepts=lambda value: _is_number(value) and value > 0)
-FACTOR = Kind(
-    "X", lambda v: _is_number(v) and v, "Give a number but 0, such as 1/255", _parse_number
-)
+FACTOR = Kind("X", lambda v: _is_number(v) and v, "Give a number other than 0", _parse_number)
 SECONDS = Kind("S", lambda v: isinstance(v, int | float) and v > 0, "Give seconds above 0", float)
 _PAIR = several(NUMBER, "LO,HI, such as 0,4095", (2,))
 RANGE = _PAIR._replace(metavar="LO,HI", accepts=lambda v: _PAIR.accepts(v) and v[0] < v[1])

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,27 +12,17 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.catalog import MAX_SHARDS, FormatInfo
-from convert.columns import ScalarColumn
+from convert.columns import Indices, ScalarColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError
 from convert.names import plain_cell, plain_names
 from convert.options import SPLIT_NAME
+from convert.settings import Sharding
 
-_MAX_SPLITS, _MAX_SHARES = 100, 1000
+_MAX_LISTED_SPLITS, _MAX_SPLITS = 100, 1000
 Kept = NDArray[np.int16]
 """The split in which each entry must stay, or FREE."""
 FREE = -1
-
-
-class Sharding(NamedTuple):
-    """The options of the same names: those that decide where each record goes."""
-
-    split: Mapping[str, float] | None = None
-    split_stable: bool = True
-    seed: int = 0
-    shuffle: bool = False
-    shards: int | None = None
-    shard_size: int | str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +35,7 @@ class Shard:
     first_number: int
     """Its first record's place in its split."""
     entries: Entries
-    order: NDArray[np.uint32]
+    order: Indices
     """Which of the entries it holds, in the order in which they are written."""
     split: str | None = None
     number: int = 0
@@ -56,7 +45,7 @@ class Shard:
     def __len__(self) -> int:
         return len(self.order)
 
-    def classes_of(self, rows: Iterable[Row]) -> Counter[int]:
+    def count_classes(self, rows: Iterable[Row]) -> Counter[int]:
         places = [row.number - self.first_number for row in rows]
         return Counter(self.entries.main_classes[self.order[places]].tolist())
 
@@ -75,12 +64,16 @@ def make_plan(
     if sharding.shuffle:
         # NumPy promises that RandomState's stream never changes; Generator's may.
         np.random.RandomState(sharding.seed).shuffle(order)
-    if not sharding.split and (sharding.shards or 1) > len(order):
+    splits: dict[str | None, Indices] = {None: order}
+    if sharding.split:
+        assigned = assign_splits(sharding, entries, kept)[order]
+        splits = {name: order[assigned == number] for number, name in enumerate(sharding.split)}
+    elif (sharding.shards or 1) > len(order):
         raise ConvertError(
             f"--shards is {sharding.shards:,}, but there are only {len(order):,} images."
         )
     shards: list[Shard] = []
-    for name, own in _splits(sharding, entries, order, kept).items():
+    for name, own in splits.items():
         if records_per_shard is None:
             count = min(sharding.shards or 1, len(own))
             starts = (len(own) * number // count for number in range(count))
@@ -100,15 +93,6 @@ def make_plan(
     return shards
 
 
-def _splits(
-    sharding: Sharding, entries: Entries, order: NDArray[np.uint32], kept: Kept | None
-) -> dict[str | None, NDArray[np.uint32]]:
-    if not sharding.split:
-        return {None: order}
-    assigned = assign_splits(sharding, entries, kept)[order]
-    return {name: order[assigned == number] for number, name in enumerate(sharding.split)}
-
-
 def draws_splits(sharding: Sharding, entries: Entries) -> bool:
     """Whether we choose among several splits, and not the source."""
     return len(sharding.split or ()) > 1 and not entries.folds
@@ -117,10 +101,10 @@ def draws_splits(sharding: Sharding, entries: Entries) -> bool:
 def assign_splits(
     sharding: Sharding, entries: Entries, kept: Kept | None = None
 ) -> NDArray[np.uint16]:
-    """Each entry's split, by its place in the job's."""
+    """Each entry's split, as an index into `sharding.split`."""
     assert sharding.split
-    if len(sharding.split) > _MAX_SHARES:
-        raise ConvertError(f"--split is past the limit of {_MAX_SHARES:,} splits.")
+    if len(sharding.split) > _MAX_SPLITS:
+        raise ConvertError(f"--split is past the limit of {_MAX_SPLITS:,} splits.")
     if entries.folds:
         return listed_splits(entries, entries.folds)[1]
     if sharding.split_stable or entries.groups:
@@ -142,10 +126,10 @@ def listed_splits(entries: Entries, folds: ScalarColumn) -> tuple[list[str], NDA
     They are in the source's order, but training comes first, since the mean is the first split's.
     """
     _, firsts, inverse = np.unique(_cell_hashes(folds), return_index=True, return_inverse=True)
-    if len(firsts) > _MAX_SPLITS:
+    if len(firsts) > _MAX_LISTED_SPLITS:
         raise ConvertError(
             f"{entries.origin} names {len(firsts):,} different splits, and the limit is "
-            f"{_MAX_SPLITS}. To keep groups of rows together, use --group-column."
+            f"{_MAX_LISTED_SPLITS}. To keep groups of rows together, use --group-column."
         )
     names = {first: _split_name(entries, folds, first) for first in sorted(firsts.tolist())}
     spellings: dict[str, str] = {}
@@ -210,11 +194,11 @@ def _stable_splits(
 def _kept_by_group(hashes: NDArray[np.uint64], kept: Kept) -> Kept:
     """A whole group stays where most of its images were."""
     groups, inverse = np.unique(hashes, return_inverse=True)
-    pairs, votes = np.unique((inverse * _MAX_SHARES + kept)[kept != FREE], return_counts=True)
-    pairs = pairs[np.lexsort((-votes, pairs // _MAX_SHARES))]
-    voted, firsts = np.unique(pairs // _MAX_SHARES, return_index=True)
+    pairs, votes = np.unique((inverse * _MAX_SPLITS + kept)[kept != FREE], return_counts=True)
+    pairs = pairs[np.lexsort((-votes, pairs // _MAX_SPLITS))]
+    voted, firsts = np.unique(pairs // _MAX_SPLITS, return_index=True)
     splits = np.full(len(groups), FREE, np.int16)
-    splits[voted] = pairs[firsts] % _MAX_SHARES
+    splits[voted] = pairs[firsts] % _MAX_SPLITS
     return splits[inverse]
 
 
@@ -226,12 +210,13 @@ def _stratified_splits(
     The images are sorted by class, and shuffled within a class. Each split in turn takes evenly
     spaced ones of those left, which gives it its share of each class and of the whole.
     """
-    firsts, copies = _distinct(entries)
+    # People repeat lines to oversample a class, and such an image must not land in two splits.
+    copies = first_mentions(entries)
+    firsts = np.arange(len(entries), dtype=np.uint32) if copies is None else np.unique(copies)
     np.random.RandomState([seed, 1]).shuffle(firsts)  # A stream apart from that of --shuffle.
-    # Several times quicker than a stable argsort.
     classes = entries.main_classes[firsts]
     keyed = classes.astype(np.uint64) << 32 | np.arange(len(firsts), dtype=np.uint64)
-    keyed.sort()
+    keyed.sort()  # Several times quicker than a stable argsort.
     left = firsts[keyed.astype(np.uint32)]
     splits = np.zeros(len(entries), np.uint16)
     sizes = _split_sizes(len(firsts), list(shares.values()))
@@ -261,16 +246,13 @@ def _split_sizes(images: int, shares: Sequence[float]) -> list[int]:
     return list(np.diff(np.round(ends / ends[-1] * images)).astype(int).tolist())
 
 
-def _distinct(entries: Entries) -> tuple[NDArray[np.uint32], NDArray[np.intp] | None]:
-    """The first entry of each name and, if names repeat, the first with each entry's name.
-
-    People repeat lines to oversample a class, and such an image must not land in two splits.
-    """
+def first_mentions(entries: Entries) -> Indices | None:
+    """For each entry, the first one with its name. None if no name is repeated."""
     hashes = name_hashes(entries)
     if np.diff(np.sort(hashes)).all():
-        return np.arange(len(entries), dtype=np.uint32), None
+        return None
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    return np.sort(firsts).astype(np.uint32), firsts[inverse]
+    return firsts[inverse].astype(np.uint32)
 
 
 def name_hashes(entries: Entries, seed: int = 0) -> NDArray[np.uint64]:

@@ -20,8 +20,7 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 def show(name: bytes | str | os.PathLike[str]) -> str:
     """A name that is safe to print: without a URL's secrets, and with control characters and
     bytes that are not UTF-8 escaped."""
-    raw = name if isinstance(name, bytes) else os.fspath(name).encode("utf-8", "surrogateescape")
-    text = without_secrets(raw.decode("utf-8", "backslashreplace"))
+    text = without_secrets(utf8(os.fspath(name)))
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

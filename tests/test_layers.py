@@ -2,25 +2,14 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 from support import TOP
 
+LAYOUT = (TOP / "docs/architecture.md").read_text().partition("| Package |")[2].partition("\n\n")[0]
 # Each row imports only from itself and from the rows below it.
-LAYERS = [
-    {"__main__", "cli"},
-    {"__init__"},
-    {"commands"},
-    {"run"},
-    {"job"},
-    {"workers", "output", "report"},
-    {"dataset"},
-    {"labels", "formats", "upgrade"},
-    {"storage", "decode"},
-    {"plan", "entries", "columns", "column_builders", "picture", "stats", "metrics"},
-    {"fields", "policy", "runtime"},
-    {"catalog", "options", "paths", "system", "errors", "names", "validate", "text", "version"},
-]
+LAYERS = [set(re.findall(r"`(\w+)`", row.split(" | ")[0])) for row in LAYOUT.splitlines()[2:]]
 MODULES = {
     ".".join(path.relative_to(TOP).with_suffix("").parts): ast.parse(path.read_text())
     for path in TOP.glob("convert/**/*.py")
@@ -46,6 +35,11 @@ def imported(tree):
 
 def upward(module, tree):
     return [(module, target) for target in imported(tree) if depth(target) < depth(module)]
+
+
+def test_the_table_names_each_package_once():
+    packages = {module.split(".")[1] for module in MODULES}
+    assert sorted(name for row in LAYERS for name in row) == sorted(packages)
 
 
 def test_no_module_imports_from_above():

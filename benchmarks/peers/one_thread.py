@@ -18,7 +18,7 @@ from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
 from convert.metrics import Metrics
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.system import resources
 from convert.workers import stages
 

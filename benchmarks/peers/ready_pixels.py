@@ -16,7 +16,7 @@ import numpy as np
 
 from convert import Job, convert_imageset
 from convert.decode.base import Decoder
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.system.gpu import Device
 from convert.workers import worker
 

@@ -169,7 +169,7 @@ def _test_decode(device: Device) -> tuple[float, bool | None]:
     import numpy as np
 
     from convert.metrics import Metrics
-    from convert.policy import ImagePolicy
+    from convert.settings import ImagePolicy
     from convert.workers import stages
     from convert.workers.worker import open_decoder
 

@@ -66,7 +66,7 @@ def export_dataset(
         writer = _ImageWriter(records, entries, os.fsencode(workspace.draft) + b"/", fix_extensions)
         listed, kinds = writer.write_all(workers, show_progress)
         LocalFolder(workspace, overwrite=False).publish()
-        to, flags = records.info.format.name, _flags(records, kinds)
+        to, flags = records.info.format.name, _flags(records, entries, kinds)
         commands = write_lists(listed, records.splits, folder.resolve(), to, flags)
     if left_out:
         log.warning(f"the lists lack the columns {', '.join(map(text.show, left_out))}.")
@@ -203,7 +203,7 @@ def _create_numbered(root: bytes, index: int, content: bytes) -> bytes:
     raise ConvertError(f"cannot write {text.show(root)}: no name for record {index:,} is free.")
 
 
-def _flags(records: Records, kinds: Counter[str]) -> list[str]:
+def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]:
     """The flags with which the files become the same images again."""
     info, output = records.info, formats.get(records.info.format.name)
     stored = [kind for kind in ("encoded", "colour", "gray") if kinds[kind]]
@@ -221,7 +221,7 @@ def _flags(records: Records, kinds: Counter[str]) -> list[str]:
         "--noencoded": not are_files and info.format.encoded_by_default,
         f"--encode-type={file_type}": output.needs_one_type,
         "--gray": stored == ["gray"] if info.format.holds_pixels else settings.get("gray"),
-        "--noshuffle": info.format.conventions.shuffle,
+        "--noshuffle": output.defaults(entries)["shuffle"],
         "--keep-metadata": are_files,  # With the next, the files stay as they are.
         "--background=none": are_files,
     }

@@ -29,10 +29,10 @@ from convert.output.destination import LocalFolder
 from convert.output.workspace import Workspace
 from convert.paths import PathLike, local_path
 from convert.picture import Shape
-from convert.policy import ImagePolicy
 from convert.report.dataset_warnings import ShapeWatch
 from convert.report.progress import Progress
 from convert.report.result import Result, make_result
+from convert.settings import ImagePolicy
 from convert.stats import RecordStats, extremes
 from convert.system import disk, resources
 
@@ -105,7 +105,7 @@ def merge(
 
 def _inputs(info: DatasetInfo, new_labels: Mapping[int, int]) -> Iterator[_Input]:
     path = info.path
-    if not info.format.mergeable:
+    if info.format.name not in catalog.MERGEABLE:
         raise ConvertError(
             f"{text.show(path)} has the format {info.format.name}, and merge joins LMDBs and "
             "LevelDBs. convert imageset can make one of it."

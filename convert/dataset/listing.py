@@ -11,8 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.column_builders import ScalarsBuilder, VectorsBuilder
-from convert.columns import BoxColumn, ClassColumn, Indices, LabelColumn, TagColumn, VectorColumn
+from convert.columns import (
+    BoxColumn,
+    ClassColumn,
+    Indices,
+    LabelColumn,
+    ScalarsBuilder,
+    TagColumn,
+    VectorColumn,
+    VectorsBuilder,
+)
 from convert.dataset.classes import UNLABELLED, Numbering, Survey
 from convert.dataset.records import RecordError, Records
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Entries, Faults
@@ -186,7 +194,7 @@ class _ListingBuilder:
         built = (self._vectors or self._started_vectors(field.length)).build()
         if isinstance(built, TagColumn) and isinstance(field, Tags):
             return built
-        rows = built.rows if isinstance(built, VectorColumn) else np.vstack(list(built.content()))
+        rows = built.rows
         if isinstance(field, Tags):
             owners, tags = rows.nonzero()
             return TagColumn.of(owners, tags, len(rows), field.length)

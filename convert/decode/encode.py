@@ -10,7 +10,7 @@ from convert.decode.pixels import decode
 from convert.decode.plan import Plan
 from convert.errors import BadImageError
 from convert.picture import Picture, Pixels, shape_of
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 DEFAULT_QUALITY = 95
 

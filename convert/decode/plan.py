@@ -9,7 +9,7 @@ from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header
 from convert.errors import BadImageError
 from convert.picture import Pixels, Shape
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 
 class Plan(NamedTuple):

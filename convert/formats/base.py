@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convert import formats, text
 from convert.catalog import FormatInfo
-from convert.columns import ClassColumn, VectorColumn
+from convert.columns import BoxColumn, ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, doubt
 from convert.fields import Field, Schema
@@ -21,7 +21,7 @@ from convert.formats.record import Image, Labels, target
 from convert.paths import is_url
 from convert.picture import Pixels, Shape
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 Allocate = Callable[[int], memoryview]
 """Gives the memory for one record."""
@@ -173,7 +173,8 @@ class Format(ABC):
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
         """What it would choose for options that are left open."""
-        return {}
+        fit = "pad" if isinstance(entries.label, BoxColumn) else "crop"
+        return {"fit": fit, "resample": "antialias", "shuffle": True, "srgb": True}
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         """The user's policy, with what the format needs."""

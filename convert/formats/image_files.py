@@ -16,7 +16,7 @@ from convert.fields import Schema
 from convert.formats.base import Format, is_sorted_by_class
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 DEFAULT_SPLIT = "train"
 """The split name that loaders see when a dataset has no splits."""

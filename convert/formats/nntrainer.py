@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import fields, text
-from convert.columns import ClassColumn, VectorColumn
+from convert.columns import ClassColumn, TagColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, log
 from convert.fields import Schema
@@ -25,7 +25,7 @@ from convert.formats.record import Image, Labels
 from convert.options import flag
 from convert.picture import Shape, copy_planes
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.system.pinned_file import PinnedFile
 
 _INI = "dataset.ini"
@@ -52,10 +52,11 @@ class NNTrainer(Format):
     packer = FilePacker()
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
+        usual = super().defaults(entries)
         if not isinstance(label := entries.label, ClassColumn):
-            return {"multi_label": True} if label else {}  # --tags implies it.
+            return usual | {"multi_label": True} if label else usual  # --tags implies it.
         count = len(entries.classes) or int(label.labels.max()) + 1
-        return {"num_classes": (min(max(count, 1), _MAX_CLASSES),)}
+        return usual | {"num_classes": (min(max(count, 1), _MAX_CLASSES),)}
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         return policy._replace(rgb=self.channel_order != "bgr")
@@ -194,10 +195,9 @@ def _check_one_hot(entries: Entries, counts: list[int]) -> None:
             f"--num-classes has {text.count(len(counts), 'count')}, but {entries.origin} gives "
             f"each image {text.count(held, 'label')}. {advice}"
         )
-    if isinstance(entries.label, ClassColumn):
-        table = entries.label.labels[:, None]
-    else:
-        table = np.concatenate(list(entries.all_columns()[0].content()))
+    table: NDArray[Any] = entries.main_classes[:, None]
+    if isinstance(entries.label, VectorColumn | TagColumn):
+        table = entries.label.rows
     invalid = ~((table >= 0) & (table < counts) & (table % 1 == 0))
     if entries.faults:
         invalid[entries.faults.mask] = False  # These are skipped.

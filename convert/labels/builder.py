@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.column_builders import VectorsBuilder
-from convert.columns import ClassColumn, LabelColumn, TagColumn
+from convert.columns import ClassColumn, LabelColumn, TagColumn, VectorsBuilder
 from convert.entries import MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt
 from convert.fields import Vector

@@ -9,7 +9,7 @@ from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
 from convert.picture import Shape, shape_text
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.stats import ENCODED_AGAIN, RecordStats
 
 _BOX_OUTCOMES = {

@@ -8,8 +8,7 @@ from convert import text
 from convert.catalog import FormatInfo
 from convert.decode.kernel import library
 from convert.metrics import WORKER_STAGES, Status
-from convert.policy import ImagePolicy
-from convert.runtime import Runtime
+from convert.settings import ImagePolicy, Runtime
 from convert.storage.profile import StorageProfile
 from convert.system import resources
 

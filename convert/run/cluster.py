@@ -30,7 +30,7 @@ from convert.run.pools import check_device, cores_per_task
 from convert.run.resolve import Conversion, Settings
 from convert.run.sample import IMAGES, Sample
 from convert.run.totals import RunTotals
-from convert.runtime import Runtime
+from convert.settings import Runtime
 from convert.stats import RecordStats
 
 _RETRIES = 8

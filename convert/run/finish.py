@@ -5,10 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from convert import text
-from convert.columns import BoxColumn, ClassColumn, VectorColumn
+from convert.columns import BoxColumn, ClassColumn, VectorColumn, count_each
 from convert.errors import ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.caffe import datum
@@ -17,7 +15,7 @@ from convert.labels.lists.skipped import HEADER
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import skipped_rows
-from convert.plan import Shard, split_numbers
+from convert.plan import split_numbers
 from convert.report import dataset_warnings
 from convert.run import copies
 from convert.run.identity import without_local_paths
@@ -47,7 +45,7 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
         if isinstance(label, ClassColumn | VectorColumn):
             left_out = saved.stats.skipped_labels + saved.stats.dropped_labels
-            labels[shard.split].update(_listed_labels(shard) - left_out)
+            labels[shard.split].update(count_each(label.main_classes[shard.order]) - left_out)
     _check_written(by_split)
     dataset_warnings.after_run(entries.origin, total)
 
@@ -92,11 +90,6 @@ def _split_record(task: Task, hashes: Path) -> SplitRecord:
     if (table := held_out.load(hashes, task.run_id)) is None:
         raise DamageError(f"{text.show(hashes)} has gone, or is damaged.")
     return SplitRecord(keys_of(task.shards[0].entries), split_numbers(task.shards), table[:2])
-
-
-def _listed_labels(shard: Shard) -> Counter[int]:
-    labels, counts = np.unique(shard.entries.main_classes[shard.order], return_counts=True)
-    return Counter({int(label): int(count) for label, count in zip(labels, counts, strict=True)})
 
 
 def _check_written(by_split: dict[str | None, RecordStats]) -> None:

@@ -34,7 +34,7 @@ from convert.run.hashing import hash_held_out
 from convert.run.pools import choose_writers, open_pool
 from convert.run.resolve import Conversion, Settings
 from convert.run.totals import RunTotals, SkipRule, stats_of
-from convert.runtime import Runtime
+from convert.settings import Runtime
 from convert.stats import RecordStats
 from convert.storage.profile import StorageProfile
 from convert.storage.root import Root, Sweep

@@ -7,25 +7,23 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from convert import formats, text
-from convert.catalog import CAFFE
 from convert.columns import BoxColumn, ClassColumn
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log
 from convert.fields import Schema, Vector
 from convert.formats.base import Format
 from convert.job import OPTIONS, Job, values_of
-from convert.plan import Sharding, listed_splits
-from convert.policy import ImagePolicy
+from convert.plan import listed_splits
 from convert.run.image_type import best_type, lossy_share_by_name
-from convert.runtime import Runtime
+from convert.settings import ImagePolicy, Runtime, Sharding
 from convert.storage.root import Root
 
 _Part = TypeVar("_Part", ImagePolicy, Runtime, Sharding)
 _USUAL_QUALITY = 95
 # What these are if nothing speaks for another value. That is no choice, and is not printed.
 _PLAIN = {
-    "fit": CAFFE.fit,
-    "resample": CAFFE.resample,
+    "fit": "squash",
+    "resample": "linear",
     "gray": False,
     "multi_label": False,
     "split_stable": False,
@@ -159,13 +157,10 @@ def _choose_by_source(options: _Options, entries: Entries, root: Root) -> None:
 
 
 def _choose_by_format(options: _Options, entries: Entries, root: Root, kind: Format) -> None:
-    usual = kind.info.conventions
-    if options["resize"]:
-        has_boxes = isinstance(entries.label, BoxColumn)
-        options.choose(
-            fit=usual.fit_with_boxes if has_boxes else usual.fit, resample=usual.resample
-        )
-    options.choose(shuffle=usual.shuffle, srgb=usual.srgb, **kind.defaults(entries))
+    defaults = kind.defaults(entries)
+    if not options["resize"]:
+        del defaults["fit"], defaults["resample"]
+    options.choose(**defaults)
     if options.is_open("encoded"):
         options["encoded"] = kind.info.encoded_by_default
     if options["quality"] and not kind.info.holds_pixels:

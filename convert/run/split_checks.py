@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from convert import text
 from convert.entries import Entries
 from convert.errors import ConvertError, log
-from convert.plan import FREE, Kept, Shard, Sharding, assign_splits, name_hashes, split_numbers
+from convert.plan import FREE, Kept, Shard, assign_splits, first_mentions, split_numbers
+from convert.settings import Sharding
 
 _EXAMPLES = 5
 
@@ -22,19 +23,17 @@ def refuse_shared_names(sharding: Sharding, entries: Entries) -> None:
 
 def _in_two_splits(sharding: Sharding, entries: Entries) -> str | None:
     """A sentence on the first name that is."""
-    hashes = name_hashes(entries)
-    if not sharding.split or np.diff(np.sort(hashes)).all():
+    if not sharding.split or (firsts := first_mentions(entries)) is None:
         return None
     splits, names = assign_splits(sharding, entries), list(sharding.split)
-    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    if not (differs := splits != splits[firsts[inverse]]).any():
+    if not (differs := splits != splits[firsts]).any():
         return None
     second = int(differs.argmax())
-    first = int(firsts[inverse[second]])
+    first = int(firsts[second])
     return (
         f"{entries.describe(first)} is in the split {names[splits[first]]}, and "
         f"{entries.where(second)} puts it in {names[splits[second]]} too "
-        f"({text.count(len(np.unique(hashes[differs])), 'such image')} in all)."
+        f"({text.count(len(np.unique(firsts[differs])), 'such image')} in all)."
     )
 
 

@@ -155,8 +155,8 @@ def stats_of(batch: RecordBatch, shard: Shard) -> RecordStats:
         batch.outcome.stats,
         written=len(batch.rows),
         record_bytes=sum(map(len, batch.values)),
-        skipped_labels=shard.classes_of(row for row, _ in batch.skips),
-        dropped_labels=shard.classes_of(row for row, _ in batch.copies),
+        skipped_labels=shard.count_classes(row for row, _ in batch.skips),
+        dropped_labels=shard.count_classes(row for row, _ in batch.copies),
         shapes={s: _where(entries, batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
     )
     _count_losses(stats, shard, batch.skips)

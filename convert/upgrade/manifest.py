@@ -5,7 +5,7 @@ from typing import Any
 from convert import fields, text, validate
 from convert.catalog import FORMATS
 from convert.fields import Schema
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.upgrade import OLD_RELEASE
 
 _DEFAULTS = {

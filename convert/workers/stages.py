@@ -22,7 +22,7 @@ from convert.fields import Boxes, Schema
 from convert.formats.base import Sample
 from convert.metrics import Metrics
 from convert.picture import Content, Picture, Pixels, Shape, copy_planes, shape_of, size_of
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.stats import ENCODED_AGAIN, RecordStats
 from convert.storage.readahead import Read, ReadAhead
 from convert.workers.batch import Setup

@@ -23,7 +23,7 @@ from convert.decode.kernel.decoder import KernelDecoder
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.metrics import WORKER_STAGES, Metrics
 from convert.picture import Content, size_of
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.storage.readahead import Read, ReadAhead
 from convert.system.gpu import Device
 from convert.system.process import reply

@@ -96,8 +96,8 @@ CODECS[Pair] = CODECS[fields.Image]
 A_SOURCE_OF_IT = """
 import dataclasses, sys
 import convert
-from convert.column_builders import ScalarsBuilder
-from convert.policy import ImagePolicy
+from convert.columns import ScalarsBuilder
+from convert.settings import ImagePolicy
 from convert.run import source
 from new_type import Pair
 

@@ -18,7 +18,7 @@ from turi import in_turi
 import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.dataset.find import find
 from convert.dataset.records import open_records
 from convert.formats.tfrecord import codecs, example, reader

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from convert import Job
-from convert.column_builders import VectorsBuilder
-from convert.columns import ClassColumn
+from convert.columns import ClassColumn, VectorsBuilder
 from convert.entries import Entries
 from convert.errors import BadImageError, ConvertError
 from convert.labels.classes import Classes

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 from listing import annotations_of, cells_of, labels_of, numbers_of, pairs, plan_of, resolved, rows
 
 from convert import Job, convert_imageset
-from convert.column_builders import ScalarsBuilder
-from convert.columns import BoxColumn
+from convert.columns import BoxColumn, ScalarsBuilder
 from convert.entries import NO_LABEL
 from convert.errors import ConvertError
 from convert.fields import Vector

@@ -11,7 +11,7 @@ from support import Blob, cli, make_set, manifest, pixels, records
 
 import convert
 from convert import ConvertError, Job
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.names import plain_name, plain_names
 from convert.plan import name_hashes
 from convert.run.selection import select

@@ -60,7 +60,7 @@ def shared_state():
             *logger.handlers,
             *logger.filters,
         ),
-        "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
+        "collector": (gc.isenabled(), gc.get_threshold()),
         "streams": (sys.stdout, sys.stderr, sys.excepthook, sys.unraisablehook),
         "random": random.getstate(),
         "folder": os.getcwd(),
@@ -71,7 +71,7 @@ def shared_state():
 def test_the_caller_sees_no_change_during_a_call_or_after_it(tmp_path):
     job = job_without(tmp_path, "gone.jpg")
     convert.convert_imageset(job)  # Libraries set variables as they are imported.
-    before, children = shared_state(), psutil.Process().children()
+    before, children, frozen = shared_state(), psutil.Process().children(), gc.get_freeze_count()
 
     def work():
         convert.dry_run(job)
@@ -83,4 +83,5 @@ def test_the_caller_sees_no_change_during_a_call_or_after_it(tmp_path):
             assert shared_state() == before
         done.result()
     assert shared_state() == before
+    assert gc.get_freeze_count() <= frozen  # It falls as frozen objects are freed.
     assert set(psutil.Process().children()) <= set(children)

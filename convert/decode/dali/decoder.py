@@ -19,7 +19,7 @@ from convert.decode.header import read_header
 from convert.errors import ConvertError
 from convert.metrics import Metrics
 from convert.picture import Pixels
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.system.gpu import Device, DeviceError, DeviceLostError
 
 _PIXELS_AT_ONCE = {"gpu": 128_000_000, "dali-cpu": 16_000_000}

@@ -13,7 +13,7 @@ from convert.decode.dali.request import Request
 from convert.decode.geometry import MIRRORED, UPSIDE_DOWN, reduced
 from convert.errors import require
 from convert.picture import Pixels
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 from convert.system.gpu import DALI_PACKAGE, Device
 
 _Pair = Callable[[Request], Sequence[int]]

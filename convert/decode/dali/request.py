@@ -14,7 +14,7 @@ from convert.decode.geometry import Placement
 from convert.decode.header import Header
 from convert.decode.kernel import library
 from convert.entries import Entries
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 _MAX_PIXELS = 64_000_000  # Larger images would decide how much GPU memory a run needs.
 # The last four bytes of the names of other formats' files.

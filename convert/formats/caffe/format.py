@@ -23,7 +23,7 @@ from convert.formats.checksum import sum_records
 from convert.formats.manifest import LABEL_STORE, Manifest, Store
 from convert.picture import Pixels, Shape
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 _DECODABLE = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
 _STORE_FOLDER = re.compile(rf"^(shard-\d{{5}}(/|$))?({LABEL_STORE}(/|$))?")
@@ -42,6 +42,10 @@ class Caffe(Format):
     }
     """A Datum's one label, from each type of label. Several go whole into a second store."""
     float32_labels = True
+
+    def defaults(self, entries: Entries) -> dict[str, Any]:
+        """Caffe's nets are served with Caffe's preprocessing, so its stores keep that."""
+        return {"fit": "squash", "resample": "linear", "shuffle": False, "srgb": False}
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         return policy._replace(type_from_name=True, keeps=_can_keep)

@@ -15,7 +15,7 @@ from convert.formats.parquet.codecs import CODECS
 from convert.options import SPLIT_NAME
 from convert.paths import is_url
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 
 class Parquet(ImageFileFormat):

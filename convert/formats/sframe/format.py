@@ -24,7 +24,7 @@ from convert.formats.sframe.codecs import BOXES, CODECS, IMAGE, LABEL, NAME, col
 from convert.formats.sframe.reader import SFrameReader, SFrameRecords
 from convert.picture import Pixels, Shape
 from convert.plan import Shard
-from convert.policy import ImagePolicy
+from convert.settings import ImagePolicy
 
 _PNG_INTERLACE_AT = 28
 _HUFFMAN_TABLES = 0xC4

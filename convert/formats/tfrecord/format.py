@@ -54,7 +54,8 @@ class TFRecord(IndexedFormat):
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
         """To TensorFlow's detectors, 0 is the background."""
-        return {"label_offset": 1} if isinstance(entries.label, BoxColumn) else {}
+        own = {"label_offset": 1} if isinstance(entries.label, BoxColumn) else {}
+        return super().defaults(entries) | own
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         if entries.classes and self.label_offset > _LARGEST_NAMED_OFFSET:

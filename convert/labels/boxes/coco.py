@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from convert import text
-from convert.column_builders import ScalarsBuilder
-from convert.columns import ScalarColumn
+from convert.columns import ScalarColumn, ScalarsBuilder
 from convert.entries import NO_LABEL, Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.boxes.builder import BoxError, BoxesBuilder, json_object, label_name, number

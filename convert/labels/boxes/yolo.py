@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from convert import text
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.labels.boxes import yolo_rows

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import ConvertError
 from convert.labels.files.names import ENDS_AS_IMAGE

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from convert import text
-from convert.column_builders import ScalarsBuilder
-from convert.columns import ScalarColumn
+from convert.columns import ScalarColumn, ScalarsBuilder
 from convert.entries import Entries, place
 from convert.errors import ConvertError, doubt
 from convert.fields import Float, Text

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from convert import text
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.errors import ConvertError
 from convert.labels.numbers import NUMBER, with_point
 from convert.labels.textfile import as_text, raw

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from convert import text
-from convert.column_builders import ScalarsBuilder
+from convert.columns import ScalarsBuilder
 from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, explain, require
 from convert.labels.classes import class_name

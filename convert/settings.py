@@ -1,11 +1,11 @@
-"""What is to become of each image."""
+"""The parts of a job's settings. A field gets the value of the option that has its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
 class ImagePolicy(NamedTuple):
-    """The options of the same names, and below them what the format needs."""
+    """What is to become of each image. The last five fields are for the format to set."""
 
     resize: tuple[int, int] | None = None
     """Width, height."""
@@ -30,6 +30,7 @@ class ImagePolicy(NamedTuple):
     type_from_name: bool = False
     """Without an `encode_type`, a file's extension tells, and not its content."""
     planar: bool = True
+    """Raw pixels are stored one channel after another."""
     rgb: bool = False
     """The order in which raw pixels are stored, for a decoder that can make it at no cost."""
     keeps: Callable[[Any, bytes, bytes, Any], bool] | None = None
@@ -51,3 +52,31 @@ class ImagePolicy(NamedTuple):
     def file_type(self) -> str:
         """`encode_type` as a plain extension."""
         return self.encode_type.lower().removeprefix(".")
+
+
+class Sharding(NamedTuple):
+    """Where each record goes."""
+
+    split: Mapping[str, float] | None = None
+    split_stable: bool = True
+    seed: int = 0
+    shuffle: bool = False
+    shards: int | None = None
+    shard_size: int | str | None = None
+
+
+class Runtime(NamedTuple):
+    """How a job is carried out. None of this changes a record, so a resume may change it."""
+
+    device: str
+    gpus: tuple[int, ...] | None
+    workers: int | None
+    readers: int | None
+    read_order: str
+    cluster: str | None
+    on_error: str
+    max_skipped: int | str | None
+    check_size: bool
+    check_space: bool
+    checkpoint_seconds: float
+    image_timeout: float
