@@ -125,3 +125,9 @@ def pytest_runtest_makereport(item):
     if strict and report.skipped:
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since a test often waits for a process or for the disk."""
+    return (os.cpu_count() or 1) + 1

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import fake_gpu
 import pytest
-from faults import preloaded
+from faults import slow_writes
 from listing import entries_of, resolved
 from samples import dali_device
 from support import TOP, cli
@@ -194,8 +194,8 @@ def test_a_gpu_has_to_beat_the_nodes_that_it_would_leave_idle():
 def test_the_outputs_limit_is_measured_on_its_disk(photos, tmp_path):
     paths = ", ".join(repr(str(path)) for path in (photos.root, photos.list, tmp_path / "out"))
     trial = f"DeviceTrial(Sample(open_job(Job({paths}, resize=256))[0]))"
-    library = preloaded(tmp_path, "slow_writes", BYTES_PER_SECOND=20_000_000)
-    rate = evaluate(f"{trial}.limits().output", os.environ | {"LD_PRELOAD": str(library)})
+    _, preload = slow_writes(tmp_path, 20_000_000)
+    rate = evaluate(f"{trial}.limits().output", os.environ | dict([preload.split("=", 1)]))
     assert 0 < rate <= 20_000_000 / (3 * 256 * 256)
     assert not list(tmp_path.glob(".convert*"))
 

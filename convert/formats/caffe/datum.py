@@ -44,6 +44,7 @@ def raw_head(shape: Shape) -> bytes:
     return b"\x08%b\x10%b\x18%b\x22%b" % (channels, height, width, length)
 
 
+@lru_cache(maxsize=1 << 15)
 def tail(label: int, encoded: bool) -> bytes:
     return b"\x28%b\x38%c" % (varint(label), encoded)
 
