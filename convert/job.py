@@ -142,8 +142,8 @@ class Job:
     )
 
     resample: str = _pixels(
-        choice("HOW", "auto", "linear", "antialias", "fast"),
-        "antialias (the default), linear (Caffe's default), or fast.",
+        choice("HOW", "auto", "linear", "antialias", "draft", "fast"),
+        "antialias (the default), linear (Caffe's default), draft or fast.",
     )
     gray: bool | None = _pixels(SWITCH, "Store one channel.")
     srgb: bool | None = _pixels(

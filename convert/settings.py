@@ -44,6 +44,15 @@ class ImagePolicy(NamedTuple):
         return 1 if self.gray else 3, self.resize[1], self.resize[0]
 
     @property
+    def reduces(self) -> bool:
+        """Whether a large JPEG is decoded at a smaller scale."""
+        return self.resample in ("draft", "fast")
+
+    @property
+    def antialiases(self) -> bool:
+        return self.resample in ("antialias", "draft")
+
+    @property
     def keeps_files(self) -> bool:
         """Whether nearly every file is stored as it is, and only checked."""
         return self.encoded and not self.resize and self.quality is None

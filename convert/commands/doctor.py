@@ -77,7 +77,7 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "JPEG", f"libjpeg-turbo {jpeg['version']}, {simd}" if jpeg["version"] else "not known"
     kernel = found["kernel"]
     absent = ". ".join(filter(None, [f"not in use, as {kernel['reason']}", kernel["fix"]]))
-    yield "Kernel", "in use for baseline JPEGs, with AVX2" if kernel["in_use"] else absent
+    yield "Kernel", "in use for JPEGs, with AVX2" if kernel["in_use"] else absent
     if driver:
         yield "Driver", f"{driver['version'] or 'found'}, for CUDA up to {driver['cuda']}"
     else:

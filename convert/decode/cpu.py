@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-from convert.decode import levels, srgb
+from convert.decode import antialias, levels, srgb
 from convert.decode.base import Step, Work
-from convert.decode.geometry import Placement, Size
+from convert.decode.geometry import Placement
 from convert.decode.header import read_header
 from convert.decode.pixels import (
     blended,
@@ -39,7 +39,7 @@ class CpuDecoder:
 
 def decode_one(image: Work, metrics: Metrics) -> Step:
     try:
-        if image.plan.header.baseline:  # The kernel read that, and has not vouched for the rest.
+        if image.plan.header.by_kernel:  # It has not vouched for the rest of the file.
             header = read_header(image.data)
             image.plan = plan_file(image.plan.policy, image.name, image.data, header)
         pixels = (
@@ -47,7 +47,7 @@ def decode_one(image: Work, metrics: Metrics) -> Step:
         )
         metrics.seconds.decode += metrics.lap()
         if pixels is not None:
-            image.pixels = fitted(pixels, image.plan, metrics)
+            image.pixels = _fitted(pixels, image.plan, metrics)
     except BadImageError as error:
         return error.with_traceback(None)  # Which would keep the image's memory.
     return image
@@ -110,11 +110,11 @@ def _decoded(data: bytes, plan: Plan) -> Pixels:
     return pixels
 
 
-def fitted(upright: Pixels, plan: Plan, metrics: Metrics) -> Pixels:
+def _fitted(upright: Pixels, plan: Plan, metrics: Metrics) -> Pixels:
     """Resized, and in sRGB."""
     placement, pixels = plan.placement_in((upright.shape[1], upright.shape[0])), upright
     if plan.policy.resize:
-        pixels = resize(pixels, placement, plan.policy.resample == "antialias")
+        pixels = resize(pixels, placement, plan.policy.antialiases)
     pixels = in_srgb(pixels, plan, placement)
     metrics.seconds.resize += metrics.lap()
     return pixels
@@ -129,13 +129,13 @@ def in_srgb(pixels: Pixels, plan: Plan, placement: Placement) -> Pixels:
     return from_bgr(pixels, plan.policy.gray)
 
 
-def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
+def resize(pixels: Pixels, placement: Placement, antialiases: bool) -> Pixels:
     source, target, canvas = placement
     pixels = pixels[source.slices]
     size = target.width, target.height
     if size != (source.width, source.height):
-        if antialias:
-            pixels = _antialiased(pixels, size)
+        if antialiases:
+            pixels = antialias.resized(pixels, size)
         else:
             pixels = with_channel_axis(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR))
     if size == canvas:
@@ -143,20 +143,3 @@ def resize(pixels: Pixels, placement: Placement, antialias: bool) -> Pixels:
     padded = np.zeros((canvas[1], canvas[0], pixels.shape[2]), np.uint8)
     padded[target.slices] = pixels
     return padded
-
-
-def _antialiased(pixels: Pixels, size: Size) -> Pixels:
-    """A triangle filter as wide as the reduction: Pillow's bilinear, which is slower."""
-    height, width, channels = pixels.shape
-    try:
-        import cykooz_resizer as fast
-    except ImportError:
-        from PIL import Image
-
-        image = Image.fromarray(pixels if channels == 3 else pixels[:, :, 0])
-        return with_channel_axis(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
-    kind = fast.PixelType.U8x3 if channels == 3 else fast.PixelType.U8
-    result = fast.ImageData(*size, kind)
-    options = fast.ResizeOptions(fast.ResizeAlg.convolution(fast.FilterType.bilinear))
-    fast.Resizer().resize(fast.ImageData(width, height, kind, pixels.tobytes()), result, options)
-    return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], channels)

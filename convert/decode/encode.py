@@ -43,15 +43,13 @@ def as_stored(policy: ImagePolicy, data: bytes, header: Header) -> bytes:
 
 def kernel_encoder(plan: Plan) -> Encoder | None:
     """If the kernel can encode this image, which it does from planes."""
-    policy = plan.policy
-    if not (plan.file_type.startswith("jp") and policy.resize and policy.shape) or policy.gray:
+    if not plan.file_type.startswith("jp") or plan.policy.gray:
         return None
-    return encoder_for(policy.resize, policy.quality or DEFAULT_QUALITY)
+    return encoder_for(plan.policy.quality or DEFAULT_QUALITY)
 
 
 def _encoded(pixels: Pixels, plan: Plan) -> bytes:
-    is_planar = pixels.strides[1] == 1
-    if is_planar and (encoder := kernel_encoder(plan)) and (file := encoder.encode(pixels)):
+    if (encoder := kernel_encoder(plan)) and (file := encoder.encode(pixels)):
         return file
     kind, quality, options = plan.file_type, plan.policy.quality, []
     if kind.startswith("jp"):

@@ -50,8 +50,10 @@ class Header(NamedTuple):
     """Pillow cannot open it."""
     from_samples: bool = False
     """OpenCV would give wrong pixels or none, so we make them from its samples."""
-    baseline: bool = False
+    by_kernel: bool = False
     """The kernel has read this JPEG's header, and takes it."""
+    baseline: bool = False
+    """The kernel found that it has one scan."""
     bare: bool = False
     """The kernel found neither metadata nor stray bytes there."""
     end: int = 0

@@ -58,7 +58,7 @@ def plan_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> 
 def without_keeping(plan: Plan, name: bytes, data: bytes) -> Plan:
     """The plan to decode the file. Also for one whose pixels show that it cannot be kept."""
     policy, header, placement = plan.policy, plan.header, plan.placement
-    is_reduced = policy.resample == "fast" and header.kind == "JPEG"
+    is_reduced = policy.reduces and header.kind == "JPEG"
     reduction = geometry.reduction(placement) if is_reduced else 1
     conversion = srgb.conversion(data, header) if policy.srgb else None
     file_type = _type(policy, name, header)

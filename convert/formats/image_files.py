@@ -69,7 +69,7 @@ def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header)
         return False
     if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
         return False
-    if header.kind == "PNG" or header.baseline:
+    if header.kind == "PNG" or header.by_kernel:
         return True
     return any(m in _HUFFMAN_FRAMES for m, _, _ in jpeg.segments_of(data))
 

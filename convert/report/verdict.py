@@ -275,10 +275,9 @@ def _other_hints(load: Load) -> list[str]:
         share = load.metrics.seconds.check / (load.metrics.seconds.worker_cpu or math.inf)
         hint = f"Checking JPEGs for damage is {share:.0%} of that work; --nocheck-jpegs skips it."
         return [hint] if share > _LARGE_SHARE else []
-    # The kernel's `linear` is as quick as libjpeg-turbo's scaled decoding.
-    is_quick = policy.resample == "fast" or (policy.resample == "linear" and by_kernel)
-    may_reduce = policy.resize and not is_quick and load.setup.profile.file_bytes > _LARGE_FILE
-    hints = ["--resample fast would help too."] if may_reduce else []
+    is_large = load.setup.profile.file_bytes > _LARGE_FILE
+    hint = f"--resample {'draft' if policy.antialiases else 'fast'} would help too."
+    hints = [hint] if policy.resize and is_large and not policy.reduces else []
     # This machine's kernel says nothing of a cluster's.
     if load.setup.runtime.cluster is None:
         hints.append("The JPEG kernel is in use." if by_kernel else library.absence())

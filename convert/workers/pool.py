@@ -27,7 +27,7 @@ _FILL = 0.8
 _DEPTH = 4  # The batches that a worker holds. It reads ahead through all of them.
 _SPARE_SLOTS = 2  # For each worker, to go on with while a writer syncs.
 _BATCH_SECONDS = 0.25
-_LANES = 4  # The kernel decodes so many images at once.
+_FEWEST_ROWS = 4
 _PATIENCE = 0.1
 
 
@@ -73,7 +73,7 @@ class Pool:
         self._free, self._reserves = list(range(slots)), list(range(slots, slots + writers))
         self._lock = threading.Condition()
         self._streams, self._serials = 0, itertools.count(1)
-        self._batch_rows = self._fewest_rows = max(_LANES, (self._wanted_rows or 0) // 4)
+        self._batch_rows = self._fewest_rows = max(_FEWEST_ROWS, (self._wanted_rows or 0) // 4)
         at_once = min(lanes, resources.usable_cores())
         self._window, self._widest = at_once + 1, max(lanes + 1, (depth + _SPARE_SLOTS) * at_once)
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
@@ -191,7 +191,7 @@ class Pool:
         room = _FILL * self._size.slot_bytes - sum(outcome.sizes[len(sizes) :])
         by_size = room * len(sizes) / sum(sizes) if sizes else MAX_ROWS
         by_time = _BATCH_SECONDS * outcome.handled / max(outcome.metrics.seconds.working, 1e-6)
-        by_time = min(max(_LANES, by_time // _LANES * _LANES), self._wanted_rows or MAX_ROWS)
+        by_time = min(max(_FEWEST_ROWS, by_time), self._wanted_rows or MAX_ROWS)
         self._batch_rows = max(1, int(min(by_size, by_time, 2 * self._batch_rows)))
         reads_ahead = outcome.metrics.seconds.read_asleep > outcome.metrics.seconds.working
         grows = kept_waiting and (reads_ahead or self._window < self._enough_for_cores)

@@ -120,7 +120,7 @@ def frame(
 ) -> Iterator[Step]:
     """A shortcut before `decode`: give the kernel each raw image's place in its record."""
     for row, image in zip(rows, images, strict=True):
-        if isinstance(image, Work) and image.plan.header.baseline:
+        if isinstance(image, Work) and image.plan.header.by_kernel:
             shape = image.plan.shape
             if slot.fits(row.number, math.prod(shape)):
                 reserve = partial(slot.reserve, row.number)

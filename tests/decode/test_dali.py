@@ -70,7 +70,7 @@ def assert_as_on_cpu(files, results, **options):
 
 
 @pytest.mark.parametrize("gray", [False, True], ids=["colour", "gray"])
-@pytest.mark.parametrize("resample", ["linear", "antialias", "fast"])
+@pytest.mark.parametrize("resample", ["linear", "antialias", "draft", "fast"])
 @pytest.mark.parametrize("fit", ["squash", "crop", "pad", "shorter"])
 def test_each_fit_and_resampling_of_each_orientation(device, fit, resample, gray):
     files = [*TURNED, *JPEGS[:3], FILES["jpeg-gray"], by_opencv(".jpg", photo(0, 803, 601))]
@@ -271,7 +271,7 @@ def test_dali_is_asked_the_same_with_and_without_the_kernel(monkeypatch):
 
     def requests():
         found = requests_for(files, resize=32)
-        unknown = dict.fromkeys(("bare", "baseline"), False)
+        unknown = dict.fromkeys(("bare", "baseline", "by_kernel"), False)
         return [r and r._replace(header=r.header._replace(**unknown)) for r in found]
 
     with_it = requests()

@@ -97,10 +97,7 @@ def test_each_fit(gray):
 
 
 @both_colours
-@pytest.mark.parametrize("library", ["cykooz", "pillow"])
-def test_antialias_is_pillows_bilinear(gray, library, monkeypatch):
-    if library == "pillow":
-        monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+def test_antialias_is_pillows_bilinear(gray):
     data = by_opencv(".png", np.random.RandomState(0).randint(0, 256, (90, 150, 3), np.uint8))
     middle = Image.fromarray(opencv(data, gray)[:, 30:120].squeeze())
     expected = np.asarray(middle.resize((20, 20), Image.Resampling.BILINEAR))
@@ -116,6 +113,15 @@ def test_fast_is_opencvs_reduced_decoding(side, factor):
     assert not difference(on_cpu(data, resize=side, resample="fast").pixels, expected).any()
 
 
+@pytest.mark.parametrize(("side", "factor"), [(200, 1), (100, 2), (40, 4), (13, 8)])
+def test_draft_is_pillows_bilinear_of_the_reduced_decoding(side, factor):
+    data = turned("JPEG", np.random.RandomState(0).randint(0, 256, (245, 323, 3), np.uint8), 8)
+    flags = getattr(cv2, f"IMREAD_REDUCED_COLOR_{factor}", cv2.IMREAD_COLOR)
+    reduced = Image.fromarray(cv2.imdecode(np.frombuffer(data, np.uint8), flags))
+    expected = np.asarray(reduced.resize((side, side), Image.Resampling.BILINEAR))
+    assert difference(on_cpu(data, resize=side, resample="draft").pixels, expected).max() <= 1
+
+
 sides = st.tuples(st.integers(1, 90), st.integers(1, 90))
 
 
@@ -125,7 +131,7 @@ def test_resampling_never_changes_the_shape(image, size, fit, orientation):
     size = size[0] // 4 + 1, size[1] // 4 + 1
     (shape,) = {
         on_cpu(data, resize=size, fit=fit, resample=resample).pixels.shape
-        for resample in ("linear", "antialias", "fast")
+        for resample in ("linear", "antialias", "draft", "fast")
     }
     if fit == "shorter":
         assert min(shape[1] - size[0], shape[0] - size[1]) == 0

@@ -119,13 +119,19 @@ def test_each_limit_has_its_advice(seconds, setup, bottleneck, advice):
 
 
 @pytest.mark.parametrize(
-    ("by_kernel", "resample", "advised"),
-    [(10_000, "linear", False), (10_000, "antialias", True), (0, "linear", True)],
+    ("resample", "file_bytes", "advised"),
+    [
+        ("linear", 1_100_000, ["fast"]),
+        ("antialias", 1_100_000, ["draft"]),
+        ("antialias", 100_000, []),
+        ("draft", 1_100_000, []),
+        ("fast", 1_100_000, []),
+    ],
 )
-def test_scaled_decoding_is_advised_only_where_it_gains(by_kernel, resample, advised):
-    large = {"profile": StorageProfile(1_100_000), "resize": 8, "resample": resample}
-    found = judged({"converting": 10, "decode": 20}, by_kernel=by_kernel, **large)
-    assert ("--resample fast" in found["verdict"]) == advised
+def test_scaled_decoding_is_advised_only_where_it_gains(resample, file_bytes, advised):
+    options = {"profile": StorageProfile(file_bytes), "resize": 8, "resample": resample}
+    found = judged({"converting": 10, "decode": 20}, **options)
+    assert re.findall(r"--resample (\w+)", found["verdict"]) == advised
 
 
 def test_it_tells_whether_the_kernel_is_in_use(monkeypatch):

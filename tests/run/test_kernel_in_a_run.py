@@ -20,10 +20,10 @@ import ctypes, sys
 if "imageset" in sys.argv or "spawn_main" in " ".join(sys.orig_argv):
     from convert.decode.kernel.library import Kernel
     run = Kernel.run
-    def broken(self, requests):
-        if any(request.size % 1000 == 777 for request in requests):
+    def broken(self, files):
+        if any(len(data) % 1000 == 777 for data, _ in files):
             FAULT
-        return run(self, requests)
+        return run(self, files)
     Kernel.run = broken
 """
 
@@ -39,7 +39,7 @@ def mixed(tmp_path_factory):
     )
     for number, name in enumerate(images.names):
         data = jpegs.with_orientation(jpegs.encoded(chance, 70, 50), number % 8 + 1)
-        others = [data[:-40] + data[-2:], odd["jpeg-progressive"], odd["png-RGB"], b""]
+        others = [data[:-40] + data[-2:], odd["jpeg-cmyk"], odd["png-RGB"], b""]
         (images.root / name).write_bytes(others[number // 5 % 4] if number % 5 == 2 else data)
     return images
 
@@ -61,6 +61,7 @@ def report(images, out, *flags, **options):
         ),
         "--gray --resize=40 --fit=crop",
         "--encoded",
+        "--to=webdataset --resize=12 --fit=shorter --resample=draft",
         "--to=sframe --resize=32",
         "--resize=900",  # Few of these fit in a slot, so some records go around it.
     ],

@@ -33,9 +33,8 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatc
     write_list(photos.list, [photos.names[0], name], [0, 1])
     words = [*FLAGS, "--overwrite", photos.root, photos.list, tmp_path / "out"]
     if name == "for-the-kernel.jpg":
-        words.append("--resample=antialias")  # Otherwise it never holds the whole image.
+        words.append("--resize=5000")  # It never holds more than the record.
     else:
-        words.append("--resample=linear")
         monkeypatch.setenv("CONVERT_KERNEL", "0")
     too_little, enough, refusal = 450, 1474, ""
     while enough - too_little > 16:  # A wrong skip would lie between the two.
@@ -47,10 +46,7 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatc
         else:
             too_little, refusal = limit, said
     assert enough < 1474
-    causes = [f"a worker ran out of memory at {name}, under a limit of"]
-    if "--resample=antialias" in words:  # Its library aborts where the others raise.
-        causes.append(f"workers keep dying at {name} (SIGABRT, under a limit of")
-    assert any(cause in refusal for cause in causes), refusal
+    assert f"a worker ran out of memory at {name}, under a limit of" in refusal
 
 
 def test_a_damaged_image_is_still_skipped_under_a_limit(photos, tmp_path):

@@ -92,7 +92,7 @@ class Graph:
         images = fn.decoders.image(
             files, output_type=types.GRAY if policy.gray else types.RGB, **decoder
         )
-        if policy.resample == "fast":
+        if policy.reduces:
             for step in (2, 4, 8):
                 images = self._halve(images, step)
         if policy.fit == "crop":
@@ -107,7 +107,7 @@ class Graph:
                 images,
                 size=self._argument(lambda request: request.placement.target[2:], np.float32),
                 interp_type=types.INTERP_LINEAR,
-                antialias=policy.resample == "antialias",
+                antialias=policy.antialiases,
             )
         if policy.fit == "pad":
             images = self._window(

@@ -64,13 +64,7 @@ def without_damaged(requests: list[Request | None]) -> list[Request | None]:
     DALI fills in such a JPEG, and raises no error. Its pixels do not always show it either, so
     nothing less than reading all of the data skips the same images as the CPU path.
     """
-    files = [request.data for request in requests if request]
-    kernel = library.load()
-    passed = iter(kernel.run(list(map(library.to_check, files))) if kernel else [])
-    return [
-        request if request and (next(passed, False) or _decodes(request.data)) else None
-        for request in requests
-    ]
+    return [request if request and _is_sound(request.data) else None for request in requests]
 
 
 def _plain(data: bytes, header: Header) -> bytes | None:
@@ -78,7 +72,7 @@ def _plain(data: bytes, header: Header) -> bytes | None:
 
     It loses any stray bytes, and all EXIF but its orientation, so that DALI finds the same one.
     """
-    if header.bare and data.endswith(jpeg.END):
+    if header.baseline and header.bare and data.endswith(jpeg.END):
         return data
     if not jpeg.is_whole(data, segments := jpeg.segments_of(data)):
         return None
@@ -104,8 +98,10 @@ def _has_dalis_colours(data: bytes) -> bool:
         return False
 
 
-def _decodes(data: bytes) -> bool:
-    """For what the kernel does not pass: the cheapest decoding that reads all of the data."""
+def _is_sound(data: bytes) -> bool:
+    """What the kernel does not pass gets the cheapest decoding that reads all of the data."""
+    if (kernel := library.load()) and kernel.run([(data, None)])[0]:
+        return True
     try:
         simplejpeg.decode_jpeg(data, "GRAY", min_width=1, min_height=1, strict=True)
     except ValueError:

@@ -1,1 +1,1 @@
-"""Our own decoder for baseline JPEGs, in C. It gives the bytes of libjpeg-turbo and OpenCV."""
+"""Our own decoder for JPEGs, in C. It gives the bytes of libjpeg-turbo and OpenCV."""

@@ -9,13 +9,14 @@ static inline __m256i widened(const void *from)
 }
 static inline __m256i thrice(__m256i v) { return _mm256_add_epi16(v, _mm256_add_epi16(v, v)); }
 
+void repeat_samples(const uint8_t *restrict row, int count, uint8_t *restrict out)
+{
+    for (int x = 0; x < count; x++)
+        out[2 * x] = out[2 * x + 1] = row[x];
+}
+
 void upsample(const uint8_t *near, const uint8_t *far, int count, int16_t *sums, uint8_t *out)
 {
-    if (count <= 2) { /* libjpeg-turbo does not filter a row so short. */
-        for (int x = 0; x < 2 * count; x++)
-            out[x] = near[x / 2];
-        return;
-    }
     /* The two halves of a sample round differently, so that neither way is favoured. */
     __m256i round_left = _mm256_set1_epi16(far ? 8 : 4),
             round_right = _mm256_set1_epi16(far ? 7 : 8);

@@ -5,7 +5,8 @@
 
 #include "kernel.h"
 
-enum { ROW_SLACK = 128 };
+/* Doubles a row of chroma without a filter. */
+void repeat_samples(const uint8_t *restrict row, int count, uint8_t *restrict out);
 
 /* Doubles a row of chroma with the triangle filter. For 4:2:0, `far` is the second nearest row, and
  * otherwise NULL. `sums` has room for `count` numbers and the slack. */

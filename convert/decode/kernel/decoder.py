@@ -1,4 +1,4 @@
-"""Batches through the kernel. A file that it declines goes to the CPU decoder."""
+"""Images through the kernel. A file that it declines goes to the CPU decoder."""
 
 import contextlib
 from collections import deque
@@ -7,32 +7,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convert.decode import cpu
+from convert.decode import cpu, geometry
 from convert.decode.base import Step, Work
 from convert.decode.encode import kernel_encoder
-from convert.decode.geometry import Region
 from convert.decode.header import Header, read_header
 from convert.decode.kernel import library
-from convert.decode.pixels import upright
 from convert.metrics import Metrics
 from convert.picture import Pixels
 
-_OWN_PIXELS_AT_ONCE = 32 << 20  # Outside the ring. So very large images go one by one.
+_OWN_PIXELS_AT_ONCE = 8 << 20  # Outside the ring. So very large images go one by one.
 
 
 class _Order(NamedTuple):
-    """What the kernel is asked for one file."""
+    """What the kernel is asked for one file. With neither, it only checks."""
 
-    request: library.Request
+    request: library.Request | None = None
     pixels: Pixels | None = None
-    is_as_stored: bool = False
-    """The pixels still have to be turned and resized."""
 
 
 class KernelDecoder:
-    """Gives the same pixels as `CpuDecoder`, sooner."""
+    """Gives the same pixels as `CpuDecoder`, sooner.
 
-    bytes_at_once = 32 << 20
+    The kernel takes a group of files without a break. It fills the cache, so Python that ran
+    between two images would take twice as long.
+    """
+
+    bytes_at_once = 16 << 20
 
     def __init__(self, kernel: library.Kernel) -> None:
         self._kernel = kernel
@@ -44,7 +44,7 @@ class KernelDecoder:
         group, size = deque[tuple[Step, _Order | None]](), 0
         for image in images:
             group.append((image, None))
-            if isinstance(image, Work):
+            if isinstance(image, Work) and image.plan.header.by_kernel:
                 with contextlib.suppress(MemoryError):  # The CPU decoder will say so, in its turn.
                     group[-1] = image, _order(image)
                 size += _own_bytes(image, group[-1][1])
@@ -55,7 +55,8 @@ class KernelDecoder:
 
     def _run(self, group: deque[tuple[Step, _Order | None]], metrics: Metrics) -> Iterator[Step]:
         """Empties the group as it goes, so that each image's memory is free once it is stored."""
-        ends = iter(self._kernel.run([order.request for _, order in group if order]))
+        files = [(i.data, order.request) for i, order in group if order and isinstance(i, Work)]
+        ends = iter(self._kernel.run(files))
         metrics.seconds.decode += metrics.lap()
         while group:
             image, order = group.popleft()
@@ -74,28 +75,29 @@ def _own_bytes(image: Work, order: _Order | None) -> int:
     )
 
 
-def _order(image: Work) -> _Order | None:
-    plan, data = image.plan, image.data
-    policy, header, (source, target, canvas) = plan.policy, plan.header, plan.placement
-    if not header.baseline or plan.reduction > 1:  # That is libjpeg-turbo's scaled decoding.
-        return None
+def _order(image: Work) -> _Order:
+    plan, policy, header = image.plan, image.plan.policy, image.plan.header
     if plan.keeps_file and not policy.for_mean:
-        return _Order(library.to_check(data))
-    scales = source[2:] != target[2:]
-    in_steps = policy.resample == "antialias" if scales else header.orientation > 1
-    if plan.keeps_file or policy.gray != plan.decodes_gray or in_steps:
-        stored = np.empty((*header.size[::-1], 1 if plan.decodes_gray else 3), np.uint8)
-        return _Order(library.to_decode(data, 1, Region(0, 0, *header.size), stored), stored, True)
-    pixels = image.into
-    if pixels is None and (kernel_encoder(plan) if policy.encoded else policy.planar):
-        pixels = np.empty(plan.shape, np.uint8).transpose(1, 2, 0)
-    elif pixels is None:
-        pixels = np.empty((canvas[1], canvas[0], plan.shape[0]), np.uint8)
-    inside = pixels
+        return _Order()
+    source, target, canvas = plan.placement_in(geometry.reduced(header.upright, plan.reduction))
+    inside = pixels = _canvas(image)
     if target[2:] != canvas:
         pixels[...] = 0
         inside = pixels[target.slices]
-    return _Order(library.to_decode(data, header.orientation, source, inside), pixels)
+    how = header.orientation, plan.reduction, policy.antialiases
+    return _Order(library.Request(library.image(inside), *source, *how), pixels)
+
+
+def _canvas(image: Work) -> Pixels:
+    """Room for the pixels, laid out as the next stage wants them."""
+    plan, (channels, height, width) = image.plan, image.plan.shape
+    if plan.policy.gray != plan.decodes_gray:
+        return np.empty((height, width, 3), np.uint8)
+    if image.into is not None:
+        return image.into
+    if kernel_encoder(plan) if plan.policy.encoded else plan.policy.planar:
+        return np.empty((channels, height, width), np.uint8).transpose(1, 2, 0)
+    return np.empty((height, width, channels), np.uint8)
 
 
 def _finished(image: Work, order: _Order, end: int, metrics: Metrics) -> Work:
@@ -103,8 +105,6 @@ def _finished(image: Work, order: _Order, end: int, metrics: Metrics) -> Work:
     metrics.counts.kernel_decoded += 1
     if plan.keeps_file:
         image.plan = plan._replace(header=plan.header._replace(end=end))
-    if order.pixels is not None and order.is_as_stored:
-        image.pixels = cpu.fitted(upright(order.pixels, plan.header), plan, metrics)
-    elif order.pixels is not None:
+    if order.pixels is not None:
         image.pixels = cpu.in_srgb(order.pixels, plan, plan.placement)
     return image

@@ -1,56 +1,83 @@
 /* Coding B, G, R pixels as the scan of a 4:2:0 baseline JPEG, exactly as libjpeg-turbo does.
  *
  * An MCU is three pairs of blocks: the upper Y, the lower Y, and Cb beside Cr. */
-#include <string.h>
-
 #include "blocks.h"
-#include "entropy.h"
+#include "header.h"
+#include "huffman.h"
 
-enum { END_OF_BLOCK = 0x00, SIXTEEN_ZEROS = 0xF0 };
 /* A block has 64 codes of at most 27 bits, and any byte may need a zero after it. */
 enum { MOST_BLOCK_BYTES = 64 * 27 / 8, MOST_MCU_BYTES = 2 * (6 * MOST_BLOCK_BYTES + 1) + 64 };
+enum { MCU_SIDE = 16, AC_RANGE = 1 << MOST_AC_BITS };
+
+/* A code, with any bits that follow it, above six bits for their length. */
+typedef uint32_t Word;
+
+/* How Y, or else Cb and Cr, are coded. */
+typedef struct {
+    /* Quantization is an addition and two multiplications. These lie as a pair's rows do. */
+    _Alignas(32) uint16_t bias[128];
+    uint16_t inverse[128], scale[128];
+    Word dc[256], ac[256];
+    Word values[2 * AC_RANGE][16]; /* For each AC value, after each run of zeros. */
+} Coding;
 
 typedef struct {
     uint8_t *out;
     uint64_t bits;
-    uint64_t count; /* Of the bits that do not yet make a whole byte. */
+    uint64_t count; /* Its low six bits count those that are not yet stored. */
 } Bits;
 
-/* A pair's quantization steps, in the order in which the transform leaves its results. */
-typedef struct {
-    __m256i half[8];
-    __m256 inverse[8][2];
-} Divisors;
-
-/* For each vector of the zigzag order, the shuffle that takes its share from each column. */
-typedef struct {
-    __m256i from[8][8];
-} Zigzag;
-
-static void set_divisors(Divisors *d, const uint8_t *steps)
+/* The inverse is rounded to the nearest. If that is down, the bias makes up for it. */
+static void set_divisor(Coding *c, int place, unsigned divisor)
 {
-    int16_t half[8][8];
-    float inverse[8][8];
-    for (int k = 0; k < 64; k++) { /* The transform's results are eight times too large. */
-        half[NATURAL_ORDER[k] % 8][NATURAL_ORDER[k] / 8] = (int16_t)(4 * steps[k]);
-        /* Raised by more than rounding can lose, so that a multiple of the step divides evenly. */
-        inverse[NATURAL_ORDER[k] % 8][NATURAL_ORDER[k] / 8] = 1.000001f / (float)(8 * steps[k]);
-    }
-    for (int i = 0; i < 8; i++) {
-        d->half[i] = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)half[i]));
-        for (int n = 0; n < 2; n++)
-            d->inverse[i][n] = _mm256_broadcast_ps((const __m128 *)&inverse[i][4 * n]);
+    unsigned shift = 31 - (unsigned)__builtin_clz(divisor - 1);
+    unsigned inverse = (65536u << shift) / divisor, rest = (65536u << shift) % divisor;
+    for (int at = place / 8 * 16 + place % 8, n = 0; n < 2; n++, at += 8) {
+        c->bias[at] = (uint16_t)(divisor / 2 + (rest && rest <= divisor / 2));
+        c->inverse[at] = (uint16_t)(inverse + (rest > divisor / 2));
+        c->scale[at] = (uint16_t)(65536 >> shift);
     }
 }
 
-static void set_zigzag(Zigzag *z)
+static void set_words(Word *words, const uint8_t *table)
 {
-    memset(z, 0x80, sizeof *z);
-    for (int k = 0; k < 64; k++) {
-        uint8_t *shuffle = (uint8_t *)&z->from[k / 8][NATURAL_ORDER[k] % 8] + k % 8 * 2;
-        for (int n = 0; n < 2; n++)
-            shuffle[n] = shuffle[16 + n] = (uint8_t)(NATURAL_ORDER[k] / 8 * 2 + n);
+    const uint8_t *symbol = table + 16;
+    memset(words, 0, 256 * sizeof *words);
+    for (unsigned length = 1, code = 0; length <= 16; length++, code *= 2)
+        for (int n = table[length - 1]; n; n--)
+            words[*symbol++] = code++ << 6 | length;
+}
+
+/* A value follows the code for its size and the zeros before it. A negative one is one less. */
+INLINE Word word_for(const Word *codes, unsigned zeros, int value)
+{
+    unsigned size = (unsigned)(31 - __builtin_clz((unsigned)abs(value) * 2 + 1));
+    Word code = codes[zeros * 16 + size], bits = _bzhi_u32((unsigned)(value - (value < 0)), size);
+    return (code >> 6 << size | bits) << 6 | (code % 64 + size);
+}
+
+size_t kernel_encoder_size(void) { return 2 * sizeof(Coding) + CACHE_LINE; }
+
+bool kernel_prepare_encoder(void *encoder, const uint8_t *model, size_t size)
+{
+    Header h;
+    if (!read_header(model, size, &h) || h.is_progressive || mcu_blocks(&h) != 6)
+        return false;
+    for (int n = 0; n < 2; n++) {
+        Coding *c = (Coding *)first_line(encoder) + n;
+        for (int k = 0; k < 64; k++) {
+            unsigned step = h.quantization[h.component[n].quantization][k];
+            if (step < 1 || step > 255)
+                return false;
+            set_divisor(c, NATURAL_PLACE[k], 8 * step); /* The transform's results are so large. */
+        }
+        set_words(c->dc, h.scan.dc[n]);
+        set_words(c->ac, h.scan.ac[n]);
+        for (int value = -AC_RANGE; value < AC_RANGE; value++)
+            for (unsigned zeros = 0; zeros < 16; zeros++)
+                c->values[AC_RANGE + value][zeros] = word_for(c->ac, zeros, value);
     }
+    return true;
 }
 
 /* (a * of_a + b * of_b + c * of_c + d * of_d + bias) >> shift, for each of sixteen numbers. */
@@ -100,6 +127,23 @@ INLINE void load_mcu(const uint8_t *blue, ptrdiff_t row, ptrdiff_t plane, __m256
     }
 }
 
+/* For an MCU of which only this much lies in the image. As in libjpeg-turbo, the last pixels are
+ * repeated, but below the image chroma repeats its own last row. */
+static void load_edge(const uint8_t *blue, const Image *image, int width, int height, __m256i *rows)
+{
+    uint8_t whole[3][MCU_SIDE][MCU_SIDE];
+    for (int c = 0; c < 3; c++)
+        for (int y = 0; y < MCU_SIDE; y++) {
+            const uint8_t *row =
+                blue + c * image->channel_stride + least(y, height - 1) * image->row_stride;
+            memset(whole[c][y], row[width - 1], MCU_SIDE);
+            memcpy(whole[c][y], row, (size_t)width);
+        }
+    load_mcu((const uint8_t *)whole, MCU_SIDE, sizeof whole[0], rows);
+    for (int y = divide_up(height, 2); y < 8; y++)
+        rows[16 + y] = rows[16 + y - 1];
+}
+
 /* Down the eight vectors, with the weights that idct.c explains. The first pass keeps two bits of
  * fraction, and the second drops them. */
 INLINE void forward(__m256i *v, bool is_first)
@@ -126,53 +170,47 @@ INLINE void forward(__m256i *v, bool is_first)
     v[7] = mix(d[0], 2260, d[1], -6436, d[2], 9633, d[3], -11363, bias, shift);
 }
 
-INLINE __m256i quantized(__m256i v, const Divisors *d, int column)
+INLINE __m256i quantized(__m256i v, const Coding *c, int row)
 {
-    __m256i size = _mm256_add_epi16(_mm256_abs_epi16(v), d->half[column]);
-    __m256i halves[2] = {_mm256_unpacklo_epi16(size, _mm256_setzero_si256()),
-                         _mm256_unpackhi_epi16(size, _mm256_setzero_si256())};
-    for (int n = 0; n < 2; n++)
-        halves[n] = _mm256_cvttps_epi32(_mm256_cvtepi32_ps(halves[n]) * d->inverse[column][n]);
-    return _mm256_sign_epi16(_mm256_packs_epi32(halves[0], halves[1]), v);
+    __m256i size = _mm256_add_epi16(_mm256_abs_epi16(v), ((const __m256i *)c->bias)[row]);
+    size = _mm256_mulhi_epu16(size, ((const __m256i *)c->inverse)[row]);
+    return _mm256_sign_epi16(_mm256_mulhi_epu16(size, ((const __m256i *)c->scale)[row]), v);
 }
 
 /* From a pair's rows to each block's coefficients in zigzag order. */
-INLINE void transform_pair(__m256i *v, const Divisors *d, const Zigzag *z, int16_t (*blocks)[64])
+static void transform_pair(const __m256i *rows, const Coding *c, int16_t (*blocks)[64])
 {
+    __m256i v[8];
+    for (int i = 0; i < 8; i++)
+        v[i] = rows[i];
     transpose(v);
     forward(v, true);
     transpose(v);
     forward(v, false);
-    transpose(v);
     for (int i = 0; i < 8; i++)
-        v[i] = quantized(v[i], d, i);
+        v[i] = quantized(v[i], c, i);
+#pragma GCC unroll 8
     for (int i = 0; i < 8; i++) {
-        __m256i both = _mm256_setzero_si256();
-        for (int column = 0; column < 8; column++)
-            both |= _mm256_shuffle_epi8(v[column], z->from[i][column]);
-        _mm256_storeu2_m128i((__m128i *)blocks[1] + i, (__m128i *)blocks[0] + i, both);
+        const uint8_t *at = NATURAL_PLACE + 8 * i;
+        _mm256_storeu2_m128i((__m128i *)blocks[1] + i, (__m128i *)blocks[0] + i,
+                             pick(v, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]));
     }
 }
 
-/* A word holds a code above the 8 bits of its length. All eight bytes are always stored, which
- * spares a branch. */
+/* Two words fit between flushes. */
 INLINE void put(Bits *b, uint64_t word)
 {
-    b->bits = b->bits << (word & 63) | word >> 8;
-    b->count += word & 63;
-    uint64_t bytes = __builtin_bswap64(b->bits << (-b->count & 63));
-    memcpy(b->out, &bytes, sizeof bytes);
-    b->out += b->count / 8;
-    b->count %= 8;
+    b->bits = b->bits << word % 64 | word >> 6;
+    b->count += word;
 }
 
-/* A value follows the code for its size and the zeros before it. A negative one is one less. */
-INLINE void put_value(Bits *b, const uint32_t *codes, unsigned zeros, int value)
+/* All eight bytes are always stored, which spares a branch. */
+INLINE void flush(Bits *b)
 {
-    unsigned size = (unsigned)(31 - __builtin_clz((unsigned)__builtin_abs(value) * 2 + 1));
-    uint64_t code = codes[zeros * 16 + size],
-             bits = _bzhi_u32((unsigned)(value - (value < 0)), size);
-    put(b, (code >> 8 << size | bits) << 8 | ((code & 63) + size));
+    uint64_t bytes = __builtin_bswap64(b->bits << -b->count % 64);
+    memcpy(b->out, &bytes, sizeof bytes);
+    b->out += b->count % 64 / 8;
+    b->count %= 8;
 }
 
 INLINE uint64_t nonzero(const int16_t *block)
@@ -187,25 +225,35 @@ INLINE uint64_t nonzero(const int16_t *block)
     return ~zeros;
 }
 
-INLINE void put_block(Bits *b, const CodingTables *t, const int16_t *block, int *last_dc)
+/* The first of the coefficients that are `left`. `last` is the place of the one before. */
+INLINE void put_next(Bits *b, const Coding *c, const int16_t *block, uint64_t *left, size_t *last)
 {
-    put_value(b, t->dc_codes, 0, block[0] - *last_dc);
-    *last_dc = block[0];
-    unsigned next = 1;
-    for (uint64_t left = nonzero(block) & ~1ull; left; left &= left - 1) {
-        unsigned at = (unsigned)_tzcnt_u64(left), zeros = at - next;
-        int value = block[at];
-        next = at + 1;
-        if (__builtin_expect(zeros < 16 && (unsigned)(value + SMALL_VALUE) < 2 * SMALL_VALUE, 1)) {
-            put(b, t->small_values[zeros][value + SMALL_VALUE]);
-            continue;
-        }
-        for (; zeros >= 16; zeros -= 16)
-            put(b, t->ac_codes[SIXTEEN_ZEROS]);
-        put_value(b, t->ac_codes, zeros, value);
+    size_t at = _tzcnt_u64(*left), distance = at - *last;
+    for (; __builtin_expect(distance > 16, 0); distance -= 16) {
+        put(b, c->ac[SIXTEEN_ZEROS]);
+        flush(b);
     }
-    if (next < 64)
-        put(b, t->ac_codes[END_OF_BLOCK]);
+    put(b, c->values[AC_RANGE + (ptrdiff_t)block[at]][distance - 1]);
+    *last = at;
+    *left &= *left - 1;
+}
+
+/* `left` has a bit for each AC coefficient that is not zero. */
+INLINE void put_block(Bits *b, const Coding *c, const int16_t *block, uint64_t left, int *last_dc)
+{
+    size_t last = 0;
+    put(b, word_for(c->dc, 0, block[0] - *last_dc));
+    flush(b);
+    *last_dc = block[0];
+    for (int pairs = __builtin_popcountll(left) / 2; pairs; pairs--) {
+        put_next(b, c, block, &left, &last);
+        put_next(b, c, block, &left, &last);
+        flush(b);
+    }
+    if (left)
+        put_next(b, c, block, &left, &last);
+    put(b, last < 63 ? c->ac[END_OF_BLOCK] : 0);
+    flush(b);
 }
 
 /* Copies, with a zero after each 0xFF. It reads and writes up to 32 bytes past the ends. */
@@ -228,31 +276,49 @@ INLINE uint8_t *stuffed(const uint8_t *from, const uint8_t *end, uint8_t *out)
     return out;
 }
 
-size_t kernel_encode(const uint8_t *planes, int32_t width, int32_t height,
-                     const CodingTables tables[2], uint8_t *scan, size_t room)
+/* The coefficients of the MCU that has this pixel at its top left. */
+static void transform_mcu(const Image *image, int x, int y, const Coding *codings,
+                          int16_t (*blocks)[64])
 {
-    Divisors divisors[2];
-    Zigzag zigzag;
-    set_divisors(&divisors[0], tables[0].steps);
-    set_divisors(&divisors[1], tables[1].steps);
-    set_zigzag(&zigzag);
+    const uint8_t *blue = image->pixels + y * image->row_stride + x;
+    const int width = least(image->width - x, MCU_SIDE),
+              height = least(image->height - y, MCU_SIDE);
+    __m256i rows[24];
+    if (width == MCU_SIDE && height == MCU_SIDE)
+        load_mcu(blue, image->row_stride, image->channel_stride, rows);
+    else
+        load_edge(blue, image, width, height, rows);
+    for (int pair = 0; pair < 3; pair++)
+        transform_pair(rows + 8 * pair, &codings[pair / 2], blocks + 2 * pair);
+    for (int n = 1; n < 4; n++) /* A block wholly outside has only the DC of the one before. */
+        if (n % 2 * 8 >= width || n / 2 * 8 >= height) {
+            memset(blocks[n], 0, sizeof blocks[n]);
+            blocks[n][0] = blocks[n - 1][0];
+        }
+}
+
+size_t kernel_encode(void *encoder, const Image *image, uint8_t *scan, size_t room)
+{
+    const Coding *codings = first_line(encoder);
     uint8_t unstuffed[MOST_MCU_BYTES] = {0}, *out = scan;
     Bits bits = {0};
     int last_dc[3] = {0};
-    for (ptrdiff_t y = 0; y < height; y += 16)
-        for (ptrdiff_t x = 0; x < width; x += 16) {
+    for (int y = 0; y < image->height; y += MCU_SIDE)
+        for (int x = 0; x < image->width; x += MCU_SIDE) {
             if (room - (size_t)(out - scan) < MOST_MCU_BYTES)
                 return 0;
-            __m256i rows[24];
             _Alignas(32) int16_t blocks[6][64];
-            load_mcu(planes + y * width + x, width, (ptrdiff_t)width * height, rows);
-            for (int pair = 0; pair < 3; pair++)
-                transform_pair(rows + 8 * pair, &divisors[pair / 2], &zigzag, blocks + 2 * pair);
+            transform_mcu(image, x, y, codings, blocks);
+            uint64_t masks[6]; /* Known early, so that a loop's mispredicted end costs little. */
+            for (int n = 0; n < 6; n++)
+                masks[n] = nonzero(blocks[n]) & ~1ull;
             bits.out = unstuffed;
             for (int n = 0; n < 6; n++)
-                put_block(&bits, &tables[n / 4], blocks[n], &last_dc[n < 4 ? 0 : n - 3]);
-            if (x + 16 >= width && y + 16 >= height)
-                put(&bits, 0x7F << 8 | 7); /* Ones fill the last byte. */
+                put_block(&bits, &codings[n / 4], blocks[n], masks[n], &last_dc[most(n - 3, 0)]);
+            if (x + MCU_SIDE >= image->width && y + MCU_SIDE >= image->height) {
+                put(&bits, 0x7F << 6 | 7); /* Ones fill the last byte. */
+                flush(&bits);
+            }
             out = stuffed(unstuffed, bits.out, out);
         }
     return (size_t)(out - scan);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { SOF0 = 0xC0, SOF1 = 0xC1, DHT = 0xC4, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD };
+enum { SOF0 = 0xC0, SOF1 = 0xC1, SOF2 = 0xC2, DHT = 0xC4, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD };
 enum { APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE };
 enum { LONGEST_SIDE = 65500 }; /* libjpeg-turbo refuses more. */
 
@@ -27,7 +27,8 @@ static bool read_frame(const uint8_t *at, int size, Header *h)
         int sampling = spec[1];
         if (spec[2] > 3 || (sampling != 0x11 && (c || (sampling != 0x21 && sampling != 0x22))))
             return false;
-        h->component[c] = (Component){.id = spec[0], .quantization = spec[2]};
+        h->component[c].id = spec[0];
+        h->component[c].quantization = spec[2];
     }
     /* One component alone is coded block by block, whatever its sampling says. */
     h->across = h->components == 1 ? 1 : at[7] >> 4;
@@ -58,7 +59,7 @@ static bool read_huffman(const uint8_t *at, int size, Header *h)
             symbols += at[length];
         if (is_ac > 1 || number > 3 || symbols > 256 || size < 17 + symbols)
             return false;
-        h->huffman[is_ac * FIRST_AC_TABLE + number] = at + 1;
+        h->huffman[is_ac][number] = at + 1;
         at += 17 + symbols;
         size -= 17 + symbols;
     }
@@ -84,64 +85,94 @@ static bool read_application(int marker, const uint8_t *at, int size, Header *h,
 /* By the rule with which libjpeg-turbo tells YCbCr from RGB. */
 static bool is_ycbcr(const Header *h, const Seen *seen)
 {
-    const Component *c = h->component;
-    if (c[0].id == c[1].id || c[0].id == c[2].id || c[1].id == c[2].id)
+    int y = h->component[0].id, cb = h->component[1].id, cr = h->component[2].id;
+    if (y == cb || y == cr || cb == cr)
         return false;
     if (seen->jfif || seen->adobe)
         return seen->jfif || seen->adobe_transform == 1;
-    return c[0].id != 'R';
+    return y != 'R';
 }
 
-static bool read_scan(const uint8_t *at, int size, Header *h, const Seen *seen)
+static bool read_scan(const uint8_t *at, int size, Header *h)
 {
-    if (!h->components || size != 4 + 2 * h->components || at[0] != h->components ||
-        memcmp(at + size - 3, "\0\77\0", 3)) /* All of the spectrum, at full precision. */
+    Scan *scan = &h->scan;
+    if (size < 6 || size != 4 + 2 * at[0] || at[0] > h->components)
         return false;
-    for (int c = 0; c < h->components; c++) {
-        Component *own = &h->component[c];
-        int dc = at[2 + 2 * c] >> 4, ac = at[2 + 2 * c] & 15;
-        if (at[1 + 2 * c] != own->id || dc > 3 || ac > 3)
+    scan->components = at[0];
+    for (int i = 0, c = 0; i < scan->components; i++, c++) {
+        int dc = at[2 + 2 * i] >> 4, ac = at[2 + 2 * i] & 15;
+        while (c < h->components && h->component[c].id != at[1 + 2 * i])
+            c++;
+        if (c == h->components || dc > 3 || ac > 3)
             return false;
-        own->dc = (uint8_t)dc;
-        own->ac = (uint8_t)(FIRST_AC_TABLE + ac);
-        if (!h->huffman[own->dc] || !h->huffman[own->ac] || !seen->quantization[own->quantization])
-            return false;
+        scan->component[i] = c;
+        scan->dc[i] = h->huffman[0][dc];
+        scan->ac[i] = h->huffman[1][ac];
     }
-    h->scan = at + size;
-    /* A block takes two bits at the least, so a short file cannot ask for much memory. */
-    int64_t blocks = (int64_t)mcus_across(h) * mcus_down(h) * mcu_blocks(h);
-    return blocks <= 4 * (h->end - h->scan) && (h->components == 1 || is_ycbcr(h, seen));
+    scan->first = at[size - 3];
+    scan->last = at[size - 2];
+    scan->shift_before = at[size - 1] >> 4;
+    scan->shift = at[size - 1] & 15;
+    scan->data = at + size;
+    return true;
 }
 
-bool read_header(const uint8_t *data, size_t size, Header *h)
+/* Through the next scan's header. `seen` is NULL after the first scan. */
+static bool read_segments(const uint8_t *at, Header *h, Seen *seen)
 {
-    Seen seen = {0};
-    *h = (Header){.end = data + size};
-    if (size < 2 || data[0] != 0xFF || data[1] != 0xD8)
-        return false;
-    for (const uint8_t *at = data + 2; h->end - at >= 4 && at[0] == 0xFF;) {
+    while (h->end - at >= 4 && at[0] == 0xFF) {
         int marker = at[1], length = big_endian(at + 2) - 2;
         bool valid = false;
         at += 4;
         if (length < 0 || length > h->end - at)
             return false;
         if (marker == SOS)
-            return read_scan(at, length, h, &seen);
-        if (marker == SOF0 || marker == SOF1)
-            valid = read_frame(at, length, h);
-        else if (marker == DQT)
-            valid = read_quantization(at, length, h, &seen);
-        else if (marker == DHT)
+            return read_scan(at, length, h);
+        if (marker == DHT)
             valid = read_huffman(at, length, h);
-        else if ((marker >= APP0 && marker <= APP15) || marker == COM)
-            valid = read_application(marker, at, length, h, &seen);
         else if (marker == DRI && length == 2) {
-            h->restart_interval = big_endian(at);
+            h->scan.restart_interval = big_endian(at);
             valid = true;
-        }
+        } else if (!seen)
+            return false;
+        else if (marker == SOF0 || marker == SOF1 || marker == SOF2) {
+            h->is_progressive = marker == SOF2;
+            valid = read_frame(at, length, h);
+        } else if (marker == DQT)
+            valid = read_quantization(at, length, h, seen);
+        else if ((marker >= APP0 && marker <= APP15) || marker == COM)
+            valid = read_application(marker, at, length, h, seen);
         if (!valid)
             return false;
         at += length;
     }
     return false;
 }
+
+/* Whether the first scan has all of the image, and the tables for it. */
+static bool is_one_scan(const Header *h)
+{
+    const Scan *scan = &h->scan;
+    for (int i = 0; i < scan->components; i++)
+        if (!scan->dc[i] || !scan->ac[i])
+            return false;
+    return scan->components == h->components && scan->first == 0 && scan->last == 63 &&
+           !scan->shift_before && !scan->shift;
+}
+
+bool read_header(const uint8_t *data, size_t size, Header *h)
+{
+    Seen seen = {0};
+    *h = (Header){.end = data + size};
+    if (size < 2 || data[0] != 0xFF || data[1] != 0xD8 || !read_segments(data + 2, h, &seen))
+        return false;
+    for (int c = 0; c < h->components; c++)
+        if (!seen.quantization[h->component[c].quantization])
+            return false;
+    /* A block takes a bit at the least, so a short file cannot ask for much memory. */
+    int64_t blocks = (int64_t)mcus_across(h) * mcus_down(h) * mcu_blocks(h);
+    return blocks <= 8 * (h->end - h->scan.data) && (h->is_progressive || is_one_scan(h)) &&
+           (h->components == 1 || is_ycbcr(h, &seen));
+}
+
+bool read_next_scan(const uint8_t *at, Header *h) { return read_segments(at, h, NULL); }

@@ -1,20 +1,28 @@
-/* The inverse DCT, to the same samples as libjpeg-turbo's accurate integer one. */
+/* The inverse DCT, to the same samples as libjpeg-turbo's accurate integer one and its reduced
+ * ones. */
 #pragma once
 
-#include "header.h"
+#include "kernel.h"
 
-/* The quantization steps of two blocks, laid out as their coefficients are. */
+/* In zigzag order, with each eight twice: once for each of two blocks. */
 typedef struct {
-    int16_t step[128];
+    _Alignas(32) int16_t step[128];
     int16_t largest[128]; /* The largest coefficient that may be multiplied by it. */
+    bool may_overflow;    /* Whether a product can pass 16 bits. */
 } Quantization;
 
-/* `which` is 0 or 1, and `steps` are in zigzag order. */
-void set_quantization(Quantization *q, int which, const uint16_t *steps);
+void set_quantization(Quantization *q, const uint16_t *steps);
 
-/* Writes two blocks of samples, and zeroes the coefficients.
+/* Blocks that lie side by side in the image. Each has its coefficients in zigzag order. */
+typedef struct {
+    int16_t *first;
+    int count;
+    ptrdiff_t to_second, to_third;
+} Blocks;
+
+/* Writes `side` rows of `side` samples for each block, and zeroes the blocks. After an odd number,
+ * it writes one more.
  *
  * False if a number grows so large that libjpeg-turbo's C and SIMD code may overflow differently.
  * No encoder makes such numbers from pixels. */
-bool inverse_dct(int16_t *pair, const Quantization *q, uint8_t *first, uint8_t *second,
-                 ptrdiff_t stride);
+bool inverse_dct(Blocks blocks, const Quantization *q, int side, uint8_t *to, ptrdiff_t stride);

@@ -1,4 +1,4 @@
-/* The JPEG kernel's interface. library.py and encoder.py mirror these structures. */
+/* The JPEG kernel's interface. library.py mirrors these structures. It has no global state. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,37 +6,27 @@
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
 
 typedef struct {
     int32_t width, height, components;
-    int32_t has_exif, has_metadata;
+    int32_t is_progressive, has_exif, has_metadata;
 } Summary;
 
 typedef struct {
-    const uint8_t *data;
-    size_t size;
-    /* Where the first pixel's blue or gray goes. With NULL, the file is only checked. */
-    uint8_t *pixels;
+    uint8_t *pixels; /* The first pixel's blue or gray. */
     ptrdiff_t row_stride, pixel_stride, channel_stride;
-    int32_t channels;    /* 1 or 3. */
-    int32_t orientation; /* As in EXIF. */
-    /* This part of the upright image is scaled to width x height. */
-    int32_t source_left, source_top, source_width, source_height;
-    int32_t width, height;
-    /* Set if the file is plainly valid. Otherwise the pixels are undefined. */
-    int32_t done;
-    size_t used; /* Once done: the file's size through its end marker. */
-} Request;
+    int32_t height, width, channels; /* It has 1 or 3. */
+} Image;
 
-enum { SMALL_VALUE = 64 };
-
-/* How Y, or else Cb and Cr, are encoded. Each code lies above the 8 bits of its length. */
+/* An image is reduced and turned upright, and then a part of it is scaled to fill `into`. */
 typedef struct {
-    uint8_t steps[64]; /* In zigzag order. */
-    uint32_t dc_codes[256], ac_codes[256];
-    /* An AC code with the value's bits after it, by the zeros before and the value. */
-    uint32_t small_values[16][2 * SMALL_VALUE];
-} CodingTables;
+    Image into;
+    int32_t left, top, width, height;
+    int32_t orientation; /* As in EXIF. */
+    int32_t reduction;   /* 1, 2, 4 or 8, as in libjpeg-turbo's scaled decoding. */
+    int32_t antialias;
+} Request;
 
 /* Whether this processor can run the others. */
 EXPORT bool kernel_supported(void);
@@ -44,18 +34,35 @@ EXPORT bool kernel_supported(void);
 /* False unless the headers are those of a JPEG that the kernel takes. */
 EXPORT bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary);
 
-/* Works on several requests at once, and starts them in order. It is best to put long ones first.
- */
-EXPORT void kernel_decode(Request *requests, size_t count);
+/* A decoder is this many bytes, zero at first, which one thread at a time may use. */
+EXPORT size_t kernel_decoder_size(void);
 
-/* The planes are B, G and R, with sides that are multiples of 16. Returns the size of the scan, or
- * 0 if it may not fit. */
-EXPORT size_t kernel_encode(const uint8_t *planes, int32_t width, int32_t height,
-                            const CodingTables tables[2], uint8_t *scan, size_t room);
+/* Returns the file's size through its end marker. Returns 0, and leaves the pixels undefined, if
+ * the file is not plainly valid or memory runs out. Without a request, it only checks the file. */
+EXPORT size_t kernel_decode(void *decoder, const uint8_t *data, size_t size,
+                            const Request *request);
+
+/* For pixels that are decoded already, so there is no reduction. False if memory runs out. */
+EXPORT bool kernel_resize(const Image *from, const Request *request);
+
+/* An encoder is this many bytes. Once it is prepared, threads may share it. */
+EXPORT size_t kernel_encoder_size(void);
+
+/* Takes the tables of `model`. False unless that is a baseline JPEG in 4:2:0. */
+EXPORT bool kernel_prepare_encoder(void *encoder, const uint8_t *model, size_t size);
+
+/* The image has three channels, and a pixel stride of 1. Returns the size of the scan, or 0 if it
+ * may not fit. */
+EXPORT size_t kernel_encode(void *encoder, const Image *image, uint8_t *scan, size_t room);
 
 enum { LINEAR_WHITE = 16383 };
 
 /* Changes the B, G and R of `image` in place. `shares` has what each level of each channel adds to
  * the three in linear light, and `levels` the level of each sum from 0 to LINEAR_WHITE. */
-EXPORT void kernel_recolour(const Request *image, const int32_t shares[3][256][4],
+EXPORT void kernel_recolour(const Image *image, const int32_t shares[3][256][4],
                             const uint8_t *levels);
+
+static inline int least(int a, int b) { return a < b ? a : b; }
+static inline int most(int a, int b) { return a > b ? a : b; }
+static inline int divide_up(int number, int by) { return (number + by - 1) / by; }
+static inline int round_up(int number, int to) { return divide_up(number, to) * to; }

@@ -2,9 +2,11 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
-from ctypes import c_char_p, c_int32, c_size_t, c_ssize_t, c_void_p
+import threading
+from collections.abc import Iterable
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_ssize_t, c_void_p
 from functools import cache
+from typing import TypeAlias
 
 import cv2
 import numpy as np
@@ -12,58 +14,66 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from convert.decode.filetypes import jpeg
-from convert.decode.geometry import Region
+from convert.decode.geometry import Region, Size
 from convert.decode.header import Header
 from convert.decode.kernel import build
 from convert.picture import Pixels
 
 _REINSTALL = "Install a C compiler (Debian: apt install gcc), then reinstall convert"
 
+Memory: TypeAlias = "ctypes.Array[ctypes.c_char]"
+
 
 class _Summary(ctypes.Structure):
     _fields_ = tuple(
-        (name, c_int32) for name in ("width", "height", "components", "has_exif", "has_metadata")
+        (name, c_int32)
+        for name in ("width", "height", "components", "is_progressive", "has_exif", "has_metadata")
+    )
+
+
+class _Image(ctypes.Structure):
+    _fields_ = (
+        ("pixels", c_void_p),
+        *((f"{axis}_stride", c_ssize_t) for axis in ("row", "pixel", "channel")),
+        *((name, c_int32) for name in ("height", "width", "channels")),
     )
 
 
 class Request(ctypes.Structure):
-    """One file for the kernel. It does not keep the pixels' memory alive."""
+    """It does not keep the pixels' memory alive."""
 
     _fields_ = (
-        *(("data", c_char_p), ("size", c_size_t), ("pixels", c_void_p)),
-        *((f"{axis}_stride", c_ssize_t) for axis in ("row", "pixel", "channel")),
-        *((name, c_int32) for name in ("channels", "orientation")),
-        *((f"source_{name}", c_int32) for name in Region._fields),
-        *((name, c_int32) for name in ("width", "height", "done")),
-        ("used", c_size_t),
+        ("into", _Image),
+        *((name, c_int32) for name in (*Region._fields, "orientation", "reduction", "antialias")),
     )
 
 
-def to_check(data: bytes) -> Request:
-    return Request(data, len(data))
+_FUNCTIONS = {  # What each returns, and then what it takes.
+    "supported": (c_bool,),
+    "summarize": (c_bool, c_char_p, c_size_t, POINTER(_Summary)),
+    "decoder_size": (c_size_t,),
+    "decode": (c_size_t, c_void_p, c_char_p, c_size_t, POINTER(Request)),
+    "resize": (c_bool, POINTER(_Image), POINTER(Request)),
+    "encoder_size": (c_size_t,),
+    "prepare_encoder": (c_bool, c_void_p, c_char_p, c_size_t),
+    "encode": (c_size_t, c_void_p, POINTER(_Image), c_void_p, c_size_t),
+    "recolour": (None, POINTER(_Image), c_void_p, c_void_p),
+}
 
 
-def to_decode(data: bytes, orientation: int, source: Region, into: Pixels) -> Request:
-    """The `source` part of the upright image is scaled to fill `into`, whatever its strides."""
-    height, width, channels = into.shape
-    layout = into.ctypes.data, *into.strides, channels
-    return Request(data, len(data), *layout, orientation, *source, width, height)
+def image(pixels: Pixels) -> _Image:
+    return _Image(pixels.ctypes.data, *pixels.strides, *pixels.shape)
 
 
 class Kernel:
-    """The loaded library."""
+    """The loaded library, which threads may share. Pixels may have any strides."""
 
     def __init__(self, path: str) -> None:
-        self._library = library = ctypes.CDLL(path)
-        library.kernel_supported.restype = library.kernel_summarize.restype = ctypes.c_bool
-        library.kernel_summarize.argtypes = c_char_p, c_size_t, ctypes.POINTER(_Summary)
-        library.kernel_decode.argtypes = ctypes.POINTER(Request), c_size_t
-        library.kernel_decode.restype = None
-        library.kernel_encode.argtypes = c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_size_t
-        library.kernel_encode.restype = c_size_t
-        library.kernel_recolour.argtypes = ctypes.POINTER(Request), c_void_p, c_void_p
-        library.kernel_recolour.restype = None
-        self.is_supported = bool(library.kernel_supported())
+        self._library, self._threads = ctypes.CDLL(path), threading.local()
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            function = getattr(self._library, f"kernel_{name}")
+            function.restype, function.argtypes = result, arguments
+        self.is_supported = bool(self._library.kernel_supported())
 
     def read_header(self, data: bytes) -> Header | None:
         """None for a file that it does not take."""
@@ -74,33 +84,41 @@ class Kernel:
             (found.width, found.height),
             "L" if found.components == 1 else "RGB",
             jpeg.orientation(data) if found.has_exif else 1,
+            by_kernel=True,
+            baseline=not found.is_progressive,
             bare=not found.has_metadata,
-            baseline=True,
         )
 
-    def run(self, requests: Sequence[Request]) -> list[int]:
-        """The size of each file through its end marker, or 0 if it was not done."""
-        # The largest start first, so that the lanes end together.
-        order = sorted(range(len(requests)), key=lambda at: -requests[at].size)
-        batch = (Request * len(order))(*(requests[at] for at in order))
-        self._library.kernel_decode(batch, len(order))
-        used = {at: each.used * each.done for at, each in zip(order, batch, strict=True)}
-        return [used[at] for at in range(len(order))]
+    def run(self, files: Iterable[tuple[bytes, Request | None]]) -> list[int]:
+        """Decodes each file, or without a request checks it.
+
+        Returns its size through its end marker, or 0 unless it is plainly valid.
+        """
+        if not hasattr(own := self._threads, "decoder"):
+            own.decoder = ctypes.create_string_buffer(self._library.kernel_decoder_size())
+        decode, decoder = self._library.kernel_decode, own.decoder
+        return [decode(decoder, data, len(data), request) for data, request in files]
+
+    def antialiased(self, pixels: Pixels, size: Size) -> Pixels:
+        height, width, channels = pixels.shape
+        result = np.empty((size[1], size[0], channels), np.uint8)
+        request = Request(image(result), 0, 0, width, height, 1, 1, True)
+        if not self._library.kernel_resize(image(pixels), request):
+            raise MemoryError
+        return result
 
     def recolour(self, bgr: Pixels, shares: NDArray[np.int32], levels: NDArray[np.uint8]) -> None:
-        """In place, whatever its strides."""
-        image = to_decode(b"", 1, Region(0, 0, 0, 0), bgr)
-        self._library.kernel_recolour(image, shares.ctypes.data, levels.ctypes.data)
+        """In place."""
+        self._library.kernel_recolour(image(bgr), shares.ctypes.data, levels.ctypes.data)
 
-    def encode(
-        self, planes: NDArray[np.uint8], tables: NDArray[np.void], scan: NDArray[np.uint8]
-    ) -> int:
+    def encoding_tables(self, model: bytes) -> "Memory | None":
+        """Those of a JPEG, if it is of the kind that the kernel encodes."""
+        tables = ctypes.create_string_buffer(self._library.kernel_encoder_size())
+        return tables if self._library.kernel_prepare_encoder(tables, model, len(model)) else None
+
+    def encode(self, tables: Memory, planar: Pixels, scan: NDArray[np.uint8]) -> int:
         """The size of the scan, or 0 if it has too little room."""
-        _, height, width = planes.shape
-        image = planes.ctypes.data, width, height
-        return int(
-            self._library.kernel_encode(*image, tables.ctypes.data, scan.ctypes.data, len(scan))
-        )
+        return int(self._library.kernel_encode(tables, image(planar), scan.ctypes.data, len(scan)))
 
 
 def load() -> Kernel | None:
@@ -138,10 +156,18 @@ def _load() -> tuple[Kernel | None, str, str | None]:
     return kernel, "", None
 
 
+def noise() -> Pixels:
+    """A small image with which to compare the kernel and the libraries."""
+    return (np.arange(37 * 45 * 3) ** 2 % 251).astype(np.uint8).reshape(37, 45, 3)
+
+
 def _agrees_with_the_libraries(kernel: Kernel) -> bool:
     """The choice of decoder must never show in the output, whichever builds are installed."""
-    noise = (np.arange(37 * 45 * 3) ** 2 % 251).astype(np.uint8).reshape(37, 45, 3)
-    data = simplejpeg.encode_jpeg(noise, 90, colorsubsampling="420")
-    ours, theirs = np.empty((23, 50, 3), np.uint8), simplejpeg.decode_jpeg(data, "BGR")
-    (done,) = kernel.run([to_decode(data, 1, Region(0, 0, 45, 37), ours)])
-    return bool(done) and np.array_equal(ours, cv2.resize(theirs, (50, 23)))
+    data = simplejpeg.encode_jpeg(noise(), 90, colorsubsampling="420")
+    for reduction, width, height in (1, 45, 37), (4, 12, 10):
+        ours = np.empty((23, 50, 3), np.uint8)
+        theirs = simplejpeg.decode_jpeg(data, "BGR", min_width=width, min_height=height)
+        (end,) = kernel.run([(data, Request(image(ours), 0, 0, width, height, 1, reduction))])
+        if not (end and np.array_equal(ours, cv2.resize(theirs, (50, 23)))):
+            return False
+    return True

@@ -5,7 +5,7 @@
 
 static inline __m128i load(const int32_t *from) { return _mm_loadu_si128((const __m128i *)from); }
 
-void kernel_recolour(const Request *image, const int32_t shares[3][256][4], const uint8_t *levels)
+void kernel_recolour(const Image *image, const int32_t shares[3][256][4], const uint8_t *levels)
 {
     const ptrdiff_t step = image->pixel_stride, green = image->channel_stride, red = 2 * green;
     const __m128i white = _mm_set1_epi16(LINEAR_WHITE);

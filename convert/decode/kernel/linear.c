@@ -1,0 +1,188 @@
+#include "linear.h"
+
+#include <immintrin.h>
+#include <string.h>
+
+enum { WEIGHT_ONE = 2048, GROUP = 8 };
+
+/* One result along an axis: the two stored places that it blends, in rising order. */
+typedef struct {
+    int32_t at[2];
+    int16_t weight[2];
+} Tap;
+
+/* Eight taps along a row, where each four lie within 16 bytes. */
+typedef struct {
+    _Alignas(32) uint8_t shuffle[32];
+    int16_t weights[16];
+    int32_t start[2];
+} Group;
+
+struct Linear {
+    Output *output;
+    const Rows *input;
+    Tap *along, *lines;
+    Group *groups;
+    Rows packed;   /* Where the taps are sparse: only their samples, of two rows. */
+    Rows narrowed; /* The last two rows, scaled along their length, in 16 bits. */
+};
+
+/* The float arithmetic is OpenCV's, as is that an edge changes the weights only across. */
+static void set_taps(Tap *taps, Axis axis, bool is_across)
+{
+    const int last = axis.length - 1;
+    const double scale = 1 / ((double)axis.count / axis.length);
+    for (int i = 0; i < axis.count; i++) {
+        float exact = (float)((i + 0.5) * scale - 0.5);
+        int first = (int)exact - (exact < 0);
+        float share = is_across && (first < 0 || first >= last) ? 0 : exact - (float)first;
+        Tap *tap = &taps[axis.is_reversed ? axis.count - 1 - i : i];
+        for (int n = 0; n < 2; n++) {
+            int at = least(most(first + n, 0), last), which = n ^ axis.is_reversed;
+            tap->at[which] = axis.is_reversed ? last - at : at;
+            tap->weight[which] =
+                (int16_t)_mm_cvtss_si32(_mm_set_ss((n ? share : 1 - share) * WEIGHT_ONE));
+        }
+    }
+}
+
+static void set_groups(Group *groups, const Tap *taps, Axis x, int padded)
+{
+    for (int i = 0; i < padded; i++) {
+        Group *group = &groups[i / GROUP];
+        const int own = least(i, x.count - 1), in_group = i % GROUP;
+        for (int n = 0; n < 2; n++) {
+            int at = is_sparse(x) ? 2 * own + n : taps[own].at[n];
+            if (i % 4 == 0 && n == 0)
+                group->start[in_group / 4] = at;
+            group->shuffle[4 * in_group + 2 * n] = (uint8_t)(at - group->start[in_group / 4]);
+            group->shuffle[4 * in_group + 2 * n + 1] = 0x80; /* A zero. */
+            group->weights[2 * in_group + n] = taps[own].weight[n];
+        }
+    }
+}
+
+Linear *linear_create(Arena *arena, Output *output, Rows *input)
+{
+    const Mapping m = output->m;
+    const int padded = round_up(m.x.count, 32);
+    Linear *l = allocate(arena, sizeof *l);
+    Tap *taps = allocate(arena, ((size_t)m.x.count + (size_t)m.y.count) * sizeof *taps);
+    Group *groups = allocate(arena, (size_t)(padded / GROUP) * sizeof *groups);
+    if (!l || !taps || !groups)
+        return NULL;
+    *l = (Linear){output, input, taps, taps + m.x.count, groups, {0}, {0}};
+    set_taps(l->along, m.x, !m.is_transposed);
+    set_taps(l->lines, m.y, m.is_transposed);
+    set_groups(groups, l->along, m.x, padded);
+    bool has_memory = rows_create(arena, input, m.x.length, m.is_transposed ? 2 : 1, m.planes) &&
+                      rows_create(arena, &l->packed, 2 * padded, 2, 1) &&
+                      rows_create(arena, &l->narrowed, 2 * padded, 2, m.planes);
+    return has_memory ? l : NULL;
+}
+
+bool linear_wants(const Linear *l, int y)
+{
+    const int next = l->output->lines_done;
+    return next < l->output->m.y.count && y >= l->lines[next].at[0];
+}
+
+/* A row's samples where the groups expect them. Sparse taps never lie at an edge, so the two
+ * samples of each are neighbours. */
+static const uint8_t *samples_of(const Linear *l, int y, int plane)
+{
+    const uint8_t *row = row_of(l->input, y, plane);
+    const Axis x = l->output->m.x;
+    if (!is_sparse(x))
+        return row;
+    const Tap *taps = l->along;
+    uint8_t *packed = row_of(&l->packed, y, 0);
+    for (ptrdiff_t i = 0; i < x.count; i++)
+        memcpy(packed + 2 * i, row + taps[i].at[0], 2);
+    return packed;
+}
+
+INLINE __m256i load(const void *from) { return _mm256_loadu_si256(from); }
+
+/* The two samples of each tap, in 16 bits. */
+INLINE __m256i gather(const Group *group, const uint8_t *row)
+{
+    __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(row + group->start[1]),
+                                        (const __m128i *)(row + group->start[0]));
+    return _mm256_shuffle_epi8(bytes, load(group->shuffle));
+}
+
+/* OpenCV blends across the upright image first, and keeps seven bits of fraction. */
+INLINE __m256i blend_across(__m256i pairs, __m256i weights)
+{
+    return _mm256_srai_epi32(_mm256_madd_epi16(pairs, weights), 4);
+}
+
+/* Blending down leaves two. */
+INLINE __m256i rounded(__m256i sums)
+{
+    return _mm256_srai_epi16(_mm256_add_epi16(sums, _mm256_set1_epi16(2)), 2);
+}
+
+static void narrow(const Group *group, const uint8_t *row, int count, int16_t *out)
+{
+    for (int x = 0; x < count; x += 2 * GROUP, group += 2) {
+        __m256i both =
+            _mm256_packs_epi32(blend_across(gather(group, row), load(group[0].weights)),
+                               blend_across(gather(group + 1, row), load(group[1].weights)));
+        _mm256_storeu_si256((__m256i *)(out + x), _mm256_permute4x64_epi64(both, 0xD8));
+    }
+}
+
+static void blend_rows(const Linear *l, const Tap *line, int plane, uint8_t *out)
+{
+    const int16_t *first = (int16_t *)row_of(&l->narrowed, line->at[0], plane);
+    const int16_t *second = (int16_t *)row_of(&l->narrowed, line->at[1], plane);
+    const __m256i of_first = _mm256_set1_epi16(line->weight[0]);
+    const __m256i of_second = _mm256_set1_epi16(line->weight[1]);
+    for (int x = 0, count = l->output->m.x.count; x < count; x += 32) {
+        __m256i halves[2];
+        for (int n = 0; n < 2; n++)
+            halves[n] =
+                rounded(_mm256_add_epi16(_mm256_mulhi_epi16(load(first + x + 16 * n), of_first),
+                                         _mm256_mulhi_epi16(load(second + x + 16 * n), of_second)));
+        __m256i bytes = _mm256_packus_epi16(halves[0], halves[1]);
+        _mm256_storeu_si256((__m256i *)(out + x), _mm256_permute4x64_epi64(bytes, 0xD8));
+    }
+}
+
+/* Here, across the upright image is between two stored rows, and down is along them. */
+static void blend_on_its_side(const Linear *l, const Tap *line, int plane, uint8_t *out)
+{
+    const uint8_t *first = samples_of(l, line->at[0], plane);
+    const uint8_t *second = samples_of(l, line->at[1], plane);
+    const __m256i weights = _mm256_set1_epi32(line->weight[1] << 16 | line->weight[0]);
+    const Group *group = l->groups;
+    for (int x = 0, count = l->output->m.x.count; x < count; x += 32) {
+        __m256i terms[4];
+        for (int n = 0; n < 4; n++, group++) {
+            __m256i a = gather(group, first), b = gather(group, second);
+            __m256i across = _mm256_packs_epi32(blend_across(_mm256_unpacklo_epi16(a, b), weights),
+                                                blend_across(_mm256_unpackhi_epi16(a, b), weights));
+            terms[n] = _mm256_mulhi_epi16(across, load(group->weights));
+        }
+        __m256i bytes = _mm256_packus_epi16(rounded(_mm256_hadd_epi16(terms[0], terms[1])),
+                                            rounded(_mm256_hadd_epi16(terms[2], terms[3])));
+        _mm256_storeu_si256(
+            (__m256i *)(out + x),
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+}
+
+void linear_take(Linear *l, int y)
+{
+    Output *o = l->output;
+    for (int c = 0; !o->m.is_transposed && c < o->m.planes; c++)
+        narrow(l->groups, samples_of(l, y, c), o->m.x.count, (int16_t *)row_of(&l->narrowed, y, c));
+    while (o->lines_done < o->m.y.count && l->lines[o->lines_done].at[1] <= y) {
+        for (int c = 0; c < o->m.planes; c++)
+            (o->m.is_transposed ? blend_on_its_side : blend_rows)(l, &l->lines[o->lines_done], c,
+                                                                  output_line(o, c));
+        output_add_line(o);
+    }
+}
