@@ -103,7 +103,8 @@ def test_the_permission_to_read_is_enough(s3, job, expected, tmp_path):
 
 
 def test_the_listing_comes_a_page_at_a_time(s3):
-    s3.client.pipe({f"{BUCKET}/many/{number:04d}": b"" for number in range(1001)})
+    objects = {f"{BUCKET}/many/{number:04d}": b"" for number in range(1001)}
+    s3.client.pipe(objects, batch_size=16)  # All at once would overflow the proxy's backlog.
     pages = []
     s3.fault = lambda verb, path: DOWN if pages.append(path) or len(pages) == 2 else None
     names = open_root(f"s3://{BUCKET}/many", 30).names()
