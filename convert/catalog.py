@@ -176,6 +176,11 @@ DEFAULT = _ROWS[0].name
 MERGEABLE = ("lmdb", "leveldb")
 
 
+def plain_type(encode_type: str) -> str:
+    """Caffe takes an image type in any case, and with or without its dot."""
+    return encode_type.lower().removeprefix(".")
+
+
 def check_ending(out: PathLike, to: str) -> None:
     """Refuse an output that is named like a dataset of another format."""
     name = os.fspath(out).rstrip("/").lower()

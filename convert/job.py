@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from convert import catalog, options, text
-from convert.catalog import FORMATS, LOSSY_TYPES, MAX_SHARDS
+from convert.catalog import FORMATS, LOSSY_TYPES, MAX_SHARDS, plain_type
 from convert.errors import UsageError
 from convert.options import (
     COLUMN,
@@ -314,14 +314,14 @@ def _check_combinations(job: Job) -> None:
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
     if job.mean is not None and job.fit == "shorter":
         raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")
-    if job.quality is not None and not _stores_encoded(job):
+    if job.quality is not None and not stores_encoded(job):
         raise UsageError("--quality is for encoded records. Add --encoded or --encode-type jpg.")
     if job.shards is not None and job.shard_size is not None:
         raise UsageError("--shards and --shard-size both set the shards. Give one of them.")
 
 
 def _check_format(job: Job) -> None:
-    info, kind = FORMATS[job.to], job.encode_type.lower().removeprefix(".")
+    info, kind = FORMATS[job.to], plain_type(job.encode_type)
     if not (job.resume and any(os.path.exists(f"{job.out}{end}") for end in ("", ".partial"))):
         catalog.check_ending(job.out, job.to)
     # What the format does anyway may be asked for.
@@ -329,13 +329,13 @@ def _check_format(job: Job) -> None:
     for name in foreign_options(job.to):
         if getattr(job, name) not in (OPTIONS[name].default, anyway.get(name)):
             raise UsageError(f"{flag(name)} is for --to {OPTIONS[name].only_for}.")
-    if not info.holds_pixels and not _stores_encoded(job):
+    if not info.holds_pixels and not stores_encoded(job):
         raise UsageError(
             f"{info.title} holds image files. For exact pixels, add --encode-type png."
         )
     if not info.has_shards and ((job.shards or 1) > 1 or job.shard_size is not None):
         raise UsageError(f"{info.title} reads one file for each set, so it cannot have shards.")
-    if info.encodings == () and _stores_encoded(job):
+    if info.encodings == () and stores_encoded(job):
         raise UsageError(f"{info.title} reads raw samples. Drop --encoded and --encode-type.")
     if kind and info.encodings is not None and kind not in info.encodings:
         raise UsageError(f"--to {job.to} cannot hold {kind} images. Use --encode-type jpg or png.")
@@ -360,6 +360,10 @@ def values_of(job: Job) -> dict[str, Any]:
     }
 
 
-def _stores_encoded(job: Job) -> bool:
+def resumes(job: Job) -> bool:
+    return job.resume or job.only_shard is not None
+
+
+def stores_encoded(job: Job) -> bool:
     default = FORMATS[job.to].encoded_by_default
     return bool(job.encode_type) or (default if job.encoded is None else job.encoded)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from convert import text
-from convert.catalog import ENCODE_TYPES
+from convert.catalog import ENCODE_TYPES, plain_type
 from convert.errors import UsageError
 from convert.paths import any_path, local_path
 
@@ -122,7 +122,7 @@ def _is_byte_count(word: str) -> bool:
 
 
 def _is_file_type(value: object) -> bool:
-    return str(value).lower().removeprefix(".") in ENCODE_TYPES
+    return plain_type(str(value)) in ENCODE_TYPES
 
 
 def _is_column(value: object) -> object:

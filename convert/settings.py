@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from convert.catalog import plain_type
+
 
 class ImagePolicy(NamedTuple):
     """What is to become of each image. The last five fields are for the format to set."""
@@ -60,7 +62,7 @@ class ImagePolicy(NamedTuple):
     @property
     def file_type(self) -> str:
         """`encode_type` as a plain extension."""
-        return self.encode_type.lower().removeprefix(".")
+        return plain_type(self.encode_type)
 
 
 class Sharding(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from convert import job
-from convert.catalog import LOSSY_TYPES
+from convert.catalog import LOSSY_TYPES, plain_type
 from convert.cli.command import Option, section, switch, value
 from convert.errors import UsageError, log
 from convert.options import LOCAL_FILES, SWITCH, flag, whole
@@ -59,7 +59,7 @@ def job_fields(typed: dict[str, Any], as_caffe: bool = False) -> dict[str, Any]:
             f"--resize_width is {width} and --resize_height is {height}, so, as in Caffe, nothing "
             "is resized. Give both, or use --resize."
         )
-        kind = fields.get("encode_type", "").lower().removeprefix(".")
+        kind = plain_type(fields.get("encode_type", ""))
         if fields.get("encoded") and max(width, height) > 0 and kind in ("", *LOSSY_TYPES):
             fields.setdefault("quality", 95)  # Caffe encodes the files again in this case.
     if as_caffe and fields.get("encode_type"):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from convert import Job, catalog, text
-from convert.catalog import FORMATS, LOSSY_TYPES
+from convert.catalog import FORMATS, LOSSY_TYPES, plain_type
 from convert.cli.command import Command, given, say, section, value
 from convert.cli.imageset import run_job
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
@@ -146,7 +146,7 @@ def _recipe_fields(split: "Split", typed: _Fields, folder: Path) -> _Fields:
         overridden.add("mean")
     if typed.get("encoded") is False:
         overridden |= {"encode_type", "quality"}
-    if kind := typed.get("encode_type", "").lower().removeprefix("."):
+    if kind := plain_type(typed.get("encode_type", "")):
         overridden |= {"encoded"} if kind in LOSSY_TYPES else {"encoded", "quality"}
     fields = job_fields(
         {k: _option_value(k, v) for k, v in split.options.items() if k not in overridden}

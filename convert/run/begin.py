@@ -9,7 +9,7 @@ from typing import Any
 
 from convert import text
 from convert.errors import ConvertError, log
-from convert.job import Job
+from convert.job import Job, resumes
 from convert.options import as_flags
 from convert.output.workspace import Workspace
 from convert.plan import Kept, Shard, draws_splits, make_plan
@@ -39,7 +39,7 @@ def begin(
 ) -> tuple[Task, list[Shard], Sample]:
     """The plan is the whole job's, even if the task has only one shard."""
     scratch, record, overwrite = workspace.scratch(job.scratch), None, job.overwrite
-    if (job.resume or job.only_shard is not None) and workspace.is_unfinished():
+    if resumes(job) and workspace.is_unfinished():
         record = workspace.record()
         try:
             check_same(conversion, identity, record, workspace.shown)

@@ -8,18 +8,18 @@ import numpy as np
 
 from convert import formats, text
 from convert.columns import BoxColumn, ClassColumn
+from convert.decode.encode import DEFAULT_QUALITY
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log
 from convert.fields import Schema, Vector
 from convert.formats.base import Format
-from convert.job import OPTIONS, Job, values_of
+from convert.job import OPTIONS, Job, stores_encoded, values_of
 from convert.plan import listed_splits
 from convert.run.image_type import best_type, lossy_share_by_name
 from convert.settings import ImagePolicy, Runtime, Sharding
 from convert.storage.root import Root
 
 _Part = TypeVar("_Part", ImagePolicy, Runtime, Sharding)
-_USUAL_QUALITY = 95
 # What these are if nothing speaks for another value. That is no choice, and is not printed.
 _PLAIN = {
     "fit": "squash",
@@ -87,7 +87,7 @@ def resolve(
     _choose_by_source(options, entries, root)
     _choose_by_format(options, entries, root, kind)
     options.update({name: value for name, value in _PLAIN.items() if options.is_open(name)})
-    options["encoded"] = bool(options["encode_type"]) or options["encoded"]
+    options["encoded"] = stores_encoded(job)
     own = {field.name for field in dataclasses.fields(kind)} & options.keys()
     kind = dataclasses.replace(kind, **{name: options[name] for name in own})
     background = None if options["background"] == "none" else options["background"]
@@ -161,8 +161,6 @@ def _choose_by_format(options: _Options, entries: Entries, root: Root, kind: For
     if not options["resize"]:
         del defaults["fit"], defaults["resample"]
     options.choose(**defaults)
-    if options.is_open("encoded"):
-        options["encoded"] = kind.info.encoded_by_default
     if options["quality"] and not kind.info.holds_pixels:
         options.choose(encode_type="jpg")
     if kind.needs_one_type and options.is_open("encode_type"):
@@ -175,7 +173,7 @@ def _check(options: _Options, entries: Entries, schema: Schema) -> None:
     if options["multi_label"] and isinstance(label, BoxColumn):
         raise UsageError(f"{entries.origin} holds boxes, which have one class. Drop --multi-label.")
     # The usual quality only asks that files are encoded again.
-    has_quality = not policy.encode_type and policy.quality not in (None, _USUAL_QUALITY)
+    has_quality = not policy.encode_type and policy.quality not in (None, DEFAULT_QUALITY)
     if has_quality and not lossy_share_by_name(entries, otherwise=1):
         raise UsageError(
             f"the images of {entries.origin} would stay lossless, and have no quality. Add "

@@ -10,7 +10,7 @@ from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
-from convert.job import Job, report_paths
+from convert.job import Job, report_paths, resumes
 from convert.output.destination import Destination, LocalFolder, put_file
 from convert.output.object_storage import ObjectStorage
 from convert.output.overwrite import local_paths
@@ -37,7 +37,7 @@ class Output:
 
     def __init__(self, job: Job, workspace: Workspace) -> None:
         self.job, self.workspace, self._inputs = job, workspace, source.inputs(job)
-        self._resumes = job.resume or job.only_shard is not None
+        self._resumes = resumes(job)
 
     def check(self) -> None:
         """Refuse, before the list is read, to replace anything that the job may not."""
