@@ -23,6 +23,11 @@ class Picture(NamedTuple):
     file: bytes | None = None
     """The content of an encoded record."""
 
+    @property
+    def size(self) -> int:
+        """The bytes that it holds."""
+        return len(self.file or b"") + (0 if self.pixels is None else self.pixels.size)
+
 
 def shape_of(pixels: Pixels) -> Shape:
     height, width, channels = pixels.shape

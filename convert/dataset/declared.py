@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from convert import text
 from convert.errors import ConvertError
 from convert.formats import card
@@ -67,6 +65,8 @@ def _from_card(folder: Path, folders: list[Path]) -> dict[int, str]:
     head = _CARD_HEAD.match(_read(folder / card.NAME))
     if not head or "class_label" not in head[1]:
         return {}
+    import yaml  # Late, as most runs need none.
+
     with contextlib.suppress(
         yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, RecursionError
     ):

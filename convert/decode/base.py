@@ -23,6 +23,8 @@ class Work:
     """Once decoded, as they are to be stored. A file that is kept has them only for the mean."""
     into: Pixels | None = None
     """Their place inside the record, which a decoder may fill, and then give as `pixels`."""
+    end: int = 0
+    """Once the kernel has read all of its file: the size through the end marker."""
 
 
 Step = Work | BadImageError

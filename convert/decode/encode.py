@@ -19,7 +19,7 @@ def picture_of(image: Work) -> Picture:
     """Raises BadImageError."""
     plan, pixels = image.plan, image.pixels
     if plan.keeps_file:
-        file = as_stored(plan.policy, image.data, plan.header)
+        file = as_stored(plan.policy, image.data, plan.header, image.end)
         return Picture((plan.header.channels, *plan.header.size[::-1]), pixels, file)
     assert pixels is not None
     if not plan.file_type:
@@ -30,10 +30,10 @@ def picture_of(image: Work) -> Picture:
     return Picture(shape_of(pixels), seen, file)
 
 
-def as_stored(policy: ImagePolicy, data: bytes, header: Header) -> bytes:
+def as_stored(policy: ImagePolicy, data: bytes, header: Header, end: int = 0) -> bytes:
     """A file that is kept. Types come from names only for Caffe, which reads no metadata."""
     if not policy.keep_metadata:
-        stripped = metadata.stripped(data, header)
+        stripped = metadata.stripped(data, header, end)
         assert stripped is not None  # The plan has seen to that.
         data = stripped
         if header.kind == "JPEG":  # Nothing is left that a loader could trip on.

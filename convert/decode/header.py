@@ -56,8 +56,6 @@ class Header(NamedTuple):
     """The kernel found that it has one scan."""
     bare: bool = False
     """The kernel found neither metadata nor stray bytes there."""
-    end: int = 0
-    """Once the kernel has read all of it: its size through the end marker."""
     lossy: bool = False
     """A WebP or an AVIF that has lost detail already."""
     refusal: str | None = None

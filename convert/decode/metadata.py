@@ -18,15 +18,15 @@ def can_strip(data: bytes, header: Header) -> bool:
     return header.kind in ("JPEG", "PNG") or stripped(data, header) is not None
 
 
-def stripped(data: bytes, header: Header) -> bytes | None:
+def stripped(data: bytes, header: Header, end: int = 0) -> bytes | None:
     """The file with only its first image, as it is coded, and what says how the samples look.
 
-    So no private data is left. None where that cannot be done.
+    So no private data is left. None where that cannot be done. `end` is as in `Work`.
     """
-    if header.bare and header.end:
-        return data[: header.end]
+    if header.bare and end:
+        return data[:end]
     if header.kind == "JPEG":
-        return jpeg.stripped(data, header.end)
+        return jpeg.stripped(data, end)
     if header.page:
         return tiff.stripped(data, header.page)
     return _STRIPPERS[header.kind](data) if header.kind in _STRIPPERS else None

@@ -79,7 +79,7 @@ class Pool:
         """The batches in flight. Their slots take memory only once used, so it grows on demand."""
         self._enough_for_cores = self._widest if self._wanted_rows else depth * at_once
         """More batches help only a GPU, and workers that read ahead from slow storage."""
-        self._batches = Dispatcher()
+        self._batches = Dispatcher(min(self.workers, at_once))
         self._server = ForkServer(worker.serve, self._ring.descriptor)
         self._supervisors = []
         numbers = iter(range(lanes))

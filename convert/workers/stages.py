@@ -28,6 +28,8 @@ from convert.storage.readahead import Read, ReadAhead
 from convert.workers.batch import Setup
 from convert.workers.ring import SlotFiller
 
+_ENCODED_AT_ONCE = 2 << 20
+
 
 class File(NamedTuple):
     """One of a row's images, as the source has it."""
@@ -83,18 +85,29 @@ def decode(images: Iterable[Step], decoder: Decoder, metrics: Metrics) -> Iterat
 
 
 def encode(images: Iterable[Step], metrics: Metrics) -> Iterator[Encoded]:
-    for image in images:
-        result: Encoded
-        try:
-            if isinstance(image, Work):
-                result = image, picture_of(image)
-                image.pixels = None  # The picture has them, if they are still needed.
-            else:
-                result = image
-        except BadImageError as error:
-            result = error.with_traceback(None)
-        metrics.seconds.encode += metrics.lap()
-        yield result
+    """Some at a time. An encoder fills the cache, which slows the Python that follows it."""
+    held, size = list[Encoded](), 0
+    try:
+        for image in images:
+            held.append(result := _encoded(image) if isinstance(image, Work) else image)
+            size += 0 if isinstance(result, BadImageError) else result[1].size
+            metrics.seconds.encode += metrics.lap()
+            if size >= _ENCODED_AT_ONCE:
+                yield from held
+                held, size = [], 0
+    except (MemoryError, cv2.error):  # The caller names the first image that it has not had.
+        yield from held
+        raise
+    yield from held
+
+
+def _encoded(image: Work) -> Encoded:
+    try:
+        picture = picture_of(image)
+    except BadImageError as error:
+        return error.with_traceback(None)
+    image.pixels = None  # The picture has them, if they are still needed.
+    return image, picture
 
 
 def serialize(
@@ -130,13 +143,12 @@ def frame(
 
 def _sample(row: Row, images: Sequence[Sound], schema: Schema, stats: RecordStats) -> Sample:
     sample: Sample = dict(zip(schema, (row.name, *row.values), strict=True))
-    for name, field in schema.items():
-        if isinstance(field, Boxes):
-            image, _ = images[schema.images.index(field.image)]
-            sample[name] = boxes.moved(sample[name], image.plan, stats.counts)
+    if isinstance(schema.label, Boxes):
+        name, (image, _) = list(schema)[1], images[schema.images.index(schema.label.image)]
+        sample[name] = boxes.moved(sample[name], image.plan, stats.counts)
     for name, (image, picture) in zip(schema.images, images, strict=True):
         sample[name] = picture
-        if image.data and image.plan.policy.keeps_files and not image.plan.keeps_file:
+        if not image.plan.keeps_file and image.data and image.plan.policy.keeps_files:
             stats.note(ENCODED_AGAIN, image.name)
     return sample
 

@@ -36,7 +36,8 @@ class Pending:
 class Dispatcher:
     """Gives each batch, in order, to the supervisor that became idle last, whose worker is warm."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int = 1) -> None:
+        self._workers = workers
         self._waiting: deque[Pending] = deque()
         self._idle: list[SimpleQueue[Pending | None]] = []
         self._lock = threading.Lock()
@@ -51,10 +52,14 @@ class Dispatcher:
                 self._waiting.append(batch)
         return was_idle
 
-    def take(self, wait: bool = True) -> Pending | None:
-        """None once it is closed, or if there is no batch and we do not `wait`."""
+    def take(self, wait: bool = True, for_later: bool = False) -> Pending | None:
+        """None once it is closed, or if there is no batch and we do not `wait`.
+
+        One `for_later` is given only if that leaves one for each of the other workers.
+        """
+        reserved = self._workers - 1 if for_later else 0
         with self._lock:
-            if self.closed or not (self._waiting or wait):
+            if self.closed or not (wait or len(self._waiting) > reserved):
                 return None
             if self._waiting:
                 return self._waiting.popleft()
@@ -111,7 +116,8 @@ class Supervisor(threading.Thread):
     def _take_batches(self) -> bool:
         # Until its worker has answered, it takes one batch, and leaves the rest to others.
         while len(self._held) < (self._depth if self._answered else 1):
-            if not (pending := self._batches.take(wait=not self._held)):
+            for_later = len(self._held) >= len(self._lanes)
+            if not (pending := self._batches.take(not self._held, for_later)):
                 break
             self._held.append(pending)
         return not self._batches.closed

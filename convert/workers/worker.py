@@ -110,6 +110,8 @@ class _Lane:
         ]
         """The fields that name a file, by their places in the schema."""
         self._held_out = HeldOut(setup.hashes, setup.splits) if setup.hashes else None
+        self._usual_size = 0
+        """Of a record in the last batch."""
         self.given = self.done = 0
 
     def give(self, batch: Batch) -> None:
@@ -142,6 +144,7 @@ class _Lane:
             self._reads.drop(untaken)
             taken = reads[: outcome.handled * len(self._images)]
             self._reads.tune(taken, outcome.metrics.seconds.working / len(taken))
+            self._usual_size = sum(outcome.sizes) // outcome.handled
             self.done += 1
             yield outcome, slot.spilled
         raise given
@@ -230,7 +233,7 @@ class _Lane:
     def _prepare_slot(self, batch: Batch, slot: SlotFiller) -> None:
         """Records of a known size go to the disk from where they lie."""
         if not (size := self._setup.record_size):
-            return
+            return self._ring.make_contiguous(batch.slot, len(batch.rows) * self._usual_size)
         room = size + sum(self._setup.format.packer.margins(size))
         self._ring.make_contiguous(batch.slot, len(batch.rows) * room)
         if batch.offset is not None and not isinstance(self._setup.schema.label, fields.Boxes):

@@ -26,6 +26,14 @@ def test_items_that_find_no_taker_keep_their_order():
     assert [dispatcher.take(wait=False) for _ in range(4)] == ["a", "b", "c", None]
 
 
+def test_a_busy_worker_leaves_a_batch_for_each_of_the_others():
+    dispatcher = Dispatcher(workers=3)
+    for item in "abc":
+        dispatcher.put(item)
+    assert [dispatcher.take(wait=False, for_later=True) for _ in range(2)] == ["a", None]
+    assert [dispatcher.take(), dispatcher.take()] == ["b", "c"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_each_item_is_taken_exactly_once(seed):
     dispatcher, taken = Dispatcher(), []

@@ -1,6 +1,5 @@
 """Images through the kernel. A file that it declines goes to the CPU decoder."""
 
-import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -23,6 +22,10 @@ class _Order(NamedTuple):
 
     request: library.Request | None = None
     pixels: Pixels | None = None
+    own_bytes: int = 0
+
+
+_CHECK = _Order()
 
 
 class KernelDecoder:
@@ -43,11 +46,9 @@ class KernelDecoder:
     def decode(self, images: Iterable[Step], metrics: Metrics) -> Iterator[Step]:
         group, size = deque[tuple[Step, _Order | None]](), 0
         for image in images:
-            group.append((image, None))
-            if isinstance(image, Work) and image.plan.header.by_kernel:
-                with contextlib.suppress(MemoryError):  # The CPU decoder will say so, in its turn.
-                    group[-1] = image, _order(image)
-                size += _own_bytes(image, group[-1][1])
+            order = _order(image) if isinstance(image, Work) else None
+            group.append((image, order))
+            size += order.own_bytes if order else 0
             if size >= _OWN_PIXELS_AT_ONCE:
                 yield from self._run(group, metrics)
                 size = 0
@@ -69,23 +70,23 @@ class KernelDecoder:
                 yield cpu.decode_one(image, metrics)
 
 
-def _own_bytes(image: Work, order: _Order | None) -> int:
-    return (
-        0 if not order or order.pixels is None or order.pixels is image.into else order.pixels.size
-    )
-
-
-def _order(image: Work) -> _Order:
+def _order(image: Work) -> _Order | None:
     plan, policy, header = image.plan, image.plan.policy, image.plan.header
+    if not header.by_kernel:
+        return None
     if plan.keeps_file and not policy.for_mean:
-        return _Order()
+        return _CHECK
     source, target, canvas = plan.placement_in(geometry.reduced(header.upright, plan.reduction))
-    inside = pixels = _canvas(image)
+    try:
+        inside = pixels = _canvas(image)
+    except MemoryError:  # The CPU decoder will say so, in its turn.
+        return None
     if target[2:] != canvas:
         pixels[...] = 0
         inside = pixels[target.slices]
     how = header.orientation, plan.reduction, policy.antialiases
-    return _Order(library.Request(library.image(inside), *source, *how), pixels)
+    request = library.Request(library.image(inside), *source, *how)
+    return _Order(request, pixels, 0 if pixels is image.into else pixels.size)
 
 
 def _canvas(image: Work) -> Pixels:
@@ -101,10 +102,8 @@ def _canvas(image: Work) -> Pixels:
 
 
 def _finished(image: Work, order: _Order, end: int, metrics: Metrics) -> Work:
-    plan = image.plan
+    plan, image.end = image.plan, end
     metrics.counts.kernel_decoded += 1
-    if plan.keeps_file:
-        image.plan = plan._replace(header=plan.header._replace(end=end))
     if order.pixels is not None:
         image.pixels = cpu.in_srgb(order.pixels, plan, plan.placement)
     return image
