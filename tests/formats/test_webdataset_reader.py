@@ -106,7 +106,7 @@ def test_labels_and_captions(tmp_path, files, label, class_name, cells):
         ("photos-2024.tar", "cat/0.png cat/0.txt", False),
         ("train-000000.tar", "part/0.png part/0.txt", True),
         ("train-000000.tar", "cat/0.png dog/1.png", False),
-        ("a.tar.gz", "0.png 0.txt", False),
+        ("a.tar.gz", "0.png 0.txt", True),
         ("0000.tar.gz", "0.png 0.txt", True),
     ],
 )
@@ -118,8 +118,8 @@ def test_which_tars_are_shards(tmp_path, name, others, expected):
 
 @pytest.mark.parametrize("pack", [zip_of, lambda files: tar_of(files, "w:gz")])
 @pytest.mark.parametrize("label", [{"0.cls": b"1"}, {"0.json": b'{"label": 1}'}])
-def test_a_compressed_shard_is_refused_rather_than_read_without_labels(tmp_path, pack, label):
+def test_a_packed_shard_is_recognized_but_not_read_in_place(tmp_path, pack, label):
     (path := tmp_path / "set").write_bytes(pack({"0.png": b""} | label))
     assert is_shard(path)
-    with pytest.raises(ConvertError, match="compressed"):
+    with pytest.raises(ConvertError, match="not a plain tar"):
         samples(path)

@@ -17,16 +17,16 @@ from convert.formats.tfrecord import codecs, example
 from convert.formats.tfrecord.codecs import CODECS, IMAGE, Features
 from convert.system.pinned_file import PinnedFile
 
-_GZIP = 16 + zlib.MAX_WBITS
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 def is_shard(path: Path) -> bool:
-    """A compressed one counts too, so that opening it can say so."""
+    """It may be compressed, in either of TensorFlow's ways."""
     with open(path, "rb") as file:
         head = file.read(4096)
     with contextlib.suppress(zlib.error):
         if example.framed_size(head) is None:
-            head = zlib.decompressobj(_GZIP).decompress(head, example.HEAD.size)
+            head = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, example.HEAD.size)
     return example.framed_size(head) is not None
 
 
@@ -37,8 +37,6 @@ def ends(path: Path) -> Iterator[int]:
         while at < size:
             head = os.pread(file.fileno(), example.HEAD.size, at)
             length = example.framed_size(head)
-            if length is None and not at and head.startswith(b"\x1f\x8b"):
-                raise ValueError("it is compressed. Unpack it with gunzip")
             if length is None or at + length > size:
                 raise ValueError(f"it is truncated or damaged, in the record at byte {at:,}")
             yield (at := at + length)

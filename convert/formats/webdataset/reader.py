@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import zipfile
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -86,8 +87,8 @@ def _files(file: RetryingFile) -> list[Member]:
             found.append(Member(member.name, member.span.offset, member.span.size))
         else:
             raise ConvertError(
-                f"{file.shown} is a WebDataset's shard, but a compressed or sparse one, or a zip. "
-                "Make it a plain tar first, as with gunzip."
+                f"{file.shown} is a WebDataset's shard, but not a plain tar, or it holds sparse "
+                "files. Unpack it, and pack it again without --sparse."
             )
     named: dict[bytes, list[int]] = defaultdict(list)
     for position, stored in enumerate(found if positions else ()):
@@ -159,8 +160,8 @@ def is_shard(path: Path) -> bool:
     endings = [beside[_key(image)] | beside[_stem(image)] for image in images]
     if any(b"cls" in own for own in endings):
         return True
-    # What is compressed cannot be read as a WebDataset, so it is one only if labels depend on that.
-    is_flat = b"/" not in images[0] and (is_plain or has_label)
+    # A zip cannot be read as a WebDataset, so it is one only if labels depend on that.
+    is_flat = b"/" not in images[0] and (is_plain or has_label or not zipfile.is_zipfile(path))
     described = [bool(own & {b"json", b"txt"}) for own in endings]
     is_described = described[0] or 2 * sum(described) > len(described)
     return is_described and (is_flat or bool(_NUMBERED.search(path.name)))
