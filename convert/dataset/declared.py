@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from convert import text
+from convert.dataset import hub_card
 from convert.errors import ConvertError
-from convert.formats import card
 
 _TFDS_FILES = ("label.labels.txt", "image.class.label.labels.txt")
-_CARD_HEAD = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _MAP_TOKEN = re.compile(rf"#.*|([{{}}])|\b(id|name|display_name)\s*:\s*([0-9]{{1,9}}|{_STRING})")
 
@@ -61,25 +60,29 @@ def _unescaped(literal: str) -> str:
 
 
 def _from_card(folder: Path, folders: list[Path]) -> dict[int, str]:
-    """A README may hold anything, so one that is not a dataset card declares nothing."""
-    head = _CARD_HEAD.match(_read(folder / card.NAME))
-    if not head or "class_label" not in head[1]:
-        return {}
-    import yaml  # Late, as most runs need none.
-
-    with contextlib.suppress(
-        yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, RecursionError
-    ):
-        # This loader gives only strings. The others would take a class called "no" for False.
-        info = yaml.load(head[1], getattr(yaml, "CBaseLoader", yaml.BaseLoader))["dataset_info"]
+    with contextlib.suppress(*hub_card.MALFORMED):
+        info = hub_card.head(folder)["dataset_info"]
         configs = info if isinstance(info, list) else [info]
         if len(configs) > 1:
-            own = {"default" if f.name == "data" else f.name for f in folders}
-            configs = [config for config in configs if config["config_name"] in own]
+            named = {config["config_name"]: config for config in configs}
+            configs = [named[name] for name in _config_names(folder, folders) if name in named]
         for names in _label_names(configs[0]["features"]):
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
             return dict(sorted((int(number), str(name)) for number, name in pairs))
     return {}
+
+
+def _config_names(card_folder: Path, folders: list[Path]) -> list[str]:
+    """What the shards' config may be called, the likeliest first."""
+    here = [
+        config.name
+        for config in hub_card.configs(card_folder)
+        if any(file.parent == folders[0] for file, _ in config.files())
+    ]
+    if len(here) == 1:
+        return here
+    names = ["default" if folder.name == "data" else folder.name for folder in folders]
+    return [name for name in names if name in here or not here]
 
 
 def _label_names(features: list[dict[str, Any]]) -> Iterator[Any]:

@@ -4,14 +4,17 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from convert import errors, text
 from convert.catalog import FORMATS, FormatInfo
-from convert.dataset.foreign import find_shards, refuse_shards
-from convert.errors import ConvertError
+from convert.dataset import gaps, patterns
+from convert.dataset.foreign import find_shards, named_shards, refuse_shards
+from convert.dataset.unpacked import compression_of
+from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
 from convert.paths import PathLike, is_url, local_path
@@ -32,6 +35,20 @@ class DatasetInfo:
     format: FormatInfo
     stores: list[Store]
     manifest: Manifest | None = None
+    warnings: list[str] = field(default_factory=list, compare=False)
+    """Those that `warn` has yet to give. The parts of a dataset share this list."""
+
+    def warn(self) -> None:
+        """Say what is missing or ignored. A run finds its source often, but reads it once."""
+        while self.warnings:
+            log.warning(self.warnings.pop(0))
+
+    @cached_property
+    def in_order(self) -> bool:
+        """Whether its records are cheap to read only in sequence."""
+        if self.format.in_order or self.manifest:
+            return self.format.in_order
+        return any(compression_of(store.path) for store in self.stores)
 
     @property
     def classes(self) -> Sequence[str] | None:
@@ -74,7 +91,8 @@ def format_of(folder: Path) -> FormatInfo | None:
 def is_dataset(path: PathLike) -> bool:
     if is_url(path):
         return False
-    place = Path(os.fsdecode(path))
+    if patterns.is_pattern(place := Path(os.fsdecode(path))):
+        return True
     try:
         if format_of(place) or manifest.locate(place) or any(map(format_of, _shard_folders(place))):
             return True
@@ -87,6 +105,8 @@ def is_dataset(path: PathLike) -> bool:
 
 def find(given: PathLike) -> DatasetInfo:
     path = Path(local_path("the dataset", given))
+    if patterns.is_pattern(path):
+        return _find_pattern(path)
     place = Path(os.path.realpath(path))
     if place.name in ("data.mdb", manifest.NAME):
         place = place.parent
@@ -105,8 +125,31 @@ def find(given: PathLike) -> DatasetInfo:
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
     if foreign := find_shards(place):
-        return DatasetInfo(path, place if place.is_dir() else place.parent, *foreign)
+        folder = place if place.is_dir() else place.parent
+        return DatasetInfo(path, folder, foreign.kind, foreign.stores, None, foreign.warnings)
     raise ConvertError(f"{text.show(path)} {_why_not_a_dataset(place)}")
+
+
+def _find_pattern(pattern: Path) -> DatasetInfo:
+    found, absent = patterns.matches(pattern)
+    # A shard keeps its own name, which tells its split, even if it is a link.
+    places = list(dict.fromkeys(Path(os.path.realpath(p.parent), p.name) for p in found))
+    names = [text.show(place.name if place.parent == pattern.parent else place) for place in absent]
+    warnings = [gaps.warning(text.show(pattern), names)] if absent else []
+    if not any(map(manifest.locate, (places[0], places[-1]))):
+        kind, stores, _ = named_shards(pattern, places)
+        folder = Path(os.path.commonpath([place.parent for place in places]))
+        return DatasetInfo(pattern, folder, kind, stores, None, warnings)
+    first, *others = parts = list(find_each(places))
+    if other := next((o for o in others if not o.manifest or o.folder != first.folder), None):
+        raise ConvertError(
+            f"{text.show(pattern)} names parts of two datasets, {text.show(first.path)} and "
+            f"{text.show(other.path)}. Give one at a time."
+        )
+    chosen = {store.path for part in parts for store in part.stores}
+    whole = find(first.folder)
+    stores = [store for store in whole.stores if store.path in chosen]
+    return replace(whole, path=pattern, stores=stores, warnings=warnings)
 
 
 def find_each(paths: Iterable[PathLike]) -> Iterator[DatasetInfo]:
@@ -127,6 +170,12 @@ def find_each(paths: Iterable[PathLike]) -> Iterator[DatasetInfo]:
 
 def find_all(given: PathLike) -> list[DatasetInfo]:
     """The dataset, or else those in a recipe's output folder, which has one for each split."""
+    found = _find_all(given)
+    found[0].warn()
+    return found
+
+
+def _find_all(given: PathLike) -> list[DatasetInfo]:
     try:
         return [find(given)]
     except ConvertError:
@@ -137,7 +186,7 @@ def find_all(given: PathLike) -> list[DatasetInfo]:
 
 
 def find_split(given: PathLike, name: str) -> DatasetInfo:
-    found = find_all(given)
+    found = _find_all(given)
     if own := next((info for info in found if info.path == Path(given, name)), None):
         return own
     if name in (info := found[0]).splits:

@@ -3,15 +3,25 @@
 import contextlib
 import os
 import re
-from collections import Counter
+from collections import deque
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
-from pkgutil import resolve_name
+from typing import NamedTuple
 
-from convert import formats, text
-from convert.catalog import FORMATS, FormatInfo
-from convert.errors import ConvertError, DamageError
+from convert import text
+from convert.catalog import FormatInfo
+from convert.dataset import gaps, hub_card, layout, unpacked
+from convert.dataset.layout import Splits
+from convert.dataset.shard_files import (
+    KINDS,
+    decompressed,
+    format_by_name,
+    holds_images,
+    is_shard,
+    named_as,
+)
+from convert.errors import ConvertError
 from convert.formats import cells, manifest
 from convert.formats.manifest import Store
 from convert.paths import PathLike, is_url
@@ -19,16 +29,8 @@ from convert.paths import PathLike, is_url
 _IMAGE_NAME = re.compile(
     r"(?is).*\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 )
-_SPLIT_WORD = "train|validation|valid|val|dev|test"
-_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])|^([a-z]\w*)-\d+-of-")
-_ONE_OF = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)")
-_NUMBERED = re.compile(r"(\D*)([0-9]+)(\.\w+)")
-_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|lz4)$")
-_ALONE = "To read one shard alone, name its file."
-_OWN_FOLDERS = ("data", "index")
 _MAX_PROBED = 3
 _TEXT_SUFFIXES = (".json", ".txt", ".idx")
-_KINDS = [kind for kind in FORMATS.values() if kind.recognizer]
 _UNREAD_FORMATS = {
     r".*\.arrow": "Arrow files, as save_to_disk writes them",
     r".*\.mds(\.\w+)?": "MosaicML's MDS shards",
@@ -41,31 +43,54 @@ _UNREAD_FORMATS = {
 _MOST_FIGURES = 20
 """A dataset's repository may have a banner and some figures. More images make it a set of them."""
 _MOST_OTHERS = 100_000
+_MOST_SEARCHED = 2000
+"""The files and folders below the top among which a first shard must be found."""
 _FOLDERS_SHOWN = 4
+_CONFIGS_SHOWN = 30
 
 
-def find_shards(place: Path) -> tuple[FormatInfo, list[Store]] | None:
+class Shards(NamedTuple):
+    """Another program's dataset, or a part of one."""
+
+    kind: FormatInfo
+    stores: list[Store]
+    warnings: list[str]
+    """Of what is missing or ignored."""
+
+
+def find_shards(place: Path) -> Shards | None:
     """The shards that `place` is or holds. FOLDER/val stands for the shards of that split.
 
-    A folder that also holds image files is no dataset.
+    A folder that also holds image files is no dataset, unless they are its README's figures.
     """
-    if not place.exists():
-        whole = find_shards(place.parent) if place.parent.is_dir() else None
-        chosen = [store for store in whole[1] if store.split == place.name] if whole else []
-        return (whole[0], chosen) if whole and chosen else None
-    files = [place] if place.is_file() else _files_unless_images(place, _OWN_FOLDERS)
-    for kind in _KINDS:
-        own = files if place.is_file() else _named_as(kind, files)
-        if any(map(resolve_name(kind.recognizer), own[:_MAX_PROBED])):
-            if place.is_dir():
-                every = _files_unless_images(place)
-                if not every or any(map(_is_image, set(every) - set(own))):
-                    return None
-                _check_complete(own)
-                _check_none_left(place, kind, own, every)
-            stores = [Store(file, named_split=_split_of(file)) for file in own]
-            return kind, sorted(stores, key=lambda store: store.split or "")
-    return None
+    if place.is_file():
+        kind = next((kind for kind in KINDS if is_shard(kind, place)), None)
+        return Shards(kind, layout.stores_of(layout.splits_of([place])), []) if kind else None
+    top, found = (place, _in_folder(place)) if place.exists() else (place.parent, _split(place))
+    if not found:
+        return None
+    files = [store.path for store in found.stores]
+    gaps.check_totals(files)
+    if absent := gaps.missing(top, files):
+        found.warnings.append(gaps.warning(text.show(top), absent))
+    return found
+
+
+def named_shards(pattern: Path, files: list[Path]) -> Shards:
+    """The files that a pattern names, which must be shards of one format."""
+    shown = text.show(pattern)
+    if folder := next(filter(Path.is_dir, files), None):
+        raise ConvertError(f"{shown} names the folder {text.show(folder)}. Name shard files.")
+    probed = filter(Path.is_file, [*files[:_MAX_PROBED], files[-1]])
+    if not (kind := next((k for file in probed for k in KINDS if is_shard(k, file)), None)):
+        titles = text.either(kind.title for kind in KINDS)
+        raise ConvertError(f"{shown} names {text.show(files[0])}, which is no {titles} shard.")
+    if other := next((f for f in files if format_by_name(f.name) not in (None, kind)), None):
+        raise ConvertError(
+            f"{shown} names {kind.title} shards, and also {text.show(other)}. Name shards of one "
+            "format."
+        )
+    return Shards(kind, layout.stores_of(layout.splits_of(files)), [])
 
 
 def refuse_shards(names: Iterator[bytes], root: PathLike) -> Iterator[bytes]:
@@ -83,83 +108,142 @@ def refuse_shards(names: Iterator[bytes], root: PathLike) -> Iterator[bytes]:
         raise ConvertError(f"{text.show(root)} {problem}")
 
 
-def folders_above(shard: Path) -> list[Path]:
-    """A shard's folder, and those above it that belong to the same dataset."""
-    folders = [shard.parent]
-    if re.fullmatch(_SPLIT_WORD, folders[-1].name):
-        folders.append(folders[-1].parent)
-    if folders[-1].name == "data":
-        folders.append(folders[-1].parent)
-    return folders
-
-
 def other_splits(kind: FormatInfo, stores: list[Store]) -> list[Store]:
     """If these shards are whole splits of a dataset, the shards of its other splits."""
-    folder, own = stores[0].path.parent, {store.path for store in stores}
-    in_folders = bool(re.fullmatch(_SPLIT_WORD, folder.name))
-    places = [folder]
-    if in_folders:
-        places = [f for f in sorted(folder.parent.glob("*/")) if re.fullmatch(_SPLIT_WORD, f.name)]
-    others = [
-        Store(file, named_split=place.name if in_folders else _split_of(file))
-        for place in places
-        for file in _named_as(kind, sorted(place.glob("[!.]*")))
-        if file not in own
-    ]
-    splits = {folder.name} if in_folders else {store.split for store in stores}
-    if None in splits or any(store.split in splits for store in others):
-        return []
-    return sorted((store for store in others if store.split), key=lambda store: store.split or "")
+    own = {store.path for store in stores}
+    splits = layout.splits_of(sorted({*own, *named_as(kind, layout.neighbours(stores[0].path))}))
+    taken = {splits[file] for file in own}
+    others = {file: split for file, split in splits.items() if split and file not in own}
+    return layout.stores_of(others) if taken.isdisjoint({None, *others.values()}) else []
 
 
-def _format_by_name(name: str) -> FormatInfo | None:
-    """The format of a file that is named as a shard, compressed or not."""
-    plain = _decompressed(name).lower()
-    return next((kind for kind in _KINDS if re.fullmatch(kind.shard_names, plain)), None)
-
-
-def _holds_images(file: Path, default: FormatInfo | None = None) -> bool:
-    """Whether a file is a shard, and not a table of captions, say. A damaged shard counts."""
-    kind, is_readable = _format_by_name(file.name) or default, os.access(file, os.R_OK)
+def _split(place: Path) -> Shards | None:
+    """For a path that does not exist. It may be mistyped, and its folder may hold anything."""
     try:
-        if kind and is_readable and file.is_file() and resolve_name(kind.recognizer)(file):
-            formats.get(kind.name).open_reader(Store(file), None)
-            return True
-    except (ConvertError, ValueError, OSError) as error:
-        return not isinstance(error, cells.NoImagesError)
-    return False
+        whole = _in_folder(place.parent) if place.parent.is_dir() else None
+    except ConvertError:
+        if layout.is_split_name(place.name):
+            raise
+        return None
+    chosen = [store for store in whole.stores if store.split == place.name] if whole else []
+    return whole._replace(stores=chosen) if whole and chosen else None
 
 
-def _decompressed(name: str) -> str:
-    return _COMPRESSED.sub("", re.sub(r"\.tgz$", ".tar", name))
+def _in_folder(top: Path) -> Shards | None:
+    files, images = _files_and_images(top)
+    readme = hub_card.content(top)
+    if images and not readme:
+        return None
+    for kind in KINDS:
+        if not (configs := _configs(top, kind, files, is_doubtful=bool(images))):
+            continue
+        own = {file for splits in configs.values() for file in splits}
+        images += islice(filter(_is_image, sorted(set(files) - own)), _MOST_FIGURES + 1)
+        if len(images) > (_MOST_FIGURES if readme else 0):
+            return None
+        splits, warnings = _only_config(top, kind, configs)
+        _check_none_left(top, kind, sorted(own), files)
+        if unused := sorted(image for image in images if image.name not in readme):
+            warnings.append(
+                f"ignored {text.count(len(unused), 'image file')} beside the shards of "
+                f"{text.show(top)}, such as {text.show(unused[0].relative_to(top))}."
+            )
+        return Shards(kind, layout.stores_of(splits), warnings)
+    return None
 
 
-def _named_as(kind: FormatInfo, files: list[Path]) -> list[Path]:
-    """A compressed shard counts, so that opening it can refuse it, unless it is only a copy."""
-    present = set(files)
-    return [
-        file
-        for file in files
-        if _format_by_name(file.name) == kind
-        and ((plain := file.with_name(_decompressed(file.name))) == file or plain not in present)
-    ]
+def _configs(
+    top: Path, kind: FormatInfo, files: list[Path], is_doubtful: bool
+) -> dict[Path, Splits]:
+    """The shards of one format, under the folder of each config. Other folders may hold tables
+    of captions, or archives of images, with the same endings."""
+    named = named_as(kind, files)
+    if not any(format_by_name(file.name) for file in files):  # Opening these will refuse them.
+        named = [file for file in files if file.suffix == ".zip"]
+    configs = layout.by_names(top, named)
+    found = {}
+    for folder, splits in configs.items():
+        runs = groupby(splits, splits.get)  # A test split may have no labels to tell it by.
+        probed = (file for _, own in runs for file in islice(own, _MAX_PROBED))
+        if folder in (top, top / "data") and len(configs) == 1 and not is_doubtful:
+            is_dataset = any(is_shard(kind, file) for file in probed)
+        else:
+            is_dataset = any(holds_images(file, kind) for file in probed)
+        if is_dataset:
+            found[folder] = splits
+    return found
 
 
-def _files_unless_images(top: Path, only: tuple[str, ...] | None = None) -> list[Path]:
-    """The files in `top` and in all or `only` some of its subfolders. Empty if one is an image."""
-    files, waiting, seen = [], [top], {os.path.realpath(top)}
+def _only_config(
+    top: Path, kind: FormatInfo, configs: dict[Path, Splits]
+) -> tuple[Splits, list[str]]:
+    """The shards to read, and a warning of those that the card does not list."""
+    named = {file: split for splits in configs.values() for file, split in splits.items()}
+    declared = layout.by_card(list(named))
+    if len(declared) == 1:
+        config, listed = declared[0]
+        splits = {file: split or named[file] for file, split in listed.items()}
+        if not (unlisted := sorted(named.keys() - listed.keys())):
+            return splits, []
+        return splits, [
+            f"ignored {text.count(len(unlisted), 'shard')} that "
+            f"{text.show(config.folder / hub_card.NAME)} does not list, such as "
+            f"{text.show(unlisted[0].relative_to(top))}."
+        ]
+    if len(configs) == 1 and not declared:
+        return named, []
+    if top in configs and not declared:
+        stray = min(named.keys() - configs[top].keys())
+        raise _left_out(stray, top, kind, min(configs[top]))
+    choices = list(map(text.show, configs))
+    if declared and (top in configs or not all(_fills(own, configs) for _, own in declared)):
+        choices = [layout.pattern_of(config) for config, _ in declared]
+    raise _several(top, choices)
+
+
+def _several(top: Path, choices: list[str]) -> ConvertError:
+    if len(choices) > _CONFIGS_SHOWN:
+        choices = [*choices[:_CONFIGS_SHOWN], f"one of {len(choices) - _CONFIGS_SHOWN:,} more"]
+    return ConvertError(
+        f"{text.show(top)} holds several datasets, or configs of one. Give {text.either(choices)}."
+    )
+
+
+def _fills(shards: Splits, configs: dict[Path, Splits]) -> bool:
+    """Whether a card's config is made of whole folders, so that those can be named for it."""
+    return all(
+        own.keys() <= shards.keys() or own.keys().isdisjoint(shards) for own in configs.values()
+    )
+
+
+def _files_and_images(top: Path) -> tuple[list[Path], list[Path]]:
+    """Those below `top`. Both are empty as soon as it proves to be no dataset of shards."""
+    files, images, has_shard, searched = list[Path](), list[Path](), False, 0
+    for entry, is_folder in _walk(top):
+        if not is_folder:
+            (images if _IMAGE_NAME.fullmatch(entry.name) else files).append(entry)
+            has_shard = has_shard or bool(format_by_name(entry.name))
+        searched += not has_shard and entry.parent != top
+        if len(images) > _MOST_FIGURES or searched > _MOST_SEARCHED:
+            return [], []
+    return sorted(files), images
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
+    """Each entry and whether it is a folder, level by level, but with data/ first."""
+    waiting, seen = deque([top]), set[str]()
     while waiting:
-        with contextlib.suppress(PermissionError), os.scandir(waiting.pop()) as listing:
+        real = os.path.realpath(folder := waiting.popleft())
+        if real in seen or (folder != top and _is_our_output(folder)):
+            continue
+        seen.add(real)
+        with contextlib.suppress(PermissionError), os.scandir(folder) as listing:
             for entry in (entry for entry in listing if not entry.name.startswith(".")):
-                if not entry.is_dir():
-                    if entry.is_file() or entry.is_symlink():
-                        if _IMAGE_NAME.fullmatch(entry.name):
-                            return []
-                        files.append(Path(entry))
-                elif (only is None or entry.name in only) and not _is_our_output(Path(entry)):
-                    waiting += [] if (real := os.path.realpath(entry)) in seen else [Path(entry)]
-                    seen.add(real)
-    return sorted(files)
+                if entry.is_dir():
+                    (waiting.appendleft if entry.name == "data" else waiting.append)(Path(entry))
+                    yield Path(entry), True
+                elif entry.is_file() or entry.is_symlink():
+                    yield Path(entry), False
 
 
 def _is_our_output(folder: Path) -> bool:
@@ -175,42 +259,30 @@ def _is_image(file: Path) -> bool:
     return False
 
 
-def _split_of(file: Path) -> str | None:
-    match = _SPLIT.search(file.name)
-    return match[1] or match[2] if match else None
-
-
-def _check_none_left(place: Path, kind: FormatInfo, own: list[Path], every: list[Path]) -> None:
+def _check_none_left(top: Path, kind: FormatInfo, own: list[Path], every: list[Path]) -> None:
     """Raises ConvertError for a shard that would not be read with the others."""
     # img2dataset puts a table of captions beside each shard, under the same name.
-    read, stems = set(own), {file.with_suffix("") for file in own}
-    for file in (file for file in every if file not in read):
-        named = _format_by_name(file.name)
-        is_copy = file.parent / _decompressed(file.name) in read
-        if file.stem == "metadata" or is_copy or (named and file.with_suffix("") in stems):
+    read = {file.with_name(decompressed(file.name)) for file in own}
+    stems = {file.with_suffix("") for file in read}
+    for file in every:
+        plain = file.parent / decompressed(file.name)
+        is_named = format_by_name(file.name) or file.suffix == ".zip"
+        if file.stem == "metadata" or plain in read or (is_named and file.with_suffix("") in stems):
             continue
-        if file.suffix not in _TEXT_SUFFIXES and _holds_images(file, kind):
-            raise ConvertError(
-                f"{text.show(file)} would not be read with the {kind.title} shards of "
-                f"{text.show(place)}. Move it away. If it is one of them, put it beside them and "
-                f"name it like {text.show(own[0].name)}."
-            )
+        if file.suffix not in _TEXT_SUFFIXES and holds_images(file, kind):
+            if unpacked.compression_of(file) == "zip":
+                raise unpacked.refusal(file, "zip")
+            if len(folders := layout.by_names(top, [*own, file])) > 1 and top not in folders:
+                raise _several(top, list(map(text.show, folders)))
+            raise _left_out(file, top, kind, own[0])
 
 
-def _check_complete(files: list[Path]) -> None:
-    """Raises DamageError if the numbers in the shards' names show that one is missing."""
-    numbered = filter(None, (_NUMBERED.fullmatch(file.name) for file in files))
-    for first, second in pairwise(sorted(numbered, key=lambda match: (match[1], int(match[2])))):
-        if first[1] == second[1] and int(second[2]) > int(first[2]) + 1:
-            name = f"{first[1]}{int(first[2]) + 1:0{len(first[2])}d}{first[3]}"
-            raise DamageError(f"{text.show(files[0].parent)} lacks {text.show(name)}. {_ALONE}")
-    matches = filter(None, (_ONE_OF.match(file.name) for file in files))
-    for (start, total), found in Counter((m[1], int(m[3])) for m in matches).items():
-        if found < total:
-            raise DamageError(
-                f"{text.show(files[0].parent)} has {found:,} of the {total:,} shards of "
-                f"{text.show(start)}. {_ALONE}"
-            )
+def _left_out(file: Path, top: Path, kind: FormatInfo, example: Path) -> ConvertError:
+    return ConvertError(
+        f"{text.show(file)} would not be read with the {kind.title} shards of {text.show(top)}. "
+        "Move it away. If it is one of them, put it beside them and name it like "
+        f"{text.show(example.name)}."
+    )
 
 
 def _unread_format(files: list[PurePosixPath], images: int) -> str | None:
@@ -227,13 +299,13 @@ def _unread_format(files: list[PurePosixPath], images: int) -> str | None:
 def _misplaced(
     root: PathLike, files: list[PurePosixPath], images: list[PurePosixPath]
 ) -> str | None:
-    shards = [file for file in files if _format_by_name(file.name) and file.stem != "metadata"]
+    shards = [file for file in files if format_by_name(file.name) and file.stem != "metadata"]
     if is_url(root) or not os.path.isdir(root):
         if shards and len(shards) >= len(images):
             return f"holds shards, such as {text.show(shards[0])}. Put them in a folder on a disk."
         return None
     top, firsts = Path(root), {shard.parent: shard for shard in reversed(shards)}
-    found = (folder for folder, first in sorted(firsts.items()) if _holds_images(top / first))
+    found = (folder for folder, first in sorted(firsts.items()) if holds_images(top / first))
     folders = list(islice(found, _FOLDERS_SHOWN))
     if inner := [text.show(top / folder) for folder in folders if folder.parts]:
         return f"has its shards in a subfolder. Give {text.either(inner)}."

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import formats, text
-from convert.dataset import declared, foreign
+from convert.dataset import declared, layout, unpacked
 from convert.dataset.find import DatasetInfo, find, unreadable
 from convert.errors import BadImageError, ConvertError
 from convert.fields import Scalar, Text
@@ -49,6 +49,7 @@ class Records:
 
     def __init__(self, info: DatasetInfo, skims: bool = False) -> None:
         self.info, self.skims = info, skims
+        info.warn()
         self._readers: dict[int, Reader] = {}
         self._format = formats.get(info.format.name)
         self._open: dict[int, Reader] = {}
@@ -81,7 +82,7 @@ class Records:
         """Those that another program has listed in a file beside its shards."""
         if self.info.manifest or not self.info.format.recognizer:
             return {}
-        return declared.classes(foreign.folders_above(self.info.stores[0].path))
+        return declared.classes(layout.folders_above(self.info.stores[0].path))
 
     @property
     def splits(self) -> dict[str, range]:
@@ -205,7 +206,7 @@ class Records:
                 content = self.info.manifest
                 if content and not all(map(self._format.holds, content.schema.values())):
                     raise ValueError("its manifest has a field that its format cannot hold")
-                reader = self._format.open_reader(store, content)
+                reader = unpacked.open_reader(self._format, store, content)
                 reader.skims = self.skims
                 if store.written not in (None, len(reader)):
                     raise ValueError(f"it holds {len(reader):,} of {store.written:,} records")
@@ -227,8 +228,10 @@ class Records:
 
 def _most_open(info: DatasetInfo) -> int:
     """How many readers may stay open. They take at most half of the files that are left."""
+    if info.in_order:  # A compressed shard is unpacked before the one before it is freed.
+        return _MAX_CACHING if info.format.in_order else 1
     if not info.format.store_files or len(info.stores) == 1:  # Few files stay open then.
-        return _MAX_CACHING if info.format.in_order else _MAX_OPEN
+        return _MAX_OPEN
     wanted, share = min(len(info.stores), _MAX_OPEN), 2 * _FILES_PER_READER
     return max(1, min(wanted, resources.spare_files(wanted * share) // share))
 

@@ -88,7 +88,7 @@ class DatasetSource:
             for store in records.stores_of(entries.lines - 1):
                 check_store(kind, store, read_all=True)
         records.close()  # A file that is cut while it is mapped would crash this process.
-        return (_SequentialDatasetRoot if kind.in_order else _DatasetRoot)(records)
+        return (_SequentialDatasetRoot if records.info.in_order else _DatasetRoot)(records)
 
 
 def _check_fields(records: Records, listing: Listing, image_column: ColumnName | None) -> None:

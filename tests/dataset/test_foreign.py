@@ -68,14 +68,14 @@ def test_shards_of_two_formats_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".tar", ".tfrecord"])
-def test_a_compressed_shard_is_refused_unless_it_is_a_copy(tmp_path, suffix):
+def test_a_compressed_copy_is_not_read_twice(tmp_path, suffix):
     first, second = (write_shard(tmp_path / f"{name}{suffix}", [0]) for name in "ab")
     (tmp_path / f"b{suffix}.gz").write_bytes(gzip.compress(second.read_bytes()))
     assert len(entries_of(tmp_path)) == 2
-    for plain in (second, first):
-        plain.unlink()
-        with pytest.raises(ConvertError, match=rf"b{suffix}\.gz.* compressed"):
-            entries_of(tmp_path)
+    second.unlink()
+    assert len(entries_of(tmp_path)) == 2
+    first.unlink()
+    assert len(entries_of(tmp_path)) == 1
 
 
 @pytest.mark.parametrize(

@@ -96,10 +96,10 @@ def test_a_tfrecord_feature_of_the_wrong_type_is_named(tmp_path, feature):
         open_dataset(tmp_path / "a.tfrecord")[0]
 
 
-def test_shard_numbers_need_no_leading_zeros(tmp_path):
+def test_shard_numbers_need_no_leading_zeros(tmp_path, caplog):
     for number in range(12):
         write_tar(tmp_path / f"part-{number}.tar", {"label": number})
-    assert sorted(open_dataset(tmp_path).targets) == list(range(12))
+    assert open_dataset(tmp_path).targets == list(range(12))
     (tmp_path / "part-10.tar").unlink()
-    with pytest.raises(ConvertError, match=r"lacks part-10\.tar"):
-        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path)) == 11
+    assert "lacks part-10.tar" in caplog.text

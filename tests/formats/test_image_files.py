@@ -126,7 +126,13 @@ def test_a_damaged_source_is_an_error_that_names_the_shard(photos, tmp_path, to,
         shard.unlink()
     else:  # In another's tar, only a header shows it.
         flip(shard, 20 if to == "webdataset" and not ours else 1000)
-    named = "2 of the 3 shards|lacks train-000001" if how == "gone" and not ours else shard.name
+    if how == "gone" and not ours and "-of-" not in shard.name:
+        (warning,) = (
+            w for w in run(source, None, tmp_path / "out", "lmdb").warnings if "lacks" in w
+        )
+        assert shard.name in warning
+        return
+    named = "2 of the 3 shards" if how == "gone" and not ours else shard.name
     with pytest.raises(ConvertError, match=named):
         run(source, None, tmp_path / "out", "lmdb")
 
