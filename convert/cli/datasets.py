@@ -8,11 +8,13 @@ import click
 
 import convert
 from convert import catalog, text
-from convert.cli.command import CaffeCommand, Command, complain, is_quiet, say, switch, value
+from convert.cli.command import CaffeCommand, Command, complain, given, is_quiet, say, switch, value
+from convert.cli.job_options import OPTIONS, job_fields
+from convert.commands.audit import SOURCE_OPTIONS
 from convert.errors import ConvertError, UsageError, log
 from convert.job import MAX_WORKERS
 from convert.paths import is_object_storage, local_path
-from convert.report.report_files import is_html, remove_reports, write_in_place
+from convert.report.report_files import write_in_place
 from convert.report.summary import summary
 from convert.system import resources
 
@@ -210,51 +212,50 @@ def mean(dataset: str, file: str | None, backend: str | None, workers: int) -> N
         value("--list", "FILE", "Also write the names to drop, for --exclude."),
         switch("--json", "Print the summary as JSON, with every group of copies."),
         _WORKERS,
+        *(option for option in OPTIONS if option.name in SOURCE_OPTIONS),
     ],
     short_help="Find duplicates, and leaks between splits.",
 )
-@click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
-def audit(datasets: tuple[str, ...], workers: int, **options: Any) -> int:
+@click.argument("sources", nargs=-1, required=True, metavar="ROOT [LIST] | DATASET...")
+@click.pass_context
+def audit(context: click.Context, /, sources: tuple[str, ...], workers: int, **options: Any) -> int:
     """\b
     Examples:
-      convert audit --report audit.html photos_lmdb
+      convert audit --report audit.html photos/
+      convert audit --split-column fold images/ labels.csv
       convert audit --list drop.txt train_lmdb val_lmdb
 
     Finds exact and near copies, copies in different splits or datasets, copies with different
-    labels, and blank images. Exits with 1 if it finds a leak. It changes no dataset.
+    labels or captions, and blank images. It takes datasets, folders of images, or a ROOT and a LIST
+    as convert imageset does. Exits with 1 if it finds a leak. It changes no image and no dataset.
     """
-    from convert.commands.audit import findings, output
-    from convert.commands.audit.search import Collection
-    from convert.dataset.find import find_all
+    from convert.commands.audit import drop_list, findings, inputs, output, result
 
     if prints_page := options["report"] == "-":
         if options["json"]:
             raise UsageError("--report - and --json both need the standard output. Drop one.")
         options["report"] = None
-    report, names = (
-        None if options[name] is None else Path(local_path(f"--{name}", options[name]))
-        for name in ("report", "list")
-    )
-    remove_reports([report] if report else [])
-    if report and not is_html(report):
-        raise UsageError(f"--report is {str(report)!r}. Give a name that ends in .html.")
-    collection = Collection([info for dataset in datasets for info in find_all(dataset)])
-    output.check_outputs(collection, report, names)
-    found = findings.audit(collection, workers, show_progress=not is_quiet())
+    report = inputs.prepare_report(options["report"])
+    names = None if options["list"] is None else Path(local_path("--list", options["list"]))
+    fields = job_fields({k: v for k, v in given(context).items() if k in SOURCE_OPTIONS})
+    with inputs.opened(*inputs.separate_list(sources), fields) as collection:
+        inputs.check_outputs(collection, report, names)
+        found = findings.examine(collection, workers, show_progress=not is_quiet())
+        page = output.as_page(found) if report or prints_page else ""
     if prints_page:
-        click.echo(output.as_page(found))
+        click.echo(page)
         say(output.as_text(found))
     elif options["json"]:
-        click.echo(json.dumps(output.as_json(found), indent=1))
+        click.echo(result.as_json(found))
     else:
         click.echo(output.as_text(found))
     if names:
-        dropped = output.names_to_drop(found)
+        dropped = drop_list.names_to_drop(found)
         write_in_place(names, b"".join(name + b"\n" for name in dropped))
-        advice = " To drop them, convert again with --exclude and that file." if dropped else ""
+        advice = " To drop them, convert with --exclude and that file." if dropped else ""
         say(f"Wrote {text.count(len(dropped), 'name')} to {text.show(names)}.{advice}")
     if report:
-        write_in_place(report, output.as_page(found).encode())
+        write_in_place(report, page.encode())
         say(f"Wrote the report to {text.show(report)}.")
     elif (found.groups or found.blanks) and not (names or options["json"] or prints_page):
         say("To see them, add --report audit.html. To list the copies, add --list drop.txt.")

@@ -1,1 +1,15 @@
 """`convert audit`: copies, leaks between splits, conflicting labels and blank images."""
+
+SOURCE_OPTIONS = (
+    "split_column",
+    "exclude",
+    "classes",
+    "multi_label",
+    "image_column",
+    "label_column",
+    "tags",
+    "keep",
+    "box_columns",
+    "box_format",
+)
+"""The options of a Job that say how to read a ROOT and its LIST. The audit takes them too."""

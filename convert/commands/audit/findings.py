@@ -2,16 +2,20 @@
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from convert import text
-from convert.commands.audit.search import Collection, Signatures, find_copies, read_signatures
+from convert.commands.audit import signature
+from convert.commands.audit.collection import Collection, caption_of
+from convert.commands.audit.search import Signatures, find_copies, read_signatures
 from convert.dataset.records import RELEASE_EVERY
 from convert.errors import ConvertError
-from convert.formats.record import Image, Labels
+from convert.formats.record import Labels
 
 # The words in a split's name, or else in a dataset's, in the order in which their copies are kept.
 _PURPOSES = ("test", "val|dev|eval|hold", "train")
@@ -30,7 +34,7 @@ class Part(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A record that is a copy, or blank."""
+    """A record that is a copy, blank or unreadable."""
 
     number: int
     part: Part
@@ -46,6 +50,7 @@ class Group(NamedTuple):
     leaks: bool
     conflicts: bool
     """Their labels differ."""
+    captions_differ: bool
     exact_copies: int
     near_copies: int
 
@@ -59,13 +64,15 @@ class Findings(NamedTuple):
     groups: list[Group]
     """The worst come first."""
     blanks: list[Member]
+    unreadable: list[tuple[Member, str]]
+    """Each with its reason."""
 
 
-def audit(collection: Collection, workers: int, show_progress: bool) -> Findings:
+def examine(collection: Collection, workers: int, show_progress: bool) -> Findings:
     parts = _parts(collection)
     if not parts:
-        raise ConvertError(f"{text.show(collection.datasets[0].info.path)} holds no records.")
-    signatures = read_signatures(collection, workers, show_progress)
+        raise ConvertError(f"{collection.inputs[0].title} holds no records.")
+    signatures, reasons = read_signatures(collection, workers, show_progress)
     firsts = find_copies(collection, signatures, workers, show_progress)
 
     def members(numbers: Sequence[int]) -> list[Member]:
@@ -82,19 +89,38 @@ def audit(collection: Collection, workers: int, show_progress: bool) -> Findings
     for member in members(np.flatnonzero(np.bincount(firsts)[firsts] > 1).tolist()):
         by_first.setdefault(firsts.item(member.number), []).append(member)
     groups = [_group(collection, members) for members in by_first.values()]
-    groups.sort(key=lambda group: (not group.leaks, not group.conflicts, -len(group.members)))
+    groups.sort(
+        key=lambda group: (
+            not group.leaks,
+            not group.conflicts,
+            not group.captions_differ,
+            -len(group.members),
+        )
+    )
     blanks = members(np.flatnonzero(signatures.blank).tolist())
-    return Findings(collection, signatures, parts, groups, blanks)
+    unreadable = list(zip(members(list(reasons)), reasons.values(), strict=True))
+    return Findings(collection, signatures, parts, groups, blanks, unreadable)
+
+
+def count_leaks(findings: Findings) -> list[tuple[Part, Part, int]]:
+    """Pairs of parts, with how many images of the first have a copy in the second.
+
+    The first is the one that is more likely to be for evaluation.
+    """
+    counts = Counter[tuple[Part, Part]]()
+    for group in findings.groups:
+        images = Counter(member.part for member in group.members)
+        counts.update({pair: images[pair[0]] for pair in combinations(images, 2)})
+    return [(part, other, count) for (part, other), count in counts.most_common()]
 
 
 def _parts(collection: Collection) -> list[Part]:
     parts = []
-    for records, start in zip(collection.datasets, collection.starts, strict=False):
-        path, splits = records.info.path, records.splits
-        dataset = text.show(path)
-        for split, own in splits.items() or [(None, range(len(records)))]:
+    for images, start in zip(collection.inputs, collection.starts, strict=False):
+        path, dataset, splits = images.path, images.title, images.splits
+        for split, own in splits.items() or [(None, range(len(images)))]:
             title = dataset
-            if split and len(collection.datasets) == 1:
+            if split and len(collection.inputs) == 1:
                 title = text.show(split)
             elif split and len(splits) > 1:
                 title = f"{dataset} ({text.show(split)})"
@@ -111,16 +137,23 @@ def _purpose(name: str) -> float:
 
 def _group(collection: Collection, members: list[Member]) -> Group:
     numbers = {member.digest: member.number for member in members}
-    areas = dict.fromkeys(numbers, 0)
+    qualities = dict.fromkeys(numbers, signature.Quality())
     if len(numbers) > 1:
         for digest, number in numbers.items():
-            _, height, width = collection.read(number, Image.shape)
-            areas[digest] = height * width
+            qualities[digest] = collection.read(number, signature.quality)
         collection.release()
-    members.sort(key=lambda member: (member.part.preference, -areas[member.digest]))
+
+    def rank(member: Member) -> tuple[float, ...]:
+        """The kind of file decides only within a part."""
+        part, (pixels, is_lossless, file_bytes) = member.part, qualities[member.digest]
+        return *part.preference, -pixels, part.numbers.start, not is_lossless, -file_bytes
+
+    members.sort(key=rank)
     leaks = len({member.part.numbers for member in members}) > 1
     conflicts = _disagree([member.labels for member in members])
-    return Group(members, leaks, conflicts, len(members) - len(numbers), len(numbers) - 1)
+    captions = {caption_of(member.labels) for member in members} - {None}
+    exact, near = len(members) - len(numbers), len(numbers) - 1
+    return Group(members, leaks, conflicts, len(captions) > 1, exact, near)
 
 
 def _disagree(labels: list[Labels]) -> bool:

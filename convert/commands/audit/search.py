@@ -1,115 +1,104 @@
-"""Reading the datasets, and finding which of their records are copies or blank."""
+"""Reading every image, and finding which are copies or blank."""
 
 import functools
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from convert import text
 from convert.commands import parallel
 from convert.commands.audit import signature
-from convert.dataset.classes import numbering_of
-from convert.dataset.find import DatasetInfo
-from convert.dataset.records import Records
-from convert.errors import ConvertError, UsageError
-from convert.formats.base import Reader
-from convert.formats.record import Image, Labels
+from convert.commands.audit.collection import BadFileError, Collection
+from convert.errors import ConvertError
+from convert.formats.record import Image
+from convert.names import plain_name
 from convert.report.progress import Progress
 from convert.system import resources
 
-T = TypeVar("T")
 Numbers = NDArray[np.int64]
 """Positions among all the records of an audit."""
 Pairs = NDArray[np.int64]
 """Rows of two such positions."""
+Reasons = dict[int, str]
+"""By position, why a file cannot be read."""
 _THUMBNAILS_KEPT = 1024
 _MOST_DIFFERING_BITS = 40
 _NEIGHBOURS = 4
 _AT_ONCE = 1 << 14
 
 
-class Collection:
-    """The records of several datasets, numbered consecutively."""
-
-    def __init__(self, datasets: Sequence[DatasetInfo]) -> None:
-        paths = Counter(store.path for info in datasets for store in info.stores)
-        if repeated := [path for path, uses in paths.items() if uses > 1]:
-            raise UsageError(f"{text.show(repeated[0])} is given twice. Name each dataset once.")
-        self.datasets = [Records(info).prepare() for info in datasets]
-        self.starts = [0, *accumulate(map(len, self.datasets))]
-        self._numbering_of = functools.cache(numbering_of)
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def locate(self, number: int) -> tuple[Records, int]:
-        at = bisect_right(self.starts, number) - 1
-        return self.datasets[at], number - self.starts[at]
-
-    def read(self, number: int, how: Callable[[Image], T]) -> T:
-        records, index = self.locate(number)
-        return records.read(index, lambda reader, at: how(reader.image(at)))
-
-    def labels(self, number: int) -> Labels:
-        """With the class's name, even where only a side file has it."""
-        records, index = self.locate(number)
-        labels, names = records.labels(index), self._numbering_of(records).names
-        if labels.class_name is None and labels.label in range(len(names)) and not labels.values:
-            return labels._replace(class_name=names[labels.label or 0])
-        return labels
-
-    def release(self) -> None:
-        for records in self.datasets:
-            records.release()
-
-
 class Signatures(NamedTuple):
     """All that is kept in memory of each record."""
 
     names: NDArray[np.uint64]
-    """A hash of each name."""
+    """A hash of each name, the same for all spellings that --exclude takes as one."""
     digests: NDArray[np.uint64]
     fingerprints: NDArray[np.uint64]
     blank: NDArray[np.bool_]
     is_file: NDArray[np.bool_]
+    unreadable: NDArray[np.bool_]
 
     @classmethod
     def zeros(cls, count: int) -> "Signatures":
         names, digests = np.zeros((2, count), np.uint64)
         fingerprints = np.zeros((count, signature.WORDS), np.uint64)
-        return cls(names, digests, fingerprints, *np.zeros((2, count), np.bool_))
+        return cls(names, digests, fingerprints, *np.zeros((3, count), np.bool_))
 
 
-def read_signatures(collection: Collection, workers: int, show_progress: bool) -> Signatures:
+def read_signatures(
+    collection: Collection, workers: int, show_progress: bool
+) -> tuple[Signatures, Reasons]:
+    """Also returns why each unreadable file is so."""
     cv2.setNumThreads(1)  # Its pool of threads would not survive a fork.
-    whole, done = Signatures.zeros(len(collection)), 0
-    for records in filter(len, collection.datasets):
-        work = functools.partial(_signatures_of, records)
-        for part in parallel.over_records(records, work, workers, show_progress):
-            for array, values in zip(whole, part, strict=True):
-                array[done : done + len(values)] = values
-            done += len(part.names)
-    return whole
+    whole, reasons, done = Signatures.zeros(len(collection)), Reasons(), 0
+    work, pieces = functools.partial(_signatures_of, collection), collection.pieces(workers)
+    with Progress(len(collection), 0, show_progress) as progress:
+        while pieces:
+            singly: list[range] = []  # To find the file that made a decoder crash or hang.
+            for piece, answer in parallel.run(work, pieces, workers):
+                if not isinstance(answer, parallel.Failure):
+                    for array, values in zip(whole, answer[0], strict=True):
+                        array[piece.start : piece.stop] = values
+                    reasons |= answer[1]
+                elif not (images := collection.locate(piece.start)[0]).may_be_unreadable:
+                    raise ConvertError(f"{images.title}: {answer.cause}. Try convert verify on it.")
+                elif len(piece) > 1:
+                    singly += (range(number, number + 1) for number in piece)
+                    continue
+                else:
+                    reasons[piece.start] = answer.cause
+                done += len(piece)
+                progress.update(done, len(reasons), collection.size * done // len(collection))
+            pieces = singly
+    whole.unreadable[list(reasons)] = True
+    return whole, dict(sorted(reasons.items()))
 
 
-def _signatures_of(records: Records, indices: Iterator[int]) -> Signatures:
-    rows = [records.read(index, _sign) for index in indices]
-    return Signatures(*map(np.array, zip(*rows, strict=True)))
+def _signatures_of(
+    collection: Collection, piece: range, beat: parallel.Beat
+) -> tuple[Signatures, Reasons]:
+    found, reasons = Signatures.zeros(len(piece)), Reasons()
+    for at, number in enumerate(piece):
+        images, index = collection.locate(number)
+        try:
+            found.digests[at], bits, found.is_file[at] = images.read(index, _sign)
+        except BadFileError as error:
+            reasons[number] = error.reason
+        else:
+            found.names[at] = xxhash.xxh3_64_intdigest(plain_name(images.name(index)))
+            if bits is None:
+                found.blank[at] = True
+            else:
+                found.fingerprints[at] = np.frombuffer(bits, np.uint64)
+        beat()
+    collection.release()
+    return found, reasons
 
 
-def _sign(reader: Reader, at: int) -> tuple[np.uint64, np.uint64, NDArray[np.uint64], bool, bool]:
-    """One record's part of the Signatures."""
-    name, image = xxhash.xxh3_64_intdigest(reader.labels(at).name), reader.image(at)
-    digest, bits = signature.digest(image), signature.fingerprint(image)
-    words = np.frombuffer(bits or bytes(8 * signature.WORDS), np.uint64)
-    return np.uint64(name), np.uint64(digest), words, bits is None, image.file is not None
+def _sign(image: Image) -> tuple[int, bytes | None, bool]:
+    return signature.digest(image), signature.fingerprint(image), image.file is not None
 
 
 def propose(signatures: Signatures) -> tuple[Numbers, Pairs]:
@@ -117,10 +106,10 @@ def propose(signatures: Signatures) -> tuple[Numbers, Pairs]:
     numbers = np.arange(len(signatures.digests))
     firsts, inverse = np.unique(signatures.digests, return_index=True, return_inverse=True)[1:]
     # Different files can give the same blank pixels, but files with the same bytes are copies.
-    stands_alone = signatures.blank & ~signatures.is_file
+    stands_alone = signatures.unreadable | (signatures.blank & ~signatures.is_file)
     originals = np.where(stands_alone, numbers, firsts[inverse])
     del firsts, inverse  # The matching needs their memory.
-    distinct = numbers[(originals == numbers) & ~signatures.blank]
+    distinct = numbers[(originals == numbers) & ~signatures.blank & ~signatures.unreadable]
     pairs = close_pairs(signatures.fingerprints, distinct)
     # One worker then gets all the pairs of a group, and decodes each of its images once.
     by_group = np.argsort(components(len(numbers), pairs)[pairs[:, 0]], kind="stable")
@@ -133,14 +122,14 @@ def find_copies(
     """For each record, the first of its group of copies, which is itself if it has none."""
     originals, proposed = propose(signatures)
     confirmed, done = [proposed[:0]], 0
-    size = len(proposed) * sum(r.info.size() for r in collection.datasets) // len(originals)
+    size = len(proposed) * collection.size // len(originals)
     pieces = resources.cut_work(len(proposed), size, workers)
     work = functools.partial(_confirm, collection, proposed)
     with Progress(len(proposed), 0, show_progress, "comparing") as bar:
         for piece, answer in parallel.run(work, pieces, workers):
             if isinstance(answer, parallel.Failure):
-                records, _ = collection.locate(proposed.item(piece.start, 0))
-                raise ConvertError(f"{text.show(records.info.path)}: {answer.cause}.")
+                images, _ = collection.locate(proposed.item(piece.start, 0))
+                raise ConvertError(f"{images.title}: {answer.cause}.")
             confirmed.append(answer)
             bar.update(done := done + len(piece), 0, 0)
     return components(len(originals), np.concatenate(confirmed))[originals]
