@@ -10,12 +10,14 @@ from convert.version import VERSION
 
 __version__ = VERSION
 __all__ = [
+    "Audit",
     "ConvertError",
     "Dataset",
     "Forecast",
     "Job",
     "Result",
     "Verification",
+    "audit",
     "convert_imageset",
     "dry_run",
     "merge",
@@ -24,6 +26,8 @@ __all__ = [
 ]
 # These import NumPy, which would slow `--help`, so they are loaded on first use.
 _MODULES = {
+    "Audit": "commands.audit.result",
+    "audit": "commands.audit.api",
     "convert_imageset": "run.imageset",
     "dry_run": "commands.dry_run",
     "merge": "commands.merge",
@@ -34,6 +38,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from convert.commands.audit.api import audit
+    from convert.commands.audit.result import Audit
     from convert.commands.dry_run import dry_run
     from convert.commands.merge import merge
     from convert.commands.verify import Verification, verify
