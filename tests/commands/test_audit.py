@@ -1,7 +1,12 @@
-"""convert audit, on datasets with copies planted in them."""
+"""convert audit, on datasets and folders with copies planted in them."""
 
+import dataclasses
+import io
 import json
+import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import lmdb
@@ -10,7 +15,8 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Datum, cli, needs_module, photo, records
+from PIL import Image as Pillow
+from support import TOP, Datum, cli, needs_module, photo, records
 
 import convert
 from convert import ConvertError, Job
@@ -55,7 +61,7 @@ def source(tmp_path_factory):
         "exact.jpg": (jpeg(picture(0)), 0, "train"),
         "rough.jpg": (jpeg(picture(1), 50), 1, "val"),
         "half.jpg": (jpeg(cv2.resize(picture(1), (80, 60))), 1, "train"),
-        HOSTILE: (jpeg(cv2.convertScaleAbs(picture(2), alpha=1.1)), 1, "train"),
+        HOSTILE: (jpeg(cv2.convertScaleAbs(picture(2), alpha=1.1), 85), 1, "train"),
         "alone.jpg": (jpeg(picture(99)), 0, "val"),
         "black.jpg": (jpeg(picture(0) * 0), 0, "train"),
         "black-too.jpg": (jpeg(picture(0) * 0), 1, "val"),
@@ -88,6 +94,7 @@ def test_it_finds_copies_leaks_conflicts_and_blanks_worst_first(source):
     assert [record["name"] for record in report["blank"]] == ["black.jpg", "black-too.jpg"]
     assert (report["format_version"], report["exact_copies"], report["near_copies"]) == (1, 2, 3)
     assert report == found(source / "both/train", source / "both/val")
+    assert groups(report) == groups(found(source / "both/train", source / "both/val/data.mdb"))
 
 
 def test_the_command_prints_a_summary_and_its_list_cures_the_source(source, tmp_path):
@@ -149,9 +156,9 @@ def test_drawings_in_alpha_are_told_apart(tmp_path, ink):
     for out, options in (("files", {"to": "webdataset", "shuffle": False}), ("raw", {})):
         options |= {"workers": 1, "background": "none"}
         convert.convert_imageset(Job(tmp_path / "in", None, tmp_path / out, **options))
-    report = found(tmp_path / "files")
-    assert groups(report) == [["a/one.png", "a/same.png", "a/small.png"]]
-    assert (report["exact_copies"], report["blank_images"]) == (1, 0)
+    for report in (found(tmp_path / "files"), found(tmp_path / "in")):
+        assert groups(report) == [["a/one.png", "a/same.png", "a/small.png"]]
+        assert (report["exact_copies"], report["blank_images"]) == (1, 0)
     report = found(tmp_path / "raw")  # These have lost their alpha.
     assert (report["groups"], report["blank_images"]) == ([], 4)
 
@@ -194,6 +201,12 @@ def test_a_damaged_record_is_named(source, tmp_path):
     ("words", "message"),
     [
         ("val val", "given twice"),
+        ("val missing", "missing is missing"),
+        ("val --keep caption", "--keep is for image files"),
+        (".. ../val.txt --list ../val.txt", "one of the audit's inputs"),
+        (".. ../val.txt --list ../train.txt", "holds more than names"),
+        (".. ../val.txt --list ../0.jpg", "holds more than names"),
+        ("s3://bucket/photos", "Give a path on a disk"),
         ("val --list val/data.mdb", "is inside the dataset"),
         ("val --list train", "cannot be a file"),
         ("val --report a.txt", "ends in .html"),
@@ -204,6 +217,205 @@ def test_slips_are_refused(source, monkeypatch, words, message):
     monkeypatch.chdir(source / "both")
     with pytest.raises(ConvertError, match=message):
         run(*words.split())
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def png(image):
+    return cv2.imencode(".png", image)[1].tobytes()
+
+
+def turned(image):
+    """A JPEG that lies on its side, and that EXIF puts upright."""
+    exif, file = Pillow.Exif(), io.BytesIO()
+    exif[0x112] = 6
+    Pillow.fromarray(np.rot90(image[:, :, ::-1])).save(file, "JPEG", quality=70, exif=exif)
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    files = {
+        "cat/a-small.jpg": jpeg(cv2.resize(picture(0), (80, 60))),
+        "cat/b.jpg": jpeg(picture(0)),
+        "cat/c-turned.jpg": turned(picture(0)),
+        "cat/cut.jpg": jpeg(picture(5))[:1500],
+        "cat/d.jpg": jpeg(picture(1)),
+        "dog/d.jpg": jpeg(picture(1)),
+        "dog/e.jpg": jpeg(picture(2)),
+        "dog/empty.jpg": b"",
+        "dog/empty-too.jpg": b"",
+    }
+    return write(tmp_path_factory.mktemp("files") / "photos", files)
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "tar", "gztar"])
+def test_a_folder_or_an_archive_is_audited_and_cured(photos, tmp_path, packing):
+    root = shutil.make_archive(tmp_path / "photos", packing, photos) if packing else photos
+    drop, page = tmp_path / "drop.txt", tmp_path / "a.html"
+    report = found(root, "--list", drop, "--report", page)
+    assert groups(report) == [
+        ["cat/d.jpg", "dog/d.jpg"],
+        ["cat/b.jpg", "cat/c-turned.jpg", "cat/a-small.jpg"],
+    ]
+    assert [record["class"] for record in report["groups"][0]["records"]] == ["cat", "dog"]
+    assert (report["records"], report["conflicting_groups"], report["blank_images"]) == (9, 1, 0)
+    assert {file["name"]: file["reason"] for file in report["unreadable"]} == {
+        "cat/cut.jpg": "the JPEG is truncated",
+        "dog/empty.jpg": "the file is empty",
+        "dog/empty-too.jpg": "the file is empty",
+    }
+    assert "cat/cut.jpg" in page.read_text()
+    assert "120x160" not in page.read_text()
+    cured = Job(root, None, tmp_path / "out", exclude=drop, max_skipped=3, workers=1, device="cpu")
+    assert convert.convert_imageset(cured).written == 3
+    assert not found(root, "--exclude", drop)["groups"]
+    assert found(root, "--list", drop) == report
+
+
+def test_a_folder_needs_no_classes(photos):
+    assert cli("audit", "cat", cwd=photos).stdout.splitlines() == [
+        "Audited 5 images in cat.",
+        "  Copies     0 exact and 2 near, of 1 image",
+        "  Conflicts  none",
+        "  Blank      none",
+        "  Unreadable 1 file, such as cut.jpg: the JPEG is truncated",
+    ]
+
+
+def test_a_second_folder_of_images_is_no_list(photos, source):
+    assert found(photos / "cat", photos / "dog")["leaking_groups"] == 1
+    for paths in ([photos, source / "both/val"], [source / "both/val", photos]):
+        assert groups(found(*paths))[0] == ["rough.jpg", "cat/d.jpg", "dog/d.jpg"]
+
+
+def test_a_folder_of_annotations_is_a_list(photos, tmp_path):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    for stem, kind in (("b", "cat"), ("a-small", "lynx")):
+        content = f"<filename>{stem}.jpg</filename><object><name>{kind}</name>{box}</object>"
+        write(tmp_path, {f"boxes/{stem}.xml": f"<annotation>{content}</annotation>".encode()})
+    (group,) = found(photos / "cat", tmp_path / "boxes", "--report", tmp_path / "a.html")["groups"]
+    assert [record["label"] for record in group["records"]] == [["cat"], ["lynx"]]
+    assert group["conflicts"]
+
+
+def test_a_table_gives_the_splits_and_its_names_are_listed(source, tmp_path):
+    rows = "half,a b,val\n1,a b,train\n0,a,train\nalone,b,val\nexact,b,train\n"
+    (table := tmp_path / "table.csv").write_text("id,tags,fold\n" + rows)
+    words = source, table, "--split-column=fold", "--tags= "
+    report = json.loads(
+        cli("audit", *words, "--json", "--list", tmp_path / "drop", status=1).stdout
+    )
+    assert [(p["split"], p["records"]) for p in report["parts"]] == [("train", 3), ("val", 2)]
+    assert groups(report) == [["half.jpg", "1.jpg"], ["0.jpg", "exact.jpg"]]
+    assert [group["conflicts"] for group in report["groups"]] == [False, True]
+    cured = found(*words, "--exclude", tmp_path / "drop")
+    assert (cured["records"], cured["groups"]) == (3, [])
+
+
+def test_two_spellings_of_a_name_are_not_listed(source, tmp_path):
+    (listed := tmp_path / "list.txt").write_text("0.jpg 0\n./0.jpg 0\ngone.jpg 0\n")
+    report = found(source, listed, "--list", tmp_path / "drop")
+    assert (report["exact_copies"], (tmp_path / "drop").read_text()) == (1, "")
+    assert [file["reason"] for file in report["unreadable"]] == ["the file is missing"]
+    assert found(source, listed, "--exclude", tmp_path / "drop") == report
+
+
+def test_the_best_copy_has_most_pixels_then_is_lossless_then_larger(tmp_path):
+    image = picture(0)
+    files = {
+        "a-small.png": png(cv2.resize(image, (80, 60))),
+        "b-rough.jpg": jpeg(image, 60),
+        "c-fine.jpg": jpeg(image) + bytes(100_000),
+        "d.png": png(image),
+        "e.png": png(image),
+        "f-large.jpg": jpeg(cv2.resize(image, (320, 240)), 60),
+    }
+    best_first = ["f-large.jpg", "d.png", "e.png", "c-fine.jpg", "b-rough.jpg", "a-small.png"]
+    assert groups(found(write(tmp_path, files))) == [best_first]
+
+
+def test_white_drawings_in_the_same_black_frame_differ(tmp_path):
+    for seed in range(2):
+        bgra = np.dstack([np.full((120, 160, 3), 255, np.uint8), picture(seed)[..., 0]])
+        cv2.rectangle(bgra, (9, 9), (150, 110), (0, 0, 0, 255), 6)
+        write(tmp_path, {f"{seed}.png": png(bgra)})
+    assert groups(found(tmp_path)) == []
+
+
+def test_captions_are_shown_and_their_conflicts_counted_apart(source, tmp_path):
+    rows = "0.jpg,a,<i>One & two\nexact.jpg,a,Three\n1.jpg,a,Same\nhalf.jpg,b,Same\nrough.jpg,a,\n"
+    (table := tmp_path / "table.csv").write_text("image,label,caption\n" + rows)
+    options = {"to": "webdataset", "keep": "caption", "workers": 1}
+    convert.convert_imageset(Job(source, table, tmp_path / "out", **options))
+    for words in ([source, table, "--keep=caption"], [tmp_path / "out"]):
+        report = found(*words, "--report", tmp_path / "a.html")
+        assert (report["caption_conflicts"], report["conflicting_groups"]) == (1, 1)
+        kinds = [(group["conflicts"], group["captions_differ"]) for group in report["groups"]]
+        assert kinds == [(True, False), (False, True)]
+        page = (tmp_path / "a.html").read_text()
+        assert "&lt;i&gt;One &amp; two" in page
+        assert "the copies of 1 image have different captions" in page
+
+
+def test_a_file_that_crashes_its_decoder_is_unreadable(tmp_path, monkeypatch):
+    files = {f"{n:02}.jpg": jpeg(picture(n % 39)) for n in range(40)}
+    fingerprint = signature.fingerprint
+
+    def crash(image):
+        if image.file == files["07.jpg"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return fingerprint(image)
+
+    monkeypatch.setattr(signature, "fingerprint", crash)
+    report = found(write(tmp_path, files))
+    assert [file["name"] for file in report["unreadable"]] == ["07.jpg"]
+    assert groups(report) == [["00.jpg", "39.jpg"]]
+
+
+def test_python_gets_the_json_and_the_names_to_drop_beside_threads(source, tmp_path, caplog):
+    (listed := tmp_path / "list.txt").write_text("0.jpg 0\n0.jpg 0\nexact.jpg 1\n")
+    threads = cv2.getNumThreads()
+    with ThreadPoolExecutor() as pool:
+        one = pool.submit(convert.audit, source, listed, report=tmp_path / "a.html", workers=1)
+        both = convert.audit([source / "both/train", source / "both/val"], workers=1)
+    result, report = one.result(), found(source, listed)
+    assert (result.drop, both.leaking_groups, both.leaks[0].images) == (("exact.jpg",), 2, 2)
+    plain = json.dumps(dataclasses.asdict(result)).replace('"class_name"', '"class"')
+    assert json.loads(plain) | {"format_version": 1} == report | {"drop": ["exact.jpg"]}
+    assert "a record that stays has the same name" in caplog.text
+    assert "exact.jpg" in (tmp_path / "a.html").read_text()
+    assert cv2.getNumThreads() == threads
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.records = 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"path": "missing"}, "missing is missing"),
+        ({"path": []}, "Give one"),
+        ({"path": ["a", "b"], "list_file": "c"}, "several without list_file"),
+        ({"path": "a", "workers": 0}, "workers"),
+        ({"path": "a", "resize": 8}, "no option resize"),
+    ],
+)
+def test_python_slips_are_refused(arguments, message):
+    with pytest.raises(ConvertError, match=message):
+        convert.audit(**arguments)
+
+
+def test_the_manuals_python_example_works(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "images").symlink_to(source)
+    shutil.copy(source / "train.txt", tmp_path)
+    exec((TOP / "docs/audit.md").read_text().partition("```python")[2].partition("```")[0], {})
+    assert "['0.jpg', 'exact.jpg']" in capsys.readouterr().out
 
 
 def test_a_changed_spot_or_colour_makes_another_image():
