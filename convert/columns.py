@@ -1,22 +1,32 @@
 """One field's values for a whole source, in arrays: there may be a hundred million."""
 
+import contextlib
 import json
 import math
 import re
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convert import fields
-from convert.fields import Annotation, Boolean, Float, Integer, Rect, Scalar, Text
+from convert.cell_types import (
+    NoTypeError,
+    Unknown,
+    as_json,
+    common_to_all,
+    common_type,
+    settled,
+    type_of,
+)
+from convert.fields import Annotation, Boolean, Bytes, Float, Integer, Rect, Scalar, Text
 
 Indices: TypeAlias = NDArray[np.uint32]
 Classes: TypeAlias = NDArray[np.int32]
@@ -26,6 +36,7 @@ _INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
 _FRACTION = re.compile(
     rb"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})"
 )
+_PLAIN_TYPES = Text, Integer, Float, Boolean
 _LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
 
 
@@ -57,6 +68,15 @@ class ScalarColumn(Column):
     """Where each text starts, and where the last one ends."""
     missing: NDArray[np.bool_]
 
+    @classmethod
+    def of_runs(cls, runs: Iterable[tuple[str | None, int]]) -> Self:
+        """Each text, so many times over."""
+        runs = list(runs)
+        texts, counts = [(text or "").encode() for text, _ in runs], [count for _, count in runs]
+        offsets = np.concatenate(([0], np.cumsum(np.repeat(list(map(len, texts)), counts))))
+        missing = np.repeat([text is None for text, _ in runs], counts)
+        return cls(Text(), b"".join(map(bytes.__mul__, texts, counts)), offsets, missing)
+
     def __len__(self) -> int:
         return len(self.missing)
 
@@ -66,6 +86,11 @@ class ScalarColumn(Column):
     def values(self, indices: Indices) -> list[Any]:
         pairs = zip(indices.tolist(), self.missing[indices].tolist(), strict=True)
         return [None if missing else self.field.parse(self.text(index)) for index, missing in pairs]
+
+    def all_values(self) -> Iterator[Any]:
+        for start in range(0, len(self), _VALUES_AT_ONCE):
+            stop = min(start + _VALUES_AT_ONCE, len(self))
+            yield from self.values(np.arange(start, stop, dtype=np.uint32))
 
     def take(self, indices: Indices) -> Self:
         texts, offsets = take_bytes(self.texts, self.offsets, indices)
@@ -78,7 +103,11 @@ class ScalarColumn(Column):
 class ScalarsBuilder:
     """Gives a column the narrowest type that holds all of its cells."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: Scalar | None = None) -> None:
+        """The type that the source has `declared` holds, if the cells fit it."""
+        self._declared = declared
+        self._nested: Scalar | None = Unknown()
+        """That of its lists and objects. None if they have none in common."""
         self._texts, self._offsets, self._missing = bytearray(), array("q", [0]), bytearray()
         self._kinds: set[type[Scalar]] = set()
         self._has_long_integer = False
@@ -98,8 +127,7 @@ class ScalarsBuilder:
         self._add(cell, kind if cell else None)
 
     def add(self, value: Any) -> None:
-        """From a source that has types. A list or an object becomes its JSON, and a date or
-        the like its text."""
+        """From a source that has types. A date or the like becomes its text."""
         if value is None:
             self._add(b"", None)
         elif isinstance(value, str):
@@ -111,9 +139,13 @@ class ScalarsBuilder:
         elif isinstance(value, int):
             self.add_text(json.dumps(value).encode())
         elif isinstance(value, bytes):
-            self._add(value, Text)
+            self._add(value, Bytes)
         elif isinstance(value, list | tuple | dict):
-            self.add(json.dumps(value, ensure_ascii=False, default=str))
+            self._add(as_json(value).encode(), Unknown)
+            try:
+                self._nested = self._nested and common_type(self._nested, type_of(value))
+            except NoTypeError:
+                self._nested = None
         else:
             self.add(str(value))
 
@@ -123,15 +155,25 @@ class ScalarsBuilder:
         return self
 
     def build(self) -> ScalarColumn:
-        kind: type[Scalar] = Text
-        if len(self._kinds) == 1:
-            (kind,) = self._kinds
-        elif self._kinds == {Integer, Float} and not self._has_long_integer:
-            kind = Float
-        missing = np.frombuffer(self._missing, np.bool_)
-        if kind is Text:  # In a column of text, NaN is pandas' missing value.
+        field, missing = self._field(), np.frombuffer(self._missing, np.bool_)
+        if not isinstance(field, Float):  # Among other values, NaN is pandas' missing one.
             missing[np.asarray(self._nan_rows)] = True
-        return ScalarColumn(kind(), self._texts, np.frombuffer(self._offsets, np.int64), missing)
+        return ScalarColumn(field, self._texts, np.frombuffer(self._offsets, np.int64), missing)
+
+    def _field(self) -> Scalar:
+        found: Scalar | None = Text()
+        if self._kinds <= {Unknown}:
+            found = self._nested
+        elif len(self._kinds) == 1:
+            found = next(iter(self._kinds))()
+        elif self._kinds == {Integer, Float} and not self._has_long_integer:
+            found = Float()
+        elif self._kinds == {Text, Bytes}:
+            found = Bytes()
+        for declared in filter(None, (self._declared, Unknown()) if found else ()):
+            with contextlib.suppress(NoTypeError):
+                return settled(common_type(declared, found or Text()))
+        return Text()
 
     def _add(self, text: bytes, kind: type[Scalar] | None) -> None:
         self._texts += text
@@ -139,6 +181,38 @@ class ScalarsBuilder:
         self._missing.append(kind is None)
         if kind:
             self._kinds.add(kind)
+
+
+class ColumnsBuilder:
+    """Columns by title, from rows that need not all have each."""
+
+    def __init__(self, declared: Mapping[str, Scalar] | None = None) -> None:
+        self._declared, self._rows = declared or {}, 0
+        self.builders: dict[str, ScalarsBuilder] = {}
+
+    def add(self, cells: Mapping[str, Any]) -> None:
+        for title in () if cells.keys() <= self.builders.keys() else cells:
+            if title not in self.builders:
+                builder = ScalarsBuilder(self._declared.get(title))
+                self.builders[title] = builder.extend(repeat(None, self._rows))
+        for title, builder in self.builders.items():
+            builder.add(cells.get(title))
+        self._rows += 1
+
+    def build(self) -> dict[str, ScalarColumn]:
+        return {title: builder.build() for title, builder in self.builders.items()}
+
+
+def joined(parts: Sequence[ScalarColumn]) -> ScalarColumn:
+    """One after the other. They are text unless one type holds them all."""
+    try:
+        kinds = (part.field for part in parts if not part.missing.all())
+        field = settled(common_to_all(kinds))
+    except NoTypeError:
+        field = Text()
+    lengths = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
+    texts, missing = b"".join(p.texts for p in parts), np.concatenate([p.missing for p in parts])
+    return ScalarColumn(field, texts, np.cumsum(lengths), missing)
 
 
 class LabelColumn(Column):
@@ -345,6 +419,8 @@ class BoxColumn(_Ragged):
     rarest: Classes
     """Each entry's least frequent class in the whole source, or -1 if it has no box."""
     field: fields.Boxes = fields.Boxes()
+    more: tuple[ScalarColumn, ...] = ()
+    """For each of the field's members, a cell for each box."""
 
     @classmethod
     def of(
@@ -358,8 +434,11 @@ class BoxColumn(_Ragged):
 
     def values(self, indices: Indices) -> Sequence[Annotation]:
         part, names = self.take(indices), self.field.classes
-        boxes = zip(part.labels.tolist(), part.coordinates.tolist(), strict=True)
-        rects = tuple(Rect(names[label], *edges) for label, edges in boxes)
+        titles = [title for title, _ in self.field.members]
+        cells = zip(*(column.all_values() for column in part.more), strict=True)
+        more = (tuple(zip(titles, own, strict=True)) for own in cells) if titles else repeat(())
+        boxes = zip(part.labels.tolist(), part.coordinates.tolist(), more, strict=False)
+        rects = tuple(Rect._make((names[label], *edges, own)) for label, edges, own in boxes)
         runs = zip(pairwise(part.offsets.tolist()), part.frames.tolist(), strict=True)
         return [Annotation(rects[a:b], (w, h) if w and h else None) for (a, b), (w, h) in runs]
 
@@ -372,11 +451,34 @@ class BoxColumn(_Ragged):
             coordinates=self.coordinates[own],
             frames=self.frames[indices],
             rarest=self.rarest[indices],
+            more=tuple(column.take(own.astype(np.uint32)) for column in self.more),
         )
+
+    def with_members(self, columns: Mapping[str, ScalarColumn]) -> Self:
+        """Those of the columns that have a plain value for every box."""
+        plain = {t: own for t, own in columns.items() if isinstance(own.field, _PLAIN_TYPES)}
+        whole = {title: own for title, own in plain.items() if not own.missing.any()}
+        if area := whole.pop(fields.AREA, None):  # It is scaled with its box.
+            is_number = isinstance(area.field, Integer | Float)
+            whole |= {fields.AREA: replace(area, field=Float())} if is_number else {}
+        members = tuple((title, column.field) for title, column in whole.items())
+        return replace(self, field=replace(self.field, members=members), more=(*whole.values(),))
+
+    def bare(self) -> "BoxColumn":
+        """Without members, and so without crowd regions, which would pass for single objects."""
+        keep = np.ones(len(self.labels), np.bool_)
+        for (title, _), column in zip(self.field.members, self.more, strict=True):
+            if title == fields.CROWD:
+                keep = ~np.fromiter(column.all_values(), np.bool_)
+        offsets = np.concatenate(([0], np.cumsum(keep)))[self.offsets]
+        boxes = self.of(offsets, self.labels[keep], self.coordinates[keep], self.frames)
+        return boxes.named(self.field.classes)
 
     def content(self) -> Iterable[Any]:
         names = self._class_names()
-        return self.rarest, names, self.offsets, self.coordinates, self.labels, self.frames
+        yield from (self.rarest, names, self.offsets, self.coordinates, self.labels, self.frames)
+        for column in self.more:
+            yield from column.content()
 
     def renumbered(self, table: Classes, classes: Sequence[str]) -> Self:
         return replace(self, labels=table[self.labels], rarest=table[self.rarest]).named(classes)

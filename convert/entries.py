@@ -1,5 +1,6 @@
 """The images of a job and their labels, held in arrays: there may be a hundred million."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.columns import Column, Indices, LabelColumn, ScalarColumn, take_bytes
-from convert.fields import Field, Label, Schema
+from convert.fields import Field, Label, Scalar, Schema
+from convert.paths import stored_location
 from convert.settings import ImagePolicy
 
 MAX_IMAGES = 100_000_000  # Keys have eight digits.
@@ -20,6 +22,8 @@ MAX_NAME_BYTES = 502  # An LMDB key holds 511 bytes.
 IMAGE_SUFFIX = rb"\.(?:jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
 HAS_IMAGE = re.compile(IMAGE_SUFFIX + rb"(?![a-z0-9])", re.IGNORECASE)
 NO_LABEL = "it has no label, though other images of its source have one"
+NO_VALUE = "it is missing"
+"""Of an attached file for which the source has no name, or no content."""
 _SCAN_BYTES = 8 << 20
 _NAMES_AT_ONCE = 1 << 16
 _MAX_RANDOM_ROWS = 200_000
@@ -50,6 +54,10 @@ class Faults(NamedTuple):
     def mask(self) -> NDArray[np.bool_]:
         return self.codes.astype(np.bool_)
 
+    def without(self, reason: str) -> Self | None:
+        codes = self.codes * (np.array(self.reasons) != reason)[self.codes]
+        return self._replace(codes=codes) if codes.any() else None
+
     def at(self, indices: Indices) -> list[str]:
         return [self.reasons[code] for code in self.codes[indices].tolist()]
 
@@ -67,6 +75,28 @@ class Row(NamedTuple):
     """Where its root finds it, if not by its name."""
     fault: str = ""
     """If there is one, the image is not read, and is skipped with this reason."""
+    key: bytes = b""
+    """The key that it has in the WebDataset that it comes from."""
+
+
+@dataclass(frozen=True)
+class Attachment(Column):
+    """A field that each entry has as a file of its own, such as a mask. The workers read those."""
+
+    field: Field
+    files: "Entries"
+    location: str = ""
+    """The folder, archive or URL that holds them, if that is not ROOT."""
+
+    def values(self, indices: Indices) -> Sequence[tuple[Any, ...]]:
+        """Rows, as plain tuples."""
+        return list(map(tuple, self.files.rows(indices, 0)))
+
+    def take(self, indices: Indices) -> Self:
+        return replace(self, files=self.files.take(indices))
+
+    def content(self) -> Iterable[Any]:
+        return self.files.names, os.fsencode(stored_location(self.location))
 
 
 @dataclass(frozen=True)
@@ -83,10 +113,15 @@ class Entries:
     label: LabelColumn | None = None
     columns: Mapping[str, ScalarColumn] = field(default_factory=dict)
     """The fields beside the image and the label, by title."""
+    attached: Mapping[str, Attachment] = field(default_factory=dict)
+    """The fields that follow those."""
+    keys: ScalarColumn | None = None
     groups: ScalarColumn | None = None
     """Each entry's group, from --group-column."""
     folds: ScalarColumn | None = None
-    """Each entry's split, from --split-column or a YOLO set."""
+    """Each entry's split, where the source has splits."""
+    declares_splits: bool = False
+    """Whether the user or a data.yaml names them, and not only the source's layout."""
     spans: NDArray[np.int64] | None = None
     """A row of numbers for each entry, by which the root finds it."""
     unit: str = "line"
@@ -118,6 +153,14 @@ class Entries:
     def with_names(self, names: bytes | bytearray) -> Self:
         return replace(self, names=names, offsets=_name_offsets(names))
 
+    def with_faults(self, mask: NDArray[np.bool_], reason: str) -> Self:
+        """An entry that has a fault keeps that."""
+        if not (self.faults and mask.any()):
+            return replace(self, faults=self.faults or Faults.where(mask, reason))
+        codes, reasons = self.faults
+        codes = np.where(mask & (codes == 0), np.uint32(len(reasons)), codes)
+        return replace(self, faults=Faults(codes, (*reasons, reason)))
+
     def with_classes(self, names: Sequence[str]) -> Self:
         return replace(self, label=self.label and self.label.named(names))
 
@@ -143,11 +186,19 @@ class Entries:
 
     def all_columns(self) -> list[Column]:
         """In the schema's order."""
-        return [*([self.label] if self.label else []), *self.columns.values()]
+        return [*([self.label] if self.label else []), *self.others.values()]
+
+    @property
+    def others(self) -> dict[str, Column]:
+        """All the fields beside the image and the label."""
+        return {**self.columns, **self.attached}
 
     def schema(self, policy: ImagePolicy) -> Schema:
-        others: dict[str, Field] = {title: own.field for title, own in self.columns.items()}
-        return Schema.of(policy, self.label_field, others)
+        others = {title: own.field for title, own in self.others.items()}
+        schema = Schema.of(policy, self.label_field, others)
+        cells = (title for title, own in self.attached.items() if isinstance(own.field, Scalar))
+        schema.late = tuple(map(text.utf8, cells))
+        return schema
 
     def name(self, index: int) -> bytes:
         return bytes(self.names[self.offsets.item(index) : self.offsets.item(index + 1) - 1])
@@ -180,6 +231,7 @@ class Entries:
             zip(*values, strict=True) if values else repeat(()),
             repeat(()) if self.spans is None else self.spans[indices].tolist(),
             self.faults.at(indices) if self.faults else repeat(""),
+            map(self.keys.text, indices.tolist()) if self.keys else repeat(b""),
         ]
         return list(map(Row._make, zip(*parts, strict=False)))
 
@@ -193,6 +245,8 @@ class Entries:
             lines=self.lines[indices],
             label=self.label and self.label.take(indices),
             columns={title: column.take(indices) for title, column in self.columns.items()},
+            attached={title: column.take(indices) for title, column in self.attached.items()},
+            keys=self.keys and self.keys.take(indices),
             groups=self.groups and self.groups.take(indices),
             folds=self.folds and self.folds.take(indices),
             spans=None if self.spans is None else self.spans[indices],
@@ -209,7 +263,7 @@ class Entries:
 
     def fingerprint(self) -> dict[str, int | str]:
         """The same for the same names and labels, however the list was saved."""
-        faults, cells = self.faults, filter(None, (*self.columns.values(), self.groups, self.folds))
+        faults, cells = self.faults, filter(None, (*self.others.values(), self.groups, self.folds))
         parts = chain(
             [self.names],
             self.label.content() if self.label else [self.main_classes],

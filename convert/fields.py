@@ -4,7 +4,10 @@ A type says what a field's values are. `columns` holds those of a whole source, 
 a table of the types that it can store. NumPy is not imported, as reading a manifest must be quick.
 """
 
+import base64
 import dataclasses
+import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,8 +23,22 @@ _PARAMETERS = {
     "length": validate.positive,
     "starts_with_class": validate.switch,
     "image": validate.string,
+    "bits": validate.positive,
+    "channels": validate.positive,
+    "item": validate.of_type(dict),
+    "has_nulls": validate.switch,
+    "members": validate.of_type(dict),
 }
 """The attributes that a manifest stores, each with the test of its value."""
+_MASK_TITLE = re.compile(
+    r"(?i)mask(?!ed)|trimap|(?<![a-z])(seg|annot|label|semantic|panoptic|instance|pars(e|ing)|gt(?![a-z]))"
+)
+CAPTION, MASK = "caption", "mask"
+"""The names of the fields that --captions and --masks give."""
+CAPTIONS = "captions"
+"""All of them, where an image has several."""
+CROWD, AREA = "iscrowd", "area"
+"""Members of a box that mean something to us."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +54,29 @@ class Field:
             cls.type_name, TYPES[name] = name, cls
 
     def to_json(self) -> dict[str, Any]:
-        own = ((name, value) for name, value in vars(self).items() if name in _PARAMETERS)
-        return {"type": self.type_name} | {k: list(v) if type(v) is tuple else v for k, v in own}
+        described: dict[str, Any] = {"type": self.type_name}
+        for name, value in vars(self).items():
+            if name == "members" and value:
+                described[name] = {title: member.to_json() for title, member in value}
+            elif name in _PARAMETERS and (value or (isinstance(self, Label) and name != "members")):
+                value = value.to_json() if isinstance(value, Field) else value
+                described[name] = list(value) if isinstance(value, tuple) else value
+        return described
+
+    @staticmethod
+    def from_json(name: str, described: Any) -> "Field":
+        """Raises ValueError."""
+        if not validate.fields({"type": validate.string}, _PARAMETERS)(described):
+            raise ValueError(f"the field {name!r} has no type")
+        given = {k: tuple(v) if isinstance(v, list) else v for k, v in described.items()}
+        if "item" in given:
+            given["item"] = _cell_type(name, described["item"])
+        if "members" in given:
+            given["members"] = tuple((k, _cell_type(k, v)) for k, v in described["members"].items())
+        try:
+            return TYPES[str(given.pop("type"))](**given)
+        except (KeyError, TypeError):
+            raise ValueError(f"the field {name!r} has an unknown type") from None
 
 
 @dataclass(frozen=True)
@@ -47,6 +85,22 @@ class Image(Field, name="image"):
 
     noun = "images"
     policy: ImagePolicy = dataclasses.field(default_factory=ImagePolicy, compare=False)
+
+
+class Pair(Image, name="pair"):
+    """A second image, which is turned, resized, cropped and padded as the first is."""
+
+    noun = "pairs of images"
+
+
+@dataclass(frozen=True)
+class Mask(Image, name="mask"):
+    """A class for each pixel of the first image. It follows that image, and keeps its values."""
+
+    noun = "masks"
+    bits: int = 0
+    channels: int = 0
+    """Each is known once a dataset is finished, if all its masks agree."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +179,12 @@ class Rect(NamedTuple):
     top: float
     width: float
     height: float
+    more: tuple[tuple[str, Any], ...] = ()
+    """What else is known of it, such as COCO's `iscrowd`, by name."""
+
+    @property
+    def edges(self) -> tuple[float, float, float, float]:
+        return self.left, self.top, self.width, self.height
 
 
 class Annotation(NamedTuple):
@@ -142,6 +202,8 @@ class Boxes(Label, name="boxes"):
     noun, usual_name = "boxes", "objects"
     image: str = "image"
     """The field that they are drawn on."""
+    members: tuple[tuple[str, "Scalar"], ...] = ()
+    """The types of what each box has in `Rect.more`."""
 
     def classes_of(self, value: Annotation) -> Collection[int]:
         return {self.number_of[rect.label] for rect in value.rects}
@@ -153,7 +215,12 @@ class Scalar(Field):
     noun = "more columns"
 
     def parse(self, cell: bytes) -> Any:
-        raise NotImplementedError
+        """From the text that a column keeps."""
+        return self.restore(json.loads(cell))
+
+    def restore(self, value: Any) -> Any:
+        """From a value in JSON, where bytes are Base64."""
+        return value
 
 
 class Text(Scalar, name="str"):
@@ -163,8 +230,12 @@ class Text(Scalar, name="str"):
         return cell.decode("utf-8", "backslashreplace")
 
 
+@dataclass(frozen=True)
 class Integer(Scalar, name="int"):
     """Of up to 64 bits."""
+
+    classes: tuple[str, ...] = ()
+    """The name of each value, if it is a class beside the label."""
 
     def parse(self, cell: bytes) -> int:
         return int(cell)
@@ -176,6 +247,9 @@ class Float(Scalar, name="float"):
     def parse(self, cell: bytes) -> float:
         return float(cell)
 
+    def restore(self, value: Any) -> float | None:
+        return value if value is None else float(value)
+
 
 class Boolean(Scalar, name="bool"):
     """True or false."""
@@ -184,8 +258,55 @@ class Boolean(Scalar, name="bool"):
         return cell.lower() == b"true"
 
 
+@dataclass(frozen=True)
+class Bytes(Scalar, name="bytes"):
+    """Such as a NumPy file."""
+
+    noun = "binary data"
+    has_nulls: bool = False
+    """Known once a dataset is finished, where the workers read it."""
+
+    def parse(self, cell: bytes) -> bytes:
+        return cell
+
+    def restore(self, value: Any) -> bytes | None:
+        return value if value is None else base64.b64decode(value)
+
+
+@dataclass(frozen=True)
+class List(Scalar, name="list"):
+    """Any number of values of one type."""
+
+    item: Scalar = dataclasses.field(default_factory=Text)
+    has_nulls: bool = False
+
+    def restore(self, value: Any) -> list[Any] | None:
+        return value if value is None else list(map(self.item.restore, value))
+
+
+@dataclass(frozen=True)
+class Struct(Scalar, name="struct"):
+    """Values by name, as in a JSON object."""
+
+    members: tuple[tuple[str, Scalar], ...] = ()
+
+    def restore(self, value: Any) -> dict[str, Any] | None:
+        if value is None:
+            return None
+        return {name: member.restore(value.get(name)) for name, member in self.members}
+
+
+def _cell_type(name: str, described: Any) -> Scalar:
+    if not isinstance(field := Field.from_json(name, described), Scalar):
+        raise ValueError(f"the field {name!r} cannot hold {field.noun}")
+    return field
+
+
 class Schema(dict[str, Field]):
     """A sample's fields by name: its main image, its label if it has one, and then the others."""
+
+    late: tuple[str, ...] = ()
+    """The fields, images apart, whose values only a worker comes to know."""
 
     @property
     def policy(self) -> ImagePolicy:
@@ -201,6 +322,11 @@ class Schema(dict[str, Field]):
     @cached_property
     def label(self) -> Label | None:
         return next((field for field in self.values() if isinstance(field, Label)), None)
+
+    @cached_property
+    def others(self) -> dict[str, Field]:
+        """The fields after the main image and the label."""
+        return dict(list(self.items())[2 if self.label else 1 :])
 
     @cached_property
     def scalars(self) -> dict[str, Scalar]:
@@ -221,15 +347,7 @@ class Schema(dict[str, Field]):
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         """Raises ValueError."""
-        schema = cls()
-        for name, described in content.items():
-            if not validate.fields({"type": validate.string}, _PARAMETERS)(described):
-                raise ValueError(f"the field {name!r} has no type")
-            given = {k: tuple(v) if isinstance(v, list) else v for k, v in described.items()}
-            try:
-                schema[name] = TYPES[str(given.pop("type"))](**given)
-            except (KeyError, TypeError):
-                raise ValueError(f"the field {name!r} has an unknown type") from None
+        schema = cls({name: Field.from_json(name, own) for name, own in content.items()})
         if not isinstance(next(iter(schema.values()), None), Image):
             raise ValueError("its first field is no image")
         if any(isinstance(field, Label) for field in list(schema.values())[2:]):
@@ -237,6 +355,10 @@ class Schema(dict[str, Field]):
         if isinstance(schema.label, Boxes) and schema.label.image not in schema.images:
             raise ValueError("its boxes are on none of its images")
         return schema
+
+
+def is_mask_title(title: str) -> bool:
+    return bool(_MASK_TITLE.search(title))
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

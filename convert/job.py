@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from convert import catalog, options, text
 from convert.catalog import FORMATS, LOSSY_TYPES, MAX_SHARDS, plain_type
 from convert.errors import UsageError
+from convert.fields import CAPTION, MASK
 from convert.options import (
     COLUMN,
     COLUMNS,
@@ -66,6 +67,7 @@ _output = partial(_declare, "Output")
 _subset = partial(_declare, "Splits and subsets")
 _pixels = partial(_declare, "Pixels")
 _labels = partial(_declare, "Labels")
+_fields = partial(_declare, "More fields", is_setting=False)  # The list's checksum covers these.
 _checks = partial(_declare, "Checks", is_setting=False)
 _speed = partial(_declare, "Speed", is_setting=False)
 _machines = partial(_declare, "Many machines", is_setting=False)
@@ -135,6 +137,7 @@ class Job:
         COLUMN, "Keep rows with the same value here in one split."
     )
     split_column: ColumnName | None = _subset(COLUMN, "Take each image's split from this column.")
+    join_splits: bool | None = _subset(SWITCH, "Forget the splits that the source has.")
     max_per_class: int | None = _subset(whole(1), "Take at most N of each class.")
     # The list's checksum covers what this file and that of --classes hold, wherever they lie.
     exclude: PathLike | None = _subset(
@@ -184,9 +187,7 @@ class Job:
         options.words("SEPARATOR", "some text, such as ' ' or '|'"),
         "The label is a list of tags, with this between them.",
     )
-    keep: ColumnName | Sequence[ColumnName] | None = _labels(
-        COLUMNS, "Also store these columns, such as caption,id."
-    )
+    label: bool | None = _labels(SWITCH, "With --nolabel, store none, whatever the source has.")
     box_columns: Sequence[ColumnName] | None = _labels(
         _CORNERS, "The four columns that give a box."
     )
@@ -197,6 +198,24 @@ class Job:
     box_frame: str = _labels(
         choice("FRAME", "auto", "stored", "upright"),
         "Boxes lie on the stored or on the upright image.",
+    )
+
+    captions: ColumnName | PathLike | None = _fields(
+        options.SOURCE, "Store a text: from a column, an ending (.txt) or a folder. Or none."
+    )
+    masks: ColumnName | PathLike | None = _fields(
+        options.SOURCE, "Store a class mask: from a column, an ending (_mask.png) or a folder."
+    )
+    mask_pad: int | None = _fields(
+        whole(0, 65_535), "The value around a padded mask. Default: 255.", is_setting=True
+    )
+    pair: Mapping[str, ColumnName | PathLike] | None = _fields(
+        options.PAIRS, "Store another image, with the same crop. May be repeated."
+    )
+    keep: ColumnName | Sequence[ColumnName] | None = _fields(
+        COLUMNS,
+        "Also store these columns, or all, or none. Default: a dataset's all.",
+        is_setting=True,
     )
 
     check_size: bool = _checks(SWITCH, "Stop if the records differ in shape.", False)
@@ -280,10 +299,13 @@ def foreign_options(to: str) -> list[str]:
 def _check_combinations(job: Job) -> None:
     if job.box_columns is not None and job.box_format == "none":
         raise UsageError("--box-format none reads no boxes. Drop it, or --box-columns.")
-    if job.box_columns is None and job.box_format not in ("auto", "xyxy", "none"):
-        raise UsageError("--box-format says how to read --box-columns. Add those.")
-    if job.split_column is not None and (job.split or job.split_stable or job.group_column):
-        raise UsageError("--split-column sets the splits. Drop the other options for them.")
+    if job.split_column is not None and job.join_splits:
+        raise UsageError(
+            "--split-column sets the splits, and --join-splits forgets them. Drop one."
+        )
+    for name in ("label_column", "tags", "multi_label", "classes", "box_columns", "max_per_class"):
+        if job.label is False and getattr(job, name):
+            raise UsageError(f"--nolabel stores no label. Drop it, or {flag(name)}.")
     if not job.split and (job.split_stable or job.group_column is not None):
         needs = "--split-stable" if job.split_stable else "--group-column"
         raise UsageError(f"{needs} needs the shares. Add --split train=0.9,val=0.1 or the like.")
@@ -358,6 +380,13 @@ def values_of(job: Job) -> dict[str, Any]:
         name: OPTIONS[name].kind.plain(value) if name in OPTIONS and value is not None else value
         for name, value in vars(job).items()
     }
+
+
+def sources_of(job: Job) -> dict[str, str]:
+    """The SOURCE of each field that an option asks for, by the field's name."""
+    values = values_of(job)
+    given = {CAPTION: values["captions"], MASK: values["masks"], **(values["pair"] or {})}
+    return {name: own for name, own in given.items() if own and (name, own) != (CAPTION, "none")}
 
 
 def resumes(job: Job) -> bool:

@@ -1,9 +1,10 @@
 """The kinds of value that an option takes: how each is typed, checked and printed."""
 
 import math
+import os
 import re
 import shlex
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from convert import text
@@ -15,6 +16,7 @@ ColumnName: TypeAlias = str | int
 """A column's title, or its number from 1."""
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 SPLIT_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
+_FIELD_NAME = r"(?!(caption|mask|name)$)[a-z][a-z0-9_]{0,39}"
 _PERCENT = re.compile(r"(100|[0-9]{1,2}(\.[0-9]{1,9})?)%")
 
 
@@ -33,10 +35,12 @@ class Kind(NamedTuple):
     choices: tuple[str, ...] = ()
     locate: Callable[[str, Any], Any] | None = None
     """For a path: checks it, and expands `~`."""
+    repeats: bool = False
+    """Its flag may come several times, and `parse` then gets all the words."""
 
     def parsed(self, name: str, word: Any) -> Any:
         try:
-            return self.parse(word) if isinstance(word, str) else word
+            return self.parse(word) if isinstance(word, str) or self.repeats else word
         except (ValueError, ArithmeticError):
             raise UsageError(f"{flag(name)} is {word!r}. {self.advice}.") from None
 
@@ -106,6 +110,18 @@ def _parse_shares(word: str) -> dict[str, float]:
     if len(shares) < len(pairs):
         raise ValueError("a name is repeated")
     return shares
+
+
+def _parse_pairs(words: Sequence[str]) -> dict[str, str]:
+    if len(pairs := dict(word.split("=", 1) for word in words)) < len(words):
+        raise ValueError("a name is repeated")
+    return pairs
+
+
+def _are_pairs(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        re.fullmatch(_FIELD_NAME, str(name)) and SOURCE.accepts(own) for name, own in value.items()
+    )
 
 
 def _is_number(value: object) -> bool:
@@ -221,7 +237,21 @@ COLUMNS = Kind(
     lambda word: tuple(word.split(",")),
     _as_tuple,
 )
+SOURCE = Kind(
+    "SOURCE",
+    lambda value: isinstance(value, os.PathLike) or _is_column(value),
+    "Give a column's title, an ending such as .txt, or a folder",
+    plain=lambda value: os.path.expanduser(value if isinstance(value, os.PathLike) else str(value)),
+)
+PAIRS = Kind(
+    "NAME=SOURCE",
+    _are_pairs,
+    "Give each a name of its own in lower case, other than caption and mask, as in edges=edges/",
+    _parse_pairs,
+    lambda value: {name: SOURCE.plain(own) for name, own in value.items()},
+    repeats=True,
+)
 FILE = Kind("FILE", lambda _: True, "", locate=any_path)
 LOCAL_FILE = FILE._replace(locate=local_path)
-LOCAL_FILES = FILE._replace(plain=_as_tuple, locate=_local_paths)
+LOCAL_FILES = FILE._replace(plain=_as_tuple, locate=_local_paths, parse=tuple, repeats=True)
 FOLDER = LOCAL_FILE._replace(metavar="DIR")

@@ -20,6 +20,14 @@ def is_object_storage(out: PathLike) -> bool:
     return isinstance(out, str) and out.startswith("s3://")
 
 
+def stored_location(given: PathLike) -> str:
+    """The same from any folder, and without a URL's secrets."""
+    location = os.fsdecode(given)
+    if is_url(location):
+        return text.without_secrets(location)
+    return location and os.path.abspath(location)
+
+
 def expand_home(path: Any) -> Any:
     """Expand `~` as a shell would."""
     if (expanded := os.path.expanduser(path)) == os.fspath(path):

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, repeat
 
 import numpy as np
@@ -95,7 +95,11 @@ def make_plan(
 
 def draws_splits(sharding: Sharding, entries: Entries) -> bool:
     """Whether we choose among several splits, and not the source."""
-    return len(sharding.split or ()) > 1 and not entries.folds
+    return len((sharding.divides_train if entries.folds else sharding.split) or ()) > 1
+
+
+def is_training(split: str) -> bool:
+    return "train" in split.lower()
 
 
 def assign_splits(
@@ -106,10 +110,26 @@ def assign_splits(
     if len(sharding.split) > _MAX_SPLITS:
         raise ConvertError(f"--split is past the limit of {_MAX_SPLITS:,} splits.")
     if entries.folds:
-        return listed_splits(entries, entries.folds)[1]
+        listed = listed_splits(entries, entries.folds)[1]
+        return (
+            _with_train_divided(sharding, entries, listed, kept)
+            if sharding.divides_train
+            else listed
+        )
     if sharding.split_stable or entries.groups:
         return _stable_splits(entries, sharding.split, sharding.seed, kept)
     return _stratified_splits(entries, sharding.split, sharding.seed, kept)
+
+
+def _with_train_divided(
+    sharding: Sharding, entries: Entries, listed: NDArray[np.uint16], kept: Kept | None
+) -> NDArray[np.uint16]:
+    shares, train = sharding.divides_train or {}, np.flatnonzero(listed == 0).astype(np.uint32)
+    if kept is not None:
+        kept = np.where(kept[train] < len(shares), kept[train], FREE).astype(np.int16)
+    splits, alone = listed + np.uint16(len(shares) - 1), replace(entries, folds=None).take(train)
+    splits[train] = assign_splits(sharding._replace(split=shares), alone, kept)
+    return splits
 
 
 def split_numbers(shards: Sequence[Shard]) -> NDArray[np.uint16]:
@@ -139,7 +159,9 @@ def listed_splits(entries: Entries, folds: ScalarColumn) -> tuple[list[str], NDA
                 f"{entries.describe(first)} is in the split {name}, but an earlier image is in "
                 f"{spellings[name.lower()]}. Spell them alike."
             )
-    splits = sorted(spellings.values(), key=lambda name: not name.lower().startswith("train"))
+    splits = sorted(
+        spellings.values(), key=lambda n: (not n.lower().startswith("train"), not is_training(n))
+    )
     return splits, np.array([splits.index(names[first]) for first in firsts], np.uint16)[inverse]
 
 

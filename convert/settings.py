@@ -26,6 +26,8 @@ class ImagePolicy(NamedTuple):
     keep_metadata: bool = False
     for_mean: bool = False
     """The pixels are needed even where a file is stored."""
+    pad_value: int | None = None
+    """Only a mask has one."""
 
     lossy_as_jpeg: bool = False
     """Without an `encode_type`, a lossy WebP or an AVIF becomes a JPEG, and not a PNG."""
@@ -69,6 +71,8 @@ class Sharding(NamedTuple):
     """Where each record goes."""
 
     split: Mapping[str, float] | None = None
+    divides_train: Mapping[str, float] | None = None
+    """Where `split` has the source's own splits: the shares of those that come of its first."""
     split_stable: bool = True
     seed: int = 0
     shuffle: bool = False

@@ -15,6 +15,16 @@ ENCODED_AGAIN = "images_encoded_again"
 """Among the `counts`, whose names checkpoints store."""
 
 
+def mask_kind(field: str, bits: int, channels: int) -> str:
+    """The count of the masks that are stored so."""
+    return f"{field} of {channels}x{bits} bits"
+
+
+def nulls(field: str) -> str:
+    """The count of the records that have no value for this late field."""
+    return f"{field} missing"
+
+
 def _add_examples(examples: dict[str, str], more: dict[str, str]) -> None:
     """The first name in the alphabet is kept, so that timing does not choose it."""
     for what, name in more.items():

@@ -6,7 +6,7 @@ from convert import job
 from convert.catalog import LOSSY_TYPES, plain_type
 from convert.cli.command import Option, section, switch, value
 from convert.errors import UsageError, log
-from convert.options import LOCAL_FILES, SWITCH, flag, whole
+from convert.options import SWITCH, flag, whole
 
 _SIDE = whole(-(2**63))
 
@@ -19,7 +19,7 @@ def _declare(name: str, option: job.Option) -> Option:
         described = option.help + (
             f" Default: {option.default}." if type(option.default) is int else ""
         )
-        declared = value(flags, option.kind.metavar, described, multiple=option.kind is LOCAL_FILES)
+        declared = value(flags, option.kind.metavar, described, multiple=option.kind.repeats)
     declared.choices = option.kind.choices
     return section(option.section, declared, rare=option.section != job.COMMON)[0]
 

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from convert import text
 from convert.entries import random_runs
 from convert.errors import UsageError, collected, explained, log
 from convert.job import Job, prints_report, report_paths
@@ -52,6 +53,10 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
     with collected() as warnings, disk.writing(out_disk):
         sample = begin.locate(open_job(job)[0])
+        if sample.entries.attached and sample.read_order != "list":
+            titles = " and ".join(map(text.show, sample.entries.attached))
+            log.warning(f"this source is read in one pass, so the forecast leaves out {titles}.")
+            sample = Sample(sample.conversion.without_attached())
         images, predicted, locator, scratch = len(sample.entries), Status(), Locator(), 0
         metrics = predicted.metrics
         with TemporaryDirectory(prefix=_PREFIX, dir=out_disk) as folder:

@@ -3,9 +3,10 @@
 import errno
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -22,7 +23,7 @@ from convert.dataset.records import Records
 from convert.decode.filetypes import jpeg
 from convert.entries import MAX_NAME_BYTES, NO_LABEL, Entries
 from convert.errors import ConvertError, log
-from convert.formats import cells
+from convert.fields import Bytes, Pair, free_name
 from convert.formats.base import Reader
 from convert.names import plain_name
 from convert.output.destination import LocalFolder
@@ -57,8 +58,11 @@ def export_dataset(
     """Returns the commands that convert the files back. The lists come last, once all is there."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ConvertError(f"{text.show(folder)} already exists. Name a new or empty folder.")
-    kept, left_out = _columns(records.prepare())
-    if (entries := list_records(records, kept).entries).faults:
+    reserved = () if records.info.manifest else formats.get(records.info.format.name).own_columns
+    entries, left_out = list_records(
+        records.prepare(), lambda t: t == "objects" or t not in reserved
+    )
+    if entries.faults:
         advice = "Convert the dataset first, which skips such records"
         raise records.fault(int(entries.faults.mask.argmax()), f"{NO_LABEL}. {advice}")
     with Workspace(folder / IMAGES) as workspace, disk.writing(folder):
@@ -66,30 +70,51 @@ def export_dataset(
         writer = _ImageWriter(records, entries, os.fsencode(workspace.draft) + b"/", fix_extensions)
         listed, kinds = writer.write_all(workers, show_progress)
         LocalFolder(workspace, overwrite=False).publish()
+        listed = _with_attached(records, listed, folder, workers, show_progress)
         to, flags = records.info.format.name, _flags(records, entries, kinds)
         commands = write_lists(listed, records.splits, folder.resolve(), to, flags)
     if left_out:
         log.warning(f"the lists lack the columns {', '.join(map(text.show, left_out))}.")
+    if binary := [title for title, own in entries.others.items() if isinstance(own.field, Bytes)]:
+        log.warning(f"the command will not read {', '.join(map(text.show, binary))} as bytes.")
     for trait, warning in _WARNINGS.items():
         if kinds[trait]:
             log.warning(warning.format(text.count(kinds[trait], "file")))
     return commands
 
 
-def _columns(records: Records) -> tuple[list[str], list[str]]:
-    """The columns that the lists can hold, and those that they cannot."""
-    if records.info.manifest:
-        return list(records.scalars), []
-    found, info = list_records(records).examples, records.info
-    if images := [text.show(title) for title, cell in found.items() if cells.is_image(cell)]:
-        first = text.show(records.reader(0).image_column)
-        raise ConvertError(
-            f"{text.show(info.path)} has more images in {', '.join(images)}, and a list names one. "
-            f"First convert it with --to {info.format.name} --image-column {shlex.quote(first)}."
-        )
-    own = formats.get(info.format.name).own_columns
-    kept = [t for t, cell in found.items() if isinstance(cell, str | int | float) and t not in own]
-    return kept, [title for title in found if title not in kept]
+def _with_attached(
+    records: Records, entries: Entries, folder: Path, workers: int, show_progress: bool
+) -> Entries:
+    """Each field's files go in a folder of its name, with the stems of their images."""
+    attached = {}
+    for title, column in entries.attached.items():
+        own = free_name(re.sub(r"\W", "_", title), os.listdir(folder))
+        (folder / own).mkdir()
+        source = column.files.name(0).rpartition(b".")[0].decode()
+        write = partial(_write_attached, records, entries, source, os.fsencode(folder / own) + b"/")
+        names: dict[int, bytes] = {}
+        for part in parallel.over_records(records, write, workers, show_progress):
+            names |= part
+        top = os.fsencode(f"../{own}/")
+        paths = (top + names[at] if at in names else b"" for at in range(len(entries)))
+        files = column.files.with_names(b"".join(path + b"\0" for path in paths))
+        attached[title] = replace(column, files=files)
+    return replace(entries, attached=attached, folds=None, keys=None)
+
+
+def _write_attached(
+    records: Records, entries: Entries, title: str, root: bytes, piece: Iterator[int]
+) -> dict[int, bytes]:
+    """In a worker. Returns the names that the files get."""
+    names = {}
+    for index in piece:
+        if (content := records.attachment(index, title)) is not None:
+            stem = os.path.splitext(entries.name(index))[0].lstrip(b"/")
+            name = stem + (*_extensions(content), b".bin")[0]
+            is_free = _create(root, name, content)
+            names[index] = name if is_free else _create_numbered(root, index, content)
+    return names
 
 
 class _ImageWriter:
@@ -216,10 +241,11 @@ def _flags(records: Records, entries: Entries, kinds: Counter[str]) -> list[str]
             )
     settings = (info.manifest and info.manifest.settings) or {}
     are_files, file_type = stored[0] == "encoded", "jpg" if types[:1] == [".jpg"] else "png"
+    has_pairs = any(isinstance(own.field, Pair) for own in entries.attached.values())
     needed = {
         "--encoded": are_files,
         "--noencoded": not are_files and info.format.encoded_by_default,
-        f"--encode-type={file_type}": output.needs_one_type,
+        f"--encode-type={file_type}": output.needs_one_type and not has_pairs,
         "--gray": stored == ["gray"] if info.format.holds_pixels else settings.get("gray"),
         "--noshuffle": output.defaults(entries)["shuffle"],
         "--keep-metadata": are_files,  # With the next, the files stay as they are.

@@ -18,22 +18,23 @@ from typing import Any
 import numpy as np
 
 from convert import text
+from convert.cell_types import as_strict_json
 from convert.columns import BoxColumn, ClassColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, log, silenced
-from convert.fields import Boxes, Class, Label, Vector, free_name
+from convert.fields import MASK, Boxes, Class, Image, Label, Mask, Vector, free_name
 from convert.formats import manifest
+from convert.formats.record import to_objects
 from convert.job import Job
 from convert.labels.classes import class_name, read_classes
 from convert.labels.lists import skipped
 from convert.labels.textfile import as_name, raw
-from convert.options import flag
+from convert.options import PAIRS, as_flags, flag
 from convert.run.source import load
 from convert.text import unique_names
 
 IMAGES = "images"
 _IMAGE_ID = "image_id"
-_EDGES = ("left", "top", "box_width", "box_height")
 _ROWS_AT_ONCE = 1 << 10
 _Form = tuple[str, Iterable[bytes], dict[str, Any]]
 """One way to list the entries: a file's name, its content, and the options that read it."""
@@ -66,7 +67,7 @@ def write_lists(
         else:
             log.warning(f"{text.show(listed)} is exact, but its command will read it differently.")
         paths = map(os.fspath, (folder / IMAGES, listed, out))
-        words = ["convert", "imageset", *itertools.starmap(_word, options.items()), *flags, *paths]
+        words = ["convert", "imageset", *_words(options), *flags, *paths]
         commands += [shlex.join(words)] if chosen else []
     return commands
 
@@ -77,10 +78,14 @@ def _free_path(path: Path) -> Path:
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
-def _word(option: str, value: Any) -> str:
-    if value is True:
-        return flag(option)
-    return f"{flag(option)}={','.join(value) if isinstance(value, list) else value}"
+def _words(options: dict[str, Any]) -> Iterator[str]:
+    for option, value in options.items():
+        if isinstance(value, bool):
+            yield as_flags({option: value})
+        elif isinstance(value, dict):
+            yield from (f"{flag(option)}={name}={own}" for name, own in value.items())
+        else:
+            yield f"{flag(option)}={','.join(value) if isinstance(value, list) else value}"
 
 
 def _write_classes(names: tuple[str, ...], folder: Path) -> Path:
@@ -104,7 +109,7 @@ def _forms(entries: Entries, ending: str) -> Iterator[_Form]:
         yield f"annotations{ending}.json", _coco(entries), {}
     else:
         yield f"list{ending}.txt", _lines(entries), options
-    if isinstance(label, Boxes) or entries.columns:
+    if isinstance(label, Boxes) or entries.others:
         yield _table(entries, f"metadata{ending}.jsonl")
     else:
         table = skipped.format_rows(((row, "") for row in _rows(entries)), label)
@@ -138,8 +143,8 @@ def _lines(entries: Entries) -> Iterator[bytes]:
 
 
 def _coco(entries: Entries) -> Iterator[bytes]:
-    """An image that had no id gets its name for one, so that it gains none on the way back."""
-    numbers = {name: number for number, name in enumerate(entries.classes)}
+    """What had no id gets a name for one, so that it gains none on the way back."""
+    numbers: dict[str, Any] = {name: name for name in entries.classes}
     ids = entries.columns.get(_IMAGE_ID)
     cells = ids.values(np.arange(len(ids), dtype=np.uint32)) if ids else []
     has_ids = len(set(cells) - {None}) == len(entries)
@@ -147,9 +152,10 @@ def _coco(entries: Entries) -> Iterator[bytes]:
     for row in _rows(entries):
         identity = cells[row.number] if has_ids else as_name(row.name)
         images.append({"id": identity, "file_name": as_name(row.name)})
-        for label, *edges in row.values[0].rects:
-            box = {"image_id": identity, "category_id": numbers[label], "bbox": edges}
-            boxes.append({"id": len(boxes), **box})
+        for rect in row.values[0].rects:
+            box = {"id": f"box {len(boxes)}", "category_id": rect.label, **dict(rect.more)}
+            numbers[rect.label] = box["category_id"]
+            boxes.append(box | {"image_id": identity, "bbox": rect.edges})
     categories = [{"id": number, "name": name} for name, number in numbers.items()]
     document = {"categories": categories, "images": images, "annotations": boxes}
     yield json.dumps(document).encode() + b"\n"
@@ -159,34 +165,50 @@ def _table(entries: Entries, name: str) -> _Form:
     """JSON Lines, which keeps each cell's type. The kept columns come first."""
     titles = list(entries.columns)
     taken = {title.lower() for title in titles}
-    image, label, *edges = (free_name(each, taken) for each in ("file_name", "label", *_EDGES))
+    field, names = entries.label_field, _numeric_names(entries)
+    usual = Boxes.usual_name if isinstance(field, Boxes) else "label"
+    image, label = (free_name(each, taken) for each in ("file_name", usual))
     options: dict[str, Any] = {"image_column": image}
     if titles:  # The command line would split a title at its comma.
         numbered = enumerate(titles, 1)
         options["keep"] = [str(n) if "," in t or t != t.strip() else t for n, t in numbered]
-    field, names = entries.label_field, _numeric_names(entries)
+    images = [title for title, own in entries.attached.items() if isinstance(own.field, Image)]
+    for title in images:
+        own, column = entries.attached[title].field, f"{title}_file_name"
+        if isinstance(own, Mask) and title == MASK:
+            options["masks"] = column
+        elif not isinstance(own, Mask) and PAIRS.accepts({title: column}):
+            options.setdefault("pair", {})[title] = column
+        else:
+            options.setdefault("keep", []).append(column)
+    if taken & {"split", "subset"}:
+        options["join_splits"] = True
     if field:
         options["label_column"] = label
+    elif "objects" not in titles:
+        options["label"] = False
     if isinstance(field, Boxes):
-        options |= {"box_columns": edges, "box_format": "xywh"}
+        options["box_format"] = "xywh"
     as_tags = isinstance(field, Vector) and field.length == len(names)
     if isinstance(field, Vector):
         options |= {"tags": ","} if as_tags else {"multi_label": True}
 
-    def labels_of(row: Row) -> list[dict[str, Any]]:
+    def label_of(row: Row) -> Any:
         if isinstance(field, Boxes):
-            boxes = row.values[0].rects or [[None] * 5]
-            return [dict(zip((label, *edges), box, strict=True)) for box in boxes]
+            rects = row.values[0].rects
+            return to_objects(field, rects) | {"category": [rect.label for rect in rects]}
         own = _labels(row, field, names)
         if as_tags:
-            return [{label: list(itertools.compress(names, own))}]
-        return [{label: own if isinstance(field, Vector) else own[0]} if field else {}]
+            return list(itertools.compress(names, own))
+        return own if isinstance(field, Vector) else own[0]
 
     def lines() -> Iterator[bytes]:
         for row in _rows(entries):
-            cells = dict(zip(titles, row.values[bool(field) :], strict=True))
-            cells[image] = as_name(row.name)
-            yield from (json.dumps(cells | each).encode() + b"\n" for each in labels_of(row))
+            values = dict(zip(entries.others, row.values[bool(field) :], strict=True))
+            cells = {title: values[title] for title in titles} | {image: as_name(row.name)}
+            cells |= {f"{t}_file_name": as_name(Row._make(values[t]).name) for t in images}
+            cells |= {label: label_of(row)} if field else {}
+            yield json.dumps(cells, default=as_strict_json).encode() + b"\n"
 
     return name, lines(), options
 
@@ -199,8 +221,10 @@ def _reads_back(job: Job, entries: Entries) -> bool:
 
 def _digest(entries: Entries) -> tuple[object, ...]:
     """All but the names of the classes, and where the boxes lie, which may be rounded."""
-    label = entries.label and entries.label.named(())
+    label, more = entries.label and entries.label.named(()), list[object]()
     if isinstance(label, BoxColumn):
+        more.append(label.field.members)
         label = ClassColumn(label.labels)
-    bare = replace(entries, label=label, groups=None, folds=None, faults=None)
-    return entries.names, bool(label), list(entries.columns), bare.fingerprint()
+    more += sorted(title for title, own in entries.attached.items() if isinstance(own.field, Image))
+    bare = replace(entries, label=label, attached={}, groups=None, folds=None, faults=None)
+    return entries.names, bool(label), list(entries.columns), more, bare.fingerprint()

@@ -10,7 +10,7 @@ from convert import text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
-from convert.errors import BadImageError, ConvertError, log
+from convert.errors import BadImageError, ConvertError, log, silenced
 from convert.fields import Vector
 from convert.formats.manifest import Manifest, class_counts
 from convert.job import foreign_options
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _Facts = dict[str, Any]
 _AXES = ("channels", "height", "width")
-_MOST_CLASSES = 20
+_MOST_CLASSES, _TYPES_SAMPLED = 20, 100
 _USUAL = {"box_frame": ("auto", "stored"), "box_format": ("xyxy",), "check_jpegs": (True,)}
 
 
@@ -116,7 +116,22 @@ def _from_records(info: DatasetInfo, show_progress: bool) -> _Facts:
         "box_counts": dict(sorted(counts.boxes.items())) or None,
         "class_counts": class_counts(classes) or None,
         "label_values": max(counts.lengths, default=0) or None,
+        "columns": _types_of_others(records) or None,
+        "splits": {name: {"records": len(own)} for name, own in records.splits.items()} or None,
     }
+
+
+def _types_of_others(records: "Records") -> dict[str, str]:
+    """As a sample of the records shows them."""
+    import numpy as np
+
+    from convert.dataset.listing import list_records
+
+    some = np.unique(np.linspace(0, len(records) - 1, _TYPES_SAMPLED).astype(np.uint32))
+    with contextlib.suppress(ConvertError), silenced():
+        others = list_records(records, among=some).entries.others
+        return {title: column.field.type_name for title, column in others.items()}
+    return {}
 
 
 def _count(info: DatasetInfo, show_progress: bool) -> tuple["Records", _Counts]:

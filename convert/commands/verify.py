@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from convert import formats, text
 from convert.commands import parallel
@@ -12,11 +13,15 @@ from convert.commands.parallel import Beat, Failure
 from convert.dataset import checks, named
 from convert.dataset.find import DatasetInfo, describe_fault, unreadable
 from convert.dataset.named import NamedDataset
-from convert.errors import ConvertError, UsageError, explained, require
+from convert.errors import BadImageError, ConvertError, UsageError, explained, require
+from convert.fields import Mask
 from convert.formats.checksum import CheckTask, Expected, Sum
 from convert.paths import PathLike
 from convert.report.progress import Progress
 from convert.system import process, resources
+
+if TYPE_CHECKING:
+    from convert.dataset.records import Records
 
 _MOST_LISTED = 10
 
@@ -124,6 +129,26 @@ def _read_piece(task: tuple[Expected, CheckTask], beat: Beat) -> Sum | Failure:
         return Failure(describe_fault(error).removeprefix(place))
 
 
+def _check_files(records: "Records", index: int, library: str, must_be_upright: bool) -> None:
+    """A record's masks and pairs."""
+    from convert.decode import loaders
+
+    content = records.info.manifest
+    for title, file in records.files_of(index).items():
+        values = records.decoded(index, title, file)
+        if file and not isinstance(values, bytes):
+            try:
+                loaders.check(file, library, must_be_upright)
+            except (ValueError, BadImageError) as error:
+                raise records.fault(index, f"its {text.show(title)}: {error}") from None
+        if content and isinstance(content.schema[title], Mask):
+            shape = records.read(index, lambda reader, at: reader.image(at).shape())
+            if values.shape[:2] != shape[1:]:
+                raise records.fault(
+                    index, f"its {text.show(title)} has another size than its image"
+                )
+
+
 def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verification:
     from convert.dataset.records import Records
     from convert.decode import pixels  # noqa: F401  Before the fork, for all workers.
@@ -153,6 +178,7 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
             try:
                 records.labels(index)
                 records.read(index, lambda reader, at: reader.image(at).check(*strictness))
+                _check_files(records, index, *strictness)
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()

@@ -2,10 +2,10 @@
 
 import contextlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +14,21 @@ from convert import text
 from convert.columns import (
     BoxColumn,
     ClassColumn,
+    ColumnsBuilder,
     Indices,
     LabelColumn,
+    ScalarColumn,
     ScalarsBuilder,
     TagColumn,
     VectorColumn,
     VectorsBuilder,
 )
 from convert.dataset.classes import UNLABELLED, Numbering, Survey
+from convert.dataset.fields import FieldsBuilder
 from convert.dataset.records import RecordError, Records
 from convert.entries import MAX_IMAGES, MAX_NAME_BYTES, NO_LABEL, Entries, Faults
 from convert.errors import ConvertError
 from convert.fields import Boxes, Class, Label, Tags, Vector
-from convert.formats import cells
 from convert.formats.manifest import Manifest
 from convert.formats.record import Labels
 
@@ -39,8 +41,8 @@ class Listing(NamedTuple):
     """An entry's line is its record's position plus 1. A damaged record has an entry too."""
 
     entries: Entries
-    examples: Mapping[str, Any]
-    """A value of each field that is not the image, its name or its label."""
+    unread: Mapping[str, str]
+    """The fields that it lacks. With each comes the reason, unless it was not wanted."""
 
 
 def check_count(records: Records) -> None:
@@ -70,12 +72,18 @@ def list_names(records: Records) -> Entries | None:
 
 
 def list_records(
-    records: Records, keep: Sequence[str] = (), among: Indices | None = None
+    records: Records,
+    wants: Callable[[str], bool] = lambda _: True,
+    among: Indices | None = None,
+    texts: Container[str] = (),
 ) -> Listing:
-    """Of all records, or of those at the positions `among`."""
+    """Of all records, or of those at the positions `among`. For the others, see `FieldsBuilder`."""
     check_count(records)
     positions = np.arange(len(records), dtype=np.uint32) if among is None else among
-    builder, survey = _ListingBuilder(records, keep), Survey(records)
+    builder, survey = (
+        _ListingBuilder(records, FieldsBuilder(records, wants, texts)),
+        Survey(records),
+    )
     for index in positions.data:
         builder.add(index, survey.read(records, index))
     records.release()
@@ -85,7 +93,7 @@ def list_records(
 class _ListingBuilder:
     """Collects the records' labels in arrays. Classes are numbered once all have been seen."""
 
-    def __init__(self, records: Records, keep: Sequence[str]) -> None:
+    def __init__(self, records: Records, fields: FieldsBuilder) -> None:
         self._records, self._origin = records, text.show(records.info.path)
         # In ours, only a damaged record lacks its label.
         self._no_label = 0 if records.info.manifest else UNLABELLED
@@ -95,8 +103,7 @@ class _ListingBuilder:
         self._vectors: VectorsBuilder | None = None
         self._box_ends, self._box_edges, self._box_labels = array("q", [0]), array("d"), array("i")
         self._box_classes: dict[str, int] = {}
-        self._columns = {title: ScalarsBuilder() for title in keep}
-        self._examples: dict[str, Any] = dict.fromkeys(records.scalars)
+        self._box_members, self._fields = ColumnsBuilder(), fields
 
     def add(self, index: int, found: Labels | None) -> None:
         name, label, class_name, values, rects, fields = found or Labels(b"")
@@ -112,14 +119,14 @@ class _ListingBuilder:
             kind, known = _BOXES, self._box_classes
             for rect in rects:
                 self._box_labels.append(known.setdefault(rect.label, len(known)))
-                self._box_edges.extend(rect[1:])
+                self._box_edges.extend(rect.edges)
+                self._box_members.add(dict(rect.more))
         elif class_name is not None:
             kind, label = _NAME, self._classes.setdefault((label, class_name), len(self._classes))
         self._labels.append(label or 0)
         self._kinds.append(kind)
         self._box_ends.append(len(self._box_labels))
-        if fields or self._columns:
-            self._add_fields(index, fields)
+        self._fields.add(index, fields)
 
     def build(self, positions: Indices, numbering: Numbering) -> Listing:
         kinds, content = np.frombuffer(self._kinds, np.uint8), self._records.info.manifest
@@ -140,19 +147,16 @@ class _ListingBuilder:
         for own in self._records.split_ranges():  # A split with no labels at all is kept, as -1.
             inside = slice(*np.searchsorted(positions, (own.start, own.stop)))
             gaps[inside] &= has_label[inside].any()
-        columns = {title: column.build() for title, column in self._columns.items()}
-        for title in columns.keys() & self._records.scalars.keys():
-            columns[title] = replace(columns[title], field=self._records.scalars[title])
         entries = Entries.pack(
             self._origin,
             self._names.packed,
             label,
             positions + 1,
-            columns=columns,
+            folds=_folds(self._records, positions),
             unit="record",
             faults=Faults.where(gaps, NO_LABEL),
         )
-        return Listing(entries, self._examples)
+        return Listing(self._fields.complete(entries), self._fields.unread)
 
     def _inferred(self, kinds: NDArray[np.uint8]) -> Label | None:
         """The type of label, where no schema gives it."""
@@ -178,18 +182,6 @@ class _ListingBuilder:
             raise self._records.fault(index, f"it lacks some of its {width} labels")
         self._vectors.add(values or [self._no_label] * width)
 
-    def _add_fields(self, index: int, fields: Mapping[str, Any]) -> None:
-        for title, value in fields.items():
-            if not self._examples.get(title):
-                self._examples[title] = value
-        for title, column in self._columns.items():
-            if not isinstance(value := fields.get(title), str) and cells.is_binary(value):
-                what = "an image" if cells.is_image(value) else "binary data, or not UTF-8"
-                raise self._records.fault(
-                    index, f"its {text.show(title)} is {what}, which --keep cannot store"
-                )
-            column.add(value)
-
     def _vector_column(self, field: Vector) -> LabelColumn:
         built = (self._vectors or self._started_vectors(field.length)).build()
         if isinstance(built, TagColumn) and isinstance(field, Tags):
@@ -210,7 +202,22 @@ class _ListingBuilder:
         edges = np.array(self._box_edges).reshape(-1, 4)
         frames = np.zeros((len(self._labels), 2), np.int32)
         labels = table[np.array(self._box_labels, np.int32)]
-        return BoxColumn.of(np.array(self._box_ends), labels, edges, frames).named(numbering.names)
+        boxes = BoxColumn.of(np.array(self._box_ends), labels, edges, frames).named(numbering.names)
+        members, content = self._box_members.build(), self._records.info.manifest
+        if content and isinstance(own := content.schema.label, Boxes):  # Even without any box.
+            empty = ScalarsBuilder().build()
+            members = {t: replace(members.get(t, empty), field=field) for t, field in own.members}
+        return boxes.with_members(members)
+
+
+def _folds(records: Records, positions: Indices) -> ScalarColumn | None:
+    """Beside named splits, shards without a name have none, which is an error if they are kept."""
+    if not records.splits:
+        return None
+    ranges = records.split_ranges()
+    names = (records.store_at(own.start).split if own else None for own in ranges)
+    counts = np.diff(np.searchsorted(positions, [0, *(own.stop for own in ranges)]))
+    return ScalarColumn.of_runs(zip(names, counts.tolist(), strict=True))
 
 
 class _Names:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, TypeVar
@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import formats, text
+from convert import fields, formats, text
 from convert.dataset import declared, layout, unpacked
 from convert.dataset.find import DatasetInfo, find, unreadable
+from convert.entries import NO_VALUE
 from convert.errors import BadImageError, ConvertError
-from convert.fields import Scalar, Text
-from convert.formats import manifest
+from convert.fields import Text
+from convert.formats import cells, manifest
 from convert.formats.base import Reader
 from convert.formats.manifest import Store
 from convert.formats.record import Image, Labels
@@ -72,10 +73,6 @@ class Records:
     def has_known_fields(self) -> bool:
         """From the manifest, or because the format has no place for other fields."""
         return bool(self.info.manifest) or not self._format.holds(Text())
-
-    @property
-    def scalars(self) -> Mapping[str, Scalar]:
-        return self.info.manifest.schema.scalars if self.info.manifest else {}
 
     @cached_property
     def declared_classes(self) -> dict[int, str]:
@@ -174,6 +171,35 @@ class Records:
 
     def image(self, index: int) -> Image:
         return self.read(index, lambda reader, at: reader.image(at))
+
+    def attachment(self, index: int, title: str) -> bytes | None:
+        return self.read(index, lambda reader, at: reader.attachment(at, title))
+
+    def files_of(self, index: int) -> dict[str, bytes | None]:
+        """A record's other images and its binary fields."""
+        if content := self.info.manifest:
+            others = content.schema.others.items()
+            titles = [t for t, own in others if isinstance(own, fields.Image | fields.Bytes)]
+        else:
+            titles = [t for t, own in self.labels(index).cells.items() if isinstance(own, bytes)]
+        return {title: self.attachment(index, title) for title in titles}
+
+    def decoded(self, index: int, title: str, content: bytes | None) -> Any:
+        """One of those as training code gets it: a mask's values, a pair's R, G, B, or bytes."""
+        from convert.decode import masks
+        from convert.decode.header import read_header
+
+        known = self.info.manifest.schema[title] if self.info.manifest else None
+        try:
+            if not (isinstance(known, fields.Image) if known else cells.is_image(content)):
+                return content
+            if content is None:
+                raise ValueError(NO_VALUE)
+            if isinstance(known or masks.image_type(title, content), fields.Pair):
+                return Image(content).rgb()
+            return masks.as_rgb_or_plane(masks.decode(content, read_header(content)))
+        except (ValueError, BadImageError) as error:
+            raise self.fault(index, f"its {text.show(title)}: {error}") from None
 
     def rgb(self, index: int) -> NDArray[Any]:
         return self.read(index, lambda reader, at: reader.image(at).rgb())

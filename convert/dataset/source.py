@@ -1,8 +1,7 @@
 """An existing dataset as the source of another: its records as entries, and as a root."""
 
 import contextlib
-import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,27 +9,33 @@ from pathlib import Path
 import numpy as np
 
 from convert import formats, text
-from convert.columns import ClassColumn, Indices, LabelColumn, VectorColumn
+from convert.columns import ClassColumn, Indices, VectorColumn
 from convert.dataset.checks import check_store
-from convert.dataset.classes import UNLABELLED
 from convert.dataset.find import find
-from convert.dataset.listing import Listing, check_count, list_names, list_records
+from convert.dataset.listing import check_count, list_names, list_records
 from convert.dataset.records import RELEASE_EVERY, RecordError, Records
-from convert.entries import Entries, Row
+from convert.entries import NO_VALUE, Entries, Row
 from convert.errors import BadImageError, ConvertError, UsageError, log
-from convert.fields import Text, Vector
-from convert.formats import cells, manifest
-from convert.labels.classes import Classes, class_name
-from convert.labels.errors import LineError
-from convert.labels.groups import with_groups
+from convert.fields import Text
+from convert.formats import manifest
+from convert.labels.classes import Classes
+from convert.labels.groups import titled_as_groups
+from convert.labels.roles import (
+    COLUMN_OPTIONS,
+    find_title,
+    named_titles,
+    only_kept,
+    plain_title,
+    with_classes,
+    with_roles,
+)
 from convert.labels.rules import Rules
 from convert.metrics import Metrics
-from convert.options import ColumnName
 from convert.paths import PathLike, is_url
 from convert.picture import Content
 from convert.storage.root import Found, Root, SequentialRoot, Sweep, content_or_reason
 
-_PROBES = 200
+_PROBES, _ROWS_AT_ONCE = 200, 1024
 
 
 def own_classes(path: PathLike) -> Classes | None:
@@ -49,36 +54,61 @@ def own_classes(path: PathLike) -> Classes | None:
 class DatasetSource:
     """With `is_sampled`, only some of its records are wanted, and little else is read."""
 
-    def __init__(self, path: PathLike, is_sampled: bool = False) -> None:
-        self._records = Records(find(path), skims=is_sampled)
+    def __init__(self, path: PathLike, rules: Rules, is_sampled: bool = False) -> None:
+        info, self._rules = find(path), rules
+        self._image_column = next(iter(rules.titles("--image-column")), None)
+        if not info.manifest:
+            stores = [store._replace(image_column=self._image_column) for store in info.stores]
+            info = replace(info, stores=stores)
+        self._records = Records(info, skims=is_sampled)
         check_count(self._records)
         self._records.prepare()
 
     def names(self) -> Entries | None:
         """To choose a subset from, where that is possible."""
-        return list_names(self._records)
+        return None if "--label-column" in self._rules.columns else list_names(self._records)
 
-    def entries(self, rules: Rules, among: Indices | None = None) -> Entries:
-        records, info = self._records, self._records.info
-        origin = text.show(info.path)
-        rules.refuse_columns(
-            origin, "a dataset", but=["--keep", "--image-column", "--group-column"]
-        )
-        keep = list(map(str, rules.columns.get("--keep", ())))
-        listing = list_records(records, keep or list(records.scalars), among)
-        _check_fields(records, listing, next(iter(rules.columns.get("--image-column", ())), None))
-        entries, label = listing.entries, listing.entries.label
-        if rules.classes and label:
-            label = _with_classes(label, rules.classes, origin)
-        if rules.multi_label and isinstance(label, ClassColumn):
-            label = VectorColumn.of(label.labels[:, None])
-        if len(records.splits) > 1:
-            example = info.path / next(iter(records.splits))
-            log.warning(
-                f"the splits of {origin} ({', '.join(records.splits)}) are joined. To keep them "
-                f"apart, convert each by its own path, such as {text.show(example)}."
+    def entries(self, among: Indices | None = None) -> Entries:
+        records, rules, origin = self._records, self._rules, text.show(self._records.info.path)
+        rules.refuse_columns(origin, "a dataset", but=COLUMN_OPTIONS)
+        first = records.reader(0)
+        if self._image_column and plain_title(self._image_column) != plain_title(
+            first.image_column
+        ):
+            raise UsageError(
+                f"--image-column: {origin} has no images in {text.show(self._image_column)}."
+                + (
+                    f" It has some in {text.show(first.image_column)}."
+                    if first.image_column
+                    else ""
+                )
             )
-        return with_groups(replace(entries, label=label), entries.columns, rules)
+        named, is_open = named_titles(rules), "--keep" not in rules.columns
+        wants_all = rules.keep_word() == "all" or (
+            is_open and (rules.finds_fields or bool(records.info.manifest))
+        )
+        entries, unread = list_records(
+            records,
+            lambda title: wants_all or plain_title(title) in named or _may_group(title, rules),
+            among,
+            rules.titles("--keep"),
+        )
+        _check_unread(entries, unread, rules)
+        if (label := entries.label) and "--label-column" not in rules.columns:
+            label = with_classes(label, rules.classes, origin) if rules.classes else label
+            if rules.multi_label and isinstance(label, ClassColumn):
+                label = VectorColumn.of(label.labels[:, None])
+        if entries.folds and entries.folds.missing.any() and not rules.join_splits:
+            shard = records.store_at(entries.lines.item(entries.folds.missing.argmax()) - 1)
+            raise ConvertError(
+                f"{text.show(shard.path)} belongs to no split, though other shards do. Rename it, "
+                "or add --join-splits."
+            )
+        entries = with_roles(replace(entries, label=label), rules, label_title=first.label_column)
+        if not (wants_all or "--keep" in rules.columns):  # The format has no place for columns.
+            columns = {t: own for t, own in entries.columns.items() if plain_title(t) in named}
+            entries = replace(entries, columns=columns)
+        return only_kept(entries, rules)
 
     def root(self, entries: Entries) -> Root:
         """Checks the files that hold these entries against the manifest."""
@@ -91,54 +121,32 @@ class DatasetSource:
         return (_SequentialDatasetRoot if records.info.in_order else _DatasetRoot)(records)
 
 
-def _check_fields(records: Records, listing: Listing, image_column: ColumnName | None) -> None:
-    """No field is left out in silence, and no image unless the user has chosen another."""
-    origin, kept, found = listing.entries.origin, listing.entries.columns, listing.examples
-    if absent := [title for title in kept if title not in found]:
-        has = f"It has {', '.join(map(text.show, found))}." if found else "It has none to keep."
-        raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. {has}")
-    first, unused = records.reader(0).image_column, [title for title in found if title not in kept]
-    if image_column not in (None, first):
-        how = f"from {text.show(first)}, and no other field" if first else "without it"
-        raise UsageError(f"--image-column: the images of {origin} are read {how}.")
-    images = [title for title in unused if cells.is_image(found[title])]
-    if images and image_column is None:
-        raise ConvertError(
-            f"{origin} has more images in {', '.join(map(text.show, images))}, and a record holds "
-            f"one. To convert only those in {text.show(first)}, add --image-column "
-            f"{shlex.quote(text.show(first))}."
-        )
-    unused = [title for title in unused if title not in images]
-    if "label" in unused and (listing.entries.faults or not listing.entries.label):
-        raise ConvertError(
-            f"{origin} has labels that are neither whole numbers nor names. To store them as a "
-            f"column, add --keep label and --to {formats.that_hold(Text())}."
-        )
-    if binary := [text.show(title) for title in unused if cells.is_binary(found[title])]:
-        log.warning(
-            f"{origin} also holds binary data in {', '.join(binary)}, or text that is not UTF-8. "
-            "That cannot be stored."
-        )
-    if plain := [text.show(title) for title in unused if not cells.is_binary(found[title])]:
-        log.warning(f"{origin} also holds {', '.join(plain)}. To store those, add --keep.")
+def _may_group(title: str, rules: Rules) -> bool:
+    return rules.draws_splits and bool(titled_as_groups([title]))
 
 
-def _with_classes(label: LabelColumn, classes: Classes, origin: str) -> LabelColumn:
-    """Labels that have names take their numbers from `classes`, and plain numbers their names."""
-    if isinstance(label.field, Vector):
-        return label.named(classes.names)
-    names, used = label.field.classes, sorted(label.class_sizes().keys() - {UNLABELLED})
-    try:
-        if names:
-            wanted = (names[n] if names[n] in classes else class_name(names[n]) for n in used)
-            new = list(map(classes.named, wanted))
-        else:
-            new = list(map(classes.numbered, used))
-    except LineError as error:
-        raise error.at(origin, " its labels") from None
-    table = np.full(len(names or classes.names) + 1, -1, np.int32)
-    table[used] = new
-    return label.renumbered(table, classes.names)
+def _check_unread(entries: Entries, unread: Mapping[str, str], rules: Rules) -> None:
+    """No field is left out in silence, and no image unless --keep says so."""
+    origin, kept = entries.origin, rules.titles("--keep")
+    for title, reason in unread.items():
+        if reason and (title in kept or kept in ([], ["all"])):
+            raise ConvertError(
+                f"{origin} has {reason}, in {text.show(title)}, and those are not read. To go "
+                "without them, name the other fields with --keep, or add --keep none."
+            )
+    if not rules.keep_word() and (absent := [n for n in kept if not find_title(entries, n)]):
+        has = ", ".join(map(text.show, [*entries.others, *unread])) or "none to keep"
+        raise ConvertError(f"--keep: {origin} has no column {text.show(absent[0])}. It has {has}.")
+    if "label" in unread and not kept and (entries.faults or not entries.label):
+        raise ConvertError(
+            f"{origin} has labels that are neither whole numbers nor names. For several labels or "
+            "fractions, add --label-column label --multi-label. To store them as a column, use "
+            f"--to {formats.that_hold(Text())}."
+        )
+    if unread and rules.keep_word() != "none":
+        titles = ", ".join(map(text.show, unread))
+        way = "name them in --keep too" if kept else f"add --to {formats.that_hold(Text())}"
+        log.warning(f"{origin} also holds {titles}. To store those, {way}.")
 
 
 class _DatasetRoot(Root):
@@ -168,7 +176,12 @@ class _DatasetRoot(Root):
         if self._reads % RELEASE_EVERY == 0:
             self._records.release()
         try:
-            return self._content(row.line - 1)
+            if not row.span or row.span[0] < 0:
+                return self._content(row.line - 1)
+            title = row.name.rpartition(b".")[0].decode()
+            if (content := self._records.attachment(row.line - 1, title)) is None:
+                raise BadImageError(NO_VALUE)
+            return content
         except RecordError as error:
             raise BadImageError(error.cause) from None
 
@@ -185,21 +198,24 @@ class _SequentialDatasetRoot(SequentialRoot, _DatasetRoot):
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         places = np.flatnonzero(sweep.wanted & ~sweep.have)
-        lines = sweep.entries.lines[sweep.order[places]]
-        for at in np.argsort(lines).data:
-            content = content_or_reason(partial(self._file, int(lines[at])))
-            metrics.counts.bytes_read += len(content)
-            yield [int(places[at])], content
+        places = places[np.argsort(sweep.entries.lines[sweep.order[places]], kind="stable")]
+        for start in range(0, len(places), _ROWS_AT_ONCE):
+            some = places[start : start + _ROWS_AT_ONCE]
+            files = replace(sweep.entries, label=None, columns={}, attached={})
+            for place, row in zip(some.tolist(), files.rows(sweep.order[some], 0), strict=True):
+                content = content_or_reason(partial(self._file, row))
+                metrics.counts.bytes_read += len(content)
+                yield [place], content
 
     def sweep_sample(
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         for number, line in enumerate(np.sort(entries.lines).data, 1):
             with contextlib.suppress(BadImageError):
-                yield self._file(line), number / len(entries)
+                yield self._file(Row(0, b"", line)), number / len(entries)
 
     def version(self) -> str:
         return str([file.stat().st_mtime_ns for file in self._records.info.files()])
 
-    def _file(self, line: int) -> bytes:
-        return bytes(self.read(Row(0, b"", line)))
+    def _file(self, row: Row) -> bytes:
+        return bytes(self.read(row))

@@ -1,13 +1,14 @@
 """Moving an image's boxes as its pixels move: turned upright, then cropped, scaled and padded."""
 
 from collections import Counter
+from typing import Any
 
 from convert.decode import geometry
-from convert.decode.geometry import Placement, Size
+from convert.decode.geometry import Placement, Size, is_similar
 from convert.decode.header import Header
 from convert.decode.plan import Plan
 from convert.errors import BadImageError
-from convert.fields import Annotation, Rect
+from convert.fields import AREA, Annotation, Rect
 
 _ROUNDING = 1e-6
 _FRACTIONS = (-1, -1)  # The frame of boxes that are given from 0 to 1 on the upright image.
@@ -40,8 +41,8 @@ def _was_drawn_upright(frame: Size | None, header: Header, box_frame: str) -> bo
     stored, upright = header.size, header.upright
     if stored != upright and frame in (stored, upright):
         return frame == upright
-    if frame and not (_similar(frame, stored) and _similar(frame, upright)):
-        return _similar(frame, upright)
+    if frame and not (is_similar(frame, stored) and is_similar(frame, upright)):
+        return is_similar(frame, upright)
     if box_frame == "auto" and header.orientation > 1:
         raise BadImageError(
             "its EXIF orientation turns it, and the annotation does not tell whether the boxes "
@@ -51,11 +52,6 @@ def _was_drawn_upright(frame: Size | None, header: Header, box_frame: str) -> bo
     return False
 
 
-def _similar(first: Size, second: Size) -> bool:
-    """Whether one is the other scaled, with the sides rounded to whole pixels."""
-    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
-
-
 def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> list[Rect]:
     """Images are often shrunk after they were annotated."""
     rects, frame = annotation
@@ -63,7 +59,7 @@ def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> lis
         return list(rects)
     if frame == _FRACTIONS:
         return _scaled(rects, *image)
-    if not _similar(frame, image):
+    if not is_similar(frame, image):
         raise BadImageError(
             f"its boxes are for an image of {frame[0]}x{frame[1]}, but it is {image[0]}x{image[1]}"
         )
@@ -72,18 +68,26 @@ def _in_pixels(annotation: Annotation, image: Size, counts: Counter[str]) -> lis
 
 
 def _scaled(rects: tuple[Rect, ...], x: float, y: float) -> list[Rect]:
-    return [Rect(r.label, r.left * x, r.top * y, r.width * x, r.height * y) for r in rects]
+    return [
+        Rect(r.label, r.left * x, r.top * y, r.width * x, r.height * y, _with_area(r, x * y))
+        for r in rects
+    ]
+
+
+def _with_area(rect: Rect, factor: float) -> tuple[tuple[str, Any], ...]:
+    """COCO's `area` is in pixels too."""
+    return tuple((name, own * factor if name == AREA else own) for name, own in rect.more)
 
 
 def _turned(rect: Rect, orientation: int, upright: Size) -> Rect:
-    label, left, top, width, height = rect
+    label, left, top, width, height, more = rect
     if orientation >= 5:
         left, top, width, height = top, left, height, width
     if orientation in geometry.MIRRORED:
         left = upright[0] - left - width
     if orientation in geometry.UPSIDE_DOWN:
         top = upright[1] - top - height
-    return Rect(label, left, top, width, height)
+    return Rect(label, left, top, width, height, more)
 
 
 def _placed(rect: Rect, placement: Placement, counts: Counter[str]) -> Rect | None:
@@ -96,7 +100,9 @@ def _placed(rect: Rect, placement: Placement, counts: Counter[str]) -> Rect | No
     if max(rect.width - width, rect.height - height) > _ROUNDING:
         counts["boxes_clipped"] += 1
     x, y = target.width / source.width, target.height / source.height
-    return Rect(rect.label, target.left + left * x, target.top + top * y, width * x, height * y)
+    more = _with_area(rect, x * y * (width / rect.width) * (height / rect.height))
+    left, top = target.left + left * x, target.top + top * y
+    return Rect(rect.label, left, top, width * x, height * y, more)
 
 
 def _overlap(start: float, length: float, side: int) -> tuple[float, float]:

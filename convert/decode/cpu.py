@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-from convert.decode import antialias, levels, srgb
+from convert.decode import antialias, levels, masks, srgb
 from convert.decode.base import Step, Work
 from convert.decode.geometry import Placement
 from convert.decode.header import read_header
@@ -15,6 +15,7 @@ from convert.decode.pixels import (
     from_bgr,
     inks,
     is_read_by_opencv,
+    turned,
     with_alpha,
     with_channel_axis,
 )
@@ -40,8 +41,12 @@ class CpuDecoder:
 def decode_one(image: Work, metrics: Metrics) -> Step:
     try:
         if image.plan.header.by_kernel:  # It has not vouched for the rest of the file.
-            header = read_header(image.data)
-            image.plan = plan_file(image.plan.policy, image.name, image.data, header)
+            policy, leader, header = image.plan.policy, image.plan.leader, read_header(image.data)
+            image.plan = plan_file(policy, image.name, image.data, header, leader)
+        if image.plan.policy.pad_value is not None:
+            image.pixels = masks.placed(image.data, image.plan)
+            metrics.seconds.decode += metrics.lap()
+            return image
         pixels = (
             _from_file(image) if image.pixels is None else _from_pixels(image.pixels, image.plan)
         )
@@ -110,9 +115,10 @@ def _decoded(data: bytes, plan: Plan) -> Pixels:
     return pixels
 
 
-def _fitted(upright: Pixels, plan: Plan, metrics: Metrics) -> Pixels:
+def _fitted(pixels: Pixels, plan: Plan, metrics: Metrics) -> Pixels:
     """Resized, and in sRGB."""
-    placement, pixels = plan.placement_in((upright.shape[1], upright.shape[0])), upright
+    pixels = turned(pixels, plan.turn)
+    placement = plan.placement_in((pixels.shape[1], pixels.shape[0]))
     if plan.policy.resize:
         pixels = resize(pixels, placement, plan.policy.antialiases)
     pixels = in_srgb(pixels, plan, placement)

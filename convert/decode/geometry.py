@@ -70,6 +70,11 @@ def within(placement: Placement, image: Size, copy: Size) -> Placement:
     return placement._replace(source=_centred(size, copy))
 
 
+def is_similar(first: Size, second: Size) -> bool:
+    """Whether one is the other scaled, with the sides rounded to whole pixels."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
+
+
 def check_pixels(size: Size, subject: str = "it has") -> None:
     if size[0] * size[1] > MAX_PIXELS:
         raise BadImageError(

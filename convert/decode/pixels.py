@@ -137,10 +137,14 @@ def blended(bgra: Pixels, background: str) -> Pixels:
 
 
 def upright(pixels: Pixels, header: Header) -> Pixels:
-    if header.orientation >= 5:
+    return turned(pixels, header.orientation)
+
+
+def turned(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation >= 5:
         pixels = with_channel_axis(cv2.transpose(pixels))
-    if header.orientation in _FLIPS:
-        pixels = with_channel_axis(cv2.flip(pixels, _FLIPS[header.orientation]))
+    if orientation in _FLIPS:
+        pixels = with_channel_axis(cv2.flip(pixels, _FLIPS[orientation]))
     return pixels
 
 

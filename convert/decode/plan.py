@@ -6,10 +6,17 @@ from convert.catalog import ENCODE_TYPES
 from convert.decode import geometry, levels, metadata, srgb
 from convert.decode.filetypes import webp
 from convert.decode.geometry import Placement, Size
-from convert.decode.header import Header
+from convert.decode.header import Header, read_header
 from convert.errors import BadImageError
 from convert.picture import Pixels, Shape
 from convert.settings import ImagePolicy
+
+
+class Leader(NamedTuple):
+    """A sample's main image, which its other images follow."""
+
+    header: Header
+    placement: Placement
 
 
 class Plan(NamedTuple):
@@ -25,6 +32,13 @@ class Plan(NamedTuple):
     conversion: srgb.Conversion | None = None
     file_type: str = ""
     """The extension of the type in which it is encoded again, if it is."""
+    leader: Leader | None = None
+    turn: int = 1
+    """Its leader's orientation, if it has none of its own and must be turned likewise."""
+
+    @property
+    def upright(self) -> Size:
+        return self.header.size[::-1] if self.turn >= 5 else self.header.upright
 
     @property
     def shape(self) -> Shape:
@@ -38,21 +52,50 @@ class Plan(NamedTuple):
 
     def placement_in(self, decoded: Size) -> Placement:
         """For pixels that were reduced, or turned in a way that the header did not show."""
-        if decoded == self.header.upright:
+        if decoded == self.upright:
             return self.placement
         if self.header.kind == "JPEG":
-            return geometry.within(self.placement, self.header.upright, decoded)
+            return geometry.within(self.placement, self.upright, decoded)
         return geometry.place(decoded, self.policy.resize, self.policy.fit)
 
 
-def plan_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> Plan:
+def plan_file(
+    policy: ImagePolicy, name: bytes, data: bytes, header: Header, leader: Leader | None = None
+) -> Plan:
     """Raises BadImageError for a file that makes no record."""
     if header.refusal:
         raise BadImageError(header.refusal)
     geometry.check_pixels(header.size)
-    placement = geometry.place(header.upright, policy.resize, policy.fit)
-    plan = Plan(policy, header, True, placement)
-    return plan if _can_keep(policy, name, data, header) else without_keeping(plan, name, data)
+    if leader:
+        plan = _following(policy, data, header, leader)
+    else:
+        plan = Plan(policy, header, True, geometry.place(header.upright, policy.resize, policy.fit))
+    if policy.pad_value is not None:
+        return plan._replace(keeps_file=False, file_type="png")
+    keeps = plan.turn == 1 and _can_keep(policy, name, data, header)
+    return plan if keeps else without_keeping(plan, name, data)
+
+
+def _following(policy: ImagePolicy, data: bytes, header: Header, leader: Leader) -> Plan:
+    """Only its size can show that it was made of the upright image, and needs no turn."""
+    stored, upright, turn = leader.header.size, leader.header.upright, leader.header.orientation
+    fits_stored, fits_upright = (geometry.is_similar(header.size, s) for s in (stored, upright))
+    is_upright = header.size == upright != stored or (fits_upright and not fits_stored)
+    if header.orientation != 1 or policy.box_frame == "upright" or is_upright:
+        turn = 1
+    is_mask = policy.pad_value is not None
+    if header.by_kernel and (is_mask or turn != 1):
+        header = read_header(data)
+    plan = Plan(policy, header, True, leader.placement, leader=leader, turn=turn)
+    if (size := plan.upright) == upright:
+        return plan
+    if is_mask or (policy.resize and not geometry.is_similar(size, upright)):
+        raise BadImageError(
+            f"it is {size[0]}x{size[1]}, but the image is {upright[0]}x{upright[1]}"
+        )
+    if policy.resize:
+        return plan._replace(placement=geometry.within(leader.placement, upright, size))
+    return plan._replace(placement=geometry.place(size, None, policy.fit))
 
 
 def without_keeping(plan: Plan, name: bytes, data: bytes) -> Plan:
@@ -61,8 +104,10 @@ def without_keeping(plan: Plan, name: bytes, data: bytes) -> Plan:
     is_reduced = policy.reduces and header.kind == "JPEG"
     reduction = geometry.reduction(placement) if is_reduced else 1
     conversion = srgb.conversion(data, header) if policy.srgb else None
-    file_type = _type(policy, name, header)
-    return Plan(policy, header, False, placement, reduction, conversion, file_type)
+    kind = _type(policy, name, header)
+    return Plan(
+        policy, header, False, placement, reduction, conversion, kind, plan.leader, plan.turn
+    )
 
 
 def plan_pixels(policy: ImagePolicy, name: bytes, pixels: Pixels) -> Plan:

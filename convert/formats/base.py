@@ -15,7 +15,7 @@ from convert.catalog import FormatInfo
 from convert.columns import BoxColumn, ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, doubt
-from convert.fields import Field, Schema
+from convert.fields import Field, Mask, Scalar, Schema
 from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels, target
 from convert.paths import is_url
@@ -125,6 +125,12 @@ class Reader(ABC):
     classes: Sequence[str] | None = None
     image_column = ""
     """The field that holds the image, in a format that names its fields."""
+    label_column = "label"
+    declared: Mapping[str, Scalar] = {}
+    """The types of another program's fields, where the store gives them."""
+    has_keys = False
+    has_bare_items = False
+    """A list of one item cannot be told from that item."""
     skims = False
     """If so, `labels` need not check a record where that would mean reading its image."""
 
@@ -139,6 +145,14 @@ class Reader(ABC):
 
     def name(self, index: int) -> bytes:
         return self.labels(index).name
+
+    def key(self, index: int) -> bytes:
+        """In a WebDataset."""
+        return b""
+
+    def attachment(self, index: int, title: str) -> bytes | None:
+        """The content of a mask, a second image or a binary field."""
+        return None
 
     def sample(self, index: int) -> tuple[Image, Any]:
         """The image, and the label as training code gets it."""
@@ -167,13 +181,16 @@ class Format(ABC):
     float32_labels: ClassVar[bool] = False
     """It stores several labels as 32-bit floats."""
     keeps_names: ClassVar[bool] = True
+    keeps_box_members: ClassVar[bool] = False
+    """It stores what else is known of a box, such as that it is a crowd."""
     needs_one_shape: ClassVar[bool] = False
     needs_one_type: ClassVar[bool] = False
     """Its consumer needs all the files of a dataset to be of the same type."""
 
     def defaults(self, entries: Entries) -> dict[str, Any]:
         """What it would choose for options that are left open."""
-        fit = "pad" if isinstance(entries.label, BoxColumn) else "crop"
+        has_masks = any(isinstance(own.field, Mask) for own in entries.attached.values())
+        fit = "pad" if has_masks or isinstance(entries.label, BoxColumn) else "crop"
         return {"fit": fit, "resample": "antialias", "shuffle": True, "srgb": True}
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
@@ -185,21 +202,27 @@ class Format(ABC):
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         """Refuse what the format cannot hold."""
-        for field in schema.values():
+        for title, field in schema.items():
             if not self.holds(field):
                 is_guess = "box_columns" in entries.guessed
+                named = "" if field is schema.label else f" ({text.show(title)})"
                 raise ConvertError(
-                    f"{entries.origin} holds {field.noun}, and {self.info.title} records have no "
-                    f"place for {field.noun}. Use --to {formats.that_hold(field)}."
+                    f"{entries.origin} holds {field.noun}{named}, and {self.info.title} records "
+                    f"have no place for {field.noun}. Use --to {formats.that_hold(field)}."
                     + (" For labels alone, add --box-format none." if is_guess else "")
+                    + (" To go without them, add --keep none." if named else "")
                 )
-        if taken := sorted(set(entries.columns) & set(self.own_columns)):
+        if taken := sorted(set(entries.others) & set(self.own_columns)):
             raise UsageError(
-                f"--keep {text.show(taken[0])}: {self.info.title} records already have a field of "
-                "that name. Rename the column."
+                f"{self.info.title} records already have a field called {text.show(taken[0])}. "
+                "Rename yours, or add --keep all, which puts a _ after such a column's title."
             )
         if self.float32_labels and isinstance(entries.label, VectorColumn):
             _check_float32(entries, entries.label.rows)
+
+    def takes_keys(self, entries: Entries) -> bool:
+        """Whether the records can keep the keys that they have in their source."""
+        return False
 
     def advise(self, entries: Entries, is_shuffled: bool) -> None:  # noqa: B027
         """Warn of settings that convert well, but would train badly in this format's consumer."""

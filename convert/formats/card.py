@@ -16,6 +16,7 @@ DTYPES: dict[type[fields.Field], str] = {
     fields.Float: "float64",
     fields.Boolean: "bool",
 }
+NESTED = (fields.List, fields.Struct)
 
 
 def path_of(shard: ShardEntry) -> str:

@@ -9,6 +9,8 @@ _IMAGE = re.compile(
     rb"|....ftyp(avi[fs]|hei[cx]|mif1)|\0\0\0\x0c(jP  |JXL )",
     re.DOTALL,
 )
+FILE = b"\0"
+"""In a record's cells, this stands for a binary field that was not read."""
 
 
 class NoImagesError(ValueError):
@@ -18,13 +20,6 @@ class NoImagesError(ValueError):
 def is_image(value: Any) -> bool:
     """Whether it is an image file, or a list or a struct with one inside."""
     return any(map(_IMAGE.match, _byte_strings(value)))
-
-
-def is_binary(value: Any) -> bool:
-    """Whether it holds bytes that a column of text would garble."""
-    if not isinstance(value, bytes):
-        return any(True for _ in _byte_strings(value))
-    return isinstance(text_or_bytes(value), bytes)
 
 
 def text_or_bytes(value: bytes | memoryview) -> str | bytes:

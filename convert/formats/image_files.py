@@ -32,6 +32,7 @@ class ImageFileFormat(Format):
     own_names: ClassVar[str]
     """A regular expression for the paths of all that it writes in OUT."""
     image_library: ClassVar[str] = "Pillow"
+    keeps_box_members: ClassVar[bool] = True
     streams: ClassVar[bool] = True
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
 
@@ -46,7 +47,8 @@ class ImageFileFormat(Format):
             if name == "all" or "-" in name:
                 raise UsageError(
                     f"{self.info.title}'s loaders cannot take a split called {name!r}. Choose a "
-                    "name other than 'all', without a hyphen."
+                    "name other than 'all', without a hyphen. If it is the source's, add "
+                    "--join-splits."
                 )
         super().check(entries, schema, splits)
 

@@ -155,11 +155,11 @@ class Manifest(_JsonObject):
 
     def outline(self) -> dict[str, Any]:
         """The schema in short, for people and for other programs."""
-        label, scalars = self.schema.label, self.schema.scalars
+        label, others = self.schema.label, self.schema.others
         return {
             "classes": list(self.classes) or None,
             "label_values": label.length if isinstance(label, Vector) else None,
-            "columns": {title: field.type_name for title, field in scalars.items()} or None,
+            "columns": {title: field.type_name for title, field in others.items()} or None,
         }
 
     def stored_run(self) -> dict[str, Any]:
@@ -193,6 +193,8 @@ class Store(NamedTuple):
     """The number of records in the earlier shards of the same folder."""
     named_split: str | None = None
     """The split according to its file name, if there is no manifest."""
+    image_column: str | None = None
+    """The field to take for the image, if there is no manifest and the user has named one."""
 
     @classmethod
     def of(cls, folder: Path, shard: ShardEntry, first_row: int = 0) -> "Store":

@@ -27,7 +27,7 @@ class Labels(NamedTuple):
     rects: tuple[Rect, ...] | None = None
     """None unless the dataset is one of boxes."""
     cells: Mapping[str, Any] = MappingProxyType({})
-    """Whatever else it holds, such as a caption."""
+    """Whatever else it holds, such as a caption. Files come from `Reader.attachment`."""
 
     @classmethod
     def of(cls, name: bytes, schema: Schema, read: Callable[[str, Any], Any]) -> Self:
@@ -35,6 +35,8 @@ class Labels(NamedTuple):
         own: dict[str, Any] = {"cells": {}}
         try:
             for title, field in islice(schema.items(), 1, None):
+                if isinstance(field, fields.Image | fields.Bytes):
+                    continue
                 value = read(title, field)
                 if isinstance(field, fields.Class):
                     own["label"], own["class_name"] = value, class_name(field.classes, value)
@@ -117,16 +119,21 @@ def as_stored(field: fields.Field, value: Any) -> Any:
 def to_objects(field: fields.Boxes, rects: Sequence[Rect]) -> dict[str, Any]:
     """Hugging Face's two parallel lists. A `bbox` is left, top, width, height."""
     numbers = [field.number_of[rect.label] for rect in rects]
-    return {"bbox": [rect[1:] for rect in rects], "category": numbers}
+    more = {name: [r.more[at][1] for r in rects] for at, (name, _) in enumerate(field.members)}
+    return {"bbox": [rect.edges for rect in rects], "category": numbers, **more}
 
 
 def from_objects(field: fields.Boxes, objects: Mapping[str, Any]) -> list[Rect]:
-    pairs = zip(objects["category"], objects["bbox"], strict=True)
-    return [Rect(field.classes[category], *box) for category, box in pairs]
+    names = [name for name, _ in field.members]
+    boxes = enumerate(zip(objects["category"], objects["bbox"], strict=True))
+    return [
+        Rect._make((field.classes[category], *box, tuple((n, objects[n][at]) for n in names)))
+        for at, (category, box) in boxes
+    ]
 
 
 def target(labels: Labels) -> Any:
     """The label as training code gets it."""
     if labels.rects is not None:
-        return [rect._asdict() for rect in labels.rects]
+        return [dict((*zip(r._fields, r[:5], strict=False), *r.more)) for r in labels.rects]
     return np.array(labels.values, np.float32) if labels.values else labels.label or 0

@@ -1,15 +1,16 @@
-"""A ROOT without a LIST, which has a folder for each class."""
+"""A ROOT without a LIST, which has a folder for each class, and perhaps one for each split."""
 
 import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 
 import numpy as np
 
 from convert import text
-from convert.columns import ClassColumn, VectorColumn
+from convert.columns import ClassColumn, ScalarColumn, VectorColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt, log
 from convert.labels.classes import Classes, class_name, in_order, sorted_classes
@@ -17,15 +18,17 @@ from convert.labels.errors import LineError, too_long
 from convert.labels.files.left_out import unopened_archives, with_left_out
 from convert.labels.files.names import SPLITS, enclosing_folder, is_junk, may_be_image
 from convert.labels.rules import Rules
+from convert.labels.splits import InSplit, split_folders
 from convert.labels.textfile import as_name, raw, without_query
 from convert.paths import is_url
 from convert.storage.root import FileRoot, folder_of
 
+_ANY_IMAGES = re.compile(rb"(?i)(jpeg)?images?|imgs?|data|test|unknown|unlabell?ed|unsup")
 _SIDECAR = re.compile(rb"(?i)\.(?:json|txt)$")
 _SHARD = re.compile(r"[0-9]{4}\.(?:tar|tgz)")
+_OUTSIDE_SPLITS = "it lies outside the folders of the splits. Move it into one"
 _OUTSIDE = (
-    "it lies outside the class folders. Move it into one, or if ROOT has no classes, move its "
-    "folders away"
+    "it lies outside the class folders. Move it into one, or if ROOT has no classes, add --nolabel"
 )
 _TRAINING = (b"train", b"training")
 
@@ -42,61 +45,113 @@ def class_folders(
     if label := next((name for name in others if name.endswith(b".cls")), None):
         raise ConvertError(
             f"{origin} holds a WebDataset's labels, such as {text.show(label)}. A WebDataset is "
-            "read only from plain tars on a disk, with each sample's files together. Download or "
-            "decompress it, or pack it with tar --sort=name."
+            "read only from tars on a disk. Download it, or pack its files with tar."
         )
     top = enclosing_folder(files) if root.is_packed else b""
     if root.is_packed:
         _refuse_late_labels(files, others, origin)
     left_out = unopened_archives(others, files, origin, root.is_archive, rules.may_skip)
     ignored = [name for name in others if name not in left_out]
-    for name in bytes(files.pop(top, b"")).split(b"\0")[:-1] if len(files) > 1 else ():
-        if HAS_IMAGE.search(name) or b"." not in name:
-            left_out[top + name] = _OUTSIDE
-        else:
-            ignored.append(top + name)
-    labelled = top not in files
-    empty = _empty_folders(folders, files, others, top) if labelled and not rules.classes else []
-    if not rules.classes:
-        _refuse_other_layouts(files, others, top, origin)
-        _refuse_unknown_encoding([*files, *empty], top, origin, root.is_packed)
-    named = _class_names([*files, *empty], top, rules.classes)
-    classes = rules.classes or sorted_classes(named.values(), origin)
-    numbers = {f: _class_number(f, named[f], classes, origin) if labelled else 0 for f in files}
+    empty = (
+        [] if rules.classes or not rules.has_label else _empty_folders(folders, files, others, top)
+    )
+    places = {} if _lists_splits(rules.classes) else split_folders(files, empty, origin)
+    paths = _class_paths([*files, *empty], places, top, files, bool(rules.sources))
+    if not rules.has_label:
+        paths = dict.fromkeys(files.keys() & places if places else files, b"")
+    for folder in [folder for folder in files if folder not in paths]:
+        for name in bytes(files.pop(folder)).split(b"\0")[:-1]:
+            if HAS_IMAGE.search(name) or b"." not in name:
+                left_out[folder + name] = (
+                    _OUTSIDE_SPLITS if places and folder not in places else _OUTSIDE
+                )
+            else:
+                ignored.append(folder + name)
     if ignored:
         what = "that is not an image" if len(ignored) == 1 else "that are not images"
         log.warning(
             f"{origin}: ignored {text.count(len(ignored), 'file')} {what}, such as "
             f"{text.show(min(ignored))}."
         )
-    if empty:
-        log.warning(
-            f"{text.child_path(origin, empty[0])} is empty, so class "
-            f"{classes.named(named[empty[0]])} has no images."
-        )
-    elif labelled and not rules.classes and len(classes.names) == 1:
-        log.warning(
-            f"{origin} has images in only one folder, so all get the class "
-            f"'{text.show(classes.names[0])}'. If a file has their labels, give that as LIST."
-        )
-
+    paths = {folder: path for folder, path in paths.items() if path}
+    classes, numbers = _numbered(paths, files, origin, rules, root.is_packed)
+    splits = {folder: places[folder].split if places else "" for folder in files}
+    ordered = sorted(files, key=lambda folder: (splits[folder], numbers.get(folder, -1), folder))
     joined, counts = bytearray(), []
-    ordered = sorted(files, key=lambda folder: (numbers[folder], folder))
     for folder in ordered:
         own = sorted(bytes(files.pop(folder)).split(b"\0")[:-1])
         joined += b"".join(folder + name + b"\0" for name in own)
         counts.append(len(own))
-    labels = np.repeat(np.array([numbers[folder] for folder in ordered], np.int32), counts)
+    labels = np.repeat(np.array([numbers.get(folder, -1) for folder in ordered], np.int32), counts)
     are_own_numbers = classes.names == tuple(map(str, range(len(classes.names))))
     column = VectorColumn.of(labels[:, None]) if rules.multi_label else ClassColumn(labels)
+    runs = zip(map(splits.get, ordered), counts, strict=True)
     entries = Entries.pack(
         origin,
         joined,
-        column.named(classes.names) if labelled else None,
+        column.named(classes.names) if paths else None,
         unit="",
-        classes_inferred=labelled and not rules.classes and not are_own_numbers,
+        folds=ScalarColumn.of_runs(runs) if places else None,
+        classes_inferred=bool(paths) and not rules.classes and not are_own_numbers,
     )
     return with_left_out(entries, left_out)
+
+
+def _lists_splits(classes: Classes | None) -> bool:
+    """Whether --classes takes folders such as train or train/cat for classes."""
+    names = (raw(name).lower().split(b"/") for name in (classes.names if classes else ()))
+    return len({part for name in names for part in name} & SPLITS) > 1
+
+
+def _class_paths(
+    folders: list[bytes],
+    places: Mapping[bytes, InSplit],
+    top: bytes,
+    filled: Collection[bytes],
+    has_fields: bool,
+) -> dict[bytes, bytes]:
+    """What names each folder's class. It is empty where a whole split has none, and a folder is
+    left out if its images lie beside those that have one."""
+    by_split = defaultdict[str, dict[bytes, bytes]](dict)
+    for folder in (folder for folder in folders if folder in places or not places):
+        split, path = places.get(folder) or ("", folder[len(top) : -1])
+        by_split[split][folder] = path
+    uses = Counter(path for own in by_split.values() for path in set(own.values()))
+    paths, is_common = dict[bytes, bytes](), len(uses) == 1
+    for own in by_split.values():
+        first, *more = {path for folder, path in own.items() if folder in filled} or [b""]
+        holds_any = places and _ANY_IMAGES.fullmatch(first) and (is_common or uses[first] == 1)
+        if not more and (not first or holds_any or (has_fields and is_common)):
+            paths |= dict.fromkeys(own, b"")
+        else:
+            paths |= {folder: path for folder, path in own.items() if path}
+    return paths
+
+
+def _numbered(
+    paths: dict[bytes, bytes], filled: Collection[bytes], origin: str, rules: Rules, is_packed: bool
+) -> tuple[Classes, dict[bytes, int]]:
+    """The classes, and the number of each folder that has images."""
+    if not rules.classes:
+        _refuse_unknown_encoding(paths, origin, is_packed)
+    named = _class_names(set(paths.values()), rules.classes)
+    classes = rules.classes or sorted_classes(named.values(), origin)
+    numbers = {f: _class_number(f, named[paths[f]], classes, origin) for f in filled if f in paths}
+    used = {paths[folder] for folder in numbers}
+    if empty := [folder for folder, path in paths.items() if path not in used]:
+        log.warning(
+            f"{text.child_path(origin, empty[0])} is empty, so class "
+            f"{classes.named(named[paths[empty[0]]])} has no images."
+        )
+    elif not rules.classes and len(classes.names) == 1:
+        log.warning(
+            f"{origin} has images in only one folder, so all get the class "
+            f"'{text.show(classes.names[0])}'. If a file has their labels, give that as LIST. "
+            "For none, add --nolabel."
+        )
+    if paths and (bare := [folder for folder in filled if folder not in paths]):
+        log.warning(f"{text.child_path(origin, bare[0])} has no classes, so its images get -1.")
+    return classes, numbers
 
 
 def _parents(name: bytes) -> Iterator[bytes]:
@@ -114,37 +169,13 @@ def _empty_folders(
     around_classes = {parent for folder in files for parent in _parents(folder)}
     with_others = set(map(folder_of, others))
     filled = with_others.union(around_classes, *map(_parents, bare | with_others))
-    last_parts = {folder.rsplit(b"/", 2)[-2] for folder in files}  # As in ant/images/.
+    last_parts = {folder.rsplit(b"/", 2)[-2] for folder in files if folder}  # As in ant/images/.
     return sorted(
         folder
         for folder in bare - filled
-        if folder.startswith(top) and not any(parent in files for parent in _parents(folder))
+        if folder.startswith(top) and not any(up in files and up != top for up in _parents(folder))
         if next(_parents(folder)) in around_classes or folder.rsplit(b"/", 2)[-2] in last_parts
     )
-
-
-def _refuse_other_layouts(
-    files: Iterable[bytes], others: list[bytes], top: bytes, origin: str
-) -> None:
-    """Folders that name no classes."""
-    parts = [folder[len(top) :].split(b"/") for folder in files]
-    around = next(
-        (at for at, level in enumerate(zip(*parts, strict=False)) if len({*level}) > 1), 0
-    )
-    names = {own[around] for own in parts if own[around:]}
-    if len(splits := sorted(name for name in names if name.lower() in SPLITS)) > 1:
-        first = top + b"/".join([*parts[0][:around], splits[0]])
-        doubt(
-            f"the folders {', '.join(map(text.show, splits))} of {origin} are splits, not classes. "
-            f"Convert each alone, with a ROOT such as {text.child_path(origin, first)}. If they "
-            "are classes, list them in a file, and give that as --classes."
-        )
-    xml = next((name for name in others if re.search(rb"(?:^|/)Annotations/.*\.xml$", name)), None)
-    if xml and b"JPEGImages" in names:
-        doubt(
-            f"{origin} is a Pascal VOC set, whose folders are no classes. Give its JPEGImages as "
-            "ROOT, and its Annotations as LIST."
-        )
 
 
 def _refuse_late_labels(files: dict[bytes, bytearray], others: list[bytes], origin: str) -> None:
@@ -162,12 +193,9 @@ def _refuse_late_labels(files: dict[bytes, bytearray], others: list[bytes], orig
         )
 
 
-def _refuse_unknown_encoding(
-    folders: Iterable[bytes], top: bytes, origin: str, is_packed: bool
-) -> None:
+def _refuse_unknown_encoding(paths: Mapping[bytes, bytes], origin: str, is_packed: bool) -> None:
     """On a disk, a Western word with a few accents is read as a list's text is."""
-    for folder in folders:
-        name = folder[len(top) : -1]
+    for folder, name in paths.items():
         is_western = not is_packed and 2 * sum(byte > 127 for byte in name) < len(name)
         if not is_western and name.decode(errors="ignore").encode() != name:
             raise ConvertError(
@@ -177,9 +205,9 @@ def _refuse_unknown_encoding(
             )
 
 
-def _class_names(folders: Iterable[bytes], top: bytes, listed: Classes | None) -> dict[bytes, str]:
+def _class_names(paths: Iterable[bytes], listed: Classes | None) -> dict[bytes, str]:
     """Two folders are two classes, so names that normalizing would make equal stay as they are."""
-    spelled = {f: as_name(f[len(top) : -1]) for f in folders}
+    spelled = {path: as_name(path) for path in paths}
     tidy = {folder: class_name(raw(name)) for folder, name in spelled.items()}
     if listed:
         return {f: spelled[f] if spelled[f] in listed else tidy[f] for f in spelled}
@@ -225,9 +253,21 @@ def _class_number(folder: bytes, name: str, classes: Classes, origin: str) -> in
         raise error.at(text.child_path(origin, folder)) from None
 
 
+def with_own_split(entries: Entries, location: str) -> Entries:
+    """A ROOT that is called val or test is that split."""
+    name = os.path.basename(_whole_path(location))
+    if entries.folds or os.fsencode(name).lower() not in SPLITS - {*_TRAINING}:
+        return entries
+    return replace(entries, folds=ScalarColumn.of_runs([(name, len(entries))]))
+
+
+def _whole_path(location: str) -> str:
+    return without_query(location).rstrip("/") if is_url(location) else os.path.abspath(location)
+
+
 def check_siblings(classes: Sequence[str], location: str, root: FileRoot) -> bool:
     """Whether another split lies beside ROOT. Raises if train/ numbers the classes otherwise."""
-    path = without_query(location).rstrip("/") if is_url(location) else os.path.abspath(location)
+    path = _whole_path(location)
     own = os.fsencode(os.path.basename(path)).lower()
     if own not in SPLITS:
         return False

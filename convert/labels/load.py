@@ -1,6 +1,5 @@
-"""From a LIST, or a ROOT alone, to entries: guess what it is, read that, and match the names."""
+"""From a LIST to entries: guess what it is, read that, and match the names."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -14,7 +13,6 @@ from convert.labels.boxes.coco import Coco
 from convert.labels.boxes.table import read_boxes
 from convert.labels.builder import refuse_two_classes
 from convert.labels.files.matching import Files
-from convert.labels.folders import by_folder, class_folders
 from convert.labels.guess.columns import refuse_unlikely_classes
 from convert.labels.guess.kind import Guess, Kind, guess_file, guess_location
 from convert.labels.known import imagenet
@@ -30,6 +28,7 @@ from convert.storage.root import Exists, FileRoot
 _ALSO_TAKES = {
     Kind.COCO_BOXES: ["--keep", "--group-column"],
     Kind.COCO_CLASSES: ["--keep", "--group-column", "--tags"],
+    Kind.COCO_CAPTIONS: ["--keep", "--group-column"],
     Kind.CAFFE_LIST: ["--tags"],
     Kind.SKIPPED: ["--tags"],
 }
@@ -52,27 +51,12 @@ def read_list(top: str, location: str, root: FileRoot, rules: Rules) -> Entries:
             entries = yolo.from_labels(location, guess.content, root, rules)
         case _:
             entries = voc.read_folder(location, guess.content, root, rules)
-    return _finished(entries, guess, rules)
-
-
-def read_folders(
-    top: str, names: Iterable[bytes], root: FileRoot, rules: Rules, outputs: list[bytes]
-) -> Entries:
-    """The entries of a ROOT that has no LIST: class folders, or a YOLO set. `outputs` are the
-    paths that the job writes, from ROOT on."""
-    origin = text.show(top)
-    rules.refuse_columns(origin, "a folder of images")
-    files, others = by_folder(names, origin)
-    if yolo.has_layout(files, others):
-        return _finished(yolo.from_root(top, root, None, rules), Guess(Kind.YOLO_SET), rules)
-    ours = [path + b"/" for path in outputs]
-    own = {f for f in root.folders if not any(p.startswith(f) or f.startswith(p) for p in ours)}
-    return _check_name_lengths(class_folders(files, others, own, origin, rules, root))
+    return finished(entries, guess, rules)
 
 
 def read_entries(file: BinaryIO, origin: str, files: Files, rules: Rules) -> Entries:
     guess = guess_file(file, origin, rules, files)
-    return _finished(files.match(_read(guess, origin, files.exists, rules)), guess, rules)
+    return finished(files.match(_read(guess, origin, files.exists, rules)), guess, rules)
 
 
 def _read(guess: Guess, origin: str, exists: Exists, rules: Rules) -> Entries:
@@ -92,6 +76,8 @@ def _read(guess: Guess, origin: str, exists: Exists, rules: Rules) -> Entries:
             return Coco(content, origin, rules).boxes()
         case Kind.COCO_CLASSES:
             return refuse_two_classes(Coco(content, origin, rules).labels())
+        case Kind.COCO_CAPTIONS:
+            return Coco(content, origin, rules).captions()
         case Kind.VOC:
             return voc.read_file(content, origin, exists, rules.classes)
         case Kind.SKIPPED:
@@ -102,12 +88,12 @@ def _read(guess: Guess, origin: str, exists: Exists, rules: Rules) -> Entries:
             return read_caffe_list(content, rules)
 
 
-def _finished(entries: Entries, guess: Guess, rules: Rules) -> Entries:
+def finished(entries: Entries, guess: Guess, rules: Rules) -> Entries:
     reading = f"{guess.remarks()} {entries.reading}".strip()
-    return replace(_check_name_lengths(entries), guessed=guess.options(rules), reading=reading)
+    return replace(check_name_lengths(entries), guessed=guess.options(rules), reading=reading)
 
 
-def _check_name_lengths(entries: Entries) -> Entries:
+def check_name_lengths(entries: Entries) -> Entries:
     lengths = np.diff(entries.offsets)
     if lengths[longest := int(lengths.argmax())] - 1 > MAX_NAME_BYTES:
         raise ConvertError(

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -38,12 +38,30 @@ class Rules:
     may_skip: bool = False
     """Whether --max-skipped is given."""
     retry_seconds: float = 30
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Where the captions, the masks and the pairs come from, by their fields' names."""
+    has_label: bool = True
+    join_splits: bool = False
+    finds_fields: bool = True
+    """Whether fields that no option names are wanted, such as those of a metadata.jsonl."""
+    finds_captions: bool = True
+
+    def keep_word(self, is_title: Callable[[str], object] = lambda _: False) -> str | None:
+        """If --keep is all or none, and that is no column's title."""
+        word = next((w for w in ("all", "none") if self.columns.get("--keep") == (w,)), None)
+        return None if word and is_title(word) else word
+
+    def titles(self, option: str) -> list[str]:
+        return list(map(str, self.columns.get(option, ())))
 
     def refuse_columns(self, origin: str, kind: str, but: Collection[str] = ()) -> None:
         """For a source that is not a table."""
-        others = {"--tags": self.tags, "--box-format none": self.box_format == "none"}
+        others = {
+            "--tags": self.tags,
+            "--box-format none": self.box_format == "none" and self.has_label,
+        }
         for option in [*self.columns, *filter(others.get, others)]:
-            if option not in but:
+            if option not in but and not (option == "--keep" and self.keep_word()):
                 raise UsageError(f"{option} needs a table as LIST, and {origin} is {kind}.")
 
     def single(self, label: bytes) -> int:

@@ -1,4 +1,4 @@
-"""A contact sheet: images from all over a dataset, with their labels and boxes."""
+"""A contact sheet: images from all over a dataset, with their labels, boxes and masks."""
 
 import contextlib
 import functools
@@ -15,12 +15,14 @@ from convert import text
 from convert.dataset.find import DatasetInfo
 from convert.dataset.records import RecordError, Records
 from convert.errors import ConvertError, log
+from convert.fields import CAPTION
 from convert.formats.record import Labels
 from convert.system import disk
 
 _IMAGES, _COLUMNS, SIDE, _CAPTION, GAP = 48, 8, 160, 18, 6
 _BACKGROUND, _TEXT, _BOX = (32, 32, 32), (235, 235, 235), (255, 214, 0)
 _MOST_LETTERS = 80
+_HUES = np.array([233, 67, 151])  # Each class gets its multiple of these.
 
 
 def spread(length: int, most: int) -> list[int]:
@@ -29,6 +31,10 @@ def spread(length: int, most: int) -> list[int]:
 
 
 def caption(labels: Labels) -> str:
+    texts = {title: cell for title, cell in labels.cells.items() if cell and isinstance(cell, str)}
+    if said := texts.get(CAPTION) or texts.get("text"):
+        start = f"{labels.class_name}: " if labels.class_name else ""
+        return text.show(" ".join((start + said).split()))
     if labels.rects is not None:
         return text.count(len(labels.rects), "box")
     if labels.values:
@@ -49,9 +55,8 @@ def eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
 
 def thumbnail(pixels: NDArray[Any], labels: Labels, side: int) -> Image.Image:
     """The image with its boxes drawn, its longer edge `side` pixels long."""
-    pixels = eight_bit(pixels)
-    height, width, channels = pixels.shape
-    image = Image.fromarray(pixels[:, :, :3] if channels >= 3 else pixels[:, :, 0]).convert("RGB")
+    image = _colour(pixels)
+    width, height = image.size
     scale = side / max(width, height)
     size = max(1, round(width * scale)), max(1, round(height * scale))
     image = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
@@ -87,13 +92,35 @@ def _cell(records: Records, index: int) -> Image.Image:
     cell = Image.new("RGB", (SIDE, SIDE + _CAPTION), _BACKGROUND)
     try:
         labels = records.labels(index)
-        image, title = thumbnail(records.rgb(index), labels, SIDE), caption(labels)
+        image, title = thumbnail(_with_files(records, index), labels, SIDE), caption(labels)
         cell.paste(image, ((SIDE - image.width) // 2, (SIDE - image.height) // 2))
     except RecordError as error:
         log.warning(error)
         title = "cannot be read"
     ImageDraw.Draw(cell).text((0, SIDE + 2), title[:_MOST_LETTERS], _TEXT, _font(13))
     return cell
+
+
+def _with_files(records: Records, index: int) -> NDArray[Any]:
+    """The image with its masks laid over it in colours, and its pairs to its right."""
+    files = (records.decoded(index, *file) for file in records.files_of(index).items())
+    if not (others := [pixels for pixels in files if isinstance(pixels, np.ndarray)]):
+        return records.rgb(index)
+    image, pairs = _colour(records.rgb(index)), []
+    for pixels in others:
+        if pixels.ndim == 2:
+            tint = Image.fromarray((pixels[..., None] * _HUES % 256).astype(np.uint8))
+            shown = Image.fromarray(np.where(pixels, 150, 0).astype(np.uint8))
+            image.paste(tint.resize(image.size, 0), mask=shown.resize(image.size, 0))
+        else:
+            pairs.append(np.asarray(_colour(pixels).resize(image.size)))
+    return np.hstack([np.asarray(image), *pairs])
+
+
+def _colour(pixels: NDArray[Any]) -> Image.Image:
+    pixels = eight_bit(pixels)
+    colours = pixels[:, :, :3] if pixels.shape[2] >= 3 else pixels[:, :, 0]
+    return Image.fromarray(colours).convert("RGB")
 
 
 @functools.cache

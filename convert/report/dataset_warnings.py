@@ -19,9 +19,10 @@ _BOX_OUTCOMES = {
 }
 
 
-def before_run(kind: Format, entries: Entries, is_shuffled: bool) -> None:
+def before_run(kind: Format, entries: Entries, is_shuffled: bool, is_wanted: bool) -> None:
+    """A lack of labels `is_wanted` under --nolabel."""
     kind.advise(entries, is_shuffled)
-    if not (entries.label or entries.columns):
+    if not (entries.label or entries.others or is_wanted):
         effect = "every record gets the label 0"
         if kind.info.tolerant_consumer:
             effect = "the images are stored without any"

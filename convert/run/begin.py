@@ -103,7 +103,8 @@ def locate(conversion: Conversion) -> Sample:
     settings, entries, root = conversion
     root.check(entries)
     entries = root.locate(entries, settings.runtime.read_order)
-    dataset_warnings.before_run(settings.format, entries, settings.sharding.shuffle)
+    is_shuffled, no_label = settings.sharding.shuffle, settings.options["label"] is False
+    dataset_warnings.before_run(settings.format, entries, is_shuffled, no_label)
     return Sample(conversion._replace(entries=entries))
 
 

@@ -30,7 +30,7 @@ from convert.output import state
 from convert.plan import Shard
 from convert.storage.root import Found
 from convert.system import disk
-from convert.workers.batch import BucketError, Extent, Locator, Place
+from convert.workers.batch import BucketError, Extent, FilePlace, Locator, Place
 
 _STATE = "buckets"
 # Place, size, whether the content is the reason for a skip, and a checksum of all that.
@@ -45,7 +45,7 @@ def bucket_bytes(total: float) -> float:
 
 
 class Buckets(Locator):
-    """Places run on from one shard to the next, and `starts` has each shard's first."""
+    """Places run on from one shard to the next, and `starts` has each shard's first row."""
 
     def __init__(
         self,
@@ -55,8 +55,13 @@ class Buckets(Locator):
         source: str,
         starts: dict[int, int],
         writers: int = 1,
+        per_row: int = 1,
     ) -> None:
-        """Go on from the last checkpoint in `folder`, if all that it counts on is still there."""
+        """Go on from the last checkpoint in `folder`, if all that it counts on is still there.
+
+        A row has a place for each of its `per_row` files.
+        """
+        self._per_row = per_row
         self.folder, self._wanted, self._source, self._starts = folder, wanted, source, starts
         self._done = dict.fromkeys(starts, 0)
         size = bucket_bytes(len(wanted) * file_bytes)
@@ -125,8 +130,8 @@ class Buckets(Locator):
             self.checkpoint()  # If a write has failed, this raises that again and saves nothing.
 
     def places(self, shard: Shard, start: int, stop: int) -> list[Place]:
-        start, stop = self._starts[shard.index] + start, self._starts[shard.index] + stop
-        found: list[Place] = []
+        start, stop, step = self._place(shard, start), self._place(shard, stop), self._per_row
+        found: list[FilePlace] = []
         for bucket in range(start // self.rows, (stop - 1) // self.rows + 1):
             with self._lock:
                 index = self._index(bucket)
@@ -135,15 +140,17 @@ class Buckets(Locator):
             own = range(max(start, bucket * self.rows), min(stop, (bucket + 1) * self.rows))
             files = index.result()
             found += (files.get(place, "the file is missing") for place in own)
-        return found
+        return [
+            found[at] if step == 1 else found[at : at + step] for at in range(0, len(found), step)
+        ]
 
     def would_free(self, shard: Shard, done: int) -> bool:
-        first = self._starts[shard.index]
-        return (first + done) // self.rows > (first + self._done[shard.index]) // self.rows
+        before = self._place(shard, self._done[shard.index])
+        return self._place(shard, done) // self.rows > before // self.rows
 
     def free(self, shard: Shard, done: int) -> None:
         """Delete the buckets that nothing else needs."""
-        start, stop = (self._starts[shard.index] + at for at in (self._done[shard.index], done))
+        start, stop = self._place(shard, self._done[shard.index]), self._place(shard, done)
         self._done[shard.index] = done
         self._wanted[start:stop] = False
         for bucket in range(start // self.rows, math.ceil(stop / self.rows)):
@@ -155,6 +162,9 @@ class Buckets(Locator):
         self._scanner.shutdown(cancel_futures=True)
         self._writer.shutdown(cancel_futures=True)
         self._saver.shutdown()
+
+    def _place(self, shard: Shard, row: int) -> int:
+        return (self._starts[shard.index] + row) * self._per_row
 
     def _path(self, bucket: int) -> Path:
         return self.folder / f"{bucket:06d}"
@@ -217,9 +227,9 @@ class Buckets(Locator):
             shutil.rmtree(self.folder, ignore_errors=True)
             disk.make_folder(self.folder)
 
-    def _scan(self, bucket: int) -> dict[int, Place]:
+    def _scan(self, bucket: int) -> dict[int, FilePlace]:
         """Reading it through, in order, also brings it into the page cache for the workers."""
-        found: dict[int, Place] = {}
+        found: dict[int, FilePlace] = {}
         if not (self._lengths[bucket] and self._is_wanted(bucket)):
             return found
         path, offset = os.fspath(self._path(bucket)), 0

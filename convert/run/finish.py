@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from convert import text
 from convert.columns import BoxColumn, ClassColumn, VectorColumn, count_each
 from convert.errors import ConvertError, DamageError, log
+from convert.fields import Bytes, Mask, Schema
 from convert.formats import manifest
 from convert.formats.caffe import datum
 from convert.formats.manifest import Manifest, ShardEntry, class_counts
@@ -21,7 +23,7 @@ from convert.run import copies
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
 from convert.run.replaced import SplitRecord, keys_of
-from convert.stats import RecordStats
+from convert.stats import RecordStats, mask_kind, nulls
 from convert.workers import held_out
 
 
@@ -51,7 +53,9 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
 
     all_labels = sum(labels.values(), Counter[int]())
     content = replace(
-        Manifest.of(kind.info.name, settings.schema, total, all_labels, described),
+        Manifest.of(
+            kind.info.name, _as_stored(settings.schema, total), total, all_labels, described
+        ),
         boxes=dataset_warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
         chosen=record.get("chosen"),
         guessed=record.get("guessed"),
@@ -84,6 +88,21 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         files[name] = [data]
     destination.commit(content, files, settings.options["mean"])
     return content
+
+
+def _as_stored(schema: Schema, total: RecordStats) -> Schema:
+    """With what only the records could tell, such as the depth of the masks."""
+    stored = Schema(schema)
+    for name, field in schema.items():
+        if isinstance(field, Bytes) and total.counts[nulls(name)]:
+            stored[name] = Bytes(has_nulls=True)
+        for bits, channels in product((8, 16), (1, 3, 4)):
+            if (
+                isinstance(field, Mask)
+                and total.counts[mask_kind(name, bits, channels)] == total.written
+            ):
+                stored[name] = replace(field, bits=bits, channels=channels)
+    return stored
 
 
 def _split_record(task: Task, hashes: Path) -> SplitRecord:

@@ -11,7 +11,7 @@ from convert import text
 from convert.errors import ConvertError
 from convert.job import OPTIONS, foreign_options
 from convert.options import flag
-from convert.paths import PathLike, is_url
+from convert.paths import stored_location
 from convert.run.resolve import Conversion, Settings
 from convert.upgrade.sources import revision
 
@@ -32,7 +32,7 @@ def identify(conversion: Conversion, defaults_of: str | None) -> Identity:
         "settings": stored_settings(settings),
         "defaults_of": defaults_of,
         "list": entries.fingerprint(),
-        "columns": {title: column.field.type_name for title, column in entries.columns.items()},
+        "columns": {title: column.field.type_name for title, column in entries.others.items()},
     }
 
 
@@ -42,17 +42,12 @@ def stored_settings(settings: Settings) -> dict[str, Any]:
     values = {name: options[name] for name, option in OPTIONS.items() if option.is_setting}
     order = "rgb" if options["encoded"] else raw_order or options["channel_order"] or "rgb"
     values |= {
-        "root": stored_root(options["root"]),
+        "root": stored_location(options["root"]),
         "mean": options["mean"] is not None,
         "split": options["split"] and [list(pair) for pair in options["split"].items()],
         "channel_order": order,
     }
     return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
-
-
-def stored_root(given: PathLike) -> str:
-    root = os.fsdecode(given)
-    return text.without_secrets(root) if is_url(root) else root and os.path.abspath(root)
 
 
 def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:

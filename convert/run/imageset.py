@@ -11,10 +11,10 @@ from typing import Any
 
 from convert import formats, text
 from convert.errors import ConvertError, UsageError, collected, explained, log, without_doubts
-from convert.fields import Text
+from convert.fields import CAPTION, Field, Mask, Pair, Text
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
-from convert.job import Job, prints_report, report_paths
+from convert.job import Job, prints_report, report_paths, sources_of, values_of
 from convert.output.destination import TakenError
 from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
@@ -61,9 +61,16 @@ def check_machine(job: Job) -> None:
     """Fail at once if a package or a device that the job needs is not there."""
     resources.fill_standard_descriptors()
     kind = formats.get(job.to)
-    if job.keep is not None and not kind.holds(Text()):
-        others = formats.that_hold(Text())
-        raise UsageError(f"{kind.info.title} has no place for --keep. Use --to {others}.")
+    asked: dict[str, tuple[object, Field]] = {
+        "--keep": (values_of(job)["keep"] not in (None, ("none",)), Text()),
+        "--captions": (CAPTION in sources_of(job), Text()),
+        "--masks": (job.masks, Mask()),
+        "--pair": (job.pair, Pair()),
+    }
+    for option, (is_given, field) in asked.items():
+        if is_given and not kind.holds(field):
+            others = formats.that_hold(field)
+            raise UsageError(f"{kind.info.title} has no place for {option}. Use --to {others}.")
     if job.cluster is None:
         check_device(job.device, job.gpus)
     else:
@@ -86,7 +93,7 @@ def open_job(
         entries, settings = as_begun(stored, conversion.entries), conversion.settings
         schema = entries.schema(settings.schema.policy)
         conversion = Conversion(settings._replace(schema=schema), entries, root)
-    elif not stored and (job.split_column is not None or entries.groups):
+    elif not stored and (job.split_column or "split_column" in entries.guessed or entries.groups):
         refuse_shared_names(conversion.settings.sharding, conversion.entries)
     return conversion, identify(conversion, defaults_of)
 

@@ -265,15 +265,17 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
     folder, file_bytes = _bucket_folder(task), task.strategy.profile.file_bytes
     source = f"{task.owner(task.shards[0])} {task.root.version()}"
     writers = choose_writers(task.runtime.workers, len(pending))
-    buckets = Buckets(folder, wanted, file_bytes, source, starts, writers)
+    wanted = wanted.repeat(per_row := 1 + len(task.root.parts))
+    buckets = Buckets(folder, wanted, file_bytes, source, starts, writers, per_row)
     try:
         with contextlib.closing(buckets):
             # A repaired archive has another version, and so new buckets.
             buckets.may_be_stale = bool(buckets.have.any()) and task.strategy.read_order == "disk"
             if not buckets.progress.get("complete"):
                 totals.status.to_sweep = missing = int((wanted & ~buckets.have).sum())
+                size = file_bytes * missing / per_row
                 lack = disk.lack_of_room(
-                    folder.parents[1], "the buckets need", file_bytes * missing, 0, _SCRATCH_DOUBT
+                    folder.parents[1], "the buckets need", size, 0, _SCRATCH_DOUBT
                 )
                 if lack and task.runtime.check_space:
                     raise ConvertError(f"{lack} Give --scratch a folder with more room.")
@@ -297,7 +299,7 @@ def _through_buckets(task: Task, pending: list[Shard], totals: RunTotals) -> Gen
 def _sweep(task: Task, sweep: Sweep, buckets: Buckets, totals: RunTotals) -> None:
     metrics, due, interval = Metrics(), 0.0, task.runtime.checkpoint_seconds
     try:
-        found = task.root.sweep(sweep, metrics)
+        found = task.root.sweep_all(sweep, metrics)
         with contextlib.closing(buckets.fill(found, metrics, interval)) as filling:
             for _ in itertools.takewhile(lambda _: not sweep.stop.is_set(), filling):
                 if time.monotonic() >= due:

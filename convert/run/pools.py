@@ -31,6 +31,7 @@ def open_pool(
 ) -> Pool:
     settings, entries, root = conversion
     runtime, workers = settings.runtime, choose_workers(settings.runtime.workers)
+    sharding = settings.sharding  # Only the splits that we draw give up copies to later ones.
     setup = Setup(
         root=root,
         format=settings.format,
@@ -38,7 +39,9 @@ def open_pool(
         readers=runtime.readers,
         image_timeout=runtime.image_timeout,
         needs_dali=device != "cpu" and takes_any(settings.schema.policy, entries),
-        splits=tuple(settings.sharding.split or ()),
+        splits=tuple(sharding.split or ())[
+            : len(sharding.divides_train or sharding.split or ()) + 1
+        ],
         hashes=hashes,
         only_hashes=only_hashes,
     )

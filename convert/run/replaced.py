@@ -28,9 +28,10 @@ from convert.options import flag
 from convert.output import state
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
+from convert.paths import stored_location
 from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
 from convert.run.hashing import hash_files
-from convert.run.identity import has_same_root, stored_root, stored_settings
+from convert.run.identity import has_same_root, stored_settings
 from convert.run.resolve import Conversion, Settings
 from convert.workers.batch import Locator
 
@@ -76,7 +77,7 @@ class Replaced:
     def __init__(self, job: Job, workspace: Workspace) -> None:
         self._workspace, self._content = workspace, workspace.published
         self._settings = self._content.settings or {}
-        self._same_root = has_same_root(self._settings, stored_root(job.root))
+        self._same_root = has_same_root(self._settings, stored_location(job.root))
         self._has_list = job.list_file is not None
 
     @classmethod

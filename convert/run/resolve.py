@@ -1,6 +1,7 @@
 """From the request to the decisions. Every option that was left open is settled here."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,15 +12,18 @@ from convert.columns import BoxColumn, ClassColumn
 from convert.decode.encode import DEFAULT_QUALITY
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log
-from convert.fields import Schema, Vector
+from convert.fields import Image, Mask, Pair, Schema, Vector, free_name
 from convert.formats.base import Format
 from convert.job import OPTIONS, Job, stores_encoded, values_of
-from convert.plan import listed_splits
+from convert.labels.boxes.objects import has_boxes
+from convert.plan import is_training, listed_splits
 from convert.run.image_type import best_type, lossy_share_by_name
 from convert.settings import ImagePolicy, Runtime, Sharding
+from convert.storage.attached import WithAttached, with_attached
 from convert.storage.root import Root
 
 _Part = TypeVar("_Part", ImagePolicy, Runtime, Sharding)
+_MASK_PAD = 255  # The class that losses ignore, since Pascal VOC.
 # What these are if nothing speaks for another value. That is no choice, and is not printed.
 _PLAIN = {
     "fit": "squash",
@@ -57,6 +61,13 @@ class Conversion(NamedTuple):
     entries: Entries
     root: Root
 
+    def without_attached(self) -> "Conversion":
+        if not isinstance(self.root, WithAttached):
+            return self
+        entries = dataclasses.replace(self.entries, attached={})
+        schema = entries.schema(self.settings.schema.policy)
+        return Conversion(self.settings._replace(schema=schema), entries, self.root.main)
+
 
 class _Options(dict[str, Any]):
     """A job's values. The first choice for an open option holds."""
@@ -83,8 +94,9 @@ def resolve(
     """`earlier` has the choices of the run that this one resumes, which are not made again."""
     options, kind = _Options(job), formats.get(job.to)
     options.choose(**_checked_choices(earlier or {}))
-    entries = _with_splits(options, _fitted(entries, kind))
-    _choose_by_source(options, entries, root)
+    entries, shares = _with_splits(options, _fitted(options, entries, kind), kind)
+    root = with_attached(root, entries, job.root, job.retry_seconds)
+    _choose_by_source(options, entries, root, draws=bool(job.split))
     _choose_by_format(options, entries, root, kind)
     options.update({name: value for name, value in _PLAIN.items() if options.is_open(name)})
     options["encoded"] = stores_encoded(job)
@@ -92,10 +104,13 @@ def resolve(
     kind = dataclasses.replace(kind, **{name: options[name] for name in own})
     background = None if options["background"] == "none" else options["background"]
     policy = options.part(ImagePolicy, background=background, for_mean=job.mean is not None)
-    schema = entries.schema(kind.image_policy(policy))
-    kind.check(entries, schema, options["split"] or ())
+    entries = _with_policies(options, entries, policy := kind.image_policy(policy), kind)
+    schema = entries.schema(policy)
+    kind.check(entries, schema, shares or ())
     _check(options, entries, schema)
-    sharding, runtime = options.part(Sharding), options.part(Runtime)
+    divides_train = options["split"] if options["split"] != shares else None
+    sharding = options.part(Sharding, split=shares, divides_train=divides_train)
+    runtime = options.part(Runtime)
     return Conversion(
         Settings(kind, schema, sharding, runtime, options, options.chosen), entries, root
     )
@@ -110,38 +125,100 @@ def _checked_choices(earlier: Mapping[str, Any]) -> dict[str, Any]:
     return {name: OPTIONS[name].kind.plain(v) for name, v in checked.items() if v is not None}
 
 
-def _fitted(entries: Entries, kind: Format) -> Entries:
-    """Without what nobody asked for, and the format has no place for."""
-    label = entries.label
+def _fitted(options: _Options, entries: Entries, kind: Format) -> Entries:
+    """Without what nobody asked for, and the format has no place for. Images are never left out
+    unasked. Where all columns are kept, one that has the name of a format's own gets another."""
+    label, keep = entries.label, options["keep"]
     if isinstance(label, BoxColumn) and not (len(label.labels) or kind.holds(label.field)):
         entries = dataclasses.replace(entries, label=None)
-    if lost := {t: own.field for t, own in entries.columns.items() if not kind.holds(own.field)}:
+    lost = {
+        title: own.field
+        for title, own in entries.others.items()
+        if not (
+            kind.holds(own.field) or isinstance(own.field, Image) or keep not in (None, ("none",))
+        )
+    }
+    if lost:
         log.warning(
             f"{entries.origin} also holds {', '.join(map(text.show, lost))}. To store those, add "
             f"--to {formats.that_hold(next(iter(lost.values())))}."
         )
-    kept = {title: column for title, column in entries.columns.items() if title not in lost}
-    return dataclasses.replace(entries, columns=kept)
-
-
-def _with_splits(options: _Options, entries: Entries) -> Entries:
-    """If the source names its splits, those are the job's. One alone may be divided."""
-    if not entries.folds:
-        return entries
-    names, assigned = listed_splits(entries, entries.folds)
-    if not options["split"]:
-        shares = (np.bincount(assigned) / len(entries)).tolist()
-        options.update(split=dict(zip(names, shares, strict=True)), split_column=None)
-        return entries
-    if len(names) > 1:
-        raise ConvertError(
-            f"{entries.origin} has splits of its own ({', '.join(names)}). Drop --split."
+    titles = {title: title for title in entries.others if title not in lost}
+    if options["resize"] and not keep and (stale := [t for t in titles if "/bbox/" in t]):
+        log.warning(
+            f"{', '.join(map(text.show, stale))} would not follow --resize, and are left out."
         )
-    return dataclasses.replace(entries, folds=None)
+        titles = {title: title for title in titles if title not in stale}
+    for title in titles if keep in (None, ("all",)) else ():
+        if title in kind.own_columns and title not in (options["pair"] or ()):
+            titles[title] = free_name(title, [*titles, *kind.own_columns])
+            log.info(f"{text.show(title)} is stored as {text.show(titles[title])}.")
+    return dataclasses.replace(
+        entries,
+        keys=entries.keys if entries.keys and kind.takes_keys(entries) else None,
+        columns={titles[t]: own for t, own in entries.columns.items() if t in titles},
+        attached={titles[t]: own for t, own in entries.attached.items() if t in titles},
+    )
 
 
-def _choose_by_source(options: _Options, entries: Entries, root: Root) -> None:
-    if options["split"] and not entries.folds:
+def _with_policies(options: _Options, entries: Entries, main: ImagePolicy, kind: Format) -> Entries:
+    """Masks and pairs are treated as the main image is, but each has its own type of file."""
+    attached, main = dict(entries.attached), main._replace(for_mean=False)
+    for title, column in attached.items():
+        field = Pair() if type(column.field) is Image else column.field
+        if main.resize and field is not column.field:
+            own = shlex.quote(text.show(title))
+            raise ConvertError(
+                f"the images in {own} have one channel, and may be masks or pictures. Add --masks "
+                f"{own} to keep their values, or --pair NAME={own} to resize them smoothly."
+            )
+        if isinstance(field, Mask):
+            pad = _MASK_PAD if options["mask_pad"] is None else options["mask_pad"]
+            policy = main._replace(encode_type="png", pad_value=pad)
+        elif not isinstance(field, Pair):
+            continue
+        elif kind.needs_one_type and "encode_type" in options.chosen and not main.quality:
+            is_lossy = lossy_share_by_name(column.files, otherwise=0) > 0.5
+            policy = main._replace(encode_type="jpg" if is_lossy else "png")
+        else:
+            policy = main
+        attached[title] = dataclasses.replace(column, field=type(field)(policy))
+    return dataclasses.replace(entries, attached=attached)
+
+
+def _with_splits(
+    options: _Options, entries: Entries, kind: Format
+) -> tuple[Entries, Mapping[str, float] | None]:
+    """The source's own splits are the job's, and --split divides its training set."""
+    given, without = options["split"], dataclasses.replace(entries, folds=None)
+    if not entries.folds:
+        return entries, given
+    names, assigned = listed_splits(entries, entries.folds)
+    shares = dict(zip(names, (np.bincount(assigned) / len(entries)).tolist(), strict=True))
+    if not given:
+        # These formats have a split as a folder or a file in OUT, where the user means OUT itself.
+        if len(names) == 1 and not (entries.declares_splits or kind.info.shard_bytes):
+            return without, None
+        options.update(split=shares, split_column=None)
+        return entries, shares
+    if not is_training(names[0]):
+        raise ConvertError(
+            f"--split divides a training set, and {entries.origin} has only {', '.join(names)}. "
+            "To draw new splits from all of it, add --join-splits."
+        )
+    if taken := [name for name in names[1:] if name.lower() in map(str.lower, given)]:
+        raise ConvertError(
+            f"{entries.origin} has a split {taken[0]} already. Drop --split, or give the new one "
+            "another name. To draw all the splits anew, add --join-splits."
+        )
+    if len(names) == 1:
+        return without, given
+    whole = shares.pop(names[0])
+    return entries, {name: whole * share for name, share in given.items()} | shares
+
+
+def _choose_by_source(options: _Options, entries: Entries, root: Root, draws: bool) -> None:
+    if draws:
         options.choose(split_stable=True)
     if root.keeps_order or not entries.label:
         options.choose(shuffle=False)
@@ -172,6 +249,17 @@ def _check(options: _Options, entries: Entries, schema: Schema) -> None:
     label, policy = entries.label, schema.policy
     if options["multi_label"] and isinstance(label, BoxColumn):
         raise UsageError(f"{entries.origin} holds boxes, which have one class. Drop --multi-label.")
+    if options["box_format"] not in ("xyxy", "none") and not isinstance(label, BoxColumn):
+        raise UsageError("--box-format says how to read --box-columns. Add those.")
+    if options["mask_pad"] is not None and not any(isinstance(f, Mask) for f in schema.values()):
+        raise UsageError(f"{entries.origin} has no masks. Add --masks, or drop --mask-pad.")
+    for title, field in schema.others.items() if policy.resize and not options["keep"] else ():
+        if has_boxes(field):
+            raise ConvertError(
+                f"the boxes in {text.show(title)} would not follow --resize. To make them the "
+                f"label, add --label-column {shlex.quote(text.show(title))}. Or name the columns "
+                "to store with --keep."
+            )
     # The usual quality only asks that files are encoded again.
     has_quality = not policy.encode_type and policy.quality not in (None, DEFAULT_QUALITY)
     if has_quality and not lossy_share_by_name(entries, otherwise=1):

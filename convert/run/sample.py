@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.errors import log
+from convert.fields import Pair
 from convert.plan import Shard
 from convert.run.pools import open_pool
 from convert.run.resolve import Conversion
@@ -69,7 +70,15 @@ class Sample:
         for batch in self.convert("cpu", order):
             total += sum(self.stored(len(value)) for value in batch.values)
             most_values = max([most_values, *map(math.prod, batch.outcome.shapes)])
+        if self.tried is not self.conversion:  # A pair is about as large as its image.
+            total *= 1 + sum(isinstance(field, Pair) for field in self.settings.schema.values())
         return Sizes(total / len(order), most_values)
+
+    @cached_property
+    def tried(self) -> Conversion:
+        """What a trial converts. In one pass, an image's attached files cannot be picked out."""
+        is_swept = self.root.read_order(self.settings.runtime.read_order) == "archive"
+        return self.conversion.without_attached() if is_swept else self.conversion
 
     @cached_property
     def profile(self) -> StorageProfile:
@@ -107,5 +116,5 @@ class Sample:
 
     def convert(self, device: str, order: NDArray[np.uint32]) -> Generator[RecordBatch]:
         """Nothing is written."""
-        with open_pool(self.conversion, device, self.stand_ins or Locator()) as pool:
-            yield from filter(None, pool.stream(Shard(0, "", 0, self.entries, order), 0))
+        with open_pool(self.tried, device, self.stand_ins or Locator()) as pool:
+            yield from filter(None, pool.stream(Shard(0, "", 0, self.tried.entries, order), 0))

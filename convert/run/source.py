@@ -2,33 +2,42 @@
 
 import contextlib
 import os
-from collections.abc import Container
+import textwrap
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from convert import text
+import numpy as np
+
+from convert import formats, text
 from convert.columns import BoxColumn, TagColumn, VectorColumn
 from convert.dataset.find import find, is_dataset
 from convert.dataset.foreign import refuse_shards
 from convert.dataset.source import DatasetSource, own_classes
-from convert.entries import Entries
+from convert.entries import NO_LABEL, Entries
 from convert.errors import ConvertError, UsageError, log, silenced
+from convert.fields import Text
 from convert.formats import manifest
-from convert.job import Job, report_paths, values_of
+from convert.job import Job, report_paths, sources_of, values_of
+from convert.labels.attach import with_fields
+from convert.labels.boxes import objects
 from convert.labels.boxes.yolo_description import is_description
 from convert.labels.classes import Classes, read_classes
+from convert.labels.files import partners
 from convert.labels.files.documents import may_be_folder
-from convert.labels.folders import check_siblings
+from convert.labels.folders import check_siblings, with_own_split
 from convert.labels.known import cifar
-from convert.labels.load import read_folders, read_list
+from convert.labels.load import read_list
 from convert.labels.rules import Rules
 from convert.labels.textfile import raw
+from convert.labels.unlisted import read_folders
 from convert.options import COLUMNS, as_flags, flag
 from convert.output import workspace
+from convert.plan import listed_splits
 from convert.run import selection
 from convert.storage.locations import open_input, open_root
 from convert.storage.root import FileRoot, Root
-from convert.upgrade.sources import older_rules
+from convert.upgrade.sources import older_entries, older_rules
 
 _COLUMN_OPTIONS = (
     "image_column",
@@ -45,13 +54,39 @@ def load(job: Job, is_older: bool = False) -> tuple[Entries, Root]:
     """The entries that the job takes. It `is_older` if a release with other defaults began it."""
     rules = older_rules(_rules(job), job.to) if is_older else _rules(job)
     if job.list_file is None and is_dataset(job.root):
-        return _load_dataset(job, rules)
+        return _load_dataset(job, rules, is_older)
     entries, root = _read(job, rules)
-    if job.list_file is None and entries.classes and isinstance(root, FileRoot):
-        is_sorted = not (job.classes or isinstance(entries.label, BoxColumn))
-        if is_sorted and check_siblings(entries.classes, os.fsdecode(job.root), root):
+    if job.list_file is None and isinstance(root, FileRoot):
+        location, has_boxes = os.fsdecode(job.root), isinstance(entries.label, BoxColumn)
+        is_sorted = entries.classes and not (job.classes or has_boxes)
+        if is_sorted and check_siblings(entries.classes, location, root):
             entries = replace(entries, classes_inferred=False)
-    return _selected(job, entries), root
+        entries = with_own_split(entries, location)
+    return _selected(job, _whole(job, entries, root, rules, is_older)), root
+
+
+def _whole(job: Job, entries: Entries, root: Root | None, rules: Rules, is_older: bool) -> Entries:
+    """With the fields that the job asks for, and without what it declines."""
+    if not entries.label and rules.box_format != "none" and (title := objects.find(entries)):
+        entries = objects.as_label(entries, title, rules)
+    files = root if isinstance(root, FileRoot) else None
+    entries = with_fields(entries, files, os.fsdecode(job.root), rules)
+    if not rules.has_label:
+        entries = replace(
+            entries, label=None, faults=entries.faults and entries.faults.without(NO_LABEL)
+        )
+    if job.join_splits or (is_older and not entries.declares_splits):
+        entries = replace(entries, folds=None)
+    if is_older:
+        return older_entries(entries)
+    if isinstance(boxes := entries.label, BoxColumn) and not formats.get(job.to).keeps_box_members:
+        entries = replace(entries, label=(bare := boxes.bare()))
+        if crowds := len(boxes.labels) - len(bare.labels):
+            log.warning(
+                f"{entries.origin}: left out {text.count(crowds, 'crowd region')} (iscrowd), since "
+                "this format cannot mark them. A detector would learn each as one object."
+            )
+    return entries
 
 
 def class_names(job: Job) -> tuple[str, ...]:
@@ -63,6 +98,9 @@ def inputs(job: Job) -> list[str]:
     """The paths and URLs that the job names. A dataset's files may be links to anywhere."""
     paths = job.root, job.list_file, job.classes, job.exclude
     named = [os.fspath(path) for path in paths if path]
+    for own in sources_of(job).values():
+        is_file = os.path.isfile(own)
+        named += [own] if is_file else partners.locations(own, os.fsdecode(job.root))
     with contextlib.suppress(ConvertError, OSError):  # Reading it will say what is wrong.
         if job.list_file is None and is_dataset(job.root):
             named += map(os.fspath, find(job.root).files())
@@ -78,8 +116,13 @@ def _rules(job: Job) -> Rules:
         multi_label=job.multi_label or bool(job.tags) or len(given.get("label_column", ())) > 1,
         tags=raw(job.tags) if job.tags else None,
         columns=columns,
-        box_format=job.box_format,
-        draws_splits=bool(job.split) and not {"group_column", "split_column"} & given.keys(),
+        box_format="none" if job.label is False else job.box_format,
+        sources=sources_of(job),
+        has_label=job.label is not False,
+        join_splits=bool(job.join_splits),
+        finds_fields=formats.get(job.to).holds(Text()) and given.get("keep") != ("none",),
+        finds_captions=values["captions"] != "none",
+        draws_splits=bool(job.split) and "group_column" not in given,
         may_skip=job.max_skipped is not None,
         retry_seconds=job.retry_seconds,
     )
@@ -91,14 +134,14 @@ def _selected(job: Job, entries: Entries) -> Entries:
     return entries if chosen is None else entries.take(chosen)
 
 
-def _load_dataset(job: Job, rules: Rules) -> tuple[Entries, Root]:
+def _load_dataset(job: Job, rules: Rules, is_older: bool) -> tuple[Entries, Root]:
     """A subset goes by the names, so the other records need not be read."""
-    dataset = DatasetSource(job.root, is_sampled=bool(job.limit or job.max_per_class))
+    dataset = DatasetSource(job.root, rules, is_sampled=bool(job.limit or job.max_per_class))
     if job.limit and not job.max_per_class and (names := dataset.names()):
-        entries = dataset.entries(rules, selection.select(job, names))
+        entries = _whole(job, dataset.entries(selection.select(job, names)), None, rules, is_older)
         log.info(_summary(entries))
     else:
-        entries = _selected(job, dataset.entries(rules))
+        entries = _selected(job, _whole(job, dataset.entries(), None, rules, is_older))
     return entries, dataset.root(entries)
 
 
@@ -108,7 +151,7 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
         root = open_root(job.root, job.retry_seconds)
         return read_list(location, os.fsdecode(job.list_file), root, rules), root
     if is_dataset(job.root):
-        entries = (dataset := DatasetSource(job.root)).entries(rules)
+        entries = (dataset := DatasetSource(job.root, rules)).entries()
         return entries, dataset.root(entries)
     if cifar.is_cifar(job.root):
         rules.refuse_columns(origin, "CIFAR-100")
@@ -144,11 +187,24 @@ def _summary(entries: Entries) -> str:
         parts.append(text.count(len(entries.classes or label.class_sizes()), "class"))
     if isinstance(label, BoxColumn):
         parts.append(text.count(len(label.labels), "box"))
+    if entries.others:
+        parts.append(f"with {_shown(entries.others)}")
+    splits = ""
+    if entries.folds:
+        names, assigned = listed_splits(entries, entries.folds)
+        sizes = (
+            f"{name} {size:,}" for name, size in zip(names, np.bincount(assigned), strict=True)
+        )
+        splits = f"Splits: {_shown(sizes)}."
     flags = as_flags(entries.guessed)
     if len(flags) > _MAX_FLAGS_SHOWN:  # A table may have thousands of columns of labels.
         flags = flags[:_MAX_FLAGS_SHOWN] + ".."
-    said = f"{entries.origin}: {', '.join(parts)}.", flags and f"Guessed: {flags}.", entries.reading
-    return " ".join(filter(None, said))
+    said = f"{entries.origin}: {', '.join(parts)}.", splits, flags and f"Guessed: {flags}."
+    return " ".join(filter(None, (*said, entries.reading)))
+
+
+def _shown(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(map(text.show, names)), _MAX_FLAGS_SHOWN, placeholder="...")
 
 
 def _classes(job: Job) -> Classes | None:
@@ -162,7 +218,9 @@ def _classes(job: Job) -> Classes | None:
             return read_classes(file, origin)
     with silenced():  # The classes that this folder would get as ROOT.
         other = replace(job, root=location, list_file=None)
-        names = _read(other, Rules(may_skip=True, retry_seconds=job.retry_seconds))[0].classes
+        names = _read(
+            other, Rules(may_skip=True, finds_fields=False, retry_seconds=job.retry_seconds)
+        )[0].classes
     if not names:
         raise ConvertError(f"--classes: {origin} has no class folders.")
     return Classes(names, origin)

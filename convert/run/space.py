@@ -6,6 +6,7 @@ import sys
 
 from convert import text
 from convert.errors import ConvertError
+from convert.fields import Pair
 from convert.plan import Shard
 from convert.run.buckets import bucket_bytes
 from convert.run.machine import Task
@@ -94,7 +95,8 @@ def _scratch_bytes(task: Task, images: int) -> float:
         return 0
     scratch = disk.nearest_existing(task.strategy.scratch)
     same_disk = scratch.stat().st_dev == task.work.parent.stat().st_dev
-    return task.strategy.profile.file_bytes * images if same_disk else 0
+    files = images * (1 + sum(isinstance(own, Pair) for own in task.settings.schema.values()))
+    return task.strategy.profile.file_bytes * files if same_disk else 0
 
 
 def check_address_space(sample: Sample, shards: list[Shard]) -> None:

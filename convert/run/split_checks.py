@@ -43,7 +43,10 @@ def advise(sharding: Sharding, shards: Sequence[Shard], kept: Kept | None = None
         return
     entries, numbers = shards[0].entries, split_numbers(shards)
     _warn_of_missing_classes(entries, list(sharding.split), numbers)
-    if entries.folds and (rows := _in_two_splits(sharding, entries)):  # A YOLO set may mean that.
+    has_paths = entries.unit != "record"  # Each split of a dataset may have its own 0.png.
+    if (
+        entries.folds and has_paths and (rows := _in_two_splits(sharding, entries))
+    ):  # A YOLO set may mean that.
         log.warning(rows)
     if kept is not None and (moved := (kept != FREE) & (kept != numbers)).any():
         log.warning(

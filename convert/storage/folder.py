@@ -9,9 +9,7 @@ import re
 import stat
 import threading
 from array import array
-from collections import deque
-from collections.abc import Callable, Container, Generator, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import ClassVar
@@ -25,11 +23,8 @@ from convert.errors import BadImageError, ConvertError
 from convert.metrics import Metrics
 from convert.storage.loose_files import LooseFiles
 from convert.storage.profile import StorageProfile, profile_storage
-from convert.storage.readahead import Read, ReadAhead
-from convert.storage.root import Found, Sweep, check_file_size, content_or_reason, folder_of
+from convert.storage.root import Found, Sweep, check_file_size, folder_of
 
-_READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
-_AHEAD = 256
 _LOOKED_AT, _USUAL_ENDS = 20_000, (b"", b".jpg", b".png")
 _HIDDEN = re.compile(rb"(?:^|/)\.")
 _NO_ROOT = "ROOT must be a folder, a tar or a zip."
@@ -171,20 +166,11 @@ class Folder(LooseFiles):
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         places = np.flatnonzero(sweep.wanted & ~sweep.have)
         places = places[self._disk_order(sweep.entries, sweep.order[places], sweep.stop)]
-        files = self._read_in_turn(sweep.entries, sweep.order[places], sweep.readers, metrics)
-        with contextlib.closing(files):
-            yield from (([int(place)], file) for place, file in zip(places, files, strict=True))
+        yield from self._sweep_places(sweep, places, metrics)
 
-    def sweep_sample(
-        self, entries: Entries, readers: int | None, metrics: Metrics
-    ) -> Generator[tuple[bytes, float]]:
-        everything = np.arange(len(entries), dtype=np.uint32)
-        in_order = everything[self._disk_order(entries, everything, threading.Event())]
-        order = random_runs(in_order, 128)
-        metrics.seconds.listing += metrics.lap()
-        with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
-            for number, file in enumerate(files, 1):
-                yield file if isinstance(file, bytes) else b"", number / len(entries)
+    def _sample_order(self, entries: Entries) -> NDArray[np.uint32]:
+        every = np.arange(len(entries), dtype=np.uint32)
+        return random_runs(every[self._disk_order(entries, every, threading.Event())], 128)
 
     def _neighbours(self, rows: list[Row], count: int) -> list[bytes]:
         seen, near = {row.name for row in rows}, list[bytes]()
@@ -220,20 +206,6 @@ class Folder(LooseFiles):
 
     def _inodes(self, folder: bytes) -> Iterator[tuple[int, bytes]]:
         return ((entry.inode(), folder + entry.name) for entry in _listing(self.path(folder)))
-
-    def _read_in_turn(
-        self, entries: Entries, indices: NDArray[np.uint32], readers: int | None, metrics: Metrics
-    ) -> Generator[bytes | str]:
-        flying, start = deque[Read](), 0
-        with contextlib.closing(ReadAhead(readers or _READERS)) as ahead:
-            while flying or start < len(indices):
-                if len(flying) < max(_AHEAD, readers or 0):
-                    rows, start = entries.rows(indices[start : start + _AHEAD], 0), start + _AHEAD
-                    flying += ahead.add(partial(self.read, row) for row in rows)
-                read = flying.popleft()
-                if isinstance(content := content_or_reason(partial(ahead.take, read)), bytes):
-                    metrics.source_read(len(content), read.seconds)
-                yield content
 
     def _is_file(self, path: bytes) -> bool:
         status = os.stat(path)

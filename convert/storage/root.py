@@ -1,8 +1,11 @@
 """ROOT, whatever it is: a folder, a URL, an archive or a dataset."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Generator, Iterable, Iterator, Set
+from collections import deque
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence, Set
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert import text
-from convert.entries import Entries, Row
+from convert.entries import Entries, Row, random_runs
 from convert.errors import BadImageError, UsageError
 from convert.metrics import Metrics
 from convert.picture import Content
 from convert.storage.profile import StorageProfile, profile_storage
+from convert.storage.readahead import Read, ReadAhead
 
 _MAX_FILE_BYTES = 2_000_000_000  # A Datum holds less than 2 GiB.
+_READERS = 4  # Enough that the disk never waits for us, and too few to make it seek.
+_AHEAD = 256
 Exists = Callable[[bytes], bool]
 Found = Generator[tuple[list[int], bytes | str]]
 """Places, and the content that they share or the reason that there is none."""
@@ -48,6 +54,8 @@ class Root(ABC):
 
     keeps_order = False
     """Whether its order was chosen on purpose, so that it is not shuffled by default."""
+    parts: Sequence["Root"] = ()
+    """The root of each attached field."""
 
     def is_gray(self) -> bool:
         """Whether all its images are known to have one channel."""
@@ -79,17 +87,47 @@ class Root(ABC):
 
     def sweep(self, sweep: Sweep, metrics: Metrics) -> Found:
         """The wanted files, in the order in which they lie."""
-        raise NotImplementedError
+        return self._sweep_places(sweep, np.flatnonzero(sweep.wanted & ~sweep.have), metrics)
+
+    def sweep_all(self, sweep: Sweep, metrics: Metrics) -> Found:
+        """The same with the attached files. Each row then has a place for each of its files."""
+        return self.sweep(sweep, metrics)
 
     def sweep_sample(
         self, entries: Entries, readers: int | None, metrics: Metrics
     ) -> Generator[tuple[bytes, float]]:
         """Files as fast as a sweep brings them, each with the share of a whole one done so far."""
-        raise NotImplementedError
+        order = self._sample_order(entries)
+        metrics.seconds.listing += metrics.lap()
+        with contextlib.closing(self._read_in_turn(entries, order, readers, metrics)) as files:
+            for number, file in enumerate(files, 1):
+                yield file if isinstance(file, bytes) else b"", number / len(entries)
 
     def version(self) -> str:
         """Changes when files that a sweep has brought may be out of date."""
         return ""
+
+    def _sample_order(self, entries: Entries) -> NDArray[np.uint32]:
+        return random_runs(np.arange(len(entries), dtype=np.uint32), 128)
+
+    def _sweep_places(self, sweep: Sweep, places: NDArray[np.intp], metrics: Metrics) -> Found:
+        files = self._read_in_turn(sweep.entries, sweep.order[places], sweep.readers, metrics)
+        with contextlib.closing(files):
+            yield from (([int(place)], file) for place, file in zip(places, files, strict=True))
+
+    def _read_in_turn(
+        self, entries: Entries, indices: NDArray[np.uint32], readers: int | None, metrics: Metrics
+    ) -> Generator[bytes | str]:
+        flying, start = deque[Read](), 0
+        with contextlib.closing(ReadAhead(readers or _READERS)) as ahead:
+            while flying or start < len(indices):
+                if len(flying) < max(_AHEAD, readers or 0):
+                    rows, start = entries.rows(indices[start : start + _AHEAD], 0), start + _AHEAD
+                    flying += ahead.add(partial(self.read, row) for row in rows)
+                read = flying.popleft()
+                if isinstance(content := content_or_reason(partial(ahead.take, read)), bytes):
+                    metrics.source_read(len(content), read.seconds)
+                yield content
 
 
 class SequentialRoot(Root):

@@ -16,6 +16,7 @@ from convert.entries import Entries
 from convert.fields import Boxes
 from convert.formats.webdataset.codecs import caption_title
 from convert.labels.files.left_out import without_left_out
+from convert.labels.files.names import SPLITS
 from convert.labels.rules import Rules
 from convert.names import plain_cell, plain_names
 from convert.plan import name_hashes
@@ -23,10 +24,17 @@ from convert.upgrade import UNRECORDED
 
 
 def older_rules(rules: Rules, to: str) -> Rules:
-    """Skips had no limit. In a format without boxes, --label-column asked for the labels alone."""
+    """Skips had no limit, and splits and fields were read only when asked for. In a format without
+    boxes, --label-column asked for the labels alone."""
     if "--label-column" in rules.columns and not formats.get(to).holds(Boxes()):
         rules = replace(rules, box_format="none")
-    return replace(rules, may_skip=True)
+    return replace(rules, may_skip=True, join_splits=True, finds_fields=False)
+
+
+def older_entries(entries: Entries) -> Entries:
+    """Samples got new keys, and boxes had nothing beside their class."""
+    label = entries.label.bare() if isinstance(entries.label, BoxColumn) else entries.label
+    return replace(entries, keys=None, label=label)
 
 
 def as_begun(stored: dict[str, Any], entries: Entries) -> Entries:
@@ -61,8 +69,12 @@ def _other_lists(options: Mapping[str, Any], entries: Entries, images_before: in
         yield "chooses an image in the same way however its name is spelled"
     if options["max_per_class"] and has_tags:
         yield "counts each of the tags as a class"
+    if entries.attached:
+        yield "stores a sample's other images too"
     if options["list_file"] is None and entries.unit == "record":
-        yield "reads a tar of samples as a WebDataset, and joins a dataset's classes by name"
+        yield "finds a dataset's shards and samples in another way, and joins its classes by name"
+    elif options["list_file"] is None and _has_split_folders(entries):
+        yield "takes no folder such as train or val for a class"
     elif options["list_file"] is None and not os.path.isdir(options["root"]):
         yield "reads the links and the names in an archive, or at a URL, in another way"
     if same_length and all(map(str.isdigit, classes)) and list(classes) != sorted(classes):
@@ -101,6 +113,10 @@ def _other_records(options: Mapping[str, Any], entries: Entries) -> Iterator[str
         yield "applies --gray to the files that --encoded keeps"
     if options["label_offset"] and not has_boxes and (entries.main_classes < 0).any():
         yield "does not add --label-offset to a negative label"
+
+
+def _has_split_folders(entries: Entries) -> bool:
+    return any(part.lower() in SPLITS for part in entries.name(0).split(b"/")[:-1])
 
 
 def _has_odd_names(entries: Entries) -> bool:

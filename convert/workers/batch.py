@@ -1,5 +1,6 @@
 """What passes between the parent and a worker. The records themselves go through the ring."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,8 +28,10 @@ class Extent(NamedTuple):
     checksum: int
 
 
-Place = Extent | bytes | str | None
+FilePlace = Extent | bytes | str
 """For a file that was read already: where it lies, its content, or why it is bad."""
+Place = FilePlace | list[FilePlace] | None
+"""Of a row's file, or of each if it has several."""
 
 
 class BucketError(DamageError):
@@ -114,6 +117,8 @@ class Outcome:
     skips: dict[int, str] = field(default_factory=dict)
     copies: dict[int, int] = field(default_factory=dict)
     """The rows that are dropped, each with the entry of a later split that has the same file."""
+    values: dict[int, Sequence[Any]] = field(default_factory=dict)
+    """Those of the stored rows, where the schema has late fields."""
     hashes: list[int] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
@@ -128,5 +133,7 @@ class Outcome:
 
     def stored(self, rows: list[Row]) -> list[Row]:
         """Those of the batch's rows that have a record."""
+        if self.values:
+            return [rows[index]._replace(values=own) for index, own in self.values.items()]
         left_out = self.skips.keys() | self.copies.keys()
         return [row for index, row in enumerate(rows[: self.handled]) if index not in left_out]

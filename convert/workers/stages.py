@@ -7,23 +7,26 @@ only a few images' pixels are in memory at once. A bad image passes through as i
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from convert import captions, text
 from convert.decode import boxes
 from convert.decode.base import Decoder, Step, Work
 from convert.decode.encode import picture_of
-from convert.decode.plan import plan_file, plan_pixels
-from convert.entries import Row
+from convert.decode.filetypes import png
+from convert.decode.plan import Leader, plan_file, plan_pixels
+from convert.entries import NO_VALUE, Row
 from convert.errors import BadImageError
-from convert.fields import Boxes, Schema
+from convert.fields import Boxes, Bytes, Field, Schema
 from convert.formats.base import Sample
 from convert.metrics import Metrics
 from convert.picture import Content, Picture, Pixels, Shape, copy_planes, shape_of, size_of
 from convert.settings import ImagePolicy
-from convert.stats import ENCODED_AGAIN, RecordStats
+from convert.stats import ENCODED_AGAIN, RecordStats, mask_kind, nulls
 from convert.storage.readahead import Read, ReadAhead
 from convert.workers.batch import Setup
 from convert.workers.ring import SlotFiller
@@ -32,9 +35,10 @@ _ENCODED_AT_ONCE = 2 << 20
 
 
 class File(NamedTuple):
-    """One of a row's images, as the source has it."""
+    """One of a row's files, as the source has it."""
 
-    policy: ImagePolicy
+    policy: ImagePolicy | None
+    """None unless it is an image."""
     name: bytes
     content: Content | BadImageError
 
@@ -62,19 +66,29 @@ def read(
     return content
 
 
-def plan(files: Iterable[File], decoder: Decoder, metrics: Metrics) -> Iterator[Step]:
-    for policy, name, content in files:
-        step: Step
+def plan(
+    files: Iterable[File], decoder: Decoder, metrics: Metrics, per_row: int = 1
+) -> Iterator[Step]:
+    """One step for each image. A row's other images follow its first."""
+    main: Step = BadImageError()
+    for number, (policy, name, content) in enumerate(files):
+        if policy is None:
+            continue
+        step, follows = main, number % per_row
         try:
             if isinstance(content, BadImageError):
                 step = content
-            elif isinstance(content, bytes):
-                header = decoder.read_header(content)
-                step = Work(name, content, plan_file(policy, name, content, header))
-            else:
+            elif not isinstance(content, bytes):
                 step = Work(name, b"", plan_pixels(policy, name, content), content)
+            elif not follows or isinstance(main, Work):
+                leader = None
+                if follows and isinstance(main, Work):
+                    leader = Leader(main.plan.header, main.plan.placement)
+                header = decoder.read_header(content)
+                step = Work(name, content, plan_file(policy, name, content, header, leader))
         except BadImageError as error:
             step = error.with_traceback(None)
+        main = main if follows else step
         metrics.seconds.plan += metrics.lap()
         yield step
 
@@ -110,6 +124,43 @@ def _encoded(image: Work) -> Encoded:
     return image, picture
 
 
+def assemble(
+    row: Row, files: Sequence[File], images: Iterable[Encoded], schema: Schema
+) -> tuple[Row, list[Sound]]:
+    """A row with the values of its attached files, and its images. Raises BadImageError."""
+    if len(files) == 1:
+        return row, list(map(_sound, images))
+    images, first = iter(images), len(row.values) - len(files) + 1
+    sound, values = [_sound(next(images))], list(row.values[:first])
+    for (title, field), file in zip(
+        islice(schema.items(), 1 + first, None), files[1:], strict=True
+    ):
+        try:
+            if file.policy:
+                sound.append(_sound(next(images)))
+            values.append(None if file.policy else _cell(field, file.content))
+        except BadImageError as error:
+            is_telling = str(error) != NO_VALUE and not file.name.startswith(title.encode() + b".")
+            named = f" {text.show(file.name)}" if is_telling else ""
+            raise BadImageError(f"its {text.show(title)}{named}: {error}") from None
+    return row._replace(values=values), sound
+
+
+def _sound(image: Encoded) -> Sound:
+    if isinstance(image, BadImageError):
+        raise image
+    return image
+
+
+def _cell(field: Field, content: Content | BadImageError) -> Any:
+    """Only binary data may be missing."""
+    if isinstance(content, BadImageError):
+        if isinstance(field, Bytes) and str(content) == NO_VALUE:
+            return None
+        raise content
+    return content if isinstance(field, Bytes) else captions.read(bytes(content))
+
+
 def serialize(
     row: Row, images: Sequence[Sound], setup: Setup, slot: SlotFiller, stats: RecordStats
 ) -> Shape:
@@ -143,12 +194,17 @@ def frame(
 
 def _sample(row: Row, images: Sequence[Sound], schema: Schema, stats: RecordStats) -> Sample:
     sample: Sample = dict(zip(schema, (row.name, *row.values), strict=True))
+    for name in schema.late:
+        if sample[name] is None:
+            stats.counts[nulls(name)] += 1
     if isinstance(schema.label, Boxes):
         name, (image, _) = list(schema)[1], images[schema.images.index(schema.label.image)]
         sample[name] = boxes.moved(sample[name], image.plan, stats.counts)
     for name, (image, picture) in zip(schema.images, images, strict=True):
         sample[name] = picture
-        if not image.plan.keeps_file and image.data and image.plan.policy.keeps_files:
+        if image.plan.policy.pad_value is not None:
+            stats.counts[mask_kind(name, (picture.file or b"")[png.BITS_AT], picture.shape[0])] += 1
+        elif not image.plan.keeps_file and image.data and image.plan.policy.keeps_files:
             stats.note(ENCODED_AGAIN, image.name)
     return sample
 

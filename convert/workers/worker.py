@@ -20,6 +20,7 @@ from convert.decode.base import Decoder
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
+from convert.entries import Row
 from convert.errors import BadImageError, ConvertError, explain, memory_limit
 from convert.metrics import WORKER_STAGES, Metrics
 from convert.picture import Content, size_of
@@ -31,7 +32,7 @@ from convert.workers import stages
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.held_out import HeldOut, file_hash
 from convert.workers.ring import Ring, SlotFiller
-from convert.workers.stages import Encoded, File, Sound
+from convert.workers.stages import Encoded, File
 
 _SUMS = -1  # In place of a row's number.
 Answer = tuple[Outcome, list[memoryview]]
@@ -103,12 +104,15 @@ class _Lane:
         self._setup, self._ring, self._uses_dali = setup, ring, device.uses_dali
         self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
         self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]] | Exception]()
-        self._images = [
-            (at, field.policy)
-            for at, field in enumerate(setup.schema.values())
-            if isinstance(field, fields.Image)
+        attached = list(setup.schema.values())[len(setup.schema) - len(setup.root.parts) :]
+        self._policies = [
+            field.policy if isinstance(field, fields.Image) else None
+            for field in (
+                next(iter(setup.schema.values())),
+                *([] if setup.only_hashes else attached),
+            )
         ]
-        """The fields that name a file, by their places in the schema."""
+        """One for each of a row's files."""
         self._held_out = HeldOut(setup.hashes, setup.splits) if setup.hashes else None
         self._usual_size = 0
         """Of a record in the last batch."""
@@ -142,32 +146,42 @@ class _Lane:
                     f"a worker ran out of memory at {name}{memory_limit()}. {advice}"
                 ) from None
             self._reads.drop(untaken)
-            taken = reads[: outcome.handled * len(self._images)]
+            taken = reads[: outcome.handled * len(self._policies)]
             self._reads.tune(taken, outcome.metrics.seconds.working / len(taken))
             self._usual_size = sum(outcome.sizes) // outcome.handled
             self.done += 1
             yield outcome, slot.spilled
         raise given
 
+    def _attached(self, row: Row) -> list[Row]:
+        return list(map(Row._make, row.values[len(row.values) - len(self._policies) + 1 :]))
+
     def _fetches(self, batch: Batch) -> Iterator[Callable[[], Content]]:
-        """One for each image of each row."""
-        read = self._setup.root.read
+        """One for each file of each row."""
+        root, has_more = self._setup.root, len(self._policies) > 1
         for index, row in enumerate(batch.rows):
-            reason = row.fault or batch.given_up.get(index)
-            place = reason or (batch.places[index] if batch.places else None)
-            yield partial(read, row) if place is None else partial(_fetch, place)
-            for at, _ in self._images[1:]:
-                other = row._replace(name=row.values[at - 1], span=())
-                yield partial(_fetch, reason) if reason else partial(read, other)
+            place = (
+                row.fault
+                or batch.given_up.get(index)
+                or (batch.places[index] if batch.places else None)
+            )
+            first = place[0] if isinstance(place, list) else place
+            yield partial(root.read, row) if first is None else partial(_fetch, first)
+            for at, file in enumerate(self._attached(row)) if has_more else ():
+                own = file.fault or (place[1 + at] if isinstance(place, list) else place)
+                yield partial(root.parts[at].read, file) if own is None else partial(_fetch, own)
 
     def _files(self, batch: Batch, reads: Iterator[Read], metrics: Metrics) -> Iterator[File]:
+        (policy, *others), from_root = self._policies, batch.places is None
         for row in batch.rows:
-            for at, policy in self._images:
-                content = stages.read(self._reads, next(reads), metrics, batch.places is None)
-                yield File(policy, row.values[at - 1] if at else row.name, content)
+            yield File(policy, row.name, stages.read(self._reads, next(reads), metrics, from_root))
+            for own, file in zip(others, self._attached(row), strict=True) if others else ():
+                yield File(
+                    own, file.name, stages.read(self._reads, next(reads), metrics, from_root)
+                )
 
     def _hash(self, files: Iterator[File], outcome: Outcome) -> None:
-        for file in islice(files, 0, None, len(self._images)):
+        for file in files:
             if isinstance(file.content, BadImageError):
                 outcome.skips[outcome.handled] = str(file.content)
             else:
@@ -181,14 +195,16 @@ class _Lane:
         setup, metrics, stats = self._setup, outcome.metrics, outcome.stats
         self._status[0] = batch.serial
         self._prepare_slot(batch, slot)
-        for index, (file, encoded) in enumerate(self._encoded_rows(batch, files, metrics, slot)):
+        for index, (own, encoded) in enumerate(self._encoded_rows(batch, files, metrics, slot)):
             try:
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
-                images = list(map(_sound, encoded))
-                if (original := self._original(file, batch.split)) is not None:
+                row, images = stages.assemble(batch.rows[index], own, encoded, setup.schema)
+                if (original := self._original(own[0], batch.split)) is not None:
                     outcome.copies[index] = original
                 else:
-                    shape = stages.serialize(batch.rows[index], images, setup, slot, stats)
+                    shape = stages.serialize(row, images, setup, slot, stats)
+                    if setup.schema.late:
+                        outcome.values[index] = row.values
                     outcome.shapes.append(shape)
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
             except BadImageError as error:
@@ -208,12 +224,12 @@ class _Lane:
 
     def _encoded_rows(
         self, batch: Batch, files: Iterator[File], metrics: Metrics, slot: SlotFiller
-    ) -> Iterator[tuple[File, list[Encoded]]]:
-        """Each row's main file, and what has become of all its images.
+    ) -> Iterator[tuple[list[File], list[Encoded]]]:
+        """Each row's files, and what has become of all its images.
 
         The status says what is being decoded, so that the parent knows what to blame.
         """
-        start, per_row = 0, len(self._images)
+        start, per_row, images = 0, len(self._policies), len(self._setup.schema.images)
         at_once = 0 if batch.one_by_one else self._decoder.bytes_at_once
         while group := _next_group(files, at_once, per_row):
             rows = batch.rows[start : start + len(group) // per_row]
@@ -221,12 +237,12 @@ class _Lane:
             # Only DALI's pixels differ from the CPU decoder's, so only it gets a second try.
             gives_way = batch.avoids_dali(start) or (batch.one_by_one and not self._uses_dali)
             decoder = CpuDecoder() if gives_way else self._decoder
-            planned = stages.plan(group, decoder, metrics)
-            if per_row == 1 and not self._setup.schema.policy.encoded:
+            planned = stages.plan(group, decoder, metrics, per_row)
+            if images == 1 and not self._setup.schema.policy.encoded:
                 planned = stages.frame(planned, rows, self._setup, slot)
             encoded = stages.encode(stages.decode(planned, decoder, metrics), metrics)
-            for file in group[::per_row]:
-                yield file, list(islice(encoded, per_row))
+            for at in range(0, len(group), per_row):
+                yield group[at : at + per_row], list(islice(encoded, images))
             self._status[1] = 0
             start += len(rows)
 
@@ -256,12 +272,6 @@ def _next_group(files: Iterator[File], at_once: int, per_row: int) -> list[File]
         if size >= at_once and not len(group) % per_row:
             break
     return group
-
-
-def _sound(image: Encoded) -> Sound:
-    if isinstance(image, BadImageError):
-        raise image
-    return image
 
 
 def _fetch(place: Extent | bytes | str) -> bytes:

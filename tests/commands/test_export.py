@@ -188,9 +188,7 @@ def test_every_format_and_option_comes_back_byte_for_byte(tmp_path, caplog, to, 
     assert "differently" not in caplog.text
 
 
-def test_another_programs_fields_are_kept_or_named_though_its_first_sample_lacks_them(
-    tmp_path, caplog
-):
+def test_another_programs_fields_are_kept_though_its_first_sample_lacks_them(tmp_path):
     image = cv2.imencode(".png", photo(0))[1].tobytes()
     files = {"0.png": image, "0.cls": b"1", "1.png": image, "1.cls": b"0"}
     files["1.json"] = b'{"note": "late", "exif": {"a": 1}}'
@@ -199,24 +197,9 @@ def test_another_programs_fields_are_kept_or_named_though_its_first_sample_lacks
             (member := tarfile.TarInfo(name)).size = len(content)
             tar.addfile(member, io.BytesIO(content))
     (command,) = export(tmp_path / "a.tar", tmp_path / "files")
-    assert "the lists lack the columns exif." in caplog.messages
     again = [labels for labels, *_ in contents(convert_back(command))]
     assert [(each.label, each.cells["note"]) for each in again] == [(1, None), (0, "late")]
-
-
-def test_a_second_image_is_an_error_whose_advice_works(tmp_path):
-    image = cv2.imencode(".png", photo(0))[1].tobytes()
-    with tarfile.open(tmp_path / "a.tar", "w") as tar:
-        for name, content in {"0.png": image, "0.mask.png": image, "0.cls": b"1"}.items():
-            (member := tarfile.TarInfo(name)).size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    with pytest.raises(ConvertError, match=r"in mask\.png, .* --to webdataset --image-column png"):
-        export(tmp_path / "a.tar", tmp_path / "files")
-    assert not (tmp_path / "files").exists()
-    job = Job(tmp_path / "a.tar", None, tmp_path / "first", to="webdataset", image_column="png")
-    convert_imageset(job)
-    export(tmp_path / "first", tmp_path / "files")
-    assert [file.read_bytes() for file in tmp_path.glob("files/images/*")] == [image]
+    assert [each.cells["exif"] for each in again] == [None, {"a": 1}]
 
 
 @pytest.mark.parametrize("to", ["lmdb", "parquet", "tfrecord"])

@@ -11,7 +11,7 @@ from foreign_shards import PNG, SUFFIXES, entries_of, write_examples, write_shar
 from samples import turned
 from support import needs_module, photo
 
-from convert import ConvertError, Job, open_dataset
+from convert import ConvertError, Job, fields, open_dataset
 from convert.dataset.records import open_records
 from convert.formats.tfrecord import example
 from convert.run.source import load
@@ -94,34 +94,29 @@ def test_a_format_that_is_not_read_is_named(tmp_path, name, called):
 
 
 @every_format
-def test_a_second_image_in_any_shard_stops_the_run(tmp_path, suffix):
+def test_a_second_image_in_any_shard_is_a_field(tmp_path, suffix):
     write_shard(tmp_path / f"0{suffix}", [0])
     write_shard(tmp_path / f"1{suffix}", [1], **{"mask.png": PNG})
-    with pytest.raises(ConvertError, match=r"more images in mask\.png") as refusal:
-        entries_of(tmp_path)
-    first = re.search(r"--image-column (\w+)", str(refusal.value))[1]
-    assert len(entries_of(tmp_path, image_column=first)) == 2
-    with pytest.raises(ConvertError, match="is an image, which --keep cannot store"):
-        entries_of(tmp_path, to="webdataset", keep="mask.png")
+    assert entries_of(tmp_path).attached["mask"].field == fields.Mask()
+    assert not entries_of(tmp_path, keep="none").attached
 
 
 @every_format
-def test_the_other_fields_of_any_shard_are_named(tmp_path, suffix, caplog):
+def test_the_other_fields_of_any_shard_are_kept_or_named(tmp_path, suffix, caplog):
+    note = "é" if suffix == ".parquet" else "é".encode()
     write_shard(tmp_path / f"0{suffix}", [0])
-    write_shard(tmp_path / f"1{suffix}", [1], note="é".encode(), depth=b"\xfe\0")
-    entries_of(tmp_path)
-    assert "binary data in depth" in caplog.text
-    assert "also holds note." in caplog.text
+    write_shard(tmp_path / f"1{suffix}", [1], note=note, depth=b"\xfe\0")
+    assert entries_of(tmp_path, to="webdataset").others.keys() == {"note", "depth"}
     kept = entries_of(tmp_path, to="webdataset", keep="note").columns["note"]
     assert (kept.missing.tolist(), kept.text(1).decode()) == ([True, False], "é")
-    with pytest.raises(ConvertError, match="its depth is binary data"):
-        entries_of(tmp_path, to="webdataset", keep="depth")
+    assert "also holds depth" in caplog.text
 
 
-def test_a_mask_in_a_struct_is_not_kept_as_text(tmp_path):
-    shard = write_shard(tmp_path / "0.parquet", [0], mask={"bytes": PNG, "path": "0.png"})
-    with pytest.raises(ConvertError, match="its mask is an image"):
-        entries_of(shard, to="parquet", keep="mask")
+def test_a_list_of_images_is_refused_by_name(tmp_path):
+    shard = write_shard(tmp_path / "0.parquet", [0], views=[{"bytes": PNG, "path": "0.png"}])
+    with pytest.raises(ConvertError, match=r"several images in each record, in views.*--keep none"):
+        entries_of(shard, to="parquet")
+    assert len(entries_of(shard, to="parquet", keep="none")) == 1
 
 
 def test_a_time_that_python_cannot_hold_is_kept_as_text(tmp_path):
@@ -169,8 +164,10 @@ def test_whole_floats_are_labels_and_fractions_are_not_lost(tmp_path):
     entries = entries_of(write_shard(tmp_path / "whole.parquet", [2.0, float("nan"), 0.0]))
     assert (entries.main_classes.tolist(), entries.faults.mask.tolist()) == ([2, -1, 0], [0, 1, 0])
     shard = write_shard(tmp_path / "fractions.parquet", [2.0, 0.5])
-    with pytest.raises(ConvertError, match="add --keep label and --to"):
+    with pytest.raises(ConvertError, match="add --label-column label --multi-label"):
         entries_of(shard)
+    chosen = entries_of(shard, label_column="label", multi_label=True)
+    assert chosen.label.rows.tolist() == [[2], [0.5]]
     assert list(entries_of(shard, keep="label", to="parquet").columns) == ["label"]
 
 

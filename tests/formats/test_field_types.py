@@ -1,14 +1,11 @@
 """Every type of field in every format: it comes back as it went in, or is refused by name."""
 
 import json
-import os
-import subprocess
-import sys
 
 import cv2
 import numpy as np
 import pytest
-from support import make_set, manifest, needs_module
+from support import make_set, manifest, needs_module, photo
 
 import convert
 from convert import ConvertError, Job, fields, formats
@@ -47,11 +44,27 @@ for name, cells in {
     "int": [2**40, None, -1, 0],
     "float": [0.5, None, -2.0, 1e10],
     "bool": [True, None, False, True],
+    "list": [[0.5, 2.0], None, [], [1.0]],
+    "struct": [{"a": ["é", None], "b": 1}, None, {"a": [], "b": None}, {"a": None, "b": 2}],
 }.items():
     CASES[name] = (
         lambda n, cells=cells: {"class": n, "more": cells[n]},
         {"label_column": "class", "keep": "more"},
         lambda n, found, cells=cells: repr(found.cells) == repr({"more": cells[n]}),
+    )
+CASES["bytes"] = (
+    lambda n: {"more": [b"\0\xff", None, b"", b"a"][n]},
+    {"keep": "more"},
+    lambda n, found: found.cells == {"more": [b"\0\xff", None, b"", b"a"][n]},
+)
+for name, options in {"mask": {"masks": "other"}, "pair": {"pair": {"pair": "other"}}}.items():
+    CASES[name] = (
+        lambda n: {"other": f"c0/{3 * (n % 2):05d}.png"},
+        options,
+        lambda n, found, name=name: np.array_equal(
+            cv2.imdecode(np.frombuffer(found.cells[name], np.uint8), -1),
+            photo(3 * (n % 2), SIDE, SIDE),
+        ),
     )
 
 
@@ -70,60 +83,23 @@ def test_a_field_comes_back_or_is_refused(images, tmp_path, type_name, to):
     if package := FORMATS[to].package:
         needs_module(package, f"pip install {package}")
     cells, options, is_right = CASES[type_name]
-    rows = (json.dumps({"file_name": name, **cells(n)}) for n, name in enumerate(images.names))
-    (listed := tmp_path / "list.jsonl").write_text("\n".join(rows) + "\n")
+    rows = [{"file_name": name, **cells(n)} for n, name in enumerate(images.names)]
+    if type_name == "bytes":
+        needs_module("pyarrow", "pip install pyarrow")
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), listed := tmp_path / "list")
+    else:
+        (listed := tmp_path / "list.jsonl").write_text("\n".join(map(json.dumps, rows)) + "\n")
     job = Job(images.root, listed, tmp_path / "out", to=to, shuffle=False, workers=1, **options)
-    if not formats.get(to).holds(field := fields.TYPES[type_name]()):
-        with pytest.raises(ConvertError, match=f"Use --to {formats.that_hold(field)}"):
+    if not formats.get(to).holds(fields.TYPES[type_name]()):
+        with pytest.raises(ConvertError, match=r"no place for .*Use --to webdataset, parquet"):
             convert.convert_imageset(job)
         assert not job.out.exists()
         return
     convert.convert_imageset(job)
     assert list(manifest(job.out)["schema"].values())[-1]["type"] == type_name
     records = open_records(job.out)
-    assert [is_right(n, records.labels(n)) for n in range(len(records))] == [True] * COUNT
-
-
-NEW_TYPE = """
-from convert import fields
-from convert.formats.parquet.codecs import CODECS
-
-class Pair(fields.Image, name="pair"):
-    parse = staticmethod(bytes)
-
-CODECS[Pair] = CODECS[fields.Image]
-"""
-A_SOURCE_OF_IT = """
-import dataclasses, sys
-import convert
-from convert.columns import ScalarsBuilder
-from convert.settings import ImagePolicy
-from convert.run import source
-from new_type import Pair
-
-def with_pairs(*arguments, load=source.load, **options):
-    entries, root = load(*arguments, **options)
-    names = ScalarsBuilder().extend(map(entries.name, reversed(range(len(entries))))).build()
-    policy = ImagePolicy(resize=(8, 4), encoded=True, encode_type="png")
-    pairs = dataclasses.replace(names, field=Pair(policy))
-    return dataclasses.replace(entries, columns={"pair": pairs}), root
-
-source.load = with_pairs
-convert.convert_imageset(convert.Job(*sys.argv[1:], to="parquet", shuffle=False, workers=1))
-"""
-
-
-def test_a_new_type_is_one_class_and_one_line_in_a_format(images, tmp_path):
-    """This one is a second image, with a policy of its own."""
-    needs_module("pyarrow", "pip install pyarrow")
-    import pyarrow.parquet as pq
-
-    paths = images.root, images.list, tmp_path / "out"
-    (tmp_path / "new_type.py").write_text(NEW_TYPE)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", A_SOURCE_OF_IT, *paths], env=environment, check=True)
-    rows = pq.read_table(tmp_path / "out/data").to_pylist()
-    for row, own, other in zip(rows, images.names, reversed(images.names), strict=True):
-        assert row["image"]["bytes"] == (images.root / own).read_bytes()
-        pair = cv2.imdecode(np.frombuffer(row["pair"]["bytes"], np.uint8), cv2.IMREAD_COLOR)
-        assert np.array_equal(pair, cv2.resize(cv2.imread(str(images.root / other)), (8, 4)))
+    for n in range(COUNT):
+        found = records.labels(n)
+        assert is_right(n, found._replace(cells={**found.cells, **records.files_of(n)}))

@@ -77,7 +77,7 @@ def test_a_datasets_files_keep_their_type_whatever_their_names_say(tmp_path, nam
 def test_boxes_and_several_labels_come_back(made, tmp_path, to):
     run(made.dataset("boxes"), None, tmp_path / "boxes", to)
     for at, (labels, _) in enumerate(stored(tmp_path / "boxes")):
-        assert np.allclose([rect[1:] for rect in labels.rects], boxes(at), atol=1e-4)
+        assert np.allclose([rect.edges for rect in labels.rects], boxes(at), atol=1e-4)
         assert [rect.label for rect in labels.rects] == ["cat", "dog 1"][: at % 3]
     run(made.dataset("several"), None, tmp_path / "several", to, multi_label=True)
     sets = map(convert.open_dataset, (made.dataset("several"), tmp_path / "several"))
@@ -180,13 +180,13 @@ def test_other_programs_shards(photos, tmp_path):
         ("hub/train", [0, 1, 2], ["x", "y", "z"]),
         ("imagenet", [1, 2, 3], ["0", "n00000000", "n00000001", "n00000002"]),
     ]:
-        keep = "caption" if "captioned" in root else None
+        keep = "caption" if "captioned" in root else "none"
         run(tmp_path / root, None, out := tmp_path / "out", "parquet", overwrite=True, keep=keep)
         assert [(found.label, file) for found, file in stored(out)] == [
             *zip(labels * 4, files, strict=True)
         ]
         assert manifest(out).get("classes") == classes
-        assert stored(out)[3][0].cells == ({"caption": "№ 3"} if keep else {})
+        assert stored(out)[3][0].cells == ({"caption": "№ 3"} if keep != "none" else {})
     assert convert.open_dataset(tmp_path / "hub", split="all").splits == {
         "test": range(1),
         "train": range(1, 13),

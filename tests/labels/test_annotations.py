@@ -110,7 +110,7 @@ FORMS = {
 
 
 def boxes(entries):
-    return {row.name.decode(): list(row.values[0].rects) for row in rows(entries)}
+    return {row.name.decode(): [rect[:5] for rect in row.values[0].rects] for row in rows(entries)}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -144,11 +144,12 @@ def test_any_boxes_read_back(listed):
         assert boxes(read(saved)) == truth
 
 
-def test_crowd_regions_are_left_out_and_counted(caplog):
+def test_a_crowd_region_is_marked():
     document = coco()
     document["annotations"][0]["iscrowd"] = 1
-    assert boxes(read(json.dumps(document))) == TRUTH | {"b c.png": []}
-    assert "left out 1 crowd region" in caplog.text
+    found = {row.name: row.values[0].rects for row in rows(read(json.dumps(document)))}
+    assert [dict(rect.more)["iscrowd"] for rect in found[b"b c.png"]] == [1]
+    assert {dict(rect.more)["iscrowd"] for rect in found[b"a.jpg"]} == {0}
 
 
 def changed(part, index, **values):

@@ -70,8 +70,7 @@ def test_a_flat_folder_has_no_labels(folder):
 @pytest.mark.parametrize("above", ["", "data/"])
 def test_splits_are_classes_only_if_they_are_listed(folder, above):
     names = [f"{above}{split}/cat/1.jpg" for split in ("Train", "extra", "val")]
-    with pytest.raises(ConvertError, match=f"Train, val of .* are splits.*set/{above}Train"):
-        folder(names)
+    assert folder(names).classes == ("cat",)
     assert len(folder(names, f"{above}Train\n{above}extra\n{above}val").classes) == 3
 
 

@@ -95,7 +95,7 @@ def cells(column):
 
 
 def boxes(entries):
-    return [tuple(rect) for each in annotations_of(entries) for rect in each.rects]
+    return [rect[:5] for each in annotations_of(entries) for rect in each.rects]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -111,7 +111,7 @@ def test_named_columns_are_read_with_their_types(read, kind, caplog):
     assert cells_of(entries) == [(r["age"], r["said"]) for r in RECORDS]
     assert cells(entries.groups) == ["007", "8", "007"]
     assert caplog.messages == [
-        "L: 3 images, 2 classes. Guessed: --image-column file. Unused: fold."
+        "L: 3 images, 2 classes, with age, said. Guessed: --image-column file. Unused: fold."
     ]
 
 
@@ -500,7 +500,7 @@ def test_blocks_with_and_without_quotes_follow_each_other(read):
     [
         ([datetime.date(2020, 1, 2), None], ["2020-01-02", None]),
         ([decimal.Decimal("1.50")], ["1.50"]),
-        ([b"abc"], ["abc"]),
+        ([b"abc"], [b"abc"]),
         ([["a", "b"]], ['["a", "b"]']),
         (["a", float("nan")], ["a", None]),
         ([2**53, 0.5], [2.0**53, 0.5]),

@@ -162,7 +162,7 @@ def test_an_image_without_an_xml_file_is_a_skip(tmp_path, place):
 def test_darknets_layout_is_a_yolo_set(tmp_path):
     files = "obj.names", "obj_train_data/1.PNG", "obj_train_data/1.txt"
     entries = read(make(tmp_path, *files, txt=BOX, names=b"ball"))
-    assert annotations_of(entries)[0].rects == (("ball", 0.25, 0.25, 0.5, 0.5),)
+    assert annotations_of(entries)[0].rects == (("ball", 0.25, 0.25, 0.5, 0.5, ()),)
 
 
 @pytest.mark.parametrize("start", ["/data/upload/3/", "..\\..\\media\\"])

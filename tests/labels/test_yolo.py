@@ -41,7 +41,7 @@ def read(root, listed=None, **options):
 
 
 def boxes(entries):
-    return [list(each.rects) for each in annotations_of(entries)]
+    return [[rect[:5] for rect in each.rects] for each in annotations_of(entries)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

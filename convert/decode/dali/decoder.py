@@ -70,7 +70,7 @@ class DaliDecoder:
 
     def _request(self, image: Step) -> Request | None:
         """The graph is built for one policy."""
-        if isinstance(image, Work) and image.plan.policy == self._policy:
+        if isinstance(image, Work) and image.plan.policy == self._policy and image.plan.turn == 1:
             return make_request(image)
         return None
 

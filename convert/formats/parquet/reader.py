@@ -1,11 +1,9 @@
 """Reading a Parquet file of images by position: ours, or one from the Hugging Face Hub."""
 
 import contextlib
-import json
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -15,13 +13,14 @@ import pyarrow.parquet as pq
 
 from convert import text
 from convert.errors import DamageError
+from convert.fields import Integer, is_mask_title
 from convert.formats import checksum
 from convert.formats.base import Reader
-from convert.formats.cells import NoImagesError
+from convert.formats.cells import FILE, NoImagesError
 from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet.codecs import CODECS
 from convert.formats.record import Image, Labels, class_name
-from convert.labels.tables.typed import arrow_values
+from convert.labels.tables.arrow import arrow_values, declared_types
 from convert.system.pinned_file import PinnedFile
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png")
@@ -34,26 +33,34 @@ class ParquetReader(Reader):
     def __init__(self, store: Store, manifest: Manifest | None) -> None:
         checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
         self._file, self._schema = PinnedFile(store.path), manifest and manifest.schema
-        self._cached: dict[bool, tuple[int, Any]] = {}
+        self._cached: dict[str | None, tuple[int, Any]] = {}
         self._footer: Any = None
         with self._opened() as file:
             schema, groups = file.schema_arrow, range(file.num_row_groups)
             self._starts = [0, *accumulate(file.metadata.row_group(n).num_rows for n in groups)]
         if len(set(schema.names)) < len(schema.names):
             raise ValueError("two of its columns have the same name")
-        self.image_column, self._is_struct = _image_column(schema)
+        self._files = _file_columns(schema)
+        self.image_column = _image_column(schema, self._files, store.image_column)
         if manifest:
             self.classes = manifest.classes
             if list(manifest.schema) != schema.names:
                 raise ValueError("its columns are not those of its manifest")
         else:
             self._find_label(schema)
-        self._others = [title for title in schema.names if title != self.image_column]
-        self._others += [f"{self.image_column}.path"] if self._is_struct else []
+        self._others = [title for title in schema.names if title not in self._files]
+        self._others += [f"{self.image_column}.path"] if self._files[self.image_column] else []
+        self._unread = dict.fromkeys(self._files.keys() - {self.image_column}, FILE)
 
     def _find_label(self, schema: Any) -> None:
-        class_names = _class_names((schema.metadata or {}).get(b"huggingface"))
+        self.declared = declared_types(schema)
+        class_names = {
+            title: field.classes
+            for title, field in self.declared.items()
+            if isinstance(field, Integer) and field.classes
+        }
         self._label = "label" if "label" in schema.names else next(iter(class_names), "")
+        self._label = self.label_column = "" if self._label in self._files else self._label
         kind = schema.field(self._label).type if self._label in schema.names else pa.null()
         self.classes = class_names.get(self._label) or self._categories(kind)
         self._has_whole_floats = self._is_whole(kind)
@@ -65,7 +72,7 @@ class ParquetReader(Reader):
         return self._starts[-1]
 
     def labels(self, index: int) -> Labels:
-        cells = dict(self._row(index, images=False))
+        cells = self._row(index) | dict(sorted(self._unread.items()))
         name = (cells.pop(self.image_column, None) or {}).get("path") or ""
         name = name if isinstance(name, bytes) else str(name).encode()
         if self._schema:
@@ -80,10 +87,14 @@ class ParquetReader(Reader):
         return labels._replace(label=label, class_name=class_name(self.classes, label))
 
     def image(self, index: int) -> Image:
-        cell = self._row(index, images=True).as_py()
-        if not isinstance(file := cell["bytes"] if cell and self._is_struct else cell, bytes):
+        if (file := self.attachment(index, self.image_column)) is None:
             raise ValueError("its image is not stored in the file")
         return Image(file)
+
+    def attachment(self, index: int, title: str) -> bytes | None:
+        cell = self._row(index, title).as_py() if title in self._files else None
+        file = cell["bytes"] if cell and self._files[title] else cell
+        return file if isinstance(file, bytes) else None
 
     def release(self, close: bool = False) -> None:
         if close:
@@ -107,16 +118,17 @@ class ParquetReader(Reader):
         known = values[~np.isnan(values)]
         return bool(((abs(known) < 2**31) & (known.round() == known)).all())
 
-    def _row(self, index: int, images: bool) -> Any:
-        group, cached = bisect_right(self._starts, index) - 1, self._cached.get(images)
+    def _row(self, index: int, file_column: str | None = None) -> Any:
+        """That cell, or else all the cells that hold no files."""
+        group, cached = bisect_right(self._starts, index) - 1, self._cached.get(file_column)
         if not cached or cached[0] != group:
-            wanted = [self.image_column] if images else self._others
+            wanted = [file_column] if file_column else self._others
             with self._opened() as file:
                 table = file.read_row_group(group, wanted, use_threads=False)
                 if table.num_rows != self._starts[group + 1] - self._starts[group]:
                     raise pa.ArrowInvalid("a row group lacks some of its rows")
-                rows = table.column(0) if images else _rows(table)
-            self._cached[images] = cached = group, rows
+                rows = table.column(0) if file_column else _rows(table)
+            self._cached[file_column] = cached = group, rows
         return cached[1][index - self._starts[group]]
 
     @contextlib.contextmanager
@@ -141,32 +153,23 @@ def _rows(table: Any) -> list[dict[str, Any]]:
     return [{title: own[row] for title, own in columns.items()} for row in range(table.num_rows)]
 
 
-@lru_cache(maxsize=4)  # A dataset's shards then share one list.
-def _class_names(metadata: bytes | None) -> dict[str, tuple[str, ...]]:
-    """For each column that is a ClassLabel of Hugging Face's, and has names."""
-    try:
-        features = json.loads(metadata or b"{}").get("info", {}).get("features") or {}
-        return {
-            title: tuple(map(str, feature.get("names") or ()))
-            for title, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise ValueError("its Hugging Face metadata is damaged") from None
-
-
-def _image_column(schema: Any) -> tuple[str, bool]:
-    """Its name, and whether it is a struct of `bytes` and `path` rather than plain bytes."""
-    found = {
+def _file_columns(schema: Any) -> dict[str, bool]:
+    """Whether each is a struct of `bytes` and `path`, rather than plain bytes."""
+    return {
         field.name: pa.types.is_struct(field.type)
         for field in schema
         if (pa.types.is_struct(field.type) and {"bytes", "path"} <= {f.name for f in field.type})
         or field.type in (pa.binary(), pa.large_binary())
     }
-    if not found:
+
+
+def _image_column(schema: Any, files: dict[str, bool], wanted: str | None) -> str:
+    if not files:
         raise NoImagesError(
             f"none of its columns holds images: {', '.join(map(repr, schema.names))}. If it lists "
             "image files, give it as LIST"
         )
-    title = next((name for name in _IMAGE_NAMES if name in found), next(iter(found)))
-    return title, found[title]
+    usual = (name for name in (wanted, *_IMAGE_NAMES) if name and name in files)
+    return next(usual, None) or min(
+        files, key=lambda title: (not files[title], is_mask_title(title))
+    )

@@ -47,6 +47,9 @@ class ParquetWriter(Writer):
         self._features = {name: CODECS[type(own)].declare(own) for name, own in schema.items()}
         label = schema.label
         self._numbers = label.length if isinstance(label, fields.Vector) else 0
+        self._large = [
+            n for n, own in schema.items() if isinstance(own, fields.Bytes | fields.List)
+        ]
         tags = [name for name, own in schema.items() if isinstance(own, fields.Tags)]
         self._file = AppendFile(path, None)
         self._sink = _Sink(self._file)
@@ -58,7 +61,9 @@ class ParquetWriter(Writer):
             ),
             compression="none",  # Image files gain nothing from these three.
             use_dictionary=[f"{name}.list.element" for name in tags],
-            write_statistics=[name for name in schema if name not in schema.images],
+            write_statistics=[
+                name for name in schema if name not in (*schema.images, *self._large)
+            ],
             write_batch_size=16,  # A page can end only between batches.
             write_page_index=True,
             write_page_checksum=True,
@@ -75,6 +80,7 @@ class ParquetWriter(Writer):
             self._names.append(utf8(row.name))
             self._samples.append(sample)
             self._bytes += _BYTES_PER_NUMBER * self._numbers
+            self._bytes += sum(_size(sample[name]) for name in self._large)
             if self._bytes >= _GROUP_BYTES:
                 self._write_group()
 
@@ -107,13 +113,20 @@ class ParquetWriter(Writer):
         ends = array("i", accumulate(values, initial=0))
         buffers = [None, pa.py_buffer(ends), pa.py_buffer(self._files[name])]
         files = pa.Array.from_buffers(pa.binary(), len(values), buffers)
-        names = pa.array(self._names, pa.string())
+        is_main = name == self._schema.images[0]
+        names = pa.array(self._names if is_main else [None] * len(values), pa.string())
         return pa.StructArray.from_arrays([files, names], fields=list(_IMAGE))
 
 
-def _arrow_type(feature: Feature) -> Any:
+def _size(cell: bytes | list[Any] | None) -> int:
+    return len(cell or ()) * (1 if isinstance(cell, bytes) else _BYTES_PER_NUMBER)
+
+
+def _arrow_type(feature: Feature | list[Feature]) -> Any:
+    if isinstance(feature, list):
+        return pa.list_(_arrow_type(feature[0]))
     match feature.get("_type"):
-        case None:
+        case None | dict() | list():
             return pa.struct([(name, _arrow_type(part)) for name, part in feature.items()])
         case "Image":
             return _IMAGE

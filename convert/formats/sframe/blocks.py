@@ -121,7 +121,7 @@ def _pack_floats(values: ArrayLike) -> bytes:
 
 
 def _pack_box(rect: Rect) -> bytes:
-    label, left, top, width, height = rect
+    label, left, top, width, height, _ = rect
     centre = {"x": left + width / 2, "y": top + height / 2}
     coordinates = {**centre, "width": width, "height": height}
     return _pack_tagged({"label": label, "type": "rectangle", "coordinates": coordinates})

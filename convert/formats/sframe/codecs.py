@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from convert import fields
+from convert.cell_types import as_json
 from convert.fields import Rect, Schema
 from convert.formats.base import Codec
 from convert.formats.record import as_stored
@@ -59,6 +60,11 @@ def _scalar(kind: Type) -> Codec:
     return Codec(lambda _, cells: blocks.of_cells(kind, cells), lambda _: kind, as_stored)
 
 
+_AS_JSON = Codec(
+    lambda _, cells: blocks.of_cells(Type.STR, [c if c is None else as_json(c) for c in cells]),
+    lambda _: Type.STR,
+    lambda field, cell: cell if cell is None else field.parse(cell.encode()),
+)
 _VECTOR = Codec(
     lambda field, values: blocks.of_arrays(list(map(field.numbers, values))),
     lambda _: Type.ARRAY,
@@ -73,5 +79,7 @@ CODECS: dict[type[fields.Field], Codec] = {
     fields.Text: _scalar(Type.STR),
     fields.Integer: _scalar(Type.INT),
     fields.Float: _scalar(Type.FLOAT),
+    fields.List: _AS_JSON,
+    fields.Struct: _AS_JSON,
     fields.Boolean: _scalar(Type.INT)._replace(read=lambda _, n: n if n is None else bool(n)),
 }

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from convert.columns import BoxColumn
 from convert.decode.filetypes import jpeg
 from convert.decode.header import Header
-from convert.entries import Entries, Row
+from convert.entries import Attachment, Entries, Row
 from convert.errors import UsageError
 from convert.fields import Boxes, Schema
 from convert.formats import append
@@ -45,7 +45,7 @@ class SFrame(Format):
         return policy._replace(planar=False, rgb=True, keeps=_can_keep)
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
-        for title in entries.columns:
+        for title in entries.others:
             if title != title.strip() or not title.isprintable():
                 raise UsageError(f"an SFrame cannot have a column called {title!r}. Rename it.")
         super().check(entries, schema, splits)
@@ -58,7 +58,7 @@ class SFrame(Format):
 
     def label_size(self, entries: Entries) -> float:
         some = entries.spread(_ROWS_SIZED)
-        columns = (c for c in entries.all_columns() if not isinstance(c, BoxColumn))
+        columns = (c for c in entries.all_columns() if not isinstance(c, BoxColumn | Attachment))
         size = sum(len(CODECS[type(c.field)].write(c.field, c.values(some))) for c in columns)
         return size / len(some) + BLOCK_ENTRY.itemsize * isinstance(entries.label, BoxColumn)
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convert.formats.base import Reader
+from convert.formats.cells import FILE
 from convert.formats.manifest import Manifest
 from convert.formats.record import Image, Labels
 from convert.formats.sframe import index
@@ -200,6 +201,12 @@ class SFrameRecords(Reader):
             raise ValueError(f"it has {len(image.data):,} values for a shape of {shape}")
         return Image(None, np.frombuffer(image.data, np.uint8).reshape(shape)[:, :, :3])
 
+    def attachment(self, index: int, title: str) -> bytes | None:
+        image = self._frame.value(title, self._rows[index])
+        if image is not None and image.format == RAW:
+            raise ValueError(f"its {title} is raw pixels, which are read only for the first image")
+        return None if image is None else bytes(image.data)
+
     def _holds_boxes(self, column: str) -> bool:
         first = next(filter(None, (self._frame.value(column, row) for row in self._rows)), None)
         box = first[0] if isinstance(first, list) else first
@@ -216,7 +223,7 @@ class SFrameRecords(Reader):
 
 def _plain(value: Any) -> Any:
     if isinstance(value, TuriImage):
-        return value.data
+        return FILE
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 

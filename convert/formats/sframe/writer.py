@@ -24,7 +24,6 @@ from convert.system import disk
 from convert.text import utf8
 
 LOG = "rows.log"
-_LOG_ENTRY = np.dtype([(field, "<i8") for field in ("position", "at", "image", "annotations")])
 _BLOCK_ROWS = 256
 _ROWS_AT_ONCE = 256 * _BLOCK_ROWS
 
@@ -57,7 +56,8 @@ class SegmentWriter(TwoPartWriter[AppendFile]):
     """Appends the records as they come, and the names, the labels and the footer at the end.
 
     Only the footer says where a block lies, so until then a log beside the segment does. Nothing
-    else is held back, which is why a checkpoint may fall on any row.
+    else is held back, which is why a checkpoint may fall on any row. A late field has a block
+    for each row, after the row's batch.
     """
 
     def __init__(self, schema: Schema, folder: Path, shard: Shard, state: State | None) -> None:
@@ -65,28 +65,37 @@ class SegmentWriter(TwoPartWriter[AppendFile]):
         super().__init__(AppendFile, paths, state)
         self._segment, self._log = self._parts.values()
         self._schema, self._shard = schema, shard
+        self._late = {title(name, schema[name]): name for name in schema.late}
+        late = (f"{part} {name}" for name in self._late for part in ("at", "size"))
+        self._log_entry = np.dtype([(n, "<i8") for n in ("position", "at", "image", BOXES, *late)])
 
     @property
     def offset(self) -> int:
         return self._segment.offset
 
     def append(self, rows: Sequence[Row], values: Sequence[memoryview], packed: Packed) -> None:
-        at, logged = self._segment.offset, []
+        at, logged = self._segment.offset, list[tuple[int, ...]]()
         for row, value in zip(rows, values, strict=True):
             image = blocks.image_block_size(value)
             logged.append((row.number - self._shard.first_number, at, image, len(value) - image))
             at += len(value)
         self._segment.append(rows, values, packed)
-        self._log.write([np.array(logged, _LOG_ENTRY).tobytes()])
+        for name in self._late.values():
+            field, place = self._schema[name], list(self._schema).index(name) - 1
+            for number, row in enumerate(rows):
+                block = CODECS[type(field)].write(field, [row.values[place]])
+                logged[number] += self._segment.offset, len(block)
+                self._segment.write([block])
+        self._log.write([np.array(logged, self._log_entry).tobytes()])
 
     def finish(self) -> State:
         self.checkpoint()  # The log is about to be read.
         names, entries = list(columns(self._schema)), self._shard.entries
         batched = {NAME: self._write_column(None)}
         for name, column in zip(list(self._schema)[1:], entries.all_columns(), strict=True):
-            if (own := title(name, column.field)) != BOXES:
+            if (own := title(name, column.field)) != BOXES and own not in self._late:
                 batched[own] = self._write_column(column)
-        start, rows = self._segment.offset, self._log.offset // _LOG_ENTRY.itemsize
+        start, rows = self._segment.offset, self._log.offset // self._log_entry.itemsize
         self._write_number(len(names))
         for name in names:
             if name in batched:
@@ -95,6 +104,9 @@ class SegmentWriter(TwoPartWriter[AppendFile]):
                 continue
             self._write_number(rows)
             for logged in self._logged():
+                if name in self._late:
+                    self._write_entries(logged[f"at {name}"], logged[f"size {name}"], 1)
+                    continue
                 skip = logged["image"] if name == BOXES else 0
                 self._write_entries(logged["at"] + skip, logged[name], 1)
         self._write_number(self._segment.offset - start)
@@ -116,8 +128,8 @@ class SegmentWriter(TwoPartWriter[AppendFile]):
 
     def _logged(self) -> Iterator[NDArray[np.void]]:
         with disk.writing(self._log.path), open(self._log.path, "rb") as log:
-            while data := log.read(_ROWS_AT_ONCE * _LOG_ENTRY.itemsize):
-                yield np.frombuffer(data, _LOG_ENTRY)
+            while data := log.read(_ROWS_AT_ONCE * self._log_entry.itemsize):
+                yield np.frombuffer(data, self._log_entry)
 
     def _write_number(self, number: int) -> None:
         self._segment.write([struct.pack("<Q", number)])

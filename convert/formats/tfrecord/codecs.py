@@ -1,20 +1,17 @@
-"""What an Example's features mean: ours by their field's type, another program's by their names.
+"""Each type of field as features of an Example, and as TensorFlow Datasets wants it declared."""
 
-Each type is also declared as TensorFlow Datasets wants it.
-"""
-
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from convert import fields
+from convert.cell_types import as_json
 from convert.decode.filetypes import jpeg
 from convert.entries import Entries, Row
 from convert.fields import Rect
-from convert.formats import cells
 from convert.formats.base import Codec, Sample
-from convert.formats.record import Image, Labels
+from convert.formats.card import NESTED
+from convert.formats.record import Image, as_stored
 from convert.formats.tfrecord.example import floats, integers, strings
 from convert.text import utf8
 
@@ -28,10 +25,9 @@ OWN_FEATURES = (
     *(IMAGE, NAME, LABEL, TEXT, LABELS, BOX_LABEL, BOX_TEXT, *BOX_EDGES),
     *(f"image/{name}" for name in _DESCRIPTIVE),
 )
-_BOXES = (BOX_LABEL, BOX_TEXT, *BOX_EDGES)
-_NO_COLUMNS = frozenset(OWN_FEATURES) - {LABEL, *_BOXES}
-"""The features that never count as columns. A label or boxes do, if they cannot be used."""
-_IMAGES = (IMAGE, "image", "image_raw", "img")
+BOX_PREFIX = "image/object/"
+MEMBER_NAMES = {fields.CROWD: "is_crowd"}
+"""Where TensorFlow's detectors know a box's member by another name."""
 _SYNSET = re.compile(r"n[0-9]{8}")
 
 Features = dict[str, Any]
@@ -68,29 +64,42 @@ def supervised_keys(declared: Features) -> dict[str, Any]:
     return {"supervisedKeys": {"input": IMAGE, "output": target}} if target else {}
 
 
-def _strings_in(features: Features, name: str) -> list[Any]:
+def strings_in(features: Features, name: str) -> list[Any]:
     if (values := features.get(name, [])) and not isinstance(values[0], memoryview):
         raise ValueError(f"its feature {name!r} holds numbers, not strings")
     return list(values)
 
 
-def _numbers_in(features: Features, name: str) -> list[Any]:
+def numbers_in(features: Features, name: str) -> list[Any]:
     if (values := features.get(name, [])) and isinstance(values[0], memoryview):
         raise ValueError(f"its feature {name!r} holds strings, not numbers")
     return list(values)
 
 
-def _as_text(value: bytes | memoryview) -> str:
+def as_text(value: bytes | memoryview) -> str:
     return str(value, "utf-8", "backslashreplace")
 
 
-def _rects(features: Features, names: Sequence[str]) -> list[Rect]:
-    _, height, width = image_of(features).shape()
-    boxes = zip(names, *(_numbers_in(features, edge) for edge in BOX_EDGES), strict=True)
-    return [
-        Rect(name, x * width, y * height, (right - x) * width, (bottom - y) * height)
-        for name, x, y, right, bottom in boxes
-    ]
+def rects_in(
+    file: memoryview, names: Sequence[str], edges: Iterable[Sequence[float]], more: Features
+) -> list[Rect]:
+    """`edges` are each box's xmin, ymin, xmax and ymax, from 0 to 1."""
+    _, height, width = Image(file).shape()
+    rects = []
+    for at, (name, (x, y, right, bottom)) in enumerate(zip(names, edges, strict=True)):
+        own = tuple((title, values[at]) for title, values in more.items())
+        rects.append(
+            Rect(name, x * width, y * height, (right - x) * width, (bottom - y) * height, own)
+        )
+    return rects
+
+
+def box_edges(features: Features) -> Iterable[Sequence[float]]:
+    return zip(*(numbers_in(features, edge) for edge in BOX_EDGES), strict=True)
+
+
+def _member_name(title: str) -> str:
+    return BOX_PREFIX + MEMBER_NAMES.get(title, title)
 
 
 def _write_image(field: fields.Image, name: str, record: Record) -> Features:
@@ -108,9 +117,7 @@ def _write_image(field: fields.Image, name: str, record: Record) -> Features:
 
 
 def _declare_image(field: fields.Image, *_: object) -> Features:
-    shape = {"dimensions": ["-1", "-1", "1" if field.policy.gray else "3"]}
-    image = feature("image_feature.Image", image={"shape": shape, "dtype": "uint8"})
-    return {IMAGE: image, NAME: _tensor("string")}
+    return {IMAGE: _image_feature(1 if field.policy.gray else 3), NAME: _tensor("string")}
 
 
 def _write_class(field: fields.Class, name: str, record: Record) -> Features:
@@ -126,7 +133,7 @@ def _write_class(field: fields.Class, name: str, record: Record) -> Features:
 
 
 def _read_class(field: fields.Class, name: str, features: Features, offset: int) -> int:
-    (label,) = _numbers_in(features, LABEL)
+    (label,) = numbers_in(features, LABEL)
     return int(label - offset if label >= 0 else label)
 
 
@@ -143,116 +150,115 @@ def _write_boxes(field: fields.Boxes, name: str, record: Record) -> Features:
         BOX_LABEL: integers(*(number + record.label_offset for number in numbers)),
         BOX_TEXT: strings(*(field.titles[number].encode() for number in numbers)),
         **{edge: floats(*(box[at] for box in edges)) for at, edge in enumerate(BOX_EDGES)},
+        **{
+            _member_name(title): _KINDS[type(member)].pack(*(r.more[at][1] for r in sample[name]))
+            for at, (title, member) in enumerate(field.members)
+        },
     }
 
 
 def _declare_boxes(field: fields.Boxes, name: str, entries: Entries, offset: int) -> Features:
     edges = dict.fromkeys(BOX_EDGES, _sequence(_tensor("float32")))
-    return edges | {BOX_LABEL: _sequence(_class_label(field, entries, offset))}
+    more = {_member_name(t): _sequence(_tensor(_KINDS[type(m)].dtype)) for t, m in field.members}
+    return edges | {BOX_LABEL: _sequence(_class_label(field, entries, offset))} | more
 
 
 def _read_boxes(field: fields.Boxes, name: str, features: Features, offset: int) -> list[Rect]:
-    names = [field.classes[number - offset] for number in _numbers_in(features, BOX_LABEL)]
-    return _rects(features, names)
+    names = [field.classes[number - offset] for number in numbers_in(features, BOX_LABEL)]
+    more = {
+        t: list(map(_KINDS[type(m)].parse, features[_member_name(t)])) for t, m in field.members
+    }
+    return rects_in(features[IMAGE][0], names, box_edges(features), more)
 
 
-def _scalar(pack: Callable[..., bytes], dtype: str, parse: Callable[[Any], Any]) -> Codec:
-    """A cell that is missing is a feature without values."""
+class _Kind(NamedTuple):
+    """How a feature holds values of one plain type."""
 
-    def write(field: fields.Scalar, name: str, record: Record) -> Features:
-        return {name: pack() if (cell := record.sample[name]) is None else pack(cell)}
+    pack: Callable[..., bytes]
+    dtype: str
+    parse: Callable[[Any], Any]
 
-    def declare(field: fields.Scalar, name: str, entries: Entries, offset: int) -> Features:
-        has_gaps = any(c.missing.any() for t, c in entries.columns.items() if utf8(t) == name)
-        return {name: _sequence(_tensor(dtype)) if has_gaps else _tensor(dtype)}
 
-    return Codec(write, declare, lambda f, name, found, _: next(map(parse, found[name]), None))
+_KINDS: dict[type, _Kind] = {
+    fields.Text: _Kind(lambda *texts: strings(*map(str.encode, texts)), "string", as_text),
+    fields.Bytes: _Kind(strings, "string", bytes),
+    fields.Integer: _Kind(integers, "int64", int),
+    fields.Float: _Kind(floats, "float32", float),
+    fields.Boolean: _Kind(integers, "bool", bool),
+}
+
+
+def _item_kind(field: fields.Scalar) -> _Kind | None:
+    """Of a list that a feature can hold as it is. The others, and objects, are their JSON."""
+    is_plain = isinstance(field, fields.List) and not field.has_nulls
+    return _KINDS.get(type(field.item)) if is_plain and isinstance(field, fields.List) else None
+
+
+def _write_cell(field: fields.Scalar, name: str, record: Record) -> Features:
+    """A cell that is missing has no values, and a list that is missing has no feature."""
+    cell = record.sample[name]
+    if kind := _item_kind(field):
+        return {} if cell is None else {name: kind.pack(*cell)}
+    if not (kind := _KINDS.get(type(field))):
+        return {name: strings(as_json(cell).encode())}
+    return {name: kind.pack() if cell is None else kind.pack(cell)}
+
+
+def _declare_cell(field: fields.Scalar, name: str, entries: Entries, offset: int) -> Features:
+    if kind := _item_kind(field):
+        return {name: _sequence(_tensor(kind.dtype))}
+    if not (kind := _KINDS.get(type(field))):
+        return {name: _tensor("string")}
+    has_gaps = any(own.missing.any() for t, own in entries.columns.items() if utf8(t) == name)
+    has_gaps |= isinstance(field, fields.Bytes) and field.has_nulls
+    return {name: _sequence(_tensor(kind.dtype)) if has_gaps else _tensor(kind.dtype)}
+
+
+def _read_cell(field: fields.Scalar, name: str, features: Features, offset: int) -> Any:
+    if kind := _item_kind(field):
+        return list(map(kind.parse, features[name])) if name in features else None
+    if not (kind := _KINDS.get(type(field))):
+        return field.parse(bytes(features[name][0]))
+    return next(map(kind.parse, features[name]), None)
+
+
+def _image_feature(channels: int, bits: int = 8) -> Features:
+    shape = {"dimensions": ["-1", "-1", str(channels)]}
+    return feature("image_feature.Image", image={"shape": shape, "dtype": f"uint{bits}"})
+
+
+def _declare_mask(field: fields.Mask, name: str, *_: object) -> Features:
+    """TFDS would scale the values of masks that differ in depth, so it gets their files."""
+    is_uniform = field.bits and field.channels
+    return {name: _image_feature(field.channels, field.bits) if is_uniform else _tensor("string")}
+
+
+def _write_file(field: fields.Image, name: str, record: Record) -> Features:
+    return {name: strings(record.sample[name].file)}
 
 
 _VECTOR = Codec(
     lambda field, name, record: {LABELS: floats(*field.numbers(record.sample[name]))},
     lambda field, *_: {LABELS: _tensor("float32", field.length)},
-    lambda field, name, features, _: _numbers_in(features, LABELS),
+    lambda field, name, features, _: numbers_in(features, LABELS),
 )
 CODECS: dict[type[fields.Field], Codec] = {
-    fields.Image: Codec(_write_image, _declare_image, lambda f, n, features, _: features[IMAGE][0]),
+    fields.Image: Codec(_write_image, _declare_image, as_stored),
     fields.Class: Codec(
         _write_class, lambda field, _, *more: {LABEL: _class_label(field, *more)}, _read_class
     ),
     fields.Vector: _VECTOR,
     fields.Tags: _VECTOR,
     fields.Boxes: Codec(_write_boxes, _declare_boxes, _read_boxes),
-    fields.Text: _scalar(lambda *texts: strings(*map(str.encode, texts)), "string", _as_text),
-    fields.Integer: _scalar(integers, "int64", int),
-    fields.Float: _scalar(floats, "float32", float),
-    fields.Boolean: _scalar(integers, "bool", bool),
+    fields.Pair: Codec(
+        _write_file,
+        lambda f, name, *_: {name: _image_feature(1 if f.policy.gray else 3)},
+        as_stored,
+    ),
+    fields.Mask: Codec(_write_file, _declare_mask, as_stored),
+    **dict.fromkeys((*_KINDS, *NESTED), Codec(_write_cell, _declare_cell, _read_cell)),
 }
 
 
 def file_name(features: Features) -> bytes:
-    return bytes((_strings_in(features, NAME) or _strings_in(features, "file_name") or [b""])[0])
-
-
-def guess_labels(name: bytes, features: Features) -> Labels:
-    """Another program's labels keep their numbers, as nothing says where those start."""
-    own = image_feature(features)
-    others = {
-        title: _cell(values)
-        for title, values in features.items()
-        if title != own and title not in _NO_COLUMNS
-    }
-    if own and (more := features[own][1:]):
-        others[f"{own}[1:]"] = _cell(more)
-    labels = Labels(name, cells=others)
-    if values := _numbers_in(features, LABELS):
-        others.pop(LABEL, None)
-        return labels._replace(values=tuple(values))
-    # ImageNet's records also have boxes, for some images, but are for classification.
-    if BOX_EDGES[0] in features and LABEL not in features:
-        for title in _BOXES:
-            others.pop(title, None)
-        names = list(map(_as_text, _strings_in(features, BOX_TEXT)))
-        names = names or list(map(str, _numbers_in(features, BOX_LABEL)))
-        return labels._replace(rects=tuple(_rects(features, names)))
-    title = LABEL if LABEL in features else "label"
-    if type(number := others.get(title)) is int or number is None:
-        others.pop(title, None)
-    elif title == LABEL and isinstance(number, list):
-        raise ValueError(f"it has {len(number):,} values in {LABEL!r}, and not one")
-    titles = _strings_in(features, SYNSET) or _strings_in(features, TEXT) or [b""]
-    label = number if type(number) is int else None
-    has_name = titles[0] and (label is None or label >= 0)
-    return labels._replace(label=label, class_name=_as_text(titles[0]) if has_name else None)
-
-
-def _cell(values: list[Any]) -> Any:
-    values = [cells.text_or_bytes(v) if isinstance(v, memoryview) else v for v in values]
-    return values[0] if len(values) == 1 else values or None
-
-
-def image_feature(features: Features) -> str | None:
-    filled = (name for name in _IMAGES if features.get(name))
-    return next((name for name in filled if isinstance(features[name][0], memoryview)), None)
-
-
-def image_of(features: Features) -> Image:
-    name = image_feature(features) or next((n for n in _IMAGES if features.get(n, [])[1:]), None)
-    if name is None:
-        raise ValueError(f"none of its features is an image: {', '.join(map(repr, features))}")
-    if _is_raw(name, features):
-        raise ValueError(
-            f"its feature {name!r} holds raw pixels, and not an image file. Store each as a PNG "
-            "or a JPEG"
-        )
-    return Image(features[name][0])
-
-
-def _is_raw(name: str, features: Features) -> bool:
-    """Nothing says in which order, type and shape such pixels lie, so they are not read."""
-    if not isinstance(content := features[name][0], memoryview):
-        return True
-    if cells.is_image(content):
-        return False
-    sides = [features.get(side) or features.get(f"image/{side}") for side in ("height", "width")]
-    area = math.prod(side[0] if side and type(side[0]) is int else 0 for side in sides)
-    return name == "image_raw" or (0 < area <= len(content) and len(content) % area == 0)
+    return bytes((strings_in(features, NAME) or strings_in(features, "file_name") or [b""])[0])

@@ -111,9 +111,9 @@ class TFRecord(IndexedFormat):
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         if (lines := self.stored_lines(store)) is None:
-            return reader.TFRecordReader(store.path, reader.ends(store.path), manifest)
+            return reader.TFRecordReader(store, reader.ends(store.path), manifest)
         ends = (sum(map(int, line.split())) for line in lines.splitlines())
-        return reader.TFRecordReader(store.path, ends, manifest)
+        return reader.TFRecordReader(store, ends, manifest)
 
     def flags_to_remake(self, manifest: Manifest | None) -> list[str]:
         offset = reader.label_offset(manifest)

@@ -11,9 +11,9 @@ from pathlib import Path
 from convert import text
 from convert.errors import DamageError
 from convert.formats.base import Reader
-from convert.formats.manifest import Manifest
+from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
-from convert.formats.tfrecord import codecs, example
+from convert.formats.tfrecord import codecs, example, foreign
 from convert.formats.tfrecord.codecs import CODECS, IMAGE, Features
 from convert.system.pinned_file import PinnedFile
 
@@ -49,12 +49,17 @@ def label_offset(manifest: Manifest | None) -> int:
 class TFRecordReader(Reader):
     """One shard's records."""
 
-    def __init__(self, path: Path, record_ends: Iterable[int], manifest: Manifest | None) -> None:
-        self._file, self._starts = PinnedFile(path), array("q", [0, *record_ends])
+    has_bare_items = True
+
+    def __init__(self, store: Store, record_ends: Iterable[int], manifest: Manifest | None) -> None:
+        self._file, self._starts = PinnedFile(store.path), array("q", [0, *record_ends])
+        self._wanted, self.image_column = store.image_column, IMAGE
         self.classes = manifest.classes if manifest else None
         self._offset, self._schema = label_offset(manifest), manifest and manifest.schema
+        self.label_column = codecs.LABEL
         with contextlib.suppress(DamageError):  # Reading that record will report it.
-            self.image_column = (len(self) and codecs.image_feature(self._features(0))) or IMAGE
+            first = self._features(0) if len(self) else {}
+            self.image_column = foreign.image_feature(first, self._wanted) or IMAGE
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -63,13 +68,16 @@ class TFRecordReader(Reader):
         features = self._features(index, self.skims)
         name = codecs.file_name(features)
         if not self._schema:
-            return codecs.guess_labels(name, features)
+            return foreign.guess_labels(name, features, self._wanted)
         return Labels.of(
             name, self._schema, lambda t, f: CODECS[type(f)].read(f, t, features, self._offset)
         )
 
     def image(self, index: int) -> Image:
-        return codecs.image_of(self._features(index))
+        return foreign.image_of(self._features(index), self._wanted)
+
+    def attachment(self, index: int, title: str) -> bytes | None:
+        return next(map(bytes, codecs.strings_in(self._features(index), title)), None)
 
     def _features(self, index: int, skim: bool = False) -> Features:
         start, end = self._starts[index : index + 2]

@@ -3,15 +3,16 @@
 A part whose key is bytes is a file with that ending. The others stand in the sample's JSON.
 """
 
-import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convert import fields, text
+from convert.cell_types import as_strict_json
 from convert.formats.base import Codec
-from convert.formats.card import DTYPES
+from convert.formats.card import DTYPES, NESTED
 from convert.formats.image_files import pillow_mode
-from convert.formats.record import from_objects, to_objects
+from convert.formats.record import as_stored, from_objects, to_objects
 
 Parts = dict[bytes | str, Any]
 OWN_KEYS = ("file_name", "class_name", "labels", "objects")
@@ -32,18 +33,42 @@ def named(features: Mapping[Any, Any]) -> list[dict[str, Any]]:
     return [{"name": text.utf8(name), **feature} for name, feature in features.items()]
 
 
-def _ending(field: fields.Image) -> bytes:
-    return b"png" if field.policy.file_type == "png" else b"jpg"
+def member_name(title: str) -> bytes:
+    """What follows the key in the name of a field's file. Loaders put it in lower case."""
+    return re.sub(r"[^a-z0-9_.-]", "_", title.lower()).strip(".")[:40].encode()
+
+
+def ending(field: fields.Field, name: str) -> bytes:
+    if not isinstance(field, fields.Image):
+        return member_name(name)
+    kind = b"png" if field.policy.file_type == "png" else b"jpg"
+    return kind if type(field) is fields.Image else b"%b.%b" % (member_name(name), kind)
 
 
 def _declare_image(field: fields.Image, name: str) -> Parts:
-    return {_ending(field): {"dtype": {"image": {"mode": pillow_mode(field)}}}}
+    is_mask = isinstance(field, fields.Mask)
+    return {
+        ending(field, name): {
+            "dtype": "image" if is_mask else {"image": {"mode": pillow_mode(field)}}
+        }
+    }
 
 
-def _class_type(field: fields.Label) -> Any:
-    if not 0 < len(field.classes) <= _MOST_CLASSES_IN_CARD:
+def _class_type(classes: Sequence[str]) -> Any:
+    if not 0 < len(classes) <= _MOST_CLASSES_IN_CARD:
         return "int64"
-    return {"class_label": {"names": {str(n): title for n, title in enumerate(field.titles)}}}
+    return {"class_label": {"names": {str(n): title for n, title in enumerate(classes)}}}
+
+
+def _feature(field: fields.Scalar) -> dict[str, Any]:
+    """Of a value in the JSON."""
+    if isinstance(field, fields.List):
+        return {"list": _feature(field.item)}
+    if isinstance(field, fields.Struct):
+        return {"struct": named({name: _feature(member) for name, member in field.members})}
+    if isinstance(field, fields.Integer):
+        return {"dtype": _class_type(field.classes)}
+    return {"dtype": DTYPES.get(type(field), "string")}
 
 
 def _write_class(field: fields.Class, name: str, label: int) -> Parts:
@@ -54,18 +79,14 @@ def _write_class(field: fields.Class, name: str, label: int) -> Parts:
 
 
 def _declare_class(field: fields.Class, name: str) -> Parts:
-    parts: Parts = {b"cls": {"dtype": _class_type(field)}}
+    parts: Parts = {b"cls": {"dtype": _class_type(field.titles)}}
     return parts | {"class_name": {"dtype": "string"}} if field.classes else parts
 
 
 def _declare_boxes(field: fields.Boxes, name: str) -> Parts:
-    bbox, category = {"sequence": {"sequence": "float64"}}, {"sequence": _class_type(field)}
-    return {"objects": {"struct": named({"bbox": bbox, "category": category})}}
-
-
-def _write_scalar(field: fields.Scalar, name: str, cell: Any) -> Parts:
-    """JSON has no NaN and no infinity."""
-    return {name: None if isinstance(cell, float) and not math.isfinite(cell) else cell}
+    bbox, category = {"sequence": {"sequence": "float64"}}, {"sequence": _class_type(field.titles)}
+    more = {title: {"sequence": _feature(member)["dtype"]} for title, member in field.members}
+    return {"objects": {"struct": named({"bbox": bbox, "category": category, **more})}}
 
 
 _VECTOR = Codec(
@@ -74,15 +95,19 @@ _VECTOR = Codec(
     lambda field, _, parts: map(float, parts["labels"]),
 )
 _SCALAR = Codec(
-    _write_scalar,
-    lambda field, name: {name: {"dtype": DTYPES[type(field)]}},
-    lambda field, name, parts: parts[name],
+    lambda _, name, cell: {name: as_strict_json(cell)},
+    lambda field, name: {name: _feature(field)},
+    lambda field, name, parts: field.restore(parts[name]),
+)
+_IMAGE = Codec(
+    lambda field, name, picture: {ending(field, name): picture.file}, _declare_image, as_stored
 )
 CODECS: dict[type[fields.Field], Codec] = {
-    fields.Image: Codec(
-        lambda field, _, picture: {_ending(field): picture.file},
-        _declare_image,
-        lambda field, _, parts: parts[_ending(field)],
+    **dict.fromkeys((fields.Image, fields.Pair, fields.Mask), _IMAGE),
+    fields.Bytes: Codec(
+        lambda _, name, content: {} if content is None else {member_name(name): content},
+        lambda _, name: {member_name(name): {"dtype": "binary"}},
+        as_stored,
     ),
     fields.Class: Codec(_write_class, _declare_class, lambda field, _, parts: int(parts[b"cls"])),
     fields.Vector: _VECTOR,
@@ -92,5 +117,5 @@ CODECS: dict[type[fields.Field], Codec] = {
         _declare_boxes,
         lambda field, _, parts: from_objects(field, parts["objects"]),
     ),
-    **dict.fromkeys(DTYPES, _SCALAR),
+    **dict.fromkeys((*DTYPES, *NESTED), _SCALAR),
 }

@@ -3,18 +3,23 @@
 import json
 import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from convert import text
 from convert.entries import Entries, Row
-from convert.fields import Schema
+from convert.errors import UsageError, log
+from convert.fields import Bytes, Image, Schema
 from convert.formats import card
 from convert.formats.base import Allocate, Reader, Sample, join
 from convert.formats.image_files import DEFAULT_SPLIT, by_split, nonempty_splits
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.webdataset import reader
-from convert.formats.webdataset.codecs import CODECS, OWN_KEYS, Parts, caption_title, named
+from convert.formats.webdataset.codecs import CODECS, OWN_KEYS, Parts, caption_title, ending, named
 from convert.options import SPLIT_NAME
 from convert.paths import is_url
 from convert.plan import Shard
@@ -22,11 +27,16 @@ from convert.text import utf8
 
 _BLOCK, _NAME_BYTES = 512, 100
 _SIZE = slice(124, 135)
+_KEY = re.compile(rb"(?!__)([^\0-\x20/.][^\0-\x20/]*/)*[^\0-\x20/.]+")
+_PARSED = re.compile(
+    r"(?i)(^|\.)(np[yz]|jso?n|cbor|msgpack|mp|ten|tb|pth|te?xt|transcript|cls2?|index|inx|id)$"
+)
 _TIMM_INFO, _OPEN_CLIP_SIZES = "_info.json", "sizes.json"
 
 
 class WebDataset(IndexedFormat):
-    """A sample's key is its number, since a name may have dots, repeat, or be too long."""
+    """A sample keeps the key that it has. Otherwise that is its number, since a name may have
+    dots, repeat, or be too long."""
 
     ending = bytes(2 * _BLOCK)
     codecs, needs_one_type = CODECS, True
@@ -46,6 +56,32 @@ class WebDataset(IndexedFormat):
     def path_of(self, split: str) -> str:
         return f"{split}-*.tar"
 
+    def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
+        taken = {b"", b"jpg", b"png", b"cls", b"txt", b"json"}
+        for title, field in schema.others.items():
+            if isinstance(field, Image | Bytes):
+                if (own := ending(field, title)) in taken:
+                    raise UsageError(
+                        f"the field {title!r} cannot have a file of its own in a sample, since "
+                        f".{own.decode()} is taken. Rename it, or name the others with --keep."
+                    )
+                taken.add(own)
+        super().check(entries, schema, splits)
+
+    def takes_keys(self, entries: Entries) -> bool:
+        keys, folds = entries.keys, entries.folds
+        assert keys
+        endings = (len(ending(own.field, title)) for title, own in entries.attached.items())
+        room, seen = _NAME_BYTES - 2 - max([len("json"), *endings]), np.empty(len(keys), np.int64)
+        for index in range(len(keys)):
+            if len(key := keys.text(index)) > room or not _KEY.fullmatch(key):
+                log.info(f"The samples get numbers for keys, since {text.show(key)} cannot be one.")
+                return False
+            seen[index] = hash((key, folds and folds.text(index)))
+        if not (are_distinct := bool(np.diff(np.sort(seen)).all())):
+            log.info("The samples get numbers for keys, since some of their own are alike.")
+        return are_distinct
+
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
         parts: Parts = {"file_name": utf8(row.name)}
         for name, field in schema.items():
@@ -54,9 +90,9 @@ class WebDataset(IndexedFormat):
         if schema.scalars and (caption := caption_title(schema.scalars)):
             files[b"txt"] = (described[caption] or "").encode()
         files[b"json"] = json.dumps(described).encode()
-        pieces: list[bytes] = []
-        for ending, content in files.items():
-            head = _header(b"%08d.%b" % (row.number, ending), len(content))
+        key, pieces = row.key or b"%08d" % row.number, list[bytes]()
+        for end, content in files.items():
+            head = _header(b"%b.%b" % (key, end), len(content))
             pieces += head, content, bytes(-len(content) % _BLOCK)
         join(pieces, allocate)
 
@@ -103,7 +139,8 @@ class WebDataset(IndexedFormat):
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
         lines = self.stored_lines(store)
         samples = reader.samples(store.path) if lines is None else reader.parse_index(lines)
-        return reader.WebDatasetReader(store.path, samples, manifest.schema if manifest else None)
+        schema = manifest.schema if manifest else None
+        return reader.WebDatasetReader(store.path, samples, schema, store.image_column)
 
 
 def _wids_url(out: Path, shard: ShardEntry) -> str:
@@ -130,8 +167,13 @@ def _header(name: bytes, size: int) -> bytes:
     return (start + b"%06o\0 " % total + end).ljust(_BLOCK, b"\0")
 
 
-def _features(schema: Schema) -> list[dict[str, Any]]:
-    """For the card. Without them `datasets` guesses from five samples, and lacks the classes."""
+def _features(schema: Schema) -> list[dict[str, Any]] | None:
+    """For the card. Without them `datasets` guesses from five samples, and lacks the classes.
+
+    But it parses some binary files, such as .npy, and only their content tells what that gives.
+    """
+    if any(isinstance(field, Bytes) and _PARSED.search(t) for t, field in schema.items()):
+        return None
     parts: Parts = {"file_name": {"dtype": "string"}}
     for name, field in schema.items():
         parts |= CODECS[type(field)].declare(field, name)

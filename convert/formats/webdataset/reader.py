@@ -8,7 +8,7 @@ import zipfile
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -16,10 +16,10 @@ from typing import IO, Any, NamedTuple
 from convert import text
 from convert.entries import IMAGE_SUFFIX
 from convert.errors import BadImageError, ConvertError, DamageError
-from convert.fields import Schema
+from convert.fields import Schema, is_mask_title
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels
-from convert.formats.webdataset.codecs import CODECS
+from convert.formats.webdataset.codecs import CODECS, member_name
 from convert.storage.links import Links
 from convert.storage.stream import RetryingFile
 from convert.storage.walk import walk_archive
@@ -126,11 +126,14 @@ def _by_last_dot(files: list[Member]) -> list[list[Member]]:
     return [files]
 
 
-def _main_image(sample: list[Member]) -> tuple[Member | None, int]:
-    """The image with the shortest name, and where the endings start in the sample's names."""
+def _main_image(sample: list[Member], wanted: bytes = b"") -> tuple[Member | None, int]:
+    """The `wanted` one, or else the image with the shortest name that is no mask's. With it comes
+    where the endings start in the sample's names."""
     images = [member for member in sample if _IMAGE.fullmatch(member.name)]
+    if wanted:
+        images = [m for m in images if wanted in (m.ending, m.ending.rpartition(b".")[0])]
     if len(images) > 1:
-        images.sort(key=lambda member: (len(member.name), member.name))
+        images.sort(key=lambda m: (is_mask_title(text.utf8(m.ending)), len(m.name), m.name))
     start = len(_key(sample[0].name)) + 1
     if images and (last := images[0].name.rfind(b".") + 1) > start:
         stem = images[0].name[:last]
@@ -193,7 +196,16 @@ def parse_index(lines: bytes) -> Iterator[list[Member]]:
 class WebDatasetReader(Reader):
     """Without a schema, a sample's label is its .cls, or else the `label` in its JSON."""
 
-    def __init__(self, path: Path, found: Iterable[list[Member]], schema: Schema | None) -> None:
+    has_keys = True
+
+    def __init__(
+        self,
+        path: Path,
+        found: Iterable[list[Member]],
+        schema: Schema | None,
+        image_column: str | None = None,
+    ) -> None:
+        wanted = os.fsencode(image_column or "").lower().lstrip(b".")
         self._schema, self._file = schema, PinnedFile(path)
         self.classes = schema.label.classes if schema and schema.label else None
         self._names, self._name_ends = bytearray(), array("q", [0])
@@ -202,7 +214,7 @@ class WebDatasetReader(Reader):
         self._others, self._other_ends = array("q"), array("q", [0])
         endings: dict[bytes, int] = {}
         for sample in found:
-            image, start = _main_image(sample)
+            image, start = _main_image(sample, wanted)
             if image and (ending := image.name[start:].lower()) in endings:
                 # Elsewhere it is a second image, such as a mask, so the first is missing.
                 image = image if text.show(ending) == self.image_column else None
@@ -222,7 +234,7 @@ class WebDatasetReader(Reader):
         return len(self._name_ends) - 1
 
     def labels(self, index: int) -> Labels:
-        name = bytes(self._names[self._name_ends[index] : self._name_ends[index + 1]])
+        name = self._member(index)
         others = self._read_others(index)
         number, document, caption = (others.pop(ending, None) for ending in _LABELS)
         try:
@@ -235,7 +247,7 @@ class WebDatasetReader(Reader):
             if caption is not None:
                 _add_caption(cells, caption, is_ours)
             for ending, content in others.items():
-                title = text.show(ending)
+                title = text.utf8(ending)
                 cells[f".{title}" if title in cells else title] = content
             return self._labels(name, number, cells, is_ours)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
@@ -248,6 +260,30 @@ class WebDatasetReader(Reader):
             raise ValueError("the sample has no image")
         with self._file.open(0) as file:
             return Image(_content(file, offset, size))
+
+    def key(self, index: int) -> bytes:
+        name = self._member(index)
+        return name[: -len(self.image_column) - 1] if self.image_column else _stem(name)
+
+    def attachment(self, index: int, title: str) -> bytes | None:
+        wanted: Container[bytes] = [title.encode().removeprefix(b".")]
+        if self._schema:
+            own, is_image = member_name(title), title in self._schema.images
+            wanted = [own + b".png", own + b".jpg"] if is_image else [own]
+        for ending, at, size in self._other_files(index):
+            if ending in wanted:
+                with self._file.open(0) as file:
+                    return _content(file, at, size)
+        return None
+
+    def _member(self, index: int) -> bytes:
+        return bytes(self._names[self._name_ends[index] : self._name_ends[index + 1]])
+
+    def _other_files(self, index: int) -> Iterator[tuple[bytes, int, int]]:
+        """The ending, the offset and the size of each."""
+        for start in range(self._other_ends[index], self._other_ends[index + 1], 3):
+            number, at, size = self._others[start : start + 3]
+            yield self._endings[number], at, size
 
     def _labels(
         self, name: bytes, number: bytes | None, cells: dict[str, Any], is_ours: bool
@@ -276,9 +312,9 @@ class WebDatasetReader(Reader):
         """Labels and text are read whole. Of anything else, the start is enough to tell it by."""
         found: dict[bytes, bytes] = {}
         with self._file.open(0) as file:
-            for start in range(self._other_ends[index], self._other_ends[index + 1], 3):
-                number, at, size = self._others[start : start + 3]
-                ending = self._endings[number]
+            for ending, at, size in self._other_files(index):
+                if self._schema and ending not in _LABELS:
+                    continue
                 head = b"" if ending in _LABELS else _content(file, at, min(size, _HEAD_BYTES))
                 key = b"." + ending if ending in found else ending  # As 0.txt and 0.TXT clash.
                 found[key] = head if b"\0" in head else _content(file, at, size)

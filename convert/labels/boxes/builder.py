@@ -4,13 +4,13 @@ import contextlib
 import math
 import re
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from convert import text
-from convert.columns import BoxColumn
+from convert.columns import BoxColumn, ColumnsBuilder
 from convert.entries import Entries, Faults
 from convert.errors import ConvertError, log
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes, class_name, sorted_classes
@@ -101,6 +101,7 @@ class BoxesBuilder:
         self._places, self._frames = array("I"), array("i")
         self._class_ids: dict[str, int] = {}
         self._owners, self._box_classes, self._edges = array("i"), array("i"), array("d")
+        self._members = ColumnsBuilder()
 
     def __contains__(self, name: bytes) -> bool:
         return plain_name(name) in self._images
@@ -131,7 +132,14 @@ class BoxesBuilder:
     def skip(self, image: int, reason: str) -> None:
         self._faults.setdefault(image, reason)
 
-    def box(self, image: int, label: object, edges: Edges, degrees: float = 0) -> None:
+    def box(
+        self,
+        image: int,
+        label: object,
+        edges: Edges,
+        degrees: float = 0,
+        members: Mapping[str, Any] | None = None,
+    ) -> None:
         if not (name := label_name(label)):
             raise BoxError("the box has no label")
         if self._fractions and max(map(abs, edges)) > 2:
@@ -145,6 +153,7 @@ class BoxesBuilder:
         self._owners.append(image)
         self._box_classes.append(self._class_ids.setdefault(name, len(self._class_ids)))
         self._edges.extend(edges)
+        self._members.add(members or {})
 
     def entries(
         self, unit: str = "", declared: Collection[str] = (), keep_numbers: bool = False
@@ -167,7 +176,8 @@ class BoxesBuilder:
             np.array(self._edges).reshape(-1, 4)[order],
             np.array(self._frames, np.int32).reshape(-1, 2),
         )
-        self._refuse_fractions(boxes)
+        members = {t: own.take(order.astype(np.uint32)) for t, own in self._members.build().items()}
+        self._refuse_fractions(boxes := boxes.with_members(members))
         return Entries.pack(
             self._origin,
             self._names,

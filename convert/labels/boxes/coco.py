@@ -1,4 +1,4 @@
-"""COCO's annotations, with boxes or with classes alone."""
+"""COCO's annotations, with boxes, with classes alone, or with captions."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -10,6 +10,7 @@ from convert import text
 from convert.columns import ScalarColumn, ScalarsBuilder
 from convert.entries import NO_LABEL, Entries, Faults
 from convert.errors import ConvertError, log
+from convert.fields import AREA, CAPTION, CAPTIONS, CROWD
 from convert.labels.boxes.builder import BoxError, BoxesBuilder, json_object, label_name, number
 from convert.labels.builder import WHOLE_CELLS, EntriesBuilder
 from convert.labels.classes import sorted_classes
@@ -98,10 +99,15 @@ class Coco:
             ids = (image["id"] for image in images)
             whole = (int(n) if type(n) is float and n.is_integer() else n for n in ids)
             columns["image_id"] = ScalarsBuilder().extend(whole).build()
-        for key in map(str, rules.columns.get("--keep", ())):
+        every = [key for key in keys if key not in ("id", "file_name")]
+        kept = {"all": every, "none": [], None: rules.titles("--keep")}
+        for key in [
+            *kept[rules.keep_word(keys.__contains__)],
+            *filter(keys.count, rules.sources.values()),
+        ]:
             if key in keys:
                 columns[key] = column(key)
-            elif key not in columns:
+            elif key not in (*columns, CAPTION, CAPTIONS):
                 raise ConvertError(f'--keep: no image in {self._origin} has "{text.show(key)}".')
         wanted = [keys[at] for at in titled_as_groups(keys) if rules.draws_splits]
         wanted += map(str, rules.columns.get("--group-column", ()))
@@ -125,8 +131,10 @@ class Coco:
         return owner, name
 
     def boxes(self) -> Entries:
-        builder, indices, crowds = BoxesBuilder(self._origin, self._rules.classes), {}, []
+        builder, indices = BoxesBuilder(self._origin, self._rules.classes), {}
         strays: list[int] = []
+        listed = self._annotations if isinstance(self._annotations, list) else ()
+        has_crowds = any(isinstance(item, dict) and CROWD in item for item in listed)
 
         def image(item: _Item, place: int) -> None:
             name = self._images[identity := _id(item, "id")][0]
@@ -140,11 +148,13 @@ class Coco:
                 label = self._resolve(item)[1]
                 if not isinstance(box := item.get("bbox"), list) or len(box) != 4:
                     raise BoxError('"bbox" is not four numbers: left, top, width and height')
-                if item.get("iscrowd") in (1, "1"):
-                    crowds.append(place)
-                    return
                 left, top, width, height = (number(edge, 'a value of "bbox"') for edge in box)
-                builder.box(indices[owner], label, (left, top, width, height), _rotation(item))
+                members = {key: _whole(item.get(key)) for key in ("id", "category_id")}
+                members[AREA] = item.get(AREA)
+                if has_crowds:
+                    members[CROWD] = int(item.get(CROWD) in (1, "1"))
+                edges = left, top, width, height
+                builder.box(indices[owner], label, edges, _rotation(item), members)
 
         _each(self._listed, "image", self._origin, image)
         _each(self._annotations, "annotation", self._origin, annotation)
@@ -153,13 +163,26 @@ class Coco:
             if len(strays) == len(self._annotations):
                 raise ConvertError(f"{problem} No box can be read.")
             log.warning(f"{problem} Annotations without an image: {len(strays):,}.")
-        if crowds:
-            log.warning(
-                f"{self._origin}: left out {text.count(len(crowds), 'crowd region')} (iscrowd), "
-                f"first annotation {crowds[0]}. A detector would learn each as one object."
-            )
         entries = builder.entries("image", self._declared)
         return self._complete(entries, list(self._files.values()))
+
+    def captions(self) -> Entries:
+        """Each image with all its captions, in the column `captions`."""
+        found: dict[str, list[str]] = {identity: [] for identity in self._images}
+
+        def annotation(item: _Item, _: int) -> None:
+            if (owner := _id(item, "image_id")) not in found:
+                raise LineError(f"no image has the id {owner}")
+            if not isinstance(caption := item.get("caption"), str):
+                raise LineError('"caption" is missing, or is not text')
+            found[owner] += filter(None, [caption.strip()])
+
+        _each(self._annotations, "annotation", self._origin, annotation)
+        names = b"".join(name + b"\0" for name, _ in self._images.values())
+        entries = Entries.pack(self._origin, names, None, unit="image")
+        entries = self._complete(entries, [item for _, item in self._images.values()])
+        captions = ScalarsBuilder().extend(found.values()).build()
+        return dataclasses.replace(entries, columns={**entries.columns, CAPTIONS: captions})
 
     def labels(self) -> Entries:
         """Each image's class, or under --tags its classes."""
@@ -183,6 +206,13 @@ class Coco:
             builder.add(name, [b"-1"] if bare[place] else list(found[identity]), place + 1)
         entries = dataclasses.replace(builder.entries(), faults=Faults.where(bare, NO_LABEL))
         return self._complete(entries, [item for _, item in self._images.values()])
+
+
+def _whole(identity: object) -> int | None:
+    """Scoring takes no other ids."""
+    if isinstance(identity, float) and identity.is_integer():
+        return int(identity)
+    return identity if type(identity) is int else None
 
 
 def _rotation(annotation: _Item) -> float:

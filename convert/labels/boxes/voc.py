@@ -93,7 +93,9 @@ def _parse(
                 raise error.at(shown, line) from None
             for item in annotation.findall("object"):
                 with builder.one_box(image, f"{shown}:{item.attrib['line']}"):
-                    builder.box(image, _text(item, "name"), *_box(item))
+                    difficult = _text(item, "difficult").lower() in ("1", "true")
+                    members = {"difficult": int(difficult)}
+                    builder.box(image, _text(item, "name"), *_box(item), members)
     return builder.entries()
 
 

@@ -94,7 +94,9 @@ def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -
     doubts = _check_pairs(files, documents, set(texts.values()) - lists.keys(), origin)
     entries = _entries(files, doubts, documents, origin, shown, description, rules.classes)
     if folds:
-        entries = replace(entries, folds=ScalarsBuilder().extend(folds.values()).build())
+        entries = replace(
+            entries, folds=ScalarsBuilder().extend(folds.values()).build(), declares_splits=True
+        )
     unpacked = {name[: name.find(b"/") + 1] for name in images}
     left_out = unopened_archives(names, unpacked, shown, root.is_archive, rules.may_skip)
     name = posixpath.basename(description.origin)

@@ -25,17 +25,17 @@ _NAMES_SAMPLED, _PROBES = 200, 8
 _Respelling = Callable[[bytes], bytes]
 
 
-class _Index:
+class Index:
     """The extensions of each stem, by its hash: there may be millions."""
 
-    def __init__(self, names: Iterable[bytes]) -> None:
+    def __init__(self, names: Iterable[bytes], wanted: re.Pattern[bytes] = ENDS_AS_IMAGE) -> None:
         hashes, kinds = array("q"), array("I")
         known: dict[bytes, int] = {}
         self.extensions = [b""]
         for name in names:
             stem, dot, end = name.rpartition(b".")
             if (kind := known.get(end)) is None:
-                if not (dot and ENDS_AS_IMAGE.fullmatch(dot + end)):
+                if not (dot and wanted.fullmatch(dot + end)):
                     continue
                 kind = known[end] = len(self.extensions)
                 self.extensions.append(dot + end)
@@ -58,11 +58,13 @@ class _Index:
 class Files:
     """The files under a root, as a LIST may name them."""
 
-    def __init__(self, root: FileRoot, top: str, exact: bool) -> None:
-        """`top` is where the root lies. Unless `exact`, a likely name may be taken on trust."""
-        self._root, self.exists = root, root.finder(exact)
-        self._top = os.fsencode(os.path.join(os.path.abspath(top), ""))
-        self._indices: dict[frozenset[bytes], _Index] = {}
+    def __init__(self, root: FileRoot, top: str, exact: bool, folder: bytes = b"") -> None:
+        """`top` is where the root lies. Unless `exact`, a likely name may be taken on trust. The
+        names begin in `folder`."""
+        self._root, self._folder, exists = root, folder, root.finder(exact)
+        self.exists: Exists = (lambda name: exists(folder + name)) if folder else exists
+        self._top = os.fsencode(os.path.join(os.path.abspath(top), "")) + folder
+        self._indices: dict[frozenset[bytes], Index] = {}
 
     def has_id(self, name: bytes) -> bool:
         """Whether an image has this name before its extension."""
@@ -108,11 +110,14 @@ class Files:
             added += int(np.count_nonzero(found[:, 0]))
         return entries.with_names(names) if added else entries
 
-    def _index(self, names: Iterable[bytes]) -> _Index:
-        if (folders := self._root.folders_to_list(names)) not in self._indices:
+    def _index(self, names: Iterable[bytes]) -> Index:
+        folders = self._root.folders_to_list(self._folder + name for name in names)
+        if folders not in self._indices:
             if not folders:
                 log.info("Listing ROOT, to find the file for each id.")
-            self._indices[folders] = _Index(self._root.names_in(folders))
+            self._indices[folders] = Index(
+                name.removeprefix(self._folder) for name in self._root.names_in(folders)
+            )
         return self._indices[folders]
 
 

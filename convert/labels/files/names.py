@@ -15,11 +15,20 @@ _JUNK = re.compile(
 _NOT_AN_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
-    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data)"
+    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data|caption)"
     rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5|cls)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
 )
 SPLITS = {b"train", b"training", b"val", b"valid", b"validation", b"test", b"testing"}
+_SPLIT_LIKE = re.compile(
+    rb"(?i)([a-z0-9]+[_-])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)"
+    rb"([_-]?(set|data|images|[0-9]+))?"
+)
+
+
+def is_like_split(name: bytes) -> bool:
+    """Also such as train2017 or seg_test, which by itself might be a class."""
+    return bool(_SPLIT_LIKE.fullmatch(name))
 
 
 def is_junk(name: bytes) -> bool:

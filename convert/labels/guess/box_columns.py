@@ -31,6 +31,7 @@ _COORDINATE = re.compile(
 )
 _FOUR_NUMBERS = re.compile(rb"[\[(]\s*(?:[-0-9.e]+[\s,]+){3}[-0-9.e]+\s*[\])]")
 _CREATE_ML = re.compile(rb"""[\[{].*["']coordinates["']""")
+_OBJECTS = re.compile(rb"""[\[{].*["']bbox["']\s*:""", re.DOTALL)
 _FORMATS = (
     "--box-format xyxy (corners), xywh (top left corner and size) or cxcywh (centre and size)"
 )
@@ -58,6 +59,12 @@ def box_roles(table: Table, roles: Roles, rules: Rules) -> Roles | None:
     if roles.box_format == IN_ONE_CELL:
         return replace(roles, labels=[])
     return _around_boxes(table, roles, named=False)
+
+
+def objects_column(table: Table, labels: list[int] | None) -> list[int]:
+    """Hugging Face's, unless the user has named another column for the label."""
+    columns = range(table.width) if labels is None else labels
+    return [at for at in columns if any(map(_OBJECTS.match, table.cells(at)))][:1]
 
 
 def _find_boxes(table: Table, roles: Roles, rules: Rules) -> tuple[list[int], str] | None:

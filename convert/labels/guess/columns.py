@@ -10,6 +10,7 @@ from convert.errors import ConvertError, doubt, log
 from convert.labels.files.matching import Files
 from convert.labels.files.names import ENDS_AS_IMAGE
 from convert.labels.rules import Rules
+from convert.labels.splits import names_splits
 from convert.labels.tables.table import Roles, Table
 from convert.labels.textfile import raw, suffix_of
 from convert.storage.root import Exists
@@ -21,7 +22,7 @@ _CAPTION_TITLE = re.compile(r".*(caption|prompt|sentence|transcript).*|(alt)?tex
 _COUNTER_TITLE = re.compile(r"|unnamed[0-9]*|(image|img|file)?id|index|idx")
 _OTHER_TITLE = re.compile(
     _COUNTER_TITLE.pattern + r"|(image|img|file)?(width|height|size|url)|no|row|line"
-    r"|notes?|comments?|reason|date|split|set|fold|source|license"
+    r"|notes?|comments?|reason|date|split|subset|set|fold|source|license"
 )
 _ROW_NUMBER = re.compile(rb"[0-9]{1,18}")
 _MANY_ROWS = 50
@@ -74,6 +75,12 @@ def _best_column(table: Table, columns: list[int], test: Exists) -> int | None:
 def label_columns(table: Table, roles: Roles, rules: Rules) -> list[int] | None:
     """None stands for all the cells beside the image, where rows may differ in length."""
     unused = roles.unused(table)
+    if (roles.sources or rules.sources or rules.keep_word() == "all") and not rules.multi_label:
+        titled = [at for at in unused if _PLAIN_LABEL_TITLE.fullmatch(table.titles[at])]
+        exact = [at for at in titled if table.titles[at] == "label"]
+        if len(exact or titled) > 1:
+            raise _which_label(table, titled)
+        return exact or titled
     if not table.header:
         _refuse_row_numbers(table, unused)
         return unused if len(roles.used) > 1 else None
@@ -87,6 +94,11 @@ def label_columns(table: Table, roles: Roles, rules: Rules) -> list[int] | None:
             f"--label-column: {table.shown(spare)}."
         )
     return columns
+
+
+def split_column(table: Table, taken: set[int]) -> list[int]:
+    titled = (at for at in range(table.width) if at not in taken)
+    return [at for at in titled if names_splits(table.titles[at], table.cells(at))][:1]
 
 
 def label_candidates(table: Table, roles: Roles) -> tuple[list[int], list[int]]:
@@ -120,7 +132,8 @@ def _which_label(table: Table, columns: list[int]) -> ConvertError:
     numbers = all(map(table.is_numeric, columns))
     return ConvertError(
         f"{table.top}: several columns may hold the label ({table.shown(columns)}). Choose "
-        f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}."
+        f"one with --label-column{', or add --multi-label to keep all' if numbers else ''}. For "
+        "none, add --nolabel."
     )
 
 
@@ -166,9 +179,12 @@ def refuse_unlikely_classes(entries: Entries, table: Table, column: int) -> None
         advice += " For lists of tags, add --tags ',', and for vectors, --multi-label."
     elif all(ENDS_AS_IMAGE.search(raw(name)) or _FILE.fullmatch(name) for name in names):
         what = "names of files"
-        advice += " If those are the images, add --image-column."
+        advice += (
+            f" If those are the images, add --image-column. For masks, add --masks {typed}, and "
+            f"for second images, --pair NAME={typed}."
+        )
     elif not _LABEL_TITLE.fullmatch(title) and _are_texts(entries, title):
-        what = "text"
+        what, advice = "text", f"To store it, add --captions {typed} or --keep {typed}."
     elif separator := _tag_separator(names):
         what, example = "several tags in a cell", next(one for one in names if separator in one)
         advice = f"To keep them all, add --tags {shlex.quote(separator)}."

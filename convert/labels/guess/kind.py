@@ -9,20 +9,21 @@ from typing import Any, BinaryIO, NamedTuple
 
 from convert import text
 from convert.errors import ConvertError
+from convert.fields import CAPTION
 from convert.labels.boxes import yolo_description
 from convert.labels.errors import no_images
 from convert.labels.files.documents import MAX_DOCUMENT_BYTES, may_be_folder
 from convert.labels.files.matching import Files
 from convert.labels.files.names import is_junk
 from convert.labels.guess import text_layout
-from convert.labels.guess.box_columns import box_roles
-from convert.labels.guess.columns import image_column, label_candidates, label_columns
+from convert.labels.guess.box_columns import box_roles, objects_column
+from convert.labels.guess.columns import image_column, label_candidates, label_columns, split_column
 from convert.labels.known import imagenet
 from convert.labels.lists import skipped
 from convert.labels.rules import Rules
 from convert.labels.tables import typed
 from convert.labels.tables.table import IN_ONE_CELL, Roles, Table
-from convert.labels.textfile import TextFile, parse_json, suffix_of
+from convert.labels.textfile import TextFile, as_text, parse_json, suffix_of
 from convert.options import flag
 from convert.storage.locations import open_root
 
@@ -41,6 +42,7 @@ class Kind(Enum):
     VOC = "Pascal VOC"
     COCO_BOXES = "COCO"
     COCO_CLASSES = "COCO without boxes"
+    COCO_CAPTIONS = "COCO's captions"
     SKIPPED = "a list of skipped images"
     CAFFE_LIST = "a list without columns"
     PLAIN_TABLE = "a table of names and integers"
@@ -61,10 +63,13 @@ class Guess(NamedTuple):
         """Those that were not given, and would say the same."""
         table, roles = self.table, self.roles
         if not table:
-            return {}
+            is_open = self.kind is Kind.COCO_CAPTIONS and CAPTION not in rules.sources
+            return {"captions": CAPTION} if is_open and rules.finds_captions else {}
         options: dict[str, Any] = {"image_column": table.option_value([roles.image])[0]}
         if labels := roles.label_columns(table):
             options["label_column"] = table.option_value(labels)
+        if roles.split:
+            options["split_column"] = table.option_value(roles.split)[0]
         if roles.boxes and roles.box_format != IN_ONE_CELL:
             options["box_columns"] = table.option_value(roles.boxes)
             if rules.box_format == "auto":
@@ -136,6 +141,8 @@ def _guess_json(content: bytes, origin: str, rules: Rules, files: Files) -> Gues
         has_boxes = True  # Without annotations, it is a test set that keeps the classes' numbers.
         if annotations and isinstance(annotations, list):
             has_boxes = any(not isinstance(one, dict) or one.get("bbox") for one in annotations)
+            if not has_boxes and "caption" in annotations[0]:
+                return Guess(Kind.COCO_CAPTIONS, document)
         return Guess(Kind.COCO_BOXES if has_boxes else Kind.COCO_CLASSES, document)
     if isinstance(document, dict) and ("file_name" in document or suffix_of(origin) == ".jsonl"):
         document = [document]
@@ -165,7 +172,10 @@ def _guess_text(content: TextFile, origin: str, rules: Rules, files: Files) -> G
     def is_image(name: bytes) -> bool:
         return files.exists(name) or (has_ids and files.has_id(name))
 
-    named = [str(name) for names in rules.columns.values() for name in names]
+    named = [name for option in rules.columns for name in rules.titles(option)]
+    named = [name for name in named if name != rules.keep_word()]
+    cells = {cell.casefold() for cell in re.split(r'[\n\t,;|"]\s*', as_text(start[:65_536]))}
+    named += [own for own in rules.sources.values() if own.casefold() in cells or own.isdigit()]
     if not (layout := text_layout.find_table(start, named, has_ids, is_image)):
         return Guess(Kind.CAFFE_LIST, text_layout.find_list(origin, start, blocks, is_image))
     table = layout.table(origin, blocks, is_image)
@@ -183,20 +193,33 @@ def _guess_text(content: TextFile, origin: str, rules: Rules, files: Files) -> G
 def _guess_columns(table: Table, rules: Rules, files: Files, image: int | None = None) -> Guess:
     if not table.sample:
         raise no_images(table.origin)
+    word = rules.keep_word(table.has)
     named = {
         option: [table.find(name, option) for name in names]
         for option, names in rules.columns.items()
+        if not (word and option == "--keep")
     }
+    sources = {own: table.find(own, "SOURCE") for own in rules.sources.values() if table.has(own)}
     labels, boxes = named.get("--label-column"), named.get("--box-columns", [])
+    if not boxes and rules.box_format != "none" and (found := objects_column(table, labels)):
+        sources[table.name(found[0])], labels = found[0], []
     split = named.get("--split-column", [])
+    taken = {*(labels or ()), *boxes, *split, *sources.values()}
     if "--image-column" in named:
         image = named["--image-column"][0]
-    elif image is None:
-        image = image_column(table, {*(labels or ()), *boxes, *split}, files)
+    elif table.has("file_name") and any(title.endswith(b"_file_name") for title in table.header):
+        image = table.find("file_name", "--image-column")
+    elif image is None or image in sources.values():
+        image = image_column(table, taken, files)
     keep, group = named.get("--keep", []), named.get("--group-column", [])
-    roles = Roles(image, labels, boxes, keep=keep, group=group, split=split)
-    if with_boxes := box_roles(table, roles, rules):
+    keep = [at for at in keep if at not in sources.values()]
+    if not (split or rules.join_splits):
+        split = split_column(table, {image, *taken, *group})
+    roles = Roles(image, labels, boxes, keep=keep, group=group, split=split, sources=sources)
+    if labels != [] and (with_boxes := box_roles(table, roles, rules)):
         roles = with_boxes
     elif labels is None:
-        roles = replace(roles, labels=label_columns(table, roles, rules))
+        roles = replace(roles, labels=label_columns(table, roles, rules) if rules.has_label else [])
+    if word == "all":
+        roles = replace(roles, keep=[*roles.unused(table), *(at for at in group if at != image)])
     return Guess(Kind.TABLE, table=table, roles=roles)

@@ -16,6 +16,7 @@ from convert.labels.errors import LineError
 from convert.labels.groups import refuse_ungrouped, titled_as_groups
 from convert.labels.numbers import MISSING, DecimalMarks, may_all_be_thousands, split_numbers
 from convert.labels.rules import Rules
+from convert.labels.splits import without_labels
 from convert.labels.tables.table import Cells, Chunk, Roles, Table
 from convert.names import plain_cell
 
@@ -32,7 +33,10 @@ class Rows:
         spare = {*roles.unused(table), *roles.keep} if rules.draws_splits else set()
         self._likely_groups = [at for at in titled_as_groups(table.titles) if at in spare]
         gathered = *roles.keep, *roles.group, *roles.split, *self._likely_groups
-        self._builders = {at: ScalarsBuilder() for at in gathered}
+        self._builders = {
+            at: ScalarsBuilder(table.declared(at)) for at in (*gathered, *roles.sources.values())
+        }
+        self._declares_splits = "--split-column" in rules.columns
         self._may_have_thousands = bool(roles.keep) and table.point_may_group_thousands()
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -63,11 +67,13 @@ class Rows:
         # An image's rows stay together anyway, so to group by its column is to have no groups.
         group = [at for at in roles.group if at != roles.image]
         if owners:
-            wanted = *roles.keep, *group, *roles.split
+            wanted = *roles.keep, *group, *roles.split, *roles.sources.values()
             built = {at: self._of_images(entries, built[at], at, owners, lines) for at in wanted}
         return dataclasses.replace(
             entries,
-            columns={table.name(at): self._kept(built[at]) for at in roles.keep},
+            columns={table.name(at): self._kept(built[at]) for at in roles.keep}
+            | {name: built[at] for name, at in roles.sources.items()},
+            declares_splits=self._declares_splits,
             groups=built[group[0]] if group else None,
             folds=built[roles.split[0]] if roles.split else None,
         )
@@ -96,8 +102,12 @@ class Rows:
 
 def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
     builder, rows = EntriesBuilder(table.origin, rules, table.unit), Rows(table, roles, rules)
-    marks = DecimalMarks(table.decimal_comma)
+    marks, bare = DecimalMarks(table.decimal_comma), bytearray()
     for lines, columns in rows:
+        if roles.split and len(roles.labels or ()) == 1 and not rules.multi_label:
+            own = columns[at := roles.label_columns(table)[0]]  # A test set may have no labels.
+            bare.extend(not cell for cell in own)
+            columns[at] = [cell or b"-1" for cell in own]
         names = columns.pop(roles.image) if roles.labels is None else columns[roles.image]
         wanted = [columns[at] for at in (columns if roles.labels is None else roles.labels)]
         if roles.labels and len(wanted) > 1 and not rules.tags:
@@ -116,7 +126,8 @@ def read_labels(table: Table, roles: Roles, rules: Rules) -> Entries:
                 raise error.at(table.origin, line, table.unit) from None
             builder.add(name, labels, line)
     marks.check(table.origin, table.unit)
-    return rows.complete(builder.entries(allow_names=True, declared=categories(table, roles)))
+    entries = rows.complete(builder.entries(allow_names=True, declared=categories(table, roles)))
+    return without_labels(entries, np.frombuffer(bare, np.bool_))
 
 
 def with_stored_classes(table: Table, roles: Roles, rules: Rules) -> Rules:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from convert import text
 from convert.columns import ScalarsBuilder
 from convert.errors import ConvertError
+from convert.fields import Scalar
 from convert.labels.numbers import NUMBER, with_point
 from convert.labels.textfile import as_text, raw
 from convert.options import ColumnName
@@ -53,6 +54,10 @@ class Table(ABC):
     @abstractmethod
     def collect(self, values: list[Any], builder: ScalarsBuilder) -> None:
         """Add one column of a chunk, with its types."""
+
+    def declared(self, column: int) -> Scalar | None:
+        """Its type, if the file stores that."""
+        return None
 
     def class_names(self, column: int) -> list[str] | None:
         """The class of each number in a column, if the file stores that."""
@@ -112,6 +117,11 @@ class Table(ABC):
     def typed(self, columns: Iterable[int]) -> str:
         """As the user would type them after an option."""
         return shlex.quote(",".join(self.option_value(columns)))
+
+    def has(self, name: str) -> bool:
+        return bool(self._by_title.columns(name)) or (
+            is_number(name) and 0 < int(name) <= self.width
+        )
 
     def find(self, name: ColumnName, option: str) -> int:
         """A title wins over a number that is spelled alike."""
@@ -173,11 +183,13 @@ class Roles:
     keep: list[int] = field(default_factory=list)
     group: list[int] = field(default_factory=list)
     split: list[int] = field(default_factory=list)
+    sources: dict[str, int] = field(default_factory=dict)
+    """Those that become captions, masks, pairs or boxes, by the names that they were given."""
 
     @property
     def used(self) -> set[int]:
         parts = self.labels or (), self.boxes, self.frame, self.keep, self.group, self.split
-        return {self.image}.union(*parts, self.angle)
+        return {self.image}.union(*parts, self.angle, self.sources.values())
 
     def label_columns(self, table: Table) -> list[int]:
         return self.unused(table) if self.labels is None else self.labels

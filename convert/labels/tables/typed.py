@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -13,8 +14,10 @@ from convert import text
 from convert.columns import ScalarsBuilder
 from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, explain, require
+from convert.fields import Integer, List, Scalar
 from convert.labels.classes import class_name
 from convert.labels.errors import too_long
+from convert.labels.tables.arrow import arrow_values, declared_types
 from convert.labels.tables.table import SAMPLE_ROWS, Cells, Chunk, Table
 from convert.labels.textfile import parse_json, raw
 
@@ -112,15 +115,22 @@ class _Parquet(_Typed):
                 values = {at: arrow_values(batch.column(key)) for at, key in wanted.items()}
                 yield Chunk(range(row, row := row + len(batch)), values)
 
+    @cached_property
+    def _types(self) -> dict[str, Scalar]:
+        with contextlib.suppress(ValueError):
+            return declared_types(self.file.schema_arrow)
+        return {}
+
+    def declared(self, column: int) -> Scalar | None:
+        return self._types.get(self.keys[column])
+
     def class_names(self, column: int) -> list[str] | None:
         """Hugging Face's ClassLabel, or a list of them."""
-        try:
-            features = json.loads(self.file.schema_arrow.metadata[b"huggingface"])["info"]
-            feature = features["features"][self.keys[column]]
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            names = [class_name(str(name)) for name in feature["names"]]
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        field = self.declared(column)
+        field = field.item if isinstance(field, List) else field
+        if not (isinstance(field, Integer) and field.classes):
             return None
+        names = list(map(class_name, field.classes))
         _refuse_repeats(names, f"{self.origin}: several of its classes are named")
         return names
 
@@ -136,27 +146,6 @@ class _Parquet(_Typed):
                 for chunk in self.file.read_row_group(group, [key]).column(key).chunks:
                     found.update(map(_as_cell, arrow_values(chunk.dictionary)))
         return list(filter(None, map(class_name, found)))
-
-
-def arrow_values(array: Any) -> list[Any]:
-    """Python's values. A time that it cannot hold, such as one in nanoseconds, becomes text."""
-    try:
-        return list(array.to_pylist())
-    except (ValueError, OverflowError):
-        return list(map(_arrow_value, array))
-
-
-def _arrow_value(scalar: Any) -> Any:
-    import pyarrow
-
-    try:
-        return scalar.as_py()
-    except (ValueError, OverflowError):
-        if isinstance(scalar, pyarrow.StructScalar):
-            return {key: _arrow_value(value) for key, value in scalar.items()}
-        if isinstance(scalar, pyarrow.ListScalar):
-            return arrow_values(scalar.values)
-        return scalar.cast(pyarrow.string()).as_py()
 
 
 def parquet_table(file: BinaryIO, origin: str) -> Table:
