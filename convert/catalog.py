@@ -87,7 +87,6 @@ _JPEG_OR_PNG = ("jpg", "jpeg", "jpe", "png")
 _IMAGE_FILES: dict[str, Any] = {
     "holds_pixels": False,
     "shard_bytes": 256_000_000,
-    "encodings": _JPEG_OR_PNG,
     "encoded_by_default": True,
     "tolerant_consumer": True,
 }
@@ -122,6 +121,7 @@ _ROWS = (
         suffix=".tar",
         shard_names=r".*\.tar",
         recognizer="convert.formats.webdataset.reader:is_shard",
+        encodings=(*_JPEG_OR_PNG, "webp"),
         **_IMAGE_FILES,
     ),
     FormatInfo(
@@ -136,6 +136,7 @@ _ROWS = (
         checks_records=True,
         checkpoints=False,
         package="pyarrow",
+        encodings=(*_JPEG_OR_PNG, "webp"),
         **_IMAGE_FILES,
     ),
     FormatInfo(
@@ -147,6 +148,7 @@ _ROWS = (
         shard_names=r".*(\.(tfrecords?|tfrec|record)|-[0-9]+-of-[0-9]+)",
         recognizer="convert.formats.tfrecord.reader:is_shard",
         checks_records=True,
+        encodings=_JPEG_OR_PNG,
         **_IMAGE_FILES,
     ),
     FormatInfo(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.columns import Column, Indices, LabelColumn, ScalarColumn, take_bytes
-from convert.fields import Field, Label, Scalar, Schema
+from convert.fields import Boxes, Field, Image, Label, Schema
 from convert.paths import stored_location
 from convert.settings import ImagePolicy
 
@@ -115,6 +115,8 @@ class Entries:
     """The fields beside the image and the label, by title."""
     attached: Mapping[str, Attachment] = field(default_factory=dict)
     """The fields that follow those."""
+    made: Mapping[str, Field] = field(default_factory=dict)
+    """The fields that the workers fill in. Some may be new, and follow all others."""
     keys: ScalarColumn | None = None
     groups: ScalarColumn | None = None
     """Each entry's group, from --group-column."""
@@ -195,9 +197,14 @@ class Entries:
 
     def schema(self, policy: ImagePolicy) -> Schema:
         others = {title: own.field for title, own in self.others.items()}
-        schema = Schema.of(policy, self.label_field, others)
-        cells = (title for title, own in self.attached.items() if isinstance(own.field, Scalar))
-        schema.late = tuple(map(text.utf8, cells))
+        schema = Schema.of(policy, self.label_field, {**others, **self.made})
+        schema.given = Schema.of(policy, self.label_field, others)
+        late = set(map(text.utf8, (*self.attached, *self.made)))
+        schema.late = tuple(
+            name
+            for name, own in schema.items()
+            if (name in late or policy.for_transform) and not isinstance(own, Image | Boxes)
+        )
         return schema
 
     def name(self, index: int) -> bytes:

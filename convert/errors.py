@@ -56,6 +56,14 @@ class BadImageError(Exception):
     """One image cannot be converted. The message is the reason, as skipped.tsv gives it."""
 
 
+class DroppedError(BadImageError):
+    """An image is left out, as the user asked. That is no fault, so no limit on skips counts it."""
+
+    def __init__(self, option: str, reason: str) -> None:
+        super().__init__(reason)
+        self.option = option
+
+
 def explain(error: BaseException) -> str:
     """A library's or the system's failure in words, without a full stop."""
     first = error.args[0] if error.args else ""

@@ -258,13 +258,10 @@ class Boolean(Scalar, name="bool"):
         return cell.lower() == b"true"
 
 
-@dataclass(frozen=True)
 class Bytes(Scalar, name="bytes"):
     """Such as a NumPy file."""
 
     noun = "binary data"
-    has_nulls: bool = False
-    """Known once a dataset is finished, where the workers read it."""
 
     def parse(self, cell: bytes) -> bytes:
         return cell
@@ -306,7 +303,12 @@ class Schema(dict[str, Field]):
     """A sample's fields by name: its main image, its label if it has one, and then the others."""
 
     late: tuple[str, ...] = ()
-    """The fields, images apart, whose values only a worker comes to know."""
+    """The fields, images and boxes apart, whose values only a worker comes to know."""
+
+    @cached_property
+    def given(self) -> "Schema":
+        """As the source has it, before the workers change or add fields."""
+        return Schema(self)
 
     @property
     def policy(self) -> ImagePolicy:

@@ -5,9 +5,9 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from convert import catalog, options, text
 from convert.catalog import FORMATS, LOSSY_TYPES, MAX_SHARDS, plain_type
@@ -26,7 +26,10 @@ from convert.options import (
     whole,
 )
 from convert.paths import STANDARD_OUTPUT, PathLike, any_path, is_object_storage, is_url, local_path
+from convert.settings import MANY_SIZES
 
+Table: TypeAlias = Any
+"""A DataFrame, an Arrow table, or a list of dicts."""
 MAX_WORKERS = 4096
 _ENCODED = ", ".join(name for name, kind in FORMATS.items() if kind.encoded_by_default)
 _SHARDED = ", ".join(name for name, kind in FORMATS.items() if kind.shard_bytes)
@@ -34,6 +37,9 @@ _MEANS = several(options.NUMBER, "one number, or one for each channel", (1, 3))
 _SPREADS = several(options.POSITIVE, "one number above 0, or one for each channel", (1, 3))
 _CORNERS = several(COLUMN, "four columns, such as x0,y0,x1,y1", (4,))._replace(metavar="A,B,C,D")
 _GPUS = several(whole(0, 1023), "GPU numbers, such as 0,1")
+_SIDES = several(whole(1, 16_384), "the least and the greatest, such as 512,2048", (2,))._replace(
+    metavar="LO,HI"
+)
 _COUNTS = several(whole(1, 10**7), "counts, such as 20,100")
 
 
@@ -83,7 +89,7 @@ class Job:
     """
 
     root: PathLike
-    list_file: PathLike | None
+    list_file: PathLike | Table | None
     """None if `root` has a folder for each class, or is a dataset."""
     out: PathLike
     _: dataclasses.KW_ONLY
@@ -97,8 +103,8 @@ class Job:
         options.SIZE, "The size of the records. Default: each image's own."
     )
     fit: str = _common(
-        choice("HOW", "auto", "squash", "crop", "pad", "shorter"),
-        "crop, pad, shorter or squash. Default: crop, or for Caffe squash.",
+        choice("HOW", "auto", "squash", "crop", "pad", *MANY_SIZES),
+        "crop (the default), pad, shorter, longer, bucket, or squash (Caffe's).",
     )
     shuffle: bool | None = _common(
         SWITCH, "Store the images in a random order. The default, but for Caffe."
@@ -139,6 +145,10 @@ class Job:
     split_column: ColumnName | None = _subset(COLUMN, "Take each image's split from this column.")
     join_splits: bool | None = _subset(SWITCH, "Forget the splits that the source has.")
     max_per_class: int | None = _subset(whole(1), "Take at most N of each class.")
+    min_size: int | None = _subset(whole(1), "Drop the images whose short side is under N pixels.")
+    max_aspect: float | None = _subset(
+        options.RATIO, "Drop those whose long side is over R times the short."
+    )
     # The list's checksum covers what this file and that of --classes hold, wherever they lie.
     exclude: PathLike | None = _subset(
         options.FILE, "Leave out the names in it, one on each line.", is_setting=False
@@ -147,6 +157,18 @@ class Job:
     resample: str = _pixels(
         choice("HOW", "auto", "linear", "antialias", "draft", "fast"),
         "antialias (the default), linear (Caffe's default), draft or fast.",
+    )
+    upscale: bool | None = _pixels(
+        SWITCH, "Enlarge small images. The default, but for --fit longer and bucket."
+    )
+    bucket_step: int | None = _pixels(
+        whole(1, 4096), "The sides of a bucket are multiples of this. Default: 64."
+    )
+    bucket_sides: Sequence[int] | None = _pixels(
+        _SIDES, "A bucket's least and greatest side. Default: half and twice --resize."
+    )
+    transform: Callable[[dict[str, Any]], Any] | str | None = _pixels(
+        options.FUNCTION, "Your own function, which may change or drop each sample."
     )
     gray: bool | None = _pixels(SWITCH, "Store one channel.")
     srgb: bool | None = _pixels(
@@ -212,6 +234,9 @@ class Job:
     pair: Mapping[str, ColumnName | PathLike] | None = _fields(
         options.PAIRS, "Store another image, with the same crop. May be repeated."
     )
+    sizes: bool | None = _fields(
+        SWITCH, "Store each image's width and height, and its original ones.", is_setting=True
+    )
     keep: ColumnName | Sequence[ColumnName] | None = _fields(
         COLUMNS,
         "Also store these columns, or all, or none. Default: a dataset's all.",
@@ -276,7 +301,7 @@ class Job:
     def __post_init__(self) -> None:
         checked = {
             "root": any_path("ROOT", self.root),
-            "list_file": None if self.list_file is None else any_path("LIST", self.list_file),
+            "list_file": _checked_list(self.list_file),
             "out": self.out if is_object_storage(self.out) else local_path("OUT", self.out),
         }
         for name, option in OPTIONS.items():
@@ -289,6 +314,16 @@ class Job:
 OPTIONS: dict[str, Option] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Job) if field.metadata
 }
+
+
+def _checked_list(given: Any) -> Any:
+    return given if given is None or is_table(given) else any_path("LIST", given)
+
+
+def is_table(given: object) -> bool:
+    """Whether a LIST is a table in memory."""
+    ways_to_arrow = "__arrow_c_stream__", "to_parquet"
+    return isinstance(given, list | tuple) or any(hasattr(given, way) for way in ways_to_arrow)
 
 
 def foreign_options(to: str) -> list[str]:
@@ -334,8 +369,18 @@ def _check_combinations(job: Job) -> None:
     for name, plain in (("fit", "squash"), ("resample", "linear")):
         if job.resize is None and getattr(job, name) not in ("auto", plain):
             raise UsageError(f"{flag(name)} {getattr(job, name)} needs a size. Add --resize.")
-    if job.mean is not None and job.fit == "shorter":
-        raise UsageError("--mean needs one shape, and --fit shorter gives many. Use --fit crop.")
+    if job.mean is not None and job.fit in MANY_SIZES:
+        raise UsageError(f"--mean needs one shape, and --fit {job.fit} gives many. Use --fit crop.")
+    if job.upscale and job.resize is None:
+        raise UsageError("--upscale needs a size. Add --resize.")
+    if job.upscale is not None and not job.upscale and job.fit not in MANY_SIZES:
+        raise UsageError(
+            f"--noupscale is for --fit {text.either(MANY_SIZES)}. To leave small images out, add "
+            "--min-size."
+        )
+    for name in ("bucket_step", "bucket_sides"):
+        if getattr(job, name) is not None and job.fit != "bucket":
+            raise UsageError(f"{flag(name)} is for --fit bucket.")
     if job.quality is not None and not stores_encoded(job):
         raise UsageError("--quality is for encoded records. Add --encoded or --encode-type jpg.")
     if job.shards is not None and job.shard_size is not None:

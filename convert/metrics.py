@@ -12,7 +12,7 @@ from typing import Any, Self
 from convert.stats import RecordStats
 
 _STEPS_PER_DOUBLING = 8
-WORKER_STAGES = ("read", "plan", "decode", "resize", "encode", "serialize")
+WORKER_STAGES = ("read", "plan", "decode", "resize", "transform", "encode", "serialize")
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Seconds:
     plan: float = 0
     decode: float = 0
     resize: float = 0
+    transform: float = 0
     encode: float = 0
     serialize: float = 0
     check: float = 0
@@ -48,7 +49,7 @@ class Seconds:
     @property
     def working(self) -> float:
         """Of the workers, without their waits for files."""
-        return self.plan + self.decode + self.resize + self.encode + self.serialize
+        return self.plan + self.decode + self.resize + self.transform + self.encode + self.serialize
 
 
 @dataclass

@@ -208,6 +208,7 @@ def _count_or(metavar: str, least: int, is_other: Callable[[str], object], examp
 SWITCH = Kind("", lambda value: value in (True, False, None), "Give True or False", plain=bool)
 NUMBER = Kind("X", _is_number, "Give a number", _parse_number)
 POSITIVE = NUMBER._replace(accepts=lambda value: _is_number(value) and value > 0)
+RATIO = Kind("R", lambda v: _is_number(v) and v >= 1, "Give a number from 1 on", _parse_number)
 FACTOR = Kind("X", lambda v: _is_number(v) and v, "Give a number other than 0", _parse_number)
 SECONDS = Kind("S", lambda v: isinstance(v, int | float) and v > 0, "Give seconds above 0", float)
 _PAIR = several(NUMBER, "LO,HI, such as 0,4095", (2,))
@@ -250,6 +251,11 @@ PAIRS = Kind(
     _parse_pairs,
     lambda value: {name: SOURCE.plain(own) for name, own in value.items()},
     repeats=True,
+)
+FUNCTION = Kind(
+    "MODULE:FUNCTION",
+    lambda value: re.fullmatch(r".+:[\w.]+", value) if isinstance(value, str) else callable(value),
+    "Give a module and a function in it, such as steps:prepare",
 )
 FILE = Kind("FILE", lambda _: True, "", locate=any_path)
 LOCAL_FILE = FILE._replace(locate=local_path)

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 from convert.catalog import plain_type
 
+MANY_SIZES = ("shorter", "longer", "bucket")
+"""The fits under which a record's size depends on its image."""
+SIZE_FIELDS = ("width", "height", "original_width", "original_height")
+
 
 class ImagePolicy(NamedTuple):
     """What is to become of each image. The last five fields are for the format to set."""
@@ -12,6 +16,13 @@ class ImagePolicy(NamedTuple):
     resize: tuple[int, int] | None = None
     """Width, height."""
     fit: str = "squash"
+    upscale: bool = True
+    bucket_step: int = 64
+    bucket_sides: tuple[int, int] = (0, 0)
+    min_size: int | None = None
+    max_aspect: float | None = None
+    size_fields: tuple[str, ...] = ()
+    """Those of SIZE_FIELDS that a worker fills in."""
     resample: str = "linear"
     gray: bool = False
     srgb: bool = False
@@ -25,7 +36,8 @@ class ImagePolicy(NamedTuple):
     quality: int | None = None
     keep_metadata: bool = False
     for_mean: bool = False
-    """The pixels are needed even where a file is stored."""
+    for_transform: bool = False
+    """For each of these two, the pixels are needed even where a file is stored."""
     pad_value: int | None = None
     """Only a mask has one."""
 
@@ -43,9 +55,13 @@ class ImagePolicy(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int] | None:
         """Channels, height and width, if they are the same for every image."""
-        if self.resize is None or self.fit == "shorter":
+        if self.resize is None or self.fit in MANY_SIZES or self.for_transform:
             return None
         return 1 if self.gray else 3, self.resize[1], self.resize[0]
+
+    @property
+    def needs_pixels(self) -> bool:
+        return self.for_mean or self.for_transform
 
     @property
     def reduces(self) -> bool:
@@ -78,6 +94,13 @@ class Sharding(NamedTuple):
     shuffle: bool = False
     shards: int | None = None
     shard_size: int | str | None = None
+
+
+class Transform(NamedTuple):
+    """The user's function, in a form that any process can take."""
+
+    pickled: bytes
+    seed: int
 
 
 class Runtime(NamedTuple):

@@ -11,18 +11,16 @@ from numpy.typing import NDArray
 from convert import text
 from convert.picture import Shape
 
-ENCODED_AGAIN = "images_encoded_again"
-"""Among the `counts`, whose names checkpoints store."""
+# Among the `counts`, whose names checkpoints store.
+ENCODED_AGAIN, ENLARGED = "images_encoded_again", "images_enlarged"
+# Each of these is followed by what it counts: an option, a size, a class or a field.
+DROPPED_BY, IN_BUCKET, WITHOUT = "dropped by ", "in bucket ", "without "
+LEFT_CLASS, JOINED_CLASS = "left class ", "joined class "
 
 
 def mask_kind(field: str, bits: int, channels: int) -> str:
     """The count of the masks that are stored so."""
     return f"{field} of {channels}x{bits} bits"
-
-
-def nulls(field: str) -> str:
-    """The count of the records that have no value for this late field."""
-    return f"{field} missing"
 
 
 def _add_examples(examples: dict[str, str], more: dict[str, str]) -> None:
@@ -54,7 +52,7 @@ class RecordStats:
     examples: dict[str, str] = field(default_factory=dict)
     """An image's name for some of the counts."""
     dropped_labels: Counter[int] = field(default_factory=Counter)
-    """Of the sound images that are left out because a later split has the same file."""
+    """Of the images that the user does not want, or of which a later split has a copy."""
 
     @property
     def skipped(self) -> int:
@@ -72,6 +70,11 @@ class RecordStats:
         """Count something about an image that the user will be told of."""
         self.counts[what] += 1
         _add_examples(self.examples, {what: text.show(name)})
+
+    def counted(self, kind: str) -> dict[str, int]:
+        """The counts whose names begin so, by the rest of their names."""
+        own = sorted(item for item in self.counts.items() if item[0].startswith(kind))
+        return {name.removeprefix(kind): count for name, count in own}
 
     def add(self, other: "RecordStats", pixels: bool = True) -> None:
         self.written += other.written

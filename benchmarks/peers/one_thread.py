@@ -7,14 +7,14 @@ import json
 import statistics
 import sys
 import time
-from collections import deque
 from pathlib import Path
 
 import cv2
 
 from convert import formats
-from convert.decode.base import Decoder
+from convert.decode.base import Decoder, Work
 from convert.decode.cpu import CpuDecoder
+from convert.decode.encode import picture_of
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
 from convert.metrics import Metrics
@@ -30,7 +30,9 @@ def microseconds(decoder: Decoder, items: list[stages.File]) -> float:
     for at in range(0, len(items), _BATCH):
         metrics = Metrics()
         planned = stages.plan(items[at : at + _BATCH], decoder, metrics)
-        deque(stages.encode(stages.decode(planned, decoder, metrics), metrics), maxlen=0)
+        for image in stages.decode(planned, decoder, metrics):
+            assert isinstance(image, Work)
+            picture_of(image)
     return (time.perf_counter() - started) / len(items) * 1e6
 
 

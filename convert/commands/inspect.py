@@ -65,7 +65,7 @@ def gather(info: DatasetInfo, show_progress: bool) -> _Facts:
         "bytes": info.size(),
         **dict.fromkeys(("records", "skipped", "shape", "encoded", "classes", "class_counts")),
         **dict.fromkeys(("box_counts", "label_values", "splits", "sample", "settings")),
-        **dict.fromkeys(("channel_order", "columns")),
+        **dict.fromkeys(("channel_order", "columns", "buckets")),
     }
     found |= _from_manifest(info, content) if content else _from_records(info, show_progress)
     if found["encoded"] is False and found["shape"] and found["shape"]["channels"][1] == 3:
@@ -93,6 +93,7 @@ def _from_manifest(info: DatasetInfo, content: Manifest) -> _Facts:
         "class_counts": None if isinstance(content.schema.label, Vector) else counts or None,
         "splits": splits or None,
         "shape": content.shape,
+        "buckets": content.buckets if info.is_whole else None,
         "sample": content.sample,
         "settings": settings,
         **content.outline(),
@@ -179,7 +180,13 @@ def as_text(found: _Facts) -> str:
         "Settings": as_flags(_given_settings(found)),
     }
     lines = [f"{title:<9} {text.show(value)}" for title, value in rows.items() if value]
-    return "\n".join(lines + _class_lines(found))
+    return "\n".join(lines + _bucket_lines(found["buckets"] or {}) + _class_lines(found))
+
+
+def _bucket_lines(buckets: dict[str, int]) -> list[str]:
+    rows = sorted(buckets.items(), key=lambda bucket: -bucket[1])
+    head = [f"Buckets   {len(rows):,}", f"{'records':>18}  width x height"] if rows else []
+    return head + [f"{count:>18,}  {text.show(size)}" for size, count in rows]
 
 
 def _given_settings(found: _Facts) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Work:
     """Its file. Empty if the source gave pixels."""
     plan: Plan
     pixels: Pixels | None = None
-    """Once decoded, as they are to be stored. A file that is kept has them only for the mean."""
+    """Once decoded, as they are to be stored. A file that is kept has them only if needed."""
     into: Pixels | None = None
     """Their place inside the record, which a decoder may fill, and then give as `pixels`."""
     end: int = 0

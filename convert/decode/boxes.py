@@ -1,6 +1,7 @@
 """Moving an image's boxes as its pixels move: turned upright, then cropped, scaled and padded."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from convert.decode import geometry
@@ -29,6 +30,12 @@ def moved(annotation: Annotation, plan: Plan, counts: Counter[str]) -> tuple[Rec
         if placed := _placed(turned, plan.placement, counts):
             kept.append(placed)
     return tuple(kept)
+
+
+def inside(rects: Iterable[Rect], size: Size, counts: Counter[str]) -> tuple[Rect, ...]:
+    """Clipped to an image of that size."""
+    whole = geometry.cut_to(size, size)
+    return tuple(filter(None, (_placed(rect, whole, counts) for rect in rects)))
 
 
 def _was_drawn_upright(frame: Size | None, header: Header, box_frame: str) -> bool:

@@ -69,7 +69,7 @@ def _from_pixels(pixels: Pixels, plan: Plan) -> Pixels:
 
 
 def _from_file(image: Work) -> Pixels | None:
-    """Upright, and at its own size. A file that is kept gives pixels only for the mean."""
+    """Upright, and at its own size. A file that is kept gives pixels only if they are needed."""
     data, policy, header = image.data, image.plan.policy, image.plan.header
     if policy.range and levels.is_deep(header):
         return _on_background(image, levels.scaled(data, header, policy.range))
@@ -84,9 +84,9 @@ def _from_file(image: Work) -> Pixels | None:
         if as_decoded and not policy.gray:  # It is opaque, and need not be decoded twice.
             pixels = bgra
     if image.plan.keeps_file:
-        is_checked_below = policy.for_mean and header.kind == "JPEG"
+        is_checked_below = policy.needs_pixels and header.kind == "JPEG"
         if is_checked_below or is_read_by_opencv(data, header):
-            seen = decode(data, header, policy.gray) if policy.for_mean else None
+            seen = decode(data, header, image.plan.decodes_gray) if policy.needs_pixels else None
             levels.check_brightness(data, header, seen)
             return seen
         image.plan = without_keeping(image.plan, image.name, data)

@@ -20,7 +20,8 @@ def picture_of(image: Work) -> Picture:
     plan, pixels = image.plan, image.pixels
     if plan.keeps_file:
         file = as_stored(plan.policy, image.data, plan.header, image.end)
-        return Picture((plan.header.channels, *plan.header.size[::-1]), pixels, file)
+        shape = plan.header.channels, *plan.header.size[::-1]
+        return Picture(shape, pixels if plan.policy.for_mean else None, file)
     assert pixels is not None
     if not plan.file_type:
         return Picture(shape_of(pixels), pixels)
@@ -41,7 +42,12 @@ def as_stored(policy: ImagePolicy, data: bytes, header: Header, end: int = 0) ->
     return loaders.mended(data, header, for_pillow=not policy.type_from_name)
 
 
-def kernel_encoder(plan: Plan) -> Encoder | None:
+def takes_planes(plan: Plan) -> bool:
+    """Whether its record is made sooner from pixels that lie one channel after another."""
+    return bool(_kernel_encoder(plan)) if plan.policy.encoded else plan.policy.planar
+
+
+def _kernel_encoder(plan: Plan) -> Encoder | None:
     """If the kernel can encode this image, which it does from planes."""
     if not plan.file_type.startswith("jp") or plan.policy.gray:
         return None
@@ -49,13 +55,13 @@ def kernel_encoder(plan: Plan) -> Encoder | None:
 
 
 def _encoded(pixels: Pixels, plan: Plan) -> bytes:
-    if (encoder := kernel_encoder(plan)) and (file := encoder.encode(pixels)):
+    if (encoder := _kernel_encoder(plan)) and (file := encoder.encode(pixels)):
         return file
     kind, quality, options = plan.file_type, plan.policy.quality, []
     if kind.startswith("jp"):
         options = [cv2.IMWRITE_JPEG_QUALITY, quality or DEFAULT_QUALITY]
-    elif kind == "webp" and quality:
-        options = [cv2.IMWRITE_WEBP_QUALITY, quality]
+    elif kind == "webp" and (quality or not plan.policy.type_from_name):  # Caffe's is lossless.
+        options = [cv2.IMWRITE_WEBP_QUALITY, quality or DEFAULT_QUALITY]
     try:
         encoded, data = cv2.imencode("." + kind, pixels, options)
     except cv2.error:

@@ -33,19 +33,29 @@ class Placement(NamedTuple):
     target: Region
     canvas: Size
 
+    @property
+    def enlarges(self) -> bool:
+        return self.target.width > self.source.width or self.target.height > self.source.height
+
 
 @lru_cache(maxsize=1024)  # Most sets have a few sizes over and over.
-def place(image: Size, size: Size | None, fit: str) -> Placement:
+def place(image: Size, size: Size | None, fit: str, upscale: bool = True) -> Placement:
     canvas = size or image
     source, target = image, canvas
     if fit == "crop":
         source = _scaled(canvas, min(image[0] / canvas[0], image[1] / canvas[1]))
     elif fit == "pad":
         target = _scaled(image, min(canvas[0] / image[0], canvas[1] / image[1]))
-    elif fit == "shorter":
-        canvas = target = _scaled(image, max(canvas[0] / image[0], canvas[1] / image[1]))
+    elif fit in ("shorter", "longer"):
+        scale = (max if fit == "shorter" else min)(canvas[0] / image[0], canvas[1] / image[1])
+        canvas = target = _scaled(image, scale if upscale else min(scale, 1))
         check_pixels(canvas, "resized, it would have")
     return Placement(_centred(source, image), _centred(target, canvas), canvas)
+
+
+def cut_to(image: Size, size: Size) -> Placement:
+    """Its centre, without scaling."""
+    return Placement(_centred(size, image), Region(0, 0, *size), size)
 
 
 def reduction(placement: Placement) -> int:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from convert.catalog import ENCODE_TYPES
-from convert.decode import geometry, levels, metadata, srgb
+from convert.decode import buckets, geometry, levels, metadata, srgb
 from convert.decode.filetypes import webp
 from convert.decode.geometry import Placement, Size
 from convert.decode.header import Header, read_header
-from convert.errors import BadImageError
+from convert.errors import BadImageError, DroppedError
 from convert.picture import Pixels, Shape
 from convert.settings import ImagePolicy
 
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
             return self.placement
         if self.header.kind == "JPEG":
             return geometry.within(self.placement, self.upright, decoded)
-        return geometry.place(decoded, self.policy.resize, self.policy.fit)
+        return _place(self.policy, decoded)
 
 
 def plan_file(
@@ -69,11 +69,30 @@ def plan_file(
     if leader:
         plan = _following(policy, data, header, leader)
     else:
-        plan = Plan(policy, header, True, geometry.place(header.upright, policy.resize, policy.fit))
+        plan = Plan(policy, header, True, _place(policy, header.upright))
     if policy.pad_value is not None:
         return plan._replace(keeps_file=False, file_type="png")
-    keeps = plan.turn == 1 and _can_keep(policy, name, data, header)
-    return plan if keeps else without_keeping(plan, name, data)
+    source, target, canvas = plan.placement
+    stays = not policy.resize or source[2:] == target[2:] == canvas == header.size
+    if not (stays and plan.turn == 1 and _can_keep(policy, name, data, header)):
+        return without_keeping(plan, name, data)
+    if policy.for_transform:  # Which sees it in sRGB, and may change it.
+        return without_keeping(plan, name, data)._replace(keeps_file=True)
+    return plan
+
+
+def _place(policy: ImagePolicy, size: Size) -> Placement:
+    """Of a sample's main image. Raises DroppedError if the user does not want one of that size."""
+    if policy.min_size and min(size) < policy.min_size:
+        reason = f"it is {size[0]}x{size[1]}, under --min-size {policy.min_size}"
+        raise DroppedError("min_size", reason)
+    if policy.max_aspect and max(size) / min(size) > policy.max_aspect:
+        reason = f"it is {size[0]}x{size[1]}, over --max-aspect {policy.max_aspect:g}"
+        raise DroppedError("max_aspect", reason)
+    if policy.fit == "bucket":
+        step, sides = policy.bucket_step, policy.bucket_sides
+        return buckets.place(size, policy.resize, step, sides, policy.upscale)
+    return geometry.place(size, policy.resize, policy.fit, policy.upscale)
 
 
 def _following(policy: ImagePolicy, data: bytes, header: Header, leader: Leader) -> Plan:
@@ -95,7 +114,7 @@ def _following(policy: ImagePolicy, data: bytes, header: Header, leader: Leader)
         )
     if policy.resize:
         return plan._replace(placement=geometry.within(leader.placement, upright, size))
-    return plan._replace(placement=geometry.place(size, None, policy.fit))
+    return plan._replace(placement=geometry.cut_to(size, size))
 
 
 def without_keeping(plan: Plan, name: bytes, data: bytes) -> Plan:
@@ -117,7 +136,7 @@ def plan_pixels(policy: ImagePolicy, name: bytes, pixels: Pixels) -> Plan:
         stays_gray = channels == 1 and not policy.for_mean
         policy = policy._replace(encode_type="png", gray=policy.gray or stays_gray)
     header = Header("pixels", (width, height), "L" if channels == 1 else "RGB")
-    placement = geometry.place(header.size, policy.resize, policy.fit)
+    placement = _place(policy, header.size)
     return Plan(policy, header, False, placement, file_type=_type(policy, name, header))
 
 

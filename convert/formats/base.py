@@ -212,7 +212,7 @@ class Format(ABC):
                     + (" For labels alone, add --box-format none." if is_guess else "")
                     + (" To go without them, add --keep none." if named else "")
                 )
-        if taken := sorted(set(entries.others) & set(self.own_columns)):
+        if taken := sorted(set(schema.others) & set(self.own_columns)):
             raise UsageError(
                 f"{self.info.title} records already have a field called {text.show(taken[0])}. "
                 "Rename yours, or add --keep all, which puts a _ after such a column's title."

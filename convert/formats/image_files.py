@@ -65,8 +65,9 @@ class ImageFileFormat(Format):
 
 
 def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:
-    """Whether a JPEG or a PNG needs no change. Loaders differ on CMYK and arithmetic coding."""
-    wanted = policy.file_type
+    """Whether a file needs no change. Loaders differ on CMYK and arithmetic coding."""
+    if (wanted := policy.file_type) == "webp":
+        return header.kind == "WEBP" and _suits_pillow(policy, data, header)
     if header.kind not in ("JPEG", "PNG") or not _has_wanted_pixels(policy, header):
         return False
     if wanted and wanted.startswith("jp") != (header.kind == "JPEG"):
@@ -82,6 +83,10 @@ def can_keep_for_pillow(policy: ImagePolicy, name: bytes, data: bytes, header: H
         return can_keep_file(policy, name, data, header)
     if header.kind == "PPM" and not name.lower().endswith(_PPM_NAMES):
         return False
+    return _suits_pillow(policy, data, header)
+
+
+def _suits_pillow(policy: ImagePolicy, data: bytes, header: Header) -> bool:
     if header.bits > 8 or not _has_wanted_pixels(policy, header):
         return False
     return loaders.suits_pillow(as_stored(policy, data, header), header)
@@ -91,9 +96,7 @@ def _has_wanted_pixels(policy: ImagePolicy, header: Header) -> bool:
     if header.mode not in _MODES or header.orientation != 1:
         return False
     fixes_channels = policy.gray or policy.resize or policy.for_mean
-    if fixes_channels and header.channels != (1 if policy.gray else 3):
-        return False
-    return policy.resize in (None, header.size)
+    return not fixes_channels or header.channels == (1 if policy.gray else 3)
 
 
 def pillow_mode(field: fields.Image) -> str:

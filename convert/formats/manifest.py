@@ -30,6 +30,9 @@ LABELS = "labels.txt"
 LABEL_STORE = "labels"
 """The subfolder of an image store that holds the store of its multi-label values."""
 
+COPY = "copy"
+"""In `dropped_by`, beside the names of options: a later split has the same file."""
+
 _CLASS_COUNTS = map_of(validate.matching("-?[0-9]{1,10}"), count)
 _SPLIT = fields({"class_counts": _CLASS_COUNTS, "written": count, "skipped": count})
 _SHAPE = fields(dict.fromkeys(("channels", "height", "width"), list_of(count, 2)))
@@ -102,6 +105,10 @@ class Manifest(_JsonObject):
     written: int = _key("written", count, required=True)
     skipped: int = _key("skipped", count, required=True)
     dropped: int | None = _key("dropped", count)
+    dropped_by: dict[str, int] | None = _key("dropped_by", map_of(name, count))
+    enlarged: int | None = _key("enlarged", count)
+    buckets: dict[str, int] | None = _key("buckets", map_of(name, count))
+    with_nulls: list[str] | None = _key("with_nulls", list_of(validate.string))
     record_bytes: int = _key("record_bytes", count)
     shape: dict[str, list[int]] = _key("shape", _SHAPE)
     checksum_algorithm: str = _key("checksum_algorithm")
@@ -134,6 +141,10 @@ class Manifest(_JsonObject):
         labels: Counter[int],
         shards: list[ShardEntry],
     ) -> Self:
+        from convert.stats import DROPPED_BY, ENLARGED, IN_BUCKET, WITHOUT  # It imports NumPy.
+
+        dropped_by = Counter(stats.counted(DROPPED_BY))
+        dropped_by[COPY] = stats.dropped - dropped_by.total()
         return cls(
             convert_version=CONVERT_VERSION,
             format=to,
@@ -141,6 +152,10 @@ class Manifest(_JsonObject):
             written=stats.written,
             skipped=stats.skipped,
             dropped=stats.dropped or None,
+            dropped_by=dict(+dropped_by) or None,
+            enlarged=stats.counts[ENLARGED] or None,
+            buckets=stats.counted(IN_BUCKET) or None,
+            with_nulls=list(stats.counted(WITHOUT)) or None,
             record_bytes=stats.record_bytes,
             shape=stats.shape_ranges(),
             checksum_algorithm=ALGORITHM,

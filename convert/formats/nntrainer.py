@@ -25,7 +25,7 @@ from convert.formats.record import Image, Labels
 from convert.options import flag
 from convert.picture import Shape, copy_planes
 from convert.plan import Shard
-from convert.settings import ImagePolicy
+from convert.settings import MANY_SIZES, ImagePolicy
 from convert.system.pinned_file import PinnedFile
 
 _INI = "dataset.ini"
@@ -63,8 +63,8 @@ class NNTrainer(Format):
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
         super().check(entries, schema, splits)
-        if schema.policy.fit == "shorter":
-            raise UsageError("NNTrainer reads samples of one shape. Drop --fit shorter.")
+        if (fit := schema.policy.fit) in MANY_SIZES:
+            raise UsageError(f"NNTrainer reads samples of one shape. Drop --fit {fit}.")
         if self.num_classes:
             _check_one_hot(entries, list(self.num_classes))
         if not np.isfinite(self._tables).all():
@@ -110,6 +110,11 @@ class NNTrainer(Format):
             return
         labels[:] = start = 0
         for label, classes in zip(numbers, self.num_classes, strict=True):
+            if not 0 <= label < classes:  # Only a transform's labels were not checked before.
+                raise ConvertError(
+                    f"{text.show(row.name)}: the label {label:g} is not one of {classes:,} "
+                    "classes. Raise --num-classes."
+                )
             labels[start + int(label)] = 1
             start += classes
 

@@ -1,7 +1,7 @@
 """From a LIST to entries: guess what it is, read that, and match the names."""
 
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from convert.labels.boxes.table import read_boxes
 from convert.labels.builder import refuse_two_classes
 from convert.labels.files.matching import Files
 from convert.labels.guess.columns import refuse_unlikely_classes
-from convert.labels.guess.kind import Guess, Kind, guess_file, guess_location
+from convert.labels.guess.kind import Guess, Kind, guess_columns, guess_file, guess_location
 from convert.labels.known import imagenet
 from convert.labels.lists.caffe import read_caffe_list
 from convert.labels.lists.skipped import read_skipped
 from convert.labels.rules import Rules
+from convert.labels.tables import in_memory
 from convert.labels.tables.rows import read_labels, with_stored_classes
 from convert.labels.textfile import suffix_of
 from convert.storage.locations import open_input
@@ -52,6 +53,12 @@ def read_list(top: str, location: str, root: FileRoot, rules: Rules) -> Entries:
         case _:
             entries = voc.read_folder(location, guess.content, root, rules)
     return finished(entries, guess, rules)
+
+
+def read_table(top: str, given: Any, root: FileRoot, rules: Rules) -> Entries:
+    files = Files(root, top, exact=False)
+    guess = guess_columns(in_memory.table_of(given), rules, files)
+    return finished(files.match(_read(guess, in_memory.ORIGIN, files.exists, rules)), guess, rules)
 
 
 def read_entries(file: BinaryIO, origin: str, files: Files, rules: Rules) -> Entries:

@@ -22,8 +22,8 @@ from convert.plan import Shard
 from convert.stats import RecordStats
 from convert.system import disk
 
-COPY_OF = "="
-"""In a shard's list, a dropped copy has this and its original's entry in place of a reason."""
+DROP_MARK = "="
+"""In a shard's list of skips, the reason of an image that was dropped begins with this."""
 _LONG_READ = 1 << 30
 
 
@@ -56,11 +56,11 @@ class ShardWriter:
         values: list[memoryview],
         packed: Packed,
         skips: list[tuple[Row, str]],
-        copies: list[tuple[Row, int]],
+        drops: list[tuple[Row, str]],
         stats: RecordStats,
     ) -> None:
         self._writer.append(rows, values, packed)
-        dropped = [(row, f"{COPY_OF}{original}") for row, original in copies]
+        dropped = [(row, DROP_MARK + reason) for row, reason in drops]
         self._unsaved_skips += format_rows(skips + dropped, self._label)
         self.stats.add(stats)
 

@@ -9,7 +9,7 @@ from convert.entries import Entries
 from convert.errors import log
 from convert.formats.base import Format
 from convert.picture import Shape, shape_text
-from convert.settings import ImagePolicy
+from convert.settings import MANY_SIZES, ImagePolicy
 from convert.stats import ENCODED_AGAIN, RecordStats
 
 _BOX_OUTCOMES = {
@@ -72,7 +72,7 @@ class ShapeWatch:
 
     def __init__(self, to: FormatInfo, policy: ImagePolicy) -> None:
         self._skip_channels = to.tolerant_consumer
-        self._skip_sizes = to.tolerant_consumer or policy.fit == "shorter"
+        self._skip_sizes = to.tolerant_consumer or policy.fit in MANY_SIZES
 
     def check(self, shapes: dict[Shape, str]) -> None:
         if not self._skip_channels and (pair := _differing(shapes, slice(0, 1))):

@@ -20,7 +20,10 @@ class Result:
     written: int
     skipped: int
     dropped: int = 0
-    """The images that are left out of a split because a later one has a copy."""
+    """The images that are left out for no fault."""
+    dropped_by: dict[str, int] = field(default_factory=dict)
+    """Their number by the option that drops them, or as a `copy` of a later split's file."""
+    enlarged: int = 0
     shards: int
     record_bytes: int
     seconds: float
@@ -96,6 +99,8 @@ def make_result(
     done = content.written + content.skipped + (content.dropped or 0)
     return Result(
         dropped=content.dropped or 0,
+        dropped_by=content.dropped_by or {},
+        enlarged=content.enlarged or 0,
         splits=splits,
         _load_with=kind.load_with(os.fspath(out), content),
         out=os.fspath(out),

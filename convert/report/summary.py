@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from convert import text
+from convert.options import flag
 from convert.report.result import Forecast, Result
 from convert.system import gpu
 
@@ -20,8 +21,13 @@ _WORKER_STAGES = {
     "plan": "planning",
     "decode": "decoding",
     "resize": "resizing",
+    "transform": "transform",
     "encode": "encoding",
     "serialize": "serializing",
+}
+_DROPPED = {
+    "copy": "that a later split has too",
+    "bucket_step": "with a side under --bucket-step",
 }
 
 
@@ -53,8 +59,13 @@ def summary(result: Result) -> str:
         lines.append(f"Skipped {text.count(result.skipped, 'image')}; {listed} says why.")
     if result.dropped and result.complete:
         listed = text.show(os.path.join(result.out, "dropped.tsv"))
-        images = text.count(result.dropped, "image")
-        lines.append(f"Dropped {images} that a later split has too; {listed} lists them.")
+        causes = (
+            f"{text.count(count, 'image')} {_DROPPED.get(cause) or f'by {flag(cause)}'}"
+            for cause, count in result.dropped_by.items()
+        )
+        lines.append(f"Dropped {' and '.join(causes)}; {listed} lists them.")
+    if result.enlarged:
+        lines.append(f"Enlarged {text.count(result.enlarged, 'image')}.")
     if result.channel_mean and result.channel_std:
         channels = "B, G, R" if len(result.channel_mean) == 3 else "gray"
         mean, std = (

@@ -271,8 +271,11 @@ def _other_hints(load: Load) -> list[str]:
         return ["--encoded would write less."]
     if load.slowest != "decode":
         return []
+    seconds = load.metrics.seconds
+    if (share := seconds.transform / (seconds.working or math.inf)) > _LARGE_SHARE:
+        return [f"--transform is {share:.0%} of that work."]
     if load.setup.device != "cpu":  # DALI decodes the whole image, whatever the resampling.
-        share = load.metrics.seconds.check / (load.metrics.seconds.worker_cpu or math.inf)
+        share = seconds.check / (seconds.worker_cpu or math.inf)
         hint = f"Checking JPEGs for damage is {share:.0%} of that work; --nocheck-jpegs skips it."
         return [hint] if share > _LARGE_SHARE else []
     is_large = load.setup.profile.file_bytes > _LARGE_FILE

@@ -4,25 +4,19 @@ The later splits are hashed before any shard is converted, and the workers compa
 """
 
 import contextlib
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from convert.entries import Entries
 from convert.errors import log
-from convert.labels.lists.skipped import format_rows
-from convert.output.shard import COPY_OF
 from convert.plan import Shard, split_numbers
 from convert.run.hashing import hash_files, hash_held_out
 from convert.run.machine import Task
 from convert.workers import held_out
 from convert.workers.batch import Locator
 
-HEADER = b"name\tlabel\tline\tcopy_of\tsplit\n"
 _DISTRUSTED = ".old"
-_ROW = re.compile(rb'((?:"(?:[^"]|"")*"|[^\t]*)\t[^\t]*\t[^\t]*\t)([^\n]*)\n')
 
 
 def prepare(task: Task, plan: Sequence[Shard], shown: bool) -> None:
@@ -71,22 +65,3 @@ def _discard_leaks(
         if np.isin(leaks, own).any():
             log.info(f"Shard {shard.index} has a copy of a repaired file, so it starts again.")
             task.discard(shard)
-
-
-def separate(listed: Iterable[bytes], plan: Sequence[Shard]) -> tuple[bytes, bytes]:
-    """The shards list both in one file. Returns the rows of skipped.tsv and of dropped.tsv."""
-    entries, splits = plan[0].entries, split_numbers(plan)
-    names = list(dict.fromkeys(str(shard.split).encode() for shard in plan))
-    skipped, dropped = bytearray(), bytearray()
-    for row in (row for rows in listed for row in _ROW.finditer(rows)):
-        if copy := re.fullmatch(COPY_OF.encode() + rb"([0-9]+)", row[2]):
-            entry = int(copy[1])
-            dropped += b"%b%b\t%b\n" % (row[1], _name_cell(entries, entry), names[splits[entry]])
-        else:
-            skipped += row[0]
-    return bytes(skipped), bytes(dropped)
-
-
-def _name_cell(entries: Entries, index: int) -> bytes:
-    (row,) = entries.rows(np.array([index], np.uint32), 0)
-    return format_rows([(row, "")], None).rsplit(b"\t", 3)[0]

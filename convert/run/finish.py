@@ -6,24 +6,28 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from convert import text
 from convert.columns import BoxColumn, ClassColumn, VectorColumn, count_each
 from convert.errors import ConvertError, DamageError, log
-from convert.fields import Bytes, Mask, Schema
+from convert.fields import Mask, Schema
 from convert.formats import manifest
 from convert.formats.caffe import datum
 from convert.formats.manifest import Manifest, ShardEntry, class_counts
 from convert.labels.lists.skipped import HEADER
+from convert.options import flag
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import skipped_rows
 from convert.plan import split_numbers
 from convert.report import dataset_warnings
-from convert.run import copies
+from convert.run import dropped
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
 from convert.run.replaced import SplitRecord, keys_of
-from convert.stats import RecordStats, mask_kind, nulls
+from convert.stats import DROPPED_BY, JOINED_CLASS, LEFT_CLASS, RecordStats, mask_kind
 from convert.workers import held_out
 
 
@@ -46,8 +50,7 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         total.add(saved.stats, pixels=False)
         by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
         if isinstance(label, ClassColumn | VectorColumn):
-            left_out = saved.stats.skipped_labels + saved.stats.dropped_labels
-            labels[shard.split].update(count_each(label.main_classes[shard.order]) - left_out)
+            labels[shard.split] += _as_labelled(label.main_classes[shard.order], saved.stats)
     _check_written(by_split)
     dataset_warnings.after_run(entries.origin, total)
 
@@ -77,8 +80,8 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
         }
     files = {manifest.SKIPPED: [HEADER, *skipped]}
     if total.dropped:
-        bad, dropped = copies.separate(skipped, task.shards)
-        files = {manifest.SKIPPED: [HEADER, bad], manifest.DROPPED: [copies.HEADER, dropped]}
+        bad, unwanted = dropped.separate(skipped, task.shards)
+        files = {manifest.SKIPPED: [HEADER, bad], manifest.DROPPED: [dropped.HEADER, unwanted]}
     if task.hashes:
         files[manifest.SPLITS] = _split_record(task, task.hashes).encode()
     if (first := by_split[first_split]).sums is not None:
@@ -90,12 +93,19 @@ def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Mani
     return content
 
 
+def _as_labelled(listed: NDArray[np.int32], stats: RecordStats) -> Counter[int]:
+    """A shard's records in each class."""
+    left, joined = (
+        Counter({int(label): count for label, count in stats.counted(kind).items()})
+        for kind in (LEFT_CLASS, JOINED_CLASS)
+    )
+    return count_each(listed) + joined - left - stats.skipped_labels - stats.dropped_labels
+
+
 def _as_stored(schema: Schema, total: RecordStats) -> Schema:
-    """With what only the records could tell, such as the depth of the masks."""
+    """With the depth of the masks, which only the records could tell."""
     stored = Schema(schema)
     for name, field in schema.items():
-        if isinstance(field, Bytes) and total.counts[nulls(name)]:
-            stored[name] = Bytes(has_nulls=True)
         for bits, channels in product((8, 16), (1, 3, 4)):
             if (
                 isinstance(field, Mask)
@@ -114,13 +124,16 @@ def _split_record(task: Task, hashes: Path) -> SplitRecord:
 def _check_written(by_split: dict[str | None, RecordStats]) -> None:
     """Only the first split must have records."""
     for number, (name, stats) in enumerate(by_split.items()):
-        if not stats.written and stats.dropped:
+        if stats.written:
+            continue
+        options, of_split = stats.counted(DROPPED_BY), f" of the split {name}" if name else ""
+        if stats.dropped and not options:
             raise ConvertError(
                 f"the split {name} would be empty, since a later split has a copy of each of its "
                 "images. Remove the copies from the source, or try another --seed."
             )
-        if not stats.written:
-            images = text.count(stats.skipped, "image") + (f" of the split {name}" if name else "")
-            if number == 0:
-                raise ConvertError(f"none of the {images} could be converted.")
-            log.warning(f"none of the {images} could be converted, so it is empty.")
+        images = text.count(stats.done, "image") + of_split
+        outcome = f"pass {' and '.join(map(flag, options))}" if options else "could be converted"
+        if number == 0:
+            raise ConvertError(f"none of the {images} {outcome}.")
+        log.warning(f"none of the {images} {outcome}, so it is empty.")

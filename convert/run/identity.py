@@ -32,7 +32,7 @@ def identify(conversion: Conversion, defaults_of: str | None) -> Identity:
         "settings": stored_settings(settings),
         "defaults_of": defaults_of,
         "list": entries.fingerprint(),
-        "columns": {title: column.field.type_name for title, column in entries.others.items()},
+        "columns": {title: field.type_name for title, field in settings.schema.others.items()},
     }
 
 

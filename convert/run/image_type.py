@@ -19,20 +19,25 @@ _LOSSY_NAME = re.compile(rb"(?i)\.(jpe?g|avif|hei[cf])$")
 class _File(NamedTuple):
     is_lossy: bool
     size: int
+    is_webp: bool = False
 
     @classmethod
     def of(cls, data: Content) -> "_File":
         if not isinstance(data, bytes):
             return cls(False, data.size)
         is_heic_or_avif = data.startswith(b"ftyp", 4)
-        is_lossy_webp = webp.is_webp(data) and webp.is_lossy(data)
-        return cls(data.startswith(jpeg.START) or is_heic_or_avif or is_lossy_webp, len(data))
+        is_lossy_webp = (is_webp := webp.is_webp(data)) and webp.is_lossy(data)
+        is_lossy = data.startswith(jpeg.START) or is_heic_or_avif or is_lossy_webp
+        return cls(is_lossy, len(data), is_webp)
 
 
 def best_type(entries: Entries, root: Root) -> str:
-    """PNG if lossless files hold most of the source's bytes, and otherwise JPEG."""
+    """PNG if lossless files hold most of the source's bytes, and otherwise JPEG. But a dataset of
+    WebP stays one."""
     first = root.first_files(entries, _FILES)
     files = list(map(_File.of, first)) if first else _spread_files(entries, root)
+    if entries.unit == "record" and files and all(own.is_webp and own.is_lossy for own in files):
+        return "webp"
     lossy_share = fmean([file.is_lossy for file in files] or [True])
     # An archive shows only its first files, and those need not be the list's.
     is_partial = first and entries.unit != "record"

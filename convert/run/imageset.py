@@ -20,7 +20,8 @@ from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
-from convert.run import copies, machine, source, space
+from convert.run import copies, machine, source, space, user_function
+from convert.run.added_fields import with_added_fields
 from convert.run.begin import begin
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.finish import finish
@@ -64,6 +65,7 @@ def check_machine(job: Job) -> None:
     asked: dict[str, tuple[object, Field]] = {
         "--keep": (values_of(job)["keep"] not in (None, ("none",)), Text()),
         "--captions": (CAPTION in sources_of(job), Text()),
+        "--sizes": (job.sizes, Text()),
         "--masks": (job.masks, Mask()),
         "--pair": (job.pair, Pair()),
     }
@@ -71,6 +73,8 @@ def check_machine(job: Job) -> None:
         if is_given and not kind.holds(field):
             others = formats.that_hold(field)
             raise UsageError(f"{kind.info.title} has no place for {option}. Use --to {others}.")
+    if job.transform is not None:
+        user_function.find(job.transform)
     if job.cluster is None:
         check_device(job.device, job.gpus)
     else:
@@ -88,7 +92,7 @@ def open_job(
             entries = replaced.numbered(entries)
         elif stored:
             entries = renumbered(entries, stored.get("classes") or ())
-        conversion = resolve(job, entries, root, earlier)
+        conversion = with_added_fields(resolve(job, entries, root, earlier))
     if stored and defaults_of:
         entries, settings = as_begun(stored, conversion.entries), conversion.settings
         schema = entries.schema(settings.schema.policy)

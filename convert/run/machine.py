@@ -216,6 +216,8 @@ def _append_batches(
             metrics = Metrics()
             try:
                 if batch := next(batches, None):
+                    if failure := batch.outcome.failure:
+                        raise ConvertError(failure)
                     totals.admit(stats := stats_of(batch, shard), batch.skips)
             except ConvertError:
                 writer.save()  # The store is sound. After a failed write it is not, and is left.
@@ -223,7 +225,7 @@ def _append_batches(
             metrics.seconds.write_wait += metrics.lap()
             if batch:
                 writer.append(
-                    batch.rows, batch.values, batch.packed, batch.skips, batch.copies, stats
+                    batch.rows, batch.values, batch.packed, batch.skips, batch.drops, stats
                 )
                 metrics.add(batch.outcome.metrics)
                 metrics.counts.images, metrics.counts.bytes_written = stats.done, stats.record_bytes

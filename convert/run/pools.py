@@ -28,6 +28,7 @@ def open_pool(
     shards: int = 1,
     hashes: Path | None = None,
     only_hashes: bool = False,
+    only_types: bool = False,
 ) -> Pool:
     settings, entries, root = conversion
     runtime, workers = settings.runtime, choose_workers(settings.runtime.workers)
@@ -44,6 +45,8 @@ def open_pool(
         ],
         hashes=hashes,
         only_hashes=only_hashes,
+        transform=settings.transform,
+        only_types=only_types,
     )
     devices = devices_for(device, runtime.gpus, workers)
     return Pool(setup, devices, locator, choose_writers(workers, shards))

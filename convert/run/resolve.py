@@ -1,6 +1,7 @@
 """From the request to the decisions. Every option that was left open is settled here."""
 
 import dataclasses
+import math
 import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -9,21 +10,24 @@ import numpy as np
 
 from convert import formats, text
 from convert.columns import BoxColumn, ClassColumn
+from convert.decode import buckets
 from convert.decode.encode import DEFAULT_QUALITY
 from convert.entries import Entries
 from convert.errors import ConvertError, UsageError, log
-from convert.fields import Image, Mask, Pair, Schema, Vector, free_name
+from convert.fields import Image, Integer, Mask, Pair, Schema, Vector, free_name
 from convert.formats.base import Format
-from convert.job import OPTIONS, Job, stores_encoded, values_of
+from convert.job import OPTIONS, Job, is_table, stores_encoded, values_of
 from convert.labels.boxes.objects import has_boxes
 from convert.plan import is_training, listed_splits
+from convert.run import user_function
 from convert.run.image_type import best_type, lossy_share_by_name
-from convert.settings import ImagePolicy, Runtime, Sharding
+from convert.settings import SIZE_FIELDS, ImagePolicy, Runtime, Sharding, Transform
 from convert.storage.attached import WithAttached, with_attached
 from convert.storage.root import Root
 
 _Part = TypeVar("_Part", ImagePolicy, Runtime, Sharding)
-_MASK_PAD = 255  # The class that losses ignore, since Pascal VOC.
+MASK_PAD = 255  # The class that losses ignore, since Pascal VOC.
+_BUCKET_STEP = 64
 # What these are if nothing speaks for another value. That is no choice, and is not printed.
 _PLAIN = {
     "fit": "squash",
@@ -49,6 +53,7 @@ class Settings(NamedTuple):
     """The value of each option, for storing and comparing."""
     chosen: Mapping[str, Any]
     """Those that were automatic choices."""
+    transform: Transform | None = None
 
     def with_runtime(self, **changes: Any) -> "Settings":
         return self._replace(runtime=self.runtime._replace(**changes))
@@ -64,9 +69,10 @@ class Conversion(NamedTuple):
     def without_attached(self) -> "Conversion":
         if not isinstance(self.root, WithAttached):
             return self
-        entries = dataclasses.replace(self.entries, attached={})
-        schema = entries.schema(self.settings.schema.policy)
-        return Conversion(self.settings._replace(schema=schema), entries, self.root.main)
+        entries = dataclasses.replace(self.entries, attached={}, made={})
+        schema = entries.schema(self.settings.schema.policy._replace(size_fields=()))
+        settings = self.settings._replace(schema=schema, transform=None)  # It may need them.
+        return Conversion(settings, entries, self.root.main)
 
 
 class _Options(dict[str, Any]):
@@ -74,6 +80,8 @@ class _Options(dict[str, Any]):
 
     def __init__(self, job: Job) -> None:
         super().__init__(values_of(job))
+        if is_table(job.list_file):  # These go to other processes.
+            self["list_file"] = "a table"
         self.chosen: dict[str, Any] = {}
 
     def is_open(self, name: str) -> bool:
@@ -103,7 +111,16 @@ def resolve(
     own = {field.name for field in dataclasses.fields(kind)} & options.keys()
     kind = dataclasses.replace(kind, **{name: options[name] for name in own})
     background = None if options["background"] == "none" else options["background"]
-    policy = options.part(ImagePolicy, background=background, for_mean=job.mean is not None)
+    entries, size_fields = _with_sizes(options, entries)
+    transform = _transform(options)
+    policy = options.part(
+        ImagePolicy,
+        background=background,
+        for_mean=job.mean is not None,
+        for_transform=bool(transform),
+        upscale=options["upscale"] is not False,
+        size_fields=size_fields,
+    )
     entries = _with_policies(options, entries, policy := kind.image_policy(policy), kind)
     schema = entries.schema(policy)
     kind.check(entries, schema, shares or ())
@@ -111,8 +128,45 @@ def resolve(
     divides_train = options["split"] if options["split"] != shares else None
     sharding = options.part(Sharding, split=shares, divides_train=divides_train)
     runtime = options.part(Runtime)
-    return Conversion(
-        Settings(kind, schema, sharding, runtime, options, options.chosen), entries, root
+    settings = Settings(kind, schema, sharding, runtime, options, options.chosen, transform)
+    return Conversion(settings, entries, root)
+
+
+def _transform(options: _Options) -> Transform | None:
+    """Among the options, the function gives way to what a resume can compare."""
+    if options["transform"] is None:
+        return None
+    function = user_function.find(options["transform"])
+    options["transform"] = user_function.identity(function)
+    return Transform(user_function.packed(function, bool(options["cluster"])), options["seed"])
+
+
+def _with_sizes(options: _Options, entries: Entries) -> tuple[Entries, tuple[str, ...]]:
+    """A dataset's own width and height follow its images, and its original ones stay."""
+    types = {title: type(own.field) for title, own in entries.columns.items()}
+    pairs = [SIZE_FIELDS[:2], SIZE_FIELDS[2:]]
+    has = [entries.unit == "record" and {types.get(t) for t in own} == {Integer} for own in pairs]
+    titles: tuple[str, ...]
+    if not options["sizes"]:
+        is_stale = has[0] and (options["resize"] or options["transform"] is not None)
+        titles = pairs[0] if is_stale else ()
+    else:
+        titles = pairs[0] if has[1] else SIZE_FIELDS
+    taken = [title for title in titles[2 * has[0] :] if title in entries.others]
+    names = {title: title for title in entries.others}
+    for title in taken:
+        names[title] = free_name(title, names)
+        log.info(f"{text.show(title)} is stored as {text.show(names[title])}.")
+    made = dict.fromkeys(titles, Integer())
+    return dataclasses.replace(_renamed(entries, names), made=made), titles
+
+
+def _renamed(entries: Entries, titles: Mapping[str, str]) -> Entries:
+    """With only these of the fields beside the image and the label."""
+    return dataclasses.replace(
+        entries,
+        columns={titles[t]: own for t, own in entries.columns.items() if t in titles},
+        attached={titles[t]: own for t, own in entries.attached.items() if t in titles},
     )
 
 
@@ -153,12 +207,8 @@ def _fitted(options: _Options, entries: Entries, kind: Format) -> Entries:
         if title in kind.own_columns and title not in (options["pair"] or ()):
             titles[title] = free_name(title, [*titles, *kind.own_columns])
             log.info(f"{text.show(title)} is stored as {text.show(titles[title])}.")
-    return dataclasses.replace(
-        entries,
-        keys=entries.keys if entries.keys and kind.takes_keys(entries) else None,
-        columns={titles[t]: own for t, own in entries.columns.items() if t in titles},
-        attached={titles[t]: own for t, own in entries.attached.items() if t in titles},
-    )
+    keys = entries.keys if entries.keys and kind.takes_keys(entries) else None
+    return dataclasses.replace(_renamed(entries, titles), keys=keys)
 
 
 def _with_policies(options: _Options, entries: Entries, main: ImagePolicy, kind: Format) -> Entries:
@@ -173,7 +223,7 @@ def _with_policies(options: _Options, entries: Entries, main: ImagePolicy, kind:
                 f"{own} to keep their values, or --pair NAME={own} to resize them smoothly."
             )
         if isinstance(field, Mask):
-            pad = _MASK_PAD if options["mask_pad"] is None else options["mask_pad"]
+            pad = MASK_PAD if options["mask_pad"] is None else options["mask_pad"]
             policy = main._replace(encode_type="png", pad_value=pad)
         elif not isinstance(field, Pair):
             continue
@@ -201,6 +251,8 @@ def _with_splits(
             return without, None
         options.update(split=shares, split_column=None)
         return entries, shares
+    if len(names) == 1 and (is_training(names[0]) or not any(map(is_training, given))):
+        return without, given
     if not is_training(names[0]):
         raise ConvertError(
             f"--split divides a training set, and {entries.origin} has only {', '.join(names)}. "
@@ -211,8 +263,6 @@ def _with_splits(
             f"{entries.origin} has a split {taken[0]} already. Drop --split, or give the new one "
             "another name. To draw all the splits anew, add --join-splits."
         )
-    if len(names) == 1:
-        return without, given
     whole = shares.pop(names[0])
     return entries, {name: whole * share for name, share in given.items()} | shares
 
@@ -238,10 +288,28 @@ def _choose_by_format(options: _Options, entries: Entries, root: Root, kind: For
     if not options["resize"]:
         del defaults["fit"], defaults["resample"]
     options.choose(**defaults)
+    if options["fit"] in ("longer", "bucket"):
+        options.choose(upscale=False)
+    if options["fit"] == "bucket":
+        _choose_buckets(options, kind)
     if options["quality"] and not kind.info.holds_pixels:
         options.choose(encode_type="jpg")
     if kind.needs_one_type and options.is_open("encode_type"):
         options.choose(encode_type=best_type(entries, root))
+
+
+def _choose_buckets(options: _Options, kind: Format) -> None:
+    options.choose(bucket_step=_BUCKET_STEP, **({"sizes": True} if kind.holds(Integer()) else {}))
+    size, step = options["resize"], options["bucket_step"]
+    if math.prod(size) < step * step:
+        raise UsageError(f"--resize is smaller than one --bucket-step of {step}. Lower that.")
+    options.choose(bucket_sides=buckets.usual_sides(size, step))
+    least, most = options["bucket_sides"]
+    if least % step or most % step or not least**2 <= math.prod(size) < (most + step) ** 2:
+        raise UsageError(
+            f"--bucket-sides is {least},{most}. Give multiples of {step}, one on each side of "
+            "--resize."
+        )
 
 
 def _check(options: _Options, entries: Entries, schema: Schema) -> None:

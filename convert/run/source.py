@@ -18,7 +18,7 @@ from convert.entries import NO_LABEL, Entries
 from convert.errors import ConvertError, UsageError, log, silenced
 from convert.fields import Text
 from convert.formats import manifest
-from convert.job import Job, report_paths, sources_of, values_of
+from convert.job import Job, is_table, report_paths, sources_of, values_of
 from convert.labels.attach import with_fields
 from convert.labels.boxes import objects
 from convert.labels.boxes.yolo_description import is_description
@@ -27,7 +27,7 @@ from convert.labels.files import partners
 from convert.labels.files.documents import may_be_folder
 from convert.labels.folders import check_siblings, with_own_split
 from convert.labels.known import cifar
-from convert.labels.load import read_list
+from convert.labels.load import read_list, read_table
 from convert.labels.rules import Rules
 from convert.labels.textfile import raw
 from convert.labels.unlisted import read_folders
@@ -96,7 +96,7 @@ def class_names(job: Job) -> tuple[str, ...]:
 
 def inputs(job: Job) -> list[str]:
     """The paths and URLs that the job names. A dataset's files may be links to anywhere."""
-    paths = job.root, job.list_file, job.classes, job.exclude
+    paths = job.root, None if is_table(job.list_file) else job.list_file, job.classes, job.exclude
     named = [os.fspath(path) for path in paths if path]
     for own in sources_of(job).values():
         is_file = os.path.isfile(own)
@@ -149,6 +149,8 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin, location = text.show(job.root), os.fsdecode(job.root)
     if job.list_file is not None:
         root = open_root(job.root, job.retry_seconds)
+        if is_table(job.list_file):
+            return read_table(location, job.list_file, root, rules), root
         return read_list(location, os.fsdecode(job.list_file), root, rules), root
     if is_dataset(job.root):
         entries = (dataset := DatasetSource(job.root, rules)).entries()

@@ -156,7 +156,7 @@ def stats_of(batch: RecordBatch, shard: Shard) -> RecordStats:
         written=len(batch.rows),
         record_bytes=sum(map(len, batch.values)),
         skipped_labels=shard.count_classes(row for row, _ in batch.skips),
-        dropped_labels=shard.count_classes(row for row, _ in batch.copies),
+        dropped_labels=shard.count_classes(row for row, _ in batch.drops),
         shapes={s: _where(entries, batch.rows[shapes.index(s)]) for s in dict.fromkeys(shapes)},
     )
     _count_losses(stats, shard, batch.skips)

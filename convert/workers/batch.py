@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from convert.entries import Row
 from convert.errors import DamageError
-from convert.fields import Schema
+from convert.fields import Field, Schema
 from convert.formats.base import Format
 from convert.metrics import Metrics
 from convert.picture import Shape
 from convert.plan import Shard
+from convert.settings import Transform
 from convert.stats import RecordStats
 from convert.storage.root import Root
 
@@ -70,6 +71,9 @@ class Setup(NamedTuple):
     """Those of the held-out files, whose copies in earlier splits are dropped."""
     only_hashes: bool = False
     """The files are hashed, and no records are made."""
+    transform: Transform | None = None
+    only_types: bool = False
+    """The transform is tried, and no records are made."""
 
     @property
     def record_size(self) -> int | None:
@@ -115,8 +119,12 @@ class Outcome:
     handled: int = 0
     """How many of the rows. Fewer than all when their records filled the slot."""
     skips: dict[int, str] = field(default_factory=dict)
-    copies: dict[int, int] = field(default_factory=dict)
-    """The rows that are dropped, each with the entry of a later split that has the same file."""
+    drops: dict[int, str] = field(default_factory=dict)
+    """For a copy, the reason is the number of the later split's entry that has the same file."""
+    failure: str = ""
+    """Of the user's function, at one of the skips. A trial goes on, and a run stops."""
+    types: list[dict[str, Field]] = field(default_factory=list)
+    """Where only that is asked: those of the fields of each sample that the function returned."""
     values: dict[int, Sequence[Any]] = field(default_factory=dict)
     """Those of the stored rows, where the schema has late fields."""
     hashes: list[int] = field(default_factory=list)
@@ -135,5 +143,5 @@ class Outcome:
         """Those of the batch's rows that have a record."""
         if self.values:
             return [rows[index]._replace(values=own) for index, own in self.values.items()]
-        left_out = self.skips.keys() | self.copies.keys()
+        left_out = self.skips.keys() | self.drops.keys()
         return [row for index, row in enumerate(rows[: self.handled]) if index not in left_out]

@@ -40,7 +40,7 @@ class RecordBatch:
     values: list[memoryview]
     packed: Packed
     skips: list[tuple[Row, str]]
-    copies: list[tuple[Row, int]]
+    drops: list[tuple[Row, str]]
     outcome: Outcome
 
 
@@ -213,5 +213,5 @@ class Pool:
         if self._stands_in:
             outcome.metrics.counts.cpu_decoded = len(outcome.shapes)
         skips = [(batch.rows[index], reason) for index, reason in outcome.skips.items()]
-        copies = [(batch.rows[index], original) for index, original in outcome.copies.items()]
-        return RecordBatch(outcome.stored(batch.rows), values, packed, skips, copies, outcome)
+        drops = [(batch.rows[index], reason) for index, reason in outcome.drops.items()]
+        return RecordBatch(outcome.stored(batch.rows), values, packed, skips, drops, outcome)

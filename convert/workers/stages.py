@@ -1,7 +1,8 @@
-"""A batch's way through a worker: read, plan, decode, encode, serialize.
+"""A batch's way through a worker: read, plan, decode, assemble, transform, encode, serialize.
 
-Each stage is a function over the batch's images, and counts its own time. They are generators, so
-only a few images' pixels are in memory at once. A bad image passes through as its reason.
+Each stage is a function over the batch's images, or later its samples, and counts its own time.
+They are generators, so only a few images' pixels are in memory at once. A bad image passes through
+as its reason.
 """
 
 import math
@@ -21,15 +22,17 @@ from convert.decode.filetypes import png
 from convert.decode.plan import Leader, plan_file, plan_pixels
 from convert.entries import NO_VALUE, Row
 from convert.errors import BadImageError
-from convert.fields import Boxes, Bytes, Field, Schema
+from convert.fields import Annotation, Boxes, Bytes, Field, Schema
 from convert.formats.base import Sample
 from convert.metrics import Metrics
-from convert.picture import Content, Picture, Pixels, Shape, copy_planes, shape_of, size_of
+from convert.picture import Content, Pixels, Shape, copy_planes, shape_of, size_of
 from convert.settings import ImagePolicy
-from convert.stats import ENCODED_AGAIN, RecordStats, mask_kind, nulls
+from convert.stats import ENCODED_AGAIN, ENLARGED, IN_BUCKET, WITHOUT, RecordStats, mask_kind
 from convert.storage.readahead import Read, ReadAhead
-from convert.workers.batch import Setup
+from convert.workers.assembled import Assembled
+from convert.workers.batch import Outcome, Setup
 from convert.workers.ring import SlotFiller
+from convert.workers.transform import Transformer
 
 _ENCODED_AT_ONCE = 2 << 20
 
@@ -43,8 +46,7 @@ class File(NamedTuple):
     content: Content | BadImageError
 
 
-Sound = tuple[Work, Picture]
-Encoded = Sound | BadImageError
+Progress = Assembled | BadImageError
 
 
 def read(
@@ -98,55 +100,48 @@ def decode(images: Iterable[Step], decoder: Decoder, metrics: Metrics) -> Iterat
     return decoder.decode(images, metrics)
 
 
-def encode(images: Iterable[Step], metrics: Metrics) -> Iterator[Encoded]:
-    """Some at a time. An encoder fills the cache, which slows the Python that follows it."""
-    held, size = list[Encoded](), 0
-    try:
-        for image in images:
-            held.append(result := _encoded(image) if isinstance(image, Work) else image)
-            size += 0 if isinstance(result, BadImageError) else result[1].size
-            metrics.seconds.encode += metrics.lap()
-            if size >= _ENCODED_AT_ONCE:
-                yield from held
-                held, size = [], 0
-    except (MemoryError, cv2.error):  # The caller names the first image that it has not had.
-        yield from held
-        raise
-    yield from held
-
-
-def _encoded(image: Work) -> Encoded:
-    try:
-        picture = picture_of(image)
-    except BadImageError as error:
-        return error.with_traceback(None)
-    image.pixels = None  # The picture has them, if they are still needed.
-    return image, picture
-
-
 def assemble(
-    row: Row, files: Sequence[File], images: Iterable[Encoded], schema: Schema
-) -> tuple[Row, list[Sound]]:
-    """A row with the values of its attached files, and its images. Raises BadImageError."""
-    if len(files) == 1:
-        return row, list(map(_sound, images))
-    images, first = iter(images), len(row.values) - len(files) + 1
-    sound, values = [_sound(next(images))], list(row.values[:first])
-    for (title, field), file in zip(
-        islice(schema.items(), 1 + first, None), files[1:], strict=True
-    ):
+    rows: Sequence[Row], files: Sequence[File], images: Iterator[Step], schema: Schema
+) -> Iterator[Progress]:
+    """Each row with its images, and with the values of its other files."""
+    per_row, more_images = len(files) // len(rows), len(schema.given.images) - 1
+    adds = schema.policy.size_fields or len(schema) > len(schema.given)
+    for number, (row, main) in enumerate(zip(rows, images, strict=True)):
+        others = list(islice(images, more_images)) if more_images else []
+        if isinstance(main, BadImageError):
+            yield main
+            continue
+        sample = Assembled(row, [main])
+        try:
+            if per_row > 1:
+                own = files[number * per_row + 1 : (number + 1) * per_row]
+                _attach(sample, own, iter(others), schema.given)
+        except BadImageError as error:
+            yield error.with_traceback(None)
+            continue
+        if adds:
+            sample.set(schema, sample.sizes())
+        yield sample
+
+
+def _attach(
+    sample: Assembled, files: Sequence[File], images: Iterator[Step], given: Schema
+) -> None:
+    """Raises BadImageError."""
+    values = list(sample.row.values[: -len(files)])
+    for (title, field), file in zip(list(given.items())[-len(files) :], files, strict=True):
         try:
             if file.policy:
-                sound.append(_sound(next(images)))
+                sample.images.append(_sound(next(images)))
             values.append(None if file.policy else _cell(field, file.content))
         except BadImageError as error:
             is_telling = str(error) != NO_VALUE and not file.name.startswith(title.encode() + b".")
             named = f" {text.show(file.name)}" if is_telling else ""
             raise BadImageError(f"its {text.show(title)}{named}: {error}") from None
-    return row._replace(values=values), sound
+    sample.row = sample.row._replace(values=values)
 
 
-def _sound(image: Encoded) -> Sound:
+def _sound(image: Step) -> Work:
     if isinstance(image, BadImageError):
         raise image
     return image
@@ -161,21 +156,70 @@ def _cell(field: Field, content: Content | BadImageError) -> Any:
     return content if isinstance(field, Bytes) else captions.read(bytes(content))
 
 
-def serialize(
-    row: Row, images: Sequence[Sound], setup: Setup, slot: SlotFiller, stats: RecordStats
-) -> Shape:
-    """Put a row's record in the slot, and return the shape of its main image.
+def transform(
+    samples: Iterable[Progress], function: Transformer, outcome: Outcome
+) -> Iterator[Progress]:
+    for sample in samples:
+        outcome.metrics.seconds.decode += outcome.metrics.lap()
+        try:
+            if isinstance(sample, Assembled):
+                function.apply(sample, outcome)
+        except BadImageError as error:
+            sample = error.with_traceback(None)
+        outcome.metrics.seconds.transform += outcome.metrics.lap()
+        yield sample
+
+
+def encode(samples: Iterable[Progress], metrics: Metrics) -> Iterator[Progress]:
+    """Some at a time. An encoder fills the cache, which slows the Python that follows it."""
+    held, size = list[Progress](), 0
+    try:
+        for sample in samples:
+            try:
+                size += _encode(sample) if isinstance(sample, Assembled) else 0
+            except BadImageError as error:
+                sample = error.with_traceback(None)
+            held.append(sample)
+            metrics.seconds.encode += metrics.lap()
+            if size >= _ENCODED_AT_ONCE:
+                yield from held
+                held, size = [], 0
+    except (MemoryError, cv2.error):  # The caller names the first image that it has not had.
+        yield from held
+        raise
+    yield from held
+
+
+def _encode(sample: Assembled) -> int:
+    """Returns the bytes that it now holds."""
+    size = 0
+    for image in sample.images:
+        sample.pictures.append(picture := picture_of(image))
+        image.pixels = None  # The picture has them, if they are still needed.
+        size += picture.size
+    return size
+
+
+def serialize(sample: Assembled, setup: Setup, slot: SlotFiller, stats: RecordStats) -> Shape:
+    """Put its record in the slot, and return the shape of its main image.
 
     Raises BadImageError if its boxes do not fit its image.
     """
-    main, picture = images[0]
+    row, main, picture = sample.row, sample.images[0], sample.pictures[0]
     if main.into is not None and picture.pixels is main.into:
         slot.keep(row.number)
     else:
-        sample = _sample(row, images, setup.schema, stats)
-        setup.format.serialize(setup.schema, row, sample, partial(slot.allocate, row.number))
-    if main.plan.policy.for_mean and picture.pixels is not None:
+        values = _values(sample, setup.schema, stats)
+        setup.format.serialize(setup.schema, row, values, partial(slot.allocate, row.number))
+    policy = main.plan.policy
+    if policy.for_mean and picture.pixels is not None:
         _add_to_mean(picture.pixels, stats)
+    if policy.resize and main.plan.placement.enlarges:
+        stats.counts[ENLARGED] += 1
+    if policy.fit == "bucket":
+        stats.counts[f"{IN_BUCKET}{picture.shape[2]}x{picture.shape[1]}"] += 1
+    if sample.counts:
+        stats.counts.update(sample.counts)
     return picture.shape
 
 
@@ -192,21 +236,20 @@ def frame(
         yield image
 
 
-def _sample(row: Row, images: Sequence[Sound], schema: Schema, stats: RecordStats) -> Sample:
-    sample: Sample = dict(zip(schema, (row.name, *row.values), strict=True))
+def _values(sample: Assembled, schema: Schema, stats: RecordStats) -> Sample:
+    values: Sample = dict(zip(schema, (sample.row.name, *sample.row.values), strict=True))
     for name in schema.late:
-        if sample[name] is None:
-            stats.counts[nulls(name)] += 1
-    if isinstance(schema.label, Boxes):
-        name, (image, _) = list(schema)[1], images[schema.images.index(schema.label.image)]
-        sample[name] = boxes.moved(sample[name], image.plan, stats.counts)
-    for name, (image, picture) in zip(schema.images, images, strict=True):
-        sample[name] = picture
+        if values[name] is None:
+            stats.counts[WITHOUT + name] += 1
+    if isinstance(schema.label, Boxes) and isinstance(values[name := list(schema)[1]], Annotation):
+        values[name] = boxes.moved(values[name], sample.images[0].plan, stats.counts)
+    for name, image, picture in zip(schema.images, sample.images, sample.pictures, strict=True):
+        values[name] = picture
         if image.plan.policy.pad_value is not None:
             stats.counts[mask_kind(name, (picture.file or b"")[png.BITS_AT], picture.shape[0])] += 1
         elif not image.plan.keeps_file and image.data and image.plan.policy.keeps_files:
             stats.note(ENCODED_AGAIN, image.name)
-    return sample
+    return values
 
 
 def _add_to_mean(pixels: Pixels, stats: RecordStats) -> None:

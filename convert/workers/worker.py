@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import cv2
@@ -21,10 +20,11 @@ from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
 from convert.entries import Row
-from convert.errors import BadImageError, ConvertError, explain, memory_limit
+from convert.errors import BadImageError, ConvertError, DroppedError, explain, memory_limit
 from convert.metrics import WORKER_STAGES, Metrics
 from convert.picture import Content, size_of
 from convert.settings import ImagePolicy
+from convert.stats import DROPPED_BY
 from convert.storage.readahead import Read, ReadAhead
 from convert.system.gpu import Device
 from convert.system.process import reply
@@ -32,7 +32,8 @@ from convert.workers import stages
 from convert.workers.batch import STARTING, WHOLE_BATCH, Batch, BucketError, Extent, Outcome, Setup
 from convert.workers.held_out import HeldOut, file_hash
 from convert.workers.ring import Ring, SlotFiller
-from convert.workers.stages import Encoded, File
+from convert.workers.stages import File, Progress
+from convert.workers.transform import Transformer
 
 _SUMS = -1  # In place of a row's number.
 Answer = tuple[Outcome, list[memoryview]]
@@ -43,8 +44,11 @@ def serve(connection: Any, descriptor: int) -> None:
     cv2.setNumThreads(1)
     setup, device, size, numbers = pickle.loads(connection.recv_bytes())
     ring = Ring(descriptor, size)
-    lanes = [_Lane(setup, device, ring, number) for number in numbers]
+    transformer = Transformer(setup) if setup.transform and not setup.only_hashes else None
+    lanes = [_Lane(setup, device, ring, number, transformer) for number in numbers]
     threading.Thread(target=_listen, args=(connection, lanes), daemon=True).start()
+    if transformer:
+        transformer.load()
     status = ring.status(numbers[0])
     status[1] = STARTING if device.uses_dali else 0
     decoder = open_decoder(setup.schema.policy, device)
@@ -100,11 +104,14 @@ def _side_by_side(lanes: list["_Lane"], decoder: Decoder) -> Iterator[Answer]:
 class _Lane:
     """Converts the batches that it is given, in order."""
 
-    def __init__(self, setup: Setup, device: Device, ring: Ring, number: int) -> None:
+    def __init__(
+        self, setup: Setup, device: Device, ring: Ring, number: int, transformer: Transformer | None
+    ) -> None:
         self._setup, self._ring, self._uses_dali = setup, ring, device.uses_dali
         self._status, self._reads = ring.status(number), ReadAhead(setup.readers)
         self._inbox = queue.SimpleQueue[tuple[Batch, list[Read]] | Exception]()
-        attached = list(setup.schema.values())[len(setup.schema) - len(setup.root.parts) :]
+        self._transformer, given = transformer, setup.schema.given
+        attached = list(given.values())[len(given) - len(setup.root.parts) :]
         self._policies = [
             field.policy if isinstance(field, fields.Image) else None
             for field in (
@@ -195,18 +202,21 @@ class _Lane:
         setup, metrics, stats = self._setup, outcome.metrics, outcome.stats
         self._status[0] = batch.serial
         self._prepare_slot(batch, slot)
-        for index, (own, encoded) in enumerate(self._encoded_rows(batch, files, metrics, slot)):
+        for index, (file, sample) in enumerate(self._encoded(batch, files, outcome, slot)):
             try:
+                if isinstance(sample, BadImageError):
+                    raise sample
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
-                row, images = stages.assemble(batch.rows[index], own, encoded, setup.schema)
-                if (original := self._original(own[0], batch.split)) is not None:
-                    outcome.copies[index] = original
+                if (original := self._original(file, batch.split)) is not None:
+                    outcome.drops[index] = str(original)
                 else:
-                    shape = stages.serialize(row, images, setup, slot, stats)
-                    if setup.schema.late:
-                        outcome.values[index] = row.values
-                    outcome.shapes.append(shape)
+                    outcome.shapes.append(stages.serialize(sample, setup, slot, stats))
+                    if setup.schema.late or self._transformer:
+                        outcome.values[index] = sample.row.values
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
+            except DroppedError as error:
+                outcome.drops[index] = str(error.with_traceback(None))
+                stats.counts[DROPPED_BY + error.option] += 1
             except BadImageError as error:
                 outcome.skips[index] = str(error.with_traceback(None))
             metrics.seconds.serialize += metrics.lap()
@@ -222,14 +232,19 @@ class _Lane:
         outcome.sizes, outcome.offsets = list(map(len, slot.values)), slot.offsets
         metrics.seconds.serialize += metrics.lap()
 
-    def _encoded_rows(
-        self, batch: Batch, files: Iterator[File], metrics: Metrics, slot: SlotFiller
-    ) -> Iterator[tuple[list[File], list[Encoded]]]:
-        """Each row's files, and what has become of all its images.
+    def _encoded(
+        self, batch: Batch, files: Iterator[File], outcome: Outcome, slot: SlotFiller
+    ) -> Iterator[tuple[File, Progress]]:
+        """Each row's main file, and what has become of the row.
 
         The status says what is being decoded, so that the parent knows what to blame.
         """
-        start, per_row, images = 0, len(self._policies), len(self._setup.schema.images)
+        start, per_row, schema, metrics = (
+            0,
+            len(self._policies),
+            self._setup.schema,
+            outcome.metrics,
+        )
         at_once = 0 if batch.one_by_one else self._decoder.bytes_at_once
         while group := _next_group(files, at_once, per_row):
             rows = batch.rows[start : start + len(group) // per_row]
@@ -238,11 +253,12 @@ class _Lane:
             gives_way = batch.avoids_dali(start) or (batch.one_by_one and not self._uses_dali)
             decoder = CpuDecoder() if gives_way else self._decoder
             planned = stages.plan(group, decoder, metrics, per_row)
-            if images == 1 and not self._setup.schema.policy.encoded:
+            if len(schema.images) == 1 and not (schema.policy.encoded or self._transformer):
                 planned = stages.frame(planned, rows, self._setup, slot)
-            encoded = stages.encode(stages.decode(planned, decoder, metrics), metrics)
-            for at in range(0, len(group), per_row):
-                yield group[at : at + per_row], list(islice(encoded, images))
+            samples = stages.assemble(rows, group, stages.decode(planned, decoder, metrics), schema)
+            if self._transformer:
+                samples = stages.transform(samples, self._transformer, outcome)
+            yield from zip(group[::per_row], stages.encode(samples, metrics), strict=True)
             self._status[1] = 0
             start += len(rows)
 

@@ -51,7 +51,7 @@ def found_in(bgr):
 
 
 def edges(rects):
-    return np.array([(left, top, left + w, top + h) for _, left, top, w, h in rects])
+    return np.array([(left, top, left + w, top + h) for _, left, top, w, h, _ in rects])
 
 
 def check(data, annotation, **options):
@@ -113,7 +113,7 @@ def test_boxes_from_0_to_1_are_shares_of_the_upright_image(orientation):
 
 
 def test_boxes_of_a_larger_copy_are_scaled_and_reported():
-    rects = tuple(Rect(name, *(3 * side for side in rect[1:])) for name, rect in DRAWN.items())
+    rects = tuple(Rect(name, *(3 * side for side in rect.edges)) for name, rect in DRAWN.items())
     counts = check(drawing("PNG", 6), Annotation(rects, (960, 600)))
     assert counts["boxes_rescaled"] == 3
 
@@ -135,7 +135,7 @@ def test_a_frame_that_the_size_does_not_settle_is_refused(size, orientation, fra
 
 
 @given(
-    st.lists(st.builds(Rect, st.just("a"), *[st.floats(-500, 500)] * 4), max_size=6),
+    st.lists(st.builds(Rect, st.just("a"), *[st.floats(-500, 500)] * 4, st.just(())), max_size=6),
     st.integers(1, 8),
     st.sampled_from(GEOMETRY[1:4]),
 )

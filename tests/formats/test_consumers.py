@@ -132,7 +132,9 @@ def test_webdataset_wids_and_datasets(made):
 def assert_as_datasets_has_them(found):
     assert (found["classes"], found["tags"]) == (CLASSES, [1, 1])
     assert found["splits"] == {"train": 29, "holdout": 10}
-    assert found["boxes"] == [{"bbox": b, "category": [0, 1][: len(b)]} for b in BOXES.values()]
+    classes = ("category", "category_id")
+    wanted = [{"bbox": b} | dict.fromkeys(classes, [0, 1][: len(b)]) for b in BOXES.values()]
+    assert found["boxes"] == wanted
 
 
 def test_datasets_and_pyarrow(made):

@@ -194,9 +194,9 @@ def test_arrays_come_back(row, times):
     assert list(map(list, unpack(blocks.of_arrays([row] * times), times, TYPED))) == [row] * times
 
 
-@given(st.lists(st.builds(Rect, st.text(), *[st.integers(0, 5000)] * 4), max_size=5))
+@given(st.lists(st.builds(Rect, st.text(), *[st.integers(0, 5000)] * 4, st.just(())), max_size=5))
 def test_boxes_come_back_by_their_centres(rects):
     (boxes,) = unpack(blocks.of_boxes(rects), 1, TYPED)
-    for box, (label, left, top, width, height) in zip(boxes, rects, strict=True):
+    for box, (label, left, top, width, height, _) in zip(boxes, rects, strict=True):
         place = {"x": left + width / 2, "y": top + height / 2, "width": width, "height": height}
         assert box == {"label": label, "type": "rectangle", "coordinates": place}

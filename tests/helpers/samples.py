@@ -15,6 +15,7 @@ from PIL import Image
 from support import needs_module, photo
 
 from convert.decode import boxes
+from convert.decode.base import Work
 from convert.decode.cpu import CpuDecoder
 from convert.decode.kernel import library
 from convert.decode.kernel.decoder import KernelDecoder
@@ -23,6 +24,7 @@ from convert.metrics import Metrics
 from convert.system import gpu
 from convert.system.gpu import Device
 from convert.workers import stages
+from convert.workers.assembled import Assembled
 
 END = b"\xff\xd9"
 NAME = b"image.jpg"
@@ -68,9 +70,10 @@ def through(decoder, files, metrics=None, annotation=None, **settings):
     """What a worker's stages make of each file: a Stored, or a BadImageError."""
     metrics, results = metrics or Metrics(), []
     decoded = stages.decode(planned(decoder, files, **settings), decoder, metrics)
-    for result in stages.encode(decoded, metrics):
+    assembled = (Assembled(None, [step]) if isinstance(step, Work) else step for step in decoded)
+    for result in stages.encode(assembled, metrics):
         if not isinstance(result, BadImageError):
-            (image, picture), counts = result, Counter()
+            (image,), (picture,), counts = result.images, result.pictures, Counter()
             try:
                 rects = boxes.moved(annotation, image.plan, counts) if annotation else ()
                 result = Stored(*picture, rects, counts)

@@ -501,7 +501,7 @@ def test_blocks_with_and_without_quotes_follow_each_other(read):
         ([datetime.date(2020, 1, 2), None], ["2020-01-02", None]),
         ([decimal.Decimal("1.50")], ["1.50"]),
         ([b"abc"], [b"abc"]),
-        ([["a", "b"]], ['["a", "b"]']),
+        ([["a", "b"]], [["a", "b"]]),
         (["a", float("nan")], ["a", None]),
         ([2**53, 0.5], [2.0**53, 0.5]),
         ([2**53 + 1, 0.5], ["9007199254740993", "0.5"]),

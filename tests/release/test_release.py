@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import record
 from support import cli, matrix, needs_leveldb, needs_module
+from whole import samples
 
 import convert
+from convert.fields import Rect
 from convert.upgrade.manifest import upgrade_settings
 
 HERE = Path(__file__).parent
@@ -167,7 +169,12 @@ def test_a_run_whose_records_a_fix_has_changed_starts_again(release, name, cause
     shutil.move(f"unfinished/{name}.partial", ".")
     said = run(release, name, "--resume").stderr
     assert (cause in said, "starts again" in said) == (True, True)
-    assert load(f"{name}/manifest.json")["shards"] == fresh["shards"]
+    if "boxes" not in fresh:
+        assert load(f"{name}/manifest.json")["shards"] == fresh["shards"]
+    found, wanted = (samples(out) for out in (name, "fresh"))
+    for row in wanted[2] if "boxes" in fresh else ():  # That release stored no more of a box.
+        row["label"] = [{key: box[key] for key in Rect._fields[:5]} for box in row["label"]]
+    assert found == wanted
 
 
 @pytest.mark.parametrize("release", ["310a711"])

@@ -176,3 +176,22 @@ def test_a_task_given_up_for_dead_cannot_damage_its_successors_shard(long, tmp_p
     cli("verify", out)
     cli(*long.words(unbroken := tmp_path / "unbroken", f"--to={to}"))
     assert manifest(out) == manifest(unbroken)
+
+
+def test_a_function_from_a_module_that_only_this_machine_has(ray, tmp_path):
+    images = make_set(tmp_path / "in", 12)
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/helpers.py").write_text("def flip(image): return image[:, ::-1]")
+    (tmp_path / "own/steps.py").write_text(
+        "import helpers\n"
+        "def prepare(s): return s | {'image': helpers.flip(s['image']), 'x': s['rng'].random()}"
+    )
+    words = (
+        "imageset",
+        "--to=tfrecord",
+        "--shards=2",
+        f"--transform={tmp_path}/own/steps.py:prepare",
+    )
+    cli(*words, images.root, images.list, tmp_path / "a", ON_RAY, prefix=ray.prefix)
+    cli(*words, images.root, images.list, tmp_path / "b")
+    assert manifest(tmp_path / "a")["checksum"] == manifest(tmp_path / "b")["checksum"]

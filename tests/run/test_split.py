@@ -141,7 +141,7 @@ def test_the_list_names_the_splits_and_training_comes_first():
         ({"folds": ["val", "../up"]}, {}, r"list:2: b is in the split '\.\./up', which cannot"),
         ({"folds": ["val", None]}, {}, "list:2: b has no split"),
         ({"folds": ["val", "Val"]}, {}, "list:2: b is in the split Val, but an earlier"),
-        ({"folds": ["val", "x"]}, {"split": SHARES}, r"splits of its own \(val, x\)"),
+        ({"folds": ["val", "x"]}, {"split": SHARES}, "has only val, x"),
         ({}, {"split": {f"s{n}": 1 / 1001 for n in range(1001)}}, "limit of 1,000 splits"),
         ({"groups": ["p", " "]}, {"split": SHARES}, "list:2: b has no group"),
         ({"groups": ["p", None]}, {"split": SHARES}, "list:2: b has no group"),

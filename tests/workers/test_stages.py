@@ -8,6 +8,7 @@ from support import photo
 from convert.decode.cpu import CpuDecoder
 from convert.metrics import Metrics
 from convert.workers import stages
+from convert.workers.assembled import Assembled
 
 
 def test_an_image_that_is_encoded_frees_its_pixels_before_the_next_is_decoded():
@@ -15,6 +16,6 @@ def test_an_image_that_is_encoded_frees_its_pixels_before_the_next_is_decoded():
     plans = planned(decoder, [by_opencv(".png", photo(0))], encode_type="jpg")
     (image,) = stages.decode(plans, decoder, metrics)
     pixels = weakref.ref(image.pixels)
-    ((_, picture),) = stages.encode([image], metrics)
-    assert picture.file.startswith(b"\xff\xd8")
+    (sample,) = stages.encode([Assembled(None, [image])], metrics)
+    assert sample.pictures[0].file.startswith(b"\xff\xd8")
     assert pixels() is None

@@ -95,7 +95,7 @@ class Graph:
         if policy.reduces:
             for step in (2, 4, 8):
                 images = self._halve(images, step)
-        if policy.fit == "crop":
+        if policy.fit in ("crop", "bucket"):
             # Resizing a region would blend in the pixels around it, which OpenCV never sees.
             images = self._window(
                 images,

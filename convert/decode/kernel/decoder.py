@@ -8,7 +8,7 @@ import numpy as np
 
 from convert.decode import cpu, geometry
 from convert.decode.base import Step, Work
-from convert.decode.encode import kernel_encoder
+from convert.decode.encode import takes_planes
 from convert.decode.header import Header, read_header
 from convert.decode.kernel import library
 from convert.metrics import Metrics
@@ -74,7 +74,7 @@ def _order(image: Work) -> _Order | None:
     plan, policy, header = image.plan, image.plan.policy, image.plan.header
     if not header.by_kernel:
         return None
-    if plan.keeps_file and not policy.for_mean:
+    if plan.keeps_file and not policy.needs_pixels:
         return _CHECK
     source, target, canvas = plan.placement_in(geometry.reduced(header.upright, plan.reduction))
     try:
@@ -96,7 +96,7 @@ def _canvas(image: Work) -> Pixels:
         return np.empty((height, width, 3), np.uint8)
     if image.into is not None:
         return image.into
-    if kernel_encoder(plan) if plan.policy.encoded else plan.policy.planar:
+    if takes_planes(plan):
         return np.empty((channels, height, width), np.uint8).transpose(1, 2, 0)
     return np.empty((height, width, channels), np.uint8)
 

@@ -45,7 +45,7 @@ class SFrame(Format):
         return policy._replace(planar=False, rgb=True, keeps=_can_keep)
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
-        for title in entries.others:
+        for title in schema.others:
             if title != title.strip() or not title.isprintable():
                 raise UsageError(f"an SFrame cannot have a column called {title!r}. Rename it.")
         super().check(entries, schema, splits)

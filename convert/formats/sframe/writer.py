@@ -92,7 +92,7 @@ class SegmentWriter(TwoPartWriter[AppendFile]):
         self.checkpoint()  # The log is about to be read.
         names, entries = list(columns(self._schema)), self._shard.entries
         batched = {NAME: self._write_column(None)}
-        for name, column in zip(list(self._schema)[1:], entries.all_columns(), strict=True):
+        for name, column in zip(list(self._schema.given)[1:], entries.all_columns(), strict=True):
             if (own := title(name, column.field)) != BOXES and own not in self._late:
                 batched[own] = self._write_column(column)
         start, rows = self._segment.offset, self._log.offset // self._log_entry.itemsize

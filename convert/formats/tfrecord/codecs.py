@@ -1,13 +1,13 @@
 """Each type of field as features of an Example, and as TensorFlow Datasets wants it declared."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from convert import fields
 from convert.cell_types import as_json
 from convert.decode.filetypes import jpeg
-from convert.entries import Entries, Row
+from convert.entries import Row
 from convert.fields import Rect
 from convert.formats.base import Codec, Sample
 from convert.formats.card import NESTED
@@ -41,6 +41,13 @@ class Record(NamedTuple):
     label_offset: int
 
 
+class Stored(NamedTuple):
+    """What a field's declaration depends on, beside its type."""
+
+    last_class: int
+    with_nulls: Container[str]
+
+
 def feature(kind: str, **content: Any) -> Features:
     return {"pythonClassName": f"tensorflow_datasets.core.features.{kind}", **content}
 
@@ -54,8 +61,8 @@ def _sequence(each: Features) -> Features:
     return feature("sequence_feature.Sequence", sequence={"feature": each, "length": "-1"})
 
 
-def _class_label(field: fields.Label, entries: Entries, offset: int) -> Features:
-    count = offset + (len(field.classes) or int(entries.main_classes.max()) + 1)
+def _class_label(field: fields.Label, stored: Stored, offset: int) -> Features:
+    count = offset + (len(field.classes) or stored.last_class + 1)
     return feature("class_label_feature.ClassLabel", classLabel={"numClasses": str(max(count, 1))})
 
 
@@ -157,10 +164,10 @@ def _write_boxes(field: fields.Boxes, name: str, record: Record) -> Features:
     }
 
 
-def _declare_boxes(field: fields.Boxes, name: str, entries: Entries, offset: int) -> Features:
+def _declare_boxes(field: fields.Boxes, name: str, stored: Stored, offset: int) -> Features:
     edges = dict.fromkeys(BOX_EDGES, _sequence(_tensor("float32")))
     more = {_member_name(t): _sequence(_tensor(_KINDS[type(m)].dtype)) for t, m in field.members}
-    return edges | {BOX_LABEL: _sequence(_class_label(field, entries, offset))} | more
+    return edges | {BOX_LABEL: _sequence(_class_label(field, stored, offset))} | more
 
 
 def _read_boxes(field: fields.Boxes, name: str, features: Features, offset: int) -> list[Rect]:
@@ -204,14 +211,14 @@ def _write_cell(field: fields.Scalar, name: str, record: Record) -> Features:
     return {name: kind.pack() if cell is None else kind.pack(cell)}
 
 
-def _declare_cell(field: fields.Scalar, name: str, entries: Entries, offset: int) -> Features:
+def _declare_cell(field: fields.Scalar, name: str, stored: Stored, offset: int) -> Features:
     if kind := _item_kind(field):
         return {name: _sequence(_tensor(kind.dtype))}
     if not (kind := _KINDS.get(type(field))):
         return {name: _tensor("string")}
-    has_gaps = any(own.missing.any() for t, own in entries.columns.items() if utf8(t) == name)
-    has_gaps |= isinstance(field, fields.Bytes) and field.has_nulls
-    return {name: _sequence(_tensor(kind.dtype)) if has_gaps else _tensor(kind.dtype)}
+    return {
+        name: _sequence(_tensor(kind.dtype)) if name in stored.with_nulls else _tensor(kind.dtype)
+    }
 
 
 def _read_cell(field: fields.Scalar, name: str, features: Features, offset: int) -> Any:

@@ -18,9 +18,16 @@ from convert.formats.image_files import by_split
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
 from convert.formats.manifest import Manifest, Store
 from convert.formats.tfrecord import example, reader
-from convert.formats.tfrecord.codecs import CODECS, OWN_FEATURES, Record, feature, supervised_keys
+from convert.formats.tfrecord.codecs import (
+    CODECS,
+    OWN_FEATURES,
+    Record,
+    Stored,
+    feature,
+    supervised_keys,
+)
 from convert.options import SPLIT_NAME
-from convert.text import unique_names
+from convert.text import unique_names, utf8
 
 _LABEL_MAP, _INFO, _FEATURES = "label_map.pbtxt", "dataset_info.json", "features.json"
 _NAME_FILES: dict[type, str] = {
@@ -96,8 +103,9 @@ class TFRecord(IndexedFormat):
             quoted = ((n, json.dumps(name, ensure_ascii=False)) for n, name in items)
             files[_LABEL_MAP] = "".join(f"item {{ id: {n} name: {name} }}\n" for n, name in quoted)
         features: dict[str, Any] = {}
+        stored = _stored(entries, manifest)
         for name, field in manifest.schema.items():
-            features |= CODECS[type(field)].declare(field, name, entries, offset)
+            features |= CODECS[type(field)].declare(field, name, stored, offset)
         declared = feature("features_dict.FeaturesDict", featuresDict={"features": features})
         files[_FEATURES] = json.dumps(declared, indent=1)
         files[_INFO] = json.dumps(_tfds_info(manifest, features), indent=1)
@@ -119,6 +127,14 @@ class TFRecord(IndexedFormat):
         offset = reader.label_offset(manifest)
         has_boxes = manifest is not None and manifest.boxes is not None
         return [f"--label-offset={offset}"] if offset or has_boxes else []
+
+
+def _stored(entries: Entries, manifest: Manifest) -> Stored:
+    """The workers may have changed labels, and filled in fields."""
+    last = max([int(entries.main_classes.max()), *map(int, manifest.class_counts or ())])
+    listed = (utf8(title) for title, own in entries.columns.items() if own.missing.any())
+    made = set(map(utf8, entries.made))
+    return Stored(last, {*(manifest.with_nulls or ()), *(t for t in listed if t not in made)})
 
 
 def _tfds_class_names(classes: Sequence[str], offset: int) -> list[str]:

@@ -41,7 +41,7 @@ def member_name(title: str) -> bytes:
 def ending(field: fields.Field, name: str) -> bytes:
     if not isinstance(field, fields.Image):
         return member_name(name)
-    kind = b"png" if field.policy.file_type == "png" else b"jpg"
+    kind = {"png": b"png", "webp": b"webp"}.get(field.policy.file_type, b"jpg")
     return kind if type(field) is fields.Image else b"%b.%b" % (member_name(name), kind)
 
 

@@ -57,7 +57,7 @@ class WebDataset(IndexedFormat):
         return f"{split}-*.tar"
 
     def check(self, entries: Entries, schema: Schema, splits: Collection[str]) -> None:
-        taken = {b"", b"jpg", b"png", b"cls", b"txt", b"json"}
+        taken = {b"", b"jpg", b"png", b"webp", b"cls", b"txt", b"json"}
         for title, field in schema.others.items():
             if isinstance(field, Image | Bytes):
                 if (own := ending(field, title)) in taken:

@@ -269,7 +269,7 @@ class WebDatasetReader(Reader):
         wanted: Container[bytes] = [title.encode().removeprefix(b".")]
         if self._schema:
             own, is_image = member_name(title), title in self._schema.images
-            wanted = [own + b".png", own + b".jpg"] if is_image else [own]
+            wanted = [own + end for end in (b".png", b".jpg", b".webp")] if is_image else [own]
         for ending, at, size in self._other_files(index):
             if ending in wanted:
                 with self._file.open(0) as file:

@@ -111,7 +111,7 @@ def guess_location(location: str, retry_seconds: float) -> Guess | None:
 
 def guess_file(file: BinaryIO, origin: str, rules: Rules, files: Files) -> Guess:
     if _is_parquet(file):
-        return _guess_columns(typed.parquet_table(file, origin), rules, files)
+        return guess_columns(typed.parquet_table(file, origin), rules, files)
     content = TextFile(file, origin)
     start, suffix = content.start, suffix_of(origin)
     if _JSON.match(start) or ("{" in start and suffix in (".json", ".jsonl")):
@@ -134,7 +134,7 @@ def _is_parquet(file: BinaryIO) -> bool:
 def _guess_json(content: bytes, origin: str, rules: Rules, files: Files) -> Guess:
     if _JSON_LINES.match(content):
         table = typed.json_table(typed.JsonLines(content, origin), origin, "line")
-        return _guess_columns(table, rules, files)
+        return guess_columns(table, rules, files)
     document = parse_json(content, origin, object_hook=_without_outline)
     if isinstance(document, dict) and isinstance(document.get("images"), list):
         annotations = document.get("annotations")
@@ -152,7 +152,7 @@ def _guess_json(content: bytes, origin: str, rules: Rules, files: Files) -> Gues
             "for each image, nor JSON Lines."
         )
     table = typed.json_table(list(enumerate(document, 1)), origin, "item")
-    return _guess_columns(table, rules, files)
+    return guess_columns(table, rules, files)
 
 
 def _without_outline(item: dict[str, Any]) -> dict[str, Any]:
@@ -187,10 +187,10 @@ def _guess_text(content: TextFile, origin: str, rules: Rules, files: Files) -> G
             return Guess(Kind.CAFFE_LIST, listed)
         return Guess(Kind.PLAIN_TABLE, listed, table, Roles(0, [1]))
     seen = None if has_ids or b"://" in start[:4096] else layout.image
-    return _guess_columns(table, rules, files, seen)
+    return guess_columns(table, rules, files, seen)
 
 
-def _guess_columns(table: Table, rules: Rules, files: Files, image: int | None = None) -> Guess:
+def guess_columns(table: Table, rules: Rules, files: Files, image: int | None = None) -> Guess:
     if not table.sample:
         raise no_images(table.origin)
     word = rules.keep_word(table.has)
