@@ -55,6 +55,8 @@ class LooseFiles(FileRoot):
         try:
             return retry(partial(self._read_or_skip, row.name), self._retry_seconds)
         except OSError as error:
+            if row.fault:  # A trial reads these too.
+                raise BadImageError(row.fault) from None
             if lost := self._lost(row.name, error):
                 raise ConvertError(
                     f"the source has gone away, or a part of it: {text.show(lost)} was there when "

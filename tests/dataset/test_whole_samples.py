@@ -79,7 +79,7 @@ def test_a_round_trip_gives_the_same_samples(made, tmp_path, first, second):
 def test_real_consumers_take_a_training_step(made):
     found = in_frameworks(
         """
-        import types, datasets, open_clip, torch, tensorflow_datasets as tfds
+        import functools, types, datasets, open_clip, torch, tensorflow_datasets as tfds
         from open_clip_train import data
         from torchvision.transforms import v2
 
@@ -92,6 +92,8 @@ def test_real_consumers_take_a_training_step(made):
             train_data="webdataset/train-000000.tar", train_num_samples=None, seed=0, batch_size=3,
             train_data_upsampling_factors=None, world_size=1, workers=0,
         )
+        # It is made for webdataset 0.2, which did not yet mark the end of a tar.
+        data.tar_file_expander = functools.partial(data.tar_file_expander, eof_value=None)
         tokens = open_clip.SimpleTokenizer()
         more = {"tokenizer": tokens, "model_traits": open_clip.get_model_traits(model)}
         batch = next(iter(data.get_wds_dataset(options, to_tensor, True, **more).dataloader))

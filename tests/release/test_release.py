@@ -196,7 +196,7 @@ def go_to(folder):
 def test_the_first_releases_run_of_a_tar_of_samples_starts_again(release):
     go_to("tar")
     said = cli("imageset", "--resize=8", "--resume", "pairs.tar", "out").stderr
-    assert ("as a WebDataset" in said, "starts again" in said) == (True, True)
+    assert ("shards and samples" in said, "starts again" in said) == (True, True)
     assert sorted(convert.open_dataset("out").names) == ["a.jpg", "b.jpg", "d.jpg"]
 
 

@@ -22,7 +22,7 @@ from convert.run.user_function import identity
 
 def files_of(count=4):
     files = {f"{'ab'[n % 2]}/{n}.jpg": jpeg(n) for n in range(count)}
-    return files | {name.replace("jpg", "txt"): f"Photo {name[2:-4]}" for name in files}
+    return files | {name.replace("jpg", "txt"): f"Photo {name[2:-4]}".encode() for name in files}
 
 
 @pytest.fixture
@@ -243,7 +243,8 @@ def test_its_exception_stops_the_run_and_only_the_same_function_resumes(tmp_path
     monkeypatch.chdir(write(tmp_path, {"steps.py": STEPS, "broken": ""}))
     write(tmp_path / "in", files_of(100))
     words = "imageset", "in", "--to=webdataset", "--noshuffle", "--transform=steps:flip"
-    said = cli(*words, "out", status=1).stderr
+    command = [sys.executable, "-m", "convert", *words, "out"]
+    said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert "--transform failed at b/99.jpg:\nTraceback" in said
     assert ('steps.py", line 6, in flip' in said, "KeyError: 'no luck'" in said) == (True, True)
     assert "convert/workers" not in said
