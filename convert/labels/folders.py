@@ -13,6 +13,7 @@ from convert import text
 from convert.columns import ClassColumn, ScalarColumn, VectorColumn
 from convert.entries import HAS_IMAGE, MAX_IMAGES, Entries
 from convert.errors import ConvertError, doubt, log
+from convert.fields import MASK
 from convert.labels.classes import Classes, class_name, in_order, sorted_classes
 from convert.labels.errors import LineError, too_long
 from convert.labels.files.left_out import unopened_archives, with_left_out
@@ -57,7 +58,7 @@ def class_folders(
     )
     places = {} if _lists_splits(rules.classes) else split_folders(files, empty, origin)
     paths = _class_paths([*files, *empty], places, top, files, bool(rules.sources))
-    if not rules.has_label:
+    if not rules.has_label or (MASK in rules.sources and not rules.classes and _are_apart(places)):
         paths = dict.fromkeys(files.keys() & places if places else files, b"")
     for folder in [folder for folder in files if folder not in paths]:
         for name in bytes(files.pop(folder)).split(b"\0")[:-1]:
@@ -95,6 +96,13 @@ def class_folders(
         classes_inferred=bool(paths) and not rules.classes and not are_own_numbers,
     )
     return with_left_out(entries, left_out)
+
+
+def _are_apart(places: Mapping[bytes, InSplit]) -> bool:
+    """Whether no two splits share a folder, as with Cityscapes' cities. Those are no classes."""
+    own = set(places.values())
+    paths = {place.path for place in own if place.path and not _ANY_IMAGES.fullmatch(place.path)}
+    return len({place.split for place in own}) > 1 and len(paths) == len(own)
 
 
 def _lists_splits(classes: Classes | None) -> bool:
@@ -154,7 +162,7 @@ def _numbered(
     return classes, numbers
 
 
-def _parents(name: bytes) -> Iterator[bytes]:
+def parents(name: bytes) -> Iterator[bytes]:
     """The folders above a file or a folder, from the nearest on."""
     while name:
         yield (name := name[: name.rfind(b"/", 0, -1) + 1])
@@ -166,15 +174,15 @@ def _empty_folders(
     """Those that stand where a class would, and so not inside one."""
     if not (bare := {f for f in folders if f not in files and f != top and not is_junk(f)}):
         return []
-    around_classes = {parent for folder in files for parent in _parents(folder)}
+    around_classes = {parent for folder in files for parent in parents(folder)}
     with_others = set(map(folder_of, others))
-    filled = with_others.union(around_classes, *map(_parents, bare | with_others))
+    filled = with_others.union(around_classes, *map(parents, bare | with_others))
     last_parts = {folder.rsplit(b"/", 2)[-2] for folder in files if folder}  # As in ant/images/.
     return sorted(
         folder
         for folder in bare - filled
-        if folder.startswith(top) and not any(up in files and up != top for up in _parents(folder))
-        if next(_parents(folder)) in around_classes or folder.rsplit(b"/", 2)[-2] in last_parts
+        if folder.startswith(top) and not any(up in files and up != top for up in parents(folder))
+        if next(parents(folder)) in around_classes or folder.rsplit(b"/", 2)[-2] in last_parts
     )
 
 

@@ -3,13 +3,11 @@
 import contextlib
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from convert import text
 from convert.errors import ConvertError, doubt
-from convert.fields import is_mask_title
 from convert.labels.files.documents import read_documents
 from convert.labels.textfile import as_name
 from convert.storage.locations import open_input
@@ -22,12 +20,10 @@ _YOLO_ROW = re.compile(rb"\W*[0-9]+(\.0+)?(\s+-?[0-9.]+(e-?[0-9]+)?){4,}\s*")
 _ANNOTATIONS = re.compile(rb"(?i)(^|/)(_annotations[^/]*|instances_[^/]*|[^/]*\.coco)\.(json|csv)$")
 _BOX_KEYS = re.compile(rb'"(bbox|coordinates)"\s*:|\A[^\n]*\b(x_?min|bbox)')
 _COCO_KEYS = re.compile(rb'(?s)\A\W*\{.*"images"\s*:\s*\[\s*\{.*"file_name"')
-_OF_IMAGES = re.compile(rb"(?i)(^|/|_)(jpeg)?(images?|imgs?|leftimg8bit|rgb|photos|frames)/")
-_MASK_ENDING = re.compile(rb"(?i)(.+?)([._-](masks?|seg\w*|labels?|gt)\.(png|tiff?|bmp|gif))")
 _DOWNLOADED = re.compile(rb"(^|/)[0-9]{5,}_stats\.json$")
 
 
-def _sample(images: Images) -> list[bytes]:
+def sample(images: Images) -> list[bytes]:
     """Some from each folder."""
     most = max(2, _SAMPLED * 20 // len(images))
     return [
@@ -74,7 +70,7 @@ def refuse_annotations(images: Images, others: list[bytes], top: str) -> None:
     origin, folders = text.show(top), sorted(images)
     xml = [name for name in others if name.lower().endswith(b".xml")]
     stems = {_stem(posixpath.basename(name)) for name in xml}
-    some = [posixpath.basename(name) for name in _sample(images)] if xml else []
+    some = [posixpath.basename(name) for name in sample(images)] if xml else []
     has_layout = any(b"/JPEGImages/" in b"/" + folder for folder in folders)
     if xml and (has_layout or 2 * sum(_stem(name) in stems for name in some) > len(some)):
         places = (
@@ -103,7 +99,7 @@ def refuse_annotations(images: Images, others: list[bytes], top: str) -> None:
 
 def _annotation_files(images: Images, others: list[bytes], top: str) -> Iterator[bytes]:
     yield from sorted(filter(_ANNOTATIONS.search, others))
-    stems = set(map(_stem, _sample(images)))
+    stems = set(map(_stem, sample(images)))
     documents = [name for name in others if name.lower().endswith((b".json", b".csv"))]
     if not stems.isdisjoint(map(_stem, documents)):  # Each image has its own.
         return
@@ -117,41 +113,3 @@ def _annotation_files(images: Images, others: list[bytes], top: str) -> Iterator
                 len(images) <= _DOCUMENTS_TRIED and _COCO_KEYS.match(head)
             ):
                 yield name
-
-
-def refuse_masks(images: Images, origin: str) -> None:
-    """Masks that no option names would be stored as images, and their folder as a class."""
-    some = _sample(images)
-    endings = Counter(found[2] for found in map(_MASK_ENDING.fullmatch, some) if found)
-    for ending, count in endings.most_common(1):
-        names = {_stem(name) for own in images.values() for name in bytes(own).split(b"\0")}
-        masks = (posixpath.basename(n).removesuffix(ending) for n in some if n.endswith(ending))
-        beside = {folder for folder in images if ending + b"\0" in images[folder]} == images.keys()
-        if beside and 2 * sum(name in names for name in masks) > count:
-            _doubt_masks(origin, f"files that end in {text.show(ending)}", text.show(ending))
-    of_masks = {f: part for f in images if (part := _mask_folder(f))}
-    if not of_masks or not (others := images.keys() - of_masks):
-        return
-    is_plain = any(map(_OF_IMAGES.search, others)) or b"masks" in map(
-        bytes.lower, of_masks.values()
-    )
-    own = [posixpath.basename(name) for name in some if posixpath.dirname(name) + b"/" in of_masks]
-    names = {name for folder in others for name in bytes(images[folder]).split(b"\0")}
-    stems = set(map(_stem, names))
-    # A class may be called mask, and number its files as the other classes do.
-    paired = sum(_stem(name) in stems and (is_plain or name not in names) for name in own)
-    if 2 * paired > len(own) or (is_plain and any(map(_OF_IMAGES.search, others))):
-        shown = text.show(min(of_masks.values()))
-        _doubt_masks(origin, f"a folder {shown}", f"{shown}/")
-
-
-def _mask_folder(folder: bytes) -> bytes | None:
-    return next((part for part in folder.split(b"/") if is_mask_title(as_name(part))), None)
-
-
-def _doubt_masks(origin: str, what: str, source: str) -> None:
-    doubt(
-        f"{origin} has {what}, which must be masks and not images. To store them with their "
-        f"images, add --masks {source}. Otherwise move them away, or name the classes "
-        "with --classes."
-    )

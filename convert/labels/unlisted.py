@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 from convert import text
 from convert.columns import BoxColumn, ScalarColumn, ScalarsBuilder, joined
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, log
 from convert.fields import CAPTION
 from convert.labels import attach, layouts
 from convert.labels.boxes import objects, yolo
 from convert.labels.files import partners
 from convert.labels.files.matching import Files
-from convert.labels.folders import by_folder, class_folders
+from convert.labels.folders import by_folder, class_folders, parents
 from convert.labels.guess.kind import Guess, Kind
 from convert.labels.load import check_name_lengths, finished, read_entries
 from convert.labels.roles import COLUMN_OPTIONS, only_kept, with_classes, with_roles
 from convert.labels.rules import Rules
+from convert.labels.stray_masks import without_masks
 from convert.labels.textfile import as_name, raw
 from convert.names import plain_name
 from convert.plan import name_hashes
@@ -40,17 +41,17 @@ def read_folders(
     is_attached = partners.tester(rules.sources, top)
     files, others = by_folder((name for name in names if not is_attached(name)), origin)
     partners.drop_partners(files, rules.sources)
-    folders = {
-        folder
-        for folder in root.folders
-        if not (
-            is_attached(folder) or any(p.startswith(folder) or folder.startswith(p) for p in ours)
-        )
-    }
+    ours += filter(is_attached, root.folders)
+    folders = _apart_from(ours, root.folders)
     tables = sorted(filter(_METADATA.search, others))
     if tables and (rules.finds_fields or rules.columns):
         others = [name for name in others if name not in tables]
         return _with_metadata(tables, files, others, top, root, rules)
+    if tables and not rules.keep_word():
+        log.warning(
+            f"{text.child_path(origin, tables[0])} is not read, since this format has no place for "
+            "columns. If it has the labels, name theirs with --label-column."
+        )
     wants_captions = rules.titles("--keep") == [CAPTION]
     rules.refuse_columns(
         origin, "a folder of images", ["--box-format none"] + ["--keep"] * wants_captions
@@ -62,7 +63,8 @@ def read_folders(
         if not (rules.classes or rules.sources):
             layouts.refuse_annotations(files, others, top)
     if not rules.classes:
-        layouts.refuse_masks(files, origin)
+        every, files = files, without_masks(files, top, rules)
+        folders = _apart_from(every.keys() - files, folders)
     ending, may_guess = None, rules.finds_fields and rules.finds_captions and not has_rows
     if CAPTION not in rules.sources and (wants_captions or may_guess):
         ending = layouts.caption_ending(files, others, 0 if wants_captions else 0.5)
@@ -74,6 +76,13 @@ def read_folders(
         rules = replace(rules, has_label=False)
     entries = check_name_lengths(class_folders(files, others, folders, origin, rules, root))
     return replace(entries, guessed={"captions": ending} if ending else {})
+
+
+def _apart_from(taken: Collection[bytes], folders: Iterable[bytes]) -> set[bytes]:
+    """Those that lie neither around one of the `taken` folders nor inside one."""
+    own = set(taken)
+    around = own.union(*map(parents, own))
+    return {f for f in folders if f not in around and own.isdisjoint(parents(f))}
 
 
 def _with_metadata(

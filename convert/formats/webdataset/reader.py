@@ -28,6 +28,7 @@ from convert.system.pinned_file import PinnedFile
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
 _OWN_NAME = re.compile(rb"[0-9]{8}\.[a-z]+")
+_MASK_APART = re.compile(rb"(?i)(^|/)masks?/|[_-](masks?|seg\w*|labels?|gt)\.\w+$")
 _LABELS = (b"cls", b"json", b"txt")
 _ABSENT, _BROKEN_LINK = -1, -2  # In place of an offset.
 _PROBED, _PROBED_IF_COMPRESSED = 1000, 60
@@ -166,6 +167,9 @@ def is_shard(path: Path) -> bool:
     # A zip cannot be read as a WebDataset, so it is one only if labels depend on that.
     is_flat = b"/" not in images[0] and (is_plain or has_label or not zipfile.is_zipfile(path))
     described = [bool(own & {b"json", b"txt"}) for own in endings]
+    bare = (image for image, own in zip(images, described, strict=True) if not own)
+    if any(map(_MASK_APART.search, bare)):  # As a sample of its own, it would be an image.
+        return False
     is_described = described[0] or 2 * sum(described) > len(described)
     return is_described and (is_flat or bool(_NUMBERED.search(path.name)))
 

@@ -15,7 +15,7 @@ _JUNK = re.compile(
 _NOT_AN_IMAGE = re.compile(
     rb"(?:\.(?:txt|md|rst|csv|tsv|json|jsonl|xml|xmp|aae|ya?ml|toml|ini|cfg|log|html?|pdf|docx?"
     rb"|xlsx?|py|pyc|ipynb|sh|mat|npy|npz|pkl|db|cache|md5|lnk|url|zip|tar|gz|tgz|mp4|mov|avi)"
-    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data|caption)"
+    rb"|\.(?:7z|rar|bz2|tbz2?|t?xz|zst|lz4|names|data|caption|parquet|safetensors)"
     rb"|\.(?:mdb|binaryproto|prototxt|caffemodel|pt|pth|h5|cls)|(?:^|/)(?:README|LICEN[CS]E|COPYING))$",
     re.IGNORECASE,
 )

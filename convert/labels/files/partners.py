@@ -3,8 +3,11 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 
@@ -22,7 +25,8 @@ from convert.storage.root import FileRoot
 
 _ENDING = re.compile(r"[._-][^/]*(?<=\w)")
 _TEXT = re.compile(rb"(?i)\.(txt|caption)")
-_SAMPLED, _DEEPEST = 200, 6
+_GAP = re.compile(rb"[._-]")
+_SAMPLED, _DEEPEST, _ENDINGS_SHOWN = 200, 6, 4
 _Rule = Callable[[list[bytes]], list[bytes]]
 """From the parts of an image's path to those of its partner's."""
 
@@ -113,6 +117,11 @@ def find(
     if found := next(filter(None, (attempt() for attempt in tries)), None):
         _refuse_shared(entries, found[1], option)
         return Attachment(field, found[1], found[0])
+    if others := search.endings(root, inside, locations(source, top), retry_seconds):
+        raise ConvertError(
+            f"{option}: the files in {text.show(folder)} have more in their names than the images' "
+            f"stems. Give their ending too: {as_flags(option, text.show(folder), others)}."
+        )
     titles = ", ".join(map(text.show, entries.others))
     raise ConvertError(
         f"{option}: {shown} is no column of {entries.origin}{titles and f' (it has {titles})'}, "
@@ -121,12 +130,41 @@ def find(
     )
 
 
+def stems_of(images: Iterable[bytes]) -> set[bytes]:
+    """Without their folders. Also without a word that they all end in, such as _leftImg8bit."""
+    stems = {_stem(image.rpartition(b"/")[2]) for image in images}
+    tail = next(iter(stems), b"").rpartition(b"_")[2]
+    if not tail.isdigit() and all(stem.endswith(b"_" + tail) for stem in stems):
+        stems |= {stem.removesuffix(b"_" + tail) for stem in stems}
+    return stems
+
+
+def endings(stems: Container[bytes], names: Iterable[bytes]) -> Counter[bytes]:
+    """What follows one of the stems in each of these files' names."""
+    found = Counter[bytes]()
+    for name in map(posixpath.basename, names):
+        cuts = [gap.start() for gap in _GAP.finditer(name) if name[: gap.start()] in stems]
+        found.update(name[cut:] for cut in cuts[-1:])
+    return found
+
+
+def as_flags(option: str, folder: str, found: Counter[bytes]) -> str:
+    """The option for each of the commonest endings in a folder."""
+    common = sorted(ending for ending, _ in found.most_common(_ENDINGS_SHOWN))
+    sources = [f"{folder}/*{text.show(own)}" for own in common]
+    if not common or any(own.rfind(b".") == 0 for own in common):
+        sources = [f"{folder}/"]
+    gap = "=" if " " in option else " "
+    return text.either([option + gap + shlex.quote(source) for source in sources])
+
+
 class _Search:
     """Finds the one rule by which most of a sample of the images have a partner."""
 
     def __init__(self, entries: Entries, wanted: re.Pattern[bytes], ending: bytes) -> None:
         self._entries, self._suffix = entries, _stem(ending) if b"." in ending else ending
         extension = ending[len(self._suffix) :]
+        self._kind = wanted
         self._wanted = re.compile(re.escape(extension)) if extension else wanted
         self._some = list(map(entries.name, entries.spread(_SAMPLED).tolist()))
         # Cityscapes' images all end in _leftImg8bit, which their masks lack.
@@ -148,6 +186,18 @@ class _Search:
         ]
         found = self._best(root, rules)
         return ("", found) if found else None
+
+    def endings(
+        self, root: FileRoot | None, folder: list[bytes], places: list[str], retry_seconds: float
+    ) -> Counter[bytes]:
+        """Those that a folder's files have, for one in which no rule has found any."""
+        inside = b"/".join([b"", *folder, b""])
+        names = chain(
+            (name for name in (root.names() if root else ()) if inside in b"/" + name),
+            *(open_root(place, retry_seconds).names() for place in places),
+        )
+        found = endings(stems_of(self._some), (n for n in names if self._kind.search(n)))
+        return Counter({own: count for own, count in found.items() if own.rfind(b".")})
 
     def _stems(self, rule: _Rule, tail: bytes, names: list[bytes]) -> list[bytes]:
         paths = (_stem(name).removesuffix(tail).lstrip(b"/").split(b"/") for name in names)
