@@ -437,3 +437,16 @@ def test_matching_joins_close_fingerprints_and_no_others(kinds):
     pairs = search.close_pairs(np.packbits(bits, axis=1).view(np.uint64), np.arange(len(kinds)))
     firsts = [kinds.tolist().index(kind) for kind in kinds]
     assert search.components(len(kinds), pairs).tolist() == firsts
+
+
+@pytest.mark.parametrize("packed", [None, "zip", "gztar"])
+def test_files_are_audited_with_their_captions_and_without_their_masks(tmp_path, packed):
+    (root := tmp_path / "in").mkdir()
+    for number in range(3):
+        (root / f"{number}.jpg").write_bytes(jpeg(picture(number % 2)))
+        (root / f"{number}.txt").write_text(f"text {number}")
+        cv2.imwrite(str(root / f"{number}_mask.png"), np.zeros((120, 160), np.uint8))
+    root = shutil.make_archive(root, packed, root) if packed else root
+    said = CliRunner().invoke(audit, ["--masks", "_mask.png", "--nolabel", str(root)]).output
+    assert "Audited 3 images" in said
+    assert "the copies of 1 image have different captions" in said

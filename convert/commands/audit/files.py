@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from convert import fields, text
+from convert import captions, fields, text
 from convert.commands.audit import signature
 from convert.commands.audit.collection import CAPTION, BadFileError, Images
 from convert.decode import levels
@@ -25,6 +26,7 @@ from convert.metrics import Metrics
 from convert.paths import PathLike
 from convert.plan import listed_splits
 from convert.run import source
+from convert.storage.locations import open_root
 from convert.storage.root import Root, Sweep
 from convert.system import disk
 
@@ -40,20 +42,31 @@ class FileImages(Images):
     def __init__(
         self, path: PathLike, list_file: PathLike | None, options: Mapping[str, Any]
     ) -> None:
-        # Nothing is converted, so the job needs no OUT, and no limit on bad files.
-        job = Job(path, list_file, os.devnull, max_skipped="100%", **options)
+        # Nothing is converted, so the job needs no OUT, and no limit on bad files. Its format
+        # is one that holds every field.
+        job = Job(path, list_file, os.devnull, to="webdataset", max_skipped="100%", **options)
         entries, root = source.load(job)
         root.check(entries)
         entries, self.splits = _by_split(entries)
-        self.path, self._entries = Path(path), root.locate(entries, "list")
+        self.path = Path(path)
         self._given = [Path(one).resolve() for one in source.inputs(job)]
-        self._root = root
-        self._unpacked = None
-        if root.read_order("auto") != "list":
-            log.info(
-                f"Unpacking {self.title} into a temporary file, as it can only be read in order."
+        self._temporary = contextlib.ExitStack()
+        self._root, self._entries = self._readable(root, replace(entries, attached={}))
+        self._captions = None
+        if own := entries.attached.get(CAPTION):
+            self._captions = self._readable(
+                open_root(own.location or path, job.retry_seconds), own.files
             )
-            self._root = self._unpacked = _Unpacked(root, self._entries)
+
+    def _readable(self, root: Root, entries: Entries) -> tuple[Root, Entries]:
+        """The same files, so that they can be read in any order."""
+        entries = root.locate(entries, "list")
+        if root.read_order("auto") == "list":
+            return root, entries
+        log.info(f"Unpacking {self.title} into a temporary file, as it can only be read in order.")
+        unpacked = _Unpacked(root, entries)
+        self._temporary.enter_context(unpacked.file)
+        return unpacked, entries
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -63,8 +76,10 @@ class FileImages(Images):
 
     def labels(self, index: int) -> Labels:
         entries, at = self._entries, np.array([index], np.uint32)
-        captions = entries.columns.get(CAPTION)
-        cells = {CAPTION: captions.values(at)[0]} if captions else {}
+        cells = {CAPTION: column.values(at)[0]} if (column := entries.columns.get(CAPTION)) else {}
+        if self._captions:
+            with contextlib.suppress(BadImageError):  # The image can be compared without it.
+                cells[CAPTION] = captions.read(_content(*self._captions, index))
         labels = Labels(self.name(index), cells=cells)
         if not entries.label:
             return labels
@@ -76,11 +91,8 @@ class FileImages(Images):
         return labels._replace(values=tuple(field.numbers(value)))
 
     def read(self, index: int, how: Callable[[Image], T]) -> T:
-        (row,) = self._entries.rows(np.array([index], np.uint32), index)
         try:
-            if row.fault:
-                raise BadImageError(row.fault)
-            data = bytes(self._root.read(row))
+            data = _content(self._root, self._entries, index)
             _check_samples(data)
             return how(Image(data))
         except BadImageError as cause:
@@ -107,8 +119,7 @@ class FileImages(Images):
             )
 
     def close(self) -> None:
-        if self._unpacked:
-            self._unpacked.file.close()
+        self._temporary.close()
 
 
 class _Unpacked(Root):
@@ -136,6 +147,14 @@ class _Unpacked(Root):
         if offset < 0:
             raise BadImageError(self._reasons[row.number])
         return os.pread(self.file.fileno(), size, offset)
+
+
+def _content(root: Root, entries: Entries, index: int) -> bytes:
+    """Raises BadImageError."""
+    (row,) = entries.rows(np.array([index], np.uint32), index)
+    if row.fault:
+        raise BadImageError(row.fault)
+    return bytes(root.read(row))
 
 
 def _by_split(entries: Entries) -> tuple[Entries, dict[str, range]]:
