@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from convert import text
+from convert.catalog import FORMATS
 from convert.cell_types import as_strict_json
 from convert.columns import BoxColumn, ClassColumn
 from convert.entries import Entries, Row
@@ -66,6 +67,8 @@ def write_lists(
                 break
         else:
             log.warning(f"{text.show(listed)} is exact, but its command will read it differently.")
+        if split not in ("", "train") and not FORMATS[to].has_split_folders:
+            options["split"] = {split: 1}  # Its files would be called train.
         paths = map(os.fspath, (folder / IMAGES, listed, out))
         words = ["convert", "imageset", *_words(options), *flags, *paths]
         commands += [shlex.join(words)] if chosen else []

@@ -15,6 +15,7 @@ from convert.dataset.find import find, find_split
 from convert.dataset.records import PROBED, Records
 from convert.entries import NO_LABEL
 from convert.errors import ConvertError, explained
+from convert.fields import Image
 from convert.formats.base import Reader
 from convert.formats.record import Labels, target
 from convert.paths import PathLike
@@ -109,7 +110,7 @@ class Dataset:
         if name == "image":
             return _applied(self._transform, self._as_wanted(records.rgb(index)))
         found = records.labels(index)
-        if name == "label":
+        if name == "label" and not self._label_is_image(found):
             return _applied(self._target_transform, self._target(index, found))
         if name == "name" and name not in found.cells:
             return os.fsdecode(found.name)
@@ -121,6 +122,12 @@ class Dataset:
         if value.ndim == 3 and value.shape[2] == 1 and not self._gray:
             value = np.repeat(value, 3, axis=2)
         return _as_pil(value) if self._pil else value
+
+    def _label_is_image(self, found: Labels) -> bool:
+        """Many of the Hub's segmentation sets call their mask so."""
+        if not (content := self._records.info.manifest):
+            return isinstance(found.cells.get("label"), bytes)
+        return not content.schema.label and isinstance(content.schema.others.get("label"), Image)
 
     def _as_wanted(self, image: NDArray[Any]) -> Any:
         if self._gray and image.shape[2] == 3:  # WebP stores gray as colour.

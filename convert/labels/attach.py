@@ -59,6 +59,8 @@ def with_fields(entries: Entries, root: FileRoot | None, top: str, rules: Rules)
     kept: dict[str, ScalarColumn | Attachment] = {**entries.columns, **entries.attached}
     for title in filter(None, titles.values()):
         kept.pop(title, None)
+    if not rules.finds_captions and CAPTION not in rules.titles("--keep"):
+        kept.pop(CAPTION, None)
     for title, column in list(kept.items()):
         if root and isinstance(column, ScalarColumn) and _is_hub_image(title, column):
             del kept[title]

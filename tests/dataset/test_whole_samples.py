@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import tarfile
 
 import numpy as np
@@ -11,7 +12,7 @@ from frameworks import in_frameworks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing import tar_of
-from support import manifest, needs_module, photo
+from support import cli, manifest, needs_module, photo
 from whole import THREE, by_name, jpeg, mask, run, samples, saved, splits_of, write
 
 import convert
@@ -277,3 +278,41 @@ def test_cells_of_one_type_come_back(cells):
 def test_cells_of_no_one_type_are_their_json():
     column = ScalarsBuilder().extend([[1, "a"], {}]).build()
     assert (column.field, list(column.all_values())) == (Text(), ['[1, "a"]', "{}"])
+
+
+@pytest.mark.parametrize("to", ["webdataset", "tfrecord"])
+def test_a_mask_that_is_called_label_can_be_read(tmp_path, to):
+    needs_module("pyarrow", "pip install pyarrow")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    cells = {"pixel_values": jpeg(0), "label": saved(mask(0))}
+    table = pa.table({title: [{"bytes": own, "path": None}] for title, own in cells.items()})
+    pq.write_table(table, hub := tmp_path / "train.parquet")
+    for dataset in hub, run(hub, None, tmp_path / "out", to):
+        assert np.array_equal(convert.open_dataset(dataset, fields="label")[0], mask(0))
+
+
+def test_a_datasets_captions_can_be_declined(tmp_path):
+    root = write(tmp_path, {"a.tar": tar_of({"0.jpg": jpeg(0), "0.txt": b"a cat"})}) / "a.tar"
+    out = run(root, None, tmp_path / "out", captions="none")
+    assert "caption" not in convert.open_dataset(out).fields
+
+
+def test_the_commands_of_an_export_keep_the_splits_names(tmp_path):
+    root = write(tmp_path / "in", {"train/cat/0.jpg": jpeg(0), "val/cat/1.jpg": jpeg(1)})
+    said = cli("export", run(root, None, tmp_path / "out"), tmp_path / "files").stdout
+    cli(*(words := shlex.split(said.splitlines()[-1]))[1:])
+    assert splits_of(words[-1]) == {"val": ["val/cat/1.jpg"]}
+
+
+def test_labels_in_metadata_are_not_lost_in_silence(tmp_path, caplog):
+    files = {
+        "0.jpg": jpeg(0),
+        "1.jpg": jpeg(1),
+        "metadata.csv": "file_name,label\n0.jpg,b\n1.jpg,a",
+    }
+    run(root := write(tmp_path / "in", files), None, tmp_path / "a", "lmdb")
+    assert "--label-column" in caplog.text
+    out = run(root, None, tmp_path / "b", "lmdb", label_column="label")
+    assert by_name(out, "label") == {"0.jpg": 1, "1.jpg": 0}
