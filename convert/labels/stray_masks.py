@@ -31,8 +31,8 @@ def without_masks(images: dict[bytes, bytearray], top: str, rules: Rules) -> dic
         shown = text.show(ending)
         _doubt(origin, f"files that end in {shown}", f"add --masks {shown}")
     found = defaultdict[bytes, dict[bytes, bytearray]](dict)
-    for folder, names in images.items():
-        found[_mask_folder(folder)][folder] = names
+    for folder in images:
+        found[_mask_folder(folder)][folder] = images[folder]
     if not (others := found.pop(b"", None)) or not found:
         return images
     names = set(_names(others))
@@ -65,7 +65,7 @@ def _ending_beside(images: Images) -> bytes | None:
     for ending, count in endings.most_common(1):
         stems = set(map(_stem, _names(images)))
         masks = (posixpath.basename(n).removesuffix(ending) for n in some if n.endswith(ending))
-        beside = all(ending + b"\0" in own for own in images.values())
+        beside = 2 * sum(ending + b"\0" in own for own in images.values()) > len(images)
         if beside and 2 * sum(name in stems for name in masks) > count:
             return ending
     return None

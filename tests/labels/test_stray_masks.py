@@ -110,3 +110,24 @@ def test_a_tar_with_captions_and_masks_of_other_stems_is_no_webdataset(tmp_path,
         run(root, None, tmp_path / "out")
     out = run(root, None, tmp_path / "out", masks=source)
     assert by_name(out, "caption") == {"0.jpg": "a cat", "1.jpg": "a dog"}
+
+
+def test_cityscapes_two_archives(tmp_path):
+    top = write(tmp_path, CITYSCAPES)
+    images, masks = (shutil.make_archive(top / f, "zip", top, f) for f in ("leftImg8bit", "gtFine"))
+    out = run(images, None, tmp_path / "out", masks=f"{masks}/*_gtFine_labelIds.png")
+    found = by_name(out, "mask", "val")
+    assert np.array_equal(found["leftImg8bit/val/lindau/lindau_01_19_leftImg8bit.png"], mask(1))
+
+
+def test_a_class_without_masks_does_not_hide_those_of_the_others(tmp_path):
+    files = tree("a/{}.jpg", "a/{}_mask.png") | tree("b/{}.jpg", "b/{}_mask.png") | tree("c/{}.jpg")
+    with pytest.raises(ConvertError, match=r"--masks _mask\.png"):
+        run(write(tmp_path / "in", files), None, tmp_path / "out")
+
+
+def test_a_yolo_set_may_have_masks(tmp_path):
+    rows = {f"labels/{n}.txt": "0 .5 .5 .2 .2" for n in range(2)}
+    root = write(tmp_path / "in", tree("images/{}.jpg", "masks/{}.png") | rows)
+    found = by_name(run(root, None, tmp_path / "out", masks="masks/"), "mask")
+    assert found.keys() == {"images/0.jpg", "images/1.jpg"}

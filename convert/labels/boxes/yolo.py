@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import filterfalse
 
 from convert import text
 from convert.columns import ScalarsBuilder
@@ -20,6 +21,7 @@ from convert.labels.boxes.yolo_description import (
     read_description,
 )
 from convert.labels.classes import MAX_UNNAMED_CLASSES, Classes
+from convert.labels.files import partners
 from convert.labels.files.documents import read_documents
 from convert.labels.files.left_out import unopened_archives, with_left_out
 from convert.labels.files.names import (
@@ -75,7 +77,8 @@ def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -
     """ROOT holds the whole set. LIST, if there is one, is its data.yaml."""
     description = read_description(listed) if listed else None
     shown, names = text.show(location), [name for name in root.names() if not is_junk(name)]
-    images, texts = _images(names, {}), _text_files(names)
+    is_attached = partners.tester(rules.sources, location)
+    images, texts = _images(filterfalse(is_attached, names), {}), _text_files(names)
 
     def label_file(image: bytes) -> bytes:
         own = plain_name(_stem(image))

@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, filterfalse
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from convert.entries import Attachment, Entries
 from convert.errors import ConvertError
 from convert.fields import CAPTION, MASK, Field, Text
 from convert.labels.files.matching import Index
-from convert.labels.files.names import ENDS_AS_IMAGE
+from convert.labels.files.names import ENDS_AS_IMAGE, enclosing_folder, is_junk
 from convert.paths import is_url
 from convert.plan import first_mentions, name_hashes
 from convert.storage.archive import Archive
@@ -172,9 +172,12 @@ class _Search:
         self._tails = [b"", *tails] if len(tails) == 1 and self._suffix else [b""]
 
     def in_folder(self, location: str, retry_seconds: float) -> tuple[str, Entries] | None:
-        """It has the same folders as ROOT, or the last ones, or none."""
-        rules = [partial(_from, depth) for depth in range(_DEEPEST)]
-        found = self._best(open_root(location, retry_seconds), rules)
+        """It has the same folders as ROOT, or the last ones, or none. In an archive, they may
+        lie in one more."""
+        root = open_root(location, retry_seconds)
+        names = filter(self._wanted.search, root.names()) if root.is_packed else ()
+        tops = list[bytes](), enclosing_folder(filterfalse(is_junk, names)).split(b"/")[:-1]
+        found = self._best(root, [partial(_from, top, d) for top in tops for d in range(_DEEPEST)])
         return (location, found) if found else None
 
     def in_root(self, root: FileRoot, folder: list[bytes]) -> tuple[str, Entries] | None:
@@ -232,8 +235,8 @@ class _Search:
         return Entries.pack(entries.origin, names, None, entries.lines, unit=entries.unit)
 
 
-def _from(depth: int, parts: list[bytes]) -> list[bytes]:
-    return parts[min(depth, len(parts) - 1) :]
+def _from(top: list[bytes], depth: int, parts: list[bytes]) -> list[bytes]:
+    return top + parts[min(depth, len(parts) - 1) :]
 
 
 def _replaced(folder: list[bytes], depth: int, count: int, parts: list[bytes]) -> list[bytes]:
