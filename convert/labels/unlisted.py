@@ -116,10 +116,12 @@ def _with_metadata(
     rows = _rows_of(entries, listed)
     nothing = ScalarColumn.of_runs([(None, 1)])
     columns = {title: joined([own, nothing]).take(rows) for title, own in listed.columns.items()}
-    covered = tuple(map(folder_of, tables))
-    absent = np.array([entries.name(at).startswith(covered) for at in range(len(entries))])
-    reason = f"it is not in {text.show(posixpath.basename(tables[0]))}"
-    entries = replace(entries, columns=columns).with_faults(absent & (rows == len(listed)), reason)
+    entries = replace(entries, columns=columns)
+    for title in sorted(set(map(posixpath.basename, tables))):
+        covered = tuple(folder_of(table) for table in tables if table.endswith(title))
+        absent = np.array([entries.name(at).startswith(covered) for at in range(len(entries))])
+        reason = f"it is not in {text.show(title)}"
+        entries = entries.with_faults(absent & (rows == len(listed)), reason)
     present, names = set(map(plain_name, found + others)), map(entries.name, range(len(entries)))
     gone = [not (name.startswith((b"/", b"../")) or plain_name(name) in present) for name in names]
     entries = entries.with_faults(np.array(gone), "the file is missing")
