@@ -114,7 +114,16 @@ def _located_job(split: "Split", typed: _Fields, root: Path, out: str) -> Job:
         raise UsageError(f"{split.recipe}: in [{table}], {fault}")
     job, paths = _job(split, typed, root, out), split.locate(root)
     classes = job.classes or paths["classes"]
-    return dataclasses.replace(job, root=paths["root"], list_file=paths["list"], classes=classes)
+    job = dataclasses.replace(job, root=paths["root"], list_file=paths["list"], classes=classes)
+    located: _Fields = {n: _under(root, getattr(job, n)) for n in ("captions", "masks")}
+    located["pair"] = job.pair and {name: _under(root, own) for name, own in job.pair.items()}
+    return dataclasses.replace(job, **{n: own for n, own in located.items() if n not in typed})
+
+
+def _under(root: Path, source: Any) -> Any:
+    """A recipe's folders lie in --root. A column's title and an ending stay as they are."""
+    is_there = isinstance(source, str) and "/" in source and (root / source.split("/*")[0]).exists()
+    return os.path.join(root, source) if is_there else source
 
 
 def _job(split: "Split", typed: _Fields, root: Path, out: str) -> Job:

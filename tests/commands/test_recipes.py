@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from listing import pairs
 from support import TOP, Datum, all_records, cli, peer, photo, pixels, program, records
+from whole import by_name, jpeg, mask, saved, write
 
 from convert import Job
 from convert.catalog import FORMATS
@@ -405,3 +406,12 @@ def test_the_wheel_carries_the_recipes(tmp_path):
     assert "in [splits.train], the images are not in" in done.stderr
     packed = {path.stem for path in tmp_path.glob("site/convert/pipelines/*.toml")}
     assert packed == {"cifar100", "coco", "imagenet", "places365"}
+
+
+def test_a_recipes_masks_lie_in_its_root(tmp_path):
+    write(tmp_path, {"all/images/train/0.jpg": jpeg(0), "all/masks/train/0.png": saved(mask(0))})
+    split = '[splits.train]\nroot = "images/train"\nmasks = "masks/train"\nto = "webdataset"'
+    run(
+        put(tmp_path / "r.toml", f'format_version = "1"\n{split}'), tmp_path / "all", tmp_path / "o"
+    )
+    assert by_name(tmp_path / "o/train", "mask")["0.jpg"].tolist() == mask(0).tolist()
