@@ -318,6 +318,11 @@ class Schema(dict[str, Field]):
         return image.policy
 
     @cached_property
+    def places(self) -> dict[str, int]:
+        """Among a row's values, which begin after the main image."""
+        return {name: place for place, name in enumerate(self, -1)}
+
+    @cached_property
     def images(self) -> list[str]:
         return [name for name, field in self.items() if isinstance(field, Image)]
 

@@ -60,6 +60,13 @@ class ImagePolicy(NamedTuple):
         return 1 if self.gray else 3, self.resize[1], self.resize[0]
 
     @property
+    def usual_values(self) -> int | None:
+        """The samples of an image, to within a small factor, if the size tells."""
+        if self.resize is None or self.fit == "shorter":
+            return None
+        return (1 if self.gray else 3) * self.resize[0] * self.resize[1]
+
+    @property
     def needs_pixels(self) -> bool:
         return self.for_mean or self.for_transform
 

@@ -4,6 +4,7 @@ import cv2
 
 from convert.decode import loaders, memory, metadata
 from convert.decode.base import Work
+from convert.decode.filetypes import png
 from convert.decode.header import Header, read_header
 from convert.decode.kernel.encoder import Encoder, encoder_for
 from convert.decode.pixels import decode
@@ -57,6 +58,8 @@ def _kernel_encoder(plan: Plan) -> Encoder | None:
 def _encoded(pixels: Pixels, plan: Plan) -> bytes:
     if (encoder := _kernel_encoder(plan)) and (file := encoder.encode(pixels)):
         return file
+    if plan.policy.pad_value is not None and pixels.shape[2] == 1:
+        return png.of_regions(pixels[..., 0])
     kind, quality, options = plan.file_type, plan.policy.quality, []
     if kind.startswith("jp"):
         options = [cv2.IMWRITE_JPEG_QUALITY, quality or DEFAULT_QUALITY]

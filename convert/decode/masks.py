@@ -1,8 +1,10 @@
 """Class masks. Their values are numbers, not colours, so nothing may blend or scale them."""
 
+import contextlib
 from functools import lru_cache
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,12 +40,22 @@ def decode(data: bytes, header: Header) -> NDArray[Any]:
         )
     if header.bits > 8 and header.channels > 1:
         raise BadImageError(f"it has {header.channels} channels of {header.bits} bits")
-    with pixels.loaded(data, header) as image:
-        values = np.atleast_3d(np.asarray(image))
+    values = np.atleast_3d(_samples(data, header))
     if header.kind == "PNG" and header.mode == "L" and (depth := data[png.BITS_AT]) < 8:
         values = values // (255 // (2**depth - 1))  # Pillow has stretched them to 255.
     values = _whole_numbers(_without_spare_channels(values))
     return values if header.kind == "TIFF" else pixels.upright(values, header)
+
+
+def _samples(data: bytes, header: Header) -> NDArray[Any]:
+    """OpenCV is the quicker for a gray PNG. Pillow keeps a palette's indices, and names damage."""
+    if header.kind == "PNG" and header.mode in ("L", "I;16") and not header.transparent:
+        with contextlib.suppress(cv2.error):
+            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+            if values is not None:
+                return values
+    with pixels.loaded(data, header) as image:
+        return np.asarray(image)
 
 
 def as_rgb_or_plane(values: NDArray[Any]) -> NDArray[Any]:
@@ -60,8 +72,9 @@ def placed(data: bytes, plan: Plan) -> NDArray[Any]:
     source, target, canvas = plan.placement
     values = values[source.slices]
     if target[2:] != source[2:]:
-        values = values.take(_nearest(source.height, target.height), axis=0)
-        values = values.take(_nearest(source.width, target.width), axis=1)
+        for length, count in (source.height, target.height), (source.width, target.width):
+            # NumPy picks rows many times as fast as columns.
+            values = np.atleast_3d(cv2.transpose(values.take(_nearest(length, count), axis=0)))
     if target[2:] == canvas:
         return values
     pad = plan.policy.pad_value or 0

@@ -110,14 +110,14 @@ def locate(conversion: Conversion) -> Sample:
 
 def records_per_shard(sample: Sample) -> int | None:
     """By default, enough shards for a loader's workers to share, and none too large."""
-    sharding, shape = sample.settings.sharding, sample.settings.schema.policy.shape
+    sharding, values = sample.settings.sharding, sample.settings.schema.policy.usual_values
     most = sample.settings.format.info.shard_bytes
     if isinstance(sharding.shard_size, str):
         return max(1, int((text.parse_size(sharding.shard_size) or 0) / (sample.bytes_each or 1)))
     if sharding.shard_size or sharding.shards or not most:
         return sharding.shard_size
     records = max(_FEWEST_IN_A_SHARD, math.ceil(len(sample.entries) / _USUAL_SHARDS))
-    if records == _FEWEST_IN_A_SHARD or (shape and records * math.prod(shape) <= most):
+    if records == _FEWEST_IN_A_SHARD or (values and records * values <= most):
         return records
     return max(1, min(records, int(most / (sample.bytes_each or 1))))
 

@@ -24,7 +24,7 @@ _AMPLE = 200 << 20  # With this much room for each image, a sample is not worth 
 def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStats) -> None:
     """For what is left of these shards, with all else that the run keeps on OUT's disk."""
     check_file_sizes(sample, shards)
-    folder, shape = task.work.parent, sample.settings.schema.policy.shape
+    folder, values = task.work.parent, sample.settings.schema.policy.usual_values
     if not (task.runtime.check_space and (images := sum(map(len, task.shards)) - done.done)):
         return
     # Buckets are freed as the output grows, and so is what followed the last checkpoint.
@@ -52,7 +52,7 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
             peak = output + buckets
         return disk.lack_of_room(folder.parent, what, overhead + peak, reusable, margin)
 
-    at_most = sample.known_size or (2 * math.prod(shape) + 1024 if shape else _AMPLE)
+    at_most = sample.known_size or (2 * values + 1024 if values else _AMPLE)
     margin = 1 if sample.known_size and not buckets else _MARGIN
     if not lack(sample.stored(at_most), 1):
         return  # It fits at worst, so no sample is converted.

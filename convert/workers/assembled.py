@@ -25,12 +25,16 @@ class Assembled:
 
     def set(self, schema: Schema, values: Mapping[str, Any]) -> None:
         """A field that is new, and gets no value, is None."""
-        known = dict(zip(schema, (None, *self.row.values), strict=False)) | dict(values)
-        self.row = self.row._replace(values=list(map(known.get, schema))[1:])
+        own = [*self.row.values, *[None] * (len(schema) - 1 - len(self.row.values))]
+        for name, value in values.items():
+            own[schema.places[name]] = value
+        self.row = self.row._replace(values=own)
 
     def sizes(self) -> dict[str, int]:
         """Those that the job stores."""
         plan, pixels = self.images[0].plan, self.images[0].pixels
+        if not plan.policy.size_fields:
+            return {}
         size = plan.header.size if pixels is None else pixels.shape[1::-1]
         every = dict(zip(SIZE_FIELDS, (*size, *plan.header.upright), strict=True))
         return {name: every[name] for name in plan.policy.size_fields}

@@ -40,6 +40,9 @@ class Transformer:
         self._titles = dict(zip(own, setup.schema, strict=False))
         """By their keys in the function's dict. It does not see a column whose title is taken."""
         self._titles |= {t: t for t in setup.schema.others if t not in (*own, RNG)}
+        there = {*own, *setup.schema.given, *setup.schema.policy.size_fields}
+        self._shown = {key: title for key, title in self._titles.items() if key in there}
+        """Without those that it is yet to add."""
 
     def load(self) -> None:
         np.random.seed()  # Forked workers would all draw the same numbers.
@@ -73,20 +76,18 @@ class Transformer:
         values: dict[str, Any] = dict(zip(self._schema, (None, *row.values), strict=True))
         for title, image in zip(self._schema.images, sample.images, strict=False):
             assert image.pixels is not None
-            is_mask = image.plan.policy.pad_value is not None
-            values[title] = (masks.as_rgb_or_plane if is_mask else user_values.as_rgb)(image.pixels)
+            if image.plan.policy.pad_value is None:
+                values[title] = user_values.as_rgb(image.pixels, must_copy=image.plan.keeps_file)
+            else:
+                values[title] = masks.as_rgb_or_plane(image.pixels)
         if label := given.label:
             title = self._titles[LABEL]
             if isinstance(label, Boxes):
                 values[title] = boxes.moved(values[title], sample.images[0].plan, sample.counts)
             values[title] = user_values.label_for_user(label, values[title])
         seeds = self._transform.seed, row.number, xxh3_64_intdigest(row.name)
-        shown = (IMAGE, LABEL) if label else (IMAGE,), given, self._schema.policy.size_fields
-        return {NAME: os.fsdecode(row.name), RNG: np.random.default_rng(seeds)} | {
-            key: values[title]
-            for key, title in self._titles.items()
-            if any(key in keys for keys in shown)
-        }
+        lent = {NAME: os.fsdecode(row.name), RNG: np.random.default_rng(seeds)}
+        return lent | {key: values[title] for key, title in self._shown.items()}
 
     def _own_fields(self, returned: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Without what we only lend it."""
@@ -147,10 +148,12 @@ class Transformer:
                     f"{main.shape[0]}. Change both alike."
                 )
             return
-        pixels = user_values.pixels(key, value, field.policy.gray, takes_planes(image.plan))
-        if not (image.plan.keeps_file and np.array_equal(pixels, np.asarray(image.pixels))):
+        if image.plan.keeps_file:
+            assert image.pixels is not None
+            if np.array_equal(value, user_values.as_rgb(image.pixels, must_copy=False)):
+                return
             image.plan, image.data = image.plan._replace(keeps_file=False), b""
-            image.pixels = pixels
+        image.pixels = user_values.pixels(key, value, field.policy.gray, takes_planes(image.plan))
 
     def _label(self, sample: Assembled, field: Label, value: Any) -> Any:
         label, before = user_values.label(field, value), sample.row.values[0]

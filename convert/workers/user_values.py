@@ -30,13 +30,13 @@ def described(value: Any) -> str:
     return reprlib.repr(value)
 
 
-def as_rgb(pixels: Pixels) -> Pixels:
-    """A new array in C order. NumPy's strided copy is many times slower."""
+def as_rgb(pixels: Pixels, must_copy: bool) -> Pixels:
+    """In C order. The kernel's pixels lie so already."""
+    if (rgb := pixels[..., ::-1]).flags.c_contiguous and rgb.flags.writeable:
+        return rgb.copy() if must_copy else rgb
     if pixels.shape[2] == 1:
         return pixels.copy()
-    if pixels.strides[1] == 1:
-        return np.asarray(cv2.merge((pixels[..., 2], pixels[..., 1], pixels[..., 0])))
-    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))  # NumPy is many times slower.
 
 
 def pixels(key: str, value: Any, gray: bool, in_planes: bool) -> Pixels:

@@ -3,6 +3,10 @@
 import struct
 import zlib
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 BITS_AT = 24
@@ -14,9 +18,24 @@ _KEPT = frozenset((b"IHDR", b"PLTE", b"IDAT", *_COLOURS, b"bKGD", b"pHYs"))
 _END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 _FRAME_BYTES = 12  # A chunk's length, type and checksum.
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
-_LAST_FILTER = 4
+_UP_FILTER, _LAST_FILTER = 2, 4
 _MOST_CHECKED_BYTES = 64 << 20
 _LARGEST_PROFILE = 16 << 20  # As much as a JPEG can hold.
+
+
+def of_regions(values: NDArray[Any]) -> bytes:
+    """Gray, in 8 or 16 bits. A row is stored as its difference from the one above, which for a
+    mask is long runs of 0."""
+    (height, width), bits = values.shape, 8 * values.itemsize
+    samples = np.ascontiguousarray(values, values.dtype.newbyteorder(">")).view(np.uint8)
+    rows = np.empty((height, 1 + samples.shape[1]), np.uint8)
+    rows[:, 0], rows[0, 1:] = _UP_FILTER, samples[0]
+    np.subtract(samples[1:], samples[:-1], out=rows[1:, 1:])
+    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    header = b"IHDR" + struct.pack(">IIB4x", width, height, bits)
+    parts = header, b"IDAT" + packer.compress(rows.data) + packer.flush()
+    framed = ((len(own) - 4).to_bytes(4) + own + zlib.crc32(own).to_bytes(4) for own in parts)
+    return b"".join([SIGNATURE, *framed, _END])
 
 
 def stripped(png: bytes) -> bytes:

@@ -96,6 +96,8 @@ def _canvas(image: Work) -> Pixels:
         return np.empty((height, width, 3), np.uint8)
     if image.into is not None:
         return image.into
+    if plan.policy.for_transform:  # R, G, B in memory, as the user's function gets them.
+        return np.empty((height, width, channels), np.uint8)[..., ::-1]
     if takes_planes(plan):
         return np.empty((channels, height, width), np.uint8).transpose(1, 2, 0)
     return np.empty((height, width, channels), np.uint8)
