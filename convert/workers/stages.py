@@ -6,7 +6,7 @@ as its reason.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from convert.workers.batch import Outcome, Setup
 from convert.workers.ring import SlotFiller
 from convert.workers.transform import Transformer
 
-_ENCODED_AT_ONCE = 2 << 20
+_BYTES_AT_ONCE = 2 << 20
 
 
 class File(NamedTuple):
@@ -159,45 +159,49 @@ def _cell(field: Field, content: Content | BadImageError) -> Any:
 def transform(
     samples: Iterable[Progress], function: Transformer, outcome: Outcome
 ) -> Iterator[Progress]:
-    for sample in samples:
-        outcome.metrics.seconds.decode += outcome.metrics.lap()
+    def step(sample: Assembled) -> int:
         try:
-            if isinstance(sample, Assembled):
-                function.apply(sample, outcome)
-        except BadImageError as error:
-            sample = error.with_traceback(None)
-        outcome.metrics.seconds.transform += outcome.metrics.lap()
-        yield sample
+            function.apply(sample, outcome)
+        finally:
+            outcome.metrics.seconds.transform += outcome.metrics.lap()
+        return sum(image.pixels.size for image in sample.images if image.pixels is not None)
+
+    return _some_at_a_time(samples, step)
 
 
 def encode(samples: Iterable[Progress], metrics: Metrics) -> Iterator[Progress]:
-    """Some at a time. An encoder fills the cache, which slows the Python that follows it."""
+    def step(sample: Assembled) -> int:
+        size = 0
+        for image in sample.images:
+            sample.pictures.append(picture := picture_of(image))
+            image.pixels = None  # The picture has them, if they are still needed.
+            size += picture.size
+        metrics.seconds.encode += metrics.lap()
+        return size
+
+    return _some_at_a_time(samples, step)
+
+
+def _some_at_a_time(
+    samples: Iterable[Progress], step: Callable[[Assembled], int]
+) -> Iterator[Progress]:
+    """`step` returns the bytes that its sample then holds. Each stage fills the cache, so Python
+    takes twice as long if they alternate with every sample."""
     held, size = list[Progress](), 0
     try:
         for sample in samples:
             try:
-                size += _encode(sample) if isinstance(sample, Assembled) else 0
+                size += step(sample) if isinstance(sample, Assembled) else 0
             except BadImageError as error:
                 sample = error.with_traceback(None)
             held.append(sample)
-            metrics.seconds.encode += metrics.lap()
-            if size >= _ENCODED_AT_ONCE:
+            if size >= _BYTES_AT_ONCE:
                 yield from held
                 held, size = [], 0
     except (MemoryError, cv2.error):  # The caller names the first image that it has not had.
         yield from held
         raise
     yield from held
-
-
-def _encode(sample: Assembled) -> int:
-    """Returns the bytes that it now holds."""
-    size = 0
-    for image in sample.images:
-        sample.pictures.append(picture := picture_of(image))
-        image.pixels = None  # The picture has them, if they are still needed.
-        size += picture.size
-    return size
 
 
 def serialize(sample: Assembled, setup: Setup, slot: SlotFiller, stats: RecordStats) -> Shape:

@@ -1,5 +1,6 @@
 """Giving a sample to the user's function, and taking back what that makes of it."""
 
+import hashlib
 import os
 import pickle
 import threading
@@ -9,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from numpy.random.bit_generator import ISeedSequence
+from numpy.typing import NDArray
 
 from convert import text
 from convert.decode import boxes, masks
@@ -27,6 +29,17 @@ from convert.workers.batch import Outcome, Setup
 from convert.workers.user_values import UnfitError
 
 IMAGE, LABEL, NAME, RNG = "image", "label", "name", "rng"
+
+
+class _Seed(ISeedSequence):
+    """NumPy's own mixing would take a twentieth of a sample's time."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
+        size = n_words * np.dtype(dtype).itemsize
+        return np.frombuffer(hashlib.shake_128(self._key).digest(size), dtype)
 
 
 class Transformer:
@@ -85,8 +98,8 @@ class Transformer:
             if isinstance(label, Boxes):
                 values[title] = boxes.moved(values[title], sample.images[0].plan, sample.counts)
             values[title] = user_values.label_for_user(label, values[title])
-        seeds = self._transform.seed, row.number, xxh3_64_intdigest(row.name)
-        lent = {NAME: os.fsdecode(row.name), RNG: np.random.default_rng(seeds)}
+        seed: Any = _Seed(b"%d %d %b" % (self._transform.seed, row.number, row.name))
+        lent = {NAME: os.fsdecode(row.name), RNG: np.random.Generator(np.random.PCG64(seed))}
         return lent | {key: values[title] for key, title in self._shown.items()}
 
     def _own_fields(self, returned: Any, given: dict[str, Any]) -> dict[str, Any]:
