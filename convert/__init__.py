@@ -30,7 +30,7 @@ _MODULES = {
     "audit": "commands.audit.api",
     "convert_imageset": "run.imageset",
     "dry_run": "commands.dry_run",
-    "merge": "commands.merge",
+    "merge": "commands.merge.api",
     "Dataset": "dataset.training",
     "open_dataset": "dataset.training",
     "Verification": "commands.verify",
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from convert.commands.audit.api import audit
     from convert.commands.audit.result import Audit
     from convert.commands.dry_run import dry_run
-    from convert.commands.merge import merge
+    from convert.commands.merge.api import merge
     from convert.commands.verify import Verification, verify
     from convert.dataset.training import Dataset, open_dataset
     from convert.run.imageset import convert_imageset

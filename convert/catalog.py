@@ -175,7 +175,6 @@ _ROWS = (
 )
 FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
-MERGEABLE = ("lmdb", "leveldb")
 
 
 def plain_type(encode_type: str) -> str:

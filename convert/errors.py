@@ -48,6 +48,10 @@ class UsageError(ConvertError, ValueError):
     """Settings that cannot work, found before anything is read."""
 
 
+class ChangedLabelsError(ConvertError):
+    """A job that appends has stopped, and would go on with `relabel`."""
+
+
 class DamageError(ConvertError):
     """Stored data is missing, or is not what was written."""
 

@@ -348,6 +348,16 @@ class Schema(dict[str, Field]):
         kept = {text.utf8(title): field for title, field in others.items()}
         return cls({image: Image(policy), **labels, **kept})
 
+    def difference(self, other: "Schema") -> tuple[str, str, str] | None:
+        """Why the records of the two cannot be one dataset: a field, and what it is in each."""
+        ours, theirs = (
+            {"the label": own.label}
+            | {f"the field {t!r}": field for t, field in own.others.items()}
+            for own in (self, other)
+        )
+        kinds = ((what, _kind(ours.get(what)), _kind(theirs.get(what))) for what in ours | theirs)
+        return next((own for own in kinds if own[1] != own[2]), None)
+
     def to_json(self) -> dict[str, Any]:
         return {name: field.to_json() for name, field in self.items()}
 
@@ -362,6 +372,19 @@ class Schema(dict[str, Field]):
         if isinstance(schema.label, Boxes) and schema.label.image not in schema.images:
             raise ValueError("its boxes are on none of its images")
         return schema
+
+
+def _kind(field: Field | None) -> str:
+    """All that its records depend on, but for the classes, which can be joined by name."""
+    if isinstance(field, Vector):
+        names = text.show(", ".join(field.classes))
+        return f"{field.length:,} numbers" + (names and f" ({names})")
+    if isinstance(field, Label):
+        members = (f", with {name}" for name, _ in getattr(field, "members", ()))
+        return f"{'named' if field.classes else 'numbered'} {field.noun}{''.join(members)}"
+    if isinstance(field, List | Struct) or (isinstance(field, Integer) and field.classes):
+        return json.dumps(field.to_json())
+    return field.type_name if field else "absent"
 
 
 def is_mask_title(title: str) -> bool:

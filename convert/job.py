@@ -119,7 +119,13 @@ class Job:
     overwrite: bool = _common(
         SWITCH, "Replace existing output, once the new one is complete.", False, is_setting=False
     )
+    append: bool = _common(
+        SWITCH, "Add the images that existing output lacks.", False, is_setting=False
+    )
 
+    relabel: bool = _output(
+        SWITCH, "With --append, give stored images their new labels.", False, is_setting=False
+    )
     seed: int = _output(whole(0, 2**32 - 1), "Chooses the order, the splits and a subset.", 0)
     mean: PathLike | None = _output(
         options.LOCAL_FILE, "Also write the mean image, as Caffe's BlobProto."
@@ -332,6 +338,10 @@ def foreign_options(to: str) -> list[str]:
 
 
 def _check_combinations(job: Job) -> None:
+    if job.append and (job.overwrite or job.only_shard is not None):
+        raise UsageError("--append cannot go with --overwrite or --only-shard.")
+    if job.relabel and not job.append:
+        raise UsageError("--relabel needs --append.")
     if job.box_columns is not None and job.box_format == "none":
         raise UsageError("--box-format none reads no boxes. Drop it, or --box-columns.")
     if job.split_column is not None and job.join_splits:
@@ -396,6 +406,11 @@ def _check_format(job: Job) -> None:
     for name in foreign_options(job.to):
         if getattr(job, name) not in (OPTIONS[name].default, anyway.get(name)):
             raise UsageError(f"{flag(name)} is for --to {OPTIONS[name].only_for}.")
+    if job.append and not info.has_shards:
+        raise UsageError(
+            f"{info.title}'s files keep no names, so they cannot grow. Give --overwrite in place "
+            "of --append: that keeps the classes' numbers and the images' splits."
+        )
     if not info.holds_pixels and not stores_encoded(job):
         raise UsageError(
             f"{info.title} holds image files. For exact pixels, add --encode-type png."

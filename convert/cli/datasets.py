@@ -31,21 +31,21 @@ _WORKERS = value(
 @click.command(
     cls=Command,
     params=[
-        value("--to", "FORMAT", "lmdb (the default) or leveldb.", default=catalog.DEFAULT),
+        value("--to", "FORMAT", "For Caffe's stores: lmdb (the default) or leveldb."),
         switch("--overwrite", "Replace existing output, once the new one is complete."),
     ],
-    short_help="Join shards or stores into one.",
+    short_help="Join several datasets into one.",
 )
 @click.argument("inputs", nargs=-1, required=True, metavar="IN...")
 @click.argument("out")
-def merge(inputs: tuple[str, ...], out: str, to: str, overwrite: bool) -> None:
+def merge(inputs: tuple[str, ...], out: str, to: str | None, overwrite: bool) -> None:
     """\b
     Examples:
       convert merge train_shards train_lmdb
       convert merge train_lmdb more_lmdb all_lmdb
 
-    Records are copied without decoding. One dataset's shards keep their keys; the keys of several
-    stores, which may be Caffe's, are renumbered.
+    Records are copied without decoding, split by split. Classes are joined by name. The shards of
+    an LMDB or a LevelDB become one store.
     """
     say(summary(convert.merge(inputs, out, to=to, overwrite=overwrite, progress=not is_quiet())))
 
@@ -175,7 +175,7 @@ def export(dataset: str, folder: str, fix_extensions: bool, workers: int) -> Non
             "--backend",
             "FORMAT",
             "Caffe's flag: lmdb or leveldb. The files tell the format anyway.",
-            type=click.Choice(catalog.MERGEABLE),
+            type=click.Choice([n for n, row in catalog.FORMATS.items() if row.store_files]),
         ),
         _WORKERS,
     ],

@@ -1,12 +1,15 @@
 """`convert imageset`, which is also Caffe's `convert_imageset`."""
 
+import shlex
+import sys
+
 import click
 
 import convert
 from convert import Forecast, Job, text
 from convert.cli.command import CaffeCommand, given, is_quiet, say
 from convert.cli.job_options import DRY_RUN_OPTIONS, OPTIONS, job_fields
-from convert.errors import UsageError, log
+from convert.errors import ChangedLabelsError, UsageError, log
 from convert.paths import STANDARD_OUTPUT, expand_home
 from convert.report.report_files import remove_reports
 from convert.report.summary import forecast_summary, summary
@@ -55,5 +58,10 @@ def run_job(job: Job, dry_run: bool, price_per_hour: float | None) -> Forecast |
         return forecast
     if price_per_hour is not None:
         raise UsageError("--price-per-hour is for --dry-run.")
-    say(summary(convert.convert_imageset(job, progress=not is_quiet())))
+    try:
+        say(summary(convert.convert_imageset(job, progress=not is_quiet())))
+    except ChangedLabelsError as error:
+        program = "convert_imageset" if sys.argv[0].endswith("convert_imageset") else "convert"
+        error.add_note(f"  {text.show(shlex.join([program, *sys.argv[1:], '--relabel']))}")
+        raise
     return None

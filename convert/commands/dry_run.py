@@ -47,6 +47,8 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     started = time.monotonic()
     remove_reports(report_paths(job))
     _check(job, price_per_hour)
+    if job.append:
+        raise UsageError("--dry-run predicts a whole conversion. Drop it, or --append.")
     check_machine(job)
     # It works on the job's own disks, since they may be the limit.
     out_disk = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)

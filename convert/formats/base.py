@@ -1,6 +1,7 @@
 """The interface of an output format, with its writer and its reader."""
 
 import contextlib
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from convert.columns import BoxColumn, ClassColumn, VectorColumn
 from convert.entries import Entries, Row
 from convert.errors import ConvertError, UsageError, doubt
 from convert.fields import Field, Mask, Scalar, Schema
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image, Labels, target
 from convert.paths import is_url
 from convert.picture import Pixels, Shape
@@ -150,6 +151,10 @@ class Reader(ABC):
         """In a WebDataset."""
         return b""
 
+    def number(self, index: int) -> int | None:
+        """The `Row.number` that it was written with, where the record holds that."""
+        return None
+
     def attachment(self, index: int, title: str) -> bytes | None:
         """The content of a mask, a second image or a binary field."""
         return None
@@ -277,6 +282,14 @@ class Format(ABC):
 
     @abstractmethod
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader: ...
+
+    def renamed(self, shard: ShardEntry, number: int, count: int) -> ShardEntry:
+        """A shard as it is called once its split has grown to `count` shards."""
+        return shard
+
+    def files_of(self, shard: ShardEntry) -> list[str]:
+        """Its paths in OUT, unless it is a folder."""
+        return [posixpath.normpath(f"{shard.path}/{shard.file}")] if shard.file else []
 
     def path_of(self, split: str) -> str:
         """Where a split's records lie in OUT."""

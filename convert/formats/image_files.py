@@ -37,7 +37,7 @@ class ImageFileFormat(Format):
     """Its consumer reads each shard in order, and shuffles only within a buffer."""
 
     def file_name(self, shard: Shard) -> str:
-        return f"{shard.split or DEFAULT_SPLIT}-{shard.number:05d}-of-{shard.count:05d}"
+        return numbered_name(shard.split, shard.number, shard.count)
 
     def image_policy(self, policy: ImagePolicy) -> ImagePolicy:
         return policy._replace(lossy_as_jpeg=bool(policy.resize), keeps=can_keep_file)
@@ -62,6 +62,10 @@ class ImageFileFormat(Format):
 
     def is_own_name(self, path: PurePath, splits: Collection[str]) -> bool:
         return bool(re.fullmatch(self.own_names, path.as_posix()))
+
+
+def numbered_name(split: str | None, number: int, count: int) -> str:
+    return f"{split or DEFAULT_SPLIT}-{number:05d}-of-{count:05d}"
 
 
 def can_keep_file(policy: ImagePolicy, name: bytes, data: bytes, header: Header) -> bool:

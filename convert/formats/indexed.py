@@ -11,7 +11,7 @@ from convert.formats import append, checksum
 from convert.formats.append import AppendFile
 from convert.formats.base import Packed, State, TwoPartWriter, Writer
 from convert.formats.image_files import ImageFileFormat
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.plan import Shard
 
 INDEX_FOLDER = "index"  # Beside the shards, the indexes would match a glob such as train-*.
@@ -51,6 +51,9 @@ class IndexedFormat(ImageFileFormat):
                 return {}
             index = self.whole_index(self.scan(path))
         return {_index_path(path.name): index}
+
+    def files_of(self, shard: ShardEntry) -> list[str]:
+        return [*super().files_of(shard), _index_path(str(shard.file))]
 
     def whole_index(self, lines: bytes) -> bytes:
         return self.index_head(lines.count(b"\n")) + lines

@@ -130,6 +130,7 @@ class Manifest(_JsonObject):
     source: dict[str, Any] | None = _key("list", fields({"images": count, "checksum": name}))
     device: str | None = _key("device")
     began_on: str | None = _key("began_on")
+    next_numbers: dict[str, int] | None = _key("next_numbers", map_of(name, count))
     merged_from: list[str] | None = _key("merged_from")
 
     @classmethod

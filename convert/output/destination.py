@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import normpath
 from typing import Protocol
@@ -14,7 +15,7 @@ from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.overwrite import advice, input_in_folder, obstacle
+from convert.output.overwrite import OwnFiles, advice, input_in_folder, obstacle
 from convert.output.workspace import LOCK, Workspace
 from convert.paths import PathLike
 from convert.plan import Shard
@@ -42,6 +43,10 @@ class Destination(Protocol):
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         """Take the complete store in a shard's working folder. This may be done twice."""
+
+    def carry(self, new_name: Callable[[str], str | None]) -> None:
+        """Give the new dataset those of the old one's files that get a name. This may be done
+        twice."""
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
@@ -76,6 +81,22 @@ class LocalFolder(Destination):
         files = kind.shard_files(shard, store, saved.finished)  # Empty if the store has moved.
         saved.collect(folder, draft / shard.path)
         self._write(files or kind.shard_files(shard, draft / shard.path, saved.finished))
+
+    def carry(self, new_name: Callable[[str], str | None]) -> None:
+        own, folders = OwnFiles.listed_in(self._work.published), set()
+        for folder in own.folders:
+            for path in (self.out / folder).glob("*"):
+                if (old := str(path.relative_to(self.out))) in own and (name := new_name(old)):
+                    folders.add((target := self._work.draft / name).parent)
+                    disk.make_folder(target.parent)
+                    target.unlink(missing_ok=True)
+                    try:
+                        target.hardlink_to(path)
+                    except OSError:  # Some file systems have no links.
+                        shutil.copy2(path, target)
+                        disk.sync(target)
+        for path in folders:
+            disk.sync(path)
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None

@@ -5,7 +5,7 @@ OUT.partial, and are copied over it at the end.
 """
 
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import normpath
 
@@ -18,9 +18,9 @@ from convert.formats.manifest import Manifest
 from convert.output import attempts, checkpoint
 from convert.output.checkpoint import STORE, Checkpoint
 from convert.output.destination import Destination, TakenError, put_file, side_files
-from convert.output.overwrite import advice, input_under_url, obstacle
+from convert.output.overwrite import OwnFiles, advice, input_under_url, obstacle
 from convert.output.remote_workspace import RemoteWorkspace, delete_in_turn, foreign
-from convert.output.shard import skipped_rows
+from convert.output.shard import HASHES, skipped_rows
 from convert.output.workspace import LOCK, RECORD
 from convert.paths import PathLike
 from convert.plan import Shard
@@ -42,6 +42,8 @@ class ObjectStorage(Destination):
         self._draft = work.staged if work.is_staged else work.target
         self._uploaded: dict[str, str] = {}
         """The ETag of each object of the new dataset."""
+        self._staying = set[str]()
+        """The old dataset's objects that belong to the new one as they are."""
 
     def check(self) -> None:
         if self._target.is_object():
@@ -71,10 +73,24 @@ class ObjectStorage(Destination):
             checkpoint.save(folder, saved)
             if saved.skipped_bytes:
                 self._checkpoints.write(f"{home}/{manifest.SKIPPED}", skipped_rows(folder, saved))
+            if (folder / HASHES).exists():
+                self._checkpoints.write(f"{home}/{HASHES}", (folder / HASHES).read_bytes())
             stored = (folder / checkpoint.NAME).read_bytes()
             self._checkpoints.write(f"{home}/{checkpoint.NAME}", stored)
             shutil.rmtree(store)
         self._uploaded.update(saved.uploaded)
+
+    def carry(self, new_name: Callable[[str], str | None]) -> None:
+        own, present = OwnFiles.listed_in(self._work.published), dict(self._target.objects())
+        names = {old: name for old in present if old in own and (name := new_name(old))}
+        self._staying = {old for old, name in names.items() if old == name}
+        moved = {name: old for old, name in names.items() if old != name}
+
+        def copy(name: str) -> None:
+            self._draft.copy(name, self._target, present[moved[name]].size, moved[name])
+
+        in_parallel(copy, moved)
+        self._uploaded |= {name: own.etag for name, own in self._draft.objects() if name in moved}
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
@@ -92,7 +108,7 @@ class ObjectStorage(Destination):
             raise TakenError(foreign(text.show(mean)))
         # An earlier try's tables would spoil a LevelDB.
         delete_in_turn(self._draft, new.keys() - self._uploaded.keys() - {manifest.NAME})
-        self._work.publish(content.encode())
+        self._work.publish(content.encode(), self._staying)
         try:
             self._work.clear()
         except ConvertError as error:
@@ -127,7 +143,7 @@ class ObjectStorage(Destination):
         shutil.rmtree(home, ignore_errors=True)
         folder = attempts.current(home)
         folder.mkdir(parents=True)
-        for file in (manifest.SKIPPED, checkpoint.NAME):
+        for file in (manifest.SKIPPED, HASHES, checkpoint.NAME):
             (folder / file).write_bytes(self._checkpoints.read(f"{name}/{file}") or b"")
         try:
             fault = self._changed(checkpoint.load(folder).uploaded or {}, present)

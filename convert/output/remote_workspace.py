@@ -5,6 +5,7 @@ shard again, and is cleared unless it belongs to the same work.
 
 Replacing a dataset takes many requests, and OUT is no dataset in between. So the staged one first
 gets its manifest, and stays whole until OUT is. The next run completes an interrupted swap first.
+A dataset that grows keeps its shards in place, and its old manifest until the new one replaces it.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from convert.formats.manifest import Manifest
 from convert.output.destination import TakenError
 from convert.output.lease import Lease
 from convert.output.overwrite import OwnFiles, spare_name, warn_of_renaming
-from convert.output.workspace import LOCK, RECORD, REPLACED, Workspace, scratch_name
+from convert.output.workspace import APPENDS, LOCK, RECORD, REPLACED, Workspace, scratch_name
 from convert.paths import PathLike
 from convert.storage.s3 import ConflictError, Head, Prefix, in_parallel
 from convert.system import disk
@@ -120,6 +121,7 @@ class RemoteWorkspace(Workspace):
         super().begin(None)
         staged = record["overwrite"] and any(self.target.objects())
         self.mark = {"run": record["id"], "staged": "yes" if staged else "no"}
+        self.mark |= {"grows": "yes"} if APPENDS in record else {}
         self.amend(record)
 
     def amend(self, record: dict[str, Any]) -> None:
@@ -139,10 +141,10 @@ class RemoteWorkspace(Workspace):
         """Whether a swap has taken the old dataset's manifest, and not yet written the new."""
         return self.partial.head(REPLACED) is not None and self.target.head(manifest.NAME) is None
 
-    def publish(self, content: bytes) -> None:
+    def publish(self, content: bytes, staying: set[str]) -> None:
         """Make the uploaded shards appear as OUT. `content` is their manifest."""
         if self.is_staged:
-            self._begin_swap(content)
+            self._begin_swap(content, staying)
             self._complete_swap()
         else:
             self._write_manifest(content)
@@ -175,12 +177,15 @@ class RemoteWorkspace(Workspace):
             if head and record is not None:
                 self.mark = {"run": "unknown"} | head.metadata
                 disk.replace(local, record)
-                if self.is_staged and self.is_in_swap() and remote.is_ours(self.staged):
+                if "grows" in self.mark and self.partial.head(REPLACED):
+                    log.info(f"Completing the interrupted swap at {self.shown}.")
+                    self._complete_swap()
+                elif self.is_staged and self.is_in_swap() and remote.is_ours(self.staged):
                     self._recover_swap()
                 if self._is_published():
                     self.clear()
 
-    def _begin_swap(self, content: bytes) -> None:
+    def _begin_swap(self, content: bytes, staying: set[str]) -> None:
         """REPLACED gets the objects that belong to either dataset. The user's are set aside."""
         self.staged.write(manifest.NAME, content, self.mark)
         present, new = dict(self.target.objects()), dict(self.staged.objects())
@@ -192,16 +197,20 @@ class RemoteWorkspace(Workspace):
             spare = spare_name(name, present.__contains__)
             self.target.copy(spare, self.target, present[name].size, name)
             warn_of_renaming(self.target.show(name), spare)
-        self.partial.write(REPLACED, json.dumps(sorted({*old, *new})).encode())
+        self.partial.write(REPLACED, json.dumps(sorted({*old, *new} - staying)).encode())
 
     def _complete_swap(self) -> None:
         content, new = _read(self.staged, manifest.NAME), dict(self.staged.objects())
         del new[manifest.NAME]
-        self.target.delete([manifest.NAME])
+        if not (grows := "grows" in self.mark):
+            self.target.delete([manifest.NAME])
         in_parallel(lambda name: self.target.copy(name, self.staged, new[name].size), new)
+        if grows:
+            self.target.write(manifest.NAME, content, self.mark)
         present = {name for name, _ in self.target.objects()}
         delete_in_turn(self.target, present & self._swapped_names() - new.keys() - {manifest.NAME})
-        self._write_manifest(content)
+        if not grows:
+            self._write_manifest(content)
 
     def _recover_swap(self) -> None:
         with contextlib.suppress(DamageError):  # --resume converts what the staged one has lost.

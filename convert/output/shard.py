@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from convert import text
 from convert.dataset.checks import check_store
@@ -24,6 +26,7 @@ from convert.system import disk
 
 DROP_MARK = "="
 """In a shard's list of skips, the reason of an image that was dropped begins with this."""
+HASHES, _HASH = "hashes", np.dtype("<u8")
 _LONG_READ = 1 << 30
 
 
@@ -43,7 +46,7 @@ class ShardWriter:
             file.truncate(saved.skipped_bytes)
             file.seek(0)
             self._skipped = xxhash.xxh3_64(file.read())
-        self._unsaved_skips = bytearray()
+        self._unsaved_skips, self._unsaved_hashes = bytearray(), list[int]()
         self._writer = kind.open_writer(schema, shard, folder / STORE, saved.writer)
 
     @property
@@ -57,9 +60,11 @@ class ShardWriter:
         packed: Packed,
         skips: list[tuple[Row, str]],
         drops: list[tuple[Row, str]],
+        hashes: list[int],
         stats: RecordStats,
     ) -> None:
         self._writer.append(rows, values, packed)
+        self._unsaved_hashes += hashes
         dropped = [(row, DROP_MARK + reason) for row, reason in drops]
         self._unsaved_skips += format_rows(skips + dropped, self._label)
         self.stats.add(stats)
@@ -83,6 +88,12 @@ class ShardWriter:
             self._state.skipped_bytes += file.write(self._unsaved_skips)
         self._skipped.update(self._unsaved_skips)
         self._unsaved_skips.clear()
+        if new := self._unsaved_hashes:
+            with open(self._folder / HASHES, "ab") as file:
+                file.truncate(_HASH.itemsize * (self.stats.written - len(new)))
+                file.write(np.array(new, _HASH).data)
+            disk.sync(self._folder / HASHES)
+            new.clear()
         for path in (self._folder / manifest.SKIPPED, self._folder / STORE, self._folder):
             disk.sync(path)
         self._state.writer, self._state.skipped_checksum = writer, self._skipped.hexdigest()
@@ -123,6 +134,14 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
 def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:
     with open(folder / manifest.SKIPPED, "rb") as file:
         return file.read(saved.skipped_bytes)
+
+
+def file_hashes(folder: Path, saved: Checkpoint) -> NDArray[np.uint64]:
+    """Of the source's file of each record. 0 where the run that wrote it did not note that."""
+    size, noted = _HASH.itemsize * saved.stats.written, b""
+    with contextlib.suppress(FileNotFoundError):
+        noted = (folder / HASHES).read_bytes()
+    return np.frombuffer(noted[:size].ljust(size, b"\0"), _HASH)
 
 
 def _announce(shard: Shard, saved: Checkpoint) -> None:

@@ -27,6 +27,8 @@ from convert.system import disk
 from convert.upgrade.run import upgrade_record
 
 LOCK, RECORD, REPLACED = "convert.lock", "job.json", "replaced"
+APPENDS = "appends"
+"""In the record of a run that adds to OUT: a checksum of what it adds, and to what."""
 _FINISHED = "finished"
 _OUR_NAMES = re.compile(
     rf"out|work|scratch|hashes(\.old)?|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock"

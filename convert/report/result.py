@@ -24,6 +24,11 @@ class Result:
     dropped_by: dict[str, int] = field(default_factory=dict)
     """Their number by the option that drops them, or as a `copy` of a later split's file."""
     enlarged: int = 0
+    added: int | None = None
+    """With `append`, the new records."""
+    relabelled: int = 0
+    gone: int = 0
+    """With `append`, the records whose images have left the source."""
     shards: int
     record_bytes: int
     seconds: float
@@ -97,6 +102,7 @@ def make_result(
         for name, split in (content.splits or {}).items()
     }
     done = content.written + content.skipped + (content.dropped or 0)
+    stored_before = content.written - figures.get("added", content.written)
     return Result(
         dropped=content.dropped or 0,
         dropped_by=content.dropped_by or {},
@@ -106,7 +112,7 @@ def make_result(
         out=os.fspath(out),
         shards=len(content.shards),
         seconds=seconds,
-        images_per_second=(done - figures.get("resumed", 0)) / seconds,
+        images_per_second=max(0, done - stored_before - figures.get("resumed", 0)) / seconds,
         warnings=warnings,
         **{name: getattr(content, name) for name in copied},
         **figures,

@@ -26,7 +26,7 @@ _WORKER_STAGES = {
     "serialize": "serializing",
 }
 _DROPPED = {
-    "copy": "that a later split has too",
+    "copy": "that another split has too",
     "bucket_step": "with a side under --bucket-step",
 }
 
@@ -40,6 +40,12 @@ def headline(result: Result) -> str:
             f"This shard of {out} is done, with {records}. When all are, run the same command "
             "with --resume in place of --only-shard."
         )
+    if result.added is not None:
+        changes = [f"Added {text.count(result.added, 'record')}"]
+        changes += [f"relabelled {result.relabelled:,}"] if result.relabelled else []
+        if not (result.added or result.relabelled):
+            return f"Nothing is new, so {out} stays as it is, with {records}."
+        return f"{' and '.join(changes)} in {text.duration(result.seconds)}. {out} has {records}."
     if result.resumed and not result.images_per_second:
         return f"{out} is complete, with {records}."
     resumed = f", resumed after {text.count(result.resumed, 'image')}" if result.resumed else ""
@@ -64,6 +70,8 @@ def summary(result: Result) -> str:
             for cause, count in result.dropped_by.items()
         )
         lines.append(f"Dropped {' and '.join(causes)}; {listed} lists them.")
+    if result.gone:
+        lines.append(f"Kept {text.count(result.gone, 'record')} that the source no longer has.")
     if result.enlarged:
         lines.append(f"Enlarged {text.count(result.enlarged, 'image')}.")
     if result.channel_mean and result.channel_std:

@@ -1,105 +1,122 @@
 """Putting finished shards together as a dataset. Every step can be done again after a crash."""
 
-from collections import Counter, defaultdict
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from convert import text
-from convert.columns import BoxColumn, ClassColumn, VectorColumn, count_each
+from convert.columns import BoxColumn
+from convert.entries import Entries
 from convert.errors import ConvertError, DamageError, log
 from convert.fields import Mask, Schema
 from convert.formats import manifest
+from convert.formats.base import Format
 from convert.formats.caffe import datum
-from convert.formats.manifest import Manifest, ShardEntry, class_counts
+from convert.formats.manifest import Manifest
 from convert.labels.lists.skipped import HEADER
 from convert.options import flag
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
-from convert.output.shard import skipped_rows
-from convert.plan import split_numbers
+from convert.output.workspace import Workspace
+from convert.plan import Shard, split_numbers
 from convert.report import dataset_warnings
 from convert.run import dropped
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
 from convert.run.replaced import SplitRecord, keys_of
-from convert.stats import DROPPED_BY, JOINED_CLASS, LEFT_CLASS, RecordStats, mask_kind
-from convert.workers import held_out
+from convert.run.resolve import Conversion
+from convert.run.tally import Finished, Tally, with_nulls
+from convert.stats import DROPPED_BY, RecordStats, mask_kind
 
 
-def finish(task: Task, destination: Destination, record: dict[str, Any]) -> Manifest:
-    """`record` is the run's job.json."""
-    settings, entries, first_split = task.settings, task.shards[0].entries, task.shards[0].split
-    kind, label = settings.format, entries.label
-    total, described, skipped = RecordStats(), [], []
-    by_split = defaultdict[str | None, RecordStats](RecordStats)
-    labels = defaultdict[str | None, Counter[int]](Counter)
+def finish(task: Task, destination: Destination, workspace: Workspace) -> Manifest:
+    tally, entries, record = Tally(), task.shards[0].entries, workspace.record()
+    has_splits = task.shards[0].split != task.shards[-1].split
+    for done in finished_shards(task):
+        destination.add(task.settings.format, *done)
+        tally.shards.append(done.entry)
+        tally.count(done, has_splits)
+    _check_written(tally.stats)
+    dataset_warnings.after_run(entries.origin, tally.total())
+    files = left_out_files(tally, task.shards)
+    if has_splits and not record.get("defaults_of"):
+        known = SplitRecord(keys_of(entries), split_numbers(task.shards), tally.file_table())
+        files[manifest.SPLITS] = known.encode()
+    content = describe(tally, task.conversion, record)
+    return commit(content, files, tally, task.conversion, destination, workspace)
+
+
+def finished_shards(task: Task) -> Iterator[Finished]:
     for shard in task.shards:
         folder = attempts.current(task.home(shard))
-        saved = checkpoint.load(folder)
-        if not saved.finished:
+        if not (saved := checkpoint.load(folder)).finished:
             raise DamageError(f"{text.show(folder / checkpoint.NAME)} has gone.")
         task.check(shard, saved, folder)
-        destination.add(kind, shard, saved, folder)
-        described.append(ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished))
-        skipped.append(skipped_rows(folder, saved))
-        total.add(saved.stats, pixels=False)
-        by_split[shard.split].add(saved.stats, pixels=shard.split == first_split)
-        if isinstance(label, ClassColumn | VectorColumn):
-            labels[shard.split] += _as_labelled(label.main_classes[shard.order], saved.stats)
-    _check_written(by_split)
-    dataset_warnings.after_run(entries.origin, total)
+        yield Finished(shard, saved, folder)
 
-    all_labels = sum(labels.values(), Counter[int]())
-    content = replace(
-        Manifest.of(
-            kind.info.name, _as_stored(settings.schema, total), total, all_labels, described
-        ),
-        boxes=dataset_warnings.box_counts(total) if isinstance(label, BoxColumn) else None,
+
+def left_out_files(tally: Tally, plan: Sequence[Shard]) -> dict[str, list[bytes]]:
+    if not tally.total().dropped:
+        return {manifest.SKIPPED: [HEADER, *tally.left_out]}
+    bad, unwanted = dropped.separate(tally.left_out, plan)
+    return {manifest.SKIPPED: [HEADER, bad], manifest.DROPPED: [dropped.HEADER, unwanted]}
+
+
+def describe(tally: Tally, conversion: Conversion, record: dict[str, Any]) -> Manifest:
+    """`record` is the run's job.json."""
+    (settings, entries, _), total = conversion, tally.total()
+    schema = _as_stored(settings.schema, total)
+    content = tally.as_manifest(settings.format.info.name, schema, with_nulls(entries))
+    return replace(
+        content,
+        boxes=dataset_warnings.box_counts(total) if isinstance(entries.label, BoxColumn) else None,
         chosen=record.get("chosen"),
         guessed=record.get("guessed"),
         settings=without_local_paths(record["settings"]),
         defaults_of=record.get("defaults_of"),
         source=record["list"],
-        device=task.strategy.device,
+        device=record["device"],
         began_on=record.get("began_on"),
     )
-    if first_split is not None:
-        content.splits = {
-            str(name): {
-                "written": own.written,
-                "skipped": own.skipped,
-                "class_counts": class_counts(labels[name]),
-            }
-            | ({"dropped": own.dropped} if own.dropped else {})
-            for name, own in by_split.items()
-        }
-    files = {manifest.SKIPPED: [HEADER, *skipped]}
-    if total.dropped:
-        bad, unwanted = dropped.separate(skipped, task.shards)
-        files = {manifest.SKIPPED: [HEADER, bad], manifest.DROPPED: [dropped.HEADER, unwanted]}
-    if task.hashes:
-        files[manifest.SPLITS] = _split_record(task, task.hashes).encode()
-    if (first := by_split[first_split]).sums is not None:
+
+
+def commit(
+    content: Manifest,
+    files: dict[str, list[bytes]],
+    tally: Tally,
+    conversion: Conversion,
+    destination: Destination,
+    workspace: Workspace,
+) -> Manifest:
+    """With the mean, and the files for the format's consumer."""
+    settings, entries, _ = conversion
+    if (first := next(iter(tally.stats.values()))).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
-    for name, data in kind.side_files(entries, content, destination.out).items():
-        files[name] = [data]
+    files |= consumers_files(settings.format, entries, content, destination, workspace)
     destination.commit(content, files, settings.options["mean"])
     return content
 
 
-def _as_labelled(listed: NDArray[np.int32], stats: RecordStats) -> Counter[int]:
-    """A shard's records in each class."""
-    left, joined = (
-        Counter({int(label): count for label, count in stats.counted(kind).items()})
-        for kind in (LEFT_CLASS, JOINED_CLASS)
-    )
-    return count_each(listed) + joined - left - stats.skipped_labels - stats.dropped_labels
+def consumers_files(
+    kind: Format,
+    entries: Entries,
+    content: Manifest,
+    destination: Destination,
+    workspace: Workspace,
+) -> dict[str, list[bytes]]:
+    """What the user wrote in the card of the dataset that this one replaces, stays."""
+    files = kind.side_files(entries, content, destination.out)
+    if not kind.info.holds_pixels:
+        from convert.formats import card  # YAML is slow to import.
+
+        with contextlib.suppress(ConvertError, OSError):
+            if card.NAME in files and card.NAME in workspace.published.side_files:
+                earlier = workspace.read_published(card.NAME)
+                files[card.NAME] = card.with_users_text(files[card.NAME], earlier)
+    return {name: [data] for name, data in files.items()}
 
 
 def _as_stored(schema: Schema, total: RecordStats) -> Schema:
@@ -113,12 +130,6 @@ def _as_stored(schema: Schema, total: RecordStats) -> Schema:
             ):
                 stored[name] = replace(field, bits=bits, channels=channels)
     return stored
-
-
-def _split_record(task: Task, hashes: Path) -> SplitRecord:
-    if (table := held_out.load(hashes, task.run_id)) is None:
-        raise DamageError(f"{text.show(hashes)} has gone, or is damaged.")
-    return SplitRecord(keys_of(task.shards[0].entries), split_numbers(task.shards), table[:2])
 
 
 def _check_written(by_split: dict[str | None, RecordStats]) -> None:

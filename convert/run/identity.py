@@ -64,10 +64,10 @@ def has_same_root(before: dict[str, Any], root: str) -> bool:
 
 def check_same(conversion: Conversion, now: Identity, stored: Identity, shown: str) -> None:
     """Raises ConvertError with both values. `stored` is a job.json or a manifest."""
-    if "settings" not in stored:
+    if "list" not in stored:
         raise ConvertError(f"{shown} was made by convert merge. Add --overwrite to replace it.")
     settings, entries, _ = conversion
-    changes = _changed_settings(settings.runtime.device, stored, now["settings"])
+    changes = changed_settings(settings.runtime.device, stored, now["settings"])
     list_changes = _changed_list(stored, now)
     # An unfinished run must also be able to write the rest of its records as it wrote the first.
     doubtful = not changes and (list_changes or "written" not in stored)
@@ -80,7 +80,7 @@ def check_same(conversion: Conversion, now: Identity, stored: Identity, shown: s
         )
 
 
-def _changed_settings(device: str, stored: Identity, now: dict[str, Any]) -> list[str]:
+def changed_settings(device: str, stored: Identity, now: dict[str, Any]) -> list[str]:
     before, ignored = stored["settings"], set()
     if "channel_order" in foreign_options(now["to"]):  # Then it follows from the others.
         ignored.add("channel_order")

@@ -14,17 +14,19 @@ from convert.errors import ConvertError, UsageError, collected, explained, log, 
 from convert.fields import CAPTION, Field, Mask, Pair, Text
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
-from convert.job import Job, prints_report, report_paths, sources_of, values_of
+from convert.job import Job, prints_report, report_paths, resumes, sources_of, values_of
 from convert.output.destination import TakenError
-from convert.output.workspace import Workspace
+from convert.output.workspace import APPENDS, Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
 from convert.run import copies, machine, source, space, user_function
 from convert.run.added_fields import with_added_fields
+from convert.run.append import begin_growth, open_growth
 from convert.run.begin import begin
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.finish import finish
+from convert.run.grown import finish_growth
 from convert.run.identity import Identity, identify
 from convert.run.machine import Task
 from convert.run.pools import check_device
@@ -34,6 +36,7 @@ from convert.run.resume import Output, workspace_for
 from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.split_checks import refuse_shared_names
+from convert.run.tally import Tally
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
 from convert.upgrade.sources import as_begun
@@ -105,6 +108,15 @@ def open_job(
 def _make_dataset(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, Figures]:
     if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
         job = replace(job, scratch=None)  # Inside OUT, it would take its place.
+    if resumes(job) and workspace.is_unfinished() and APPENDS in (record := workspace.record()):
+        if not workspace.has_dataset():
+            raise ConvertError(
+                f"an earlier run began to add to {workspace.shown}, which has gone. Put it back, "
+                "or give --overwrite in place of --resume."
+            )
+        job = replace(job, append=True, overwrite=False, relabel=job.relabel or record["relabel"])
+    if job.append and workspace.has_dataset():
+        return _append(job, workspace, progress)
     (output := Output(job, workspace)).check()
     stored = output.stored_run()
     goes_on = stored is not None and workspace.is_unfinished()
@@ -152,10 +164,40 @@ def _convert(
         for scratch in (task.strategy.scratch, earlier):
             shutil.rmtree(scratch, ignore_errors=True)
         with disk.writing(workspace.folder):
-            return finish(task, destination, record), figures
+            return finish(task, destination, workspace), figures
     except BaseException as error:
         _keep_or_clear(error, task, workspace, totals)
         raise
+
+
+def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, Figures]:
+    output, old = Output(job, workspace), workspace.published
+    output.check_growth()
+    growth = open_growth(job, workspace)
+    changed = len(growth.difference.changed)
+    figures: Figures = {"added": 0, "relabelled": changed, "gone": growth.difference.gone}
+    if not (growth.plan or changed):
+        workspace.clear()
+        return old, figures
+    with connect(job) as cluster:
+        task, sample = begin_growth(job, growth, workspace, cluster)
+        (destination := output.destination(begun=True)).recover()
+        totals = RunTotals(task.settings, growth.conversion.entries, task.skip_rule)
+        totals.stats.shapes = Tally.of(old, workspace).total().shapes
+        try:
+            if task.shards:
+                with retrying_skips(task, workspace):
+                    figures |= _run(task, sample, totals, cluster, progress)
+            shutil.rmtree(task.strategy.scratch, ignore_errors=True)
+            with disk.writing(workspace.folder):
+                content = finish_growth(growth, task, destination, workspace)
+        except BaseException as error:
+            _keep_or_clear(error, task, workspace, totals)
+            raise
+    if content is None:
+        workspace.clear()
+        return old, figures
+    return content, figures | {"added": content.written - old.written}
 
 
 def _run(

@@ -225,7 +225,13 @@ def _append_batches(
             metrics.seconds.write_wait += metrics.lap()
             if batch:
                 writer.append(
-                    batch.rows, batch.values, batch.packed, batch.skips, batch.drops, stats
+                    batch.rows,
+                    batch.values,
+                    batch.packed,
+                    batch.skips,
+                    batch.drops,
+                    batch.outcome.hashes,
+                    stats,
                 )
                 metrics.add(batch.outcome.metrics)
                 metrics.counts.images, metrics.counts.bytes_written = stats.done, stats.record_bytes

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -22,6 +22,7 @@ from convert.dataset.records import Records
 from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.formats import manifest
+from convert.formats.manifest import Store
 from convert.job import Job
 from convert.names import plain_names
 from convert.options import flag
@@ -48,10 +49,11 @@ class SplitRecord(NamedTuple):
     """
 
     keys: NDArray[np.uint64]
-    """As `_name_keys` gives them."""
+    """As `name_keys` gives them."""
     splits: NDArray[np.uint16]
     files: NDArray[np.uint64] | None = None
-    """Two rows: the sorted hashes of the files in all splits but the first, and their splits."""
+    """Two rows: the sorted hashes of the records' files, and the last split that has each. A
+    hash of 0 says that some are not known."""
 
     def encode(self) -> list[bytes]:
         assert self.files is not None
@@ -179,21 +181,20 @@ class Replaced:
 
     @cached_property
     def _saved(self) -> SplitRecord | None:
-        with contextlib.suppress(ConvertError, OSError):
-            if manifest.SPLITS in self._content.side_files:
-                return SplitRecord.decode(self._workspace.read_published(manifest.SPLITS))
-        return None
+        return saved_splits(self._workspace)
 
     @cached_property
     def _from_records(self) -> SplitRecord | None:
         """None if the records have no names, or cannot be read."""
+        if not formats.get(self._content.format).keeps_names:
+            return None
         names, keys, splits = list(self._content.splits or ()), [], []
         try:
-            for info in self._parts():
+            for info in published_parts(self._workspace):
                 with contextlib.closing(Records(info)) as records:
                     if len(records) and not records.labels(0).name:
                         return None
-                    keys.append(_name_keys(_name_batches(records)))
+                    keys.append(name_keys(_name_batches(records)))
                     splits.append(np.zeros(len(records), np.uint16))
                     for split, own in records.splits.items():
                         splits[-1][own.start : own.stop] = names.index(split)
@@ -201,15 +202,26 @@ class Replaced:
             return None
         return SplitRecord(np.concatenate(keys, axis=1), np.concatenate(splits))
 
-    def _parts(self) -> Iterator[DatasetInfo]:
-        if not isinstance(self._workspace, RemoteWorkspace):
-            yield find(self._workspace.out)
-            return
-        with remote.opened(self._workspace.target) as dataset:
-            if not formats.get(dataset.info.format.name).keeps_names:
-                raise ConvertError("it keeps no names.")
-            dataset.fetch_side_files(every=True)
-            yield from dataset.parts(readable=True)
+
+def saved_splits(workspace: Workspace) -> SplitRecord | None:
+    with contextlib.suppress(ConvertError, OSError):
+        if manifest.SPLITS in workspace.published.side_files:
+            return SplitRecord.decode(workspace.read_published(manifest.SPLITS))
+    return None
+
+
+def published_parts(
+    workspace: Workspace, is_wanted: Callable[[Store], bool] = lambda _: True
+) -> Iterator[DatasetInfo]:
+    """The stores at OUT, in order. A bucket's are downloaded a few at a time."""
+    if not isinstance(workspace, RemoteWorkspace):
+        info = find(workspace.out)
+        yield replace(info, stores=list(filter(is_wanted, info.stores)))
+        return
+    with remote.opened(workspace.target) as dataset:
+        dataset.info = replace(dataset.info, stores=list(filter(is_wanted, dataset.info.stores)))
+        dataset.fetch_side_files(every=True)
+        yield from dataset.parts(readable=True)
 
 
 def renumbered(entries: Entries, first: Sequence[str]) -> Entries:
@@ -233,10 +245,10 @@ def kept_from_text(stored: str) -> Kept:
 
 
 def keys_of(entries: Entries) -> NDArray[np.uint64]:
-    return _name_keys(names for _, names in entries.name_batches())
+    return name_keys(names for _, names in entries.name_batches())
 
 
-def _name_keys(batches: Iterable[list[bytes]]) -> NDArray[np.uint64]:
+def name_keys(batches: Iterable[list[bytes]]) -> NDArray[np.uint64]:
     """Three rows of hashes: of each name, of it without its top folder, and without any folder."""
     parts = [np.empty((3, 0), np.uint64)]
     for names in map(plain_names, batches):

@@ -15,7 +15,7 @@ from convert.output.destination import Destination, LocalFolder, put_file
 from convert.output.object_storage import ObjectStorage
 from convert.output.overwrite import local_paths
 from convert.output.remote_workspace import RemoteWorkspace
-from convert.output.workspace import Workspace
+from convert.output.workspace import APPENDS, Workspace
 from convert.paths import is_object_storage
 from convert.run import source
 from convert.run.identity import Identity, check_same
@@ -53,6 +53,17 @@ class Output:
         elif not (self._resumes and workspace.has_dataset()):
             self._check_fresh()
 
+    def check_growth(self) -> None:
+        """The same for a job that adds to OUT. That goes on from an earlier try unasked."""
+        workspace = self.workspace
+        check_side_files(self.job, workspace, self._inputs)
+        if workspace.is_unfinished() and APPENDS not in workspace.record():
+            raise ConvertError(
+                f"an earlier run began to replace {workspace.shown}, in {workspace.kept_in}. "
+                "Finish it with --resume in place of --append, or delete that work."
+            )
+        self.destination(begun=workspace.is_unfinished()).check()
+
     def stored_run(self) -> dict[str, Any] | None:
         """The job.json of the unfinished run that the job resumes, or its dataset's manifest."""
         if self._resumes and self.workspace.is_unfinished():
@@ -82,7 +93,8 @@ class Output:
 
     def destination(self, begun: bool) -> Destination:
         """Work that has `begun` keeps the --overwrite of the run that began it."""
-        overwrite = self.job.overwrite or (begun and self.workspace.record()["overwrite"])
+        replaces = self.job.overwrite or (self.job.append and self.workspace.has_dataset())
+        overwrite = replaces or (begun and self.workspace.record()["overwrite"])
         if isinstance(self.workspace, RemoteWorkspace):
             return ObjectStorage(self.workspace, overwrite, self._inputs, begun)
         return LocalFolder(self.workspace, overwrite, self._inputs)

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -51,6 +52,16 @@ class SkipRule:
             max_skipped = int(self._images * float(max_skipped[:-1]) / 100)
         self._most = max_skipped
         self._groups = {self._first_split: self._groups[self._first_split]}
+
+    def for_more(self, images: int, skipped_before: int) -> Self:
+        """For new images among so many in all. Those skipped before are tried again with them, and
+        may be all that a split or a class gets."""
+        if self._given is None:
+            self._most += skipped_before
+        elif isinstance(self._given, str):
+            self._most = int(images * float(self._given[:-1]) / 100)
+        self._groups = {}
+        return self
 
     def check_listed(self, shards: Sequence[Shard]) -> None:
         """Before any work, by the skips that the source itself shows."""

@@ -66,11 +66,11 @@ class HeldOut:
         self._count = len(self._table) // 3
         self._earlier: dict[str | None, int] = {name: at for at, name in enumerate(splits[:-1])}
 
-    def original(self, data: Content, split: str | None) -> int | None:
-        """The entry of a later split whose file has the same bytes."""
+    def original(self, wanted: int, split: str | None) -> int | None:
+        """The entry of a later split whose file has this hash."""
         if (own := self._earlier.get(split)) is None:
             return None
-        table, count, wanted = self._table, self._count, file_hash(data)
+        table, count = self._table, self._count
         at = bisect_left(table, wanted, 0, count)
         if at < count and table[at] == wanted and table[count + at] > own:
             return table[2 * count + at]

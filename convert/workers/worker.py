@@ -207,10 +207,12 @@ class _Lane:
                 if isinstance(sample, BadImageError):
                     raise sample
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
-                if (original := self._original(file, batch.split)) is not None:
+                hashed = self._hash_of(file)
+                if (original := self._original(hashed, batch.split)) is not None:
                     outcome.drops[index] = str(original)
                 else:
                     outcome.shapes.append(stages.serialize(sample, setup, slot, stats))
+                    outcome.hashes += [hashed] if hashed else []
                     if setup.schema.late or self._transformer:
                         outcome.values[index] = sample.row.values
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
@@ -273,10 +275,14 @@ class _Lane:
                 if slot.fits(row.number, size):
                     slot.reserve(row.number, size)
 
-    def _original(self, file: File, split: str | None) -> int | None:
-        if self._held_out and not isinstance(file.content, BadImageError):
-            return self._held_out.original(file.content, split)
-        return None
+    def _hash_of(self, file: File) -> int:
+        """0 unless the job has several splits."""
+        if len(self._setup.splits) < 2 or isinstance(file.content, BadImageError):
+            return 0
+        return file_hash(file.content)
+
+    def _original(self, hashed: int, split: str | None) -> int | None:
+        return self._held_out.original(hashed, split) if self._held_out else None
 
 
 def _next_group(files: Iterator[File], at_once: int, per_row: int) -> list[File]:

@@ -384,3 +384,29 @@ def test_inspect_and_verify_a_recipes_folder(s3, job):
     s3.fault = lambda verb, path: (403, "AccessDenied") if path.endswith(".mdb") else None
     with pytest.raises(ConvertError, match="Check the credentials"):
         faults(top)
+
+
+@pytest.mark.parametrize(("to", "shards"), [("webdataset", 3), ("tfrecord", 3), ("lmdb", None)])
+@pytest.mark.parametrize("failing", [None, "/work/", "/out/skipped.tsv", "/out/manifest.json"])
+def test_a_dataset_grows_in_place(s3, job, images, tmp_path, to, shards, failing):
+    lines = images.list.read_text().splitlines(keepends=True)
+    (first := tmp_path / "first.txt").write_text("".join(lines[:18]))
+    job = replace(job, to=to, shards=shards, split={"train": 0.5, "val": 0.5})
+    run(job, list_file=first)
+    before, written = objects(s3, job), []
+    if failing:
+        fail(
+            s3, job, "PUT", failing if "work" in failing else job.out[-8:-4] + failing, append=True
+        )
+        assert to == "lmdb" or faults(job.out) == []
+    s3.fault = lambda verb, path: written.append(path) if verb == "PUT" else None
+    assert run(job, append=True, resume=True, scratch=tmp_path / "other").written == 23
+    assert faults(job.out, decode=True) == []
+    kept = [name for name in before if name.endswith(".tar")]
+    assert not [path for path in written if path.endswith(tuple(kept))]
+    run(job, list_file=first, out=tmp_path / "local")
+    run(job, append=True, out=tmp_path / "local")
+    local = (
+        p.relative_to(tmp_path / "local") for p in (tmp_path / "local").rglob("*") if p.is_file()
+    )
+    assert objects(s3, job).keys() == {f"out/{path}" for path in local}

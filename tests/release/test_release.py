@@ -252,3 +252,20 @@ def test_the_recipe_gives_the_same_datasets(release):
         assert record.records_digest(f"recipe/{split}") == released
     mean = "recipe/mean.binaryproto"
     assert Path(mean).read_bytes() == Path("finished", mean).read_bytes()
+
+
+@pytest.mark.parametrize(("release", "name"), [job for job in JOBS if "nntrainer" not in str(job)])
+def test_a_dataset_grows(release, name):
+    shutil.copytree(f"finished/{name}", name)
+    assert "Nothing is new" in run(release, name, "--append").stderr
+    assert_same_records(release, name)
+    before = samples(name)[2]
+    for line in Path(name, "skipped.tsv").read_text().splitlines()[1:]:
+        shutil.copyfile(next(Path("images").rglob("*.jpg")), repaired := line.split("\t")[0])
+        with open(repaired, "ab") as file:
+            file.write(line.encode())  # So that it is no copy.
+    run(release, name, "--append")
+    assert convert.verify(name, decode=True, workers=1).faults == []
+    after = samples(name)[2]
+    assert len(after) > len(before)
+    assert {repr(row) for row in before} < {repr(row) for row in after}

@@ -86,6 +86,12 @@ def mean_blob(mean: NDArray[np.float64]) -> bytes:
     return MEAN_START + b"%b\x18%b\x20%b\x2a%b" % sizes + data
 
 
+def mean_of(blob: bytes, shape: Shape) -> NDArray[np.float32]:
+    """The way back from `mean_blob`. Raises ValueError."""
+    values = shape[0] * shape[1] * shape[2]
+    return np.frombuffer(blob, "<f4", values, len(blob) - 4 * values).reshape(shape)
+
+
 def parse(record: bytes | memoryview) -> Datum:
     """Raises ValueError for anything that is not a Datum with content."""
     # Fields 1 to 3 are the shape, 4 is data, 5 label, 6 float_data and 7 encoded.

@@ -18,7 +18,7 @@ def files(content: Manifest, out: Path) -> dict[str, bytes]:
     found, mean = {}, out / manifest.MEAN if content.channel_mean else None
     has_label_stores = isinstance(content.schema.label, Vector)
     for folder, shards in content.by_folder().items():
-        stores = [out / shard.path for shard in shards if shard.written]
+        stores = {out / shard.path: shard.written for shard in shards if shard.written}
         if not stores or (shards[0].path == folder and not has_label_stores):
             continue
         if empty := [shard.path for shard in shards if not shard.written]:
@@ -30,14 +30,17 @@ def files(content: Manifest, out: Path) -> dict[str, bytes]:
     return found
 
 
-def _layers(stores: list[Path], backend: str, mean: Path | None, label_stores: bool) -> bytes:
-    batch = max(1, _BATCH // len(stores))
+def _layers(stores: dict[Path, int], backend: str, mean: Path | None, label_stores: bool) -> bytes:
+    """Each store gives a batch its share, or a small one would be seen far more often."""
+    largest = max(stores.values())
+    most = max(1, _BATCH * largest // sum(stores.values()))
+    batches = [max(1, round(most * records / largest)) for records in stores.values()]
     transform = f"  transform_param {{ mean_file: {_quoted(mean)} }}\n" if mean else ""
     layers = [
         f'# Put your net after these layers. They give "data" and "label", in batches of '
-        f"{batch * len(stores)}.\n"
+        f"{sum(batches)}.\n"
     ]
-    for index, store in enumerate(stores):
+    for index, (store, batch) in enumerate(zip(stores, batches, strict=True)):
         data, label = f"data{index}", f"label{index}"
         tops = [data] if label_stores else [data, label]
         layers.append(_data_layer(f"shard{index}", tops, transform, store, backend, batch))

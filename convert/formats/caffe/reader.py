@@ -43,6 +43,9 @@ class CaffeReader(Reader):
     def name(self, index: int) -> bytes:
         return datum.key_name(self._store.item(index)[0])
 
+    def number(self, index: int) -> int | None:
+        return int(start) if (start := self._store.item(index)[0][:8]).isdigit() else None
+
     def image(self, index: int) -> Image:
         return self._parse(self._store.item(index)[1])[0]
 

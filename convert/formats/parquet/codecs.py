@@ -5,7 +5,7 @@ from typing import Any
 
 from convert import fields
 from convert.formats.base import Codec
-from convert.formats.card import DTYPES, NESTED
+from convert.formats.card import DTYPES, NESTED, class_type
 from convert.formats.image_files import pillow_mode
 from convert.formats.record import as_stored, from_objects, to_objects
 
@@ -43,6 +43,23 @@ def _objects(field: fields.Boxes) -> Feature:
     bbox = _sequence(_sequence(_value("float32"), 4))
     more = {name: _sequence(_cell(member)) for name, member in field.members}
     return {"bbox": bbox, "category": _sequence(_class(field.titles)), **more}
+
+
+def for_card(feature: Any) -> Feature:
+    """A card spells a feature in another way than a file does."""
+    if isinstance(feature, list):
+        return {"list": for_card(feature[0])}
+    match feature.get("_type"):
+        case "Value":
+            return {"dtype": feature["dtype"]}
+        case "ClassLabel":
+            return {"dtype": class_type(feature["names"])}
+        case "Image":
+            return {"dtype": {"image": {"mode": feature["mode"]}} if "mode" in feature else "image"}
+        case "Sequence":
+            length = {"length": feature["length"]} if feature["length"] > 0 else {}
+            return {"sequence": for_card(feature["feature"]) | length}
+    return {"struct": [{"name": name, **for_card(own)} for name, own in feature.items()]}
 
 
 _VECTOR = Codec(

@@ -11,7 +11,7 @@ from convert.formats.base import Allocate, Reader, Sample, State, Writer
 from convert.formats.image_files import ImageFileFormat, can_keep_for_pillow, nonempty_splits
 from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet import transfer
-from convert.formats.parquet.codecs import CODECS
+from convert.formats.parquet.codecs import CODECS, for_card
 from convert.options import SPLIT_NAME
 from convert.paths import is_url
 from convert.plan import Shard
@@ -48,7 +48,8 @@ class Parquet(ImageFileFormat):
         return ParquetWriter(folder / self.file_name(shard), schema)
 
     def side_files(self, entries: Entries, manifest: Manifest, out: Path) -> dict[str, bytes]:
-        return {card.NAME: card.make(manifest)}
+        declared = {name: CODECS[type(own)].declare(own) for name, own in manifest.schema.items()}
+        return {card.NAME: card.make(manifest, for_card(declared)["struct"])}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
         if is_url(out):

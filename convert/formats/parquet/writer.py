@@ -65,6 +65,7 @@ class ParquetWriter(Writer):
                 name for name in schema if name not in (*schema.images, *self._large)
             ],
             write_batch_size=16,  # A page can end only between batches.
+            use_content_defined_chunking=True,  # So the Hub takes only what has changed.
             write_page_index=True,
             write_page_checksum=True,
         )

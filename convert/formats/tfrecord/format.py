@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from convert.entries import Entries, Row
 from convert.errors import UsageError
 from convert.fields import Schema
 from convert.formats.base import Allocate, Reader, Sample, join
-from convert.formats.image_files import by_split
+from convert.formats.image_files import by_split, numbered_name
 from convert.formats.indexed import INDEX_FOLDER, IndexedFormat
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.tfrecord import example, reader
 from convert.formats.tfrecord.codecs import (
     CODECS,
@@ -27,7 +27,7 @@ from convert.formats.tfrecord.codecs import (
     supervised_keys,
 )
 from convert.options import SPLIT_NAME
-from convert.text import unique_names, utf8
+from convert.text import unique_names
 
 _LABEL_MAP, _INFO, _FEATURES = "label_map.pbtxt", "dataset_info.json", "features.json"
 _NAME_FILES: dict[type, str] = {
@@ -80,6 +80,10 @@ class TFRecord(IndexedFormat):
     def path_of(self, split: str) -> str:
         return f"{split}-*"
 
+    def renamed(self, shard: ShardEntry, number: int, count: int) -> ShardEntry:
+        """TFDS makes the names from the number of shards."""
+        return replace(shard, file=numbered_name(shard.split, number, count))
+
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
         features, record = dict[str, bytes](), Record(row, sample, self.label_offset)
         for name, field in schema.items():
@@ -103,7 +107,8 @@ class TFRecord(IndexedFormat):
             quoted = ((n, json.dumps(name, ensure_ascii=False)) for n, name in items)
             files[_LABEL_MAP] = "".join(f"item {{ id: {n} name: {name} }}\n" for n, name in quoted)
         features: dict[str, Any] = {}
-        stored = _stored(entries, manifest)
+        last = max([int(entries.main_classes.max()), *map(int, manifest.class_counts or ())])
+        stored = Stored(last, manifest.with_nulls or ())
         for name, field in manifest.schema.items():
             features |= CODECS[type(field)].declare(field, name, stored, offset)
         declared = feature("features_dict.FeaturesDict", featuresDict={"features": features})
@@ -127,14 +132,6 @@ class TFRecord(IndexedFormat):
         offset = reader.label_offset(manifest)
         has_boxes = manifest is not None and manifest.boxes is not None
         return [f"--label-offset={offset}"] if offset or has_boxes else []
-
-
-def _stored(entries: Entries, manifest: Manifest) -> Stored:
-    """The workers may have changed labels, and filled in fields."""
-    last = max([int(entries.main_classes.max()), *map(int, manifest.class_counts or ())])
-    listed = (utf8(title) for title, own in entries.columns.items() if own.missing.any())
-    made = set(map(utf8, entries.made))
-    return Stored(last, {*(manifest.with_nulls or ()), *(t for t in listed if t not in made)})
 
 
 def _tfds_class_names(classes: Sequence[str], offset: int) -> list[str]:

@@ -4,20 +4,19 @@ A part whose key is bytes is a file with that ending. The others stand in the sa
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from convert import fields, text
 from convert.cell_types import as_strict_json
 from convert.formats.base import Codec
-from convert.formats.card import DTYPES, NESTED
+from convert.formats.card import DTYPES, NESTED, class_type
 from convert.formats.image_files import pillow_mode
 from convert.formats.record import as_stored, from_objects, to_objects
 
 Parts = dict[bytes | str, Any]
 OWN_KEYS = ("file_name", "class_name", "labels", "objects")
 _CAPTION_TITLES = ("caption", "text")
-_MOST_CLASSES_IN_CARD = 30_000  # ImageNet-21k fits. The Hub refuses a card with 50,000.
 
 
 def caption_title(scalars: Mapping[str, fields.Field]) -> str | None:
@@ -54,12 +53,6 @@ def _declare_image(field: fields.Image, name: str) -> Parts:
     }
 
 
-def _class_type(classes: Sequence[str]) -> Any:
-    if not 0 < len(classes) <= _MOST_CLASSES_IN_CARD:
-        return "int64"
-    return {"class_label": {"names": {str(n): title for n, title in enumerate(classes)}}}
-
-
 def _feature(field: fields.Scalar) -> dict[str, Any]:
     """Of a value in the JSON."""
     if isinstance(field, fields.List):
@@ -67,7 +60,7 @@ def _feature(field: fields.Scalar) -> dict[str, Any]:
     if isinstance(field, fields.Struct):
         return {"struct": named({name: _feature(member) for name, member in field.members})}
     if isinstance(field, fields.Integer):
-        return {"dtype": _class_type(field.classes)}
+        return {"dtype": class_type(field.classes)}
     return {"dtype": DTYPES.get(type(field), "string")}
 
 
@@ -79,12 +72,12 @@ def _write_class(field: fields.Class, name: str, label: int) -> Parts:
 
 
 def _declare_class(field: fields.Class, name: str) -> Parts:
-    parts: Parts = {b"cls": {"dtype": _class_type(field.titles)}}
+    parts: Parts = {b"cls": {"dtype": class_type(field.titles)}}
     return parts | {"class_name": {"dtype": "string"}} if field.classes else parts
 
 
 def _declare_boxes(field: fields.Boxes, name: str) -> Parts:
-    bbox, category = {"sequence": {"sequence": "float64"}}, {"sequence": _class_type(field.titles)}
+    bbox, category = {"sequence": {"sequence": "float64"}}, {"sequence": class_type(field.titles)}
     more = {title: {"sequence": _feature(member)["dtype"]} for title, member in field.members}
     return {"objects": {"struct": named({"bbox": bbox, "category": category, **more})}}
 

@@ -1,0 +1,1 @@
+"""`convert merge`: several datasets as one, without decoding."""
