@@ -127,6 +127,8 @@ def _check_labels(job: Job, entries: Entries, difference: Difference, shown: str
         before, now = (text.show(class_name(field.classes, int(n)) or str(n)) for n in labels)
         where = f"{entries.describe(first)} has the label {now}, but {before} in {shown}"
     where += f" ({text.count(len(changed), 'such image')} in all)."
+    if job.list_file is None and entries.unit != "record" and not difference.files[0].all():
+        where += " If it is another picture, with the name of one that has gone, rename it."
     if isinstance(field, Boxes):
         raise ConvertError(f"{where} Boxes must be placed on their images, so {_TO_START_AGAIN}")
     if not job.relabel:

@@ -63,10 +63,8 @@ class Difference(NamedTuple):
 def compare(conversion: Conversion, workspace: Workspace, has_folders: bool) -> Difference:
     """Where a source `has_folders` for its classes, a new label is also a new name."""
     (settings, entries, _), old = conversion, workspace.published
-    names: list[str | None] = list(
-        dict.fromkeys([*(old.splits or ()), *(settings.sharding.split or ())])
-    )
-    names = names or [None]
+    every = [*(old.splits or ()), *(settings.sharding.split or ())]
+    names: list[str | None] = [*dict.fromkeys(every)] or [None]
     stored = _read(workspace, old, names)
     keys = name_keys(_as_text(batch) for _, batch in entries.name_batches())
     ours, theirs = keys[0], stored.keys[0]
@@ -76,10 +74,15 @@ def compare(conversion: Conversion, workspace: Workspace, has_folders: bool) -> 
         theirs = theirs + stored.splits
     records = _places(_with_repeats_apart(ours), _with_repeats_apart(theirs))
     files, hashes = _file_hashes(conversion, workspace, stored, records, len(names))
-    if has_folders:
-        _find_moved(records, keys[2], stored.keys[2], hashes, files)
-    splits = _splits(conversion, names, stored, records)
-    changed = _changed(entries, old, stored, records)
+    alike = _with_moved(records, keys[2], stored.keys[2], hashes, files) if has_folders else records
+    splits, changed = (
+        _splits(conversion, names, stored, alike),
+        _changed(entries, old, stored, alike),
+    )
+    if files[0].all():
+        records = alike
+    else:  # Only its name says that it has moved, so it is converted unless its label must change.
+        records[changed] = alike[changed]
     return Difference(
         stored, names, splits, records, changed, _copies(hashes, splits, records, files), files
     )
@@ -157,9 +160,9 @@ def _file_hashes(
     return files, hashes
 
 
-def _find_moved(
+def _with_moved(
     records: NDArray[np.int64], ours: _Hashes, theirs: _Hashes, hashes: _Hashes, files: _Hashes
-) -> None:
+) -> NDArray[np.int64]:
     """A new file is a record's that has gone if only the two have that name, and its bytes are
     not known to differ."""
     is_gone = np.ones(len(theirs), np.bool_)
@@ -170,8 +173,9 @@ def _find_moved(
     )
     if files[0].all():
         new = new[np.isin(hashes[new], files[0])]
-    found = _places(ours[new], theirs[gone])
-    records[new[found != NONE]] = gone[found[found != NONE]]
+    found, alike = _places(ours[new], theirs[gone]), records.copy()
+    alike[new[found != NONE]] = gone[found[found != NONE]]
+    return alike
 
 
 def _alone(indices: NDArray[np.intp], keys: _Hashes) -> NDArray[np.intp]:
@@ -182,19 +186,15 @@ def _alone(indices: NDArray[np.intp], keys: _Hashes) -> NDArray[np.intp]:
 def _splits(
     conversion: Conversion, names: list[str | None], stored: Stored, records: NDArray[np.int64]
 ) -> NDArray[np.uint16]:
-    sharding, entries, has_record = (
-        conversion.settings.sharding,
-        conversion.entries,
-        records != NONE,
-    )
+    (settings, entries, _), has_record = conversion, records != NONE
+    sharding = settings.sharding
     if not sharding.split:
         return np.zeros(len(entries), np.uint16)
     own = list(sharding.split)
     kept = np.array([own.index(name) if name in own else FREE for name in names], np.int16)
     kept = np.where(has_record, kept[stored.splits[records]], FREE).astype(np.int16)
-    splits = np.array(list(map(names.index, own)), np.uint16)[
-        assign_splits(sharding, entries, kept)
-    ]
+    numbers = np.array(list(map(names.index, own)), np.uint16)
+    splits = numbers[assign_splits(sharding, entries, kept)]
     return np.where(has_record, stored.splits[records], splits)
 
 

@@ -220,6 +220,16 @@ class Supervisor(threading.Thread):
             log.warning(
                 f"{name} brings down the worker that decodes it, so it is tried without DALI."
             )
+        elif self._setup.transform and (hung or _is_crash(end)):  # That is no reason to skip it.
+            fault = (
+                f"took over --image-timeout {self._setup.image_timeout:g}"
+                if hung
+                else f"crashed ({cause})"
+            )
+            raise ConvertError(
+                f"--transform or the decoder {fault} at {name}. To leave that image out, name it "
+                "in the file of --exclude."
+            )
         elif hung:
             batch.given_up[index] = f"it hangs the decoder for over {self._setup.image_timeout:g} s"
         elif _is_crash(end):

@@ -70,6 +70,7 @@ class Transformer:
         try:
             with self._lock:
                 returned = self._function(dict(given))
+                print(end="", flush=True)  # A worker ends without writing what is left.
         except (Exception, SystemExit) as error:
             raise _failed(outcome, f"--transform failed at {name}:\n{_traceback(error)}") from None
         if returned is None:

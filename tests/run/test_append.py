@@ -306,3 +306,11 @@ def test_turi_sees_all_of_it(tmp_path):
     run(job, append=True)
     script = "result['labels'] = sorted(__import__('turicreate').SFrame('out')['label'])"
     assert in_turi(script, tmp_path)["labels"] == ["ant", *["bee"] * 6, *["cat"] * 6]
+
+
+@pytest.mark.parametrize("split", [SHARES, None])
+def test_another_picture_with_the_name_of_one_that_has_gone_is_added(tmp_path, split):
+    run(job := job_of(tmp_path, label=False, split=split))
+    (job.root / "bee/0.jpg").unlink()
+    write(job.root, {"later/0.jpg": jpeg(50)})
+    assert run(job, append=True).added == 1

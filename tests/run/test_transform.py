@@ -2,10 +2,12 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tarfile
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -301,3 +303,15 @@ def test_a_notebooks_function_works_and_is_known_again(photos, tmp_path):
     assert said == ["0\n", "4\n"]
     with tarfile.open(tmp_path / "out/train-000000.tar") as tar:
         assert json.load(tar.extractfile("00000000.json"))["known"] == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (lambda s: time.sleep(60), "took over --image-timeout 0.3"),
+        (lambda s: os.abort(), "crashed"),
+    ],
+)
+def test_a_hang_or_a_crash_skips_no_image(photos, tmp_path, function, said):
+    with pytest.raises(ConvertError, match=f"--transform or the decoder {said}.* at a/0.jpg"):
+        run(photos, None, tmp_path / "out", transform=function, image_timeout=0.3)
