@@ -95,7 +95,8 @@ HALVES = {"train": 0.5, "val": 0.5}
 INPUTS = {
     **dict.fromkeys(["images", "photos", "train", "val"], partial(shutil.copytree, EXAMPLE)),
     "cifar": of_one_size,
-    **dict.fromkeys(["val_lmdb", "first_lmdb", "second_lmdb"], dataset()),
+    "val_lmdb": dataset(),
+    **dict.fromkeys(["first", "second"], dataset(to="webdataset", split=HALVES)),
     "train_lmdb": with_a_skip,
     "train_shards": dataset(shards=2),
     "out": dataset(split=HALVES),

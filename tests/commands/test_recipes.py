@@ -376,7 +376,7 @@ def test_a_recipe_gives_way_to_any_format(tmp_path, to):
 
 def test_only_the_options_that_another_format_refuses_give_way(photos, tmp_path):
     recipe = put(tmp_path / "own.toml", OWN.replace("[options]", '[options]\nencode-type = "webp"'))
-    run(recipe, tmp_path, tmp_path / "out", "--to=webdataset", "--only=train", "--mean=")
+    run(recipe, tmp_path, tmp_path / "out", "--to=tfrecord", "--only=train", "--mean=")
     stored = open_records(tmp_path / "out/train")
     assert (len(stored.info.stores), bytes(stored.image(0).file[:2])) == (3, b"\xff\xd8")
     put(recipe, OWN.replace("gray = true", "quality = 200"))

@@ -20,7 +20,7 @@ from support import (
 )
 
 from convert import ConvertError, Job, convert_imageset, merge
-from convert.catalog import FORMATS, MERGEABLE
+from convert.catalog import FORMATS
 from convert.dataset.find import is_dataset
 from convert.dataset.records import open_records
 from convert.dataset.training import open_dataset
@@ -151,7 +151,7 @@ def test_a_limit_reads_little_else(large_images, tmp_path, monkeypatch, to, with
     if to != "leveldb":  # Its keys lie among its values.
         assert bytes_read() - before < stored.info.size() / 2
     assert (len(expected), reader.image.call_count) == (2, 3)  # One is the check of ROOT.
-    assert reader.labels.call_count < 10 or to not in MERGEABLE
+    assert reader.labels.call_count < 10 or not FORMATS[to].store_files
 
 
 @pytest.mark.parametrize("to", ["lmdb", "webdataset"])

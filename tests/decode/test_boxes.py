@@ -35,7 +35,7 @@ GEOMETRY = [
 
 def drawing(kind, orientation):
     pixels = np.zeros((SIZE[1], SIZE[0], 3), np.uint8)
-    for channel, (_, left, top, width, height) in enumerate(DRAWN.values()):
+    for channel, (_, left, top, width, height, _) in enumerate(DRAWN.values()):
         pixels[top : top + height, left : left + width, channel] = 255
     exif, file = Image.Exif(), io.BytesIO()
     exif[0x0112] = orientation
@@ -108,7 +108,7 @@ def test_boxes_from_0_to_1_are_shares_of_the_upright_image(orientation):
     data = drawing("JPEG", orientation)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     sides = np.array(upright.size * 2)
-    rects = [Rect(r.label, *r[1:] / sides) for r in found_in(np.asarray(upright)[..., ::-1])]
+    rects = [Rect(r.label, *r.edges / sides) for r in found_in(np.asarray(upright)[..., ::-1])]
     assert not check(data, Annotation(tuple(rects), (-1, -1)), resize=100, fit="pad")
 
 

@@ -206,5 +206,5 @@ def test_merge_of_a_damaged_tree_is_an_error_and_not_a_crash(shards, tmp_path):
 
 
 def test_merge_refuses_other_formats(made, tmp_path):
-    with pytest.raises(convert.ConvertError, match="has the format sframe, and merge joins LMDBs"):
-        convert.merge([made.dataset("sframe")], tmp_path / "all")
+    with pytest.raises(convert.ConvertError, match="has the format sframe, and not lmdb"):
+        convert.merge([made.dataset("sframe")], tmp_path / "all", to="lmdb")

@@ -82,7 +82,7 @@ def test_merge_refuses_what_would_put_them_out_of_step(folder, tmp_path):
         convert.merge([folder / "out", lone], tmp_path / "out")
     convert.merge([folder / "out"], tmp_path / "all")
     shutil.copytree(tmp_path / "all/labels", lone / "labels")
-    with pytest.raises(ConvertError, match="labels is damaged: it holds 23 of"):
+    with pytest.raises(ConvertError, match="it has 7 images but 23 labels"):
         convert.merge([lone], tmp_path / "out")
 
 

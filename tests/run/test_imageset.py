@@ -24,7 +24,7 @@ from support import (
 )
 
 from convert import ConvertError, Job, convert_imageset, merge
-from convert.catalog import FORMATS, MERGEABLE
+from convert.catalog import FORMATS
 
 
 def run(images, out, **fields):
@@ -307,7 +307,7 @@ def test_no_finished_file_has_a_local_path_that_its_consumer_does_not_need(spoil
         needs_module(package, f"pip install {package}")
     run(spoiled, outs := tmp_path / "outs/first", to=to, resize=8, workers=1)
     convert_imageset(Job(outs, None, outs.with_name("again"), to=to, workers=1))
-    if to in MERGEABLE:
+    if FORMATS[to].store_files:
         merge([outs, outs.with_name("again")], outs.with_name("merged"), to=to)
     files = (file for file in outs.parent.rglob("*") if file.is_file())
     telling = {file.name for file in files if bytes(tmp_path) in file.read_bytes()}

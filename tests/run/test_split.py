@@ -306,9 +306,9 @@ def test_the_mean_is_of_the_first_split_alone(out):
 
 
 def test_merge_takes_one_split_and_mixes_them_only_when_told_to(out, tmp_path):
-    with pytest.raises(ConvertError, match="has the splits train, val"):
-        convert.merge([out], tmp_path / "refused")
+    convert.merge([out], tmp_path / "apart")
     for name in ("train", "val"):
+        assert records(tmp_path / "apart" / name) == stored(out / name)
         convert.merge([out / name], tmp_path / name)
         assert records(tmp_path / name) == stored(out / name)
         assert (tmp_path / name / "mean.binaryproto").exists() == (name == "train")
