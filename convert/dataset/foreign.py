@@ -40,6 +40,7 @@ _UNREAD_FORMATS = {
     r".*\.array_record(-\d+-of-\d+)?": "ArrayRecord shards",
     r".*\.lance": "a Lance dataset",
 }
+_DEEPEST = 32  # Of the folders in which shards are looked for.
 _MOST_FIGURES = 20
 """A dataset's repository may have a banner and some figures. More images make it a set of them."""
 _MOST_OTHERS = 100_000
@@ -234,7 +235,8 @@ def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
     waiting, seen = deque([top]), set[str]()
     while waiting:
         real = os.path.realpath(folder := waiting.popleft())
-        if real in seen or (folder != top and _is_our_output(folder)):
+        is_too_deep = len(folder.parts) - len(top.parts) > _DEEPEST
+        if real in seen or is_too_deep or (folder != top and _is_our_output(folder)):
             continue
         seen.add(real)
         with contextlib.suppress(PermissionError), os.scandir(folder) as listing:

@@ -60,7 +60,7 @@ def test_the_commands_give_the_same_records_back(made, tmp_path, kind):
     assert contents(*again) == contents(made.dataset(kind))
     if kind == "nntrainer":
         for out, name in zip(again, ("train.dat", "val.dat"), strict=True):
-            with open(f"{out}/train.dat", "rb") as file:
+            with open(f"{out}/{name}", "rb") as file:
                 assert file.read() == (made.dataset(kind) / name).read_bytes()
     elif manifest(again[0])["format"] != "sframe":
         assert manifest(again[0])["checksum"] == manifest(made.dataset(kind))["checksum"]

@@ -76,6 +76,8 @@ def records_digest(path):
     split = "all" if "splits" in json.loads(Path(path, "manifest.json").read_text()) else None
     dataset, digest = convert.open_dataset(path, split=split), hashlib.sha256()
     for image, label in dataset:
+        if isinstance(label, list):  # Later releases store more of a box than its class and edges.
+            label = [dict(list(box.items())[:5]) for box in label]
         digest.update(repr((image.shape, np.asarray(label).tolist())).encode() + image.tobytes())
     digest.update(repr((dataset.classes, dataset.splits)).encode())
     return digest.hexdigest()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from faults import injecting, kill_before_checkpoint, kill_before_saving
 from frameworks import in_frameworks
+from packing import tar_of
 from support import cli, manifest, needs_module
 from turi import in_turi
 from whole import THREE, by_name, jpeg, mask, saved, splits_of, write
@@ -314,3 +315,38 @@ def test_another_picture_with_the_name_of_one_that_has_gone_is_added(tmp_path, s
     (job.root / "bee/0.jpg").unlink()
     write(job.root, {"later/0.jpg": jpeg(50)})
     assert run(job, append=True).added == 1
+
+
+@pytest.mark.parametrize("source", ["in.tar", "in.tar.gz", "parquet"])
+def test_a_source_that_is_read_in_one_pass(tmp_path, source):
+    options = {"split": SHARES, "transform": lambda s: s | {"n": len(s["name"])}}
+    job = replace(job_of(tmp_path, **options), root=tmp_path / source)
+    for files in photos(range(8)), photos(range(12)):
+        if source == "parquet":
+            shutil.rmtree(tmp_path / "in")
+            first = Job(write(tmp_path / "in", files), None, job.root, to=source, overwrite=True)
+            needs_module("pyarrow", "pip install pyarrow")
+            run(first)
+        else:
+            write(tmp_path, {source: tar_of(files, "w:gz" if "gz" in source else "w")})
+        result = run(job, append=True)
+    assert result.added == 4
+    assert by_name(job.out, "n") == {name: len(name) for name in files}
+
+
+@pytest.mark.parametrize("to", [*THREE, "sframe"])
+def test_boxes_of_a_new_class(tmp_path, to):
+    job, edges = job_of(tmp_path, to), {"xmin": 5, "ymin": 6, "xmax": 15, "ymax": 18}
+    rows = [
+        {"file_name": "bee/0.jpg", "label": "wasp"} | edges,
+        {"file_name": "cat/1.jpg", "label": "ant"} | edges,
+    ]
+    run(job, list_file=rows[:1])
+    run(job, list_file=rows, append=True)
+    found = {
+        name: [box["label"] for box in boxes] for name, boxes in by_name(job.out, "label").items()
+    }
+    assert found == {"bee/0.jpg": ["wasp"], "cat/1.jpg": ["ant"]}
+    assert manifest(job.out)["classes"] == ["wasp", "ant"]
+    with pytest.raises(ConvertError, match=r"bee/0\.jpg has another label .* --overwrite"):
+        run(job, list_file=[rows[0] | {"label": "ant"}], append=True)

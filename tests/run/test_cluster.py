@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from faults import LongJob, own_network, saved, started, until, workers
-from support import cli, make_set, manifest, needs_module
+from support import cli, make_set, manifest, needs_module, write_list
 
 from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
 from convert.run.pools import cores_per_task
@@ -195,3 +195,20 @@ def test_a_function_from_a_module_that_only_this_machine_has(ray, tmp_path):
     cli(*words, images.root, images.list, tmp_path / "a", ON_RAY, prefix=ray.prefix)
     cli(*words, images.root, images.list, tmp_path / "b")
     assert manifest(tmp_path / "a")["checksum"] == manifest(tmp_path / "b")["checksum"]
+
+
+def test_a_dataset_grows(ray, tmp_path):
+    images = make_set(tmp_path / "in", 12)
+    first = write_list(tmp_path / "first.txt", images.names[:8], images.labels[:8])
+    words = (
+        "imageset",
+        "--to=webdataset",
+        "--shard-size=2",
+        "--split=train=0.5,val=0.5",
+        images.root,
+    )
+    for out, more, prefix in ("a", [ON_RAY], ray.prefix), ("b", [], ()):
+        cli(*words, first, tmp_path / out)
+        cli(*words, images.list, tmp_path / out, "--append", *more, prefix=prefix)
+    assert manifest(tmp_path / "a") == manifest(tmp_path / "b")
+    assert manifest(tmp_path / "a")["written"] == 12
