@@ -15,6 +15,7 @@ from convert.storage.s3 import ConflictError, Head, Prefix
 
 _SHORTEST, _LONGEST = 2, 30  # A lease's term, in seconds.
 _RENEWALS = 6  # In each term.
+_MOST_CONFLICTS = 6
 
 
 class Lease:
@@ -24,24 +25,30 @@ class Lease:
         self.holder = uuid.uuid4().hex
         self._place, self._shown = place, shown
         self._seconds = round(min(max(retry_seconds, _SHORTEST), _LONGEST))
+        self._quotes = ""
+        """What to strip from an ETag. Ceph gives it in quotes, and matches it only without."""
         self._renewing, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def acquire(self, dead_holder: str) -> None:
         """There is no need to wait for a holder that is known to be dead."""
-        while not self._is_ours(found := self._place.head(LOCK)):
+        for _ in range(_MOST_CONFLICTS):
+            if self._is_ours(found := self._place.head(LOCK)):
+                return self._thread.start()
             if found and found.metadata.get("holder") != dead_holder:
                 found = self._await_lapse(found)
             self._write(found)
-        self._thread.start()
+        raise self._refused()
 
     def renew(self) -> None:
         """Raises ConvertError if another run has it now."""
         with self._renewing:
-            while self._is_ours(found := self._place.head(LOCK)):
+            for _ in range(_MOST_CONFLICTS):
+                if not self._is_ours(found := self._place.head(LOCK)):
+                    raise ConvertError(f"another run has taken {self._shown} over.")
                 if self._write(found):
                     return
-        raise ConvertError(f"another run has taken {self._shown} over.")
+        raise self._refused()
 
     def check(self) -> None:
         """Like `renew`, but it writes the lock only if that is about to lapse.
@@ -56,7 +63,7 @@ class Lease:
         self._stop.set()
         self._thread.join()
         with contextlib.suppress(ConvertError):  # Then it lapses.
-            self.renew()
+            self.check()
             self._place.delete([LOCK])
 
     def _await_lapse(self, found: Head) -> Head | None:
@@ -81,12 +88,19 @@ class Lease:
 
     def _write(self, found: Head | None) -> bool:
         metadata = {"holder": self.holder, "seconds": str(self._seconds)}
-        only_if = {"IfMatch": found.etag} if found else {"IfNoneMatch": "*"}
+        only_if = {"IfMatch": found.etag.strip(self._quotes)} if found else {"IfNoneMatch": "*"}
         try:
             self._place.write(LOCK, uuid.uuid4().hex.encode(), metadata, **only_if)
         except ConflictError:
+            self._quotes = '"' if found and not self._quotes else ""
             return False
         return True
+
+    def _refused(self) -> ConvertError:
+        return ConvertError(
+            f"the store refuses each conditional write of {self._place.show(LOCK)}, which the lock "
+            "needs. Write to a disk, and upload the dataset."
+        )
 
     def _keep_renewing(self) -> None:
         while not self._stop.wait(self._seconds / _RENEWALS):

@@ -27,6 +27,8 @@ from convert.plan import Shard
 from convert.storage.s3 import ConflictError, Listed, in_parallel
 from convert.system import disk
 
+_MOST_CONFLICTS = 3
+
 
 class ObjectStorage(Destination):
     """A shard counts as uploaded once its checkpoint, which names its objects, is there too."""
@@ -124,7 +126,7 @@ class ObjectStorage(Destination):
 
     def _upload(self, name: str, file: Path) -> str:
         """It replaces no object but one of this work. Returns the ETag."""
-        while True:
+        for _ in range(_MOST_CONFLICTS):
             found = self._draft.head(name)
             if found and not self._work.is_own(found):
                 raise TakenError(foreign(self._draft.show(name)))
@@ -136,6 +138,7 @@ class ObjectStorage(Destination):
             if (found := self._draft.head(name)) is None:
                 raise DamageError(f"{self._draft.show(name)} is missing just after its upload.")
             return found.etag
+        raise ConvertError(f"the store refuses each conditional write of {self._draft.show(name)}.")
 
     def _fetch(self, name: str, present: Mapping[str, Listed]) -> str | None:
         """Put an uploaded shard's checkpoint in its working folder, or say why it is of no use."""

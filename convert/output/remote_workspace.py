@@ -123,6 +123,8 @@ class RemoteWorkspace(Workspace):
         self.mark = {"run": record["id"], "staged": "yes" if staged else "no"}
         self.mark |= {"grows": "yes"} if APPENDS in record else {}
         self.amend(record)
+        if staged:  # A store that cannot copy must not show that only once all is converted.
+            self.checkpoints.copy(RECORD, self.partial, 0)
 
     def amend(self, record: dict[str, Any]) -> None:
         super().amend(record)

@@ -21,6 +21,8 @@ Answer = TypeVar("Answer")
 _AT_ONCE, _PARTS_AT_ONCE = 16, 4
 _MOST_PARTS = 10_000  # S3's limit.
 _UPLOADED_PART, _COPIED_PART = 8 << 20, 1 << 30
+_COPY_SECONDS = 900  # Some stores say nothing until a copy has ended.
+_NOT_IMPLEMENTED = 501
 _TRANSIENT = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 
 
@@ -75,8 +77,10 @@ class Prefix:
 
     def is_object(self) -> bool:
         """Whether an object has the folder's own name."""
-        page = self._call("list", "", "list_objects_v2", Prefix=self._key, MaxKeys=1)
-        return _lists(page, self._key)
+        with contextlib.suppress(ConvertError):  # A policy for OUT/* does not allow the question.
+            page = self._call("list", "", "list_objects_v2", Prefix=self._key, MaxKeys=1)
+            return _lists(page, self._key)
+        return False
 
     def head(self, name: str) -> Head | None:
         found = self._if_there(name, self._system.call_s3, "head_object", **self._address(name))
@@ -119,7 +123,13 @@ class Prefix:
 
     def copy(self, name: str, source: "Prefix", size: int, source_name: str = "") -> None:
         """On the server. s3fs would copy one part after another, and none past 500 GB."""
-        call = partial(self._call, "write", name, Key=self._key_of(name))
+        patient = url.connect(self.url, read_timeout=_COPY_SECONDS)[0]
+
+        def send(method: str, **request: Any) -> Any:
+            own = partial(patient.call_s3, method, **self._address(name), **request)
+            return self._request("write", name, own)
+
+        call: Callable[..., Any] = send
         origin = source._address(source_name or name)
         step = max(_COPIED_PART, math.ceil(size / _MOST_PARTS))
         if size <= step:
@@ -191,11 +201,27 @@ class Prefix:
             failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
             if _status_and_code(error)[1] == "PreconditionFailed":
                 raise ConflictError(failure) from None
-            if _is_denied(error):
-                failure += " Check the credentials, and what they may do there."
-            elif _is_transient(error):
-                failure += f" It was tried for {self._retry_seconds:g} s. Check the storage."
-            raise ConvertError(failure) from None
+            raise ConvertError(f"{failure} {self._advice(error)}".rstrip()) from None
+
+    def _advice(self, error: Exception) -> str:
+        status, code = _status_and_code(error)
+        if status == _NOT_IMPLEMENTED:
+            return (
+                "This store lacks conditional writes or copies, and both are needed. Write to a "
+                "disk, and upload the dataset."
+            )
+        if code == "SignatureDoesNotMatch":
+            return (
+                "Check the credentials. Some stores also need "
+                "AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+            )
+        if type(error).__name__ == "NoCredentialsError":
+            return "Check the credentials. For a public bucket, set FSSPEC_S3_ANON=true."
+        if _is_denied(error) or code == "400":  # The answer to a HEAD names no cause.
+            return "Check the credentials, and what they may do there."
+        if _is_transient(error):
+            return f"It was tried for {self._retry_seconds:g} s. Check the storage."
+        return ""
 
 
 class S3Folder(url.UrlFolder):
@@ -256,6 +282,7 @@ def _is_denied(error: Exception) -> bool:
 def _is_transient(error: Exception) -> bool:
     status, code = _status_and_code(error)
     refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
+    refused |= status == _NOT_IMPLEMENTED
     is_invalid = type(error).__name__ == "ParamValidationError"
     return not (refused or is_invalid or _is_denied(error) or _is_local(error))
 

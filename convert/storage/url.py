@@ -24,16 +24,22 @@ _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
 
 
-def connect(url: str) -> tuple[Any, str]:
-    """The file system, which fsspec makes once in a process, and the path on it."""
+def connect(url: str, **settings: Any) -> tuple[Any, str]:
+    """The file system, which fsspec makes once in a process, and the path on it.
+
+    `settings` are for S3's client. The user's own come before them.
+    """
     is_s3 = url.startswith("s3")
     fsspec = require("fsspec", "a URL", "s3fs" if is_s3 else "fsspec", "s3")
     options: dict[str, Any] = {}
     if is_s3:
         require("s3fs", "an s3:// URL", "s3fs", "s3")
+        settings["max_pool_connections"] = 128
+        if "AWS_MAX_ATTEMPTS" not in os.environ:  # Or its tries would multiply with ours.
+            settings["retries"] = {"total_max_attempts": 1}
         options = {
             "use_listings_cache": False,
-            "config_kwargs": {"max_pool_connections": 128},
+            "config_kwargs": settings | fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
             "max_concurrency": 1,  # Otherwise every read first asks for the size.
         }
     try:

@@ -26,6 +26,8 @@ class Proxy(http.server.ThreadingHTTPServer):
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.fault = upstream, lambda method, path: None
+        self.quirk = lambda method, path, headers: None
+        """As `fault`, for what depends on a request's headers. It may also change those."""
         self.turn = threading.Lock()  # Some of SeaweedFS's writes fail if many come at once.
 
     def fail_each_once(self):
@@ -52,7 +54,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = self.server.fault(self.command, unquote(self.path).removeprefix(f"/{BUCKET}"))
+        request = self.command, unquote(self.path).removeprefix(f"/{BUCKET}")
+        fault = self.server.quirk(*request, self.headers) or self.server.fault(*request)
         if isinstance(fault, tuple):
             said = f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>".encode()
             return self.answer(fault[0], [("Content-Length", len(said))], said)
@@ -158,4 +161,4 @@ def s3_server(seaweedfs):
 @pytest.fixture
 def s3(s3_server):
     yield s3_server
-    s3_server.fault = lambda method, path: None
+    s3_server.fault = s3_server.quirk = lambda *_: None

@@ -24,6 +24,7 @@ from convert.commands.verify import verify_one
 from convert.dataset import named
 from convert.output.lease import Lease
 from convert.storage import s3 as storage
+from convert.storage.url import connect
 
 
 @pytest.fixture(scope="module")
@@ -410,3 +411,58 @@ def test_a_dataset_grows_in_place(s3, job, images, tmp_path, to, shards, failing
         p.relative_to(tmp_path / "local") for p in (tmp_path / "local").rglob("*") if p.is_file()
     )
     assert objects(s3, job).keys() == {f"out/{path}" for path in local}
+
+
+def test_a_store_that_matches_only_a_bare_etag_as_ceph_does(s3, job):
+    s3.quirk = lambda _, __, headers: (
+        '"' in headers.get("If-Match", "") and (412, "PreconditionFailed")
+    )
+    lease = Lease(storage.Prefix(f"{job.out}.partial", 1), "out", 1)
+    lease.acquire("")
+    lease.renew()
+    lease.release()
+    assert run(job).written == run(job, overwrite=True).written == 23
+    assert faults(job.out) == []
+
+
+@pytest.mark.parametrize(
+    ("header", "answer", "said"),
+    [
+        ("If-None-Match", (501, "NotImplemented"), "lacks conditional writes"),
+        ("If-None-Match", (412, "PreconditionFailed"), "refuses each conditional write"),
+        ("If-None-Match", (403, "SignatureDoesNotMatch"), "CHECKSUM_CALCULATION=when_required"),
+        ("x-amz-copy-source", (501, "NotImplemented"), "or copies"),
+    ],
+)
+def test_what_a_store_lacks_is_named_before_any_shard(s3, job, header, answer, said):
+    run(job)
+    before = objects(s3, job)
+    s3.quirk = lambda _, __, headers: header in headers and answer
+    with pytest.raises(ConvertError, match=said):
+        run(job, overwrite=True)
+    assert {name: own for name, own in objects(s3, job).items() if "job.json" not in name} == before
+
+
+def test_a_policy_that_allows_only_what_is_under_out(s3, job):
+    own = f"prefix={job.out.split('/', 3)[3]}"
+    s3.quirk = lambda _, path, __: (
+        ("list-type" in path and f"{own}/" not in path and f"{own}.partial/" not in path)
+        and (403, "AccessDenied")
+    )
+    assert run(job).written == run(job, overwrite=True).written == 23
+
+
+def test_the_users_settings_for_the_client_stay(s3, monkeypatch):
+    import fsspec
+
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"read_timeout": 77}})
+    settings = connect("s3://tests/a", read_timeout=900)[0].config_kwargs
+    assert (settings["read_timeout"], settings["max_pool_connections"]) == (77, 128)
+
+
+def test_the_line_for_tensorflow_first_copies_the_dataset(s3, job, tmp_path, monkeypatch):
+    line = run(job, to="tfrecord")._load_with
+    monkeypatch.chdir(tmp_path)
+    exec(line.partition("import tensorflow_datasets")[0].rstrip("; "), {})
+    assert "builder_from_directory('out')" in line
+    assert convert.verify("out").records == 23

@@ -1,6 +1,7 @@
 """TFRecord as a format: its features, and the side files of TensorFlow Datasets."""
 
 import json
+import posixpath
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from convert.formats.tfrecord.codecs import (
     supervised_keys,
 )
 from convert.options import SPLIT_NAME
+from convert.paths import is_url
 from convert.text import unique_names
 
 _LABEL_MAP, _INFO, _FEATURES = "label_map.pbtxt", "dataset_info.json", "features.json"
@@ -117,9 +119,13 @@ class TFRecord(IndexedFormat):
         return {name: content.encode() for name, content in files.items()}
 
     def load_with(self, out: str, manifest: Manifest) -> str:
+        copy, folder = "", out
+        if is_url(out):  # TensorFlow no longer reads s3:// itself.
+            source, folder = out.rstrip("/") + "/", posixpath.basename(out.rstrip("/"))
+            copy = f"import s3fs; s3fs.S3FileSystem().get({source!r}, {folder!r}, True); "
         return (
-            "import tensorflow_datasets as tfds; dataset = "
-            f"tfds.builder_from_directory({out!r}).as_dataset({next(iter(by_split(manifest)))!r})"
+            f"{copy}import tensorflow_datasets as tfds; dataset = tfds.builder_from_directory("
+            f"{folder!r}).as_dataset({next(iter(by_split(manifest)))!r})"
         )
 
     def open_reader(self, store: Store, manifest: Manifest | None) -> Reader:
