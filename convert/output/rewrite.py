@@ -42,11 +42,9 @@ def copy_records(
     with contextlib.closing(kind.open_writer(schema, shard, folder, None)) as writer:
         for start in range(0, len(shard), _BATCH_RECORDS):
             for row in (listed := shard.rows(start, start + _BATCH_RECORDS)):
-                number = records.read(row.line - 1, lambda reader, at: reader.number(at))
                 sample = _sample(schema, dict(zip(titles, row.values, strict=True)), row, records)
-                rows.append(row := row._replace(values=list(sample.values())[1:]))
-                if keeps_numbers and number is not None:
-                    rows[-1] = row = row._replace(number=number)
+                number = _stored_number(row, records) if keeps_numbers else row.number
+                rows.append(row := row._replace(number=number, values=list(sample.values())[1:]))
                 kind.serialize(schema, row, sample, allocate)
                 stats.shapes = extremes(stats.shapes | {sample[schema.images[0]].shape: ""})
                 if (size := size + len(values[-1])) >= _BATCH_BYTES or row.line == listed[-1].line:
@@ -55,6 +53,11 @@ def copy_records(
                     rows, values, size = [], [], 0
             records.release()
         return stats, writer.finish()
+
+
+def _stored_number(row: Row, records: Records) -> int:
+    number = records.read(row.line - 1, lambda reader, at: reader.number(at))
+    return row.number if number is None else number
 
 
 def _sample(schema: Schema, listed: Sample, row: Row, records: Records) -> Sample:

@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import os
 import shutil
-import uuid
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -25,10 +23,10 @@ from convert.output.workspace import APPENDS, Workspace
 from convert.plan import Shard
 from convert.run import source
 from convert.run.added_fields import with_added_fields
-from convert.run.begin import choose_strategy, records_per_shard
+from convert.run.begin import choose_strategy, new_record, records_per_shard
 from convert.run.cluster import Cluster
 from convert.run.difference import NONE, Difference, compare
-from convert.run.identity import changed_settings, identify
+from convert.run.identity import changed_settings, identify, stored_settings
 from convert.run.machine import Task
 from convert.run.replaced import renumbered
 from convert.run.resolve import Conversion, resolve
@@ -36,7 +34,6 @@ from convert.run.sample import Sample
 from convert.run.split_checks import refuse_shared_names
 from convert.run.totals import SkipRule
 from convert.system import disk
-from convert.version import VERSION
 
 _APART = "new-"  # The path of new records that will join an old store.
 _TO_START_AGAIN = "give --overwrite in place of --append, which converts all the images again."
@@ -101,7 +98,7 @@ def _as_stored(job: Job, entries: Entries, old: Manifest, shown: str) -> Entries
 
 def _check_settings(job: Job, conversion: Conversion, old: Manifest, shown: str) -> None:
     (settings, entries, _), stored = conversion, old.stored_run()
-    now = identify(conversion, old.defaults_of)["settings"]
+    now = stored_settings(settings)
     if entries.folds and old.splits and not job.split:  # The source's own, whose shares may change.
         now["split"] = stored["settings"].get("split")
     if changes := changed_settings(settings.runtime.device, stored, now):
@@ -218,18 +215,9 @@ def begin_growth(
     scratch = workspace.scratch(job.scratch)
     strategy = choose_strategy(sample, scratch, _device(job, record, old), cluster)
     if not record:
-        record = identity | {
-            APPENDS: digest.hexdigest(),
-            "convert_version": VERSION,
-            "chosen": old.chosen or {},
-            "guessed": entries.guessed or None,
-            "records_per_shard": None,
-            "device": strategy.device,
-            "id": uuid.uuid4().hex,
-            "overwrite": True,
-            "relabel": job.relabel,
-            "scratch": job.scratch and os.fspath(scratch),
-        }
+        record = new_record(job, identity, entries, strategy, overwrite=True)
+        record |= {"chosen": old.chosen or {}, "records_per_shard": None}
+        record |= {APPENDS: digest.hexdigest(), "relabel": job.relabel}
         shutil.rmtree(scratch, ignore_errors=True)
         workspace.begin(record)
     for folder in (workspace.draft, workspace.shards):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from convert import text
+from convert.entries import Entries
 from convert.errors import ConvertError, log
 from convert.job import Job, resumes
 from convert.options import as_flags
@@ -65,16 +66,8 @@ def begin(
         workspace.amend(record)
     strategy = choose_strategy(sample, scratch, record["device"] if record else None, cluster)
     if not record:
-        record = identity | {
-            "convert_version": VERSION,
-            "chosen": chosen,
-            "guessed": entries.guessed or None,
-            "records_per_shard": per_shard,
-            "device": strategy.device,
-            "id": uuid.uuid4().hex,
-            "overwrite": overwrite,
-            "scratch": job.scratch and os.fspath(scratch),
-        }
+        record = new_record(job, identity, entries, strategy, overwrite)
+        record |= {"chosen": chosen, "records_per_shard": per_shard}
         if replaced and entries.classes:
             record["classes"] = list(entries.classes)
         if kept is not None:
@@ -96,6 +89,20 @@ def begin(
         hashes=workspace.hashes if drops_copies else None,
     )
     return task, plan, sample
+
+
+def new_record(
+    job: Job, identity: Identity, entries: Entries, strategy: Strategy, overwrite: bool
+) -> dict[str, Any]:
+    """What every job.json has, but for the choices and the size of the shards."""
+    return identity | {
+        "convert_version": VERSION,
+        "guessed": entries.guessed or None,
+        "device": strategy.device,
+        "id": uuid.uuid4().hex,
+        "overwrite": overwrite,
+        "scratch": job.scratch and os.fspath(strategy.scratch),
+    }
 
 
 def locate(conversion: Conversion) -> Sample:

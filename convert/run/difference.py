@@ -17,11 +17,10 @@ from convert.fields import Boxes, Class, Label
 from convert.formats.manifest import Manifest
 from convert.formats.record import Labels
 from convert.output.workspace import Workspace
-from convert.plan import FREE, Shard, assign_splits, listed_splits
-from convert.run.hashing import hash_files
+from convert.plan import FREE, assign_splits, listed_splits
+from convert.run.hashing import hash_entries
 from convert.run.replaced import name_keys, published_parts, saved_splits
 from convert.run.resolve import Conversion
-from convert.workers.batch import Locator
 
 NONE = -1
 _AT_ONCE = 1 << 14
@@ -56,8 +55,9 @@ class Difference(NamedTuple):
     """As `SplitRecord.files`, of the stored records."""
 
     @property
-    def gone(self) -> int:
-        return len(self.stored.splits) - int(np.count_nonzero(self.records != NONE))
+    def gone(self) -> NDArray[np.intp]:
+        """The positions of the records whose images have left the source."""
+        return _unmatched(self.records, len(self.stored.splits))
 
 
 def compare(conversion: Conversion, workspace: Workspace, has_folders: bool) -> Difference:
@@ -143,15 +143,13 @@ def _file_hashes(
 
     If the dataset has not noted all of its own, the source's files are read for them.
     """
-    settings, entries, root = conversion
     saved, is_new = saved_splits(workspace), records == NONE
     files = np.zeros((2, 1), np.uint64) if saved is None or saved.files is None else saved.files
-    hashes, is_complete = np.zeros(len(entries), np.uint64), files[0].all()
+    hashes, is_complete = np.zeros(len(records), np.uint64), files[0].all()
     if splits < 2 or not is_new.any():
         return files, hashes
     asked = np.flatnonzero(is_new | (not is_complete)).astype(np.uint32)
-    locator = Locator() if root.read_order(settings.runtime.read_order) == "list" else None
-    hashes[asked] = hash_files(conversion, Shard(0, "", 0, entries, asked), locator)
+    hashes[asked] = hash_entries(conversion, asked)
     if not is_complete:
         more = np.array([hashes[~is_new], stored.splits[records[~is_new]]], np.uint64)
         files = np.concatenate([files[:, files[0] != 0], more], axis=1)
@@ -165,17 +163,19 @@ def _with_moved(
 ) -> NDArray[np.int64]:
     """A new file is a record's that has gone if only the two have that name, and its bytes are
     not known to differ."""
-    is_gone = np.ones(len(theirs), np.bool_)
-    is_gone[records[records != NONE]] = False
-    new, gone = (
-        _alone(np.flatnonzero(records == NONE), ours),
-        _alone(np.flatnonzero(is_gone), theirs),
-    )
+    new = _alone(np.flatnonzero(records == NONE), ours)
+    gone = _alone(_unmatched(records, len(theirs)), theirs)
     if files[0].all():
         new = new[np.isin(hashes[new], files[0])]
     found, alike = _places(ours[new], theirs[gone]), records.copy()
     alike[new[found != NONE]] = gone[found[found != NONE]]
     return alike
+
+
+def _unmatched(records: NDArray[np.int64], count: int) -> NDArray[np.intp]:
+    has_entry = np.zeros(count, np.bool_)
+    has_entry[records[records != NONE]] = True
+    return np.flatnonzero(~has_entry)
 
 
 def _alone(indices: NDArray[np.intp], keys: _Hashes) -> NDArray[np.intp]:

@@ -31,7 +31,6 @@ from convert.plan import Shard
 from convert.report import dataset_warnings
 from convert.run import finish
 from convert.run.append import Growth, index_of, is_one_store
-from convert.run.difference import NONE
 from convert.run.machine import Task
 from convert.run.replaced import SplitRecord, keys_of, published_parts
 from convert.run.tally import Finished, Tally
@@ -118,11 +117,9 @@ def _count_new_labels(growth: Growth, tally: Tally) -> None:
 
 def _split_record(growth: Growth, tally: Tally) -> SplitRecord:
     """Also of the images that have left the source."""
-    difference = growth.difference
-    is_gone = np.ones(len(difference.stored.splits), np.bool_)
-    is_gone[difference.records[difference.records != NONE]] = False
-    keys = keys_of(growth.conversion.entries), difference.stored.keys[:, is_gone]
-    splits = np.concatenate([difference.splits, difference.stored.splits[is_gone]])
+    difference, gone = growth.difference, growth.difference.gone
+    keys = keys_of(growth.conversion.entries), difference.stored.keys[:, gone]
+    splits = np.concatenate([difference.splits, difference.stored.splits[gone]])
     return SplitRecord(np.concatenate(keys, axis=1), splits, tally.file_table())
 
 

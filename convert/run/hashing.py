@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from convert.columns import Indices
 from convert.metrics import Metrics
 from convert.plan import Shard, split_numbers
 from convert.report.progress import Progress
@@ -41,6 +42,13 @@ def hash_files(
             hashes[places] = np.array(found, np.uint64)
             progress.update(done := done + len(places), 0, 0)
     return hashes
+
+
+def hash_entries(conversion: Conversion, indices: Indices) -> NDArray[np.uint64]:
+    """The same for some of the entries, read in the way that suits their root."""
+    settings, entries, root = conversion
+    locator = Locator() if root.read_order(settings.runtime.read_order) == "list" else None
+    return hash_files(conversion, Shard(0, "", 0, entries, indices), locator)
 
 
 def _by_workers(conversion: Conversion, shard: Shard, locator: Locator) -> _Hashed:

@@ -175,7 +175,7 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
     output.check_growth()
     growth = open_growth(job, workspace)
     changed = len(growth.difference.changed)
-    figures: Figures = {"added": 0, "relabelled": changed, "gone": growth.difference.gone}
+    figures: Figures = {"added": 0, "relabelled": changed, "gone": len(growth.difference.gone)}
     if not (growth.plan or changed):
         workspace.clear()
         return old, figures

@@ -30,11 +30,10 @@ from convert.output import state
 from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
 from convert.paths import stored_location
-from convert.plan import FREE, Kept, Shard, assign_splits, draws_splits
-from convert.run.hashing import hash_files
+from convert.plan import FREE, Kept, assign_splits, draws_splits
+from convert.run.hashing import hash_entries
 from convert.run.identity import has_same_root, stored_settings
 from convert.run.resolve import Conversion, Settings
-from convert.workers.batch import Locator
 
 _SPLIT_OPTIONS = ("split", "seed", "group_column", "split_stable")
 _NAMES_AT_ONCE = 1 << 16
@@ -135,7 +134,7 @@ class Replaced:
         return kept
 
     def _matched(self, record: SplitRecord, conversion: Conversion) -> Kept | None:
-        settings, entries, root = conversion
+        settings, entries, _ = conversion
         keys = keys_of(entries)
         kept, is_same = _by_name(record, keys), self._is_of_source(record, keys)
         # If all class folders have new names, then no whole name is left.
@@ -151,8 +150,7 @@ class Replaced:
         # Where names do not settle it, the held-out files are known by their bytes.
         asked = np.flatnonzero(unclear if is_same else kept != FREE).astype(np.uint32)
         if len(asked):
-            locator = Locator() if root.read_order(settings.runtime.read_order) == "list" else None
-            hashes = hash_files(conversion, Shard(0, "", 0, entries, asked), locator)
+            hashes = hash_entries(conversion, asked)
             known = np.isin(hashes, record.files[0])
             if not (is_same or known.any()):
                 return None

@@ -48,9 +48,7 @@ class SkipRule:
             self._most = max(_FEW, self._images * _USUAL_PERCENT // 100)
             self._groups |= dict(_large_classes(shards[0].entries))
             return
-        if isinstance(max_skipped, str):
-            max_skipped = int(self._images * float(max_skipped[:-1]) / 100)
-        self._most = max_skipped
+        self._most = _allowed(max_skipped, self._images)
         self._groups = {self._first_split: self._groups[self._first_split]}
 
     def for_more(self, images: int, skipped_before: int) -> Self:
@@ -58,8 +56,8 @@ class SkipRule:
         may be all that a split or a class gets."""
         if self._given is None:
             self._most += skipped_before
-        elif isinstance(self._given, str):
-            self._most = int(images * float(self._given[:-1]) / 100)
+        else:
+            self._most = _allowed(self._given, images)
         self._groups = {}
         return self
 
@@ -183,6 +181,12 @@ def _count_losses(stats: RecordStats, shard: Shard, skips: Sequence[tuple[Row, s
             stats.counts[name] += 1
             if name not in stats.examples:
                 stats.examples[name] = f"{_where(entries, row)}: {reason}"
+
+
+def _allowed(max_skipped: int | str, images: int) -> int:
+    if isinstance(max_skipped, str):
+        return int(images * float(max_skipped[:-1]) / 100)
+    return max_skipped
 
 
 def _where(entries: Entries, row: Row) -> str:
