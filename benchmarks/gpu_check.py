@@ -76,6 +76,7 @@ class Check:
         chosen = ["-m", "gpu"] if self.device == "gpu" else ["-m", "not gpu"]
         words = " and ".join(f"({word})" for word in (self.device, only) if word)
         options = "-q", "--tb=short", "-o", "addopts=", "-p", "no:cacheprovider", "-k", words
+        chosen += ["--numprocesses=auto", "--maxprocesses=6"] if _is_installed("xdist") else []
         done = self._call(
             "-m", "pytest", *options, *chosen, *_TESTS, limit=_TEST_SECONDS, may_fail=True
         )

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -240,6 +241,17 @@ def peer(name: str) -> Path:
     if not (folder / ".ready").exists():
         sys.exit(f"This suite needs real {name}: run `tools/peers {name}`.")
     return folder / "bin"
+
+
+def on_cores(count: int) -> Command:
+    """A prefix that holds a command to so many cores, which share no real one while others idle."""
+
+    def place_among_siblings(cpu: int) -> int:
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return re.findall(r"\d+", topology.read_text()).index(str(cpu))
+
+    cpus = sorted(os.sched_getaffinity(0), key=place_among_siblings)[:count]
+    return "taskset", "-c", ",".join(map(str, cpus))
 
 
 def slowdisk(kind: str, folder: Path) -> Command:
