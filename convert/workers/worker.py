@@ -276,10 +276,7 @@ class _Lane:
                     slot.reserve(row.number, size)
 
     def _hash_of(self, file: File) -> int:
-        """0 unless the job has several splits."""
-        if len(self._setup.splits) < 2 or isinstance(file.content, BadImageError):
-            return 0
-        return file_hash(file.content)
+        return 0 if isinstance(file.content, BadImageError) else file_hash(file.content)
 
     def _original(self, hashed: int, split: str | None) -> int | None:
         return self._held_out.original(hashed, split) if self._held_out else None
