@@ -240,6 +240,12 @@ class LabelColumn(Column):
         """`table` has each class's new number, and ends in the -1 that -1 looks up."""
         raise NotImplementedError
 
+    def numbered_as(self, classes: Sequence[str]) -> Self:
+        """The same labels under their numbers among these classes, which include its own."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        table = np.array([*(numbers[name] for name in self.field.classes), -1], np.int32)
+        return self.renumbered(table, classes)
+
     def padded(self, count: int) -> Self:
         """With more entries, which have no label."""
         raise NotImplementedError

@@ -25,7 +25,7 @@ VERSION = 2
 MEAN = "mean.binaryproto"
 SKIPPED = "skipped.tsv"
 DROPPED = "dropped.tsv"
-SPLITS = "splits.bin"
+INDEX = "hashes.bin"
 LABELS = "labels.txt"
 LABEL_STORE = "labels"
 """The subfolder of an image store that holds the store of its multi-label values."""

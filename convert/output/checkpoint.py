@@ -15,6 +15,7 @@ from convert.upgrade.run import upgrade_checkpoint
 NAME, STORE = "checkpoint", "store"
 _ADVICE = "Delete it to convert that shard again."
 _PLAIN_FIELDS = ("writer", "skipped_bytes", "finished", "owner", "skipped_checksum", "files")
+_OPTIONAL_FIELDS = ("uploaded", "hashes_checksum")
 _IMAGE_SHAPE = validate.list_of(validate.positive, 3)
 _LABEL_COUNTS = validate.list_of(
     lambda pair: validate.list_of(validate.of_type(int), 2)(pair) and pair[1] > 0
@@ -61,6 +62,7 @@ class Checkpoint:
     owner: str | None = None
     """The run and the shard that it belongs to."""
     skipped_checksum: str | None = None
+    hashes_checksum: str | None = None
     files: dict[str, list[int]] | None = None
     """The size and the time of change of each file of the complete store."""
     uploaded: dict[str, str] | None = None
@@ -91,8 +93,7 @@ class Checkpoint:
 def save(folder: Path, checkpoint: Checkpoint) -> None:
     stats, sums = checkpoint.stats.encode()
     fields = {"tally": stats} | {name: getattr(checkpoint, name) for name in _PLAIN_FIELDS}
-    if checkpoint.uploaded is not None:
-        fields["uploaded"] = checkpoint.uploaded
+    fields |= {name: own for name in _OPTIONAL_FIELDS if (own := getattr(checkpoint, name))}
     state.save(folder / NAME, fields, sums)
 
 
@@ -105,8 +106,8 @@ def load(folder: Path) -> Checkpoint:
         return Checkpoint()
     except (ValueError, TypeError) as error:
         raise state.damaged(folder / NAME, error, _ADVICE) from None
-    plain = {name: fields[name] for name in _PLAIN_FIELDS}
-    return Checkpoint(stats=stats, uploaded=fields.get("uploaded"), **plain)
+    plain: dict[str, Any] = {name: fields.get(name) for name in _PLAIN_FIELDS + _OPTIONAL_FIELDS}
+    return Checkpoint(stats=stats, **plain)
 
 
 def discard(folder: Path) -> None:

@@ -27,6 +27,7 @@ from convert.system import disk
 DROP_MARK = "="
 """In a shard's list of skips, the reason of an image that was dropped begins with this."""
 HASHES, _HASH = "hashes", np.dtype("<u8")
+"""A shard's log of the hash of each image's file. It has 0 for an image that was left out."""
 _LONG_READ = 1 << 30
 
 
@@ -37,16 +38,14 @@ class ShardWriter:
         self, kind: Format, schema: Schema, shard: Shard, folder: Path, saved: Checkpoint
     ) -> None:
         self._folder, self._label, self._state = folder, schema.label, saved
+        self._first_number = shard.first_number
         self.stats, self.saved = saved.stats, saved.stats.done
         """What has been written, and how many images the last checkpoint covers."""
         if not saved.writer:
             checkpoint.discard(folder)
         (folder / STORE).mkdir(exist_ok=True)
-        with open(folder / manifest.SKIPPED, "a+b") as file:
-            file.truncate(saved.skipped_bytes)
-            file.seek(0)
-            self._skipped = xxhash.xxh3_64(file.read())
-        self._unsaved_skips, self._unsaved_hashes = bytearray(), list[int]()
+        self._skipped = _Log(folder / manifest.SKIPPED, saved.skipped_bytes)
+        self._hashes = _Log(folder / HASHES, _HASH.itemsize * self.saved)
         self._writer = kind.open_writer(schema, shard, folder / STORE, saved.writer)
 
     @property
@@ -64,9 +63,11 @@ class ShardWriter:
         stats: RecordStats,
     ) -> None:
         self._writer.append(rows, values, packed)
-        self._unsaved_hashes += hashes
+        noted, first = np.zeros(stats.done, _HASH), self._first_number + self.stats.done
+        noted[[row.number - first for row in rows]] = hashes
+        self._hashes.unsaved += noted.tobytes()
         dropped = [(row, DROP_MARK + reason) for row, reason in drops]
-        self._unsaved_skips += format_rows(skips + dropped, self._label)
+        self._skipped.unsaved += format_rows(skips + dropped, self._label)
         self.stats.add(stats)
 
     def save(self) -> None:
@@ -84,21 +85,34 @@ class ShardWriter:
         self._writer.close()
 
     def _record(self, writer: State | None) -> None:
-        with open(self._folder / manifest.SKIPPED, "ab") as file:
-            self._state.skipped_bytes += file.write(self._unsaved_skips)
-        self._skipped.update(self._unsaved_skips)
-        self._unsaved_skips.clear()
-        if new := self._unsaved_hashes:
-            with open(self._folder / HASHES, "ab") as file:
-                file.truncate(_HASH.itemsize * (self.stats.written - len(new)))
-                file.write(np.array(new, _HASH).data)
-            disk.sync(self._folder / HASHES)
-            new.clear()
-        for path in (self._folder / manifest.SKIPPED, self._folder / STORE, self._folder):
+        state = self._state
+        state.writer = writer
+        state.skipped_bytes += len(self._skipped.unsaved)
+        state.skipped_checksum, state.hashes_checksum = self._skipped.save(), self._hashes.save()
+        for path in (self._folder / STORE, self._folder):
             disk.sync(path)
-        self._state.writer, self._state.skipped_checksum = writer, self._skipped.hexdigest()
-        checkpoint.save(self._folder, self._state)
+        checkpoint.save(self._folder, state)
         self.saved = self.stats.done
+
+
+class _Log:
+    """A small file that grows at each checkpoint. It goes on from the `size` of the last."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path, self.unsaved = path, bytearray()
+        with open(path, "a+b") as file:
+            file.truncate(size)
+            file.seek(0)
+            self._digest = xxhash.xxh3_64(file.read())
+
+    def save(self) -> str:
+        """Returns the checksum of the whole."""
+        with open(self._path, "ab") as file:
+            file.write(self.unsaved)
+        disk.sync(self._path)
+        self._digest.update(self.unsaved)
+        self.unsaved.clear()
+        return self._digest.hexdigest()
 
 
 def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, draft: Path) -> None:
@@ -108,6 +122,10 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
         listed = skipped_rows(folder, saved)
         changed = saved.skipped_checksum != xxhash.xxh3_64_hexdigest(listed)
         if changed or len(listed) < saved.skipped_bytes:
+            raise ValueError("it has changed")
+    with _as_damage(folder / HASHES):
+        checksum = saved.hashes_checksum  # An older release noted none.
+        if checksum and checksum != xxhash.xxh3_64_hexdigest(file_hashes(folder, saved).data):
             raise ValueError("it has changed")
     with _as_damage(place):
         if done > len(shard) or (saved.finished and done < len(shard)):
@@ -137,11 +155,7 @@ def skipped_rows(folder: Path, saved: Checkpoint) -> bytes:
 
 
 def file_hashes(folder: Path, saved: Checkpoint) -> NDArray[np.uint64]:
-    """Of the source's file of each record. 0 where the run that wrote it did not note that."""
-    size, noted = _HASH.itemsize * saved.stats.written, b""
-    with contextlib.suppress(FileNotFoundError):
-        noted = (folder / HASHES).read_bytes()
-    return np.frombuffer(noted[:size].ljust(size, b"\0"), _HASH)
+    return np.fromfile(folder / HASHES, _HASH, saved.stats.done)
 
 
 def _announce(shard: Shard, saved: Checkpoint) -> None:

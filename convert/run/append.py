@@ -1,9 +1,9 @@
 """The start of --append: what the source adds to OUT, and the plan of the new shards."""
 
-import contextlib
 import math
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,24 +14,28 @@ from convert import text
 from convert.catalog import MAX_SHARDS
 from convert.columns import Indices, VectorColumn
 from convert.entries import Entries
-from convert.errors import ChangedLabelsError, ConvertError, log, without_doubts
+from convert.errors import ChangedLabelsError, ConvertError, log
 from convert.fields import Boxes, Class
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.formats.record import class_name
 from convert.job import Job
 from convert.output.workspace import APPENDS, Workspace
 from convert.plan import Shard
-from convert.run import source
-from convert.run.added_fields import with_added_fields
-from convert.run.begin import choose_strategy, new_record, records_per_shard
+from convert.run.begin import (
+    check_columns,
+    choose_strategy,
+    located,
+    new_record,
+    open_source,
+    records_per_shard,
+)
 from convert.run.cluster import Cluster
 from convert.run.difference import NONE, Difference, compare
 from convert.run.identity import changed_settings, identify, stored_settings
 from convert.run.machine import Task
 from convert.run.replaced import renumbered
-from convert.run.resolve import Conversion, resolve
+from convert.run.resolve import Conversion
 from convert.run.sample import Sample
-from convert.run.split_checks import refuse_shared_names
 from convert.run.totals import SkipRule
 from convert.system import disk
 
@@ -59,23 +63,18 @@ def open_growth(job: Job, workspace: Workspace) -> Growth:
             "images to a dataset of their own, and merge that in."
         )
     workspace.check_published()
-    with without_doubts() if old.defaults_of else contextlib.nullcontext():
-        entries, root = source.load(job, is_older=bool(old.defaults_of))
-        entries = _as_stored(job, entries, old, shown)
-        conversion = with_added_fields(resolve(job, entries, root, old.chosen))
+    as_stored = partial(_as_stored, job, old, shown)
+    conversion = open_source(job, old.stored_run(), as_stored)
     _check_settings(job, conversion, old, shown)
-    settings, entries, root = conversion
-    if entries.groups or job.split_column or "split_column" in entries.guessed:
-        refuse_shared_names(settings.sharding, entries)
-    root.check(entries)
-    conversion = conversion._replace(entries=root.locate(entries, settings.runtime.read_order))
+    check_columns(job, conversion)
+    entries = (conversion := located(conversion)).entries
     has_folders = job.list_file is None and entries.unit != "record"
     difference = compare(conversion, workspace, has_folders)
     _check_labels(job, entries, difference, shown)
     return _planned(conversion, difference, old)
 
 
-def _as_stored(job: Job, entries: Entries, old: Manifest, shown: str) -> Entries:
+def _as_stored(job: Job, old: Manifest, shown: str, entries: Entries) -> Entries:
     """With the dataset's numbers for its classes, and no column that an older release lacked."""
     if old.defaults_of:
         columns = {t: own for t, own in entries.columns.items() if text.utf8(t) in old.schema}
@@ -118,13 +117,14 @@ def _check_labels(job: Job, entries: Entries, difference: Difference, shown: str
     if not len(changed := difference.changed):
         return
     first, field = changed.item(0), entries.label_field
+    stored = difference.stored[difference.records[first]]
     where = f"{entries.describe(first)} has another label than in {shown}"
     if isinstance(field, Class):
-        labels = difference.stored.labels[difference.records[first]], entries.main_classes[first]
+        labels = stored["label"], entries.main_classes[first]
         before, now = (text.show(class_name(field.classes, int(n)) or str(n)) for n in labels)
         where = f"{entries.describe(first)} has the label {now}, but {before} in {shown}"
     where += f" ({text.count(len(changed), 'such image')} in all)."
-    if job.list_file is None and entries.unit != "record" and not difference.files[0].all():
+    if job.list_file is None and entries.unit != "record" and not stored["file"]:
         where += " If it is another picture, with the name of one that has gone, rename it."
     if isinstance(field, Boxes):
         raise ConvertError(f"{where} Boxes must be placed on their images, so {_TO_START_AGAIN}")

@@ -1,33 +1,53 @@
 """The start of the work: its plan and strategy, as decided now or by the run that it resumes."""
 
+import contextlib
 import math
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, log, without_doubts
 from convert.job import Job, resumes
 from convert.options import as_flags
 from convert.output.workspace import Workspace
 from convert.plan import Kept, Shard, draws_splits, make_plan
 from convert.report import dataset_warnings
-from convert.run import split_checks
+from convert.run import source, split_checks
+from convert.run.added_fields import with_added_fields
 from convert.run.cluster import Cluster
 from convert.run.device_trial import best_device
 from convert.run.identity import Identity, RevisedError, check_same
 from convert.run.machine import Strategy, Task
 from convert.run.replaced import Replaced, kept_as_text, kept_from_text
-from convert.run.resolve import Conversion
+from convert.run.resolve import Conversion, resolve
 from convert.run.sample import Sample
 from convert.run.totals import SkipRule
 from convert.system import disk
 from convert.version import VERSION
 
 _USUAL_SHARDS, _FEWEST_IN_A_SHARD = 16, 16
+
+
+def open_source(
+    job: Job, stored: dict[str, Any], renumber: Callable[[Entries], Entries]
+) -> Conversion:
+    """Read the source and settle the options, as the `stored` run did if there was one."""
+    is_older = bool(stored.get("defaults_of"))
+    with without_doubts() if is_older else contextlib.nullcontext():
+        entries, root = source.load(job, is_older)
+        return with_added_fields(resolve(job, renumber(entries), root, stored.get("chosen")))
+
+
+def check_columns(job: Job, conversion: Conversion) -> None:
+    """Those of splits and groups."""
+    settings, entries, _ = conversion
+    if job.split_column or "split_column" in entries.guessed or entries.groups:
+        split_checks.refuse_shared_names(settings.sharding, entries)
 
 
 def begin(
@@ -105,14 +125,19 @@ def new_record(
     }
 
 
-def locate(conversion: Conversion) -> Sample:
+def located(conversion: Conversion) -> Conversion:
     """Check that the entries are in the root, and make ready to read them."""
     settings, entries, root = conversion
     root.check(entries)
-    entries = root.locate(entries, settings.runtime.read_order)
+    return conversion._replace(entries=root.locate(entries, settings.runtime.read_order))
+
+
+def locate(conversion: Conversion) -> Sample:
+    """The same for a whole run, which first hears what is doubtful about its source."""
+    settings, entries, _ = conversion = located(conversion)
     is_shuffled, no_label = settings.sharding.shuffle, settings.options["label"] is False
     dataset_warnings.before_run(settings.format, entries, is_shuffled, no_label)
-    return Sample(conversion._replace(entries=entries))
+    return Sample(conversion)
 
 
 def records_per_shard(sample: Sample) -> int | None:

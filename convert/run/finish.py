@@ -1,7 +1,7 @@
 """Putting finished shards together as a dataset. Every step can be done again after a crash."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -20,12 +20,11 @@ from convert.options import flag
 from convert.output import attempts, checkpoint
 from convert.output.destination import Destination
 from convert.output.workspace import Workspace
-from convert.plan import Shard, split_numbers
+from convert.plan import Shard
 from convert.report import dataset_warnings
-from convert.run import dropped
+from convert.run import dropped, index
 from convert.run.identity import without_local_paths
 from convert.run.machine import Task
-from convert.run.replaced import SplitRecord, keys_of
 from convert.run.resolve import Conversion
 from convert.run.tally import Finished, Tally, with_nulls
 from convert.stats import DROPPED_BY, RecordStats, mask_kind
@@ -33,18 +32,16 @@ from convert.stats import DROPPED_BY, RecordStats, mask_kind
 
 def finish(task: Task, destination: Destination, workspace: Workspace) -> Manifest:
     tally, entries, record = Tally(), task.shards[0].entries, workspace.record()
-    has_splits = task.shards[0].split != task.shards[-1].split
-    for done in finished_shards(task):
+    for done in (shards := list(finished_shards(task))):
         destination.add(task.settings.format, *done)
         tally.shards.append(done.entry)
-        tally.count(done, has_splits)
+        tally.count(done)
     _check_written(tally.stats)
     dataset_warnings.after_run(entries.origin, tally.total())
     files = left_out_files(tally, task.shards)
-    if has_splits and not record.get("defaults_of"):
-        known = SplitRecord(keys_of(entries), split_numbers(task.shards), tally.file_table())
-        files[manifest.SPLITS] = known.encode()
     content = describe(tally, task.conversion, record)
+    if not record.get("defaults_of"):
+        files[manifest.INDEX] = index.encode(content, index.of_shards(shards, list(tally.stats)))
     return commit(content, files, tally, task.conversion, destination, workspace)
 
 
@@ -57,7 +54,7 @@ def finished_shards(task: Task) -> Iterator[Finished]:
         yield Finished(shard, saved, folder)
 
 
-def left_out_files(tally: Tally, plan: Sequence[Shard]) -> dict[str, list[bytes]]:
+def left_out_files(tally: Tally, plan: Sequence[Shard]) -> dict[str, Iterable[bytes]]:
     if not tally.total().dropped:
         return {manifest.SKIPPED: [HEADER, *tally.left_out]}
     bad, unwanted = dropped.separate(tally.left_out, plan)
@@ -84,7 +81,7 @@ def describe(tally: Tally, conversion: Conversion, record: dict[str, Any]) -> Ma
 
 def commit(
     content: Manifest,
-    files: dict[str, list[bytes]],
+    files: dict[str, Iterable[bytes]],
     tally: Tally,
     conversion: Conversion,
     destination: Destination,

@@ -29,29 +29,28 @@ from convert.output.shard import DROP_MARK
 from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.report import dataset_warnings
-from convert.run import finish
+from convert.run import finish, index
 from convert.run.append import Growth, index_of, is_one_store
+from convert.run.index import Rows, published_parts
 from convert.run.machine import Task
-from convert.run.replaced import SplitRecord, keys_of, published_parts
 from convert.run.tally import Finished, Tally
 from convert.stats import RecordStats
 
 
 def finish_growth(
-    growth: Growth, task: Task, destination: Destination, workspace: Workspace
+    growth: Growth, task: Task, tally: Tally, destination: Destination, workspace: Workspace
 ) -> Manifest | None:
-    """None if OUT would hold the same records as it does."""
+    """`tally` is of the old records. None if OUT would hold the same ones as it does."""
     (conversion, difference, _, numbers), old = growth, workspace.published
     new, kind = list(finish.finished_shards(task)), task.settings.format
     growing = {done.shard.split for done in new if done.saved.stats.written}
     if not (growing or len(difference.changed)):
         return None
-    tally, fresh = Tally.of(old, workspace), RecordStats()
-    for number, split in enumerate(difference.split_names):
+    fresh, rows = RecordStats(), _index_rows(growth, new)
+    for split in difference.split_names:
         tally.stats.setdefault(split, RecordStats())
-        tally.files[split].append(difference.files[0, difference.files[1] == number])
     for done in new:
-        tally.count(done, has_splits=len(difference.split_names) > 1)
+        tally.count(done)
         fresh.add(done.saved.stats, pixels=False)
     dataset_warnings.after_run(conversion.entries.origin, fresh)
     _count_copies(growth, tally)
@@ -78,11 +77,10 @@ def finish_growth(
     destination.carry(lambda name: names.get(name, name if _store_of(name) in stores else None))
 
     files = finish.left_out_files(tally, [_whole(growth)])
-    if len(difference.split_names) > 1:
-        files[manifest.SPLITS] = _split_record(growth, tally).encode()
     content = finish.describe(tally, conversion, workspace.record())
     content.next_numbers = numbers
     content.record_bytes = sum(shard.record_bytes or 0 for shard in tally.shards)
+    files[manifest.INDEX] = index.encode(content, rows)
     return finish.commit(content, files, tally, conversion, destination, workspace)
 
 
@@ -112,15 +110,21 @@ def _count_new_labels(growth: Growth, tally: Tally) -> None:
     for at in difference.changed.tolist() if isinstance(label, ClassColumn) else ():
         counts = tally.labels[difference.split_names[difference.splits[at]]]
         counts[growth.conversion.entries.main_classes.item(at)] += 1
-        counts -= Counter([difference.stored.labels.item(difference.records[at])])
+        counts -= Counter([difference.stored["label"].item(difference.records[at])])
 
 
-def _split_record(growth: Growth, tally: Tally) -> SplitRecord:
-    """Also of the images that have left the source."""
-    difference, gone = growth.difference, growth.difference.gone
-    keys = keys_of(growth.conversion.entries), difference.stored.keys[:, gone]
-    splits = np.concatenate([difference.splits, difference.stored.splits[gone]])
-    return SplitRecord(np.concatenate(keys, axis=1), splits, tally.file_table())
+def _index_rows(growth: Growth, new: list[Finished]) -> list[Rows]:
+    """In each split, the new records follow the old ones."""
+    entries, difference = growth.conversion.entries, growth.difference
+    stored, places = difference.stored.copy(), difference.records[difference.changed]
+    changed = index.of_entries(entries, difference.changed)
+    for name in ("keys", "label"):
+        stored[name][places] = changed[name]
+    rows = np.concatenate([stored, *index.of_shards(new, difference.split_names)])
+    count = len(stored) + sum(done.saved.stats.written for done in new)
+    copies = index.of_entries(entries, indices := np.array(list(difference.copies), np.uint32))
+    copies["split"] = difference.splits[indices]
+    return [rows[np.argsort(rows["split"][:count], kind="stable")], rows[count:], copies]
 
 
 class _Rewriter:

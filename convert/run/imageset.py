@@ -6,11 +6,12 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from convert import formats, text
-from convert.errors import ConvertError, UsageError, collected, explained, log, without_doubts
+from convert.errors import ConvertError, UsageError, collected, explained, log
 from convert.fields import CAPTION, Field, Mask, Pair, Text
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
@@ -20,22 +21,18 @@ from convert.output.workspace import APPENDS, Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
-from convert.run import copies, machine, source, space, user_function
-from convert.run.added_fields import with_added_fields
-from convert.run.append import begin_growth, open_growth
-from convert.run.begin import begin
+from convert.run import copies, machine, space, user_function
+from convert.run.begin import begin, check_columns, open_source
 from convert.run.cluster import Cluster, connect, import_ray
 from convert.run.finish import finish
-from convert.run.grown import finish_growth
 from convert.run.identity import Identity, identify
 from convert.run.machine import Task
 from convert.run.pools import check_device
 from convert.run.replaced import Replaced, renumbered
-from convert.run.resolve import Conversion, resolve
+from convert.run.resolve import Conversion
 from convert.run.resume import Output, workspace_for
 from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
-from convert.run.split_checks import refuse_shared_names
 from convert.run.tally import Tally
 from convert.run.totals import RunTotals
 from convert.system import disk, resources
@@ -88,20 +85,15 @@ def open_job(
     job: Job, stored: dict[str, Any] | None = None, replaced: Replaced | None = None
 ) -> tuple[Conversion, Identity]:
     """`stored` is the run that it resumes, and `replaced` the dataset that it overwrites."""
-    earlier, defaults_of = ((stored or {}).get(key) for key in ("chosen", "defaults_of"))
-    with without_doubts() if defaults_of else contextlib.nullcontext():
-        entries, root = source.load(job, is_older=bool(defaults_of))
-        if replaced:
-            entries = replaced.numbered(entries)
-        elif stored:
-            entries = renumbered(entries, stored.get("classes") or ())
-        conversion = with_added_fields(resolve(job, entries, root, earlier))
+    defaults_of, classes = ((stored or {}).get(key) for key in ("defaults_of", "classes"))
+    renumber = replaced.numbered if replaced else partial(renumbered, first=classes or ())
+    conversion = open_source(job, stored or {}, renumber)
     if stored and defaults_of:
         entries, settings = as_begun(stored, conversion.entries), conversion.settings
         schema = entries.schema(settings.schema.policy)
-        conversion = Conversion(settings._replace(schema=schema), entries, root)
-    elif not stored and (job.split_column or "split_column" in entries.guessed or entries.groups):
-        refuse_shared_names(conversion.settings.sharding, conversion.entries)
+        conversion = Conversion(settings._replace(schema=schema), entries, conversion.root)
+    elif not stored:
+        check_columns(job, conversion)
     return conversion, identify(conversion, defaults_of)
 
 
@@ -171,6 +163,9 @@ def _convert(
 
 
 def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, Figures]:
+    from convert.run.append import begin_growth, open_growth  # Most runs need neither.
+    from convert.run.grown import finish_growth
+
     output, old = Output(job, workspace), workspace.published
     output.check_growth()
     growth = open_growth(job, workspace)
@@ -183,14 +178,14 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
         task, sample = begin_growth(job, growth, workspace, cluster)
         (destination := output.destination(begun=True)).recover()
         totals = RunTotals(task.settings, growth.conversion.entries, task.skip_rule)
-        totals.stats.shapes = Tally.of(old, workspace).total().shapes
+        totals.stats.shapes = (tally := Tally.of(old, workspace)).total().shapes
         try:
             if task.shards:
                 with retrying_skips(task, workspace):
                     figures |= _run(task, sample, totals, cluster, progress)
             shutil.rmtree(task.strategy.scratch, ignore_errors=True)
             with disk.writing(workspace.folder):
-                content = finish_growth(growth, task, destination, workspace)
+                content = finish_growth(growth, task, tally, destination, workspace)
         except BaseException as error:
             _keep_or_clear(error, task, workspace, totals)
             raise

@@ -22,7 +22,7 @@ from convert.run.identity import Identity, check_same
 from convert.run.resolve import Conversion
 from convert.system import disk
 
-_SIDE_FILES = (manifest.NAME, manifest.SKIPPED, manifest.DROPPED, manifest.SPLITS, manifest.LABELS)
+_SIDE_FILES = (manifest.NAME, manifest.SKIPPED, manifest.DROPPED, manifest.INDEX, manifest.LABELS)
 _ADD_OVERWRITE = "Add --overwrite to replace it."
 
 

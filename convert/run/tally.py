@@ -43,6 +43,9 @@ class Finished(NamedTuple):
         shard, saved = self.shard, self.saved
         return ShardEntry.of(shard.path, shard.split, saved.stats, saved.finished or {})
 
+    def file_hashes(self) -> NDArray[np.uint64]:
+        return file_hashes(self.folder, self.saved)
+
 
 class Tally:
     """What a dataset holds, split by split. The mean is the first split's."""
@@ -53,8 +56,6 @@ class Tally:
         self.labels = defaultdict[str | None, Counter[int]](Counter)
         self.left_out: list[bytes] = []
         """The rows of skipped.tsv and dropped.tsv."""
-        self.files = defaultdict[str | None, list[NDArray[np.uint64]]](list)
-        """The hashes of the source's files, where there are several splits."""
 
     @classmethod
     def of(cls, content: Manifest, workspace: Workspace) -> Self:
@@ -76,15 +77,13 @@ class Tally:
                     raise DamageError(f"the mean of {workspace.shown} is damaged.") from None
         return tally
 
-    def count(self, done: Finished, has_splits: bool) -> None:
+    def count(self, done: Finished) -> None:
         (shard, saved, folder), label = done, done.shard.entries.label
         stats = self.stats[shard.split]
         stats.add(saved.stats, pixels=shard.split == next(iter(self.stats)))
         self.left_out.append(skipped_rows(folder, saved))
         if isinstance(label, ClassColumn | VectorColumn):
             self.labels[shard.split] += _as_labelled(label.main_classes[shard.order], saved.stats)
-        if has_splits:
-            self.files[shard.split].append(file_hashes(folder, saved))
 
     def total(self) -> RecordStats:
         total = RecordStats()
@@ -108,13 +107,6 @@ class Tally:
                 for name, own in self.stats.items()
             }
         return content
-
-    def file_table(self) -> NDArray[np.uint64]:
-        """As `SplitRecord.files`."""
-        parts = [(own, at) for at, name in enumerate(self.stats) for own in self.files[name]]
-        table = np.concatenate([[own, np.full_like(own, at)] for own, at in parts], axis=1)
-        hashes, lasts = np.unique(table[0, ::-1], return_index=True)
-        return np.array([hashes, table[1, ::-1][lasts]])
 
 
 def with_nulls(entries: Entries) -> list[str]:

@@ -225,7 +225,7 @@ def status_of(*words, **options):
 def content(out):
     """The same as `outcome`, for any format. It also proves the checksums."""
     assert convert.verify(out, workers=1).faults == []
-    files = ("manifest.json", "skipped.tsv", "mean.binaryproto")
+    files = ("manifest.json", "skipped.tsv", "hashes.bin", "mean.binaryproto")
     return {name: (out / name).read_bytes() for name in files if (out / name).exists()}
 
 

@@ -222,7 +222,8 @@ def test_a_file_whose_name_the_new_dataset_needs_is_kept_under_another(photos, t
 def test_caffes_own_store_is_replaced_and_what_lies_beside_it_stays(photos, tmp_path):
     add(out := write_lmdb(tmp_path / "out", [(b"key", b"value")]), ADDED)
     convert.merge([source := make(photos, tmp_path / "source")], out, overwrite=True)
-    assert (records(out), files_in(out)) == (records(source), files_in(source) | set(ADDED))
+    files = files_in(source) - {"hashes.bin"}
+    assert (records(out), files_in(out)) == (records(source), files | set(ADDED))
 
 
 @pytest.mark.parametrize("way", ["list", "link"])

@@ -19,6 +19,8 @@ import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
 from convert.dataset.records import open_records
+from convert.output.workspace import Workspace
+from convert.run import index
 
 SHARES = {"train": 0.6, "val": 0.4}
 KINDS = {
@@ -138,7 +140,7 @@ def test_a_copy_of_a_stored_file_enters_no_other_split(tmp_path, has_hashes):
     if has_hashes:  # Then even files that have gone are known.
         shutil.rmtree(job.root)
     else:
-        (job.out / "splits.bin").unlink()
+        (job.out / "hashes.bin").unlink()
     copies = {f"bee/{n}-{copy}.jpg": jpeg(n) for n in range(14) for copy in range(4)}
     write(job.root, copies | {"cat/new.jpg": jpeg(99)})
     result = run(job, append=True)
@@ -310,11 +312,74 @@ def test_turi_sees_all_of_it(tmp_path):
 
 
 @pytest.mark.parametrize("split", [SHARES, None])
-def test_another_picture_with_the_name_of_one_that_has_gone_is_added(tmp_path, split):
-    run(job := job_of(tmp_path, label=False, split=split))
+def test_files_of_one_name_are_told_apart_by_their_bytes(tmp_path, split):
+    write((job := job_of(tmp_path, split=split)).root, {"cat/2.jpg": jpeg(40)})
+    run(job)
     (job.root / "bee/0.jpg").unlink()
-    write(job.root, {"later/0.jpg": jpeg(50)})
+    write(job.root, {"ant/0.jpg": jpeg(50)})
+    result = run(job, append=True)
+    assert (result.added, result.gone) == (1, 1)
+    for old, new in ("bee", "fly"), ("cat", "gnu"):
+        (job.root / new).mkdir()
+        (job.root / old / "2.jpg").rename(job.root / new / "2.jpg")
+    before, result = held(job.out), run(job, append=True, relabel=True)
+    assert (result.added, result.relabelled) == (0, 2)
+    assert held(job.out)["gnu/2.jpg"][3] == before["cat/2.jpg"][3]
+
+
+def test_no_stored_shard_is_read(tmp_path):
+    run(job := job_of(tmp_path, split=SHARES))
+    for shard in job.out.glob("*.tar"):
+        shard.write_bytes(bytes(shard.stat().st_size))
+    write(job.root, photos([20]))
     assert run(job, append=True).added == 1
+
+
+@pytest.mark.parametrize("fault", ["flipped", "cut", "stale", "missing"])
+def test_an_index_that_is_not_right_is_not_trusted(tmp_path, fault):
+    run(job := job_of(tmp_path))
+    stale = (path := job.out / "hashes.bin").read_bytes()
+    write(job.root, photos([20]))
+    run(job, append=True)
+    sound = path.read_bytes()
+    flipped = sound[:100] + bytes([sound[100] ^ 1]) + sound[101:]
+    path.unlink()
+    if content := {"flipped": flipped, "cut": sound[:-42], "stale": stale}.get(fault):
+        path.write_bytes(content)
+    write(job.root, photos([21]))
+    result = run(job, append=True)
+    assert (result.added, result.gone, len(held(job.out))) == (1, 0, 14)
+    assert "records themselves are read" in result.warnings[0]
+    assert run(job, append=True).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "labels"),
+    [
+        ("lmdb", {}, [{"y": n % 3} for n in range(5)]),
+        ("lmdb", {"multi_label": True}, [{"y": n / 3 - 1, "z": n % 2} for n in range(5)]),
+        ("tfrecord", {"tags": " "}, [{"y": tags} for tags in ("a b", "a", "b", "a b", "b")]),
+        (
+            "webdataset",
+            {},
+            [{"y": y, "xmin": 5, "ymin": 6, "xmax": 15, "ymax": 18} for y in "abbac"],
+        ),
+    ],
+    ids=["class", "vector", "tags", "boxes"],
+)
+def test_the_index_says_what_the_records_do(tmp_path, to, options, labels):
+    job = job_of(tmp_path, to, split=SHARES, label_column=[*{"y", "z"} & {*labels[0]}], **options)
+    rows = [{"file": name} | labels[n % 5] for n, name in enumerate(photos(range(12)))]
+    (job.root / "cat/3.jpg").write_bytes(b"It is skipped.")
+    run(job, list_file=rows[:8])
+    if to != "webdataset":
+        rows[0] |= labels[1]
+    run(job, list_file=rows, append=True, relabel=True)
+    saved, read = (method(Workspace(job.out)) for method in (index.saved, index.of_records))
+    assert (len(saved), len(read), np.count_nonzero(saved["file"])) == (12, 11, 11)
+    assert len(set(read["label"])) > 2
+    for column in ("keys", "label", "split"):
+        assert np.array_equal(saved[column][:11], read[column])
 
 
 @pytest.mark.parametrize("source", ["in.tar", "in.tar.gz", "parquet"])

@@ -64,7 +64,7 @@ def test_images_keep_their_splits_and_classes_their_numbers(job, options, has_re
     relabel(job)
     for folder, numbers in (("bee", range(30, 34)), ("ant", range(40, 44))):
         if not has_record:
-            (job.out / "splits.bin").unlink()
+            (job.out / "hashes.bin").unlink()
         add(job.root, folder, numbers)
         assert splits(found := run(job)) == splits(first)
     assert manifest(job.out)["classes"] == ["cat", "dog", "bee", "ant"]
@@ -100,12 +100,12 @@ def test_a_bucket_gives_what_a_folder_does(job, s3, tmp_path, has_record):
     for out in (url, job.out):
         convert.convert_imageset(replace(job, out=out))
     if not has_record:
-        s3.client.rm_file(f"{url}/splits.bin")
+        s3.client.rm_file(f"{url}/hashes.bin")
     relabel(job)
     add(job.root, "ant", range(12, 24), first_name=100)
     for out in (url, job.out):
         convert.convert_imageset(replace(job, out=out))
-    for name in ("manifest.json", "dropped.tsv", "splits.bin"):
+    for name in ("manifest.json", "dropped.tsv", "hashes.bin"):
         assert s3.client.cat_file(f"{url}/{name}") == (job.out / name).read_bytes()
 
 
@@ -166,7 +166,7 @@ def test_files_of_one_name_are_told_apart_by_their_bytes_or_else_it_stops(job):
     assert splits(run(job), first) == splits(first, first)
     for old, new in (("gnu", "emu"), ("hen", "fox")):
         (job.root / old).rename(job.root / new)
-    (job.out / "splits.bin").unlink()
+    (job.out / "hashes.bin").unlink()
     with pytest.raises(ConvertError, match=r"several images that have gone.*--seed 1"):
         run(job)
     assert len(run(job, seed=1)) == 48

@@ -92,9 +92,8 @@ class Merge:
         """With the output's numbers for its classes."""
         entries, field = list_records(records).entries, self._schema.label
         label = entries.label
-        if label and field and field.classes != (own := entries.classes):
-            table = np.array([*(field.number_of[name] for name in own), -1], np.int32)
-            label = label.renumbered(table, field.classes)
+        if label and field and field.classes != entries.classes:
+            label = label.numbered_as(field.classes)
         return replace(entries, label=label, keys=entries.keys if keeps_keys else None)
 
 
