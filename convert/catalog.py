@@ -36,8 +36,6 @@ class FormatInfo:
     """The folder in OUT that holds a shard. It may depend on the {split} and the {shard}."""
     has_shards: bool = True
     """If not, its consumer reads each split from one file."""
-    shards_share_index: bool = False
-    """A shard can be read only beside the others of its split."""
     suffix: str = ""
     """The extension of a shard that is a file."""
     other_endings: tuple[str, ...] = ()
@@ -157,7 +155,6 @@ _ROWS = (
         "convert.formats.sframe.format:SFrame",
         markers=("dir_archive.ini",),
         shard_folder="{split}",
-        shards_share_index=True,
         encodings=_JPEG_OR_PNG,
         encoded_by_default=True,
         tolerant_consumer=True,

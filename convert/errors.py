@@ -56,6 +56,18 @@ class DamageError(ConvertError):
     """Stored data is missing, or is not what was written."""
 
 
+class TakenError(ConvertError):
+    """The work is finished and kept, but something else has its place."""
+
+
+class BusyError(ConvertError):
+    """Another run is writing the same output."""
+
+
+class StorageError(ConvertError):
+    """A store refused a request, or kept failing. That says nothing of the data."""
+
+
 class BadImageError(Exception):
     """One image cannot be converted. The message is the reason, as skipped.tsv gives it."""
 

@@ -365,11 +365,6 @@ def _check_combinations(job: Job) -> None:
         raise UsageError("--encode-type stores image files, and --noencoded pixels. Drop one.")
     if job.read_order == "disk" and is_url(job.root):
         raise UsageError("--read-order disk needs files on a disk, and ROOT is a URL.")
-    if is_object_storage(job.out) and (job.cluster is not None or job.only_shard is not None):
-        raise UsageError(
-            "--cluster and --only-shard need OUT on a disk that every machine shares. Drop them, "
-            "or upload the dataset afterwards."
-        )
     root = re.sub(r"^(\w+::)*s3a?://", "s3://", os.fspath(job.root)).rstrip("/")
     lies_inside = is_object_storage(job.out) and str(job.out).rstrip("/").startswith(f"{root}/")
     if lies_inside and job.list_file is None:

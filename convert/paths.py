@@ -28,6 +28,11 @@ def stored_location(given: PathLike) -> str:
     return location and os.path.abspath(location)
 
 
+def real_path(path: Path) -> Path:
+    """Without links, of which a URL has none. `resolve` would raise at a loop of them."""
+    return path if is_url(path) else Path(os.path.realpath(path))
+
+
 def expand_home(path: Any) -> Any:
     """Expand `~` as a shell would."""
     if (expanded := os.path.expanduser(path)) == os.fspath(path):

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 from convert.system import process
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python a thousand times.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test may look for real credentials there.
 os.register_at_fork(after_in_child=faulthandler.disable)  # Some children are made to crash.
 tqdm.tqdm.monitor_interval = 0  # Or its thread would outlive the first bar.
 cv2.setNumThreads(0)  # Its pool of threads would not survive a fork.

@@ -13,7 +13,7 @@ from convert.cli.job_options import OPTIONS, job_fields
 from convert.commands.audit import SOURCE_OPTIONS
 from convert.errors import ConvertError, UsageError, log
 from convert.job import MAX_WORKERS
-from convert.paths import is_object_storage, local_path
+from convert.paths import local_path
 from convert.report.report_files import write_in_place
 from convert.report.summary import summary
 from convert.system import resources
@@ -65,17 +65,14 @@ def inspect(dataset: str, sheet: str | None, **options: bool) -> None:
       convert inspect train_lmdb
       convert inspect --sheet look.png photos.sframe
 
-    DATASET may also be a recipe's output folder, or an s3:// URL. With a manifest the answer comes
+    DATASET may also be a recipe's output folder, or a URL. With a manifest the answer comes
     at once. Without one, every record's label and shape is read.
     """
     from convert.commands.inspect import as_text, gather_one
     from convert.dataset import named
 
-    if sheet is not None:
-        if (path := Path(local_path("--sheet", sheet))).suffix.lower() != ".png":
-            raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
-        if is_object_storage(dataset):
-            raise UsageError("--sheet needs the dataset on a disk. Copy it there first.")
+    if sheet is not None and (path := Path(local_path("--sheet", sheet))).suffix.lower() != ".png":
+        raise UsageError(f"--sheet is {sheet!r}. Give a name that ends in .png.")
     facts = {}
     for one in named.datasets(dataset):
         facts[one.split] = gather_one(one, show_progress=not is_quiet())

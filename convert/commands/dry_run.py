@@ -8,7 +8,7 @@ import time
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from convert.entries import random_runs
 from convert.errors import UsageError, collected, explained, log
 from convert.job import Job, prints_report, report_paths
 from convert.metrics import Metrics, Status
-from convert.output.workspace import Workspace
+from convert.output.bucket import Bucket
 from convert.paths import is_object_storage
 from convert.report import verdict
 from convert.report.dataset_warnings import ShapeWatch
@@ -31,6 +31,7 @@ from convert.run.machine import Strategy, Task, convert_shards
 from convert.run.pools import choose_workers, choose_writers
 from convert.run.sample import InMemory, Sample
 from convert.run.totals import RunTotals
+from convert.storage.remote_path import retrying_for
 from convert.storage.root import Found
 from convert.system import disk, resources
 from convert.workers.batch import Locator
@@ -51,9 +52,13 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         raise UsageError("--dry-run predicts a whole conversion. Drop it, or --append.")
     check_machine(job)
     # It works on the job's own disks, since they may be the limit.
-    out_disk = disk.nearest_existing(Path(os.path.realpath(job.out)).parent)
+    bucket = Bucket(job.out, job.retry_seconds) if is_object_storage(job.out) else None
+    beside = Path(os.path.realpath(job.out)).parent
+    out_disk = disk.nearest_existing(
+        Path(job.scratch or gettempdir()).absolute() if bucket else beside
+    )
     scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
-    with collected() as warnings, disk.writing(out_disk):
+    with collected() as warnings, disk.writing(out_disk), retrying_for(job.retry_seconds):
         sample = begin.locate(open_job(job)[0])
         if sample.entries.attached and sample.read_order != "list":
             titles = " and ".join(map(text.show, sample.entries.attached))
@@ -63,15 +68,21 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
         metrics = predicted.metrics
         with TemporaryDirectory(prefix=_PREFIX, dir=out_disk) as folder:
             strategy = begin.choose_strategy(sample, Path(folder))
-            trial = _trial(sample, strategy)
+            trial, shards = _trial(sample, strategy)
             seconds = time.monotonic() - started
             if strategy.read_order != "list":
                 with disk.writing(scratch_disk):
                     locator, scratch = _time_sweep(sample, strategy, scratch_disk, metrics)
             seconds += metrics.seconds.sweep_read + metrics.seconds.sweep_write
             converting, output = _time_converting(trial, sample, locator, predicted)
+            on_disk = output
+            if bucket:
+                writers = len(trial.shards)
+                uploading = output / bucket.upload_rate(Path(folder), output // shards, writers)
+                converting = _with_uploads(converting, uploading, writers / shards, metrics)
+                on_disk = min(output, 2 * writers * output // shards)
         for what, size, place in (
-            ("the output needs", output, out_disk),
+            ("the output needs", on_disk, out_disk),
             ("the buckets need", scratch, scratch_disk),
         ):
             if lack := disk.lack_of_room(place, what, size):
@@ -103,22 +114,30 @@ def _check(job: Job, price_per_hour: float | None) -> None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
     if any(map(is_html, report_paths(job))):
         raise UsageError("a dry run has no HTML report. Give --report a .json file.")
-    if is_object_storage(job.out):
-        raise UsageError("a dry run does not time uploads. Give it a folder on a disk as OUT.")
-    resume.check_side_files(job, Workspace(job.out), source.inputs(job))
+    resume.check_side_files(job, resume.workspace_for(job), source.inputs(job))
 
 
-def _trial(sample: Sample, strategy: Strategy) -> Task:
-    """As many shards as the real run would write at once, cut from all over its plan."""
+def _trial(sample: Sample, strategy: Strategy) -> tuple[Task, int]:
+    """As many shards as the real run would write at once, cut from all over its plan, and the
+    number of shards in that."""
     begin.announce(sample, per_shard := begin.records_per_shard(sample))
     shards, _ = begin.checked_plan(sample, per_shard)
     space.check_file_sizes(sample, shards)
     order = random_runs(np.concatenate([shard.order for shard in shards]), 4)
     workers = choose_workers(sample.settings.runtime.workers)
     parts = np.array_split(order, choose_writers(workers, len(shards)))
-    shards = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
+    own = [replace(shard, order=part) for shard, part in zip(shards, parts, strict=False)]
     lenient = sample.settings.with_runtime(on_error="skip")
-    return Task(lenient, sample.root, strategy, shards, strategy.scratch / "work")
+    return Task(lenient, sample.root, strategy, own, strategy.scratch / "work"), len(shards)
+
+
+def _with_uploads(converting: float, uploading: float, alone: float, predicted: Metrics) -> float:
+    """The two go on side by side, but for the share that is done `alone`: the first shards'
+    converting, or the last ones' upload. As in a run, the uploads count as the disk's time."""
+    total = max(converting, uploading) + alone * min(converting, uploading)
+    predicted.seconds.disk = max(predicted.seconds.disk, uploading)
+    predicted.seconds.converting += total - converting
+    return total
 
 
 def _time_sweep(

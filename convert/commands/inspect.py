@@ -15,6 +15,7 @@ from convert.fields import Vector
 from convert.formats.manifest import Manifest, class_counts
 from convert.job import foreign_options
 from convert.options import as_flags
+from convert.paths import is_url
 from convert.system import resources
 
 if TYPE_CHECKING:
@@ -42,11 +43,10 @@ class _Counts:
 def gather_one(dataset: NamedDataset, show_progress: bool) -> _Facts:
     info = dataset.info
     found = gather(info, show_progress)
-    spelled = dataset.remote.with_urls if dataset.remote else str
     if missing := [store.path for store in info.stores if not store.path.exists()]:
-        first = spelled(text.show(missing[0]))
+        first = text.show(missing[0])
         log.warning(f"{text.count(len(missing), 'shard')} missing. The first is {first}.")
-    elif info.manifest and info.manifest.boxes is not None and not dataset.remote:
+    elif info.manifest and info.manifest.boxes is not None and not is_url(info.folder):
         try:
             boxes = _count(info, show_progress)[1].boxes  # Not the list's, as a crop drops some.
             found["box_counts"] = dict(sorted(boxes.items())) or None

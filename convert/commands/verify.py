@@ -13,7 +13,7 @@ from convert.commands.parallel import Beat, Failure
 from convert.dataset import checks, named
 from convert.dataset.find import DatasetInfo, describe_fault, unreadable
 from convert.dataset.named import NamedDataset
-from convert.errors import BadImageError, ConvertError, UsageError, explained, require
+from convert.errors import BadImageError, ConvertError, StorageError, UsageError, explained, require
 from convert.fields import Mask
 from convert.formats.checksum import CheckTask, Expected, Sum
 from convert.paths import PathLike
@@ -40,7 +40,7 @@ class Verification:
 
 @explained()
 def verify(path: PathLike, *, decode: bool = False, workers: int | None = None) -> Verification:
-    """Check a dataset, a part of one, or a recipe's folder, on a disk or at an s3:// URL.
+    """Check a dataset, a part of one, or a recipe's folder, on a disk or at a URL.
 
     Damage is a result. Raises ConvertError if there is no dataset, or it cannot be reached.
     """
@@ -59,29 +59,13 @@ def _verify_all(path: PathLike, decode: bool, workers: int) -> Verification:
 def verify_one(
     dataset: NamedDataset, decode: bool, workers: int, show_progress: bool
 ) -> Verification:
-    info, remote = dataset.info, dataset.remote
-    if remote is None:
-        return _verify(info, _index_files(info), decode, workers, show_progress)
-    remote.fetch_side_files(every=decode)
-    faults = _check_checksums(info, _index_files(info), workers, False)
-    total, done, size = sum(store.written or 0 for store in info.stores), 0, info.size()
-    with Progress(total, 0, show_progress) as progress:
-        for part in remote.parts(readable=decode):
-            found = _verify(part, [], decode, workers, False)
-            faults += found.faults
-            progress.update(done := done + found.records, 0, size * done // max(1, total))
-    return Verification(total, list(map(remote.with_urls, faults)))
-
-
-def _verify(
-    info: DatasetInfo, files: list[Expected], decode: bool, workers: int, show_progress: bool
-) -> Verification:
+    info = dataset.info
     if info.format.package:
         require(info.format.package, info.format.title, info.format.package, info.format.name)
     faults = []
     if info.manifest or info.format.mapped:  # Decoding alone does not check LMDB's tree.
         stores = [expected for store in info.stores for expected in checks.expectations(store)]
-        faults = _check_checksums(info, stores + files, workers, show_progress)
+        faults = _check_checksums(info, stores + _index_files(info), workers, show_progress)
     if faults or (info.manifest and not decode):
         return Verification(sum(store.written or 0 for store in info.stores), faults)
     return _decode_all(info, workers, show_progress)
@@ -122,6 +106,8 @@ def _check_checksums(
 def _read_piece(task: tuple[Expected, CheckTask], beat: Beat) -> Sum | Failure:
     try:
         return task[1](beat)
+    except StorageError:
+        raise
     except (ValueError, OSError, ConvertError) as error:
         if getattr(error, "errno", None) == errno.ENOMEM:
             raise unreadable(task[0].path, error) from None
@@ -161,6 +147,8 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
     for store in info.stores:
         try:
             records = Records(info.of_store(store)).prepare()
+        except StorageError:
+            raise
         except ConvertError as error:
             faults.append(str(error))
             continue
@@ -179,6 +167,8 @@ def _decode_all(info: DatasetInfo, workers: int, show_progress: bool) -> Verific
                 records.labels(index)
                 records.read(index, lambda reader, at: reader.image(at).check(*strictness))
                 _check_files(records, index, *strictness)
+            except StorageError:
+                raise
             except ConvertError as error:
                 found.append((index, str(error)))
             beat()

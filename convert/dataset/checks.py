@@ -4,14 +4,15 @@ NumPy and OpenCV are not imported, as that would take as long as checking a giga
 """
 
 from collections.abc import Iterator
+from pathlib import Path
 from pkgutil import resolve_name
 
 from convert import text
 from convert.catalog import FormatInfo
-from convert.dataset.find import DatasetInfo, describe_fault
+from convert.dataset.find import describe_fault, find
 from convert.errors import DamageError
 from convert.formats.checksum import CheckTask, Expected, Sum, to_text
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Store
 
 
 def expectations(store: Store) -> Iterator[Expected]:
@@ -48,8 +49,10 @@ def check_store(kind: FormatInfo, store: Store, read_all: bool) -> None:
             raise DamageError(f"{text.show(expected.path)} is damaged: {fault}.")
 
 
-def check_present(info: DatasetInfo, content: Manifest) -> None:
-    """Raises DamageError if a file of the dataset is gone or has the wrong size."""
+def check_present(dataset: Path) -> None:
+    """Raises DamageError if a file that its manifest names is gone or has the wrong size."""
+    if not (content := (info := find(dataset)).manifest):
+        raise DamageError(f"the manifest of {text.show(dataset)} has gone.")
     for store, shard in zip(info.stores, content.shards, strict=True):
         # LevelDB's files change with use, so a total that is too small is the only sign of a loss.
         is_small = info.of_store(store).size() < (shard.record_bytes or 0)

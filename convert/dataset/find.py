@@ -14,13 +14,15 @@ from convert.catalog import FORMATS, FormatInfo
 from convert.dataset import gaps, patterns
 from convert.dataset.foreign import find_shards, named_shards, refuse_shards
 from convert.dataset.unpacked import compression_of
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, StorageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
-from convert.paths import PathLike, is_url, local_path
+from convert.paths import PathLike, is_url, real_path
+from convert.storage.remote_path import RemotePath, as_path, is_plain_url, retrying_for
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _MOST_LISTED = 10_000
+_PROBE_SECONDS = 1
 _SIDE_SUFFIXES = (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
@@ -73,7 +75,10 @@ class DatasetInfo:
     def files(self) -> list[Path]:
         """The files that hold the records."""
         places = [place for store in self.stores for place in (store.path, store.labels) if place]
-        files = (file for place in places for file in [*place.glob("*")] or [place])
+        if not self.format.markers or any(s.shard and s.shard.file for s in self.stores):
+            return [place for place in places if place.is_file()]
+        patterns = "*", *self.format.markers  # A web server need not list its folders.
+        files = dict.fromkeys(f for place in places for own in patterns for f in place.glob(own))
         return [file for file in files if file.is_file() and file.suffix not in _SIDE_SUFFIXES]
 
     def size(self) -> int:
@@ -83,14 +88,14 @@ class DatasetInfo:
 def format_of(folder: Path) -> FormatInfo | None:
     """The format of a store, going by its file names alone."""
     for kind in FORMATS.values():
-        if kind.markers and all(any(map(Path.is_file, folder.glob(m))) for m in kind.markers):
+        if kind.markers and all(any(f.is_file() for f in folder.glob(m)) for m in kind.markers):
             return kind
     return None
 
 
 def is_dataset(path: PathLike) -> bool:
     if is_url(path):
-        return False
+        return is_plain_url(path) and _is_dataset_at(RemotePath(os.fspath(path)))
     if patterns.is_pattern(place := Path(os.fsdecode(path))):
         return True
     try:
@@ -103,16 +108,35 @@ def is_dataset(path: PathLike) -> bool:
     return False
 
 
+def _is_dataset_at(url: RemotePath) -> bool:
+    """A fault of the store is left for whatever reads the URL next to report."""
+    url.forget()
+    with retrying_for(_PROBE_SECONDS), contextlib.suppress(StorageError):
+        try:
+            return bool(manifest.locate(url) or format_of(url))
+        except StorageError:
+            raise
+        except ConvertError:
+            return manifest.is_ours(url)
+    return False
+
+
 def find(given: PathLike) -> DatasetInfo:
-    path = Path(local_path("the dataset", given))
-    if patterns.is_pattern(path):
+    """At a URL, another program's dataset is found only if it is a store, such as an LMDB."""
+    path = as_path("the dataset", given)
+    if isinstance(path, RemotePath):
+        path.forget()
+    elif patterns.is_pattern(path):
         return _find_pattern(path)
-    place = Path(os.path.realpath(path))
-    if place.name in ("data.mdb", manifest.NAME):
+    if (place := real_path(path)).name in ("data.mdb", manifest.NAME):
         place = place.parent
     if located := manifest.locate(place):
         folder, content, stores = located
+        if isinstance(folder, RemotePath):
+            folder.list_all()
         return DatasetInfo(path, folder, FORMATS[content.format], stores, content)
+    if is_url(place) and any(map(_is_unfinished, (place, *place.parents[:2]))):
+        raise ConvertError(f"{text.show(path)} {UNFINISHED}")  # Its shards come one by one.
     folders = [place] if format_of(place) else _shard_folders(place)
     if kind := next(filter(None, map(format_of, folders)), None):
         others = [] if folders == [place] else sorted(set(place.glob("[!.]*/")) - set(folders))
@@ -124,7 +148,7 @@ def find(given: PathLike) -> DatasetInfo:
         labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
-    if foreign := find_shards(place):
+    if not is_url(place) and (foreign := find_shards(place)):
         folder = place if place.is_dir() else place.parent
         return DatasetInfo(path, folder, foreign.kind, foreign.stores, None, foreign.warnings)
     raise ConvertError(f"{text.show(path)} {_why_not_a_dataset(place)}")
@@ -157,8 +181,7 @@ def find_each(paths: Iterable[PathLike]) -> Iterator[DatasetInfo]:
     indexed: set[Path] = set()
     shards: dict[Path, DatasetInfo] = {}
     for given in paths:
-        path = Path(local_path("the dataset", given))
-        if known := shards.get(Path(os.path.realpath(path))):
+        if known := shards.get(real_path(path := as_path("the dataset", given))):
             yield replace(known, path=path)
             continue
         yield (info := find(given))
@@ -178,8 +201,10 @@ def find_all(given: PathLike) -> list[DatasetInfo]:
 def _find_all(given: PathLike) -> list[DatasetInfo]:
     try:
         return [find(given)]
+    except StorageError:
+        raise
     except ConvertError:
-        folders = sorted(Path(local_path("the dataset", given)).glob("*/"))
+        folders = sorted(as_path("the dataset", given).glob("*/"))
         if not (inner := [folder for folder in folders if manifest.is_ours(folder)]):
             raise
         return list(map(find, inner))
@@ -187,7 +212,9 @@ def _find_all(given: PathLike) -> list[DatasetInfo]:
 
 def find_split(given: PathLike, name: str) -> DatasetInfo:
     found = _find_all(given)
-    if own := next((info for info in found if info.path == Path(given, name)), None):
+    if own := next(
+        (info for info in found if info.path == as_path("the dataset", given) / name), None
+    ):
         return own
     if name in (info := found[0]).splits:
         return replace(info, stores=[store for store in info.stores if store.split == name])
@@ -199,7 +226,7 @@ def find_split(given: PathLike, name: str) -> DatasetInfo:
 
 def describe_fault(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
-        file = Path(error.filename)
+        file = error.filename if isinstance(error.filename, Path) else Path(error.filename)
         return f"{text.show(file.name)} is missing" if file.parent.exists() else "it is missing"
     return errors.explain(error)
 
@@ -210,16 +237,24 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
 
 def _shard_folders(folder: Path) -> list[Path]:
     """For shards without their manifest. Gaps are listed too, so that opening reports them."""
-    names = os.listdir(folder) if folder.is_dir() else []
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     numbers = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
 
 
+def _is_unfinished(out: Path) -> bool:
+    with contextlib.suppress(StorageError):  # A policy may allow nothing beside it.
+        return (out.parent / f"{out.name}.partial").is_dir()
+    return False
+
+
 def _why_not_a_dataset(path: Path) -> str:
-    if path.name.endswith(".partial") or Path(f"{path}.partial").is_dir():
+    if path.name.endswith(".partial") or _is_unfinished(path):
         return UNFINISHED
     if not path.exists():
         return "is missing."
+    if is_url(path):
+        return f"has no {manifest.NAME}. If another program wrote it, copy it to a disk."
     for kind in (kind for kind in FORMATS.values() if kind.manifest_keys):
         if path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}")):
             return f"has no {manifest.NAME}. {kind.title}'s files do not say what shape they hold."

@@ -1,16 +1,15 @@
-"""The datasets that a path or an s3:// URL names: one, or each in a recipe's output folder."""
+"""The datasets that a path or a URL names: one, or each in a recipe's output folder."""
 
+import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from convert import text
 from convert.dataset.find import UNFINISHED, DatasetInfo, find_all
-from convert.paths import PathLike, expand_home, is_object_storage
-
-if TYPE_CHECKING:
-    from convert.dataset.remote import RemoteDataset
+from convert.errors import StorageError
+from convert.paths import PathLike
+from convert.storage.remote_path import as_path
 
 
 class NamedDataset(NamedTuple):
@@ -20,33 +19,21 @@ class NamedDataset(NamedTuple):
     split: str | None
     """Its folder's name, if it is one of a recipe's."""
     info: DatasetInfo
-    remote: "RemoteDataset | None" = None
-    """Set for a dataset at a URL. The files of `info` are then placeholders for its objects."""
 
 
 def datasets(given: PathLike) -> Iterator[NamedDataset]:
-    """A dataset at a URL is valid only until the next one is yielded."""
-    if not is_object_storage(given):
-        for info in find_all(given):
-            split = None if info.path == Path(expand_home(given)) else info.path.name
-            yield NamedDataset(_shown(given, split), split, info)
-        return
-    from convert.dataset import remote
-
-    for split, (place, part) in remote.locate_all(os.fspath(given)).items():
-        with remote.opened(place, part) as dataset:
-            yield NamedDataset(_shown(given, split), split, dataset.info, dataset)
+    for info in find_all(given):
+        split = None if info.path == as_path("the dataset", given) else info.path.name
+        yield NamedDataset(_shown(given, split), split, info)
 
 
 def unfinished_splits(given: PathLike) -> list[str]:
     """A line for each split of a recipe's output folder that is still to be completed."""
-    if is_object_storage(given):
-        from convert.dataset import remote
-
-        folders = remote.partial_folders(os.fspath(given))
-    else:
-        folders = sorted(folder.name for folder in Path(expand_home(given)).glob("*.partial/"))
-    return [f"{_shown(given, name.removesuffix('.partial'))}: it {UNFINISHED}" for name in folders]
+    names = []
+    with contextlib.suppress(StorageError):  # Reading may be all that is allowed.
+        folders = as_path("the dataset", given).glob("*.partial/")
+        names = sorted(folder.stem for folder in folders if folder.is_dir())
+    return [f"{_shown(given, name)}: it {UNFINISHED}" for name in names]
 
 
 def _shown(given: PathLike, split: str | None) -> str:

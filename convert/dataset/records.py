@@ -22,9 +22,10 @@ from convert.formats import cells, manifest
 from convert.formats.base import Reader
 from convert.formats.manifest import Store
 from convert.formats.record import Image, Labels
-from convert.paths import PathLike
+from convert.paths import PathLike, is_url
+from convert.storage.pinned import replaced
+from convert.storage.s3 import in_parallel
 from convert.system import resources
-from convert.system.pinned_file import replaced
 
 T = TypeVar("T")
 RELEASE_EVERY = 512
@@ -104,8 +105,9 @@ class Records:
 
     def prepare(self) -> "Records":
         """Open every store now, so that damage shows early and forks inherit the indexes."""
-        for number in range(len(self.info.stores)):
-            self.reader(number)
+        first, *others = range(len(self.info.stores))
+        self.reader(first)  # The others may share what it has read.
+        list((in_parallel if is_url(self.info.folder) else map)(self.reader, others))
         if self.info.manifest and manifest.read(self.info.folder) != self.info.manifest:
             raise replaced(self.info.path)
         return self

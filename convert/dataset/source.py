@@ -33,6 +33,7 @@ from convert.labels.rules import Rules
 from convert.metrics import Metrics
 from convert.paths import PathLike, is_url
 from convert.picture import Content
+from convert.storage.pinned import pin
 from convert.storage.root import Found, Root, SequentialRoot, Sweep, content_or_reason
 
 _PROBES, _ROWS_AT_ONCE = 200, 1024
@@ -113,8 +114,9 @@ class DatasetSource:
     def root(self, entries: Entries) -> Root:
         """Checks the files that hold these entries against the manifest."""
         records, kind = self._records, self._records.info.format
-        checked_as_read = records.skims and kind.checks_records
-        if records.info.manifest and not kind.holds_pixels and not checked_as_read:
+        # For a few records, a shard is not read whole if each has a checksum, or if it is far away.
+        is_spared = records.skims and (kind.checks_records or is_url(records.info.folder))
+        if records.info.manifest and not kind.holds_pixels and not is_spared:
             for store in records.stores_of(entries.lines - 1):
                 check_store(kind, store, read_all=True)
         records.close()  # A file that is cut while it is mapped would crash this process.
@@ -215,7 +217,7 @@ class _SequentialDatasetRoot(SequentialRoot, _DatasetRoot):
                 yield self._file(Row(0, b"", line)), number / len(entries)
 
     def version(self) -> str:
-        return str([file.stat().st_mtime_ns for file in self._records.info.files()])
+        return f"[{', '.join(pin(file).version for file in self._records.info.files())}]"
 
     def _file(self, row: Row) -> bytes:
         return bytes(self.read(row))

@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 from convert import errors, text
 from convert.errors import ConvertError, DamageError
 from convert.formats.manifest import Manifest, Store
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import PinnedFile, pin
 
 if TYPE_CHECKING:
     from convert.formats.base import Format, Reader
@@ -45,7 +45,7 @@ def compression_of(file: Path) -> str | None:
     head = b""
     with contextlib.suppress(OSError):  # Opening its reader will report that.
         if file.is_file():
-            with open(file, "rb") as opened:
+            with pin(file).open() as opened:
                 head = opened.read(_HEAD_BYTES)
     found = next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
     return None if found is None or _is_plain(head) else found

@@ -13,6 +13,7 @@ import xxhash
 
 from convert import text
 from convert.errors import ConvertError
+from convert.storage.pinned import pin
 from convert.system import resources
 
 ALGORITHM = "xxh3-64-sum"
@@ -35,7 +36,7 @@ def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
     """Ranges that meet at multiples of PIECE add up to the whole file's checksum."""
     total = 0
     try:
-        with open(path, "rb") as file:
+        with pin(path).open() as file:
             file.seek(start)
             while piece := file.read(PIECE if stop is None else min(PIECE, stop - start)):
                 total += of_bytes(piece, start)

@@ -1,8 +1,8 @@
 """manifest.json: what a finished dataset holds, how it was made, and where its stores are."""
 
+import contextlib
 import dataclasses
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from convert import text, validate
 from convert.catalog import FORMATS
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.fields import Schema, Vector
 from convert.formats.checksum import ALGORITHM, to_text
+from convert.paths import real_path
 from convert.upgrade.manifest import upgrade
 from convert.validate import count, fields, list_of, map_of, name, number, positive
 from convert.version import VERSION as CONVERT_VERSION
@@ -267,6 +268,8 @@ def is_ours(folder: Path) -> bool:
     """Whether the folder has a manifest of ours, of any version."""
     try:
         return bool(_load(folder / NAME))
+    except StorageError:
+        raise
     except ConvertError:
         return False
 
@@ -282,10 +285,10 @@ def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
 
 def locate(path: Path) -> tuple[Path, Manifest, list[Store]] | None:
     """The dataset that `path` is, or is a part of: its folder, its manifest, and those stores."""
-    place = Path(os.path.realpath(path))
+    place = real_path(path)
     for folder in (place, *place.parents[:2]):
         # Above a store, a broken manifest may be some other program's.
-        if (folder == place or is_ours(folder)) and (found := read(folder)):
+        if (folder == place or _is_readable(folder)) and (found := read(folder)):
             stores, rows = [], Counter[str]()
             for shard in found.shards:
                 stores.append(Store.of(folder / shard.path, shard, rows[shard.path]))
@@ -297,6 +300,12 @@ def locate(path: Path) -> tuple[Path, Manifest, list[Store]] | None:
             ]
             return (folder, found, chosen) if chosen else None
     return None
+
+
+def _is_readable(folder: Path) -> bool:
+    with contextlib.suppress(StorageError):  # A policy may allow nothing above the path.
+        return is_ours(folder)
+    return False
 
 
 def _load(path: Path) -> dict[str, Any] | None:

@@ -26,7 +26,7 @@ from convert.options import flag
 from convert.picture import Shape, copy_planes
 from convert.plan import Shard
 from convert.settings import MANY_SIZES, ImagePolicy
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import pin
 
 _INI = "dataset.ini"
 _SECTIONS = {"train_set": ("train",), "valid_set": ("val", "dev"), "test_set": ("test",)}
@@ -158,7 +158,7 @@ class NNTrainerReader(Reader):
     """One file's samples, turned back into the pixels and labels that they came from."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        self._file, self._sample = PinnedFile(path), manifest.sample or {}
+        self._file, self._sample = pin(path), manifest.sample or {}
         self.classes, self._schema = manifest.classes, manifest.schema
         self._inputs = math.prod(self._sample["input_shape"])
         self._size = 4 * (self._inputs + sum(self._sample["label_lengths"]))
@@ -186,9 +186,8 @@ class NNTrainerReader(Reader):
         return Image(None, pixels if sample["channel_order"] == "rgb" else pixels[..., ::-1])
 
     def _floats(self, index: int, start: int, count: int) -> NDArray[np.float32]:
-        with self._file.open(0) as file:
-            at = index * self._size + 4 * start
-            return np.frombuffer(os.pread(file.fileno(), 4 * count, at), "<f4", count)
+        content = self._file.read(index * self._size + 4 * start, 4 * count)
+        return np.frombuffer(content, "<f4", count)
 
 
 def _check_one_hot(entries: Entries, counts: list[int]) -> None:

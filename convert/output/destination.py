@@ -10,7 +10,7 @@ from typing import Protocol
 
 from convert import text
 from convert.dataset.find import format_of
-from convert.errors import ConvertError
+from convert.errors import ConvertError, TakenError
 from convert.formats import manifest
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
@@ -22,24 +22,14 @@ from convert.plan import Shard
 from convert.system import disk, signals
 
 
-class TakenError(ConvertError):
-    """The work is finished and kept, but something else has its place."""
-
-
 class Destination(Protocol):
     """Takes each finished shard, and then commits the whole."""
 
     out: Path
     """Where the paths in side files start. They are relative in a bucket."""
-    takes_shards_early: bool = False
-    """It frees a shard's room, so each is added as soon as it is finished."""
 
     def check(self) -> None:
         """Before any work, refuse if the dataset could not be put here. `commit` decides again."""
-
-    def recover(self) -> None:
-        """Bring back any checkpoints that earlier runs have taken out of their working folders."""
-        return None
 
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         """Take the complete store in a shard's working folder. This may be done twice."""

@@ -15,9 +15,7 @@ from typing import Any, Self
 
 from convert import text, validate
 from convert.catalog import DEVICES
-from convert.dataset.checks import check_present
-from convert.dataset.find import find
-from convert.errors import ConvertError, DamageError, log
+from convert.errors import BusyError, ConvertError, DamageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.output import state
@@ -27,11 +25,14 @@ from convert.system import disk
 from convert.upgrade.run import upgrade_record
 
 LOCK, RECORD, REPLACED = "convert.lock", "job.json", "replaced"
+DRAFT, SHARDS = "out", "work"
+SEEN = "seen-"
+"""Begins the name of a file that only tests whether it can be written or seen."""
 APPENDS = "appends"
 """In the record of a run that adds to OUT: a checksum of what it adds, and to what."""
 _FINISHED = "finished"
 _OUR_NAMES = re.compile(
-    rf"out|work|scratch|hashes(\.old)?|{_FINISHED}|\..*\.draft|seen-\w+|.*\.lock"
+    rf"{DRAFT}|{SHARDS}|scratch|hashes(\.old)?|{_FINISHED}|\..*\.draft|{SEEN}\w+|.*\.lock"
 )
 _RECORD_SHAPE = validate.fields(
     {
@@ -65,10 +66,12 @@ class Workspace:
                 "take its place. Name a new folder inside it."
             )
         self.folder = self.out.with_name(self.out.name + ".partial")
-        self.draft = self.folder / "out"
+        self.draft = self.folder / DRAFT
         """What will become OUT."""
-        self.shards = self.folder / "work"
+        self.shards = self.folder / SHARDS
         self.hashes = self.folder / "hashes"
+        self.dataset, self.common = self.out, self.folder
+        """OUT and OUT.partial as every machine sees them, which may be at a URL."""
 
     def __enter__(self) -> Self:
         with disk.writing(self.folder):
@@ -109,7 +112,13 @@ class Workspace:
             _remove_once_empty(self.folder)
 
     @contextlib.contextmanager
-    def turn(self, name: str, wait: bool) -> Iterator[bool]:
+    def turn(self, made: Path) -> Iterator[None]:
+        """For making a file of the folder. Runs that share the lock wait, and then find it."""
+        with self.alone(made.name, wait=True):
+            yield
+
+    @contextlib.contextmanager
+    def alone(self, name: str, wait: bool = False) -> Iterator[bool]:
         """Among runs that share the lock, whether this one alone may now do the thing named."""
         if not self._shared:
             yield True
@@ -127,25 +136,14 @@ class Workspace:
         return text.show(self.folder)
 
     def has_dataset(self) -> bool:
-        return manifest.is_ours(self.out)
+        return manifest.is_ours(self.dataset)
 
     @cached_property
     def published(self) -> Manifest:
         """Of the dataset that OUT held when this run began."""
-        if (content := self.read_manifest()) is None:
+        if (content := manifest.read(self.dataset)) is None:
             raise DamageError(f"the manifest of {self.shown} has gone.")
         return content
-
-    def read_manifest(self) -> Manifest | None:
-        """Of what OUT holds now. None if it has no manifest of ours."""
-        return manifest.read(self.out)
-
-    def check_published(self) -> None:
-        """Raises DamageError if a file of that dataset is gone, or has the wrong size."""
-        check_present(find(self.out), self.published)
-
-    def read_published(self, name: str) -> bytes:
-        return (self.out / name).read_bytes()
 
     def has_output(self) -> bool:
         return os.path.lexists(self.out) and _is_taken(self.out)
@@ -267,8 +265,8 @@ def is_scratch_name(name: str) -> bool:
     return bool(re.fullmatch("convert-[0-9a-f]{16}", name))
 
 
-def busy(shown: str) -> ConvertError:
-    return ConvertError(f"another run is writing {shown}. Wait for it, or stop it.")
+def busy(shown: str) -> BusyError:
+    return BusyError(f"another run is writing {shown}. Wait for it, or stop it.")
 
 
 def _set_aside(path: Path, what: str) -> None:

@@ -13,6 +13,7 @@ import xxhash
 from convert import text
 from convert.catalog import MAX_SHARDS
 from convert.columns import Indices, VectorColumn
+from convert.dataset.checks import check_present
 from convert.entries import Entries
 from convert.errors import ChangedLabelsError, ConvertError, log
 from convert.fields import Boxes, Class
@@ -62,7 +63,7 @@ def open_growth(job: Job, workspace: Workspace) -> Growth:
             f"{shown} was made by convert merge, so its source is not known. Convert the new "
             "images to a dataset of their own, and merge that in."
         )
-    workspace.check_published()
+    check_present(workspace.dataset)
     as_stored = partial(_as_stored, job, old, shown)
     conversion = open_source(job, old.stored_run(), as_stored)
     _check_settings(job, conversion, old, shown)
@@ -211,7 +212,7 @@ def begin_growth(
         record = None
     sample = Sample(conversion._replace(entries=entries.take(np.sort(new))))
     if cluster:
-        cluster.check_nodes(sample, workspace.folder)
+        cluster.check_nodes(sample, workspace.common)
     scratch = workspace.scratch(job.scratch)
     strategy = choose_strategy(sample, scratch, _device(job, record, old), cluster)
     if not record:

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import logging
 import os
+import shutil
 import signal
 import socket
+import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,9 +23,10 @@ from convert.errors import ConvertError, log, require
 from convert.job import Job
 from convert.metrics import Status
 from convert.output.attempts import SupersededError
+from convert.output.workspace import SEEN, SHARDS
 from convert.paths import is_url
 from convert.plan import Shard
-from convert.run import machine
+from convert.run import machine, space
 from convert.run.device_trial import Tasks, best_device
 from convert.run.machine import Task
 from convert.run.pools import check_device, cores_per_task
@@ -32,10 +35,11 @@ from convert.run.sample import IMAGES, Sample
 from convert.run.totals import RunTotals
 from convert.settings import Runtime
 from convert.stats import RecordStats
+from convert.system import disk
 
 _RETRIES = 8
 _STOP_SECONDS = 10
-_STATUS, _STATUS_SECONDS = "status", 1
+_STATUS_SECONDS = 1
 _UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 
@@ -93,18 +97,13 @@ class Cluster:
             raise ConvertError("no node of the Ray cluster offers a CPU.")
 
     def check_nodes(self, sample: Sample, workspace: Path) -> None:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         errors = self._ray.exceptions
-        token = workspace / f"seen-{uuid.uuid4().hex}"
-        token.touch()
+        token = workspace / f"{SEEN}{uuid.uuid4().hex}"
+        token.write_bytes(b"")
         small = _small_sample(sample)
         checks = [
             self._ray.remote(_check_node)
-            .options(
-                num_cpus=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-            )
+            .options(**_on(node["NodeID"]))
             .remote(small, token, self._folder)
             for node in self._nodes
         ]
@@ -155,23 +154,45 @@ class Cluster:
         )
         slots = sum(node["Resources"]["CPU"] // needs["num_cpus"] for node in self._nodes)
         waiting, running = list(reversed(pending)), dict[Any, Shard]()
-        statuses = _Statuses(task, pending)
+        statuses, board = _Statuses(task, pending), self._open_board()
+        hashes = None  # Nodes that write to a bucket share no disk with this one.
+        if task.bucket and task.hashes:
+            hashes = self._ray.put(task.hashes.read_bytes())
         try:
             while waiting or running:
                 # A plan's parts are made as they are needed, with enough queued for new nodes.
                 while waiting and len(running) < 4 * slots + 16:
                     shard = waiting.pop()
                     own = dataclasses.replace(template, shards=[_own_part(shard)])
-                    running[remote.remote(own, self._folder)] = shard
+                    running[remote.remote(own, self._folder, board, hashes)] = shard
                 ended, _ = self._ray.wait(list(running), timeout=0.5)
                 for reference in ended:
-                    statuses.finish(running.pop(reference), self._ray.get(reference))
-                yield statuses.total(running.values())
+                    statuses.finish(shard := running.pop(reference), self._ray.get(reference))
+                    if task.bucket:
+                        task.bucket.fetch(task.home(shard))
+                yield statuses.total(self._ray.get(board.take.remote()))
         finally:
             for reference in running:
                 self._ray.cancel(reference)  # Each task leaves a checkpoint as it goes.
             if running:
                 self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
+
+    def _open_board(self) -> Any:
+        class Board:
+            """Each task's latest status. As a local class, it starts without importing convert."""
+
+            def __init__(self) -> None:
+                self._posted: dict[int, Any] = {}
+
+            def post(self, shard: int, status: Any) -> None:
+                self._posted[shard] = status
+
+            def take(self) -> dict[int, Any]:
+                posted, self._posted = self._posted, {}
+                return posted
+
+        here = _on(self._ray.get_runtime_context().get_node_id())
+        return self._ray.remote(Board).options(max_restarts=-1, max_task_retries=1, **here).remote()
 
     def _needs(self, runtime: Runtime, device: str, shards: int) -> dict[str, Any]:
         """A task takes no more than the smallest node has, so that it fits on every node."""
@@ -189,30 +210,28 @@ class Cluster:
 
 
 class _Statuses:
-    """Adds up what the tasks have done, from a small file that each keeps up to date."""
+    """Adds up what the tasks have done, from what each posts every second."""
 
     def __init__(self, task: Task, pending: list[Shard]) -> None:
         self._task, self._ended, self._latest = task, Status(), dict[int, Status]()
         self._peak = 0, 0
         """The workers and writers at the run's busiest."""
-        unfinished = {shard.index for shard in pending}
+        self._unfinished = {shard.index for shard in pending}
         for shard in task.shards:
             saved = Status(task.saved(shard))
-            if shard.index not in unfinished:
+            if shard.index not in self._unfinished:
                 self._ended.add(saved)
             elif saved.stats.done:  # These are added up at every tick, so only begun ones count.
                 self._latest.setdefault(shard.index, Status()).add(saved)
-            (task.home(shard) / _STATUS).unlink(missing_ok=True)
 
     def finish(self, shard: Shard, status: Status) -> None:
+        self._unfinished.remove(shard.index)
         self._latest.pop(shard.index, None)
         self._ended.add(dataclasses.replace(status, workers=0, writers=0))
 
-    def total(self, running: Iterable[Shard]) -> Status:
-        for shard in running:
-            with contextlib.suppress(OSError, ValueError):
-                reported = (self._task.home(shard) / _STATUS).read_bytes()
-                self._latest[shard.index] = Status.decode(reported)
+    def total(self, posted: dict[int, str]) -> Status:
+        for index in posted.keys() & self._unfinished:
+            self._latest[index] = Status.decode(posted[index].encode())
         # --max-skipped and the need for one shape hold for all nodes together.
         totals = RunTotals(self._task.settings, self._task.shards[0].entries, self._task.skip_rule)
         for status in (self._ended, *self._latest.values()):
@@ -221,6 +240,13 @@ class _Statuses:
         total = totals.status
         self._peak = total.workers, total.writers = max(self._peak, (total.workers, total.writers))
         return total
+
+
+def _on(node: str) -> dict[str, Any]:
+    """The options of something small that must run on this node."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def _own_part(shard: Shard) -> Shard:
@@ -239,8 +265,13 @@ def _on_node(settings: Settings, needs: dict[str, Any]) -> Settings:
 
 
 def _check_node(small: Conversion, token: Path, folder: str) -> str | None:
-    if not token.exists() or not os.access(token.parent, os.W_OK):
-        return f"it cannot write to {text.show(token.parent)}. OUT must be on shared storage."
+    try:
+        token.write_bytes(token.read_bytes())
+    except ConvertError as error:
+        return f"{error} Every node needs convert[s3], the credentials and the endpoint."
+    except OSError:
+        need = "Give it the same endpoint" if is_url(token) else "OUT must be on shared storage"
+        return f"it cannot write to {text.show(token.parent)}. {need}."
     try:
         with contextlib.chdir(folder):
             small.root.check(small.entries)
@@ -255,20 +286,42 @@ def _choose(small: Conversion, images: int, tasks: Tasks, folder: str) -> tuple[
         return best_device(Sample(small), images, tasks)
 
 
-def _convert_on_node(task: Task, folder: str) -> Status:
-    home, due = task.home(task.shards[0]), 0.0
-    totals = RunTotals(task.settings, task.shards[0].entries)
+@contextlib.contextmanager
+def _in_own_folder(task: Task, hashes: bytes | None) -> Iterator[Task]:
+    """A shard that is uploaded is built on the node's own disk."""
+    if not task.bucket:
+        yield task
+        return
+    is_chosen = task.settings.options["scratch"] is not None
+    parent = task.work.parents[1] if is_chosen else Path(tempfile.gettempdir())
+    with disk.writing(parent):
+        disk.make_folder(parent)
+        folder = Path(tempfile.mkdtemp(prefix="convert-", dir=parent))
     try:
-        with contextlib.chdir(folder):
+        table = task.hashes and folder / task.hashes.name
+        with disk.writing(folder):
+            (folder / SHARDS).mkdir()
+            if table and hashes:
+                table.write_bytes(hashes)
+        strategy = task.strategy._replace(scratch=folder / "scratch")
+        yield dataclasses.replace(task, work=folder / SHARDS, strategy=strategy, hashes=table)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _convert_on_node(sent: Task, folder: str, board: Any, hashes: bytes | None) -> Status:
+    totals, due = RunTotals(sent.settings, sent.shards[0].entries), 0.0
+    try:
+        with contextlib.chdir(folder), _in_own_folder(sent, hashes) as task:
             check_device(task.strategy.device)
             pending = machine.restore(task, totals)
+            if task.bucket:
+                space.check_disk(Sample(task.conversion), task, pending, totals.stats)
             with contextlib.closing(machine.run_shards(task, pending, totals)) as run:
                 for status in run:
                     if time.monotonic() >= due:
                         due = time.monotonic() + _STATUS_SECONDS
-                        with contextlib.suppress(OSError):  # It only feeds the progress.
-                            home.mkdir(exist_ok=True)
-                            (home / _STATUS).write_text(status.encode())
+                        board.post.remote(task.shards[0].index, status.encode())
     except SupersededError:
         raise
     except ConvertError as error:

@@ -1,6 +1,5 @@
 """Putting finished shards together as a dataset. Every step can be done again after a crash."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -9,7 +8,7 @@ from typing import Any
 from convert import text
 from convert.columns import BoxColumn
 from convert.entries import Entries
-from convert.errors import ConvertError, DamageError, log
+from convert.errors import ConvertError, DamageError, StorageError, log
 from convert.fields import Mask, Schema
 from convert.formats import manifest
 from convert.formats.base import Format
@@ -109,10 +108,14 @@ def consumers_files(
     if not kind.info.holds_pixels:
         from convert.formats import card  # YAML is slow to import.
 
-        with contextlib.suppress(ConvertError, OSError):
+        try:
             if card.NAME in files and card.NAME in workspace.published.side_files:
-                earlier = workspace.read_published(card.NAME)
+                earlier = (workspace.dataset / card.NAME).read_bytes()
                 files[card.NAME] = card.with_users_text(files[card.NAME], earlier)
+        except StorageError:
+            raise
+        except (ConvertError, OSError):
+            pass
     return {name: [data] for name, data in files.items()}
 
 

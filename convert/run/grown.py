@@ -13,7 +13,7 @@ import numpy as np
 
 from convert.columns import ClassColumn, LabelColumn, TagColumn, VectorColumn
 from convert.dataset.checks import check_store
-from convert.dataset.find import DatasetInfo
+from convert.dataset.find import DatasetInfo, find
 from convert.dataset.listing import list_records
 from convert.dataset.records import Records
 from convert.entries import Entries
@@ -23,6 +23,7 @@ from convert.formats.caffe.format import Caffe
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.labels.lists.skipped import format_rows
 from convert.output import rewrite
+from convert.output.bucket import Bucket
 from convert.output.checkpoint import STORE, Checkpoint
 from convert.output.destination import Destination
 from convert.output.shard import DROP_MARK
@@ -31,10 +32,11 @@ from convert.plan import Shard
 from convert.report import dataset_warnings
 from convert.run import finish, index
 from convert.run.append import Growth, index_of, is_one_store
-from convert.run.index import Rows, published_parts
+from convert.run.index import Rows
 from convert.run.machine import Task
 from convert.run.tally import Finished, Tally
 from convert.stats import RecordStats
+from convert.storage.remote_path import RemotePath
 
 
 def finish_growth(
@@ -57,7 +59,7 @@ def finish_growth(
     _count_new_labels(growth, tally)
 
     new = [done for done in new if done.shard.split in growing]
-    rewritten = _Rewriter(growth, workspace, new).shards()
+    rewritten = _Rewriter(growth, workspace, new, task.bucket).shards()
     names, stores = dict[str, str](), set[str]()
     for split in list(tally.stats):
         before = [(at, shard) for at, shard in enumerate(old.shards) if shard.split == split]
@@ -130,7 +132,10 @@ def _index_rows(growth: Growth, new: list[Finished]) -> list[Rows]:
 class _Rewriter:
     """Writes the old shards that cannot stay: for new labels, or to give a store more records."""
 
-    def __init__(self, growth: Growth, workspace: Workspace, new: list[Finished]) -> None:
+    def __init__(
+        self, growth: Growth, workspace: Workspace, new: list[Finished], bucket: Bucket | None
+    ) -> None:
+        self._uploads = bucket and RemotePath(bucket.draft.url)
         self._growth, self._workspace, self._old = growth, workspace, workspace.published.shards
         self._kind, self._new = growth.conversion.settings.format, new
         self._starts = [0, *accumulate(shard.written for shard in self._old)]
@@ -141,23 +146,17 @@ class _Rewriter:
         difference, done = self._growth.difference, {}
         changed = np.searchsorted(self._starts, difference.records[difference.changed], "right") - 1
         joined = {at for at, own in enumerate(self._old) if is_one_store(own) and self._more(own)}
-        places = {
-            (self._old[at].path, self._old[at].file): at for at in {*changed.tolist(), *joined}
-        }
-
-        def place_of(store: Store) -> int | None:
-            return places.get((store.shard.path, store.shard.file)) if store.shard else None
-
         shutil.rmtree(self._top, ignore_errors=True)
-        wanted = published_parts(self._workspace, lambda store: place_of(store) is not None)
-        for info in wanted if places else ():
-            for store in info.stores:
-                at = cast(int, place_of(store))
-                if at in changed:
-                    done[at] = self._relabelled(at, info.of_store(store))
-                    store = Store.of(done[at].folder / STORE, done[at].entry)
-                if at in joined:
-                    done[at] = self._joined(at, store)
+        if not (places := sorted({*changed.tolist(), *joined})):
+            return {}
+        info = find(self._workspace.dataset)
+        for at in places:
+            store = info.stores[at]
+            if at in changed:
+                done[at] = self._relabelled(at, info.of_store(store))
+                store = Store.of(done[at].folder / STORE, done[at].entry)
+            if at in joined:
+                done[at] = self._joined(at, store)
         return done
 
     def _more(self, shard: ShardEntry) -> list[Finished]:
@@ -193,7 +192,8 @@ class _Rewriter:
     def _joined(self, at: int, store: Store) -> Finished:
         assert store.shard
         (more,), folder = self._more(store.shard), self._top / f"joined-{at}" / "0"
-        stores = store, Store.of(more.folder / STORE, more.entry)
+        place = self._uploads / more.shard.path if self._uploads else more.folder / STORE
+        stores = store, Store.of(place, more.entry)
         state = rewrite.join_stores(cast(Caffe, self._kind), stores, folder / STORE)
         stats = RecordStats(
             store.shard.written + more.saved.stats.written, store.shard.record_bytes or 0

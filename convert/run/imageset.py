@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from convert import formats, text
-from convert.errors import ConvertError, UsageError, collected, explained, log
+from convert.errors import ConvertError, TakenError, UsageError, collected, explained, log
 from convert.fields import CAPTION, Field, Mask, Pair, Text
 from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.job import Job, prints_report, report_paths, resumes, sources_of, values_of
-from convert.output.destination import TakenError
-from convert.output.workspace import APPENDS, Workspace
+from convert.output.bucket import Bucket
+from convert.output.workspace import APPENDS, RECORD, Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
@@ -35,6 +35,7 @@ from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.tally import Tally
 from convert.run.totals import RunTotals
+from convert.storage.remote_path import retrying_for
 from convert.system import disk, resources
 from convert.upgrade.sources import as_begun
 
@@ -47,7 +48,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     started = time.monotonic()
     remove_reports(report_paths(job))
     check_machine(job)
-    with collected() as warnings:
+    with collected() as warnings, retrying_for(job.retry_seconds):
         with workspace_for(job) as workspace:
             content, figures = _make_dataset(job, workspace, progress)
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
@@ -132,17 +133,15 @@ def _convert(
     progress: bool,
 ) -> tuple[Manifest, Figures]:
     job, workspace, settings = output.job, output.workspace, conversion.settings
-    with workspace.turn("begin", wait=True):
+    with workspace.turn(workspace.folder / RECORD):
         task, plan, sample = begin(job, conversion, workspace, identity, replaced, cluster)
-        destination = output.destination(begun=True)
-        destination.recover()
+    task, destination = _with_uploads(task, output.bucket), output.destination(begun=True)
     totals = RunTotals(settings, sample.entries, task.skip_rule)
-    if destination.takes_shards_early:
-        task = replace(task, destination=destination)
     try:
-        with workspace.turn("hashes", wait=True):
-            copies.prepare(task, plan, progress)
-        with workspace.turn(f"shard-{job.only_shard}", wait=False) as ours:
+        if task.hashes:
+            with workspace.turn(task.hashes):
+                copies.prepare(task, plan, progress)
+        with workspace.alone(f"shard-{job.only_shard}") as ours:
             if not ours:
                 raise ConvertError(f"another run is converting shard {job.only_shard}.")
             with retrying_skips(task, workspace):
@@ -176,7 +175,8 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
         return old, figures
     with connect(job) as cluster:
         task, sample = begin_growth(job, growth, workspace, cluster)
-        (destination := output.destination(begun=True)).recover()
+        task = _with_uploads(task, output.bucket)
+        destination = output.destination(begun=True)
         totals = RunTotals(task.settings, growth.conversion.entries, task.skip_rule)
         totals.stats.shapes = (tally := Tally.of(old, workspace)).total().shapes
         try:
@@ -193,6 +193,14 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
         workspace.clear()
         return old, figures
     return content, figures | {"added": content.written - old.written}
+
+
+def _with_uploads(task: Task, bucket: Bucket | None) -> Task:
+    """It then knows of the shards that are uploaded, and uploads the others."""
+    if bucket:
+        with disk.writing(task.work):
+            bucket.recover(map(task.home, task.shards))
+    return replace(task, bucket=bucket)
 
 
 def _run(

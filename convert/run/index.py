@@ -6,7 +6,7 @@ a checksum of all that. The line names the shards, so the index of other records
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -17,17 +17,15 @@ from numpy.typing import NDArray
 
 from convert import text
 from convert.columns import BoxColumn, Indices, LabelColumn, TagColumn, VectorColumn
-from convert.dataset import remote
-from convert.dataset.find import DatasetInfo, find
+from convert.dataset.find import find
 from convert.dataset.records import Records
 from convert.entries import Entries
-from convert.errors import ConvertError, log
+from convert.errors import log
 from convert.fields import Boxes, Label, Vector
 from convert.formats import manifest
-from convert.formats.manifest import Manifest, Store
+from convert.formats.manifest import Manifest
 from convert.formats.record import Labels
 from convert.names import plain_names
-from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
 from convert.run.tally import Finished
 
@@ -53,8 +51,11 @@ def saved(workspace: Workspace) -> Rows | None:
     """Of the dataset at OUT. None unless it has an index that is sound, and is its own."""
     if manifest.INDEX not in workspace.published.side_files:
         return None
-    with contextlib.suppress(OSError, ConvertError):
-        content, head = workspace.read_published(manifest.INDEX), _head(workspace.published)
+    with contextlib.suppress(OSError):
+        content, head = (
+            (workspace.dataset / manifest.INDEX).read_bytes(),
+            _head(workspace.published),
+        )
         body = memoryview(content)[:-_CHECKSUM_BYTES]
         if content.startswith(head) and content.endswith(xxhash.xxh3_64_digest(body)):
             return np.frombuffer(body[len(head) :], ROW)
@@ -69,13 +70,12 @@ def of_records(workspace: Workspace) -> Rows:
     """The same from the dataset's shards, which do not tell the files' hashes."""
     content = workspace.published
     rows, done = np.zeros(content.written, ROW), 0
-    for info in published_parts(workspace):
-        with contextlib.closing(Records(info)) as records:
-            found = records.all_labels()
-            while some := list(islice(found, _AT_ONCE)):
-                own, done = rows[done : done + len(some)], done + len(some)
-                own["keys"] = name_keys([[labels.name for labels in some]])
-                own["label"] = _stored_labels(content.schema.label, some)
+    with contextlib.closing(Records(find(workspace.dataset))) as records:
+        found = records.all_labels()
+        while some := list(islice(found, _AT_ONCE)):
+            own, done = rows[done : done + len(some)], done + len(some)
+            own["keys"] = name_keys([[labels.name for labels in some]])
+            own["label"] = _stored_labels(content.schema.label, some)
     names: list[str | None] = [*(content.splits or [None])]
     numbers = [names.index(shard.split) for shard in content.shards]
     rows["split"] = np.repeat(numbers, [shard.written for shard in content.shards])
@@ -171,17 +171,3 @@ def _head(content: Manifest) -> bytes:
     shards = [(s.split, s.written, s.checksum, s.labels_checksum) for s in content.shards]
     own = xxhash.xxh3_64_hexdigest(json.dumps([list(content.splits or ()), shards]).encode())
     return json.dumps({"format_version": VERSION, "shards": own}).encode() + b"\n"
-
-
-def published_parts(
-    workspace: Workspace, is_wanted: Callable[[Store], bool] = lambda _: True
-) -> Iterator[DatasetInfo]:
-    """The stores at OUT, in order. A bucket's are downloaded a few at a time."""
-    if not isinstance(workspace, RemoteWorkspace):
-        info = find(workspace.out)
-        yield replace(info, stores=list(filter(is_wanted, info.stores)))
-        return
-    with remote.opened(workspace.target) as dataset:
-        dataset.info = replace(dataset.info, stores=list(filter(is_wanted, dataset.info.stores)))
-        dataset.fetch_side_files(every=True)
-        yield from dataset.parts(readable=True)

@@ -24,8 +24,8 @@ from convert import text
 from convert.errors import ConvertError, DamageError, log
 from convert.metrics import Metrics, Seconds, Status
 from convert.output import attempts, checkpoint
+from convert.output.bucket import Bucket
 from convert.output.checkpoint import Checkpoint
-from convert.output.destination import Destination
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
 from convert.report.verdict import RunSetup
@@ -72,8 +72,8 @@ class Task:
     """Whether it runs where the lock on OUT does not reach."""
     run_id: str = ""
     """Tells this job's checkpoints and buckets from those of any other."""
-    destination: Destination | None = None
-    """If it takes each shard as soon as that is finished."""
+    bucket: Bucket | None = None
+    """Where each shard goes as soon as it is finished, if OUT is in object storage."""
     skip_rule: SkipRule | None = None
     """The whole job's, even where the task has only one of its shards."""
     hashes: Path | None = None
@@ -112,11 +112,11 @@ class Task:
         check_shard(self.settings.format, shard, saved, folder, self.work.with_name("out"))
 
     def hand_over(self, shard: Shard) -> None:
-        """Give the shard to the destination, if it is finished and that takes it now."""
+        """Upload the shard, if it is finished and there is a bucket."""
         folder = attempts.current(self.home(shard))
-        if self.destination and (saved := checkpoint.load(folder)).finished:
+        if self.bucket and (saved := checkpoint.load(folder)).finished:
             with disk.writing(folder):
-                self.destination.add(self.settings.format, shard, saved, folder)
+                self.bucket.upload(self.settings.format, shard, saved, folder)
 
 
 def restore(task: Task, totals: RunTotals, converts: bool = True) -> list[Shard]:
@@ -190,7 +190,7 @@ def _write_shards(
             _write_shard(task, shard, pool, totals, stop)
             if upload:
                 upload.result()
-            if task.destination and not stop.is_set():
+            if task.bucket and not stop.is_set():
                 upload = uploader.submit(task.hand_over, shard)
         if upload:
             upload.result()

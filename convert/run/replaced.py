@@ -13,12 +13,11 @@ import numpy as np
 from convert import formats
 from convert.columns import VectorColumn
 from convert.entries import Entries
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, StorageError, log
 from convert.job import Job
 from convert.options import flag
-from convert.output.remote_workspace import RemoteWorkspace
 from convert.output.workspace import Workspace
-from convert.paths import stored_location
+from convert.paths import is_url, stored_location
 from convert.plan import FREE, Kept, assign_splits, draws_splits
 from convert.run import index
 from convert.run.hashing import hash_entries
@@ -54,7 +53,7 @@ class Replaced:
         if new.fingerprint() != self._content.source:
             shared = len(set(old) & set(entries.classes))
             # A bucket's shards are not downloaded only for this.
-            is_remote = isinstance(self._workspace, RemoteWorkspace)
+            is_remote = is_url(self._workspace.dataset)
             if shared and (rows := self._saved if is_remote else self._rows) is not None:
                 is_same = self._is_of_source(rows, index.keys_of(entries))
             else:
@@ -145,10 +144,13 @@ class Replaced:
         """None if there is no index, and the records have no names or cannot be read."""
         if self._saved is not None or not formats.get(self._content.format).keeps_names:
             return self._saved
-        with contextlib.suppress(ConvertError):
+        try:
             rows = index.of_records(self._workspace)
-            return None if (rows["keys"] == index.name_keys([[b""]])).all() else rows
-        return None
+        except StorageError:
+            raise
+        except ConvertError:
+            return None
+        return None if (rows["keys"] == index.name_keys([[b""]])).all() else rows
 
 
 def renumbered(entries: Entries, first: Sequence[str]) -> Entries:

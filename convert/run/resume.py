@@ -6,11 +6,13 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from convert import formats, text
+from convert.dataset.checks import check_present
 from convert.entries import HAS_IMAGE
 from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths, resumes
+from convert.output.bucket import Bucket
 from convert.output.destination import Destination, LocalFolder, put_file
 from convert.output.object_storage import ObjectStorage
 from convert.output.overwrite import local_paths
@@ -28,7 +30,7 @@ _ADD_OVERWRITE = "Add --overwrite to replace it."
 
 def workspace_for(job: Job) -> Workspace:
     if is_object_storage(job.out):
-        return RemoteWorkspace(job.out, job.scratch, job.retry_seconds)
+        return RemoteWorkspace(job.out, job.scratch, job.retry_seconds, job.only_shard)
     return Workspace(job.out, shared=job.only_shard is not None)
 
 
@@ -79,14 +81,14 @@ class Output:
         content = workspace.published
         try:
             check_same(conversion, identity, content.stored_run(), workspace.shown)
-            workspace.check_published()
+            check_present(workspace.dataset)
         except ConvertError:
             if not job.overwrite:
                 raise
             self._check_fresh()
             return None
         if job.mean is not None:
-            mean = workspace.read_published(manifest.MEAN)
+            mean = (workspace.dataset / manifest.MEAN).read_bytes()
             if not put_file(job.mean, mean, job.overwrite):
                 raise ConvertError(f"{text.show(job.mean)} is another mean. {_ADD_OVERWRITE}")
         return content
@@ -98,6 +100,10 @@ class Output:
         if isinstance(self.workspace, RemoteWorkspace):
             return ObjectStorage(self.workspace, overwrite, self._inputs, begun)
         return LocalFolder(self.workspace, overwrite, self._inputs)
+
+    @property
+    def bucket(self) -> Bucket | None:
+        return self.workspace.bucket if isinstance(self.workspace, RemoteWorkspace) else None
 
     def _check_fresh(self) -> None:
         self.destination(begun=False).check()

@@ -33,6 +33,7 @@ from convert.labels.textfile import raw
 from convert.labels.unlisted import read_folders
 from convert.options import COLUMNS, as_flags, flag
 from convert.output import workspace
+from convert.paths import is_url
 from convert.plan import listed_splits
 from convert.run import selection
 from convert.storage.locations import open_input, open_root
@@ -102,7 +103,7 @@ def inputs(job: Job) -> list[str]:
         is_file = os.path.isfile(own)
         named += [own] if is_file else partners.locations(own, os.fsdecode(job.root))
     with contextlib.suppress(ConvertError, OSError):  # Reading it will say what is wrong.
-        if job.list_file is None and is_dataset(job.root):
+        if job.list_file is None and not is_url(job.root) and is_dataset(job.root):
             named += map(os.fspath, find(job.root).files())
     return named
 

@@ -27,6 +27,8 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     folder, values = task.work.parent, sample.settings.schema.policy.usual_values
     if not (task.runtime.check_space and (images := sum(map(len, task.shards)) - done.done)):
         return
+    if task.bucket and task.runtime.cluster is not None and not task.remote:
+        return  # Each node checks its own disk.
     # Buckets are freed as the output grows, and so is what followed the last checkpoint.
     held = disk.used_bytes(task.home(task.shards[0]) if task.remote else folder)
     reusable = max(0, held - done.record_bytes)
@@ -37,16 +39,16 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     lengths, info = sorted(map(len, shards)), sample.settings.format.info
     unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
     lag = min(buckets, writers * bucket_bytes(buckets) + buckets * unsaved / images)
-    on_disk = min(images, sum(lengths[-2 * writers :])) if task.destination else images
+    on_disk = min(images, sum(lengths[-2 * writers :])) if task.bucket else images
     what, advice = "the output needs", "store less with --resize or --encoded"
-    if buckets or task.destination:
+    if buckets or task.bucket:
         what, advice = "the output and its scratch files need", "give --scratch another disk"
-    if info.has_shards and (task.destination or (buckets and not info.checkpoints)):
+    if info.has_shards and (task.bucket or (buckets and not info.checkpoints)):
         advice += ", or make smaller shards with --shard-size"
 
     def lack(each: float, margin: float) -> str:
         output = each * on_disk
-        if buckets and not task.destination:
+        if buckets and not task.bucket:
             peak = max(output + lag, buckets + output * lag / buckets)
         else:
             peak = output + buckets

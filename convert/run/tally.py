@@ -72,7 +72,7 @@ class Tally:
             tally.labels[split] = Counter({int(label): n for label, n in (counts or {}).items()})
             if is_first and content.channel_mean:
                 try:
-                    _add_mean(stats, content, workspace.read_published(manifest.MEAN))
+                    _add_mean(stats, content, (workspace.dataset / manifest.MEAN).read_bytes())
                 except ValueError:
                     raise DamageError(f"the mean of {workspace.shown} is damaged.") from None
         return tally

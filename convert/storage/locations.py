@@ -12,9 +12,8 @@ from convert.paths import PathLike, is_object_storage, is_url
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
 from convert.storage.root import FileRoot
-from convert.storage.s3 import S3Folder
 from convert.storage.stream import RetryingFile
-from convert.storage.url import UrlFolder
+from convert.storage.url_folder import S3Folder, UrlFolder
 
 _RETRY_SECONDS = 10
 

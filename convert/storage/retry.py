@@ -1,11 +1,15 @@
 """Trying a failed request again."""
 
 import errno
+import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from convert.system import signals
+
 T = TypeVar("T")
+_JITTER = random.SystemRandom()  # Or all workers would come back at the same moment.
 
 
 def retry(
@@ -20,9 +24,9 @@ def retry(
             return call()
         except Exception as error:
             give_up = give_up or time.monotonic() + seconds
-            if time.monotonic() >= give_up or not should_retry(error):
+            if time.monotonic() >= give_up or signals.stopping or not should_retry(error):
                 raise
-        time.sleep(pause)
+        time.sleep(pause * _JITTER.uniform(0.5, 1))
         pause = min(2 * pause, 1)
 
 

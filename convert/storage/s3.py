@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from convert import text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.storage import url
 from convert.storage.retry import retry
+from convert.storage.url import Files, Listed
 from convert.system.threads import Executor
 
 T = TypeVar("T")
@@ -30,57 +30,47 @@ class ConflictError(ConvertError):
     """A conditional write found that another had come first."""
 
 
-class Listed(NamedTuple):
-    """What a listing says of an object."""
-
-    size: int
-    etag: str
-
-
 class Head(NamedTuple):
     """What an object says of itself."""
 
     etag: str
+    size: int
     metadata: dict[str, str]
     age: float
     """The seconds since it was written, by the server's clock."""
 
 
-class Prefix:
-    """A folder of objects. A request that fails for good raises ConvertError."""
+class Prefix(Files):
+    """A folder of objects, with all that S3 can do beyond reading them."""
 
     def __init__(
-        self, location: str, retry_seconds: float, fence: Callable[[], None] = lambda: None
+        self, location: str, retry_seconds: float, fence: Callable[[], None] | None = None
     ) -> None:
         """`fence` is called before each try at a change, and raises if none may be made."""
-        self.url, self._retry_seconds, self._fence = location.rstrip("/"), retry_seconds, fence
-        self._system, path = url.connect(self.url)
-        self._bucket, _, self._key = path.partition("/")
+        super().__init__(location, retry_seconds)
+        self._fence = fence
+        self._bucket, _, self._key = self.url.partition("://")[2].partition("/")
 
     def __truediv__(self, name: str) -> "Prefix":
         return Prefix(f"{self.url}/{name}", self._retry_seconds, self._fence)
 
-    def show(self, name: str = "") -> str:
-        return text.show(f"{self.url}/{name}" if name else self.url)
-
     def objects(self) -> Iterator[tuple[str, Listed]]:
         """All below it, a page at a time. The markers that stand for folders are left out."""
-        start = len(self._key_of(""))
-        for page in self._pages():
-            for found in page.get("Contents", ()):
-                if not found["Key"].endswith("/"):
-                    yield found["Key"][start:], Listed(found["Size"], found["ETag"])
+        return (found for page in self._pages() for found in self._objects_in(page))
 
-    def folders(self) -> list[str]:
-        start, pages = len(self._key_of("")), self._pages(Delimiter="/")
-        return [one["Prefix"][start:-1] for page in pages for one in page.get("CommonPrefixes", ())]
+    def children(self) -> Iterator[tuple[str, Listed | None]]:
+        start = len(self._key_of(""))
+        for page in self._pages(Delimiter="/"):
+            yield from ((one["Prefix"][start:-1], None) for one in page.get("CommonPrefixes", ()))
+            yield from self._objects_in(page)
+
+    def stat(self, name: str) -> Listed | None:
+        found = self.head(name)
+        return found and Listed(found.size, found.etag.strip('"'))
 
     def is_object(self) -> bool:
         """Whether an object has the folder's own name."""
-        with contextlib.suppress(ConvertError):  # A policy for OUT/* does not allow the question.
-            page = self._call("list", "", "list_objects_v2", Prefix=self._key, MaxKeys=1)
-            return _lists(page, self._key)
-        return False
+        return bool(self._is_listed("", self._key))
 
     def head(self, name: str) -> Head | None:
         found = self._if_there(name, self._system.call_s3, "head_object", **self._address(name))
@@ -89,15 +79,21 @@ class Prefix:
         now = found["ResponseMetadata"]["HTTPHeaders"].get("date")
         age = (parsedate_to_datetime(now) - found["LastModified"]).total_seconds() if now else 0
         metadata = {key.lower(): value for key, value in found.get("Metadata", {}).items()}
-        return Head(found["ETag"], metadata, age)
+        return Head(found["ETag"], found["ContentLength"], metadata, age)
 
-    def read(self, name: str) -> bytes | None:
-        content: bytes | None = self._if_there(name, self._system.cat_file, self._path(name))
+    def read(self, name: str, span: range | None = None, version: str = "") -> bytes | None:
+        from fsspec.asyn import sync
+
+        async def get() -> bytes | None:
+            """s3fs's own functions do not tell which version they have read."""
+            request = self._address(name) | self._system.req_kw
+            request |= {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+            answer = await self._system._call_s3("get_object", **request)
+            with contextlib.closing(answer["Body"]) as body:
+                return None if span and answer["ETag"].strip('"') != version else await body.read()
+
+        content: bytes | None = self._if_there(name, sync, self._system.loop, get)
         return content
-
-    def download(self, name: str, target: Path) -> None:
-        get = partial(self._system.get_file, self._path(name), os.fspath(target))
-        self._request("read", name, get)
 
     def write(
         self, name: str, content: bytes, metadata: Mapping[str, str] | None = None, **only_if: str
@@ -167,29 +163,45 @@ class Prefix:
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
 
+    def _objects_in(self, page: dict[str, Any]) -> Iterator[tuple[str, Listed]]:
+        start = len(self._key_of(""))
+        for found in page.get("Contents", ()):
+            if not found["Key"].endswith("/"):
+                yield found["Key"][start:], Listed(found["Size"], found["ETag"].strip('"'))
+
     def _key_of(self, name: str) -> str:
         return f"{self._key}/{name}" if self._key else name
-
-    def _path(self, name: str) -> str:
-        return f"{self._bucket}/{self._key_of(name)}"
 
     def _address(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._key_of(name)}
 
     def _call(self, verb: str, name: str, method: str, **request: Any) -> Any:
         send = partial(self._system.call_s3, method, Bucket=self._bucket, **request)
-        return self._request(verb, name, send)
+        return self._request(verb, name, send, conditional="IfMatch" in request)
 
-    def _if_there(self, name: str, get: Callable[..., Any], *args: str, **request: str) -> Any:
+    def _if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
         def send() -> Any:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 return get(*args, **request)
+            except FileNotFoundError:
+                return None
+            except PermissionError:  # Where listing is limited, a missing object may be refused.
+                if self._is_listed(name, self._key_of(name)) is not False:
+                    raise
 
         return self._request("read", name, send)
 
-    def _request(self, verb: str, name: str, send: Callable[[], Any]) -> Any:
+    def _is_listed(self, name: str, key: str) -> bool | None:
+        """None if the policy does not allow the question."""
+        with contextlib.suppress(ConvertError):
+            return lists(self._call("list", name, "list_objects_v2", Prefix=key, MaxKeys=1), key)
+        return None
+
+    def _request(
+        self, verb: str, name: str, send: Callable[[], Any], conditional: bool = False
+    ) -> Any:
         def attempt() -> Any:
-            if verb in ("write", "delete"):
+            if self._fence and verb in ("write", "delete"):
                 self._fence()
             return send()
 
@@ -199,12 +211,15 @@ class Prefix:
             if _is_local(error):
                 raise
             failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
-            if _status_and_code(error)[1] == "PreconditionFailed":
+            # AWS answers If-Match on a key that has just been deleted with a 404.
+            if (code := status_and_code(error)[1]) == "PreconditionFailed" or (
+                code == "NoSuchKey" and conditional
+            ):
                 raise ConflictError(failure) from None
-            raise ConvertError(f"{failure} {self._advice(error)}".rstrip()) from None
+            raise StorageError(f"{failure} {self._advice(error)}".rstrip()) from None
 
     def _advice(self, error: Exception) -> str:
-        status, code = _status_and_code(error)
+        status, code = status_and_code(error)
         if status == _NOT_IMPLEMENTED:
             return (
                 "This store lacks conditional writes or copies, and both are needed. Write to a "
@@ -224,47 +239,13 @@ class Prefix:
         return ""
 
 
-class S3Folder(url.UrlFolder):
-    """Images under an s3:// prefix."""
-
-    def _keys(self) -> Iterator[bytes]:
-        return (name.encode() for name, _ in Prefix(self._url, self._retry_seconds).objects())
-
-    def _is_file(self, path: bytes) -> bool:
-        system, address = self._locate(path)
-        bucket, _, key = address.partition("/")
-        if not key:
-            return False
-        with url.as_os_errors(self._url):
-            try:
-                system.call_s3("head_object", Bucket=bucket, Key=key)
-            except OSError as error:
-                if _status_and_code(error)[0] not in (400, 403):
-                    raise
-                return self._is_listed(system, bucket, key)
-        self._witnesses[0] = path
-        return True
-
-    def _is_listed(self, system: Any, bucket: str, key: str) -> bool:
-        """A refused HEAD gives no reason, and a listing does."""
-        try:
-            page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
-        except OSError as error:
-            if _status_and_code(error)[1] != "AccessDenied":
-                raise
-            # Those who may not list a bucket get a refusal for every object that is not there.
-            self._refusal = url.cause(error, self._url)
-            return False
-        return _lists(page, key)
-
-
 def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]:
     """After a failure or an interrupt, no more are begun."""
     with Executor(_AT_ONCE) as threads:
         return list(threads.map(work, items))
 
 
-def _lists(page: dict[str, Any], key: str) -> bool:
+def lists(page: dict[str, Any], key: str) -> bool:
     return any(found["Key"] == key for found in page.get("Contents", ()))
 
 
@@ -275,19 +256,19 @@ def _is_local(error: Exception) -> bool:
 
 
 def _is_denied(error: Exception) -> bool:
-    status, code = _status_and_code(error)
+    status, code = status_and_code(error)
     return "Credential" in type(error).__name__ or status in (401, 403) or "Token" in code
 
 
 def _is_transient(error: Exception) -> bool:
-    status, code = _status_and_code(error)
+    status, code = status_and_code(error)
     refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
     refused |= status == _NOT_IMPLEMENTED
     is_invalid = type(error).__name__ == "ParamValidationError"
     return not (refused or is_invalid or _is_denied(error) or _is_local(error))
 
 
-def _status_and_code(error: Exception) -> tuple[int, str]:
+def status_and_code(error: Exception) -> tuple[int, str]:
     """The server's status and its code for the fault, which s3fs keeps as the cause."""
     response = getattr(error.__cause__, "response", None)
     if not isinstance(response, dict):

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORCE_QUIT_SECONDS = 3
 _RETRY_SECONDS = 0.01
+_GRACE_SECONDS = 15
+stopping = False
+"""Whether a signal has come, after which no failed request is tried again."""
 
 
 class _Interrupted(BaseException):
@@ -38,10 +41,25 @@ class Interrupts:
         if self._quiet_since is None:
             self.caught = signal.Signals(number)
             self.stop_raising()
+            global stopping
+            stopping = True
+            signal.signal(signal.SIGALRM, self._give_up)
+            signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
             raise _Interrupted
         # A double Ctrl-C must not interrupt the checkpoint. A later one means that it is stuck.
         if time.monotonic() - self._quiet_since > _FORCE_QUIT_SECONDS:
             os._exit(128 + number)
+
+    def _give_up(self, *_: object) -> None:
+        """Something hangs, such as an upload. What is stored survives any kill."""
+        assert self.caught
+        said = (
+            f"convert: stopped by {self.caught.name}, after waiting {_GRACE_SECONDS} s for work "
+            "that had begun. To go on with a conversion, run the same command with --resume.\n"
+        )
+        with contextlib.suppress(OSError):
+            os.write(2, said.encode())
+        os._exit(128 + self.caught)
 
     def _on_unraisable(self, dropped: "sys.UnraisableHookArgs") -> None:
         """Python drops what is raised in a finalizer or in this hook, so try again after both."""

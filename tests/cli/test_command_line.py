@@ -142,7 +142,7 @@ def test_every_help_opens_with_examples(name):
         ("export a s3://bucket/b", "DIR is the URL"),
         ("mean a s3://bucket/b", "FILE is the URL"),
         ("run coco --root . --out gs://bucket/b", "--out is the URL"),
-        ("inspect ftp://me:secret@localhost/b", "the dataset is the URL ftp://localhost/b."),
+        ("inspect memory://me:secret@a/b?c", "the dataset is memory://a/b?"),
     ],
 )
 def test_wrong_arguments_are_told_in_one_voice(tmp_path, line, message):

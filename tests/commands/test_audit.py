@@ -206,7 +206,7 @@ def test_a_damaged_record_is_named(source, tmp_path):
         (".. ../val.txt --list ../val.txt", "one of the audit's inputs"),
         (".. ../val.txt --list ../train.txt", "holds more than names"),
         (".. ../val.txt --list ../0.jpg", "holds more than names"),
-        ("s3://bucket/photos", "Give a path on a disk"),
+        ("memory://bucket/photos?signed", "a URL without a query"),
         ("val --list val/data.mdb", "is inside the dataset"),
         ("val --list train", "cannot be a file"),
         ("val --report a.txt", "ends in .html"),

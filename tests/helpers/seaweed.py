@@ -28,6 +28,8 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.upstream, self.fault = upstream, lambda method, path: None
         self.quirk = lambda method, path, headers: None
         """As `fault`, for what depends on a request's headers. It may also change those."""
+        self.missing, self.sent = 404, 0
+        """The status for an object that is not there, and the bytes of all the answers."""
         self.turn = threading.Lock()  # Some of SeaweedFS's writes fail if many come at once.
 
     def fail_each_once(self):
@@ -57,8 +59,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         request = self.command, unquote(self.path).removeprefix(f"/{BUCKET}")
         fault = self.server.quirk(*request, self.headers) or self.server.fault(*request)
         if isinstance(fault, tuple):
-            said = f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>".encode()
-            return self.answer(fault[0], [("Content-Length", len(said))], said)
+            return self.refuse(*fault)
         upstream = http.client.HTTPConnection("127.0.0.1")
         with self.server.turn, contextlib.closing(upstream):
             upstream.sock = socket.socket(socket.AF_UNIX)
@@ -67,6 +68,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, body, headers)
             response = upstream.getresponse()
             content = response.read()
+            self.server.sent += len(content)
+        if response.status == 404 != self.server.missing:
+            return self.refuse(self.server.missing, "AccessDenied")
         if fault == LOST:
             self.close_connection = True
             return None
@@ -76,6 +80,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self.answer(response.status, headers.items(), content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    def refuse(self, status, code):
+        said = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+        self.answer(status, [("Content-Length", len(said))], said)
 
     def answer(self, status, headers, content):
         self.send_response_only(status)
@@ -162,3 +170,4 @@ def s3_server(seaweedfs):
 def s3(s3_server):
     yield s3_server
     s3_server.fault = s3_server.quirk = lambda *_: None
+    s3_server.missing = 404

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 import uuid
 from dataclasses import replace
 
@@ -48,7 +49,7 @@ def run(job, **changes):
 def objects(s3, job):
     """All in and beside OUT."""
     top = job.out.removeprefix("s3://").rpartition("/")[0] + "/"
-    names = [name for name in s3.client.find(top) if not name.endswith("/")]
+    names = [name for name in s3.client.find(top) if name.startswith(top) and name[-1] != "/"]
     return {name.removeprefix(top): s3.client.cat_file(name) for name in names}
 
 
@@ -160,7 +161,7 @@ def test_a_complete_dataset(s3, job, tmp_path):
         run(job, out=f"{job.out}/shard-00001", overwrite=True)
     assert objects(s3, job) == before
     s3.client.rm_file(f"{job.out}/shard-00001/data.mdb")
-    with pytest.raises(ConvertError, match=f"{job.out}/shard-00001 is missing"):
+    with pytest.raises(ConvertError, match=f"{job.out}/shard-00001 is damaged: .* is missing"):
         run(job, resume=True)
 
 
@@ -299,7 +300,7 @@ def test_an_object_that_appears_during_the_run_stays(s3, job):
 
 def test_two_runs_at_once(s3, job):
     place = storage.Prefix(f"{job.out}.partial", 0.1)
-    (first := Lease(place, "out", 2)).acquire("")
+    (first := Lease(place, "out", 2)).acquire()
     with pytest.raises(ConvertError, match="another run is writing"):
         run(job, overwrite=True)
     first.release()
@@ -326,7 +327,7 @@ def test_of_runs_that_start_together_one_gets_the_lock(s3, job):
 
     def acquire(lease):
         try:
-            lease.acquire("")
+            lease.acquire()
         except ConvertError:
             return None
         return lease
@@ -353,7 +354,6 @@ def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "refusal"),
     [
-        ({"only_shard": 0}, "need OUT on a disk"),
         ({"out": f"s3://{BUCKET}"}, "Name a folder in a bucket"),
         ({"out": f"s3://me:SECRET@{BUCKET}/a"}, f"OUT is s3://{BUCKET}/a. Name a folder"),
         ({"out": "s3://no-such-bucket/out"}, "bucket does not exist"),
@@ -363,8 +363,6 @@ def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
 def test_what_cannot_work_is_refused_first(s3, job, changes, refusal):
     with pytest.raises(ConvertError, match=refusal):
         run(job, **changes)
-    with pytest.raises(ConvertError, match="does not time uploads"):
-        convert.dry_run(job)
     assert objects(s3, job) == {}
 
 
@@ -394,17 +392,17 @@ def test_a_dataset_grows_in_place(s3, job, images, tmp_path, to, shards, failing
     (first := tmp_path / "first.txt").write_text("".join(lines[:18]))
     job = replace(job, to=to, shards=shards, split={"train": 0.5, "val": 0.5})
     run(job, list_file=first)
-    before, written = objects(s3, job), []
+    before, touched = objects(s3, job), []
     if failing:
         fail(
             s3, job, "PUT", failing if "work" in failing else job.out[-8:-4] + failing, append=True
         )
         assert to == "lmdb" or faults(job.out) == []
-    s3.fault = lambda verb, path: written.append(path) if verb == "PUT" else None
+    s3.fault = lambda verb, path: touched.append(path) if verb in ("PUT", "GET") else None
     assert run(job, append=True, resume=True, scratch=tmp_path / "other").written == 23
-    assert faults(job.out, decode=True) == []
     kept = [name for name in before if name.endswith(".tar")]
-    assert not [path for path in written if path.endswith(tuple(kept))]
+    assert not [path for path in touched if path.endswith(tuple(kept))]
+    assert faults(job.out, decode=True) == []
     run(job, list_file=first, out=tmp_path / "local")
     run(job, append=True, out=tmp_path / "local")
     local = (
@@ -418,7 +416,7 @@ def test_a_store_that_matches_only_a_bare_etag_as_ceph_does(s3, job):
         '"' in headers.get("If-Match", "") and (412, "PreconditionFailed")
     )
     lease = Lease(storage.Prefix(f"{job.out}.partial", 1), "out", 1)
-    lease.acquire("")
+    lease.acquire()
     lease.renew()
     lease.release()
     assert run(job).written == run(job, overwrite=True).written == 23
@@ -450,6 +448,122 @@ def test_a_policy_that_allows_only_what_is_under_out(s3, job):
         and (403, "AccessDenied")
     )
     assert run(job).written == run(job, overwrite=True).written == 23
+
+
+def test_a_store_that_refuses_a_missing_object_as_aws_may(s3, job):
+    s3.missing = 403
+    assert run(job).written == 23
+    assert faults(job.out) == []
+
+
+def test_a_lock_that_goes_as_it_is_taken_over_is_a_404_on_aws(s3, job):
+    s3.client.pipe_file(lock := f"{job.out}.partial/convert.lock", b"")
+
+    def release(_, __, headers):
+        if "If-Match" in headers:
+            s3.quirk = lambda *_: None
+            s3.client.rm_file(lock)
+            return 404, "NoSuchKey"
+
+    s3.client.setxattr(lock, holder="dead")
+    s3.quirk, lease = release, Lease(storage.Prefix(f"{job.out}.partial", 1), "out", 1)
+    lease.dead_holder = "dead"
+    lease.acquire()
+    assert lease.is_held
+    lease.release()
+
+
+def test_the_lock_is_not_written_for_each_shard_which_r2_would_refuse(s3, job):
+    writes = []
+
+    def as_r2(verb, path):
+        if verb == "PUT" and path.endswith("convert.lock"):
+            writes.append(time.monotonic())
+            return len(writes) > 1 and writes[-1] - writes[-2] < 1 and (429, "TooManyRequests")
+
+    s3.fault = as_r2
+    assert run(job, shards=8, retry_seconds=30).written == 23
+    assert all(later - earlier > 4 for earlier, later in itertools.pairwise(writes))
+
+
+def test_a_copy_may_take_longer_than_any_other_request(s3, job, monkeypatch):
+    import s3fs
+
+    run(job := replace(job, shards=None))
+    monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 2)  # It is 15.
+    s3fs.S3FileSystem.clear_instance_cache()
+    copies = []
+
+    def delay(_, path, headers):
+        if "x-amz-copy-source" in headers and path.endswith("data.mdb"):
+            copies.append(time.sleep(2.5))
+
+    s3.quirk = delay
+    try:
+        assert run(job, overwrite=True, retry_seconds=30).written == 23
+    finally:
+        s3fs.S3FileSystem.clear_instance_cache()
+    assert len(copies) == 1
+
+
+@pytest.mark.exhaustive(after=1)
+@pytest.mark.parametrize("hangs", [False, True], ids=["failing", "hanging"])
+def test_one_ctrl_c_ends_a_run_whose_store_has_gone(s3, job, tmp_path, hangs):
+    gone, ended = threading.Event(), threading.Event()
+
+    def fault(verb, path):
+        if gone.is_set() or (verb == "PUT" and "/out/shard-00001" in path):
+            gone.set()
+            ended.wait(300 * hangs)
+            return DOWN
+
+    flags = "--workers=1", "--shards=3", "--retry-seconds=999", f"--scratch={job.scratch}"
+    s3.fault = fault
+    with started("imageset", *flags, job.root, job.list_file, job.out) as process:
+        until(gone.is_set)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate()[1]
+    ended.set()
+    s3.fault = lambda *_: None
+    assert (process.returncode, "--resume" in said) == (130, True)
+    assert run(job, resume=True).resumed >= 8
+    assert faults(job.out) == []
+
+
+def test_a_job_array_with_no_shared_disk(s3, job, tmp_path):
+    job = replace(job, shards=None, shard_size=6, split={"train": 0.5, "val": 0.5})
+    job = replace(job, to="webdataset", split_stable=False)
+    for number in (3, 0):
+        assert not run(job, only_shard=number, scratch=tmp_path / str(number)).complete
+        assert not list((tmp_path / str(number)).iterdir())
+    assert run(job, only_shard=0).resumed == 6
+    fail(s3, job, "PUT", "/out/train-000001.tar", only_shard=1, scratch=tmp_path / "lost")
+    assert run(job, resume=True).resumed == 12
+    assert_equals_a_local_run(s3, job, tmp_path / "local")
+    assert run(job, only_shard=1).complete
+
+
+@pytest.mark.parametrize("rival", ["convert.lock", "job.json"])
+def test_a_job_of_an_array_stops_once_another_run_has_the_work(s3, job, rival):
+    def take_over(verb, path):
+        if verb == "HEAD" and path.endswith("data.mdb"):
+            s3.client.pipe_file(f"{job.out}.partial/{rival}", b"theirs")
+
+    s3.fault = take_over
+    with pytest.raises(ConvertError, match=r"another run has taken .* over"):
+        run(job, only_shard=1)
+    assert "out/shard-00001/data.mdb" not in objects(s3, job)
+
+
+def test_a_dry_run_times_the_upload_and_leaves_nothing(s3, job):
+    job.scratch.mkdir()
+    s3.fault = lambda verb, _: time.sleep(1) if verb == "PUT" else None
+    forecast = convert.dry_run(replace(job, shards=12))
+    assert forecast.seconds > 6  # Two shards are uploaded at a time.
+    assert (objects(s3, job), list(job.scratch.iterdir())) == ({}, [])
+    s3.fault = lambda verb, _: (403, "AccessDenied") if verb == "PUT" else None
+    with pytest.raises(ConvertError, match="Check the credentials"):
+        convert.dry_run(job)
 
 
 def test_the_users_settings_for_the_client_stay(s3, monkeypatch):

@@ -10,7 +10,7 @@ from convert.commands.audit import SOURCE_OPTIONS, drop_list, findings, inputs, 
 from convert.commands.audit.result import Audit, make_result
 from convert.errors import UsageError, collected, explained, log
 from convert.job import OPTIONS
-from convert.paths import PathLike, local_path
+from convert.paths import PathLike, any_path
 from convert.report.report_files import write_in_place
 from convert.system import process, resources
 
@@ -30,7 +30,7 @@ def audit(
     a page to write. A leak is a result. Raises ConvertError if the input cannot be read.
     """
     given = path if isinstance(path, list | tuple) else [path]
-    paths = [local_path("ROOT", one) for one in given]
+    paths = [any_path("ROOT", one) for one in given]
     if not paths or (len(paths) > 1 and list_file is not None):
         raise UsageError(f"path has {len(paths)} paths. Give one, or several without list_file.")
     if unknown := sorted(options.keys() - SOURCE_OPTIONS):

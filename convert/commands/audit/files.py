@@ -27,6 +27,7 @@ from convert.paths import PathLike
 from convert.plan import listed_splits
 from convert.run import source
 from convert.storage.locations import open_root
+from convert.storage.remote_path import as_path
 from convert.storage.root import Root, Sweep
 from convert.system import disk
 
@@ -48,7 +49,7 @@ class FileImages(Images):
         entries, root = source.load(job)
         root.check(entries)
         entries, self.splits = _by_split(entries)
-        self.path = Path(path)
+        self.path = as_path("ROOT", path)
         self._given = [Path(one).resolve() for one in source.inputs(job)]
         self._temporary = contextlib.ExitStack()
         self._root, self._entries = self._readable(root, replace(entries, attached={}))

@@ -15,8 +15,9 @@ from convert.dataset.find import DatasetInfo, find_all, is_dataset
 from convert.errors import ConvertError, UsageError
 from convert.labels.files.names import ENDS_AS_IMAGE
 from convert.options import flag
-from convert.paths import PathLike, expand_home, local_path
+from convert.paths import PathLike, any_path, is_url, local_path
 from convert.report.report_files import is_html, remove_reports
+from convert.storage.remote_path import as_path
 from convert.storage.walk import is_archive
 from convert.system import disk
 
@@ -27,7 +28,7 @@ def separate_list(paths: Sequence[str]) -> tuple[Sequence[str], str | None]:
     """A command's paths as those to audit, and the LIST if the second of two is one."""
     if len(paths) != 2:
         return paths, None
-    first, second = (Path(expand_home(path)) for path in paths)
+    first, second = (as_path("ROOT", path) for path in paths)
     if second.is_dir():
         has_own_images = second.resolve() != first.resolve() and _holds_images(second)
         is_list = not (has_own_images or _is_dataset(first) or _is_dataset(second))
@@ -43,10 +44,10 @@ def opened(
     paths: Sequence[PathLike], list_file: PathLike | None, options: Mapping[str, Any]
 ) -> Iterator[Collection]:
     """`options` are a Job's, and say how files and their LIST are read."""
-    roots = [local_path("ROOT", path) for path in paths]
+    roots = [any_path("ROOT", path) for path in paths]
     found = [(root, [] if list_file is not None else _datasets(root)) for root in roots]
     places = [store.path for _, infos in found for info in infos for store in info.stores]
-    places += [Path(root).resolve() for root, infos in found if not infos]
+    places += [as_path("ROOT", root).resolve() for root, infos in found if not infos]
     if repeated := [place for place, uses in Counter(places).items() if uses > 1]:
         raise UsageError(f"{text.show(repeated[0])} is given twice. Name each dataset once.")
     if options and all(infos for _, infos in found):
@@ -93,14 +94,14 @@ def check_outputs(collection: Collection, report: Path | None, names: Path | Non
 
 def _datasets(given: PathLike) -> list[DatasetInfo]:
     """Empty for what can only be image files. A broken or unfinished dataset raises."""
-    path = Path(local_path("ROOT", given))
+    path = as_path("ROOT", given)
     try:
         return find_all(path)
     except ConvertError:
         if is_dataset(path) or path.name.endswith(".partial"):
             raise
         if not (
-            path.is_dir() or any(map(Path.is_file, (path, *path.parents)))
+            path.is_dir() or any(place.is_file() for place in (path, *path.parents))
         ):  # Or in an archive.
             raise
         return []
@@ -115,5 +116,7 @@ def _is_dataset(path: Path) -> bool:
 
 def _holds_images(folder: Path) -> bool:
     """A folder of annotations does not."""
+    if is_url(folder):
+        return True
     names = (name for _, _, files in os.walk(folder, followlinks=True) for name in files)
     return any(ENDS_AS_IMAGE.search(os.fsencode(n)) for n in islice(names, _FILES_LOOKED_AT))

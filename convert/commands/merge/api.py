@@ -38,7 +38,10 @@ def merge(
         raise UsageError(f"--to is {to!r}. Choose from {', '.join(known)}.")
     if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
         raise UsageError("merge needs a list of one or more inputs.")
-    out, datasets = local_path("OUT", out), list(find_each(paths))
+    out, datasets = (
+        local_path("OUT", out),
+        list(find_each(local_path("IN", path) for path in paths)),
+    )
     check_ending(out, to := _format_for(datasets, to))
     joins = stores.Merge if FORMATS[to].store_files else shards.Merge
     work = joins(formats.get(to), _by_split(datasets))

@@ -15,10 +15,12 @@ from typing import Any
 from convert import text
 from convert.errors import ConvertError, DamageError, explain, require
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
+from convert.paths import is_url
+from convert.storage.pinned import pin, replaced
 from convert.system import disk, resources
-from convert.system.pinned_file import PinnedFile, replaced
 
 _OPEN_FILES = 64
+_DOWNLOAD_BYTES = 16 << 20
 _open_locks: dict[int, threading.Lock] = {}
 _reader_pids: set[int] = set()
 _never_closed: list["_Mirror"] = []
@@ -81,7 +83,10 @@ def check_tasks(expected: Expected, workers: int) -> list[CheckTask]:
 
     def read(heartbeat: Callable[[], None]) -> Sum:
         with contextlib.closing(reader):
-            return sum_records(reader.items(), heartbeat)
+            reader.on_disk(heartbeat)
+            found = sum_records(reader.items(), heartbeat)
+        shutil.rmtree(reader.downloads, ignore_errors=True)
+        return found
 
     return [read]
 
@@ -117,7 +122,7 @@ class LevelDbReader:
         (folder / "CURRENT").stat()
         self._folder = folder
         # Opening a store rewrites most of its files, but not the one that it locks.
-        self._pinned = PinnedFile(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
+        self._pinned = pin(folder / ("LOCK" if (folder / "LOCK").exists() else "CURRENT"))
         self._mirrors = self._make_temporary()
         self._keys: list[bytes] | None = None
         self._opened: dict[int, _Mirror] = {}
@@ -138,13 +143,34 @@ class LevelDbReader:
     def items(self) -> Iterator[tuple[bytes, memoryview]]:
         return ((key, memoryview(value)) for key, value in self._iterate(include_value=True))
 
+    def key(self, position: int) -> bytes:
+        return self.index()[position]
+
     def item(self, position: int) -> tuple[bytes, memoryview]:
-        key = self.index()[position]
+        key = self.key(position)
         with self._reading() as db:
             value = db.get(key, verify_checksums=True, fill_cache=False)
         if value is None:  # LevelDB drops the end of a log that was cut, and says nothing.
             raise replaced(self._folder)
         return key, memoryview(value)
+
+    @property
+    def downloads(self) -> Path:
+        return Path(self._mirrors, "downloads")
+
+    def on_disk(self, heartbeat: Callable[[], None] = lambda: None) -> Path:
+        """The store's folder. The library reads no URL, so a store at one is downloaded, once."""
+        if not is_url(self._folder):
+            return self._folder.absolute()
+        with disk.writing(self.downloads):
+            self.downloads.mkdir(parents=True, exist_ok=True)
+            for file in filter(lambda file: file.is_file(), self._folder.iterdir()):
+                if not (target := self.downloads / file.name).exists():
+                    with pin(file).open() as source, open(f"{target}.{os.getpid()}", "wb") as draft:
+                        while draft.write(source.read(_DOWNLOAD_BYTES)):
+                            heartbeat()
+                    os.rename(draft.name, target)
+        return self.downloads
 
     def check_unchanged(self) -> None:
         self._pinned.check()
@@ -172,17 +198,18 @@ class LevelDbReader:
             is_damage = cause.startswith(("Corruption", "NotFound")) or "No such file" in cause
             failure = DamageError if is_damage else ConvertError
             raise failure(f"cannot read {text.show(self._folder)}: {cause}.") from None
-        self._pinned.check()
+        if not is_url(self._folder):  # A download does not change.
+            self._pinned.check()
 
     def _open(self) -> _Mirror:
         if not os.path.isdir(self._mirrors):  # This is a copy that outlived its original.
             self._mirrors = self._make_temporary()
-        for folder in Path(self._mirrors).iterdir():
+        for folder in Path(self._mirrors).glob("*-*"):
             try:
                 os.kill(int(folder.name.partition("-")[0]), 0)
             except OSError:  # Its process has ended, as a DataLoader's do after every epoch.
                 shutil.rmtree(folder, ignore_errors=True)
-        self._opened[os.getpid()] = opened = _Mirror(self._folder.absolute(), self._mirrors)
+        self._opened[os.getpid()] = opened = _Mirror(self.on_disk(), self._mirrors)
         return opened
 
     def _make_temporary(self) -> str:

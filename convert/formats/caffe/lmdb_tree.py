@@ -9,8 +9,6 @@ Faults are raised as ValueError.
 """
 
 import contextlib
-import mmap
-import os
 import struct
 import sys
 from array import array
@@ -22,8 +20,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convert.formats.checksum import CheckTask, Expected, Sum, sum_records
-from convert.system import memory, resources
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import View, pin
+from convert.system import resources
 
 PAGE_HEADER = struct.Struct("=Q2xHHH")  # Page number, kind, start and end of the free space.
 OVERFLOW_HEADER = struct.Struct("=Q2xHI")  # Page number, kind, number of pages.
@@ -77,13 +75,12 @@ class Tree:
     def __init__(self, folder: Path, meta_pages: Sequence[bytes] = (), tail: bytes = b"") -> None:
         """An unfinished file lacks its `meta_pages` and its last pages, the `tail`, so the caller
         supplies them. Its records can be read in order only."""
-        self._file = PinnedFile(folder / "data.mdb")
-        self._view: memoryview | None = None
+        self._file = pin(folder / "data.mdb")
+        self._view: View | None = None
         self._index: tuple[array[int], array[int]] | None = None
-        with self._file.open(0) as file:
-            first = _parse_meta(meta_pages[0] if meta_pages else file.read(_META.size))
-            file.seek(first.page_size)
-            second = _parse_meta(meta_pages[1] if meta_pages else file.read(_META.size))
+        read = partial(self._file.read, size=_META.size)
+        first = _parse_meta(meta_pages[0] if meta_pages else read(0))
+        second = _parse_meta(meta_pages[1] if meta_pages else read(first.page_size))
         self.meta = _newest(first, second)
         self.size = (self.meta.last_page + 1) * self.meta.page_size
         self._tail, self._stored = tail, self.size - len(tail)
@@ -97,13 +94,17 @@ class Tree:
     def __len__(self) -> int:
         return self.meta.entries
 
-    def item(self, position: int) -> tuple[bytes, memoryview]:
+    def key(self, position: int) -> bytes:
+        return self.item(position, with_value=False)[0]
+
+    def item(self, position: int, with_value: bool = True) -> tuple[bytes, memoryview]:
         """The value points into the file."""
         pages, starts = self._index or self.index()
         view = self._view or self._map()
-        page = pages[leaf := bisect_right(starts, position) - 1]
+        page, size = pages[leaf := bisect_right(starts, position) - 1], self.meta.page_size
         try:
-            return self._node(view, view, page * self.meta.page_size, page, position - starts[leaf])
+            holder = view[page * size : (page + 1) * size]
+            return self._node(view if with_value else None, holder, page, position - starts[leaf])
         except ValueError:
             self.check_unchanged()
             raise
@@ -112,10 +113,10 @@ class Tree:
         """Each leaf's page, and the position of its first record."""
         if self._index is None:
             pages, starts = array("Q", (leaf.page for leaf in self.leaves())), array("Q", [0])
-            with self._file.open(0) as file:  # The map would read far ahead.
-                for page in pages:
-                    head = os.pread(file.fileno(), PAGE_HEADER.size, page * self.meta.page_size)
-                    starts.append(starts[-1] + self._count(head, 0, page, LEAF))
+            places = (page * self.meta.page_size for page in pages)
+            heads = self._file.read_each(places, PAGE_HEADER.size)  # The map would read far ahead.
+            for page, head in zip(pages, heads, strict=True):
+                starts.append(starts[-1] + self._count(head, page, LEAF))
             if starts[-1] != len(self):
                 raise ValueError(f"its tree holds {starts[-1]:,} of {len(self):,} records")
             self._index = pages, starts
@@ -124,15 +125,14 @@ class Tree:
     def leaves(self) -> list[Leaf]:
         meta, branches = self.meta, 0
         level = [(meta.root, b"")] if meta.depth else []
-        with self._file.open(0) as file:
-            for _ in range(meta.depth - 1):
-                branches += len(level)
-                parents, level = level, []
-                for page, low in parents:
-                    self._check_number(page)
-                    level += self._children(self._read(file.fileno(), page), page, low)
-                    if len(level) >= self._pages:
-                        raise ValueError("its tree has a cycle")
+        for _ in range(meta.depth - 1):
+            branches += len(level)
+            parents, level = level, []
+            for page, low in parents:
+                self._check_number(page)
+                level += self._children(self._read(page), page, low)
+                if len(level) >= self._pages:
+                    raise ValueError("its tree has a cycle")
         if (branches, len(level)) != (meta.branches, meta.leaves):
             raise ValueError("its tree does not have the pages that its root counts")
         for page, _ in level:
@@ -148,12 +148,12 @@ class Tree:
 
     def items_of(self, leaf: Leaf) -> Iterator[tuple[bytes, memoryview]]:
         """A leaf's records, each proved to be where a search for its key would look."""
-        view = holder = self._view or self._map(in_order=True)
-        low, high, start = leaf.low, leaf.high, leaf.page * self.meta.page_size
-        if start >= self._stored:
-            holder, start = memoryview(self._tail), start - self._stored
-        for slot in range(self._count(holder, start, leaf.page, LEAF)):
-            key, value = self._node(view, holder, start, leaf.page, slot)
+        view, size = self._view or self._map(in_order=True), self.meta.page_size
+        low, high, start = leaf.low, leaf.high, leaf.page * size
+        is_stored = start < self._stored
+        holder = view[start : start + size] if is_stored else memoryview(self._read(leaf.page))
+        for slot in range(self._count(holder, leaf.page, LEAF)):
+            key, value = self._node(view, holder, leaf.page, slot)
             if key < low or (high is not None and key >= high):
                 raise ValueError(f"page {leaf.page:,} has a key out of order")
             low = key + b"\0"
@@ -179,34 +179,29 @@ class Tree:
         has_free_list = self.meta.free_root == NO_PAGE or self.meta.free_root < self._pages
         return records == len(self) and has_free_list and self.size <= self.meta.map_size
 
-    def _map(self, in_order: bool = False) -> memoryview:
-        with self._file.open(0) as file:
-            # Some mounts refuse a shared map. Read only, a private one is the same.
-            mapped = mmap.mmap(file.fileno(), self._stored, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        if in_order:
-            memory.read_in_huge_pages(mapped)
-        self._view = view = memoryview(mapped)
+    def _map(self, in_order: bool | None = None) -> View:
+        self._view = view = self._file.view(self._stored, in_order)
         return view
 
-    def _read(self, descriptor: int, page: int) -> bytes:
+    def _read(self, page: int) -> bytes:
         size = self.meta.page_size
         if (start := page * size - self._stored) >= 0:
             return self._tail[start : start + size]
-        return os.pread(descriptor, size, page * size)
+        return self._file.read(page * size, size)
 
     def _check_number(self, page: int) -> None:
         if not 2 <= page < self._pages:
             raise ValueError(f"its tree points to page {page:,}, which it does not have")
 
-    def _count(self, content: bytes | memoryview, start: int, page: int, kind: int) -> int:
-        number, found, lower, upper = PAGE_HEADER.unpack_from(content, start)
+    def _count(self, content: bytes | memoryview, page: int, kind: int) -> int:
+        number, found, lower, upper = PAGE_HEADER.unpack_from(content)
         in_bounds = PAGE_HEADER.size + 2 <= lower <= upper < self.meta.page_size
         if number != page or found != kind or not in_bounds:
             raise _damaged(page)
         return int(lower - PAGE_HEADER.size) // 2
 
     def _children(self, content: bytes, page: int, low: bytes) -> Iterator[tuple[int, bytes]]:
-        for slot in range(self._count(content, 0, page, BRANCH)):
+        for slot in range(self._count(content, page, BRANCH)):
             key_at = U16.unpack_from(content, PAGE_HEADER.size + 2 * slot)[0] + NODE.size
             if key_at > len(content):
                 raise _damaged(page)
@@ -216,21 +211,26 @@ class Tree:
             yield child | high_bits << 32, content[key_at : key_at + key_size] if slot else low
 
     def _node(
-        self, file: memoryview, holder: memoryview, start: int, leaf: int, slot: int
+        self, file: View | None, holder: memoryview, leaf: int, slot: int
     ) -> tuple[bytes, memoryview]:
-        """A key and its value, from the leaf at `start` in `holder`: the file, or its tail."""
+        """A key and its value. `holder` is the leaf's page. Without `file`, the value is empty."""
         page_size, view = self.meta.page_size, holder
         try:
-            key_at = start + U16.unpack_from(holder, start + 16 + 2 * slot)[0] + 8
+            key_at = U16.unpack_from(holder, 16 + 2 * slot)[0] + 8
             size, flags, key_size = NODE.unpack_from(holder, key_at - 8)
             at = key_end = key_at + key_size
-            if flags == BIG_DATA:
+            if file is None:
+                size, end, sound = 0, page_size, True
+            elif flags == BIG_DATA:
                 (page,) = U64.unpack_from(holder, at)
-                number, kind, pages = OVERFLOW_HEADER.unpack_from(view := file, page * page_size)
-                at, end = page * page_size + 16, (page + pages) * page_size
-                sound = number == page and kind == OVERFLOW and end <= self._stored
+                view = file[page * page_size : page * page_size + 16 + size]
+                number, kind, pages = OVERFLOW_HEADER.unpack_from(view)
+                at, end = 16, pages * page_size
+                sound = (
+                    number == page and kind == OVERFLOW and page * page_size + end <= self._stored
+                )
             else:
-                end, sound = start + page_size, not flags
+                end, sound = page_size, not flags
         except (struct.error, OverflowError):
             raise _damaged(leaf) from None
         if not sound or at + size > end:

@@ -41,10 +41,10 @@ class CaffeReader(Reader):
         return Labels(datum.key_name(key), label, title, values)
 
     def name(self, index: int) -> bytes:
-        return datum.key_name(self._store.item(index)[0])
+        return datum.key_name(self._store.key(index))
 
     def number(self, index: int) -> int | None:
-        return int(start) if (start := self._store.item(index)[0][:8]).isdigit() else None
+        return int(start) if (start := self._store.key(index)[:8]).isdigit() else None
 
     def image(self, index: int) -> Image:
         return self._parse(self._store.item(index)[1])[0]

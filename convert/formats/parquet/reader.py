@@ -21,7 +21,7 @@ from convert.formats.manifest import Manifest, Store
 from convert.formats.parquet.codecs import CODECS
 from convert.formats.record import Image, Labels, class_name
 from convert.labels.tables.arrow import arrow_values, declared_types
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import pin
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png")
 _TEXT_TYPES = (pa.string(), pa.large_string())
@@ -32,7 +32,7 @@ class ParquetReader(Reader):
 
     def __init__(self, store: Store, manifest: Manifest | None) -> None:
         checksum.check_size(store.path, store.shard.file_bytes if store.shard else None)
-        self._file, self._schema = PinnedFile(store.path), manifest and manifest.schema
+        self._file, self._schema = pin(store.path), manifest and manifest.schema
         self._cached: dict[str | None, tuple[int, Any]] = {}
         self._footer: Any = None
         with self._opened() as file:

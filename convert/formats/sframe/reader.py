@@ -22,7 +22,7 @@ from convert.formats.record import Image, Labels
 from convert.formats.sframe import index
 from convert.formats.sframe.blocks import BLOCK_ENTRY, LZ4, RAW, TuriImage, Type, unpack
 from convert.formats.sframe.codecs import CODECS, IMAGE, NAME, columns, read_boxes, title
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import PinnedFile, pin
 
 _CACHED_BLOCKS = 4
 _LZ4_MAX_RATIO = 255
@@ -54,7 +54,7 @@ class SFrameReader:
         self._files: dict[Path, PinnedFile] = {}
         for path in {part.file for column in self._columns.values() for part in column.parts}:
             with contextlib.suppress(OSError):  # The other segments may be all that is needed.
-                self._files[path] = PinnedFile(path)
+                self._files[path] = pin(path)
         self._footers: dict[Path, list[_Blocks]] = {}
         self._cache: dict[str, tuple[tuple[int, list[Any]], ...]] = {}
 
@@ -77,7 +77,7 @@ class SFrameReader:
         part = self._columns[column].parts[number]
         with (
             index.reading(part.file),
-            (self._files.get(part.file) or PinnedFile(part.file)).open() as file,
+            (self._files.get(part.file) or pin(part.file)).open() as file,
         ):
             entries, ends = self._blocks(part, file)
             block = int(ends.searchsorted(row - starts[number], "right"))

@@ -1,7 +1,6 @@
 """Reading a TFRecord shard by position: ours, or any in ImageNet's or TFDS's style."""
 
 import contextlib
-import mmap
 import os
 import zlib
 from array import array
@@ -15,7 +14,7 @@ from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
 from convert.formats.tfrecord import codecs, example, foreign
 from convert.formats.tfrecord.codecs import CODECS, IMAGE, Features
-from convert.system.pinned_file import PinnedFile
+from convert.storage.pinned import pin
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -32,11 +31,11 @@ def is_shard(path: Path) -> bool:
 
 def ends(path: Path) -> Iterator[int]:
     """Where each record ends. Raises ValueError."""
-    with open(path, "rb", buffering=0) as file:
+    with pin(path).open(0) as file:
         at, size = 0, file.seek(0, os.SEEK_END)
         while at < size:
-            head = os.pread(file.fileno(), example.HEAD.size, at)
-            length = example.framed_size(head)
+            file.seek(at)
+            length = example.framed_size(file.read(example.HEAD.size))
             if length is None or at + length > size:
                 raise ValueError(f"it is truncated or damaged, in the record at byte {at:,}")
             yield (at := at + length)
@@ -52,7 +51,7 @@ class TFRecordReader(Reader):
     has_bare_items = True
 
     def __init__(self, store: Store, record_ends: Iterable[int], manifest: Manifest | None) -> None:
-        self._file, self._starts = PinnedFile(store.path), array("q", [0, *record_ends])
+        self._file, self._starts = pin(store.path), array("q", [0, *record_ends])
         self._wanted, self.image_column = store.image_column, IMAGE
         self.classes = manifest.classes if manifest else None
         self._offset, self._schema = label_offset(manifest), manifest and manifest.schema
@@ -82,13 +81,10 @@ class TFRecordReader(Reader):
     def _features(self, index: int, skim: bool = False) -> Features:
         start, end = self._starts[index : index + 2]
         try:
-            with self._file.open(0) as file:
-                if not skim:
-                    record = os.pread(file.fileno(), end - start, start)
-                    return example.parse(example.unframed(record))
-                mapped = mmap.mmap(file.fileno(), end, prot=mmap.PROT_READ)
-            mapped.madvise(mmap.MADV_RANDOM)  # Parsing steps over the image's pages.
-            return example.parse(memoryview(mapped)[start + example.HEAD.size : -example.TAIL.size])
+            if not skim:
+                return example.parse(example.unframed(self._file.read(start, end - start)))
+            view = self._file.view(end, in_order=False)  # Parsing steps over the image's pages.
+            return example.parse(view[start + example.HEAD.size : end - example.TAIL.size])
         except ValueError as error:
             where = f"{text.show(self._file.path)} is damaged: record {index:,}"
             raise DamageError(f"{where}: {error}.") from None

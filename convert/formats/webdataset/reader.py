@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from convert import text
 from convert.entries import IMAGE_SUFFIX
@@ -21,9 +21,9 @@ from convert.formats.base import Reader
 from convert.formats.record import Image, Labels
 from convert.formats.webdataset.codecs import CODECS, member_name
 from convert.storage.links import Links
+from convert.storage.pinned import pin
 from convert.storage.stream import RetryingFile
 from convert.storage.walk import walk_archive
-from convert.system.pinned_file import PinnedFile
 
 _IMAGE = re.compile(rb"(?i).*" + IMAGE_SUFFIX, re.S)
 _NUMBERED = re.compile(r"(?:^|[-_.])0[0-9]{3,}\.(?:tar|tgz)")
@@ -210,7 +210,7 @@ class WebDatasetReader(Reader):
         image_column: str | None = None,
     ) -> None:
         wanted = os.fsencode(image_column or "").lower().lstrip(b".")
-        self._schema, self._file = schema, PinnedFile(path)
+        self._schema, self._file = schema, pin(path)
         self.classes = schema.label.classes if schema and schema.label else None
         self._names, self._name_ends = bytearray(), array("q", [0])
         self._images = array("q")  # Each one's offset and size.
@@ -262,8 +262,7 @@ class WebDatasetReader(Reader):
         offset, size = self._images[2 * index : 2 * index + 2]
         if offset == _ABSENT:
             raise ValueError("the sample has no image")
-        with self._file.open(0) as file:
-            return Image(_content(file, offset, size))
+        return Image(self._content(offset, size))
 
     def key(self, index: int) -> bytes:
         name = self._member(index)
@@ -276,8 +275,7 @@ class WebDatasetReader(Reader):
             wanted = [own + end for end in (b".png", b".jpg", b".webp")] if is_image else [own]
         for ending, at, size in self._other_files(index):
             if ending in wanted:
-                with self._file.open(0) as file:
-                    return _content(file, at, size)
+                return self._content(at, size)
         return None
 
     def _member(self, index: int) -> bytes:
@@ -315,20 +313,18 @@ class WebDatasetReader(Reader):
     def _read_others(self, index: int) -> dict[bytes, bytes]:
         """Labels and text are read whole. Of anything else, the start is enough to tell it by."""
         found: dict[bytes, bytes] = {}
-        with self._file.open(0) as file:
-            for ending, at, size in self._other_files(index):
-                if self._schema and ending not in _LABELS:
-                    continue
-                head = b"" if ending in _LABELS else _content(file, at, min(size, _HEAD_BYTES))
-                key = b"." + ending if ending in found else ending  # As 0.txt and 0.TXT clash.
-                found[key] = head if b"\0" in head else _content(file, at, size)
+        for ending, at, size in self._other_files(index):
+            if self._schema and ending not in _LABELS:
+                continue
+            head = b"" if ending in _LABELS else self._content(at, min(size, _HEAD_BYTES))
+            key = b"." + ending if ending in found else ending  # As 0.txt and 0.TXT clash.
+            found[key] = head if b"\0" in head else self._content(at, size)
         return found
 
-
-def _content(file: IO[bytes], offset: int, size: int) -> bytes:
-    if offset == _BROKEN_LINK:
-        raise ValueError("one of its files is a link to a file that is not in the shard")
-    return os.pread(file.fileno(), size, offset)
+    def _content(self, offset: int, size: int) -> bytes:
+        if offset == _BROKEN_LINK:
+            raise ValueError("one of its files is a link to a file that is not in the shard")
+        return self._file.read(offset, size)
 
 
 def _add_caption(cells: dict[str, Any], content: bytes, is_ours: bool) -> None:
