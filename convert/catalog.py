@@ -6,6 +6,7 @@ Nothing heavy is imported here, since `--help` and `Job` need this and must be q
 import os
 import posixpath
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from convert import text
@@ -174,6 +175,7 @@ FORMATS = {row.name: row for row in _ROWS}
 DEFAULT = _ROWS[0].name
 
 
+@cache
 def plain_type(encode_type: str) -> str:
     """Caffe takes an image type in any case, and with or without its dot."""
     return encode_type.lower().removeprefix(".")

@@ -13,6 +13,9 @@ from convert.system import resources
 _BUFFER_BYTES = 64 << 20
 _MOST_READERS, _SPARE_FILES = 128, 8
 _TOO_QUICK_FOR_THREADS = 250e-6
+# To tell sleep from work costs half as much as a read from the cache. So once that many reads in a
+# row have not slept, only one in a few is watched.
+_AWAKE_IN_A_ROW, _ONE_IN, _SHORTEST_SLEEP = 256, 16, 30e-6
 
 
 class Read:
@@ -28,13 +31,13 @@ class Read:
         self.error: Exception | None = None
         self.done = self.dropped = False
 
-    def run(self) -> None:
-        stopwatch = resources.Stopwatch()
+    def run(self, may_sleep: bool = True) -> None:
+        stopwatch, started = resources.Stopwatch() if may_sleep else None, perf_counter()
         try:
             self.data = self.fetch()
         except Exception as error:  # Raised again for the one who takes it.
             self.error = error
-        computing, self.asleep = stopwatch.read()
+        computing, self.asleep = stopwatch.read() if stopwatch else (perf_counter() - started, 0)
         self.seconds = computing + self.asleep
 
 
@@ -52,7 +55,7 @@ class ReadAhead:
         self._waiting: deque[Read] = deque()
         self._lock = threading.Lock()
         self._work, self._arrival = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._threads = self._running = self._buffered = 0
+        self._threads = self._running = self._buffered = self._awake = 0
         self._latency = 0.0
         self._closed = False
 
@@ -75,8 +78,9 @@ class ReadAhead:
                 read.stall = min(perf_counter() - started, read.asleep)
                 self._release(read)
         if in_line:
-            read.run()
+            read.run(may_sleep=self._awake < _AWAKE_IN_A_ROW or not self._awake % _ONE_IN)
             read.stall = read.asleep
+            self._awake = self._awake + 1 if read.asleep < _SHORTEST_SLEEP else 0
         data, read.data = read.data, b""
         if read.error:
             raise read.error

@@ -128,7 +128,7 @@ class Outcome:
     values: dict[int, Sequence[Any]] = field(default_factory=dict)
     """Those of the stored rows, where the schema has late fields."""
     hashes: list[int] = field(default_factory=list)
-    """Of the files of the stored rows, where the job has several splits."""
+    """Of the files of the stored rows."""
     shapes: list[Shape] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """Of the records, and then of the pixel sums if there are any."""

@@ -44,6 +44,8 @@ class File(NamedTuple):
     """None unless it is an image."""
     name: bytes
     content: Content | BadImageError
+    hashed: int = 0
+    """Of a row's main file. It is taken while that is still in the processor's cache."""
 
 
 Progress = Assembled | BadImageError
@@ -73,7 +75,7 @@ def plan(
 ) -> Iterator[Step]:
     """One step for each image. A row's other images follow its first."""
     main: Step = BadImageError()
-    for number, (policy, name, content) in enumerate(files):
+    for number, (policy, name, content, _) in enumerate(files):
         if policy is None:
             continue
         step, follows = main, number % per_row

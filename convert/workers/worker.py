@@ -181,7 +181,9 @@ class _Lane:
     def _files(self, batch: Batch, reads: Iterator[Read], metrics: Metrics) -> Iterator[File]:
         (policy, *others), from_root = self._policies, batch.places is None
         for row in batch.rows:
-            yield File(policy, row.name, stages.read(self._reads, next(reads), metrics, from_root))
+            content = stages.read(self._reads, next(reads), metrics, from_root)
+            hashed = 0 if isinstance(content, BadImageError) else file_hash(content)
+            yield File(policy, row.name, content, hashed)
             for own, file in zip(others, self._attached(row), strict=True) if others else ():
                 yield File(
                     own, file.name, stages.read(self._reads, next(reads), metrics, from_root)
@@ -192,7 +194,7 @@ class _Lane:
             if isinstance(file.content, BadImageError):
                 outcome.skips[outcome.handled] = str(file.content)
             else:
-                outcome.hashes.append(file_hash(file.content))
+                outcome.hashes.append(file.hashed)
             outcome.handled += 1
 
     def _convert(
@@ -207,12 +209,11 @@ class _Lane:
                 if isinstance(sample, BadImageError):
                     raise sample
                 # Bad files are often all alike, and each must count as a skip, not as a copy.
-                hashed = self._hash_of(file)
-                if (original := self._original(hashed, batch.split)) is not None:
+                if (original := self._original(file.hashed, batch.split)) is not None:
                     outcome.drops[index] = str(original)
                 else:
                     outcome.shapes.append(stages.serialize(sample, setup, slot, stats))
-                    outcome.hashes += [hashed] if hashed else []
+                    outcome.hashes.append(file.hashed)
                     if setup.schema.late or self._transformer:
                         outcome.values[index] = sample.row.values
                     metrics.counts.cpu_decoded += batch.avoids_dali(index)
@@ -274,9 +275,6 @@ class _Lane:
             for row in batch.rows:  # End to end, whichever decoder is done first.
                 if slot.fits(row.number, size):
                     slot.reserve(row.number, size)
-
-    def _hash_of(self, file: File) -> int:
-        return 0 if isinstance(file.content, BadImageError) else file_hash(file.content)
 
     def _original(self, hashed: int, split: str | None) -> int | None:
         return self._held_out.original(hashed, split) if self._held_out else None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -26,7 +27,9 @@ from convert.plan import Shard
 from convert.text import utf8
 
 _BLOCK, _NAME_BYTES = 512, 100
-_SIZE = slice(124, 135)
+_HEADER, _NAME_AND_SIZE = struct.Struct("100s24s12s12s8s101s255s"), struct.Struct("100s24x11s")
+_MODE_AND_OWNER, _TIME, _MAGIC = b"%07o\0%07o\0%07o" % (0o644, 0, 0), b"0" * 11, b"ustar\x0000"
+_SUM_OF_THE_REST = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + b"0" + _MAGIC)
 _KEY = re.compile(rb"(?!__)([^\0-\x20/.][^\0-\x20/]*/)*[^\0-\x20/.]+")
 _PARSED = re.compile(
     r"(?i)(^|\.)(np[yz]|jso?n|cbor|msgpack|mp|ten|tb|pth|te?xt|transcript|cls2?|index|inx|id)$"
@@ -83,30 +86,38 @@ class WebDataset(IndexedFormat):
         return are_distinct
 
     def serialize(self, schema: Schema, row: Row, sample: Sample, allocate: Allocate) -> None:
-        parts: Parts = {"file_name": utf8(row.name)}
+        files, described = dict[bytes, Any](), {"file_name": utf8(row.name)}
         for name, field in schema.items():
-            parts |= CODECS[type(field)].write(field, name, sample[name])
-        files, described = _apart(parts)
+            for key, part in CODECS[type(field)].write(field, name, sample[name]).items():
+                if isinstance(key, bytes):
+                    files[key] = part
+                else:
+                    described[key] = part
         if schema.scalars and (caption := caption_title(schema.scalars)):
             files[b"txt"] = (described[caption] or "").encode()
         files[b"json"] = json.dumps(described).encode()
-        key, pieces = row.key or b"%08d" % row.number, list[bytes]()
+        start, pieces = row.key + b"." if row.key else b"%08d." % row.number, list[bytes]()
         for end, content in files.items():
-            head = _header(b"%b.%b" % (key, end), len(content))
-            pieces += head, content, bytes(-len(content) % _BLOCK)
-        join(pieces, allocate)
+            size = len(content)
+            pieces += _header(start + end, size), content, bytes(-size % _BLOCK)
+        join([b"".join(pieces)], allocate)
 
     def index_head(self, records: int) -> bytes:
         return b"v1.2 %d\n" % records
 
     def index_line(self, record: memoryview, offset: int) -> bytes:
-        at, members = 0, []
+        """As `reader.index_line` makes it, but sooner: the main process does this for all."""
+        at, words = 0, []
         while at < len(record):
-            head = bytes(record[at : at + _SIZE.stop])
-            name, size = head[: head.index(0)], int(head[_SIZE], 8)
-            members.append(reader.Member(name, offset + at + _BLOCK, size))
-            at += _BLOCK + size + -size % _BLOCK
-        return reader.index_line(members)
+            padded, digits = _NAME_AND_SIZE.unpack_from(record, at)
+            name, size = padded.rstrip(b"\0"), int(digits, 8)
+            at += _BLOCK
+            words.append(
+                b"%b %d %d %b"
+                % (name.rpartition(b"/")[2].partition(b".")[2], offset + at, size, name)
+            )
+            at += size + -size % _BLOCK
+        return b" ".join(words) + b"\n"
 
     def scan(self, path: Path) -> bytes:
         return b"".join(map(reader.index_line, reader.samples(path)))
@@ -151,20 +162,12 @@ def _wids_url(out: Path, shard: ShardEntry) -> str:
     return f"{shard.file}#{shard.checksum}" if out.is_absolute() else str(shard.file)
 
 
-def _apart(parts: Parts) -> tuple[dict[bytes, Any], dict[str, Any]]:
-    """Those that are files, and those that stand in the JSON."""
-    files = {key: part for key, part in parts.items() if isinstance(key, bytes)}
-    return files, {key: part for key, part in parts.items() if isinstance(key, str)}
-
-
 def _header(name: bytes, size: int) -> bytes:
     """Plain ustar, with no owner and no time. The checksum counts its own field as spaces."""
-    numbers = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % (0o644, 0, 0, size, 0)
-    start = name.ljust(_NAME_BYTES, b"\0") + numbers
-    end = b"0" + bytes(_NAME_BYTES) + b"ustar\x0000"
-    # The low half of Adler-32 is 1 + the sum of the bytes, and far faster than sum().
-    total = (zlib.adler32(start + b" " * 8 + end) & 0xFFFF) - 1
-    return (start + b"%06o\0 " % total + end).ljust(_BLOCK, b"\0")
+    digits = b"%011o" % size
+    # The low half of Adler-32 adds up the bytes, and is far faster than sum().
+    total = zlib.adler32(name + digits, _SUM_OF_THE_REST) & 0xFFFF
+    return _HEADER.pack(name, _MODE_AND_OWNER, digits, _TIME, b"%06o\0 " % total, b"0", _MAGIC)
 
 
 def _features(schema: Schema) -> list[dict[str, Any]] | None:
@@ -177,7 +180,8 @@ def _features(schema: Schema) -> list[dict[str, Any]] | None:
     parts: Parts = {"file_name": {"dtype": "string"}}
     for name, field in schema.items():
         parts |= CODECS[type(field)].declare(field, name)
-    files, described = _apart(parts)
+    files = {key: part for key, part in parts.items() if isinstance(key, bytes)}
+    described = {key: part for key, part in parts.items() if isinstance(key, str)}
     texts = [b"__key__", b"__url__", *([b"txt"] if caption_title(schema.scalars) else [])]
     files[b"json"] = {"struct": named(described)}
     return named(files | {name: {"dtype": "string"} for name in texts})
