@@ -266,7 +266,8 @@ class Entries:
         if len(self) <= limit:
             return np.arange(len(self), dtype=np.uint32)
         # Unlike a fixed stride, golden-ratio steps do not alias with a periodic list.
-        return np.unique((np.arange(limit) * 0.6180339887 % 1 * len(self)).astype(np.uint32))
+        steps = (np.arange(limit) * 0.6180339887 % 1 * len(self)).astype(np.uint32)
+        return np.unique(steps, return_counts=True)[0]  # Without them, it imports numpy.ma.
 
     def fingerprint(self) -> dict[str, int | str]:
         """The same for the same names and labels, however the list was saved."""

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
-import yaml
 
 from convert import fields, text
 from convert.formats.image_files import nonempty_splits
@@ -78,6 +77,8 @@ def with_users_text(new: bytes, earlier: bytes) -> bytes:
 
 def _parsed(card: bytes) -> tuple[dict[str, Any], str]:
     """A header that cannot be read stays as text."""
+    import yaml  # Late, as most runs need none.
+
     whole = card.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
     head, body = next(_PARTS.finditer(whole)).groups("")
     with contextlib.suppress(yaml.YAMLError):
@@ -87,6 +88,8 @@ def _parsed(card: bytes) -> tuple[dict[str, Any], str]:
 
 
 def _joined(head: dict[str, Any], body: str) -> bytes:
+    import yaml
+
     header = yaml.safe_dump(head, sort_keys=False)
     return f"---\n{header}---\n{body}".encode("utf-8", "surrogateescape")
 

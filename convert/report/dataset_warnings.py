@@ -30,7 +30,7 @@ def before_run(kind: Format, entries: Entries, is_shuffled: bool, is_wanted: boo
     if kind.info.tolerant_consumer or not isinstance(entries.label, ClassColumn):
         return
     labels = entries.label.labels
-    negative, classes = labels < 0, np.unique(labels)
+    negative, classes = labels < 0, np.unique(labels, return_counts=True)[0]
     if entries.faults:
         negative &= ~entries.faults.mask  # These are skipped.
     if negative.any():

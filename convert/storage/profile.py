@@ -19,7 +19,7 @@ _ALONE, _TOGETHER, _NEIGHBOURS = 16, 32, 32
 SLOW_READ = 1.5e-3  # In seconds.
 _FAST_RANDOM_RATE = 1000  # Buckets cost a second pass, which such a drive never repays.
 _FEWEST_TO_REORDER = 200
-_ENOUGH_SECONDS = 1
+_ENOUGH_SECONDS, _ENOUGH_BYTES = 1, 12 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def profile_storage(
     reads, started = [], perf_counter()
     for row in rows[:_ALONE]:
         reads.append(_timed(read, row))
-        if len(reads) >= 4 and perf_counter() - started > _ENOUGH_SECONDS:
+        has_enough = sum(size for size, _ in reads) > _ENOUGH_BYTES
+        if len(reads) >= 4 and (has_enough or perf_counter() - started > _ENOUGH_SECONDS):
             break
     if not (reads := [(size, seconds) for size, seconds in reads if size]):
         return StorageProfile()
