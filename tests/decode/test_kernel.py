@@ -106,6 +106,11 @@ def test_every_size_up_to_three_mcus():
     assert taken(files) == taken(files, resize=(7, 5)) == len(files)
 
 
+def test_a_kept_file_loses_the_size_of_a_thumbnail_that_it_lacks():
+    data = by_opencv(".jpg", photo(0))
+    assert taken([data[:18] + b"\x20\0" + data[20:]], encoded=True) == 1
+
+
 def test_every_colour():
     """Flat blocks at full quality keep their Y, Cb and Cr to within a level."""
     levels = np.arange(256, dtype=np.uint8)

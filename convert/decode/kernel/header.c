@@ -70,7 +70,7 @@ static bool read_application(int marker, const uint8_t *at, int size, Header *h,
 {
     if (marker == APP0 && size >= 14 && !memcmp(at, "JFIF", 5)) {
         seen->jfif = true;
-        h->has_metadata |= size > 14; /* A thumbnail. */
+        h->has_metadata |= size > 14 || at[12] || at[13]; /* A thumbnail, or the size of one. */
         return at[5] == 1;
     }
     h->has_metadata = true;
