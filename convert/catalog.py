@@ -14,7 +14,11 @@ from convert.errors import UsageError
 from convert.paths import PathLike
 
 MAX_SHARDS = 100_000  # Their names have five digits.
-DEVICES = ("cpu", "gpu", "dali-cpu")
+DEVICES = {
+    "cpu": "Every core.",
+    "gpu": "An NVIDIA GPU, through DALI. Pixels differ slightly.",
+    "dali-cpu": "DALI's CPU operators, for testing.",
+}
 ENCODE_TYPES = ("jpg", "jpeg", "jpe", "png", "bmp", "tif", "tiff", "webp", "ppm", "pgm", "pnm")
 LOSSY_TYPES = ("jpg", "jpeg", "jpe", "webp")
 
@@ -25,6 +29,8 @@ class FormatInfo:
 
     name: str
     title: str
+    purpose: str
+    """For the help."""
     implementation: str
     """Its subclass of `formats.base.Format`."""
     checker: str = "convert.formats.checksum:file_check_tasks"
@@ -93,6 +99,7 @@ _ROWS = (
     FormatInfo(
         "lmdb",
         "LMDB",
+        "One memory-mapped store of Datums, for Caffe.",
         "convert.formats.caffe.format:Lmdb",
         "convert.formats.caffe.lmdb_tree:check_tasks",
         markers=("data.mdb",),
@@ -105,6 +112,7 @@ _ROWS = (
     FormatInfo(
         "leveldb",
         "LevelDB",
+        "The same records in Caffe's other store.",
         "convert.formats.caffe.format:LevelDb",
         "convert.formats.caffe.leveldb:check_tasks",
         markers=("CURRENT", "MANIFEST-*"),
@@ -116,6 +124,7 @@ _ROWS = (
     FormatInfo(
         "webdataset",
         "WebDataset",
+        "Tars of image files, for streaming to PyTorch.",
         "convert.formats.webdataset.format:WebDataset",
         suffix=".tar",
         shard_names=r".*\.tar",
@@ -126,6 +135,7 @@ _ROWS = (
     FormatInfo(
         "parquet",
         "Parquet",
+        "Tables of image files, for Hugging Face datasets.",
         "convert.formats.parquet.format:Parquet",
         suffix=".parquet",
         shard_folder="data",
@@ -141,6 +151,7 @@ _ROWS = (
     FormatInfo(
         "tfrecord",
         "TFRecord",
+        "Examples with image files, for TensorFlow.",
         "convert.formats.tfrecord.format:TFRecord",
         suffix=".tfrecord",
         other_endings=(".tfrecords", ".tfrec", ".record"),
@@ -153,6 +164,7 @@ _ROWS = (
     FormatInfo(
         "sframe",
         "SFrame",
+        "A table of images, for Turi Create.",
         "convert.formats.sframe.format:SFrame",
         markers=("dir_archive.ini",),
         shard_folder="{split}",
@@ -163,6 +175,7 @@ _ROWS = (
     FormatInfo(
         "nntrainer",
         "NNTrainer",
+        "Samples of float32, for NNTrainer.",
         "convert.formats.nntrainer:NNTrainer",
         has_shards=False,
         manifest_keys=("sample",),

@@ -41,6 +41,40 @@ _SIDES = several(whole(1, 16_384), "the least and the greatest, such as 512,2048
     metavar="LO,HI"
 )
 _COUNTS = several(whole(1, 10**7), "counts, such as 20,100")
+_FITS = {
+    "auto": "crop, but pad with boxes or masks, and squash for Caffe.",
+    "squash": "Stretch it, whatever its proportions.",
+    "crop": "Take the largest centred part.",
+    "pad": "Centre all of it on black.",
+    "shorter": "Keep its proportions, and cover the size.",
+    "longer": "Keep its proportions, and fit inside the size.",
+    "bucket": "Crop it to the nearest of a few shapes of that area.",
+}
+_FILTERS = {
+    "auto": "antialias, but linear for Caffe.",
+    "linear": "OpenCV's INTER_LINEAR. A strong reduction aliases.",
+    "antialias": "A triangle as wide as the reduction, like Pillow's bilinear.",
+    "draft": "Decode a large JPEG at a smaller scale, then antialias.",
+    "fast": "The same smaller scale, then linear.",
+}
+_BOX_FORMATS = {
+    "auto": "As their titles say, or else xyxy.",
+    "xyxy": "Two corners, in pixels.",
+    "xywh": "The top left corner and the size, in pixels.",
+    "cxcywh": "The centre and the size, in pixels.",
+    "yolo": "The centre and the size, from 0 to 1.",
+    "none": "Read no boxes, only the labels.",
+}
+_BOX_FRAMES = {
+    "auto": "As the annotation's size shows, or else skip the image.",
+    "stored": "On the pixels as the file holds them.",
+    "upright": "On the image as viewers show it.",
+}
+_READ_ORDERS = {
+    "auto": "disk where seeks are slow, or else list.",
+    "list": "That of the output.",
+    "disk": "As they lie on the disk, by way of scratch files.",
+}
 
 
 class Option(NamedTuple):
@@ -95,19 +129,16 @@ class Job:
     _: dataclasses.KW_ONLY
 
     to: str = _common(
-        choice("FORMAT", *FORMATS),
-        f"{text.either(FORMATS)}. Default: {catalog.DEFAULT}.",
+        choice("FORMAT", {name: info.purpose for name, info in FORMATS.items()}),
+        f"What to write. Default: {catalog.DEFAULT}.",
         catalog.DEFAULT,
     )
     resize: int | tuple[int, int] | None = _common(
         options.SIZE, "The size of the records. Default: each image's own."
     )
-    fit: str = _common(
-        choice("HOW", "auto", "squash", "crop", "pad", *MANY_SIZES),
-        "crop (the default), pad, shorter, longer, bucket, or squash (Caffe's).",
-    )
+    fit: str = _common(choice("HOW", _FITS), "How an image gets that size.")
     shuffle: bool | None = _common(
-        SWITCH, "Store the images in a random order. The default, but for Caffe."
+        SWITCH, "Store the images in a random order. On, except for Caffe."
     )
     split: Mapping[str, float] | None = _common(
         options.SHARES, "Splits, such as train=0.9,val=0.1."
@@ -134,7 +165,7 @@ class Job:
         whole(1, MAX_SHARDS), f"Write N shards. Default: 1, but several for {_SHARDED}."
     )
     shard_size: int | str | None = _output(
-        options.SHARD_SIZE, "Or shards of this many records (50000) or bytes (2GB)."
+        options.SHARD_SIZE, "Write shards of this many records (50000) or bytes (2GB)."
     )
     report: PathLike | Sequence[PathLike] | None = _output(
         options.LOCAL_FILES,
@@ -153,19 +184,16 @@ class Job:
     max_per_class: int | None = _subset(whole(1), "Take at most N of each class.")
     min_size: int | None = _subset(whole(1), "Drop the images whose short side is under N pixels.")
     max_aspect: float | None = _subset(
-        options.RATIO, "Drop those whose long side is over R times the short."
+        options.RATIO, "Drop the images whose long side is over R times the short."
     )
     # The list's checksum covers what this file and that of --classes hold, wherever they lie.
     exclude: PathLike | None = _subset(
-        options.FILE, "Leave out the names in it, one on each line.", is_setting=False
+        options.FILE, "Leave out the images that it names, one on each line.", is_setting=False
     )
 
-    resample: str = _pixels(
-        choice("HOW", "auto", "linear", "antialias", "draft", "fast"),
-        "antialias (the default), linear (Caffe's default), draft or fast.",
-    )
+    resample: str = _pixels(choice("HOW", _FILTERS), "The filter for resizing.")
     upscale: bool | None = _pixels(
-        SWITCH, "Enlarge small images. The default, but for --fit longer and bucket."
+        SWITCH, "Enlarge small images. On, except for --fit longer and bucket."
     )
     bucket_step: int | None = _pixels(
         whole(1, 4096), "The sides of a bucket are multiples of this. Default: 64."
@@ -178,13 +206,13 @@ class Job:
     )
     gray: bool | None = _pixels(SWITCH, "Store one channel.")
     srgb: bool | None = _pixels(
-        SWITCH, "Convert pixels by their colour profile. The default, but for Caffe."
+        SWITCH, "Convert pixels by their colour profile. On, except for Caffe."
     )
     range: Sequence[float] | None = _pixels(
         options.RANGE, "The samples of deep or signed images that become 0 and 255."
     )
     background: str | None = _pixels(
-        options.COLOUR, "Behind transparency. Default: white; or none."
+        options.COLOUR, "The colour behind transparency. Default: white. none drops alpha."
     )
     keep_metadata: bool = _pixels(
         SWITCH, "Leave EXIF and the like in files that are stored as they are.", False
@@ -219,17 +247,14 @@ class Job:
     box_columns: Sequence[ColumnName] | None = _labels(
         _CORNERS, "The four columns that give a box."
     )
-    box_format: str = _labels(
-        choice("FORMAT", "auto", "xyxy", "xywh", "cxcywh", "yolo", "none"),
-        "Their layout: xyxy (the default), xywh, cxcywh or yolo. none reads labels alone.",
-    )
+    box_format: str = _labels(choice("FORMAT", _BOX_FORMATS), "What those four numbers are.")
     box_frame: str = _labels(
-        choice("FRAME", "auto", "stored", "upright"),
-        "Boxes lie on the stored or on the upright image.",
+        choice("FRAME", _BOX_FRAMES), "Where the boxes were drawn, if EXIF turns the image."
     )
 
     captions: ColumnName | PathLike | None = _fields(
-        options.SOURCE, "Store a text: from a column, an ending (.txt) or a folder. Or none."
+        options.SOURCE,
+        "Store a text, from a column, an ending (.txt) or a folder. none stores none.",
     )
     masks: ColumnName | PathLike | None = _fields(
         options.SOURCE, "Store a class mask: from a column, an ending (_mask.png) or a folder."
@@ -245,13 +270,15 @@ class Job:
     )
     keep: ColumnName | Sequence[ColumnName] | None = _fields(
         COLUMNS,
-        "Also store these columns, or all, or none. Default: a dataset's all.",
+        "Also store these columns, or all, or none. A dataset keeps all by default.",
         is_setting=True,
     )
 
     check_size: bool = _checks(SWITCH, "Stop if the records differ in shape.", False)
     on_error: str = _checks(
-        choice("HOW", "skip", "stop"), "At a bad image: skip (the default) or stop.", "skip"
+        choice("HOW", {"skip": "List it in skipped.tsv, and go on.", "stop": "End the run."}),
+        "What to do at a bad image. Default: skip.",
+        "skip",
     )
     max_skipped: int | str | None = _checks(
         options.COUNT_OR_SHARE,
@@ -267,18 +294,15 @@ class Job:
         whole(1, MAX_WORKERS), "The most decoding processes. Default: the usable cores."
     )
     device: str = _speed(
-        choice("DEVICE", "auto", *catalog.DEVICES),
-        "auto (the default: the faster), cpu, gpu or dali-cpu.",
+        choice("DEVICE", {"auto": "The faster, as timed on a sample.", **catalog.DEVICES}),
+        "What decodes the images.",
     )
     gpus: Sequence[int] | None = _speed(_GPUS, "The GPUs to use. Default: 0.")
     check_jpegs: bool = _speed(
         SWITCH, "Check JPEGs on the CPU before DALI, unless --nocheck-jpegs.", True, is_setting=True
     )
     readers: int | None = _speed(whole(1, 4096), "Reads in flight. Default: tuned while running.")
-    read_order: str = _speed(
-        choice("ORDER", "auto", "list", "disk"),
-        "auto (the default), list, or disk where seeks are slow.",
-    )
+    read_order: str = _speed(choice("ORDER", _READ_ORDERS), "The order in which files are read.")
     scratch: PathLike | None = _speed(
         options.FOLDER, "Where a pass in disk order keeps its files. Default: near OUT."
     )
@@ -300,7 +324,8 @@ class Job:
     pixel_mean: Sequence[float] | None = _nntrainer(_MEANS, "Then subtract this from each channel.")
     pixel_std: Sequence[float] | None = _nntrainer(_SPREADS, "Then divide each channel by this.")
     channel_order: str | None = _nntrainer(
-        choice("ORDER", "rgb", "bgr"), "rgb (the default) or bgr."
+        choice("ORDER", {"rgb": "Red first.", "bgr": "Blue first."}),
+        "The order of the planes. Default: rgb.",
     )
     num_classes: Sequence[int] | None = _nntrainer(_COUNTS, "The length of each one-hot label.")
 

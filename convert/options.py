@@ -32,7 +32,8 @@ class Kind(NamedTuple):
     """From the command line's word. It may raise ValueError."""
     plain: Callable[[Any], Any] = lambda value: value
     """One form for all the ways to give the same value."""
-    choices: tuple[str, ...] = ()
+    choices: Mapping[str, str] = {}
+    """The words that it takes, each with what it does, unless that is plain."""
     locate: Callable[[str, Any], Any] | None = None
     """For a path: checks it, and expands `~`."""
     repeats: bool = False
@@ -172,8 +173,9 @@ def _is_colour(value: Any) -> bool:
     return alpha in ([], [255]) and max(red, green, blue) <= 255
 
 
-def choice(metavar: str, *choices: str) -> Kind:
-    return Kind(metavar, choices.__contains__, f"Choose from {', '.join(choices)}", choices=choices)
+def choice(metavar: str, choices: Mapping[str, str]) -> Kind:
+    advice = f"Choose from {', '.join(choices)}"
+    return Kind(metavar, tuple(choices).__contains__, advice, choices=choices)
 
 
 def whole(low: int, high: int = 2**63) -> Kind:
@@ -229,7 +231,7 @@ SHARES = Kind(
     _parse_shares,
 )
 COLOUR = Kind("COLOUR", _is_colour, "Give a solid colour, such as white or '#336699', or none")
-FILE_TYPE = choice("TYPE", *ENCODE_TYPES)._replace(accepts=_is_file_type)
+FILE_TYPE = choice("TYPE", dict.fromkeys(ENCODE_TYPES, ""))._replace(accepts=_is_file_type)
 COLUMN = Kind("COLUMN", _is_column, "Give a title, or a number from 1")
 COLUMNS = Kind(
     "COLUMNS",

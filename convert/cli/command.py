@@ -2,6 +2,8 @@
 
 import logging
 import textwrap
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import click
@@ -19,9 +21,14 @@ class Option(click.Option):
     """An option that is listed under a heading in the help."""
 
     section = "Options"
-    choices: tuple[str, ...] = ()
+    choices: Mapping[str, str] = MappingProxyType({})
     is_rare = False
     """If so, --help only names it."""
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Its lines in the help: its own, and one for each choice."""
+        own = f"{', '.join(self.opts)} {self.metavar or ''}".strip(), self.help or ""
+        return [own, *((f"    {word}", does) for word, does in self.choices.items() if does)]
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if (self.metavar or "").startswith(("FILE", "DIR")):
@@ -80,8 +87,7 @@ class Command(click.Command):
             if option.is_rare and not ctx.meta.get(_HELP_ALL):
                 named.setdefault(option.section, []).extend(option.opts)
             else:
-                term = f"{', '.join(option.opts)} {option.metavar or ''}".strip()
-                described.setdefault(option.section, []).append((term, option.help or ""))
+                described.setdefault(option.section, []).extend(option.rows())
         for title, rows in described.items():
             with formatter.section(title):
                 _write_rows(formatter, rows)

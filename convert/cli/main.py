@@ -1,14 +1,17 @@
 """The entry points, and the one place where errors and signals become messages and exit codes."""
 
+import difflib
 import gc
 import logging
 import os
 import re
+import shlex
 import sys
 from typing import NoReturn
 
 import click
 
+from convert import text
 from convert.cli.command import complain
 from convert.cli.datasets import audit, export, inspect, mean, merge, verify
 from convert.cli.doctor import doctor
@@ -20,6 +23,11 @@ from convert.version import VERSION
 
 _FAILED, _WRONG_USAGE = 1, 2
 _HELP = ["--help", "-h"]
+_OTHER_TOOLS_NAMES = {
+    **dict.fromkeys(("--format", "--output-format"), "--to"),
+    **dict.fromkeys(("--size", "--image-size"), "--resize"),
+    **dict.fromkeys(("--jobs", "--num-workers"), "--workers"),
+}
 _MAGICK = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|pdf|svg|heic|ico|eps|p[bgpn]m)(\[.*\])?"
     r"|[-+](resize|density|size|crop|quality|strip|append|list|version|background|thumbnail)"
@@ -72,6 +80,9 @@ def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
         words = [] if as_caffe else sys.argv[1:]
         if words and words[0] not in commands.commands and any(map(_MAGICK.fullmatch, words)):
             raise UsageError("these arguments look meant for ImageMagick. Use `magick` for that.")
+        if _lacks_a_command(words):
+            meant = text.show(shlex.join(["convert", "imageset", *words]))
+            raise UsageError(f"the command is missing. To convert images, run: {meant}")
         with explained():
             status = command.main(
                 prog_name=name, standalone_mode=False, obj=as_caffe, help_option_names=_HELP
@@ -99,8 +110,19 @@ def _run(command: click.Command, name: str, as_caffe: bool) -> NoReturn:
     sys.exit(status or 0)
 
 
+def _lacks_a_command(words: list[str]) -> bool:
+    """Whether they begin with a path or an option, and not with a command or a slip in one."""
+    if len(words) < 2 or any(word in (*commands.commands, *_HELP, "--version") for word in words):
+        return False
+    return os.path.exists(words[0]) or not difflib.get_close_matches(words[0], commands.commands)
+
+
 def _reworded(error: click.UsageError) -> str:
     """Click begins its own messages with a capital, and does not always end them."""
+    if isinstance(error, click.NoSuchOption) and error.ctx:
+        meant = _OTHER_TOOLS_NAMES.get(error.option_name)
+        if any(meant in option.opts for option in error.ctx.command.params):
+            return f"no such option '{error.option_name}'. Did you mean {meant}?"
     message = re.sub(
         r"^(Got|Invalid|Missing|No|Option) ", lambda word: word[0].lower(), error.format_message()
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from click.shell_completion import ShellComplete
 from click.testing import CliRunner
-from support import program
+from support import cli, program
 
 from convert.cli.job_options import OPTIONS
 from convert.cli.main import commands
@@ -55,3 +55,25 @@ def test_bash_takes_the_line_that_the_help_gives():
     path = shlex.quote(f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     script = f"PATH={path}; {setup}; {typed}; echo ${{COMPREPLY[@]}}"
     assert subprocess.check_output([program("bash", "bash"), "-c", script]) == b"lmdb leveldb\n"
+
+
+def test_every_choice_says_what_it_does():
+    whole = " ".join(CliRunner().invoke(commands, ["imageset", "--help-all"]).stdout.split())
+    for option in OPTIONS:
+        for word, meaning in option.choices.items() if option.name != "encode_type" else ():
+            assert meaning
+            assert f" {word} {meaning}" in whole
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("photos out", "run: convert imageset photos out"),
+        ("--to parquet photos out", "run: convert imageset --to parquet photos out"),
+        ("imageset --format parquet photos out", "Did you mean --to?"),
+        ("imageset --format=parquet photos out", "Did you mean --to?"),
+        ("imagset photos out", "Did you mean 'imageset'?"),
+    ],
+)
+def test_a_likely_slip_gets_a_hint(line, hint):
+    assert hint in cli(*line.split(), status=2).stderr
