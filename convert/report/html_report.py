@@ -22,19 +22,33 @@ def render(result: Result) -> str:
     out, title = Path(result.out), f"Conversion to {text.show(result.out)}"
     content = manifest.read(out) if result.complete else None
     sections = {
-        "Warnings": [tag("p", warning) for warning in result.warnings],
-        "Throughput over time": _charts(result),
-        "Stages": _stages(result),
-        "Classes": _classes(content) if content else [],
         "Sample records": _thumbnails(out) if content else [],
+        "Sizes": _sizes(result, content) if content else [],
         "Skipped files": _skipped(out, result.skipped) if content else [],
+        "Warnings": [tag("p", warning) for warning in result.warnings],
+        "Classes": _classes(content) if content else [],
+        "Speed": _speed(result),
     }
     body = [tag("p", headline(result))]
-    body += [tag("p", "The times and rates are of this run alone.")] if result.resumed else []
-    body += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
     for heading, parts in sections.items():
         body += [tag("h2", heading), *parts] if parts else []
     return page(title, body)
+
+
+def _sizes(result: Result, content: manifest.Manifest) -> list[Markup]:
+    rows = [("Records", f"{result.written:,}, of {text.size(result.record_bytes)}")]
+    rows += [(f"    {name}", f"{own['written']:,}") for name, own in result.splits.items()]
+    for axis, (least, most) in (content.shape or {}).items():
+        rows.append((axis.title(), f"{least:,}" + (f" to {most:,}" if most > least else "")))
+    counts = {"Enlarged": result.enlarged, "Dropped": result.dropped}
+    rows += [(what, f"{count:,}") for what, count in counts.items() if count]
+    return [tag("table", *(tag("tr", tag("td", what), tag("td", size)) for what, size in rows))]
+
+
+def _speed(result: Result) -> list[Markup]:
+    parts = [tag("p", "The times and rates are of this run alone.")] if result.resumed else []
+    parts += [tag("p", result.verdict, class_="verdict")] if result.verdict else []
+    return parts + _charts(result) + _stages(result)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:

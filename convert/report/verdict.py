@@ -13,7 +13,8 @@ from convert.storage.profile import StorageProfile
 from convert.system import resources
 
 TOO_SHORT = "The run was too short to tell what limits it."
-_SHORTEST_SECONDS = 2
+IDLE = "No stage was busy for long, so none of them limits this run."
+_SHORTEST_SECONDS, _LEAST_BUSY = 2, 0.25
 # A smaller gain is noise, and a larger one is too far from what was measured.
 _SMALLEST_GAIN, _LARGEST_GAIN = 1.15, 8
 _READ_BOUND = 0.25  # Workers that wait for files this much of their time are held up by them.
@@ -83,10 +84,13 @@ class Load:
         return (counts.bytes_written if stage == "write" else counts.bytes_read) / self.busy[stage]
 
     def bottleneck(self) -> str | None:
+        """None if that cannot be told."""
+        if self.slowest is None or self.seconds < _SHORTEST_SECONDS:
+            return None
+        if self.busy[self.slowest] < _LEAST_BUSY * self.seconds:
+            return None
         if self.slowest == "read":
             return "read-bandwidth" if self._is_bandwidth() else "read-latency"
-        if self.slowest is None:
-            return None
         return "decode" if self.slowest in ("decode", "gpu") else "write"
 
     def capacity(self, stage: str) -> dict[str, float]:
@@ -170,6 +174,8 @@ def figures(load: Load) -> dict[str, Any]:
     if load.seconds < _SHORTEST_SECONDS:
         return found | {"verdict": TOO_SHORT}
     capacities = {stage: load.capacity(stage) for stage in _STAGES if stage in load.busy}
+    if not load.bottleneck():
+        return found | {"capacities": capacities, "verdict": IDLE}
     advice, gain = _advice(load, load.slowest)
     limit = f"{_name(load, load.slowest)} limits this run, at {_rate(load, load.slowest)}."
     sentences = filter(None, [limit, advice, *_other_hints(load)])

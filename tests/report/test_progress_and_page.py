@@ -85,3 +85,10 @@ def test_encoding_is_a_stage_of_its_own(photos, tmp_path):
     )
     assert "\n    decoding      20%\n    encoding      60%\n" in summary(longer)
     assert "encoding</td><td>60%" in render(longer)
+
+
+def test_the_page_opens_with_the_samples_their_sizes_and_the_skips(photos, tmp_path):
+    (photos.root / photos.names[0]).write_bytes(b"")
+    page = render(convert_imageset(Job(photos.root, photos.list, tmp_path / "out", resize=(9, 7))))
+    assert re.findall("<h2>(.*?)<", page)[:3] == ["Sample records", "Sizes", "Skipped files"]
+    assert "Height</td><td>7</td></tr><tr><td>Width</td><td>9<" in page

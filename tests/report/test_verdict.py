@@ -148,7 +148,12 @@ def test_the_workers_longest_stage_is_named():
 
 def test_a_short_run_gets_no_advice():
     found = judged({"converting": 0.4, "decode": 0.01, "disk": 0.39})
-    assert (found["verdict"], "gain" in found) == (verdict.TOO_SHORT, False)
+    assert (found["verdict"], found["bottleneck"]) == (verdict.TOO_SHORT, None)
+
+
+def test_no_limit_is_named_if_no_stage_was_busy():
+    found = judged({"converting": 10, "decode": 1, "disk": 0.9})
+    assert (found["verdict"], found["bottleneck"], "gain" in found) == (verdict.IDLE, None, False)
 
 
 def test_workers_that_a_slow_disk_leaves_without_work_count_against_the_disk():
