@@ -77,7 +77,7 @@ class _JsonObject:
 
 @dataclasses.dataclass(kw_only=True)
 class ShardEntry(_JsonObject):
-    """What the manifest says of one shard. docs/formats.md describes the fields."""
+    """What the manifest says of one shard. docs/reference.md describes the fields."""
 
     path: str = _key("path", name, required=True)
     written: int = _key("written", count, required=True)
@@ -99,7 +99,7 @@ class ShardEntry(_JsonObject):
 
 @dataclasses.dataclass(kw_only=True)
 class Manifest(_JsonObject):
-    """The whole of manifest.json. docs/formats.md describes the fields."""
+    """The whole of manifest.json. docs/reference.md describes the fields."""
 
     convert_version: str = _key("convert_version", name)
     format: str = _key("format", name, required=True)

@@ -245,7 +245,7 @@ def test_the_manuals_dali_example_reads_our_shards(made, tmp_path):
     needs_module("nvidia.dali", "pip install nvidia-dali-cuda120")
 
     convert_imageset(Job(*made.images[:2], tmp_path / "train", shards=3, workers=1))
-    blocks = Path(TOP, "docs/reading.md").read_text().split("```python\n")[1:]
+    blocks = Path(TOP, "docs/caffe.md").read_text().split("```python\n")[1:]
     example = next(block for block in blocks if "fn.readers" in block).partition("```")[0]
     saving = "np.savez('out.npz', images=images.as_array(), labels=labels.as_array())"
     script = f"import numpy as np\n{example}{saving}"

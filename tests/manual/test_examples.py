@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import runpy
 import shlex
 import shutil
 from functools import partial
@@ -20,11 +21,13 @@ from convert.cli.job_options import job_fields
 from convert.cli.main import commands
 
 PAGES = {path.name: path.read_text() for path in sorted(TOP.glob("docs/*.md"))}
+TASKS = "training.md", "captions.md", "segmentation.md", "growing.md", "places2.md"
+"""They have tests of their own."""
 EXAMPLE = TOP / "pipelines/example/images"
 NAMES = sorted(str(path.relative_to(EXAMPLE)) for path in EXAMPLE.glob("*/*"))
-# The tests of clusters, S3 and recipes run such commands, with the servers and layouts they need.
-NEEDS_MORE = re.compile(r"--cluster|s3://|^convert run (imagenet|places365)")
-OTHER_PROGRAMS_FLAGS = {"--ignore-zeros", "--images", "--work", "--exhaustive"}
+# The tests of clusters, GPUs, S3 and recipes run such commands, with all that they need.
+NEEDS_MORE = re.compile(r"--cluster|--device gpu|s3://|^convert run (imagenet|places365)")
+OTHER_PROGRAMS_FLAGS = {"--ignore-zeros", "--images", "--work", "--exhaustive", "--count"}
 GFLAGS = {"--flagfile", "--undefok", "--fromenv", "--logtostderr"}
 
 
@@ -34,13 +37,13 @@ def blocks(page, language):
 
 def examples():
     """Each is a list of commands that follow one another."""
-    for page in PAGES.keys() - {"training.md"}:  # That page has a test of its own.
-        for block in blocks(page, "sh"):
-            lines = re.findall(r"(?m)^convert .*", block.replace("\\\n", ""))
+    for page in PAGES:
+        for block in blocks(page, "console" if page in TASKS else "sh"):
+            lines = re.findall(r"(?m)^(?:\$ )?(convert .*)", block.replace("\\\n", ""))
             yield from [lines] if lines else []
         for line in re.findall(r"`(convert [a-z]+ [^`]*)`", PAGES[page]):
             is_whole = not re.search(r"\b[A-Z]{2,}\b", line) and line.split()[-1][0] != "-"
-            yield from [[line]] if is_whole else []
+            yield from [[line]] if is_whole and page not in TASKS else []
 
 
 def dataset(**options):
@@ -85,11 +88,6 @@ def yolo(path):
     (path / "data.yaml").write_text("names: [circle]\ntrain: images\n")
 
 
-def captions(path):
-    rows = ({"file_name": name, "text": f"Shape {at}"} for at, name in enumerate(NAMES))
-    path.write_text("\n".join(map(json.dumps, rows)))
-
-
 HALVES = {"train": 0.5, "val": 0.5}
 # What the examples' names stand for.
 INPUTS = {
@@ -98,7 +96,6 @@ INPUTS = {
     "val_lmdb": dataset(),
     **dict.fromkeys(["first", "second"], dataset(to="webdataset", split=HALVES)),
     "train_lmdb": with_a_skip,
-    "train_shards": dataset(shards=2),
     "out": dataset(split=HALVES),
     "sets": dataset(split=HALVES),
     "hub_dataset": dataset(to="parquet", split=HALVES),
@@ -113,7 +110,6 @@ INPUTS = {
     "scores.csv": table("image,age,score", "{i},0.5"),
     "metadata.csv": table("image,label,caption,id", "{kind},Shape {i},{i}"),
     "boxes.csv": table("image,x0,y0,x1,y1,class", "2,2,20,20,{kind}"),
-    "metadata.jsonl": captions,
     "instances.json": coco,
     "set": yolo,
 }
@@ -136,7 +132,7 @@ def test_an_example_works(lines, tmp_path, monkeypatch):
         paths = typed.pop("paths", ())
         if NEEDS_MORE.search(line):
             if paths:
-                Job(*paths, **job_fields(typed))
+                Job(paths[0], paths[1] if paths[2:] else None, paths[-1], **job_fields(typed))
             continue
         named = {Path(word).parts[0] for word in words}
         goes_on = out in named and ("resume" in typed or out not in (words[-1], *paths[-1:]))
@@ -193,18 +189,27 @@ def test_every_call_takes_the_arguments_that_it_is_shown_with():
         assert sorted(described[0], key=str) == sorted(described[1], key=str)
 
 
-def documented(page, heading):
+def documented(heading):
     """The names in the first column of the table that has this heading."""
-    rows = PAGES[page].partition(f"\n| {heading} |")[2].partition("\n\n")[0].splitlines()[2:]
+    rows = (
+        PAGES["reference.md"].partition(f"\n| {heading} |")[2].partition("\n\n")[0].splitlines()[2:]
+    )
     return {name for row in rows for name in re.findall(r"`(\w+)`", row.split(" | ")[0])}
 
 
 def test_the_json_fields_are_those_that_are_described(tmp_path):
     out, report = tmp_path / "out", tmp_path / "report.json"
     invoke("imageset", "--resize=8", f"--report={report}", EXAMPLE, out)
-    assert set(json.loads(report.read_text())) == documented("reports.md", "JSON field")
-    assert set(json.loads(invoke("inspect", "--json", out))) == documented("reading.md", "Field")
-    assert set(json.loads(invoke("audit", "--json", out))) == documented("audit.md", "Key")
+    assert set(json.loads(report.read_text())) == documented("Field of `--report`")
+    assert set(json.loads(invoke("inspect", "--json", out))) == documented(
+        "Field of `inspect --json`"
+    )
+    assert set(json.loads(invoke("audit", "--json", out))) == documented("Field of `audit --json`")
     stored = json.loads((out / "manifest.json").read_text())
-    manifest = PAGES["formats.md"].partition("## manifest.json")[2]
+    manifest = PAGES["reference.md"].partition("## The manifest")[2].partition("## JSON")[0]
     assert {*stored, *stored["shards"][0]} <= set(re.findall(r"`(\w+)`", manifest))
+
+
+def test_the_reference_has_todays_options():
+    with_options = runpy.run_path(str(TOP / "tools/reference.py"))["with_options"]
+    assert with_options(PAGES["reference.md"]) == PAGES["reference.md"], "run tools/reference.py"
