@@ -139,8 +139,8 @@ def read_classes(file: BinaryIO, origin: str) -> Classes:
         )
     if numbered:
         log.warning(
-            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. Its number is "
-            "dropped if the labels are written without it."
+            f"{origin}:{line}: '{text.show(first)}' is read as the name of class 0. If the name is "
+            "only what follows the number, write the labels without their numbers."
         )
         return _PerhapsNumbered(names, numbered.values(), origin)
     return Classes(names, origin)

@@ -63,7 +63,7 @@ def after_run(origin: str, total: RecordStats) -> None:
         example = "such as " * (count > 1) + total.examples[ENCODED_AGAIN]
         log.info(
             f"Encoded {text.count(count, 'image')} again ({example}), "
-            "since the format or the options do not take every file as it is."
+            "to suit the format or the options."
         )
 
 

@@ -126,7 +126,7 @@ def _check_labels(job: Job, entries: Entries, difference: Difference, shown: str
         where = f"{entries.describe(first)} has the label {now}, but {before} in {shown}"
     where += f" ({text.count(len(changed), 'such image')} in all)."
     if job.list_file is None and entries.unit != "record" and not stored["file"]:
-        where += " If it is another picture, with the name of one that has gone, rename it."
+        where += " If it is a new picture that only has the same file name, rename it."
     if isinstance(field, Boxes):
         raise ConvertError(f"{where} Boxes must be placed on their images, so {_TO_START_AGAIN}")
     if not job.relabel:

@@ -127,7 +127,7 @@ class Transformer:
             key for key in returned if key not in self._titles and returned[key] is not None
         ]:
             raise UnfitError(
-                f"a field {new[0]!r}, which the samples that it was tried on did not get. Give it "
+                f"a field {new[0]!r}, which it did not return for the first samples. Give it "
                 "to every sample."
             )
         for key, title in self._titles.items():

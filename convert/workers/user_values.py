@@ -140,7 +140,7 @@ def cell(key: str, field: Scalar, value: Any) -> Any:
         if cell_types.common_type(field, cell_types.type_of(own := _plain(key, value))) == field:
             return own
     raise UnfitError(
-        f"{described(value)} as {key!r}, where the samples that it was tried on have "
+        f"{described(value)} as {key!r}, but for the first samples that was "
         f"{field.type_name}. Give a field one type."
     )
 

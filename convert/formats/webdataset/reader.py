@@ -69,7 +69,7 @@ def samples(path: Path) -> Iterator[list[Member]]:
     for sample in repeated:
         if not 0 < sum(bool(_IMAGE.fullmatch(name)) for name in sample) < len(sample):
             raise ConvertError(
-                f"{file.shown} holds {text.show(min(sample))} twice, so its sample is in doubt. "
+                f"{file.shown} holds {text.show(min(sample))} twice. "
                 "Unpack it, which keeps the later one, and pack it again."
             )
     return (part for sample in found for part in _by_last_dot(list(sample.values())))

@@ -78,7 +78,7 @@ def _parse(
                 name = _image_name(annotation, path if annotation is top else b"", exists)
                 if name in builder:
                     raise LineError(
-                        f"{text.show(name)} has an earlier <annotation>. Correct <filename>, or "
+                        f"{text.show(name)} has two <annotation>s. Correct <filename>, or "
                         "remove it to use the image that has the XML file's name"
                     )
                 if annotation is top and (other := _image_named_like_file(path, name, exists)):
