@@ -109,8 +109,8 @@ def _declared(records: Records) -> Mapping[str, Scalar]:
         for title in first.keys() & other.keys() - {label}:
             if _class_lists(first[title]) != _class_lists(other[title]):
                 raise ConvertError(
-                    f"{text.show(store.path)} numbers the classes in {text.show(title)} otherwise "
-                    "than the first shard does. Convert them apart, with one --classes."
+                    f"{text.show(store.path)} and the first shard number the classes in "
+                    f"{text.show(title)} differently. Convert them apart, with one --classes."
                 )
     return first
 

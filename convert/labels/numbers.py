@@ -29,7 +29,8 @@ def split_numbers(labels: list[bytes], decimal_comma: bool) -> list[bytes]:
         labels = [with_point(label) for label in labels]
     elif DECIMAL_COMMA.fullmatch(labels[0]):
         raise LineError(
-            f"{labels[0][:60].decode()} may be one label or two. Replace the comma with a point, or with a space"
+            f"{labels[0][:60].decode()} may be one label or two. Replace the comma with a point, "
+            "or with a space"
         )
     if len(labels) == 1 and all(map(NUMBER.fullmatch, parts := fields(labels[0]))):
         return parts
