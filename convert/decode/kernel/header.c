@@ -163,7 +163,8 @@ static bool is_one_scan(const Header *h)
 bool read_header(const uint8_t *data, size_t size, Header *h)
 {
     Seen seen = {0};
-    *h = (Header){.end = data + size};
+    memset(h, 0, sizeof *h);
+    h->end = data + size;
     if (size < 2 || data[0] != 0xFF || data[1] != 0xD8 || !read_segments(data + 2, h, &seen))
         return false;
     for (int c = 0; c < h->components; c++)
