@@ -110,6 +110,18 @@ def _set(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
         variable.reset(token)
 
 
+@contextmanager
+def ignoring_damage(*also: type[Exception]) -> Iterator[None]:
+    """Suppress a ConvertError, but for a fault of the store, which says nothing of the data."""
+    suppressed: tuple[type[Exception], ...] = ConvertError, *also
+    try:
+        yield
+    except StorageError:
+        raise
+    except suppressed:
+        pass
+
+
 def doubt(error: str | Exception) -> None:
     """Stop at a source that can be read, but likely not as its author meant."""
     if not _is_sure.get():

@@ -10,7 +10,7 @@ from convert import text
 from convert.commands import parallel
 from convert.dataset.find import DatasetInfo
 from convert.dataset.named import NamedDataset
-from convert.errors import BadImageError, ConvertError, log, silenced
+from convert.errors import BadImageError, ConvertError, ignoring_damage, log, silenced
 from convert.fields import Vector
 from convert.formats.manifest import Manifest, class_counts
 from convert.job import foreign_options
@@ -142,7 +142,7 @@ def _count(info: DatasetInfo, show_progress: bool) -> tuple["Records", _Counts]:
     def count(piece: Iterator[int]) -> _Counts:
         counts = _Counts()
         for index in piece:
-            with contextlib.suppress(ConvertError, BadImageError, ValueError):
+            with ignoring_damage(BadImageError, ValueError):
                 labels = records.labels(index)
                 if not info.manifest:
                     image = records.image(index)

@@ -14,7 +14,7 @@ from convert.catalog import FORMATS, FormatInfo
 from convert.dataset import gaps, patterns
 from convert.dataset.foreign import find_shards, named_shards, refuse_shards
 from convert.dataset.unpacked import compression_of
-from convert.errors import ConvertError, StorageError, log
+from convert.errors import ConvertError, StorageError, ignoring_damage, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
 from convert.paths import PathLike, is_url, real_path
@@ -23,7 +23,7 @@ from convert.storage.remote_path import RemotePath, as_path, is_plain_url, retry
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _MOST_LISTED = 10_000
 _PROBE_SECONDS = 1
-_SIDE_SUFFIXES = (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png")
+_SIDE_FILES = (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png", manifest.INDEX)
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
 
@@ -79,7 +79,7 @@ class DatasetInfo:
             return [place for place in places if place.is_file()]
         patterns = "*", *self.format.markers  # A web server need not list its folders.
         files = dict.fromkeys(f for place in places for own in patterns for f in place.glob(own))
-        return [file for file in files if file.is_file() and file.suffix not in _SIDE_SUFFIXES]
+        return [file for file in files if file.is_file() and not file.name.endswith(_SIDE_FILES)]
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files())
@@ -112,12 +112,9 @@ def _is_dataset_at(url: RemotePath) -> bool:
     """A fault of the store is left for whatever reads the URL next to report."""
     url.forget()
     with retrying_for(_PROBE_SECONDS), contextlib.suppress(StorageError):
-        try:
+        with ignoring_damage():
             return bool(manifest.locate(url) or format_of(url))
-        except StorageError:
-            raise
-        except ConvertError:
-            return manifest.is_ours(url)
+        return manifest.is_ours(url)
     return False
 
 
@@ -211,10 +208,8 @@ def _find_all(given: PathLike) -> list[DatasetInfo]:
 
 
 def find_split(given: PathLike, name: str) -> DatasetInfo:
-    found = _find_all(given)
-    if own := next(
-        (info for info in found if info.path == as_path("the dataset", given) / name), None
-    ):
+    found, path = _find_all(given), as_path("the dataset", given) / name
+    if own := next((info for info in found if info.path == path), None):
         return own
     if name in (info := found[0]).splits:
         return replace(info, stores=[store for store in info.stores if store.split == name])

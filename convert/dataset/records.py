@@ -1,6 +1,5 @@
 """A dataset's records by their positions, whatever its format and its shards."""
 
-import contextlib
 import os
 import threading
 from bisect import bisect_right
@@ -16,7 +15,7 @@ from convert import fields, formats, text
 from convert.dataset import declared, layout, unpacked
 from convert.dataset.find import DatasetInfo, find, unreadable
 from convert.entries import NO_VALUE
-from convert.errors import BadImageError, ConvertError
+from convert.errors import BadImageError, ConvertError, ignoring_damage
 from convert.fields import Text
 from convert.formats import cells, manifest
 from convert.formats.base import Reader
@@ -163,7 +162,7 @@ class Records:
         index, seen = 0, False
         while index < len(self):
             step = 1
-            with contextlib.suppress(ConvertError, ValueError, BadImageError):
+            with ignoring_damage(ValueError, BadImageError):
                 if (image := self.image(index)).shape()[0] != 1:
                     return False
                 seen, step = True, 1 if image.pixels is None else len(self) // PROBED + 1

@@ -32,7 +32,12 @@ def of_bytes(data: bytes, start: int = 0) -> int:
     return sum(digest(view[at : at + PIECE], start + at) for at in range(0, len(view), PIECE))
 
 
-def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
+def of_file(
+    path: Path,
+    start: int = 0,
+    stop: int | None = None,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> int:
     """Ranges that meet at multiples of PIECE add up to the whole file's checksum."""
     total = 0
     try:
@@ -41,6 +46,7 @@ def of_file(path: Path, start: int = 0, stop: int | None = None) -> int:
             while piece := file.read(PIECE if stop is None else min(PIECE, stop - start)):
                 total += of_bytes(piece, start)
                 start += len(piece)
+                heartbeat()
     except OSError as error:
         raise ConvertError(f"cannot read {text.show(path)}: {error.strerror}.") from None
     return total
@@ -119,10 +125,7 @@ def file_check_tasks(expected: Expected, workers: int) -> list[CheckTask]:
     pieces, records = -(-size // PIECE), expected.records or 0
 
     def read(run: range, heartbeat: Callable[[], None]) -> Sum:
-        total = 0
-        for piece in run:
-            total += of_file(expected.path, piece * PIECE, (piece + 1) * PIECE)
-            heartbeat()
+        total = of_file(expected.path, run.start * PIECE, run.stop * PIECE, heartbeat)
         # The records are not parsed, so each task reports its share of them, for the progress bar.
         share = records * run.stop // pieces - records * run.start // pieces
         return Sum(share, total, len(run) * PIECE)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from convert import text, validate
 from convert.catalog import FORMATS
-from convert.errors import ConvertError, StorageError
+from convert.errors import ConvertError, StorageError, ignoring_damage
 from convert.fields import Schema, Vector
 from convert.formats.checksum import ALGORITHM, to_text
 from convert.paths import real_path
@@ -266,12 +266,9 @@ def read(folder: Path) -> Manifest | None:
 
 def is_ours(folder: Path) -> bool:
     """Whether the folder has a manifest of ours, of any version."""
-    try:
+    with ignoring_damage():
         return bool(_load(folder / NAME))
-    except StorageError:
-        raise
-    except ConvertError:
-        return False
+    return False
 
 
 def check_version(path: Path, content: dict[str, Any], newest: int) -> None:

@@ -57,9 +57,8 @@ class ObjectStorage(Destination):
             self._draft.copy(name, self._target, present[moved[name]].size, moved[name])
 
         in_parallel(copy, moved)
-        self._uploaded |= {
-            name: own.version for name, own in self._draft.objects() if name in moved
-        }
+        copies = self._draft.objects()
+        self._uploaded |= {name: own.version for name, own in copies if name in moved}
 
     def commit(
         self, content: Manifest, files: Mapping[str, Iterable[bytes]], mean: PathLike | None = None
@@ -104,7 +103,6 @@ class ObjectStorage(Destination):
         """The other datasets and runs among these objects."""
         for inner, _, file in sorted(name.rpartition("/") for name in names if "/" in name):
             unfinished = inner.endswith(".partial") and file in (LOCK, RECORD)
-            if unfinished or (
-                file == manifest.NAME and manifest.is_ours(self._work.dataset / inner)
-            ):
+            folder = self._work.dataset / inner
+            if unfinished or (file == manifest.NAME and manifest.is_ours(folder)):
                 yield self._target.show(inner)

@@ -16,7 +16,17 @@ from convert.errors import ConvertError
 from convert.formats import manifest
 from convert.output import swap
 from convert.output.bucket import Bucket, delete_in_turn
-from convert.output.workspace import APPENDS, LOCK, RECORD, REPLACED, SEEN, Workspace, scratch_name
+from convert.output.workspace import (
+    APPENDS,
+    DRAFT,
+    LOCK,
+    RECORD,
+    REPLACED,
+    SEEN,
+    SHARDS,
+    Workspace,
+    scratch_name,
+)
 from convert.paths import PathLike
 from convert.storage.remote_path import RemotePath
 from convert.system import disk
@@ -75,11 +85,12 @@ class RemoteWorkspace(Workspace):
             return
         theirs = self.common / made.name
         self._lease.acquire_unless(theirs.is_file)
-        if (is_there := theirs.is_file()) and not made.exists():
+        if not made.exists() and theirs.is_file():
             with disk.writing(self.folder):
                 disk.replace(made, theirs.read_bytes())
         yield
-        if not is_there and made.exists():
+        # Without its record, the work has been published meanwhile.
+        if made.exists() and not theirs.is_file() and self._partial.head(RECORD):
             self._partial.write(made.name, made.read_bytes(), self.bucket.mark)
         self._lease.release()
 
@@ -123,8 +134,9 @@ class RemoteWorkspace(Workspace):
             elif not bucket.is_staged:
                 present = dict(bucket.target.objects())
                 delete_in_turn(bucket.target, bucket.made(bucket.target, present))
-            ours = f"{self.shards.name}/", f"{self.draft.name}/", self.hashes.name, SEEN
-            self._partial.delete([n for n, _ in self._partial.objects() if n.startswith(ours)])
+            ours = f"{SHARDS}/", f"{DRAFT}/", SEEN
+            names = (name for name, _ in self._partial.objects())
+            self._partial.delete([n for n in names if n.startswith(ours) or n == self.hashes.name])
             self._partial.delete([RECORD])
         finally:
             bucket.mark = {}

@@ -8,7 +8,7 @@ from typing import Any
 from convert import text
 from convert.columns import BoxColumn
 from convert.entries import Entries
-from convert.errors import ConvertError, DamageError, StorageError, log
+from convert.errors import ConvertError, DamageError, ignoring_damage, log
 from convert.fields import Mask, Schema
 from convert.formats import manifest
 from convert.formats.base import Format
@@ -108,14 +108,10 @@ def consumers_files(
     if not kind.info.holds_pixels:
         from convert.formats import card  # YAML is slow to import.
 
-        try:
+        with ignoring_damage(OSError):
             if card.NAME in files and card.NAME in workspace.published.side_files:
                 earlier = (workspace.dataset / card.NAME).read_bytes()
                 files[card.NAME] = card.with_users_text(files[card.NAME], earlier)
-        except StorageError:
-            raise
-        except (ConvertError, OSError):
-            pass
     return {name: [data] for name, data in files.items()}
 
 

@@ -1,7 +1,6 @@
 """What --overwrite keeps of the dataset that it replaces: class numbers, and images' splits."""
 
 import base64
-import contextlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 from convert import formats
 from convert.columns import VectorColumn
 from convert.entries import Entries
-from convert.errors import ConvertError, StorageError, log
+from convert.errors import ConvertError, ignoring_damage, log
 from convert.job import Job
 from convert.options import flag
 from convert.output.workspace import Workspace
@@ -41,7 +40,7 @@ class Replaced:
     @classmethod
     def find(cls, job: Job, workspace: Workspace) -> Self | None:
         if job.overwrite and workspace.has_dataset():
-            with contextlib.suppress(ConvertError):  # Damaged output may be overwritten too.
+            with ignoring_damage():  # Damaged output may be overwritten too.
                 return cls(job, workspace)
         return None
 
@@ -144,13 +143,10 @@ class Replaced:
         """None if there is no index, and the records have no names or cannot be read."""
         if self._saved is not None or not formats.get(self._content.format).keeps_names:
             return self._saved
-        try:
+        with ignoring_damage():
             rows = index.of_records(self._workspace)
-        except StorageError:
-            raise
-        except ConvertError:
-            return None
-        return None if (rows["keys"] == index.name_keys([[b""]])).all() else rows
+            return None if (rows["keys"] == index.name_keys([[b""]])).all() else rows
+        return None
 
 
 def renumbered(entries: Entries, first: Sequence[str]) -> Entries:

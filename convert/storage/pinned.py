@@ -105,6 +105,8 @@ class _PinnedObject(PinnedFile):
                 if len(head) == stop - start:
                     return head
                 streak = max(streak, block.streak + 1)
+        if size > _MOST_AHEAD:  # Such as a row group, which its reader keeps.
+            return head + self._fetch(start + len(head), stop)
         is_main = threading.current_thread() is threading.main_thread()
         doublings = min(streak, 16) if is_main and streak > _READS_FOR_ONE_RECORD else 0
         end = min(stop + min(_LEAST_BYTES << doublings, _MOST_AHEAD), self.size)

@@ -5,7 +5,6 @@ import errno
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -73,6 +72,8 @@ class Prefix(Files):
         return bool(self._is_listed("", self._key))
 
     def head(self, name: str) -> Head | None:
+        from email.utils import parsedate_to_datetime  # It is slow to import.
+
         found = self._if_there(name, self._system.call_s3, "head_object", **self._address(name))
         if found is None:
             return None

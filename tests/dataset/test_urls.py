@@ -52,11 +52,12 @@ def test_every_command_gives_what_it_does_from_a_disk(s3, tmp_path, to):
         (own := tmp_path / str(number)).mkdir()
         dataset = convert.open_dataset(place, split="val")
         cli("export", "--workers=1", place, own / "files")
+        cli("inspect", f"--sheet={own}/files/images/sheet.png", place)
         cli("mean", "--workers=1", place, own / "mean")
         cli("imageset", "--workers=1", "--to=webdataset", place, own / "again")
         audit = json.loads(cli("audit", "--json", "--workers=1", place, status=None).stdout)
         files = {p.name: p.read_bytes() for p in (own / "files/images").rglob("*.*")}
-        assert (len(dataset), len(files), audit["records"]) == (6, 12, 12)
+        assert (len(dataset), len(files), audit["records"]) == (6, 13, 12)
         found += [
             samples(pickle.loads(pickle.dumps(dataset))),
             (files, (own / "mean").read_bytes(), manifest(own / "again")["checksum"]),

@@ -183,6 +183,16 @@ def test_no_byte_of_an_unfinished_lmdbs_tree_can_spoil_what_follows(images, tmp_
         assert records(task.out / "train") == records(tmp_path / "unbroken/train")
 
 
+def test_a_damaged_log_of_hashes_does_not_reach_the_index(images, tmp_path):
+    halves = {"split": None, "shards": 2}
+    convert.convert_imageset(job(images, tmp_path / "unbroken", **halves))
+    convert.convert_imageset(job(images, tmp_path / "out", only_shard=0, **halves))
+    flip(tmp_path / "out.partial/work/00000/0/hashes", 9)
+    warnings = convert.convert_imageset(job(images, tmp_path / "out", **halves)).warnings
+    assert "hashes is damaged" in warnings[0]
+    assert content(tmp_path / "out") == content(tmp_path / "unbroken")
+
+
 def test_a_shards_work_in_another_shards_place_is_not_taken(images, tmp_path):
     halves = {"split": None, "shards": 2}
     convert.convert_imageset(job(images, tmp_path / "unbroken", **halves))

@@ -102,7 +102,7 @@ class _Mirror:
         for file in store.iterdir():
             if file.suffix in (".ldb", ".sst"):
                 Path(folder, file.name).symlink_to(file)
-            elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
+            elif _is_needed(file):
                 shutil.copyfile(file, Path(folder, file.name))
         self.db = _library().DB(
             os.fsencode(folder), paranoid_checks=True, max_open_files=_OPEN_FILES
@@ -164,7 +164,7 @@ class LevelDbReader:
             return self._folder.absolute()
         with disk.writing(self.downloads):
             self.downloads.mkdir(parents=True, exist_ok=True)
-            for file in filter(lambda file: file.is_file(), self._folder.iterdir()):
+            for file in filter(_is_needed, self._folder.iterdir()):
                 if not (target := self.downloads / file.name).exists():
                     with pin(file).open() as source, open(f"{target}.{os.getpid()}", "wb") as draft:
                         while draft.write(source.read(_DOWNLOAD_BYTES)):
@@ -216,6 +216,10 @@ class LevelDbReader:
         folder = tempfile.mkdtemp(prefix="convert-leveldb-")
         weakref.finalize(self, _remove, folder, os.getpid())
         return folder
+
+
+def _is_needed(file: Path) -> bool:
+    return file.suffix in (".ldb", ".sst", ".log") or file.name.startswith(("CURRENT", "MANIFEST-"))
 
 
 def _remove(folder: str, owner: int) -> None:
