@@ -54,14 +54,19 @@ def compare(conversion: Conversion, workspace: Workspace, has_folders: bool) -> 
         own, listed = listed_splits(entries, entries.folds)
         ours = ours + np.array(list(map(names.index, own)), np.uint64)[listed]
         theirs = theirs + stored["split"]
-    records = _places(ours, theirs)
+    labels = index.labels_of(entries, np.arange(len(entries), dtype=np.uint32))
+    # A list may give one image several labels, so a record with the same one is taken first.
+    records = _places(ours + labels.view(np.uint64), theirs + stored["label"].view(np.uint64))
+    rest, free = np.flatnonzero(records == NONE), _unmatched(records, len(stored))
+    found = _places(ours[rest], theirs[free])
+    records[rest[found != NONE]] = free[found[found != NONE]]
     hashes, alike = np.zeros(len(entries), np.uint64), records
     if len(names) > 1 and (records == NONE).any():
         _hash_for_splits(conversion, stored, records, hashes)
     if has_folders:
         alike = _find_moved(conversion, stored, keys[:, _ALONE], records, hashes)
     splits = _splits(conversion, names, stored, alike)
-    changed = _changed(entries, old, stored, alike)
+    changed = _changed(entries, labels, old, stored, alike)
     # If only its name says that it has moved, it is converted, unless its label must change.
     records[changed] = alike[changed]
     copies = _copies(hashes, splits, records, stored)
@@ -142,14 +147,16 @@ def _splits(
     return np.where(has_record, stored["split"][records], splits)
 
 
-def _changed(entries: Entries, old: Manifest, stored: Rows, records: _Places) -> Indices:
+def _changed(
+    entries: Entries, labels: NDArray[np.int64], old: Manifest, stored: Rows, records: _Places
+) -> Indices:
     """A transform may have changed any label, and a crop may have dropped boxes."""
     is_vague = (old.settings or {}).get("transform") or (old.boxes or {}).get("dropped")
     is_sound = ~entries.faults.mask if entries.faults else True
     known = np.flatnonzero((records != NONE) & is_sound).astype(np.uint32)
     if not entries.label or is_vague:
         return known[:0]
-    return known.compress(index.labels_of(entries, known) != stored["label"][records[known]])
+    return known.compress(labels[known] != stored["label"][records[known]])
 
 
 def _copies(

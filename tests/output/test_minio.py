@@ -146,6 +146,10 @@ def test_ray_with_no_shared_disk_and_a_node_that_dies(minio, tmp_path):
         cli(*job, tmp_path / "local")
         assert minio.holds(tmp_path / "local", tmp_path)
 
+        write_list(images.list, [*images.names, "c0/00000.jpg"], [n % 3 for n in range(3001)])
+        assert "Added 1 record" in cli(*job, OUT, *more, "--append", prefix=ray.prefix).stderr
+        cli(*job, tmp_path / "local", "--append")
+
         ray.start_node(1, ["env", "AWS_SECRET_ACCESS_KEY=wrong"])
         said = cli(*job, OUT, *more, "--overwrite", prefix=ray.prefix, status=1).stderr
     assert "node 127.0.0.4" in said

@@ -11,7 +11,7 @@ import pytest
 from faults import injecting, kill_before_checkpoint, kill_before_saving
 from frameworks import in_frameworks
 from packing import tar_of
-from support import cli, manifest, needs_module
+from support import cli, manifest, needs_module, write_list
 from turi import in_turi
 from whole import THREE, by_name, jpeg, mask, saved, splits_of, write
 
@@ -171,6 +171,14 @@ def test_groups_stay_together_and_repeated_rows_are_counted(tmp_path):
     who = {row["file"]: row["who"] for row in rows}
     groups = [{who[name] for name in names} for names in splits_of(job.out).values()]
     assert groups[0].isdisjoint(groups[1])
+
+
+def test_an_image_that_is_listed_with_several_labels_keeps_them(tmp_path):
+    job = replace(job_of(tmp_path), list_file=tmp_path / "list.txt")
+    for count, added in (6, None), (7, 1):
+        write_list(job.list_file, ["bee/0.jpg"] * count, range(count))
+        assert run(job, append=True).added == added
+    assert sorted(convert.open_dataset(job.out).targets) == list(range(7))
 
 
 @pytest.mark.parametrize("kind", KINDS)
