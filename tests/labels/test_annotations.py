@@ -171,7 +171,7 @@ WRONG = {
     r"L: its encoding cannot be read": '<?xml version="1.0" encoding="gbk"?><annotation/>',
     r"L:2: this is not valid XML: mismatched tag": "<annotation>\n<a></b>",
     r"L:3: the box has no label": voc("a.jpg", [("", 1, 2, 3, 4)]),
-    r"L:4: a.jpg has an earlier": f"<all>{voc('a.jpg', []) * 2}</all>",
+    r"L:4: a.jpg has two <annotation>s": f"<all>{voc('a.jpg', []) * 2}</all>",
     r"L: this is not Pascal VOC": '<?xml version="1.0"?><svg/>',
     r"L:1: this declares an entity": f'<!DOCTYPE a [<!ENTITY e0 "x">{BOMB}]><a>&e12;</a>',
     r"L:1: the columns x, y, w, h seem to give a box": "image,label,x,y,w,h\na.jpg,dog,1,2,3,4\n",

@@ -193,7 +193,7 @@ def test_the_page_keeps_names_as_text_and_loads_nothing(photos, tmp_path):
     parser.handle_data = words.append
     parser.feed((tmp_path / "r.html").read_text())
     assert {hostile, "<script>gone.jpg", "the file is missing"} <= {word.strip() for word in words}
-    assert {"Throughput over time", "Classes", "Sample records"} <= set(words)
+    assert {"Speed", "Classes", "Sample records"} <= set(words)
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     assert len(sources) == 13
     assert all(source.startswith("data:image/jpeg") for source in sources)
