@@ -52,10 +52,12 @@ class LooseFiles(FileRoot):
             yield from level
 
     def read(self, row: Row) -> bytes:
+        """A trial also reads the rows that will be skipped anyway. It waits for none of those."""
+        seconds = 0 if row.fault else self._retry_seconds
         try:
-            return retry(partial(self._read_or_skip, row.name), self._retry_seconds)
+            return retry(partial(self._read_or_skip, row.name), seconds)
         except OSError as error:
-            if row.fault:  # A trial reads these too.
+            if row.fault:
                 raise BadImageError(row.fault) from None
             if lost := self._lost(row.name, error):
                 raise ConvertError(

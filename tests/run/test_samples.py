@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -266,7 +268,10 @@ def test_cocos_captions_as_list_and_as_source(tmp_path):
         ]
 
 
-def test_metadata_beside_the_images_of_each_split(tmp_path):
+def test_metadata_beside_the_images_of_each_split(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: pytest.fail("it waits"))
+    monkeypatch.setattr("convert.storage.retry.time", clock)  # For the file that is missing.
+
     def row(n):
         return {
             "file_name": f"{n}.jpg",
