@@ -39,7 +39,7 @@ _RECORD_SHAPE = validate.fields(
         "settings": validate.of_type(dict),
         "list": validate.fields({"images": validate.count, "checksum": validate.checksum}),
         "records_per_shard": validate.or_none(validate.positive),
-        "device": lambda device: device in DEVICES,
+        "device": validate.matching("|".join(DEVICES)),
         "overwrite": validate.or_none(validate.of_type(bool, int)),
         "scratch": validate.or_none(validate.name),
     },

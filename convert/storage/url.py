@@ -59,7 +59,7 @@ def as_os_errors(url: str) -> Iterator[None]:
     except (ConvertError, MemoryError):
         raise
     except IsADirectoryError:
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR)) from None
+        raise OSError(errno.EISDIR, "it is a folder, not a file") from None
     except Exception as error:
         # Over HTTP, fsspec reports any failure as a missing file.
         is_wrapped = url.startswith("http") and isinstance(error, FileNotFoundError)
