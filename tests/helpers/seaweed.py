@@ -110,6 +110,8 @@ def running(folder):
     port = 10_000 + os.getpid() % 1000 * 10
     parts = ("master", "volume", "filer", "s3")
     flags += [f"-{part}.port={port + number}" for number, part in enumerate(parts)]
+    # Without this its filer connects twice, which now and then leaves the master spinning.
+    flags += [f"-master.port.grpc={port + 10_000}"]
     with own_network() as network, open(folder / "log", "wb") as log:
         command = [
             *network,
