@@ -2,13 +2,12 @@
 
 import contextlib
 import math
-import os
 import random
 import time
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,8 +16,6 @@ from convert.entries import random_runs
 from convert.errors import UsageError, collected, explained, log
 from convert.job import Job, prints_report, report_paths
 from convert.metrics import Metrics, Status
-from convert.output.bucket import Bucket
-from convert.paths import is_object_storage
 from convert.report import verdict
 from convert.report.dataset_warnings import ShapeWatch
 from convert.report.report_files import is_html, print_report, remove_reports, save_report
@@ -48,15 +45,12 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
     started = time.monotonic()
     remove_reports(report_paths(job))
     _check(job, price_per_hour)
+    resume.check_side_files(job, out := resume.publisher_for(job), source.inputs(job))
     if job.append:
         raise UsageError("--dry-run predicts a whole conversion. Drop it, or --append.")
     check_machine(job)
     # It works on the job's own disks, since they may be the limit.
-    bucket = Bucket(job.out, job.retry_seconds) if is_object_storage(job.out) else None
-    beside = Path(os.path.realpath(job.out)).parent
-    out_disk = disk.nearest_existing(
-        Path(job.scratch or gettempdir()).absolute() if bucket else beside
-    )
+    out_disk = disk.nearest_existing(out.folder.parent)
     scratch_disk = disk.nearest_existing(Path(job.scratch).absolute()) if job.scratch else out_disk
     with collected() as warnings, disk.writing(out_disk), retrying_for(job.retry_seconds):
         sample = begin.locate(open_job(job)[0])
@@ -76,11 +70,11 @@ def dry_run(job: Job, *, price_per_hour: float | None = None) -> Forecast:
             seconds += metrics.seconds.sweep_read + metrics.seconds.sweep_write
             converting, output = _time_converting(trial, sample, locator, predicted)
             on_disk = output
-            if bucket:
+            if bucket := out.bucket:
                 writers = len(trial.shards)
                 uploading = output / bucket.upload_rate(Path(folder), output // shards, writers)
                 converting = _with_uploads(converting, uploading, writers / shards, metrics)
-                on_disk = min(output, 2 * writers * output // shards)
+                on_disk = min(output, space.SHARDS_KEPT * writers * output // shards)
         for what, size, place in (
             ("the output needs", on_disk, out_disk),
             ("the buckets need", scratch, scratch_disk),
@@ -114,7 +108,6 @@ def _check(job: Job, price_per_hour: float | None) -> None:
         raise UsageError("a dry run measures one machine. Drop --cluster and --only-shard.")
     if any(map(is_html, report_paths(job))):
         raise UsageError("a dry run has no HTML report. Give --report a .json file.")
-    resume.check_side_files(job, resume.workspace_for(job), source.inputs(job))
 
 
 def _trial(sample: Sample, strategy: Strategy) -> tuple[Task, int]:

@@ -26,7 +26,7 @@ from convert.errors import ConvertError, log
 from convert.fields import Bytes, Pair, free_name
 from convert.formats.base import Reader
 from convert.names import plain_name
-from convert.output.destination import LocalFolder
+from convert.output.local_folder import LocalFolder
 from convert.output.workspace import Workspace
 from convert.system import disk
 
@@ -65,11 +65,11 @@ def export_dataset(
     if entries.faults:
         advice = "Convert the dataset first, which skips such records"
         raise records.fault(int(entries.faults.mask.argmax()), f"{NO_LABEL}. {advice}")
-    with Workspace(folder / IMAGES) as workspace, disk.writing(folder):
+    with Workspace(images := LocalFolder(folder / IMAGES)) as workspace, disk.writing(folder):
         workspace.begin(None)  # The draft is new, so no link inside it can lead elsewhere.
         writer = _ImageWriter(records, entries, os.fsencode(workspace.draft) + b"/", fix_extensions)
         listed, kinds = writer.write_all(workers, show_progress)
-        LocalFolder(workspace, overwrite=False).publish()
+        images.publish()
         listed = _with_attached(records, listed, folder, workers, show_progress)
         to, flags = records.info.format.name, _flags(records, entries, kinds)
         commands = write_lists(listed, records.splits, folder.resolve(), to, flags)

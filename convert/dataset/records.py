@@ -23,8 +23,8 @@ from convert.formats.manifest import Store
 from convert.formats.record import Image, Labels
 from convert.paths import PathLike, is_url
 from convert.storage.pinned import replaced
-from convert.storage.s3 import in_parallel
 from convert.system import resources
+from convert.system.threads import in_parallel
 
 T = TypeVar("T")
 RELEASE_EVERY = 512

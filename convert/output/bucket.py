@@ -21,13 +21,14 @@ from convert.formats import manifest
 from convert.formats.base import Format
 from convert.output import attempts, checkpoint, lease
 from convert.output.checkpoint import STORE, Checkpoint
+from convert.output.layout import DRAFT, RECORD, SEEN, SHARDS
 from convert.output.shard import HASHES
-from convert.output.workspace import DRAFT, RECORD, SEEN, SHARDS
 from convert.paths import PathLike
 from convert.plan import Shard
-from convert.storage.s3 import ConflictError, Head, Prefix, in_parallel
+from convert.storage.s3 import ConflictError, Head, Prefix
 from convert.storage.url import Listed
 from convert.system import disk
+from convert.system.threads import in_parallel
 
 _MOST_CONFLICTS = 3
 _TRIED_BYTES = 64 << 20

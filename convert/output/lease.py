@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from convert.errors import BusyError, ConvertError, log
-from convert.output.workspace import LOCK, busy
+from convert.output.layout import LOCK, busy
 from convert.storage.s3 import ConflictError, Head, Prefix
 
 _SHORTEST, _LONGEST = 2, 30  # A lease's term, in seconds.

@@ -17,6 +17,7 @@ from convert.dataset.find import format_of
 from convert.errors import ConvertError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
+from convert.output.layout import LOCK, RECORD
 from convert.paths import PathLike, is_url
 from convert.system import disk
 
@@ -24,24 +25,27 @@ _LOCAL_URL = re.compile(r"^(.*::)?(file|local)://|^(\w+::)+(?!\w+://)")
 
 
 def obstacle(
+    out: Path,
     shown: str,
+    listing: Iterable[str],
     overwrite: bool,
-    input_inside: PathLike | None,
-    is_dataset: Callable[[], bool],
-    others_inside: Iterator[str],
+    inputs: Iterable[PathLike],
+    needs_no_manifest: bool,
 ) -> str | None:
-    """Why what is at OUT must stay, on a disk or in a bucket. `is_dataset` raises at damage."""
+    """Why what is at OUT must stay, on a disk or in a bucket. `listing` has the paths below it."""
     if not overwrite:
         return f"{shown} already exists."
-    if input_inside:
-        return f"replacing {shown} would delete the input {text.show(input_inside)}."
+    if source := (_input_under_url if is_url(out) else input_in_folder)(inputs, out):
+        return f"replacing {shown} would delete the input {text.show(source)}."
     try:
-        if not is_dataset():
+        if not (needs_no_manifest or manifest.read(out)):
             return f"{shown} is not a dataset, so --overwrite will not delete it."
     except ConvertError as error:
         return f"{error} So --overwrite cannot tell the dataset's files from yours."
-    if other := next(others_inside, None):
-        return f"replacing {shown} would delete {other}, inside it."
+    for inner, _, file in sorted(name.rpartition("/") for name in listing if "/" in name):
+        is_run = file == LOCK or (file == RECORD and inner.endswith(".partial"))
+        if is_run or (file == manifest.NAME and manifest.is_ours(out / inner)):
+            return f"replacing {shown} would delete {text.show(out / inner)}, inside it."
     return None
 
 
@@ -68,11 +72,11 @@ def input_in_folder(inputs: Iterable[PathLike], folder: Path) -> PathLike | None
     return None
 
 
-def input_under_url(inputs: Iterable[str], url: str) -> str | None:
+def _input_under_url(inputs: Iterable[PathLike], url: Path) -> PathLike | None:
     """By any protocol that reaches the bucket, such as s3a://, a cache or HTTP."""
-    bucket, *steps = map(re.escape, url.removeprefix("s3://").split("/"))
+    bucket, *steps = map(re.escape, url.parts[1:])
     inside = re.compile(rf"[/@]{bucket}(\.s3[.-][^/]*)?/+{'/+'.join(steps)}([/?]|$)")
-    return next((i for i in inputs if is_url(i) and inside.search(unquote(i))), None)
+    return next((i for i in inputs if is_url(i) and inside.search(unquote(str(i)))), None)
 
 
 class OwnFiles:

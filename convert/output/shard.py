@@ -134,7 +134,7 @@ def check_shard(kind: Format, shard: Shard, saved: Checkpoint, folder: Path, dra
             _announce(shard, saved)
             return kind.check_unfinished(shard, place, saved.writer or {})
     if saved.uploaded is not None:
-        return None  # Its destination checks the objects.
+        return None  # Its publisher checks the objects.
     target = draft / shard.path  # An earlier try may have moved some of the store there.
     if any((target / name).is_file() for name in saved.files or saved.own_files(target)):
         with _as_damage(place):

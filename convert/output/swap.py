@@ -12,10 +12,11 @@ from convert.dataset.checks import check_present
 from convert.errors import DamageError, TakenError, log
 from convert.formats import manifest
 from convert.output.bucket import Bucket, delete_in_turn, foreign
+from convert.output.layout import REPLACED
 from convert.output.overwrite import OwnFiles, spare_name, warn_of_renaming
-from convert.output.workspace import REPLACED
 from convert.storage.remote_path import RemotePath
-from convert.storage.s3 import ConflictError, in_parallel
+from convert.storage.s3 import ConflictError
+from convert.system.threads import in_parallel
 
 
 def publish(bucket: Bucket, content: bytes, staying: set[str]) -> None:

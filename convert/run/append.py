@@ -20,7 +20,9 @@ from convert.fields import Boxes, Class
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.formats.record import class_name
 from convert.job import Job
-from convert.output.workspace import APPENDS, Workspace
+from convert.output.layout import APPENDS
+from convert.output.publisher import Publisher
+from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.run.begin import (
     check_columns,
@@ -55,22 +57,22 @@ class Growth(NamedTuple):
     next_numbers: dict[str, int]
 
 
-def open_growth(job: Job, workspace: Workspace) -> Growth:
+def open_growth(job: Job, out: Publisher) -> Growth:
     """Raises ConvertError if the job cannot add to the dataset. Nothing is written."""
-    old, shown = workspace.published, workspace.shown
+    old, shown = out.published, out.shown
     if old.source is None:
         raise ConvertError(
             f"{shown} was made by convert merge, so its source is not known. Convert the new "
             "images to a dataset of their own, and merge that in."
         )
-    check_present(workspace.dataset)
+    check_present(out.dataset)
     as_stored = partial(_as_stored, job, old, shown)
     conversion = open_source(job, old.stored_run(), as_stored)
     _check_settings(job, conversion, old, shown)
     check_columns(job, conversion)
     entries = (conversion := located(conversion)).entries
     has_folders = job.list_file is None and entries.unit != "record"
-    difference = compare(conversion, workspace, has_folders)
+    difference = compare(conversion, out, has_folders)
     _check_labels(job, entries, difference, shown)
     return _planned(conversion, difference, old)
 
@@ -200,7 +202,7 @@ def begin_growth(
     job: Job, growth: Growth, workspace: Workspace, cluster: Cluster | None
 ) -> tuple[Task, Sample]:
     """Earlier work goes on if it adds the same images to the same dataset."""
-    (conversion, difference, plan, _), old = growth, workspace.published
+    (conversion, difference, plan, _), old = growth, workspace.publisher.published
     settings, entries, root = conversion
     identity = identify(conversion, old.defaults_of)
     new = np.concatenate([difference.changed, *(shard.order for shard in plan)])
@@ -212,7 +214,7 @@ def begin_growth(
         record = None
     sample = Sample(conversion._replace(entries=entries.take(np.sort(new))))
     if cluster:
-        cluster.check_nodes(sample, workspace.common)
+        cluster.check_nodes(sample, workspace.publisher.common)
     scratch = workspace.scratch(job.scratch)
     strategy = choose_strategy(sample, scratch, _device(job, record, old), cluster)
     if not record:

@@ -70,7 +70,7 @@ def begin(
     sample = locate(conversion)
     settings, entries, root = sample.conversion
     if cluster:
-        cluster.check_nodes(sample, workspace.common)
+        cluster.check_nodes(sample, workspace.publisher.common)
     kept = replaced.splits(sample.conversion) if replaced else None
     if record and "kept_splits" in record:
         kept = kept_from_text(record["kept_splits"])

@@ -23,7 +23,7 @@ from convert.errors import ConvertError, log, require
 from convert.job import Job
 from convert.metrics import Status
 from convert.output.attempts import SupersededError
-from convert.output.workspace import SEEN, SHARDS
+from convert.output.layout import SEEN, SHARDS
 from convert.paths import is_url
 from convert.plan import Shard
 from convert.run import machine, space

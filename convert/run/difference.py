@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from convert.columns import Indices
 from convert.entries import Entries
 from convert.formats.manifest import Manifest
-from convert.output.workspace import Workspace
+from convert.output.publisher import Publisher
 from convert.plan import FREE, assign_splits, listed_splits
 from convert.run import index
 from convert.run.hashing import hash_entries
@@ -42,13 +42,13 @@ class Difference(NamedTuple):
         return _unmatched(self.records, len(self.stored))
 
 
-def compare(conversion: Conversion, workspace: Workspace, has_folders: bool) -> Difference:
+def compare(conversion: Conversion, out: Publisher, has_folders: bool) -> Difference:
     """Where a source `has_folders` for its classes, a new label is also a new name."""
-    (settings, entries, _), old = conversion, workspace.published
+    (settings, entries, _), old = conversion, out.published
     every = [*(old.splits or ()), *(settings.sharding.split or ())]
     names: list[str | None] = [*dict.fromkeys(every)] or [None]
-    saved, keys = index.saved(workspace), index.keys_of(entries)
-    stored = index.of_records(workspace) if saved is None else saved[: old.written].copy()
+    saved, keys = index.saved(out), index.keys_of(entries)
+    stored = index.of_records(out) if saved is None else saved[: old.written].copy()
     ours, theirs = keys[:, _WHOLE], stored["keys"][:, _WHOLE]
     if entries.unit == "record" and entries.folds:  # Each split of a dataset may have its 0.png.
         own, listed = listed_splits(entries, entries.folds)

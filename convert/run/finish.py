@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from convert import text
@@ -17,7 +18,7 @@ from convert.formats.manifest import Manifest
 from convert.labels.lists.skipped import HEADER
 from convert.options import flag
 from convert.output import attempts, checkpoint
-from convert.output.destination import Destination
+from convert.output.publisher import Publisher
 from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.report import dataset_warnings
@@ -29,10 +30,10 @@ from convert.run.tally import Finished, Tally, with_nulls
 from convert.stats import DROPPED_BY, RecordStats, mask_kind
 
 
-def finish(task: Task, destination: Destination, workspace: Workspace) -> Manifest:
+def finish(task: Task, workspace: Workspace) -> Manifest:
     tally, entries, record = Tally(), task.shards[0].entries, workspace.record()
     for done in (shards := list(finished_shards(task))):
-        destination.add(task.settings.format, *done)
+        workspace.publisher.add(task.settings.format, *done)
         tally.shards.append(done.entry)
         tally.count(done)
     _check_written(tally.stats)
@@ -41,7 +42,7 @@ def finish(task: Task, destination: Destination, workspace: Workspace) -> Manife
     content = describe(tally, task.conversion, record)
     if not record.get("defaults_of"):
         files[manifest.INDEX] = index.encode(content, index.of_shards(shards, list(tally.stats)))
-    return commit(content, files, tally, task.conversion, destination, workspace)
+    return commit(content, files, tally, task.conversion, workspace.publisher)
 
 
 def finished_shards(task: Task) -> Iterator[Finished]:
@@ -83,34 +84,29 @@ def commit(
     files: dict[str, Iterable[bytes]],
     tally: Tally,
     conversion: Conversion,
-    destination: Destination,
-    workspace: Workspace,
+    out: Publisher,
 ) -> Manifest:
     """With the mean, and the files for the format's consumer."""
     settings, entries, _ = conversion
     if (first := next(iter(tally.stats.values()))).sums is not None:
         content.channel_mean, content.channel_std = first.channel_statistics()
         files[manifest.MEAN] = [datum.mean_blob(first.sums / first.written)]
-    files |= consumers_files(settings.format, entries, content, destination, workspace)
-    destination.commit(content, files, settings.options["mean"])
+    files |= consumers_files(settings.format, entries, content, out)
+    out.commit(content, files, settings.options["mean"])
     return content
 
 
 def consumers_files(
-    kind: Format,
-    entries: Entries,
-    content: Manifest,
-    destination: Destination,
-    workspace: Workspace,
+    kind: Format, entries: Entries, content: Manifest, out: Publisher
 ) -> dict[str, list[bytes]]:
     """What the user wrote in the card of the dataset that this one replaces, stays."""
-    files = kind.side_files(entries, content, destination.out)
+    files = kind.side_files(entries, content, Path() if out.bucket else out.dataset)
     if not kind.info.holds_pixels:
         from convert.formats import card  # YAML is slow to import.
 
         with ignoring_damage(OSError):
-            if card.NAME in files and card.NAME in workspace.published.side_files:
-                earlier = (workspace.dataset / card.NAME).read_bytes()
+            if card.NAME in files and card.NAME in out.published.side_files:
+                earlier = (out.dataset / card.NAME).read_bytes()
                 files[card.NAME] = card.with_users_text(files[card.NAME], earlier)
     return {name: [data] for name, data in files.items()}
 

@@ -23,9 +23,7 @@ from convert.formats.caffe.format import Caffe
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.labels.lists.skipped import format_rows
 from convert.output import rewrite
-from convert.output.bucket import Bucket
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.destination import Destination
 from convert.output.shard import DROP_MARK
 from convert.output.workspace import Workspace
 from convert.plan import Shard
@@ -40,10 +38,11 @@ from convert.storage.remote_path import RemotePath
 
 
 def finish_growth(
-    growth: Growth, task: Task, tally: Tally, destination: Destination, workspace: Workspace
+    growth: Growth, task: Task, tally: Tally, workspace: Workspace
 ) -> Manifest | None:
     """`tally` is of the old records. None if OUT would hold the same ones as it does."""
-    (conversion, difference, _, numbers), old = growth, workspace.published
+    out = workspace.publisher
+    (conversion, difference, _, numbers), old = growth, out.published
     new, kind = list(finish.finished_shards(task)), task.settings.format
     growing = {done.shard.split for done in new if done.saved.stats.written}
     if not (growing or len(difference.changed)):
@@ -59,7 +58,7 @@ def finish_growth(
     _count_new_labels(growth, tally)
 
     new = [done for done in new if done.shard.split in growing]
-    rewritten = _Rewriter(growth, workspace, new, task.bucket).shards()
+    rewritten = _Rewriter(growth, workspace, new).shards()
     names, stores = dict[str, str](), set[str]()
     for split in list(tally.stats):
         before = [(at, shard) for at, shard in enumerate(old.shards) if shard.split == split]
@@ -67,23 +66,23 @@ def finish_growth(
         own = [] if before and is_one_store(before[0][1]) else own
         for number, (at, shard) in enumerate(before):
             if at in rewritten:
-                destination.add(kind, *rewritten[at])
+                out.add(kind, *rewritten[at])
                 tally.shards.append(rewritten[at].entry)
                 continue
             tally.shards.append(kind.renamed(replace(shard, skipped=0), number, len(before + own)))
             names |= zip(kind.files_of(shard), kind.files_of(tally.shards[-1]), strict=True)
             stores |= set() if shard.file else {shard.path}
         for done in own:
-            destination.add(kind, *done)
+            out.add(kind, *done)
             tally.shards.append(done.entry)
-    destination.carry(lambda name: names.get(name, name if _store_of(name) in stores else None))
+    out.carry(lambda name: names.get(name, name if _store_of(name) in stores else None))
 
     files = finish.left_out_files(tally, [_whole(growth)])
     content = finish.describe(tally, conversion, workspace.record())
     content.next_numbers = numbers
     content.record_bytes = sum(shard.record_bytes or 0 for shard in tally.shards)
     files[manifest.INDEX] = index.encode(content, rows)
-    return finish.commit(content, files, tally, conversion, destination, workspace)
+    return finish.commit(content, files, tally, conversion, out)
 
 
 def _whole(growth: Growth) -> Shard:
@@ -132,11 +131,10 @@ def _index_rows(growth: Growth, new: list[Finished]) -> list[Rows]:
 class _Rewriter:
     """Writes the old shards that cannot stay: for new labels, or to give a store more records."""
 
-    def __init__(
-        self, growth: Growth, workspace: Workspace, new: list[Finished], bucket: Bucket | None
-    ) -> None:
-        self._uploads = bucket and RemotePath(bucket.draft.url)
-        self._growth, self._workspace, self._old = growth, workspace, workspace.published.shards
+    def __init__(self, growth: Growth, workspace: Workspace, new: list[Finished]) -> None:
+        self._growth, self._out = growth, workspace.publisher
+        self._uploads = self._out.bucket and RemotePath(self._out.bucket.draft.url)
+        self._old = self._out.published.shards
         self._kind, self._new = growth.conversion.settings.format, new
         self._starts = [0, *accumulate(shard.written for shard in self._old)]
         self._top = workspace.scratch(None) / "rewritten"
@@ -149,7 +147,7 @@ class _Rewriter:
         shutil.rmtree(self._top, ignore_errors=True)
         if not (places := sorted({*changed.tolist(), *joined})):
             return {}
-        info = find(self._workspace.dataset)
+        info = find(self._out.dataset)
         for at in places:
             store = info.stores[at]
             if at in changed:

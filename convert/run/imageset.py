@@ -17,7 +17,8 @@ from convert.formats.checksum import to_text
 from convert.formats.manifest import Manifest, ShardEntry
 from convert.job import Job, prints_report, report_paths, resumes, sources_of, values_of
 from convert.output.bucket import Bucket
-from convert.output.workspace import APPENDS, RECORD, Workspace
+from convert.output.layout import APPENDS, RECORD
+from convert.output.workspace import Workspace
 from convert.report.monitor import Monitor
 from convert.report.report_files import print_report, remove_reports, save_report
 from convert.report.result import Result, make_result
@@ -30,7 +31,7 @@ from convert.run.machine import Task
 from convert.run.pools import check_device
 from convert.run.replaced import Replaced, renumbered
 from convert.run.resolve import Conversion
-from convert.run.resume import Output, workspace_for
+from convert.run.resume import Output, publisher_for
 from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.tally import Tally
@@ -49,7 +50,7 @@ def convert_imageset(job: Job, *, progress: bool = False) -> Result:
     remove_reports(report_paths(job))
     check_machine(job)
     with collected() as warnings, retrying_for(job.retry_seconds):
-        with workspace_for(job) as workspace:
+        with Workspace(publisher_for(job)) as workspace:
             content, figures = _make_dataset(job, workspace, progress)
         result = make_result(job.out, content, time.monotonic() - started, warnings, figures)
         for path in report_paths(job):
@@ -99,21 +100,21 @@ def open_job(
 
 
 def _make_dataset(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, Figures]:
-    if job.scratch and workspace.drafted(job.scratch).is_relative_to(workspace.folder):
+    if job.scratch and workspace.publisher.drafted(job.scratch).is_relative_to(workspace.folder):
         job = replace(job, scratch=None)  # Inside OUT, it would take its place.
     if resumes(job) and workspace.is_unfinished() and APPENDS in (record := workspace.record()):
-        if not workspace.has_dataset():
+        if not workspace.publisher.has_dataset():
             raise ConvertError(
                 f"an earlier run began to add to {workspace.shown}, which has gone. Put it back, "
                 "or give --overwrite in place of --resume."
             )
         job = replace(job, append=True, overwrite=False, relabel=job.relabel or record["relabel"])
-    if job.append and workspace.has_dataset():
+    if job.append and workspace.publisher.has_dataset():
         return _append(job, workspace, progress)
     (output := Output(job, workspace)).check()
     stored = output.stored_run()
     goes_on = stored is not None and workspace.is_unfinished()
-    replaced = None if goes_on else Replaced.find(job, workspace)
+    replaced = None if goes_on else Replaced.find(job, workspace.publisher)
     conversion, identity = open_job(job, stored, replaced)
     if content := output.already_done(conversion, identity):
         return content, {"resumed": len(conversion.entries)}
@@ -135,7 +136,7 @@ def _convert(
     job, workspace, settings = output.job, output.workspace, conversion.settings
     with workspace.turn(workspace.folder / RECORD):
         task, plan, sample = begin(job, conversion, workspace, identity, replaced, cluster)
-    task, destination = _with_uploads(task, output.bucket), output.destination(begun=True)
+    task = _with_uploads(task, workspace.publisher.bucket)
     totals = RunTotals(settings, sample.entries, task.skip_rule)
     try:
         if task.hashes:
@@ -155,7 +156,7 @@ def _convert(
         for scratch in (task.strategy.scratch, earlier):
             shutil.rmtree(scratch, ignore_errors=True)
         with disk.writing(workspace.folder):
-            return finish(task, destination, workspace), figures
+            return finish(task, workspace), figures
     except BaseException as error:
         _keep_or_clear(error, task, workspace, totals)
         raise
@@ -165,9 +166,9 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
     from convert.run.append import begin_growth, open_growth  # Most runs need neither.
     from convert.run.grown import finish_growth
 
-    output, old = Output(job, workspace), workspace.published
+    output, old = Output(job, workspace), workspace.publisher.published
     output.check_growth()
-    growth = open_growth(job, workspace)
+    growth = open_growth(job, workspace.publisher)
     changed = len(growth.difference.changed)
     figures: Figures = {"added": 0, "relabelled": changed, "gone": len(growth.difference.gone)}
     if not (growth.plan or changed):
@@ -175,17 +176,16 @@ def _append(job: Job, workspace: Workspace, progress: bool) -> tuple[Manifest, F
         return old, figures
     with connect(job) as cluster:
         task, sample = begin_growth(job, growth, workspace, cluster)
-        task = _with_uploads(task, output.bucket)
-        destination = output.destination(begun=True)
+        task = _with_uploads(task, workspace.publisher.bucket)
         totals = RunTotals(task.settings, growth.conversion.entries, task.skip_rule)
-        totals.stats.shapes = (tally := Tally.of(old, workspace)).total().shapes
+        totals.stats.shapes = (tally := Tally.of(old, workspace.publisher)).total().shapes
         try:
             if task.shards:
                 with retrying_skips(task, workspace):
                     figures |= _run(task, sample, totals, cluster, progress)
             shutil.rmtree(task.strategy.scratch, ignore_errors=True)
             with disk.writing(workspace.folder):
-                content = finish_growth(growth, task, tally, destination, workspace)
+                content = finish_growth(growth, task, tally, workspace)
         except BaseException as error:
             _keep_or_clear(error, task, workspace, totals)
             raise
@@ -236,7 +236,7 @@ def _keep_or_clear(
     if saved or totals.in_buckets:
         kept = text.count(saved, "record") if saved else text.count(totals.in_buckets, "file")
         error.add_note(
-            f"The work so far ({kept}) is kept in {workspace.kept_in}. "
+            f"The work so far ({kept}) is kept in {workspace.publisher.kept_in}. "
             "To go on, run the same command with --resume."
         )
     elif not task.remote and task.runtime.cluster is None:
@@ -249,8 +249,10 @@ def _keep_or_clear(
 
 def _save_report(path: Path, result: Result, workspace: Workspace) -> None:
     try:
-        if not result.complete and workspace.drafted(path).is_relative_to(workspace.draft):
-            path = workspace.drafted(path)
+        if not result.complete and workspace.publisher.drafted(path).is_relative_to(
+            workspace.draft
+        ):
+            path = workspace.publisher.drafted(path)
         save_report(path, result)
     except ConvertError as error:  # The status tells whether the dataset was made.
         log.warning(f"the report is not saved: {error}")

@@ -26,7 +26,7 @@ from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.formats.record import Labels
 from convert.names import plain_names
-from convert.output.workspace import Workspace
+from convert.output.publisher import Publisher
 from convert.run.tally import Finished
 
 VERSION = 1
@@ -47,30 +47,30 @@ def encode(content: Manifest, parts: Iterable[Rows]) -> Iterator[bytes]:
     yield digest.digest()
 
 
-def saved(workspace: Workspace) -> Rows | None:
+def saved(out: Publisher) -> Rows | None:
     """Of the dataset at OUT. None unless it has an index that is sound, and is its own."""
-    if manifest.INDEX not in workspace.published.side_files:
+    if manifest.INDEX not in out.published.side_files:
         return None
     with contextlib.suppress(OSError):
         content, head = (
-            (workspace.dataset / manifest.INDEX).read_bytes(),
-            _head(workspace.published),
+            (out.dataset / manifest.INDEX).read_bytes(),
+            _head(out.published),
         )
         body = memoryview(content)[:-_CHECKSUM_BYTES]
         if content.startswith(head) and content.endswith(xxhash.xxh3_64_digest(body)):
             return np.frombuffer(body[len(head) :], ROW)
     log.warning(
-        f"{workspace.shown}/{manifest.INDEX} is missing, damaged or of other records, so the "
+        f"{out.shown}/{manifest.INDEX} is missing, damaged or of other records, so the "
         "records themselves are read."
     )
     return None
 
 
-def of_records(workspace: Workspace) -> Rows:
+def of_records(out: Publisher) -> Rows:
     """The same from the dataset's shards, which do not tell the files' hashes."""
-    content = workspace.published
+    content = out.published
     rows, done = np.zeros(content.written, ROW), 0
-    with contextlib.closing(Records(find(workspace.dataset))) as records:
+    with contextlib.closing(Records(find(out.dataset))) as records:
         found = records.all_labels()
         while some := list(islice(found, _AT_ONCE)):
             own, done = rows[done : done + len(some)], done + len(some)

@@ -26,6 +26,7 @@ from convert.metrics import Metrics, Seconds, Status
 from convert.output import attempts, checkpoint
 from convert.output.bucket import Bucket
 from convert.output.checkpoint import Checkpoint
+from convert.output.layout import DRAFT
 from convert.output.shard import ShardWriter, check_shard
 from convert.plan import Shard
 from convert.report.verdict import RunSetup
@@ -109,7 +110,7 @@ class Task:
     def check(self, shard: Shard, saved: Checkpoint, folder: Path) -> None:
         if saved.owner != self.owner(shard):
             raise DamageError(f"{text.show(folder)} holds another shard's or run's work.")
-        check_shard(self.settings.format, shard, saved, folder, self.work.with_name("out"))
+        check_shard(self.settings.format, shard, saved, folder, self.work.with_name(DRAFT))
 
     def hand_over(self, shard: Shard) -> None:
         """Upload the shard, if it is finished and there is a bucket."""

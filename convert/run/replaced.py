@@ -15,7 +15,7 @@ from convert.entries import Entries
 from convert.errors import ConvertError, ignoring_damage, log
 from convert.job import Job
 from convert.options import flag
-from convert.output.workspace import Workspace
+from convert.output.publisher import Publisher
 from convert.paths import is_url, stored_location
 from convert.plan import FREE, Kept, assign_splits, draws_splits
 from convert.run import index
@@ -31,17 +31,17 @@ _UNCLEAR = -2
 class Replaced:
     """The dataset at OUT. Nothing is kept of it unless it holds images of the job's source."""
 
-    def __init__(self, job: Job, workspace: Workspace) -> None:
-        self._workspace, self._content = workspace, workspace.published
+    def __init__(self, job: Job, out: Publisher) -> None:
+        self._out, self._content = out, out.published
         self._settings = self._content.settings or {}
         self._same_root = has_same_root(self._settings, stored_location(job.root))
         self._has_list = job.list_file is not None
 
     @classmethod
-    def find(cls, job: Job, workspace: Workspace) -> Self | None:
-        if job.overwrite and workspace.has_dataset():
+    def find(cls, job: Job, out: Publisher) -> Self | None:
+        if job.overwrite and out.has_dataset():
             with ignoring_damage():  # Damaged output may be overwritten too.
-                return cls(job, workspace)
+                return cls(job, out)
         return None
 
     def numbered(self, entries: Entries) -> Entries:
@@ -52,14 +52,14 @@ class Replaced:
         if new.fingerprint() != self._content.source:
             shared = len(set(old) & set(entries.classes))
             # A bucket's shards are not downloaded only for this.
-            is_remote = is_url(self._workspace.dataset)
+            is_remote = is_url(self._out.dataset)
             if shared and (rows := self._saved if is_remote else self._rows) is not None:
                 is_same = self._is_of_source(rows, index.keys_of(entries))
             else:
                 is_same = self._same_root and 2 * shared > len(old)
             if not is_same:
                 return entries
-        log.info(f"The classes keep the numbers that they have in {self._workspace.shown}.")
+        log.info(f"The classes keep the numbers that they have in {self._out.shown}.")
         return new
 
     def splits(self, conversion: Conversion) -> Kept | None:
@@ -67,7 +67,7 @@ class Replaced:
         settings, entries, _ = conversion
         if not (draws_splits(settings.sharding, entries) and self._content.splits):
             return None
-        shown, same_list = self._workspace.shown, entries.fingerprint() == self._content.source
+        shown, same_list = self._out.shown, entries.fingerprint() == self._content.source
         if changed := self._changed_option(settings):
             if self._same_root or same_list:
                 log.warning(
@@ -131,12 +131,12 @@ class Replaced:
         return ConvertError(
             f"{cause}, so --overwrite could move images to another split. To draw the splits "
             f"again, add --seed {(settings.sharding.seed + 1) % 2**32}, or remove "
-            f"{self._workspace.shown}."
+            f"{self._out.shown}."
         )
 
     @cached_property
     def _saved(self) -> Rows | None:
-        return index.saved(self._workspace)
+        return index.saved(self._out)
 
     @cached_property
     def _rows(self) -> Rows | None:
@@ -144,7 +144,7 @@ class Replaced:
         if self._saved is not None or not formats.get(self._content.format).keeps_names:
             return self._saved
         with ignoring_damage():
-            rows = index.of_records(self._workspace)
+            rows = index.of_records(self._out)
             return None if (rows["keys"] == index.name_keys([[b""]])).all() else rows
         return None
 

@@ -32,7 +32,7 @@ from convert.labels.rules import Rules
 from convert.labels.textfile import raw
 from convert.labels.unlisted import read_folders
 from convert.options import COLUMNS, as_flags, flag
-from convert.output import workspace
+from convert.output import layout
 from convert.paths import is_url
 from convert.plan import listed_splits
 from convert.run import selection
@@ -238,6 +238,6 @@ def _outputs(job: Job) -> list[bytes]:
 
 def _is_our_output(folder: Path, names: Container[bytes]) -> bool:
     """A dataset, unfinished work, or scratch files."""
-    if workspace.LOCK.encode() in names or workspace.is_scratch_name(folder.name):
+    if layout.LOCK.encode() in names or layout.is_scratch_name(folder.name):
         return True
     return manifest.NAME.encode() in names and manifest.is_ours(folder)

@@ -15,6 +15,8 @@ from convert.run.sample import Sample
 from convert.stats import RecordStats, sums_type
 from convert.system import disk, resources
 
+SHARDS_KEPT = 2
+"""Of output to a bucket, a writer has one shard on the disk that it uploads, and the next."""
 _MARGIN = 1.1  # A sample may be this far off, so refuse only past it.
 _SHARD_BYTES = 32 << 10  # A store's first pages and its lock, a checkpoint, and their folders.
 _FLOAT_BYTES = 4
@@ -39,7 +41,7 @@ def check_disk(sample: Sample, task: Task, shards: list[Shard], done: RecordStat
     lengths, info = sorted(map(len, shards)), sample.settings.format.info
     unsaved = 0 if info.checkpoints else sum(lengths[-writers:])
     lag = min(buckets, writers * bucket_bytes(buckets) + buckets * unsaved / images)
-    on_disk = min(images, sum(lengths[-2 * writers :])) if task.bucket else images
+    on_disk = min(images, sum(lengths[-SHARDS_KEPT * writers :])) if task.bucket else images
     what, advice = "the output needs", "store less with --resize or --encoded"
     if buckets or task.bucket:
         what, advice = "the output and its scratch files need", "give --scratch another disk"

@@ -17,8 +17,8 @@ from convert.formats import manifest
 from convert.formats.caffe import datum
 from convert.formats.manifest import Manifest, ShardEntry, class_counts
 from convert.output.checkpoint import Checkpoint
+from convert.output.publisher import Publisher
 from convert.output.shard import file_hashes, skipped_rows
-from convert.output.workspace import Workspace
 from convert.plan import Shard
 from convert.stats import (
     ENLARGED,
@@ -58,7 +58,7 @@ class Tally:
         """The rows of skipped.tsv and dropped.tsv."""
 
     @classmethod
-    def of(cls, content: Manifest, workspace: Workspace) -> Self:
+    def of(cls, content: Manifest, out: Publisher) -> Self:
         """Of the records at OUT, without its shards, and without the images that it left out."""
         tally = cls()
         for split in list(content.splits or [None]):
@@ -72,9 +72,9 @@ class Tally:
             tally.labels[split] = Counter({int(label): n for label, n in (counts or {}).items()})
             if is_first and content.channel_mean:
                 try:
-                    _add_mean(stats, content, (workspace.dataset / manifest.MEAN).read_bytes())
+                    _add_mean(stats, content, (out.dataset / manifest.MEAN).read_bytes())
                 except ValueError:
-                    raise DamageError(f"the mean of {workspace.shown} is damaged.") from None
+                    raise DamageError(f"the mean of {out.shown} is damaged.") from None
         return tally
 
     def count(self, done: Finished) -> None:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 from convert import text
 from convert.errors import ConvertError, StorageError
 from convert.storage.remote_path import RemotePath
-from convert.storage.s3 import in_parallel
 from convert.system import memory
+from convert.system.threads import in_parallel
 
 _LEAST_BYTES, _MOST_AHEAD = 8 << 10, 8 << 20
 _NEAR = 1 << 20  # To download this much costs less than another request.

@@ -7,22 +7,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from convert.errors import ConvertError, StorageError
 from convert.storage import url
 from convert.storage.retry import retry
-from convert.storage.url import Files, Listed
-from convert.system.threads import Executor
+from convert.storage.url import Files, Listed, status_and_code
+from convert.system.threads import in_parallel
 
-T = TypeVar("T")
-Answer = TypeVar("Answer")
-_AT_ONCE, _PARTS_AT_ONCE = 16, 4
+_PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000  # S3's limit.
 _UPLOADED_PART, _COPIED_PART = 8 << 20, 1 << 30
 _COPY_SECONDS = 900  # Some stores say nothing until a copy has ended.
-_NOT_IMPLEMENTED = 501
-_TRANSIENT = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 
 
 class ConflictError(ConvertError):
@@ -206,8 +202,11 @@ class Prefix(Files):
                 self._fence()
             return send()
 
+        def may_pass(error: Exception) -> bool:
+            return not _is_local(error) and url.error_number(error) == errno.EIO
+
         try:
-            return retry(attempt, self._retry_seconds, _is_transient)
+            return retry(attempt, self._retry_seconds, may_pass)
         except Exception as error:
             if _is_local(error):
                 raise
@@ -220,8 +219,8 @@ class Prefix(Files):
             raise StorageError(f"{failure} {self._advice(error)}".rstrip()) from None
 
     def _advice(self, error: Exception) -> str:
-        status, code = status_and_code(error)
-        if status == _NOT_IMPLEMENTED:
+        number, code = url.error_number(error), status_and_code(error)[1]
+        if number == errno.ENOSYS:
             return (
                 "This store lacks conditional writes or copies, and both are needed. Write to a "
                 "disk, and upload the dataset."
@@ -233,17 +232,11 @@ class Prefix(Files):
             )
         if type(error).__name__ == "NoCredentialsError":
             return "Check the credentials. For a public bucket, set FSSPEC_S3_ANON=true."
-        if _is_denied(error) or code == "400":  # The answer to a HEAD names no cause.
+        if number == errno.EACCES or code == "400":  # The answer to a HEAD names no cause.
             return "Check the credentials, and what they may do there."
-        if _is_transient(error):
+        if number == errno.EIO:
             return f"It was tried for {self._retry_seconds:g} s. Check the storage."
         return ""
-
-
-def in_parallel(work: Callable[[T], Answer], items: Iterable[T]) -> list[Answer]:
-    """After a failure or an interrupt, no more are begun."""
-    with Executor(_AT_ONCE) as threads:
-        return list(threads.map(work, items))
 
 
 def lists(page: dict[str, Any], key: str) -> bool:
@@ -254,25 +247,3 @@ def _is_local(error: Exception) -> bool:
     """Whether it comes from the fence or from the local disk, and not from the request."""
     on_disk = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
     return bool(on_disk) or isinstance(error, ConvertError)
-
-
-def _is_denied(error: Exception) -> bool:
-    status, code = status_and_code(error)
-    return "Credential" in type(error).__name__ or status in (401, 403) or "Token" in code
-
-
-def _is_transient(error: Exception) -> bool:
-    status, code = status_and_code(error)
-    refused = 300 <= status < 500 and status != 429 and code not in _TRANSIENT
-    refused |= status == _NOT_IMPLEMENTED
-    is_invalid = type(error).__name__ == "ParamValidationError"
-    return not (refused or is_invalid or _is_denied(error) or _is_local(error))
-
-
-def status_and_code(error: Exception) -> tuple[int, str]:
-    """The server's status and its code for the fault, which s3fs keeps as the cause."""
-    response = getattr(error.__cause__, "response", None)
-    if not isinstance(response, dict):
-        return 0, ""
-    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return status, response.get("Error", {}).get("Code") or ""

@@ -12,8 +12,10 @@ from convert.errors import ConvertError, StorageError, explain, require
 from convert.storage.retry import is_transient, retry
 
 MISSING = "No such file"
+_REASONS = {errno.ENOENT: MISSING, errno.EISDIR: "it is a folder, not a file"}
 _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 _clients: dict[int, Any] = {}
 """None is ever freed, since a fork that frees its parent's would close their shared sockets."""
 
@@ -58,23 +60,42 @@ def as_os_errors(url: str) -> Iterator[None]:
         yield
     except (ConvertError, MemoryError):
         raise
-    except IsADirectoryError:
-        raise OSError(errno.EISDIR, "it is a folder, not a file") from None
     except Exception as error:
         # Over HTTP, fsspec reports any failure as a missing file.
         is_wrapped = url.startswith("http") and isinstance(error, FileNotFoundError)
         real = error.__cause__ if is_wrapped and error.__cause__ else error
-        number = _error_number(real)
-        raise OSError(number, MISSING if number == errno.ENOENT else cause(real, url)) from None
+        number = error_number(real)
+        raise OSError(number, _REASONS.get(number) or cause(real, url)) from None
 
 
-def _error_number(error: BaseException) -> int:
-    status = getattr(error, "status", None)
+def error_number(error: BaseException) -> int:
+    """What any client's error means. EIO may pass. EPERM is a web server's refusal, which it may
+    also give for a name that is not there."""
+    status, code = status_and_code(error)
+    if status in (408, 429) or code in _TRANSIENT_CODES:
+        return errno.EIO
+    if isinstance(error, IsADirectoryError):
+        return errno.EISDIR
     if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return errno.EIO if type(error.__cause__).__name__ == "NoSuchBucket" else errno.ENOENT
-    if isinstance(error, PermissionError):
+        return errno.EINVAL if code == "NoSuchBucket" else errno.ENOENT
+    if hasattr(error, "status"):
+        return errno.EPERM if 400 <= status < 500 else errno.EIO
+    kind = type(error).__name__
+    lacks_credentials = status == 401 or "Credential" in kind or "Token" in code
+    if lacks_credentials or isinstance(error, PermissionError):
         return errno.EACCES
-    return errno.EPERM if status in range(400, 500) and status not in (408, 429) else errno.EIO
+    if status == 501:
+        return errno.ENOSYS
+    return errno.EINVAL if 300 <= status < 500 or kind == "ParamValidationError" else errno.EIO
+
+
+def status_and_code(error: BaseException) -> tuple[int, str]:
+    """The server's status, and S3's code for the fault, which s3fs keeps as the cause."""
+    response = getattr(error.__cause__, "response", None)
+    if not isinstance(response, dict):
+        return getattr(error, "status", None) or 0, ""
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status, response.get("Error", {}).get("Code") or ""
 
 
 def cause(error: BaseException, url: str) -> str:

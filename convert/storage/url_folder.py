@@ -17,8 +17,8 @@ from convert.errors import ConvertError
 from convert.storage.loose_files import LooseFiles
 from convert.storage.retry import is_transient, retry
 from convert.storage.root import check_file_size, folder_of
-from convert.storage.s3 import Prefix, lists, status_and_code
-from convert.storage.url import MISSING, as_os_errors, cause, connect
+from convert.storage.s3 import Prefix, lists
+from convert.storage.url import MISSING, as_os_errors, cause, connect, status_and_code
 
 T = TypeVar("T")
 

@@ -1,13 +1,15 @@
 """Threads that work for a call, so that what they log counts as that call's."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
+_REQUESTS_AT_ONCE = 16
 
 
 class Executor(ThreadPoolExecutor):
@@ -15,3 +17,9 @@ class Executor(ThreadPoolExecutor):
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return super().submit(contextvars.copy_context().run, partial(work, *args, **kwargs))
+
+
+def in_parallel(request: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """For work that mostly waits. After a failure or an interrupt, no more is begun."""
+    with Executor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(request, items))

@@ -26,6 +26,7 @@ from convert.dataset import named
 from convert.output.lease import Lease
 from convert.storage import s3 as storage
 from convert.storage.url import connect
+from convert.system.threads import in_parallel
 
 
 @pytest.fixture(scope="module")
@@ -333,7 +334,7 @@ def test_of_runs_that_start_together_one_gets_the_lock(s3, job):
         return lease
 
     s3.fault = hold
-    (winner,) = filter(None, storage.in_parallel(acquire, leases))
+    (winner,) = filter(None, in_parallel(acquire, leases))
     winner.release()
 
 

@@ -19,7 +19,7 @@ import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
 from convert.dataset.records import open_records
-from convert.output.workspace import Workspace
+from convert.output.local_folder import LocalFolder
 from convert.run import index
 
 SHARES = {"train": 0.6, "val": 0.4}
@@ -383,7 +383,7 @@ def test_the_index_says_what_the_records_do(tmp_path, to, options, labels):
     if to != "webdataset":
         rows[0] |= labels[1]
     run(job, list_file=rows, append=True, relabel=True)
-    saved, read = (method(Workspace(job.out)) for method in (index.saved, index.of_records))
+    saved, read = (method(LocalFolder(job.out)) for method in (index.saved, index.of_records))
     assert (len(saved), len(read), np.count_nonzero(saved["file"])) == (12, 11, 11)
     assert len(set(read["label"])) > 2
     for column in ("keys", "label", "split"):

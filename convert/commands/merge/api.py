@@ -14,7 +14,7 @@ from convert.commands.merge import shards, stores
 from convert.dataset.find import DatasetInfo, find_each
 from convert.entries import MAX_IMAGES
 from convert.errors import ConvertError, UsageError, collected, explained
-from convert.output.destination import LocalFolder
+from convert.output.local_folder import LocalFolder
 from convert.output.workspace import Workspace
 from convert.paths import PathLike, local_path
 from convert.report.progress import Progress
@@ -38,10 +38,8 @@ def merge(
         raise UsageError(f"--to is {to!r}. Choose from {', '.join(known)}.")
     if isinstance(inputs, str | os.PathLike) or not (paths := list(inputs)):
         raise UsageError("merge needs a list of one or more inputs.")
-    out, datasets = (
-        local_path("OUT", out),
-        list(find_each(local_path("IN", path) for path in paths)),
-    )
+    out = local_path("OUT", out)
+    datasets = list(find_each(local_path("IN", path) for path in paths))
     check_ending(out, to := _format_for(datasets, to))
     joins = stores.Merge if FORMATS[to].store_files else shards.Merge
     work = joins(formats.get(to), _by_split(datasets))
@@ -49,21 +47,21 @@ def merge(
         raise ConvertError(
             f"the inputs hold {work.records:,} records, and not 1 to {MAX_IMAGES:,}."
         )
-    with collected() as warnings, Workspace(out) as workspace:
+    with collected() as warnings, Workspace(LocalFolder(out)) as workspace:
         if workspace.is_unfinished() and not overwrite:
             raise ConvertError(f"a run left {workspace.shown} unfinished. --overwrite discards it.")
         sources = [
             path for info in datasets for path in (info.path, *(s.path for s in info.stores))
         ]
-        (destination := LocalFolder(workspace, overwrite, sources)).check()
+        workspace.publisher.check(overwrite, sources)
         workspace.begin(None)
         size = sum(file.stat().st_blocks * 512 for info in datasets for file in info.files())
-        if lack := disk.lack_of_room(workspace.out.parent, "the output needs", size, doubt=1.1):
+        if lack := disk.lack_of_room(workspace.folder.parent, "the output needs", size, doubt=1.1):
             raise ConvertError(lack)
         with Progress(work.records, 0, progress) as shown, disk.writing(workspace.draft):
-            content, files = work.write(workspace, destination, shown)
+            content, files = work.write(workspace, shown)
             content.merged_from = [text.show(Path(os.path.abspath(path)).name) for path in paths]
-            destination.commit(content, files)
+            workspace.publisher.commit(content, files)
     figures = {"bytes_read": content.record_bytes}
     return make_result(out, content, time.monotonic() - started, warnings, figures)
 

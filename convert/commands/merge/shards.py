@@ -22,7 +22,6 @@ from convert.fields import Image, Label, Mask, Schema
 from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.output.checkpoint import STORE, Checkpoint
-from convert.output.destination import Destination
 from convert.output.rewrite import copy_records
 from convert.output.workspace import Workspace
 from convert.plan import Shard
@@ -55,7 +54,7 @@ class Merge:
         self._settings = {name: settings[name] for name in (*own, "encoded") if name in settings}
 
     def write(
-        self, workspace: Workspace, destination: Destination, progress: Progress
+        self, workspace: Workspace, progress: Progress
     ) -> tuple[Manifest, dict[str, list[bytes]]]:
         tally, kind, nulls = Tally(), self._kind, set[str]()
         for split, parts in self._splits.items():
@@ -74,7 +73,7 @@ class Merge:
                     stats, state = copy_records(
                         kind, self._schema, shard, records, folder / STORE, False
                     )
-                destination.add(
+                workspace.publisher.add(
                     kind, *(done := Finished(shard, Checkpoint(stats, finished=state), folder))
                 )
                 tally.shards.append(done.entry)
@@ -86,7 +85,7 @@ class Merge:
         content = tally.as_manifest(kind.info.name, self._schema, nulls)
         content.settings = self._settings
         content.boxes = box_counts(total) if isinstance(entries.label, BoxColumn) else None
-        return content, consumers_files(kind, entries, content, destination, workspace)
+        return content, consumers_files(kind, entries, content, workspace.publisher)
 
     def _listed(self, records: Records, keeps_keys: bool) -> Entries:
         """With the output's numbers for its classes."""

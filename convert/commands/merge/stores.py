@@ -23,7 +23,6 @@ from convert.formats.caffe.lmdb_tree import MAX_KEY_SIZE
 from convert.formats.caffe.writer import CaffeWriter
 from convert.formats.manifest import Manifest, ShardEntry, Store
 from convert.formats.record import Image
-from convert.output.destination import Destination
 from convert.output.rewrite import datum_batches
 from convert.output.workspace import Workspace
 from convert.picture import Shape
@@ -63,7 +62,7 @@ class Merge:
             )
 
     def write(
-        self, workspace: Workspace, destination: Destination, progress: Progress
+        self, workspace: Workspace, progress: Progress
     ) -> tuple[Manifest, dict[str, list[bytes]]]:
         tally, kind, lengths = Tally(), self._kind, set[int]()
         for split, inputs in self._splits.items():
@@ -88,7 +87,7 @@ class Merge:
         schema = Schema.of(ImagePolicy(), label if self._is_labelled else None, {})
         content = tally.as_manifest(kind.info.name, schema)
         files = _carry_over(self._splits[None], content) if None in self._splits else {}
-        files |= prototxt.files(content, workspace.out)
+        files |= prototxt.files(content, workspace.publisher.dataset)
         return content, {name: [data] for name, data in files.items()}
 
 
