@@ -68,6 +68,10 @@ class StorageError(ConvertError):
     """A store refused a request, or kept failing. That says nothing of the data."""
 
 
+class AccessError(StorageError):
+    """The credentials do not allow a request."""
+
+
 class BadImageError(Exception):
     """One image cannot be converted. The message is the reason, as skipped.tsv gives it."""
 

@@ -1,7 +1,9 @@
 """The paths and URLs that a user gives."""
 
+import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +33,18 @@ def stored_location(given: PathLike) -> str:
 def real_path(path: Path) -> Path:
     """Without links, of which a URL has none. `resolve` would raise at a loop of them."""
     return path if is_url(path) else Path(os.path.realpath(path))
+
+
+def common_folder(files: Sequence[Path]) -> Path:
+    return type(files[0])(os.path.commonpath([file.parent for file in files]))
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """As a shell finds them, so a hidden name must be spelled out."""
+    if not is_url(folder):
+        return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]
+    hidden = f"/{pattern}".count("/.")
+    return [p for p in folder.glob(pattern) if f"/{p.relative_to(folder)}".count("/.") <= hidden]
 
 
 def expand_home(path: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from convert import text
 from convert.dataset import hub_card
-from convert.errors import ConvertError
+from convert.errors import AccessError, ConvertError
 
 _TFDS_FILES = ("label.labels.txt", "image.class.label.labels.txt")
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
@@ -18,19 +18,16 @@ _MAP_TOKEN = re.compile(rf"#.*|([{{}}])|\b(id|name|display_name)\s*:\s*([0-9]{{1
 def classes(folders: list[Path]) -> dict[int, str]:
     """Each number's name. `folders` go from that of the shards up to the top of the dataset."""
     for folder in folders:
-        found = _from_label_map(folder) or _from_tfds(folder) or _from_card(folder, folders)
-        if found:
-            return found
+        with contextlib.suppress(AccessError):
+            found = _from_label_map(folder) or _from_tfds(folder) or _from_card(folder, folders)
+            if found:
+                return found
     return {}
-
-
-def _read(file: Path) -> str:
-    return file.read_text("utf-8-sig", "backslashreplace") if file.is_file() else ""
 
 
 def _from_tfds(folder: Path) -> dict[int, str]:
     """TFDS strips each line, and passes over the empty ones."""
-    content = next(filter(None, (_read(folder / name) for name in _TFDS_FILES)), "")
+    content = next(filter(None, (hub_card.text_of(folder / name) for name in _TFDS_FILES)), "")
     return dict(enumerate(filter(None, map(str.strip, content.split("\n")))))
 
 
@@ -40,7 +37,7 @@ def _from_label_map(folder: Path) -> dict[int, str]:
     if len(files) != 1:
         return {}
     names, item, depth = {}, dict[str, str](), 0
-    for brace, key, value in _MAP_TOKEN.findall(_read(files[0])):
+    for brace, key, value in _MAP_TOKEN.findall(hub_card.text_of(files[0])):
         depth += {"{": 1, "}": -1}.get(brace, 0)
         if key and depth == 1:
             item[key] = value

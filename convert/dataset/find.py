@@ -14,10 +14,10 @@ from convert.catalog import FORMATS, FormatInfo
 from convert.dataset import gaps, patterns
 from convert.dataset.foreign import find_shards, named_shards, refuse_shards
 from convert.dataset.unpacked import compression_of
-from convert.errors import ConvertError, StorageError, ignoring_damage, log
+from convert.errors import ConvertError, StorageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
-from convert.paths import PathLike, is_url, real_path
+from convert.paths import PathLike, common_folder, is_url, real_path
 from convert.storage.remote_path import RemotePath, as_path, is_plain_url, retrying_for
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
@@ -94,36 +94,33 @@ def format_of(folder: Path) -> FormatInfo | None:
 
 
 def is_dataset(path: PathLike) -> bool:
-    if is_url(path):
-        return is_plain_url(path) and _is_dataset_at(RemotePath(os.fspath(path)))
-    if patterns.is_pattern(place := Path(os.fsdecode(path))):
+    """A fault of a store is left for whatever reads the URL next to report."""
+    if not is_plain_url(path):
+        return not is_url(path) and _is_dataset(Path(os.fsdecode(path)))
+    (url := RemotePath(os.fspath(path))).forget()
+    with retrying_for(_PROBE_SECONDS), contextlib.suppress(StorageError):
+        return _is_dataset(url)
+    return False
+
+
+def _is_dataset(place: Path) -> bool:
+    if patterns.is_pattern(place):
         return True
     try:
         if format_of(place) or manifest.locate(place) or any(map(format_of, _shard_folders(place))):
             return True
     except (ConvertError, OSError):  # A broken manifest may be another program's.
-        return manifest.is_ours(place.parent if place.is_file() else place)
+        return manifest.is_ours(place if place.is_dir() else place.parent)
     with contextlib.suppress(OSError):
         return bool(find_shards(place))
     return False
 
 
-def _is_dataset_at(url: RemotePath) -> bool:
-    """A fault of the store is left for whatever reads the URL next to report."""
-    url.forget()
-    with retrying_for(_PROBE_SECONDS), contextlib.suppress(StorageError):
-        with ignoring_damage():
-            return bool(manifest.locate(url) or format_of(url))
-        return manifest.is_ours(url)
-    return False
-
-
 def find(given: PathLike) -> DatasetInfo:
-    """At a URL, another program's dataset is found only if it is a store, such as an LMDB."""
     path = as_path("the dataset", given)
     if isinstance(path, RemotePath):
         path.forget()
-    elif patterns.is_pattern(path):
+    if patterns.is_pattern(path):
         return _find_pattern(path)
     if (place := real_path(path)).name in ("data.mdb", manifest.NAME):
         place = place.parent
@@ -145,7 +142,7 @@ def find(given: PathLike) -> DatasetInfo:
         labelled = any(format_of(f / manifest.LABEL_STORE) == kind for f in folders)
         stores = [Store(f, f / manifest.LABEL_STORE if labelled else None) for f in folders]
         return DatasetInfo(path, place, kind, stores)
-    if not is_url(place) and (foreign := find_shards(place)):
+    if foreign := find_shards(place):
         folder = place if place.is_dir() else place.parent
         return DatasetInfo(path, folder, foreign.kind, foreign.stores, None, foreign.warnings)
     raise ConvertError(f"{text.show(path)} {_why_not_a_dataset(place)}")
@@ -154,13 +151,12 @@ def find(given: PathLike) -> DatasetInfo:
 def _find_pattern(pattern: Path) -> DatasetInfo:
     found, absent = patterns.matches(pattern)
     # A shard keeps its own name, which tells its split, even if it is a link.
-    places = list(dict.fromkeys(Path(os.path.realpath(p.parent), p.name) for p in found))
+    places = list(dict.fromkeys(real_path(p.parent) / p.name for p in found))
     names = [text.show(place.name if place.parent == pattern.parent else place) for place in absent]
     warnings = [gaps.warning(text.show(pattern), names)] if absent else []
     if not any(map(manifest.locate, (places[0], places[-1]))):
         kind, stores, _ = named_shards(pattern, places)
-        folder = Path(os.path.commonpath([place.parent for place in places]))
-        return DatasetInfo(pattern, folder, kind, stores, None, warnings)
+        return DatasetInfo(pattern, common_folder(places), kind, stores, None, warnings)
     first, *others = parts = list(find_each(places))
     if other := next((o for o in others if not o.manifest or o.folder != first.folder), None):
         raise ConvertError(
@@ -232,7 +228,9 @@ def unreadable(store: Path, error: Exception) -> ConvertError:
 
 def _shard_folders(folder: Path) -> list[Path]:
     """For shards without their manifest. Gaps are listed too, so that opening reports them."""
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    # To list a bucket of loose images would take long.
+    may_hold = (folder / "shard-00000").is_dir() if is_url(folder) else folder.is_dir()
+    names = [path.name for path in folder.iterdir()] if may_hold else []
     numbers = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     return [folder / f"shard-{number:05d}" for number in range(max(numbers, default=-1) + 1)]
 
@@ -248,8 +246,6 @@ def _why_not_a_dataset(path: Path) -> str:
         return UNFINISHED
     if not path.exists():
         return "is missing."
-    if is_url(path):
-        return f"has no {manifest.NAME}. If another program wrote it, copy it to a disk."
     for kind in (kind for kind in FORMATS.values() if kind.manifest_keys):
         if path.suffix == kind.suffix or any(path.glob(f"*{kind.suffix}")):
             return f"has no {manifest.NAME}. {kind.title}'s files do not say what shape they hold."
@@ -258,7 +254,7 @@ def _why_not_a_dataset(path: Path) -> str:
     children = sorted(path.glob("*"))[:100]
     if inner := next((f for f in children if format_of(f) or manifest.is_ours(f)), None):
         return f"is not a dataset, but {text.show(inner.name)} inside it is."
-    files = (os.fsencode(file.relative_to(path)) for file in path.rglob("*"))
+    files = (os.fsencode(file.relative_to(path)) for file in path.glob("**/*"))
     for _ in islice(refuse_shards(files, path), _MOST_LISTED):  # It raises a better reason.
         pass
     titles = (kind.title for kind in FORMATS.values() if kind.markers or kind.recognizer)

@@ -24,7 +24,9 @@ from convert.dataset.shard_files import (
 from convert.errors import ConvertError
 from convert.formats import cells, manifest
 from convert.formats.manifest import Store
-from convert.paths import PathLike, is_url
+from convert.paths import PathLike, real_path
+from convert.storage.pinned import first_bytes
+from convert.storage.remote_path import RemotePath, is_plain_url
 
 _IMAGE_NAME = re.compile(
     r"(?is).*\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|dng|webp|gif|p[bgpn]m|jp2|avif|hei[cf]|jxl)"
@@ -64,7 +66,7 @@ def find_shards(place: Path) -> Shards | None:
 
     A folder that also holds image files is no dataset, unless they are its README's figures.
     """
-    if place.is_file():
+    if not place.is_dir() and place.is_file():  # A policy may allow only the first question.
         kind = next((kind for kind in KINDS if is_shard(kind, place)), None)
         return Shards(kind, layout.stores_of(layout.splits_of([place])), []) if kind else None
     top, found = (place, _in_folder(place)) if place.exists() else (place.parent, _split(place))
@@ -132,6 +134,10 @@ def _split(place: Path) -> Shards | None:
 
 def _in_folder(top: Path) -> Shards | None:
     files, images = _files_and_images(top)
+    if not files:
+        return None
+    if isinstance(top, RemotePath):
+        top.list_all()  # Or each question about a file would be a request.
     readme = hub_card.content(top)
     if images and not readme:
         return None
@@ -232,20 +238,26 @@ def _files_and_images(top: Path) -> tuple[list[Path], list[Path]]:
 
 def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
     """Each entry and whether it is a folder, level by level, but with data/ first."""
-    waiting, seen = deque([top]), set[str]()
+    waiting, seen = deque([top]), set[Path]()
     while waiting:
-        real = os.path.realpath(folder := waiting.popleft())
+        real = real_path(folder := waiting.popleft())
         is_too_deep = len(folder.parts) - len(top.parts) > _DEEPEST
         if real in seen or is_too_deep or (folder != top and _is_our_output(folder)):
             continue
         seen.add(real)
-        with contextlib.suppress(PermissionError), os.scandir(folder) as listing:
-            for entry in (entry for entry in listing if not entry.name.startswith(".")):
-                if entry.is_dir():
-                    (waiting.appendleft if entry.name == "data" else waiting.append)(Path(entry))
-                    yield Path(entry), True
-                elif entry.is_file() or entry.is_symlink():
-                    yield Path(entry), False
+        for name, is_folder in (own for own in _children(folder) if not own[0].startswith(".")):
+            if is_folder:
+                (waiting.appendleft if name == "data" else waiting.append)(folder / name)
+            yield folder / name, is_folder
+
+
+def _children(folder: Path) -> Iterator[tuple[str, bool]]:
+    if isinstance(folder, RemotePath):
+        yield from ((name, not listed) for name, listed in folder.children())
+        return
+    with contextlib.suppress(PermissionError), os.scandir(folder) as listing:
+        usable = (one for one in listing if one.is_dir() or one.is_file() or one.is_symlink())
+        yield from ((one.name, one.is_dir()) for one in usable)
 
 
 def _is_our_output(folder: Path) -> bool:
@@ -256,8 +268,7 @@ def _is_image(file: Path) -> bool:
     """By its content, for a file whose name does not say."""
     with contextlib.suppress(OSError):
         if file.suffix not in _TEXT_SUFFIXES and file.is_file():
-            with open(file, "rb") as opened:
-                return cells.is_image(opened.read(64))
+            return cells.is_image(first_bytes(file, 64))
     return False
 
 
@@ -302,11 +313,12 @@ def _misplaced(
     root: PathLike, files: list[PurePosixPath], images: list[PurePosixPath]
 ) -> str | None:
     shards = [file for file in files if format_by_name(file.name) and file.stem != "metadata"]
-    if is_url(root) or not os.path.isdir(root):
+    top = RemotePath(os.fspath(root)) if is_plain_url(root) else Path(root)
+    if not shards or not top.is_dir():
         if shards and len(shards) >= len(images):
-            return f"holds shards, such as {text.show(shards[0])}. Put them in a folder on a disk."
+            return f"holds shards, such as {text.show(shards[0])}. Give a folder that holds them."
         return None
-    top, firsts = Path(root), {shard.parent: shard for shard in reversed(shards)}
+    firsts = {shard.parent: shard for shard in reversed(shards)}
     found = (folder for folder, first in sorted(firsts.items()) if holds_images(top / first))
     folders = list(islice(found, _FOLDERS_SHOWN))
     if inner := [text.show(top / folder) for folder in folders if folder.parts]:

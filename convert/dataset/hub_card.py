@@ -1,12 +1,14 @@
 """Reading a dataset card: the YAML at the top of a README.md, as the Hugging Face Hub has it."""
 
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from convert.errors import AccessError
+from convert.paths import matching
 
 NAME = "README.md"
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
@@ -26,14 +28,21 @@ class Config(NamedTuple):
 
     def files(self) -> Iterator[tuple[Path, str | None]]:
         for split, pattern in self.patterns:
-            for name in glob.glob(pattern, root_dir=self.folder, recursive=True):
-                yield self.folder / name, split
+            with contextlib.suppress(AccessError):  # A policy may allow only one of the splits.
+                yield from ((file, split) for file in matching(self.folder, pattern))
 
 
 def content(folder: Path) -> str:
     with contextlib.suppress(OSError):
-        if (folder / NAME).is_file():
-            return (folder / NAME).read_text("utf-8-sig", "backslashreplace")
+        return text_of(folder / NAME)
+    return ""
+
+
+def text_of(file: Path) -> str:
+    """Empty if it is not there, or lies above what a bucket's policy allows."""
+    with contextlib.suppress(AccessError):
+        if file.is_file():
+            return file.read_text("utf-8-sig", "backslashreplace")
     return ""
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from convert import text
 from convert.dataset import hub_card
 from convert.dataset.shard_files import format_by_name
-from convert.errors import ConvertError
+from convert.errors import AccessError, ConvertError
 from convert.formats.manifest import Store
+from convert.paths import common_folder
 
 Splits = dict[Path, str | None]
 """Each shard's split."""
@@ -69,7 +70,7 @@ def by_names(top: Path, files: Iterable[Path]) -> dict[Path, Splits]:
 
 def by_card(files: list[Path]) -> list[tuple[hub_card.Config, Splits]]:
     """The configs that have some of these shards. Of two with the same shards, one is enough."""
-    common = Path(os.path.commonpath([file.parent for file in files]))
+    common = common_folder(files)
     cards = filter(None, map(hub_card.configs, [common, *common.parents][: _CARD_LEVELS + 2]))
     present, found = set(files), dict[frozenset[Path], tuple[hub_card.Config, Splits]]()
     for config in next(cards, []):
@@ -95,7 +96,7 @@ def pattern_of(config: hub_card.Config) -> str:
 
 def splits_of(files: list[Path]) -> Splits:
     """For shards that were named one by one, and so are read together wherever they lie."""
-    top = Path(os.path.commonpath([file.parent for file in files]))
+    top = common_folder(files)
     splits = {file: split for own in by_names(top, files).values() for file, split in own.items()}
     with contextlib.suppress(ConvertError):  # The names will do, if the card contradicts itself.
         for _, declared in by_card(files):
@@ -127,7 +128,9 @@ def neighbours(shard: Path) -> list[Path]:
     folders, parent = [shard.parent], shard.parent.parent
     if is_split_name(shard.parent.name):
         holds_only_splits = parent.name == "default"
-        folders = [f for f in parent.glob("[!.]*/") if holds_only_splits or is_split_name(f.name)]
+        with contextlib.suppress(AccessError):
+            beside = parent.glob("[!.]*/")
+            folders = [f for f in beside if holds_only_splits or is_split_name(f.name)]
     return sorted(file for folder in folders for file in folder.glob("[!.]*"))
 
 

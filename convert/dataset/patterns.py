@@ -9,36 +9,46 @@ from pathlib import Path
 from convert import text
 from convert.catalog import MAX_SHARDS
 from convert.errors import ConvertError, UsageError
+from convert.paths import matching
+from convert.storage.remote_path import RemotePath
 
 _RANGE = re.compile(r"([0-9]{1,18})\.\.([0-9]{1,18})")
 _BRACES = re.compile(rf"\{{({_RANGE.pattern}|[^{{}}]*,[^{{}}]*)\}}")
 
 
 def is_pattern(path: Path) -> bool:
-    """Braces or a * in the name of something that exists are only letters."""
-    real = next((place for place in (path, *path.parents) if os.path.lexists(place)), Path())
-    rest = os.fspath(path.relative_to(real))
+    rest = os.fspath(path.relative_to(_literal_start(path)))
     return "*" in rest or bool(_BRACES.search(rest))
 
 
 def matches(pattern: Path) -> tuple[list[Path], list[Path]]:
     """The paths that exist, and those that do not. Raises ConvertError if none exists."""
-    real = next((place for place in pattern.parents if os.path.lexists(place)), Path())
-    names = _expanded(os.fspath(pattern.relative_to(real)), text.show(pattern))
+    if isinstance(start := _literal_start(pattern), RemotePath):
+        start.list_all()
+    names = _expanded(os.fspath(pattern.relative_to(start)), text.show(pattern))
     found: list[Path] = []
     absent = []
     for name in names:
         if "*" in name:
-            stars_only = glob.escape(name).replace("[*]", "*")
-            own = [real / n for n in sorted(glob.glob(stars_only, root_dir=real, recursive=True))]
+            own = sorted(matching(start, glob.escape(name).replace("[*]", "*")), key=str)
         else:
-            own = [real / name] if os.path.lexists(real / name) else []
+            own = [start / name] if _exists(start / name) else []
         found += own
-        absent += [] if own else [real / name]
+        absent += [] if own else [start / name]
     if not found:
         example = f", such as {text.show(absent[0])}" if len(absent) > 1 else ""
         raise ConvertError(f"{text.show(pattern)} names only shards that are missing{example}.")
     return list(dict.fromkeys(found)), absent
+
+
+def _literal_start(path: Path) -> Path:
+    """Braces or a * in the name of something that exists are only letters."""
+    places = path, *path.parents
+    return next((p for p in places if not re.search("[*{]", str(p)) or _exists(p)), path)
+
+
+def _exists(path: Path) -> bool:
+    return path.exists() if isinstance(path, RemotePath) else os.path.lexists(path)
 
 
 def _expanded(pattern: str, shown: str) -> list[str]:

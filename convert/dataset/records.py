@@ -57,6 +57,8 @@ class Records:
         """The readers that may hold files or memory, the oldest first."""
         self._most_open = _most_open(info)
         self._unlabelled = not info.is_labelled
+        if is_url(info.folder) and not (info.manifest or info.in_order):
+            self.prepare()  # Each must be opened to count its records.
         counts = [
             len(self.reader(number)) if store.written is None else store.written
             for number, store in enumerate(info.stores)

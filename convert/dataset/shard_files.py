@@ -11,6 +11,7 @@ from convert.dataset.unpacked import UNREAD, compression_of
 from convert.errors import ConvertError
 from convert.formats import cells
 from convert.formats.manifest import Store
+from convert.paths import is_url
 
 KINDS = [kind for kind in FORMATS.values() if kind.recognizer]
 _COMPRESSED = re.compile(r"(?i)\.(gz|gzip|zlib|zz|bz2|xz|zstd?|lz4)$")
@@ -45,7 +46,8 @@ def is_shard(kind: FormatInfo, file: Path) -> bool:
 
 def holds_images(file: Path, default: FormatInfo | None = None) -> bool:
     """Whether a file is a shard, and not a table of captions, say. A damaged shard counts."""
-    kind, is_readable = format_by_name(file.name) or default, os.access(file, os.R_OK)
+    kind = format_by_name(file.name) or default
+    is_readable = is_url(file) or os.access(file, os.R_OK)
     try:
         if kind and is_readable and file.is_file() and is_shard(kind, file):
             if not compression_of(file):

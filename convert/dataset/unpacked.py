@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 from convert import errors, text
 from convert.errors import ConvertError, DamageError
 from convert.formats.manifest import Manifest, Store
-from convert.storage.pinned import PinnedFile, pin
+from convert.storage.pinned import PinnedFile, first_bytes, pin
 
 if TYPE_CHECKING:
     from convert.formats.base import Format, Reader
@@ -45,8 +45,7 @@ def compression_of(file: Path) -> str | None:
     head = b""
     with contextlib.suppress(OSError):  # Opening its reader will report that.
         if file.is_file():
-            with pin(file).open() as opened:
-                head = opened.read(_HEAD_BYTES)
+            head = first_bytes(file, _HEAD_BYTES)
     found = next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
     return None if found is None or _is_plain(head) else found
 
@@ -96,7 +95,7 @@ class UnpackedReader:
 
     def __init__(self, kind: "Format", store: Store, compression: str) -> None:
         self._kind, self._store, self._compression = kind, store, compression
-        self._file = PinnedFile(store.path)
+        self._file = pin(store.path)
         self._assigned: dict[str, Any] = {}
         self._locks: dict[int, threading.Lock] = {}
         """By process id, since a fork may copy a lock that another thread holds."""
@@ -192,7 +191,7 @@ def _pieces(file: PinnedFile, compression: str) -> Generator[bytes]:
             else:
                 with _OPENERS[compression](packed) as stream:
                     yield from iter(partial(stream.read, _PIECE_BYTES), b"")
-            file.check(packed.fileno())
+        file.check()
     except EOFError:
         raise DamageError(f"{shown} is damaged: its {compression} stream is cut short.") from None
     except (OSError, zlib.error, lzma.LZMAError) as error:

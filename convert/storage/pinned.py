@@ -83,8 +83,8 @@ class _Block(NamedTuple):
 
 
 class _PinnedObject(PinnedFile):
-    """The main thread reads ahead while it goes forward. Other threads are there to hide the
-    latency, and would only fetch what their neighbours do."""
+    """An open file reads ahead while it goes forward, and so does the main thread. Other threads
+    are there to hide the latency, and would only fetch what their neighbours do."""
 
     def __init__(self, path: RemotePath) -> None:
         self.path, self._files = path, path.parent.files()
@@ -94,7 +94,7 @@ class _PinnedObject(PinnedFile):
         if self._files.stat(self.path.name) != (self.size, self.version):
             raise replaced(self.path.parent)
 
-    def read(self, start: int, size: int) -> bytes:
+    def read(self, start: int, size: int, is_open: bool = False) -> bytes:
         if (stop := min(start + size, self.size)) <= start:
             return b""
         blocks: deque[_Block] = vars(_recent).setdefault("blocks", deque(maxlen=_BLOCKS_KEPT))
@@ -107,8 +107,8 @@ class _PinnedObject(PinnedFile):
                 streak = max(streak, block.streak + 1)
         if size > _MOST_AHEAD:  # Such as a row group, which its reader keeps.
             return head + self._fetch(start + len(head), stop)
-        is_main = threading.current_thread() is threading.main_thread()
-        doublings = min(streak, 16) if is_main and streak > _READS_FOR_ONE_RECORD else 0
+        looks_ahead = is_open or threading.current_thread() is threading.main_thread()
+        doublings = min(streak, 16) if looks_ahead and streak > _READS_FOR_ONE_RECORD else 0
         end = min(stop + min(_LEAST_BYTES << doublings, _MOST_AHEAD), self.size)
         content = head + self._fetch(start + len(head), end)
         blocks.append(_Block(own, start, content, streak))
@@ -141,7 +141,7 @@ class _PinnedObject(PinnedFile):
 class _Cursor(io.RawIOBase):
     """An object as an open file."""
 
-    def __init__(self, pinned: PinnedFile) -> None:
+    def __init__(self, pinned: _PinnedObject) -> None:
         self._pinned, self._position = pinned, 0
 
     def readable(self) -> bool:
@@ -155,13 +155,18 @@ class _Cursor(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        content = self._pinned.read(self._position, self._pinned.size if size < 0 else size)
+        size = self._pinned.size if size < 0 else size
+        content = self._pinned.read(self._position, size, is_open=True)
         self._position += len(content)
         return content
 
 
 def pin(path: Path) -> PinnedFile:
     return _PinnedObject(path) if isinstance(path, RemotePath) else PinnedFile(path)
+
+
+def first_bytes(path: Path, size: int) -> bytes:
+    return pin(path).read(0, size)
 
 
 def replaced(dataset: Path) -> ConvertError:

@@ -6,6 +6,7 @@ do not know it. A missing file is a FileNotFoundError, and any other fault a Sto
 
 import contextlib
 import errno
+import io
 import os
 import re
 import stat
@@ -13,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
+from glob import has_magic
 from pathlib import Path, PosixPath
 from typing import Any, Self
 
@@ -99,25 +101,38 @@ class RemotePath(PosixPath):
         return any(files.objects() if isinstance(files, Prefix) else files.children())
 
     def exists(self, **_: Any) -> bool:
-        return self.is_file() or self.is_dir()
+        return self.is_dir() or self.is_file()
 
     def iterdir(self) -> Generator[Self]:
         return self.glob("*")
 
     def glob(self, pattern: str, **_: Any) -> Generator[Self]:
-        """Of one level only."""
-        if "*" not in pattern:
-            yield from filter(RemotePath.is_file, [self / pattern])
-            return
-        for name, listed in self._children():
-            is_wanted = name.strip(".") and not (listed and pattern.endswith("/"))
-            if is_wanted and fnmatchcase(name, pattern.rstrip("/")):
-                yield self / name
+        step, slash, rest = pattern.partition("/")
+        if step == "**":
+            yield from self.glob(rest or "*")
+            inner = (self / name for name, listed in self.children() if not listed)
+            yield from (path for folder in inner for path in folder.glob(pattern))
+        elif not has_magic(step):
+            path = self / step
+            yield from path.glob(rest) if rest else filter(RemotePath.is_file, [path])
+        else:
+            for name, listed in self.children():
+                if fnmatchcase(name, step) and not (listed and slash):
+                    yield from (self / name).glob(rest) if rest else [self / name]
+
+    def children(self) -> Iterator[tuple[str, Listed | None]]:
+        """The names in this folder. None is a folder."""
+        known = self._known()
+        found = self.files().children() if known is None else known.items()
+        return ((name, listed) for name, listed in found if name.strip("."))
 
     def read_bytes(self) -> bytes:
         if (content := self.parent.files().read(self.name)) is None:
             raise self._missing()
         return content
+
+    def read_text(self, encoding: str | None = None, errors: str | None = None, *_: Any) -> str:
+        return io.TextIOWrapper(io.BytesIO(self.read_bytes()), encoding, errors).read()
 
     def write_bytes(self, data: Any) -> int:
         self.parent._on_s3().write(self.name, data)
@@ -130,10 +145,6 @@ class RemotePath(PosixPath):
         files = self.files()
         assert isinstance(files, Prefix), "no other store is written to"
         return files
-
-    def _children(self) -> Iterator[tuple[str, Listed | None]]:
-        known = self._known()
-        return self.files().children() if known is None else iter(known.items())
 
     def _known(self) -> _Folder | None:
         for top in (self, *self.parents):

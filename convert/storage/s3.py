@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert.errors import ConvertError, StorageError
+from convert.errors import AccessError, ConvertError, StorageError
 from convert.storage import url
 from convert.storage.retry import retry
 from convert.storage.url import Files, Listed, status_and_code
@@ -216,7 +216,8 @@ class Prefix(Files):
                 code == "NoSuchKey" and conditional
             ):
                 raise ConflictError(failure) from None
-            raise StorageError(f"{failure} {self._advice(error)}".rstrip()) from None
+            kind = AccessError if url.error_number(error) == errno.EACCES else StorageError
+            raise kind(f"{failure} {self._advice(error)}".rstrip()) from None
 
     def _advice(self, error: Exception) -> str:
         number, code = url.error_number(error), status_and_code(error)[1]

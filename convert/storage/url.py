@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from convert import text
-from convert.errors import ConvertError, StorageError, explain, require
+from convert.errors import AccessError, ConvertError, StorageError, explain, require
 from convert.storage.retry import is_transient, retry
 
 MISSING = "No such file"
@@ -177,7 +177,8 @@ class Files:
         try:
             return retry(send, self._retry_seconds, is_transient)
         except OSError as error:
-            raise StorageError(f"cannot read {self.show(name)}: {error.strerror}.") from None
+            failure = AccessError if isinstance(error, PermissionError) else StorageError
+            raise failure(f"cannot read {self.show(name)}: {error.strerror}.") from None
 
 
 def _listed(info: dict[str, Any]) -> Listed | None:

@@ -1,6 +1,7 @@
 """A dataset at a URL reads as the same dataset on a disk does, and only as far as it must."""
 
 import functools
+import gzip
 import http.server
 import json
 import pickle
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from foreign_shards import SUFFIXES, write_shard
 from seaweed import BUCKET, DOWN
 from seaweed import s3 as s3
 from seaweed import s3_server as s3_server
@@ -98,11 +100,63 @@ def test_a_replaced_or_unreachable_object_is_an_error_and_no_damage(s3, tmp_path
         convert.open_dataset(url)[0]
 
 
-def test_what_is_no_dataset_is_named(s3, tmp_path):
-    url = uploaded(s3, made(tmp_path, "webdataset"))
-    s3.client.rm_file(f"{url}/manifest.json")
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: 'data/a-*'}
+  - {split: test, path: '**/b-*'}
+dataset_info:
+  features:
+  - {name: label, dtype: {class_label: {names: [ant, bee, cat, dog]}}}
+---
+"""
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".tar.gz"])
+def test_another_programs_shards_are_read_as_from_a_disk(s3, tmp_path, suffix):
+    local, plain = tmp_path / "hub", suffix.removesuffix(".gz")
+    for name, labels in {"a-0": [0, 1], "a-1": [3], "b-0": [2, 1]}.items():
+        shard = write_shard(local / f"data/{name}{plain}", labels)
+        if suffix != plain:
+            shard.rename(packed := shard.with_name(name + suffix))
+            packed.write_bytes(gzip.compress(packed.read_bytes()))
+    (local / "README.md").write_text(CARD)
+    url = uploaded(s3, local)
+    inside = url.removeprefix(f"s3://{BUCKET}") + "/"
+    s3.fault = lambda _, path: None if inside[1:] in path else (403, "AccessDenied")
+    for part, split, labels in [
+        ("", "train", [0, 1, 3]),
+        ("", "test", [2, 1]),
+        (f"/data/a-1{suffix}", None, [3]),
+        (f"/data/a-{{0..1}}{suffix}", None, [0, 1, 3]),
+        ("/*/b-*", None, [2, 1]),
+    ]:
+        dataset = convert.open_dataset(url + part, split=split)
+        assert (dataset.targets, list(dataset.classes)) == (labels, ["ant", "bee", "cat", "dog"])
+        assert samples(dataset) == samples(convert.open_dataset(f"{local}{part}", split=split))
+    for name, root in {"near": local, "far": url}.items():
+        convert.convert_imageset(Job(root, None, tmp_path / name, to="webdataset", workers=1))
+    near, far = (manifest(tmp_path / name) for name in ("near", "far"))
+    assert (far["checksum"], far["written"]) == (near["checksum"], 5)
+    assert not convert.verify(url, workers=1, decode=True).faults
+    assert json.loads(cli("inspect", "--json", url).stdout)["records"] == 5
+
+
+def test_a_store_that_fails_loses_no_card(s3, tmp_path):
+    write_shard(tmp_path / "data/a-0.tar", [0])
+    (tmp_path / "README.md").write_text(CARD)
+    url = uploaded(s3, tmp_path)
+    s3.fault = lambda _, path: DOWN if path.endswith("README.md") else None
+    with retrying_for(0.1), pytest.raises(ConvertError, match="Check the storage"):
+        convert.open_dataset(url)
+
+
+def test_what_is_no_dataset_is_named(s3):
+    url = f"s3://{BUCKET}/{uuid.uuid4().hex}/out"
+    s3.client.pipe_file(f"{url}/notes.txt", b"No shard is here.")
     for place, said in [
-        (url, "has no manifest.json"),
+        (url, "is not a dataset: it holds no manifest.json"),
         (f"{url}-other", "is missing"),
         (f"{url}?signed=SECRET", r"out\?\.+ Give a path, or a URL without a query"),
     ]:

@@ -16,6 +16,7 @@ from convert.options import SPLIT_NAME
 from convert.paths import is_url
 from convert.plan import Shard
 from convert.settings import ImagePolicy
+from convert.storage.pinned import first_bytes
 
 
 class Parquet(ImageFileFormat):
@@ -76,5 +77,4 @@ class Parquet(ImageFileFormat):
 
 def is_shard(path: Path) -> bool:
     """A metadata.parquet holds the labels of an image folder, not images."""
-    with open(path, "rb") as file:
-        return file.read(4) == b"PAR1" and path.stem != "metadata"
+    return first_bytes(path, 4) == b"PAR1" and path.stem != "metadata"

@@ -14,15 +14,14 @@ from convert.formats.manifest import Manifest, Store
 from convert.formats.record import Image, Labels
 from convert.formats.tfrecord import codecs, example, foreign
 from convert.formats.tfrecord.codecs import CODECS, IMAGE, Features
-from convert.storage.pinned import pin
+from convert.storage.pinned import first_bytes, pin
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 def is_shard(path: Path) -> bool:
     """It may be compressed, in either of TensorFlow's ways."""
-    with open(path, "rb") as file:
-        head = file.read(4096)
+    head = first_bytes(path, 4096)
     with contextlib.suppress(zlib.error):
         if example.framed_size(head) is None:
             head = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, example.HEAD.size)

@@ -165,13 +165,18 @@ def is_shard(path: Path) -> bool:
     if any(b"cls" in own for own in endings):
         return True
     # A zip cannot be read as a WebDataset, so it is one only if labels depend on that.
-    is_flat = b"/" not in images[0] and (is_plain or has_label or not zipfile.is_zipfile(path))
+    is_flat = b"/" not in images[0] and (is_plain or has_label or not _is_zip(path))
     described = [bool(own & {b"json", b"txt"}) for own in endings]
     bare = (image for image, own in zip(images, described, strict=True) if not own)
     if any(map(_MASK_APART.search, bare)):  # As a sample of its own, it would be an image.
         return False
     is_described = described[0] or 2 * sum(described) > len(described)
     return is_described and (is_flat or bool(_NUMBERED.search(path.name)))
+
+
+def _is_zip(path: Path) -> bool:
+    with pin(path).open() as file:
+        return zipfile.is_zipfile(file)
 
 
 def _key(name: bytes) -> bytes:
