@@ -19,5 +19,6 @@ class KernelHook(BuildHookInterface):
             self.app.display_warning(f"The JPEG kernel is not built, so JPEGs are slower: {error}")
             return
         if version != "editable":
-            build_data["artifacts"].append(f"/{library.relative_to(self.root)}")
+            for own in library, kernel["for_avx512"](library):
+                build_data["artifacts"].append(f"/{own.relative_to(self.root)}")
             build_data.update(pure_python=False, tag="py3-none-linux_x86_64")

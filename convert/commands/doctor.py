@@ -77,7 +77,10 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "JPEG", f"libjpeg-turbo {jpeg['version']}, {simd}" if jpeg["version"] else "not known"
     kernel = found["kernel"]
     absent = ". ".join(filter(None, [f"not in use, as {kernel['reason']}", kernel["fix"]]))
-    yield "Kernel", "in use for JPEGs, with AVX2" if kernel["in_use"] else absent
+    yield (
+        "Kernel",
+        f"in use for JPEGs, with {kernel['instructions']}" if kernel["in_use"] else absent,
+    )
     if driver:
         yield "Driver", f"{driver['version'] or 'found'}, for CUDA up to {driver['cuda']}"
     else:
@@ -111,12 +114,13 @@ def _trial_problem(trial: dict[str, Any], builds: list[gpu.Dali]) -> Problem:
 
 def _kernel() -> dict[str, Any]:
     try:
-        from convert.decode.kernel.library import why_not
+        from convert.decode.kernel.library import load, why_not
 
-        reason, fix = why_not() or (None, None)
+        kernel, (reason, fix) = load(), why_not() or (None, None)
     except ImportError:  # The test decode will say more.
-        reason, fix = "the image libraries do not load", None
-    return {"in_use": not reason, "reason": reason, "fix": fix}
+        kernel, reason, fix = None, "the image libraries do not load", None
+    instructions = kernel and kernel.instructions
+    return {"in_use": bool(kernel), "instructions": instructions, "reason": reason, "fix": fix}
 
 
 def _jpeg_library() -> dict[str, Any]:

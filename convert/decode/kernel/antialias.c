@@ -1,9 +1,10 @@
 #include "antialias.h"
 
-#include <immintrin.h>
 #include <string.h>
 
-enum { GROUP = 8, WIDE_TAPS = 16, LARGEST_SHIFT = 21 };
+#include "vector.h"
+
+enum { WIDE_TAPS = 16, LARGEST_SHIFT = 21 };
 
 /* Along one axis. Each result is a weighted sum of `taps` stored samples, from its `first` on. */
 typedef struct {
@@ -16,9 +17,9 @@ struct Antialias {
     Output *output;
     const Rows *input;
     Filter along, between;
-    /* Unless the axis is sparse, for each eight results along a row: a shuffle that takes the first
+    /* Unless the axis is sparse, for each vector of results along a row: the places of the first
      * two samples of each, and then the weights of each two. */
-    __m256i *groups;
+    Vector *groups;
     /* What the first pass gives: a row, or for an image on its side, those under the filter. */
     Rows halfway;
     const uint8_t **window; /* The rows under the filter. */
@@ -90,16 +91,17 @@ static bool set_filter(Arena *arena, Filter *f, Axis axis, int unit, int padded)
     return true;
 }
 
-static __m256i *groups_of(Arena *arena, const Filter *f, int padded)
+static Vector *groups_of(Arena *arena, const Filter *f, int padded)
 {
     const ptrdiff_t pairs = f->taps / 2;
-    __m256i *groups = allocate(arena, (size_t)(padded / GROUP * (1 + pairs)) * sizeof *groups);
+    Vector *groups = allocate(arena, (size_t)(padded / INTS * (1 + pairs)) * sizeof *groups);
     for (int i = 0; groups && i < padded; i++) {
-        uint8_t *own = (uint8_t *)(groups + i / GROUP * (1 + pairs)) + i % GROUP * 4;
-        uint32_t shuffle = 0x80018000 + (uint32_t)(f->first[i] - f->first[i / 4 * 4]) * 0x10001;
-        memcpy(own, &shuffle, 4);
+        uint8_t *own = (uint8_t *)(groups + i / INTS * (1 + pairs)) + i % INTS * 4;
+        uint32_t places =
+            0x80018000 + (uint32_t)(f->first[i] - f->first[i / WINDOW * WINDOW]) * 0x10001;
+        memcpy(own, &places, 4);
         for (ptrdiff_t k = 0; k < pairs; k++)
-            memcpy(own + (1 + k) * 32, f->weights + 2 * (i * pairs + k), 4);
+            memcpy(own + (1 + k) * BYTES, f->weights + 2 * (i * pairs + k), 4);
     }
     return groups;
 }
@@ -107,14 +109,15 @@ static __m256i *groups_of(Arena *arena, const Filter *f, int padded)
 Antialias *antialias_create(Arena *arena, Output *output, Rows *input)
 {
     const Mapping m = output->m;
-    const int padded = round_up(m.x.count, 32);
+    const int padded = round_up(m.x.count, BYTES);
     Antialias *a = allocate(arena, sizeof *a);
     if (!a)
         return NULL;
     *a = (Antialias){.output = output, .input = input};
-    if (!set_filter(arena, &a->along, m.x, is_sparse(m.x) ? WIDE_TAPS : 2, padded) ||
+    const bool is_dense = !is_sparse(m.x.length, m.x.count);
+    if (!set_filter(arena, &a->along, m.x, is_dense ? 2 : WIDE_TAPS, padded) ||
         !set_filter(arena, &a->between, m.y, 2, m.y.count) ||
-        (!is_sparse(m.x) && !(a->groups = groups_of(arena, &a->along, padded))))
+        (is_dense && !(a->groups = groups_of(arena, &a->along, padded))))
         return NULL;
     const int taps = a->between.taps;
     bool has_memory = m.is_transposed ? rows_create(arena, input, m.x.length, 1, m.planes) &&
@@ -125,38 +128,31 @@ Antialias *antialias_create(Arena *arena, Output *output, Rows *input)
     return has_memory && a->window ? a : NULL;
 }
 
-INLINE __m256i load(const void *from) { return _mm256_loadu_si256(from); }
-
-INLINE __m256i add_products(__m256i sums, __m256i samples, __m256i weights)
+INLINE Vector to_bytes(const Vector *sums, int shift)
 {
-    return _mm256_add_epi32(sums, _mm256_madd_epi16(samples, weights));
-}
-
-INLINE __m256i to_bytes(const __m256i *sums, int shift)
-{
-    __m256i v[4];
+    Vector v[4];
     for (int n = 0; n < 4; n++)
-        v[n] = _mm256_srav_epi32(sums[n], _mm256_set1_epi32(shift));
-    return _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
+        v[n] = V(srav_epi32)(sums[n], V(set1_epi32)(shift));
+    return V(packus_epi16)(V(packs_epi32)(v[0], v[1]), V(packs_epi32)(v[2], v[3]));
 }
 
 INLINE void blend_rows(const uint8_t *const *rows, ptrdiff_t offset, const int16_t *weights,
                        const int taps, int shift, int length, uint8_t *out)
 {
-    const __m256i half = _mm256_set1_epi32(1 << (shift - 1)), zero = _mm256_setzero_si256();
-    for (ptrdiff_t x = 0; x < length; x += 32) {
-        __m256i sums[4] = {half, half, half, half};
+    const Vector half = V(set1_epi32)(1 << (shift - 1)), zero = zeros();
+    for (ptrdiff_t x = 0; x < length; x += BYTES) {
+        Vector sums[4] = {half, half, half, half};
         for (int k = 0; k < taps; k += 2) {
-            __m256i both = _mm256_broadcastd_epi32(_mm_loadu_si32(weights + k));
-            __m256i upper = load(rows[k] + offset + x), lower = load(rows[k + 1] + offset + x);
-            __m256i left = _mm256_unpacklo_epi8(upper, lower);
-            __m256i right = _mm256_unpackhi_epi8(upper, lower);
-            sums[0] = add_products(sums[0], _mm256_unpacklo_epi8(left, zero), both);
-            sums[1] = add_products(sums[1], _mm256_unpackhi_epi8(left, zero), both);
-            sums[2] = add_products(sums[2], _mm256_unpacklo_epi8(right, zero), both);
-            sums[3] = add_products(sums[3], _mm256_unpackhi_epi8(right, zero), both);
+            Vector both = V(broadcastd_epi32)(_mm_loadu_si32(weights + k));
+            Vector upper = load(rows[k] + offset + x), lower = load(rows[k + 1] + offset + x);
+            Vector left = V(unpacklo_epi8)(upper, lower);
+            Vector right = V(unpackhi_epi8)(upper, lower);
+            sums[0] = add_products(sums[0], V(unpacklo_epi8)(left, zero), both);
+            sums[1] = add_products(sums[1], V(unpackhi_epi8)(left, zero), both);
+            sums[2] = add_products(sums[2], V(unpacklo_epi8)(right, zero), both);
+            sums[3] = add_products(sums[3], V(unpackhi_epi8)(right, zero), both);
         }
-        _mm256_storeu_si256((__m256i *)(out + x), to_bytes(sums, shift));
+        store(out + x, to_bytes(sums, shift));
     }
 }
 
@@ -171,29 +167,31 @@ static void filter_between(const Antialias *a, ptrdiff_t offset, int length, uin
         blend_rows(a->window, offset, weights, f->taps, f->shift, length, out);
 }
 
-/* Eight sums, of which each four share their loads. With four taps, one load has them all. */
-INLINE __m256i dense_sums(const uint8_t *row, const int *first, const __m256i *group, int taps)
+/* Sums that share their loads. With four taps, one load has all their samples. */
+INLINE Vector dense_sums(Vector sums, const uint8_t *row, const int *first, const Vector *group,
+                         int taps)
 {
-    __m256i sums = _mm256_setzero_si256();
+    int32_t windows[INTS / WINDOW];
+    for (int n = 0; n < INTS / WINDOW; n++)
+        windows[n] = first[n * WINDOW];
     for (int k = 0; k < taps; k += 2) {
         int skipped = taps == 4 ? 0 : k;
-        __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(row + first[4] + skipped),
-                                            (const __m128i *)(row + first[0] + skipped));
-        __m256i shuffle = _mm256_add_epi16(group[0], _mm256_set1_epi16((short)(k - skipped)));
-        sums = add_products(sums, _mm256_shuffle_epi8(bytes, shuffle), group[1 + k / 2]);
+        Vector places = V(add_epi16)(group[0], V(set1_epi16)((short)(k - skipped)));
+        sums = add_products(sums, gather(row + skipped, windows, places), group[1 + k / 2]);
     }
     return sums;
 }
 
 /* Eight sums, each with loads of its own. */
-INLINE __m256i sparse_sums(const uint8_t *row, const int *first, const int16_t *weights,
-                           ptrdiff_t taps)
+INLINE __m256i eight_sums(const uint8_t *row, const int *first, const int16_t *weights,
+                          ptrdiff_t taps)
 {
-    __m256i v[GROUP] = {0};
+    __m256i v[8] = {0};
     for (int k = 0; k < taps; k += WIDE_TAPS)
-        for (int i = 0; i < GROUP; i++) {
+        for (int i = 0; i < 8; i++) {
             __m128i bytes = _mm_loadu_si128((const __m128i *)(row + first[i] + k));
-            v[i] = add_products(v[i], _mm256_cvtepu8_epi16(bytes), load(weights + i * taps + k));
+            __m256i own = _mm256_loadu_si256((const __m256i *)(weights + i * taps + k));
+            v[i] = _mm256_add_epi32(v[i], _mm256_madd_epi16(_mm256_cvtepu8_epi16(bytes), own));
         }
     __m256i low = _mm256_hadd_epi32(_mm256_hadd_epi32(v[0], v[1]), _mm256_hadd_epi32(v[2], v[3]));
     __m256i high = _mm256_hadd_epi32(_mm256_hadd_epi32(v[4], v[5]), _mm256_hadd_epi32(v[6], v[7]));
@@ -201,23 +199,30 @@ INLINE __m256i sparse_sums(const uint8_t *row, const int *first, const int16_t *
                             _mm256_blend_epi32(low, high, 0xF0));
 }
 
+INLINE Vector sparse_sums(Vector sums, const uint8_t *row, const int *first, const int16_t *weights,
+                          ptrdiff_t taps)
+{
+    __m256i parts[INTS / 8];
+    for (int n = 0; n < INTS / 8; n++)
+        parts[n] = eight_sums(row, first + 8 * n, weights + 8 * n * taps, taps);
+    return V(add_epi32)(sums, joined(parts));
+}
+
 INLINE void narrow(const Antialias *a, const uint8_t *row, const int taps, const bool is_dense,
                    uint8_t *out)
 {
     const Filter f = a->along;
-    const __m256i half = _mm256_set1_epi32(1 << (f.shift - 1)), *groups = a->groups;
-    for (ptrdiff_t x = 0, count = a->output->m.x.count; x < count; x += 32) {
-        __m256i sums[4];
+    const Vector half = V(set1_epi32)(1 << (f.shift - 1)), *groups = a->groups;
+    for (ptrdiff_t x = 0, count = a->output->m.x.count; x < count; x += BYTES) {
+        Vector sums[4];
 #pragma GCC unroll 4
         for (int n = 0; n < 4; n++) {
-            const ptrdiff_t group = x / GROUP + n, i = group * GROUP;
-            sums[n] = _mm256_add_epi32(
-                half, is_dense ? dense_sums(row, f.first + i, groups + group * (1 + taps / 2), taps)
-                               : sparse_sums(row, f.first + i, f.weights + i * taps, taps));
+            const ptrdiff_t group = x / INTS + n, i = group * INTS;
+            sums[n] =
+                is_dense ? dense_sums(half, row, f.first + i, groups + group * (1 + taps / 2), taps)
+                         : sparse_sums(half, row, f.first + i, f.weights + i * taps, taps);
         }
-        _mm256_storeu_si256((__m256i *)(out + x),
-                            _mm256_permutevar8x32_epi32(to_bytes(sums, f.shift),
-                                                        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        store(out + x, four_in_order(to_bytes(sums, f.shift)));
     }
 }
 

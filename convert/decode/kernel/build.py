@@ -9,11 +9,15 @@ import platform
 import shlex
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
 # No fused multiply-add, which would round the resize's weights otherwise than OpenCV does.
 FLAGS = ("-std=gnu11", "-O3", "-mavx2", "-mbmi", "-mbmi2", "-mpopcnt", "-ffp-contract=off")
+AVX512 = ("-mavx512bw", "-mavx512vl", "-mavx512vbmi", "-mavx512vnni")
+USE_VECTOR = ("antialias", "colour", "encode", "idct", "linear")
 
 
 def is_for_this_machine() -> bool:
@@ -26,12 +30,28 @@ def library_path() -> Path:
     return FOLDER / f"kernel-{hashlib.sha256(sources).hexdigest()[:12]}.so"
 
 
+def for_avx512(library: Path) -> Path:
+    """The second library, which lies beside the one for AVX2."""
+    return library.with_stem(f"{library.stem}-avx512")
+
+
 def build(library: Path, *flags: str) -> None:
-    """Raises OSError or CalledProcessError without a compiler that works."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    shared = "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(library)
-    sources = map(str, sorted(FOLDER.glob("*.c")))
-    subprocess.run([*compiler, *FLAGS, *flags, *shared, *sources], check=True)
+    """Both libraries. Raises OSError or CalledProcessError without a compiler that works."""
+    compiler = *shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *flags
+    sources = [source.stem for source in sorted(FOLDER.glob("*.c"))]
+
+    def compiled(name: str, *more: str) -> str:
+        made = f"{folder}/{name}{len(more)}.o"
+        own = "-c", "-fPIC", "-fvisibility=hidden", FOLDER / f"{name}.c"
+        subprocess.run([*compiler, *more, *own, "-o", made], check=True)
+        return made
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        narrow = {name: pool.submit(compiled, name) for name in sources}
+        wide = narrow | {name: pool.submit(compiled, name, *AVX512) for name in USE_VECTOR}
+        for target, objects in (for_avx512(library), wide), (library, narrow):
+            made = [own.result() for own in objects.values()]
+            subprocess.run([*compiler, "-shared", "-o", target, *made], check=True)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,31 @@
 /* Coding B, G, R pixels as the scan of a 4:2:0 baseline JPEG, exactly as libjpeg-turbo does.
  *
- * An MCU is three pairs of blocks: the upper Y, the lower Y, and Cb beside Cr. */
+ * An MCU is three pairs of blocks: the upper Y, the lower Y, and Cb beside Cr. A vector holds a row
+ * of such a pair, for each MCU of a group. */
 #include "blocks.h"
 #include "header.h"
 #include "huffman.h"
 
 /* A block has 64 codes of at most 27 bits, and any byte may need a zero after it. */
 enum { MOST_BLOCK_BYTES = 64 * 27 / 8, MOST_MCU_BYTES = 2 * (6 * MOST_BLOCK_BYTES + 1) + 64 };
-enum { MCU_SIDE = 16, AC_RANGE = 1 << MOST_AC_BITS };
+enum { MCU_SIDE = 16, AC_RANGE = 1 << MOST_AC_BITS, GROUP = SHORTS / MCU_SIDE };
+
+/* For each place in zigzag order, its place in a block's rows. */
+static const uint8_t NATURAL_PLACE[64] = {
+    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
+    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
+    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
+};
 
 /* A code, with any bits that follow it, above six bits for their length. */
 typedef uint32_t Word;
 
+typedef int16_t Mcu[6][64];
+
 /* How Y, or else Cb and Cr, are coded. */
 typedef struct {
-    /* Quantization is an addition and two multiplications. These lie as a pair's rows do. */
-    _Alignas(32) uint16_t bias[128];
-    uint16_t inverse[128], scale[128];
+    /* Quantization is an addition and two multiplications. */
+    _Alignas(16) uint16_t bias[64], inverse[64], scale[64];
     Word dc[256], ac[256];
     Word values[2 * AC_RANGE][16]; /* For each AC value, after each run of zeros. */
 } Coding;
@@ -32,11 +41,9 @@ static void set_divisor(Coding *c, int place, unsigned divisor)
 {
     unsigned shift = 31 - (unsigned)__builtin_clz(divisor - 1);
     unsigned inverse = (65536u << shift) / divisor, rest = (65536u << shift) % divisor;
-    for (int at = place / 8 * 16 + place % 8, n = 0; n < 2; n++, at += 8) {
-        c->bias[at] = (uint16_t)(divisor / 2 + (rest && rest <= divisor / 2));
-        c->inverse[at] = (uint16_t)(inverse + (rest > divisor / 2));
-        c->scale[at] = (uint16_t)(65536 >> shift);
-    }
+    c->bias[place] = (uint16_t)(divisor / 2 + (rest && rest <= divisor / 2));
+    c->inverse[place] = (uint16_t)(inverse + (rest > divisor / 2));
+    c->scale[place] = (uint16_t)(65536 >> shift);
 }
 
 static void set_words(Word *words, const uint8_t *table)
@@ -49,10 +56,10 @@ static void set_words(Word *words, const uint8_t *table)
 }
 
 /* A value follows the code for its size and the zeros before it. A negative one is one less. */
-INLINE Word word_for(const Word *codes, unsigned zeros, int value)
+INLINE Word word_for(const Word *codes, unsigned run, int value)
 {
     unsigned size = (unsigned)(31 - __builtin_clz((unsigned)abs(value) * 2 + 1));
-    Word code = codes[zeros * 16 + size], bits = _bzhi_u32((unsigned)(value - (value < 0)), size);
+    Word code = codes[run * 16 + size], bits = _bzhi_u32((unsigned)(value - (value < 0)), size);
     return (code >> 6 << size | bits) << 6 | (code % 64 + size);
 }
 
@@ -74,94 +81,88 @@ bool kernel_prepare_encoder(void *encoder, const uint8_t *model, size_t size)
         set_words(c->dc, h.scan.dc[n]);
         set_words(c->ac, h.scan.ac[n]);
         for (int value = -AC_RANGE; value < AC_RANGE; value++)
-            for (unsigned zeros = 0; zeros < 16; zeros++)
-                c->values[AC_RANGE + value][zeros] = word_for(c->ac, zeros, value);
+            for (unsigned run = 0; run < 16; run++)
+                c->values[AC_RANGE + value][run] = word_for(c->ac, run, value);
     }
     return true;
 }
 
-/* (a * of_a + b * of_b + c * of_c + d * of_d + bias) >> shift, for each of sixteen numbers. */
-INLINE __m256i mix(__m256i a, int16_t of_a, __m256i b, int16_t of_b, __m256i c, int16_t of_c,
-                   __m256i d, int16_t of_d, int bias, int shift)
+/* (a * of_a + b * of_b + c * of_c + d * of_d + bias) >> shift, for each number. */
+INLINE Vector mix(Vector a, int16_t of_a, Vector b, int16_t of_b, Vector c, int16_t of_c, Vector d,
+                  int16_t of_d, int bias, unsigned char shift)
 {
-    __m256i low = _mm256_add_epi32(weighted(_mm256_unpacklo_epi16(a, b), of_a, of_b),
-                                   _mm256_set1_epi32(bias));
-    __m256i high = _mm256_add_epi32(weighted(_mm256_unpackhi_epi16(a, b), of_a, of_b),
-                                    _mm256_set1_epi32(bias));
+    Vector low = add_products(V(set1_epi32)(bias), V(unpacklo_epi16)(a, b), factors(of_a, of_b));
+    Vector high = add_products(V(set1_epi32)(bias), V(unpackhi_epi16)(a, b), factors(of_a, of_b));
     if (of_c || of_d) {
-        low = _mm256_add_epi32(low, weighted(_mm256_unpacklo_epi16(c, d), of_c, of_d));
-        high = _mm256_add_epi32(high, weighted(_mm256_unpackhi_epi16(c, d), of_c, of_d));
+        low = add_products(low, V(unpacklo_epi16)(c, d), factors(of_c, of_d));
+        high = add_products(high, V(unpackhi_epi16)(c, d), factors(of_c, of_d));
     }
-    return _mm256_packs_epi32(_mm256_srai_epi32(low, shift), _mm256_srai_epi32(high, shift));
+    return V(packs_epi32)(V(srai_epi32)(low, shift), V(srai_epi32)(high, shift));
 }
 
-/* Sixteen pixels to Y, Cb and Cr around 0, by JFIF's factors with 16 bits of fraction. A factor
+/* Pixels to Y, Cb and Cr around 0, by JFIF's factors with 16 bits of fraction. A factor
  * that does not fit is halved, and its sample doubled. */
-INLINE void to_ycc(const uint8_t *blue, ptrdiff_t plane, __m256i *ycc)
+INLINE void to_ycc(const uint8_t *blue, ptrdiff_t plane, Vector *ycc)
 {
-    __m256i bgr[3];
-    for (int c = 0; c < 3; c++)
-        bgr[c] = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)(blue + c * plane)));
-    __m256i b = bgr[0], g = bgr[1], r = bgr[2];
+    Vector b = widened(blue), g = widened(blue + plane), r = widened(blue + 2 * plane);
     ycc[0] = mix(r, 19595, b, 7471, g, 19235, g, 19235, 32768 - (128 << 16), 16);
     /* Each row of factors adds up to zero, so two differences stand for the three colours. */
-    ycc[1] =
-        mix(_mm256_sub_epi16(b, r), 11059, _mm256_sub_epi16(b, g), 21709, b, 0, b, 0, 32767, 16);
-    ycc[2] =
-        mix(_mm256_sub_epi16(r, g), 27439, _mm256_sub_epi16(r, b), 5329, b, 0, b, 0, 32767, 16);
+    ycc[1] = mix(V(sub_epi16)(b, r), 11059, V(sub_epi16)(b, g), 21709, b, 0, b, 0, 32767, 16);
+    ycc[2] = mix(V(sub_epi16)(r, g), 27439, V(sub_epi16)(r, b), 5329, b, 0, b, 0, 32767, 16);
 }
 
 /* Chroma is the mean of four, rounded down and up in turn. */
-INLINE void load_mcu(const uint8_t *blue, ptrdiff_t row, ptrdiff_t plane, __m256i *rows)
+INLINE void load_group(const uint8_t *blue, ptrdiff_t row, ptrdiff_t plane, Vector *rows)
 {
     for (int y = 0; y < 16; y += 2) {
-        __m256i upper[3], lower[3];
+        Vector upper[3], lower[3];
         to_ycc(blue + y * row, plane, upper);
         to_ycc(blue + (y + 1) * row, plane, lower);
         rows[y] = upper[0];
         rows[y + 1] = lower[0];
-        __m256i sums = _mm256_hadd_epi16(_mm256_add_epi16(upper[1], lower[1]),
-                                         _mm256_add_epi16(upper[2], lower[2]));
-        sums = _mm256_add_epi16(sums, _mm256_set1_epi32(2 << 16 | 1));
-        rows[16 + y / 2] = _mm256_permute4x64_epi64(_mm256_srai_epi16(sums, 2), 0xD8);
+        Vector sums =
+            sums_of_two(V(add_epi16)(upper[1], lower[1]), V(add_epi16)(upper[2], lower[2]));
+        sums = V(add_epi16)(sums, V(set1_epi32)(2 << 16 | 1));
+        rows[16 + y / 2] = middles_swapped(V(srai_epi16)(sums, 2));
     }
 }
 
-/* For an MCU of which only this much lies in the image. As in libjpeg-turbo, the last pixels are
+/* For a group of which only this much lies in the image. As in libjpeg-turbo, the last pixels are
  * repeated, but below the image chroma repeats its own last row. */
-static void load_edge(const uint8_t *blue, const Image *image, int width, int height, __m256i *rows)
+static void load_edge(const uint8_t *blue, const Image *image, int width, int height, Vector *rows)
 {
-    uint8_t whole[3][MCU_SIDE][MCU_SIDE];
+    uint8_t whole[3][MCU_SIDE][SHORTS];
     for (int c = 0; c < 3; c++)
         for (int y = 0; y < MCU_SIDE; y++) {
             const uint8_t *row =
                 blue + c * image->channel_stride + least(y, height - 1) * image->row_stride;
-            memset(whole[c][y], row[width - 1], MCU_SIDE);
+            memset(whole[c][y], row[width - 1], SHORTS);
             memcpy(whole[c][y], row, (size_t)width);
         }
-    load_mcu((const uint8_t *)whole, MCU_SIDE, sizeof whole[0], rows);
+    load_group((const uint8_t *)whole, SHORTS, sizeof whole[0], rows);
     for (int y = divide_up(height, 2); y < 8; y++)
         rows[16 + y] = rows[16 + y - 1];
 }
 
 /* Down the eight vectors, with the weights that idct.c explains. The first pass keeps two bits of
  * fraction, and the second drops them. */
-INLINE void forward(__m256i *v, bool is_first)
+INLINE void forward(Vector *v, bool is_first)
 {
-    const int shift = is_first ? 11 : 15, bias = 1 << (shift - 1);
-    __m256i sum[4], d[4];
+    const unsigned char shift = is_first ? 11 : 15;
+    const int bias = 1 << (shift - 1);
+    Vector sum[4], d[4];
     for (int i = 0; i < 4; i++) {
-        sum[i] = _mm256_add_epi16(v[i], v[7 - i]);
-        d[i] = _mm256_sub_epi16(v[i], v[7 - i]);
+        sum[i] = V(add_epi16)(v[i], v[7 - i]);
+        d[i] = V(sub_epi16)(v[i], v[7 - i]);
     }
-    __m256i outer = _mm256_add_epi16(sum[0], sum[3]), inner = _mm256_add_epi16(sum[1], sum[2]);
-    v[0] = _mm256_add_epi16(outer, inner);
-    v[4] = _mm256_sub_epi16(outer, inner);
+    Vector outer = V(add_epi16)(sum[0], sum[3]), inner = V(add_epi16)(sum[1], sum[2]);
+    v[0] = V(add_epi16)(outer, inner);
+    v[4] = V(sub_epi16)(outer, inner);
     for (int i = 0; i < 8; i += 4)
-        v[i] = is_first ? _mm256_slli_epi16(v[i], 2)
-                        : _mm256_srai_epi16(_mm256_add_epi16(v[i], _mm256_set1_epi16(2)), 2);
-    outer = _mm256_sub_epi16(sum[0], sum[3]);
-    inner = _mm256_sub_epi16(sum[1], sum[2]);
+        v[i] = is_first ? V(slli_epi16)(v[i], 2)
+                        : V(srai_epi16)(V(add_epi16)(v[i], V(set1_epi16)(2)), 2);
+    outer = V(sub_epi16)(sum[0], sum[3]);
+    inner = V(sub_epi16)(sum[1], sum[2]);
     v[2] = mix(outer, 10703, inner, 4433, outer, 0, inner, 0, bias, shift);
     v[6] = mix(outer, 4433, inner, -10704, outer, 0, inner, 0, bias, shift);
     v[1] = mix(d[0], 11363, d[1], 9633, d[2], 6437, d[3], 2260, bias, shift);
@@ -170,17 +171,17 @@ INLINE void forward(__m256i *v, bool is_first)
     v[7] = mix(d[0], 2260, d[1], -6436, d[2], 9633, d[3], -11363, bias, shift);
 }
 
-INLINE __m256i quantized(__m256i v, const Coding *c, int row)
+INLINE Vector quantized(Vector v, const Coding *c, int row)
 {
-    __m256i size = _mm256_add_epi16(_mm256_abs_epi16(v), ((const __m256i *)c->bias)[row]);
-    size = _mm256_mulhi_epu16(size, ((const __m256i *)c->inverse)[row]);
-    return _mm256_sign_epi16(_mm256_mulhi_epu16(size, ((const __m256i *)c->scale)[row]), v);
+    Vector size = V(add_epi16)(V(abs_epi16)(v), for_each_block(c->bias + 8 * row));
+    size = V(mulhi_epu16)(size, for_each_block(c->inverse + 8 * row));
+    return with_sign(V(mulhi_epu16)(size, for_each_block(c->scale + 8 * row)), v);
 }
 
-/* From a pair's rows to each block's coefficients in zigzag order. */
-static void transform_pair(const __m256i *rows, const Coding *c, int16_t (*blocks)[64])
+/* From the rows of one pair of each MCU to its blocks' coefficients, in zigzag order. */
+static void transform_pair(const Vector *rows, const Coding *c, int pair, Mcu *mcus)
 {
-    __m256i v[8];
+    Vector v[8];
     for (int i = 0; i < 8; i++)
         v[i] = rows[i];
     transpose(v);
@@ -189,12 +190,10 @@ static void transform_pair(const __m256i *rows, const Coding *c, int16_t (*block
     forward(v, false);
     for (int i = 0; i < 8; i++)
         v[i] = quantized(v[i], c, i);
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; i++) {
-        const uint8_t *at = NATURAL_PLACE + 8 * i;
-        _mm256_storeu2_m128i((__m128i *)blocks[1] + i, (__m128i *)blocks[0] + i,
-                             pick(v, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]));
-    }
+    int16_t *blocks[VECTOR_LANES];
+    for (int n = 0; n < VECTOR_LANES; n++)
+        blocks[n] = mcus[n / 2][2 * pair + n % 2];
+    store_blocks(v, NATURAL_PLACE, blocks);
 }
 
 /* Two words fit between flushes. */
@@ -211,18 +210,6 @@ INLINE void flush(Bits *b)
     memcpy(b->out, &bytes, sizeof bytes);
     b->out += b->count % 64 / 8;
     b->count %= 8;
-}
-
-INLINE uint64_t nonzero(const int16_t *block)
-{
-    uint64_t zeros = 0;
-    for (int n = 0; n < 2; n++) {
-        const __m256i *half = (const __m256i *)block + 2 * n;
-        __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(half[0], half[1]), 0xD8);
-        bytes = _mm256_cmpeq_epi8(bytes, _mm256_setzero_si256());
-        zeros |= (uint64_t)(uint32_t)_mm256_movemask_epi8(bytes) << 32 * n;
-    }
-    return ~zeros;
 }
 
 /* The first of the coefficients that are `left`. `last` is the place of the one before. */
@@ -276,46 +263,51 @@ INLINE uint8_t *stuffed(const uint8_t *from, const uint8_t *end, uint8_t *out)
     return out;
 }
 
-/* The coefficients of the MCU that has this pixel at its top left. */
-static void transform_mcu(const Image *image, int x, int y, const Coding *codings,
-                          int16_t (*blocks)[64])
+/* The coefficients of the group that has this pixel at its top left. */
+static void transform_group(const Image *image, int x, int y, const Coding *codings, Mcu *mcus)
 {
     const uint8_t *blue = image->pixels + y * image->row_stride + x;
-    const int width = least(image->width - x, MCU_SIDE),
-              height = least(image->height - y, MCU_SIDE);
-    __m256i rows[24];
-    if (width == MCU_SIDE && height == MCU_SIDE)
-        load_mcu(blue, image->row_stride, image->channel_stride, rows);
+    const int width = least(image->width - x, SHORTS), height = least(image->height - y, MCU_SIDE);
+    const bool is_whole = width == SHORTS && height == MCU_SIDE;
+    Vector rows[24];
+    if (is_whole)
+        load_group(blue, image->row_stride, image->channel_stride, rows);
     else
         load_edge(blue, image, width, height, rows);
     for (int pair = 0; pair < 3; pair++)
-        transform_pair(rows + 8 * pair, &codings[pair / 2], blocks + 2 * pair);
-    for (int n = 1; n < 4; n++) /* A block wholly outside has only the DC of the one before. */
-        if (n % 2 * 8 >= width || n / 2 * 8 >= height) {
-            memset(blocks[n], 0, sizeof blocks[n]);
-            blocks[n][0] = blocks[n - 1][0];
-        }
+        transform_pair(rows + 8 * pair, &codings[pair / 2], pair, mcus);
+    for (int m = 0; !is_whole && m < GROUP; m++)
+        for (int n = 1; n < 4; n++) /* A block wholly outside has only the DC of the one before. */
+            if (m * MCU_SIDE + n % 2 * 8 >= width || n / 2 * 8 >= height) {
+                memset(mcus[m][n], 0, sizeof mcus[m][n]);
+                mcus[m][n][0] = mcus[m][n - 1][0];
+            }
 }
 
 size_t kernel_encode(void *encoder, const Image *image, uint8_t *scan, size_t room)
 {
     const Coding *codings = first_line(encoder);
-    uint8_t unstuffed[MOST_MCU_BYTES] = {0}, *out = scan;
+    uint8_t unstuffed[GROUP * MOST_MCU_BYTES] = {0}, *out = scan;
     Bits bits = {0};
     int last_dc[3] = {0};
     for (int y = 0; y < image->height; y += MCU_SIDE)
-        for (int x = 0; x < image->width; x += MCU_SIDE) {
-            if (room - (size_t)(out - scan) < MOST_MCU_BYTES)
+        for (int x = 0; x < image->width; x += SHORTS) {
+            const int count = least(divide_up(image->width - x, MCU_SIDE), GROUP);
+            if (room - (size_t)(out - scan) < (size_t)count * MOST_MCU_BYTES)
                 return 0;
-            _Alignas(32) int16_t blocks[6][64];
-            transform_mcu(image, x, y, codings, blocks);
-            uint64_t masks[6]; /* Known early, so that a loop's mispredicted end costs little. */
-            for (int n = 0; n < 6; n++)
-                masks[n] = nonzero(blocks[n]) & ~1ull;
+            _Alignas(BYTES) Mcu mcus[GROUP];
+            transform_group(image, x, y, codings, mcus);
+            uint64_t masks[GROUP]
+                          [6]; /* Known early, so that a loop's mispredicted end costs little. */
+            for (int m = 0; m < GROUP; m++)
+                for (int n = 0; n < 6; n++)
+                    masks[m][n] = nonzero(mcus[m][n]) & ~1ull;
             bits.out = unstuffed;
-            for (int n = 0; n < 6; n++)
-                put_block(&bits, &codings[n / 4], blocks[n], masks[n], &last_dc[most(n - 3, 0)]);
-            if (x + MCU_SIDE >= image->width && y + MCU_SIDE >= image->height) {
+            for (int m = 0; m < count; m++)
+                for (int n = 0; n < 6; n++)
+                    put_block(&bits, &codings[n / 4], mcus[m][n], masks[m][n],
+                              &last_dc[most(n - 3, 0)]);
+            if (x + SHORTS >= image->width && y + MCU_SIDE >= image->height) {
                 put(&bits, 0x7F << 6 | 7); /* Ones fill the last byte. */
                 flush(&bits);
             }

@@ -13,7 +13,7 @@ from convert.picture import Pixels
 _BASELINE_FRAME = 0xC0
 _MCU = 16
 _LONGEST_SIDE = 65500  # OpenCV refuses more.
-_SPARE_BYTES = 4096
+_SPARE_BYTES = 8192
 
 
 class Encoder:

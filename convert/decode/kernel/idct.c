@@ -5,211 +5,169 @@
 
 enum { LARGEST_TERM = 16383, LARGEST_SAMPLE = 510 };
 
+/* The places in zigzag order from which the first pass takes its terms. For the left four columns
+ * and then the right, it interleaves rows 0 and 4, 2 and 6, 1 and 3, and 5 and 7. */
+static const uint8_t TERMS[64] = {
+    0,  10, 1,  19, 5,  23, 6,  32, 3,  21, 8,  34, 12, 37, 17, 47, 2,  9,  4,  11, 7,  18,
+    13, 24, 20, 35, 22, 36, 33, 48, 38, 49, 14, 39, 15, 45, 27, 52, 28, 54, 25, 50, 30, 56,
+    41, 59, 43, 61, 16, 31, 26, 40, 29, 44, 42, 53, 46, 57, 51, 58, 55, 62, 60, 63,
+};
+
 void set_quantization(Quantization *q, const uint16_t *steps)
 {
     q->may_overflow = steps[0] << MOST_DC_BITS > INT16_MAX;
     for (int k = 0; k < 64; k++) {
-        int at = k / 8 * 16 + k % 8;
-        q->step[at] = q->step[at + 8] = (int16_t)steps[k];
-        q->largest[at] = q->largest[at + 8] = (int16_t)(LARGEST_TERM / most(steps[k], 1));
-        q->may_overflow |= steps[k] * ((1 << MOST_AC_BITS) - 1) > INT16_MAX;
+        const int step = steps[TERMS[k]];
+        q->step[k] = (int16_t)step;
+        q->largest[k] = (int16_t)(LARGEST_TERM / most(step, 1));
+        q->may_overflow |= step * ((1 << MOST_AC_BITS) - 1) > INT16_MAX;
     }
 }
 
 /* Not zero where a magnitude is past the limit. */
-INLINE __m256i excess_of(__m256i v, __m256i limit)
+INLINE Vector excess_among(const Vector *v, int count, Vector limit)
 {
-    return _mm256_subs_epu16(_mm256_abs_epi16(v), limit);
-}
-
-INLINE __m256i excess_among(const __m256i *v, int count, short limit)
-{
-    __m256i largest = _mm256_abs_epi16(v[0]);
+    Vector largest = V(abs_epi16)(v[0]);
     for (int i = 1; i < count; i++)
-        largest = _mm256_max_epu16(largest, _mm256_abs_epi16(v[i]));
-    return _mm256_subs_epu16(largest, _mm256_set1_epi16(limit));
+        largest = V(max_epu16)(largest, V(abs_epi16)(v[i]));
+    return V(subs_epu16)(largest, limit);
 }
 
-/* Dequantizes two blocks, and zeroes them. Returns the excess of the products, if it `checks`. */
-INLINE __m256i load_pair(int16_t *first, int16_t *second, const Quantization *q, bool checks,
-                         __m256i *terms)
+INLINE int16_t *block_at(Blocks blocks, unsigned n)
 {
-    __m256i excess = _mm256_setzero_si256();
-    for (int i = 0; i < 8; i++)
-        terms[i] = _mm256_loadu2_m128i((__m128i *)second + i, (__m128i *)first + i);
+    return blocks.first + n / 2 * blocks.to_third + n % 2 * blocks.to_second;
+}
+
+INLINE void set_zero(int16_t *block)
+{
+    for (int i = 0; i < 64; i += SHORTS)
+        store(block + i, zeros());
+}
+
+/* Dequantizes the blocks from `first` on, and zeroes them. Returns the excess of the products, if
+ * it `checks`. */
+INLINE Vector load_terms(Blocks blocks, int first, const Quantization *q, bool checks,
+                         Vector *terms)
+{
+    int16_t *own[VECTOR_LANES];
+    for (int n = 0; n < VECTOR_LANES; n++)
+        own[n] = block_at(blocks, (unsigned)least(first + n, blocks.count - 1));
+    load_blocks(own, TERMS, terms);
+    for (int n = 0; n < VECTOR_LANES; n++)
+        set_zero(own[n]);
+    Vector excess = zeros();
     if (checks)
         for (int i = 0; i < 8; i++)
-            excess |= excess_of(terms[i], ((const __m256i *)q->largest)[i]);
+            excess |= excess_among(terms + i, 1, for_each_block(q->largest + 8 * i));
     for (int i = 0; i < 8; i++)
-        terms[i] = _mm256_mullo_epi16(terms[i], ((const __m256i *)q->step)[i]);
-    for (int i = 0; i < 4; i++) {
-        _mm256_storeu_si256((__m256i *)first + i, _mm256_setzero_si256());
-        _mm256_storeu_si256((__m256i *)second + i, _mm256_setzero_si256());
-    }
+        terms[i] = V(mullo_epi16)(terms[i], for_each_block(q->step + 8 * i));
     return excess;
 }
 
-/* The reduced transforms ignore some rows and columns. */
-INLINE int place_of(int row, int column, int side)
+INLINE Vector odd_part(const Vector *in, int16_t of1, int16_t of3, int16_t of5, int16_t of7)
 {
-    int used = side == 8 ? 0xFF : side == 4 ? 0xEF : 0xAB;
-    return used >> row & used >> column & 1 ? ZIGZAG_PLACE[8 * row + column] : NO_PLACE;
+    return add_products(V(madd_epi16)(in[2], factors(of1, of3)), in[3], factors(of5, of7));
 }
 
-/* Four columns of two rows, interleaved. */
-INLINE __m256i two_rows(const __m256i *terms, int upper, int lower, int x, int side)
-{
-    return pick(terms, place_of(upper, x, side), place_of(lower, x, side),
-                place_of(upper, x + 1, side), place_of(lower, x + 1, side),
-                place_of(upper, x + 2, side), place_of(lower, x + 2, side),
-                place_of(upper, x + 3, side), place_of(lower, x + 3, side));
-}
-
-/* The transform of Loeffler, Ligtenberg and Moschytz with 13-bit constants rounds only at its end,
+/* From eight terms, in the pairs of TERMS, to `side` samples. A reduced transform ignores some
+ * terms, and keeps one or two more bits.
+ *
+ * The transform of Loeffler, Ligtenberg and Moschytz with 13-bit constants rounds only at its end,
  * so its steps can be multiplied out. These weights are those products, which is why some differ
  * by one from the cosines that they stand for. */
-INLINE void transform_half(__m256i in04, __m256i in26, __m256i in13, __m256i in57, int shift,
-                           __m256i *out)
+INLINE void transform_fours(const Vector *in, int side, unsigned char shift, Vector *out)
 {
-    __m256i round = _mm256_set1_epi32(1 << (shift - 1));
-    __m256i sum = _mm256_add_epi32(weighted(in04, 8192, 8192), round);
-    __m256i difference = _mm256_add_epi32(weighted(in04, 8192, -8192), round);
-    __m256i outer = weighted(in26, 10703, 4433), inner = weighted(in26, 4433, -10704);
-    __m256i even[4] = {
-        _mm256_add_epi32(sum, outer),
-        _mm256_add_epi32(difference, inner),
-        _mm256_sub_epi32(difference, inner),
-        _mm256_sub_epi32(sum, outer),
-    };
-    __m256i odd[4] = {
-        _mm256_add_epi32(weighted(in13, 11363, 9633), weighted(in57, 6437, 2260)),
-        _mm256_add_epi32(weighted(in13, 9633, -2259), weighted(in57, -11362, -6436)),
-        _mm256_add_epi32(weighted(in13, 6437, -11362), weighted(in57, 2261, 9633)),
-        _mm256_add_epi32(weighted(in13, 2260, -6436), weighted(in57, 9633, -11363)),
-    };
-    for (int i = 0; i < 4; i++) {
-        out[i] = _mm256_srai_epi32(_mm256_add_epi32(even[i], odd[i]), shift);
-        out[7 - i] = _mm256_srai_epi32(_mm256_sub_epi32(even[i], odd[i]), shift);
-    }
-}
-
-/* The same for the transforms to 4 and to 2 samples, which keep one or two more bits. */
-INLINE void reduce_half(__m256i in04, __m256i in26, __m256i in13, __m256i in57, int side, int shift,
-                        __m256i *out)
-{
-    __m256i even[2], odd[2], dc = weighted(in04, 16384, 0);
-    if (side == 4) {
-        __m256i rest = weighted(in26, 15137, -6270);
-        even[0] = _mm256_add_epi32(dc, rest);
-        even[1] = _mm256_sub_epi32(dc, rest);
-        odd[0] = _mm256_add_epi32(weighted(in13, 20995, 7373), weighted(in57, -4926, -4176));
-        odd[1] = _mm256_add_epi32(weighted(in13, 8697, -17799), weighted(in57, 11893, -1730));
+    shift = (unsigned char)(shift + 4 / side);
+    const Vector round = V(set1_epi32)(1 << (shift - 1));
+    Vector even[4], odd[4];
+    if (side == 8) {
+        Vector sum = add_products(round, in[0], factors(8192, 8192));
+        Vector difference = add_products(round, in[0], factors(8192, -8192));
+        Vector outer = V(madd_epi16)(in[1], factors(10703, 4433));
+        Vector inner = V(madd_epi16)(in[1], factors(4433, -10704));
+        even[0] = V(add_epi32)(sum, outer);
+        even[1] = V(add_epi32)(difference, inner);
+        even[2] = V(sub_epi32)(difference, inner);
+        even[3] = V(sub_epi32)(sum, outer);
+        odd[0] = odd_part(in, 11363, 9633, 6437, 2260);
+        odd[1] = odd_part(in, 9633, -2259, -11362, -6436);
+        odd[2] = odd_part(in, 6437, -11362, 2261, 9633);
+        odd[3] = odd_part(in, 2260, -6436, 9633, -11363);
+    } else if (side == 4) {
+        Vector dc = add_products(round, in[0], factors(16384, 0));
+        Vector rest = V(madd_epi16)(in[1], factors(15137, -6270));
+        even[0] = V(add_epi32)(dc, rest);
+        even[1] = V(sub_epi32)(dc, rest);
+        odd[0] = odd_part(in, 20995, 7373, -4926, -4176);
+        odd[1] = odd_part(in, 8697, -17799, 11893, -1730);
     } else {
-        even[0] = _mm256_add_epi32(dc, dc);
-        odd[0] = _mm256_add_epi32(weighted(in13, 29692, -10426), weighted(in57, 6967, -5906));
+        Vector half_dc = V(madd_epi16)(in[0], factors(16384, 0));
+        even[0] = V(add_epi32)(V(add_epi32)(half_dc, half_dc), round);
+        odd[0] = odd_part(in, 29692, -10426, 6967, -5906);
     }
-    shift += 4 / side;
     for (int i = 0; i < side / 2; i++) {
-        __m256i rounded = _mm256_add_epi32(even[i], _mm256_set1_epi32(1 << (shift - 1)));
-        out[i] = _mm256_srai_epi32(_mm256_add_epi32(rounded, odd[i]), shift);
-        out[side - 1 - i] = _mm256_srai_epi32(_mm256_sub_epi32(rounded, odd[i]), shift);
+        out[i] = V(srai_epi32)(V(add_epi32)(even[i], odd[i]), shift);
+        out[side - 1 - i] = V(srai_epi32)(V(sub_epi32)(even[i], odd[i]), shift);
     }
 }
 
 /* The first pass keeps two bits of fraction, and the second also divides by eight. */
 enum { FIRST_SHIFT = 11, SECOND_SHIFT = 18 };
 
-INLINE void four_columns(const __m256i *terms, int x, int side, __m256i *out)
-{
-    __m256i in04 = two_rows(terms, 0, 4, x, side), in26 = two_rows(terms, 2, 6, x, side);
-    __m256i in13 = two_rows(terms, 1, 3, x, side), in57 = two_rows(terms, 5, 7, x, side);
-    if (side == 8)
-        transform_half(in04, in26, in13, in57, FIRST_SHIFT, out);
-    else
-        reduce_half(in04, in26, in13, in57, side, FIRST_SHIFT, out);
-}
-
-/* Down the columns, to `side` rows. */
-INLINE void first_pass(const __m256i *terms, int side, __m256i *rows)
-{
-    __m256i left[8], right[8];
-    four_columns(terms, 0, side, left);
-    four_columns(terms, 4, side, right);
-    for (int i = 0; i < side; i++)
-        rows[i] = _mm256_packs_epi32(left[i], right[i]);
-}
-
-INLINE __m256i to_bytes(__m256i first, __m256i second)
-{
-    return _mm256_packs_epi16(first, second) ^ _mm256_set1_epi8(-128);
-}
-
-INLINE __m256i shuffle_both(__m256i v, __m128i order)
-{
-    return _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(order));
-}
-
-/* Each vector is a column. They are clamped to bytes first, as those are quicker to transpose. */
-INLINE void store_columns(const __m256i *columns, uint8_t *to, ptrdiff_t stride)
-{
-    const __m128i interleave = _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
-    __m256i twos[4], rows[4];
-    for (int i = 0; i < 4; i++)
-        twos[i] = shuffle_both(to_bytes(columns[2 * i], columns[2 * i + 1]), interleave);
-    __m256i top_left = _mm256_unpacklo_epi16(twos[0], twos[1]);
-    __m256i bottom_left = _mm256_unpackhi_epi16(twos[0], twos[1]);
-    __m256i top_right = _mm256_unpacklo_epi16(twos[2], twos[3]);
-    __m256i bottom_right = _mm256_unpackhi_epi16(twos[2], twos[3]);
-    rows[0] = _mm256_unpacklo_epi32(top_left, top_right);
-    rows[1] = _mm256_unpackhi_epi32(top_left, top_right);
-    rows[2] = _mm256_unpacklo_epi32(bottom_left, bottom_right);
-    rows[3] = _mm256_unpackhi_epi32(bottom_left, bottom_right);
-    for (int i = 0; i < 4; i++, to += 2 * stride)
-        _mm256_storeu2_m128i((__m128i *)(to + stride), (__m128i *)to,
-                             _mm256_permute4x64_epi64(rows[i], 0xD8));
-}
-
-/* Along the rows, to 8x8 samples. Returns their excess. The transform is orthogonal, so samples
- * within their limit prove that no number before them was past LARGEST_TERM. */
-INLINE __m256i second_pass(__m256i *v, uint8_t *to, ptrdiff_t stride)
-{
-    __m256i upper[8], lower[8];
-    transpose(v);
-    transform_half(_mm256_unpacklo_epi16(v[0], v[4]), _mm256_unpacklo_epi16(v[2], v[6]),
-                   _mm256_unpacklo_epi16(v[1], v[3]), _mm256_unpacklo_epi16(v[5], v[7]),
-                   SECOND_SHIFT, upper);
-    transform_half(_mm256_unpackhi_epi16(v[0], v[4]), _mm256_unpackhi_epi16(v[2], v[6]),
-                   _mm256_unpackhi_epi16(v[1], v[3]), _mm256_unpackhi_epi16(v[5], v[7]),
-                   SECOND_SHIFT, lower);
-    for (int i = 0; i < 8; i++)
-        v[i] = _mm256_packs_epi32(upper[i], lower[i]);
-    store_columns(v, to, stride);
-    return excess_among(v, 8, LARGEST_SAMPLE);
-}
-
-/* The same to 4x4 or 2x2. Two rows are taken twice, to fill the vectors. */
-INLINE __m256i reduced_second_pass(const __m256i *rows, int side, uint8_t *to, ptrdiff_t stride)
+/* Down the columns, to `side` rows. Each has its columns in the pairs that the second pass takes.
+ */
+INLINE void first_pass(const Vector *terms, int side, Vector *rows)
 {
     const __m128i pairs = _mm_setr_epi8(0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    Vector left[8], right[8];
+    transform_fours(terms, side, FIRST_SHIFT, left);
+    transform_fours(terms + 4, side, FIRST_SHIFT, right);
+    for (int i = 0; i < side; i++)
+        rows[i] = V(shuffle_epi8)(V(packs_epi32)(left[i], right[i]), in_each_lane(pairs));
+}
+
+/* Along four rows, to `side` samples each. Each vector that it gives is two columns. */
+INLINE void second_pass(Vector *rows, int side, Vector *twos)
+{
+    Vector columns[8];
+    transpose_fours(rows);
+    transform_fours(rows, side, SECOND_SHIFT, columns);
+    for (int i = 0; i < side / 2; i++)
+        twos[i] = V(packs_epi32)(columns[2 * i], columns[2 * i + 1]);
+}
+
+/* Four columns of four rows, clamped to bytes and row by row. */
+INLINE Vector to_bytes(Vector left, Vector right)
+{
     const __m128i by_rows = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    __m256i even[2], odd[2], columns[4], samples[2];
-    for (int i = 0; i < 2; i++) {
-        __m256i upper = shuffle_both(rows[2 * i % side], pairs);
-        __m256i lower = shuffle_both(rows[2 * i % side + 1], pairs);
-        even[i] = _mm256_unpacklo_epi32(upper, lower);
-        odd[i] = _mm256_unpackhi_epi32(upper, lower);
-    }
-    reduce_half(_mm256_unpacklo_epi64(even[0], even[1]), _mm256_unpackhi_epi64(even[0], even[1]),
-                _mm256_unpacklo_epi64(odd[0], odd[1]), _mm256_unpackhi_epi64(odd[0], odd[1]), side,
-                SECOND_SHIFT, columns);
-    for (int i = 0; i < 2; i++)
-        samples[i] = _mm256_packs_epi32(columns[2 * i % side], columns[2 * i % side + 1]);
-    _Alignas(32) uint8_t bytes[2][4][4];
-    _mm256_store_si256((__m256i *)bytes, shuffle_both(to_bytes(samples[0], samples[1]), by_rows));
+    return V(shuffle_epi8)(V(packs_epi16)(left, right), in_each_lane(by_rows)) ^ V(set1_epi8)(-128);
+}
+
+/* Four rows of 8 samples. Returns their excess. The transform is orthogonal, so samples within
+ * their limit prove that no number before them was past LARGEST_TERM. */
+INLINE Vector finish_rows(Vector *rows, uint8_t *to, ptrdiff_t stride)
+{
+    Vector twos[4];
+    second_pass(rows, 8, twos);
+    Vector left = to_bytes(twos[0], twos[1]), right = to_bytes(twos[2], twos[3]);
+    store_halves(to, to + stride, two_in_order(V(unpacklo_epi32)(left, right)));
+    store_halves(to + 2 * stride, to + 3 * stride, two_in_order(V(unpackhi_epi32)(left, right)));
+    return excess_among(twos, 4, V(set1_epi16)(LARGEST_SAMPLE));
+}
+
+/* The same for 4x4 or 2x2. Two rows are taken twice, to fill the vectors. */
+INLINE Vector finish_reduced(Vector *rows, int side, uint8_t *to, ptrdiff_t stride)
+{
+    Vector twos[2], excess = excess_among(rows, side, V(set1_epi16)(LARGEST_TERM));
+    for (int y = side; y < 4; y++)
+        rows[y] = rows[y - side];
+    second_pass(rows, side, twos);
+    uint8_t bytes[4][VECTOR_LANES][4];
+    store(bytes, four_in_order(to_bytes(twos[0], twos[side / 2 - 1])));
     for (int y = 0; y < side; y++)
-        for (int block = 0; block < 2; block++)
-            memcpy(to + y * stride + block * side, bytes[block][y], (size_t)side);
-    return excess_among(rows, side, LARGEST_TERM) | excess_among(samples, side / 2, LARGEST_SAMPLE);
+        for (int block = 0; block < VECTOR_LANES; block++)
+            memcpy(to + y * stride + block * side, bytes[y][block], (size_t)side);
+    return excess | excess_among(twos, side / 2, V(set1_epi16)(LARGEST_SAMPLE));
 }
 
 /* `side` is a constant in each copy. */
@@ -217,17 +175,18 @@ INLINE bool transform(Blocks blocks, const Quantization *q, const int side, uint
                       ptrdiff_t stride)
 {
     const bool checks = side < 8 || q->may_overflow;
-    __m256i excess = _mm256_setzero_si256();
-    for (int n = 0; n < blocks.count; n += 2, to += 2 * side) {
-        int16_t *first = blocks.first + n / 2 * blocks.to_third;
-        __m256i terms[8], rows[8];
-        excess |= load_pair(first, n + 1 < blocks.count ? first + blocks.to_second : first, q,
-                            checks, terms);
+    Vector excess = zeros();
+    for (int n = 0; n < blocks.count; n += VECTOR_LANES, to += VECTOR_LANES * side) {
+        Vector terms[8], rows[8];
+        excess |= load_terms(blocks, n, q, checks, terms);
         first_pass(terms, side, rows);
-        excess |=
-            side == 8 ? second_pass(rows, to, stride) : reduced_second_pass(rows, side, to, stride);
+        if (side == 8)
+            excess |=
+                finish_rows(rows, to, stride) | finish_rows(rows + 4, to + 4 * stride, stride);
+        else
+            excess |= finish_reduced(rows, side, to, stride);
     }
-    return _mm256_testz_si256(excess, excess);
+    return is_zero(excess);
 }
 
 /* One sample for each block. */
@@ -235,12 +194,11 @@ static bool take_means(Blocks blocks, const Quantization *q, uint8_t *to)
 {
     bool valid = true;
     for (int n = 0; n < blocks.count; n++) {
-        int16_t *block = blocks.first + n / 2 * blocks.to_third + n % 2 * blocks.to_second;
+        int16_t *block = block_at(blocks, (unsigned)n);
         int sample = (*block * (uint16_t)q->step[0] + 4) >> 3;
         valid &= abs(sample) <= LARGEST_SAMPLE;
         to[n] = (uint8_t)least(most(sample + 128, 0), 255);
-        for (int i = 0; i < 4; i++)
-            _mm256_storeu_si256((__m256i *)block + i, _mm256_setzero_si256());
+        set_zero(block);
     }
     return valid;
 }

@@ -4,11 +4,11 @@
 
 #include "kernel.h"
 
-/* In zigzag order, with each eight twice: once for each of two blocks. */
+/* In the order in which the transform takes its terms. */
 typedef struct {
-    _Alignas(32) int16_t step[128];
-    int16_t largest[128]; /* The largest coefficient that may be multiplied by it. */
-    bool may_overflow;    /* Whether a product can pass 16 bits. */
+    _Alignas(16) int16_t step[64];
+    int16_t largest[64]; /* The largest coefficient that may be multiplied by it. */
+    bool may_overflow;   /* Whether a product can pass 16 bits. */
 } Quantization;
 
 void set_quantization(Quantization *q, const uint16_t *steps);
@@ -20,8 +20,8 @@ typedef struct {
     ptrdiff_t to_second, to_third;
 } Blocks;
 
-/* Writes `side` rows of `side` samples for each block, and zeroes the blocks. After an odd number,
- * it writes one more.
+/* Writes `side` rows of `side` samples for each block, and zeroes the blocks. It may write the
+ * samples of three more.
  *
  * False if a number grows so large that libjpeg-turbo's C and SIMD code may overflow differently.
  * No encoder makes such numbers from pixels. */

@@ -5,10 +5,13 @@
 #include "progressive.h"
 #include "resize.h"
 
-__attribute__((target("arch=x86-64"))) bool kernel_supported(void)
+#define HAS __builtin_cpu_supports
+
+__attribute__((target("arch=x86-64"))) int32_t kernel_vector_bits(void)
 {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-           __builtin_cpu_supports("bmi2");
+    if (!(HAS("avx2") && HAS("bmi") && HAS("bmi2")))
+        return 0;
+    return HAS("avx512bw") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni") ? 512 : 256;
 }
 
 bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary)

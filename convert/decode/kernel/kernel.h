@@ -28,8 +28,8 @@ typedef struct {
     int32_t antialias;
 } Request;
 
-/* Whether this processor can run the others. */
-EXPORT bool kernel_supported(void);
+/* The widest build that this processor can run: 512, 256, or 0 for none. */
+EXPORT int32_t kernel_vector_bits(void);
 
 /* False unless the headers are those of a JPEG that the kernel takes. */
 EXPORT bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary);

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_ssize_t, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import TypeAlias
 
 import cv2
@@ -49,7 +50,7 @@ class Request(ctypes.Structure):
 
 
 _FUNCTIONS = {  # What each returns, and then what it takes.
-    "supported": (c_bool,),
+    "vector_bits": (c_int32,),
     "summarize": (c_bool, c_char_p, c_size_t, POINTER(_Summary)),
     "decoder_size": (c_size_t,),
     "decode": (c_size_t, c_void_p, c_char_p, c_size_t, POINTER(Request)),
@@ -68,12 +69,13 @@ def image(pixels: Pixels) -> _Image:
 class Kernel:
     """The loaded library, which threads may share. Pixels may have any strides."""
 
-    def __init__(self, path: str) -> None:
-        self._library, self._threads = ctypes.CDLL(path), threading.local()
+    def __init__(self, path: Path, instructions: str) -> None:
+        self.instructions = instructions
+        self._library, self._threads = ctypes.CDLL(str(path)), threading.local()
         for name, (result, *arguments) in _FUNCTIONS.items():
             function = getattr(self._library, f"kernel_{name}")
             function.restype, function.argtypes = result, arguments
-        self.is_supported = bool(self._library.kernel_supported())
+        self.processors_bits: int = self._library.kernel_vector_bits()
 
     def read_header(self, data: bytes) -> Header | None:
         """None for a file that it does not take."""
@@ -144,12 +146,15 @@ def _load() -> tuple[Kernel | None, str, str | None]:
         return None, "it is switched off", "Undo that with: unset CONVERT_KERNEL"
     if not build.is_for_this_machine():
         return None, "it needs Linux on x86-64", None
+    # The tests name a build with sanitizers here.
+    path = Path(os.environ.get("CONVERT_KERNEL_LIBRARY") or build.library_path())
     try:
-        # The tests name a build with sanitizers here.
-        kernel = Kernel(os.environ.get("CONVERT_KERNEL_LIBRARY") or str(build.library_path()))
+        kernel = Kernel(path, "AVX2")
+        if kernel.processors_bits == 512 and os.environ.get("CONVERT_KERNEL") != "avx2":
+            kernel = Kernel(build.for_avx512(path), "AVX-512")
     except OSError:
         return None, "it was not built when convert was installed", _REINSTALL
-    if not kernel.is_supported:
+    if not kernel.processors_bits:
         return None, "this processor lacks AVX2", None
     if not _agrees_with_the_libraries(kernel):
         return None, "this build of OpenCV or libjpeg-turbo gives other pixels", None

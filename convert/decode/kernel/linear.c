@@ -1,9 +1,10 @@
 #include "linear.h"
 
-#include <immintrin.h>
 #include <string.h>
 
-enum { WEIGHT_ONE = 2048, GROUP = 8 };
+#include "vector.h"
+
+enum { WEIGHT_ONE = 2048 };
 
 /* One result along an axis: the two stored places that it blends, in rising order. */
 typedef struct {
@@ -11,11 +12,11 @@ typedef struct {
     int16_t weight[2];
 } Tap;
 
-/* Eight taps along a row, where each four lie within 16 bytes. */
+/* A vector of taps along a row. */
 typedef struct {
-    _Alignas(32) uint8_t shuffle[32];
-    int16_t weights[16];
-    int32_t start[2];
+    _Alignas(BYTES) uint16_t places[SHORTS];
+    int16_t weights[SHORTS];
+    int32_t windows[INTS / WINDOW];
 } Group;
 
 struct Linear {
@@ -49,14 +50,14 @@ static void set_taps(Tap *taps, Axis axis, bool is_across)
 static void set_groups(Group *groups, const Tap *taps, Axis x, int padded)
 {
     for (int i = 0; i < padded; i++) {
-        Group *group = &groups[i / GROUP];
-        const int own = least(i, x.count - 1), in_group = i % GROUP;
+        Group *group = &groups[i / INTS];
+        const int own = least(i, x.count - 1), in_group = i % INTS;
         for (int n = 0; n < 2; n++) {
-            int at = is_sparse(x) ? 2 * own + n : taps[own].at[n];
-            if (i % 4 == 0 && n == 0)
-                group->start[in_group / 4] = at;
-            group->shuffle[4 * in_group + 2 * n] = (uint8_t)(at - group->start[in_group / 4]);
-            group->shuffle[4 * in_group + 2 * n + 1] = 0x80; /* A zero. */
+            int at = is_sparse(x.length, x.count) ? 2 * own + n : taps[own].at[n];
+            if (i % WINDOW == 0 && n == 0)
+                group->windows[in_group / WINDOW] = at;
+            group->places[2 * in_group + n] =
+                (uint16_t)(0x8000 + at - group->windows[in_group / WINDOW]);
             group->weights[2 * in_group + n] = taps[own].weight[n];
         }
     }
@@ -65,10 +66,10 @@ static void set_groups(Group *groups, const Tap *taps, Axis x, int padded)
 Linear *linear_create(Arena *arena, Output *output, Rows *input)
 {
     const Mapping m = output->m;
-    const int padded = round_up(m.x.count, 32);
+    const int padded = round_up(m.x.count, BYTES);
     Linear *l = allocate(arena, sizeof *l);
     Tap *taps = allocate(arena, ((size_t)m.x.count + (size_t)m.y.count) * sizeof *taps);
-    Group *groups = allocate(arena, (size_t)(padded / GROUP) * sizeof *groups);
+    Group *groups = allocate(arena, (size_t)(padded / INTS) * sizeof *groups);
     if (!l || !taps || !groups)
         return NULL;
     *l = (Linear){output, input, taps, taps + m.x.count, groups, {0}, {0}};
@@ -93,7 +94,7 @@ static const uint8_t *samples_of(const Linear *l, int y, int plane)
 {
     const uint8_t *row = row_of(l->input, y, plane);
     const Axis x = l->output->m.x;
-    if (!is_sparse(x))
+    if (!is_sparse(x.length, x.count))
         return row;
     const Tap *taps = l->along;
     uint8_t *packed = row_of(&l->packed, y, 0);
@@ -102,35 +103,31 @@ static const uint8_t *samples_of(const Linear *l, int y, int plane)
     return packed;
 }
 
-INLINE __m256i load(const void *from) { return _mm256_loadu_si256(from); }
-
-/* The two samples of each tap, in 16 bits. */
-INLINE __m256i gather(const Group *group, const uint8_t *row)
+/* The two samples of each tap. */
+INLINE Vector pairs_of(const Group *group, const uint8_t *row)
 {
-    __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(row + group->start[1]),
-                                        (const __m128i *)(row + group->start[0]));
-    return _mm256_shuffle_epi8(bytes, load(group->shuffle));
+    return gather(row, group->windows, load(group->places));
 }
 
 /* OpenCV blends across the upright image first, and keeps seven bits of fraction. */
-INLINE __m256i blend_across(__m256i pairs, __m256i weights)
+INLINE Vector blend_across(Vector pairs, Vector weights)
 {
-    return _mm256_srai_epi32(_mm256_madd_epi16(pairs, weights), 4);
+    return V(srai_epi32)(V(madd_epi16)(pairs, weights), 4);
 }
 
 /* Blending down leaves two. */
-INLINE __m256i rounded(__m256i sums)
+INLINE Vector rounded(Vector sums)
 {
-    return _mm256_srai_epi16(_mm256_add_epi16(sums, _mm256_set1_epi16(2)), 2);
+    return V(srai_epi16)(V(add_epi16)(sums, V(set1_epi16)(2)), 2);
 }
 
 static void narrow(const Group *group, const uint8_t *row, int count, int16_t *out)
 {
-    for (int x = 0; x < count; x += 2 * GROUP, group += 2) {
-        __m256i both =
-            _mm256_packs_epi32(blend_across(gather(group, row), load(group[0].weights)),
-                               blend_across(gather(group + 1, row), load(group[1].weights)));
-        _mm256_storeu_si256((__m256i *)(out + x), _mm256_permute4x64_epi64(both, 0xD8));
+    for (int x = 0; x < count; x += SHORTS, group += 2) {
+        Vector both =
+            V(packs_epi32)(blend_across(pairs_of(group, row), load(group[0].weights)),
+                           blend_across(pairs_of(group + 1, row), load(group[1].weights)));
+        store(out + x, two_in_order(both));
     }
 }
 
@@ -138,16 +135,16 @@ static void blend_rows(const Linear *l, const Tap *line, int plane, uint8_t *out
 {
     const int16_t *first = (int16_t *)row_of(&l->narrowed, line->at[0], plane);
     const int16_t *second = (int16_t *)row_of(&l->narrowed, line->at[1], plane);
-    const __m256i of_first = _mm256_set1_epi16(line->weight[0]);
-    const __m256i of_second = _mm256_set1_epi16(line->weight[1]);
-    for (int x = 0, count = l->output->m.x.count; x < count; x += 32) {
-        __m256i halves[2];
+    const Vector of_first = V(set1_epi16)(line->weight[0]);
+    const Vector of_second = V(set1_epi16)(line->weight[1]);
+    for (int x = 0, count = l->output->m.x.count; x < count; x += BYTES) {
+        Vector halves[2];
         for (int n = 0; n < 2; n++)
             halves[n] =
-                rounded(_mm256_add_epi16(_mm256_mulhi_epi16(load(first + x + 16 * n), of_first),
-                                         _mm256_mulhi_epi16(load(second + x + 16 * n), of_second)));
-        __m256i bytes = _mm256_packus_epi16(halves[0], halves[1]);
-        _mm256_storeu_si256((__m256i *)(out + x), _mm256_permute4x64_epi64(bytes, 0xD8));
+                rounded(V(add_epi16)(V(mulhi_epi16)(load(first + x + SHORTS * n), of_first),
+                                     V(mulhi_epi16)(load(second + x + SHORTS * n), of_second)));
+        Vector bytes = V(packus_epi16)(halves[0], halves[1]);
+        store(out + x, two_in_order(bytes));
     }
 }
 
@@ -156,21 +153,19 @@ static void blend_on_its_side(const Linear *l, const Tap *line, int plane, uint8
 {
     const uint8_t *first = samples_of(l, line->at[0], plane);
     const uint8_t *second = samples_of(l, line->at[1], plane);
-    const __m256i weights = _mm256_set1_epi32(line->weight[1] << 16 | line->weight[0]);
+    const Vector weights = factors(line->weight[0], line->weight[1]);
     const Group *group = l->groups;
-    for (int x = 0, count = l->output->m.x.count; x < count; x += 32) {
-        __m256i terms[4];
+    for (int x = 0, count = l->output->m.x.count; x < count; x += BYTES) {
+        Vector terms[4];
         for (int n = 0; n < 4; n++, group++) {
-            __m256i a = gather(group, first), b = gather(group, second);
-            __m256i across = _mm256_packs_epi32(blend_across(_mm256_unpacklo_epi16(a, b), weights),
-                                                blend_across(_mm256_unpackhi_epi16(a, b), weights));
-            terms[n] = _mm256_mulhi_epi16(across, load(group->weights));
+            Vector a = pairs_of(group, first), b = pairs_of(group, second);
+            Vector across = V(packs_epi32)(blend_across(V(unpacklo_epi16)(a, b), weights),
+                                           blend_across(V(unpackhi_epi16)(a, b), weights));
+            terms[n] = V(mulhi_epi16)(across, load(group->weights));
         }
-        __m256i bytes = _mm256_packus_epi16(rounded(_mm256_hadd_epi16(terms[0], terms[1])),
-                                            rounded(_mm256_hadd_epi16(terms[2], terms[3])));
-        _mm256_storeu_si256(
-            (__m256i *)(out + x),
-            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        Vector bytes = V(packus_epi16)(rounded(sums_of_two(terms[0], terms[1])),
+                                       rounded(sums_of_two(terms[2], terms[3])));
+        store(out + x, four_in_order(bytes));
     }
 }
 

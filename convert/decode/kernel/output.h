@@ -30,9 +30,3 @@ bool output_create(Arena *arena, Output *o, const Image *into, const Mapping *m)
 /* Where the next line is to be made. */
 uint8_t *output_line(const Output *o, int plane);
 void output_add_line(Output *o);
-
-/* Whether four neighbouring results may need samples that do not lie within 16 bytes. */
-static inline bool is_sparse(Axis axis)
-{
-    return 2 * (int64_t)axis.length > 9 * (int64_t)axis.count;
-}
