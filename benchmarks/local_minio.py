@@ -19,8 +19,9 @@ _MANUAL = Path(__file__).parent.parent / "docs/storage.md"
 
 
 class Minio(NamedTuple):
-    """Prefixes for commands."""
+    """The server's process, and prefixes for commands."""
 
+    pid: int
     environment: list[str]
     """With which one in the server's network reaches it as the user, and reaches no other."""
     client: list[str]
@@ -50,7 +51,7 @@ def running(programs: Path, network: Sequence[str], folder: Path) -> Iterator[Mi
                 ("policy", "attach", "local", "manual", "--user=user"),
             ):
                 subprocess.run([*client, "admin", *words], check=True, stdout=log)
-            yield Minio(_environment(secret), client)
+            yield Minio(own.pid, _environment(secret), client)
         finally:
             own.kill()
 

@@ -77,10 +77,8 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "JPEG", f"libjpeg-turbo {jpeg['version']}, {simd}" if jpeg["version"] else "not known"
     kernel = found["kernel"]
     absent = ". ".join(filter(None, [f"not in use, as {kernel['reason']}", kernel["fix"]]))
-    yield (
-        "Kernel",
-        f"in use for JPEGs, with {kernel['instructions']}" if kernel["in_use"] else absent,
-    )
+    in_use = f"in use for JPEGs, with {kernel['instructions']}"
+    yield "Kernel", in_use if kernel["in_use"] else absent
     if driver:
         yield "Driver", f"{driver['version'] or 'found'}, for CUDA up to {driver['cuda']}"
     else:

@@ -151,12 +151,8 @@ class Bucket:
         for _ in range(_MOST_CONFLICTS):
             if (found := draft.head(name)) and not self._is_own(found):
                 raise TakenError(foreign(draft.show(name)))
-            with contextlib.suppress(ConflictError):
-                with disk.busy:
-                    draft.upload(name, file, self.mark, replace=found is not None)
-                if (found := draft.head(name)) is None:
-                    raise DamageError(f"{draft.show(name)} is missing just after its upload.")
-                return found.etag
+            with contextlib.suppress(ConflictError), disk.busy:
+                return draft.upload(name, file, self.mark, replace=found is not None)
         raise ConvertError(f"the store refuses each conditional write of {draft.show(name)}.")
 
     def _is_own(self, head: Head | None) -> bool:

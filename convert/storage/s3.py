@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert.errors import AccessError, ConvertError, StorageError
+from convert.errors import AccessError, ConvertError, DamageError, StorageError
 from convert.storage import url
 from convert.storage.retry import retry
 from convert.storage.url import Files, Listed, status_and_code
@@ -17,8 +17,10 @@ from convert.system.threads import in_parallel
 
 _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000  # S3's limit.
-_UPLOADED_PART, _COPIED_PART = 8 << 20, 1 << 30
-_COPY_SECONDS = 900  # Some stores say nothing until a copy has ended.
+_UPLOADED_PART, _COPIED_PART = 16 << 20, 1 << 30
+_COMPLETE = "complete_multipart_upload"
+_SLOW_METHODS = ("copy_object", "upload_part_copy", _COMPLETE)
+_SLOW_SECONDS = 900  # Some stores say nothing until one of those has ended.
 
 
 class ConflictError(ConvertError):
@@ -84,7 +86,7 @@ class Prefix(Files):
         async def get() -> bytes | None:
             """s3fs's own functions do not tell which version they have read."""
             request = self._address(name) | self._system.req_kw
-            request |= {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+            request |= {"Range": _as_header(span)} if span else {}
             answer = await self._system._call_s3("get_object", **request)
             with contextlib.closing(answer["Body"]) as body:
                 return None if span and answer["ETag"].strip('"') != version else await body.read()
@@ -94,63 +96,74 @@ class Prefix(Files):
 
     def write(
         self, name: str, content: bytes, metadata: Mapping[str, str] | None = None, **only_if: str
-    ) -> None:
-        """`only_if` is S3's IfMatch or IfNoneMatch."""
+    ) -> str:
+        """`only_if` is S3's IfMatch or IfNoneMatch. Returns the ETag."""
         request = {"Key": self._key_of(name), "Body": content, "Metadata": metadata or {}}
-        self._call("write", name, "put_object", **request, **only_if)
+        return str(self._call("write", name, "put_object", **request, **only_if)["ETag"])
 
-    def upload(self, name: str, source: Path, metadata: Mapping[str, str], replace: bool) -> None:
-        size = source.stat().st_size
-        if size >= 2 * _UPLOADED_PART:
-            self._drop_parts(name)
-        put = partial(
-            self._system.put_file,
-            os.fspath(source),
-            self._path(name),
-            chunksize=max(_UPLOADED_PART, math.ceil(size / _MOST_PARTS)),
-            max_concurrency=_PARTS_AT_ONCE,
-            mode="overwrite" if replace else "create",
-            Metadata=metadata,
-        )
-        self._request("write", name, put)
+    def upload(self, name: str, source: Path, metadata: Mapping[str, str], replace: bool) -> str:
+        """Returns the ETag. s3fs would send the whole file again if one of its parts failed."""
+        size, only_if = source.stat().st_size, {} if replace else {"IfNoneMatch": "*"}
+        if size < 2 * _UPLOADED_PART:
+            return self.write(name, source.read_bytes(), metadata, **only_if)
+
+        def send(span: range, **request: Any) -> Any:
+            with open(source, "rb") as file:
+                content = os.pread(file.fileno(), len(span), span.start)
+            return self._unseen(name, "upload_part", Body=content, **request)
+
+        self._in_parts(name, _spans(size, _UPLOADED_PART), send, metadata, **only_if)
+        if (found := self.head(name)) is None:
+            raise DamageError(f"{self.show(name)} is missing just after its upload.")
+        return found.etag
 
     def copy(self, name: str, source: "Prefix", size: int, source_name: str = "") -> None:
         """On the server. s3fs would copy one part after another, and none past 500 GB."""
-        patient = url.connect(self.url, read_timeout=_COPY_SECONDS)[0]
-
-        def send(method: str, **request: Any) -> Any:
-            own = partial(patient.call_s3, method, **self._address(name), **request)
-            return self._request("write", name, own)
-
-        call: Callable[..., Any] = send
         origin = source._address(source_name or name)
-        step = max(_COPIED_PART, math.ceil(size / _MOST_PARTS))
-        if size <= step:
-            call("copy_object", CopySource=origin)
-            return
-        self._drop_parts(name)
-        call = partial(call, UploadId=call("create_multipart_upload")["UploadId"])
 
-        def copy_part(start: int) -> dict[str, Any]:
-            number, span = start // step + 1, f"bytes={start}-{min(start + step, size) - 1}"
-            made = call(
-                "upload_part_copy", PartNumber=number, CopySource=origin, CopySourceRange=span
-            )
-            return {"PartNumber": number, "ETag": made["CopyPartResult"]["ETag"]}
+        def send(span: range, **request: Any) -> Any:
+            request |= {"CopySource": origin, "CopySourceRange": _as_header(span)}
+            return self._unseen(name, "upload_part_copy", **request)["CopyPartResult"]
 
-        parts = in_parallel(copy_part, range(0, size, step))
-        call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        if size <= _COPIED_PART:
+            self._call("write", name, "copy_object", Key=self._key_of(name), CopySource=origin)
+        else:
+            self._in_parts(name, _spans(size, _COPIED_PART), send, {})
 
     def delete(self, names: Iterable[str]) -> None:
         in_parallel(lambda n: self._call("delete", n, "delete_object", Key=self._key_of(n)), names)
 
+    def _in_parts(
+        self,
+        name: str,
+        spans: list[range],
+        send: Callable[..., Any],
+        metadata: Mapping[str, str],
+        **only_if: str,
+    ) -> None:
+        self._drop_parts(name)
+        upload = self._unseen(name, "create_multipart_upload", Metadata=metadata)["UploadId"]
+
+        def part(number: int) -> dict[str, Any]:
+            made = send(spans[number - 1], UploadId=upload, PartNumber=number)
+            return {"PartNumber": number, "ETag": made["ETag"]}
+
+        own = {"Key": self._key_of(name), "UploadId": upload}
+        try:
+            parts = {"Parts": in_parallel(part, range(1, len(spans) + 1), _PARTS_AT_ONCE)}
+            self._call("write", name, _COMPLETE, MultipartUpload=parts, **own, **only_if)
+        except ConvertError:
+            with contextlib.suppress(Exception):  # One try, since the store may have failed.
+                self._system.call_s3("abort_multipart_upload", Bucket=self._bucket, **own)
+            raise
+
     def _drop_parts(self, name: str) -> None:
         """Those of a killed upload are in no listing, but are paid for."""
-        key, call = self._key_of(name), partial(self._call, "write", name)
+        key = self._key_of(name)
         with contextlib.suppress(ConvertError):  # This takes permissions of its own.
-            for left in call("list_multipart_uploads", Prefix=key).get("Uploads", ()):
-                if left["Key"] == key:
-                    call("abort_multipart_upload", Key=key, UploadId=left["UploadId"])
+            left = self._call("list", name, "list_multipart_uploads", Prefix=key).get("Uploads", ())
+            for upload in (one["UploadId"] for one in left if one["Key"] == key):
+                self._call("write", name, "abort_multipart_upload", Key=key, UploadId=upload)
 
     def _pages(self, **request: str) -> Iterator[dict[str, Any]]:
         while True:
@@ -173,8 +186,19 @@ class Prefix(Files):
         return {"Bucket": self._bucket, "Key": self._key_of(name)}
 
     def _call(self, verb: str, name: str, method: str, **request: Any) -> Any:
-        send = partial(self._system.call_s3, method, Bucket=self._bucket, **request)
-        return self._request(verb, name, send, conditional="IfMatch" in request)
+        send = partial(self._client(method), method, Bucket=self._bucket, **request)
+        fence = self._fence if verb in ("write", "delete") else None
+        return self._request(verb, name, send, fence, conditional="IfMatch" in request)
+
+    def _unseen(self, name: str, method: str, **request: Any) -> Any:
+        """A step towards an object that nobody can see yet, and so needs no fence."""
+        send = partial(self._client(method), method, **self._address(name), **request)
+        return self._request("write", name, send)
+
+    def _client(self, method: str) -> Any:
+        if method in _SLOW_METHODS:
+            return url.connect(self.url, read_timeout=_SLOW_SECONDS)[0].call_s3
+        return self._system.call_s3
 
     def _if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
         def send() -> Any:
@@ -195,11 +219,16 @@ class Prefix(Files):
         return None
 
     def _request(
-        self, verb: str, name: str, send: Callable[[], Any], conditional: bool = False
+        self,
+        verb: str,
+        name: str,
+        send: Callable[[], Any],
+        fence: Callable[[], None] | None = None,
+        conditional: bool = False,
     ) -> Any:
         def attempt() -> Any:
-            if self._fence and verb in ("write", "delete"):
-                self._fence()
+            if fence:
+                fence()
             return send()
 
         def may_pass(error: Exception) -> bool:
@@ -211,8 +240,10 @@ class Prefix(Files):
             if _is_local(error):
                 raise
             failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
-            # AWS answers If-Match on a key that has just been deleted with a 404.
-            if (code := status_and_code(error)[1]) == "PreconditionFailed" or (
+            # AWS answers If-Match on a key that has just been deleted with a 404. An upload is
+            # gone once it is complete, though the answer that said so may have been lost.
+            code = status_and_code(error)[1]
+            if code in ("PreconditionFailed", "NoSuchUpload") or (
                 code == "NoSuchKey" and conditional
             ):
                 raise ConflictError(failure) from None
@@ -242,6 +273,15 @@ class Prefix(Files):
 
 def lists(page: dict[str, Any], key: str) -> bool:
     return any(found["Key"] == key for found in page.get("Contents", ()))
+
+
+def _spans(size: int, usual: int) -> list[range]:
+    step = max(usual, math.ceil(size / _MOST_PARTS))
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _as_header(span: range) -> str:
+    return f"bytes={span.start}-{span.stop - 1}"
 
 
 def _is_local(error: Exception) -> bool:

@@ -9,7 +9,6 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
-_REQUESTS_AT_ONCE = 16
 
 
 class Executor(ThreadPoolExecutor):
@@ -19,7 +18,7 @@ class Executor(ThreadPoolExecutor):
         return super().submit(contextvars.copy_context().run, partial(work, *args, **kwargs))
 
 
-def in_parallel(request: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+def in_parallel(request: Callable[[Item], T], items: Iterable[Item], at_once: int = 16) -> list[T]:
     """For work that mostly waits. After a failure or an interrupt, no more is begun."""
-    with Executor(_REQUESTS_AT_ONCE) as threads:
+    with Executor(at_once) as threads:
         return list(threads.map(request, items))

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from dataclasses import replace
 
 import pytest
 from faults import started, until
-from seaweed import BUCKET, DOWN
+from seaweed import BUCKET, DOWN, LOST
 from seaweed import s3 as s3
 from seaweed import s3_server as s3_server
 from support import cli, make_set, needs_module
@@ -339,17 +340,53 @@ def test_of_runs_that_start_together_one_gets_the_lock(s3, job):
 
 
 def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
-    (file := tmp_path / "large").write_bytes(content := random.Random(0).randbytes(17 << 20))
+    (file := tmp_path / "large").write_bytes(content := random.Random(0).randbytes(11 << 20))
+    monkeypatch.setattr(storage, "_UPLOADED_PART", 5 << 20)
     place, key = storage.Prefix(job.out, 5), job.out.removeprefix(f"s3://{BUCKET}/") + "/a"
     s3.client.call_s3("create_multipart_upload", Bucket=BUCKET, Key=key)
-    place.upload("a", file, {"run": "1"}, replace=False)
+    sent = []
+
+    def second_part_fails_once(verb, path):
+        sent.extend(re.findall(r"partNumber=(\d)", path))
+        return DOWN if "partNumber=2" in path and sent.count("2") == 1 else None
+
+    s3.fault = second_part_fails_once
+    etag = place.upload("a", file, {"run": "1"}, replace=False)
+    assert (sorted(sent), dict(place.objects())["a"].version) == (list("1223"), etag.strip('"'))
     assert place.head("a").metadata == {"run": "1"}
-    assert not s3.client.call_s3("list_multipart_uploads", Bucket=BUCKET, Prefix=key).get("Uploads")
     with pytest.raises(storage.ConflictError):
         place.upload("a", file, {}, replace=False)
+    assert not s3.client.call_s3("list_multipart_uploads", Bucket=BUCKET, Prefix=key).get("Uploads")
     monkeypatch.setattr(storage, "_COPIED_PART", 6 << 20)
     (place / "copy").copy("a", place, len(content))
     assert place.read("copy/a") == content
+
+
+def test_a_lost_answer_to_the_last_step_of_an_upload_costs_nothing(s3, job, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_UPLOADED_PART", 5 << 20)
+    answers = [LOST]
+    s3.fault = lambda verb, path: (
+        verb == "POST" and "uploadId" in path and answers and answers.pop()
+    )
+    assert run(job, shards=1, resize=400, retry_seconds=5).written == 23
+    assert (answers, faults(job.out)) == ([], [])
+
+
+def test_a_slow_copy_is_waited_for_longer_than_other_requests(s3, job, monkeypatch):
+    import s3fs
+
+    storage.Prefix(job.out, 5).write("a", b"content")
+    monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 0.2)
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    s3fs.S3FileSystem.clear_instance_cache()
+    s3.fault, place = lambda verb, path: time.sleep(0.5), storage.Prefix(job.out, 0)
+    place.copy("b", place, 7, "a")
+    with pytest.raises(ConvertError, match="cannot read"):
+        place.read("b")
+    s3.fault = lambda *_: None
+    monkeypatch.undo()
+    s3fs.S3FileSystem.clear_instance_cache()
+    assert storage.Prefix(job.out, 5).read("b") == b"content"
 
 
 @pytest.mark.parametrize(
