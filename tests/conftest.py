@@ -1,3 +1,4 @@
+import ctypes
 import faulthandler
 import gc
 import os
@@ -31,6 +32,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 _PASSED = os.environ.get("CONVERT_TESTS_PASSED", "")
+_LIBC = ctypes.CDLL(None)
 _IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy")
 
 
@@ -54,6 +56,13 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would go through all the modules and tests.
+
+
+def pytest_runtest_logfinish():
+    """Every run forks this process, at a cost that grows with its memory. So keep nothing large at
+    a module's top level either."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
 
 
 def pytest_runtest_logreport(report):

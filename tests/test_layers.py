@@ -11,9 +11,14 @@ LAYOUT = (TOP / "docs/architecture.md").read_text().partition("| Package |")[2].
 # Each row imports only from itself and from the rows below it.
 LAYERS = [set(re.findall(r"`(\w+)`", row.split(" | ")[0])) for row in LAYOUT.splitlines()[2:]]
 MODULES = {
-    ".".join(path.relative_to(TOP).with_suffix("").parts): ast.parse(path.read_text())
+    ".".join(path.relative_to(TOP).with_suffix("").parts): path
     for path in TOP.glob("convert/**/*.py")
 }
+
+
+def trees():
+    """One at a time. Together they take 80 MB, which each fork of any other test would copy."""
+    return ((module, ast.parse(path.read_text())) for module, path in MODULES.items())
 
 
 def depth(module):
@@ -43,7 +48,7 @@ def test_the_table_names_each_package_once():
 
 
 def test_no_module_imports_from_above():
-    assert not [found for module, tree in MODULES.items() for found in upward(module, tree)]
+    assert not [found for module, tree in trees() for found in upward(module, tree)]
 
 
 def test_no_modules_import_each_other():
@@ -52,7 +57,7 @@ def test_no_modules_import_each_other():
     def module_of(name):
         return name if name in MODULES else name.rpartition(".")[0]
 
-    graph = {module: set(map(module_of, imported(tree))) for module, tree in MODULES.items()}
+    graph = {module: set(map(module_of, imported(tree))) for module, tree in trees()}
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -70,8 +75,9 @@ def test_each_way_of_importing_is_seen(line):
 
 
 def test_every_module_and_public_class_says_what_it_is_for():
-    silent = [module for module, tree in MODULES.items() if not ast.get_docstring(tree)]
-    for module, tree in MODULES.items():
+    silent = []
+    for module, tree in trees():
+        silent += [] if ast.get_docstring(tree) else [module]
         classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
         silent += [
             (module, c.name) for c in classes if c.name[0] != "_" and not ast.get_docstring(c)

@@ -294,20 +294,21 @@ def test_what_caffe_converts_is_converted(name):
 
 
 ODD_CHUNKS = {
-    "long text": chunk(b"zTXt", b"k\0\0" + zlib.compress(bytes(2 << 20))),
-    "long XMP": chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b" " * (2 << 20))),
-    "long profile": chunk(b"iCCP", b"p\0\0" + zlib.compress(bytes(2 << 20))),
-    "wrong checksum": chunk(b"tEXt", b"k\0v", spoil=1),
-    "short resolution": chunk(b"pHYs", b"\0"),
-    "short gamma": chunk(b"gAMA", b"\0"),
-    "huge private chunk": chunk(b"prVt", bytes(9 << 20), spoil=1),
+    "long text": lambda: chunk(b"zTXt", b"k\0\0" + zlib.compress(bytes(2 << 20))),
+    "long XMP": lambda: chunk(b"iTXt", XMP + zlib.compress(b" " * (2 << 20))),
+    "long profile": lambda: chunk(b"iCCP", b"p\0\0" + zlib.compress(bytes(2 << 20))),
+    "wrong checksum": lambda: chunk(b"tEXt", b"k\0v", spoil=1),
+    "short resolution": lambda: chunk(b"pHYs", b"\0"),
+    "short gamma": lambda: chunk(b"gAMA", b"\0"),
+    "huge private chunk": lambda: chunk(b"prVt", bytes(9 << 20), spoil=1),
 }
+XMP = b"XML:com.adobe.xmp\0\1\0\0\0"
 
 
 @pytest.mark.parametrize("at", [33, -12], ids=["before", "after"])
 @pytest.mark.parametrize("name", ODD_CHUNKS)
 def test_odd_metadata_does_not_cost_a_png(name, at):
-    data = PNG[:at] + ODD_CHUNKS[name] + PNG[at:]
+    data = PNG[:at] + ODD_CHUNKS[name]() + PNG[at:]
     assert np.array_equal(on_cpu(data).pixels, BGR)
     assert np.array_equal(on_cpu(data, gray=True).pixels, on_cpu(PNG, gray=True).pixels)
     assert (on_cpu(data, encoded=True, keep_metadata=True).file == data) is True
