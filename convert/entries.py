@@ -267,7 +267,7 @@ class Entries:
             return np.arange(len(self), dtype=np.uint32)
         # Unlike a fixed stride, golden-ratio steps do not alias with a periodic list.
         steps = (np.arange(limit) * 0.6180339887 % 1 * len(self)).astype(np.uint32)
-        return np.unique(steps, return_counts=True)[0]  # Without them, it imports numpy.ma.
+        return distinct(steps)
 
     def fingerprint(self) -> dict[str, int | str]:
         """The same for the same names and labels, however the list was saved."""
@@ -307,3 +307,8 @@ def _name_offsets(names: bytes | bytearray) -> NDArray[np.int64]:
         offsets[found : found + len(ends)] = ends + (start + 1)
         found += len(ends)
     return offsets
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """As `np.unique`, which without counts would import `numpy.ma` at every start."""
+    return np.unique(values, return_counts=True)[0]

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -14,7 +15,7 @@ import pytest
 import tqdm
 from hypothesis import HealthCheck, settings
 
-from convert.system import process
+from convert.system import process, resources
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python a thousand times.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test may look for real credentials there.
@@ -33,7 +34,19 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 _PASSED = os.environ.get("CONVERT_TESTS_PASSED", "")
 _LIBC = ctypes.CDLL(None)
-_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy")
+_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy|lease")
+
+
+def _memory_folder():
+    """Each run syncs dozens of files, which on a virtual disk is a third of the tests' time."""
+    with contextlib.suppress(OSError):
+        room = os.statvfs("/dev/shm")
+        if room.f_bavail * room.f_frsize > 8 << 30 and not room.f_flag & os.ST_NOEXEC:
+            return "/dev/shm"
+    return tempfile.gettempdir()
+
+
+os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _memory_folder())
 
 
 def pytest_addoption(parser):
@@ -56,6 +69,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would go through all the modules and tests.
+    gc.set_threshold(resources.GC_THRESHOLD)
 
 
 def pytest_runtest_logfinish():
@@ -70,6 +84,16 @@ def pytest_runtest_logreport(report):
     if _PASSED and report.when == "call" and report.passed and hasattr(report, "node"):
         with open(_PASSED, "a") as file:
             print(report.nodeid, file=file)
+
+
+@pytest.fixture
+def tmp_path(request, tmp_path):
+    """In memory where there is room, unless the test is marked `on_disk`."""
+    if not request.node.get_closest_marker("on_disk"):
+        yield tmp_path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 @pytest.fixture
@@ -101,8 +125,8 @@ def seaweedfs():
 
 @pytest.fixture(autouse=True, scope="session")
 def workers_are_forked():
-    """As for a plain script. The idle threads of xdist, libraries and the S3 proxy would have each
-    run spawn its workers, which takes ten times as long. A test's own threads still do that."""
+    """As for a plain script. The idle threads of xdist, libraries, a lease and the S3 proxy would have
+    each run spawn its workers, which takes ten times as long. A test's own threads still do that."""
 
     def is_alone():
         return all(map(_IDLE.match, (thread.name for thread in threading.enumerate())))

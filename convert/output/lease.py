@@ -147,7 +147,7 @@ class _Keeper:
 
     def __init__(self, renew: Callable[[], None], interval: float) -> None:
         self.renewing, self._stop = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(renew, interval), daemon=True)
+        self._thread = threading.Thread(None, self._run, "lease", (renew, interval), daemon=True)
         self._thread.start()
 
     def stop(self) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from convert import text
 from convert.catalog import FormatInfo
 from convert.columns import ClassColumn
-from convert.entries import Entries
+from convert.entries import Entries, distinct
 from convert.errors import log
 from convert.formats.base import Format
 from convert.picture import Shape, shape_text
@@ -30,7 +30,7 @@ def before_run(kind: Format, entries: Entries, is_shuffled: bool, is_wanted: boo
     if kind.info.tolerant_consumer or not isinstance(entries.label, ClassColumn):
         return
     labels = entries.label.labels
-    negative, classes = labels < 0, np.unique(labels, return_counts=True)[0]
+    negative, classes = labels < 0, distinct(labels)
     if entries.faults:
         negative &= ~entries.faults.mask  # These are skipped.
     if negative.any():

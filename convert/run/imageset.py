@@ -249,10 +249,9 @@ def _keep_or_clear(
 
 def _save_report(path: Path, result: Result, workspace: Workspace) -> None:
     try:
-        if not result.complete and workspace.publisher.drafted(path).is_relative_to(
-            workspace.draft
-        ):
-            path = workspace.publisher.drafted(path)
+        drafted = workspace.publisher.drafted(path)
+        if not result.complete and drafted.is_relative_to(workspace.draft):
+            path = drafted
         save_report(path, result)
     except ConvertError as error:  # The status tells whether the dataset was made.
         log.warning(f"the report is not saved: {error}")

@@ -1,6 +1,7 @@
 """Each shipped recipe on a miniature of its dataset, unpacked and as it is downloaded."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -400,7 +401,7 @@ def test_a_dry_run_ends_with_the_total(tmp_path):
 @pytest.mark.exhaustive
 def test_the_wheel_carries_the_recipes(tmp_path):
     build = [program("uv", "uv"), "build", "--quiet", "--wheel", "--out-dir", tmp_path, TOP]
-    subprocess.run(build, check=True)
+    subprocess.run(build, check=True, env=os.environ | {"CC": "false"})  # Without the kernel.
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     done = cli("run", "imagenet", "--root=.", "--out=out", cwd=tmp_path / "site", status=1)
     assert "in [splits.train], the images are not in" in done.stderr

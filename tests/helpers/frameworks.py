@@ -10,13 +10,14 @@ from support import peer
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
 _PREAMBLE = """
-import hashlib, json, numpy as np
+import gc, hashlib, json, numpy as np
+gc.set_threshold(200_000)  # Collecting is a quarter of the frameworks' imports.
 result = {}
 def digest(image):
     pixels = np.asarray(image)
     return [list(pixels.shape), hashlib.sha256(pixels.tobytes()).hexdigest()]
 """
-_ENDING = "\nprint('\\n' + json.dumps(result))"
+_ENDING = "\nprint('\\n' + json.dumps(result)); gc.freeze()"
 
 
 def in_frameworks(script, folder, python=None):

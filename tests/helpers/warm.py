@@ -28,11 +28,19 @@ class Strace(list):
     """A prefix that works as well when it is attached to a running process."""
 
 
+class AddressSpace(list):
+    """A prefix with which a command may map so many bytes."""
+
+    def __init__(self, limit):
+        super().__init__(["prlimit", f"--as={limit}"])
+
+
 class _Request(NamedTuple):
     words: list
     cwd: str
     environment: dict
     strace: list
+    prlimit: list
 
 
 def can_run(prefix=(), cwd=None, env=None, **others):
@@ -41,7 +49,7 @@ def can_run(prefix=(), cwd=None, env=None, **others):
     changed = {name for name, _ in changes} - {"PYTHONPATH"}
     if others or any(name.startswith(_READ_AT_START) for name in changed):
         return False
-    return not prefix or isinstance(prefix, Strace)
+    return not prefix or isinstance(prefix, Strace | AddressSpace)
 
 
 def run(words, **options):
@@ -61,7 +69,8 @@ class Process:
         with theirs:
             socket.send_fds(_server(), [b"."], [end.fileno() for end in (theirs, *self._outputs)])
         place, environment = os.path.abspath(cwd or "."), dict(env or os.environ)
-        self._supervisor.send((words, place, environment, list(prefix)))
+        tools = (list(prefix) if isinstance(prefix, own) else [] for own in (Strace, AddressSpace))
+        self._supervisor.send((words, place, environment, *tools))
         self.pid = self._supervisor.recv()
 
     def __enter__(self):
@@ -152,6 +161,8 @@ def _supervise(test, outputs):
             if not said:
                 os.kill(child, signal.SIGKILL)
                 sys.exit("strace could not attach to the command.")
+    if request.prlimit:
+        subprocess.run([*request.prlimit, f"--pid={child}"], check=True)
     ours.send("go")
     test.send(child)
     if request.strace:

@@ -82,7 +82,7 @@ def test_the_manuals_policy_is_enough_and_no_more(minio, tmp_path):
 @pytest.mark.exhaustive
 def test_a_shard_in_several_parts_and_a_dry_run(minio, tmp_path):
     images = make_set(tmp_path, 8)
-    job = "imageset", "--resize=1000", images.root, images.list, OUT
+    job = "imageset", "--resize=1200", images.root, images.list, OUT
     cli(*job, "--dry-run", prefix=minio.prefix)
     assert minio.names() == []
     cli(*job, prefix=minio.prefix)

@@ -87,6 +87,8 @@ SIGNAL_IN_A_FINALIZER = """
 import signal, sys, weakref
 from convert.cli.main import main
 
+
+pytestmark = pytest.mark.on_disk
 def signal_once(event, _, left=[signal.{}]):
     if event == "os.mkdir" and left and callable(signal.getsignal(signal.SIGTERM)):
         weakref.finalize(set(), signal.raise_signal, left.pop())

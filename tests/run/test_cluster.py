@@ -7,11 +7,12 @@ import signal
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
-from faults import LongJob, own_network, saved, started, until, workers
+from faults import LongJob, own_network, saved, started, until
 from support import cli, make_set, manifest, needs_module, write_list
 
-from benchmarks.local_ray import ADDRESS, LocalRay, signal_node
+from benchmarks.local_ray import ADDRESS, LocalRay
 from convert.run.pools import cores_per_task
 
 ON_RAY = f"--cluster={ADDRESS}"
@@ -24,29 +25,20 @@ def long(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def two_nodes():
-    """With a core each."""
+def nodes(*cores):
     needs_module("ray", "pip install ray")
     with (
         own_network() as network,
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(LocalRay(network, Path(folder))) as cluster,
     ):
-        cluster.start_node(1)
-        cluster.second = cluster.start_node(1)
+        cluster.nodes = list(map(cluster.start_node, cores))
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def ray():
-    with two_nodes() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def own_ray():
-    """For a test that changes the cluster's nodes."""
-    with two_nodes() as cluster:
+    with nodes(1, 1) as cluster:
         yield cluster
 
 
@@ -117,15 +109,22 @@ def test_a_stopped_driver_resumes(ray, long, tmp_path, stop, then):
         driver.send_signal(stop)
         said = driver.communicate()[1]
     assert stop == signal.SIGKILL or (driver.returncode, "--resume" in said) == (143, True)
-    assert "resumed after" in cli(*long.words(out, "--resume", *then), prefix=ray.prefix).stderr
+    cli(*long.words(out, "--resume", f"--report={tmp_path}/r", *then), prefix=ray.prefix)
+    assert json.loads((tmp_path / "r").read_text())["resumed"] > 300
     assert long.gave(out)
 
 
-def test_a_node_that_dies_costs_only_its_last_moments(own_ray, long, tmp_path):
-    ray, out = own_ray, tmp_path / "db"
-    with started(*long.words(out, ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix) as driver:
-        until(lambda: min(saved(out, "00000"), saved(out, "00001")) > 200 and workers(ray.second))
-        signal_node(ray.second, signal.SIGKILL)
+def test_a_node_that_dies_costs_only_its_last_moments(long, tmp_path):
+    out = tmp_path / "db"
+    words = long.words(out, ON_RAY, f"--report={tmp_path}/r")
+    with nodes(0, 1) as ray, started(*words, prefix=ray.prefix) as driver:
+        until(Path(f"{out}.partial/work/00000").exists)
+        doomed = ray.nodes[1].children(recursive=True)  # Finding them takes as long as a shard.
+        until(lambda: any(200 < saved(out, f"{shard:05d}") < 1000 for shard in range(3)))
+        for process in doomed:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        ray.start_node(1)
         said = driver.communicate()[1]
     assert driver.returncode == 0, said
     assert long.gave(out)
@@ -134,11 +133,12 @@ def test_a_node_that_dies_costs_only_its_last_moments(own_ray, long, tmp_path):
     assert last_tasks < sum(sizes) - 200 * min(sizes)
 
 
-def test_a_node_that_cannot_see_the_source_is_named(own_ray, long, tmp_path):
+def test_a_node_that_cannot_see_the_source_is_named(long, tmp_path):
     hide = f'mount -t tmpfs none {long.images.root} && exec "$@"'
-    own_ray.start_node(1, ["unshare", "--mount", "sh", "-c", hide, "sh"])
-    said = cli(*long.words(tmp_path / "db", ON_RAY), prefix=own_ray.prefix, status=1).stderr
-    assert "node 127.0.0.4" in said
+    with nodes(1) as ray:
+        ray.start_node(1, ["unshare", "--mount", "sh", "-c", hide, "sh"])
+        said = cli(*long.words(tmp_path / "db", ON_RAY), prefix=ray.prefix, status=1).stderr
+    assert "node 127.0.0.3" in said
     assert f"there is no file {long.images.root}" in said
     assert not list(tmp_path.iterdir())
 

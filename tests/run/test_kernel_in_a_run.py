@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+from pathlib import Path
 
 import jpegs
 import pytest
@@ -14,6 +15,7 @@ from support import cli, make_set, manifest
 from convert.catalog import FORMATS
 
 OFF = os.environ | {"CONVERT_KERNEL": "0"}
+ONLY_AVX2 = os.environ | {"CONVERT_KERNEL": "avx2"}
 NOT_BUILT = os.environ | {"CONVERT_KERNEL_LIBRARY": "/no/such/library.so"}
 BROKEN_KERNEL = """
 import ctypes, sys
@@ -74,10 +76,17 @@ def test_the_dataset_is_the_same_without_it(mixed, tmp_path, flags):
             *flags.replace("MEAN", f"{tmp_path}/{name}.mean").split(),
             env=env,
         )
-        for name, env in (("with", None), ("without", OFF))
+        for name, env in (("with", None), ("avx2", ONLY_AVX2), ("without", OFF))
     ]
-    assert [each["kernel_decoded"] for each in found] == [72, 0]
-    assert content(tmp_path / "with") == content(tmp_path / "without")
+    assert [each["kernel_decoded"] for each in found] == [72, 72, 0]
+    assert content(tmp_path / "with") == content(tmp_path / "without") == content(tmp_path / "avx2")
+
+
+def test_the_widest_build_that_the_processor_can_run_is_used():
+    needs_kernel()
+    has_avx512 = {"avx512vbmi", "avx512_vnni"} <= set(Path("/proc/cpuinfo").read_text().split())
+    for env, wanted in (None, "AVX-512" if has_avx512 else "AVX2"), (ONLY_AVX2, "AVX2"):
+        assert f"in use for JPEGs, with {wanted}" in cli("doctor", env=env, status=None).stdout
 
 
 def test_a_run_resumes_on_a_machine_without_it(mixed, tmp_path):

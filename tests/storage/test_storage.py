@@ -20,6 +20,7 @@ from convert.run.buckets import Buckets
 from convert.storage.readahead import ReadAhead
 from convert.workers.batch import Extent
 
+pytestmark = pytest.mark.on_disk
 FLAGS = ["imageset", "--resize=32", "--shuffle", "--shards=2", "--workers=1"]
 
 

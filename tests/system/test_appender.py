@@ -15,6 +15,7 @@ from support import cli, make_set, program
 
 from convert.system.appender import BLOCK, Appender
 
+pytestmark = pytest.mark.on_disk
 SIZES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 300_000, 80 * BLOCK, 2_500_000])
 PIECES = st.lists(st.tuples(SIZES, st.booleans()), max_size=3)
 DATA = random.Random(0).randbytes(2_600_000)

@@ -10,6 +10,7 @@ import pytest
 from faults import content, fragile_decoder, started, status_of, until, workers
 from PIL import Image
 from support import cli, make_set, manifest, skipped_rows, write_list
+from warm import AddressSpace
 
 FLAGS = ["imageset", "--device=cpu", "--workers=1", "--resize=8", "--to=sframe"]
 LARGE = {
@@ -39,7 +40,7 @@ def test_no_memory_limit_gets_a_sound_image_skipped(photos, tmp_path, monkeypatc
     too_little, enough, refusal = 450, 1474, ""
     while enough - too_little > 16:  # A wrong skip would lie between the two.
         limit = (too_little + enough) // 2
-        status, said = status_of(*words, prefix=["prlimit", f"--as={limit}000000"])
+        status, said = status_of(*words, prefix=AddressSpace(limit * 1_000_000))
         if status == 0:
             assert manifest(tmp_path / "out")["written"] == 2
             enough = limit

@@ -12,6 +12,7 @@ import pytest
 from faults import fragile_decoder, own_mounts, saved, shell, started, until
 from support import all_records, cli, program, records, skipped_rows, write_list
 
+pytestmark = pytest.mark.on_disk
 FLAGS = ["imageset", "--resize=64", "--checkpoint-seconds=0.05"]
 
 
