@@ -125,8 +125,8 @@ def seaweedfs():
 
 @pytest.fixture(autouse=True, scope="session")
 def workers_are_forked():
-    """As for a plain script. The idle threads of xdist, libraries, a lease and the S3 proxy would have
-    each run spawn its workers, which takes ten times as long. A test's own threads still do that."""
+    """As for a plain script. The idle threads of xdist, libraries, a lease and the S3 proxy would
+    have each run spawn its workers, at ten times the cost. A test's own threads still do that."""
 
     def is_alone():
         return all(map(_IDLE.match, (thread.name for thread in threading.enumerate())))
