@@ -158,20 +158,26 @@ class ForkServer:
     def __init__(self, serve: Callable[..., None], *descriptors: int) -> None:
         self._serve, self._descriptors = serve, descriptors
         self._server: Child | None = None
+        self._only_child: Child | None = None
         self._lock = threading.Lock()
 
-    def open(self) -> None:
+    def open(self, children: int) -> None:
         """Call it before starting threads, and the server has no imports to repeat either."""
-        if sys.platform == "linux":
+        if children == 1 and may_fork():  # Then it takes no server.
+            self._only_child = fork(partial(_follow_the_parent, self._serve), *self._descriptors)
+        elif sys.platform == "linux":
             start = fork if may_fork() else spawn
             self._server = start(partial(_answer_requests, self._serve), *self._descriptors)
 
     def close(self) -> None:
-        if self._server:
-            self._server.stop()
+        for child in filter(None, (self._server, self._only_child)):
+            child.stop()
 
     def start_child(self) -> Child:
         """Raises OSError."""
+        if child := self._only_child:
+            self._only_child = None
+            return child
         if server := self._server:
             with self._lock, contextlib.suppress(EOFError, ConnectionError):
                 server.send(None)
@@ -197,7 +203,7 @@ def _answer_requests(serve: Callable[..., None], connection: Any, *descriptors: 
             reply(connection, children.pop(pid).stop(has_died))
             continue
         try:
-            child = fork(partial(_follow_the_server, serve), *descriptors)
+            child = fork(partial(_follow_the_parent, serve), *descriptors)
         except OSError as error:
             reply(connection, error)
             continue
@@ -207,8 +213,8 @@ def _answer_requests(serve: Callable[..., None], connection: Any, *descriptors: 
             reduction.send_handle(connection, child.connection.fileno(), None)
 
 
-def _follow_the_server(serve: Callable[..., None], connection: Any, *descriptors: int) -> None:
-    """Only the server can stop this child, so it must not outlive the server."""
+def _follow_the_parent(serve: Callable[..., None], connection: Any, *descriptors: int) -> None:
+    """Only its parent can stop this child, so it must not outlive that."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     serve(connection, *descriptors)
 

@@ -94,7 +94,7 @@ class Pool:
 
     def __enter__(self) -> Self:
         if self._on_cpu:  # CUDA does not survive a fork.
-            self._server.open()
+            self._server.open(self.workers)
         return self
 
     def __exit__(self, *_: object) -> None:

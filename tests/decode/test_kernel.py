@@ -106,6 +106,14 @@ def test_every_size_up_to_three_mcus():
     assert taken(files) == taken(files, resize=(7, 5)) == len(files)
 
 
+@pytest.mark.parametrize("resample", ["linear", "antialias"])
+def test_the_reductions_at_which_a_filter_changes_its_method(resample):
+    widths = [times + more for times in (140, 280, 315) for more in (-1, 0, 1)]
+    files = [jpegs.encoded(random.Random(width), width, 16) for width in widths]
+    files += [jpegs.with_orientation(data, 2) for data in files]
+    assert taken(files, resize=(70, 9), resample=resample) == len(files)
+
+
 def test_a_kept_file_loses_the_size_of_a_thumbnail_that_it_lacks():
     data = by_opencv(".jpg", photo(0))
     assert taken([data[:18] + b"\x20\0" + data[20:]], encoded=True) == 1

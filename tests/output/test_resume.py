@@ -15,6 +15,8 @@ from support import all_records, cli, manifest, matrix, needs_leveldb, records, 
 
 from convert import ConvertError, Job, convert_imageset
 
+pytestmark = pytest.mark.on_disk
+
 
 def finish(long, out, *more):
     done = cli(*long.words(out, "--resume", *more))
@@ -87,8 +89,6 @@ SIGNAL_IN_A_FINALIZER = """
 import signal, sys, weakref
 from convert.cli.main import main
 
-
-pytestmark = pytest.mark.on_disk
 def signal_once(event, _, left=[signal.{}]):
     if event == "os.mkdir" and left and callable(signal.getsignal(signal.SIGTERM)):
         weakref.finalize(set(), signal.raise_signal, left.pop())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from faults import LongJob, own_network, saved, started, until
+from faults import LongJob, own_network, saved, slowdisk, started, until
 from support import cli, make_set, manifest, needs_module, write_list
 
 from benchmarks.local_ray import ADDRESS, LocalRay
@@ -25,20 +25,21 @@ def long(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def nodes(*cores):
+def nodes(*cores, wrapper=()):
     needs_module("ray", "pip install ray")
     with (
         own_network() as network,
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(LocalRay(network, Path(folder))) as cluster,
     ):
-        cluster.nodes = list(map(cluster.start_node, cores))
+        cluster.nodes = [cluster.start_node(own, wrapper) for own in cores]
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def ray():
-    with nodes(1, 1) as cluster:
+def ray(long):
+    """With few --readers, its slow storage makes a shard last until both nodes are at work."""
+    with nodes(1, 1, wrapper=slowdisk("network", long.images.root)) as cluster:
         yield cluster
 
 
@@ -47,15 +48,13 @@ def file_sizes(images):
 
 
 def test_the_result_and_the_figures_add_up_across_nodes(ray, long, tmp_path):
-    cli(*long.words(tmp_path / "db", ON_RAY, f"--report={tmp_path}/r"), prefix=ray.prefix)
+    flags = ON_RAY, "--readers=4", f"--report={tmp_path}/r"
+    cli(*long.words(tmp_path / "db", *flags), prefix=ray.prefix)
     assert long.gave(tmp_path / "db")
     report = json.loads((tmp_path / "r").read_text())
     sizes = file_sizes(long.images)
-    assert (report["bytes_read"], report["workers"], report["bottleneck"]) == (
-        sum(sizes),
-        2,
-        "decode",
-    )
+    assert (report["bytes_read"], report["workers"]) == (sum(sizes), 2)
+    assert report["bottleneck"] == "read"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def server(tmp_path):
         open(tmp_path / "shared") as file,
         contextlib.closing(ForkServer(obey, file.fileno())) as server,
     ):
-        server.open()
+        server.open(2)
         yield server
 
 
@@ -90,7 +90,7 @@ def refuse_to_fork(serve, connection, answer=process._answer_requests):
 def test_a_refused_fork_is_raised_and_the_server_lives_on(monkeypatch):
     monkeypatch.setattr(process, "_answer_requests", refuse_to_fork)
     with contextlib.closing(ForkServer(obey)) as server:
-        server.open()
+        server.open(2)
         for _ in range(2):
             with pytest.raises(OSError, match="limit on processes"):
                 server.start_child()

@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from faults import fragile_decoder, own_mounts, saved, shell, started, until
+from faults import LongJob, fragile_decoder, own_mounts, saved, shell, started, until
 from support import all_records, cli, program, records, skipped_rows, write_list
 
 pytestmark = pytest.mark.on_disk
@@ -55,7 +55,8 @@ def test_a_file_size_limit_stops_the_run_until_it_is_lifted(long, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_a_small_dev_shm_and_few_open_files(long, tmp_path):
+def test_a_small_dev_shm_and_few_open_files(tmp_path):
+    long = LongJob(tmp_path, 600)  # The shared one may lie in /dev/shm.
     words = long.words(tmp_path / "db", "--workers=8", "--shards=30", "--readers=99")
     with own_mounts() as (inside, _):
         shell(inside, "mount -t tmpfs -o size=1m none /dev/shm")

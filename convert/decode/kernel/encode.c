@@ -100,8 +100,8 @@ INLINE Vector mix(Vector a, int16_t of_a, Vector b, int16_t of_b, Vector c, int1
     return V(packs_epi32)(V(srai_epi32)(low, shift), V(srai_epi32)(high, shift));
 }
 
-/* Pixels to Y, Cb and Cr around 0, by JFIF's factors with 16 bits of fraction. A factor
- * that does not fit is halved, and its sample doubled. */
+/* Pixels to Y, Cb and Cr around 0, by JFIF's factors with 16 bits of fraction. A factor that does
+ * not fit is halved, and its sample doubled. */
 INLINE void to_ycc(const uint8_t *blue, ptrdiff_t plane, Vector *ycc)
 {
     Vector b = widened(blue), g = widened(blue + plane), r = widened(blue + 2 * plane);
@@ -297,8 +297,8 @@ size_t kernel_encode(void *encoder, const Image *image, uint8_t *scan, size_t ro
                 return 0;
             _Alignas(BYTES) Mcu mcus[GROUP];
             transform_group(image, x, y, codings, mcus);
-            uint64_t masks[GROUP]
-                          [6]; /* Known early, so that a loop's mispredicted end costs little. */
+            /* Known early, so that a loop's mispredicted end costs little. */
+            uint64_t masks[GROUP][6];
             for (int m = 0; m < GROUP; m++)
                 for (int n = 0; n < 6; n++)
                     masks[m][n] = nonzero(mcus[m][n]) & ~1ull;

@@ -12,9 +12,9 @@
 typedef __m512i Vector;
 #define V(operation) _mm512_##operation
 
-/* One load and one shuffle give the samples of this many results of a filter, unless the image is
- * reduced more than so many halves of a time. */
-enum { WINDOW = 16, DENSEST_HALVES = 8 };
+/* One load and one shuffle give the samples of WINDOW results of a filter, as long as two results
+ * span at most MOST_SPAN samples. */
+enum { WINDOW = 16, MOST_SPAN = 8 };
 
 INLINE Vector load(const void *from) { return _mm512_loadu_si512(from); }
 INLINE void store(void *to, Vector v) { _mm512_storeu_si512(to, v); }
@@ -73,7 +73,7 @@ INLINE Vector with_sign(Vector v, Vector of)
 typedef __m256i Vector;
 #define V(operation) _mm256_##operation
 
-enum { WINDOW = 4, DENSEST_HALVES = 9 };
+enum { WINDOW = 4, MOST_SPAN = 9 };
 
 INLINE Vector load(const void *from) { return _mm256_loadu_si256(from); }
 INLINE void store(void *to, Vector v) { _mm256_storeu_si256(to, v); }
@@ -127,5 +127,5 @@ INLINE Vector sums_of_two(Vector a, Vector b)
 /* Whether neighbouring results of a filter may need samples that do not lie in one window. */
 INLINE bool is_sparse(int samples, int results)
 {
-    return 2 * (int64_t)samples > DENSEST_HALVES * (int64_t)results;
+    return 2 * (int64_t)samples > MOST_SPAN * (int64_t)results;
 }
