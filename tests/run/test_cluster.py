@@ -9,13 +9,21 @@ from pathlib import Path
 
 import psutil
 import pytest
-from faults import LongJob, own_network, saved, slowdisk, started, until
+from faults import LongJob, own_network, saved, started, until, with_site
 from support import cli, make_set, manifest, needs_module, write_list
 
 from benchmarks.local_ray import ADDRESS, LocalRay
 from convert.run.pools import cores_per_task
 
 ON_RAY = f"--cluster={ADDRESS}"
+
+SLOW_STORAGE = """
+import os, time
+def slow_open(path, *arguments, real=os.open, **options):
+    time.sleep(0.005 * (".jpg" in str(path)))
+    return real(path, *arguments, **options)
+os.open = slow_open
+"""
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +45,10 @@ def nodes(*cores, wrapper=()):
 
 
 @pytest.fixture(scope="module")
-def ray(long):
+def ray(tmp_path_factory):
     """With few --readers, its slow storage makes a shard last until both nodes are at work."""
-    with nodes(1, 1, wrapper=slowdisk("network", long.images.root)) as cluster:
+    path = with_site(tmp_path_factory.mktemp("slow"), SLOW_STORAGE)["PYTHONPATH"]
+    with nodes(1, 1, wrapper=["env", f"PYTHONPATH={path}"]) as cluster:
         yield cluster
 
 
@@ -48,13 +57,13 @@ def file_sizes(images):
 
 
 def test_the_result_and_the_figures_add_up_across_nodes(ray, long, tmp_path):
-    flags = ON_RAY, "--readers=4", f"--report={tmp_path}/r"
+    flags = ON_RAY, "--readers=2", f"--report={tmp_path}/r"
     cli(*long.words(tmp_path / "db", *flags), prefix=ray.prefix)
     assert long.gave(tmp_path / "db")
     report = json.loads((tmp_path / "r").read_text())
     sizes = file_sizes(long.images)
     assert (report["bytes_read"], report["workers"]) == (sum(sizes), 2)
-    assert report["bottleneck"] == "read"
+    assert report["bottleneck"] == "read-latency"
 
 
 @pytest.mark.parametrize(
