@@ -147,6 +147,8 @@ class RemotePath(PosixPath):
         return files
 
     def _known(self) -> _Folder | None:
+        if any(part.endswith(".partial") for part in self.parts):
+            return None  # Runs are at work there, perhaps beside their source.
         for top in (self, *self.parents):
             if (folders := _listings.get(str(top))) is not None:
                 return folders.get(str(self), {})

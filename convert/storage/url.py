@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from convert import text
@@ -149,13 +148,21 @@ class Files:
 
     def read(self, name: str, span: range | None = None, version: str = "") -> bytes | None:
         """None if it is not there, or for a `span` if it no longer has that `version`."""
-        get = partial(self._if_there, name, self._system.cat_file, self._path(name))
-        content: bytes | None = get(start=span.start, end=span.stop) if span else get()
+        content: bytes | None = self._if_there(name, self._get, self._path(name), span)
         if span and ((now := self.stat(name)) is None or now.version != version):
             return None
         if span and content and len(content) != len(span):
             raise StorageError(f"the server of {self.show(name)} does not send parts of a file.")
         return content
+
+    def _get(self, path: str, span: range | None) -> Any:
+        if not span:
+            return self._system.cat_file(path)
+        if span.start:
+            return self._system.cat_file(path, start=span.start, end=span.stop)
+        # Any ROOT is probed like this, and a server that ignores ranges would send all of it.
+        with self._system.open(path, "rb", cache_type="none") as file:
+            return file.read(span.stop)
 
     @property
     def _system(self) -> Any:

@@ -22,7 +22,8 @@ from support import cli, make_set, manifest, needs_module
 import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
-from convert.storage.remote_path import retrying_for
+from convert.storage.pinned import first_bytes
+from convert.storage.remote_path import RemotePath, retrying_for
 
 
 def made(folder, to, count=12, **options):
@@ -143,6 +144,19 @@ def test_another_programs_shards_are_read_as_from_a_disk(s3, tmp_path, suffix):
     assert json.loads(cli("inspect", "--json", url).stdout)["records"] == 5
 
 
+def test_a_dataset_grows_beside_the_shards_that_a_pattern_names(s3, tmp_path):
+    for number in range(2):
+        write_shard(tmp_path / f"hub/{number}.tar", [number], ["ant", "bee"])
+    url = uploaded(s3, tmp_path / "hub")
+    second = s3.client.cat_file(f"{url}/1.tar")
+    s3.client.rm_file(f"{url}/1.tar")
+    job = Job(f"{url}/*.tar", None, f"{url}/lmdb", append=True, workers=1, scratch=tmp_path)
+    assert convert.convert_imageset(job).written == 1
+    s3.client.pipe_file(f"{url}/1.tar", second)
+    assert convert.convert_imageset(job).added == 1
+    assert convert.open_dataset(job.out).targets == [0, 1]
+
+
 def test_a_store_that_fails_loses_no_card(s3, tmp_path):
     write_shard(tmp_path / "data/a-0.tar", [0])
     (tmp_path / "README.md").write_text(CARD)
@@ -205,6 +219,8 @@ def test_over_http(tmp_path, to):
             dataset = convert.open_dataset(f"{top}/ranges")
             assert samples(dataset) == samples(convert.open_dataset(local))
             assert "12 records" in cli("verify", "--workers=1", f"{top}/ranges").stdout
+            (tmp_path / "large").write_bytes(b"head" + bytes(1 << 20))
+            assert first_bytes(RemotePath(f"{top}/large"), 4) == b"head"
             with pytest.raises(ConvertError, match="does not send parts of a file"):
                 samples(convert.open_dataset(f"{top}/out"))
         finally:

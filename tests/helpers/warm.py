@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NamedTuple
 
-_READ_AT_START = ("LD_", "LC_", "LANG", "PYTHON", "JSIMD_")
+_READ_AT_START = ("LD_", "LC_", "LANG", "PYTHON", "JSIMD_", "FSSPEC_")
 _PR_SET_PTRACER = 0x59616D61
 _USUAL = dict(os.environ)
 
@@ -66,9 +67,10 @@ class Process:
         self.returncode = None
         self._outputs = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
         self._supervisor, theirs = Pipe()
-        with theirs:
-            socket.send_fds(_server(), [b"."], [end.fileno() for end in (theirs, *self._outputs)])
         place, environment = os.path.abspath(cwd or "."), dict(env or os.environ)
+        server = _server("s3fs") if "AWS_ENDPOINT_URL" in environment else _server()
+        with theirs:
+            socket.send_fds(server, [b"."], [end.fileno() for end in (theirs, *self._outputs)])
         tools = (list(prefix) if isinstance(prefix, own) else [] for own in (Strace, AddressSpace))
         self._supervisor.send((words, place, environment, *tools))
         self.pid = self._supervisor.recv()
@@ -108,10 +110,10 @@ class Process:
 
 
 @cache
-def _server():
-    ours, theirs = socket.socketpair()
+def _server(*imports):
+    (ours, theirs), program = socket.socketpair(), [sys.executable, "-P", __file__, *imports]
     with theirs:
-        server = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env=_USUAL)
+        server = subprocess.Popen(program, stdin=theirs, env=_USUAL)
     atexit.register(server.wait)
     atexit.register(server.kill)
     return ours
@@ -131,6 +133,8 @@ def _serve():
     for info in catalog.FORMATS.values():
         if not info.package:
             formats.get(info.name)
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that no supervisor need be waited for.
     requests = socket.socket(fileno=0)
