@@ -143,7 +143,7 @@ static void compare_encoders(const uint8_t *data, size_t size)
     }
     const uint8_t *wanted = (uint8_t *)memmem(file, file_size, "\xFF\xDA\x00\x0C\x03", 5) + 14;
     const size_t wanted_size = (size_t)(file + file_size - 2 - wanted);
-    const size_t room = wanted_size + 16u * choice[6];
+    const size_t room = wanted_size + 32u * choice[6]; /* It asks for two MCUs to spare. */
     uint8_t *scan = malloc(room);
     size_t found = kernel_encode(encoders[quality], &planes, scan, room);
     REQUIRE(found ? found == wanted_size && !memcmp(scan, wanted, found) : choice[6] < 200);
