@@ -19,8 +19,8 @@ _SHARDS = 32
 
 
 def run(bench: Bench) -> None:
-    """The target is for a server that has cores of its own. On few shared ones, what the server
-    itself takes already comes to more than the target allows."""
+    """The target is for a server that has cores of its own. On two shared ones, the server itself
+    takes about all that the target allows."""
     images = bench.relisted(bench.image_set(), 5 * bench.count)
     cpus = sorted(os.sched_getaffinity(0))
     print(f"\n| {images.images:,} photos | To the disk | To MinIO | Ratio | Server's CPU |")

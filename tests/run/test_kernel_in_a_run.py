@@ -84,7 +84,7 @@ def test_the_dataset_is_the_same_without_it(mixed, tmp_path, flags):
 
 def test_the_widest_build_that_the_processor_can_run_is_used():
     needs_kernel()
-    has_avx512 = {"avx512vbmi", "avx512_vnni"} <= set(Path("/proc/cpuinfo").read_text().split())
+    has_avx512 = {"avx512_vbmi2", "avx512_vnni"} <= set(Path("/proc/cpuinfo").read_text().split())
     for env, wanted in (None, "AVX-512" if has_avx512 else "AVX2"), (ONLY_AVX2, "AVX2"):
         assert f"in use for JPEGs, with {wanted}" in cli("doctor", env=env, status=None).stdout
 

@@ -16,7 +16,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 # No fused multiply-add, which would round the resize's weights otherwise than OpenCV does.
 FLAGS = ("-std=gnu11", "-O3", "-mavx2", "-mbmi", "-mbmi2", "-mpopcnt", "-ffp-contract=off")
-AVX512 = ("-mavx512bw", "-mavx512vl", "-mavx512vbmi", "-mavx512vnni")
+AVX512 = ("-mavx512bw", "-mavx512vl", "-mavx512vbmi", "-mavx512vbmi2", "-mavx512vnni")
 USE_VECTOR = ("antialias", "colour", "encode", "idct", "linear")
 
 

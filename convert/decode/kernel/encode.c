@@ -225,13 +225,58 @@ INLINE void put_next(Bits *b, const Coding *c, const int16_t *block, uint64_t *l
     *left &= *left - 1;
 }
 
-/* `left` has a bit for each AC coefficient that is not zero. */
-INLINE void put_block(Bits *b, const Coding *c, const int16_t *block, uint64_t left, int *last_dc)
+/* For each of the coefficients that are `left`, 16 times its value plus the zeros before it. A zero
+ * follows them. False if a run is too long for one symbol, or without the instructions for this. */
+INLINE bool list_values(const int16_t *block, uint64_t left, int16_t *list)
+{
+#ifdef __AVX512VBMI2__
+    const Vector one = V(set1_epi8)(1);
+    const Vector places = V(set_epi64)(0x3F3E3D3C3B3A3938, 0x3736353433323130, 0x2F2E2D2C2B2A2928,
+                                       0x2726252423222120, 0x1F1E1D1C1B1A1918, 0x1716151413121110,
+                                       0x0F0E0D0C0B0A0908, 0x0706050403020100);
+    const uint64_t used = _bzhi_u64(~0ull, (unsigned)__builtin_popcountll(left));
+    Vector at = V(maskz_compress_epi8)(left, places);
+    Vector before = V(maskz_permutexvar_epi8)(~1ull, V(sub_epi8)(places, one), at);
+    Vector runs = V(sub_epi8)(at, V(add_epi8)(before, one));
+    for (int n = 0; n < 64; n += 32) {
+        Vector own = widened((uint8_t *)&at + n);
+        Vector values = V(permutex2var_epi16)(load(block), own, load(block + 32));
+        store(list + n, V(maskz_add_epi16)((uint32_t)(used >> n), V(slli_epi16)(values, 4),
+                                           widened((uint8_t *)&runs + n)));
+    }
+    return !V(cmpgt_epi8_mask)(runs, V(set1_epi8)(15));
+#else
+    (void)block, (void)left, (void)list;
+    return false;
+#endif
+}
+
+/* The zero after the list stands for the end of the block, which a full one does not need. */
+INLINE void put_list(Bits *b, const Coding *c, const int16_t *list, uint64_t left)
+{
+    const Word *words = (const Word *)c->values + 16 * AC_RANGE;
+    const int count = __builtin_popcountll(left) + !(left >> 63);
+    for (int n = 1; n < count; n += 2) {
+        put(b, words[list[n - 1]]);
+        put(b, words[list[n]]);
+        flush(b);
+    }
+    put(b, words[list[count - 1]] * (unsigned)(count % 2));
+    flush(b);
+}
+
+/* `left` has a bit for each AC coefficient that is not zero. `list` may be NULL. */
+INLINE void put_block(Bits *b, const Coding *c, const int16_t *block, uint64_t left,
+                      const int16_t *list, int *last_dc)
 {
     size_t last = 0;
     put(b, word_for(c->dc, 0, block[0] - *last_dc));
     flush(b);
     *last_dc = block[0];
+    if (list) {
+        put_list(b, c, list, left);
+        return;
+    }
     for (int pairs = __builtin_popcountll(left) / 2; pairs; pairs--) {
         put_next(b, c, block, &left, &last);
         put_next(b, c, block, &left, &last);
@@ -295,18 +340,21 @@ size_t kernel_encode(void *encoder, const Image *image, uint8_t *scan, size_t ro
             const int count = least(divide_up(image->width - x, MCU_SIDE), GROUP);
             if (room - (size_t)(out - scan) < (size_t)count * MOST_MCU_BYTES)
                 return 0;
-            _Alignas(BYTES) Mcu mcus[GROUP];
+            _Alignas(BYTES) Mcu mcus[GROUP], lists[GROUP];
             transform_group(image, x, y, codings, mcus);
             /* Known early, so that a loop's mispredicted end costs little. */
             uint64_t masks[GROUP][6];
+            bool is_listed[GROUP][6];
             for (int m = 0; m < GROUP; m++)
-                for (int n = 0; n < 6; n++)
+                for (int n = 0; n < 6; n++) {
                     masks[m][n] = nonzero(mcus[m][n]) & ~1ull;
+                    is_listed[m][n] = list_values(mcus[m][n], masks[m][n], lists[m][n]);
+                }
             bits.out = unstuffed;
             for (int m = 0; m < count; m++)
                 for (int n = 0; n < 6; n++)
                     put_block(&bits, &codings[n / 4], mcus[m][n], masks[m][n],
-                              &last_dc[most(n - 3, 0)]);
+                              is_listed[m][n] ? lists[m][n] : NULL, &last_dc[most(n - 3, 0)]);
             if (x + SHORTS >= image->width && y + MCU_SIDE >= image->height) {
                 put(&bits, 0x7F << 6 | 7); /* Ones fill the last byte. */
                 flush(&bits);

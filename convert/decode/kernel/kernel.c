@@ -11,7 +11,10 @@ __attribute__((target("arch=x86-64"))) int32_t kernel_vector_bits(void)
 {
     if (!(HAS("avx2") && HAS("bmi") && HAS("bmi2")))
         return 0;
-    return HAS("avx512bw") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni") ? 512 : 256;
+    return HAS("avx512bw") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vbmi2") &&
+                   HAS("avx512vnni")
+               ? 512
+               : 256;
 }
 
 bool kernel_summarize(const uint8_t *data, size_t size, Summary *summary)
