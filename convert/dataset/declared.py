@@ -18,10 +18,9 @@ _MAP_TOKEN = re.compile(rf"#.*|([{{}}])|\b(id|name|display_name)\s*:\s*([0-9]{{1
 def classes(folders: list[Path]) -> dict[int, str]:
     """Each number's name. `folders` go from that of the shards up to the top of the dataset."""
     for folder in folders:
-        with contextlib.suppress(AccessError):
-            found = _from_label_map(folder) or _from_tfds(folder) or _from_card(folder, folders)
-            if found:
-                return found
+        found = _from_label_map(folder) or _from_tfds(folder) or _from_card(folder, folders)
+        if found:
+            return found
     return {}
 
 
@@ -33,7 +32,9 @@ def _from_tfds(folder: Path) -> dict[int, str]:
 
 def _from_label_map(folder: Path) -> dict[int, str]:
     """That of TensorFlow's object detectors, in protobuf's text format."""
-    files = list(folder.glob("*label*map*.pbtxt"))
+    files = []
+    with contextlib.suppress(AccessError):  # It may lie above what a bucket's policy allows.
+        files = list(folder.glob("*label*map*.pbtxt"))
     if len(files) != 1:
         return {}
     names, item, depth = {}, dict[str, str](), 0

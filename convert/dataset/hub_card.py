@@ -40,10 +40,10 @@ def content(folder: Path) -> str:
 
 def text_of(file: Path) -> str:
     """Empty if it is not there, or lies above what a bucket's policy allows."""
+    is_there = False
     with contextlib.suppress(AccessError):
-        if file.is_file():
-            return file.read_text("utf-8-sig", "backslashreplace")
-    return ""
+        is_there = file.is_file()
+    return file.read_text("utf-8-sig", "backslashreplace") if is_there else ""
 
 
 def head(folder: Path) -> dict[str, Any]:

@@ -157,12 +157,13 @@ def test_a_dataset_grows_beside_the_shards_that_a_pattern_names(s3, tmp_path):
     assert convert.open_dataset(job.out).targets == [0, 1]
 
 
-def test_a_store_that_fails_loses_no_card(s3, tmp_path):
+@pytest.mark.parametrize("answer", [DOWN, (403, "AccessDenied")], ids=["failing", "refusing"])
+def test_a_card_that_cannot_be_read_is_not_passed_over(s3, tmp_path, answer):
     write_shard(tmp_path / "data/a-0.tar", [0])
     (tmp_path / "README.md").write_text(CARD)
     url = uploaded(s3, tmp_path)
-    s3.fault = lambda _, path: DOWN if path.endswith("README.md") else None
-    with retrying_for(0.1), pytest.raises(ConvertError, match="Check the storage"):
+    s3.fault = lambda _, path: answer if path.endswith("/out/README.md") else None
+    with retrying_for(0.1), pytest.raises(ConvertError, match=r"cannot read .*README\.md"):
         convert.open_dataset(url)
 
 
