@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import local_minio
-from benchmarks.harness import CONVERT, Bench, ImageSet, peer, timed
+from benchmarks.harness import CONVERT, Bench, ImageSet, on_cpus, peer, timed
 from benchmarks.local_ray import loopback_only
 from convert.run.pools import choose_writers
+from convert.run.space import SHARDS_KEPT
 from convert.system import disk
 
 _SHARDS = 32
@@ -29,8 +30,7 @@ def run(bench: Bench) -> None:
     if half := len(cpus) // 2:
         ratio, room = _race(bench, "Each has half of them", images, cpus[half:], cpus[:half])
         bench.target("To MinIO, of the rate to the disk", ratio, 0.85, "%")
-        # A writer builds one shard while another is uploaded. Each has some small files too.
-        most = 2 * choose_writers(len(cpus) - half, _SHARDS) + 1
+        most = SHARDS_KEPT * choose_writers(len(cpus) - half, _SHARDS) + 1  # For the small files.
         bench.target("Local room, in shards", room, most, "", at_most=True)
 
 
@@ -40,7 +40,7 @@ def _race(
     """The ratio of the rates, and the most shards' worth that lay on the local disk."""
     served, scratch = (Path(tempfile.mkdtemp(dir=bench.folder)) for _ in range(2))
     flags = "--device=cpu", "--to=webdataset", "--resize=256", f"--shards={_SHARDS}"
-    job = *_on(jobs_cpus), *CONVERT, "imageset", *flags, f"--scratch={scratch}", *images.paths
+    job = *on_cpus(jobs_cpus), *CONVERT, "imageset", *flags, f"--scratch={scratch}", *images.paths
     to_disk, to_bucket, serving, held = [], [], [], [0]
 
     def watch(_: psutil.Process) -> bool:
@@ -50,7 +50,7 @@ def _race(
 
     with (
         loopback_only() as (network, _),
-        local_minio.running(peer("minio"), [*network, *_on(servers_cpus)], served) as server,
+        local_minio.running(peer("minio"), [*network, *on_cpus(servers_cpus)], served) as server,
     ):
         upload = *network, *server.environment, *job, local_minio.OUT
         empty = *server.client, "rm", "--recursive", "--force", "local/bucket"
@@ -67,10 +67,6 @@ def _race(
     rates = f"{images.images / local:,.0f} | {images.images / remote:,.0f}"
     print(f"| {title} | {rates} | {local / remote:.0%} | {busy:.1f} s in {remote:.1f} s |")
     return local / remote, max(held) / shard_bytes
-
-
-def _on(cpus: list[int]) -> list[str]:
-    return ["taskset", "-c", ",".join(map(str, cpus))]
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -250,8 +250,11 @@ def on_cores(count: int) -> Command:
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         return re.findall(r"\d+", topology.read_text()).index(str(cpu))
 
-    cpus = sorted(os.sched_getaffinity(0), key=place_among_siblings)[:count]
-    return "taskset", "-c", ",".join(map(str, cpus))
+    return on_cpus(sorted(os.sched_getaffinity(0), key=place_among_siblings)[:count])
+
+
+def on_cpus(cpus: list[int]) -> list[str]:
+    return ["taskset", "-c", ",".join(map(str, cpus))]
 
 
 def slowdisk(kind: str, folder: Path) -> Command:

@@ -37,7 +37,7 @@ class LocalFolder(Publisher):
             )
         folder = real.with_name(real.name + ".partial")
         super().__init__(text.show(out), real, folder, folder)
-        self.shares_folder, self._draft, self._has_published = shared, folder / DRAFT, False
+        self.shares_folder, self._draft = shared, folder / DRAFT
 
     def make_folder(self) -> None:
         disk.make_folder(self.folder)
@@ -62,8 +62,7 @@ class LocalFolder(Publisher):
                 f"{text.show(source)} lies in the folder where {self.shown} is made, which "
                 "would delete it. Move it, or choose another output."
             )
-        is_finished = (self.folder / FINISHED).exists() and self._draft.exists()
-        if is_finished and not (self._overwrite or (self.folder / RECORD).exists()):
+        if self.keeps_finished_draft() and not (self._overwrite or (self.folder / RECORD).exists()):
             raise ConvertError(
                 f"an earlier run finished {self.shown}, but could not publish it. "
                 f"{self._how_to_publish(self.shown)} Or add --overwrite to discard it."
@@ -182,9 +181,10 @@ class LocalFolder(Publisher):
             return None
         if self._overwrite and (whole := self._dataset_around()):
             return f"{self.shown} is a part of the dataset {text.show(whole)}."
-        if self._overwrite and (mount := next(filter(Path.is_mount, self._inner_folders()), None)):
+        inner = self._inner_folders() if self._overwrite else []
+        if mount := next(filter(Path.is_mount, inner), None):
             return f"replacing {self.shown} would delete {text.show(mount)}, inside it."
-        files = (f / name for f in self._inner_folders() for name in (manifest.NAME, LOCK))
+        files = (folder / name for folder in inner for name in (manifest.NAME, LOCK))
         listing = (str(file.relative_to(self.dataset)) for file in files if os.path.lexists(file))
         is_store = _is_store(self.dataset)
         return obstacle(self.dataset, self.shown, listing, self._overwrite, self._inputs, is_store)
@@ -192,10 +192,10 @@ class LocalFolder(Publisher):
     def _has_output(self) -> bool:
         return os.path.lexists(self.dataset) and is_taken(self.dataset)
 
-    def _inner_folders(self) -> Iterator[Path]:
+    def _inner_folders(self) -> list[Path]:
         """Of two levels, and not behind a link."""
         folders = chain(self.dataset.glob("*/"), self.dataset.glob("*/*/"))
-        return (folder for folder in folders if folder.resolve() == folder)
+        return [folder for folder in folders if folder.resolve() == folder]
 
     def _dataset_around(self) -> Path | None:
         """The dataset of which OUT is a split, a shard, or the store of labels."""

@@ -50,7 +50,6 @@ class ObjectStorage(Publisher):
         """The ETag of each object of the new dataset."""
         self._staying = set[str]()
         """The old dataset's objects that belong to the new one as they are."""
-        self._has_committed = False
 
     def make_folder(self) -> None:
         disk.make_folder(self.folder.parent)
@@ -80,9 +79,6 @@ class ObjectStorage(Publisher):
             if is_uploaded or not (self.folder / SHARDS).exists():
                 (self.folder / RECORD).unlink(missing_ok=True)
             self._lease.release()
-
-    def has_taken_draft(self) -> bool:
-        return self._has_committed
 
     def begin(self, record: dict[str, Any]) -> None:
         bucket = self.bucket
@@ -178,7 +174,7 @@ class ObjectStorage(Publisher):
         # An earlier try's tables would spoil a LevelDB.
         delete_in_turn(self.bucket.draft, new.keys() - self._uploaded.keys() - {manifest.NAME})
         swap.publish(bucket, content.encode(), self._staying)
-        self._has_committed = True
+        self._has_published = True
         try:
             self.clear()
         except ConvertError as error:
@@ -194,7 +190,7 @@ class ObjectStorage(Publisher):
             return None
         if begun and not self.bucket.is_staged:
             return foreign(self._target.show(min(others)))
-        is_swapping = swap.is_under_way(self.bucket)
+        is_swapping = self._overwrite and swap.is_under_way(self.bucket)
         cause = obstacle(
             self.dataset, self.shown, others, self._overwrite, self._inputs, is_swapping
         )

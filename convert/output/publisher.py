@@ -16,7 +16,7 @@ from convert.formats.base import Format
 from convert.formats.manifest import Manifest
 from convert.output.bucket import Bucket
 from convert.output.checkpoint import Checkpoint
-from convert.output.layout import DRAFT
+from convert.output.layout import DRAFT, FINISHED
 from convert.paths import PathLike
 from convert.plan import Shard
 from convert.system import disk
@@ -35,7 +35,7 @@ class Publisher(ABC):
         """OUT and OUT.partial as every machine sees them, which may be at a URL."""
         self.folder = folder
         """The workspace's. On a disk it is OUT.partial itself."""
-        self._overwrite, self._inputs = False, list[PathLike]()
+        self._overwrite, self._inputs, self._has_published = False, list[PathLike](), False
 
     @cached_property
     def published(self) -> Manifest:
@@ -72,9 +72,13 @@ class Publisher(ABC):
     def holding(self) -> contextlib.AbstractContextManager[None]:
         """Around the run, once `folder` is locked. It first completes an interrupted swap."""
 
-    @abstractmethod
     def has_taken_draft(self) -> bool:
         """Whether the work in `folder` has become OUT."""
+        return self._has_published
+
+    def keeps_finished_draft(self) -> bool:
+        """Whether `folder` has a whole dataset that could not be published."""
+        return (self.folder / FINISHED).exists() and (self.folder / DRAFT).exists()
 
     @abstractmethod
     def add(self, kind: Format, shard: Shard, saved: Checkpoint, folder: Path) -> None:

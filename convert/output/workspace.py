@@ -11,7 +11,7 @@ from convert import text, validate
 from convert.catalog import DEVICES
 from convert.errors import ConvertError
 from convert.output import layout, state
-from convert.output.layout import DRAFT, FINISHED, HELD_OUT, LOCK, RECORD, SCRATCH, SHARDS
+from convert.output.layout import DRAFT, HELD_OUT, LOCK, RECORD, SCRATCH, SHARDS
 from convert.output.publisher import Publisher
 from convert.paths import PathLike
 from convert.system import disk
@@ -124,7 +124,7 @@ class Workspace:
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         is_done = False
         try:
-            is_finished = (self.folder / FINISHED).exists() and self.draft.exists()
+            is_finished = self.publisher.keeps_finished_draft()
             if not (self.is_unfinished() or is_finished or self._may_be_joined()):
                 if self._has_begun or not error:
                     self._clear_folder()
