@@ -28,7 +28,7 @@ from convert.run.machine import Strategy, Task, convert_shards
 from convert.run.pools import choose_workers, choose_writers
 from convert.run.sample import InMemory, Sample
 from convert.run.totals import RunTotals
-from convert.storage.remote_path import retrying_for
+from convert.storage.retry import retrying_for
 from convert.storage.root import Found
 from convert.system import disk, resources
 from convert.workers.batch import Locator

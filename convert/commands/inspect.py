@@ -1,6 +1,5 @@
 """What a dataset holds: from its manifest, or else from its records."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -129,7 +128,7 @@ def _types_of_others(records: "Records") -> dict[str, str]:
     from convert.dataset.listing import list_records
 
     some = np.unique(np.linspace(0, len(records) - 1, _TYPES_SAMPLED).astype(np.uint32))
-    with contextlib.suppress(ConvertError), silenced():
+    with ignoring_damage(), silenced():
         others = list_records(records, among=some).entries.others
         return {title: column.field.type_name for title, column in others.items()}
     return {}

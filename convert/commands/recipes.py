@@ -14,7 +14,7 @@ from typing import Any
 
 from convert import text, validate
 from convert.dataset.classes import join
-from convert.errors import ConvertError, UsageError, log, silenced
+from convert.errors import ConvertError, StorageError, UsageError, log, silenced
 from convert.job import Job
 from convert.labels.known.cifar import is_cifar
 from convert.labels.textfile import TextFile, as_text
@@ -186,8 +186,8 @@ def shared_numbering(jobs: Mapping[str, Job], chosen: Collection[str]) -> Iterat
             with silenced():  # The conversion reads the labels again, and warns then.
                 if names := class_names(job):
                     found[split] = names
-        except ConvertError:
-            if split in chosen:
+        except ConvertError as error:
+            if split in chosen or isinstance(error, StorageError):
                 raise
     shared = join(list(found.values()))
     if fixed := [names for split, names in found.items() if jobs[split].classes]:

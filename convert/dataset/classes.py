@@ -8,7 +8,7 @@ from typing import NamedTuple
 from convert import text
 from convert.dataset import foreign
 from convert.dataset.records import PROBED, Records
-from convert.errors import ConvertError, log
+from convert.errors import ConvertError, StorageError, log
 from convert.formats.record import Labels
 from convert.labels.classes import in_order
 
@@ -193,7 +193,7 @@ class Survey:
                 else:
                     self._read_all(other)
             except ConvertError as error:
-                if classes.goes_by_name():
+                if classes.goes_by_name() or isinstance(error, StorageError):
                     raise ConvertError(f"the splits are numbered together, but {error}") from None
 
     def _read_all(self, records: Records) -> None:

@@ -14,15 +14,14 @@ from convert.catalog import FORMATS, FormatInfo
 from convert.dataset import gaps, patterns
 from convert.dataset.foreign import find_shards, named_shards, refuse_shards
 from convert.dataset.unpacked import compression_of
-from convert.errors import ConvertError, StorageError, log
+from convert.errors import AccessError, ConvertError, StorageError, log
 from convert.formats import manifest
 from convert.formats.manifest import Manifest, Store
 from convert.paths import PathLike, common_folder, is_url, real_path
-from convert.storage.remote_path import RemotePath, as_path, is_plain_url, retrying_for
+from convert.storage.remote_path import RemotePath, as_path, is_plain_url
 
 UNFINISHED = "is unfinished. Run its conversion again with --resume."
 _MOST_LISTED = 10_000
-_PROBE_SECONDS = 1
 _SIDE_FILES = (".json", ".tsv", ".txt", ".binaryproto", ".prototxt", ".png", manifest.INDEX)
 _SHARD = re.compile(r"shard-([0-9]{5})")
 
@@ -94,11 +93,10 @@ def format_of(folder: Path) -> FormatInfo | None:
 
 
 def is_dataset(path: PathLike) -> bool:
-    """A fault of a store is left for whatever reads the URL next to report."""
     if not is_plain_url(path):
         return not is_url(path) and _is_dataset(Path(os.fsdecode(path)))
     (url := RemotePath(os.fspath(path))).forget()
-    with retrying_for(_PROBE_SECONDS), contextlib.suppress(StorageError):
+    with contextlib.suppress(AccessError):  # Reading the images may be all that is allowed.
         return _is_dataset(url)
     return False
 
@@ -109,6 +107,8 @@ def _is_dataset(place: Path) -> bool:
     try:
         if format_of(place) or manifest.locate(place) or any(map(format_of, _shard_folders(place))):
             return True
+    except StorageError:
+        raise
     except (ConvertError, OSError):  # A broken manifest may be another program's.
         return manifest.is_ours(place if place.is_dir() else place.parent)
     with contextlib.suppress(OSError):
@@ -236,7 +236,7 @@ def _shard_folders(folder: Path) -> list[Path]:
 
 
 def _is_unfinished(out: Path) -> bool:
-    with contextlib.suppress(StorageError):  # A policy may allow nothing beside it.
+    with contextlib.suppress(AccessError):  # A policy may allow nothing beside it.
         return (out.parent / f"{out.name}.partial").is_dir()
     return False
 

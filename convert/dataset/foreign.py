@@ -21,7 +21,7 @@ from convert.dataset.shard_files import (
     is_shard,
     named_as,
 )
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.formats import cells, manifest
 from convert.formats.manifest import Store
 from convert.paths import PathLike, real_path
@@ -124,8 +124,8 @@ def _split(place: Path) -> Shards | None:
     """For a path that does not exist. It may be mistyped, and its folder may hold anything."""
     try:
         whole = _in_folder(place.parent) if place.parent.is_dir() else None
-    except ConvertError:
-        if layout.is_split_name(place.name):
+    except ConvertError as error:
+        if layout.is_split_name(place.name) or isinstance(error, StorageError):
             raise
         return None
     chosen = [store for store in whole.stores if store.split == place.name] if whole else []

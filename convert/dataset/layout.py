@@ -11,7 +11,7 @@ from pathlib import Path
 from convert import text
 from convert.dataset import hub_card
 from convert.dataset.shard_files import format_by_name
-from convert.errors import AccessError, ConvertError
+from convert.errors import AccessError, ConvertError, ignoring_damage
 from convert.formats.manifest import Store
 from convert.paths import common_folder
 
@@ -98,7 +98,7 @@ def splits_of(files: list[Path]) -> Splits:
     """For shards that were named one by one, and so are read together wherever they lie."""
     top = common_folder(files)
     splits = {file: split for own in by_names(top, files).values() for file, split in own.items()}
-    with contextlib.suppress(ConvertError):  # The names will do, if the card contradicts itself.
+    with ignoring_damage():  # The names will do, if the card contradicts itself.
         for _, declared in by_card(files):
             splits |= {file: split for file, split in declared.items() if split}
     return splits

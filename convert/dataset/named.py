@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convert import text
 from convert.dataset.find import UNFINISHED, DatasetInfo, find_all
-from convert.errors import StorageError
+from convert.errors import AccessError
 from convert.paths import PathLike
 from convert.storage.remote_path import as_path
 
@@ -30,7 +30,7 @@ def datasets(given: PathLike) -> Iterator[NamedDataset]:
 def unfinished_splits(given: PathLike) -> list[str]:
     """A line for each split of a recipe's output folder that is still to be completed."""
     names = []
-    with contextlib.suppress(StorageError):  # Reading may be all that is allowed.
+    with contextlib.suppress(AccessError):  # Reading may be all that is allowed.
         folders = as_path("the dataset", given).glob("*.partial/")
         names = sorted(folder.stem for folder in folders if folder.is_dir())
     return [f"{_shown(given, name)}: it {UNFINISHED}" for name in names]

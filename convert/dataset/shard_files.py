@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from convert import formats
 from convert.catalog import FORMATS, FormatInfo
 from convert.dataset.unpacked import UNREAD, compression_of
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.formats import cells
 from convert.formats.manifest import Store
 from convert.paths import is_url
@@ -53,6 +53,8 @@ def holds_images(file: Path, default: FormatInfo | None = None) -> bool:
             if not compression_of(file):
                 formats.get(kind.name).open_reader(Store(file), None)
             return True
+    except StorageError:
+        raise
     except (ConvertError, ValueError, OSError) as error:
         return not isinstance(error, cells.NoImagesError)
     return False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from convert import text, validate
 from convert.catalog import FORMATS
-from convert.errors import ConvertError, StorageError, ignoring_damage
+from convert.errors import AccessError, ConvertError, ignoring_damage
 from convert.fields import Schema, Vector
 from convert.formats.checksum import ALGORITHM, to_text
 from convert.paths import real_path
@@ -300,7 +300,7 @@ def locate(path: Path) -> tuple[Path, Manifest, list[Store]] | None:
 
 
 def _is_readable(folder: Path) -> bool:
-    with contextlib.suppress(StorageError):  # A policy may allow nothing above the path.
+    with contextlib.suppress(AccessError):  # A policy may allow nothing above the path.
         return is_ours(folder)
     return False
 

@@ -1,6 +1,5 @@
 """Giving entries their captions, masks and pairs: from a column, an ending or a folder."""
 
-import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from convert import text
 from convert.columns import ScalarColumn, ScalarsBuilder, joined
 from convert.decode.masks import image_type
 from convert.entries import NO_VALUE, Attachment, Entries
-from convert.errors import ConvertError
+from convert.errors import ConvertError, ignoring_damage
 from convert.fields import (
     CAPTION,
     CAPTIONS,
@@ -35,6 +34,7 @@ from convert.labels.rules import Rules
 from convert.labels.textfile import TextFile, parse_json
 from convert.names import plain_name
 from convert.storage.locations import open_input
+from convert.storage.retry import patience
 from convert.storage.root import FileRoot
 
 _HUB_SUFFIX = "_file_name"
@@ -162,6 +162,6 @@ def _named_files(entries: Entries, column: ScalarColumn, root: FileRoot, top: st
 
 def _first(files: Entries, top: str) -> bytes:
     name = files.name(int(files.faults.mask.argmin()) if files.faults else 0)
-    with contextlib.suppress(ConvertError):  # Its sample will be skipped.
-        return read_documents(top, {name}, 0, as_saved=True)[name]
+    with ignoring_damage():  # Its sample will be skipped.
+        return read_documents(top, {name}, patience.get(), as_saved=True)[name]
     return b""

@@ -45,8 +45,8 @@ def class_folders(
     """`folders` may be empty ones. In an archive, one folder around everything names no class."""
     if label := next((name for name in others if name.endswith(b".cls")), None):
         raise ConvertError(
-            f"{origin} holds a WebDataset's labels, such as {text.show(label)}. A WebDataset is "
-            "read only from tars on a disk. Download it, or pack its files with tar."
+            f"{origin} holds a WebDataset's labels, such as {text.show(label)}. Pack its files "
+            "with tar. If it is a tar at a URL with a query or a chain, download it."
         )
     top = enclosing_folder(files) if root.is_packed else b""
     if root.is_packed:

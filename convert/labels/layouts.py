@@ -1,13 +1,12 @@
 """What else a folder of images may be than class folders, as the files among them show."""
 
-import contextlib
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from convert import text
-from convert.errors import ConvertError, doubt
+from convert.errors import doubt, ignoring_damage
 from convert.labels.files.documents import read_documents
 from convert.labels.textfile import as_name
 from convert.storage.locations import open_input
@@ -105,7 +104,7 @@ def _annotation_files(images: Images, others: list[bytes], top: str) -> Iterator
         return
     for name in islice(sorted(documents, key=len), _DOCUMENTS_TRIED):
         with (
-            contextlib.suppress(ConvertError),
+            ignoring_damage(),
             open_input(posixpath.join(top, as_name(name))) as file,
         ):
             head = file.read(_HEAD_BYTES)

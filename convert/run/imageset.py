@@ -36,7 +36,7 @@ from convert.run.retry import retrying_skips
 from convert.run.sample import Sample
 from convert.run.tally import Tally
 from convert.run.totals import RunTotals
-from convert.storage.remote_path import retrying_for
+from convert.storage.retry import retrying_for
 from convert.system import disk, resources
 from convert.upgrade.sources import as_begun
 

@@ -8,7 +8,7 @@ from typing import Any
 from convert import formats, text
 from convert.dataset.checks import check_present
 from convert.entries import HAS_IMAGE
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.formats import manifest
 from convert.formats.manifest import Manifest
 from convert.job import Job, report_paths, resumes
@@ -82,8 +82,8 @@ class Output:
         try:
             check_same(conversion, identity, content.stored_run(), workspace.shown)
             check_present(self._out.dataset)
-        except ConvertError:
-            if not job.overwrite:
+        except ConvertError as error:
+            if not job.overwrite or isinstance(error, StorageError):
                 raise
             self._check_fresh()
             return None

@@ -11,11 +11,10 @@ from convert.errors import ConvertError
 from convert.paths import PathLike, is_object_storage, is_url
 from convert.storage.archive import Archive
 from convert.storage.folder import Folder
+from convert.storage.retry import patience
 from convert.storage.root import FileRoot
 from convert.storage.stream import RetryingFile
 from convert.storage.url_folder import S3Folder, UrlFolder
-
-_RETRY_SECONDS = 10
 
 
 def open_root(location: PathLike, retry_seconds: float) -> FileRoot:
@@ -32,11 +31,11 @@ def open_input(location: PathLike) -> Iterator[BinaryIO]:
     """A list or the like: from a path, a URL, or inside an archive, as in lists.tar/val.txt."""
     location = os.fsdecode(location)
     try:
-        archive = None if os.path.exists(location) else Archive.find(location, _RETRY_SECONDS)
+        archive = None if os.path.exists(location) else Archive.find(location, patience.get())
         if archive and archive.inside:
             yield io.BytesIO(archive.content())
         else:
-            with RetryingFile(location, _RETRY_SECONDS).buffered() as file:
+            with RetryingFile(location, patience.get()).buffered() as file:
                 yield file
     except OSError as error:
         raise ConvertError(

@@ -12,7 +12,7 @@ from typing import ClassVar
 from convert import text
 from convert.columns import BoxColumn
 from convert.entries import Entries, Row
-from convert.errors import BadImageError, ConvertError
+from convert.errors import BadImageError, ConvertError, StorageError
 from convert.storage.retry import retry
 from convert.storage.root import Exists, FileRoot
 
@@ -65,7 +65,7 @@ class LooseFiles(FileRoot):
                     "the run began. Check that its storage can be reached, and put it back or "
                     "start again."
                 ) from None
-            raise ConvertError(
+            raise StorageError(
                 f"reading {text.show(self.path(row.name))} failed for {self._retry_seconds:g} s: "
                 f"{error.strerror}. {self.advice_on_failure}"
             ) from None

@@ -12,15 +12,15 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Generator, Iterator
-from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from glob import has_magic
 from pathlib import Path, PosixPath
 from typing import Any, Self
 
 from convert import text
-from convert.errors import StorageError, UsageError
+from convert.errors import AccessError, UsageError
 from convert.paths import PathLike, any_path, is_object_storage, is_url, local_path
+from convert.storage.retry import patience
 from convert.storage.s3 import Prefix
 from convert.storage.url import Files, Listed
 
@@ -29,7 +29,6 @@ _Folder = dict[str, Listed | None]
 """What it holds by name. None is a folder."""
 _listings: dict[str, dict[str, _Folder]] = {}
 """For the top folder of each listing, all the folders in it by their URLs."""
-_retry_seconds = ContextVar[float]("retry_seconds", default=30)
 
 
 class RemotePath(PosixPath):
@@ -55,13 +54,13 @@ class RemotePath(PosixPath):
     def files(self) -> Files:
         """What makes the requests for those in this folder."""
         url = str(self)
-        return (Prefix if is_object_storage(url) else Files)(url, _retry_seconds.get())
+        return (Prefix if is_object_storage(url) else Files)(url, patience.get())
 
     def list_all(self) -> None:
         """From now on, one listing answers for all below this folder, if its store gives one."""
         self.forget()
         folders = defaultdict[str, _Folder](dict, {str(self): {}})
-        with contextlib.suppress(StorageError):  # Reading may be all that is allowed.
+        with contextlib.suppress(AccessError):  # Reading may be all that is allowed.
             if isinstance(files := self.files(), Prefix):
                 for name, listed in files.objects():
                     folder, (*steps, own) = str(self), name.split("/")
@@ -156,16 +155,6 @@ class RemotePath(PosixPath):
 
     def _missing(self) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self)
-
-
-@contextlib.contextmanager
-def retrying_for(seconds: float) -> Iterator[None]:
-    """How long a failed request is tried again, also for the files that are opened meanwhile."""
-    token = _retry_seconds.set(seconds)
-    try:
-        yield
-    finally:
-        _retry_seconds.reset(token)
 
 
 def is_plain_url(location: PathLike) -> bool:

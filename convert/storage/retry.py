@@ -1,15 +1,29 @@
 """Trying a failed request again."""
 
+import contextlib
 import errno
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TypeVar
 
 from convert.system import signals
 
 T = TypeVar("T")
 _JITTER = random.SystemRandom()  # Or all workers would come back at the same moment.
+patience = ContextVar[float]("patience", default=30)
+"""The seconds for which to retry, where no job says. See `retrying_for`."""
+
+
+@contextlib.contextmanager
+def retrying_for(seconds: float) -> Iterator[None]:
+    """It also holds for the files that are opened meanwhile."""
+    token = patience.set(seconds)
+    try:
+        yield
+    finally:
+        patience.reset(token)
 
 
 def retry(

@@ -18,7 +18,8 @@ from convert.system.threads import in_parallel
 _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000  # S3's limit.
 _UPLOADED_PART, _COPIED_PART = 16 << 20, 1 << 30
-_COMPLETE = "complete_multipart_upload"
+_ABORT, _COMPLETE = "abort_multipart_upload", "complete_multipart_upload"
+_FENCED_METHODS = ("put_object", "copy_object", "delete_object", _ABORT, _COMPLETE)
 _SLOW_METHODS = ("copy_object", "upload_part_copy", _COMPLETE)
 _SLOW_SECONDS = 900  # Some stores say nothing until one of those has ended.
 
@@ -72,7 +73,7 @@ class Prefix(Files):
     def head(self, name: str) -> Head | None:
         from email.utils import parsedate_to_datetime  # It is slow to import.
 
-        found = self._if_there(name, self._system.call_s3, "head_object", **self._address(name))
+        found = self.if_there(name, self.system.call_s3, "head_object", **self._address(name))
         if found is None:
             return None
         now = found["ResponseMetadata"]["HTTPHeaders"].get("date")
@@ -85,20 +86,20 @@ class Prefix(Files):
 
         async def get() -> bytes | None:
             """s3fs's own functions do not tell which version they have read."""
-            request = self._address(name) | self._system.req_kw
+            request = self._address(name) | self.system.req_kw
             request |= {"Range": _as_header(span)} if span else {}
-            answer = await self._system._call_s3("get_object", **request)
+            answer = await self.system._call_s3("get_object", **request)
             with contextlib.closing(answer["Body"]) as body:
                 return None if span and answer["ETag"].strip('"') != version else await body.read()
 
-        content: bytes | None = self._if_there(name, sync, self._system.loop, get)
+        content: bytes | None = self.if_there(name, sync, self.system.loop, get)
         return content
 
     def write(
         self, name: str, content: bytes, metadata: Mapping[str, str] | None = None, **only_if: str
     ) -> str:
         """`only_if` is S3's IfMatch or IfNoneMatch. Returns the ETag."""
-        request = {"Key": self._key_of(name), "Body": content, "Metadata": metadata or {}}
+        request = {"Body": content, "Metadata": metadata or {}}
         return str(self._call("write", name, "put_object", **request, **only_if)["ETag"])
 
     def upload(self, name: str, source: Path, metadata: Mapping[str, str], replace: bool) -> str:
@@ -110,7 +111,7 @@ class Prefix(Files):
         def send(span: range, **request: Any) -> Any:
             with open(source, "rb") as file:
                 content = os.pread(file.fileno(), len(span), span.start)
-            return self._unseen(name, "upload_part", Body=content, **request)
+            return self._call("write", name, "upload_part", Body=content, **request)
 
         self._in_parts(name, _spans(size, _UPLOADED_PART), send, metadata, **only_if)
         if (found := self.head(name)) is None:
@@ -123,15 +124,15 @@ class Prefix(Files):
 
         def send(span: range, **request: Any) -> Any:
             request |= {"CopySource": origin, "CopySourceRange": _as_header(span)}
-            return self._unseen(name, "upload_part_copy", **request)["CopyPartResult"]
+            return self._call("write", name, "upload_part_copy", **request)["CopyPartResult"]
 
         if size <= _COPIED_PART:
-            self._call("write", name, "copy_object", Key=self._key_of(name), CopySource=origin)
+            self._call("write", name, "copy_object", CopySource=origin)
         else:
             self._in_parts(name, _spans(size, _COPIED_PART), send, {})
 
     def delete(self, names: Iterable[str]) -> None:
-        in_parallel(lambda n: self._call("delete", n, "delete_object", Key=self._key_of(n)), names)
+        in_parallel(lambda name: self._call("delete", name, "delete_object"), names)
 
     def _in_parts(
         self,
@@ -142,19 +143,18 @@ class Prefix(Files):
         **only_if: str,
     ) -> None:
         self._drop_parts(name)
-        upload = self._unseen(name, "create_multipart_upload", Metadata=metadata)["UploadId"]
+        upload = self._call("write", name, "create_multipart_upload", Metadata=metadata)["UploadId"]
 
         def part(number: int) -> dict[str, Any]:
             made = send(spans[number - 1], UploadId=upload, PartNumber=number)
             return {"PartNumber": number, "ETag": made["ETag"]}
 
-        own = {"Key": self._key_of(name), "UploadId": upload}
         try:
             parts = {"Parts": in_parallel(part, range(1, len(spans) + 1), _PARTS_AT_ONCE)}
-            self._call("write", name, _COMPLETE, MultipartUpload=parts, **own, **only_if)
+            self._call("write", name, _COMPLETE, MultipartUpload=parts, UploadId=upload, **only_if)
         except ConvertError:
             with contextlib.suppress(Exception):  # One try, since the store may have failed.
-                self._system.call_s3("abort_multipart_upload", Bucket=self._bucket, **own)
+                self.system.call_s3(_ABORT, UploadId=upload, **self._address(name))
             raise
 
     def _drop_parts(self, name: str) -> None:
@@ -163,7 +163,7 @@ class Prefix(Files):
         with contextlib.suppress(ConvertError):  # This takes permissions of its own.
             left = self._call("list", name, "list_multipart_uploads", Prefix=key).get("Uploads", ())
             for upload in (one["UploadId"] for one in left if one["Key"] == key):
-                self._call("write", name, "abort_multipart_upload", Key=key, UploadId=upload)
+                self._call("write", name, _ABORT, UploadId=upload)
 
     def _pages(self, **request: str) -> Iterator[dict[str, Any]]:
         while True:
@@ -186,21 +186,15 @@ class Prefix(Files):
         return {"Bucket": self._bucket, "Key": self._key_of(name)}
 
     def _call(self, verb: str, name: str, method: str, **request: Any) -> Any:
-        send = partial(self._client(method), method, Bucket=self._bucket, **request)
-        fence = self._fence if verb in ("write", "delete") else None
+        request |= {} if verb == "list" else {"Key": self._key_of(name)}
+        client = self.system
+        if method in _SLOW_METHODS:
+            client = url.connect(self.url, read_timeout=_SLOW_SECONDS)[0]
+        send = partial(client.call_s3, method, Bucket=self._bucket, **request)
+        fence = self._fence if method in _FENCED_METHODS else None
         return self._request(verb, name, send, fence, conditional="IfMatch" in request)
 
-    def _unseen(self, name: str, method: str, **request: Any) -> Any:
-        """A step towards an object that nobody can see yet, and so needs no fence."""
-        send = partial(self._client(method), method, **self._address(name), **request)
-        return self._request("write", name, send)
-
-    def _client(self, method: str) -> Any:
-        if method in _SLOW_METHODS:
-            return url.connect(self.url, read_timeout=_SLOW_SECONDS)[0].call_s3
-        return self._system.call_s3
-
-    def _if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
+    def if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
         def send() -> Any:
             try:
                 return get(*args, **request)
@@ -232,13 +226,13 @@ class Prefix(Files):
             return send()
 
         def may_pass(error: Exception) -> bool:
-            return not _is_local(error) and url.error_number(error) == errno.EIO
+            return not isinstance(error, ConvertError) and url.error_number(error) == errno.EIO
 
         try:
             return retry(attempt, self._retry_seconds, may_pass)
+        except ConvertError:  # The fence's.
+            raise
         except Exception as error:
-            if _is_local(error):
-                raise
             failure = f"cannot {verb} {self.show(name)}: {url.cause(error, self.url)}."
             # AWS answers If-Match on a key that has just been deleted with a 404. An upload is
             # gone once it is complete, though the answer that said so may have been lost.
@@ -282,9 +276,3 @@ def _spans(size: int, usual: int) -> list[range]:
 
 def _as_header(span: range) -> str:
     return f"bytes={span.start}-{span.stop - 1}"
-
-
-def _is_local(error: Exception) -> bool:
-    """Whether it comes from the fence or from the local disk, and not from the request."""
-    on_disk = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
-    return bool(on_disk) or isinstance(error, ConvertError)

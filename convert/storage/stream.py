@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from convert import text
-from convert.errors import ConvertError
+from convert.errors import ConvertError, StorageError
 from convert.paths import is_url
 from convert.storage import url
 from convert.storage.retry import is_transient, retry
@@ -34,7 +34,8 @@ class RetryingFile(io.RawIOBase):
         try:
             self.size = retry(self._measure, retry_seconds, is_transient)
         except OSError as error:
-            raise ConvertError(f"cannot read {self.shown}: {error.strerror}.") from None
+            failure = StorageError if is_transient(error) else ConvertError
+            raise failure(f"cannot read {self.shown}: {error.strerror}.") from None
 
     def buffered(self, size: int = _BUFFER_BYTES) -> BinaryIO:
         return io.BufferedReader(self, size)
@@ -117,7 +118,7 @@ def read_or_stop(read: Callable[[], T], location: str, offset: int, retry_second
     try:
         return retry(read, retry_seconds)
     except OSError as error:
-        raise ConvertError(
+        raise StorageError(
             f"reading {text.show(location)} at byte {offset:,} failed for {retry_seconds:g} s: "
             f"{error.strerror}. Check the storage."
         ) from None

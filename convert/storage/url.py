@@ -126,7 +126,8 @@ class Files:
     StorageError. It may be pickled and forked."""
 
     def __init__(self, location: str, retry_seconds: float) -> None:
-        self.url, self._retry_seconds = location.rstrip("/"), retry_seconds
+        self.url, self._location = location.rstrip("/"), location
+        self._retry_seconds = retry_seconds
         self._connections: dict[int, tuple[Any, str]] = {}
         """By process id."""
 
@@ -138,17 +139,22 @@ class Files:
 
     def children(self) -> Iterator[tuple[str, Listed | None]]:
         """What lies directly in it. None is a folder."""
-        for one in self._if_there("", self._system.ls, self._path(""), detail=True) or ():
-            if name := one["name"].removeprefix(self._path("")).strip("/"):
+        return self.listing(self.path(""))
+
+    def listing(self, folder: str) -> Iterator[tuple[str, Listed | None]]:
+        """The same for any path on its file system that ends with a slash."""
+        for one in self.if_there("", self.system.ls, folder, detail=True) or ():
+            # The listing of a file is that file.
+            if one["name"].startswith(folder) and (name := one["name"][len(folder) :].strip("/")):
                 yield name, _listed(one)
 
     def stat(self, name: str) -> Listed | None:
-        found = self._if_there(name, self._system.info, self._path(name))
+        found = self.if_there(name, self.system.info, self.path(name))
         return _listed(found) if found else None
 
     def read(self, name: str, span: range | None = None, version: str = "") -> bytes | None:
         """None if it is not there, or for a `span` if it no longer has that `version`."""
-        content: bytes | None = self._if_there(name, self._get, self._path(name), span)
+        content: bytes | None = self.if_there(name, self._get, self.path(name), span)
         if span and ((now := self.stat(name)) is None or now.version != version):
             return None
         if span and content and len(content) != len(span):
@@ -157,26 +163,29 @@ class Files:
 
     def _get(self, path: str, span: range | None) -> Any:
         if not span:
-            return self._system.cat_file(path)
+            return self.system.cat_file(path)
         if span.start:
-            return self._system.cat_file(path, start=span.start, end=span.stop)
+            return self.system.cat_file(path, start=span.start, end=span.stop)
         # Any ROOT is probed like this, and a server that ignores ranges would send all of it.
-        with self._system.open(path, "rb", cache_type="none") as file:
+        with self.system.open(path, "rb", cache_type="none") as file:
             return file.read(span.stop)
 
     @property
-    def _system(self) -> Any:
+    def system(self) -> Any:
         return self._connected()[0]
 
-    def _path(self, name: str) -> str:
-        return f"{self._connected()[1]}/{name}"
+    def path(self, name: str) -> str:
+        """On its file system. Over HTTP that is the whole URL, whose query must stay at its end."""
+        top = self._connected()[1]
+        top, mark, query = top.partition("?") if "://" in top else (top, "", "")
+        return f"{top.rstrip('/')}/{name}{mark}{query}"
 
     def _connected(self) -> tuple[Any, str]:
         if os.getpid() not in self._connections:
-            self._connections[os.getpid()] = connect(self.url)
+            self._connections[os.getpid()] = connect(self._location)
         return self._connections[os.getpid()]
 
-    def _if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
+    def if_there(self, name: str, get: Callable[..., Any], *args: Any, **request: Any) -> Any:
         def send() -> Any:
             with contextlib.suppress(FileNotFoundError), as_os_errors(self.url):
                 return get(*args, **request)

@@ -13,12 +13,12 @@ import numpy as np
 
 from convert import text
 from convert.entries import Entries
-from convert.errors import ConvertError
+from convert.errors import AccessError, ConvertError, StorageError
 from convert.storage.loose_files import LooseFiles
 from convert.storage.retry import is_transient, retry
 from convert.storage.root import check_file_size, folder_of
 from convert.storage.s3 import Prefix, lists
-from convert.storage.url import MISSING, as_os_errors, cause, connect, status_and_code
+from convert.storage.url import MISSING, Files, as_os_errors, cause, status_and_code
 
 T = TypeVar("T")
 
@@ -35,16 +35,12 @@ class UrlFolder(LooseFiles):
     def __init__(self, url: str, retry_seconds: float) -> None:
         shown = text.without_secrets(url).removesuffix("?...").rstrip("/") + "/"
         super().__init__(os.fsencode(shown), retry_seconds)
-        self._url = url
-        self._connection: tuple[Any, str] | None = None
+        self._url, self._files = url, Files(url, retry_seconds)
         self._refusal: str | None = None
         """What the server said of a name that may or may not be there."""
         self._is_http = url.startswith("http")
         self._odd_folders: dict[bytes, list[bytes]] = {}
         """How the listed keys spell a folder, where that is like `cat//` or `./cat/`."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_connection": None}
 
     def path(self, name: bytes) -> bytes:
         return self._prefix + _tidy(name)
@@ -59,7 +55,7 @@ class UrlFolder(LooseFiles):
             if error.errno in (errno.ENOENT, errno.EPERM):
                 return False
             shown = text.show(self.path(name))
-            raise ConvertError(f"cannot reach {shown}: {error.strerror}.") from None
+            raise StorageError(f"cannot reach {shown}: {error.strerror}.") from None
 
     def check(self, entries: Entries) -> None:
         if self._find_one(entries):
@@ -93,14 +89,8 @@ class UrlFolder(LooseFiles):
                 )
 
     def _keys(self) -> Iterator[bytes]:
-        system, folder = self._locate(self._prefix)
-        try:
-            with as_os_errors(self._url):
-                found = system.find(folder)
-        except OSError as error:
-            raise ConvertError(
-                f"cannot list {text.show(self._prefix)}: {error.strerror}."
-            ) from None
+        folder = self._files.path("")
+        found = self._files.if_there("", self._files.system.find, folder) or ()
         markers = (path[len(folder) :] for path in found if path.endswith("/"))
         self.folders = set(map(self._as_name, markers))
         keys = (path[len(folder) :] for path in found if not path.endswith("/"))
@@ -113,12 +103,10 @@ class UrlFolder(LooseFiles):
         """There are none if the folder above ROOT may not be listed."""
         if self._is_http or folder_of(self._prefix[:-1]).endswith(b"://"):
             return []
-        system, own = self._locate(self._prefix)
-        folder = own[: own.rfind("/", 0, -1) + 1] + os.fsdecode(path)
-        with contextlib.suppress(OSError), as_os_errors(self._url):
-            found = (one["name"] for one in system.ls(folder, detail=True) if one["type"] != "file")
-            inner = (name[len(folder) :].strip("/") for name in found if name.startswith(folder))
-            return [self._as_name(name) for name in inner if name]
+        own = self._files.path("")
+        with contextlib.suppress(AccessError):
+            found = self._files.listing(own[: own.rfind("/", 0, -1) + 1] + os.fsdecode(path))
+            return [self._as_name(name) for name, listed in found if not listed]
         return []
 
     def _first_spelling(self, name: bytes, use: Callable[[bytes], T]) -> T:
@@ -159,12 +147,8 @@ class UrlFolder(LooseFiles):
         return data
 
     def _locate(self, path: bytes) -> tuple[Any, str]:
-        self._connection = self._connection or connect(self._url)
-        system, folder = self._connection
-        # Over HTTP the path is the whole URL, whose query must stay at its end.
-        folder, mark, query = folder.partition("?") if "://" in folder else (folder, "", "")
         try:
-            return system, f"{folder.rstrip('/')}/{path[len(self._prefix) :].decode()}{mark}{query}"
+            return self._files.system, self._files.path(path[len(self._prefix) :].decode())
         except UnicodeDecodeError:
             raise OSError(errno.ENOENT, MISSING) from None  # Objects have UTF-8 names.
 

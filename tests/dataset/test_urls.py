@@ -23,7 +23,8 @@ import convert
 from convert import ConvertError, Job
 from convert.catalog import FORMATS
 from convert.storage.pinned import first_bytes
-from convert.storage.remote_path import RemotePath, retrying_for
+from convert.storage.remote_path import RemotePath
+from convert.storage.retry import retrying_for
 
 
 def made(folder, to, count=12, **options):

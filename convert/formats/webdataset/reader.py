@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 from convert import text
 from convert.entries import IMAGE_SUFFIX
-from convert.errors import BadImageError, ConvertError, DamageError
+from convert.errors import BadImageError, ConvertError, DamageError, ignoring_damage
 from convert.fields import Schema, is_mask_title
 from convert.formats.base import Reader
 from convert.formats.record import Image, Labels
 from convert.formats.webdataset.codecs import CODECS, member_name
 from convert.storage.links import Links
 from convert.storage.pinned import pin
+from convert.storage.retry import patience
 from convert.storage.stream import RetryingFile
 from convert.storage.walk import walk_archive
 
@@ -33,7 +34,6 @@ _LABELS = (b"cls", b"json", b"txt")
 _ABSENT, _BROKEN_LINK = -1, -2  # In place of an offset.
 _PROBED, _PROBED_IF_COMPRESSED = 1000, 60
 _HEAD_BYTES = 512
-_RETRY_SECONDS = 10
 
 
 class Member(NamedTuple):
@@ -50,7 +50,7 @@ class Member(NamedTuple):
 
 def samples(path: Path) -> Iterator[list[Member]]:
     """Raises ConvertError for a shard that is cut short or damaged."""
-    with RetryingFile(os.fspath(path), _RETRY_SECONDS) as file:
+    with RetryingFile(os.fspath(path), patience.get()) as file:
         files = _files(file)
     found: list[dict[bytes, Member]] = []
     latest: dict[bytes, dict[bytes, Member]] = {}
@@ -145,7 +145,7 @@ def _main_image(sample: list[Member], wanted: bytes = b"") -> tuple[Member | Non
 def is_shard(path: Path) -> bool:
     """A tar of class folders may also have notes beside its images, but no .cls."""
     names, is_plain, has_label = [], True, False
-    with contextlib.suppress(ConvertError), RetryingFile(os.fspath(path), _RETRY_SECONDS) as file:
+    with ignoring_damage(), RetryingFile(os.fspath(path), patience.get()) as file:
         for member in islice(walk_archive(file, skim=True), _PROBED):
             if not _is_hidden(member.name):
                 names.append(member.name)
