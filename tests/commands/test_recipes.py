@@ -155,7 +155,7 @@ def test_imagenet(tmp_path, packed):
 def test_imagenet_with_its_development_kit_or_sorted_folders(tmp_path):
     splits = imagenet(tmp_path, False)
     meta = put(tmp_path / GROUND_TRUTH, "3\n1\n2\n").with_name("meta.mat")
-    subprocess.run([peer("caffe") / "python", "-c", SAVE_META, meta], check=True)
+    subprocess.run([peer("turi") / "python", "-c", SAVE_META, meta], check=True)
     assert listed(tmp_path, "imagenet") == splits
     whole = meta.read_bytes()
     for cut in range(0, len(whole) - 20, 7):
