@@ -2,10 +2,10 @@
 
 import contextlib
 import errno
+import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,9 +109,10 @@ class Prefix(Files):
             return self.write(name, source.read_bytes(), metadata, **only_if)
 
         def send(span: range, **request: Any) -> Any:
-            with open(source, "rb") as file:
-                content = os.pread(file.fileno(), len(span), span.start)
-            return self._call("write", name, "upload_part", Body=content, **request)
+            with open(source, "rb") as file:  # aiohttp would copy bytes that have a second owner.
+                body = io.BytesIO(os.pread(file.fileno(), len(span), span.start))
+            request |= {"Body": body, "ContentLength": len(span)}
+            return self._call("write", name, "upload_part", **request)
 
         self._in_parts(name, _spans(size, _UPLOADED_PART), send, metadata, **only_if)
         if (found := self.head(name)) is None:
@@ -190,7 +191,12 @@ class Prefix(Files):
         client = self.system
         if method in _SLOW_METHODS:
             client = url.connect(self.url, read_timeout=_SLOW_SECONDS)[0]
-        send = partial(client.call_s3, method, Bucket=self._bucket, **request)
+
+        def send() -> Any:
+            if isinstance(body := request.get("Body"), io.BytesIO):
+                body.seek(0)
+            return client.call_s3(method, Bucket=self._bucket, **request)
+
         fence = self._fence if method in _FENCED_METHODS else None
         return self._request(verb, name, send, fence, conditional="IfMatch" in request)
 

@@ -14,7 +14,8 @@ MISSING = "No such file"
 _REASONS = {errno.ENOENT: MISSING, errno.EISDIR: "it is a folder, not a file"}
 _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
-_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "SlowDown")
+_GARBLED_CODES = ("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")
 _clients: dict[int, Any] = {}
 """None is ever freed, since a fork that frees its parent's would close their shared sockets."""
 
@@ -49,6 +50,8 @@ def connect(url: str, **settings: Any) -> tuple[Any, str]:
         system, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise ConvertError(f"cannot open {text.show(url)}: {cause(error, url)}.") from None
+    if is_s3:
+        system.retries = 1  # Each try is ours, so that a write is fenced and its body rewound.
     return _clients.setdefault(id(system), system), path
 
 
@@ -71,7 +74,7 @@ def error_number(error: BaseException) -> int:
     """What any client's error means. EIO may pass. EPERM is a web server's refusal, which it may
     also give for a name that is not there."""
     status, code = status_and_code(error)
-    if status in (408, 429) or code in _TRANSIENT_CODES:
+    if status in (408, 429) or code in _TRANSIENT_CODES + _GARBLED_CODES:
         return errno.EIO
     if isinstance(error, IsADirectoryError):
         return errno.EISDIR

@@ -339,7 +339,21 @@ def test_of_runs_that_start_together_one_gets_the_lock(s3, job):
     winner.release()
 
 
-def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
+def test_no_try_at_a_write_passes_the_fence(s3, job):
+    tries = []
+
+    def fence():
+        if tries:
+            raise ConvertError("taken over")
+
+    s3.fault = lambda verb, path: tries.append(verb) or (503, "SlowDown")
+    with pytest.raises(ConvertError, match="taken over"):
+        storage.Prefix(job.out, 5, fence).write("a", b"content")
+    assert tries == ["PUT"]
+
+
+@pytest.mark.parametrize("fault", [LOST, (503, "SlowDown"), (400, "XAmzContentSHA256Mismatch")])
+def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch, fault):
     (file := tmp_path / "large").write_bytes(content := random.Random(0).randbytes(11 << 20))
     monkeypatch.setattr(storage, "_UPLOADED_PART", 5 << 20)
     place, key = storage.Prefix(job.out, 5), job.out.removeprefix(f"s3://{BUCKET}/") + "/a"
@@ -348,7 +362,7 @@ def test_large_objects_go_in_parts(s3, job, tmp_path, monkeypatch):
 
     def second_part_fails_once(verb, path):
         sent.extend(re.findall(r"partNumber=(\d)", path))
-        return DOWN if "partNumber=2" in path and sent.count("2") == 1 else None
+        return fault if "partNumber=2" in path and sent.count("2") == 1 else None
 
     s3.fault = second_part_fails_once
     etag = place.upload("a", file, {"run": "1"}, replace=False)
@@ -377,7 +391,6 @@ def test_a_slow_copy_is_waited_for_longer_than_other_requests(s3, job, monkeypat
 
     storage.Prefix(job.out, 5).write("a", b"content")
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 0.2)
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     s3fs.S3FileSystem.clear_instance_cache()
     s3.fault, place = lambda verb, path: time.sleep(0.5), storage.Prefix(job.out, 0)
     place.copy("b", place, 7, "a")
