@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 _PASSED = os.environ.get("CONVERT_TESTS_PASSED", "")
 _LIBC = ctypes.CDLL(None)
-_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy|lease")
+_IDLE = re.compile("MainThread|Dummy|fsspecIO|asyncio_|proxy|lease|buckets")
 
 
 def _memory_folder():
@@ -125,8 +125,8 @@ def seaweedfs():
 
 @pytest.fixture(autouse=True, scope="session")
 def workers_are_forked():
-    """As for a plain script. The idle threads of xdist, libraries, a lease and the S3 proxy would
-    have each run spawn its workers, at ten times the cost. A test's own threads still do that."""
+    """As for a plain script. The idle threads of xdist, libraries, a lease, a sweep and the S3
+    proxy would have each run spawn its workers, at ten times the cost. A test's own still do."""
 
     def is_alone():
         return all(map(_IDLE.match, (thread.name for thread in threading.enumerate())))

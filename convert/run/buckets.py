@@ -76,7 +76,7 @@ class Buckets(Locator):
         self._buffered = [0] * len(self._lengths)
         self._synced = list(self._lengths)
         self._flush_at = min(_FLUSH_BYTES, _BUFFER_BYTES // len(self._lengths))
-        self._writer, self._saver = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._writer, self._saver = (ThreadPoolExecutor(1, "buckets") for _ in range(2))
         self._writes: deque[Future[int]] = deque()
         self._queued = 0
         self._saving: Future[None] | None = None
