@@ -288,7 +288,7 @@ class Job:
         SWITCH, "Refuse output that will not fit, unless --nocheck-space.", True
     )
     image_timeout: float = _checks(SECONDS, "Seconds that one image may decode.", 60)
-    retry_seconds: float = _checks(SECONDS, "How long to retry a failing read.", 30)
+    retry_seconds: float = _checks(SECONDS, "How long to retry a failing read or upload.", 30)
 
     workers: int | None = _speed(
         whole(1, MAX_WORKERS), "The most decoding processes. Default: the usable cores."

@@ -111,12 +111,11 @@ class Prefix(Files):
         def send(span: range, **request: Any) -> Any:
             with open(source, "rb") as file:  # aiohttp would copy bytes that have a second owner.
                 body = io.BytesIO(os.pread(file.fileno(), len(span), span.start))
-            request |= {"Body": body, "ContentLength": len(span)}
-            return self._call("write", name, "upload_part", **request)
+            return self._call("write", name, "upload_part", Body=body, **request)
 
         self._in_parts(name, _spans(size, _UPLOADED_PART), send, metadata, **only_if)
-        if (found := self.head(name)) is None:
-            raise DamageError(f"{self.show(name)} is missing just after its upload.")
+        if (found := self.head(name)) is None or found.size != size:
+            raise DamageError(f"{self.show(name)} is missing or incomplete just after its upload.")
         return found.etag
 
     def copy(self, name: str, source: "Prefix", size: int, source_name: str = "") -> None:

@@ -14,7 +14,7 @@ MISSING = "No such file"
 _REASONS = {errno.ENOENT: MISSING, errno.EISDIR: "it is a folder, not a file"}
 _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
-_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "SlowDown")
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict")
 _GARBLED_CODES = ("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")
 _clients: dict[int, Any] = {}
 """None is ever freed, since a fork that frees its parent's would close their shared sockets."""
