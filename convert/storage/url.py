@@ -14,8 +14,13 @@ MISSING = "No such file"
 _REASONS = {errno.ENOENT: MISSING, errno.EISDIR: "it is a folder, not a file"}
 _BLOCK_BYTES = 16 << 20
 _VERSION_KEYS = ("size", "ETag", "LastModified", "Last-Modified", "mtime")
-_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict")
-_GARBLED_CODES = ("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")
+_TRANSIENT_CODES = (
+    "RequestTimeout",
+    "ConditionalRequestConflict",
+    "BadDigest",
+    "IncompleteBody",
+    "XAmzContentSHA256Mismatch",
+)
 _clients: dict[int, Any] = {}
 """None is ever freed, since a fork that frees its parent's would close their shared sockets."""
 
@@ -74,7 +79,7 @@ def error_number(error: BaseException) -> int:
     """What any client's error means. EIO may pass. EPERM is a web server's refusal, which it may
     also give for a name that is not there."""
     status, code = status_and_code(error)
-    if status in (408, 429) or code in _TRANSIENT_CODES + _GARBLED_CODES:
+    if status in (408, 429) or code in _TRANSIENT_CODES:
         return errno.EIO
     if isinstance(error, IsADirectoryError):
         return errno.EISDIR

@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pillow
 from support import TOP, Datum, cli, needs_module, photo, records
+from whole import write
 
 import convert
 from convert import ConvertError, Job
@@ -217,13 +218,6 @@ def test_slips_are_refused(source, monkeypatch, words, message):
     monkeypatch.chdir(source / "both")
     with pytest.raises(ConvertError, match=message):
         run(*words.split())
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
 
 
 def png(image):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from foreign_shards import PNG, write_shard
 from support import make_set, needs_module
+from whole import write
 
 import convert
 from convert import ConvertError, Job
@@ -23,12 +24,6 @@ dataset_info:
   features: [{name: label, dtype: {class_label: {names: [ant, bee]}}}]
 ---
 """
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
 
 
 def one_tar(folder):
