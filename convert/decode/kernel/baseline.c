@@ -4,7 +4,7 @@ enum {
     STEPS_PER_REFILL = 4, /* So many seldom use up its bits. */
     REFILL_BITS = 56,
     REFILLS = 32,       /* Between two entries of the log. */
-    SHARE_BLOCKS = 600, /* What a lane should get at a time, so that all stays in the cache. */
+    SHARE_BLOCKS = 520, /* What a lane should get at a time, so that all stays in the cache. */
     OVERLAP_BITS = 768, /* Most lanes are in step after so many. */
     /* A step passes a block at the most, and an invalid symbol an MCU and a block. */
     FULL = SLOTS - (REFILLS * STEPS_PER_REFILL + 8) * 64,
@@ -98,7 +98,7 @@ INLINE void run(Baseline *b, int first_lane, int refills, const int count, const
     int16_t (*coefficients)[LANE_SLOTS] = b->coefficients + first_lane;
     uint64_t bits[LANES];
     size_t slot[LANES];
-    uint16_t value[LANES];
+    uint64_t value[LANES];
     int stuck = -1;
 #pragma GCC unroll 4
     for (int i = 0; i < count; i++) {
@@ -120,8 +120,8 @@ INLINE void run(Baseline *b, int first_lane, int refills, const int count, const
                     coefficients[i][slot[i] + 1] = DC_MARK;
                 else
                     memcpy(&coefficients[i][slot[i]], &four, sizeof four);
-                value[i] = (uint16_t)((bits[i] >> -length % 64) + step->bias);
-                slot[i] = (slot[i] | step->skip) + step->advance;
+                value[i] = (uint32_t)(bits[i] >> -length % 64) + step->bias;
+                slot[i] = slot_after(step, slot[i]);
                 bits[i] = rest;
                 continue;
             }

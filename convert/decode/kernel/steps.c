@@ -47,8 +47,8 @@ static void fill(const Table *t, Head head)
             int advance = ends ? (t->dc ? 64 : 0) : head.advance + (*symbol >> 4) + 1;
             for (int sign = 0; sign <= (size > 0); sign++) {
                 int lowest = sign << size >> 1;
-                int bias = mark + extended(lowest, size) - (start + lowest);
-                Step step = {{(uint16_t)total, (uint16_t)bias, ends ? 63 : 0, (uint16_t)advance}};
+                int bias = (uint16_t)(mark + extended(lowest, size)) - (start + lowest);
+                Step step = {{(uint8_t)total, ends ? 63 : 0, (uint16_t)advance, (uint32_t)bias}};
                 repeat(t->steps + ((size_t)(start + lowest) << t->bits >> total),
                        1 << (t->bits - known), step, head.prefix);
             }

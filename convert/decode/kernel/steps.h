@@ -9,7 +9,7 @@
 
 enum {
     FIRST_SLOT = 63,
-    SLOTS = 1152 * 64,
+    SLOTS = 1024 * 64,
     /* Added to each DC difference. After a run past a block's end, the next block lacks it, so the
      * steps need not check for that. */
     DC_MARK = 0x4000,
@@ -26,10 +26,10 @@ enum {
  * prefix lies apart, as the next step does not wait for it, and a check does not need it. */
 typedef union {
     struct {
-        uint16_t length; /* Of all its codes and values. 63 if the table does not have the code. */
-        uint16_t bias;   /* Added to all those bits, it gives the last value. */
-        uint16_t skip;   /* To OR into the slot: 63 for the end of a block. */
+        uint8_t length; /* Of all its codes and values. 63 if the table does not have the code. */
+        uint8_t skip;   /* To OR into the slot: 63 for the end of a block. */
         uint16_t advance;
+        uint32_t bias; /* Added to all those bits, it gives the last value. */
     };
     uint64_t prefix; /* ALL_STEPS further on: the three slots after the current one, above zeros. */
 } Step;
@@ -54,6 +54,14 @@ INLINE const Step *step_for(const Steps *steps, size_t slot, uint64_t bits)
     const Step *first = steps->all + table;
     __asm__("" : "+r"(first)); /* Or the compiler adds the table last, which takes longer. */
     return first + (bits >> table % 64);
+}
+
+/* (slot | skip) + advance. A compiler would take twice the instructions, and another register. */
+INLINE size_t slot_after(const Step *step, size_t slot)
+{
+    _Static_assert(SLOTS <= 1 << 16, "the sum has 16 bits");
+    __asm__("orb %1, %b0; addw %2, %w0" : "+&r"(slot) : "m"(step->skip), "m"(step->advance) : "cc");
+    return slot;
 }
 
 INLINE const Codes *codes_for(const Steps *steps, size_t slot)
