@@ -278,6 +278,10 @@ def test_a_large_photo_is_never_held_whole(tmp_path):
         ([(0, (0, 1000), END_OF_BLOCK)], 255, False, True),
         ([(0, *[(0, 1000)] * 63)], 8, False, True),
         ([(2000, END_OF_BLOCK)] * 40, 1, False, True),
+        ([(2044, END_OF_BLOCK)], 2, True, True),
+        ([(2046, END_OF_BLOCK)], 2, False, True),
+        ([(-1366, END_OF_BLOCK)], 3, True, True),
+        ([(-1367, END_OF_BLOCK)], 3, False, True),
     ],
     ids=[
         "a full block",
@@ -289,6 +293,10 @@ def test_a_large_photo_is_never_held_whole(tmp_path):
         "a product past 16 bits",
         "sums past 16 bits",
         "a DC value that grows without end",
+        "a sample of 511",
+        "a sample of 512",
+        "a sample of -512",
+        "a sample of -513",
     ],
 )
 def test_the_edges_of_what_is_plainly_valid(blocks, step, decodes, passes_the_check):

@@ -3,14 +3,16 @@
 #include "blocks.h"
 #include "huffman.h"
 
-enum { LARGEST_TERM = 16383, LARGEST_SAMPLE = 510 };
+enum { LARGEST_TERM = 16383 };
+/* Samples are raised by this, so that a valid one has no bit above the lowest ten. */
+enum { RAISE = 512, MIDDLE_GRAY = 128 };
 
-/* The places in zigzag order from which the first pass takes its terms. For the left four columns
- * and then the right, it interleaves rows 0 and 4, 2 and 6, 1 and 3, and 5 and 7. */
+/* The places in zigzag order from which the first pass takes its terms. For the columns 0, 2, 1 and
+ * 3, and then 4, 6, 5 and 7, it interleaves rows 0 and 4, 2 and 6, 1 and 3, and 5 and 7. */
 static const uint8_t TERMS[64] = {
-    0,  10, 1,  19, 5,  23, 6,  32, 3,  21, 8,  34, 12, 37, 17, 47, 2,  9,  4,  11, 7,  18,
-    13, 24, 20, 35, 22, 36, 33, 48, 38, 49, 14, 39, 15, 45, 27, 52, 28, 54, 25, 50, 30, 56,
-    41, 59, 43, 61, 16, 31, 26, 40, 29, 44, 42, 53, 46, 57, 51, 58, 55, 62, 60, 63,
+    0,  10, 5,  23, 1,  19, 6,  32, 3,  21, 12, 37, 8,  34, 17, 47, 2,  9,  7,  18, 4,  11,
+    13, 24, 20, 35, 33, 48, 22, 36, 38, 49, 14, 39, 27, 52, 15, 45, 28, 54, 25, 50, 41, 59,
+    30, 56, 43, 61, 16, 31, 29, 44, 26, 40, 42, 53, 46, 57, 55, 62, 51, 58, 60, 63,
 };
 
 void set_quantization(Quantization *q, const uint16_t *steps)
@@ -64,45 +66,55 @@ INLINE Vector load_terms(Blocks blocks, int first, const Quantization *q, bool c
     return excess;
 }
 
+/* Each pass takes its terms in the pairs that cost the fewest shuffles. Down the columns, the even
+ * ones are 0 with 4 and 2 with 6. Along the rows, they are 0 with 2 and 4 with 6. */
+typedef enum { DOWN, ALONG } Pass;
+
+INLINE Vector even_part(Pass pass, const Vector *in, Vector start, int16_t of0, int16_t of2,
+                        int16_t of4, int16_t of6)
+{
+    if (pass == ALONG)
+        return add_products(add_products(start, in[0], factors(of0, of2)), in[1],
+                            factors(of4, of6));
+    /* Written so that two samples share each product. */
+    start = add_products(start, in[0], factors(of0, of4));
+    return of2 > 0 ? V(add_epi32)(start, V(madd_epi16)(in[1], factors(of2, of6)))
+                   : V(sub_epi32)(start, V(madd_epi16)(in[1], factors(-of2, -of6)));
+}
+
 INLINE Vector odd_part(const Vector *in, int16_t of1, int16_t of3, int16_t of5, int16_t of7)
 {
     return add_products(V(madd_epi16)(in[2], factors(of1, of3)), in[3], factors(of5, of7));
 }
 
-/* From eight terms, in the pairs of TERMS, to `side` samples. A reduced transform ignores some
- * terms, and keeps one or two more bits.
+/* From eight terms to `side` samples. The first pass keeps two bits of fraction, and the second
+ * also divides by eight. A reduced transform ignores some terms, and has one or two more bits.
  *
  * The transform of Loeffler, Ligtenberg and Moschytz with 13-bit constants rounds only at its end,
  * so its steps can be multiplied out. These weights are those products, which is why some differ
  * by one from the cosines that they stand for. */
-INLINE void transform_fours(const Vector *in, int side, unsigned char shift, Vector *out)
+INLINE void transform_fours(Pass pass, const Vector *in, int side, Vector *out)
 {
-    shift = (unsigned char)(shift + 4 / side);
-    const Vector round = V(set1_epi32)(1 << (shift - 1));
+    const unsigned char shift = (unsigned char)((pass == DOWN ? 11 : 18) + 4 / side);
+    const Vector start = V(set1_epi32)((pass == DOWN ? 0 : RAISE << shift) + (1 << (shift - 1)));
     Vector even[4], odd[4];
     if (side == 8) {
-        Vector sum = add_products(round, in[0], factors(8192, 8192));
-        Vector difference = add_products(round, in[0], factors(8192, -8192));
-        Vector outer = V(madd_epi16)(in[1], factors(10703, 4433));
-        Vector inner = V(madd_epi16)(in[1], factors(4433, -10704));
-        even[0] = V(add_epi32)(sum, outer);
-        even[1] = V(add_epi32)(difference, inner);
-        even[2] = V(sub_epi32)(difference, inner);
-        even[3] = V(sub_epi32)(sum, outer);
+        even[0] = even_part(pass, in, start, 8192, 10703, 8192, 4433);
+        even[1] = even_part(pass, in, start, 8192, 4433, -8192, -10704);
+        even[2] = even_part(pass, in, start, 8192, -4433, -8192, 10704);
+        even[3] = even_part(pass, in, start, 8192, -10703, 8192, -4433);
         odd[0] = odd_part(in, 11363, 9633, 6437, 2260);
         odd[1] = odd_part(in, 9633, -2259, -11362, -6436);
         odd[2] = odd_part(in, 6437, -11362, 2261, 9633);
         odd[3] = odd_part(in, 2260, -6436, 9633, -11363);
     } else if (side == 4) {
-        Vector dc = add_products(round, in[0], factors(16384, 0));
-        Vector rest = V(madd_epi16)(in[1], factors(15137, -6270));
-        even[0] = V(add_epi32)(dc, rest);
-        even[1] = V(sub_epi32)(dc, rest);
+        even[0] = even_part(pass, in, start, 16384, 15137, 0, -6270);
+        even[1] = even_part(pass, in, start, 16384, -15137, 0, 6270);
         odd[0] = odd_part(in, 20995, 7373, -4926, -4176);
         odd[1] = odd_part(in, 8697, -17799, 11893, -1730);
     } else {
         Vector half_dc = V(madd_epi16)(in[0], factors(16384, 0));
-        even[0] = V(add_epi32)(V(add_epi32)(half_dc, half_dc), round);
+        even[0] = V(add_epi32)(V(add_epi32)(half_dc, half_dc), start);
         odd[0] = odd_part(in, 29692, -10426, 6967, -5906);
     }
     for (int i = 0; i < side / 2; i++) {
@@ -111,48 +123,48 @@ INLINE void transform_fours(const Vector *in, int side, unsigned char shift, Vec
     }
 }
 
-/* The first pass keeps two bits of fraction, and the second also divides by eight. */
-enum { FIRST_SHIFT = 11, SECOND_SHIFT = 18 };
-
-/* Down the columns, to `side` rows. Each has its columns in the pairs that the second pass takes.
- */
+/* To `side` rows. Each two share two vectors: one has their left halves, and one their right. */
 INLINE void first_pass(const Vector *terms, int side, Vector *rows)
 {
-    const __m128i pairs = _mm_setr_epi8(0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    Vector left[8], right[8];
-    transform_fours(terms, side, FIRST_SHIFT, left);
-    transform_fours(terms + 4, side, FIRST_SHIFT, right);
-    for (int i = 0; i < side; i++)
-        rows[i] = V(shuffle_epi8)(V(packs_epi32)(left[i], right[i]), in_each_lane(pairs));
+    for (int half = 0; half < 2; half++) {
+        Vector own[8];
+        transform_fours(DOWN, terms + 4 * half, side, own);
+        for (int y = 0; y < side; y += 2)
+            rows[y + half] = V(packs_epi32)(own[y], own[y + 1]);
+    }
 }
 
-/* Along four rows, to `side` samples each. Each vector that it gives is two columns. */
-INLINE void second_pass(Vector *rows, int side, Vector *twos)
+/* Along four rows, to `side` raised samples each. Each vector that it gives is two columns. Returns
+ * their excess. */
+INLINE Vector second_pass(const Vector *rows, int side, Vector *twos)
 {
-    Vector columns[8];
-    transpose_fours(rows);
-    transform_fours(rows, side, SECOND_SHIFT, columns);
+    const Vector terms[4] = {even_ints(rows[0], rows[2]), even_ints(rows[1], rows[3]),
+                             odd_ints(rows[0], rows[2]), odd_ints(rows[1], rows[3])};
+    Vector columns[8], all = zeros();
+    transform_fours(ALONG, terms, side, columns);
     for (int i = 0; i < side / 2; i++)
-        twos[i] = V(packs_epi32)(columns[2 * i], columns[2 * i + 1]);
+        all |= twos[i] = V(packs_epi32)(columns[2 * i], columns[2 * i + 1]);
+    return all & V(set1_epi16)(-2 * RAISE);
 }
 
 /* Four columns of four rows, clamped to bytes and row by row. */
 INLINE Vector to_bytes(Vector left, Vector right)
 {
     const __m128i by_rows = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return V(shuffle_epi8)(V(packs_epi16)(left, right), in_each_lane(by_rows)) ^ V(set1_epi8)(-128);
+    const Vector black = V(set1_epi16)(RAISE - MIDDLE_GRAY);
+    Vector bytes = V(packus_epi16)(V(sub_epi16)(left, black), V(sub_epi16)(right, black));
+    return V(shuffle_epi8)(bytes, in_each_lane(by_rows));
 }
 
-/* Four rows of 8 samples. Returns their excess. The transform is orthogonal, so samples within
- * their limit prove that no number before them was past LARGEST_TERM. */
-INLINE Vector finish_rows(Vector *rows, uint8_t *to, ptrdiff_t stride)
+/* Four rows of 8 samples. Returns their excess. The transform is orthogonal, so valid samples prove
+ * that no number before them, and no sum of two, was past 16 bits. */
+INLINE Vector finish_rows(const Vector *rows, uint8_t *to, ptrdiff_t stride)
 {
-    Vector twos[4];
-    second_pass(rows, 8, twos);
+    Vector twos[4], excess = second_pass(rows, 8, twos);
     Vector left = to_bytes(twos[0], twos[1]), right = to_bytes(twos[2], twos[3]);
     store_halves(to, to + stride, two_in_order(V(unpacklo_epi32)(left, right)));
     store_halves(to + 2 * stride, to + 3 * stride, two_in_order(V(unpackhi_epi32)(left, right)));
-    return excess_among(twos, 4, V(set1_epi16)(LARGEST_SAMPLE));
+    return excess;
 }
 
 /* The same for 4x4 or 2x2. Two rows are taken twice, to fill the vectors. */
@@ -161,13 +173,13 @@ INLINE Vector finish_reduced(Vector *rows, int side, uint8_t *to, ptrdiff_t stri
     Vector twos[2], excess = excess_among(rows, side, V(set1_epi16)(LARGEST_TERM));
     for (int y = side; y < 4; y++)
         rows[y] = rows[y - side];
-    second_pass(rows, side, twos);
+    excess |= second_pass(rows, side, twos);
     uint8_t bytes[4][VECTOR_LANES][4];
     store(bytes, four_in_order(to_bytes(twos[0], twos[side / 2 - 1])));
     for (int y = 0; y < side; y++)
         for (int block = 0; block < VECTOR_LANES; block++)
             memcpy(to + y * stride + block * side, bytes[y][block], (size_t)side);
-    return excess | excess_among(twos, side / 2, V(set1_epi16)(LARGEST_SAMPLE));
+    return excess;
 }
 
 /* `side` is a constant in each copy. */
@@ -196,8 +208,8 @@ static bool take_means(Blocks blocks, const Quantization *q, uint8_t *to)
     for (int n = 0; n < blocks.count; n++) {
         int16_t *block = block_at(blocks, (unsigned)n);
         int sample = (*block * (uint16_t)q->step[0] + 4) >> 3;
-        valid &= abs(sample) <= LARGEST_SAMPLE;
-        to[n] = (uint8_t)least(most(sample + 128, 0), 255);
+        valid &= sample >= -RAISE && sample < RAISE;
+        to[n] = (uint8_t)least(most(sample + MIDDLE_GRAY, 0), 255);
         set_zero(block);
     }
     return valid;

@@ -10,6 +10,7 @@
 #ifdef __AVX512VBMI__
 
 typedef __m512i Vector;
+typedef __m512 Floats;
 #define V(operation) _mm512_##operation
 
 /* One load and one shuffle give the samples of WINDOW results of a filter, as long as two results
@@ -71,6 +72,7 @@ INLINE Vector with_sign(Vector v, Vector of)
 #else
 
 typedef __m256i Vector;
+typedef __m256 Floats;
 #define V(operation) _mm256_##operation
 
 enum { WINDOW = 4, MOST_SPAN = 9 };
@@ -116,6 +118,17 @@ INLINE Vector zeros(void) { return V(set1_epi32)(0); }
 INLINE Vector factors(int16_t first, int16_t second)
 {
     return V(set1_epi32)((int)((uint32_t)(uint16_t)second << 16 | (uint16_t)first));
+}
+
+/* Every other 32-bit number: in each lane two of `a`, and then two of `b`. */
+INLINE Vector even_ints(Vector a, Vector b)
+{
+    return (Vector)V(shuffle_ps)((Floats)a, (Floats)b, 0x88);
+}
+
+INLINE Vector odd_ints(Vector a, Vector b)
+{
+    return (Vector)V(shuffle_ps)((Floats)a, (Floats)b, 0xDD);
 }
 
 /* The sum of each two numbers: in each lane four of `a`, and then four of `b`. */
