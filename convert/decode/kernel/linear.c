@@ -77,7 +77,7 @@ Linear *linear_create(Arena *arena, Output *output, Rows *input)
     set_taps(l->lines, m.y, m.is_transposed);
     set_groups(groups, l->along, m.x, padded);
     bool has_memory = rows_create(arena, input, m.x.length, m.is_transposed ? 2 : 1, m.planes) &&
-                      rows_create(arena, &l->packed, 2 * padded, 2, 1) &&
+                      rows_create(arena, &l->packed, 2 * padded, 2, m.planes) &&
                       rows_create(arena, &l->narrowed, 2 * padded, 2, m.planes);
     return has_memory ? l : NULL;
 }
@@ -97,7 +97,7 @@ static const uint8_t *samples_of(const Linear *l, int y, int plane)
     if (!is_sparse(x.length, x.count))
         return row;
     const Tap *taps = l->along;
-    uint8_t *packed = row_of(&l->packed, y, 0);
+    uint8_t *packed = row_of(&l->packed, y, plane);
     for (ptrdiff_t i = 0; i < x.count; i++)
         memcpy(packed + 2 * i, row + taps[i].at[0], 2);
     return packed;
@@ -121,13 +121,25 @@ INLINE Vector rounded(Vector sums)
     return V(srai_epi16)(V(add_epi16)(sums, V(set1_epi16)(2)), 2);
 }
 
-static void narrow(const Group *group, const uint8_t *row, int count, int16_t *out)
+/* All planes in one loop, as most of the loads are a group's own. The results stay in the order
+ * that packing leaves, until two rows are blended. */
+INLINE void narrow(const Linear *l, int y, const int planes)
 {
-    for (int x = 0; x < count; x += SHORTS, group += 2) {
-        Vector both =
-            V(packs_epi32)(blend_across(pairs_of(group, row), load(group[0].weights)),
-                           blend_across(pairs_of(group + 1, row), load(group[1].weights)));
-        store(out + x, two_in_order(both));
+    const uint8_t *rows[3];
+    int16_t *out[3];
+    for (int c = 0; c < planes; c++) {
+        rows[c] = samples_of(l, y, c);
+        out[c] = (int16_t *)row_of(&l->narrowed, y, c);
+    }
+    const Group *group = l->groups;
+    for (int x = 0, count = l->output->m.x.count; x < count; x += SHORTS, group += 2) {
+        Vector both[3];
+        for (int c = 0; c < planes; c++)
+            both[c] =
+                V(packs_epi32)(blend_across(pairs_of(group, rows[c]), load(group[0].weights)),
+                               blend_across(pairs_of(group + 1, rows[c]), load(group[1].weights)));
+        for (int c = 0; c < planes; c++)
+            store(out[c] + x, both[c]);
     }
 }
 
@@ -144,7 +156,7 @@ static void blend_rows(const Linear *l, const Tap *line, int plane, uint8_t *out
                 rounded(V(add_epi16)(V(mulhi_epi16)(load(first + x + SHORTS * n), of_first),
                                      V(mulhi_epi16)(load(second + x + SHORTS * n), of_second)));
         Vector bytes = V(packus_epi16)(halves[0], halves[1]);
-        store(out + x, two_in_order(bytes));
+        store(out + x, four_in_order(bytes));
     }
 }
 
@@ -172,8 +184,10 @@ static void blend_on_its_side(const Linear *l, const Tap *line, int plane, uint8
 void linear_take(Linear *l, int y)
 {
     Output *o = l->output;
-    for (int c = 0; !o->m.is_transposed && c < o->m.planes; c++)
-        narrow(l->groups, samples_of(l, y, c), o->m.x.count, (int16_t *)row_of(&l->narrowed, y, c));
+    if (!o->m.is_transposed && o->m.planes == 3)
+        narrow(l, y, 3);
+    else if (!o->m.is_transposed)
+        narrow(l, y, 1);
     while (o->lines_done < o->m.y.count && l->lines[o->lines_done].at[1] <= y) {
         for (int c = 0; c < o->m.planes; c++)
             (o->m.is_transposed ? blend_on_its_side : blend_rows)(l, &l->lines[o->lines_done], c,

@@ -13,9 +13,11 @@ typedef struct {
     int count;
 } Rows;
 
-/* False if memory runs out. */
+/* At least `count` rows: a power of two, which saves dividing. False if memory runs out. */
 static inline bool rows_create(Arena *arena, Rows *rows, int length, int count, int planes)
 {
+    while (count & (count - 1))
+        count += count & -count;
     /* An odd number of cache lines, so that the rows of a block do not evict one another. */
     ptrdiff_t stride = (ptrdiff_t)(divide_up(length + ROW_SLACK, CACHE_LINE) | 1) * CACHE_LINE;
     uint8_t *memory = allocate(arena, (size_t)(stride * planes * count));
@@ -25,5 +27,5 @@ static inline bool rows_create(Arena *arena, Rows *rows, int length, int count, 
 
 static inline uint8_t *row_of(const Rows *rows, int y, int plane)
 {
-    return rows->memory + y % rows->count * rows->row_stride + plane * rows->plane_stride;
+    return rows->memory + (y & (rows->count - 1)) * rows->row_stride + plane * rows->plane_stride;
 }
