@@ -9,7 +9,7 @@ enum {
     /* A step passes a block at the most, and an invalid symbol an MCU and a block. */
     FULL = SLOTS - (REFILLS * STEPS_PER_REFILL + 8) * 64,
     RESTART_MARK = 0x2000, /* Added to the first DC difference after a restart marker. */
-    CHUNK_MCUS = 16,
+    CHUNK_MCUS = 32,
 };
 
 /* From DC differences to the strips. */

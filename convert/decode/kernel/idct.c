@@ -46,10 +46,9 @@ INLINE void set_zero(int16_t *block)
         store(block + i, zeros());
 }
 
-/* Dequantizes the blocks from `first` on, and zeroes them. Returns the excess of the products, if
- * it `checks`. */
-INLINE Vector load_terms(Blocks blocks, int first, const Quantization *q, bool checks,
-                         Vector *terms)
+/* Dequantizes the blocks from `first` on, and zeroes them. Returns the excess of the products,
+ * unless the samples will show that. */
+INLINE Vector load_terms(Blocks blocks, int first, const Quantization *q, int side, Vector *terms)
 {
     int16_t *own[VECTOR_LANES];
     for (int n = 0; n < VECTOR_LANES; n++)
@@ -58,8 +57,8 @@ INLINE Vector load_terms(Blocks blocks, int first, const Quantization *q, bool c
     for (int n = 0; n < VECTOR_LANES; n++)
         set_zero(own[n]);
     Vector excess = zeros();
-    if (checks)
-        for (int i = 0; i < 8; i++)
+    for (int i = 0; i < 8; i++)
+        if (side == 2 ? i % 4 != 1 : side == 4 || q->may_overflow) /* 2x2 ignores rows 2 and 6. */
             excess |= excess_among(terms + i, 1, for_each_block(q->largest + 8 * i));
     for (int i = 0; i < 8; i++)
         terms[i] = V(mullo_epi16)(terms[i], for_each_block(q->step + 8 * i));
@@ -177,8 +176,8 @@ INLINE Vector finish_reduced(Vector *rows, int side, uint8_t *to, ptrdiff_t stri
     uint8_t bytes[4][VECTOR_LANES][4];
     store(bytes, four_in_order(to_bytes(twos[0], twos[side / 2 - 1])));
     for (int y = 0; y < side; y++)
-        for (int block = 0; block < VECTOR_LANES; block++)
-            memcpy(to + y * stride + block * side, bytes[y][block], (size_t)side);
+        for (int block = 0; block < VECTOR_LANES; block++) /* The next one covers any surplus. */
+            memcpy(to + y * stride + block * side, bytes[y][block], 4);
     return excess;
 }
 
@@ -186,11 +185,10 @@ INLINE Vector finish_reduced(Vector *rows, int side, uint8_t *to, ptrdiff_t stri
 INLINE bool transform(Blocks blocks, const Quantization *q, const int side, uint8_t *to,
                       ptrdiff_t stride)
 {
-    const bool checks = side < 8 || q->may_overflow;
     Vector excess = zeros();
     for (int n = 0; n < blocks.count; n += VECTOR_LANES, to += VECTOR_LANES * side) {
         Vector terms[8], rows[8];
-        excess |= load_terms(blocks, n, q, checks, terms);
+        excess |= load_terms(blocks, n, q, side, terms);
         first_pass(terms, side, rows);
         if (side == 8)
             excess |=

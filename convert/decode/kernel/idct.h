@@ -21,7 +21,7 @@ typedef struct {
 } Blocks;
 
 /* Writes `side` rows of `side` samples for each block, and zeroes the blocks. It may write the
- * samples of three more.
+ * samples of four more.
  *
  * False if a number grows so large that libjpeg-turbo's C and SIMD code may overflow differently.
  * No encoder makes such numbers from pixels. */
