@@ -34,7 +34,6 @@ from convert.labels.rules import Rules
 from convert.labels.textfile import TextFile, parse_json
 from convert.names import plain_name
 from convert.storage.locations import open_input
-from convert.storage.retry import patience
 from convert.storage.root import FileRoot
 
 _HUB_SUFFIX = "_file_name"
@@ -55,7 +54,7 @@ def with_fields(entries: Entries, root: FileRoot | None, top: str, rules: Rules)
         ):
             made |= _as_captions(_from_coco(entries, source))
         else:
-            made[name] = partners.find(entries, name, field, source, root, top, rules.retry_seconds)
+            made[name] = partners.find(entries, name, field, source, root, top)
     kept: dict[str, ScalarColumn | Attachment] = {**entries.columns, **entries.attached}
     for title in filter(None, titles.values()):
         kept.pop(title, None)
@@ -163,5 +162,5 @@ def _named_files(entries: Entries, column: ScalarColumn, root: FileRoot, top: st
 def _first(files: Entries, top: str) -> bytes:
     name = files.name(int(files.faults.mask.argmin()) if files.faults else 0)
     with ignoring_damage():  # Its sample will be skipped.
-        return read_documents(top, {name}, patience.get(), as_saved=True)[name]
+        return read_documents(top, {name}, as_saved=True)[name]
     return b""

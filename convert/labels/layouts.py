@@ -45,11 +45,11 @@ def _beside(images: Images, others: list[bytes], ending: str) -> tuple[list[byte
     return sorted(filter(None, found)), 1 - found.count(None) / len(found)
 
 
-def has_yolo_rows(images: Images, others: list[bytes], top: str, retry_seconds: float) -> bool:
+def has_yolo_rows(images: Images, others: list[bytes], top: str) -> bool:
     """Whether the text files beside the images hold boxes."""
     found = _beside(images, others, ".txt")[0]
     some = set(found[:: len(found) // _READ + 1])
-    texts = read_documents(top, some, retry_seconds, as_saved=True).values() if some else []
+    texts = read_documents(top, some, as_saved=True).values() if some else []
     rows = [row for own in texts for row in own.splitlines() if row.strip()]
     return bool(rows) and all(map(_YOLO_ROW.fullmatch, rows))
 

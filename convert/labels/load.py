@@ -38,7 +38,7 @@ _ALSO_TAKES = {
 def read_list(top: str, location: str, root: FileRoot, rules: Rules) -> Entries:
     """`top` is where the root lies."""
     origin = text.show(location)
-    if not (guess := guess_location(location, rules.retry_seconds)):
+    if not (guess := guess_location(location)):
         files = Files(root, top, exact=suffix_of(location) == ".xml")
         with open_input(location) as file:
             return read_entries(file, origin, files, rules)

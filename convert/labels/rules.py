@@ -37,7 +37,6 @@ class Rules:
     """Whether --split divides the images, with no column to group or to split them by."""
     may_skip: bool = False
     """Whether --max-skipped is given."""
-    retry_seconds: float = 30
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Where the captions, the masks and the pairs come from, by their fields' names."""
     has_label: bool = True

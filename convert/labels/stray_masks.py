@@ -27,7 +27,7 @@ _GRAY_OR_PALETTE = re.compile(rb"(?s)\x89PNG.{21}[\0\3]")
 def without_masks(images: dict[bytes, bytearray], top: str, rules: Rules) -> dict[bytes, bytearray]:
     """Stops at them. Only once --masks has chosen a folder are those in other folders ignored."""
     origin = text.show(top)
-    if ending := _ending_beside(images) or _extension_beside(images, top, rules.retry_seconds):
+    if ending := _ending_beside(images) or _extension_beside(images, top):
         shown = text.show(ending)
         _doubt(origin, f"files that end in {shown}", f"add --masks {shown}")
     found = defaultdict[bytes, dict[bytes, bytearray]](dict)
@@ -71,7 +71,7 @@ def _ending_beside(images: Images) -> bytes | None:
     return None
 
 
-def _extension_beside(images: Images, top: str, retry_seconds: float) -> bytes | None:
+def _extension_beside(images: Images, top: str) -> bytes | None:
     """As in 0.jpg and 0.png, if every PNG has its JPEG and the first has one channel."""
     masks = []
     for folder, own in images.items():
@@ -82,7 +82,7 @@ def _extension_beside(images: Images, top: str, retry_seconds: float) -> bytes |
         if any(_stem(name) + b".jpg" not in names for name in pngs):
             return None
         masks.append(folder + min(pngs))
-    first = read_documents(top, {min(masks)}, retry_seconds, as_saved=True)
+    first = read_documents(top, {min(masks)}, as_saved=True)
     return b".png" if any(map(_GRAY_OR_PALETTE.match, first.values())) else None
 
 

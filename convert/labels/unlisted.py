@@ -56,7 +56,7 @@ def read_folders(
     rules.refuse_columns(
         origin, "a folder of images", ["--box-format none"] + ["--keep"] * wants_captions
     )
-    has_rows = layouts.has_yolo_rows(files, others, top, rules.retry_seconds)
+    has_rows = layouts.has_yolo_rows(files, others, top)
     if rules.box_format != "none":
         if has_rows or yolo.has_layout(files, others):
             return finished(yolo.from_root(top, root, None, rules), Guess(Kind.YOLO_SET), rules)

@@ -103,7 +103,7 @@ def resolve(
     options, kind = _Options(job), formats.get(job.to)
     options.choose(**_checked_choices(earlier or {}))
     entries, shares = _with_splits(options, _fitted(options, entries, kind), kind)
-    root = with_attached(root, entries, job.root, job.retry_seconds)
+    root = with_attached(root, entries, job.root)
     _choose_by_source(options, entries, root, draws=bool(job.split))
     _choose_by_format(options, entries, root, kind)
     options.update({name: value for name, value in _PLAIN.items() if options.is_open(name)})

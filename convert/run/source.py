@@ -37,6 +37,7 @@ from convert.paths import is_url
 from convert.plan import listed_splits
 from convert.run import selection
 from convert.storage.locations import open_input, open_root
+from convert.storage.retry import retrying_for
 from convert.storage.root import FileRoot, Root
 from convert.upgrade.sources import older_entries, older_rules
 
@@ -53,6 +54,11 @@ _MAX_FLAGS_SHOWN = 300
 
 def load(job: Job, is_older: bool = False) -> tuple[Entries, Root]:
     """The entries that the job takes. It `is_older` if a release with other defaults began it."""
+    with retrying_for(job.retry_seconds):
+        return _load(job, is_older)
+
+
+def _load(job: Job, is_older: bool) -> tuple[Entries, Root]:
     rules = older_rules(_rules(job), job.to) if is_older else _rules(job)
     if job.list_file is None and is_dataset(job.root):
         return _load_dataset(job, rules, is_older)
@@ -92,7 +98,8 @@ def _whole(job: Job, entries: Entries, root: Root | None, rules: Rules, is_older
 
 def class_names(job: Job) -> tuple[str, ...]:
     """As the source has them by itself, whatever lies beside it."""
-    return _read(job, _rules(job))[0].classes
+    with retrying_for(job.retry_seconds):
+        return _read(job, _rules(job))[0].classes
 
 
 def inputs(job: Job) -> list[str]:
@@ -125,7 +132,6 @@ def _rules(job: Job) -> Rules:
         finds_captions=values["captions"] != "none",
         draws_splits=bool(job.split) and "group_column" not in given,
         may_skip=job.max_skipped is not None,
-        retry_seconds=job.retry_seconds,
     )
 
 
@@ -149,7 +155,7 @@ def _load_dataset(job: Job, rules: Rules, is_older: bool) -> tuple[Entries, Root
 def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
     origin, location = text.show(job.root), os.fsdecode(job.root)
     if job.list_file is not None:
-        root = open_root(job.root, job.retry_seconds)
+        root = open_root(job.root)
         if is_table(job.list_file):
             return read_table(location, job.list_file, root, rules), root
         return read_list(location, os.fsdecode(job.list_file), root, rules), root
@@ -161,7 +167,7 @@ def _read(job: Job, rules: Rules) -> tuple[Entries, Root]:
         return cifar.load_cifar(job.root, rules, job.scratch, on_cluster=job.cluster is not None)
     if is_description(location):
         raise UsageError(f"{origin} describes a YOLO set. Give its folder as ROOT, and it as LIST.")
-    root = open_root(job.root, job.retry_seconds)
+    root = open_root(job.root)
     if os.path.isfile(job.root) and not root.is_archive:
         raise UsageError(
             f"{origin} is a file, and ROOT must be a folder, a tar or a zip. If it is the LIST, "
@@ -216,14 +222,12 @@ def _classes(job: Job) -> Classes | None:
     if own := own_classes(job.classes):
         return own
     origin, location = text.show(job.classes), os.fsdecode(job.classes)
-    if not may_be_folder(location, job.retry_seconds):
+    if not may_be_folder(location):
         with open_input(location) as file:
             return read_classes(file, origin)
     with silenced():  # The classes that this folder would get as ROOT.
         other = replace(job, root=location, list_file=None)
-        names = _read(
-            other, Rules(may_skip=True, finds_fields=False, retry_seconds=job.retry_seconds)
-        )[0].classes
+        names = _read(other, Rules(may_skip=True, finds_fields=False))[0].classes
     if not names:
         raise ConvertError(f"--classes: {origin} has no class folders.")
     return Classes(names, origin)

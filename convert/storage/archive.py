@@ -29,6 +29,7 @@ from convert.storage.links import Links, Target, Tree
 from convert.storage.lookup import Lookup, RootHint
 from convert.storage.members import Member, Span, clean, is_macos_metadata, is_utf8
 from convert.storage.profile import SLOW_READ
+from convert.storage.retry import patience
 from convert.storage.root import (
     Exists,
     FileRoot,
@@ -62,8 +63,8 @@ class Archive(SequentialRoot, FileRoot):
 
     is_archive = True
 
-    def __init__(self, location: str, inside: bytes, retry_seconds: float) -> None:
-        self.location, self.inside, self._retry_seconds = location, inside, retry_seconds
+    def __init__(self, location: str, inside: bytes) -> None:
+        self.location, self.inside, self._retry_seconds = location, inside, patience.get()
         self.is_packed, self._is_read_in_place = not inside, False
         self._first_version: object = None
         """Every pass must find the same archive."""
@@ -73,18 +74,18 @@ class Archive(SequentialRoot, FileRoot):
         """Of the whole archive, once it is listed, and without a last slash."""
 
     @classmethod
-    def find(cls, location: str, retry_seconds: float) -> Self | None:
+    def find(cls, location: str) -> Self | None:
         """The archive that `location` is, or leads into, as `train.tar/data_256` does."""
         if is_url(location):
             if not (match := _IN_URL.fullmatch(location)):
                 return None
             file, inside, query = match.groups(default="")
-            return cls(file + query, clean(os.fsencode(inside)), retry_seconds)
+            return cls(file + query, clean(os.fsencode(inside)))
         path = PurePath(location)
         existing = next((p for p in (path, *path.parents) if os.path.exists(p)), None)
         if existing is None or not is_archive(existing):
             return None
-        return cls(str(existing), clean(os.fsencode(path.relative_to(existing))), retry_seconds)
+        return cls(str(existing), clean(os.fsencode(path.relative_to(existing))))
 
     @property
     def place(self) -> str:

@@ -92,13 +92,13 @@ class WithAttached(Root):
             notes["complete"] = not sweep.stop.is_set()
 
 
-def with_attached(root: Root, entries: Entries, location: PathLike, retry_seconds: float) -> Root:
+def with_attached(root: Root, entries: Entries, location: PathLike) -> Root:
     """Loose files get a root of their own. ROOT's may have listed its files, and would take a
     missing one for lost storage."""
     roots = {} if isinstance(root, LooseFiles) else {"": root}
     for own in entries.attached.values():
         if own.location not in roots:
-            roots[own.location] = open_root(own.location or location, retry_seconds)
+            roots[own.location] = open_root(own.location or location)
     parts = [roots[own.location] for own in entries.attached.values()]
     return WithAttached(root, parts) if parts else root
 

@@ -17,9 +17,9 @@ from convert.storage.stream import RetryingFile
 from convert.storage.url_folder import S3Folder, UrlFolder
 
 
-def open_root(location: PathLike, retry_seconds: float) -> FileRoot:
-    root = os.fsdecode(location)
-    if archive := Archive.find(root, retry_seconds):
+def open_root(location: PathLike) -> FileRoot:
+    root, retry_seconds = os.fsdecode(location), patience.get()
+    if archive := Archive.find(root):
         return archive
     if is_object_storage(root):
         return S3Folder(root, retry_seconds)
@@ -31,7 +31,7 @@ def open_input(location: PathLike) -> Iterator[BinaryIO]:
     """A list or the like: from a path, a URL, or inside an archive, as in lists.tar/val.txt."""
     location = os.fsdecode(location)
     try:
-        archive = None if os.path.exists(location) else Archive.find(location, patience.get())
+        archive = None if os.path.exists(location) else Archive.find(location)
         if archive and archive.inside:
             yield io.BytesIO(archive.content())
         else:

@@ -13,12 +13,11 @@ from convert.system import signals
 T = TypeVar("T")
 _JITTER = random.SystemRandom()  # Or all workers would come back at the same moment.
 patience = ContextVar[float]("patience", default=30)
-"""The seconds for which to retry, where no job says. See `retrying_for`."""
+"""The seconds for which to retry. A root or a file keeps those with which it was opened."""
 
 
 @contextlib.contextmanager
 def retrying_for(seconds: float) -> Iterator[None]:
-    """It also holds for the files that are opened meanwhile."""
     token = patience.set(seconds)
     try:
         yield

@@ -94,11 +94,11 @@ def test_a_class_that_is_a_link_to_nowhere_stops_the_run(tmp_path):
 def test_annotations_may_be_links(tmp_path):
     files = {"in/0.txt": b"0", "in/1.txt": Link("in/0.txt", True), "in/more": Link("../out")}
     (path := tmp_path / "a.tar").write_bytes(tar_of(files | {"out/2.txt": b"2"}))
-    found = dict(Archive.find(f"{path}/in", 0).documents(bool))
+    found = dict(Archive.find(f"{path}/in").documents(bool))
     assert found == {b"0.txt": b"0", b"1.txt": b"0", b"more/2.txt": b"2"}
     path.write_bytes(tar_of(files | {"in/3.txt": Link("gone.txt")}))
     with pytest.raises(ConvertError, match=r"in/3\.txt: it is a link to a file that is missing"):
-        dict(Archive.find(f"{path}/in", 0).documents(lambda name: name.endswith(b".txt")))
+        dict(Archive.find(f"{path}/in").documents(lambda name: name.endswith(b".txt")))
 
 
 def test_any_number_of_links_cost_one_more_pass(tmp_path):

@@ -113,7 +113,7 @@ def test_a_replaced_member_is_skipped_with_that_reason(tmp_path, pack, order, ag
 
 def test_a_list_in_a_tar_is_read_as_it_was_last_added(tmp_path):
     path = saved(tmp_path, tar_of([("L", b"old"), ("L", b"new")]))
-    assert Archive.find(f"{path}/L", 0).content() == b"new"
+    assert Archive.find(f"{path}/L").content() == b"new"
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -169,7 +169,7 @@ def test_names_do_not_follow_the_locale(tmp_path):
         import sys
         from convert.storage.archive import Archive
         for path in sys.argv[1:]:
-            print(sorted(Archive.find(path, 0).documents(bool)))"""
+            print(sorted(Archive.find(path).documents(bool)))"""
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
     said = subprocess.check_output(
         [sys.executable, "-c", script, *paths], env=ascii_only, text=True
@@ -190,7 +190,7 @@ def test_damage_anywhere_is_an_error_or_loses_no_member(tmp_path, kind):
     for _ in range(150):
         damaged = bytearray(sound)
         damaged[chance.randrange(count)] = chance.choice([0, 1, 47, 128, 255])
-        archive = Archive(str(saved(tmp_path, damaged)), b"", 0)
+        archive = Archive(str(saved(tmp_path, damaged)), b"")
         with contextlib.suppress(ConvertError):
             lost = (2 if kind == "windows" else 4) - len(list(archive.walk()))
             assert lost <= (kind in ("zip", "windows"))  # A zip's name may become a folder's.

@@ -13,8 +13,7 @@ from whole import write
 
 import convert
 from convert import ConvertError, Job
-from convert.run.source import load
-from convert.storage.retry import retrying_for
+from convert.run.source import class_names, load
 
 CARD = """---
 configs:
@@ -105,8 +104,7 @@ def store():
 
 def understood(job):
     try:
-        with retrying_for(job.retry_seconds):
-            entries = load(job)[0]
+        entries = load(job)[0]
     except ConvertError as error:
         return str(error)
     columns = entries.label, entries.folds, *entries.others.values()
@@ -142,3 +140,11 @@ def test_an_outage_at_any_request(store, tmp_path, make, expected):
         if store.requests < store.failing:
             break
     assert store.failing > 3
+
+
+@pytest.mark.parametrize("read", [load, class_names])
+def test_a_list_is_tried_again_only_for_as_long_as_the_job_says(store, tmp_path, read):
+    store().pipe_file(listed := f"flaky://{uuid.uuid4().hex}/list.txt", b"a.jpg 0\n")
+    store.requests, store.failing = 0, 1
+    with pytest.raises(ConvertError, match="the store has gone"):
+        read(Job(tmp_path, listed, "out", retry_seconds=1e-9))

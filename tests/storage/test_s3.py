@@ -107,7 +107,7 @@ def test_the_listing_comes_a_page_at_a_time(s3):
     s3.client.pipe(objects, batch_size=16)  # All at once would overflow the proxy's backlog.
     pages = []
     s3.fault = lambda verb, path: DOWN if pages.append(path) or len(pages) == 2 else None
-    names = open_root(f"s3://{BUCKET}/many", 30).names()
+    names = open_root(f"s3://{BUCKET}/many").names()
     assert (next(names), len(pages)) == (b"0000", 1)
     assert list(names) == [b"%04d" % number for number in range(1, 1001)]
     assert len(pages) == 3

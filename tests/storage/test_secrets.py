@@ -16,6 +16,7 @@ from support import as_first_release, cli, make_set, manifest, needs_module
 import convert
 from convert import ConvertError, Job, text
 from convert.storage.locations import open_root
+from convert.storage.retry import retrying_for
 
 FORMS = [
     "http://me:SECRET@{host}/{path}",
@@ -96,7 +97,8 @@ def test_every_place_that_a_url_may_be_given(served, tmp_path, form):
 
 def test_a_failing_web_server_is_not_a_missing_file(served, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    root = open_root(f"http://{served[1]}/images", 0.1)
+    with retrying_for(0.1):
+        root = open_root(f"http://{served[1]}/images")
     assert not root.exists(b"none.jpg")
     with pytest.raises(ConvertError, match=r"cannot reach .*broken\.jpg: 500"):
         root.exists(b"broken.jpg")

@@ -55,9 +55,7 @@ class FileImages(Images):
         self._root, self._entries = self._readable(root, replace(entries, attached={}))
         self._captions = None
         if own := entries.attached.get(CAPTION):
-            self._captions = self._readable(
-                open_root(own.location or path, job.retry_seconds), own.files
-            )
+            self._captions = self._readable(open_root(own.location or path), own.files)
 
     def _readable(self, root: Root, entries: Entries) -> tuple[Root, Entries]:
         """The same files, so that they can be read in any order."""

@@ -32,7 +32,7 @@ def read_file(content: bytes, origin: str, exists: Exists, classes: Classes | No
 
 def read_folder(location: str, names: list[bytes], root: FileRoot, rules: Rules) -> Entries:
     origin, xml = text.show(location), {name for name in names if name[-4:].lower() == b".xml"}
-    documents = read_documents(location, xml, rules.retry_seconds, as_saved=True)
+    documents = read_documents(location, xml, as_saved=True)
     # Likely names are tried in turn, and an inexact finder would accept the first.
     exists = root.finder(exact=True)
     named = ((p, text.child_path(origin, p), documents.pop(p)) for p in sorted(documents))

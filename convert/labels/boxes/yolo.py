@@ -67,7 +67,7 @@ def from_labels(folder: str, names: list[bytes], root: FileRoot, rules: Rules) -
 
     files = {image: label_file(image) for image in _images(root.names(), texts)}
     wanted = {*files.values(), *filter(may_name_classes, names)}
-    documents = read_documents(folder, wanted - {b""}, rules.retry_seconds)
+    documents = read_documents(folder, wanted - {b""})
     description = find_description(documents, folder, above=True)
     doubts = _check_pairs(files, documents, texts.values(), origin)
     return _entries(files, doubts, documents, origin, origin, description, rules.classes)
@@ -85,10 +85,10 @@ def from_root(location: str, root: FileRoot, listed: str | None, rules: Rules) -
         return texts.get(_label_path(own)) or texts.get(own, b"")
 
     wanted = {*map(label_file, images), *filter(may_name_classes, () if listed else names)}
-    documents = read_documents(location, wanted - {b""}, rules.retry_seconds)
+    documents = read_documents(location, wanted - {b""})
     description = description or find_description(documents, location, above=False)
     if description.splits:
-        lists = _split_lists(description, names, location, rules.retry_seconds)
+        lists = _split_lists(description, names, location)
         folds = _listed_folds(description, images, lists, shown)
     else:
         lists, folds = {}, _folder_folds(images)
@@ -142,14 +142,12 @@ def _suffixes(path: bytes, top: bytes) -> Iterator[bytes]:
     return (top + b"/".join(parts[cut:]) for cut in range(len(parts)))
 
 
-def _split_lists(
-    description: Description, names: list[bytes], location: str, retry_seconds: float
-) -> _Documents:
+def _split_lists(description: Description, names: list[bytes], location: str) -> _Documents:
     """The text files that may list the images of a split."""
     paths = (path for own in description.splits.values() for path in own)
     ends = {posixpath.basename(plain_name(raw(p))) for p in paths if suffix_of(p) == ".txt"}
     wanted = {name for name in names if ends and posixpath.basename(plain_name(name)) in ends}
-    return read_documents(location, wanted, retry_seconds)
+    return read_documents(location, wanted)
 
 
 class _Files:

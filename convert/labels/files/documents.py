@@ -17,9 +17,7 @@ MAX_DOCUMENT_BYTES = 200_000_000
 _URL_READERS = 32
 
 
-def read_documents(
-    folder: str, names: Set[bytes], retry_seconds: float, as_saved: bool = False
-) -> dict[bytes, bytes]:
+def read_documents(folder: str, names: Set[bytes], as_saved: bool = False) -> dict[bytes, bytes]:
     """The text of each of these files, by its path in the folder."""
 
     def shown(name: bytes) -> str:
@@ -28,7 +26,7 @@ def read_documents(
     def whole(name: bytes, content: bytes) -> bytes:
         return TextFile(io.BytesIO(content), shown(name)).whole(MAX_DOCUMENT_BYTES, as_saved)
 
-    if names and (archive := Archive.find(folder, retry_seconds)):
+    if names and (archive := Archive.find(folder)):
         found = {name: whole(name, data) for name, data in archive.documents(names.__contains__)}
         if absent := names - found.keys():
             raise ConvertError(f"cannot read {shown(min(absent))}: it is not a plain file.")
@@ -40,16 +38,16 @@ def read_documents(
         except BadImageError as error:
             raise ConvertError(f"cannot read {shown(name)}: {error}.") from None
 
-    root, ordered = open_root(folder, retry_seconds), sorted(names)
+    root, ordered = open_root(folder), sorted(names)
     if not is_url(folder):
         return {name: read(name) for name in ordered}
     with ThreadPoolExecutor(_URL_READERS) as pool:
         return dict(zip(ordered, pool.map(read, ordered), strict=True))
 
 
-def may_be_folder(location: str, retry_seconds: float) -> bool:
+def may_be_folder(location: str) -> bool:
     path = without_query(location)
     if os.path.isdir(location) or (is_url(location) and path.endswith(("/", "/labels"))):
         return True
-    archive = None if suffix_of(location) else Archive.find(location, retry_seconds)
+    archive = None if suffix_of(location) else Archive.find(location)
     return bool(archive and archive.inside)

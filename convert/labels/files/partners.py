@@ -46,7 +46,7 @@ def _folder_and_ending(source: str) -> tuple[str, bytes]:
 
 
 def _as_given(folder: str) -> bool:
-    return is_url(folder) or os.path.isdir(folder) or bool(Archive.find(folder, 0))
+    return is_url(folder) or os.path.isdir(folder) or bool(Archive.find(folder))
 
 
 def locations(source: str, top: str) -> list[str]:
@@ -95,7 +95,6 @@ def find(
     source: str,
     root: FileRoot | None,
     top: str,
-    retry_seconds: float,
 ) -> Attachment:
     """`name` is the field's. A file that is missing gets the name that it should have."""
     option, shown = option_for(name), text.show(source)
@@ -111,13 +110,13 @@ def find(
     folder, ending = _folder_and_ending(source)
     search = _Search(entries, _TEXT if isinstance(field, Text) else ENDS_AS_IMAGE, ending)
     inside = os.fsencode(posixpath.normpath(folder)).split(b"/")
-    tries = [partial(search.in_folder, place, retry_seconds) for place in locations(source, top)]
+    tries = [partial(search.in_folder, place) for place in locations(source, top)]
     if root and not (is_url(folder) or os.path.isabs(folder)):
         tries.insert(int(_as_given(folder)), partial(search.in_root, root, inside))
     if found := next(filter(None, (attempt() for attempt in tries)), None):
         _refuse_shared(entries, found[1], option)
         return Attachment(field, found[1], found[0])
-    if others := search.endings(root, inside, locations(source, top), retry_seconds):
+    if others := search.endings(root, inside, locations(source, top)):
         raise ConvertError(
             f"{option}: the files in {text.show(folder)} have more in their names than the images' "
             f"stems. Give their ending too: {as_flags(option, text.show(folder), others)}."
@@ -171,10 +170,10 @@ class _Search:
         tails = {b"_" + _stem(name).rpartition(b"_")[2] for name in self._some}
         self._tails = [b"", *tails] if len(tails) == 1 and self._suffix else [b""]
 
-    def in_folder(self, location: str, retry_seconds: float) -> tuple[str, Entries] | None:
+    def in_folder(self, location: str) -> tuple[str, Entries] | None:
         """It has the same folders as ROOT, or the last ones, or none. In an archive, they may
         lie in one more."""
-        root = open_root(location, retry_seconds)
+        root = open_root(location)
         names = filter(self._wanted.search, root.names()) if root.is_packed else ()
         tops = list[bytes](), enclosing_folder(filterfalse(is_junk, names)).split(b"/")[:-1]
         found = self._best(root, [partial(_from, top, d) for top in tops for d in range(_DEEPEST)])
@@ -191,13 +190,13 @@ class _Search:
         return ("", found) if found else None
 
     def endings(
-        self, root: FileRoot | None, folder: list[bytes], places: list[str], retry_seconds: float
+        self, root: FileRoot | None, folder: list[bytes], places: list[str]
     ) -> Counter[bytes]:
         """Those that a folder's files have, for one in which no rule has found any."""
         inside = b"/".join([b"", *folder, b""])
         names = chain(
             (name for name in (root.names() if root else ()) if inside in b"/" + name),
-            *(open_root(place, retry_seconds).names() for place in places),
+            *(open_root(place).names() for place in places),
         )
         found = endings(stems_of(self._some), (n for n in names if self._kind.search(n)))
         return Counter({own: count for own, count in found.items() if own.rfind(b".")})

@@ -89,15 +89,15 @@ class Guess(NamedTuple):
         return " ".join(f"{role}: {table.shown(own)}." for role, own in parts.items() if own)
 
 
-def guess_location(location: str, retry_seconds: float) -> Guess | None:
+def guess_location(location: str) -> Guess | None:
     """None for a file that only its content can tell."""
     if imagenet.is_ground_truth(location):
         return Guess(Kind.IMAGENET)
     if yolo_description.is_description(location):
         return Guess(Kind.YOLO_SET)
-    if not may_be_folder(location, retry_seconds):
+    if not may_be_folder(location):
         return None
-    names = [name for name in open_root(location, retry_seconds).names() if not is_junk(name)]
+    names = [name for name in open_root(location).names() if not is_junk(name)]
     for ending, kind in ((b".xml", Kind.VOC_FOLDER), (b".txt", Kind.YOLO_FOLDER)):
         if any(name[-4:].lower() == ending for name in names):
             return Guess(kind, names)
