@@ -1,6 +1,7 @@
 """A request that fails is never taken for a no: a source is read rightly, or not at all."""
 
 import itertools
+import shutil
 import uuid
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from whole import write
 
 import convert
 from convert import ConvertError, Job
+from convert.commands.audit import inputs
 from convert.run.source import class_names, load
+from convert.storage.retry import retrying_for
 
 CARD = """---
 configs:
@@ -102,11 +105,34 @@ def store():
     return Flaky
 
 
+def uploaded(store, folder):
+    top = f"flaky://{uuid.uuid4().hex}/source"
+    for path in filter(Path.is_file, folder.rglob("*")):
+        store().pipe_file(f"{top}/{path.relative_to(folder)}", path.read_bytes())
+    return top
+
+
+def assert_right_or_stopped(store, read, expected):
+    """Whichever of its requests fails."""
+
+    def outcome():
+        try:
+            return read()
+        except ConvertError as error:
+            return str(error)
+
+    assert expected in (right := outcome())
+    for store.failing in itertools.count(1):
+        store.requests = 0
+        found = outcome()
+        assert found == right or "the store has gone" in found, store.failing
+        if store.requests < store.failing:
+            break
+    assert store.failing > 3
+
+
 def understood(job):
-    try:
-        entries = load(job)[0]
-    except ConvertError as error:
-        return str(error)
+    entries = load(job)[0]
     columns = entries.label, entries.folds, *entries.others.values()
     values = [own and (own.field, list(own.values(np.arange(len(entries))))) for own in columns]
     values += [own.field for own in entries.attached.values()]
@@ -128,18 +154,21 @@ def understood(job):
 )
 def test_an_outage_at_any_request(store, tmp_path, make, expected):
     root = make(folder := tmp_path / "source")
-    top = f"flaky://{uuid.uuid4().hex}/source"
-    for path in filter(Path.is_file, folder.rglob("*")):
-        store().pipe_file(f"{top}/{path.relative_to(folder)}", path.read_bytes())
-    job = Job(f"{top}/{root}", None, tmp_path / "out", to="webdataset", retry_seconds=1e-9)
-    assert expected in (right := understood(job))
-    for store.failing in itertools.count(1):
-        store.requests = 0
-        found = understood(job)
-        assert found == right or "the store has gone" in found, store.failing
-        if store.requests < store.failing:
-            break
-    assert store.failing > 3
+    root = f"{uploaded(store, folder)}/{root}"
+    job = Job(root, None, tmp_path / "out", to="webdataset", retry_seconds=1e-9)
+    assert_right_or_stopped(store, lambda: understood(job), expected)
+
+
+def test_an_outage_as_an_audit_finds_its_inputs(store, tmp_path):
+    one_of_our_shards(tmp_path / "source/train")
+    shutil.copytree(tmp_path / "source/train", tmp_path / "other/train")
+    paths = [uploaded(store, tmp_path / name) for name in ("source", "other")]
+
+    def kinds():
+        with retrying_for(1e-9), inputs.opened(*inputs.separate_list(paths), {}) as collection:
+            return " ".join(type(images).__name__ for images in collection.inputs)
+
+    assert_right_or_stopped(store, kinds, "DatasetImages DatasetImages")
 
 
 @pytest.mark.parametrize("read", [load, class_names])

@@ -12,7 +12,7 @@ from convert import text
 from convert.commands.audit.collection import Collection, DatasetImages, Images
 from convert.commands.audit.files import FileImages
 from convert.dataset.find import DatasetInfo, find_all, is_dataset
-from convert.errors import ConvertError, UsageError
+from convert.errors import ConvertError, StorageError, UsageError, ignoring_damage
 from convert.labels.files.names import ENDS_AS_IMAGE
 from convert.options import flag
 from convert.paths import PathLike, any_path, is_url, local_path
@@ -97,8 +97,8 @@ def _datasets(given: PathLike) -> list[DatasetInfo]:
     path = as_path("ROOT", given)
     try:
         return find_all(path)
-    except ConvertError:
-        if is_dataset(path) or path.name.endswith(".partial"):
+    except ConvertError as error:
+        if isinstance(error, StorageError) or is_dataset(path) or path.name.endswith(".partial"):
             raise
         if not (
             path.is_dir() or any(place.is_file() for place in (path, *path.parents))
@@ -109,7 +109,7 @@ def _datasets(given: PathLike) -> list[DatasetInfo]:
 
 def _is_dataset(path: Path) -> bool:
     """Sound or not. A recipe's folder counts too."""
-    with contextlib.suppress(ConvertError):
+    with ignoring_damage():
         return is_dataset(path) or bool(find_all(path))
     return False
 
