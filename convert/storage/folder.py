@@ -44,10 +44,10 @@ class Folder(LooseFiles):
         errno.ENXIO: "it is a socket or a device, not a file",
     }
 
-    def __init__(self, root: str, retry_seconds: float) -> None:
+    def __init__(self, root: str) -> None:
         # Caffe glues root and name together, so a root may also be "" or the start of a name.
         slash = os.path.isdir(root) and not root.endswith("/")
-        super().__init__(os.fsencode(root + "/" if slash else root), retry_seconds)
+        super().__init__(os.fsencode(root + "/" if slash else root))
         self._folders: set[bytes] = set()
         """Some that were there when the run began."""
 

@@ -18,12 +18,12 @@ from convert.storage.url_folder import S3Folder, UrlFolder
 
 
 def open_root(location: PathLike) -> FileRoot:
-    root, retry_seconds = os.fsdecode(location), patience.get()
+    root = os.fsdecode(location)
     if archive := Archive.find(root):
         return archive
     if is_object_storage(root):
-        return S3Folder(root, retry_seconds)
-    return (UrlFolder if is_url(root) else Folder)(root, retry_seconds)
+        return S3Folder(root)
+    return (UrlFolder if is_url(root) else Folder)(root)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from convert import text
 from convert.columns import BoxColumn
 from convert.entries import Entries, Row
 from convert.errors import BadImageError, ConvertError, StorageError
-from convert.storage.retry import retry
+from convert.storage.retry import patience, retry
 from convert.storage.root import Exists, FileRoot
 
 
@@ -29,8 +29,8 @@ class LooseFiles(FileRoot):
     }
     """The errors that are a fault of the file, and so a reason to skip it."""
 
-    def __init__(self, prefix: bytes, retry_seconds: float) -> None:
-        self._prefix, self._retry_seconds = prefix, retry_seconds
+    def __init__(self, prefix: bytes) -> None:
+        self._prefix, self._retry_seconds = prefix, patience.get()
         self._witnesses: dict[int, bytes] = {}
         """A file known to exist on each device. While it still does, the device is there."""
         self._has_listed = False

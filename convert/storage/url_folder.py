@@ -32,10 +32,10 @@ class UrlFolder(LooseFiles):
         "the permission to list, a missing object is refused too."
     )
 
-    def __init__(self, url: str, retry_seconds: float) -> None:
+    def __init__(self, url: str) -> None:
         shown = text.without_secrets(url).removesuffix("?...").rstrip("/") + "/"
-        super().__init__(os.fsencode(shown), retry_seconds)
-        self._url, self._files = url, Files(url, retry_seconds)
+        super().__init__(os.fsencode(shown))
+        self._url, self._files = url, Files(url, self._retry_seconds)
         self._refusal: str | None = None
         """What the server said of a name that may or may not be there."""
         self._is_http = url.startswith("http")
